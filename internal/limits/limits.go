@@ -1,0 +1,54 @@
+// Package limits holds the bounds that clients and servers must agree on.
+// docs/limits.md and broker.thrift state them for users.
+package limits
+
+import "fmt"
+
+const (
+	// MessageBytes bounds a message's key, value and headers together.
+	MessageBytes = 8 << 20
+	// Headers bounds the headers of one message.
+	Headers = 1024
+	// BatchBytes bounds a batch's records, before and after compression. It
+	// leaves room for the largest message and its framing.
+	BatchBytes = 9 << 20
+	// FrameBytes bounds one Thrift request.
+	FrameBytes = 16 << 20
+	// FrameElements bounds the list elements of one request, since a small
+	// element costs far more memory decoded than it takes on the wire.
+	FrameElements = 1 << 18
+	// FetchBytes bounds a fetch's reply, apart from its first batch.
+	FetchBytes = 4 << 20
+	// Partitions bounds the partitions of one topic.
+	Partitions = 10_000
+	// Replicas bounds a ledger's write set.
+	Replicas = 9
+	// NameLength bounds a name.
+	NameLength = 249
+	// ProducerWindow is how many batches of each producer a partition
+	// remembers, and so how many a producer may have unanswered.
+	ProducerWindow = 8
+)
+
+// CheckName applies Kafka's rules for topic names. The error calls the name a
+// "<kind> name".
+func CheckName(kind, name string) error {
+	switch {
+	case name == "":
+		return fmt.Errorf("%s name is empty", kind)
+	case len(name) > NameLength:
+		return fmt.Errorf("%s name has %d bytes; the limit is %d", kind, len(name), NameLength)
+	case name == "." || name == "..":
+		return fmt.Errorf("%s name cannot be %q", kind, name)
+	}
+	for _, r := range name {
+		if !nameRune(r) {
+			return fmt.Errorf("%s name %q has %q; use only a-z, A-Z, 0-9, '.', '_' and '-'", kind, name, r)
+		}
+	}
+	return nil
+}
+
+func nameRune(r rune) bool {
+	return 'a' <= r && r <= 'z' || 'A' <= r && r <= 'Z' || '0' <= r && r <= '9' || r == '.' || r == '_' || r == '-'
+}
