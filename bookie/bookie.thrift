@@ -1,0 +1,124 @@
+/*
+ * What brokers, the controller and other bookies ask of a bookie. This protocol
+ * is internal to a cluster.
+ *
+ * A bookie holds a prefix of each of its ledgers, and entries are opaque to it.
+ * Every call names the disk that it is meant for, because an address may have
+ * passed to another.
+ */
+
+namespace go bookieapi
+
+enum Code {
+  /** The call names another disk. */
+  WRONG_BOOKIE = 1,
+  /** The bookie has restarted since the write set was chosen. */
+  WRONG_RUN = 2,
+  /** Somebody else has taken the ledger over. */
+  FENCED = 3,
+  /** The entry is not the ledger's next. */
+  OUT_OF_ORDER = 4,
+  /** The ledger is no newer than one dropped in this run, or is of an earlier era. */
+  BELOW_FLOOR = 5,
+  READ_ONLY = 6,
+  /** The entry is past the end of the bookie's copy. */
+  NO_ENTRY = 7,
+  /** The bookie held the entry, or may have, and cannot supply it. */
+  DAMAGED = 8,
+  /** None of a copy's sources supplied an entry. */
+  NO_SOURCE = 9,
+  /** The bookie is starting or stopping, or its disk gave an error. Says nothing of the data. */
+  UNAVAILABLE = 10,
+  INVALID = 11,
+}
+
+exception BookieError {
+  1: Code code
+  2: string message
+}
+
+struct Entry {
+  1: i64 ledger
+  /** Entries count from 0. */
+  2: i64 id
+  3: binary data
+}
+
+struct AppendRequest {
+  1: string bookie
+  2: i64 run
+  /** Of any number of ledgers; those of one ledger in order. */
+  3: list<Entry> entries
+}
+
+struct Refusal {
+  /** Which of the request's entries, from 0. */
+  1: i32 entry
+  2: BookieError error
+}
+
+struct FenceRequest {
+  1: string bookie
+  /** The run that the ledger's write set names. */
+  2: i64 run
+  3: i64 ledger
+}
+
+struct FenceAnswer {
+  /** How many entries the bookie holds, synced and not known to be unreadable. */
+  1: i64 length
+  /** The bookie never confirmed an entry at or past `length`. */
+  2: bool sure
+}
+
+struct ReadRequest {
+  1: string bookie
+  2: i64 ledger
+  /** Entries from `first` up to, not including, `limit`. */
+  3: i64 first
+  4: i64 limit
+  /** The first entry is returned whatever its size. */
+  5: i32 max_bytes
+}
+
+struct Source {
+  1: string bookie
+  2: string address
+}
+
+struct CopyRequest {
+  1: string bookie
+  2: i64 ledger
+  /** The stamp of this copy in the metastore. Only a later tombstone deletes it. */
+  3: i64 stamp
+  4: i64 length
+  /** Tried in order, for each entry that is needed. */
+  5: list<Source> sources
+}
+
+service Bookie {
+  /**
+   * Answers once every entry that it does not refuse is synced. Appends and
+   * fences take effect in the order that they arrive on a connection.
+   */
+  list<Refusal> append(1: AppendRequest request) throws (1: BookieError error)
+
+  /**
+   * Makes the bookie refuse every later append to the ledger, even one that it
+   * has never seen, and answers once the earlier ones are synced.
+   */
+  FenceAnswer fence(1: FenceRequest request) throws (1: BookieError error)
+
+  /** Returns those of the ledgers that have been fenced in this run. It changes nothing. */
+  list<i64> probe(1: string bookie, 2: list<i64> ledgers) throws (1: BookieError error)
+
+  /** Returns one or more consecutive synced entries. It fences nothing. */
+  list<binary> read(1: ReadRequest request) throws (1: BookieError error)
+
+  /**
+   * Fences the ledger, fetches from the sources what the bookie lacks of its
+   * first `length` entries or knows to be damaged, and answers once it holds
+   * them all, synced. What an interrupted copy has fetched is kept.
+   */
+  void copy(1: CopyRequest request) throws (1: BookieError error)
+}

@@ -1,0 +1,402 @@
+/*
+ * Quire's public protocol.
+ *
+ * Connecting
+ *   TCP, framed transport, strict binary protocol. A frame holds at most 16 MiB,
+ *   and a request at most 262,144 list elements in all. Any broker answers any
+ *   call and forwards what it does not own, so one address is enough.
+ *
+ *   A client may send more calls before earlier ones are answered. Replies come
+ *   in any order and carry the call's sequence id. `produce` calls on one
+ *   connection reach each partition in the order sent.
+ *
+ * Two ways to move messages
+ *   `send` and `receive` take plain structs. They need no codec and no routing,
+ *   and wait out a partition's move by themselves. Start with those.
+ *
+ *   `produce` and `fetch` carry Kafka record batches, which are stored and served
+ *   as they arrive. They report a move at once and leave retrying to the client,
+ *   which can use `route` to go straight to each partition's owner.
+ *
+ * Conventions
+ *   Times are milliseconds since the Unix epoch. A number left at zero takes its
+ *   default. An offset names one message of a partition for ever; offsets are
+ *   dense except across a Gap. A fault of the whole call is thrown; a fault of
+ *   one partition comes in that partition's result, and the others go ahead.
+ *
+ *   Wherever a topic is named, `topic_id` may pin it. If the topic has been
+ *   deleted the call then fails, even if another has been made under its name.
+ */
+
+namespace go brokerapi
+namespace py quire
+
+enum ErrorCode {
+  /** The request is malformed, or names a partition that does not exist. */
+  INVALID = 1,
+  /** Something is over a limit, which the message names. */
+  TOO_LARGE = 2,
+  /** A batch fails its checksum or cannot be decoded. */
+  CORRUPT_BATCH = 3,
+  TOPIC_NOT_FOUND = 4,
+  TOPIC_EXISTS = 5,
+  /** The offset is past the partition's end. */
+  OFFSET_OUT_OF_RANGE = 6,
+  /** The partition is moving, or its owner is out of reach. Route again and retry. */
+  NOT_OWNER = 7,
+  /** The cluster cannot do this now, for the reason in the message. Retry. */
+  UNAVAILABLE = 8,
+  /** Too few bookies can take writes for the topic's settings. A write may be retried. */
+  NOT_ENOUGH_BOOKIES = 9,
+  /**
+   * The sequence is not the next one, nor that of a remembered batch. Resend
+   * from `expected_sequence`. A producer that cannot must take a new id.
+   */
+  OUT_OF_SEQUENCE = 10,
+  /**
+   * The partition no longer remembers producers this old, and so cannot tell a
+   * retry from a new batch. Take a new id above `producer_floor`.
+   */
+  PRODUCER_EXPIRED = 11,
+  /** The batch was routed by a layout that is not the partition's. Route again. */
+  WRONG_LAYOUT = 12,
+}
+
+exception QuireError {
+  1: ErrorCode code
+  /** One line, fit to show to a person. */
+  2: string message
+  /**
+   * False: this call changed nothing. True: it may have taken effect, or may
+   * yet. Neither says anything of an earlier attempt. A call whose reply never
+   * comes has an unknown outcome too.
+   */
+  3: bool outcome_unknown
+  /** With OUT_OF_SEQUENCE. */
+  4: i32 expected_sequence
+  /** With PRODUCER_EXPIRED. */
+  5: i64 producer_floor
+}
+
+// Topics
+
+struct TopicSettings {
+  /** 1 to 10,000. Default 1. */
+  1: i32 partitions
+  /** How many bookies store each message, 1 to 9. Default 3; 1 on an all-in-one server. */
+  2: i32 replicas
+  /** How many of them must have synced it before it is acknowledged. Default: a majority. */
+  3: i32 quorum
+  /** The most bytes in a message's key, value and headers together. At most, and by default, 8 MiB. */
+  4: i32 max_message_bytes
+}
+
+struct Topic {
+  /** 1 to 249 of a-z, A-Z, 0-9, '.', '_' and '-'; not "." or "..". */
+  1: string name
+  /** Never reused. */
+  2: i64 id
+  3: TopicSettings settings
+  /** The version of the mapping from keys to partitions. It starts at 1. */
+  4: i32 layout
+}
+
+struct CreateTopicRequest {
+  1: string name
+  2: TopicSettings settings
+  /** A random number. A retry that repeats it succeeds where it would get TOPIC_EXISTS. */
+  3: i64 token
+}
+
+struct PartitionDescription {
+  1: i32 id
+  /** The owner's address; empty while there is none. */
+  2: string owner
+  /** The earliest offset held, and the next to be written. */
+  3: i64 start_offset
+  4: i64 end_offset
+  /** The addresses of the bookies now written to; none while the partition is idle. */
+  5: list<string> bookies
+  /** Set if the owner did not answer; the offsets are then those last recorded. */
+  6: optional QuireError error
+}
+
+struct TopicDescription {
+  1: Topic topic
+  2: list<PartitionDescription> partitions
+}
+
+// Routing
+
+struct Owner {
+  /** Empty while the partition has no owner. */
+  1: string address
+  /** Grows with each change of owner. Where brokers disagree, the highest is right. */
+  2: i64 epoch
+}
+
+struct Route {
+  1: Topic topic
+  /** Indexed by partition. */
+  2: list<Owner> owners
+  /** The addresses of the live brokers. */
+  3: list<string> brokers
+  /** This broker cannot reach the metastore, so others may know better. */
+  4: bool out_of_touch
+}
+
+// Writing
+
+enum Acks {
+  /** Answer once the topic's quorum of bookies have synced the message. */
+  QUORUM = 0,
+  /** Answer once the owner has taken it. There is no offset, and it may be lost. */
+  NONE = 1,
+  /** Answer once one bookie has it. There is no offset, and it may be lost. */
+  ONE = 2,
+  /** Answer once every bookie still written to has it, and at least the quorum. */
+  ALL = 3,
+}
+
+struct Header {
+  1: string key
+  2: optional binary value
+}
+
+/** An unset key or value is null, which differs from empty. */
+struct Message {
+  1: optional binary key
+  2: optional binary value
+  /** In order; keys may repeat. At most 1,024. */
+  3: list<Header> headers
+  /** Default: when the broker received it. */
+  4: optional i64 timestamp
+}
+
+struct SendRequest {
+  1: string topic
+  2: i64 topic_id
+  3: list<Message> messages
+  /**
+   * If unset, a message with a key goes to partition
+   * (murmur2(key) & 0x7fffffff) % partitions, as with Kafka's Java client, and
+   * those without go together to a partition of the broker's choice. The
+   * messages for one partition are stored together, in order, or not at all.
+   */
+  4: optional i32 partition
+  5: Acks acks
+  /**
+   * To make retries safe, set `partition`, an id from `newProducer`, and as
+   * `sequence` the number of messages stored in that partition under that id so
+   * far. A retry of the same request then gets its first offsets back.
+   */
+  6: i64 producer
+  7: i32 sequence
+}
+
+struct Receipt {
+  1: i32 partition
+  /** -1 with acks NONE and ONE, and with an error. */
+  2: i64 offset
+  3: optional QuireError error
+}
+
+struct PartitionBatch {
+  1: string topic
+  2: i64 topic_id
+  3: i32 partition
+  /** The layout that the batch was routed by; 0 if its partition did not depend on one. */
+  4: i32 layout
+  /**
+   * One Kafka record batch: magic 2, uncompressed or one raw snappy block, not
+   * transactional, with offset deltas from 0 in order. Its records take at most
+   * 9 MiB, before and after compression. The broker fills in the base offset.
+   *
+   * With a producer id from `newProducer` (else -1), the base sequence counts
+   * that producer's messages to this partition from 0, and wraps to 0 after
+   * 2^31-1. The partition remembers the last 8 batches of each producer and
+   * answers a repeat of one with its first offset, so keep at most 8 unanswered.
+   */
+  5: binary batch
+}
+
+struct ProduceRequest {
+  1: list<PartitionBatch> batches
+  2: Acks acks
+  /** Answer NOT_OWNER for what this broker does not own, and forward nothing. */
+  3: bool direct
+}
+
+// Reading
+
+struct Position {
+  1: string topic
+  2: i64 topic_id
+  3: i32 partition
+  /** The next offset wanted. */
+  4: i64 offset
+}
+
+struct FetchRequest {
+  /** Served in order while there is room, so rotate the list to be fair. */
+  1: list<Position> positions
+  /** Default 1 MiB, at most 4 MiB. The first batch is returned whatever its size. */
+  2: i32 max_bytes
+  /** How long to wait when there is nothing to return, at most 30,000. Default: no wait. */
+  3: i32 wait_ms
+  /** As in ProduceRequest. */
+  4: bool direct
+}
+
+enum GapReason {
+  /** Retention removed the messages. */
+  EXPIRED = 1,
+  /** Storage failed. The range is an upper bound: much of it may never have been written. */
+  LOST = 2,
+}
+
+/** Offsets from `first_offset` up to, not including, `next_offset` hold nothing that can be read. */
+struct Gap {
+  1: i64 first_offset
+  2: i64 next_offset
+  3: GapReason reason
+}
+
+struct StoredBatch {
+  /** As produced, with its base offset. It may begin before the offset asked for. Check its CRC. */
+  1: binary batch
+  /** When the owner stored it. It never goes back within a partition. */
+  2: i64 append_time
+  /** The topic's layout when it was stored. */
+  3: i32 layout
+}
+
+/** Holds batches, a gap that begins at the offset asked for, or an error. */
+struct Fetched {
+  /** Which of the request's positions this answers, from 0. */
+  1: i32 position
+  2: list<StoredBatch> batches
+  3: optional Gap gap
+  4: optional QuireError error
+  /** The next offset to be written. */
+  5: i64 end_offset
+}
+
+struct FetchResponse {
+  /** Positions with nothing to report are left out. */
+  1: list<Fetched> results
+  /** As in Route: the partitions may have moved without this broker knowing. */
+  2: bool out_of_touch
+}
+
+struct StoredMessage {
+  1: i64 offset
+  2: i64 append_time
+  3: Message message
+}
+
+/** Holds messages, a gap that begins at the offset asked for, or an error. */
+struct Received {
+  /** Which of the request's positions this answers, from 0. */
+  1: i32 position
+  2: list<StoredMessage> messages
+  3: optional Gap gap
+  4: optional QuireError error
+  /** The offset to ask for next. */
+  5: i64 next_offset
+  /** The next offset to be written. */
+  6: i64 end_offset
+}
+
+struct SeekQuery {
+  1: string topic
+  2: i64 topic_id
+  3: i32 partition
+  /** An append time to search for. */
+  4: optional i64 time
+}
+
+struct SeekRequest {
+  1: list<SeekQuery> queries
+  /** As in ProduceRequest. */
+  2: bool direct
+}
+
+struct Offsets {
+  /** The earliest offset held, and the next to be written. */
+  1: i64 start_offset
+  2: i64 end_offset
+  /** The first offset appended at or after the time asked for, else `end_offset`. */
+  3: i64 offset
+  4: optional QuireError error
+}
+
+// The cluster
+
+struct NodeStatus {
+  1: string id
+  2: string address
+  3: string version
+  4: bool live
+  /** Bookies only. */
+  5: bool writable
+  /** Metastore nodes only. */
+  6: bool leader
+  /** What an operator should know of the node, such as why it is read-only. */
+  7: string note
+}
+
+struct ClusterStatus {
+  /**
+   * Every metastore voter is live and caught up, every partition is served and
+   * every ledger has its replicas on live bookies: one node may be stopped.
+   */
+  1: bool healthy
+  /** Why not, in words. */
+  2: list<string> problems
+  /** How many ledgers lack a replica. */
+  3: i64 under_replicated
+  4: list<NodeStatus> brokers
+  5: list<NodeStatus> bookies
+  6: list<NodeStatus> metastore
+}
+
+service Broker {
+  /** Returns the topic with its defaults filled in. */
+  Topic createTopic(1: CreateTopicRequest request) throws (1: QuireError error)
+
+  /** Deletes a topic and its messages. With `topic_id`, a repeat succeeds. */
+  void deleteTopic(1: string topic, 2: i64 topic_id) throws (1: QuireError error)
+
+  /** In order of name. */
+  list<Topic> listTopics() throws (1: QuireError error)
+
+  TopicDescription describeTopic(1: string topic) throws (1: QuireError error)
+
+  /** Stores plain messages. There is one receipt for each, in order. */
+  list<Receipt> send(1: SendRequest request) throws (1: QuireError error)
+
+  /**
+   * Reads plain messages. Only acknowledged messages are ever read. Positions
+   * with nothing to report are left out.
+   */
+  list<Received> receive(1: FetchRequest request) throws (1: QuireError error)
+
+  /** Finds offsets. There is one answer for each query, in order. */
+  list<Offsets> seek(1: SeekRequest request) throws (1: QuireError error)
+
+  /** Issues a producer id that is greater than `floor` and was never issued before. */
+  i64 newProducer(1: i64 floor) throws (1: QuireError error)
+
+  /** Says who owns each partition, as far as this broker knows. */
+  Route route(1: string topic, 2: i64 topic_id) throws (1: QuireError error)
+
+  /** Stores batches. There is one receipt for each, in order, with its first offset. */
+  list<Receipt> produce(1: ProduceRequest request) throws (1: QuireError error)
+
+  /** Reads batches. Only acknowledged messages are ever read. */
+  FetchResponse fetch(1: FetchRequest request) throws (1: QuireError error)
+
+  /** Answers even while the metastore is down, from what the broker last knew. */
+  ClusterStatus clusterStatus() throws (1: QuireError error)
+}

@@ -1,0 +1,343 @@
+/*
+ * The cluster's metadata, the commands that change it, and the calls that carry
+ * both. This protocol is internal to a cluster. Commands are stored in the Raft
+ * log and records in its snapshots, so a field's number is never reused.
+ *
+ * Topic ids, ledger ids, epochs and stamps are all drawn from one sequence, so
+ * each is unique and later ones are greater. The bits of such a number from the
+ * 50th up are its era.
+ */
+
+namespace go metaapi
+
+// Records. Once published, a record is never modified, only replaced.
+
+struct Cluster {
+  1: string id
+  /** The last number drawn from the sequence. */
+  2: i64 sequence
+  /** The last producer id leased to a broker. */
+  3: i64 producers
+}
+
+enum Role {
+  BROKER = 1,
+  BOOKIE = 2,
+  METASTORE = 3,
+}
+
+struct Node {
+  /** Random: a broker's names its process, a bookie's and a metastore node's its disk. */
+  1: string id
+  2: Role role
+  3: string address
+  /** The release that the node runs, and the newest format that it understands. */
+  4: string version
+  5: i32 format
+  /** The controller's verdict. */
+  6: bool live
+  /** The node is shutting down, and is given nothing new. */
+  7: bool leaving
+  /** A metastore node's name, as its operator gave it. */
+  8: string name
+  9: string rack
+  /** A bookie's run. It never goes back. */
+  10: i64 run
+  /** Why a bookie takes no appends; empty if it does. */
+  11: string read_only
+}
+
+struct Topic {
+  1: i64 id
+  2: string name
+  3: i32 partitions
+  4: i32 layout
+  5: i32 replicas
+  6: i32 quorum
+  7: i32 max_message_bytes
+  /** Tells a repeat of the command that created the topic from a rival. */
+  8: i64 token
+}
+
+struct Partition {
+  1: i64 topic
+  2: i32 id
+  /** A broker's id, or empty. */
+  3: string owner
+  4: i64 epoch
+  /** The broker that the controller wants the owner to hand over to, or empty. */
+  5: string heir
+  /** Offsets below this have been trimmed. */
+  6: i64 start_offset
+  /** The greatest end of any closed ledger, or offset limit of any doubtful one. */
+  7: i64 next_offset
+  /** The ledger most recently opened, even if it has since been trimmed. */
+  8: i64 last_ledger
+}
+
+enum LedgerState {
+  OPEN = 1,
+  RECOVERING = 2,
+  CLOSED = 3,
+}
+
+struct Member {
+  1: string bookie
+  2: i64 run
+}
+
+/** A bookie that holds, or may hold, some of a ledger. */
+struct Copy {
+  1: string bookie
+  /** When the copy was ordered; for a member of the write set, the ledger's id. */
+  2: i64 stamp
+  /** It holds every entry of the closed ledger. */
+  3: bool whole
+}
+
+/** What a closed ledger holds. */
+struct Extent {
+  1: i64 length
+  2: i64 bytes
+  /** Offsets from `first_offset` up to, not including, `end_offset`. */
+  3: i64 first_offset
+  4: i64 end_offset
+  /** The append time of the last entry. */
+  5: i64 last_time
+  /** Recovery could not rule out that acknowledged entries lay past `length`. */
+  6: bool doubtful
+}
+
+/** A partition's chain is its ledgers in order of id. Offsets that none of them holds are a gap. */
+struct Ledger {
+  1: i64 id
+  2: i64 topic
+  3: i32 partition
+  4: LedgerState state
+  5: list<Member> write_set
+  6: i32 quorum
+  7: i32 layout
+  /** No message in the ledger has this offset or a greater one. */
+  8: i64 offset_limit
+  9: list<Copy> copies
+  /** Set once closed. */
+  10: optional Extent extent
+}
+
+/** An order to a bookie to delete its copy of a ledger, if that is older than `stamp`. */
+struct Tombstone {
+  1: string bookie
+  2: i64 ledger
+  3: i64 stamp
+}
+
+/** One record put or removed. Removing a topic removes its partitions; its ledgers go first. */
+union Change {
+  1: Cluster cluster
+  2: Node node
+  3: Topic topic
+  4: Partition partition
+  5: Ledger ledger
+  6: Tombstone tombstone
+  7: string removed_node
+  8: i64 removed_topic
+  9: i64 removed_ledger
+  10: Tombstone removed_tombstone
+}
+
+/** Brings a copy of the metadata up to `version`. */
+struct Update {
+  /** Grows with every Raft entry that changes something. It has the era in its high bits. */
+  1: i64 version
+  /** The changes start from nothing, not from the version that the caller had. */
+  2: bool full
+  3: list<Change> changes
+}
+
+// Commands. Each is atomic, and safe to repeat when its outcome is unknown.
+
+/** A partition as its owner knows it. A command is refused if the epoch has moved on. */
+struct Claim {
+  1: i64 topic
+  2: i32 partition
+  3: i64 epoch
+}
+
+/** Makes a topic, without owners. The id and layout given are ignored. Result: the topic's id. */
+struct CreateTopic {
+  1: Topic topic
+}
+
+/** Removes a topic, if it is there, and leaves a tombstone for every copy of its ledgers. */
+struct DeleteTopic {
+  1: i64 topic
+}
+
+/**
+ * Starts a new epoch under `owner`, clears the heir and marks the partition's
+ * open ledgers recovering. If `owner` is not a live broker that is staying, the
+ * partition is left without one. An owner in doubt assigns to itself.
+ */
+struct Assign {
+  1: Claim claim
+  2: string owner
+}
+
+/**
+ * Adds a ledger to the chain, with the topic's quorum and layout. If the
+ * partition's last ledger is no longer `after`, this is a repeat and changes
+ * nothing. Result: the partition's last ledger.
+ */
+struct OpenLedger {
+  1: Claim claim
+  2: i64 after
+  3: i64 offset_limit
+  /** Bookies that have just failed the caller, to be used only if the quorum needs them. */
+  4: list<Member> avoid
+  /** Filled in by the leader. If it is short of the quorum, the command is refused. */
+  5: list<Member> write_set
+}
+
+/**
+ * Records a bookie as the target of a copy, unless it is recorded already.
+ * Result: the copy's stamp.
+ */
+struct AddCopy {
+  1: Claim claim
+  2: i64 ledger
+  3: string bookie
+}
+
+/**
+ * Closes a ledger and raises the partition's next offset. The first close wins:
+ * a later one succeeds and changes nothing.
+ */
+struct CloseLedger {
+  1: Claim claim
+  2: i64 ledger
+  3: Extent extent
+  /** The bookies that hold it whole. */
+  4: list<string> holders
+}
+
+/**
+ * Removes closed ledgers from the chain, leaving tombstones, and raises the
+ * partition's start to `start_offset`. Ledgers that are already gone are passed over.
+ */
+struct Trim {
+  1: Claim claim
+  2: list<i64> ledgers
+  3: i64 start_offset
+}
+
+/** Leases `count` producer ids. A repeat wastes some. Result: the first of them. */
+struct LeaseProducers {
+  1: i32 count
+}
+
+union Command {
+  1: CreateTopic create_topic
+  2: DeleteTopic delete_topic
+  3: Assign assign
+  4: OpenLedger open_ledger
+  5: AddCopy add_copy
+  6: CloseLedger close_ledger
+  7: Trim trim
+  8: LeaseProducers lease_producers
+}
+
+enum Code {
+  /** Ask the leader. A command may or may not have been applied. */
+  NOT_LEADER = 1,
+  /** The caller belongs to another cluster. */
+  WRONG_CLUSTER = 2,
+  INVALID = 3,
+  /** The claim's epoch has moved on, or its topic is gone. */
+  STALE_EPOCH = 4,
+  TOPIC_EXISTS = 5,
+  NOT_ENOUGH_BOOKIES = 6,
+  /** The node may not be part of the cluster, for the reason in the message. */
+  REJECTED = 7,
+}
+
+exception MetaError {
+  1: Code code
+  2: string message
+  /** With NOT_LEADER, the leader's address if it is known. */
+  3: string leader
+}
+
+struct Outcome {
+  /** The command's result, for those that have one. */
+  1: i64 value
+  /** Why the command was refused. It then changed nothing. */
+  2: optional MetaError refusal
+}
+
+struct Outcomes {
+  /** The version of the metadata after the commands. */
+  1: i64 version
+  2: list<Outcome> outcomes
+}
+
+// Nodes
+
+struct Heartbeat {
+  /** The node as it sees itself; `live` is ignored. */
+  1: Node node
+  /** A bookie's disk. */
+  2: i64 used_bytes
+  3: i64 free_bytes
+  /** Tombstones that a bookie has durably carried out since its last answered heartbeat. */
+  4: list<Tombstone> buried
+}
+
+struct Orders {
+  /** Some of the bookie's tombstones. Each is repeated until it is reported buried. */
+  1: list<Tombstone> tombstones
+  /** The addresses of the metastore's nodes. */
+  2: list<string> metastore
+  /** The cluster's era. A bookie begins no ledger of an earlier one. */
+  3: i64 era
+}
+
+/** A consistent reading. */
+struct Standing {
+  1: string cluster
+  2: i64 version
+  /** The node asked after, if the cluster knows it. */
+  3: optional Node node
+}
+
+struct NodeHealth {
+  1: Node node
+  2: bool leader
+  3: string note
+}
+
+struct Health {
+  /** In words; none if the cluster is healthy. */
+  1: list<string> problems
+  2: i64 under_replicated
+  3: list<NodeHealth> nodes
+}
+
+/**
+ * Only the leader answers these, once it has applied everything from earlier
+ * terms. `cluster` is the caller's cluster id, or empty if it has none yet.
+ */
+service Metastore {
+  /** Applies the commands in order, as one Raft entry. */
+  Outcomes propose(1: string cluster, 2: list<Command> commands) throws (1: MetaError error)
+
+  /** Returns the changes after a version, waiting up to `wait_ms` for one. Version 0 gets a full update. */
+  Update watch(1: string cluster, 2: i64 after, 3: i32 wait_ms) throws (1: MetaError error)
+
+  /** Reflects every command answered before the call began. `node` may be empty. */
+  Standing standing(1: string cluster, 2: string node) throws (1: MetaError error)
+
+  /** Answers once the metadata records the node as it describes itself, and as live. */
+  Orders heartbeat(1: string cluster, 2: Heartbeat heartbeat) throws (1: MetaError error)
+
+  Health health(1: string cluster) throws (1: MetaError error)
+}
