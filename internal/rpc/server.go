@@ -1,0 +1,97 @@
+package rpc
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/apache/thrift/lib/go/thrift"
+)
+
+// DivertByte begins a connection that is for ServerConfig.Divert. No frame
+// within the size limit begins with it.
+const DivertByte = 0xF7
+
+// ServerConfig says what a Server serves.
+//
+// A handler's context lasts as long as the connection, not the call, so it also
+// tells when the caller has gone. The binary fields of a request are valid only
+// until its handler returns. Struct arguments that the caller left out are nil.
+type ServerConfig struct {
+	Processor thrift.TProcessor
+	// Ordered names the methods that must take effect in the order they arrive.
+	// The connection is not read while such a handler runs, until it calls Release.
+	Ordered []string
+	// Divert, if set, takes over each connection that begins with DivertByte,
+	// which has been consumed.
+	Divert func(net.Conn)
+	Logger *slog.Logger
+}
+
+// A Server answers calls from a listener until it is closed.
+type Server struct {
+	cfg      ServerConfig
+	listener net.Listener
+	frames   framePool
+	stop     context.CancelFunc
+	wg       sync.WaitGroup
+}
+
+// Generated handlers each poll their transport, unless this global says not to.
+// That burns a core for every thousand parked calls, and tells us nothing.
+var disablePolling = sync.OnceFunc(func() { thrift.ServerConnectivityCheckInterval = 0 })
+
+// Serve starts a server, which owns the listener.
+func Serve(listener net.Listener, cfg ServerConfig) *Server {
+	disablePolling()
+	ctx, stop := context.WithCancel(context.Background())
+	s := &Server{cfg: cfg, listener: listener, stop: stop}
+	s.wg.Go(func() { s.accept(ctx) })
+	return s
+}
+
+// Close cancels the handlers, waits for them, gives their replies a moment to
+// be written, and closes every connection.
+func (s *Server) Close() {
+	s.stop()
+	_ = s.listener.Close()
+	s.wg.Wait()
+}
+
+func (s *Server) accept(ctx context.Context) {
+	for {
+		conn, err := s.listener.Accept()
+		if err == nil {
+			s.wg.Go(func() { s.serve(ctx, conn) })
+			continue
+		}
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		// Most likely out of file descriptors, which passes.
+		s.cfg.Logger.Warn("cannot accept a connection", "error", err)
+		select {
+		case <-time.After(100 * time.Millisecond):
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+func (s *Server) serve(ctx context.Context, conn net.Conn) {
+	var first [1]byte
+	disarm := context.AfterFunc(ctx, func() { _ = conn.Close() })
+	_, err := io.ReadFull(conn, first[:])
+	switch {
+	case !disarm() || err != nil:
+		_ = conn.Close()
+	case first[0] == DivertByte && s.cfg.Divert != nil:
+		s.cfg.Divert(conn)
+	default:
+		runSession(ctx, s, conn, first[0])
+	}
+}
