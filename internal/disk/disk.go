@@ -1,0 +1,44 @@
+// Package disk is the file system as a storage node needs it, narrow enough
+// that a test can put in its place one that loses power.
+//
+// Nothing is durable until it is synced: a file's bytes by File.Sync, and its
+// creation, renaming or removal by SyncDir.
+package disk
+
+import (
+	"errors"
+	"io"
+)
+
+// ErrLocked is the error of locking a directory that is in use.
+var ErrLocked = errors.New("in use by another Quire server")
+
+// FS is a file system. Its errors match fs.ErrNotExist as the os package's do.
+type FS interface {
+	// MkdirAll makes a directory and its parents, durably.
+	MkdirAll(dir string) error
+	// Lock claims a directory until the result is closed or the process ends.
+	Lock(dir string) (io.Closer, error)
+	// List returns the names in a directory, sorted.
+	List(dir string) ([]string, error)
+	// Create opens an empty file, replacing any of that name.
+	Create(path string) (File, error)
+	// Open opens an existing file to read and write.
+	Open(path string) (File, error)
+	Rename(from, to string) error
+	Remove(path string) error
+	SyncDir(dir string) error
+	// Free returns how many more bytes the directory's disk can take.
+	Free(dir string) (int64, error)
+}
+
+// File is an open file, safe for concurrent use.
+type File interface {
+	io.ReaderAt
+	io.WriterAt
+	io.Closer
+	Size() (int64, error)
+	// Allocate reserves space and grows the file to size, with zeros.
+	Allocate(size int64) error
+	Sync() error
+}

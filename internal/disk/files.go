@@ -1,0 +1,46 @@
+package disk
+
+import (
+	"errors"
+	"io"
+	"path/filepath"
+)
+
+// TempSuffix ends the name of a file that Replace has not finished. A crash may
+// leave one behind.
+const TempSuffix = ".tmp"
+
+// Replace gives a file new contents, durably. After a crash it has either the
+// old ones or the new.
+func Replace(fsys FS, path string, data []byte) error {
+	f, err := fsys.Create(path + TempSuffix)
+	if err != nil {
+		return err
+	}
+	if _, err = f.WriteAt(data, 0); err == nil {
+		err = f.Sync()
+	}
+	if err := errors.Join(err, f.Close()); err != nil {
+		return err
+	}
+	if err := fsys.Rename(path+TempSuffix, path); err != nil {
+		return err
+	}
+	return fsys.SyncDir(filepath.Dir(path))
+}
+
+// ReadFile returns a file's contents.
+func ReadFile(fsys FS, path string) ([]byte, error) {
+	f, err := fsys.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = f.Close() }()
+	size, err := f.Size()
+	if err != nil {
+		return nil, err
+	}
+	data := make([]byte, size)
+	_, err = io.ReadFull(io.NewSectionReader(f, 0, size), data)
+	return data, err
+}

@@ -1,0 +1,38 @@
+package disk
+
+import (
+	"errors"
+	"io/fs"
+
+	"golang.org/x/sys/unix"
+)
+
+func (f osFile) Allocate(size int64) error {
+	err := f.syscall("fallocate", func(fd int) error { return unix.Fallocate(fd, 0, 0, size) })
+	if errors.Is(err, unix.EOPNOTSUPP) {
+		return f.Truncate(size)
+	}
+	return err
+}
+
+// Sync leaves out the file's times, which would cost a second write.
+func (f osFile) Sync() error {
+	return f.syscall("fdatasync", unix.Fdatasync)
+}
+
+func (f osFile) syscall(op string, call func(fd int) error) error {
+	raw, err := f.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var failure error
+	err = raw.Control(func(fd uintptr) {
+		for failure = unix.EINTR; errors.Is(failure, unix.EINTR); {
+			failure = call(int(fd))
+		}
+	})
+	if failure != nil {
+		return &fs.PathError{Op: op, Path: f.Name(), Err: failure}
+	}
+	return err
+}

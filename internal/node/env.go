@@ -1,0 +1,43 @@
+// Package node holds what the three roles share as processes: the world they
+// run in, their listeners, their data directories and their HTTP endpoints.
+package node
+
+import (
+	"context"
+	"net"
+	"time"
+
+	"github.com/quire-mq/quire/internal/disk"
+	"github.com/quire-mq/quire/internal/rpc"
+)
+
+// silence is how long one node waits on another that sends nothing.
+const silence = 3 * time.Second
+
+// Env is the world that a node runs in. What is left nil is the operating
+// system's; tests fill it in to cut power and links.
+type Env struct {
+	FS   disk.FS
+	Dial rpc.DialFunc
+	// Listen opens the node's Thrift port.
+	Listen func(ctx context.Context, network, addr string) (net.Listener, error)
+}
+
+// WithDefaults fills in what is nil.
+func (e Env) WithDefaults() Env {
+	if e.FS == nil {
+		e.FS = disk.OS{}
+	}
+	if e.Dial == nil {
+		e.Dial = new(net.Dialer).DialContext
+	}
+	if e.Listen == nil {
+		e.Listen = new(net.ListenConfig).Listen
+	}
+	return e
+}
+
+// NewPool returns a pool for calls to other nodes.
+func (e Env) NewPool() *rpc.Pool {
+	return rpc.NewPool(e.Dial, silence)
+}

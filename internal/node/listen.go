@@ -1,0 +1,58 @@
+package node
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"strconv"
+	"syscall"
+)
+
+// Bind opens a node's Thrift port, by default a free one on loopback. It
+// returns the address that others are to use: advertise if that is given, else
+// the listener's own, with this host's name in place of a wildcard.
+func (e Env) Bind(ctx context.Context, listen, advertise string) (net.Listener, string, error) {
+	if advertise != "" {
+		if err := CheckAddress(advertise); err != nil {
+			return nil, "", fmt.Errorf("cannot advertise: %w", err)
+		}
+	}
+	listen = cmp.Or(listen, "127.0.0.1:0")
+	listener, err := e.WithDefaults().Listen(ctx, "tcp", listen)
+	if err != nil {
+		return nil, "", listenError(listen, err)
+	}
+	if advertise != "" {
+		return listener, advertise, nil
+	}
+	bound, ok := listener.Addr().(*net.TCPAddr)
+	if !ok || !bound.IP.IsUnspecified() {
+		return listener, listener.Addr().String(), nil
+	}
+	host, err := os.Hostname()
+	if err != nil {
+		_ = listener.Close()
+		return nil, "", fmt.Errorf("cannot tell which address to advertise: %w", err)
+	}
+	return listener, net.JoinHostPort(host, strconv.Itoa(bound.Port)), nil
+}
+
+// CheckAddress refuses what cannot be dialled as host:port.
+func CheckAddress(addr string) error {
+	host, port, err := net.SplitHostPort(addr)
+	number, portErr := strconv.ParseUint(port, 10, 16)
+	if err != nil || portErr != nil || host == "" || number == 0 {
+		return fmt.Errorf("address %q is not HOST:PORT", addr)
+	}
+	return nil
+}
+
+func listenError(addr string, err error) error {
+	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+		err = errno
+	}
+	return fmt.Errorf("cannot listen on %s: %w", addr, err)
+}

@@ -1,0 +1,58 @@
+// Package seal wraps stored bytes with their kind, a format version and a
+// checksum, so that damage and data from a newer release are told apart and
+// neither is misread.
+//
+//	| magic: 4 | version: 2 | payload | CRC-32C of all before: 4 |
+//
+// Integers are big-endian.
+package seal
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+)
+
+// The errors of Open match one of these.
+var (
+	ErrDamaged = errors.New("is damaged")
+	ErrNewer   = errors.New("was written by a newer release of Quire")
+)
+
+const (
+	headerSize = 6
+	sumSize    = 4
+)
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+// A Format is one kind of sealed data, at the version that this build writes.
+type Format struct {
+	// Name is what errors call the data.
+	Name    string
+	Magic   [4]byte
+	Version uint16
+}
+
+// Seal wraps a payload.
+func (f Format) Seal(payload []byte) []byte {
+	data := make([]byte, 0, headerSize+len(payload)+sumSize)
+	data = append(data, f.Magic[:]...)
+	data = binary.BigEndian.AppendUint16(data, f.Version)
+	data = append(data, payload...)
+	return binary.BigEndian.AppendUint32(data, crc32.Checksum(data, castagnoli))
+}
+
+// Open checks what Seal made and returns the payload, which points into it.
+func (f Format) Open(data []byte) ([]byte, error) {
+	end := len(data) - sumSize
+	if end < headerSize || [4]byte(data) != f.Magic ||
+		binary.BigEndian.Uint32(data[end:]) != crc32.Checksum(data[:end], castagnoli) {
+		return nil, fmt.Errorf("%s %w", f.Name, ErrDamaged)
+	}
+	if version := binary.BigEndian.Uint16(data[len(f.Magic):]); version > f.Version {
+		return nil, fmt.Errorf("%s %w: it has format %d, and this release reads up to %d", f.Name, ErrNewer, version, f.Version)
+	}
+	return data[headerSize:end], nil
+}
