@@ -1,0 +1,136 @@
+package meta
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/rpc"
+)
+
+// ErrUnreachable matches the error of a call that found no leader before its
+// context ended. A command may or may not have been applied.
+var ErrUnreachable = errors.New("the metastore is out of reach")
+
+// A Client finds the metastore's leader and calls it. Every call is repeated
+// until it has a definite answer or its context ends. A refusal is a
+// *metaapi.MetaError.
+type Client struct {
+	pool *rpc.Pool
+
+	mu      sync.Mutex
+	cluster string
+	// addrs holds the given addresses, then those learned. The first given are
+	// never forgotten, since they may be names that come to mean other nodes.
+	addrs  []string
+	given  int
+	leader string
+}
+
+// NewClient returns a client for the metastore that has a node at any of addrs.
+// If cluster is empty, it is that of the first metastore to answer Standing.
+func NewClient(pool *rpc.Pool, addrs []string, cluster string) *Client {
+	return &Client{pool: pool, cluster: cluster, addrs: slices.Clone(addrs), given: len(addrs), leader: addrs[0]}
+}
+
+// Refused reports whether err is the metastore's refusal with the given code.
+func Refused(err error, code metaapi.Code) bool {
+	refusal, ok := errors.AsType[*metaapi.MetaError](err)
+	return ok && refusal.Code == code
+}
+
+// Standing reads the cluster's id and version, and a node's record, consistently.
+func (c *Client) Standing(ctx context.Context, node string) (*metaapi.Standing, error) {
+	standing, err := Call(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Standing, error) {
+		return api.Standing(ctx, cluster, node)
+	})
+	if err == nil {
+		c.mu.Lock()
+		c.cluster = standing.Cluster
+		c.mu.Unlock()
+	}
+	return standing, err
+}
+
+// Health asks the controller how the cluster is.
+func (c *Client) Health(ctx context.Context) (*metaapi.Health, error) {
+	return Call(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Health, error) {
+		return api.Health(ctx, cluster)
+	})
+}
+
+// Call makes any call that is safe to repeat.
+func Call[T any](ctx context.Context, c *Client, call func(api *metaapi.MetastoreClient, cluster string) (T, error)) (T, error) {
+	var pause backoff.Backoff
+	for tries := 1; ; tries++ {
+		c.mu.Lock()
+		addr, cluster, known := c.leader, c.cluster, len(c.addrs)
+		c.mu.Unlock()
+
+		result, err := call(metaapi.NewMetastoreClient(c.pool.Conn(addr)), cluster)
+		refusal, refused := errors.AsType[*metaapi.MetaError](err)
+		if err == nil || refused && refusal.Code != metaapi.Code_NOT_LEADER {
+			return result, err
+		}
+		hint := ""
+		if refused {
+			hint, err = refusal.Leader, fmt.Errorf("%s: %s", addr, refusal.Message)
+		}
+		if ctx.Err() == nil {
+			c.passOver(addr, hint)
+		}
+		// Pause only after trying every node, so that one dead node costs no time.
+		if ctx.Err() != nil || tries%known == 0 && !pause.Wait(ctx) {
+			return result, fmt.Errorf("%w: %w", ErrUnreachable, err)
+		}
+	}
+}
+
+// passOver moves on from a node that did not answer as the leader.
+func (c *Client) passOver(addr, hint string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case c.leader != addr:
+	case hint != "" && hint != addr:
+		c.leader = hint
+		if !slices.Contains(c.addrs, hint) {
+			c.addrs = append(c.addrs, hint)
+		}
+	default:
+		c.leader = c.addrs[(slices.Index(c.addrs, addr)+1)%len(c.addrs)]
+	}
+}
+
+// Learn replaces the learned addresses of the metastore's nodes, so that the
+// client outlives those it was given.
+func (c *Client) Learn(addrs []string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.addrs = c.addrs[:c.given]
+	for _, addr := range addrs {
+		if !slices.Contains(c.addrs, addr) {
+			c.addrs = append(c.addrs, addr)
+		}
+	}
+}
+
+// HeartbeatInterval is how often a node tells the controller that it lives.
+const HeartbeatInterval = 200 * time.Millisecond
+
+// Heartbeat sends one heartbeat. It calls report for each attempt, so that what
+// arrives is fresh.
+func (c *Client) Heartbeat(ctx context.Context, report func() *metaapi.Heartbeat) (*metaapi.Orders, error) {
+	orders, err := Call(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Orders, error) {
+		return api.Heartbeat(ctx, cluster, report())
+	})
+	if err == nil {
+		c.Learn(orders.Metastore)
+	}
+	return orders, err
+}

@@ -1,0 +1,90 @@
+package meta
+
+import (
+	"slices"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+)
+
+// Merge applies an update. The state keeps the update's records.
+func (s *State) Merge(update *metaapi.Update) {
+	if update.Full {
+		*s = *NewState()
+	}
+	for _, change := range update.Changes {
+		s.merge(change)
+	}
+	s.version = update.Version
+}
+
+func (s *State) merge(c *metaapi.Change) {
+	switch {
+	case c.Cluster != nil:
+		s.cluster = c.Cluster
+	case c.Node != nil:
+		s.nodes[c.Node.ID] = c.Node
+	case c.Topic != nil:
+		s.topics[c.Topic.ID] = c.Topic
+		s.named[c.Topic.Name] = c.Topic
+	case c.Partition != nil:
+		s.partitions[KeyOf(c.Partition)] = c.Partition
+	case c.Ledger != nil:
+		s.putLedger(c.Ledger)
+	case c.Tombstone != nil:
+		s.putTombstone(c.Tombstone)
+	case c.RemovedNode != nil:
+		delete(s.nodes, *c.RemovedNode)
+	case c.RemovedTopic != nil:
+		s.removeTopic(*c.RemovedTopic)
+	case c.RemovedLedger != nil:
+		s.removeLedger(*c.RemovedLedger)
+	case c.RemovedTombstone != nil:
+		s.removeTombstone(c.RemovedTombstone)
+	}
+}
+
+func (s *State) removeTopic(id int64) {
+	topic := s.topics[id]
+	if topic == nil {
+		return
+	}
+	for p := range topic.Partitions {
+		delete(s.partitions, PartitionKey{id, p})
+	}
+	delete(s.named, topic.Name)
+	delete(s.topics, id)
+}
+
+func (s *State) putLedger(l *metaapi.Ledger) {
+	key := PartitionKey{l.Topic, l.Partition}
+	if i, found := slices.BinarySearch(s.chains[key], l.ID); !found {
+		s.chains[key] = slices.Insert(s.chains[key], i, l.ID)
+	}
+	s.ledgers[l.ID] = l
+}
+
+func (s *State) removeLedger(id int64) {
+	l := s.ledgers[id]
+	if l == nil {
+		return
+	}
+	key := PartitionKey{l.Topic, l.Partition}
+	i, _ := slices.BinarySearch(s.chains[key], id)
+	if s.chains[key] = slices.Delete(s.chains[key], i, i+1); len(s.chains[key]) == 0 {
+		delete(s.chains, key)
+	}
+	delete(s.ledgers, id)
+}
+
+func (s *State) putTombstone(t *metaapi.Tombstone) {
+	if s.tombstones[t.Bookie] == nil {
+		s.tombstones[t.Bookie] = make(map[int64]*metaapi.Tombstone)
+	}
+	s.tombstones[t.Bookie][t.Ledger] = t
+}
+
+func (s *State) removeTombstone(t *metaapi.Tombstone) {
+	if delete(s.tombstones[t.Bookie], t.Ledger); len(s.tombstones[t.Bookie]) == 0 {
+		delete(s.tombstones, t.Bookie)
+	}
+}

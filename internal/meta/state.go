@@ -1,0 +1,153 @@
+// Package meta holds the cluster's metadata as every role sees it, and the
+// client that other nodes use to reach the metastore.
+//
+// The metastore decides on changes, and State merges them. A broker's Mirror
+// merges the same changes in the same order, so it is always a state that the
+// metastore once had.
+package meta
+
+import (
+	"cmp"
+	"iter"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+)
+
+// EraShift is the position of the era in ids, epochs, stamps, versions and
+// offsets. Below it there is room for 35 years of a million messages a second,
+// and the first eight eras stay exact as JSON numbers.
+const EraShift = 50
+
+// Era returns the era of an id, epoch, stamp, version or offset.
+func Era(n int64) int64 { return n >> EraShift }
+
+// A PartitionKey names a partition.
+type PartitionKey struct {
+	Topic     int64
+	Partition int32
+}
+
+// KeyOf returns a partition's key.
+func KeyOf(p *metaapi.Partition) PartitionKey { return PartitionKey{p.Topic, p.ID} }
+
+// State is the metadata at one version. It is not safe for concurrent use. The
+// records that it returns are shared and never change, so they may be kept.
+type State struct {
+	version    int64
+	cluster    *metaapi.Cluster
+	nodes      map[string]*metaapi.Node
+	topics     map[int64]*metaapi.Topic
+	named      map[string]*metaapi.Topic
+	partitions map[PartitionKey]*metaapi.Partition
+	ledgers    map[int64]*metaapi.Ledger
+	chains     map[PartitionKey][]int64
+	tombstones map[string]map[int64]*metaapi.Tombstone
+}
+
+// NewState returns the metadata of a cluster that has not begun.
+func NewState() *State {
+	return &State{
+		cluster:    &metaapi.Cluster{},
+		nodes:      make(map[string]*metaapi.Node),
+		topics:     make(map[int64]*metaapi.Topic),
+		named:      make(map[string]*metaapi.Topic),
+		partitions: make(map[PartitionKey]*metaapi.Partition),
+		ledgers:    make(map[int64]*metaapi.Ledger),
+		chains:     make(map[PartitionKey][]int64),
+		tombstones: make(map[string]map[int64]*metaapi.Tombstone),
+	}
+}
+
+// Version returns the version of the last update.
+func (s *State) Version() int64 { return s.version }
+
+// Cluster returns the cluster's record, which is blank before it has begun.
+func (s *State) Cluster() *metaapi.Cluster { return s.cluster }
+
+// Node returns a node, or nil.
+func (s *State) Node(id string) *metaapi.Node { return s.nodes[id] }
+
+// Nodes returns the nodes of a role, in order of id.
+func (s *State) Nodes(role metaapi.Role) []*metaapi.Node {
+	var nodes []*metaapi.Node
+	for _, n := range s.nodes {
+		if n.Role == role {
+			nodes = append(nodes, n)
+		}
+	}
+	slices.SortFunc(nodes, func(a, b *metaapi.Node) int { return strings.Compare(a.ID, b.ID) })
+	return nodes
+}
+
+// Topic returns a topic, or nil.
+func (s *State) Topic(id int64) *metaapi.Topic { return s.topics[id] }
+
+// TopicNamed returns a topic, or nil.
+func (s *State) TopicNamed(name string) *metaapi.Topic { return s.named[name] }
+
+// Topics returns the topics in order of name.
+func (s *State) Topics() []*metaapi.Topic {
+	return slices.SortedFunc(maps.Values(s.topics), func(a, b *metaapi.Topic) int { return strings.Compare(a.Name, b.Name) })
+}
+
+// Partition returns a partition, or nil.
+func (s *State) Partition(key PartitionKey) *metaapi.Partition { return s.partitions[key] }
+
+// Partitions yields every partition, in no order.
+func (s *State) Partitions() iter.Seq[*metaapi.Partition] { return maps.Values(s.partitions) }
+
+// Ledger returns a ledger, or nil.
+func (s *State) Ledger(id int64) *metaapi.Ledger { return s.ledgers[id] }
+
+// Ledgers yields every ledger, in no order.
+func (s *State) Ledgers() iter.Seq[*metaapi.Ledger] { return maps.Values(s.ledgers) }
+
+// Chain returns a partition's ledgers, oldest first.
+func (s *State) Chain(key PartitionKey) []*metaapi.Ledger {
+	chain := make([]*metaapi.Ledger, len(s.chains[key]))
+	for i, id := range s.chains[key] {
+		chain[i] = s.ledgers[id]
+	}
+	return chain
+}
+
+// Tombstone returns a bookie's tombstone for a ledger, or nil.
+func (s *State) Tombstone(bookie string, ledger int64) *metaapi.Tombstone {
+	return s.tombstones[bookie][ledger]
+}
+
+// Tombstones yields a bookie's tombstones, in no order.
+func (s *State) Tombstones(bookie string) iter.Seq[*metaapi.Tombstone] {
+	return maps.Values(s.tombstones[bookie])
+}
+
+// Export returns the full update that makes this state. Equal states give equal updates.
+func (s *State) Export() *metaapi.Update {
+	changes := []*metaapi.Change{{Cluster: s.cluster}}
+	for _, id := range slices.Sorted(maps.Keys(s.nodes)) {
+		changes = append(changes, &metaapi.Change{Node: s.nodes[id]})
+	}
+	for _, t := range s.Topics() {
+		changes = append(changes, &metaapi.Change{Topic: t})
+	}
+	for _, key := range slices.SortedFunc(maps.Keys(s.partitions), PartitionKey.Compare) {
+		changes = append(changes, &metaapi.Change{Partition: s.partitions[key]})
+	}
+	for _, id := range slices.Sorted(maps.Keys(s.ledgers)) {
+		changes = append(changes, &metaapi.Change{Ledger: s.ledgers[id]})
+	}
+	for _, bookie := range slices.Sorted(maps.Keys(s.tombstones)) {
+		for _, ledger := range slices.Sorted(maps.Keys(s.tombstones[bookie])) {
+			changes = append(changes, &metaapi.Change{Tombstone: s.tombstones[bookie][ledger]})
+		}
+	}
+	return &metaapi.Update{Version: s.version, Full: true, Changes: changes}
+}
+
+// Compare orders keys by topic, then partition.
+func (k PartitionKey) Compare(other PartitionKey) int {
+	return cmp.Or(cmp.Compare(k.Topic, other.Topic), cmp.Compare(k.Partition, other.Partition))
+}
