@@ -1,0 +1,112 @@
+package record
+
+import (
+	"bytes"
+	"encoding/binary"
+	"math/bits"
+	"sync"
+
+	"github.com/golang/snappy"
+)
+
+// scratch recycles the buffers that batches are compressed into and checked in.
+var scratch = sync.Pool{New: func() any { return new([]byte) }}
+
+func sized(buf *[]byte, size int) []byte {
+	if cap(*buf) < size {
+		*buf = make([]byte, size+size/8)
+	}
+	return (*buf)[:size]
+}
+
+// A Builder gathers records into a batch. The zero value is ready. It enforces
+// no limits: see Record.Check and Size.
+type Builder struct {
+	records       []byte
+	count         int
+	first, latest int64
+}
+
+// Add appends a copy of r. Its offset is ignored.
+func (b *Builder) Add(r Record) {
+	if b.count == 0 {
+		b.first, b.latest = r.Timestamp, r.Timestamp
+	}
+	b.latest = max(b.latest, r.Timestamp)
+	timeDelta, offsetDelta := r.Timestamp-b.first, int64(b.count)
+	b.count++
+
+	length := 1 + varintSize(timeDelta) + varintSize(offsetDelta) +
+		fieldSize(len(r.Key)) + fieldSize(len(r.Value)) + varintSize(int64(len(r.Headers)))
+	for _, h := range r.Headers {
+		length += fieldSize(len(h.Key)) + fieldSize(len(h.Value))
+	}
+	out := b.records
+	if need := len(out) + binary.MaxVarintLen32 + length; need > cap(out) {
+		// append would grow a large buffer by only a quarter each time.
+		out = append(make([]byte, 0, max(need, 2*cap(out))), out...)
+	}
+	out = binary.AppendVarint(out, int64(length))
+	out = append(out, 0) // attributes, of which a record has none
+	out = binary.AppendVarint(out, timeDelta)
+	out = binary.AppendVarint(out, offsetDelta)
+	out = appendField(out, r.Key)
+	out = appendField(out, r.Value)
+	out = binary.AppendVarint(out, int64(len(r.Headers)))
+	for _, h := range r.Headers {
+		out = append(binary.AppendVarint(out, int64(len(h.Key))), h.Key...)
+		out = appendField(out, h.Value)
+	}
+	b.records = out
+}
+
+// Count returns the number of records added.
+func (b *Builder) Count() int { return b.count }
+
+// Size returns the bytes that the records take before compression: what
+// limits.BatchBytes bounds.
+func (b *Builder) Size() int { return len(b.records) }
+
+// Reset empties the builder and keeps its memory.
+func (b *Builder) Reset() { *b = Builder{records: b.records[:0]} }
+
+// Build returns the records, of which there must be at least one, as a new
+// batch with no producer. It is compressed if asked and if that shrinks it.
+func (b *Builder) Build(compress bool) Batch {
+	body, attributes := b.records, int16(uncompressed)
+	if compress {
+		buf := scratch.Get().(*[]byte)
+		defer scratch.Put(buf)
+		if block := snappy.Encode(sized(buf, snappy.MaxEncodedLen(len(body))), body); len(block) < len(body) {
+			body, attributes = block, snappyBlock
+		}
+	}
+	// Unlike make, Join does not clear the memory that it is about to fill.
+	var header [HeaderSize]byte
+	batch := Batch(bytes.Join([][]byte{header[:], body}, nil))
+	batch.putInt32(atLength, int32(len(batch)-atLeaderEpoch))
+	batch.putInt32(atLeaderEpoch, -1)
+	batch[atMagic] = magic
+	batch.putInt16(atAttributes, attributes)
+	batch.putInt32(atLastDelta, int32(b.count-1))
+	batch.putInt64(atBaseTimestamp, b.first)
+	batch.putInt64(atMaxTimestamp, b.latest)
+	batch.putInt32(atCount, int32(b.count))
+	batch.SetProducer(-1, -1)
+	return batch
+}
+
+func appendField(out, field []byte) []byte {
+	if field == nil {
+		return binary.AppendVarint(out, -1)
+	}
+	return append(binary.AppendVarint(out, int64(len(field))), field...)
+}
+
+// fieldSize holds for null too, whose length of -1 takes one byte as 0 does.
+func fieldSize(length int) int { return varintSize(int64(length)) + length }
+
+func varintSize(v int64) int {
+	zigzag := uint64(v<<1) ^ uint64(v>>63)
+	return (bits.Len64(zigzag|1) + 6) / 7
+}
