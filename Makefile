@@ -1,0 +1,82 @@
+# build, run and test need only Go and make. The other targets install or name
+# what else they need.
+
+GO       ?= go
+PYTHON   ?= python3
+FUZZTIME ?= 3s
+VERSION  ?= $(shell git describe --tags --always --dirty 2>/dev/null)
+
+LINT_VERSION := 2.15.0
+# Tests that need more than Go are behind these build tags.
+TAGS := python,module
+
+.PHONY: build run test test-race test-python test-module fuzz vet lint \
+	check-tidy generate check-generated clean help need-thrift
+
+build: ## Build bin/quire, a static binary
+	CGO_ENABLED=0 $(GO) build -trimpath \
+		-ldflags '-X github.com/quire-mq/quire/internal/node.version=$(VERSION)' \
+		-o bin/quire ./cmd/quire
+
+run: build ## Start the all-in-one server, with its data in ./quire-data
+	bin/quire serve
+
+# Go's test cache cannot see the sources of a binary that a test builds, hence -count=1.
+test: ## Run the tests that need only Go
+	$(GO) test -count=1 ./...
+
+test-race: ## Run them under the race detector (needs a C compiler)
+	CGO_ENABLED=1 $(GO) test -count=1 -race ./...
+
+test-python: need-thrift ## Test the Python example (needs Thrift's compiler and Python library)
+	@$(PYTHON) -c 'import thrift.transport.TSocket' 2>/dev/null || { \
+		echo "$(PYTHON) lacks Thrift's library: pip install thrift, or apt-get install python3-thrift and set PYTHON=/usr/bin/python3" >&2; \
+		exit 1; }
+	PYTHON='$(PYTHON)' $(GO) test -count=1 -tags python -run '^TestPython' ./integration/e2e
+
+test-module: ## Test that another module can use client and quiretest (needs git)
+	@command -v git >/dev/null || { echo 'this target needs git' >&2; exit 1; }
+	$(GO) mod download
+	$(GO) test -count=1 -tags module -run '^TestAnotherModule' ./integration/e2e
+
+fuzz: ## Run each fuzz target for FUZZTIME
+	@set -e; for dir in $$($(GO) list -f '{{.Dir}}' ./...); do \
+		for target in $$(sed -n 's/^func \(Fuzz[A-Za-z0-9_]*\)(.*/\1/p' "$$dir"/*.go); do \
+			echo "$$target"; \
+			$(GO) test -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) "$$dir"; \
+		done; \
+	done
+
+vet: ## Run go vet
+	$(GO) vet -tags $(TAGS) ./...
+
+lint: ## Run golangci-lint, installing it into bin/ if need be
+	@set -e; export PATH="$(CURDIR)/bin:$$PATH"; \
+	if [ "$$(golangci-lint version --short 2>/dev/null)" != $(LINT_VERSION) ]; then \
+		echo 'installing golangci-lint $(LINT_VERSION) into bin/' >&2; \
+		GOBIN='$(CURDIR)/bin' $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION); \
+		hash -r; \
+	fi; \
+	golangci-lint run --build-tags $(TAGS) ./...
+
+check-tidy: ## Check that go.mod and go.sum are tidy
+	$(GO) mod tidy -diff
+
+generate: need-thrift ## Regenerate internal/gen from the .thrift files (needs Thrift's compiler, 0.17)
+	internal/gen/generate.sh
+
+# The script writes beside itself, so it runs on a copy and the checkout stays as it is.
+check-generated: need-thrift ## Check that internal/gen is current
+	@set -e; copy=$$(mktemp -d); trap 'rm -rf "$$copy"' EXIT; \
+	tar cf - */*.thrift internal/gen/generate.sh | tar xf - -C "$$copy"; \
+	"$$copy"/internal/gen/generate.sh; \
+	diff -rq internal/gen "$$copy"/internal/gen || { echo 'internal/gen is out of date: run make generate' >&2; exit 1; }
+
+clean: ## Remove bin/
+	rm -rf bin
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' Makefile
+
+need-thrift:
+	@command -v thrift >/dev/null || { echo "this target needs Thrift's compiler: apt-get install thrift-compiler" >&2; exit 1; }

@@ -1,0 +1,84 @@
+package settings
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/quire-mq/quire/internal/node"
+)
+
+// A list is a flag that takes items separated by commas, and more each time it
+// is repeated. A file may also give it a YAML list or mapping.
+type list interface{ add(item string) error }
+
+func setList(l list, text string) error {
+	empty := true
+	for item := range strings.SplitSeq(text, ",") {
+		if item = strings.TrimSpace(item); item == "" {
+			continue
+		}
+		if err := l.add(item); err != nil {
+			return err
+		}
+		empty = false
+	}
+	if empty {
+		return errors.New("the list is empty")
+	}
+	return nil
+}
+
+// Addresses is a flag that lists HOST:PORT addresses.
+type Addresses []string
+
+func (a *Addresses) add(addr string) error {
+	if err := node.CheckAddress(addr); err != nil {
+		return err
+	}
+	*a = append(*a, addr)
+	return nil
+}
+
+// Set implements pflag.Value.
+func (a *Addresses) Set(text string) error { return setList(a, text) }
+
+func (a *Addresses) String() string { return strings.Join(*a, ",") }
+
+// Type implements pflag.Value.
+func (*Addresses) Type() string { return "ADDR,..." }
+
+// Peers is a flag that maps ids to addresses, each written ID=HOST:PORT.
+type Peers map[string]string
+
+func (p Peers) add(item string) error {
+	id, addr, ok := strings.Cut(item, "=")
+	id, addr = strings.TrimSpace(id), strings.TrimSpace(addr)
+	if !ok || id == "" {
+		return fmt.Errorf("%q is not ID=HOST:PORT", item)
+	}
+	if err := node.CheckAddress(addr); err != nil {
+		return err
+	}
+	if _, ok := p[id]; ok {
+		return fmt.Errorf("id %q is listed twice", id)
+	}
+	p[id] = addr
+	return nil
+}
+
+// Set implements pflag.Value.
+func (p Peers) Set(text string) error { return setList(p, text) }
+
+func (p Peers) String() string {
+	var items []string
+	for _, id := range slices.Sorted(maps.Keys(p)) {
+		items = append(items, id+"="+p[id])
+	}
+	return strings.Join(items, ",")
+}
+
+// Type implements pflag.Value.
+func (Peers) Type() string { return "ID=ADDR,..." }
