@@ -1,0 +1,137 @@
+package meta
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+)
+
+const (
+	// watchWait is how often a quiet metastore is heard from.
+	watchWait = time.Second
+	// touchTime without a word from it outlasts an election.
+	touchTime = 3 * time.Second
+)
+
+// A Mirror follows the metadata, and proposes changes to it. Without the
+// metastore it keeps the last state it had.
+type Mirror struct {
+	client    *Client
+	proposals proposals
+
+	mu      sync.RWMutex
+	state   *State
+	heard   time.Time
+	changed chan struct{}
+}
+
+// NewMirror returns an empty mirror, which Run fills.
+func NewMirror(client *Client) *Mirror {
+	return &Mirror{
+		client:    client,
+		proposals: proposals{wake: make(chan struct{}, 1)},
+		state:     NewState(),
+		changed:   make(chan struct{}),
+	}
+}
+
+// Run follows the metastore until ctx ends or the metastore refuses this node.
+// It calls observe after merging each update and before anybody can view the
+// result, so observe must neither block nor call the mirror.
+func (m *Mirror) Run(ctx context.Context, observe func(*State, *metaapi.Update)) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error {
+		m.proposals.send(ctx, m.client)
+		return nil
+	})
+	group.Go(func() error { return m.follow(ctx, observe) })
+	return group.Wait()
+}
+
+func (m *Mirror) follow(ctx context.Context, observe func(*State, *metaapi.Update)) error {
+	for version := int64(0); ; {
+		update, err := Call(ctx, m.client, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Update, error) {
+			return api.Watch(ctx, cluster, version, int32(watchWait.Milliseconds()))
+		})
+		if err != nil {
+			return err
+		}
+		m.mu.Lock()
+		m.heard = time.Now()
+		if update.Version > version {
+			version = update.Version
+			m.state.Merge(update)
+			observe(m.state, update)
+			close(m.changed)
+			m.changed = make(chan struct{})
+		}
+		m.mu.Unlock()
+	}
+}
+
+// View calls read with the state, which must not be kept, though its records
+// may be. read must not block.
+func (m *Mirror) View(read func(*State)) {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	read(m.state)
+}
+
+// InTouch reports whether the metastore has been heard from lately. It is a hint
+// for liveness, never grounds for safety.
+func (m *Mirror) InTouch() bool {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return time.Since(m.heard) < touchTime
+}
+
+// Await returns once ready holds for the state, or ctx ends.
+func (m *Mirror) Await(ctx context.Context, ready func(*State) bool) error {
+	for {
+		m.mu.RLock()
+		ok, changed := ready(m.state), m.changed
+		m.mu.RUnlock()
+		if ok {
+			return nil
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return ErrUnreachable
+		}
+	}
+}
+
+func (m *Mirror) awaitVersion(ctx context.Context, version int64) error {
+	return m.Await(ctx, func(s *State) bool { return s.Version() >= version })
+}
+
+// Sync returns once the mirror reflects every change made before the call.
+func (m *Mirror) Sync(ctx context.Context) error {
+	standing, err := m.client.Standing(ctx, "")
+	if err != nil {
+		return err
+	}
+	return m.awaitVersion(ctx, standing.Version)
+}
+
+// Propose has a command applied, and returns its result once the mirror shows
+// its effect. It repeats the command until the outcome is settled, so the error
+// is a refusal, unless ctx ended first.
+func (m *Mirror) Propose(ctx context.Context, command *metaapi.Command) (int64, error) {
+	p := m.proposals.add(ctx, command)
+	select {
+	case <-p.done:
+	case <-ctx.Done():
+		return 0, ErrUnreachable
+	}
+	// A refusal waits too, so that the caller can look up its cause.
+	if err := m.awaitVersion(ctx, p.version); err != nil {
+		return 0, err
+	}
+	return p.value, p.err
+}
