@@ -1,0 +1,292 @@
+package record
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"hash/crc32"
+	"math"
+	"math/rand/v2"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/golang/snappy"
+	"github.com/twmb/franz-go/pkg/kmsg"
+
+	"github.com/quire-mq/quire/internal/limits"
+)
+
+func randomField(rng *rand.Rand) []byte {
+	switch rng.IntN(5) {
+	case 0:
+		return nil
+	case 1:
+		return []byte{}
+	case 2:
+		return bytes.Repeat([]byte("quire"), rng.IntN(3000))
+	}
+	field := make([]byte, rng.IntN(200))
+	for i := range field {
+		field[i] = byte(rng.Uint32())
+	}
+	return field
+}
+
+func randomRecords(rng *rand.Rand) []Record {
+	records := make([]Record, 1+rng.IntN(1<<rng.IntN(8)))
+	for i := range records {
+		r := Record{Offset: int64(i), Timestamp: int64(rng.Uint64()) >> rng.IntN(64), Key: randomField(rng), Value: randomField(rng)}
+		for range rng.IntN(3) {
+			r.Headers = append(r.Headers, Header{string(randomField(rng)), randomField(rng)})
+		}
+		records[i] = r
+	}
+	return records
+}
+
+func build(compress bool, records ...Record) Batch {
+	var b Builder
+	for _, r := range records {
+		b.Add(r)
+	}
+	return b.Build(compress)
+}
+
+func collect(b Batch) ([]Record, error) {
+	var records []Record
+	for r, err := range b.Records() {
+		if err != nil {
+			return nil, err
+		}
+		records = append(records, r)
+	}
+	return records, nil
+}
+
+func wantRecords(t *testing.T, b Batch, want []Record) {
+	t.Helper()
+	if _, err := Validate(b, limits.MessageBytes); err != nil {
+		t.Fatal(err)
+	}
+	if got, err := collect(b); err != nil || !reflect.DeepEqual(got, want) {
+		t.Fatalf("decoded %v, %v; want %v", got, err, want)
+	}
+}
+
+// resealed makes the length and checksum right, so that damage gets past them.
+func resealed(b Batch) Batch {
+	b.putInt32(atLength, int32(len(b)-atLeaderEpoch))
+	b.putInt32(atCRC, int32(b.checksum()))
+	return b
+}
+
+func TestRecordsSurviveARoundTrip(t *testing.T) {
+	rng := rand.New(rand.NewPCG(1, 1))
+	var b Builder
+	for i := range 300 {
+		records, base := randomRecords(rng), rng.Int64N(1<<62)
+		b.Reset()
+		for j, r := range records {
+			b.Add(r)
+			records[j].Offset += base
+		}
+		batch := b.Build(i%2 == 0)
+		batch.SetProducer(int64(i), int32(2*i))
+		batch.SetBaseOffset(base)
+		wantRecords(t, batch, records)
+		if int(batch.Count()) != len(records) || batch.Producer() != int64(i) || batch.Sequence() != int32(2*i) {
+			t.Fatalf("batch %d has count %d, producer %d, sequence %d", i, batch.Count(), batch.Producer(), batch.Sequence())
+		}
+	}
+}
+
+func TestKmsgDecodesOurBatches(t *testing.T) {
+	rng := rand.New(rand.NewPCG(2, 2))
+	compressed := 0
+	for i := range 100 {
+		want := randomRecords(rng)
+		ours := build(i%2 == 0, want...)
+		ours.SetProducer(7, 9)
+		var theirs kmsg.RecordBatch
+		if err := theirs.ReadFrom(ours); err != nil {
+			t.Fatal(err)
+		}
+		body := theirs.Records
+		if theirs.Attributes == 2 {
+			compressed++
+			body, _ = snappy.Decode(nil, body)
+		}
+		var got []Record
+		latest := int64(math.MinInt64)
+		for range theirs.NumRecords {
+			length, n := binary.Varint(body)
+			var k kmsg.Record
+			if err := k.ReadFrom(body[:n+int(length)]); err != nil {
+				t.Fatal(err)
+			}
+			body = body[n+int(length):]
+			r := Record{Offset: int64(k.OffsetDelta), Timestamp: theirs.FirstTimestamp + k.TimestampDelta64, Key: k.Key, Value: k.Value}
+			for _, h := range k.Headers {
+				r.Headers = append(r.Headers, Header{h.Key, h.Value})
+			}
+			got, latest = append(got, r), max(latest, r.Timestamp)
+		}
+		if !reflect.DeepEqual(got, want) {
+			t.Fatalf("kmsg decoded %v, want %v", got, want)
+		}
+		if theirs.Magic != 2 || theirs.ProducerID != 7 || theirs.FirstSequence != 9 || theirs.MaxTimestamp != latest || theirs.CRC != kafkaCRC(ours) {
+			t.Fatalf("kmsg decoded the header as %+v", theirs)
+		}
+	}
+	if compressed == 0 {
+		t.Error("no batch was compressed")
+	}
+}
+
+func kafkaCRC(batch []byte) int32 {
+	return int32(crc32.Checksum(batch[21:], crc32.MakeTable(crc32.Castagnoli)))
+}
+
+func TestWeDecodeKmsgsBatches(t *testing.T) {
+	rng := rand.New(rand.NewPCG(3, 3))
+	for i := range 100 {
+		want := randomRecords(rng)
+		theirs := kmsg.RecordBatch{
+			Magic: 2, LastOffsetDelta: int32(len(want) - 1), NumRecords: int32(len(want)),
+			FirstTimestamp: want[0].Timestamp, ProducerID: -1, ProducerEpoch: -1, FirstSequence: -1,
+		}
+		for _, r := range want {
+			k := kmsg.Record{OffsetDelta: int32(r.Offset), TimestampDelta64: r.Timestamp - want[0].Timestamp, Key: r.Key, Value: r.Value}
+			for _, h := range r.Headers {
+				k.Headers = append(k.Headers, kmsg.Header{Key: h.Key, Value: h.Value})
+			}
+			k.Length = int32(len(k.AppendTo(nil)) - 1)
+			theirs.Records = k.AppendTo(theirs.Records)
+		}
+		if i%2 == 0 {
+			theirs.Attributes, theirs.Records = 2, snappy.Encode(nil, theirs.Records)
+		}
+		theirs.Length = int32(len(theirs.AppendTo(nil)) - 12)
+		theirs.CRC = kafkaCRC(theirs.AppendTo(nil))
+		wantRecords(t, theirs.AppendTo(nil), want)
+	}
+}
+
+func TestBatchIsCompressedOnlyIfItShrinks(t *testing.T) {
+	short, long := Record{Value: []byte("x")}, Record{Value: make([]byte, limits.MessageBytes)}
+	if !bytes.Equal(build(true, short), build(false, short)) {
+		t.Error("a batch that cannot shrink was compressed")
+	}
+	batch := build(true, long)
+	if len(batch) > limits.MessageBytes/10 {
+		t.Errorf("zeros were compressed to %d bytes", len(batch))
+	}
+	if _, err := Validate(batch, limits.MessageBytes); err != nil {
+		t.Errorf("the densest batch was refused: %v", err)
+	}
+}
+
+func TestEveryFlippedBitAndTruncationIsNoticed(t *testing.T) {
+	good := build(false, Record{Key: []byte("k"), Value: []byte("v"), Headers: []Header{{"h", nil}}})
+	for at := range good {
+		if _, err := collect(good[:at]); !errors.Is(err, ErrCorrupt) {
+			t.Errorf("cut to %d bytes: %v", at, err)
+		}
+		if at < atLength || atLeaderEpoch <= at && at < atMagic {
+			continue // outside the checksum
+		}
+		for bit := range 8 {
+			bad := slices.Clone(good)
+			bad[at] ^= 1 << bit
+			if _, err := Validate(bad, 100); !errors.Is(err, ErrCorrupt) {
+				t.Errorf("bit %d of byte %d flipped: %v", bit, at, err)
+			}
+		}
+	}
+}
+
+func TestBadBatchesAreRefusedWithTheReason(t *testing.T) {
+	edit := func(change func(Batch)) Batch {
+		b := build(false, Record{Value: []byte("v")})
+		change(b)
+		return resealed(b)
+	}
+	withBody := func(attributes int16, body []byte) Batch {
+		b := edit(func(b Batch) { b.putInt16(atAttributes, attributes) })
+		return resealed(append(b[:HeaderSize], body...))
+	}
+	claim := func(size uint64) Batch { return withBody(snappyBlock, binary.AppendUvarint(nil, size)) }
+	for name, c := range map[string]struct {
+		batch Batch
+		is    error
+		says  string
+	}{
+		"large message":      {build(true, Record{Key: make([]byte, 50), Headers: []Header{{"h", make([]byte, 50)}}}), ErrTooLarge, "101 bytes and the limit is 100"},
+		"many headers":       {build(false, Record{Headers: make([]Header, 1025)}), ErrTooLarge, "limit is 1024"},
+		"large batch":        {withBody(uncompressed, make([]byte, limits.BatchBytes+1)), ErrTooLarge, "9 MiB"},
+		"snappy bomb":        {claim(1<<31 - 1), ErrTooLarge, "9 MiB"},
+		"impossible snappy":  {claim(1 << 20), ErrCorrupt, "snappy"},
+		"gzip":               {withBody(1, nil), ErrCorrupt, "attributes"},
+		"transactional":      {withBody(0x10, nil), ErrCorrupt, "attributes"},
+		"no records":         {new(Builder).Build(false), ErrCorrupt, "0 records"},
+		"missing records":    {edit(func(b Batch) { b.putInt32(atCount, 1<<30); b.putInt32(atLastDelta, 1<<30-1) }), ErrCorrupt, "record 1"},
+		"negative sequence":  {edit(func(b Batch) { b.SetProducer(1, -1) }), ErrCorrupt, "sequence -1"},
+		"wrong offset delta": {withBody(uncompressed, []byte{12, 0, 0, 2, 1, 1, 0}), ErrCorrupt, "offset delta 1"},
+		"wrong length":       {withBody(uncompressed, []byte{10, 0, 0, 0, 1, 1, 0}), ErrCorrupt, "malformed"},
+		"null header key":    {withBody(uncompressed, []byte{16, 0, 0, 0, 1, 1, 2, 1, 1}), ErrCorrupt, "malformed"},
+		"trailing bytes":     {withBody(uncompressed, []byte{12, 0, 0, 0, 1, 1, 0, 0}), ErrCorrupt, "follow"},
+	} {
+		if _, err := Validate(c.batch, 100); !errors.Is(err, c.is) || !strings.Contains(err.Error(), c.says) {
+			t.Errorf("%s: got %v, want %v saying %q", name, err, c.is, c.says)
+		}
+	}
+}
+
+func TestValidateAllocatesNothingPerRecord(t *testing.T) {
+	records := slices.Repeat([]Record{{Value: make([]byte, 100), Headers: []Header{{"header", []byte("v")}}}}, 1000)
+	batch := build(true, records...)
+	// The race detector makes a sync.Pool drop some of what it is given.
+	if allocs := testing.AllocsPerRun(50, func() { _, _ = Validate(batch, 1000) }); allocs > 2 {
+		t.Errorf("%v allocations for 1,000 records", allocs)
+	}
+}
+
+func TestSequenceWraps(t *testing.T) {
+	if got := NextSequence(math.MaxInt32-1, 5); got != 3 {
+		t.Errorf("got %d, want 3", got)
+	}
+}
+
+func FuzzBatch(f *testing.F) {
+	r := Record{Timestamp: 5, Key: []byte{}, Value: make([]byte, 80), Headers: []Header{{"h", nil}}}
+	f.Add([]byte(build(false, r, r)))
+	f.Add([]byte(build(true, r, r)))
+	f.Fuzz(func(t *testing.T, data []byte) {
+		batch := Batch(slices.Clone(data))
+		if len(batch) >= HeaderSize {
+			resealed(batch)
+		}
+		_, invalid := Validate(batch, math.MaxInt)
+		records, err := collect(batch)
+		if (invalid == nil) != (err == nil) {
+			t.Fatalf("Validate says %v and Records says %v", invalid, err)
+		}
+		if err == nil {
+			again := build(true, records...)
+			again.SetBaseOffset(batch.BaseOffset())
+			wantRecords(t, again, records)
+		}
+	})
+}
+
+func BenchmarkValidate(b *testing.B) {
+	batch := build(false, slices.Repeat([]Record{{Value: make([]byte, 100)}}, 1000)...)
+	b.SetBytes(int64(len(batch)))
+	for b.Loop() {
+		if _, err := Validate(batch, 1000); err != nil {
+			b.Fatal(err)
+		}
+	}
+}
