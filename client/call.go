@@ -1,0 +1,113 @@
+package client
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/apache/thrift/lib/go/thrift"
+
+	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+)
+
+// call runs f, which must be safe to repeat, against one broker after another
+// until it succeeds or fails for good.
+func (c *Client) call(ctx context.Context, f func(context.Context, *brokerapi.BrokerClient) error) error {
+	bounded, cancel := context.WithTimeout(ctx, c.timeout)
+	defer cancel()
+	defer context.AfterFunc(c.tasks.ctx, cancel)()
+
+	var pause backoff.Backoff
+	var faults faults
+	for turn := 0; bounded.Err() == nil && c.tasks.ctx.Err() == nil; turn++ {
+		addr := c.brokers.pick(turn, time.Now())
+		err := f(bounded, brokerapi.NewBrokerClient(impatient{c, addr}))
+		if err == nil {
+			return nil
+		}
+		if !passing(err) {
+			return public(err)
+		}
+		// An attempt that was cut short says less than an earlier one that ended.
+		if bounded.Err() == nil || turn == 0 {
+			faults.add(addr, err)
+		}
+		pause.Wait(bounded)
+	}
+	switch {
+	case c.tasks.ctx.Err() != nil:
+		return ErrClosed
+	case ctx.Err() == nil:
+		return timedOut(c.timeout, faults.cause())
+	case len(faults) == 0:
+		return ctx.Err()
+	}
+	return fmt.Errorf("%w: %w", ctx.Err(), faults.cause())
+}
+
+// faults holds the latest error from each address tried.
+type faults []fault
+
+type fault struct {
+	addr string
+	err  error
+}
+
+func (f *faults) add(addr string, err error) {
+	if i := slices.IndexFunc(*f, func(old fault) bool { return old.addr == addr }); i >= 0 {
+		(*f)[i].err = err
+		return
+	}
+	*f = append(*f, fault{addr, err})
+}
+
+// cause is what a broker said, if any answered, or else why each did not.
+func (f faults) cause() error {
+	if len(f) == 0 {
+		return &failure{text: "no time to ask a broker"}
+	}
+	var texts []string
+	for _, fault := range f {
+		if refusal(fault.err) != nil {
+			return public(fault.err)
+		}
+		texts = append(texts, fault.err.Error())
+	}
+	return &failure{text: strings.Join(texts, "; ")}
+}
+
+func noAnswer(addr string) error { return &failure{text: "no answer from " + addr} }
+
+// impatient makes calls to one broker, and abandons them if it falls silent
+// while another can be reached.
+type impatient struct {
+	*Client
+	addr string
+}
+
+// Call implements thrift.TClient.
+func (c impatient) Call(ctx context.Context, method string, args, result thrift.TStruct) (thrift.ResponseMeta, error) {
+	done := make(chan error, 1)
+	c.pool.Conn(c.addr).Go(method, args, result, func(err error) {
+		c.brokers.report(c.addr, err)
+		done <- err
+	})
+	ticker := time.NewTicker(tick)
+	defer ticker.Stop()
+	for {
+		select {
+		case err := <-done:
+			return thrift.ResponseMeta{}, err
+		case <-ctx.Done():
+			return thrift.ResponseMeta{}, noAnswer(c.addr)
+		case now := <-ticker.C:
+			c.brokers.suspect(c.addr, now)
+			if c.brokers.reach(c.addr, now) == unreachable && c.brokers.reach(c.brokers.pick(0, now), now) == reachable {
+				return thrift.ResponseMeta{}, noAnswer(c.addr)
+			}
+		}
+	}
+}

@@ -1,0 +1,128 @@
+package client
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+)
+
+// Every failed send matches exactly one of these, as well as its reason.
+var (
+	// ErrNotStored means that the message is not in the topic and never will be.
+	// Sending it again cannot duplicate it.
+	ErrNotStored = errors.New("not stored")
+	// ErrOutcomeUnknown means that the message may be in the topic, once, or may
+	// yet get there. Sending it again may duplicate it.
+	ErrOutcomeUnknown = errors.New("outcome unknown")
+)
+
+// The reasons for which calls fail. Of these, only ErrUnavailable and
+// ErrNotEnoughBookies are worth retrying unchanged.
+var (
+	// ErrUnavailable means that the cluster could not be reached or used for
+	// Config.Timeout. The error's text gives the cause.
+	ErrUnavailable = errors.New("cluster is unavailable")
+	// ErrNotEnoughBookies means that too few bookies can take writes for the
+	// topic's settings.
+	ErrNotEnoughBookies = errors.New("not enough bookies")
+	// ErrTopicNotFound means that the topic does not exist. A producer or reader
+	// gets it once its topic is deleted, even if another has taken the name.
+	ErrTopicNotFound = errors.New("topic not found")
+	// ErrTopicExists means that the name is taken.
+	ErrTopicExists = errors.New("topic exists")
+	// ErrInvalid means that an argument or setting is wrong.
+	ErrInvalid = errors.New("invalid argument")
+	// ErrTooLarge means that something is over a limit, which the error names.
+	ErrTooLarge = errors.New("too large")
+	// ErrOffsetOutOfRange means that an offset is past its partition's end.
+	ErrOffsetOutOfRange = errors.New("offset out of range")
+	// ErrCorrupt means that a batch failed its checksum or could not be decoded.
+	ErrCorrupt = errors.New("corrupt batch")
+	// ErrLost means that a partition no longer knows of messages that it had
+	// acknowledged, as AcksOne and AcksNone allow. The producer carries on.
+	ErrLost = errors.New("acknowledged messages lost")
+	// ErrClosed means that the client, producer or reader has been closed.
+	ErrClosed = errors.New("client is closed")
+)
+
+// A failure is one line of text that matches sentinels without repeating theirs.
+type failure struct {
+	text    string
+	matches []error
+}
+
+func (f *failure) Error() string   { return f.text }
+func (f *failure) Unwrap() []error { return f.matches }
+
+func errorf(sentinel error, format string, args ...any) error {
+	return &failure{fmt.Sprintf(format, args...), []error{sentinel}}
+}
+
+func notStored(reason error) error { return fmt.Errorf("%w: %w", ErrNotStored, reason) }
+func unknown(reason error) error   { return fmt.Errorf("%w: %w", ErrOutcomeUnknown, reason) }
+
+func timedOut(after time.Duration, cause error) error {
+	return &failure{fmt.Sprintf("gave up after %v: %v", after, cause), []error{ErrUnavailable, cause}}
+}
+
+// refusal returns the broker's answer in err, or nil if no broker answered.
+func refusal(err error) *brokerapi.QuireError {
+	e, _ := errors.AsType[*brokerapi.QuireError](err)
+	return e
+}
+
+// public turns the error of a call into one for users. That of a connection
+// keeps only its text, lest a dial's deadline be taken for the caller's own.
+func public(err error) error {
+	e := refusal(err)
+	if e == nil {
+		return &failure{text: err.Error()}
+	}
+	f := &failure{text: e.Message}
+	switch e.Code {
+	case brokerapi.ErrorCode_INVALID:
+		f.matches = []error{ErrInvalid}
+	case brokerapi.ErrorCode_TOO_LARGE:
+		f.matches = []error{ErrTooLarge}
+	case brokerapi.ErrorCode_CORRUPT_BATCH:
+		f.matches = []error{ErrCorrupt}
+	case brokerapi.ErrorCode_TOPIC_NOT_FOUND:
+		f.matches = []error{ErrTopicNotFound}
+	case brokerapi.ErrorCode_TOPIC_EXISTS:
+		f.matches = []error{ErrTopicExists}
+	case brokerapi.ErrorCode_OFFSET_OUT_OF_RANGE:
+		f.matches = []error{ErrOffsetOutOfRange}
+	case brokerapi.ErrorCode_NOT_ENOUGH_BOOKIES:
+		f.matches = []error{ErrNotEnoughBookies}
+	}
+	return f
+}
+
+// passing reports whether a call that failed with err may succeed if repeated.
+func passing(err error) bool {
+	e := refusal(err)
+	return e == nil || e.Code == brokerapi.ErrorCode_NOT_OWNER || e.Code == brokerapi.ErrorCode_UNAVAILABLE
+}
+
+// misrouted reports whether err suggests that a call went to the wrong place.
+// An advertised address may lead anywhere, so even a missing topic is believed
+// only when a fresh route confirms it.
+func misrouted(err error) bool {
+	e := refusal(err)
+	return e == nil || e.Code == brokerapi.ErrorCode_NOT_OWNER || e.Code == brokerapi.ErrorCode_TOPIC_NOT_FOUND
+}
+
+// hopeless reports whether err blames a partition's request itself, so that no
+// retry can help.
+func hopeless(err error) bool {
+	e := refusal(err)
+	return e != nil && slices.Contains([]brokerapi.ErrorCode{
+		brokerapi.ErrorCode_INVALID,
+		brokerapi.ErrorCode_TOO_LARGE,
+		brokerapi.ErrorCode_CORRUPT_BATCH,
+		brokerapi.ErrorCode_OFFSET_OUT_OF_RANGE,
+	}, e.Code)
+}

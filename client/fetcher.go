@@ -1,0 +1,216 @@
+package client
+
+import (
+	"context"
+	"io"
+	"slices"
+	"time"
+
+	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/internal/rpc"
+)
+
+// A fetcher keeps a reader supplied with batches. It has no goroutine: fetches
+// are answered in the background, and it takes stock between batches.
+type fetcher struct {
+	client  *Client
+	pool    *rpc.Pool
+	events  *mailbox[func()]
+	routers []*router
+	limit   int
+
+	// A source is in one poll, or idle, or has finished. Idle ones are in the
+	// order in which they deserve to be served.
+	polls []*poll
+	idle  []*source
+
+	ready    []chunk
+	buffered int
+
+	// clock leaves out the caller's long absences, when nothing is retried and
+	// so nothing should time out. It was last advanced at lastStep.
+	clock, lastStep time.Time
+	// due is when polls must next be checked, failing any event.
+	due time.Time
+	// rerouted is when a broker that is out of touch last caused a refresh.
+	rerouted time.Time
+}
+
+// A source is a fetcher's state for one partition.
+type source struct {
+	course
+	router *router
+	// It fetches from offset up to, not including, end.
+	offset, end int64
+	// poll is the one whose answer counts.
+	poll *poll
+	idle bool
+
+	// owedSince is when, by the fetcher's clock, a good answer fell due; zero
+	// if none has been asked for.
+	owedSince time.Time
+	cause     error
+	pause     backoff.Backoff
+	retryAt   time.Time
+}
+
+// A chunk is a batch, a gap or a fault, in its place among a source's others.
+type chunk struct {
+	source *source
+	batch  record.Batch
+	// from is the first offset wanted of the batch.
+	from       int64
+	appendTime int64
+	gap        *Gap
+	fault      error
+}
+
+func newFetcher(c *Client, pool *rpc.Pool, limit int) *fetcher {
+	now := time.Now()
+	return &fetcher{client: c, pool: pool, events: newMailbox[func()](), limit: limit, clock: now, lastStep: now}
+}
+
+// next returns the next batch, or else a gap or another error.
+func (f *fetcher) next(ctx, life context.Context) (chunk, error) {
+	for {
+		if err := f.step(); err != nil {
+			return chunk{}, err
+		}
+		if len(f.ready) > 0 {
+			return f.pop()
+		}
+		if len(f.polls) == 0 && len(f.idle) == 0 {
+			return chunk{}, io.EOF
+		}
+		select {
+		case <-f.events.wake:
+		case <-time.After(max(time.Until(f.due), time.Millisecond)):
+		case <-ctx.Done():
+			return chunk{}, ctx.Err()
+		case <-life.Done():
+			return chunk{}, errReaderClosed()
+		}
+	}
+}
+
+func (f *fetcher) pop() (chunk, error) {
+	c := f.ready[0]
+	if c.fault != nil {
+		return chunk{}, c.fault
+	}
+	f.ready[0], f.ready = chunk{}, f.ready[1:]
+	if c.gap != nil {
+		return chunk{}, c.gap
+	}
+	wasFull := f.full()
+	if f.buffered -= len(c.batch); wasFull && !f.full() {
+		f.due = time.Time{}
+	}
+	return c, nil
+}
+
+// full says that no more should be asked for. The other half of the limit is
+// for what is on its way.
+func (f *fetcher) full() bool { return f.buffered > f.limit/2 }
+
+// step takes in answers and starts the fetches that are due. It returns an error
+// if a source has timed out.
+func (f *fetcher) step() error {
+	now := time.Now()
+	if !f.full() {
+		f.clock = f.clock.Add(min(now.Sub(f.lastStep), stall))
+	}
+	f.lastStep = now
+	events := f.events.take()
+	for _, handle := range events {
+		handle()
+	}
+	if len(events) == 0 && now.Before(f.due) {
+		return nil
+	}
+	f.due = now.Add(tick)
+	f.checkPolls(now)
+	f.startPolls(now)
+	for _, r := range f.routers {
+		f.wakeBy(r.refresh(now))
+	}
+	return f.checkTimeouts()
+}
+
+func (f *fetcher) wakeBy(t time.Time) {
+	if t.Before(f.due) {
+		f.due = t
+	}
+}
+
+// checkTimeouts reports one source that has waited too long, and gives all such
+// a fresh start, so that an outage is reported once per timeout.
+func (f *fetcher) checkTimeouts() (err error) {
+	check := func(s *source) {
+		if s.owedSince.IsZero() || f.clock.Sub(s.owedSince) <= f.client.timeout {
+			return
+		}
+		s.owedSince = f.clock
+		switch {
+		case err != nil:
+		case s.cause != nil:
+			err = timedOut(f.client.timeout, s.cause)
+		case s.poll != nil:
+			err = timedOut(f.client.timeout, noAnswer(s.poll.via.addr))
+		}
+	}
+	for _, s := range f.idle {
+		check(s)
+	}
+	for _, p := range f.polls {
+		for _, s := range p.live() {
+			check(s)
+		}
+	}
+	return err
+}
+
+// release takes a source out of its poll, if any, and makes it idle.
+func (f *fetcher) release(s *source) {
+	s.poll = nil
+	if !s.idle && s.offset < s.end {
+		s.idle, f.idle = true, append(f.idle, s)
+	}
+}
+
+// seek starts a source afresh at an offset.
+func (f *fetcher) seek(s *source, offset int64) {
+	f.discard(s)
+	s.offset = offset
+	s.recovered()
+	f.release(s)
+}
+
+// halt stops a source at once, with a fault in place of what it had fetched.
+func (f *fetcher) halt(s *source, fault error) {
+	f.discard(s)
+	f.ready = slices.Insert(f.ready, 0, chunk{source: s, fault: fault})
+}
+
+// discard forgets a source's chunks and stops fetching for it.
+func (f *fetcher) discard(s *source) {
+	f.ready = slices.DeleteFunc(f.ready, func(c chunk) bool {
+		if c.source == s {
+			f.buffered -= len(c.batch)
+		}
+		return c.source == s
+	})
+	if s.idle {
+		f.idle = slices.DeleteFunc(f.idle, func(other *source) bool { return other == s })
+	}
+	s.poll, s.idle, f.due = nil, false, time.Time{}
+}
+
+func (s *source) recovered() {
+	s.owedSince, s.cause, s.pause, s.retryAt = time.Time{}, nil, backoff.Backoff{}, time.Time{}
+}
+
+func (s *source) faultAt(sentinel error, offset int64, problem string) error {
+	return errorf(sentinel, "topic %q partition %d at offset %d: %s", s.router.topic.Name, s.partition, offset, problem)
+}

@@ -1,0 +1,233 @@
+// Package sequence decides what a producer sends to one partition, and what
+// became of each batch. It does no I/O and reads no clock.
+//
+// Batches go out in passes. A pass sends those unacknowledged, oldest first, and
+// then new ones as they come, until an attempt fails. Once the rest of its
+// attempts are answered or abandoned, the next pass begins.
+//
+// The invariants: batches settle in the order added; a batch is sent under a
+// second producer id only if it can never be stored under the first; bytes that
+// have been sent are never changed; and no more batches are unsettled than a
+// partition remembers.
+package sequence
+
+import (
+	"slices"
+
+	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/record"
+)
+
+// An Outcome is what became of a batch.
+type Outcome int
+
+// The outcomes.
+const (
+	Stored Outcome = iota
+	NotStored
+	Unknown
+)
+
+// A Result is the last word on a batch. Offset goes with Stored, and Err with
+// the other outcomes.
+type Result struct {
+	Outcome Outcome
+	Offset  int64
+	Err     error
+}
+
+// A Failure is how an attempt failed.
+type Failure struct {
+	Err error
+	// Unknown means that the attempt may have stored the batch, or may yet.
+	Unknown bool
+	// Renew means that the partition will not go on from this id and sequence.
+	// A new id must then exceed Floor.
+	Renew bool
+	Floor int64
+}
+
+// An Attempt is one sending of a batch. Answer it once, with Ack or Fail.
+type Attempt[T any] struct {
+	Data    record.Batch
+	Payload T
+	// Oldest means that all earlier batches had been acknowledged when it was
+	// made, so its failure is not a mere consequence of theirs.
+	Oldest bool
+
+	batch *batch[T]
+	pass  int
+}
+
+type batch[T any] struct {
+	data    record.Batch
+	payload T
+	// sent says that a connection may still be reading data, and stamped that
+	// data bears the window's id.
+	sent, stamped bool
+
+	unanswered int
+	doubtful   bool
+	acked      bool
+	offset     int64
+}
+
+// A Window holds one partition's unsettled batches, each with a payload of the
+// caller's.
+type Window[T any] struct {
+	settle  func(T, Result)
+	batches []*batch[T]
+
+	// While needsID is set, id is only a floor for the next.
+	id       int64
+	needsID  bool
+	sequence int32
+
+	pass     int
+	cursor   int // how many of batches this pass has dealt with
+	inFlight int
+	failed   bool
+	// verdict is the failure of the oldest batch in this pass, if any.
+	verdict Failure
+}
+
+// NewWindow returns a window that starts at sequence 0 of the given producer id,
+// and calls settle once for each batch.
+func NewWindow[T any](id int64, settle func(T, Result)) *Window[T] {
+	return &Window[T]{id: id, settle: settle}
+}
+
+// Empty reports whether every batch has settled.
+func (w *Window[T]) Empty() bool { return len(w.batches) == 0 }
+
+// Full reports whether Add must wait.
+func (w *Window[T]) Full() bool { return len(w.batches) >= limits.ProducerWindow }
+
+// InFlight reports whether this pass awaits an answer.
+func (w *Window[T]) InFlight() bool { return w.inFlight > 0 }
+
+// Add takes over a batch.
+func (w *Window[T]) Add(data record.Batch, payload T) {
+	w.batches = append(w.batches, &batch[T]{data: data, payload: payload})
+}
+
+// NeedsID reports whether batches wait for a producer id above floor.
+func (w *Window[T]) NeedsID() (floor int64, needed bool) {
+	return w.id, w.needsID && !w.Empty()
+}
+
+// SetID supplies the id that NeedsID asked for.
+func (w *Window[T]) SetID(id int64) {
+	w.id, w.needsID, w.sequence = id, false, 0
+}
+
+// Next returns the next attempt to make, if one may be made now.
+func (w *Window[T]) Next() (Attempt[T], bool) {
+	for w.cursor < len(w.batches) && w.batches[w.cursor].acked {
+		w.cursor++
+	}
+	if w.failed || w.needsID || w.cursor == len(w.batches) {
+		return Attempt[T]{}, false
+	}
+	b := w.batches[w.cursor]
+	if !b.stamped {
+		if b.sent {
+			b.data = slices.Clone(b.data)
+		}
+		b.data.SetProducer(w.id, w.sequence)
+		w.sequence = record.NextSequence(w.sequence, b.data.Count())
+		b.sent, b.stamped = true, true
+	}
+	b.unanswered++
+	w.inFlight++
+	w.cursor++
+	return Attempt[T]{Data: b.data, Payload: b.payload, Oldest: w.cursor == 1, batch: b, pass: w.pass}, true
+}
+
+// Ack records that an attempt, of any pass, was acknowledged.
+func (w *Window[T]) Ack(a Attempt[T], offset int64) {
+	a.batch.unanswered--
+	a.batch.acked, a.batch.offset = true, offset
+	for !w.Empty() && w.batches[0].acked {
+		w.verdict = Failure{}
+		w.pop(NotStored, nil)
+	}
+	if a.pass == w.pass {
+		w.answered()
+	}
+}
+
+// Fail records that an attempt failed. It reports whether that is news: the
+// failure of the oldest batch in this pass.
+func (w *Window[T]) Fail(a Attempt[T], f Failure) bool {
+	a.batch.unanswered--
+	a.batch.doubtful = a.batch.doubtful || f.Unknown
+	if a.pass != w.pass {
+		return false
+	}
+	// A later batch is out of sequence whenever an earlier one fails or is
+	// overtaken. Resending cures that, or makes it the oldest.
+	news := a.Oldest && !a.batch.acked
+	if news {
+		w.verdict = f
+	}
+	w.failed = true
+	w.answered()
+	return news
+}
+
+// Abandon starts a new pass without waiting for answers. They count if they come.
+func (w *Window[T]) Abandon() {
+	w.pass++
+	w.cursor, w.inFlight, w.failed, w.verdict = 0, 0, false, Failure{}
+}
+
+// GiveUp settles every batch. Later ones go under a new id.
+func (w *Window[T]) GiveUp(reason error) {
+	w.Abandon()
+	w.retire(reason)
+	for !w.Empty() {
+		w.pop(NotStored, reason)
+	}
+}
+
+func (w *Window[T]) answered() {
+	if w.inFlight--; w.inFlight > 0 || !w.failed {
+		return
+	}
+	verdict := w.verdict
+	w.Abandon()
+	if verdict.Renew {
+		w.retire(verdict.Err)
+		w.id = max(w.id, verdict.Floor)
+	}
+}
+
+// retire stops using the id, and settles the batches that may be stored under
+// it. A partition takes sequences only in order, so those end at the first batch
+// that is certainly not stored, whatever became of the attempts that follow it.
+func (w *Window[T]) retire(reason error) {
+	w.needsID = true
+	for slices.ContainsFunc(w.batches, func(b *batch[T]) bool { return b.acked }) {
+		w.pop(Unknown, reason)
+	}
+	for !w.Empty() && (w.batches[0].doubtful || w.batches[0].unanswered > 0) {
+		w.pop(Unknown, reason)
+	}
+	for i, b := range w.batches {
+		// A fresh value, which answers to the old attempts cannot touch.
+		w.batches[i] = &batch[T]{data: b.data, payload: b.payload, sent: b.sent}
+	}
+}
+
+// pop settles the oldest batch: as stored if it was, or else as given.
+func (w *Window[T]) pop(otherwise Outcome, reason error) {
+	b := w.batches[0]
+	w.batches = slices.Delete(w.batches, 0, 1)
+	w.cursor = max(w.cursor-1, 0)
+	if b.acked {
+		w.settle(b.payload, Result{Outcome: Stored, Offset: b.offset})
+		return
+	}
+	w.settle(b.payload, Result{Outcome: otherwise, Err: reason})
+}

@@ -1,0 +1,61 @@
+package client
+
+import (
+	"fmt"
+	"time"
+)
+
+// A Message is what a producer sends and a reader returns.
+type Message struct {
+	// Key and Value may be nil, which is kept distinct from empty. Messages with
+	// equal keys, other than nil, go to the same partition.
+	Key, Value []byte
+	// Headers keep their order, and their keys may repeat.
+	Headers []Header
+	// Timestamp is the producer's, kept to the millisecond. If zero, it is set
+	// to the time of sending.
+	Timestamp time.Time
+
+	// Topic, Partition and Offset name the message for ever. Like AppendTime,
+	// they are set by a reader and ignored by a producer.
+	Topic     string
+	Partition int
+	Offset    int64
+	// AppendTime is when the partition stored the message. It never goes back
+	// within a partition, and is what AtTime searches.
+	AppendTime time.Time
+}
+
+// A Header is a named value attached to a message. A nil value is kept distinct
+// from an empty one.
+type Header struct {
+	Key   string
+	Value []byte
+}
+
+// A Gap is a range of offsets that holds nothing to read. [Reader.Next] returns
+// a *Gap as its error, so that it cannot be missed, and goes on from the end of
+// the range when called again.
+type Gap struct {
+	Topic     string
+	Partition int
+	// The range runs from First up to, not including, Next.
+	First, Next int64
+	Reason      GapReason
+}
+
+// Error describes the gap in one line.
+func (g *Gap) Error() string {
+	return fmt.Sprintf("gap in topic %q partition %d: offsets %d to %d are %s", g.Topic, g.Partition, g.First, g.Next-1, g.Reason)
+}
+
+// A GapReason says why there is a gap.
+type GapReason string
+
+const (
+	// GapExpired means that retention removed the messages.
+	GapExpired GapReason = "expired"
+	// GapLost means that storage failed. The range is an upper bound on the
+	// loss: much of it may never have been written.
+	GapLost GapReason = "lost"
+)

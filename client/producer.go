@@ -1,0 +1,242 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/record"
+)
+
+// Acks says when a message counts as sent.
+type Acks int
+
+const (
+	// AcksQuorum waits until the topic's quorum of bookies have synced it.
+	AcksQuorum Acks = iota
+	// AcksNone waits until the partition's owner has taken it. There is no
+	// offset, and it may be lost.
+	AcksNone
+	// AcksOne waits until one bookie has it. There is no offset, and it may be lost.
+	AcksOne
+	// AcksAll waits for every bookie still written to, and at least the quorum.
+	AcksAll
+)
+
+// Compression says how batches are compressed.
+type Compression int
+
+const (
+	// CompressionSnappy compresses each batch that shrinks by it.
+	CompressionSnappy Compression = iota
+	// CompressionNone saves the time where messages are known not to shrink.
+	CompressionNone
+)
+
+const (
+	defaultBatchBytes  = 512 << 10
+	defaultBufferBytes = 32 << 20
+)
+
+// ProducerConfig tunes a producer. The zero value is safe and fast.
+type ProducerConfig struct {
+	// Acks defaults to AcksQuorum.
+	Acks Acks
+	// Compression defaults to CompressionSnappy.
+	Compression Compression
+
+	// BatchBytes is the size, before compression, at which a batch is full. The
+	// default is 512 KiB and the most is 8 MiB. A larger message goes alone.
+	BatchBytes int
+	// Linger is how long a batch that is not full waits for more messages. By
+	// default it waits only while its broker is busy with earlier ones, so a lone
+	// message goes at once and batches grow with the load.
+	Linger time.Duration
+	// BufferBytes bounds the messages that await their outcome; sending blocks
+	// once it is reached. The default is 32 MiB.
+	BufferBytes int
+
+	// Partitioner chooses a message's partition, from 0 to partitions-1, on the
+	// sender's goroutine. By default a key picks the partition that it would
+	// with Kafka's Java client, and messages without one fill a batch for one
+	// healthy partition at a time.
+	Partitioner func(m Message, partitions int) int
+}
+
+func (cfg ProducerConfig) check() error {
+	switch {
+	case cfg.Acks < AcksQuorum || cfg.Acks > AcksAll:
+		return errorf(ErrInvalid, "acks %d is not one of the Acks constants", cfg.Acks)
+	case cfg.Compression != CompressionSnappy && cfg.Compression != CompressionNone:
+		return errorf(ErrInvalid, "compression %d is not one of the Compression constants", cfg.Compression)
+	case cfg.BatchBytes < 0 || cfg.BufferBytes < 0 || cfg.Linger < 0:
+		return errorf(ErrInvalid, "a producer's batch size, buffer size and linger cannot be negative")
+	case cfg.BatchBytes > limits.MessageBytes:
+		return errorf(ErrInvalid, "batch size %d is over the limit of %d MiB", cfg.BatchBytes, limits.MessageBytes>>20)
+	}
+	return nil
+}
+
+// A Receipt says where a message was stored.
+type Receipt struct {
+	Partition int
+	// Offset is -1 with AcksOne and AcksNone, and with an error.
+	Offset int64
+}
+
+// A Producer writes to one topic, and is safe for concurrent use.
+//
+// Each partition stores its messages in the order that the producer accepted
+// them, and once each however often they are retried. When a partition makes no
+// progress for Config.Timeout, all the messages then buffered for it fail, so
+// that none is stored after an earlier one is known to be missing. Messages
+// accepted after that are tried afresh.
+type Producer struct {
+	topic       Topic
+	partitioner func(Message, int) int
+	buffer      *buffer
+	stop        context.CancelFunc
+	stopped     chan struct{}
+}
+
+// NewProducer returns a producer for an existing topic. ctx bounds only this call.
+func (c *Client) NewProducer(ctx context.Context, topic string, cfg ProducerConfig) (*Producer, error) {
+	if err := cfg.check(); err != nil {
+		return nil, err
+	}
+	cfg.BatchBytes = cmp.Or(cfg.BatchBytes, defaultBatchBytes)
+	cfg.BufferBytes = cmp.Or(cfg.BufferBytes, defaultBufferBytes)
+	router, err := c.newRouter(ctx, topic, newMailbox[func()]())
+	if err != nil {
+		return nil, err
+	}
+	id, err := c.newProducerID(ctx, 0)
+	if err != nil {
+		return nil, err
+	}
+	life, stop := context.WithCancel(c.tasks.ctx)
+	p := &Producer{
+		topic:       router.topic,
+		partitioner: cfg.Partitioner,
+		buffer:      newBuffer(cfg, router.topic.Partitions),
+		stop:        stop,
+		stopped:     make(chan struct{}),
+	}
+	s := newSender(c, cfg, router, p.buffer, id)
+	if !c.tasks.start(func() { defer close(p.stopped); s.run(life) }) {
+		return nil, ErrClosed
+	}
+	return p, nil
+}
+
+func (c *Client) newProducerID(ctx context.Context, floor int64) (int64, error) {
+	var id int64
+	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
+		id, err = b.NewProducer_(ctx, floor)
+		return err
+	})
+	return id, err
+}
+
+// Topic returns the topic as it was when the producer was made.
+func (p *Producer) Topic() Topic { return p.topic }
+
+// Send sends a message and waits until it is acknowledged. Concurrent calls
+// share batches. If ctx ends after the message was accepted, Send returns
+// ErrOutcomeUnknown and the producer goes on trying to store it.
+func (p *Producer) Send(ctx context.Context, m Message) (Receipt, error) {
+	return await(ctx, func(done func(Receipt, error)) error { return p.SendAsync(ctx, m, done) })
+}
+
+// SendTo is Send to a chosen partition, whatever the message's key.
+func (p *Producer) SendTo(ctx context.Context, partition int, m Message) (Receipt, error) {
+	return await(ctx, func(done func(Receipt, error)) error { return p.SendToAsync(ctx, partition, m, done) })
+}
+
+// SendAsync copies a message into the producer's buffer and returns. It blocks
+// only while the buffer is full, and ctx bounds only that wait. If it returns an
+// error, which matches ErrNotStored, done is never called.
+//
+// Otherwise done, unless nil, is called once with the outcome. Callbacks run one
+// at a time, and in the order sent within a partition. A message takes up room
+// until its callback returns, so a callback must not wait on the producer: it
+// should not send, flush or close.
+func (p *Producer) SendAsync(ctx context.Context, m Message, done func(Receipt, error)) error {
+	switch {
+	case p.partitioner != nil:
+		partition := p.partitioner(m, p.topic.Partitions)
+		if err := p.topic.checkPartition(partition); err != nil {
+			return notStored(err)
+		}
+		return p.accept(ctx, partition, p.topic.layout, &m, done)
+	case m.Key != nil:
+		return p.accept(ctx, int(record.Partition(m.Key, int32(p.topic.Partitions))), p.topic.layout, &m, done)
+	}
+	return p.accept(ctx, anyPartition, 0, &m, done)
+}
+
+// SendToAsync is SendAsync to a chosen partition, whatever the message's key.
+func (p *Producer) SendToAsync(ctx context.Context, partition int, m Message, done func(Receipt, error)) error {
+	if err := p.topic.checkPartition(partition); err != nil {
+		return notStored(err)
+	}
+	return p.accept(ctx, partition, 0, &m, done)
+}
+
+// Flush sends what is buffered without lingering, and waits until every message
+// accepted before the call has had its outcome and its callback. It returns the
+// first failure since the last Flush, or ErrLost, so nil means that all were
+// acknowledged. If ctx ends first, the producer goes on trying.
+func (p *Producer) Flush(ctx context.Context) error {
+	return p.buffer.flush(ctx)
+}
+
+// Close refuses further messages, flushes, and returns as Flush does. If ctx
+// ends first, the messages left fail with ErrClosed. Either way every callback
+// has run when it returns. It may be called more than once.
+func (p *Producer) Close(ctx context.Context) error {
+	p.buffer.refuse(errorf(ErrClosed, "producer is closed"))
+	err := p.Flush(ctx)
+	p.stop()
+	<-p.stopped
+	return err
+}
+
+func (p *Producer) accept(ctx context.Context, partition int, layout int32, m *Message, done func(Receipt, error)) error {
+	r := record.Record{Key: m.Key, Value: m.Value, Timestamp: m.Timestamp.UnixMilli()}
+	if m.Timestamp.IsZero() {
+		r.Timestamp = time.Now().UnixMilli()
+	}
+	if len(m.Headers) > 0 {
+		r.Headers = make([]record.Header, 0, 8) // on the stack
+		for _, h := range m.Headers {
+			r.Headers = append(r.Headers, record.Header(h))
+		}
+	}
+	if err := r.Check(p.topic.MaxMessageBytes); err != nil {
+		return notStored(errorf(ErrTooLarge, "%v in topic %q", err, p.topic.Name))
+	}
+	if err := p.buffer.add(ctx, partition, layout, &r, done); err != nil {
+		return notStored(err)
+	}
+	return nil
+}
+
+func await(ctx context.Context, send func(done func(Receipt, error)) error) (Receipt, error) {
+	type outcome struct {
+		receipt Receipt
+		err     error
+	}
+	done := make(chan outcome, 1)
+	if err := send(func(r Receipt, err error) { done <- outcome{r, err} }); err != nil {
+		return Receipt{Partition: -1, Offset: -1}, err
+	}
+	select {
+	case o := <-done:
+		return o.receipt, o.err
+	case <-ctx.Done():
+		return Receipt{Partition: -1, Offset: -1}, unknown(ctx.Err())
+	}
+}

@@ -1,0 +1,292 @@
+package client
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/quire-mq/quire/client/internal/sequence"
+	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/rpc"
+)
+
+// lastChance is how long an attempt in flight may delay a timeout. Its answer
+// can turn an unknown outcome into a certain one.
+const lastChance = 250 * time.Millisecond
+
+// A sender moves one producer's batches from its buffer to the brokers. All of
+// its state belongs to the goroutine in run.
+type sender struct {
+	client  *Client
+	router  *router
+	buffer  *buffer
+	linger  time.Duration
+	events  *mailbox[func()]
+	settled *mailbox[*batch]
+	out     *requests
+	wg      sync.WaitGroup
+
+	lanes []*lane
+	// active holds the lanes that have anything to do, and due is when the
+	// first of them must next be looked at.
+	active []*lane
+	due    time.Time
+
+	// id is the newest producer id. Lanes that need another share it, as each
+	// partition counts sequences apart.
+	id       int64
+	renewing bool
+}
+
+// A lane is a sender's state for one partition.
+type lane struct {
+	course
+	window *sequence.Window[*batch]
+	active bool
+	// via is the path of the attempts in flight.
+	via path
+	// progress is when the window last began to wait for an acknowledgement, and
+	// heard when it last began to wait for any answer.
+	progress, heard time.Time
+
+	// cause is why the oldest batch last failed; nil if it has not.
+	cause   error
+	pause   backoff.Backoff
+	retryAt time.Time
+}
+
+func newSender(c *Client, cfg ProducerConfig, router *router, buffer *buffer, id int64) *sender {
+	s := &sender{
+		client:  c,
+		router:  router,
+		buffer:  buffer,
+		linger:  cfg.Linger,
+		events:  router.events,
+		settled: newMailbox[*batch](),
+		lanes:   make([]*lane, router.topic.Partitions),
+		id:      id,
+	}
+	s.out = newRequests(rpc.NewPool(c.dial, silence), router.topic, cfg.Acks, func(r *request, err error) {
+		c.brokers.report(r.via.addr, err)
+		s.events.post(func() { s.answered(r, err) })
+	})
+	return s
+}
+
+// run sends until ctx ends, and returns once every batch has been finished.
+func (s *sender) run(ctx context.Context) {
+	// Callbacks have their own goroutine, so that a slow one delays no retry.
+	drained := make(chan struct{})
+	s.wg.Go(func() { s.runCallbacks(drained) })
+
+	timer := time.NewTimer(tick)
+	defer timer.Stop()
+	for ctx.Err() == nil {
+		select {
+		case <-s.buffer.news.wake:
+		case <-s.events.wake:
+		case <-timer.C:
+		case <-ctx.Done():
+			continue
+		}
+		if s.step(ctx); len(s.active) > 0 {
+			timer.Reset(max(time.Until(s.due), time.Millisecond))
+		}
+	}
+
+	closed := errorf(ErrClosed, "producer is closed")
+	s.buffer.refuse(closed)
+	s.out.pool.Close()
+	s.handleEvents()
+	for partition := range s.lanes {
+		s.giveUp(s.lane(partition), closed)
+	}
+	close(drained)
+	s.wg.Wait()
+}
+
+func (s *sender) runCallbacks(drained <-chan struct{}) {
+	for last := false; !last; {
+		select {
+		case <-s.settled.wake:
+		case <-drained:
+			last = true
+		}
+		for _, b := range s.settled.take() {
+			s.buffer.finish(b)
+		}
+	}
+}
+
+func (s *sender) handleEvents() bool {
+	events := s.events.take()
+	for _, handle := range events {
+		handle()
+	}
+	return len(events) > 0
+}
+
+// step does all that can be done now. New messages concern only their own lanes,
+// which keeps their cost the same however many partitions there are.
+func (s *sender) step(ctx context.Context) {
+	sweep := s.handleEvents()
+	now := time.Now()
+	sweep = sweep || !now.Before(s.due)
+	if s.router.gone != nil {
+		s.buffer.refuse(s.router.gone)
+	}
+	for _, partition := range s.buffer.news.take() {
+		l := s.lane(partition)
+		if !l.active {
+			l.active, s.active = true, append(s.active, l)
+		}
+		if !sweep {
+			s.advance(ctx, l, now)
+		}
+	}
+	if sweep {
+		s.due = now.Add(tick)
+		s.active = slices.DeleteFunc(s.active, func(l *lane) bool {
+			l.active = s.advance(ctx, l, now)
+			return !l.active
+		})
+	}
+	s.out.flush(now)
+	s.wakeBy(s.router.refresh(now))
+}
+
+func (s *sender) lane(partition int) *lane {
+	if s.lanes[partition] == nil {
+		l := &lane{course: course{partition: partition}}
+		l.window = sequence.NewWindow(s.id, s.settle)
+		s.lanes[partition] = l
+	}
+	return s.lanes[partition]
+}
+
+func (s *sender) wakeBy(t time.Time) {
+	if t.Before(s.due) {
+		s.due = t
+	}
+}
+
+// advance sends what a lane may send now, and reports whether it has more to do.
+func (s *sender) advance(ctx context.Context, l *lane, now time.Time) bool {
+	if s.router.gone != nil {
+		s.giveUp(l, s.router.gone)
+		return false
+	}
+	if !l.window.Empty() && now.Sub(l.progress) > s.client.timeout {
+		if l.window.InFlight() && now.Sub(l.heard) < lastChance {
+			return true
+		}
+		if l.cause == nil {
+			l.cause = noAnswer(l.via.addr)
+		}
+		s.giveUp(l, timedOut(s.client.timeout, l.cause))
+		return false
+	}
+	if !s.steer(l, now) {
+		return true
+	}
+	waiting := s.fill(l, now)
+	if floor, needed := l.window.NeedsID(); needed {
+		if s.id <= floor {
+			s.renew(ctx, floor)
+			return true
+		}
+		l.window.SetID(s.id)
+	}
+	if !l.window.InFlight() {
+		l.heard = now
+	}
+	for attempt, ok := l.window.Next(); ok; attempt, ok = l.window.Next() {
+		s.out.add(l, attempt)
+	}
+	return waiting || !l.window.Empty()
+}
+
+// steer chooses a lane's path, and reports whether it may send along it now.
+func (s *sender) steer(l *lane, now time.Time) bool {
+	if s.router.moved(&l.course) {
+		l.window.Abandon()
+		l.pause, l.retryAt = backoff.Backoff{}, now
+	}
+	stalled := l.window.InFlight() && now.Sub(l.heard) > stall
+	if stalled {
+		s.client.brokers.suspect(l.via.addr, now)
+	}
+	if stalled || l.cause != nil {
+		s.router.doubt()
+		s.buffer.queues[l.partition].troubled.Store(true)
+	}
+	if now.Before(l.retryAt) {
+		s.wakeBy(l.retryAt)
+		return false
+	}
+	via, known := s.router.path(&l.course, now)
+	if !known {
+		s.wakeBy(now)
+		return false
+	}
+	if l.window.InFlight() && via != l.via {
+		// Batches on two paths would overtake each other.
+		if !stalled || via.addr == l.via.addr {
+			return false
+		}
+		l.window.Abandon()
+	}
+	l.via = via
+	return true
+}
+
+// fill moves batches from the buffer to a lane's window, and reports whether it
+// may have left any behind.
+func (s *sender) fill(l *lane, now time.Time) bool {
+	for full := true; full && !l.window.Full(); {
+		b, opened := s.buffer.takeFull(l.partition)
+		if full = b != nil; !full {
+			if opened.IsZero() {
+				return false
+			}
+			ripe := s.out.busyUntil(l.via.addr)
+			if lingered := opened.Add(s.linger); s.linger > 0 && lingered.After(ripe) {
+				ripe = lingered
+			}
+			if now.Before(ripe) {
+				s.wakeBy(ripe)
+				return true
+			}
+			b = s.buffer.take(l.partition)
+			b.early = true
+		}
+		if l.window.Empty() {
+			l.progress = now
+		}
+		l.window.Add(s.buffer.build(b), b)
+	}
+	return true
+}
+
+// renew fetches a producer id above floor, unless one is on its way.
+func (s *sender) renew(ctx context.Context, floor int64) {
+	if s.renewing {
+		return
+	}
+	s.renewing = true
+	s.wg.Go(func() {
+		id, err := s.client.newProducerID(ctx, floor)
+		if ctx.Err() != nil {
+			return
+		}
+		s.events.post(func() {
+			s.renewing, s.id = false, max(s.id, id)
+			for _, l := range s.active {
+				if _, needed := l.window.NeedsID(); needed && err != nil {
+					s.giveUp(l, err)
+				}
+			}
+		})
+	})
+}

@@ -1,0 +1,239 @@
+package client
+
+import (
+	"context"
+	"math"
+	"math/rand/v2"
+	"time"
+
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/limits"
+)
+
+// TopicSettings are chosen when a topic is made. Zero takes the default.
+type TopicSettings struct {
+	// Partitions is from 1, the default, to 10,000.
+	Partitions int
+	// Replicas is how many bookies store each message, from 1 to 9. The default
+	// is 3, or 1 on an all-in-one server.
+	Replicas int
+	// Quorum is how many of them must have synced a message before it is
+	// acknowledged. The default is a majority.
+	Quorum int
+	// MaxMessageBytes bounds a message's key, value and headers together. It is
+	// at most, and by default, 8 MiB.
+	MaxMessageBytes int
+}
+
+// A Topic is a named set of partitions.
+type Topic struct {
+	Name string
+	// ID tells the topic from any other that has had or will have its name.
+	ID int64
+	TopicSettings
+
+	layout int32
+}
+
+// A TopicDescription is a topic and the state of its partitions.
+type TopicDescription struct {
+	Topic      Topic
+	Partitions []PartitionDescription
+}
+
+// A PartitionDescription is the state of one partition.
+type PartitionDescription struct {
+	ID int
+	// Owner is the address of the broker that serves it; empty while none does.
+	Owner string
+	// Start is the earliest offset held, and End the next to be written.
+	Start, End int64
+	// Bookies holds the addresses now written to; none while it is idle.
+	Bookies []string
+	// Err is set if the owner did not answer. Start and End are then those last
+	// recorded.
+	Err error
+}
+
+// Offsets is the range of offsets that one partition holds.
+type Offsets struct {
+	Partition int
+	// Start is the earliest offset held, and End the next to be written.
+	Start, End int64
+}
+
+// CreateTopic makes a topic and returns it with its defaults filled in. It fails
+// with ErrTopicExists only if the topic is another's, not because of its own
+// retries. After ErrUnavailable or cancellation the topic may or may not exist.
+func (c *Client) CreateTopic(ctx context.Context, name string, settings TopicSettings) (Topic, error) {
+	if err := checkTopicName(name); err != nil {
+		return Topic{}, err
+	}
+	for _, n := range []int{settings.Partitions, settings.Replicas, settings.Quorum, settings.MaxMessageBytes} {
+		if n != int(int32(n)) {
+			return Topic{}, errorf(ErrInvalid, "topic setting %d is out of range: the limits are %d partitions, %d replicas and %d MiB a message",
+				n, limits.Partitions, limits.Replicas, limits.MessageBytes>>20)
+		}
+	}
+	request := &brokerapi.CreateTopicRequest{Name: name, Token: 1 + rand.Int64N(math.MaxInt64), Settings: &brokerapi.TopicSettings{
+		Partitions:      int32(settings.Partitions),
+		Replicas:        int32(settings.Replicas),
+		Quorum:          int32(settings.Quorum),
+		MaxMessageBytes: int32(settings.MaxMessageBytes),
+	}}
+	var topic *brokerapi.Topic
+	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
+		topic, err = b.CreateTopic(ctx, request)
+		return err
+	})
+	return topicFrom(topic), err
+}
+
+// DeleteTopic deletes a topic and its messages. Its retries never delete a later
+// topic of the same name. After ErrUnavailable or cancellation the topic may or
+// may not exist.
+func (c *Client) DeleteTopic(ctx context.Context, name string) error {
+	route, err := c.route(ctx, name)
+	if err != nil {
+		return err
+	}
+	return c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+		return b.DeleteTopic(ctx, name, topicFrom(route.Topic).ID)
+	})
+}
+
+// ListTopics returns every topic, in order of name.
+func (c *Client) ListTopics(ctx context.Context) ([]Topic, error) {
+	var topics []Topic
+	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+		list, err := b.ListTopics(ctx)
+		topics = convert(list, topicFrom)
+		return err
+	})
+	return topics, err
+}
+
+// DescribeTopic returns a topic and the state of each partition, in order. It
+// does not wait for a partition that is not being served: see
+// PartitionDescription.Err.
+func (c *Client) DescribeTopic(ctx context.Context, name string) (TopicDescription, error) {
+	if err := checkTopicName(name); err != nil {
+		return TopicDescription{}, err
+	}
+	var description TopicDescription
+	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+		d, err := b.DescribeTopic(ctx, name)
+		if err == nil {
+			description = TopicDescription{topicFrom(d.Topic), convert(d.Partitions, partitionFrom)}
+		}
+		return err
+	})
+	return description, err
+}
+
+// Offsets returns the range that each partition of a topic holds, in order. It
+// waits for every partition's owner, so each End is past all that was readable
+// when it was called.
+func (c *Client) Offsets(ctx context.Context, topic string) ([]Offsets, error) {
+	route, err := c.route(ctx, topic)
+	if err != nil {
+		return nil, err
+	}
+	found, err := c.seek(ctx, topicFrom(route.Topic), upTo(len(route.Owners)), nil)
+	if err != nil {
+		return nil, err
+	}
+	offsets := make([]Offsets, len(found))
+	for i, o := range found {
+		offsets[i] = Offsets{i, o.StartOffset, o.EndOffset}
+	}
+	return offsets, nil
+}
+
+// seek returns the offsets of the given partitions, in order, searching for an
+// append time if there is one. It asks again only about those that failed.
+func (c *Client) seek(ctx context.Context, topic Topic, partitions []int, at *time.Time) ([]*brokerapi.Offsets, error) {
+	var millis *int64
+	if at != nil {
+		// Rounding down errs on the side of reading a message rather than missing it.
+		millis = new(at.UnixMilli())
+	}
+	found := make([]*brokerapi.Offsets, len(partitions))
+	missing := upTo(len(partitions))
+	return found, c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+		answers, err := b.Seek(ctx, &brokerapi.SeekRequest{Queries: convert(missing, func(i int) *brokerapi.SeekQuery {
+			return &brokerapi.SeekQuery{Topic: topic.Name, TopicID: topic.ID, Partition: int32(partitions[i]), Time: millis}
+		})})
+		if err != nil {
+			return err
+		}
+		if len(answers) != len(missing) {
+			return errorf(ErrUnavailable, "a broker gave %d answers to %d queries", len(answers), len(missing))
+		}
+		var failed []int
+		for i, answer := range answers {
+			if found[missing[i]] = answer; answer.Error != nil {
+				failed = append(failed, missing[i])
+				if passing(err) {
+					err = answer.Error
+				}
+			}
+		}
+		missing = failed
+		return err
+	})
+}
+
+func checkTopicName(name string) error {
+	if err := limits.CheckName("topic", name); err != nil {
+		return errorf(ErrInvalid, "%v", err)
+	}
+	return nil
+}
+
+func (t *Topic) checkPartition(partition int) error {
+	if partition < 0 || partition >= t.Partitions {
+		return errorf(ErrInvalid, "topic %q has no partition %d: its partitions are 0 to %d", t.Name, partition, t.Partitions-1)
+	}
+	return nil
+}
+
+func topicFrom(t *brokerapi.Topic) Topic {
+	if t == nil || t.Settings == nil {
+		return Topic{}
+	}
+	return Topic{Name: t.Name, ID: t.ID, layout: t.Layout, TopicSettings: TopicSettings{
+		Partitions:      int(t.Settings.Partitions),
+		Replicas:        int(t.Settings.Replicas),
+		Quorum:          int(t.Settings.Quorum),
+		MaxMessageBytes: int(t.Settings.MaxMessageBytes),
+	}}
+}
+
+func partitionFrom(p *brokerapi.PartitionDescription) PartitionDescription {
+	d := PartitionDescription{ID: int(p.ID), Owner: p.Owner, Start: p.StartOffset, End: p.EndOffset, Bookies: p.Bookies}
+	if p.Error != nil {
+		d.Err = public(p.Error)
+	}
+	return d
+}
+
+func convert[From, To any](from []From, f func(From) To) []To {
+	if len(from) == 0 {
+		return nil
+	}
+	to := make([]To, len(from))
+	for i, item := range from {
+		to[i] = f(item)
+	}
+	return to
+}
+
+// upTo returns 0 to n-1.
+func upTo(n int) []int {
+	all := make([]int, n)
+	for i := range all {
+		all[i] = i
+	}
+	return all
+}
