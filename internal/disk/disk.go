@@ -40,5 +40,7 @@ type File interface {
 	Size() (int64, error)
 	// Allocate reserves space and grows the file to size, with zeros.
 	Allocate(size int64) error
+	// Truncate sets the file's size.
+	Truncate(size int64) error
 	Sync() error
 }
