@@ -12,7 +12,7 @@
  *
  * Two ways to move messages
  *   `send` and `receive` take plain structs. They need no codec and no routing,
- *   and wait out a partition's move by themselves. Start with those.
+ *   and, like `seek`, wait up to 10 s for a partition that is moving. Start with those.
  *
  *   `produce` and `fetch` carry Kafka record batches, which are stored and served
  *   as they arrive. They report a move at once and leave retrying to the client,
@@ -115,7 +115,7 @@ struct PartitionDescription {
   /** The earliest offset held, and the next to be written. */
   3: i64 start_offset
   4: i64 end_offset
-  /** The addresses of the bookies now written to; none while the partition is idle. */
+  /** The addresses of the bookies now written to. */
   5: list<string> bookies
   /** Set if the owner did not answer; the offsets are then those last recorded. */
   6: optional QuireError error
@@ -181,7 +181,8 @@ struct SendRequest {
    * If unset, a message with a key goes to partition
    * (murmur2(key) & 0x7fffffff) % partitions, as with Kafka's Java client, and
    * those without go together to a partition of the broker's choice. The
-   * messages for one partition are stored together, in order, or not at all.
+   * messages for one partition are stored together, in order, or not at all, and
+   * may take up to 9 MiB. If any message is too large, none is stored.
    */
   4: optional i32 partition
   5: Acks acks
@@ -240,7 +241,7 @@ struct Position {
 struct FetchRequest {
   /** Served in order while there is room, so rotate the list to be fair. */
   1: list<Position> positions
-  /** Default 1 MiB, at most 4 MiB. The first batch is returned whatever its size. */
+  /** Default 1 MiB, at most 4 MiB. The reply may pass it by one batch or message. */
   2: i32 max_bytes
   /** How long to wait when there is nothing to return, at most 30,000. Default: no wait. */
   3: i32 wait_ms
@@ -318,7 +319,7 @@ struct SeekQuery {
 
 struct SeekRequest {
   1: list<SeekQuery> queries
-  /** As in ProduceRequest. */
+  /** As in ProduceRequest; a move is then reported at once. */
   2: bool direct
 }
 

@@ -42,8 +42,6 @@ func among(members []*metaapi.Member, n *metaapi.Node) bool {
 	return slices.ContainsFunc(members, func(m *metaapi.Member) bool { return m.Bookie == n.ID && m.Run == n.Run })
 }
 
-func takesWrites(n *metaapi.Node) bool { return n.Live && !n.Leaving && n.ReadOnly == "" }
-
 func (c *Client) bookies() (bookies []*metaapi.Node) {
 	c.mirror.View(func(s *meta.State) { bookies = s.Nodes(metaapi.Role_BOOKIE) })
 	return bookies
@@ -53,7 +51,7 @@ func (c *Client) bookies() (bookies []*metaapi.Node) {
 func (c *Client) Shortage(quorum int) error {
 	writable, why := 0, ""
 	for _, n := range c.bookies() {
-		if takesWrites(n) {
+		if meta.TakesWrites(n) {
 			writable++
 		} else if n.Live && n.ReadOnly != "" {
 			why = fmt.Sprintf("; bookie %s is read-only: %s", n.Address, n.ReadOnly)
@@ -81,10 +79,10 @@ func (w *Writer) Improvable(replicas int) bool {
 	suspects := w.client.Suspects()
 	fit, available := 0, 0
 	for _, n := range w.client.bookies() {
-		if takesWrites(n) && among(remaining, n) {
+		if meta.TakesWrites(n) && among(remaining, n) {
 			fit++
 		}
-		if takesWrites(n) && !among(suspects, n) {
+		if meta.TakesWrites(n) && !among(suspects, n) {
 			available++
 		}
 	}

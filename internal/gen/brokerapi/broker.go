@@ -1261,7 +1261,7 @@ func (p *CreateTopicRequest) String() string {
 //   - Owner: The owner's address; empty while there is none.
 //   - StartOffset: The earliest offset held, and the next to be written.
 //   - EndOffset
-//   - Bookies: The addresses of the bookies now written to; none while the partition is idle.
+//   - Bookies: The addresses of the bookies now written to.
 //   - Error: Set if the owner did not answer; the offsets are then those last recorded.
 type PartitionDescription struct {
 	ID          int32       `thrift:"id,1" db:"id" json:"id"`
@@ -2743,7 +2743,8 @@ func (p *Message) String() string {
 //
 // (murmur2(key) & 0x7fffffff) % partitions, as with Kafka's Java client, and
 // those without go together to a partition of the broker's choice. The
-// messages for one partition are stored together, in order, or not at all.
+// messages for one partition are stored together, in order, or not at all, and
+// may take up to 9 MiB. If any message is too large, none is stored.
 //   - Acks
 //   - Producer: To make retries safe, set `partition`, an id from `newProducer`, and as
 //
@@ -4133,7 +4134,7 @@ func (p *Position) String() string {
 
 // Attributes:
 //   - Positions: Served in order while there is room, so rotate the list to be fair.
-//   - MaxBytes: Default 1 MiB, at most 4 MiB. The first batch is returned whatever its size.
+//   - MaxBytes: Default 1 MiB, at most 4 MiB. The reply may pass it by one batch or message.
 //   - WaitMs: How long to wait when there is nothing to return, at most 30,000. Default: no wait.
 //   - Direct: As in ProduceRequest.
 type FetchRequest struct {
@@ -6160,7 +6161,7 @@ func (p *SeekQuery) String() string {
 
 // Attributes:
 //   - Queries
-//   - Direct: As in ProduceRequest.
+//   - Direct: As in ProduceRequest; a move is then reported at once.
 type SeekRequest struct {
 	Queries []*SeekQuery `thrift:"queries,1" db:"queries" json:"queries"`
 	Direct  bool         `thrift:"direct,2" db:"direct" json:"direct"`

@@ -1,0 +1,186 @@
+// Package broker runs a Quire broker: the node that clients talk to.
+//
+// A broker stores nothing. It owns partitions for an epoch at a time, writes
+// their batches to bookies, and forwards calls for the partitions of others.
+// broker.thrift defines its protocol.
+package broker
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/sync/semaphore"
+
+	"github.com/quire-mq/quire/broker/internal/api"
+	"github.com/quire-mq/quire/broker/internal/cache"
+	"github.com/quire-mq/quire/broker/internal/partition"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/ledger"
+)
+
+const (
+	cacheBytes = 32 << 20
+	// roomBytes bounds the batches accepted and not yet acknowledged.
+	roomBytes = 24 << 20
+)
+
+// Config configures a broker. Only Metastore is required.
+type Config struct {
+	// Listen is the address of the Thrift port; by default a free one on loopback.
+	Listen string
+	// Advertise is the address that others use for it; by default Listen's.
+	Advertise string
+	// Metastore holds the addresses of one or more metastore nodes.
+	Metastore []string
+
+	// DefaultReplicas is for topics that are created here and do not say; by default 3.
+	DefaultReplicas int
+	// LedgerSize is the size in bytes at which a ledger is rolled; by default 128 MiB.
+	LedgerSize int64
+	// LedgerAge is how long after its first message a ledger is rolled; by default an hour.
+	LedgerAge time.Duration
+
+	// Logger may be nil, for no logs.
+	Logger *slog.Logger
+	// Metrics may be nil, for no metrics.
+	Metrics prometheus.Registerer
+	// Env is for Quire's own tests.
+	Env node.Env
+}
+
+func (c Config) check() error {
+	switch {
+	case len(c.Metastore) == 0:
+		return errors.New("a broker needs the address of the metastore")
+	case c.DefaultReplicas < 0 || c.DefaultReplicas > limits.Replicas:
+		return fmt.Errorf("the default replicas must be from 1 to %d", limits.Replicas)
+	case c.LedgerSize < 0 || c.LedgerAge < 0:
+		return errors.New("a ledger's size and age cannot be negative")
+	}
+	for _, addr := range c.Metastore {
+		if err := node.CheckAddress(addr); err != nil {
+			return fmt.Errorf("metastore %w", err)
+		}
+	}
+	return nil
+}
+
+// A Server is a running broker.
+type Server struct {
+	id, addr string
+	logger   *slog.Logger
+
+	rpc        *rpc.Server
+	pool       *rpc.Pool
+	metastore  *meta.Client
+	mirror     *meta.Mirror
+	ledgers    *ledger.Client
+	partitions *partition.Set
+	handler    *api.Handler
+
+	registered, leaving atomic.Bool
+	leave               sync.Once
+	stop                context.CancelFunc
+	done                chan struct{}
+	err                 error
+}
+
+// Start starts a broker, and returns once it is listening. It joins the cluster
+// when the metastore can be reached. ctx bounds only the start.
+func Start(ctx context.Context, cfg Config) (*Server, error) {
+	if err := cfg.check(); err != nil {
+		return nil, err
+	}
+	listener, addr, err := cfg.Env.Bind(ctx, cfg.Listen, cfg.Advertise)
+	if err != nil {
+		return nil, err
+	}
+	s := &Server{
+		id:     node.NewID(),
+		addr:   addr,
+		logger: cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)),
+		pool:   cfg.Env.NewPool(),
+		done:   make(chan struct{}),
+	}
+	s.metastore = meta.NewClient(s.pool, cfg.Metastore, "")
+	s.mirror = meta.NewMirror(s.metastore)
+	s.ledgers = ledger.NewClient(cfg.Env, s.mirror)
+	s.partitions = partition.NewSet(&partition.Host{
+		Broker:     s.id,
+		Mirror:     s.mirror,
+		Ledgers:    s.ledgers,
+		Cache:      cache.New(cacheBytes),
+		Room:       semaphore.NewWeighted(roomBytes),
+		Metrics:    partition.NewMetrics(cfg.Metrics),
+		Logger:     s.logger,
+		LedgerSize: cmp.Or(cfg.LedgerSize, 128<<20),
+		LedgerAge:  cmp.Or(cfg.LedgerAge, time.Hour),
+	})
+	s.handler = &api.Handler{
+		Metastore:       s.metastore,
+		Mirror:          s.mirror,
+		Partitions:      s.partitions,
+		Peers:           s.pool,
+		DefaultReplicas: int32(cmp.Or(cfg.DefaultReplicas, 3)),
+	}
+	s.rpc = rpc.Serve(listener, rpc.ServerConfig{
+		Processor: brokerapi.NewBrokerProcessor(s.handler),
+		Ordered:   api.Ordered(),
+		Logger:    s.logger,
+	})
+	ctx, s.stop = context.WithCancel(context.WithoutCancel(ctx))
+	go s.run(ctx)
+	return s, nil
+}
+
+func (s *Server) run(ctx context.Context) {
+	defer close(s.done)
+	if err := s.takePart(ctx); ctx.Err() == nil {
+		s.err = err
+	}
+	s.partitions.Wait()
+	// Forwarded calls end with the pool, and their handlers with them.
+	s.pool.Close()
+	s.rpc.Close()
+	s.ledgers.Close()
+}
+
+// Addr returns the address that the broker advertises.
+func (s *Server) Addr() string { return s.addr }
+
+// Ready returns nil if the broker can serve clients, or else why not. Once it
+// has joined it stays ready without the metastore, since it goes on serving.
+func (s *Server) Ready() error {
+	known := false
+	s.mirror.View(func(state *meta.State) { known = state.Node(s.id) != nil })
+	switch {
+	case s.leaving.Load():
+		return errors.New("the broker is shutting down")
+	case !known || !s.registered.Load():
+		return errors.New("the broker is waiting for the metastore")
+	}
+	return nil
+}
+
+// Done is closed once the broker has stopped, by Close or by a fatal error.
+func (s *Server) Done() <-chan struct{} { return s.done }
+
+// Close hands the broker's partitions over, if the metastore can be reached,
+// and stops it. It returns the fatal error that stopped it first, if any.
+func (s *Server) Close() error {
+	s.leave.Do(s.handOver)
+	s.stop()
+	<-s.done
+	return s.err
+}

@@ -1,0 +1,95 @@
+// Package api answers the public protocol. It checks each request, finds the
+// owner of each partition that it names, and serves or forwards that part.
+//
+// A request is forwarded at most once. Nothing here outlives a call but the
+// lease of producer ids.
+package api
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/broker/internal/partition"
+	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/rpc"
+)
+
+const (
+	// syncTime bounds the wait for a consistent reading. It outlasts an election.
+	syncTime = 2 * time.Second
+	// persistence is how long a call that hides moves from its client goes on trying.
+	persistence = 10 * time.Second
+)
+
+// Handler implements the Broker service.
+type Handler struct {
+	Metastore  *meta.Client
+	Mirror     *meta.Mirror
+	Partitions *partition.Set
+	// Peers reaches the other brokers.
+	Peers           *rpc.Pool
+	DefaultReplicas int32
+
+	producers producerIDs
+}
+
+var _ brokerapi.Broker = (*Handler)(nil)
+
+// Ordered names the calls that must keep their order on a connection.
+func Ordered() []string { return []string{"produce"} }
+
+func errNoRequest() *fault.Error { return fault.New(fault.Invalid, "the request is missing") }
+
+func errNoMetastore() *fault.Error {
+	return fault.New(fault.Unavailable, "the broker cannot reach the metastore")
+}
+
+// sync brings the mirror up to date, and reports whether it could. During an
+// outage it gives up at once, so that what the mirror knows is served promptly.
+func (h *Handler) sync(ctx context.Context) bool {
+	if !h.Mirror.InTouch() {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(ctx, syncTime)
+	defer cancel()
+	return h.Mirror.Sync(ctx) == nil
+}
+
+func (h *Handler) peer(addr string) *brokerapi.BrokerClient {
+	return brokerapi.NewBrokerClient(h.Peers.Conn(addr))
+}
+
+// forwardFault is the error of a forwarded call that failed as a whole.
+func forwardFault(err error) *fault.Error {
+	if thrown, ok := errors.AsType[*fault.Error](err); ok {
+		return thrown
+	}
+	return fault.New(fault.NotOwner, "cannot forward to the partition's owner: %v", err)
+}
+
+// persist puts items to try, and shows settle each item's index and answer. It
+// tries again those for which settle returns true, for up to the given time.
+func persist[Item, Answer any](
+	ctx context.Context, patience time.Duration, items []Item, try func([]Item) []Answer, settle func(int, Answer) (again bool),
+) {
+	left := share[Item]{items: items, places: make([]int, len(items))}
+	for i := range items {
+		left.places[i] = i
+	}
+	deadline := time.Now().Add(patience)
+	for pause := (backoff.Backoff{}); ; {
+		var again share[Item]
+		for i, answer := range try(left.items) {
+			if settle(left.places[i], answer) {
+				again.add(left.places[i], left.items[i])
+			}
+		}
+		if left = again; len(left.items) == 0 || time.Now().After(deadline) || !pause.Wait(ctx) {
+			return
+		}
+	}
+}

@@ -1,0 +1,122 @@
+package api
+
+import (
+	"context"
+	"math/rand/v2"
+	"time"
+
+	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/record"
+)
+
+// Send does for plain messages what a client library would: it routes them,
+// builds their batches, and retries for as long as that is safe.
+func (h *Handler) Send(ctx context.Context, request *brokerapi.SendRequest) ([]*brokerapi.Receipt, error) {
+	if err := checkSend(request); err != nil {
+		return nil, err
+	}
+	locator := locator{Handler: h}
+	topic, err := locator.topic(ctx, request.Topic, request.TopicID)
+	if err != nil {
+		return nil, err
+	}
+	batches, places, err := batchesOf(request, topic)
+	if err != nil {
+		return nil, err
+	}
+
+	stored := make([]*brokerapi.Receipt, len(batches))
+	persist(ctx, persistence, batches,
+		func(batches []*brokerapi.PartitionBatch) []*brokerapi.Receipt {
+			return h.produce(ctx, &brokerapi.ProduceRequest{Batches: batches, Acks: request.Acks})
+		},
+		func(i int, receipt *brokerapi.Receipt) bool {
+			if receipt.Error != nil && stored[i] != nil && stored[i].Error.OutcomeUnknown {
+				receipt.Error = fault.Unknown(receipt.Error)
+			}
+			stored[i] = receipt
+			return fault.Passing(receipt.Error) && (request.Producer != 0 || !receipt.Error.OutcomeUnknown)
+		})
+
+	receipts := make([]*brokerapi.Receipt, len(request.Messages))
+	for i, first := range stored {
+		for n, place := range places[i] {
+			receipt := *first
+			if receipt.Offset >= 0 {
+				receipt.Offset += int64(n)
+			}
+			receipts[place] = &receipt
+		}
+	}
+	return receipts, nil
+}
+
+func checkSend(request *brokerapi.SendRequest) *fault.Error {
+	switch {
+	case request == nil:
+		return errNoRequest()
+	case request.Producer < 0 || request.Sequence < 0:
+		return fault.New(fault.Invalid, "producer and sequence cannot be negative")
+	case request.Producer != 0 && request.Partition == nil:
+		return fault.New(fault.Invalid, "sequences count within a partition, so a send with a producer id must name one")
+	}
+	return checkAcks(request.Acks)
+}
+
+// batchesOf builds a batch for each partition, and lists the messages in each.
+func batchesOf(request *brokerapi.SendRequest, topic *metaapi.Topic) ([]*brokerapi.PartitionBatch, [][]int, *fault.Error) {
+	var (
+		batches  []*brokerapi.PartitionBatch
+		builders []record.Builder
+		places   [][]int
+		index    = make(map[int32]int)
+		unkeyed  = rand.N(topic.Partitions)
+		now      = time.Now().UnixMilli()
+	)
+	for place, message := range request.Messages {
+		r := recordOf(message, now)
+		if err := r.Check(int(topic.MaxMessageBytes)); err != nil {
+			return nil, nil, fault.New(fault.TooLarge, "message %d: %v", place, err)
+		}
+		partition, layout := unkeyed, int32(0)
+		if request.Partition != nil {
+			partition = *request.Partition
+		} else if r.Key != nil {
+			partition, layout = record.Partition(r.Key, topic.Partitions), topic.Layout
+		}
+		i, ok := index[partition]
+		if !ok {
+			i, index[partition] = len(batches), len(batches)
+			batches = append(batches, &brokerapi.PartitionBatch{Topic: topic.Name, TopicID: topic.ID, Partition: partition})
+			builders, places = append(builders, record.Builder{}), append(places, nil)
+		}
+		batches[i].Layout = max(batches[i].Layout, layout)
+		places[i] = append(places[i], place)
+		if builders[i].Add(r); builders[i].Size() > limits.BatchBytes {
+			return nil, nil, fault.New(fault.TooLarge,
+				"the messages for partition %d are over the limit of %d MiB in one call", partition, limits.BatchBytes>>20)
+		}
+	}
+	for i := range builders {
+		batch := builders[i].Build(true)
+		if request.Producer != 0 {
+			batch.SetProducer(request.Producer, request.Sequence)
+		}
+		batches[i].Batch = batch
+	}
+	return batches, places, nil
+}
+
+func recordOf(message *brokerapi.Message, now int64) record.Record {
+	r := record.Record{Timestamp: now, Key: message.Key, Value: message.Value}
+	if message.Timestamp != nil {
+		r.Timestamp = *message.Timestamp
+	}
+	for _, h := range message.Headers {
+		r.Headers = append(r.Headers, record.Header{Key: h.Key, Value: h.Value})
+	}
+	return r
+}

@@ -1,0 +1,103 @@
+package dedup
+
+import (
+	"math"
+	"math/rand/v2"
+	"reflect"
+	"testing"
+
+	"github.com/quire-mq/quire/internal/limits"
+)
+
+func check(t *testing.T, table *Table, b Batch, want Verdict) {
+	t.Helper()
+	if got := table.Check(b); got != want {
+		t.Errorf("%+v: got %+v, want %+v", b, got, want)
+	}
+}
+
+func TestRepeatGetsItsFirstOffsetWhileItIsRemembered(t *testing.T) {
+	table := NewTable(0)
+	for i := range int32(limits.ProducerWindow + 1) {
+		check(t, table, Batch{1, 2 * i, 2}, Verdict{Kind: Fresh})
+		table.Record(Batch{1, 2 * i, 2}, int64(100+2*i), 0)
+	}
+	check(t, table, Batch{1, 2, 2}, Verdict{Kind: Repeat, Offset: 102})
+	check(t, table, Batch{1, 16, 2}, Verdict{Kind: Repeat, Offset: 116})
+	check(t, table, Batch{1, 0, 2}, Verdict{Kind: OutOfSequence, Expected: 18})
+	check(t, table, Batch{1, 16, 3}, Verdict{Kind: OutOfSequence, Expected: 18})
+}
+
+func TestSequenceGapIsRefused(t *testing.T) {
+	table := NewTable(0)
+	check(t, table, Batch{1, 5, 1}, Verdict{Kind: OutOfSequence, Expected: 0})
+	table.Record(Batch{1, 0, 3}, 0, 0)
+	check(t, table, Batch{1, 4, 1}, Verdict{Kind: OutOfSequence, Expected: 3})
+}
+
+func TestSequenceWraps(t *testing.T) {
+	table := NewTable(0)
+	table.Record(Batch{1, math.MaxInt32 - 1, 3}, 0, 0)
+	check(t, table, Batch{1, 1, 1}, Verdict{Kind: Fresh})
+}
+
+func TestBatchWithoutProducerIsAlwaysFresh(t *testing.T) {
+	table := NewTable(10)
+	table.Record(Batch{-1, -1, 1}, 0, 0)
+	check(t, table, Batch{-1, -1, 1}, Verdict{Kind: Fresh})
+}
+
+func TestExpiredProducersRetryIsRefusedNotStoredAgain(t *testing.T) {
+	table := NewTable(0)
+	table.Record(Batch{5, 0, 1}, 0, 0)
+	table.Record(Batch{3, 0, 1}, 1, 1)
+	table.Expire(idleTime.Milliseconds() + 1)
+	check(t, table, Batch{5, 0, 1}, Verdict{Kind: Expired, Floor: 5})
+	check(t, table, Batch{3, 1, 1}, Verdict{Kind: Fresh})
+	check(t, table, Batch{6, 0, 1}, Verdict{Kind: Fresh})
+}
+
+func TestTableIsBoundedByForgettingTheIdlest(t *testing.T) {
+	table := NewTable(0)
+	for id := range int64(maxProducers + 2) {
+		table.Record(Batch{id + 1, 0, 1}, id, id)
+	}
+	table.Expire(maxProducers)
+	check(t, table, Batch{2, 0, 1}, Verdict{Kind: Expired, Floor: 2})
+	check(t, table, Batch{3, 0, 1}, Verdict{Kind: Repeat, Offset: 2})
+}
+
+func TestCloneIsIndependent(t *testing.T) {
+	table := NewTable(0)
+	table.Record(Batch{1, 0, 1}, 0, 0)
+	table.Clone().Record(Batch{1, 1, 1}, 1, 0)
+	check(t, table, Batch{1, 1, 1}, Verdict{Kind: Fresh})
+}
+
+func TestSnapshotsRoundTrip(t *testing.T) {
+	r := rand.New(rand.NewPCG(1, 1))
+	for i := range 300 {
+		want := NewTable(r.Int64())
+		for range r.IntN(60) {
+			want.Record(Batch{r.Int64N(6), r.Int32(), 1 + r.Int32N(1000)}, r.Int64(), r.Int64())
+		}
+		if got, err := Restore(want.Snapshot()); err != nil || !reflect.DeepEqual(got, want) {
+			t.Fatalf("case %d: got %+v, %v; want %+v", i, got, err, want)
+		}
+	}
+}
+
+func FuzzRestore(f *testing.F) {
+	table := NewTable(3)
+	table.Record(Batch{4, 0, 2}, 10, 20)
+	f.Add(table.Snapshot())
+	f.Fuzz(func(t *testing.T, data []byte) {
+		first, err := Restore(data)
+		if err != nil {
+			return
+		}
+		if second, err := Restore(first.Snapshot()); err != nil || !reflect.DeepEqual(first, second) {
+			t.Fatalf("what was restored does not round-trip: %v", err)
+		}
+	})
+}

@@ -1,0 +1,72 @@
+package entry
+
+import (
+	"bytes"
+	"encoding/binary"
+	"encoding/hex"
+	"hash/crc32"
+	"math/rand/v2"
+	"strings"
+	"testing"
+
+	"github.com/quire-mq/quire/internal/record"
+)
+
+func TestEntriesRoundTripAndAnyFlippedBitShows(t *testing.T) {
+	r := rand.New(rand.NewPCG(1, 1))
+	for i := range 200 {
+		var b record.Builder
+		b.Add(record.Record{Value: bytes.Repeat([]byte{'v'}, r.IntN(50))})
+		want := Header{Kind(1 + i%2), r.Int32(), r.Int64(), r.Int64(), r.Int64(), r.Int64(), r.Int64()}
+		e := New(b.Build(false))
+		e.Stamp(want)
+		if got, err := e.Open(); err != nil || got != want {
+			t.Fatalf("case %d: got %+v, %v; want %+v", i, got, err, want)
+		}
+		if batch, err := record.Validate(e.Payload(), 100); err != nil || want.Kind == Batch && batch.BaseOffset() != want.Offset {
+			t.Fatalf("case %d: the batch is not stamped, or %v", i, err)
+		}
+		e[r.IntN(len(e))] ^= 1 << r.IntN(8)
+		if _, err := e.Open(); err == nil {
+			t.Fatalf("case %d: a flipped bit went unnoticed", i)
+		}
+	}
+}
+
+func TestStoredLayoutDoesNotChange(t *testing.T) {
+	e := New([]byte{0xAB})
+	e.Stamp(Header{Kind: Snapshot, Count: 1, Offset: 2, Time: 3, LedgerOffset: 4, LedgerBytes: 5, LastSnapshot: 6})
+	const want = "0102" + "00000001" + "0000000000000002" + "0000000000000003" +
+		"0000000000000004" + "0000000000000005" + "0000000000000006" + "ab"
+	if got := hex.EncodeToString(e[4:]); got != want {
+		t.Fatalf("got %s", got)
+	}
+}
+
+func TestNewerEntryIsRefusedByName(t *testing.T) {
+	e := New(nil)
+	e.Stamp(Header{Kind: Snapshot})
+	e[4] = version + 1
+	binary.BigEndian.PutUint32(e, crc32.Checksum(e[4:], castagnoli))
+	if _, err := e.Open(); err == nil || !strings.Contains(err.Error(), "format 2") {
+		t.Fatalf("got %v", err)
+	}
+}
+
+func FuzzOpen(f *testing.F) {
+	seed := New([]byte("payload"))
+	seed.Stamp(Header{Kind: Snapshot, Offset: 9})
+	f.Add([]byte(seed[4:]))
+	f.Fuzz(func(t *testing.T, body []byte) {
+		// A right checksum lets the fuzzer reach what lies behind it.
+		e := Entry(append(binary.BigEndian.AppendUint32(nil, crc32.Checksum(body, castagnoli)), body...))
+		h, err := e.Open()
+		if err != nil || h.Kind != Snapshot {
+			return
+		}
+		again := New(e.Payload())
+		if again.Stamp(h); !bytes.Equal(again, e) {
+			t.Fatal("opened what Stamp would not have made")
+		}
+	})
+}

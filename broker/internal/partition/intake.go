@@ -1,0 +1,166 @@
+package partition
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/quire-mq/quire/broker/internal/dedup"
+	"github.com/quire-mq/quire/broker/internal/entry"
+	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/ledger"
+)
+
+// writeOverhead stands for what a write costs beside its batch, here and on the
+// way to each bookie.
+const writeOverhead = 512
+
+// A Write is a batch on its way to being acknowledged. It belongs to the intake
+// while it is queued, and then to the owner.
+type Write struct {
+	host      *Host
+	submitted time.Time
+	acks      brokerapi.Acks
+	layout    int32
+	batch     dedup.Batch
+	entry     entry.Entry
+	cost      int64
+	// exposed is set while the batch is in a ledger that may keep it.
+	exposed bool
+
+	answered bool
+	done     chan struct{}
+	outcome  outcome
+}
+
+type outcome struct {
+	offset int64
+	err    *fault.Error
+	// The batch is within this length of this writer's ledger.
+	writer *ledger.Writer
+	length int64
+}
+
+// Submit queues a copy of a valid batch, behind those submitted before. It waits
+// while the broker has too much unacknowledged. A layout of 0 matches any.
+func (p *Partition) Submit(ctx context.Context, batch record.Batch, layout int32, acks brokerapi.Acks) (*Write, *fault.Error) {
+	w := &Write{
+		host:      p.host,
+		submitted: time.Now(),
+		acks:      acks,
+		layout:    layout,
+		batch:     dedup.Describe(batch),
+		cost:      int64(len(batch) + writeOverhead),
+		done:      make(chan struct{}),
+	}
+	if err := p.host.Room.Acquire(ctx, w.cost); err != nil {
+		return nil, p.moving()
+	}
+	w.entry = entry.New(batch)
+	p.intake.add(w)
+	p.wake.raise()
+	return w, nil
+}
+
+// Wait returns the batch's first offset once it is as safe as its acks ask. The
+// offset is -1 if they ask for less than the quorum.
+func (w *Write) Wait(ctx context.Context) (int64, *fault.Error) {
+	select {
+	case <-w.done:
+	case <-ctx.Done():
+	}
+	select {
+	case <-w.done:
+		if w.outcome.err != nil {
+			return -1, w.outcome.err
+		}
+		if w.acks != brokerapi.Acks_ALL || w.outcome.writer.Settle(ctx, w.outcome.length) == nil {
+			return w.outcome.offset, nil
+		}
+	default:
+	}
+	return -1, fault.Unknown(fault.New(fault.NotOwner, "the broker is shutting down"))
+}
+
+// answer gives the producer an outcome, unless it has had one.
+func (w *Write) answer(o outcome) {
+	if !w.answered {
+		w.answered, w.outcome = true, o
+		close(w.done)
+	}
+}
+
+// finish ends the write's time in the broker.
+func (w *Write) finish(o outcome) {
+	w.answer(o)
+	w.host.Room.Release(w.cost)
+}
+
+func (w *Write) fail(err *fault.Error) {
+	if w.exposed {
+		err = fault.Unknown(err)
+	}
+	w.finish(outcome{err: err})
+}
+
+// An intake queues a partition's writes for its owner. The broker's room bounds it.
+type intake struct {
+	mu    sync.Mutex
+	queue []*Write
+	// refusal fails each new write at once, so that a partition that is stuck
+	// does not use up the room of those that are not.
+	refusal *fault.Error
+}
+
+func (in *intake) add(w *Write) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	if in.refusal != nil {
+		w.fail(in.refusal)
+		return
+	}
+	in.queue = append(in.queue, w)
+}
+
+func (in *intake) take() []*Write {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	queue := in.queue
+	in.queue = nil
+	return queue
+}
+
+// putBack returns writes to the front of the queue.
+func (in *intake) putBack(writes []*Write) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.queue = slices.Concat(writes, in.queue)
+}
+
+// conceal records that no ledger will keep any of the queued writes.
+func (in *intake) conceal() {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	for _, w := range in.queue {
+		w.exposed = false
+	}
+}
+
+// refuse fails the queued writes, and all that come until accept is called.
+func (in *intake) refuse(err *fault.Error) {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	for _, w := range in.queue {
+		w.fail(err)
+	}
+	in.queue, in.refusal = nil, err
+}
+
+func (in *intake) accept() {
+	in.mu.Lock()
+	defer in.mu.Unlock()
+	in.refusal = nil
+}

@@ -1,0 +1,110 @@
+package partition
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/quire-mq/quire/broker/internal/dedup"
+	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+)
+
+// An owner is the state that only a partition's own goroutine touches.
+type owner struct {
+	*Partition
+	// tenure ends when the owner is to hand over.
+	tenure context.Context
+
+	// stored is the partition as acknowledged; sent, as it will be once every
+	// entry in flight is.
+	stored, sent position
+	// time is the latest append time.
+	time int64
+
+	// lastLedger is the latest that this owner knows it has in the chain. It is
+	// not read from the mirror, so that a ledger opened by a delayed command is
+	// adopted at the next roll, not left open.
+	lastLedger int64
+	// next gives the ledger that is being registered, if one is.
+	next <-chan registration
+	// chores are calls to the metastore that writing does not wait for. One
+	// that is refused ends the epoch.
+	chores sync.WaitGroup
+	doubt  context.CancelCauseFunc
+	// untidy is raised when the chain may have ledgers to trim.
+	untidy signal
+}
+
+// A position is a partition's state after some prefix of its entries.
+type position struct {
+	offset    int64
+	producers *dedup.Table
+}
+
+func (p position) clone() position { return position{p.offset, p.producers.Clone()} }
+
+// serve is the life of an owner. It returns why that ended.
+func serve(ctx, tenure context.Context, p *Partition) error {
+	ctx, doubt := context.WithCancelCause(ctx)
+	tenure, resign := context.WithCancel(tenure)
+	defer resign()
+	context.AfterFunc(ctx, resign)
+	o := &owner{Partition: p, tenure: tenure, doubt: doubt, untidy: make(signal, 1)}
+
+	doubt(o.writeChain(ctx))
+	o.chores.Wait()
+	return context.Cause(ctx)
+}
+
+func (o *owner) writeChain(ctx context.Context) error {
+	if err := o.takeOver(o.tenure); err != nil {
+		return err
+	}
+	var next *metaapi.Ledger
+	for pause := (backoff.Backoff{}); o.tenure.Err() == nil; {
+		var err error
+		if next == nil {
+			if next, err = o.awaitLedger(ctx); err != nil {
+				return err
+			}
+		}
+		l := o.begin(next)
+		err = o.write(ctx, l)
+		o.stop(l)
+		if err != nil {
+			return err
+		}
+		if l.acked == l.length && o.tenure.Err() == nil {
+			o.chore(func() error { return o.close(ctx, o.tenure, l) })
+		} else if err := o.closePromptly(ctx, l); err != nil {
+			return err
+		}
+		next = l.roll.successor
+		o.host.Metrics.rolls.Inc()
+
+		// A ledger that never worked suggests that the next will not either.
+		if l.acked == 0 {
+			pause.Wait(o.tenure)
+		} else {
+			pause = backoff.Backoff{}
+		}
+	}
+	return o.tenure.Err()
+}
+
+func (o *owner) chore(do func() error) {
+	o.chores.Go(func() {
+		if err := do(); err != nil {
+			o.doubt(err)
+		}
+	})
+}
+
+func (o *owner) propose(ctx context.Context, command metaapi.Command) error {
+	_, err := o.host.Mirror.Propose(ctx, &command)
+	return err
+}
+
+// tick brings the append time up to the clock, unless that has gone back.
+func (o *owner) tick() { o.time = max(o.time, time.Now().UnixMilli()) }

@@ -1,0 +1,173 @@
+package partition
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/quire-mq/quire/broker/internal/cache"
+	"github.com/quire-mq/quire/broker/internal/entry"
+	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/record"
+)
+
+// Read returns batches from the one that holds an offset, until they pass
+// maxBytes or their ledger ends; or the gap at that offset; or an error. It
+// returns nil if there is nothing to report yet, and waits only for bookies.
+func (p *Partition) Read(ctx context.Context, offset int64, maxBytes int) *brokerapi.Fetched {
+	v := p.log.find(func(s span) bool { return s.EndOffset > offset })
+	if v.refusal == nil && (!v.ready || offset == v.end) {
+		return nil
+	}
+	result := &brokerapi.Fetched{EndOffset: v.end}
+	switch {
+	case v.refusal != nil:
+		result.Error = v.refusal
+	case offset > v.end:
+		result.Error = fault.New(fault.OffsetOutOfRange, "offset %d is past the end of %s, which is %d", offset, p.name, v.end)
+	case offset < v.start:
+		result.Gap = &brokerapi.Gap{FirstOffset: offset, NextOffset: v.start, Reason: brokerapi.GapReason_EXPIRED}
+	case v.span.Extent == nil:
+		result.Gap = &brokerapi.Gap{FirstOffset: offset, NextOffset: v.end, Reason: brokerapi.GapReason_LOST}
+	case offset < v.span.FirstOffset:
+		result.Gap = &brokerapi.Gap{FirstOffset: offset, NextOffset: v.span.FirstOffset, Reason: brokerapi.GapReason_LOST}
+	default:
+		var err error
+		if result.Batches = p.readCache(v.span, offset, maxBytes); result.Batches == nil {
+			result.Batches, err = p.readBookies(ctx, v.span, offset, maxBytes)
+		}
+		if err != nil {
+			result.Error = p.unreadable(err)
+		}
+	}
+	return result
+}
+
+// Pending returns why the partition cannot be read yet, or nil.
+func (p *Partition) Pending() *fault.Error {
+	if v := p.log.find(func(span) bool { return true }); !v.ready {
+		return p.moving()
+	}
+	return nil
+}
+
+func (p *Partition) unreadable(err error) *fault.Error {
+	return fault.New(fault.Unavailable, "cannot read %s: %v", p.name, err)
+}
+
+func (p *Partition) readCache(s span, offset int64, maxBytes int) (batches []*brokerapi.StoredBatch) {
+	var next int64
+	for size := 0; size < maxBytes && offset < s.EndOffset; {
+		item, ok := p.host.Cache.Get(cache.Key{Ledger: s.ledger, Offset: offset})
+		if !ok {
+			break
+		}
+		batches = append(batches, item.Batch)
+		size += len(item.Batch.Batch)
+		offset += int64(record.Batch(item.Batch.Batch).Count())
+		next = item.Entry + 1
+		p.host.Metrics.cacheBytes.Add(float64(len(item.Batch.Batch)))
+	}
+	// A reader who is behind may find its next batch evicted.
+	if batches != nil && offset < s.EndOffset {
+		p.log.remember(hint{s.ledger, offset, next})
+	}
+	return batches
+}
+
+func (p *Partition) readBookies(ctx context.Context, s span, offset int64, maxBytes int) (batches []*brokerapi.StoredBatch, err error) {
+	next, known := p.log.recall(s.ledger, offset)
+	if !known && offset > s.FirstOffset {
+		if next, _, err = p.search(ctx, s, func(h entry.Header) bool { return h.End() > offset }); err != nil {
+			return nil, err
+		}
+	}
+	// The first entries read may be no more than a snapshot.
+	for batches == nil {
+		entries, err := p.readEntries(ctx, s.ledger, next, s.Length, maxBytes)
+		if err != nil {
+			return nil, err
+		}
+		for _, e := range entries {
+			if e.Kind == entry.Batch {
+				batches = append(batches, &brokerapi.StoredBatch{Batch: e.payload, AppendTime: e.Time, Layout: s.layout})
+				p.host.Metrics.bookieBytes.Add(float64(len(e.payload)))
+			}
+			offset = e.End()
+		}
+		next += int64(len(entries))
+	}
+	p.log.remember(hint{s.ledger, offset, next})
+	return batches, nil
+}
+
+// search finds the first entry of a span that matches. The span's last entry
+// must match, and so must all that follow one that does.
+func (p *Partition) search(ctx context.Context, s span, match func(entry.Header) bool) (id, offset int64, err error) {
+	// The entries before low do not match, and they end at offset.
+	low, high, offset := int64(0), s.Length-1, s.FirstOffset
+	for low < high {
+		middle := low + (high-low)/2
+		entries, err := p.readEntries(ctx, s.ledger, middle, middle+1, 0)
+		if err != nil {
+			return 0, 0, err
+		}
+		if match(entries[0].Header) {
+			high = middle
+		} else {
+			low, offset = middle+1, entries[0].End()
+		}
+	}
+	return low, offset, nil
+}
+
+// Seek returns the partition's first and next offsets and, given an append
+// time, the first offset at or after it. It waits for a takeover to finish.
+func (p *Partition) Seek(ctx context.Context, time *int64) *brokerapi.Offsets {
+	changed := make(chan struct{}, 1)
+	p.Watch(changed)
+	defer p.Unwatch(changed)
+	for {
+		v := p.log.find(func(s span) bool { return time != nil && s.LastTime >= *time })
+		result := &brokerapi.Offsets{StartOffset: v.start, EndOffset: v.end, Offset: v.end, Error: v.refusal}
+		if v.refusal == nil && v.span.Extent != nil {
+			id, offset, err := p.search(ctx, v.span, func(h entry.Header) bool { return h.Time >= *time })
+			if err != nil {
+				result.Error = p.unreadable(err)
+				return result
+			}
+			p.log.remember(hint{v.span.ledger, offset, id})
+			result.Offset = offset
+		}
+		if v.ready || v.refusal != nil {
+			return result
+		}
+		select {
+		case <-changed:
+		case <-ctx.Done():
+			return &brokerapi.Offsets{Error: p.moving()}
+		}
+	}
+}
+
+// A storedEntry is an entry that has been read and checked.
+type storedEntry struct {
+	entry.Header
+	payload []byte
+}
+
+func (p *Partition) readEntries(ctx context.Context, ledger, first, limit int64, maxBytes int) ([]storedEntry, error) {
+	raw, err := p.host.Ledgers.Read(ctx, ledger, first, limit, maxBytes)
+	if err != nil {
+		return nil, err
+	}
+	entries := make([]storedEntry, len(raw))
+	for i, data := range raw {
+		header, err := entry.Entry(data).Open()
+		if err != nil {
+			return nil, fmt.Errorf("ledger %d: %w", ledger, err)
+		}
+		entries[i] = storedEntry{header, entry.Entry(data).Payload()}
+	}
+	return entries, nil
+}

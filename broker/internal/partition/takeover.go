@@ -1,0 +1,147 @@
+package partition
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/quire-mq/quire/broker/internal/dedup"
+	"github.com/quire-mq/quire/broker/internal/entry"
+	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/record"
+)
+
+// replayBytes is how much of a ledger a takeover reads at a time.
+const replayBytes = 1 << 20
+
+// takeOver closes what earlier owners left open, opens the log to readers, and
+// rebuilds the producers' state. It reads a bounded amount, whatever is stored.
+func (o *owner) takeOver(ctx context.Context) error {
+	_, chain := o.chain()
+	if err := o.insist(ctx, true, func() error { return o.recoverChain(ctx, chain) }); err != nil {
+		return err
+	}
+	partition, chain := o.chain()
+	// A mirror that has moved on to another epoch may show that epoch's ledgers.
+	if partition.Epoch != o.claim.Epoch {
+		return context.Canceled
+	}
+	o.lastLedger, o.stored.offset = partition.LastLedger, max(partition.NextOffset, partition.StartOffset)
+	o.log.open(partition.StartOffset, o.stored.offset, chain)
+
+	err := o.insist(ctx, false, func() (err error) {
+		o.stored.producers, err = o.loadProducers(ctx, chain)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	for _, l := range chain {
+		o.time = max(o.time, l.Extent.LastTime)
+	}
+	o.host.Metrics.takeovers.Inc()
+	return nil
+}
+
+func (p *Partition) chain() (partition *metaapi.Partition, chain []*metaapi.Ledger) {
+	p.host.Mirror.View(func(s *meta.State) { partition, chain = p.record(s), s.Chain(p.key()) })
+	return partition, chain
+}
+
+// insist repeats a step of the takeover until it works or the metastore refuses it.
+func (o *owner) insist(ctx context.Context, holdsUpReads bool, step func() error) error {
+	stall := o.stall(holdsUpReads, fault.New(fault.Unavailable, "%s is being taken over", o.name))
+	defer stall.end()
+	for pause := (backoff.Backoff{}); ; {
+		err := step()
+		if _, refused := errors.AsType[*metaapi.MetaError](err); err == nil || refused {
+			return err
+		}
+		stall.because(fault.New(fault.Unavailable, "%s is being taken over: %v", o.name, err))
+		if !pause.Wait(ctx) {
+			return ctx.Err()
+		}
+	}
+}
+
+// recoverChain closes each of the ledgers that is still recovering. An open one
+// can only be a later owner's, and is left alone.
+func (o *owner) recoverChain(ctx context.Context, chain []*metaapi.Ledger) error {
+	for _, l := range chain {
+		o.host.Mirror.View(func(s *meta.State) { l = s.Ledger(l.ID) })
+		if l == nil || l.State != metaapi.LedgerState_RECOVERING {
+			continue
+		}
+		if err := o.recoverLedger(ctx, l); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (o *owner) recoverLedger(ctx context.Context, l *metaapi.Ledger) error {
+	recovered, err := o.host.Ledgers.Recover(ctx, o.claim, l)
+	if err != nil {
+		return err
+	}
+	var last entry.Header
+	if recovered.Length > 0 {
+		if last, err = entry.Entry(recovered.Last).Open(); err != nil {
+			return fmt.Errorf("ledger %d: %w", l.ID, err)
+		}
+	}
+	extent := extentOf(recovered.Length, last)
+	extent.Doubtful = recovered.Doubtful
+	err = o.propose(ctx, metaapi.Command{
+		CloseLedger: &metaapi.CloseLedger{Claim: o.claim, Ledger: l.ID, Extent: extent, Holders: recovered.Holders},
+	})
+	if err == nil && recovered.Doubtful {
+		o.host.Logger.Error("messages may have been lost; readers will be told of a gap", "partition", o.name, "ledger", l.ID)
+	}
+	return err
+}
+
+// extentOf describes a ledger by its length and last entry.
+func extentOf(length int64, last entry.Header) *metaapi.Extent {
+	return &metaapi.Extent{
+		Length:      length,
+		Bytes:       last.LedgerBytes,
+		FirstOffset: last.LedgerOffset,
+		EndOffset:   last.End(),
+		LastTime:    last.Time,
+	}
+}
+
+// loadProducers replays the chain from its last snapshot.
+func (o *owner) loadProducers(ctx context.Context, chain []*metaapi.Ledger) (*dedup.Table, error) {
+	for len(chain) > 0 && chain[len(chain)-1].Extent.Length == 0 {
+		chain = chain[:len(chain)-1]
+	}
+	if len(chain) == 0 {
+		return dedup.NewTable(0), nil
+	}
+	l := chain[len(chain)-1]
+	length := l.Extent.Length
+	entries, err := o.readEntries(ctx, l.ID, length-1, length, 0)
+	if err != nil {
+		return nil, err
+	}
+
+	var producers *dedup.Table
+	for next := entries[0].LastSnapshot; next < length; next += int64(len(entries)) {
+		if entries, err = o.readEntries(ctx, l.ID, next, length, replayBytes); err != nil {
+			return nil, err
+		}
+		for _, e := range entries {
+			if e.Kind == entry.Batch {
+				producers.Record(dedup.Describe(record.Batch(e.payload)), e.Offset, e.Time)
+			} else if producers, err = dedup.Restore(e.payload); err != nil {
+				return nil, fmt.Errorf("ledger %d: %w", l.ID, err)
+			}
+		}
+	}
+	return producers, nil
+}

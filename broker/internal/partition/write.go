@@ -1,0 +1,229 @@
+package partition
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/quire-mq/quire/broker/internal/cache"
+	"github.com/quire-mq/quire/broker/internal/dedup"
+	"github.com/quire-mq/quire/broker/internal/entry"
+	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/ledger"
+)
+
+const (
+	// A snapshot recurs after snapshotBytes of batches, which bounds what a
+	// takeover reads, or after snapshotShare times its own size if that is more.
+	snapshotBytes = 256 << 10
+	snapshotShare = 16
+)
+
+// An openLedger is the ledger being written.
+type openLedger struct {
+	*metaapi.Ledger
+	writer *ledger.Writer
+
+	// length counts the entries sent, and acked those acknowledged. The headers
+	// are of the last of each.
+	length, acked       int64
+	lastSent, lastAcked entry.Header
+	// snapshotDue is the ledger's size at which the next snapshot is written.
+	snapshotDue int64
+	// flights are what awaits acknowledgement, in order.
+	flights []flight
+
+	roll rollState
+}
+
+// A flight waits for the ledger's acknowledged length to reach its own. It is a
+// batch's entry, a snapshot's (which has no write), or a repeat of an earlier
+// batch (which has no entry).
+type flight struct {
+	length int64
+	header entry.Header
+	write  *Write
+	repeat bool
+}
+
+// begin starts a ledger where the acknowledged entries end.
+func (o *owner) begin(record *metaapi.Ledger) *openLedger {
+	l := &openLedger{Ledger: record, writer: o.host.Ledgers.Write(record, o.wake.raise)}
+	o.lastLedger, o.sent = record.ID, o.stored.clone()
+	l.lastSent.LedgerOffset = o.sent.offset
+	l.roll = newRollState(len(record.WriteSet))
+	o.snapshot(l)
+	return l
+}
+
+// write feeds a ledger until it is time for another, or to hand over. Entries
+// are left unacknowledged only if the ledger has lost its quorum.
+func (o *owner) write(ctx context.Context, l *openLedger) error {
+	defer l.roll.timer.Stop()
+	resigned := o.tenure.Done()
+	for {
+		progress := l.writer.Progress()
+		o.acknowledge(l, progress)
+		switch {
+		case progress.Fenced:
+			return errFenced
+		case progress.Remaining < int(l.Quorum):
+			return nil
+		case o.tenure.Err() == nil && l.roll.successor == nil:
+			o.admit(l)
+			o.considerRoll(ctx, l, progress)
+		case len(l.flights) == 0:
+			return nil
+		}
+
+		// Trimming needs a later snapshot, and this ledger begins with one.
+		var untidy signal
+		if l.acked > 0 {
+			untidy = o.untidy
+		}
+		select {
+		case <-o.wake:
+		case <-o.review:
+			l.roll.review = true
+		case <-l.roll.timer.C:
+			l.roll.review = true
+		case r := <-o.next:
+			if err := o.registered(l, r); err != nil {
+				return err
+			}
+		case <-untidy:
+			o.trim(ctx, l.ID)
+		case <-resigned:
+			resigned = nil
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+// admit judges the queued writes, and sends those that are to be stored.
+func (o *owner) admit(l *openLedger) {
+	writes := o.intake.take()
+	for i, w := range writes {
+		if o.sent.offset+int64(w.batch.Count) > l.OffsetLimit {
+			o.intake.putBack(writes[i:])
+			return
+		}
+		verdict := o.sent.producers.Check(w.batch)
+		switch {
+		case verdict.Kind == dedup.Repeat:
+			// Its first copy may still be in flight, so it waits for all that are.
+			l.flights = append(l.flights, flight{length: l.length, header: entry.Header{Offset: verdict.Offset}, write: w, repeat: true})
+			o.host.Metrics.repeats.Inc()
+			o.wake.raise()
+		case verdict.Kind != dedup.Fresh:
+			w.fail(o.refusal(w.batch, verdict))
+		case w.layout != 0 && w.layout != l.Layout:
+			w.fail(fault.New(fault.WrongLayout, "%s has layout %d, not %d", o.name, l.Layout, w.layout))
+		default:
+			o.store(l, w)
+		}
+	}
+}
+
+func (o *owner) refusal(batch dedup.Batch, verdict dedup.Verdict) *fault.Error {
+	if verdict.Kind == dedup.Expired {
+		err := fault.New(fault.ProducerExpired, "%s no longer remembers producers as old as %d", o.name, batch.Producer)
+		err.ProducerFloor = verdict.Floor
+		return err
+	}
+	err := fault.New(fault.OutOfSequence, "%s expects sequence %d from producer %d, not %d",
+		o.name, verdict.Expected, batch.Producer, batch.Sequence)
+	err.ExpectedSequence = verdict.Expected
+	return err
+}
+
+func (o *owner) store(l *openLedger, w *Write) {
+	w.exposed = true
+	o.tick()
+	header := o.send(l, entry.Batch, w.batch.Count, w.entry, w)
+	o.sent.producers.Record(w.batch, header.Offset, header.Time)
+	o.sent.offset = header.End()
+	if w.acks == brokerapi.Acks_NONE {
+		w.answer(outcome{offset: -1})
+	}
+	if header.LedgerBytes >= l.snapshotDue {
+		o.snapshot(l)
+	}
+}
+
+func (o *owner) snapshot(l *openLedger) {
+	o.tick()
+	o.sent.producers.Expire(o.time)
+	e := entry.New(o.sent.producers.Snapshot())
+	l.lastSent.LastSnapshot = l.length
+	header := o.send(l, entry.Snapshot, 0, e, nil)
+	l.snapshotDue = header.LedgerBytes + max(snapshotBytes, snapshotShare*int64(len(e)))
+}
+
+// send stamps an entry as the ledger's next, and sends it.
+func (o *owner) send(l *openLedger, kind entry.Kind, count int32, e entry.Entry, w *Write) entry.Header {
+	h := l.lastSent
+	h.Kind, h.Count, h.Offset, h.Time = kind, count, o.sent.offset, o.time
+	h.LedgerBytes += int64(len(e))
+	e.Stamp(h)
+	l.writer.Append(e)
+	l.length++
+	l.lastSent = h
+	l.flights = append(l.flights, flight{length: l.length, header: h, write: w})
+	return h
+}
+
+// acknowledge makes what a quorum has confirmed readable, and then tells its
+// producers, so that they can read what they have written.
+func (o *owner) acknowledge(l *openLedger, progress ledger.Progress) {
+	n := 0
+	for ; n < len(l.flights) && l.flights[n].length <= progress.Acked; n++ {
+		if f := l.flights[n]; !f.repeat {
+			o.land(l, f)
+		}
+	}
+	if n > 0 {
+		o.log.extend(l.ID, l.Layout, extentOf(l.acked, l.lastAcked))
+	}
+	for _, f := range l.flights[:n] {
+		if w := f.write; w != nil {
+			o.host.Metrics.ackSeconds.Observe(time.Since(w.submitted).Seconds())
+			result := outcome{offset: f.header.Offset, writer: l.writer, length: f.length}
+			if w.acks == brokerapi.Acks_NONE || w.acks == brokerapi.Acks_ONE {
+				result.offset = -1
+			}
+			w.finish(result)
+		}
+	}
+	l.flights = slices.Delete(l.flights, 0, n)
+
+	for _, f := range l.flights {
+		if f.length > progress.Longest {
+			break
+		}
+		if f.write != nil && f.write.acks == brokerapi.Acks_ONE {
+			f.write.answer(outcome{offset: -1})
+		}
+	}
+}
+
+// land moves the stored position past an acknowledged entry.
+func (o *owner) land(l *openLedger, f flight) {
+	if l.acked == 0 {
+		o.untidy.raise()
+	}
+	l.acked, l.lastAcked = f.length, f.header
+	if f.header.Kind == entry.Snapshot {
+		o.stored.producers.Expire(f.header.Time)
+		return
+	}
+	o.stored.producers.Record(f.write.batch, f.header.Offset, f.header.Time)
+	o.stored.offset = f.header.End()
+	batch := &brokerapi.StoredBatch{Batch: f.write.entry.Payload(), AppendTime: f.header.Time, Layout: l.Layout}
+	o.host.Cache.Put(cache.Key{Ledger: l.ID, Offset: f.header.Offset}, cache.Item{Batch: batch, Entry: f.length - 1})
+	o.host.Metrics.messagesIn.Add(float64(f.header.Count))
+	o.host.Metrics.bytesIn.Add(float64(len(batch.Batch)))
+}

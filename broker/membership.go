@@ -1,0 +1,109 @@
+package broker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
+)
+
+const (
+	// Shutting down waits this long to be heard, and then this long to hand over.
+	noticeTime   = 2 * time.Second
+	handoverTime = 10 * time.Second
+
+	probeInterval = time.Second
+)
+
+// takePart keeps the broker in the cluster until ctx ends or the cluster refuses it.
+func (s *Server) takePart(ctx context.Context) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error {
+		s.watchIsolation(ctx)
+		return nil
+	})
+	group.Go(func() error {
+		// From here on, every call names the cluster, so the broker can join no other.
+		if _, err := s.metastore.Standing(ctx, ""); err != nil {
+			return err
+		}
+		group.Go(func() error { return s.beat(ctx) })
+		group.Go(func() error {
+			s.handler.KeepLease(ctx)
+			return nil
+		})
+		return s.mirror.Run(ctx, func(state *meta.State, update *metaapi.Update) { s.partitions.Observe(ctx, state, update) })
+	})
+	err := group.Wait()
+	if refusal, ok := errors.AsType[*metaapi.MetaError](err); ok {
+		return fmt.Errorf("the metastore refuses this broker: %s", refusal.Message)
+	}
+	return err
+}
+
+func (s *Server) beat(ctx context.Context) error {
+	for {
+		if _, err := s.metastore.Heartbeat(ctx, s.report); err != nil {
+			return err
+		}
+		s.registered.Store(true)
+		backoff.Sleep(ctx, meta.HeartbeatInterval)
+	}
+}
+
+func (s *Server) report() *metaapi.Heartbeat {
+	return &metaapi.Heartbeat{Node: &metaapi.Node{
+		ID:      s.id,
+		Role:    metaapi.Role_BROKER,
+		Address: s.addr,
+		Version: node.Version(),
+		Format:  node.Format,
+		Leaving: s.leaving.Load(),
+	}}
+}
+
+// watchIsolation probes the open ledgers while the metastore is out of reach,
+// since that is when a broker can be deposed without hearing of it.
+func (s *Server) watchIsolation(ctx context.Context) {
+	warned := false
+	for backoff.Sleep(ctx, probeInterval) {
+		switch isolated := !s.mirror.InTouch(); {
+		case isolated && !warned:
+			s.logger.Warn("waiting for the metastore; what this broker owns is still served")
+			warned = true
+		case isolated:
+			s.ledgers.Probe(ctx)
+		case warned:
+			s.logger.Info("reached the metastore")
+			warned = false
+		}
+	}
+}
+
+// handOver passes the broker's partitions on, each once its writes are settled.
+// If it cannot, their next owners recover them as they would after a crash.
+func (s *Server) handOver() {
+	s.leaving.Store(true)
+	if !s.mirror.InTouch() {
+		return
+	}
+	// The controller must know first, or it would hand them straight back.
+	if !s.awaitState(noticeTime, func(state *meta.State) bool { return state.Node(s.id) == nil || state.Node(s.id).Leaving }) {
+		return
+	}
+	s.partitions.Leave()
+	s.awaitState(handoverTime, func(*meta.State) bool { return s.partitions.Len() == 0 })
+}
+
+func (s *Server) awaitState(timeout time.Duration, ready func(*meta.State) bool) bool {
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	return s.mirror.Await(ctx, ready) == nil
+}

@@ -1,0 +1,69 @@
+package quorum
+
+import "testing"
+
+func TestEntryIsAcknowledgedOnceAQuorumHasIt(t *testing.T) {
+	tally := NewTally(3, 2)
+	for _, step := range []struct {
+		member                 int
+		length, acked, longest int64
+	}{
+		{0, 5, 0, 5},
+		{1, 2, 2, 5},
+		{2, 4, 4, 5},
+		{2, 3, 4, 5}, // Replies come in any order.
+		{1, 7, 5, 7},
+	} {
+		tally.Confirm(step.member, step.length)
+		if tally.Acked() != step.acked || tally.Longest() != step.longest {
+			t.Fatalf("after %+v: acked %d, longest %d", step, tally.Acked(), tally.Longest())
+		}
+	}
+}
+
+func TestStoppedWriterAcknowledgesNothingMore(t *testing.T) {
+	tally := NewTally(3, 2)
+	tally.Confirm(0, 2)
+	tally.Confirm(1, 1)
+	tally.Stop()
+	tally.Confirm(2, 2)
+	if tally.Acked() != 1 || !tally.Holds(2, 1) {
+		t.Fatalf("acked %d; the late member holds it: %v", tally.Acked(), tally.Holds(2, 1))
+	}
+}
+
+func TestSettlingWaitsForEveryMemberNotDropped(t *testing.T) {
+	tally := NewTally(3, 2)
+	tally.Confirm(0, 1)
+	tally.Confirm(1, 1)
+	if tally.Settled(1) {
+		t.Fatal("settled without the third member")
+	}
+	if tally.Drop(2); !tally.Settled(1) || tally.Remaining() != 2 {
+		t.Fatal("still waiting for a dropped member")
+	}
+}
+
+func TestRecoveryDecides(t *testing.T) {
+	sure := func(n int64) Answer { return Answer{Sure, n} }
+	unsure := func(n int64) Answer { return Answer{Unsure, n} }
+	silent, forgotten := Answer{}, Answer{Kind: Forgotten}
+	for name, c := range map[string]struct {
+		answers []Answer
+		quorum  int
+		want    *Verdict
+	}{
+		"at the longest of two sure answers":      {[]Answer{sure(3), silent, sure(5)}, 2, &Verdict{Length: 5}},
+		"nothing on one sure answer":              {[]Answer{sure(3), silent, silent}, 2, nil},
+		"nothing while the other holder is away":  {[]Answer{unsure(0), silent, sure(0)}, 2, nil},
+		"at an unsure answer that is the longest": {[]Answer{unsure(7), sure(5), sure(5)}, 2, &Verdict{Length: 7}},
+		"in doubt once all have answered":         {[]Answer{unsure(2), unsure(1), sure(4)}, 2, &Verdict{4, true}},
+		"in doubt once the rest are forgotten":    {[]Answer{forgotten, forgotten, sure(4)}, 2, &Verdict{4, true}},
+		"on one answer when all had to confirm":   {[]Answer{silent, sure(4)}, 2, &Verdict{Length: 4}},
+		"nothing short of all when one would do":  {[]Answer{sure(1), sure(1), silent}, 1, nil},
+	} {
+		if got, ok := Decide(c.answers, c.quorum); ok != (c.want != nil) || ok && got != *c.want {
+			t.Errorf("%s: got %+v, %v", name, got, ok)
+		}
+	}
+}
