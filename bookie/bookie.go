@@ -1,0 +1,226 @@
+// Package bookie runs a storage node, which holds prefixes of ledgers for the
+// brokers that write them. bookie.thrift says what it answers.
+//
+// A bookie is its disk: a wiped directory is another bookie, whatever its
+// address. Each start takes a new run, and appends meant for any other are
+// refused. It answers nothing until the metastore has told it the last run on
+// record, since only that shows whether the disk has gone back in time. From
+// then on it needs the metastore only to learn what it may delete.
+package bookie
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"github.com/dustin/go-humanize"
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/quire-mq/quire/bookie/internal/journal"
+	"github.com/quire-mq/quire/internal/gen/bookieapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/internal/rpc"
+)
+
+const (
+	defaultSegmentSize = 64 << 20
+	minSegmentSize     = 1 << 20
+)
+
+// Config says how to run a bookie. Dir and Metastore are required.
+type Config struct {
+	// Listen is the Thrift address; by default, a free port on loopback.
+	Listen string
+	// Advertise is the address that other nodes are to use; by default, Listen's.
+	Advertise string
+	// Dir is the data directory. It is made if it is missing.
+	Dir string
+	// Metastore has the address of one or more of the metastore's nodes.
+	Metastore []string
+	// Rack names what this bookie may fail together with; by default, its host.
+	Rack string
+	// SegmentSize is the size of a journal file, from 1 MiB to 1 GiB; by default, 64 MiB.
+	SegmentSize int64
+	// Logger may be nil, to discard the log.
+	Logger *slog.Logger
+	// Metrics may be nil, to report none.
+	Metrics prometheus.Registerer
+	// Env is for Quire's own tests.
+	Env node.Env
+}
+
+func (c Config) withDefaults() (Config, error) {
+	if len(c.Metastore) == 0 {
+		return c, errors.New("a bookie needs the address of a metastore node")
+	}
+	for _, addr := range c.Metastore {
+		if err := node.CheckAddress(addr); err != nil {
+			return c, fmt.Errorf("metastore %w", err)
+		}
+	}
+	c.SegmentSize = cmp.Or(c.SegmentSize, defaultSegmentSize)
+	if c.SegmentSize < minSegmentSize || c.SegmentSize > journal.MaxSegment {
+		return c, fmt.Errorf("segment size is %d bytes; it must be from %s to %s",
+			c.SegmentSize, humanize.IBytes(minSegmentSize), humanize.IBytes(journal.MaxSegment))
+	}
+	if c.Rack == "" {
+		var err error
+		if c.Rack, err = os.Hostname(); err != nil {
+			return c, fmt.Errorf("cannot name the rack after this host: %w", err)
+		}
+	}
+	if c.Logger == nil {
+		c.Logger = slog.New(slog.DiscardHandler)
+	}
+	c.Env = c.Env.WithDefaults()
+	return c, nil
+}
+
+// A Server is a running bookie.
+type Server struct {
+	cfg     Config
+	addr    string
+	id      string
+	dir     *node.Dir
+	journal *journal.Journal
+	pool    *rpc.Pool
+	meta    *meta.Client
+	metrics *metrics
+
+	// run is zero until one has been taken, durably.
+	run atomic.Int64
+	// known says that the metastore has recorded the run.
+	known atomic.Bool
+	// free is the disk's free space, as last sampled.
+	free atomic.Int64
+
+	stop context.CancelFunc
+	done chan struct{}
+	// err is the fatal error, if any, once done is closed.
+	err error
+}
+
+// Start recovers a bookie's journal and returns once it is listening. It joins
+// the cluster in the background, whenever the metastore answers. The context
+// bounds only the start.
+func Start(ctx context.Context, cfg Config) (_ *Server, err error) {
+	if cfg, err = cfg.withDefaults(); err != nil {
+		return nil, err
+	}
+	s := &Server{cfg: cfg, done: make(chan struct{})}
+	defer func() {
+		if err != nil {
+			s.release()
+		}
+	}()
+	if err := s.open(); err != nil {
+		return nil, err
+	}
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	listener, addr, err := cfg.Env.Bind(ctx, cfg.Listen, cfg.Advertise)
+	if err != nil {
+		return nil, err
+	}
+	s.addr, s.pool = addr, cfg.Env.NewPool()
+	s.meta = meta.NewClient(s.pool, cfg.Metastore, s.dir.Identity.Cluster)
+	server := rpc.Serve(listener, rpc.ServerConfig{
+		Processor: bookieapi.NewBookieProcessor(service{s}),
+		Ordered:   []string{"append", "fence"},
+		Logger:    cfg.Logger,
+	})
+	life, stop := context.WithCancel(context.WithoutCancel(ctx))
+	s.stop = stop
+	go s.live(life, server) // Close waits for it.
+	return s, nil
+}
+
+func (s *Server) open() (err error) {
+	if s.dir, err = node.OpenDir(s.cfg.Env.FS, s.cfg.Dir, "bookie"); err != nil {
+		return err
+	}
+	s.id, s.metrics = s.dir.Identity.ID, newMetrics()
+	s.journal, err = journal.Open(journal.Options{
+		FS:          s.cfg.Env.FS,
+		Dir:         s.cfg.Dir,
+		SegmentSize: s.cfg.SegmentSize,
+		Logger:      s.cfg.Logger,
+		Committed:   s.metrics.committed,
+	})
+	if err != nil {
+		return s.dirError(err)
+	}
+	s.sampleFree()
+	return s.metrics.register(s.cfg.Metrics, s)
+}
+
+func (s *Server) dirError(err error) error {
+	return fmt.Errorf("data directory %s: %w", s.cfg.Dir, err)
+}
+
+// live runs the bookie until it is closed or cannot go on, and then stops it.
+func (s *Server) live(ctx context.Context, server *rpc.Server) {
+	defer close(s.done)
+	var chores sync.WaitGroup
+	graveyard := newGraveyard(s.journal)
+	chores.Go(func() { graveyard.run(ctx) })
+	chores.Go(func() { s.watchFree(ctx) })
+
+	if s.err = s.attend(ctx, graveyard); s.err == nil {
+		s.leave(ctx, graveyard)
+	}
+	s.stop()
+	server.Close()
+	s.pool.Close()
+	chores.Wait()
+	s.release()
+}
+
+// release undoes as much of open as was done.
+func (s *Server) release() {
+	if s.journal != nil {
+		s.metrics.unregister()
+		s.journal.Close()
+	}
+	if s.dir != nil {
+		_ = s.dir.Close()
+	}
+}
+
+// Addr returns the advertised address.
+func (s *Server) Addr() string { return s.addr }
+
+// Ready returns nil if the bookie has joined its cluster and takes appends, or
+// else why not.
+func (s *Server) Ready() error {
+	select {
+	case <-s.done:
+		return cmp.Or(s.err, errors.New("the bookie has stopped"))
+	default:
+	}
+	if err := s.journal.ReadOnly(); err != nil {
+		return fmt.Errorf("the bookie is %w", err)
+	}
+	if !s.known.Load() {
+		return errJoining
+	}
+	return nil
+}
+
+// Done is closed when the bookie has stopped, by Close or by a fatal error.
+func (s *Server) Done() <-chan struct{} { return s.done }
+
+// Close tells the metastore that the bookie is leaving, if it answers promptly,
+// and stops. It returns the fatal error, if there was one, and may be called again.
+func (s *Server) Close() error {
+	s.stop()
+	<-s.done
+	return s.err
+}

@@ -1,0 +1,145 @@
+package journal
+
+import (
+	"context"
+	"fmt"
+)
+
+// A gate is a ledger as it will be once its admitted records are synced. It
+// decides what is admitted next, and lasts no longer than the run: a write set
+// names its run, so a restart fences everything.
+type gate struct {
+	next, stamp int64
+	fenced      bool
+	// appended says that the ledger's writer began it here, in this run.
+	appended bool
+	// dropping is the stamp of a tombstone that is not yet synced, or zero.
+	dropping int64
+	// last is the commit of the ledger's latest record.
+	last *Commit
+}
+
+// shut returns a ledger's gate, fenced. The caller holds the lock.
+func (j *Journal) shut(ledger int64) *gate {
+	g := j.gates[ledger]
+	if g == nil {
+		g = new(gate)
+		if l := j.table.ledgers[ledger]; l != nil {
+			g.next, g.stamp = l.length, l.stamp
+		}
+		j.gates[ledger] = g
+	}
+	g.fenced = true
+	return g
+}
+
+// An Entry is one to append.
+type Entry struct {
+	Ledger, ID int64
+	Data       []byte
+}
+
+// A Refusal says why the entry at an index of an Append was not admitted.
+type Refusal struct {
+	Index int
+	Err   error
+}
+
+// Append admits entries, waiting only if the queue is full, and keeps none of
+// their bytes. The commit is that of those which it does not refuse. With an
+// error, it has admitted none.
+func (j *Journal) Append(ctx context.Context, entries []Entry) (commit *Commit, refusals []Refusal, err error) {
+	err = j.admit(ctx, func() error {
+		for i, e := range entries {
+			g, err := j.pass(e)
+			if err != nil {
+				refusals = append(refusals, Refusal{i, fmt.Errorf("entry %d of ledger %d: %w", e.ID, e.Ledger, err)})
+				continue
+			}
+			commit = j.enqueue(record{kindEntry, e.Ledger, e.ID, e.Ledger}, e.Data)
+			g.next, g.last = e.ID+1, commit
+		}
+		return nil
+	})
+	return commit, refusals, err
+}
+
+// pass returns the gate that lets an entry through, or why none does.
+func (j *Journal) pass(e Entry) (*gate, error) {
+	if err := checkSize(e.Data); err != nil {
+		return nil, err
+	}
+	g := j.gates[e.Ledger]
+	switch {
+	case g != nil && g.fenced:
+		return nil, ErrFenced
+	case g != nil && e.ID != g.next:
+		return nil, fmt.Errorf("%w, which is %d", ErrOutOfOrder, g.next)
+	case g != nil:
+		return g, nil
+	case j.table.ledgers[e.Ledger] != nil, e.ID != 0 && j.table.dropped(e.Ledger):
+		return nil, ErrFenced
+	case e.ID != 0:
+		return nil, fmt.Errorf("%w, which is 0", ErrOutOfOrder)
+	case e.Ledger <= j.floor || j.table.dropped(e.Ledger):
+		return nil, ErrBelowFloor
+	}
+	g = &gate{stamp: e.Ledger, appended: true}
+	j.gates[e.Ledger] = g
+	return g, nil
+}
+
+func checkSize(data []byte) error {
+	if len(data) > MaxEntry {
+		return fmt.Errorf("%w: an entry has %d bytes; the limit is %d", ErrInvalid, len(data), MaxEntry)
+	}
+	return nil
+}
+
+// RaiseFloor refuses appends that would begin a ledger with this id or a lower one.
+func (j *Journal) RaiseFloor(ledger int64) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.floor = max(j.floor, ledger)
+}
+
+// Fence refuses every later append to a ledger, and returns the commit of the
+// earlier ones. It writes nothing and never waits.
+func (j *Journal) Fence(ledger int64) *Commit {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	// A ledger that has been dropped is refused already, and no second tombstone
+	// would come to take its gate away.
+	if j.gates[ledger] == nil && j.table.dropped(ledger) {
+		return nil
+	}
+	return j.shut(ledger).last
+}
+
+// Fenced returns those of the ledgers that have been fenced in this run, or
+// lately dropped.
+func (j *Journal) Fenced(ledgers []int64) []int64 {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	fenced := []int64{}
+	for _, ledger := range ledgers {
+		if g := j.gates[ledger]; g != nil && g.fenced || j.table.dropped(ledger) {
+			fenced = append(fenced, ledger)
+		}
+	}
+	return fenced
+}
+
+// Length returns how many of a ledger's entries are synced, up to the first that
+// is known to be damaged. It is sure if the given run confirmed none beyond them.
+func (j *Journal) Length(ledger, run int64) (length int64, sure bool) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	sure = j.history.Doubted < run && run <= j.history.Run && !j.table.dropped(ledger)
+	l := j.table.ledgers[ledger]
+	if l == nil {
+		return 0, sure
+	}
+	length, _ = l.readable()
+	return length, sure && length == l.length
+}

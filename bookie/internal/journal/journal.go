@@ -1,0 +1,184 @@
+// Package journal is a bookie's store: the entries of all its ledgers, written
+// once, to segment files that they share.
+//
+// Every change is a record. It is admitted to the pending group, in one order
+// for all callers; the writer writes and syncs that group; and only then does
+// it reach the table and the index, which are all that readers see. So:
+//
+//   - Whatever has been confirmed, read or counted in a length is synced.
+//   - A copy grows only by its next entry, and by no append once it is fenced.
+//   - An entry leaves only with its ledger, by a tombstone, or as known damage.
+//     Where entries may have gone without trace, the journal is unsure for good.
+//   - A run never writes to an earlier run's segment. The manifest records where
+//     a torn tail was cut, so what survives beyond the cut is never read again.
+//   - After a failed write or sync, nothing more is written.
+//
+// Four goroutines do the work. The writer commits groups. The preparer has the
+// next segment ready for it. The sealer saves the index of each full segment,
+// and then a checkpoint of the table. The reclaimer frees dead segments.
+package journal
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/quire-mq/quire/internal/disk"
+)
+
+// The journal's refusals match one of these. Any other error is the disk's or
+// the context's, and says nothing of the data.
+var (
+	ErrFenced     = errors.New("the ledger is fenced")
+	ErrOutOfOrder = errors.New("not the ledger's next entry")
+	ErrBelowFloor = errors.New("the ledger is too old to begin here")
+	ErrInvalid    = errors.New("invalid request")
+	ErrNoEntry    = errors.New("no such entry")
+	ErrDamaged    = errors.New("damaged")
+	ErrReadOnly   = errors.New("read-only")
+	ErrClosed     = errors.New("the bookie is stopping")
+)
+
+// Options are all required.
+type Options struct {
+	FS disk.FS
+	// Dir exists, and the caller has locked it.
+	Dir string
+	// SegmentSize is where a segment is full. Its last group may run past that.
+	SegmentSize int64
+	Logger      *slog.Logger
+	// Committed is told the size of each group, and how long it took to sync.
+	Committed func(bytes int, sync time.Duration)
+}
+
+// A Journal is safe for concurrent use.
+type Journal struct {
+	Options
+
+	wake      chan struct{} // to the writer: a record is pending
+	prepared  chan prepared // to the writer, from the preparer
+	full      chan sealing  // to the sealer, from the writer
+	sweep     chan struct{} // to the reclaimer: a segment may have died
+	closing   chan struct{} // closed by Close
+	failed    chan struct{} // closed when failure is set
+	written   chan struct{} // closed when the writer has finished
+	workers   sync.WaitGroup
+	closeOnce sync.Once
+
+	// saving guards the manifest's file and saved, its contents.
+	saving sync.Mutex
+	saved  []byte
+
+	// mu guards the rest. It is never held while the disk works, and is taken
+	// after any other lock.
+	mu      sync.Mutex
+	history history
+	// segments is in order of number. Its elements are never overwritten.
+	segments []*segment
+	// spares are files that are no longer listed, kept to be used again.
+	spares []listing
+	// covered is the last segment that the saved checkpoint accounts for.
+	covered int64
+	table   *table
+	gates   map[int64]*gate
+	floor   int64
+	pending *group
+	failure error
+	closed  bool
+}
+
+// Open recovers the journal in a directory, or begins one.
+func Open(opts Options) (*Journal, error) {
+	j := &Journal{
+		Options:  opts,
+		wake:     make(chan struct{}, 1),
+		prepared: make(chan prepared),
+		full:     make(chan sealing, sealBacklog),
+		sweep:    make(chan struct{}, 1),
+		closing:  make(chan struct{}),
+		failed:   make(chan struct{}),
+		written:  make(chan struct{}),
+		table:    newTable(),
+		gates:    make(map[int64]*gate),
+		pending:  newGroup(nil),
+	}
+	if err := j.recover(); err != nil {
+		return nil, err
+	}
+	j.workers.Go((&writer{Journal: j}).run)
+	j.workers.Go(j.prepare)
+	j.workers.Go(j.seal)
+	j.workers.Go(j.reclaim)
+	return j, nil
+}
+
+// Close commits what is pending and seals the last segment, so that the next
+// Open has nothing to replay.
+func (j *Journal) Close() {
+	j.closeOnce.Do(func() {
+		j.mu.Lock()
+		j.closed = true
+		j.mu.Unlock()
+		close(j.closing)
+	})
+	j.workers.Wait()
+}
+
+// ReadOnly returns why the journal takes no more writes, or nil.
+func (j *Journal) ReadOnly() error {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.failure
+}
+
+// check turns the journal read-only if a write or sync has failed, and reports
+// whether all is well. Trying again would be no use: the kernel may have dropped
+// what it could not write, and would then report success.
+func (j *Journal) check(err error) bool {
+	if err == nil {
+		return true
+	}
+	j.mu.Lock()
+	first := j.failure == nil
+	if first {
+		j.failure = fmt.Errorf("%w: %w", ErrReadOnly, err)
+		close(j.failed)
+	}
+	j.mu.Unlock()
+	if first {
+		j.Logger.Error("the disk failed a write; read-only until restarted", "error", err)
+	}
+	return false
+}
+
+// Usage is how much a journal holds.
+type Usage struct {
+	// Bytes counts segments, spare ones too, and their indexes.
+	Bytes    int64
+	Segments int
+	Ledgers  int
+}
+
+// Usage does not wait for the disk.
+func (j *Journal) Usage() Usage {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	u := Usage{Segments: len(j.segments), Ledgers: len(j.table.ledgers)}
+	for _, s := range j.segments {
+		u.Bytes += s.Size + s.indexSize.Load()
+	}
+	for _, spare := range j.spares {
+		u.Bytes += spare.Size
+	}
+	return u
+}
+
+// signal wakes the goroutine that waits on a channel with room for one.
+func signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}

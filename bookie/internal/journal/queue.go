@@ -1,0 +1,88 @@
+package journal
+
+import "context"
+
+// groupLimit is the size at which the pending group admits no more callers. It
+// is large enough that writing a group takes longer than a sync's fixed cost.
+const groupLimit = 4 << 20
+
+// A Commit is the fate of a group of records. A nil one has succeeded.
+type Commit struct {
+	done chan struct{}
+	err  error
+}
+
+// Wait returns nil once the records, and all that were admitted before them, are
+// synced. After an error they may or may not be found by the next run.
+func (c *Commit) Wait(ctx context.Context) error {
+	if c == nil {
+		return nil
+	}
+	select {
+	case <-c.done:
+		return c.err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// A group is records that share one write and one sync.
+type group struct {
+	// bytes is as it will be written, but for what signGroup fills in.
+	bytes  []byte
+	commit *Commit
+	// taken is closed when the writer takes the group, which makes room.
+	taken chan struct{}
+}
+
+func newGroup(buffer []byte) *group {
+	return &group{
+		bytes:  append(buffer[:0], make([]byte, groupHeaderSize)...),
+		commit: &Commit{done: make(chan struct{})},
+		taken:  make(chan struct{}),
+	}
+}
+
+func (g *group) empty() bool { return len(g.bytes) == groupHeaderSize }
+
+// admit waits for room in the pending group, and calls add with the lock held.
+func (j *Journal) admit(ctx context.Context, add func() error) error {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	for {
+		if err := j.writable(); err != nil {
+			return err
+		}
+		if j.pending.empty() || int64(len(j.pending.bytes)) < min(groupLimit, j.SegmentSize) {
+			return add()
+		}
+		taken := j.pending.taken
+		j.mu.Unlock()
+		select {
+		case <-taken:
+		case <-ctx.Done():
+		}
+		j.mu.Lock()
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+	}
+}
+
+// writable says why no record may be added. The caller holds the lock.
+func (j *Journal) writable() error {
+	if j.closed {
+		return ErrClosed
+	}
+	return j.failure
+}
+
+// enqueue adds a record to the pending group. This is the only time that its data
+// is copied. The caller holds the lock, and has found the journal writable.
+func (j *Journal) enqueue(r record, data []byte) *Commit {
+	if j.pending.empty() {
+		signal(j.wake)
+	}
+	j.pending.bytes = appendRecord(j.pending.bytes, r, data)
+	return j.pending.commit
+}

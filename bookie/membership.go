@@ -1,0 +1,155 @@
+package bookie
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
+)
+
+const (
+	// patience is how long the metastore may be silent before that is logged.
+	patience = 5 * time.Second
+	// leaveTime bounds the last heartbeat.
+	leaveTime = 250 * time.Millisecond
+	// sampleInterval is how often the disk's free space is read.
+	sampleInterval = time.Second
+)
+
+var errJoining = errors.New("the bookie is waiting for the metastore")
+
+// attend joins the cluster and sends heartbeats. It returns a fatal error, or nil
+// once ctx has ended.
+func (s *Server) attend(ctx context.Context, graveyard *graveyard) error {
+	standing, err := insist(ctx, s, func(ctx context.Context) (*metaapi.Standing, error) {
+		return s.meta.Standing(ctx, s.id)
+	})
+	if err == nil {
+		err = s.join(standing)
+	}
+	for err == nil {
+		if err = s.heartbeat(ctx, graveyard); err == nil && !backoff.Sleep(ctx, meta.HeartbeatInterval) {
+			return nil
+		}
+	}
+	if errors.Is(err, context.Canceled) {
+		return nil
+	}
+	return s.dirError(err)
+}
+
+// insist repeats a call until the metastore answers it or will have nothing to
+// do with this bookie.
+func insist[T any](ctx context.Context, s *Server, call func(context.Context) (*T, error)) (*T, error) {
+	for warned := false; ; warned = true {
+		attempt, cancel := context.WithTimeout(ctx, patience)
+		result, err := call(attempt)
+		cancel()
+		if err == nil {
+			if warned {
+				s.cfg.Logger.Info("the metastore answers")
+			}
+			return result, nil
+		}
+		if refusal, ok := errors.AsType[*metaapi.MetaError](err); ok {
+			if refusal.Code == metaapi.Code_WRONG_CLUSTER {
+				return nil, fmt.Errorf("belongs to another cluster: %s", refusal.Message)
+			}
+			if refusal.Code == metaapi.Code_REJECTED {
+				return nil, fmt.Errorf("the metastore rejects this bookie: %s", refusal.Message)
+			}
+		}
+		if !warned && ctx.Err() == nil {
+			s.cfg.Logger.Warn("waiting for the metastore", "error", err)
+		}
+		if !backoff.Sleep(ctx, meta.HeartbeatInterval) {
+			return nil, ctx.Err()
+		}
+	}
+}
+
+// join binds the disk to the cluster and takes a run.
+func (s *Server) join(standing *metaapi.Standing) error {
+	if identity := s.dir.Identity; identity.Cluster == "" {
+		identity.Cluster = standing.Cluster
+		if err := s.dir.Save(identity); err != nil {
+			return err
+		}
+	}
+	var recorded int64
+	if standing.Node != nil {
+		recorded = standing.Node.Run
+	}
+	run, err := s.journal.BeginRun(recorded)
+	if err != nil {
+		return err
+	}
+	s.enterEra(meta.Era(standing.Version))
+	// A write set may name the run before the heartbeat that records it is answered.
+	s.run.Store(run)
+	return nil
+}
+
+// enterEra puts the floor above every ledger of earlier eras.
+func (s *Server) enterEra(era int64) { s.journal.RaiseFloor(era<<meta.EraShift - 1) }
+
+func (s *Server) heartbeat(ctx context.Context, graveyard *graveyard) error {
+	buried := graveyard.buried()
+	orders, err := insist(ctx, s, func(ctx context.Context) (*metaapi.Orders, error) {
+		return s.meta.Heartbeat(ctx, func() *metaapi.Heartbeat { return s.report(buried) })
+	})
+	if err != nil {
+		return err
+	}
+	s.enterEra(orders.Era)
+	s.known.Store(true)
+	graveyard.order(orders.Tombstones)
+	return nil
+}
+
+// leave lets the controller steer around the bookie before it notices by itself.
+func (s *Server) leave(ctx context.Context, graveyard *graveyard) {
+	if s.run.Load() == 0 {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), leaveTime)
+	defer cancel()
+	last := s.report(graveyard.buried())
+	last.Node.Leaving = true
+	_, _ = s.meta.Heartbeat(ctx, func() *metaapi.Heartbeat { return last })
+}
+
+// report touches no disk, so a slow one does not make the bookie look dead.
+func (s *Server) report(buried []*metaapi.Tombstone) *metaapi.Heartbeat {
+	self := &metaapi.Node{
+		ID:      s.id,
+		Role:    metaapi.Role_BOOKIE,
+		Address: s.addr,
+		Version: node.Version(),
+		Format:  node.Format,
+		Rack:    s.cfg.Rack,
+		Run:     s.run.Load(),
+	}
+	if err := s.journal.ReadOnly(); err != nil {
+		self.ReadOnly = err.Error()
+	}
+	return &metaapi.Heartbeat{Node: self, UsedBytes: s.journal.Usage().Bytes, FreeBytes: s.free.Load(), Buried: buried}
+}
+
+func (s *Server) watchFree(ctx context.Context) {
+	for backoff.Sleep(ctx, sampleInterval) {
+		s.sampleFree()
+	}
+}
+
+// sampleFree keeps the last figure if the disk gives none.
+func (s *Server) sampleFree() {
+	if free, err := s.cfg.Env.FS.Free(s.cfg.Dir); err == nil {
+		s.free.Store(free)
+	}
+}

@@ -1,0 +1,124 @@
+package bookie
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/quire-mq/quire/bookie/internal/journal"
+	"github.com/quire-mq/quire/internal/gen/bookieapi"
+	"github.com/quire-mq/quire/internal/rpc"
+)
+
+// service answers the calls of bookie.thrift.
+type service struct{ *Server }
+
+func refuse(code bookieapi.Code, format string, args ...any) *bookieapi.BookieError {
+	return &bookieapi.BookieError{Code: code, Message: fmt.Sprintf(format, args...)}
+}
+
+func noRequest() error { return refuse(bookieapi.Code_INVALID, "the call has no request") }
+
+// refusal puts an error of the journal in the protocol's terms.
+func refusal(err error) *bookieapi.BookieError {
+	code := bookieapi.Code_UNAVAILABLE
+	switch {
+	case errors.Is(err, journal.ErrFenced):
+		code = bookieapi.Code_FENCED
+	case errors.Is(err, journal.ErrOutOfOrder):
+		code = bookieapi.Code_OUT_OF_ORDER
+	case errors.Is(err, journal.ErrBelowFloor):
+		code = bookieapi.Code_BELOW_FLOOR
+	case errors.Is(err, journal.ErrReadOnly):
+		code = bookieapi.Code_READ_ONLY
+	case errors.Is(err, journal.ErrNoEntry):
+		code = bookieapi.Code_NO_ENTRY
+	case errors.Is(err, journal.ErrDamaged):
+		code = bookieapi.Code_DAMAGED
+	case errors.Is(err, journal.ErrInvalid):
+		code = bookieapi.Code_INVALID
+	}
+	return refuse(code, "%v", err)
+}
+
+// admit refuses a call that is for another disk, or that comes before the run.
+func (s service) admit(bookie string) error {
+	if bookie != s.id {
+		return refuse(bookieapi.Code_WRONG_BOOKIE, "%s is bookie %s, not %.64q", s.addr, s.id, bookie)
+	}
+	if s.run.Load() == 0 {
+		return refusal(errJoining)
+	}
+	return nil
+}
+
+func (s service) Append(ctx context.Context, req *bookieapi.AppendRequest) ([]*bookieapi.Refusal, error) {
+	if req == nil {
+		return nil, noRequest()
+	}
+	if err := s.admit(req.Bookie); err != nil {
+		return nil, err
+	}
+	if run := s.run.Load(); req.Run != run {
+		return nil, refuse(bookieapi.Code_WRONG_RUN, "the bookie is in run %d, not %d", run, req.Run)
+	}
+	entries := make([]journal.Entry, len(req.Entries))
+	for i, e := range req.Entries {
+		entries[i] = journal.Entry{Ledger: e.Ledger, ID: e.ID, Data: e.Data}
+	}
+	commit, refused, err := s.journal.Append(ctx, entries)
+	rpc.Release(ctx)
+	if err == nil {
+		err = commit.Wait(ctx)
+	}
+	if err != nil {
+		return nil, refusal(err)
+	}
+	s.metrics.appended.Add(float64(len(entries) - len(refused)))
+	refusals := make([]*bookieapi.Refusal, len(refused))
+	for i, r := range refused {
+		refusals[i] = &bookieapi.Refusal{Entry: int32(r.Index), Error: refusal(r.Err)}
+	}
+	return refusals, nil
+}
+
+func (s service) Fence(ctx context.Context, req *bookieapi.FenceRequest) (*bookieapi.FenceAnswer, error) {
+	if req == nil {
+		return nil, noRequest()
+	}
+	if err := s.admit(req.Bookie); err != nil {
+		return nil, err
+	}
+	earlier := s.journal.Fence(req.Ledger)
+	rpc.Release(ctx)
+	// Appends that failed were not confirmed, so the answer holds without them.
+	if err := earlier.Wait(ctx); err != nil && !errors.Is(err, journal.ErrReadOnly) {
+		return nil, refusal(err)
+	}
+	length, sure := s.journal.Length(req.Ledger, req.Run)
+	return &bookieapi.FenceAnswer{Length: length, Sure: sure}, nil
+}
+
+func (s service) Probe(_ context.Context, bookie string, ledgers []int64) ([]int64, error) {
+	if err := s.admit(bookie); err != nil {
+		return nil, err
+	}
+	return s.journal.Fenced(ledgers), nil
+}
+
+func (s service) Read(_ context.Context, req *bookieapi.ReadRequest) ([][]byte, error) {
+	if req == nil {
+		return nil, noRequest()
+	}
+	if err := s.admit(req.Bookie); err != nil {
+		return nil, err
+	}
+	entries, err := s.journal.Read(req.Ledger, req.First, req.Limit, int(req.MaxBytes))
+	if err != nil {
+		refused := refusal(err)
+		s.metrics.failedRead(refused.Code)
+		return nil, refused
+	}
+	s.metrics.read(entries)
+	return entries, nil
+}
