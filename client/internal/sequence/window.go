@@ -152,7 +152,9 @@ func (w *Window[T]) Ack(a Attempt[T], offset int64) {
 		w.verdict = Failure{}
 		w.pop(NotStored, nil)
 	}
-	if a.pass == w.pass {
+	if w.Empty() {
+		w.Abandon() // no answer still to come can matter
+	} else if a.pass == w.pass {
 		w.answered()
 	}
 }
