@@ -235,6 +235,33 @@ struct LeaseProducers {
   1: i32 count
 }
 
+// The controller's own commands, which `propose` refuses.
+
+/** Gives the cluster its id, unless it has one. */
+struct Begin {
+  1: string cluster
+}
+
+/** Records a node as it describes itself, and as live. A bookie's earlier run is refused. */
+struct Register {
+  1: Node node
+}
+
+/** Records a node, if it is there, as not live. */
+struct MarkDead {
+  1: string node
+}
+
+/** Removes a node, unless it is live. What it still owns is left without an owner. */
+struct RemoveNode {
+  1: string node
+}
+
+/** Removes the tombstones that have not since been replaced by ones with other stamps. */
+struct Bury {
+  1: list<Tombstone> tombstones
+}
+
 union Command {
   1: CreateTopic create_topic
   2: DeleteTopic delete_topic
@@ -244,6 +271,12 @@ union Command {
   6: CloseLedger close_ledger
   7: Trim trim
   8: LeaseProducers lease_producers
+
+  101: Begin begin_cluster
+  102: Register register_node
+  103: MarkDead mark_dead
+  104: RemoveNode remove_node
+  105: Bury bury
 }
 
 enum Code {
@@ -290,6 +323,8 @@ struct Heartbeat {
   3: i64 free_bytes
   /** Tombstones that a bookie has durably carried out since its last answered heartbeat. */
   4: list<Tombstone> buried
+  /** The version of a metastore node's own copy of the metadata. */
+  5: i64 applied
 }
 
 struct Orders {
@@ -299,6 +334,8 @@ struct Orders {
   2: list<string> metastore
   /** The cluster's era. A bookie begins no ledger of an earlier one. */
   3: i64 era
+  /** A metastore node has yet to catch up with the leader. */
+  4: bool behind
 }
 
 /** A consistent reading. */
@@ -340,4 +377,49 @@ service Metastore {
   Orders heartbeat(1: string cluster, 2: Heartbeat heartbeat) throws (1: MetaError error)
 
   Health health(1: string cluster) throws (1: MetaError error)
+}
+
+// Among the metastore's own nodes
+
+/** What one Raft entry holds. */
+struct Entry {
+  1: list<Command> commands
+}
+
+/** What a snapshot's file holds: the metadata, and where in the Raft log it stands. */
+struct Snapshot {
+  1: i64 index
+  2: i64 term
+  3: list<string> voters
+  4: list<string> nonvoters
+  /** The index of the entry that set the two lists. */
+  5: i64 members_index
+  6: binary state
+}
+
+/** A metastore node's account of itself. */
+struct Greeting {
+  /** Empty until the node has learned it from the log. */
+  1: string cluster
+  2: string id
+  3: string name
+  4: string address
+  /** It holds some of a Raft log. */
+  5: bool begun
+  /** The leader's address, if it is known. */
+  6: string leader
+  /** The names of the peers that it was started with, its own included, in order. */
+  7: list<string> peers
+}
+
+/** Opens a connection that then carries Raft's own protocol. */
+struct Handshake {
+  1: Greeting sender
+  /** The id of the node that it is meant for. */
+  2: string receiver
+}
+
+service Peer extends Metastore {
+  /** Any node answers, whatever its state and the caller's cluster. */
+  Greeting hello(1: Greeting caller)
 }

@@ -5970,6 +5970,604 @@ func (p *LeaseProducers) String() string {
 	return fmt.Sprintf("LeaseProducers(%+v)", *p)
 }
 
+// Gives the cluster its id, unless it has one.
+//
+// Attributes:
+//   - Cluster
+type Begin struct {
+	Cluster string `thrift:"cluster,1" db:"cluster" json:"cluster"`
+}
+
+func NewBegin() *Begin {
+	return &Begin{}
+}
+
+func (p *Begin) GetCluster() string {
+	return p.Cluster
+}
+func (p *Begin) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Begin) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Cluster = v
+	}
+	return nil
+}
+
+func (p *Begin) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Begin"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Begin) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "cluster", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:cluster: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Cluster)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.cluster (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:cluster: ", p), err)
+	}
+	return err
+}
+
+func (p *Begin) Equals(other *Begin) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Cluster != other.Cluster {
+		return false
+	}
+	return true
+}
+
+func (p *Begin) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Begin(%+v)", *p)
+}
+
+// Records a node as it describes itself, and as live. A bookie's earlier run is refused.
+//
+// Attributes:
+//   - Node
+type Register struct {
+	Node *Node `thrift:"node,1" db:"node" json:"node"`
+}
+
+func NewRegister() *Register {
+	return &Register{}
+}
+
+var Register_Node_DEFAULT *Node
+
+func (p *Register) GetNode() *Node {
+	if !p.IsSetNode() {
+		return Register_Node_DEFAULT
+	}
+	return p.Node
+}
+func (p *Register) IsSetNode() bool {
+	return p.Node != nil
+}
+
+func (p *Register) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Register) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Node = &Node{}
+	if err := p.Node.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Node), err)
+	}
+	return nil
+}
+
+func (p *Register) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Register"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Register) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:node: ", p), err)
+	}
+	if err := p.Node.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Node), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:node: ", p), err)
+	}
+	return err
+}
+
+func (p *Register) Equals(other *Register) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if !p.Node.Equals(other.Node) {
+		return false
+	}
+	return true
+}
+
+func (p *Register) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Register(%+v)", *p)
+}
+
+// Records a node, if it is there, as not live.
+//
+// Attributes:
+//   - Node
+type MarkDead struct {
+	Node string `thrift:"node,1" db:"node" json:"node"`
+}
+
+func NewMarkDead() *MarkDead {
+	return &MarkDead{}
+}
+
+func (p *MarkDead) GetNode() string {
+	return p.Node
+}
+func (p *MarkDead) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *MarkDead) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Node = v
+	}
+	return nil
+}
+
+func (p *MarkDead) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "MarkDead"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *MarkDead) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:node: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Node)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.node (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:node: ", p), err)
+	}
+	return err
+}
+
+func (p *MarkDead) Equals(other *MarkDead) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Node != other.Node {
+		return false
+	}
+	return true
+}
+
+func (p *MarkDead) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("MarkDead(%+v)", *p)
+}
+
+// Removes a node, unless it is live. What it still owns is left without an owner.
+//
+// Attributes:
+//   - Node
+type RemoveNode struct {
+	Node string `thrift:"node,1" db:"node" json:"node"`
+}
+
+func NewRemoveNode() *RemoveNode {
+	return &RemoveNode{}
+}
+
+func (p *RemoveNode) GetNode() string {
+	return p.Node
+}
+func (p *RemoveNode) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *RemoveNode) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Node = v
+	}
+	return nil
+}
+
+func (p *RemoveNode) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "RemoveNode"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *RemoveNode) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:node: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Node)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.node (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:node: ", p), err)
+	}
+	return err
+}
+
+func (p *RemoveNode) Equals(other *RemoveNode) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Node != other.Node {
+		return false
+	}
+	return true
+}
+
+func (p *RemoveNode) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("RemoveNode(%+v)", *p)
+}
+
+// Removes the tombstones that have not since been replaced by ones with other stamps.
+//
+// Attributes:
+//   - Tombstones
+type Bury struct {
+	Tombstones []*Tombstone `thrift:"tombstones,1" db:"tombstones" json:"tombstones"`
+}
+
+func NewBury() *Bury {
+	return &Bury{}
+}
+
+func (p *Bury) GetTombstones() []*Tombstone {
+	return p.Tombstones
+}
+func (p *Bury) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Bury) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Tombstone, 0, size)
+	p.Tombstones = tSlice
+	for i := 0; i < size; i++ {
+		_elem14 := &Tombstone{}
+		if err := _elem14.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem14), err)
+		}
+		p.Tombstones = append(p.Tombstones, _elem14)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Bury) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Bury"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Bury) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "tombstones", thrift.LIST, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:tombstones: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Tombstones)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Tombstones {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:tombstones: ", p), err)
+	}
+	return err
+}
+
+func (p *Bury) Equals(other *Bury) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if len(p.Tombstones) != len(other.Tombstones) {
+		return false
+	}
+	for i, _tgt := range p.Tombstones {
+		_src15 := other.Tombstones[i]
+		if !_tgt.Equals(_src15) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *Bury) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Bury(%+v)", *p)
+}
+
 // Attributes:
 //   - CreateTopic
 //   - DeleteTopic
@@ -5979,6 +6577,11 @@ func (p *LeaseProducers) String() string {
 //   - CloseLedger
 //   - Trim
 //   - LeaseProducers
+//   - BeginCluster
+//   - RegisterNode
+//   - MarkDead
+//   - RemoveNode
+//   - Bury
 type Command struct {
 	CreateTopic    *CreateTopic    `thrift:"create_topic,1" db:"create_topic" json:"create_topic,omitempty"`
 	DeleteTopic    *DeleteTopic    `thrift:"delete_topic,2" db:"delete_topic" json:"delete_topic,omitempty"`
@@ -5988,6 +6591,12 @@ type Command struct {
 	CloseLedger    *CloseLedger    `thrift:"close_ledger,6" db:"close_ledger" json:"close_ledger,omitempty"`
 	Trim           *Trim           `thrift:"trim,7" db:"trim" json:"trim,omitempty"`
 	LeaseProducers *LeaseProducers `thrift:"lease_producers,8" db:"lease_producers" json:"lease_producers,omitempty"`
+	// unused fields # 9 to 100
+	BeginCluster *Begin      `thrift:"begin_cluster,101" db:"begin_cluster" json:"begin_cluster,omitempty"`
+	RegisterNode *Register   `thrift:"register_node,102" db:"register_node" json:"register_node,omitempty"`
+	MarkDead     *MarkDead   `thrift:"mark_dead,103" db:"mark_dead" json:"mark_dead,omitempty"`
+	RemoveNode   *RemoveNode `thrift:"remove_node,104" db:"remove_node" json:"remove_node,omitempty"`
+	Bury         *Bury       `thrift:"bury,105" db:"bury" json:"bury,omitempty"`
 }
 
 func NewCommand() *Command {
@@ -6065,6 +6674,51 @@ func (p *Command) GetLeaseProducers() *LeaseProducers {
 	}
 	return p.LeaseProducers
 }
+
+var Command_BeginCluster_DEFAULT *Begin
+
+func (p *Command) GetBeginCluster() *Begin {
+	if !p.IsSetBeginCluster() {
+		return Command_BeginCluster_DEFAULT
+	}
+	return p.BeginCluster
+}
+
+var Command_RegisterNode_DEFAULT *Register
+
+func (p *Command) GetRegisterNode() *Register {
+	if !p.IsSetRegisterNode() {
+		return Command_RegisterNode_DEFAULT
+	}
+	return p.RegisterNode
+}
+
+var Command_MarkDead_DEFAULT *MarkDead
+
+func (p *Command) GetMarkDead() *MarkDead {
+	if !p.IsSetMarkDead() {
+		return Command_MarkDead_DEFAULT
+	}
+	return p.MarkDead
+}
+
+var Command_RemoveNode_DEFAULT *RemoveNode
+
+func (p *Command) GetRemoveNode() *RemoveNode {
+	if !p.IsSetRemoveNode() {
+		return Command_RemoveNode_DEFAULT
+	}
+	return p.RemoveNode
+}
+
+var Command_Bury_DEFAULT *Bury
+
+func (p *Command) GetBury() *Bury {
+	if !p.IsSetBury() {
+		return Command_Bury_DEFAULT
+	}
+	return p.Bury
+}
 func (p *Command) CountSetFieldsCommand() int {
 	count := 0
 	if p.IsSetCreateTopic() {
@@ -6089,6 +6743,21 @@ func (p *Command) CountSetFieldsCommand() int {
 		count++
 	}
 	if p.IsSetLeaseProducers() {
+		count++
+	}
+	if p.IsSetBeginCluster() {
+		count++
+	}
+	if p.IsSetRegisterNode() {
+		count++
+	}
+	if p.IsSetMarkDead() {
+		count++
+	}
+	if p.IsSetRemoveNode() {
+		count++
+	}
+	if p.IsSetBury() {
 		count++
 	}
 	return count
@@ -6125,6 +6794,26 @@ func (p *Command) IsSetTrim() bool {
 
 func (p *Command) IsSetLeaseProducers() bool {
 	return p.LeaseProducers != nil
+}
+
+func (p *Command) IsSetBeginCluster() bool {
+	return p.BeginCluster != nil
+}
+
+func (p *Command) IsSetRegisterNode() bool {
+	return p.RegisterNode != nil
+}
+
+func (p *Command) IsSetMarkDead() bool {
+	return p.MarkDead != nil
+}
+
+func (p *Command) IsSetRemoveNode() bool {
+	return p.RemoveNode != nil
+}
+
+func (p *Command) IsSetBury() bool {
+	return p.Bury != nil
 }
 
 func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -6221,6 +6910,56 @@ func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 101:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField101(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 102:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField102(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 103:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField103(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 104:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField104(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 105:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField105(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -6300,6 +7039,46 @@ func (p *Command) ReadField8(ctx context.Context, iprot thrift.TProtocol) error 
 	return nil
 }
 
+func (p *Command) ReadField101(ctx context.Context, iprot thrift.TProtocol) error {
+	p.BeginCluster = &Begin{}
+	if err := p.BeginCluster.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.BeginCluster), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField102(ctx context.Context, iprot thrift.TProtocol) error {
+	p.RegisterNode = &Register{}
+	if err := p.RegisterNode.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.RegisterNode), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField103(ctx context.Context, iprot thrift.TProtocol) error {
+	p.MarkDead = &MarkDead{}
+	if err := p.MarkDead.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.MarkDead), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField104(ctx context.Context, iprot thrift.TProtocol) error {
+	p.RemoveNode = &RemoveNode{}
+	if err := p.RemoveNode.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.RemoveNode), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField105(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Bury = &Bury{}
+	if err := p.Bury.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Bury), err)
+	}
+	return nil
+}
+
 func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if c := p.CountSetFieldsCommand(); c != 1 {
 		return fmt.Errorf("%T write union: exactly one field must be set (%d set)", p, c)
@@ -6330,6 +7109,21 @@ func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField101(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField102(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField103(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField104(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField105(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -6462,6 +7256,81 @@ func (p *Command) writeField8(ctx context.Context, oprot thrift.TProtocol) (err 
 	return err
 }
 
+func (p *Command) writeField101(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetBeginCluster() {
+		if err := oprot.WriteFieldBegin(ctx, "begin_cluster", thrift.STRUCT, 101); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 101:begin_cluster: ", p), err)
+		}
+		if err := p.BeginCluster.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.BeginCluster), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 101:begin_cluster: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField102(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRegisterNode() {
+		if err := oprot.WriteFieldBegin(ctx, "register_node", thrift.STRUCT, 102); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 102:register_node: ", p), err)
+		}
+		if err := p.RegisterNode.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.RegisterNode), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 102:register_node: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField103(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetMarkDead() {
+		if err := oprot.WriteFieldBegin(ctx, "mark_dead", thrift.STRUCT, 103); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 103:mark_dead: ", p), err)
+		}
+		if err := p.MarkDead.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.MarkDead), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 103:mark_dead: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField104(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRemoveNode() {
+		if err := oprot.WriteFieldBegin(ctx, "remove_node", thrift.STRUCT, 104); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 104:remove_node: ", p), err)
+		}
+		if err := p.RemoveNode.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.RemoveNode), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 104:remove_node: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField105(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetBury() {
+		if err := oprot.WriteFieldBegin(ctx, "bury", thrift.STRUCT, 105); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 105:bury: ", p), err)
+		}
+		if err := p.Bury.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Bury), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 105:bury: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Command) Equals(other *Command) bool {
 	if p == other {
 		return true
@@ -6490,6 +7359,21 @@ func (p *Command) Equals(other *Command) bool {
 		return false
 	}
 	if !p.LeaseProducers.Equals(other.LeaseProducers) {
+		return false
+	}
+	if !p.BeginCluster.Equals(other.BeginCluster) {
+		return false
+	}
+	if !p.RegisterNode.Equals(other.RegisterNode) {
+		return false
+	}
+	if !p.MarkDead.Equals(other.MarkDead) {
+		return false
+	}
+	if !p.RemoveNode.Equals(other.RemoveNode) {
+		return false
+	}
+	if !p.Bury.Equals(other.Bury) {
 		return false
 	}
 	return true
@@ -6962,11 +7846,11 @@ func (p *Outcomes) ReadField2(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*Outcome, 0, size)
 	p.Outcomes = tSlice
 	for i := 0; i < size; i++ {
-		_elem14 := &Outcome{}
-		if err := _elem14.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem14), err)
+		_elem16 := &Outcome{}
+		if err := _elem16.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem16), err)
 		}
-		p.Outcomes = append(p.Outcomes, _elem14)
+		p.Outcomes = append(p.Outcomes, _elem16)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -7042,8 +7926,8 @@ func (p *Outcomes) Equals(other *Outcomes) bool {
 		return false
 	}
 	for i, _tgt := range p.Outcomes {
-		_src15 := other.Outcomes[i]
-		if !_tgt.Equals(_src15) {
+		_src17 := other.Outcomes[i]
+		if !_tgt.Equals(_src17) {
 			return false
 		}
 	}
@@ -7062,11 +7946,13 @@ func (p *Outcomes) String() string {
 //   - UsedBytes: A bookie's disk.
 //   - FreeBytes
 //   - Buried: Tombstones that a bookie has durably carried out since its last answered heartbeat.
+//   - Applied: The version of a metastore node's own copy of the metadata.
 type Heartbeat struct {
 	Node      *Node        `thrift:"node,1" db:"node" json:"node"`
 	UsedBytes int64        `thrift:"used_bytes,2" db:"used_bytes" json:"used_bytes"`
 	FreeBytes int64        `thrift:"free_bytes,3" db:"free_bytes" json:"free_bytes"`
 	Buried    []*Tombstone `thrift:"buried,4" db:"buried" json:"buried"`
+	Applied   int64        `thrift:"applied,5" db:"applied" json:"applied"`
 }
 
 func NewHeartbeat() *Heartbeat {
@@ -7092,6 +7978,10 @@ func (p *Heartbeat) GetFreeBytes() int64 {
 
 func (p *Heartbeat) GetBuried() []*Tombstone {
 	return p.Buried
+}
+
+func (p *Heartbeat) GetApplied() int64 {
+	return p.Applied
 }
 func (p *Heartbeat) IsSetNode() bool {
 	return p.Node != nil
@@ -7151,6 +8041,16 @@ func (p *Heartbeat) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 5:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -7200,14 +8100,23 @@ func (p *Heartbeat) ReadField4(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]*Tombstone, 0, size)
 	p.Buried = tSlice
 	for i := 0; i < size; i++ {
-		_elem16 := &Tombstone{}
-		if err := _elem16.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem16), err)
+		_elem18 := &Tombstone{}
+		if err := _elem18.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem18), err)
 		}
-		p.Buried = append(p.Buried, _elem16)
+		p.Buried = append(p.Buried, _elem18)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Heartbeat) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.Applied = v
 	}
 	return nil
 }
@@ -7227,6 +8136,9 @@ func (p *Heartbeat) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -7299,6 +8211,19 @@ func (p *Heartbeat) writeField4(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
+func (p *Heartbeat) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "applied", thrift.I64, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:applied: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Applied)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.applied (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:applied: ", p), err)
+	}
+	return err
+}
+
 func (p *Heartbeat) Equals(other *Heartbeat) bool {
 	if p == other {
 		return true
@@ -7318,10 +8243,13 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Buried {
-		_src17 := other.Buried[i]
-		if !_tgt.Equals(_src17) {
+		_src19 := other.Buried[i]
+		if !_tgt.Equals(_src19) {
 			return false
 		}
+	}
+	if p.Applied != other.Applied {
+		return false
 	}
 	return true
 }
@@ -7337,10 +8265,12 @@ func (p *Heartbeat) String() string {
 //   - Tombstones: Some of the bookie's tombstones. Each is repeated until it is reported buried.
 //   - Metastore: The addresses of the metastore's nodes.
 //   - Era: The cluster's era. A bookie begins no ledger of an earlier one.
+//   - Behind: A metastore node has yet to catch up with the leader.
 type Orders struct {
 	Tombstones []*Tombstone `thrift:"tombstones,1" db:"tombstones" json:"tombstones"`
 	Metastore  []string     `thrift:"metastore,2" db:"metastore" json:"metastore"`
 	Era        int64        `thrift:"era,3" db:"era" json:"era"`
+	Behind     bool         `thrift:"behind,4" db:"behind" json:"behind"`
 }
 
 func NewOrders() *Orders {
@@ -7357,6 +8287,10 @@ func (p *Orders) GetMetastore() []string {
 
 func (p *Orders) GetEra() int64 {
 	return p.Era
+}
+
+func (p *Orders) GetBehind() bool {
+	return p.Behind
 }
 func (p *Orders) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -7402,6 +8336,16 @@ func (p *Orders) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 4:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -7425,11 +8369,11 @@ func (p *Orders) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Tombstone, 0, size)
 	p.Tombstones = tSlice
 	for i := 0; i < size; i++ {
-		_elem18 := &Tombstone{}
-		if err := _elem18.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem18), err)
+		_elem20 := &Tombstone{}
+		if err := _elem20.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem20), err)
 		}
-		p.Tombstones = append(p.Tombstones, _elem18)
+		p.Tombstones = append(p.Tombstones, _elem20)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -7445,13 +8389,13 @@ func (p *Orders) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Metastore = tSlice
 	for i := 0; i < size; i++ {
-		var _elem19 string
+		var _elem21 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem19 = v
+			_elem21 = v
 		}
-		p.Metastore = append(p.Metastore, _elem19)
+		p.Metastore = append(p.Metastore, _elem21)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -7468,6 +8412,15 @@ func (p *Orders) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Orders) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Behind = v
+	}
+	return nil
+}
+
 func (p *Orders) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Orders"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -7480,6 +8433,9 @@ func (p *Orders) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -7547,6 +8503,19 @@ func (p *Orders) writeField3(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
+func (p *Orders) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "behind", thrift.BOOL, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:behind: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Behind)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.behind (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:behind: ", p), err)
+	}
+	return err
+}
+
 func (p *Orders) Equals(other *Orders) bool {
 	if p == other {
 		return true
@@ -7557,8 +8526,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src20 := other.Tombstones[i]
-		if !_tgt.Equals(_src20) {
+		_src22 := other.Tombstones[i]
+		if !_tgt.Equals(_src22) {
 			return false
 		}
 	}
@@ -7566,12 +8535,15 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Metastore {
-		_src21 := other.Metastore[i]
-		if _tgt != _src21 {
+		_src23 := other.Metastore[i]
+		if _tgt != _src23 {
 			return false
 		}
 	}
 	if p.Era != other.Era {
+		return false
+	}
+	if p.Behind != other.Behind {
 		return false
 	}
 	return true
@@ -8094,13 +9066,13 @@ func (p *Health) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Problems = tSlice
 	for i := 0; i < size; i++ {
-		var _elem22 string
+		var _elem24 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem22 = v
+			_elem24 = v
 		}
-		p.Problems = append(p.Problems, _elem22)
+		p.Problems = append(p.Problems, _elem24)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -8125,11 +9097,11 @@ func (p *Health) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*NodeHealth, 0, size)
 	p.Nodes = tSlice
 	for i := 0; i < size; i++ {
-		_elem23 := &NodeHealth{}
-		if err := _elem23.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem23), err)
+		_elem25 := &NodeHealth{}
+		if err := _elem25.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem25), err)
 		}
-		p.Nodes = append(p.Nodes, _elem23)
+		p.Nodes = append(p.Nodes, _elem25)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -8226,8 +9198,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Problems {
-		_src24 := other.Problems[i]
-		if _tgt != _src24 {
+		_src26 := other.Problems[i]
+		if _tgt != _src26 {
 			return false
 		}
 	}
@@ -8238,8 +9210,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Nodes {
-		_src25 := other.Nodes[i]
-		if !_tgt.Equals(_src25) {
+		_src27 := other.Nodes[i]
+		if !_tgt.Equals(_src27) {
 			return false
 		}
 	}
@@ -8251,6 +9223,1100 @@ func (p *Health) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("Health(%+v)", *p)
+}
+
+// What one Raft entry holds.
+//
+// Attributes:
+//   - Commands
+type Entry struct {
+	Commands []*Command `thrift:"commands,1" db:"commands" json:"commands"`
+}
+
+func NewEntry() *Entry {
+	return &Entry{}
+}
+
+func (p *Entry) GetCommands() []*Command {
+	return p.Commands
+}
+func (p *Entry) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Entry) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Command, 0, size)
+	p.Commands = tSlice
+	for i := 0; i < size; i++ {
+		_elem28 := &Command{}
+		if err := _elem28.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem28), err)
+		}
+		p.Commands = append(p.Commands, _elem28)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Entry) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Entry"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Entry) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "commands", thrift.LIST, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:commands: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Commands)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Commands {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:commands: ", p), err)
+	}
+	return err
+}
+
+func (p *Entry) Equals(other *Entry) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if len(p.Commands) != len(other.Commands) {
+		return false
+	}
+	for i, _tgt := range p.Commands {
+		_src29 := other.Commands[i]
+		if !_tgt.Equals(_src29) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *Entry) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Entry(%+v)", *p)
+}
+
+// What a snapshot's file holds: the metadata, and where in the Raft log it stands.
+//
+// Attributes:
+//   - Index
+//   - Term
+//   - Voters
+//   - Nonvoters
+//   - MembersIndex: The index of the entry that set the two lists.
+//   - State
+type Snapshot struct {
+	Index        int64    `thrift:"index,1" db:"index" json:"index"`
+	Term         int64    `thrift:"term,2" db:"term" json:"term"`
+	Voters       []string `thrift:"voters,3" db:"voters" json:"voters"`
+	Nonvoters    []string `thrift:"nonvoters,4" db:"nonvoters" json:"nonvoters"`
+	MembersIndex int64    `thrift:"members_index,5" db:"members_index" json:"members_index"`
+	State        []byte   `thrift:"state,6" db:"state" json:"state"`
+}
+
+func NewSnapshot() *Snapshot {
+	return &Snapshot{}
+}
+
+func (p *Snapshot) GetIndex() int64 {
+	return p.Index
+}
+
+func (p *Snapshot) GetTerm() int64 {
+	return p.Term
+}
+
+func (p *Snapshot) GetVoters() []string {
+	return p.Voters
+}
+
+func (p *Snapshot) GetNonvoters() []string {
+	return p.Nonvoters
+}
+
+func (p *Snapshot) GetMembersIndex() int64 {
+	return p.MembersIndex
+}
+
+func (p *Snapshot) GetState() []byte {
+	return p.State
+}
+func (p *Snapshot) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Snapshot) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Index = v
+	}
+	return nil
+}
+
+func (p *Snapshot) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Term = v
+	}
+	return nil
+}
+
+func (p *Snapshot) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]string, 0, size)
+	p.Voters = tSlice
+	for i := 0; i < size; i++ {
+		var _elem30 string
+		if v, err := iprot.ReadString(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem30 = v
+		}
+		p.Voters = append(p.Voters, _elem30)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Snapshot) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]string, 0, size)
+	p.Nonvoters = tSlice
+	for i := 0; i < size; i++ {
+		var _elem31 string
+		if v, err := iprot.ReadString(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem31 = v
+		}
+		p.Nonvoters = append(p.Nonvoters, _elem31)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Snapshot) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.MembersIndex = v
+	}
+	return nil
+}
+
+func (p *Snapshot) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBinary(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.State = v
+	}
+	return nil
+}
+
+func (p *Snapshot) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Snapshot"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Snapshot) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "index", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:index: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Index)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.index (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:index: ", p), err)
+	}
+	return err
+}
+
+func (p *Snapshot) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "term", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:term: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Term)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.term (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:term: ", p), err)
+	}
+	return err
+}
+
+func (p *Snapshot) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "voters", thrift.LIST, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:voters: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRING, len(p.Voters)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Voters {
+		if err := oprot.WriteString(ctx, string(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:voters: ", p), err)
+	}
+	return err
+}
+
+func (p *Snapshot) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "nonvoters", thrift.LIST, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:nonvoters: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRING, len(p.Nonvoters)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Nonvoters {
+		if err := oprot.WriteString(ctx, string(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:nonvoters: ", p), err)
+	}
+	return err
+}
+
+func (p *Snapshot) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "members_index", thrift.I64, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:members_index: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.MembersIndex)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.members_index (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:members_index: ", p), err)
+	}
+	return err
+}
+
+func (p *Snapshot) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "state", thrift.STRING, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:state: ", p), err)
+	}
+	if err := oprot.WriteBinary(ctx, p.State); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.state (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:state: ", p), err)
+	}
+	return err
+}
+
+func (p *Snapshot) Equals(other *Snapshot) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Index != other.Index {
+		return false
+	}
+	if p.Term != other.Term {
+		return false
+	}
+	if len(p.Voters) != len(other.Voters) {
+		return false
+	}
+	for i, _tgt := range p.Voters {
+		_src32 := other.Voters[i]
+		if _tgt != _src32 {
+			return false
+		}
+	}
+	if len(p.Nonvoters) != len(other.Nonvoters) {
+		return false
+	}
+	for i, _tgt := range p.Nonvoters {
+		_src33 := other.Nonvoters[i]
+		if _tgt != _src33 {
+			return false
+		}
+	}
+	if p.MembersIndex != other.MembersIndex {
+		return false
+	}
+	if bytes.Compare(p.State, other.State) != 0 {
+		return false
+	}
+	return true
+}
+
+func (p *Snapshot) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Snapshot(%+v)", *p)
+}
+
+// A metastore node's account of itself.
+//
+// Attributes:
+//   - Cluster: Empty until the node has learned it from the log.
+//   - ID
+//   - Name
+//   - Address
+//   - Begun: It holds some of a Raft log.
+//   - Leader: The leader's address, if it is known.
+//   - Peers: The names of the peers that it was started with, its own included, in order.
+type Greeting struct {
+	Cluster string   `thrift:"cluster,1" db:"cluster" json:"cluster"`
+	ID      string   `thrift:"id,2" db:"id" json:"id"`
+	Name    string   `thrift:"name,3" db:"name" json:"name"`
+	Address string   `thrift:"address,4" db:"address" json:"address"`
+	Begun   bool     `thrift:"begun,5" db:"begun" json:"begun"`
+	Leader  string   `thrift:"leader,6" db:"leader" json:"leader"`
+	Peers   []string `thrift:"peers,7" db:"peers" json:"peers"`
+}
+
+func NewGreeting() *Greeting {
+	return &Greeting{}
+}
+
+func (p *Greeting) GetCluster() string {
+	return p.Cluster
+}
+
+func (p *Greeting) GetID() string {
+	return p.ID
+}
+
+func (p *Greeting) GetName() string {
+	return p.Name
+}
+
+func (p *Greeting) GetAddress() string {
+	return p.Address
+}
+
+func (p *Greeting) GetBegun() bool {
+	return p.Begun
+}
+
+func (p *Greeting) GetLeader() string {
+	return p.Leader
+}
+
+func (p *Greeting) GetPeers() []string {
+	return p.Peers
+}
+func (p *Greeting) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Greeting) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Cluster = v
+	}
+	return nil
+}
+
+func (p *Greeting) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.ID = v
+	}
+	return nil
+}
+
+func (p *Greeting) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Name = v
+	}
+	return nil
+}
+
+func (p *Greeting) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Address = v
+	}
+	return nil
+}
+
+func (p *Greeting) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.Begun = v
+	}
+	return nil
+}
+
+func (p *Greeting) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.Leader = v
+	}
+	return nil
+}
+
+func (p *Greeting) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]string, 0, size)
+	p.Peers = tSlice
+	for i := 0; i < size; i++ {
+		var _elem34 string
+		if v, err := iprot.ReadString(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem34 = v
+		}
+		p.Peers = append(p.Peers, _elem34)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Greeting) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Greeting"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Greeting) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "cluster", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:cluster: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Cluster)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.cluster (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:cluster: ", p), err)
+	}
+	return err
+}
+
+func (p *Greeting) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "id", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:id: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.ID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:id: ", p), err)
+	}
+	return err
+}
+
+func (p *Greeting) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "name", thrift.STRING, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:name: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Name)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.name (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:name: ", p), err)
+	}
+	return err
+}
+
+func (p *Greeting) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "address", thrift.STRING, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:address: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Address)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.address (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:address: ", p), err)
+	}
+	return err
+}
+
+func (p *Greeting) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "begun", thrift.BOOL, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:begun: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Begun)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.begun (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:begun: ", p), err)
+	}
+	return err
+}
+
+func (p *Greeting) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "leader", thrift.STRING, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:leader: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Leader)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.leader (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:leader: ", p), err)
+	}
+	return err
+}
+
+func (p *Greeting) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "peers", thrift.LIST, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:peers: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRING, len(p.Peers)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Peers {
+		if err := oprot.WriteString(ctx, string(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:peers: ", p), err)
+	}
+	return err
+}
+
+func (p *Greeting) Equals(other *Greeting) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Cluster != other.Cluster {
+		return false
+	}
+	if p.ID != other.ID {
+		return false
+	}
+	if p.Name != other.Name {
+		return false
+	}
+	if p.Address != other.Address {
+		return false
+	}
+	if p.Begun != other.Begun {
+		return false
+	}
+	if p.Leader != other.Leader {
+		return false
+	}
+	if len(p.Peers) != len(other.Peers) {
+		return false
+	}
+	for i, _tgt := range p.Peers {
+		_src35 := other.Peers[i]
+		if _tgt != _src35 {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *Greeting) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Greeting(%+v)", *p)
+}
+
+// Opens a connection that then carries Raft's own protocol.
+//
+// Attributes:
+//   - Sender
+//   - Receiver: The id of the node that it is meant for.
+type Handshake struct {
+	Sender   *Greeting `thrift:"sender,1" db:"sender" json:"sender"`
+	Receiver string    `thrift:"receiver,2" db:"receiver" json:"receiver"`
+}
+
+func NewHandshake() *Handshake {
+	return &Handshake{}
+}
+
+var Handshake_Sender_DEFAULT *Greeting
+
+func (p *Handshake) GetSender() *Greeting {
+	if !p.IsSetSender() {
+		return Handshake_Sender_DEFAULT
+	}
+	return p.Sender
+}
+
+func (p *Handshake) GetReceiver() string {
+	return p.Receiver
+}
+func (p *Handshake) IsSetSender() bool {
+	return p.Sender != nil
+}
+
+func (p *Handshake) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Handshake) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Sender = &Greeting{}
+	if err := p.Sender.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Sender), err)
+	}
+	return nil
+}
+
+func (p *Handshake) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Receiver = v
+	}
+	return nil
+}
+
+func (p *Handshake) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Handshake"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Handshake) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "sender", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:sender: ", p), err)
+	}
+	if err := p.Sender.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Sender), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:sender: ", p), err)
+	}
+	return err
+}
+
+func (p *Handshake) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "receiver", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:receiver: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Receiver)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.receiver (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:receiver: ", p), err)
+	}
+	return err
+}
+
+func (p *Handshake) Equals(other *Handshake) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if !p.Sender.Equals(other.Sender) {
+		return false
+	}
+	if p.Receiver != other.Receiver {
+		return false
+	}
+	return true
+}
+
+func (p *Handshake) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Handshake(%+v)", *p)
 }
 
 type Metastore interface { //Only the leader answers these, once it has applied everything from earlier
@@ -8329,23 +10395,23 @@ func (p *MetastoreClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 //   - Cluster
 //   - Commands
 func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands []*Command) (_r *Outcomes, _err error) {
-	var _args26 MetastoreProposeArgs
-	_args26.Cluster = cluster
-	_args26.Commands = commands
-	var _result28 MetastoreProposeResult
-	var _meta27 thrift.ResponseMeta
-	_meta27, _err = p.Client_().Call(ctx, "propose", &_args26, &_result28)
-	p.SetLastResponseMeta_(_meta27)
+	var _args36 MetastoreProposeArgs
+	_args36.Cluster = cluster
+	_args36.Commands = commands
+	var _result38 MetastoreProposeResult
+	var _meta37 thrift.ResponseMeta
+	_meta37, _err = p.Client_().Call(ctx, "propose", &_args36, &_result38)
+	p.SetLastResponseMeta_(_meta37)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result28.Error != nil:
-		return _r, _result28.Error
+	case _result38.Error != nil:
+		return _r, _result38.Error
 	}
 
-	if _ret29 := _result28.GetSuccess(); _ret29 != nil {
-		return _ret29, nil
+	if _ret39 := _result38.GetSuccess(); _ret39 != nil {
+		return _ret39, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "propose failed: unknown result")
 }
@@ -8357,24 +10423,24 @@ func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands 
 //   - After
 //   - WaitMs
 func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64, wait_ms int32) (_r *Update, _err error) {
-	var _args30 MetastoreWatchArgs
-	_args30.Cluster = cluster
-	_args30.After = after
-	_args30.WaitMs = wait_ms
-	var _result32 MetastoreWatchResult
-	var _meta31 thrift.ResponseMeta
-	_meta31, _err = p.Client_().Call(ctx, "watch", &_args30, &_result32)
-	p.SetLastResponseMeta_(_meta31)
+	var _args40 MetastoreWatchArgs
+	_args40.Cluster = cluster
+	_args40.After = after
+	_args40.WaitMs = wait_ms
+	var _result42 MetastoreWatchResult
+	var _meta41 thrift.ResponseMeta
+	_meta41, _err = p.Client_().Call(ctx, "watch", &_args40, &_result42)
+	p.SetLastResponseMeta_(_meta41)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result32.Error != nil:
-		return _r, _result32.Error
+	case _result42.Error != nil:
+		return _r, _result42.Error
 	}
 
-	if _ret33 := _result32.GetSuccess(); _ret33 != nil {
-		return _ret33, nil
+	if _ret43 := _result42.GetSuccess(); _ret43 != nil {
+		return _ret43, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "watch failed: unknown result")
 }
@@ -8385,23 +10451,23 @@ func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64
 //   - Cluster
 //   - Node
 func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node string) (_r *Standing, _err error) {
-	var _args34 MetastoreStandingArgs
-	_args34.Cluster = cluster
-	_args34.Node = node
-	var _result36 MetastoreStandingResult
-	var _meta35 thrift.ResponseMeta
-	_meta35, _err = p.Client_().Call(ctx, "standing", &_args34, &_result36)
-	p.SetLastResponseMeta_(_meta35)
+	var _args44 MetastoreStandingArgs
+	_args44.Cluster = cluster
+	_args44.Node = node
+	var _result46 MetastoreStandingResult
+	var _meta45 thrift.ResponseMeta
+	_meta45, _err = p.Client_().Call(ctx, "standing", &_args44, &_result46)
+	p.SetLastResponseMeta_(_meta45)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result36.Error != nil:
-		return _r, _result36.Error
+	case _result46.Error != nil:
+		return _r, _result46.Error
 	}
 
-	if _ret37 := _result36.GetSuccess(); _ret37 != nil {
-		return _ret37, nil
+	if _ret47 := _result46.GetSuccess(); _ret47 != nil {
+		return _ret47, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "standing failed: unknown result")
 }
@@ -8412,23 +10478,23 @@ func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node str
 //   - Cluster
 //   - Heartbeat
 func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *Orders, _err error) {
-	var _args38 MetastoreHeartbeatArgs
-	_args38.Cluster = cluster
-	_args38.Heartbeat = heartbeat
-	var _result40 MetastoreHeartbeatResult
-	var _meta39 thrift.ResponseMeta
-	_meta39, _err = p.Client_().Call(ctx, "heartbeat", &_args38, &_result40)
-	p.SetLastResponseMeta_(_meta39)
+	var _args48 MetastoreHeartbeatArgs
+	_args48.Cluster = cluster
+	_args48.Heartbeat = heartbeat
+	var _result50 MetastoreHeartbeatResult
+	var _meta49 thrift.ResponseMeta
+	_meta49, _err = p.Client_().Call(ctx, "heartbeat", &_args48, &_result50)
+	p.SetLastResponseMeta_(_meta49)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result40.Error != nil:
-		return _r, _result40.Error
+	case _result50.Error != nil:
+		return _r, _result50.Error
 	}
 
-	if _ret41 := _result40.GetSuccess(); _ret41 != nil {
-		return _ret41, nil
+	if _ret51 := _result50.GetSuccess(); _ret51 != nil {
+		return _ret51, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
 }
@@ -8436,22 +10502,22 @@ func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbe
 // Parameters:
 //   - Cluster
 func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Health, _err error) {
-	var _args42 MetastoreHealthArgs
-	_args42.Cluster = cluster
-	var _result44 MetastoreHealthResult
-	var _meta43 thrift.ResponseMeta
-	_meta43, _err = p.Client_().Call(ctx, "health", &_args42, &_result44)
-	p.SetLastResponseMeta_(_meta43)
+	var _args52 MetastoreHealthArgs
+	_args52.Cluster = cluster
+	var _result54 MetastoreHealthResult
+	var _meta53 thrift.ResponseMeta
+	_meta53, _err = p.Client_().Call(ctx, "health", &_args52, &_result54)
+	p.SetLastResponseMeta_(_meta53)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result44.Error != nil:
-		return _r, _result44.Error
+	case _result54.Error != nil:
+		return _r, _result54.Error
 	}
 
-	if _ret45 := _result44.GetSuccess(); _ret45 != nil {
-		return _ret45, nil
+	if _ret55 := _result54.GetSuccess(); _ret55 != nil {
+		return _ret55, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "health failed: unknown result")
 }
@@ -8476,13 +10542,13 @@ func (p *MetastoreProcessor) ProcessorMap() map[string]thrift.TProcessorFunction
 
 func NewMetastoreProcessor(handler Metastore) *MetastoreProcessor {
 
-	self46 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self46.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
-	self46.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
-	self46.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
-	self46.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
-	self46.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
-	return self46
+	self56 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self56.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
+	self56.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
+	self56.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
+	self56.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
+	self56.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
+	return self56
 }
 
 func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -8495,12 +10561,12 @@ func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TP
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x47 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x57 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x47.Write(ctx, oprot)
+	x57.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x47
+	return false, x57
 
 }
 
@@ -8509,7 +10575,7 @@ type metastoreProcessorPropose struct {
 }
 
 func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err48 error
+	var _write_err58 error
 	args := MetastoreProposeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -8559,21 +10625,21 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc49 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
+			_exc59 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err48 = thrift.WrapTException(err2)
+				_write_err58 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc49.Write(ctx, oprot); _write_err48 == nil && err2 != nil {
-				_write_err48 = thrift.WrapTException(err2)
+			if err2 := _exc59.Write(ctx, oprot); _write_err58 == nil && err2 != nil {
+				_write_err58 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err48 == nil && err2 != nil {
-				_write_err48 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err58 == nil && err2 != nil {
+				_write_err58 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err48 == nil && err2 != nil {
-				_write_err48 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err58 == nil && err2 != nil {
+				_write_err58 = thrift.WrapTException(err2)
 			}
-			if _write_err48 != nil {
-				return false, thrift.WrapTException(_write_err48)
+			if _write_err58 != nil {
+				return false, thrift.WrapTException(_write_err58)
 			}
 			return true, err
 		}
@@ -8582,19 +10648,19 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.REPLY, seqId); err2 != nil {
-		_write_err48 = thrift.WrapTException(err2)
+		_write_err58 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err48 == nil && err2 != nil {
-		_write_err48 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err58 == nil && err2 != nil {
+		_write_err58 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err48 == nil && err2 != nil {
-		_write_err48 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err58 == nil && err2 != nil {
+		_write_err58 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err48 == nil && err2 != nil {
-		_write_err48 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err58 == nil && err2 != nil {
+		_write_err58 = thrift.WrapTException(err2)
 	}
-	if _write_err48 != nil {
-		return false, thrift.WrapTException(_write_err48)
+	if _write_err58 != nil {
+		return false, thrift.WrapTException(_write_err58)
 	}
 	return true, err
 }
@@ -8604,7 +10670,7 @@ type metastoreProcessorWatch struct {
 }
 
 func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err50 error
+	var _write_err60 error
 	args := MetastoreWatchArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -8654,21 +10720,21 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc51 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
+			_exc61 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err50 = thrift.WrapTException(err2)
+				_write_err60 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc51.Write(ctx, oprot); _write_err50 == nil && err2 != nil {
-				_write_err50 = thrift.WrapTException(err2)
+			if err2 := _exc61.Write(ctx, oprot); _write_err60 == nil && err2 != nil {
+				_write_err60 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err50 == nil && err2 != nil {
-				_write_err50 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err60 == nil && err2 != nil {
+				_write_err60 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err50 == nil && err2 != nil {
-				_write_err50 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err60 == nil && err2 != nil {
+				_write_err60 = thrift.WrapTException(err2)
 			}
-			if _write_err50 != nil {
-				return false, thrift.WrapTException(_write_err50)
+			if _write_err60 != nil {
+				return false, thrift.WrapTException(_write_err60)
 			}
 			return true, err
 		}
@@ -8677,19 +10743,19 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.REPLY, seqId); err2 != nil {
-		_write_err50 = thrift.WrapTException(err2)
+		_write_err60 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err50 == nil && err2 != nil {
-		_write_err50 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err60 == nil && err2 != nil {
+		_write_err60 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err50 == nil && err2 != nil {
-		_write_err50 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err60 == nil && err2 != nil {
+		_write_err60 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err50 == nil && err2 != nil {
-		_write_err50 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err60 == nil && err2 != nil {
+		_write_err60 = thrift.WrapTException(err2)
 	}
-	if _write_err50 != nil {
-		return false, thrift.WrapTException(_write_err50)
+	if _write_err60 != nil {
+		return false, thrift.WrapTException(_write_err60)
 	}
 	return true, err
 }
@@ -8699,7 +10765,7 @@ type metastoreProcessorStanding struct {
 }
 
 func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err52 error
+	var _write_err62 error
 	args := MetastoreStandingArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -8749,21 +10815,21 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc53 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
+			_exc63 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err52 = thrift.WrapTException(err2)
+				_write_err62 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc53.Write(ctx, oprot); _write_err52 == nil && err2 != nil {
-				_write_err52 = thrift.WrapTException(err2)
+			if err2 := _exc63.Write(ctx, oprot); _write_err62 == nil && err2 != nil {
+				_write_err62 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err52 == nil && err2 != nil {
-				_write_err52 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err62 == nil && err2 != nil {
+				_write_err62 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err52 == nil && err2 != nil {
-				_write_err52 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err62 == nil && err2 != nil {
+				_write_err62 = thrift.WrapTException(err2)
 			}
-			if _write_err52 != nil {
-				return false, thrift.WrapTException(_write_err52)
+			if _write_err62 != nil {
+				return false, thrift.WrapTException(_write_err62)
 			}
 			return true, err
 		}
@@ -8772,19 +10838,19 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.REPLY, seqId); err2 != nil {
-		_write_err52 = thrift.WrapTException(err2)
+		_write_err62 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err52 == nil && err2 != nil {
-		_write_err52 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err62 == nil && err2 != nil {
+		_write_err62 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err52 == nil && err2 != nil {
-		_write_err52 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err62 == nil && err2 != nil {
+		_write_err62 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err52 == nil && err2 != nil {
-		_write_err52 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err62 == nil && err2 != nil {
+		_write_err62 = thrift.WrapTException(err2)
 	}
-	if _write_err52 != nil {
-		return false, thrift.WrapTException(_write_err52)
+	if _write_err62 != nil {
+		return false, thrift.WrapTException(_write_err62)
 	}
 	return true, err
 }
@@ -8794,7 +10860,7 @@ type metastoreProcessorHeartbeat struct {
 }
 
 func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err54 error
+	var _write_err64 error
 	args := MetastoreHeartbeatArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -8844,21 +10910,21 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc55 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
+			_exc65 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err54 = thrift.WrapTException(err2)
+				_write_err64 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc55.Write(ctx, oprot); _write_err54 == nil && err2 != nil {
-				_write_err54 = thrift.WrapTException(err2)
+			if err2 := _exc65.Write(ctx, oprot); _write_err64 == nil && err2 != nil {
+				_write_err64 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err54 == nil && err2 != nil {
-				_write_err54 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err64 == nil && err2 != nil {
+				_write_err64 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err54 == nil && err2 != nil {
-				_write_err54 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err64 == nil && err2 != nil {
+				_write_err64 = thrift.WrapTException(err2)
 			}
-			if _write_err54 != nil {
-				return false, thrift.WrapTException(_write_err54)
+			if _write_err64 != nil {
+				return false, thrift.WrapTException(_write_err64)
 			}
 			return true, err
 		}
@@ -8867,19 +10933,19 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.REPLY, seqId); err2 != nil {
-		_write_err54 = thrift.WrapTException(err2)
+		_write_err64 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err54 == nil && err2 != nil {
-		_write_err54 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err64 == nil && err2 != nil {
+		_write_err64 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err54 == nil && err2 != nil {
-		_write_err54 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err64 == nil && err2 != nil {
+		_write_err64 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err54 == nil && err2 != nil {
-		_write_err54 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err64 == nil && err2 != nil {
+		_write_err64 = thrift.WrapTException(err2)
 	}
-	if _write_err54 != nil {
-		return false, thrift.WrapTException(_write_err54)
+	if _write_err64 != nil {
+		return false, thrift.WrapTException(_write_err64)
 	}
 	return true, err
 }
@@ -8889,7 +10955,7 @@ type metastoreProcessorHealth struct {
 }
 
 func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err56 error
+	var _write_err66 error
 	args := MetastoreHealthArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -8939,21 +11005,21 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc57 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
+			_exc67 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err56 = thrift.WrapTException(err2)
+				_write_err66 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc57.Write(ctx, oprot); _write_err56 == nil && err2 != nil {
-				_write_err56 = thrift.WrapTException(err2)
+			if err2 := _exc67.Write(ctx, oprot); _write_err66 == nil && err2 != nil {
+				_write_err66 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err56 == nil && err2 != nil {
-				_write_err56 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err66 == nil && err2 != nil {
+				_write_err66 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err56 == nil && err2 != nil {
-				_write_err56 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err66 == nil && err2 != nil {
+				_write_err66 = thrift.WrapTException(err2)
 			}
-			if _write_err56 != nil {
-				return false, thrift.WrapTException(_write_err56)
+			if _write_err66 != nil {
+				return false, thrift.WrapTException(_write_err66)
 			}
 			return true, err
 		}
@@ -8962,19 +11028,19 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.REPLY, seqId); err2 != nil {
-		_write_err56 = thrift.WrapTException(err2)
+		_write_err66 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err56 == nil && err2 != nil {
-		_write_err56 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err66 == nil && err2 != nil {
+		_write_err66 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err56 == nil && err2 != nil {
-		_write_err56 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err66 == nil && err2 != nil {
+		_write_err66 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err56 == nil && err2 != nil {
-		_write_err56 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err66 == nil && err2 != nil {
+		_write_err66 = thrift.WrapTException(err2)
 	}
-	if _write_err56 != nil {
-		return false, thrift.WrapTException(_write_err56)
+	if _write_err66 != nil {
+		return false, thrift.WrapTException(_write_err66)
 	}
 	return true, err
 }
@@ -9066,11 +11132,11 @@ func (p *MetastoreProposeArgs) ReadField2(ctx context.Context, iprot thrift.TPro
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem58 := &Command{}
-		if err := _elem58.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem58), err)
+		_elem68 := &Command{}
+		if err := _elem68.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem68), err)
 		}
-		p.Commands = append(p.Commands, _elem58)
+		p.Commands = append(p.Commands, _elem68)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10506,4 +12572,370 @@ func (p *MetastoreHealthResult) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("MetastoreHealthResult(%+v)", *p)
+}
+
+type Peer interface {
+	Metastore
+
+	// Any node answers, whatever its state and the caller's cluster.
+	//
+	// Parameters:
+	//  - Caller
+	Hello(ctx context.Context, caller *Greeting) (_r *Greeting, _err error)
+}
+
+type PeerClient struct {
+	*MetastoreClient
+}
+
+func NewPeerClientFactory(t thrift.TTransport, f thrift.TProtocolFactory) *PeerClient {
+	return &PeerClient{MetastoreClient: NewMetastoreClientFactory(t, f)}
+}
+
+func NewPeerClientProtocol(t thrift.TTransport, iprot thrift.TProtocol, oprot thrift.TProtocol) *PeerClient {
+	return &PeerClient{MetastoreClient: NewMetastoreClientProtocol(t, iprot, oprot)}
+}
+
+func NewPeerClient(c thrift.TClient) *PeerClient {
+	return &PeerClient{
+		MetastoreClient: NewMetastoreClient(c),
+	}
+}
+
+// Any node answers, whatever its state and the caller's cluster.
+//
+// Parameters:
+//   - Caller
+func (p *PeerClient) Hello(ctx context.Context, caller *Greeting) (_r *Greeting, _err error) {
+	var _args69 PeerHelloArgs
+	_args69.Caller = caller
+	var _result71 PeerHelloResult
+	var _meta70 thrift.ResponseMeta
+	_meta70, _err = p.Client_().Call(ctx, "hello", &_args69, &_result71)
+	p.SetLastResponseMeta_(_meta70)
+	if _err != nil {
+		return
+	}
+	if _ret72 := _result71.GetSuccess(); _ret72 != nil {
+		return _ret72, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "hello failed: unknown result")
+}
+
+type PeerProcessor struct {
+	*MetastoreProcessor
+}
+
+func NewPeerProcessor(handler Peer) *PeerProcessor {
+	self73 := &PeerProcessor{NewMetastoreProcessor(handler)}
+	self73.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
+	return self73
+}
+
+type peerProcessorHello struct {
+	handler Peer
+}
+
+func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err74 error
+	args := PeerHelloArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "hello", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := PeerHelloResult{}
+	if retval, err2 := p.handler.Hello(ctx, args.Caller); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		if errors.Is(err2, thrift.ErrAbandonRequest) {
+			return false, thrift.WrapTException(err2)
+		}
+		_exc75 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
+		if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.EXCEPTION, seqId); err2 != nil {
+			_write_err74 = thrift.WrapTException(err2)
+		}
+		if err2 := _exc75.Write(ctx, oprot); _write_err74 == nil && err2 != nil {
+			_write_err74 = thrift.WrapTException(err2)
+		}
+		if err2 := oprot.WriteMessageEnd(ctx); _write_err74 == nil && err2 != nil {
+			_write_err74 = thrift.WrapTException(err2)
+		}
+		if err2 := oprot.Flush(ctx); _write_err74 == nil && err2 != nil {
+			_write_err74 = thrift.WrapTException(err2)
+		}
+		if _write_err74 != nil {
+			return false, thrift.WrapTException(_write_err74)
+		}
+		return true, err
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.REPLY, seqId); err2 != nil {
+		_write_err74 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err74 == nil && err2 != nil {
+		_write_err74 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err74 == nil && err2 != nil {
+		_write_err74 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err74 == nil && err2 != nil {
+		_write_err74 = thrift.WrapTException(err2)
+	}
+	if _write_err74 != nil {
+		return false, thrift.WrapTException(_write_err74)
+	}
+	return true, err
+}
+
+// HELPER FUNCTIONS AND STRUCTURES
+
+// Attributes:
+//   - Caller
+type PeerHelloArgs struct {
+	Caller *Greeting `thrift:"caller,1" db:"caller" json:"caller"`
+}
+
+func NewPeerHelloArgs() *PeerHelloArgs {
+	return &PeerHelloArgs{}
+}
+
+var PeerHelloArgs_Caller_DEFAULT *Greeting
+
+func (p *PeerHelloArgs) GetCaller() *Greeting {
+	if !p.IsSetCaller() {
+		return PeerHelloArgs_Caller_DEFAULT
+	}
+	return p.Caller
+}
+func (p *PeerHelloArgs) IsSetCaller() bool {
+	return p.Caller != nil
+}
+
+func (p *PeerHelloArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *PeerHelloArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Caller = &Greeting{}
+	if err := p.Caller.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Caller), err)
+	}
+	return nil
+}
+
+func (p *PeerHelloArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "hello_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *PeerHelloArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "caller", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:caller: ", p), err)
+	}
+	if err := p.Caller.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Caller), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:caller: ", p), err)
+	}
+	return err
+}
+
+func (p *PeerHelloArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("PeerHelloArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+type PeerHelloResult struct {
+	Success *Greeting `thrift:"success,0" db:"success" json:"success,omitempty"`
+}
+
+func NewPeerHelloResult() *PeerHelloResult {
+	return &PeerHelloResult{}
+}
+
+var PeerHelloResult_Success_DEFAULT *Greeting
+
+func (p *PeerHelloResult) GetSuccess() *Greeting {
+	if !p.IsSetSuccess() {
+		return PeerHelloResult_Success_DEFAULT
+	}
+	return p.Success
+}
+func (p *PeerHelloResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *PeerHelloResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *PeerHelloResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Success = &Greeting{}
+	if err := p.Success.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
+	}
+	return nil
+}
+
+func (p *PeerHelloResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "hello_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *PeerHelloResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.STRUCT, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := p.Success.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Success), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *PeerHelloResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("PeerHelloResult(%+v)", *p)
 }
