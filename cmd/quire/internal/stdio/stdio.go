@@ -1,0 +1,54 @@
+// Package stdio lets a command wait on its standard input and output and still
+// stop when told to. Those files are shared with other processes, so they cannot
+// be made non-blocking and given deadlines, as Go's own are.
+package stdio
+
+import (
+	"context"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// pollMillis is how long a wait may outlast its context.
+const pollMillis = 50
+
+// NewReader returns a reader of f that fails once ctx has ended, even while it
+// is waiting for input.
+func NewReader(ctx context.Context, f *os.File) io.Reader { return reader{ctx, f} }
+
+type reader struct {
+	ctx  context.Context
+	file *os.File
+}
+
+func (r reader) Read(p []byte) (int, error) {
+	if await(r.ctx, r.file, unix.POLLIN); r.ctx.Err() != nil {
+		return 0, context.Cause(r.ctx)
+	}
+	return r.file.Read(p)
+}
+
+// AwaitClosed waits until f, a pipe being written to, has lost its reader. It
+// returns false if ctx ends first, or if f is not a pipe.
+func AwaitClosed(ctx context.Context, f *os.File) bool {
+	if info, err := f.Stat(); err != nil || info.Mode()&fs.ModeNamedPipe == 0 {
+		return false
+	}
+	return await(ctx, f, 0)&(unix.POLLERR|unix.POLLHUP) != 0
+}
+
+// await returns the events that have come, or none if ctx has ended or f cannot
+// be polled.
+func await(ctx context.Context, f *os.File, events int16) int16 {
+	fds := []unix.PollFd{{Fd: int32(f.Fd()), Events: events}}
+	for ctx.Err() == nil {
+		if n, err := unix.Poll(fds, pollMillis); n > 0 || err != nil && !errors.Is(err, unix.EINTR) {
+			break
+		}
+	}
+	return fds[0].Revents
+}

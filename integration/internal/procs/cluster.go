@@ -1,0 +1,150 @@
+package procs
+
+import (
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+)
+
+// A Node is a server that keeps its addresses and its directory across
+// restarts. Its Process is the latest one.
+type Node struct {
+	*Process
+	// Addr and HTTP are its Thrift and HTTP addresses.
+	Addr, HTTP string
+	// Dir is its data directory. A broker has none.
+	Dir string
+	// Args is its command line, which a test may change between starts.
+	Args []string
+
+	t      testing.TB
+	binary Binary
+}
+
+// NewNode prepares a server without starting it. The role is "metastore",
+// "bookie" or "broker", or empty for the all-in-one server.
+func (b Binary) NewNode(tb testing.TB, role string, flags ...string) *Node {
+	tb.Helper()
+	n := &Node{Addr: ReserveAddr(tb), HTTP: ReserveAddr(tb), t: tb, binary: b}
+	n.Args = append(strings.Fields("serve "+role), "--listen", n.Addr, "--http", n.HTTP)
+	if role != "broker" {
+		n.Dir = tb.TempDir()
+		n.Args = append(n.Args, "--data", n.Dir)
+	}
+	n.Args = append(n.Args, flags...)
+	return n
+}
+
+// Start starts the server, for the first time or after it has ended.
+func (n *Node) Start() {
+	n.t.Helper()
+	n.Process = n.binary.Command(n.t, n.Args...).Start()
+}
+
+// Get fetches a path from the HTTP port. The status is 0 if nothing answers.
+func (n *Node) Get(path string) (status int, body string) {
+	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: Patience}
+	response, err := client.Get("http://" + n.HTTP + path)
+	if err != nil {
+		return 0, err.Error()
+	}
+	defer func() { _ = response.Body.Close() }()
+	data, err := io.ReadAll(response.Body)
+	if err != nil {
+		return 0, err.Error()
+	}
+	return response.StatusCode, string(data)
+}
+
+// AwaitReady waits until the server says that it can do its job.
+func (n *Node) AwaitReady() {
+	n.t.Helper()
+	n.Await("it is ready", func() bool {
+		status, _ := n.Get("/readyz")
+		return status == http.StatusOK
+	})
+}
+
+// A Cluster is a set of servers. An all-in-one server counts as a broker.
+type Cluster struct {
+	Metastore, Bookies, Brokers []*Node
+
+	t      testing.TB
+	binary Binary
+}
+
+// NewAllInOne prepares an all-in-one server without starting it.
+func (b Binary) NewAllInOne(tb testing.TB, flags ...string) *Cluster {
+	tb.Helper()
+	return &Cluster{Brokers: []*Node{b.NewNode(tb, "", flags...)}, t: tb, binary: b}
+}
+
+// NewCluster prepares a process for each node without starting any.
+func (b Binary) NewCluster(tb testing.TB, metastore, bookies, brokers int) *Cluster {
+	tb.Helper()
+	c := &Cluster{t: tb, binary: b}
+	var peers []string
+	for i := range metastore {
+		id := fmt.Sprint("m", i+1)
+		n := b.NewNode(tb, "metastore", "--id", id)
+		c.Metastore, peers = append(c.Metastore, n), append(peers, id+"="+n.Addr)
+	}
+	for _, n := range c.Metastore {
+		n.Args = append(n.Args, "--peers", strings.Join(peers, ","))
+	}
+	for range bookies {
+		c.Bookies = append(c.Bookies, b.NewNode(tb, "bookie", "--metastore", Addrs(c.Metastore), "--segment-size", "1MiB"))
+	}
+	for range brokers {
+		c.Brokers = append(c.Brokers, b.NewNode(tb, "broker", "--metastore", Addrs(c.Metastore)))
+	}
+	return c
+}
+
+// Addrs lists the nodes' Thrift addresses as a flag takes them.
+func Addrs(nodes []*Node) string {
+	addrs := make([]string, len(nodes))
+	for i, n := range nodes {
+		addrs[i] = n.Addr
+	}
+	return strings.Join(addrs, ",")
+}
+
+// Nodes returns every server, those that depend on others first.
+func (c *Cluster) Nodes() []*Node { return slices.Concat(c.Brokers, c.Bookies, c.Metastore) }
+
+// Start starts every server and waits until the cluster is healthy. They start
+// in the worst order, so each has to wait for those that it needs.
+func (c *Cluster) Start() *Cluster {
+	c.t.Helper()
+	for _, n := range c.Nodes() {
+		n.Start()
+	}
+	for _, n := range c.Nodes() {
+		n.AwaitReady()
+	}
+	c.Command(c.t, "cluster", "status", "--wait").Output()
+	return c
+}
+
+// Kill ends every server with SIGKILL, all at once.
+func (c *Cluster) Kill() {
+	for _, n := range c.Nodes() {
+		n.Signal(os.Kill)
+	}
+	for _, n := range c.Nodes() {
+		n.Kill()
+	}
+}
+
+// Command prepares a client command whose variables point it at this cluster.
+func (c *Cluster) Command(tb testing.TB, args ...string) *Command {
+	tb.Helper()
+	cmd := c.binary.Command(tb, args...)
+	cmd.Env = append(cmd.Env, "QUIRE_BROKERS="+Addrs(c.Brokers), "QUIRE_TIMEOUT="+(Patience/2).String())
+	return cmd
+}
