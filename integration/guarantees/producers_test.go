@@ -1,0 +1,195 @@
+package guarantees_test
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/gen/bookieapi"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+)
+
+// awaitLength waits until bookies have synced so many entries of the last
+// ledger, whose first is its snapshot.
+func (f fixture) awaitLength(length int64, bookies ...*node) {
+	f.t.Helper()
+	chain := f.Chain(f.topic, 0)
+	for _, b := range bookies {
+		request := &bookieapi.ReadRequest{Bookie: b.Record().ID, Ledger: chain[len(chain)-1].ID, First: length - 1, Limit: length}
+		f.Await(b.Name+" has the entry", func() error {
+			_, err := b.BookieAPI().Read(f.t.Context(), request)
+			return err
+		})
+	}
+}
+
+// deafen holds back what the bookies say to a broker.
+func (f fixture) deafen(broker *node, bookies ...*node) {
+	for _, b := range bookies {
+		f.Net.Cut(b.Host, broker.Host)
+	}
+}
+
+// mute holds back what a broker says to the bookies.
+func (f fixture) mute(broker *node, bookies ...*node) {
+	for _, b := range bookies {
+		f.Net.Cut(broker.Host, b.Host)
+	}
+}
+
+func TestEachAckLevelWaitsForItsBookies(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	b := f.Brokers[0]
+	f.wantOffset(<-f.submit(b, brokerapi.Acks_ALL, batch(0, 0, "first")), 0)
+	f.deafen(b, f.Bookies...)
+
+	levels := []brokerapi.Acks{brokerapi.Acks_NONE, brokerapi.Acks_ONE, brokerapi.Acks_QUORUM, brokerapi.Acks_ALL}
+	var receipts []<-chan *brokerapi.Receipt
+	for i, acks := range levels {
+		receipts = append(receipts, f.submit(b, acks, batch(0, 0, acks.String())))
+		f.awaitLength(int64(3+i), f.Bookies...)
+	}
+	for heard, want := range []int64{-1, -1, 3, 4} {
+		if heard > 0 {
+			f.Net.Mend(f.Bookies[heard-1].Host, b.Host)
+		}
+		f.wantOffset(<-receipts[heard], want)
+		if end := f.seek(b, nil).EndOffset; heard < 2 && end != 1 {
+			t.Fatalf("with %d confirmations, messages up to %d are readable", heard, end)
+		}
+		for later := heard + 1; later < len(levels); later++ {
+			if len(receipts[later]) > 0 {
+				t.Fatalf("acks %v was answered with %d confirmations", levels[later], heard)
+			}
+		}
+	}
+	f.wantValues("first", "NONE", "ONE", "QUORUM", "ALL")
+}
+
+func TestRepeatOfABatchInFlightWaitsForIt(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	b := f.Brokers[0]
+	id := f.newProducer(b)
+	f.store(b, batch(id, 0, "a"))
+	f.deafen(b, f.Bookies...)
+	first := f.submit(b, brokerapi.Acks_QUORUM, batch(id, 1, "b"))
+	f.awaitLength(3, f.Bookies...)
+	repeat := f.submit(b, brokerapi.Acks_QUORUM, batch(id, 1, "b"))
+	f.Until("the repeat is recognised", func() bool { return b.Metric("quire_broker_repeated_batches_total") == 1 })
+
+	skipped := f.produce(b, batch(id, 3, "d"))
+	wantCode(t, skipped.Error, brokerapi.ErrorCode_OUT_OF_SEQUENCE, "expects sequence 2")
+	if len(repeat) > 0 {
+		t.Fatal("the repeat was answered before its first copy was acknowledged")
+	}
+	f.Net.Heal()
+	f.wantOffset(<-first, 1)
+	f.wantOffset(<-repeat, 1)
+	f.wantValues("a", "b")
+}
+
+func TestRetryAfterTheOwnerDiesBeforeAnsweringGetsTheFirstOffset(t *testing.T) {
+	f := start(t, config{Brokers: 2}, client.TopicSettings{})
+	owner := f.owner()
+	id := f.newProducer(owner)
+	f.store(owner, batch(id, 0, "a"))
+	f.deafen(owner, f.Bookies...)
+	unanswered := f.submit(owner, brokerapi.Acks_QUORUM, batch(id, 1, "b", "c"))
+	f.awaitLength(3, f.Bookies...)
+	owner.Kill()
+	if receipt := <-unanswered; receipt.Error == nil {
+		t.Fatal("the batch was acknowledged without confirmations")
+	}
+
+	if offset := f.store(f.owner(), batch(id, 1, "b", "c")); offset != 1 {
+		t.Fatalf("the retry got offset %d", offset)
+	}
+	f.wantValues("a", "b", "c")
+}
+
+func TestAppendWhoseRepliesAreLostIsDeliveredOnceAfterTheRoll(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	b := f.Brokers[0]
+	f.store(b, batch(0, 0, "a"))
+	before := f.Chain(f.topic, 0)[0]
+	f.deafen(b, f.Bookies...)
+	receipt := f.submit(b, brokerapi.Acks_QUORUM, batch(0, 0, "b"))
+	f.awaitLength(3, f.Bookies...)
+	for _, bookie := range f.Bookies {
+		f.Net.Reset(b.Host, bookie.Host)
+	}
+	f.Net.Heal()
+
+	f.wantOffset(<-receipt, 1)
+	if after := f.Chain(f.topic, 0)[0]; after.ID != before.ID || after.Extent.EndOffset != 1 {
+		t.Fatalf("the first ledger ended as %v", after)
+	}
+	b.Kill()
+	f.AddBroker()
+	f.wantValues("a", "b")
+}
+
+func TestRetryOfAFailedWriteIsStoredNotTakenForARepeat(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	b := f.Brokers[0]
+	id := f.newProducer(b)
+	f.store(b, batch(id, 0, "a"))
+	f.mute(b, f.Bookies[1:]...)
+	failed := f.submit(b, brokerapi.Acks_QUORUM, batch(id, 1, "b"))
+	f.awaitLength(3, f.Bookies[0])
+	f.Bookies[1].Kill()
+	f.Bookies[2].Kill()
+	f.Net.Heal()
+	wantCode(t, (<-failed).Error, brokerapi.ErrorCode_NOT_ENOUGH_BOOKIES, "cannot take writes")
+	f.wantValues("a")
+
+	f.StartAll()
+	if offset := f.store(b, batch(id, 1, "b")); offset != 1 {
+		t.Fatalf("the retry got offset %d", offset)
+	}
+	f.wantValues("a", "b")
+}
+
+func TestManyMovesLeaveAShortChainThatRemembersProducers(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	b := f.Brokers[0]
+	id := f.newProducer(b)
+	f.store(b, batch(id, 0, "a"))
+	for range 10 {
+		b.Stop()
+		b.Start().AwaitReady()
+		f.owner()
+	}
+	f.Await("the empty ledgers are trimmed", func() error {
+		if chain := f.Chain(f.topic, 0); len(chain) != 2 || chain[1].State != metaapi.LedgerState_OPEN {
+			return fmt.Errorf("the chain is %v", chain)
+		}
+		return nil
+	})
+	f.wantOffset(f.produce(b, batch(id, 0, "a")), 0)
+	f.wantValues("a")
+}
+
+func TestTakeoverReadsLittleOfALongLedger(t *testing.T) {
+	f := start(t, config{Brokers: 2}, client.TopicSettings{})
+	owner := f.owner()
+	early, late := f.newProducer(owner), f.newProducer(owner)
+	f.store(owner, batch(early, 0, "early"))
+	for i := range int32(200) {
+		f.wantOffset(<-f.submit(owner, brokerapi.Acks_ALL, batch(late, i, bulky("late"))), int64(i)+1)
+	}
+	owner.Kill()
+	next := f.owner()
+	f.wantOffset(f.produce(next, batch(early, 0, "early")), 0)
+	f.wantOffset(f.produce(next, batch(late, 199, bulky("late"))), 200)
+	var read int64
+	for _, b := range f.Bookies {
+		_, carried := f.Net.Traffic(b.Host, next.Host)
+		read += carried
+	}
+	// A slow read may be asked of each bookie.
+	if read > 1<<20 {
+		t.Fatalf("taking over %d bytes read %d", 200*bulkySize, read)
+	}
+}

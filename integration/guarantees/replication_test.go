@@ -1,0 +1,254 @@
+package guarantees_test
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/quire-mq/quire/broker"
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+)
+
+// smallLedgers makes a load roll several times a second.
+var smallLedgers = broker.Config{LedgerSize: 16 << 10}
+
+// wholeCopies counts the bookies recorded as holding all of a ledger.
+func wholeCopies(l *metaapi.Ledger) (n int) {
+	for _, c := range l.Copies {
+		if c.Whole {
+			n++
+		}
+	}
+	return n
+}
+
+func TestAcknowledgedMessagesSurvivePowerLossOnEveryNode(t *testing.T) {
+	for seed := range uint64(3) {
+		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
+			f := start(t, config{Metastores: 3, Brokers: 2, Broker: smallLedgers, Seed: seed}, client.TopicSettings{Partitions: 3})
+			load := f.StartLoad(f.topic)
+			for range 2 {
+				for _, n := range slices.Concat(f.Bookies, f.Brokers, f.Metastores) {
+					n.CutPower()
+				}
+				f.StartAll()
+				load.AwaitProgress()
+			}
+			load.Verify()
+		})
+	}
+}
+
+func TestLedgerRollsByAgeOnlyIfItHasMessages(t *testing.T) {
+	f := start(t, config{Broker: broker.Config{LedgerAge: 50 * time.Millisecond}}, client.TopicSettings{Partitions: 2})
+	idle := f.Chain(f.topic, 1)[0]
+	for i := range 3 {
+		f.store(f.Brokers[0], batch(0, 0, "m"))
+		f.Until("the ledger is closed on all its bookies", func() bool {
+			chain := f.Chain(f.topic, 0)
+			return len(chain) == i+2 && wholeCopies(chain[i]) == 3
+		})
+	}
+	if chain := f.Chain(f.topic, 1); len(chain) != 1 || chain[0].ID != idle.ID {
+		t.Fatalf("the idle partition's chain is %v", chain)
+	}
+}
+
+func TestWritesAndTakeoversGoOnWithOneOfThreeBookiesDown(t *testing.T) {
+	f := start(t, config{Brokers: 2, Broker: smallLedgers}, client.TopicSettings{Partitions: 2})
+	load := f.StartLoad(f.topic)
+	f.Bookies[0].Kill()
+	load.AwaitProgress()
+	f.owner().Kill()
+	load.AwaitProgress()
+
+	f.Bookies[0].Start()
+	f.Until("the write set is full again", func() bool {
+		chain := f.Chain(f.topic, 0)
+		return len(chain[len(chain)-1].WriteSet) == 3
+	})
+	load.Verify()
+}
+
+func TestReadsFallBackToAnyReplica(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	b := f.Brokers[0]
+	f.wantOffset(<-f.submit(b, brokerapi.Acks_ALL, batch(0, 0, "a")), 0)
+	b.Stop()
+	b.Start().AwaitReady()
+	f.owner()
+	for i := range f.Bookies {
+		f.Cut(b, f.Bookies[i])
+		f.Bookies[(i+1)%3].Kill()
+		f.wantValues("a")
+		f.Net.Heal()
+		f.StartAll()
+	}
+}
+
+func TestDelayedAppendIsNotAcknowledgedPastTheRecoveredEnd(t *testing.T) {
+	f := start(t, config{Brokers: 2}, client.TopicSettings{})
+	old := f.owner()
+	next := f.otherBroker(old)
+	f.wantOffset(<-f.submit(old, brokerapi.Acks_ALL, batch(0, 0, "a")), 0)
+	// The third bookie is never fenced, and takes the delayed append.
+	f.Cut(next, f.Bookies[2])
+	f.Cut(old, f.Metastores...)
+	f.mute(old, f.Bookies...)
+	delayed := f.submit(old, brokerapi.Acks_QUORUM, batch(0, 0, bulky("late")))
+	f.AwaitHeld(old, f.Bookies[2], bulkySize)
+	f.depose(next)
+	f.store(next, batch(0, 0, "b"))
+
+	for _, b := range f.Bookies {
+		f.Net.Mend(old.Host, b.Host)
+	}
+	if receipt := <-delayed; receipt.Error == nil {
+		t.Fatalf("the old owner acknowledged offset %d", receipt.Offset)
+	}
+	f.Net.Heal()
+	f.wantValues("a", "b")
+}
+
+// depose gives the partition to a broker at once, as the controller would after
+// its owner's silence, and waits until it is served.
+func (f fixture) depose(next *node) {
+	f.t.Helper()
+	id := next.Record().ID
+	f.Await("the partition is reassigned", func() error {
+		for p := range f.State().Partitions() {
+			claim := &metaapi.Claim{Topic: p.Topic, Partition: p.ID, Epoch: p.Epoch}
+			if refusal := f.Propose(&metaapi.Command{Assign: &metaapi.Assign{Claim: claim, Owner: id}}).Refusal; refusal != nil {
+				return refusal
+			}
+		}
+		return nil
+	})
+}
+
+func TestRecoveryCopiesAnEntryThatOneBookieHasBeforeServingIt(t *testing.T) {
+	f := start(t, config{Brokers: 2}, client.TopicSettings{})
+	old := f.owner()
+	next := f.otherBroker(old)
+	f.wantOffset(<-f.submit(old, brokerapi.Acks_ALL, batch(0, 0, "a")), 0)
+	f.mute(old, f.Bookies[1:]...)
+	f.submit(old, brokerapi.Acks_QUORUM, batch(0, 0, "b"))
+	f.awaitLength(3, f.Bookies[0])
+	// Recovery cannot do without the first bookie's answer, which is the longest.
+	f.Cut(next, f.Bookies[2])
+	old.Kill()
+	f.owner()
+	f.wantValues("a", "b")
+
+	f.Bookies[0].Kill()
+	f.wantValues("a", "b")
+}
+
+func TestRecoveryUsesASpareWhenTooFewOfTheWriteSetAreUp(t *testing.T) {
+	f := start(t, config{Brokers: 2}, client.TopicSettings{Replicas: 2, Quorum: 2})
+	old := f.owner()
+	f.store(old, batch(0, 0, "a"))
+	members := slices.DeleteFunc(slices.Clone(f.Bookies), func(b *node) bool {
+		return !slices.ContainsFunc(f.Chain(f.topic, 0)[0].WriteSet, func(m *metaapi.Member) bool { return m.Bookie == b.Record().ID })
+	})
+	old.Kill()
+	members[0].Kill()
+	f.store(f.owner(), batch(0, 0, "b"))
+
+	members[1].Kill()
+	f.wantValues("a", "b")
+}
+
+func TestTakeoverFinishesWhileOneBookieHangs(t *testing.T) {
+	f := start(t, config{Brokers: 2}, client.TopicSettings{})
+	old := f.owner()
+	f.store(old, batch(0, 0, "a"))
+	// It answers pings and heartbeats, and never finishes a sync.
+	hold := f.Bookies[0].Disk.HoldSyncs("")
+	defer hold.Release()
+	f.store(old, batch(0, 0, "b"))
+	<-hold.Reached()
+	old.Kill()
+	f.store(f.owner(), batch(0, 0, "c"))
+	f.wantValues("a", "b", "c")
+}
+
+func TestRecoveryWaitsForTheOtherHolderWhenOneIsWiped(t *testing.T) {
+	f := start(t, config{Brokers: 2}, client.TopicSettings{})
+	old := f.owner()
+	next := f.otherBroker(old)
+	f.mute(old, f.Bookies[2])
+	f.store(old, batch(0, 0, "a"))
+	f.Cut(next, f.Bookies...)
+	old.Kill()
+	f.Bookies[0].Kill()
+	f.Bookies[1].Kill()
+	f.Bookies[1].Wipe()
+	f.Bookies[1].Start().AwaitReady()
+	f.Net.Heal()
+
+	f.Await("the new owner says what it waits for", func() error {
+		if got := f.seek(next, nil); got.Error == nil {
+			t.Fatalf("the partition is served, up to offset %d, without its only holder", got.EndOffset)
+		} else if !strings.Contains(got.Error.Message, f.Bookies[0].Addr()) {
+			return got.Error
+		}
+		return nil
+	})
+	f.Bookies[0].Start()
+	f.wantValues("a")
+}
+
+func TestLossOfTheOnlyCopyIsAGapAndReusesNoOffset(t *testing.T) {
+	f := start(t, config{Bookies: 1}, client.TopicSettings{Replicas: 1})
+	b, bookie := f.Brokers[0], f.Bookies[0]
+	for i := range 4 {
+		f.store(b, batch(0, 0, bulky(fmt.Sprint(i))))
+	}
+	b.Kill()
+	bookie.Kill()
+	f.shortenSegments(bookie, 2*bulkySize+bulkySize/2)
+	f.StartAll()
+	after := f.store(b, batch(0, 0, "after"))
+
+	reader := must(f.Client().NewReader(t.Context(), client.ReaderConfig{Topics: []string{"orders"}, UntilEnd: true}))(t)
+	var got []string
+	for m, err := range reader.All(t.Context()) {
+		if gap, ok := errors.AsType[*client.Gap](err); ok {
+			got = append(got, fmt.Sprint(gap.Reason, " ", gap.First, "-", gap.Next))
+		} else {
+			got = append(got, strings.TrimSpace(string(must(m, err)(t).Value)))
+		}
+	}
+	if want := []string{"0", "1", fmt.Sprint("lost 2-", after), "after"}; !slices.Equal(got, want) || after < 4 {
+		t.Fatalf("read %q, want %q", got, want)
+	}
+}
+
+// shortenSegments cuts each of a stopped bookie's segments down to a size.
+func (f fixture) shortenSegments(bookie *node, size int64) {
+	f.t.Helper()
+	for _, path := range f.segments(bookie) {
+		if err := bookie.Disk.Shorten(path, size); err != nil {
+			f.t.Fatal(err)
+		}
+	}
+}
+
+func (f fixture) segments(bookie *node) (paths []string) {
+	f.t.Helper()
+	for _, name := range must(bookie.Disk.Mount().List(bookie.Dir))(f.t) {
+		if strings.HasSuffix(name, ".segment") {
+			paths = append(paths, bookie.Dir+"/"+name)
+		}
+	}
+	if len(paths) == 0 {
+		f.t.Fatal("the bookie has no segments")
+	}
+	return paths
+}

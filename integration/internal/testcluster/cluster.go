@@ -1,0 +1,186 @@
+// Package testcluster runs a whole cluster in one test process, on links that can
+// be cut and bookie disks that can lose power. Everything else is real.
+package testcluster
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"sync"
+	"testing"
+
+	"github.com/quire-mq/quire/bookie"
+	"github.com/quire-mq/quire/broker"
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/integration/internal/faultnet"
+	"github.com/quire-mq/quire/internal/gen/bookieapi"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/metastore"
+)
+
+// Config is the shape of a cluster. The zero value has one metastore node, three
+// bookies and one broker.
+type Config struct {
+	Metastores, Bookies, Brokers int
+	// These are templates; addresses, directories and the like are filled in.
+	Metastore metastore.Config
+	Bookie    bookie.Config
+	Broker    broker.Config
+	// Seed decides what the disks lose.
+	Seed uint64
+}
+
+// A Cluster's methods fail its test if they cannot do what they say. Call them
+// from the test's own goroutine.
+type Cluster struct {
+	Net *faultnet.Network
+	// Clients is the host of every client, and of the test's own calls.
+	Clients *faultnet.Host
+	// The nodes ever added, running or not.
+	Metastores, Bookies, Brokers []*Node
+
+	t    *testing.T
+	cfg  Config
+	dial rpc.DialFunc
+	pool *rpc.Pool
+	// dying waits for the servers of killed nodes, which nobody hears any more.
+	dying sync.WaitGroup
+}
+
+// Start returns a cluster whose nodes are all ready. It stops with the test.
+func Start(t *testing.T, cfg Config) *Cluster {
+	t.Helper()
+	c := &Cluster{t: t, cfg: cfg, Net: faultnet.New()}
+	t.TempDir() // Its removal is to come after the nodes have stopped.
+	c.Clients = c.addHost()
+	c.dial = c.Clients.Boot().Dial
+	c.pool = node.Env{Dial: c.dial}.NewPool()
+	t.Cleanup(c.close)
+
+	for range cmp.Or(cfg.Metastores, 1) {
+		c.add(metaapi.Role_METASTORE, &c.Metastores)
+	}
+	for range cmp.Or(cfg.Bookies, 3) {
+		c.add(metaapi.Role_BOOKIE, &c.Bookies)
+	}
+	for range cmp.Or(cfg.Brokers, 1) {
+		c.add(metaapi.Role_BROKER, &c.Brokers)
+	}
+	c.StartAll()
+	return c
+}
+
+func (c *Cluster) close() {
+	for _, n := range slices.Backward(c.Nodes()) {
+		if n.Running() && c.t.Failed() {
+			n.Kill()
+		} else if n.Running() {
+			n.Stop()
+		}
+	}
+	c.dying.Wait()
+	c.pool.Close()
+	c.Net.Close()
+}
+
+func (c *Cluster) check(err error) {
+	c.t.Helper()
+	if err != nil {
+		c.t.Fatal(err)
+	}
+}
+
+func (c *Cluster) addHost() *faultnet.Host {
+	host, err := c.Net.AddHost()
+	c.check(err)
+	return host
+}
+
+func (c *Cluster) add(role metaapi.Role, to *[]*Node) *Node {
+	kind := map[metaapi.Role]string{metaapi.Role_METASTORE: "meta", metaapi.Role_BOOKIE: "bookie", metaapi.Role_BROKER: "broker"}[role]
+	n := &Node{Name: fmt.Sprintf("%s%d", kind, len(*to)+1), Host: c.addHost(), cluster: c, role: role}
+	*to = append(*to, n)
+	n.Wipe()
+	return n
+}
+
+// AddBroker starts another broker, and waits until it is ready.
+func (c *Cluster) AddBroker() *Node { return c.add(metaapi.Role_BROKER, &c.Brokers).Start().AwaitReady() }
+
+// AddBookie starts another bookie, and waits until it is ready.
+func (c *Cluster) AddBookie() *Node { return c.add(metaapi.Role_BOOKIE, &c.Bookies).Start().AwaitReady() }
+
+// Nodes returns every node: the metastore's, the bookies, then the brokers.
+func (c *Cluster) Nodes() []*Node { return slices.Concat(c.Metastores, c.Bookies, c.Brokers) }
+
+// StartAll starts the nodes that are not running, and waits until all are ready.
+func (c *Cluster) StartAll() {
+	c.t.Helper()
+	for _, n := range c.Nodes() {
+		if !n.Running() {
+			n.Start()
+		}
+	}
+	for _, n := range c.Nodes() {
+		n.AwaitReady()
+	}
+}
+
+// Cut holds back all traffic between a node and the others given.
+func (c *Cluster) Cut(n *Node, others ...*Node) {
+	for _, other := range others {
+		if other != n {
+			c.Net.Cut(n.Host, other.Host)
+			c.Net.Cut(other.Host, n.Host)
+		}
+	}
+}
+
+// Freeze cuts a node off from everything, which is how a paused one looks.
+func (c *Cluster) Freeze(n *Node) {
+	c.Cut(n, c.Nodes()...)
+	c.Net.Cut(n.Host, c.Clients)
+	c.Net.Cut(c.Clients, n.Host)
+}
+
+// Addrs returns the nodes' addresses.
+func Addrs(nodes []*Node) []string {
+	addrs := make([]string, len(nodes))
+	for i, n := range nodes {
+		addrs[i] = n.Addr()
+	}
+	return addrs
+}
+
+// Client returns a new client of the given brokers, or else of all.
+func (c *Cluster) Client(brokers ...*Node) *client.Client {
+	c.t.Helper()
+	if len(brokers) == 0 {
+		brokers = c.Brokers
+	}
+	cl, err := client.New(client.Config{Brokers: Addrs(brokers), Dial: c.dial, Timeout: patience})
+	c.check(err)
+	c.t.Cleanup(cl.Close)
+	return cl
+}
+
+// CreateTopic makes a topic.
+func (c *Cluster) CreateTopic(name string, settings client.TopicSettings) client.Topic {
+	c.t.Helper()
+	topic, err := c.Client().CreateTopic(c.t.Context(), name, settings)
+	c.check(err)
+	return topic
+}
+
+// BrokerAPI returns a bare Thrift client of a broker, for one goroutine.
+func (n *Node) BrokerAPI() *brokerapi.BrokerClient {
+	return brokerapi.NewBrokerClient(n.cluster.pool.Conn(n.Addr()))
+}
+
+// BookieAPI returns a bare Thrift client of a bookie, for one goroutine.
+func (n *Node) BookieAPI() *bookieapi.BookieClient {
+	return bookieapi.NewBookieClient(n.cluster.pool.Conn(n.Addr()))
+}

@@ -1,0 +1,151 @@
+package testcluster
+
+import (
+	"cmp"
+	"log/slog"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/quire-mq/quire/bookie"
+	"github.com/quire-mq/quire/broker"
+	"github.com/quire-mq/quire/integration/internal/faultnet"
+	"github.com/quire-mq/quire/internal/disk/disktest"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/metastore"
+)
+
+// A Node is a host and its disk, and the server that runs there, if any does.
+type Node struct {
+	Name string
+	Host *faultnet.Host
+	// Dir is the data directory: a bookie's is on Disk, a metastore node's is real.
+	Dir  string
+	Disk *disktest.Disk
+
+	cluster *Cluster
+	role    metaapi.Role
+	boot    *faultnet.Boot
+	server  server
+	metrics *prometheus.Registry
+}
+
+type server interface {
+	Ready() error
+	Close() error
+}
+
+// Addr returns the node's address.
+func (n *Node) Addr() string { return n.Host.Addr() }
+
+// Running reports whether the node has been started and not stopped since.
+func (n *Node) Running() bool { return n.server != nil }
+
+// Wipe gives a stopped node an empty disk.
+func (n *Node) Wipe() {
+	switch n.role {
+	case metaapi.Role_BOOKIE:
+		n.Dir, n.Disk = "/bookie", disktest.New(n.cluster.cfg.Seed+uint64(len(n.cluster.Bookies)))
+	case metaapi.Role_METASTORE:
+		n.Dir = n.cluster.t.TempDir()
+	}
+}
+
+// Start starts the node's server.
+func (n *Node) Start() *Node {
+	n.cluster.t.Helper()
+	n.cluster.check(n.TryStart())
+	return n
+}
+
+// TryStart starts the node's server, or says why it cannot.
+func (n *Node) TryStart() error {
+	c := n.cluster
+	c.t.Logf("starting %s at %s", n.Name, n.Addr())
+	n.boot, n.metrics = n.Host.Boot(), prometheus.NewRegistry()
+	started, err := n.launch(node.Env{Dial: n.boot.Dial, Listen: n.boot.Listen},
+		slog.New(slog.NewTextHandler(c.t.Output(), nil)).With("node", n.Name))
+	if err == nil {
+		n.server = started
+	}
+	return err
+}
+
+func (n *Node) launch(env node.Env, logger *slog.Logger) (server, error) {
+	c := n.cluster
+	switch n.role {
+	case metaapi.Role_BROKER:
+		cfg := c.cfg.Broker
+		cfg.Metastore, cfg.Env, cfg.Logger, cfg.Metrics = Addrs(c.Metastores), env, logger, n.metrics
+		return broker.Start(c.t.Context(), cfg)
+	case metaapi.Role_BOOKIE:
+		cfg := c.cfg.Bookie
+		env.FS = n.Disk.Mount()
+		cfg.Metastore, cfg.Env, cfg.Logger, cfg.Metrics = Addrs(c.Metastores), env, logger, n.metrics
+		cfg.Dir, cfg.SegmentSize = n.Dir, cmp.Or(cfg.SegmentSize, 1<<20)
+		return bookie.Start(c.t.Context(), cfg)
+	}
+	cfg := c.cfg.Metastore
+	cfg.Dir, cfg.ID, cfg.Env, cfg.Logger, cfg.Metrics = n.Dir, n.Name, env, logger, n.metrics
+	cfg.Peers = make(map[string]string)
+	for _, peer := range c.Metastores {
+		cfg.Peers[peer.Name] = peer.Addr()
+	}
+	return metastore.Start(c.t.Context(), cfg)
+}
+
+// AwaitReady waits until the node can do its job.
+func (n *Node) AwaitReady() *Node {
+	n.cluster.t.Helper()
+	n.cluster.Await(n.Name+" is ready", n.server.Ready)
+	return n
+}
+
+// Stop shuts the node down as SIGTERM does.
+func (n *Node) Stop() {
+	n.cluster.t.Helper()
+	n.cluster.t.Logf("stopping %s", n.Name)
+	if err := n.server.Close(); err != nil {
+		n.cluster.t.Errorf("%s: %v", n.Name, err)
+	}
+	n.server = nil
+}
+
+// Kill ends the node as SIGKILL does: its disk keeps what it had not synced.
+func (n *Node) Kill() { n.crash((*disktest.Disk).Kill) }
+
+// CutPower ends the node, and a bookie's disk loses or tears what was not synced.
+func (n *Node) CutPower() { n.crash((*disktest.Disk).CutPower) }
+
+func (n *Node) crash(disk func(*disktest.Disk)) {
+	n.cluster.t.Logf("crashing %s", n.Name)
+	n.boot.Crash()
+	if n.Disk != nil {
+		disk(n.Disk)
+	}
+	dead := n.server
+	n.server = nil
+	if n.role == metaapi.Role_METASTORE {
+		// Its real directory stays locked until it has stopped.
+		_ = dead.Close()
+		return
+	}
+	n.cluster.dying.Go(func() { _ = dead.Close() })
+}
+
+// Metric returns the sum of a counter or gauge of the node's latest server.
+func (n *Node) Metric(name string) (sum float64) {
+	n.cluster.t.Helper()
+	families, err := n.metrics.Gather()
+	n.cluster.check(err)
+	for _, family := range families {
+		if family.GetName() == name {
+			for _, m := range family.GetMetric() {
+				sum += m.GetCounter().GetValue() + m.GetGauge().GetValue()
+			}
+			return sum
+		}
+	}
+	n.cluster.t.Fatalf("%s has no metric %s", n.Name, name)
+	return 0
+}

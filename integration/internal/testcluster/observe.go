@@ -1,0 +1,149 @@
+package testcluster
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+)
+
+// patience bounds every wait. It is there to end a test that hangs, not to time one.
+const patience = time.Minute
+
+// Await waits until check returns nil.
+func (c *Cluster) Await(what string, check func() error) {
+	c.t.Helper()
+	ctx, cancel := context.WithTimeout(c.t.Context(), patience)
+	defer cancel()
+	for err := check(); err != nil; err = check() {
+		if !backoff.Sleep(ctx, 10*time.Millisecond) {
+			c.t.Fatalf("gave up waiting until %s: %v", what, err)
+		}
+	}
+}
+
+// Until waits until a condition holds.
+func (c *Cluster) Until(what string, holds func() bool) {
+	c.t.Helper()
+	c.Await(what, func() error {
+		if !holds() {
+			return errors.New("it never happened")
+		}
+		return nil
+	})
+}
+
+// AwaitHealthy waits until the controller finds nothing wrong.
+func (c *Cluster) AwaitHealthy() {
+	c.t.Helper()
+	c.Await("the cluster is healthy", func() error {
+		if problems := c.Health().Problems; len(problems) > 0 {
+			return errors.New(strings.Join(problems, "; "))
+		}
+		return nil
+	})
+}
+
+func ask[T any](c *Cluster, call func(context.Context, *metaapi.MetastoreClient) (T, error)) T {
+	c.t.Helper()
+	ctx, cancel := context.WithTimeout(c.t.Context(), patience)
+	defer cancel()
+	result, err := meta.Call(ctx, meta.NewClient(c.pool, Addrs(c.Metastores), ""),
+		func(api *metaapi.MetastoreClient, _ string) (T, error) { return call(ctx, api) })
+	c.check(err)
+	return result
+}
+
+// Health returns the controller's view.
+func (c *Cluster) Health() *metaapi.Health {
+	c.t.Helper()
+	return ask(c, func(ctx context.Context, api *metaapi.MetastoreClient) (*metaapi.Health, error) { return api.Health(ctx, "") })
+}
+
+// State returns the leader's metadata.
+func (c *Cluster) State() *meta.State {
+	c.t.Helper()
+	state := meta.NewState()
+	state.Merge(ask(c, func(ctx context.Context, api *metaapi.MetastoreClient) (*metaapi.Update, error) {
+		return api.Watch(ctx, "", 0, 0)
+	}))
+	return state
+}
+
+// Propose has one command applied, as a broker would.
+func (c *Cluster) Propose(command *metaapi.Command) *metaapi.Outcome {
+	c.t.Helper()
+	return ask(c, func(ctx context.Context, api *metaapi.MetastoreClient) (*metaapi.Outcomes, error) {
+		return api.Propose(ctx, "", []*metaapi.Command{command})
+	}).Outcomes[0]
+}
+
+// Leader returns the metastore's leader.
+func (c *Cluster) Leader() *Node {
+	c.t.Helper()
+	nodes := c.Health().Nodes
+	return c.at(nodes[slices.IndexFunc(nodes, (*metaapi.NodeHealth).GetLeader)].Node.Address)
+}
+
+func (c *Cluster) at(addr string) *Node {
+	nodes := c.Nodes()
+	return nodes[slices.Index(Addrs(nodes), addr)]
+}
+
+// Record returns the record of the live node at a node's address.
+func (n *Node) Record() (record *metaapi.Node) {
+	n.cluster.t.Helper()
+	n.cluster.Until(n.Name+" is live", func() bool {
+		nodes := n.cluster.State().Nodes(n.role)
+		i := slices.IndexFunc(nodes, func(r *metaapi.Node) bool { return r.Live && r.Address == n.Addr() })
+		if i >= 0 {
+			record = nodes[i]
+		}
+		return i >= 0
+	})
+	return record
+}
+
+// Chain returns a partition's ledgers.
+func (c *Cluster) Chain(topic client.Topic, partition int) []*metaapi.Ledger {
+	c.t.Helper()
+	return c.State().Chain(meta.PartitionKey{Topic: topic.ID, Partition: int32(partition)})
+}
+
+// Owner waits until a running broker other than those given has taken a
+// partition over and opened a ledger, and returns it.
+func (c *Cluster) Owner(topic client.Topic, partition int, not ...*Node) (owner *Node) {
+	c.t.Helper()
+	c.Await(fmt.Sprintf("partition %d of %s is served", partition, topic.Name), func() error {
+		s := c.State()
+		p := s.Partition(meta.PartitionKey{Topic: topic.ID, Partition: int32(partition)})
+		if p.Owner == "" {
+			return errors.New("it has no owner")
+		}
+		owner = c.at(s.Node(p.Owner).Address)
+		if l := s.Ledger(p.LastLedger); l == nil || l.State != metaapi.LedgerState_OPEN {
+			return fmt.Errorf("%s has no open ledger", owner.Name)
+		}
+		if !owner.Running() || slices.Contains(not, owner) {
+			return fmt.Errorf("its owner is %s", owner.Name)
+		}
+		return nil
+	})
+	return owner
+}
+
+// AwaitHeld waits until a cut link holds at least so many bytes.
+func (c *Cluster) AwaitHeld(from, to *Node, bytes int64) {
+	c.t.Helper()
+	c.Until(fmt.Sprintf("%s has sent %d bytes towards %s", from.Name, bytes, to.Name), func() bool {
+		held, _ := c.Net.Traffic(from.Host, to.Host)
+		return held >= bytes
+	})
+}
