@@ -1,0 +1,99 @@
+package metastore
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
+)
+
+// callTime bounds a heartbeat or a greeting.
+const callTime = time.Second
+
+// heartbeats tells the leader that this node lives and how far it has got, as
+// every other node does. That is also how a node that is not a member asks to be one.
+func (s *Server) heartbeats(ctx context.Context) {
+	var retry backoff.Backoff
+	for {
+		if err := s.adoptCluster(); err != nil {
+			s.fail(err)
+			return
+		}
+		orders := s.heartbeat(ctx)
+		s.orders.Store(orders)
+		pause := meta.HeartbeatInterval
+		if orders == nil || orders.Behind {
+			pause = retry.Next()
+		} else {
+			retry = backoff.Backoff{}
+		}
+		if !backoff.Sleep(ctx, pause) {
+			return
+		}
+	}
+}
+
+// heartbeat sends one, and returns nil if it is not answered.
+func (s *Server) heartbeat(ctx context.Context) *metaapi.Orders {
+	self := s.directory.Self()
+	applied, _ := s.raft.Version()
+	beat := &metaapi.Heartbeat{Applied: applied, Node: &metaapi.Node{
+		ID: self.ID, Role: metaapi.Role_METASTORE, Name: self.Name, Address: self.Address,
+		Version: node.Version(), Format: node.Format,
+	}}
+	call, cancel := context.WithTimeout(ctx, callTime)
+	defer cancel()
+
+	var orders *metaapi.Orders
+	var err error
+	addr := s.leaderAddr()
+	if referral := s.referral.Load(); addr == "" && referral != nil {
+		addr = *referral
+	}
+	if c := s.controller.Load(); c != nil {
+		orders, err = c.Heartbeat(call, beat, ctx.Done())
+	} else if addr != "" && addr != s.addr {
+		orders, err = metaapi.NewMetastoreClient(s.pool.Conn(addr)).Heartbeat(call, self.Cluster, beat)
+	}
+	if err != nil {
+		s.logger.Debug("the leader did not take a heartbeat", "leader", addr, "error", err)
+		return nil
+	}
+	if s.dir.Identity.Cluster == "" && orders != nil {
+		// A node is not ready until its directory says which cluster it is of.
+		orders.Behind = true
+	}
+	return orders
+}
+
+// leaderAddr returns where the leader is, or "" if Raft knows of none.
+func (s *Server) leaderAddr() string {
+	id := s.raft.Leader()
+	if id == s.id {
+		return s.addr
+	}
+	if addrs := s.directory.Locate(id, s.raft.Record(id)); id != "" && len(addrs) > 0 {
+		return addrs[0]
+	}
+	return ""
+}
+
+// adoptCluster saves the cluster's id in the node's identity, once the log has brought it.
+func (s *Server) adoptCluster() error {
+	var cluster string
+	s.raft.Read(func(state *meta.State) { cluster = state.Cluster().ID })
+	identity := s.dir.Identity
+	switch {
+	case cluster == "" || cluster == identity.Cluster:
+		return nil
+	case identity.Cluster != "":
+		return fmt.Errorf("belongs to cluster %s, but holds the log of cluster %s", identity.Cluster, cluster)
+	}
+	identity.Cluster = cluster
+	s.directory.SetCluster(cluster)
+	return s.dir.Save(identity)
+}

@@ -1,0 +1,51 @@
+package consensus
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+
+	"github.com/hashicorp/go-hclog"
+)
+
+// A logger passes Raft's log to slog. Elections and absent peers are part of
+// normal life, and the node reports on them itself, so most of it is for debugging.
+type logger struct {
+	hclog.Logger
+	out *slog.Logger
+}
+
+func newLogger(out *slog.Logger) logger { return logger{hclog.NewNullLogger(), out} }
+
+func (l logger) Info(msg string, args ...any) { l.log(slog.LevelDebug, msg, args) }
+func (l logger) Warn(msg string, args ...any) { l.log(slog.LevelDebug, msg, args) }
+
+func (l logger) Error(msg string, args ...any) {
+	switch msg {
+	case "failed to make requestVote RPC", "failed to appendEntries to", "failed to heartbeat to",
+		"failed to decode incoming command", "failed to flush response", "failed to accept connection",
+		"peer has newer term, stopping replication", "failed to get log":
+		l.log(slog.LevelDebug, msg, args)
+	default:
+		l.log(slog.LevelWarn, msg, args)
+	}
+}
+
+func (l logger) With(args ...any) hclog.Logger { return newLogger(l.out.With(args...)) }
+
+func (l logger) log(level slog.Level, msg string, args []any) {
+	ctx := context.Background()
+	if !l.out.Enabled(ctx, level) {
+		return
+	}
+	// Values become text here, since some are Raft's live structures.
+	attrs := make([]slog.Attr, 0, len(args)/2)
+	for i := 0; i+1 < len(args); i += 2 {
+		value := fmt.Sprint(args[i+1])
+		if f, ok := args[i+1].(hclog.Format); ok {
+			value = fmt.Sprintf(fmt.Sprint(f[0]), f[1:]...)
+		}
+		attrs = append(attrs, slog.String(fmt.Sprint(args[i]), value))
+	}
+	l.out.LogAttrs(ctx, level, "raft: "+msg, attrs...)
+}

@@ -1,0 +1,185 @@
+// Package consensus replicates the state machine with Raft. It owns a metastore
+// node's log and snapshots, and its Raft connections.
+//
+// Raft knows a node only by the random id of its disk, which serves as its Raft
+// address too. A Directory turns ids into network addresses, and a handshake
+// makes sure that the right node has answered. So nodes may move freely, and a
+// wiped one cannot act for its former self.
+//
+// Whatever is read from disk is checked first. Damage, or an entry that this
+// release cannot read, stops the node. No wait on Raft is unbounded.
+package consensus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
+)
+
+const (
+	// electionTimeout is how long a follower goes without its leader, and a
+	// leader without its quorum.
+	electionTimeout = 350 * time.Millisecond
+	// patience bounds one exchange with a peer, and one wait on Raft.
+	patience = 5 * time.Second
+	// cachedEntries is how much of the log's tail is kept in memory.
+	cachedEntries = 512
+)
+
+// Config says where a node keeps its log and how it meets its peers.
+type Config struct {
+	// Dir is the node's data directory. Bolt maps its file into memory, so the
+	// log is on the operating system's file system whatever Env says.
+	Dir       *node.Dir
+	Directory *Directory
+	// SnapshotEvery is the number of entries between snapshots, and the number
+	// that a snapshot leaves in the log.
+	SnapshotEvery uint64
+	// Fail is called, from any goroutine, with an error that the node must stop for.
+	Fail   func(error)
+	Env    node.Env
+	Logger *slog.Logger
+}
+
+// A Node is one member of the Raft group.
+type Node struct {
+	id        string
+	raft      *raft.Raft
+	replica   *replica
+	log       *logStore
+	stream    *stream
+	transport *transport
+	// futures counts the goroutines that wait on Raft for a caller.
+	futures sync.WaitGroup
+
+	// barrierTurn is held by the one caller whose barrier is under way. It
+	// guards barrierPassed, the number of the latest barrier to succeed.
+	barrierTurn   chan struct{}
+	barriersBegun atomic.Uint64
+	barrierPassed uint64
+}
+
+// Open starts a node from what its directory holds. An empty one does nothing
+// until it is bootstrapped or a leader takes it in.
+func Open(cfg Config) (*Node, error) {
+	log, snapshots, err := openStores(cfg)
+	if err != nil {
+		return nil, err
+	}
+	n := &Node{id: cfg.Dir.Identity.ID, replica: newReplica(cfg.Fail), log: log, barrierTurn: make(chan struct{}, 1)}
+	n.stream = newStream(cfg.Directory, cfg.Env.Dial, n.Record)
+	logger := newLogger(cfg.Logger)
+	n.transport = newTransport(n.stream, logger)
+
+	conf := raft.DefaultConfig()
+	conf.LocalID = raft.ServerID(n.id)
+	conf.HeartbeatTimeout, conf.ElectionTimeout, conf.LeaderLeaseTimeout = electionTimeout, electionTimeout, electionTimeout
+	conf.SnapshotInterval, conf.SnapshotThreshold, conf.TrailingLogs = electionTimeout, cfg.SnapshotEvery, cfg.SnapshotEvery
+	conf.ShutdownOnRemove = false
+	conf.NoLegacyTelemetry = true
+	conf.Logger = logger
+
+	cache, err := raft.NewLogCache(cachedEntries, log)
+	if err == nil {
+		n.raft, err = raft.NewRaft(conf, n.replica, cache, log, snapshots, n.transport)
+	}
+	if err != nil {
+		// Raft says only that it could not restore a snapshot; the replica knows why.
+		if cause := n.replica.failure(); cause != nil {
+			err = cause
+		}
+		return nil, errors.Join(err, n.transport.Close(), log.Close())
+	}
+	n.transport.raft.Store(n.raft)
+	if members := n.Members(); len(members) == 1 && members[0].ID == n.id {
+		n.campaign()
+	}
+	return n, nil
+}
+
+// campaign saves a node that cannot have a leader the wait for one. Raft has no
+// call for that, but a follower whose timeout is shortened checks it at once.
+func (n *Node) campaign() {
+	usual := n.raft.ReloadableConfig()
+	longer := usual
+	longer.HeartbeatTimeout++
+	longer.ElectionTimeout++
+	// If these fail, the election is merely later.
+	_ = n.raft.ReloadConfig(longer)
+	_ = n.raft.ReloadConfig(usual)
+}
+
+// Accept takes over a connection that a peer has opened for Raft. ctx bounds
+// its handshake.
+func (n *Node) Accept(ctx context.Context, conn net.Conn) { n.stream.admit(ctx, conn) }
+
+// Read calls f with this node's copy of the metadata, which stands still meanwhile.
+func (n *Node) Read(f func(*meta.State)) { n.replica.read(f) }
+
+// Record returns a node's record, or nil.
+func (n *Node) Record(id string) (record *metaapi.Node) {
+	n.Read(func(s *meta.State) { record = s.Node(id) })
+	return record
+}
+
+// Version returns the version of the metadata, and a channel that is closed
+// when there is a later one.
+func (n *Node) Version() (int64, <-chan struct{}) { return n.replica.version() }
+
+// Since returns the update that brings a copy at the given version up to date.
+func (n *Node) Since(version int64) *metaapi.Update { return n.replica.since(version) }
+
+// Begun reports whether the node holds any of a log.
+func (n *Node) Begun() bool { return n.raft.LastIndex() > 0 }
+
+// Leader returns the leader's id, or "" if it is not known.
+func (n *Node) Leader() string {
+	_, id := n.raft.LeaderWithID()
+	return string(id)
+}
+
+// Progress returns the current term and the index of the log's last entry.
+func (n *Node) Progress() (term, index uint64) { return n.raft.CurrentTerm(), n.raft.LastIndex() }
+
+// Close stops the node. No other call may be in progress.
+func (n *Node) Close() error {
+	// Raft may never answer a future that its shutdown overtakes.
+	within(2*electionTimeout, n.futures.Wait)
+	shutdown := n.raft.Shutdown()
+	_ = n.transport.Close()
+	stopped := within(patience, func() {
+		_ = shutdown.Error()
+		n.stream.wait()
+	})
+	if !stopped {
+		// The log stays open, since Raft panics if it cannot write to it.
+		return fmt.Errorf("raft did not stop within %v", patience)
+	}
+	return n.log.Close()
+}
+
+// within reports whether wait returned in time.
+func within(limit time.Duration, wait func()) bool {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		wait()
+	}()
+	select {
+	case <-done:
+		return true
+	case <-time.After(limit):
+		return false
+	}
+}

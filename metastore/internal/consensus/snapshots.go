@@ -1,0 +1,139 @@
+package consensus
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/quire-mq/quire/internal/disk"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/seal"
+)
+
+const snapshotPrefix = "snapshot-"
+
+var snapshotFormat = seal.Format{Name: "snapshot", Magic: [4]byte{'Q', 'S', 'N', 'P'}, Version: 1}
+
+// A snapshotStore keeps the latest snapshot, as one sealed file named for its
+// index. Raft's own store has no checksum over a snapshot's index and members,
+// and passes over a snapshot whose description it cannot read.
+type snapshotStore struct {
+	fs   disk.FS
+	dir  string
+	fail func(error)
+	// mu orders a snapshot of this node's making and one sent by the leader.
+	mu sync.Mutex
+}
+
+// Create implements raft.SnapshotStore.
+func (s *snapshotStore) Create(_ raft.SnapshotVersion, index, term uint64, members raft.Configuration, membersIndex uint64,
+	_ raft.Transport,
+) (raft.SnapshotSink, error) {
+	snapshot := &metaapi.Snapshot{Index: int64(index), Term: int64(term), MembersIndex: int64(membersIndex)}
+	for _, m := range members.Servers {
+		if m.Suffrage == raft.Voter {
+			snapshot.Voters = append(snapshot.Voters, string(m.ID))
+		} else {
+			snapshot.Nonvoters = append(snapshot.Nonvoters, string(m.ID))
+		}
+	}
+	return &snapshotSink{store: s, name: fmt.Sprintf("%s%020d", snapshotPrefix, index), snapshot: snapshot}, nil
+}
+
+// List implements raft.SnapshotStore.
+func (s *snapshotStore) List() ([]*raft.SnapshotMeta, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	names, err := s.fs.List(s.dir)
+	if err != nil {
+		return nil, err
+	}
+	for _, name := range slices.Backward(names) {
+		if strings.HasPrefix(name, snapshotPrefix) && !strings.HasSuffix(name, disk.TempSuffix) {
+			latest, _, err := s.Open(name)
+			return []*raft.SnapshotMeta{latest}, err
+		}
+	}
+	return nil, nil
+}
+
+// Open implements raft.SnapshotStore.
+func (s *snapshotStore) Open(name string) (*raft.SnapshotMeta, io.ReadCloser, error) {
+	data, err := disk.ReadFile(s.fs, filepath.Join(s.dir, name))
+	if err != nil {
+		return nil, nil, err
+	}
+	var snapshot metaapi.Snapshot
+	if data, err = snapshotFormat.Open(data); err == nil {
+		err = rpc.Unmarshal(data, &snapshot)
+	}
+	if err != nil {
+		s.fail(err)
+		return nil, nil, err
+	}
+	members := append(servers(snapshot.Voters, raft.Voter), servers(snapshot.Nonvoters, raft.Nonvoter)...)
+	return &raft.SnapshotMeta{
+		Version:            1,
+		ID:                 name,
+		Index:              uint64(snapshot.Index),
+		Term:               uint64(snapshot.Term),
+		Configuration:      raft.Configuration{Servers: members},
+		ConfigurationIndex: uint64(snapshot.MembersIndex),
+		Size:               int64(len(snapshot.State)),
+	}, io.NopCloser(bytes.NewReader(snapshot.State)), nil
+}
+
+// save writes a snapshot durably, then removes the earlier ones, finished or not.
+func (s *snapshotStore) save(name string, snapshot *metaapi.Snapshot) error {
+	payload, err := rpc.Marshal(snapshot)
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if err := disk.Replace(s.fs, filepath.Join(s.dir, name), snapshotFormat.Seal(payload)); err != nil {
+		return err
+	}
+	names, err := s.fs.List(s.dir)
+	for _, old := range names {
+		if err == nil && strings.HasPrefix(old, snapshotPrefix) && old < name {
+			err = s.fs.Remove(filepath.Join(s.dir, old))
+		}
+	}
+	return err
+}
+
+// A snapshotSink gathers a snapshot in memory, where the whole state is anyway.
+type snapshotSink struct {
+	store *snapshotStore
+	name  string
+	// snapshot is nil once the sink is closed or cancelled. Raft closes twice.
+	snapshot *metaapi.Snapshot
+}
+
+func (s *snapshotSink) ID() string { return s.name }
+
+func (s *snapshotSink) Write(p []byte) (int, error) {
+	s.snapshot.State = append(s.snapshot.State, p...)
+	return len(p), nil
+}
+
+func (s *snapshotSink) Cancel() error {
+	s.snapshot = nil
+	return nil
+}
+
+func (s *snapshotSink) Close() error {
+	snapshot := s.snapshot
+	if s.snapshot = nil; snapshot == nil {
+		return nil
+	}
+	return s.store.save(s.name, snapshot)
+}

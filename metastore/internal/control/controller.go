@@ -1,0 +1,215 @@
+// Package control is the controller: what the metastore's leader does beyond
+// ordering commands. It judges which nodes live, gives partitions owners, places
+// ledgers, hands out tombstones and keeps the Raft group's members.
+//
+// A controller lasts for one tenure as leader, and starts knowing nothing but
+// the metadata. Its decisions are made by functions that do no I/O, and take
+// effect only as commands that the state machine checks again, so a wrong or
+// late one costs a move and never data. While nothing changes it proposes nothing.
+package control
+
+import (
+	"context"
+	"log/slog"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/metastore/internal/consensus"
+)
+
+const (
+	// tick is how often the timers are looked at.
+	tick = 50 * time.Millisecond
+	// entryCommands bounds the commands that the controller puts in one entry.
+	entryCommands = 2048
+)
+
+// A Controller runs the cluster for one tenure.
+type Controller struct {
+	raft    *consensus.Node
+	self    string
+	cluster string
+	logger  *slog.Logger
+	// over is closed when the tenure ends.
+	over <-chan struct{}
+
+	// mu is taken inside a read of the metadata, never around one.
+	mu       sync.Mutex
+	liveness *liveness
+	// buried holds the tombstones that are carried out, but still in the metadata.
+	buried map[metaapi.Tombstone]bool
+
+	// planned is the version at which every partition that could have an owner
+	// had one. Only Run uses it.
+	planned int64
+}
+
+// New returns the controller for a tenure, which lasts as long as ctx. It waits
+// for the entries of earlier terms to be applied, and gives a new cluster its id.
+func New(ctx context.Context, raft *consensus.Node, self string, logger *slog.Logger) (*Controller, error) {
+	if err := raft.Barrier(ctx); err != nil {
+		return nil, err
+	}
+	c := &Controller{raft: raft, self: self, logger: logger, over: ctx.Done(), buried: make(map[metaapi.Tombstone]bool)}
+	for {
+		raft.Read(func(s *meta.State) { c.cluster = s.Cluster().ID })
+		if c.cluster != "" {
+			c.liveness = newLiveness(time.Now())
+			return c, nil
+		}
+		if err := c.propose(ctx, &metaapi.Command{BeginCluster: &metaapi.Begin{Cluster: node.NewID()}}); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// Cluster returns the cluster's id.
+func (c *Controller) Cluster() string { return c.cluster }
+
+// Over returns a channel that is closed when the tenure ends.
+func (c *Controller) Over() <-chan struct{} { return c.over }
+
+// Run does the controller's own work until ctx ends.
+func (c *Controller) Run(ctx context.Context) {
+	ticker := time.NewTicker(tick)
+	defer ticker.Stop()
+	for chores := true; ; {
+		_, changed := c.raft.Version()
+		if err := c.step(ctx, chores); err != nil {
+			c.logger.Debug("the controller will try again", "error", err)
+			changed = nil
+		}
+		select {
+		case <-changed:
+			chores = false
+		case <-ticker.C:
+			chores = true
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// step does what is urgent, and then, if asked, what gains from being batched.
+func (c *Controller) step(ctx context.Context, chores bool) error {
+	steps := []func(context.Context) error{c.judge, c.assign}
+	if chores {
+		steps = append(steps, c.bury, c.regroup, c.prune)
+	}
+	for _, step := range steps {
+		if err := step(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// view calls f with the metadata and the controller's memory standing still.
+func (c *Controller) view(f func(*meta.State)) {
+	c.raft.Read(func(s *meta.State) {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		f(s)
+	})
+}
+
+// propose applies commands in as few entries as may be. A refusal means that
+// the metadata moved on, which the next step will see.
+func (c *Controller) propose(ctx context.Context, commands ...*metaapi.Command) error {
+	for batch := range slices.Chunk(commands, entryCommands) {
+		if _, err := c.raft.Propose(ctx, batch); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *Controller) judge(ctx context.Context) error {
+	var dead []*metaapi.Node
+	c.view(func(s *meta.State) { dead = c.liveness.judge(allNodes(s), time.Now()) })
+	var commands []*metaapi.Command
+	for _, n := range dead {
+		if n.ID == c.self {
+			continue
+		}
+		level := slog.LevelWarn
+		if n.Leaving {
+			level = slog.LevelInfo
+		}
+		c.logger.Log(ctx, level, "a node is down", describe(n)...)
+		commands = append(commands, &metaapi.Command{MarkDead: &metaapi.MarkDead{Node: n.ID}})
+	}
+	return c.propose(ctx, commands...)
+}
+
+func (c *Controller) assign(ctx context.Context) error {
+	if version, _ := c.raft.Version(); version == c.planned {
+		return nil
+	}
+	update := c.raft.Since(c.planned)
+	if unsettles(update) {
+		var commands []*metaapi.Command
+		c.view(func(s *meta.State) { commands = assignOrphans(s, c.liveness) })
+		if err := c.propose(ctx, commands...); err != nil {
+			return err
+		}
+	}
+	c.planned = update.Version
+	return nil
+}
+
+func (c *Controller) regroup(ctx context.Context) error {
+	var next move
+	members := c.raft.Members()
+	c.view(func(s *meta.State) { next = nextMove(s, members, c.liveness, time.Now()) })
+	switch {
+	case next.dismiss != "":
+		c.logger.Info("replacing a dead metastore node", "id", next.dismiss)
+		return c.raft.Dismiss(ctx, next.dismiss)
+	case next.admit != "":
+		c.logger.Info("taking in a new metastore node", "id", next.admit)
+		return c.raft.Admit(ctx, next.admit)
+	case next.promote != "":
+		c.logger.Info("a new metastore node has caught up, and now votes", "id", next.promote)
+		return c.raft.Promote(ctx, next.promote)
+	}
+	return nil
+}
+
+func (c *Controller) prune(ctx context.Context) error {
+	var commands []*metaapi.Command
+	members := c.raft.Members()
+	c.view(func(s *meta.State) {
+		for _, id := range obsolete(s, members, c.liveness, time.Now()) {
+			commands = append(commands, &metaapi.Command{RemoveNode: &metaapi.RemoveNode{Node: id}})
+		}
+	})
+	return c.propose(ctx, commands...)
+}
+
+// Heirs returns the voters that could lead in this node's place.
+func (c *Controller) Heirs() []string {
+	members := c.raft.Members()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	var heirs []string
+	for _, m := range members {
+		if m.Voter && m.ID != c.self && c.liveness.present(m.ID) {
+			heirs = append(heirs, m.ID)
+		}
+	}
+	return heirs
+}
+
+func allNodes(s *meta.State) []*metaapi.Node {
+	return slices.Concat(s.Nodes(metaapi.Role_BROKER), s.Nodes(metaapi.Role_BOOKIE), s.Nodes(metaapi.Role_METASTORE))
+}
+
+func describe(n *metaapi.Node) []any {
+	return []any{"kind", strings.ToLower(n.Role.String()), "id", n.ID, "address", n.Address}
+}

@@ -1,0 +1,166 @@
+package control
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/metastore/internal/consensus"
+)
+
+// A Report says how the cluster is. It is healthy if it could lose one more node.
+type Report struct {
+	metaapi.Health
+	// Unserved counts the partitions that are without a live owner, being handed
+	// over or being recovered.
+	Unserved int
+}
+
+// Report describes the cluster as this node has it. After a barrier, that is current.
+func (c *Controller) Report() (report *Report) {
+	members := c.raft.Members()
+	c.view(func(s *meta.State) { report = examine(s, members, c.self, c.liveness) })
+	return report
+}
+
+func examine(s *meta.State, members []consensus.Member, leader string, live *liveness) *Report {
+	r := &Report{}
+	up := r.examineNodes(s, leader, live)
+	r.examineGroup(s, members, up, live)
+	r.examineData(s, up)
+	return r
+}
+
+func (r *Report) problem(format string, args ...any) {
+	r.Problems = append(r.Problems, fmt.Sprintf(format, args...))
+}
+
+// examineNodes lists the nodes and returns the live ones, by id. It is stricter
+// than the verdicts, since an operator may stop a node on the strength of it.
+func (r *Report) examineNodes(s *meta.State, leader string, live *liveness) map[string]*metaapi.Node {
+	up := make(map[string]*metaapi.Node)
+	roles := make(map[metaapi.Role]bool)
+	for _, record := range allNodes(s) {
+		n := &metaapi.NodeHealth{Node: new(*record), Leader: record.ID == leader}
+		n.Node.Live = record.Live && live.present(record.ID)
+		switch {
+		case !record.Live:
+		case live.hungUp(record.ID):
+			n.Note = "its connection has closed"
+		case !n.Node.Live:
+			n.Note = "not heard from since the metastore's leader changed"
+		case record.Leaving:
+			n.Note = "shutting down"
+		case record.ReadOnly != "":
+			n.Note = "read-only: " + record.ReadOnly
+		case record.Role == metaapi.Role_METASTORE && !live.caughtUp(record.ID):
+			n.Note = "catching up"
+		}
+		if n.Node.Live {
+			up[record.ID], roles[record.Role] = record, true
+		}
+		r.Nodes = append(r.Nodes, n)
+	}
+	if !roles[metaapi.Role_BROKER] {
+		r.problem("no broker is live")
+	}
+	if !roles[metaapi.Role_BOOKIE] {
+		r.problem("no bookie is live")
+	}
+	return up
+}
+
+func (r *Report) examineGroup(s *meta.State, members []consensus.Member, up map[string]*metaapi.Node, live *liveness) {
+	for _, m := range members {
+		if s.Node(m.ID) == nil {
+			r.problem("the metastore node with id %s has not been heard from", m.ID)
+		}
+	}
+	for _, n := range s.Nodes(metaapi.Role_METASTORE) {
+		voter := slices.Contains(members, consensus.Member{ID: n.ID, Voter: true})
+		switch {
+		case up[n.ID] == nil && isMember(members, n.ID):
+			r.problem("metastore node %s at %s is not live", n.Name, n.Address)
+		case up[n.ID] == nil:
+		case !voter:
+			r.problem("metastore node %s at %s is joining, and has no vote yet", n.Name, n.Address)
+		case !live.caughtUp(n.ID):
+			r.problem("metastore node %s at %s is catching up", n.Name, n.Address)
+		}
+	}
+}
+
+func (r *Report) examineData(s *meta.State, up map[string]*metaapi.Node) {
+	var short, ownerless, moving, recovering tally
+	inRecovery := make(map[meta.PartitionKey]bool)
+	for l := range s.Ledgers() {
+		key := meta.PartitionKey{Topic: l.Topic, Partition: l.Partition}
+		if l.State == metaapi.LedgerState_RECOVERING {
+			inRecovery[key] = true
+		}
+		if underReplicated(l, s.Topic(l.Topic).Replicas, up) {
+			short.add(key)
+		}
+	}
+	for p := range s.Partitions() {
+		switch key := meta.KeyOf(p); {
+		case up[p.Owner] == nil:
+			ownerless.add(key)
+		case p.Heir != "":
+			moving.add(key)
+		case inRecovery[key]:
+			recovering.add(key)
+		}
+	}
+	r.UnderReplicated, r.Unserved = int64(short.count), ownerless.count+moving.count+recovering.count
+	r.summarise(s, ownerless, "partition", "without a live owner")
+	r.summarise(s, moving, "partition", "being handed over")
+	r.summarise(s, recovering, "partition", "being recovered")
+	r.summarise(s, short, "ledger", "short of replicas on live bookies")
+}
+
+func underReplicated(l *metaapi.Ledger, replicas int32, up map[string]*metaapi.Node) bool {
+	var held int32
+	switch {
+	case l.State != metaapi.LedgerState_CLOSED:
+		for _, m := range l.WriteSet {
+			if bookie := up[m.Bookie]; bookie != nil && bookie.Run == m.Run {
+				held++
+			}
+		}
+	case l.Extent.Length == 0:
+		return false
+	default:
+		for _, c := range l.Copies {
+			if c.Whole && up[c.Bookie] != nil {
+				held++
+			}
+		}
+	}
+	return held < replicas
+}
+
+// A tally counts the cases of a problem, and keeps the first as an example.
+type tally struct {
+	count int
+	first meta.PartitionKey
+}
+
+func (t *tally) add(key meta.PartitionKey) {
+	if t.count++; t.count == 1 || key.Compare(t.first) < 0 {
+		t.first = key
+	}
+}
+
+func (r *Report) summarise(s *meta.State, t tally, noun, trouble string) {
+	if t.count == 0 {
+		return
+	}
+	where := fmt.Sprintf("topic %s, partition %d", s.Topic(t.first.Topic).Name, t.first.Partition)
+	if t.count == 1 {
+		r.problem("1 %s is %s (%s)", noun, trouble, where)
+	} else {
+		r.problem("%d %ss are %s (first: %s)", t.count, noun, trouble, where)
+	}
+}

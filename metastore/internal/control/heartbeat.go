@@ -1,0 +1,97 @@
+package control
+
+import (
+	"context"
+	"time"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/metastore/internal/machine"
+)
+
+// ordersTombstones bounds the tombstones in one answer to a heartbeat.
+const ordersTombstones = 1024
+
+// Heartbeat notes that a node lives, and answers once the metadata says so too.
+// link is closed when the connection that carried the heartbeat is. A refusal
+// is a *metaapi.MetaError.
+func (c *Controller) Heartbeat(ctx context.Context, beat *metaapi.Heartbeat, link <-chan struct{}) (*metaapi.Orders, error) {
+	var (
+		refusal    *metaapi.MetaError
+		registered bool
+		old        *metaapi.Node
+		orders     *metaapi.Orders
+	)
+	c.view(func(s *meta.State) {
+		if refusal = machine.CheckNode(s, beat.GetNode()); refusal != nil {
+			return
+		}
+		c.liveness.hear(beat, link, s.Version(), time.Now())
+		for _, t := range beat.Buried {
+			if t.Equals(s.Tombstone(beat.Node.ID, t.Ledger)) {
+				c.buried[*t] = true
+			}
+		}
+		registered, old, orders = machine.Registered(s, beat.Node), s.Node(beat.Node.ID), c.orders(s, beat.Node)
+	})
+	if refusal != nil {
+		return nil, refusal
+	}
+	if registered {
+		return orders, nil
+	}
+
+	outcomes, err := c.raft.Propose(ctx, []*metaapi.Command{{RegisterNode: &metaapi.Register{Node: beat.Node}}})
+	if err != nil {
+		return nil, err
+	}
+	if refusal = outcomes.Outcomes[0].Refusal; refusal != nil {
+		return nil, refusal
+	}
+	if old == nil || !old.Live {
+		c.logger.Info("a node is up", describe(beat.Node)...)
+	}
+	return orders, nil
+}
+
+func (c *Controller) orders(s *meta.State, n *metaapi.Node) *metaapi.Orders {
+	orders := &metaapi.Orders{
+		Era:    meta.Era(s.Cluster().Sequence),
+		Behind: n.Role == metaapi.Role_METASTORE && !c.liveness.caughtUp(n.ID),
+	}
+	for _, peer := range s.Nodes(metaapi.Role_METASTORE) {
+		orders.Metastore = append(orders.Metastore, peer.Address)
+	}
+	for t := range s.Tombstones(n.ID) {
+		if len(orders.Tombstones) == ordersTombstones {
+			break
+		}
+		if !c.buried[*t] {
+			orders.Tombstones = append(orders.Tombstones, t)
+		}
+	}
+	return orders
+}
+
+// bury removes the tombstones that any bookie has reported since the last time.
+// If the tenure ends first, the bookies are merely asked again.
+func (c *Controller) bury(ctx context.Context) error {
+	var tombstones []*metaapi.Tombstone
+	c.mu.Lock()
+	for t := range c.buried {
+		tombstones = append(tombstones, &t)
+	}
+	c.mu.Unlock()
+	if len(tombstones) == 0 {
+		return nil
+	}
+	if err := c.propose(ctx, &metaapi.Command{Bury: &metaapi.Bury{Tombstones: tombstones}}); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, t := range tombstones {
+		delete(c.buried, *t)
+	}
+	return nil
+}

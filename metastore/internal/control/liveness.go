@@ -1,0 +1,134 @@
+package control
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+)
+
+const (
+	// A node is dead after silenceLimit without a heartbeat, or after hangUpLimit
+	// if the connection of its last one has closed.
+	silenceLimit = 3 * time.Second
+	hangUpLimit  = 500 * time.Millisecond
+	// pauseLimit between two looks at the timers means that this process was
+	// not running, and may have heartbeats waiting to be read.
+	pauseLimit = 500 * time.Millisecond
+	// lagLimit is for how many heartbeats in a row a metastore node that had
+	// caught up may be behind, and still count as caught up.
+	lagLimit = 5
+)
+
+// liveness is what one leader has heard of the nodes.
+type liveness struct {
+	// start is when the timers last started, and looked when they were last read.
+	start, looked time.Time
+	pulses        map[string]*pulse
+}
+
+// A pulse is a node's latest heartbeat.
+type pulse struct {
+	node      *metaapi.Node
+	freeBytes int64
+	at        time.Time
+	link      <-chan struct{}
+	// hungUp is when the link was first seen closed.
+	hungUp time.Time
+	// version was the leader's when the heartbeat came, and lag counts the
+	// heartbeats in a row that have fallen short of the version at the one before.
+	version int64
+	lag     int
+}
+
+func newLiveness(now time.Time) *liveness {
+	return &liveness{start: now, looked: now, pulses: make(map[string]*pulse)}
+}
+
+func closed(link <-chan struct{}) bool {
+	select {
+	case <-link:
+		return true
+	default:
+		return false
+	}
+}
+
+// hear notes a heartbeat, which came when the leader was at the given version.
+func (l *liveness) hear(beat *metaapi.Heartbeat, link <-chan struct{}, version int64, now time.Time) {
+	owed, lag := version, lagLimit
+	if last := l.pulses[beat.Node.ID]; last != nil && last.link == link {
+		owed, lag = last.version, last.lag+1
+	}
+	if beat.Applied >= owed {
+		lag = 0
+	}
+	l.pulses[beat.Node.ID] = &pulse{node: beat.Node, freeBytes: beat.FreeBytes, at: now, link: link, version: version, lag: lag}
+}
+
+// present reports whether a node has been heard from, and is still connected.
+func (l *liveness) present(id string) bool { return l.pulses[id] != nil && !l.hungUp(id) }
+
+// hungUp reports whether the connection of a node's last heartbeat has closed.
+func (l *liveness) hungUp(id string) bool { return l.pulses[id] != nil && closed(l.pulses[id].link) }
+
+// caughtUp reports whether a metastore node is keeping up with the log.
+func (l *liveness) caughtUp(id string) bool { return l.present(id) && l.pulses[id].lag < lagLimit }
+
+// freeBytes returns a bookie's free space, or 0 if it is not known.
+func (l *liveness) freeBytes(id string) int64 {
+	if p := l.pulses[id]; p != nil {
+		return p.freeBytes
+	}
+	return 0
+}
+
+// silence returns how long this leader has listened for a node in vain.
+func (l *liveness) silence(id string, now time.Time) time.Duration {
+	if p := l.pulses[id]; p != nil && p.at.After(l.start) {
+		return now.Sub(p.at)
+	}
+	return now.Sub(l.start)
+}
+
+// succeeded reports whether a node is absent and another of its role is
+// heartbeating from its address.
+func (l *liveness) succeeded(n *metaapi.Node) bool {
+	if l.present(n.ID) {
+		return false
+	}
+	for id, p := range l.pulses {
+		if p.node.Role == n.Role && p.node.Address == n.Address && l.present(id) {
+			return true
+		}
+	}
+	return false
+}
+
+// judge is given every node's record, and returns those that are recorded as
+// live but are dead. It must be called often, or it takes itself to have been paused.
+func (l *liveness) judge(nodes []*metaapi.Node, now time.Time) []*metaapi.Node {
+	paused := now.Sub(l.looked) > pauseLimit
+	if l.looked = now; paused {
+		l.start = now
+	}
+	for _, p := range l.pulses {
+		if closed(p.link) && (paused || p.hungUp.IsZero()) {
+			p.hungUp = now
+		}
+	}
+	maps.DeleteFunc(l.pulses, func(id string, p *pulse) bool {
+		return now.Sub(p.at) > silenceLimit && !slices.ContainsFunc(nodes, func(n *metaapi.Node) bool { return n.ID == id })
+	})
+
+	var dead []*metaapi.Node
+	for _, n := range nodes {
+		p := l.pulses[n.ID]
+		gone := p != nil && !p.hungUp.IsZero() && now.Sub(p.hungUp) >= hangUpLimit
+		if n.Live && (gone || l.silence(n.ID, now) >= silenceLimit || l.succeeded(n)) {
+			dead = append(dead, n)
+		}
+	}
+	return dead
+}

@@ -1,0 +1,122 @@
+package machine
+
+import (
+	"fmt"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+)
+
+// A decision gathers what one command would do. The state does not change while
+// it is being made, so a command can be refused at any point.
+type decision struct {
+	state   *meta.State
+	changes []*metaapi.Change
+	result  int64
+	drawn   int64
+}
+
+// A refusal is why a command changes nothing; nil if it is accepted.
+type refusal = *metaapi.MetaError
+
+func refuse(code metaapi.Code, format string, args ...any) refusal {
+	return &metaapi.MetaError{Code: code, Message: fmt.Sprintf(format, args...)}
+}
+
+func invalid(format string, args ...any) refusal {
+	return refuse(metaapi.Code_INVALID, format, args...)
+}
+
+// Known reports whether a command is exactly one of those in this release.
+func Known(c *metaapi.Command) bool { return c != nil && c.CountSetFieldsCommand() == 1 }
+
+// Reserved reports whether a command is one that only the controller may give.
+func Reserved(c *metaapi.Command) bool {
+	return c.BeginCluster != nil || c.RegisterNode != nil || c.MarkDead != nil || c.RemoveNode != nil || c.Bury != nil
+}
+
+func (d *decision) decide(c *metaapi.Command) refusal {
+	switch {
+	case c.CreateTopic != nil:
+		return d.createTopic(c.CreateTopic.Topic)
+	case c.DeleteTopic != nil:
+		d.deleteTopic(c.DeleteTopic.Topic)
+	case c.Assign != nil:
+		return d.assign(c.Assign)
+	case c.OpenLedger != nil:
+		return d.openLedger(c.OpenLedger)
+	case c.AddCopy != nil:
+		return d.addCopy(c.AddCopy)
+	case c.CloseLedger != nil:
+		return d.closeLedger(c.CloseLedger)
+	case c.Trim != nil:
+		return d.trim(c.Trim)
+	case c.LeaseProducers != nil:
+		return d.leaseProducers(c.LeaseProducers.Count)
+	case c.BeginCluster != nil:
+		d.begin(c.BeginCluster.Cluster)
+	case c.RegisterNode != nil:
+		return d.register(c.RegisterNode.Node)
+	case c.MarkDead != nil:
+		d.markDead(c.MarkDead.Node)
+	case c.RemoveNode != nil:
+		d.removeNode(c.RemoveNode.Node)
+	case c.Bury != nil:
+		d.bury(c.Bury.Tombstones)
+	default:
+		return invalid("the command is empty")
+	}
+	return nil
+}
+
+func (d *decision) change(c metaapi.Change) { d.changes = append(d.changes, &c) }
+
+// draw takes the next number from the cluster's sequence.
+func (d *decision) draw() int64 {
+	d.drawn++
+	cluster := *d.state.Cluster()
+	cluster.Sequence += d.drawn
+	d.change(metaapi.Change{Cluster: &cluster})
+	return cluster.Sequence
+}
+
+// claimed returns a copy of a partition, if the claim to it still holds.
+func (d *decision) claimed(claim *metaapi.Claim) (*metaapi.Partition, refusal) {
+	if claim == nil {
+		return nil, invalid("the command names no partition")
+	}
+	p := d.state.Partition(meta.PartitionKey{Topic: claim.Topic, Partition: claim.Partition})
+	if p == nil {
+		return nil, refuse(metaapi.Code_STALE_EPOCH, "partition %d of topic %d does not exist", claim.Partition, claim.Topic)
+	}
+	if p.Epoch != claim.Epoch {
+		return nil, refuse(metaapi.Code_STALE_EPOCH, "partition %d of topic %q is at epoch %d, not %d",
+			p.ID, d.state.Topic(p.Topic).Name, p.Epoch, claim.Epoch)
+	}
+	return new(*p), nil
+}
+
+// putPartition records a partition, if it differs from its record.
+func (d *decision) putPartition(p *metaapi.Partition) {
+	if !p.Equals(d.state.Partition(meta.KeyOf(p))) {
+		d.change(metaapi.Change{Partition: p})
+	}
+}
+
+func (d *decision) begin(id string) {
+	if cluster := *d.state.Cluster(); cluster.ID == "" {
+		cluster.ID = id
+		d.change(metaapi.Change{Cluster: &cluster})
+	}
+}
+
+func (d *decision) leaseProducers(count int32) refusal {
+	if count < 1 {
+		return invalid("cannot lease %d producer ids", count)
+	}
+	cluster := *d.state.Cluster()
+	d.result = cluster.Producers + 1
+	cluster.Producers += int64(count)
+	d.change(metaapi.Change{Cluster: &cluster})
+	return nil
+}

@@ -1,0 +1,232 @@
+package machine
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+)
+
+func (d *decision) openLedger(c *metaapi.OpenLedger) refusal {
+	p, refusal := d.claimed(c.Claim)
+	if refusal != nil {
+		return refusal
+	}
+	// A repeat succeeds whatever has become of the bookies since.
+	if p.LastLedger != c.After {
+		d.result = p.LastLedger
+		return nil
+	}
+	if c.OffsetLimit < 1 {
+		return invalid("a ledger's offset limit cannot be %d", c.OffsetLimit)
+	}
+	topic := d.state.Topic(p.Topic)
+	if refusal := d.checkWriteSet(topic, c.WriteSet); refusal != nil {
+		return refusal
+	}
+
+	ledger := &metaapi.Ledger{
+		ID:          d.draw(),
+		Topic:       p.Topic,
+		Partition:   p.ID,
+		State:       metaapi.LedgerState_OPEN,
+		WriteSet:    c.WriteSet,
+		Quorum:      topic.Quorum,
+		Layout:      topic.Layout,
+		OffsetLimit: c.OffsetLimit,
+	}
+	for _, member := range c.WriteSet {
+		ledger.Copies = append(ledger.Copies, &metaapi.Copy{Bookie: member.Bookie, Stamp: ledger.ID})
+	}
+	d.change(metaapi.Change{Ledger: ledger})
+	p.LastLedger = ledger.ID
+	d.putPartition(p)
+	d.result = ledger.ID
+	return nil
+}
+
+func (d *decision) checkWriteSet(topic *metaapi.Topic, members []*metaapi.Member) refusal {
+	if len(members) < int(topic.Quorum) {
+		return refuse(metaapi.Code_NOT_ENOUGH_BOOKIES, "too few bookies can take writes for topic %q: it needs %d and has %d%s",
+			topic.Name, topic.Quorum, len(members), unwritable(d.state.Nodes(metaapi.Role_BOOKIE)))
+	}
+	if len(members) > int(topic.Replicas) {
+		return invalid("a write set of %d is more than the topic's replicas (%d)", len(members), topic.Replicas)
+	}
+	for i, member := range members {
+		if !d.isBookie(member.Bookie) {
+			return invalid("%q is not a bookie", member.Bookie)
+		}
+		if slices.ContainsFunc(members[:i], func(m *metaapi.Member) bool { return m.Bookie == member.Bookie }) {
+			return invalid("bookie %s is in the write set twice", member.Bookie)
+		}
+	}
+	return nil
+}
+
+// unwritable says why bookies take no writes, as the end of a sentence.
+func unwritable(bookies []*metaapi.Node) string {
+	const most = 5
+	var reasons []string
+	for _, b := range bookies {
+		switch {
+		case !b.Live:
+			reasons = append(reasons, b.Address+" is down")
+		case b.Leaving:
+			reasons = append(reasons, b.Address+" is shutting down")
+		case b.ReadOnly != "":
+			reasons = append(reasons, b.Address+" is read-only: "+b.ReadOnly)
+		}
+	}
+	if len(reasons) == 0 {
+		return ""
+	}
+	if len(reasons) > most {
+		reasons = append(reasons[:most], fmt.Sprintf("and %d more", len(reasons)-most))
+	}
+	return " (" + strings.Join(reasons, "; ") + ")"
+}
+
+func (d *decision) isBookie(id string) bool {
+	n := d.state.Node(id)
+	return n != nil && n.Role == metaapi.Role_BOOKIE
+}
+
+// ledgerOf returns a copy of one of a partition's ledgers, or nil if it may
+// have been trimmed.
+func (d *decision) ledgerOf(p *metaapi.Partition, id int64) (*metaapi.Ledger, refusal) {
+	switch l := d.state.Ledger(id); {
+	case l == nil && id <= p.LastLedger:
+		return nil, nil
+	case l == nil || l.Topic != p.Topic || l.Partition != p.ID:
+		return nil, invalid("ledger %d is not of partition %d of topic %d", id, p.ID, p.Topic)
+	default:
+		return new(*l), nil
+	}
+}
+
+func copyOn(l *metaapi.Ledger, bookie string) *metaapi.Copy {
+	for _, c := range l.Copies {
+		if c.Bookie == bookie {
+			return c
+		}
+	}
+	return nil
+}
+
+func (d *decision) addCopy(c *metaapi.AddCopy) refusal {
+	p, refusal := d.claimed(c.Claim)
+	if refusal != nil {
+		return refusal
+	}
+	l, refusal := d.ledgerOf(p, c.Ledger)
+	switch {
+	case refusal != nil:
+		return refusal
+	case l == nil:
+		return invalid("ledger %d has been trimmed", c.Ledger)
+	case !d.isBookie(c.Bookie):
+		return invalid("%q is not a bookie", c.Bookie)
+	}
+	target := copyOn(l, c.Bookie)
+	if target == nil {
+		target = &metaapi.Copy{Bookie: c.Bookie, Stamp: d.draw()}
+		l.Copies = append(slices.Clip(l.Copies), target)
+		d.change(metaapi.Change{Ledger: l})
+	}
+	d.result = target.Stamp
+	return nil
+}
+
+func (d *decision) closeLedger(c *metaapi.CloseLedger) refusal {
+	p, refusal := d.claimed(c.Claim)
+	if refusal != nil {
+		return refusal
+	}
+	l, refusal := d.ledgerOf(p, c.Ledger)
+	if l == nil || l.State == metaapi.LedgerState_CLOSED {
+		return refusal
+	}
+	if refusal := checkClose(l, c); refusal != nil {
+		return refusal
+	}
+
+	copies := make([]*metaapi.Copy, len(l.Copies))
+	for i, old := range l.Copies {
+		copies[i] = new(*old)
+		copies[i].Whole = c.Extent.Length == 0 || slices.Contains(c.Holders, old.Bookie)
+	}
+	l.State, l.Extent, l.Copies = metaapi.LedgerState_CLOSED, c.Extent, copies
+	d.change(metaapi.Change{Ledger: l})
+
+	p.NextOffset = max(p.NextOffset, c.Extent.EndOffset)
+	if c.Extent.Doubtful {
+		p.NextOffset = max(p.NextOffset, l.OffsetLimit)
+	}
+	d.putPartition(p)
+	return nil
+}
+
+func checkClose(l *metaapi.Ledger, c *metaapi.CloseLedger) refusal {
+	switch e := c.Extent; {
+	case e == nil:
+		return invalid("closing ledger %d needs its extent", l.ID)
+	case e.Length < 0 || e.Bytes < 0 || e.FirstOffset < 0 || e.EndOffset < e.FirstOffset:
+		return invalid("ledger %d cannot hold %d entries of %d bytes with offsets from %d to %d",
+			l.ID, e.Length, e.Bytes, e.FirstOffset, e.EndOffset)
+	case e.EndOffset > max(l.OffsetLimit, e.FirstOffset):
+		return invalid("ledger %d cannot end at offset %d, past its limit of %d", l.ID, e.EndOffset, l.OffsetLimit)
+	}
+	for _, holder := range c.Holders {
+		if copyOn(l, holder) == nil {
+			return invalid("ledger %d has no copy recorded on bookie %q", l.ID, holder)
+		}
+	}
+	return nil
+}
+
+func (d *decision) trim(c *metaapi.Trim) refusal {
+	p, refusal := d.claimed(c.Claim)
+	if refusal != nil {
+		return refusal
+	}
+	var ledgers []*metaapi.Ledger
+	for _, id := range slices.Compact(slices.Sorted(slices.Values(c.Ledgers))) {
+		switch l, refusal := d.ledgerOf(p, id); {
+		case refusal != nil:
+			return refusal
+		case l == nil:
+		case l.State != metaapi.LedgerState_CLOSED:
+			return invalid("ledger %d is not closed, so it cannot be trimmed", id)
+		default:
+			ledgers = append(ledgers, l)
+		}
+	}
+	d.removeLedgers(ledgers)
+	p.StartOffset = max(p.StartOffset, c.StartOffset)
+	d.putPartition(p)
+	return nil
+}
+
+// removeLedgers leaves a tombstone for every copy, whole or not.
+func (d *decision) removeLedgers(ledgers []*metaapi.Ledger) {
+	if len(ledgers) == 0 {
+		return
+	}
+	stamp := d.draw()
+	for _, l := range ledgers {
+		for _, c := range l.Copies {
+			d.change(metaapi.Change{Tombstone: &metaapi.Tombstone{Bookie: c.Bookie, Ledger: l.ID, Stamp: stamp}})
+		}
+		d.change(metaapi.Change{RemovedLedger: new(l.ID)})
+	}
+}
+
+func (d *decision) bury(tombstones []*metaapi.Tombstone) {
+	for _, t := range tombstones {
+		if t.Equals(d.state.Tombstone(t.Bookie, t.Ledger)) {
+			d.change(metaapi.Change{RemovedTombstone: t})
+		}
+	}
+}

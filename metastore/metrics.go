@@ -1,0 +1,151 @@
+package metastore
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/metastore/internal/control"
+)
+
+// metrics is a prometheus.Collector. Its gauges are worked out when it is
+// scraped, so they cost nothing otherwise.
+type metrics struct {
+	server     *Server
+	registerer prometheus.Registerer
+
+	commands *prometheus.CounterVec
+	latency  prometheus.Histogram
+
+	leader, hasLeader, term, index, version *prometheus.Desc
+	topics, partitions, ledgers, tombstones *prometheus.Desc
+	healthy, nodes, unserved, short         *prometheus.Desc
+}
+
+func registerMetrics(registerer prometheus.Registerer, server *Server) (*metrics, error) {
+	const prefix = "quire_metastore_"
+	gauge := func(name, help string, labels ...string) *prometheus.Desc {
+		return prometheus.NewDesc(prefix+name, help, labels, nil)
+	}
+	m := &metrics{
+		server:     server,
+		registerer: registerer,
+		commands: prometheus.NewCounterVec(prometheus.CounterOpts{
+			Name: prefix + "commands_total",
+			Help: "Commands proposed through this node, by outcome: ok, or the code of the refusal.",
+		}, []string{"outcome"}),
+		latency: prometheus.NewHistogram(prometheus.HistogramOpts{
+			Name:    prefix + "propose_duration_seconds",
+			Help:    "Time to commit and apply a batch of commands.",
+			Buckets: prometheus.ExponentialBuckets(0.0005, 2, 14),
+		}),
+		leader:     gauge("leader", "1 if this node is the leader."),
+		hasLeader:  gauge("has_leader", "1 if this node knows of a leader."),
+		term:       gauge("raft_term", "The Raft term, which grows with each election."),
+		index:      gauge("raft_last_index", "The index of the last entry in this node's Raft log."),
+		version:    gauge("version", "The version of this node's copy of the metadata."),
+		topics:     gauge("topics", "Topics in the metadata."),
+		partitions: gauge("partitions", "Partitions in the metadata."),
+		ledgers:    gauge("ledgers", "Ledgers in the metadata."),
+		tombstones: gauge("tombstones", "Copies of ledgers that bookies have yet to delete."),
+		healthy:    gauge("cluster_healthy", "1 if the cluster could lose one more node. Only on the leader."),
+		nodes:      gauge("nodes", "The cluster's nodes. Only on the leader.", "role", "live"),
+		unserved:   gauge("unserved_partitions", "Partitions without a live owner, moving or in recovery. Only on the leader."),
+		short:      gauge("under_replicated_ledgers", "Ledgers short of replicas on live bookies. Only on the leader."),
+	}
+	if registerer != nil {
+		if err := registerer.Register(m); err != nil {
+			return nil, fmt.Errorf("cannot register the metastore's metrics: %w", err)
+		}
+	}
+	return m, nil
+}
+
+func (m *metrics) unregister() {
+	if m.registerer != nil {
+		m.registerer.Unregister(m)
+	}
+}
+
+func (m *metrics) proposed(outcomes *metaapi.Outcomes, took time.Duration) {
+	m.latency.Observe(took.Seconds())
+	for _, o := range outcomes.Outcomes {
+		outcome := "ok"
+		if o.Refusal != nil {
+			outcome = strings.ToLower(o.Refusal.Code.String())
+		}
+		m.commands.WithLabelValues(outcome).Inc()
+	}
+}
+
+func (m *metrics) Describe(out chan<- *prometheus.Desc) {
+	m.commands.Describe(out)
+	m.latency.Describe(out)
+	for _, desc := range []*prometheus.Desc{
+		m.leader, m.hasLeader, m.term, m.index, m.version, m.topics, m.partitions, m.ledgers, m.tombstones,
+		m.healthy, m.nodes, m.unserved, m.short,
+	} {
+		out <- desc
+	}
+}
+
+func (m *metrics) Collect(out chan<- prometheus.Metric) {
+	m.commands.Collect(out)
+	m.latency.Collect(out)
+
+	raft, controller := m.server.raft, m.server.controller.Load()
+	term, index := raft.Progress()
+	gauges := map[*prometheus.Desc]float64{
+		m.leader: truth(controller != nil), m.hasLeader: truth(raft.Leader() != ""),
+		m.term: float64(term), m.index: float64(index),
+		m.partitions: 0, m.ledgers: 0, m.tombstones: 0,
+	}
+	raft.Read(func(s *meta.State) {
+		topics := s.Topics()
+		gauges[m.version], gauges[m.topics] = float64(s.Version()), float64(len(topics))
+		for _, t := range topics {
+			gauges[m.partitions] += float64(t.Partitions)
+		}
+		for range s.Ledgers() {
+			gauges[m.ledgers]++
+		}
+		for _, bookie := range s.Nodes(metaapi.Role_BOOKIE) {
+			for range s.Tombstones(bookie.ID) {
+				gauges[m.tombstones]++
+			}
+		}
+	})
+	if controller != nil {
+		report := controller.Report()
+		gauges[m.healthy] = truth(len(report.Problems) == 0)
+		gauges[m.unserved], gauges[m.short] = float64(report.Unserved), float64(report.UnderReplicated)
+		m.collectNodes(out, report)
+	}
+	for desc, value := range gauges {
+		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value)
+	}
+}
+
+func (m *metrics) collectNodes(out chan<- prometheus.Metric, report *control.Report) {
+	for role := metaapi.Role_BROKER; role <= metaapi.Role_METASTORE; role++ {
+		for _, live := range []bool{true, false} {
+			var count float64
+			for _, n := range report.Nodes {
+				count += truth(n.Node.Role == role && n.Node.Live == live)
+			}
+			out <- prometheus.MustNewConstMetric(m.nodes, prometheus.GaugeValue, count, strings.ToLower(role.String()), strconv.FormatBool(live))
+		}
+	}
+}
+
+func truth(b bool) float64 {
+	if b {
+		return 1
+	}
+	return 0
+}

@@ -1,0 +1,157 @@
+package metastore
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+)
+
+// graceTime is how long a node is without a leader before that is worth a log line.
+const graceTime = 2 * time.Second
+
+func (s *Server) greeting() *metaapi.Greeting {
+	self := s.directory.Self()
+	self.Begun, self.Leader = s.raft.Begun(), s.leaderAddr()
+	return self
+}
+
+// meetPeers greets the configured peers whenever this node is without a leader,
+// and at first until most of them agree on its cluster. From their answers it
+// learns where they are, and whether to begin a cluster, join one or stop.
+func (s *Server) meetPeers(ctx context.Context) {
+	var (
+		pause backoff.Backoff
+		led   = time.Now()
+		said  string
+	)
+	for {
+		if s.orders.Load() != nil {
+			led, said = time.Now(), ""
+		}
+		wait := meta.HeartbeatInterval
+		if !s.confirmed.Load() || s.orders.Load() == nil {
+			v := survey(s.greeting(), s.greetPeers(ctx))
+			s.referral.Store(&v.leader)
+			s.confirmed.CompareAndSwap(false, v.confirmed)
+			wait = pause.Next()
+			switch {
+			case v.err != nil:
+				s.fail(v.err)
+				return
+			case v.founders != nil:
+				if err := s.raft.Bootstrap(ctx, v.founders); err != nil {
+					v.waiting = "to begin a new cluster: " + err.Error()
+				}
+			}
+			if v.waiting != said && time.Since(led) > graceTime && s.orders.Load() == nil && ctx.Err() == nil {
+				said = v.waiting
+				s.logger.Warn("the metastore has no leader", "waiting", said)
+			}
+		}
+		if !backoff.Sleep(ctx, wait) {
+			return
+		}
+	}
+}
+
+// greetPeers returns the answers of the other configured nodes, by the names
+// that they were expected to have.
+func (s *Server) greetPeers(ctx context.Context) map[string]*metaapi.Greeting {
+	ctx, cancel := context.WithTimeout(ctx, callTime)
+	defer cancel()
+	self := s.greeting()
+	answers := make(map[string]*metaapi.Greeting)
+	var mu sync.Mutex
+	var wg sync.WaitGroup
+	for name, addr := range s.peers {
+		if name == self.Name {
+			continue
+		}
+		wg.Go(func() {
+			if answer, err := metaapi.NewPeerClient(s.pool.Conn(addr)).Hello(ctx, self); err == nil && answer != nil {
+				s.directory.Meet(answer)
+				mu.Lock()
+				defer mu.Unlock()
+				answers[name] = answer
+			}
+		})
+	}
+	wg.Wait()
+	return answers
+}
+
+// A finding is what a node makes of its peers' answers.
+type finding struct {
+	// err is why the node must stop.
+	err error
+	// confirmed means that most of the nodes are of this one's cluster.
+	confirmed bool
+	// founders are the ids that this node is to begin a cluster with.
+	founders []string
+	// leader is the address of the leader that this node should turn to.
+	leader string
+	// waiting says what the node waits for, should it have no leader.
+	waiting string
+}
+
+// survey weighs one round of answers. Only a majority can tell a node that it is
+// in the wrong cluster, so a stray node never stops the others.
+func survey(self *metaapi.Greeting, answers map[string]*metaapi.Greeting) finding {
+	var silent []string
+	begun := self.Begun
+	clusters := make(map[string]int)
+	for _, name := range self.Peers {
+		peer := answers[name]
+		if name == self.Name {
+			peer = self
+		}
+		if peer == nil {
+			silent = append(silent, name)
+			continue
+		}
+		begun = begun || peer.Begun
+		if peer.Cluster != "" {
+			clusters[peer.Cluster]++
+		}
+	}
+
+	f := finding{waiting: "for an election"}
+	if len(silent) > 0 {
+		f.waiting = fmt.Sprintf("for peers %v to answer", silent)
+	}
+	cluster := self.Cluster
+	for id, count := range clusters {
+		switch majority := count > len(self.Peers)/2; {
+		case majority && self.Cluster != "" && id != self.Cluster:
+			return finding{err: fmt.Errorf("belongs to cluster %s, but this node's peers are of cluster %s", self.Cluster, id)}
+		case majority || len(silent) == 0 && len(clusters) == 1:
+			cluster, f.confirmed = id, majority
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(answers)) {
+		switch peer := answers[name]; {
+		case peer.Cluster != "" && peer.Cluster == cluster && peer.Leader != "":
+			f.leader = peer.Leader
+		case peer.Cluster != "" && cluster != "" && peer.Cluster != cluster:
+			f.waiting = fmt.Sprintf("for peer %s, which is of another cluster", name)
+		case !begun && (peer.Name != name || !slices.Equal(peer.Peers, self.Peers)):
+			// Nodes that disagree on who they all are could begin two clusters.
+			f.waiting = fmt.Sprintf("for peer %s, which calls itself %s of %v, to be %s of %v", name, peer.Name, peer.Peers, name, self.Peers)
+			return f
+		}
+	}
+	if !begun && len(silent) == 0 && self.Name == self.Peers[0] {
+		f.founders = []string{self.ID}
+		for _, name := range self.Peers[1:] {
+			f.founders = append(f.founders, answers[name].ID)
+		}
+	}
+	return f
+}

@@ -1,0 +1,99 @@
+package metastore
+
+import (
+	"bytes"
+	"fmt"
+	"log/slog"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/testutil"
+)
+
+// wantLine checks that an error is one line, with the given parts.
+func wantLine(t *testing.T, err error, parts ...string) {
+	t.Helper()
+	if err == nil || strings.Contains(err.Error(), "\n") {
+		t.Fatalf("got %v, not an error of one line", err)
+	}
+	for _, part := range parts {
+		if !strings.Contains(err.Error(), part) {
+			t.Errorf("%q lacks %q", err, part)
+		}
+	}
+}
+
+type logWatcher struct {
+	text string
+	seen atomic.Bool
+}
+
+func (w *logWatcher) Write(line []byte) (int, error) {
+	if bytes.Contains(line, []byte(w.text)) {
+		w.seen.Store(true)
+	}
+	return len(line), nil
+}
+
+// watchLog returns the condition that a node has logged some text.
+func watchLog(cfg *Config, text string) func() error {
+	w := &logWatcher{text: text}
+	cfg.Logger = slog.New(slog.NewMultiHandler(cfg.Logger.Handler(), slog.NewTextHandler(w, nil)))
+	return func() error {
+		if !w.seen.Load() {
+			return fmt.Errorf("%q has not been logged", text)
+		}
+		return nil
+	}
+}
+
+func TestBadSettingsAreRefusedInOneLine(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, 1)
+	three := map[string]string{"a": "a.test:1", "b": "b.test:1", "c": "c.test:1"}
+	for want, cfg := range map[string]Config{
+		"needs a data directory": {},
+		"in use":                 {Dir: c.dir("a"), ID: "a"},
+		"1, 3 or 5 nodes":        {ID: "a", Peers: map[string]string{"a": "a.test:1", "b": "b.test:1"}},
+		"needs an id":            {Peers: three},
+		"not among its peers":    {ID: "d", Peers: three},
+		"is not HOST:PORT":       {ID: "a", Peers: map[string]string{"a": "nowhere"}},
+		"the same address":       {ID: "a", Peers: map[string]string{"a": "a.test:1", "b": "a.test:1", "c": "c.test:1"}},
+		"use only a-z":           {ID: "a b"},
+		"cannot listen":          {Dir: t.TempDir(), Listen: c.ports["a.test:1"]},
+	} {
+		_, err := Start(c.ctx, cfg)
+		wantLine(t, err, want)
+	}
+	c.stop("a")
+	_, err := Start(c.ctx, Config{Dir: c.dir("a"), ID: "b"})
+	wantLine(t, err, `belongs to metastore node "a", not "b"`)
+}
+
+func TestMetricsDescribeTheClusterWhileTheNodeRuns(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t, 1)
+	registry := prometheus.NewPedanticRegistry()
+	cfg := c.config("a")
+	cfg.Metrics = registry
+	c.startWith(cfg)
+	c.join(bookie("k1"))
+	c.createTopic("t", 3, 1)
+
+	must(t, testutil.GatherAndCompare(registry, strings.NewReader(`
+# HELP quire_metastore_commands_total Commands proposed through this node, by outcome: ok, or the code of the refusal.
+# TYPE quire_metastore_commands_total counter
+quire_metastore_commands_total{outcome="ok"} 1
+# HELP quire_metastore_unserved_partitions Partitions without a live owner, moving or in recovery. Only on the leader.
+# TYPE quire_metastore_unserved_partitions gauge
+quire_metastore_unserved_partitions 3
+`), "quire_metastore_commands_total", "quire_metastore_unserved_partitions"))
+	if problems, err := testutil.GatherAndLint(registry); err != nil || len(problems) > 0 {
+		t.Errorf("lint: %v, %v", problems, err)
+	}
+
+	c.stop("a")
+	c.startWith(cfg)
+}
