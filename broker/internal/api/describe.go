@@ -28,13 +28,18 @@ func (h *Handler) Route(ctx context.Context, name string, id int64) (*brokerapi.
 			}
 			route.Owners = append(route.Owners, owner)
 		}
-		for _, n := range s.Nodes(metaapi.Role_BROKER) {
-			if n.Live && !n.Leaving {
-				route.Brokers = append(route.Brokers, n.Address)
-			}
-		}
+		route.Brokers = liveBrokers(s)
 	})
 	return route, nil
+}
+
+func liveBrokers(s *meta.State) (addrs []string) {
+	for _, n := range s.Nodes(metaapi.Role_BROKER) {
+		if n.Live && !n.Leaving {
+			addrs = append(addrs, n.Address)
+		}
+	}
+	return addrs
 }
 
 // DescribeTopic asks each partition's owner for its offsets. It touches no

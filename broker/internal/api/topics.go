@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"sync"
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
@@ -142,7 +143,24 @@ func (h *Handler) DeleteTopic(ctx context.Context, name string, id int64) error 
 	if err != nil {
 		return err
 	}
+	h.spread(ctx, name)
 	return nil
+}
+
+// spread has the brokers catch up with a change to a topic, so that it is in
+// force everywhere when the operator's call returns. One that is slow to answer
+// learns of it a little later.
+func (h *Handler) spread(ctx context.Context, topic string) {
+	ctx, cancel := context.WithTimeout(ctx, syncTime)
+	defer cancel()
+	var brokers []string
+	h.Mirror.View(func(s *meta.State) { brokers = liveBrokers(s) })
+	var calls sync.WaitGroup
+	for _, addr := range brokers {
+		// Routing by name alone makes a consistent reading.
+		calls.Go(func() { _, _ = h.peer(addr).Route(ctx, topic, 0) })
+	}
+	calls.Wait()
 }
 
 // ListTopics lists the topics, as last known if the metastore is down.
