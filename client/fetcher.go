@@ -3,6 +3,7 @@ package client
 import (
 	"context"
 	"io"
+	"iter"
 	"slices"
 	"time"
 
@@ -144,31 +145,42 @@ func (f *fetcher) wakeBy(t time.Time) {
 	}
 }
 
-// checkTimeouts reports one source that has waited too long, and gives all such
-// a fresh start, so that an outage is reported once per timeout.
-func (f *fetcher) checkTimeouts() (err error) {
-	check := func(s *source) {
-		if s.owedSince.IsZero() || f.clock.Sub(s.owedSince) <= f.client.timeout {
-			return
+// checkTimeouts reports a source that has waited too long. All that are waiting
+// then start afresh, so that an outage is reported once for each timeout.
+func (f *fetcher) checkTimeouts() error {
+	for late := range f.overdue(f.client.timeout) {
+		cause := late.cause
+		if cause == nil && late.poll == nil {
+			continue // it has just left a silent broker for another
 		}
-		s.owedSince = f.clock
-		switch {
-		case err != nil:
-		case s.cause != nil:
-			err = timedOut(f.client.timeout, s.cause)
-		case s.poll != nil:
-			err = timedOut(f.client.timeout, noAnswer(s.poll.via.addr))
+		if cause == nil {
+			cause = noAnswer(late.poll.via.addr)
+		}
+		for s := range f.overdue(0) {
+			s.owedSince = f.clock
+		}
+		return timedOut(f.client.timeout, cause)
+	}
+	return nil
+}
+
+// overdue yields the sources that have been owed an answer for longer than d.
+func (f *fetcher) overdue(d time.Duration) iter.Seq[*source] {
+	late := func(s *source) bool { return !s.owedSince.IsZero() && f.clock.Sub(s.owedSince) > d }
+	return func(yield func(*source) bool) {
+		for _, s := range f.idle {
+			if late(s) && !yield(s) {
+				return
+			}
+		}
+		for _, p := range f.polls {
+			for _, s := range p.live() {
+				if late(s) && !yield(s) {
+					return
+				}
+			}
 		}
 	}
-	for _, s := range f.idle {
-		check(s)
-	}
-	for _, p := range f.polls {
-		for _, s := range p.live() {
-			check(s)
-		}
-	}
-	return err
 }
 
 // release takes a source out of its poll, if any, and makes it idle.

@@ -86,9 +86,10 @@ func NextSequence(sequence, count int32) int32 {
 	return (sequence + count) & math.MaxInt32
 }
 
+func (b Batch) attributes() uint16 { return binary.BigEndian.Uint16(b[atAttributes:]) }
+
 func (b Batch) checksum() uint32 { return crc32.Checksum(b[atAttributes:], castagnoli) }
 
-func (b Batch) int16(at int) int16 { return int16(binary.BigEndian.Uint16(b[at:])) }
 func (b Batch) int32(at int) int32 { return int32(binary.BigEndian.Uint32(b[at:])) }
 func (b Batch) int64(at int) int64 { return int64(binary.BigEndian.Uint64(b[at:])) }
 

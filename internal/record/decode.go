@@ -61,7 +61,7 @@ func (b Batch) open(alloc func(size int) []byte) (decoder, error) {
 		return decoder{}, err
 	}
 	body := []byte(b[HeaderSize:])
-	if b.int16(atAttributes) == snappyBlock {
+	if b.attributes() == snappyBlock {
 		size, err := snappy.DecodedLen(body)
 		if size > limits.BatchBytes {
 			return decoder{}, batchTooLarge(size)
@@ -88,8 +88,8 @@ func (b Batch) checkHeader() error {
 		return corrupt("its length is given as %d but is %d", b.int32(atLength), len(b)-atLeaderEpoch)
 	case uint32(b.int32(atCRC)) != b.checksum():
 		return corrupt("it fails its checksum")
-	case b.int16(atAttributes) != uncompressed && b.int16(atAttributes) != snappyBlock:
-		return corrupt("its attributes are %#x; only 0 (uncompressed) and 2 (snappy) are supported", uint16(b.int16(atAttributes)))
+	case b.attributes() != uncompressed && b.attributes() != snappyBlock:
+		return corrupt("its attributes are %#x; only 0 (uncompressed) and 2 (snappy) are supported", b.attributes())
 	case b.Count() < 1 || b.int32(atLastDelta) != b.Count()-1:
 		return corrupt("it counts %d records with a last offset delta of %d", b.Count(), b.int32(atLastDelta))
 	case b.Producer() < -1 || b.Producer() >= 0 && b.Sequence() < 0:
