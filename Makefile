@@ -2,6 +2,7 @@
 # what else they need.
 
 GO       ?= go
+BINARY   := bin/quire
 PYTHON   ?= python3
 FUZZTIME ?= 3s
 VERSION  ?= $(shell git describe --tags --always --dirty 2>/dev/null)
@@ -16,10 +17,10 @@ TAGS := python,module
 build: ## Build bin/quire, a static binary
 	CGO_ENABLED=0 $(GO) build -trimpath \
 		-ldflags '-X github.com/quire-mq/quire/internal/node.version=$(VERSION)' \
-		-o bin/quire ./cmd/quire
+		-o '$(BINARY)' ./cmd/quire
 
 run: build ## Start the all-in-one server, with its data in ./quire-data
-	bin/quire serve
+	$(BINARY) serve
 
 # Go's test cache cannot see the sources of a binary that a test builds, hence -count=1.
 test: ## Run the tests that need only Go

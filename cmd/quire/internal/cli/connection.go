@@ -1,0 +1,120 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/cmd/quire/internal/settings"
+	"github.com/quire-mq/quire/cmd/quire/internal/units"
+	"github.com/quire-mq/quire/internal/limits"
+)
+
+// lookupTimeout bounds a look-up that only improves a hint or a completion.
+const lookupTimeout = time.Second
+
+// A connection is how a client command reaches the cluster.
+type connection struct {
+	// Client is set while the command runs.
+	*client.Client
+	// flags are those that every client takes, and the only ones with variables.
+	flags   *pflag.FlagSet
+	brokers settings.Addresses
+	timeout units.Duration
+}
+
+// connect makes cmd a client command that does run. Unless cmd says otherwise,
+// its one argument is a topic.
+func connect(cmd *cobra.Command, run func(ctx context.Context, c *connection, args []string) error) {
+	c := &connection{flags: pflag.NewFlagSet("", pflag.ContinueOnError), timeout: units.Duration(30 * time.Second)}
+	c.flags.Var(&c.brokers, "brokers", "any of the cluster's brokers, also set by QUIRE_BROKERS (default "+defaultBroker+")")
+	c.flags.Var(&c.timeout, "timeout", "the longest to go without the cluster, or 0 for ever; also set by QUIRE_TIMEOUT")
+	cmd.Flags().AddFlagSet(c.flags)
+
+	if cmd.Args == nil {
+		cmd.Args = cobra.MatchAll(takes("TOPIC"), topicNames)
+	}
+	cmd.ValidArgsFunction = c.completeTopics
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if err := c.open(); err != nil {
+			return usageError{err}
+		}
+		defer c.Close()
+		return run(cmd.Context(), c, args)
+	}
+}
+
+func (c *connection) open() (err error) {
+	if err := settings.FromEnv(c.flags); err != nil {
+		return err
+	}
+	c.Client, err = client.New(client.Config{Brokers: c.brokers, Timeout: c.patience()})
+	return err
+}
+
+func (c *connection) patience() time.Duration {
+	if c.timeout == 0 {
+		return client.Forever
+	}
+	return time.Duration(c.timeout)
+}
+
+func topicNames(_ *cobra.Command, args []string) error {
+	if len(args) == 0 {
+		return usagef("TOPIC is missing")
+	}
+	for _, name := range args {
+		if err := limits.CheckName("topic", name); err != nil {
+			return usageError{err}
+		}
+	}
+	return nil
+}
+
+// existingTopics returns the names of the topics, or none if they are slow to
+// come.
+func (c *connection) existingTopics(ctx context.Context) []string {
+	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+	defer cancel()
+	topics, _ := c.ListTopics(ctx)
+	names := make([]string, len(topics))
+	for i, topic := range topics {
+		names[i] = topic.Name
+	}
+	return names
+}
+
+func (c *connection) completeTopics(cmd *cobra.Command, args []string, prefix string) ([]string, cobra.ShellCompDirective) {
+	// A topic fits here if the command would take one more.
+	if cmd.ValidateArgs(append(args, "topic")) != nil || c.open() != nil {
+		return nil, cobra.ShellCompDirectiveNoFileComp
+	}
+	defer c.Close()
+	names := slices.DeleteFunc(c.existingTopics(cmd.Context()), func(name string) bool { return !strings.HasPrefix(name, prefix) })
+	return names, cobra.ShellCompDirectiveNoFileComp
+}
+
+// suggestCreate adds, to the error of a missing topic, the command to create it.
+// It returns any other error as it is.
+func (c *connection) suggestCreate(ctx context.Context, err error, topics ...string) error {
+	if !errors.Is(err, client.ErrTopicNotFound) {
+		return err
+	}
+	missing := topics[0]
+	if len(topics) > 1 {
+		existing := c.existingTopics(ctx)
+		missing = topics[max(0, slices.IndexFunc(topics, func(name string) bool { return !slices.Contains(existing, name) }))]
+	}
+	command := "quire topic create " + missing
+	if len(c.brokers) > 0 {
+		command += " --brokers " + c.brokers.String()
+	}
+	return fmt.Errorf("%w; create it with: %s", err, command)
+}

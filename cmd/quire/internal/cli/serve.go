@@ -1,0 +1,142 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"github.com/quire-mq/quire/bookie"
+	"github.com/quire-mq/quire/broker"
+	"github.com/quire-mq/quire/cmd/quire/internal/serve"
+	"github.com/quire-mq/quire/cmd/quire/internal/settings"
+	"github.com/quire-mq/quire/cmd/quire/internal/units"
+	"github.com/quire-mq/quire/metastore"
+)
+
+const (
+	defaultBroker     = "127.0.0.1:7650"
+	defaultBrokerHTTP = "127.0.0.1:7680"
+	defaultBookie     = "127.0.0.1:7651"
+	defaultBookieHTTP = "127.0.0.1:7681"
+	// A metastore node's Thrift address comes from its peers.
+	defaultMetastoreHTTP = "127.0.0.1:7682"
+
+	minSegmentSize = 1 << 20
+	maxSegmentSize = 1 << 30
+)
+
+func newServe() *cobra.Command {
+	var (
+		dir   string
+		store bookie.Config
+		front broker.Config
+	)
+	cmd := &cobra.Command{Use: "serve", Short: "Run the all-in-one server, or one role of a cluster"}
+	cmd.Flags().StringVar(&dir, "data", "./quire-data", "keep the data in `DIR`")
+	journalFlags(cmd, &store)
+	ledgerFlags(cmd, &front)
+	s := newServer(cmd, defaultBroker, defaultBrokerHTTP)
+	s.check = func() error { return checkJournal(store) }
+	s.run = func(ctx context.Context, p serve.Process) error {
+		front.Listen, front.Advertise = s.listen, s.advertise
+		p.OnReady = printNextSteps
+		return p.AllInOne(ctx, dir, store, front)
+	}
+	cmd.Args = knownSubcommand
+	cmd.AddCommand(newServeMetastore(), newServeBookie(), newServeBroker())
+	return cmd
+}
+
+func printNextSteps(addr string) {
+	quire, brokers := os.Args[0], ""
+	if addr != defaultBroker {
+		brokers = " --brokers " + addr
+	}
+	fmt.Fprintf(os.Stderr, `
+Quire is ready on %[1]s. In another terminal, try:
+
+  %[2]s topic create greetings%[3]s
+  echo hello | %[2]s produce greetings%[3]s
+  %[2]s consume greetings --until-end%[3]s
+
+`, addr, quire, brokers)
+}
+
+func newServeMetastore() *cobra.Command {
+	cfg := metastore.Config{Peers: map[string]string{}}
+	cmd := &cobra.Command{
+		Use:     "metastore --data DIR --id ID --peers ID=ADDR,...",
+		Short:   "Run a metastore node, which keeps the cluster's metadata",
+		Example: "  quire serve metastore --data m1 --id a --peers a=127.0.0.1:7652",
+	}
+	cmd.Flags().StringVar(&cfg.Dir, "data", "", "keep the data in `DIR`")
+	cmd.Flags().StringVar(&cfg.ID, "id", "", "this node's `ID` among its peers")
+	cmd.Flags().Var(settings.Peers(cfg.Peers), "peers", "every metastore node's Thrift address, this one's included")
+	s := newServer(cmd, "", defaultMetastoreHTTP, "data", "id", "peers")
+	cmd.Flags().Lookup("listen").Usage += " (default: this node's in --peers)"
+	s.check = func() error {
+		own, ok := cfg.Peers[cfg.ID]
+		if !ok {
+			return fmt.Errorf("--id %s is not among --peers %s", cfg.ID, settings.Peers(cfg.Peers))
+		}
+		s.listen, s.advertise = cmp.Or(s.listen, own), cmp.Or(s.advertise, own)
+		return nil
+	}
+	s.run = func(ctx context.Context, p serve.Process) error {
+		cfg.Listen, cfg.Advertise = s.listen, s.advertise
+		return p.Metastore(ctx, cfg)
+	}
+	return cmd
+}
+
+func newServeBookie() *cobra.Command {
+	var cfg bookie.Config
+	cmd := &cobra.Command{Use: "bookie --data DIR --metastore ADDR,...", Short: "Run a bookie, which stores messages"}
+	cmd.Flags().StringVar(&cfg.Dir, "data", "", "keep the data in `DIR`")
+	cmd.Flags().StringVar(&cfg.Rack, "rack", "", "replicas spread across racks; this one's `NAME` (default: the host name)")
+	metastoreFlag(cmd, &cfg.Metastore)
+	journalFlags(cmd, &cfg)
+	s := newServer(cmd, defaultBookie, defaultBookieHTTP, "data", "metastore")
+	s.check = func() error { return checkJournal(cfg) }
+	s.run = func(ctx context.Context, p serve.Process) error {
+		cfg.Listen, cfg.Advertise = s.listen, s.advertise
+		return p.Bookie(ctx, cfg)
+	}
+	return cmd
+}
+
+func newServeBroker() *cobra.Command {
+	var cfg broker.Config
+	cmd := &cobra.Command{Use: "broker --metastore ADDR,...", Short: "Run a broker, which serves clients and stores nothing"}
+	metastoreFlag(cmd, &cfg.Metastore)
+	ledgerFlags(cmd, &cfg)
+	s := newServer(cmd, defaultBroker, defaultBrokerHTTP, "metastore")
+	s.run = func(ctx context.Context, p serve.Process) error {
+		cfg.Listen, cfg.Advertise = s.listen, s.advertise
+		return p.Broker(ctx, cfg)
+	}
+	return cmd
+}
+
+func metastoreFlag(cmd *cobra.Command, addrs *[]string) {
+	cmd.Flags().Var((*settings.Addresses)(addrs), "metastore", "the metastore nodes' addresses")
+}
+
+func journalFlags(cmd *cobra.Command, cfg *bookie.Config) {
+	cmd.Flags().Var((*units.Size)(&cfg.SegmentSize), "segment-size", "the size of each journal file, from 1MiB to 1GiB (default 64MiB)")
+}
+
+func checkJournal(cfg bookie.Config) error {
+	if cfg.SegmentSize != 0 && (cfg.SegmentSize < minSegmentSize || cfg.SegmentSize > maxSegmentSize) {
+		return fmt.Errorf("--segment-size must be from %s to %s", units.Size(minSegmentSize), units.Size(maxSegmentSize))
+	}
+	return nil
+}
+
+func ledgerFlags(cmd *cobra.Command, cfg *broker.Config) {
+	cmd.Flags().Var((*units.Size)(&cfg.LedgerSize), "ledger-size", "roll a partition's ledger at this size (default 128MiB)")
+	cmd.Flags().Var((*units.Duration)(&cfg.LedgerAge), "ledger-age", "roll a partition's ledger this long after its first message (default 1h)")
+}

@@ -1,0 +1,115 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/quire-mq/quire/cmd/quire/internal/serve"
+	"github.com/quire-mq/quire/cmd/quire/internal/settings"
+	"github.com/quire-mq/quire/internal/node"
+)
+
+// A server is what the serve commands share: their common flags, and how
+// settings are gathered and checked.
+type server struct {
+	listen, advertise, http, config string
+	insecure                        bool
+	level                           slog.Level
+
+	required []string
+	// check, if set, vets a role's own settings, and may fill in defaults.
+	check func() error
+	run   func(context.Context, serve.Process) error
+}
+
+// newServer makes cmd a server with the given default addresses, which cannot
+// start without the required flags.
+func newServer(cmd *cobra.Command, listen, http string, required ...string) *server {
+	s := &server{required: required}
+	flags := cmd.Flags()
+	flags.StringVar(&s.listen, "listen", listen, "serve Thrift on `ADDR`")
+	flags.StringVar(&s.advertise, "advertise", "", "the `ADDR` by which others reach this node, if not --listen")
+	flags.StringVar(&s.http, "http", http, "serve /healthz, /readyz and /metrics on `ADDR`")
+	flags.StringVar(&s.config, "config", "", "read settings from a YAML `FILE`, with keys named as these flags")
+	flags.BoolVar(&s.insecure, "insecure", false, "allow listening beyond loopback, with no encryption or authentication")
+	choiceFlag(cmd, &s.level, "log-level", map[string]slog.Level{
+		"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "error": slog.LevelError,
+	}, "the least severe level to log")
+
+	cmd.Long = cmd.Short + ".\n\nEach flag has a variable, such as QUIRE_LOG_LEVEL for --log-level. A flag beats its\nvariable, which beats the --config file."
+	cmd.Args, cmd.ValidArgsFunction = takes(), cobra.NoFileCompletions
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if err := s.settle(cmd.Flags()); err != nil {
+			return usageError{err}
+		}
+		logger := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: s.level}))
+		return s.run(cmd.Context(), serve.Process{HTTP: s.http, Logger: logger})
+	}
+	return s
+}
+
+// settle gathers the settings from every source, and checks them.
+func (s *server) settle(flags *pflag.FlagSet) error {
+	if err := settings.FromEnv(without(flags, "help")); err != nil {
+		return err
+	}
+	if s.config != "" {
+		if err := settings.FromFile(without(flags, "help", "config"), s.config); err != nil {
+			return err
+		}
+	}
+	for _, name := range s.required {
+		if flags.Lookup(name).Value.String() == "" {
+			return fmt.Errorf("--%s is required", name)
+		}
+	}
+	if s.check != nil {
+		if err := s.check(); err != nil {
+			return err
+		}
+	}
+	if s.advertise != "" {
+		if err := node.CheckAddress(s.advertise); err != nil {
+			return fmt.Errorf("--advertise: %w", err)
+		}
+	}
+	if err := checkListen("--listen", s.listen, s.insecure); err != nil {
+		return err
+	}
+	return checkListen("--http", s.http, s.insecure)
+}
+
+// without returns the flags other than those named.
+func without(flags *pflag.FlagSet, names ...string) *pflag.FlagSet {
+	rest := pflag.NewFlagSet("", pflag.ContinueOnError)
+	flags.VisitAll(func(flag *pflag.Flag) {
+		if !slices.Contains(names, flag.Name) {
+			rest.AddFlag(flag)
+		}
+	})
+	return rest
+}
+
+// checkListen keeps a server from being exposed by accident. It looks up no
+// names, since what one means can change before it is used.
+func checkListen(flag, addr string, insecure bool) error {
+	host, port, err := net.SplitHostPort(addr)
+	if _, portErr := strconv.ParseUint(port, 10, 16); err != nil || portErr != nil {
+		return fmt.Errorf("%s: address %q is not HOST:PORT", flag, addr)
+	}
+	ip, _ := netip.ParseAddr(host)
+	if !insecure && !ip.IsLoopback() && !strings.EqualFold(host, "localhost") {
+		return fmt.Errorf("%s %s is beyond loopback, where anyone who reaches it has full access; add --insecure to allow that", flag, addr)
+	}
+	return nil
+}

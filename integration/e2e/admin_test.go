@@ -1,0 +1,152 @@
+package e2e
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/quire-mq/quire/integration/internal/procs"
+)
+
+func TestTopicsAreCreatedListedAndDeleted(t *testing.T) {
+	t.Parallel()
+	c := quire.NewAllInOne(t).Start()
+	p := topic{t, c, "orders"}
+	wantText(t, c.Command(t, "topic", "list", "--json").Output(), "[]\n")
+
+	wantParts(t, p.command("topic create", "--partitions", "3").Output(), "orders", "3 partitions", "1 replica", "quorum 1", "8MiB")
+	wantError(t, p.command("topic create").Run(), 1, "orders", "exists")
+	wantParts(t, p.command("topic create", "--if-not-exists").Output(), "exists", "3 partitions")
+	wantError(t, c.Command(t, "topic", "create", "t", "--replicas", "1", "--quorum", "2").Run(), 2, "quorum")
+
+	wantText(t, c.Command(t, "topic", "list", "--json").Output(),
+		`[{"name":"orders","partitions":3,"replicas":1,"quorum":1,"max_message_size":8388608}]`+"\n")
+	wantParts(t, c.Command(t, "topic", "list").Output(), "orders")
+	wantParts(t, c.Command(t, "__complete", "consume", "or").Output(), "orders\n")
+	p.produce("a\n").Output()
+	wantParts(t, p.command("topic describe").Output(), "3 partitions", c.Brokers[0].Addr)
+
+	wantError(t, p.command("topic delete").Input("y\n").Run(), 2, "--yes")
+	wantText(t, p.contents(), "a\n")
+	p.command("topic delete", "--yes").Output()
+	wantError(t, p.command("topic delete", "--yes").Run(), 1, "orders")
+	wantError(t, p.command("topic describe").Run(), 1, "quire topic create orders")
+	p.command("topic create").Output()
+	wantText(t, p.contents(), "")
+}
+
+func TestBench(t *testing.T) {
+	t.Parallel()
+	run := withTopics(t)
+
+	run("reports what it wrote", "--partitions 2", func(t *testing.T, p topic) {
+		written := 0
+		for _, flags := range []string{"--rate 100", "--in-flight 1", "--in-flight 500 --size 100"} {
+			text := p.command("bench", strings.Fields("--json --duration 200ms "+flags)...).Output()
+			got := decode[map[string]float64](t, text)
+			for _, field := range []string{"messages", "produce_per_second", "consume_per_second", "ack_p50_ms", "ack_p99_ms"} {
+				if got[field] <= 0 {
+					t.Errorf("%s: no %s in %s", flags, field, text)
+				}
+			}
+			if written += int(got["messages"]); flags == "--rate 100" && written != 20 {
+				t.Errorf("200ms at 100 a second made %d messages", written)
+			}
+		}
+		if d := decode[description](t, p.command("topic describe", "--json").Output()); d.Partitions[0].End+d.Partitions[1].End != written {
+			t.Errorf("bench reported %d messages, and the topic is %+v", written, d)
+		}
+	})
+
+	run("spares a topic with other messages", "", func(t *testing.T, p topic) {
+		p.produce("precious\n").Output()
+		wantError(t, p.command("bench").Run(), 1, "--yes")
+		wantText(t, p.contents(), "precious\n")
+		wantParts(t, p.command("bench", "--yes", "--duration", "1ms").Output(), "messages/s", "p99")
+		wantError(t, p.cluster.Command(t, "bench", "absent").Run(), 1, "quire topic create absent")
+	})
+}
+
+func TestUnreachableBrokerIsOneLine(t *testing.T) {
+	t.Parallel()
+	nowhere := procs.ReserveAddr(t)
+	for _, command := range []string{"topic list", "produce t", "consume t", "bench t", "cluster status --wait"} {
+		args := append(strings.Fields(command), "--brokers", nowhere, "--timeout", "300ms")
+		wantError(t, quire.Command(t, args...).Run(), 1, nowhere)
+	}
+}
+
+func TestStatusWaitsForHealthUntilItsTimeout(t *testing.T) {
+	t.Parallel()
+	c := quire.NewCluster(t, 1, 1, 1)
+	waiter := c.Command(t, "cluster", "status", "--wait", "--timeout", "0").Start()
+	c.Start()
+	if result := waiter.Wait(); result.Code != 0 {
+		t.Errorf("got %+v", result)
+	}
+
+	p := topic{t, c, "t"}
+	p.command("topic create", "--replicas", "1").Output()
+	p.produce("a\n").Output()
+	c.Bookies[0].Kill()
+	c.Brokers[0].Await("the cluster is unhealthy", func() bool { return c.Command(t, "cluster", "status").Run().Code == 1 })
+	result := c.Command(t, "cluster", "status", "--wait", "--timeout", "2s").Run()
+	wantError(t, result, 1, "not healthy")
+	wantParts(t, result.Stdout, c.Bookies[0].Addr, "down")
+}
+
+func TestBadUsageIsOneLineAndExitsTwo(t *testing.T) {
+	t.Parallel()
+	// Were a line wrongly taken, these variables would keep it to the test's ports.
+	addr := procs.ReserveAddr(t)
+	env := []string{"QUIRE_BROKERS=" + addr, "QUIRE_TIMEOUT=1ms", "QUIRE_LISTEN=" + addr, "QUIRE_HTTP=" + procs.ReserveAddr(t)}
+	for line, want := range map[string]string{
+		"":                 "give a command",
+		"prodce t --key k": `unknown command "prodce"`,
+		"topic":            "create, delete, describe or list",
+		"topic make t":     `unknown command "make"`,
+		"completion dos":   "bash",
+		"version now":      `unexpected argument "now"`,
+		"topic create":     "TOPIC is missing",
+		"topic create a/b": "use only",
+		"topic create " + strings.Repeat("t", 250):          "249",
+		"topic create t --partitions 10001":                 "10000",
+		"topic create t --partitions 0":                     "--partitions",
+		"topic create t --max-message-size 9MiB":            "8MiB",
+		"topic list --brokers nowhere":                      "HOST:PORT",
+		"topic list --timeout 5":                            "such as 500ms",
+		"produce t --bogus":                                 "--bogus",
+		"produce t --acks some":                             "all, none, one or quorum",
+		"produce t --header h":                              "KEY=VALUE",
+		"produce t --key k --key-separator :":               "not both",
+		"produce t --format json --key k":                   "--format json",
+		"consume":                                           "TOPIC is missing",
+		"consume t --from yesterday":                        "earliest, latest",
+		"consume t --count -1":                              "at least 0",
+		"bench t --size 1":                                  "16 bytes",
+		"serve bokie":                                       `unknown command "bokie"`,
+		"serve --segment-size 1KiB":                         "from 1MiB",
+		"serve --listen 7650":                               "HOST:PORT",
+		"serve --listen 0.0.0.0:0":                          "--insecure",
+		"serve --http :0":                                   "--insecure",
+		"serve --config absent.yaml":                        "absent.yaml",
+		"serve broker":                                      "--metastore is required",
+		"serve bookie --metastore " + addr:                  "--data is required",
+		"serve metastore --data d --id b --peers a=" + addr: "not among --peers",
+	} {
+		cmd := quire.Command(t, strings.Fields(line)...)
+		cmd.Env = append(cmd.Env, env...)
+		result := cmd.Run()
+		wantError(t, result, 2, want)
+		wantText(t, result.Stdout, "")
+	}
+}
+
+func TestHelpAndCompletionGoToStandardOutput(t *testing.T) {
+	t.Parallel()
+	wantParts(t, quire.Command(t, "--help").Output(), "serve", "produce", "consume")
+	wantParts(t, quire.Command(t, "help", "topic", "create").Output(), "--partitions")
+	for _, shell := range []string{"bash", "zsh", "fish", "powershell"} {
+		wantParts(t, quire.Command(t, "completion", shell).Output(), "__complete")
+	}
+	wantParts(t, quire.Command(t, "__complete", "produce", "t", "--acks", "").Output(), "quorum\n")
+}

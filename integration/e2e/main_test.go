@@ -1,0 +1,118 @@
+// Package e2e tests the quire binary as its users run it: real processes, real
+// files and real signals.
+package e2e
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/quire-mq/quire/integration/internal/procs"
+)
+
+// quire is built once, outside the checkout, before any test runs.
+var quire procs.Binary
+
+func TestMain(m *testing.M) {
+	dir, err := os.MkdirTemp("", "quire-e2e-")
+	if err == nil {
+		defer func() { _ = os.RemoveAll(dir) }()
+		quire, err = procs.Build(dir)
+	}
+	if err != nil {
+		panic(err)
+	}
+	m.Run()
+}
+
+// wantError requires an exit code, and one line of error that holds each part.
+func wantError(t *testing.T, got procs.Result, code int, parts ...string) {
+	t.Helper()
+	if got.Code != code || strings.Count(got.Stderr, "\n") != 1 {
+		t.Errorf("want exit %d and one line, got exit %d and:\n%s", code, got.Code, got.Stderr)
+	}
+	wantParts(t, got.Stderr, parts...)
+}
+
+func wantParts(t *testing.T, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			t.Errorf("%q is missing from:\n%.2000s", part, text)
+		}
+	}
+}
+
+// wantText compares texts that may be too long to show.
+func wantText(t *testing.T, got, want string) {
+	t.Helper()
+	if got == want {
+		return
+	}
+	at := 0
+	for at < len(got) && at < len(want) && got[at] == want[at] {
+		at++
+	}
+	t.Fatalf("got %d bytes, want %d; from byte %d, got %.200q, want %.200q", len(got), len(want), at, got[at:], want[at:])
+}
+
+func decode[T any](t *testing.T, text string) T {
+	t.Helper()
+	var v T
+	if err := json.Unmarshal([]byte(text), &v); err != nil {
+		t.Fatalf("%v in %.2000q", err, text)
+	}
+	return v
+}
+
+// numbers returns the lines from first up to, not including, end.
+func numbers(first, end int) string {
+	var lines strings.Builder
+	for i := first; i < end; i++ {
+		fmt.Fprintln(&lines, i)
+	}
+	return lines.String()
+}
+
+// tool runs a program other than quire and returns its standard output.
+func tool(t *testing.T, dir, name string, args ...string) string {
+	t.Helper()
+	var stderr strings.Builder
+	cmd := exec.CommandContext(t.Context(), name, args...)
+	cmd.Dir, cmd.Stderr = dir, &stderr
+	out, err := cmd.Output()
+	if err != nil {
+		t.Fatalf("%v: %v\n%s%s", cmd.Args, err, out, &stderr)
+	}
+	return strings.TrimSpace(string(out))
+}
+
+// pipe returns a pipe that is closed with the test.
+func pipe(t *testing.T) (r, w *os.File) {
+	t.Helper()
+	r, w, err := os.Pipe()
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _, _ = r.Close(), w.Close() })
+	return r, w
+}
+
+func write(t *testing.T, path, text string) {
+	t.Helper()
+	if err := os.WriteFile(path, []byte(text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func read(t *testing.T, path string) string {
+	t.Helper()
+	data, err := os.ReadFile(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(data)
+}

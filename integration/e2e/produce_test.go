@@ -1,0 +1,186 @@
+package e2e
+
+import (
+	"fmt"
+	"io"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/quire-mq/quire/integration/internal/procs"
+)
+
+// A topic is one test's own, on a server that it may share.
+type topic struct {
+	t       *testing.T
+	cluster *procs.Cluster
+	name    string
+}
+
+// withTopics starts a server, and returns a function that runs a subtest with a
+// new topic there, created with the given flags.
+func withTopics(t *testing.T) func(name, flags string, test func(*testing.T, topic)) {
+	t.Helper()
+	c := quire.NewAllInOne(t).Start()
+	return func(name, flags string, test func(*testing.T, topic)) {
+		t.Run(name, func(t *testing.T) {
+			p := topic{t, c, strings.ReplaceAll(name, " ", "-")}
+			p.command("topic create", strings.Fields(flags)...).Output()
+			test(t, p)
+		})
+	}
+}
+
+func (p topic) command(words string, flags ...string) *procs.Command {
+	return p.cluster.Command(p.t, append(strings.Fields(words+" "+p.name), flags...)...)
+}
+
+func (p topic) produce(input string, flags ...string) *procs.Command {
+	return p.command("produce", flags...).Input(input)
+}
+
+// contents returns what consume prints on its way to the end.
+func (p topic) contents(flags ...string) string {
+	p.t.Helper()
+	return p.command("consume", append(flags, "--until-end")...).Output()
+}
+
+// stream starts a produce whose input stays open, and waits for the receipt of
+// a first line.
+func (p topic) stream(flags ...string) (*procs.Process, io.WriteCloser) {
+	p.t.Helper()
+	r, w := pipe(p.t)
+	cmd := p.command("produce", append(flags, "--receipts")...)
+	cmd.Stdin = r
+	producer := cmd.Start()
+	_, _ = io.WriteString(w, "a\n")
+	producer.Await("it prints a receipt", func() bool { return producer.Stdout() == `{"line":1,"partition":0,"offset":0}`+"\n" })
+	return producer, w
+}
+
+func TestProduce(t *testing.T) {
+	t.Parallel()
+	run := withTopics(t)
+
+	run("takes files as people save them", "", func(t *testing.T, p topic) {
+		long := strings.Repeat("x", 8<<20)
+		path := filepath.Join(t.TempDir(), "my file.txt")
+		write(t, path, "\ufeffone\r\n\r\ncaf\xe9\x00\r\n"+long+"\r\nlast")
+		p.command("produce", "--file", path).Output()
+		wantError(t, p.produce("\xff\xfeh\x00\xe9\x00\r\x00\n\x00").Run(), 0, "UTF-16")
+		p.produce("").Output()
+		wantText(t, p.contents(), "one\n\ncaf\xe9\x00\n"+long+"\nlast\nhé\n")
+	})
+
+	run("finishes the lines before a bad one", "", func(t *testing.T, p topic) {
+		input := numbers(0, 5000) + strings.Repeat("x", 8<<20+1) + "\nafter\n"
+		wantError(t, p.produce(input).Run(), 1, "line 5001", "8MiB", "5000 messages acknowledged")
+		wantError(t, p.produce(`{"value":"5000"}`+"\n"+`{"user":"x"}`, "--format", "json").Run(),
+			1, "line 2", `"user"`, "--format lines", "1 message acknowledged")
+		wantText(t, p.contents(), numbers(0, 5001))
+	})
+
+	run("keeps to the limit of its topic", "--max-message-size 1kib", func(t *testing.T, p topic) {
+		full := strings.Repeat("x", 1024) + "\n"
+		wantError(t, p.produce(full+"x"+full).Run(), 1, "line 2", "1KiB")
+		wantError(t, p.produce(full, "--key", "k").Run(), 1, "line 1", "limit", "0 messages acknowledged")
+		wantText(t, p.contents(), full)
+	})
+
+	run("sets keys and headers", "", func(t *testing.T, p topic) {
+		p.produce("k:a:b\n", "--key-separator", ":", "--header", "h=1,2=3", "--header", "h=").Output()
+		p.produce("v\n", "--key", "", "--compression", "none").Output()
+		wantParts(t, p.contents("--json"),
+			`"key":"k","value":"a:b","headers":[{"key":"h","value":"1,2=3"},{"key":"h","value":""}]}`,
+			`"key":"","value":"v","headers":[]}`)
+	})
+
+	run("reads back the JSON that consume writes", "", func(t *testing.T, p topic) {
+		messages := `"timestamp":"2001-02-03T04:05:06.789Z","key":null,"value":null,"headers":[]}
+"timestamp":"1969-12-31T23:59:59.000Z","key":"","value":"","headers":[{"key":"a","value":null},{"key":"a","value":""}]}
+"timestamp":"2030-01-01T00:00:00.000Z","key_base64":"/w==","value_base64":"gAo=","headers":[{"key":"é","value_base64":"/g=="}]}
+`
+		p.produce(regexp.MustCompile(`(?m)^"`).ReplaceAllString(messages, `{"`), "--format", "json").Output()
+		p.produce(p.contents("--json"), "--format", "json").Output()
+		origin := regexp.MustCompile(`(?m)^\{"topic":"[^"]+","partition":0,"offset":\d,|"append_time":"[^"]+",`)
+		wantText(t, origin.ReplaceAllString(p.contents("--json"), ""), messages+messages)
+	})
+
+	run("gives a true receipt for each line", "--partitions 3", func(t *testing.T, p topic) {
+		var input strings.Builder
+		for line := 1; line <= 100; line++ {
+			fmt.Fprintf(&input, "%d %d\n", line, line)
+		}
+		receipts := p.produce(input.String(), "--receipts", "--key-separator", " ").Output()
+		stored := 0
+		for line := range strings.Lines(p.contents("--json")) {
+			m := decode[message](t, line)
+			wantParts(t, receipts, fmt.Sprintf(`{"line":%s,"partition":%d,"offset":%d}`+"\n", m.Value, m.Partition, m.Offset))
+			stored++
+		}
+		if stored != 100 || strings.Count(receipts, "\n") != 100 {
+			t.Errorf("%d messages are stored, with these receipts:\n%s", stored, receipts)
+		}
+	})
+
+	run("takes each level of acks", "", func(t *testing.T, p topic) {
+		for i, acks := range []string{"none", "one", "quorum", "all"} {
+			offset := []int{-1, -1, 2, 3}[i]
+			wantText(t, p.produce(acks, "--acks", acks, "--receipts").Output(), fmt.Sprintf(`{"line":1,"partition":0,"offset":%d}`+"\n", offset))
+		}
+		wantText(t, p.contents(), "none\none\nquorum\nall\n")
+	})
+
+	run("sends as it reads", "", func(t *testing.T, p topic) {
+		producer, input := p.stream()
+		wantText(t, p.contents(), "a\n")
+		_ = input.Close()
+		if result := producer.Wait(); result.Code != 0 {
+			t.Errorf("got %+v", result)
+		}
+	})
+
+	run("says how far it got when interrupted", "", func(t *testing.T, p topic) {
+		producer, input := p.stream()
+		_, _ = io.WriteString(input, "half a li")
+		producer.Signal(syscall.SIGINT)
+		wantError(t, producer.Wait(), 1, "line 2", "interrupted", "1 message acknowledged")
+		wantText(t, p.contents(), "a\n")
+	})
+
+	run("fails once its topic is deleted", "", func(t *testing.T, p topic) {
+		producer, input := p.stream()
+		p.command("topic delete", "--yes").Output()
+		_, _ = io.WriteString(input, "b\n")
+		wantError(t, producer.Wait(), 1, "line 2", "1 message acknowledged")
+	})
+
+	run("names what is missing", "", func(t *testing.T, p topic) {
+		wantError(t, p.produce("a\n", "--partition", "1").Run(), 1, "no partition 1")
+		wantError(t, p.command("produce", "--file", "absent.txt").Run(), 1, "absent.txt")
+		wantError(t, p.cluster.Command(t, "produce", "absent").Run(), 1, "quire topic create absent")
+	})
+}
+
+func TestClientsGiveUpOnAServerThatHasGone(t *testing.T) {
+	t.Parallel()
+	p := topic{t, quire.NewAllInOne(t).Start(), "t"}
+	p.command("topic create").Output()
+	producer, input := p.stream("--timeout", "3s")
+	consumer := p.command("consume", "--timeout", "3s").Start()
+	patient := p.command("consume", "--timeout", "0", "--count", "2").Start()
+	for _, c := range []*procs.Process{consumer, patient} {
+		c.Await("it has read", func() bool { return c.Stdout() == "a\n" })
+	}
+
+	p.cluster.Kill()
+	_, _ = io.WriteString(input, "b\n")
+	wantError(t, producer.Wait(), 1, "line 2", "gave up after 3s", "1 message acknowledged")
+	wantError(t, consumer.Wait(), 1, "gave up after 3s")
+
+	p.cluster.Start()
+	p.produce("c\n").Output()
+	wantText(t, patient.Wait().Stdout, "a\nc\n")
+}
