@@ -80,7 +80,7 @@ func TestMetricsDescribeTheClusterWhileTheNodeRuns(t *testing.T) {
 	cfg.Metrics = registry
 	c.startWith(cfg)
 	c.join(bookie("k1"))
-	c.createTopic("t", 3, 1)
+	c.createTopic(3, 1)
 
 	must(t, testutil.GatherAndCompare(registry, strings.NewReader(`
 # HELP quire_metastore_commands_total Commands proposed through this node, by outcome: ok, or the code of the refusal.

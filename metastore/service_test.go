@@ -11,9 +11,9 @@ import (
 	"github.com/quire-mq/quire/internal/meta"
 )
 
-func (c *cluster) createTopic(name string, partitions, replicas int32) int64 {
+func (c *cluster) createTopic(partitions, replicas int32) int64 {
 	c.t.Helper()
-	topic := &metaapi.Topic{Name: name, Partitions: partitions, Replicas: replicas, Quorum: replicas/2 + 1}
+	topic := &metaapi.Topic{Name: "t", Partitions: partitions, Replicas: replicas, Quorum: replicas/2 + 1}
 	return c.propose(&metaapi.Command{CreateTopic: &metaapi.CreateTopic{Topic: topic}})
 }
 
@@ -55,7 +55,7 @@ func TestPartitionsFollowTheLiveBrokers(t *testing.T) {
 	c := startCluster(t, 3)
 	c.join(bookie("k1"))
 	killFirst, killSecond := c.join(broker("r1")), c.join(broker("r2"))
-	c.createTopic("t", 5000, 1)
+	c.createTopic(5000, 1)
 	s := meta.NewState()
 	c.follow(s, owns(s, map[string]int{"r1": 2500, "r2": 2500}))
 	c.awaitProblems()
@@ -78,7 +78,7 @@ func TestANewLeaderMovesNothing(t *testing.T) {
 	c.join(bookie("k1"))
 	c.join(broker("r1"))
 	c.join(broker("r2"))
-	c.createTopic("t", 4, 1)
+	c.createTopic(4, 1)
 	s := meta.NewState()
 	c.follow(s, owns(s, map[string]int{"r1": 2, "r2": 2}))
 	sequence := s.Cluster().Sequence
@@ -100,7 +100,7 @@ func TestALedgerIsPlacedAndAtLastBuried(t *testing.T) {
 	c.join(broker("r1"))
 	c.join(bookie("k1"))
 	killSecond, killThird := c.join(bookie("k2")), c.join(bookie("k3"))
-	topic := c.createTopic("t", 1, 3)
+	topic := c.createTopic(1, 3)
 	s := meta.NewState()
 	c.follow(s, owns(s, map[string]int{"r1": 1}))
 

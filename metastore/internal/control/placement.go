@@ -51,7 +51,7 @@ func place(topic *metaapi.Topic, bookies []*metaapi.Node, avoid []*metaapi.Membe
 		if !b.Live || b.Leaving || b.ReadOnly != "" {
 			continue
 		}
-		c := &candidate{Node: b, lot: random.ExpFloat64() / float64(max(live.freeBytes(b.ID), 1))}
+		c := &candidate{Node: b, rank: sound, lot: random.ExpFloat64() / float64(max(live.freeBytes(b.ID), 1))}
 		if slices.ContainsFunc(avoid, c.member().Equals) {
 			c.rank = avoided
 		} else if !live.present(b.ID) {

@@ -1,0 +1,166 @@
+package consensus
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"math/rand/v2"
+	"net"
+	"path/filepath"
+	"strconv"
+	"sync"
+	"testing"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/quire-mq/quire/internal/disk"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/internal/seal"
+)
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// newConfig returns the settings of a node of cluster "ours", and a context
+// that ends with its fatal error.
+func newConfig(t *testing.T) (Config, context.Context) {
+	t.Helper()
+	dir, err := node.OpenDir(disk.OS{}, t.TempDir(), "metastore")
+	must(t, err)
+	t.Cleanup(func() { must(t, dir.Close()) })
+	running, fail := context.WithCancelCause(t.Context())
+	return Config{
+		Dir: dir, Directory: NewDirectory(metaapi.Greeting{Cluster: "ours", ID: dir.Identity.ID}, nil),
+		SnapshotEvery: 1000, Fail: fail, Env: node.Env{}.WithDefaults(), Logger: slog.New(slog.DiscardHandler),
+	}, running
+}
+
+func open(t *testing.T, cfg Config) *Node {
+	t.Helper()
+	n, err := Open(cfg)
+	must(t, err)
+	t.Cleanup(func() { must(t, n.Close()) })
+	return n
+}
+
+// lead makes a node the leader of a group of one.
+func lead(t *testing.T, n *Node) {
+	t.Helper()
+	must(t, n.Bootstrap(t.Context(), []string{n.id}))
+	ctx, elected := context.WithCancel(t.Context())
+	n.Lead(ctx, func(context.Context) { elected() })
+}
+
+func TestAnEntryFromANewerReleaseStopsTheNode(t *testing.T) {
+	cfg, running := newConfig(t)
+	n := open(t, cfg)
+	lead(t, n)
+	newer := seal.Format{Magic: [4]byte{'Q', 'C', 'M', 'D'}, Version: 2}
+	must(t, n.raft.Apply(newer.Seal(nil), 0).Error())
+
+	_, proposal := n.Propose(t.Context(), []*metaapi.Command{{LeaseProducers: &metaapi.LeaseProducers{Count: 1}}})
+	for _, err := range []error{context.Cause(running), proposal, n.Barrier(t.Context())} {
+		if !errors.Is(err, seal.ErrNewer) {
+			t.Errorf("got %v", err)
+		}
+	}
+	if version, _ := n.Version(); version != 0 || n.raft.Snapshot().Error() == nil {
+		t.Error("the node went on past the entry")
+	}
+}
+
+func TestABarrierIsSharedOnlyByThoseWhoCameBeforeIt(t *testing.T) {
+	cfg, _ := newConfig(t)
+	n := open(t, cfg)
+	lead(t, n)
+	var wg sync.WaitGroup
+	for range 50 {
+		wg.Go(func() {
+			before := n.barriersBegun.Load()
+			if err := n.Barrier(t.Context()); err != nil || n.barriersBegun.Load() == before {
+				t.Errorf("no barrier began during the call, which returned %v", err)
+			}
+		})
+	}
+	wg.Wait()
+}
+
+func TestABootstrapThatWasCutShortCanBeRepeated(t *testing.T) {
+	cfg, _ := newConfig(t)
+	log, err := openLog(filepath.Join(cfg.Dir.Path, logFile), cfg.Fail)
+	must(t, err)
+	must(t, errors.Join(log.SetUint64([]byte(termKey), 1), log.Close()))
+	lead(t, open(t, cfg))
+}
+
+func TestAnEntrysTermAndTypeAreChecked(t *testing.T) {
+	for _, damage := range []func(*raft.Log){func(e *raft.Log) { e.Term++ }, func(e *raft.Log) { e.Type = raft.LogNoop }} {
+		cfg, running := newConfig(t)
+		log, err := openLog(filepath.Join(cfg.Dir.Path, logFile), cfg.Fail)
+		must(t, err)
+		var stored raft.Log
+		must(t, log.StoreLog(&raft.Log{Index: 1, Term: 1, Data: []byte("x")}))
+		must(t, log.BoltStore.GetLog(1, &stored))
+		damage(&stored)
+		must(t, log.BoltStore.StoreLog(&stored))
+		if err := log.GetLog(1, new(raft.Log)); !errors.Is(err, seal.ErrDamaged) || running.Err() == nil {
+			t.Errorf("got %v, and the node's state is %v", err, running.Err())
+		}
+		must(t, log.Close())
+	}
+}
+
+func TestOnlyTheIntendedNodeOfTheSameClusterShakesHands(t *testing.T) {
+	cfg, _ := newConfig(t)
+	n := open(t, cfg)
+	for _, tc := range []struct {
+		cluster, receiver string
+		welcome           bool
+	}{{"ours", n.id, true}, {"", n.id, true}, {"theirs", n.id, false}, {"ours", "its former self", false}} {
+		near, far := net.Pipe()
+		var wg sync.WaitGroup
+		wg.Go(func() {
+			_, _ = io.ReadFull(far, make([]byte, 1))
+			n.Accept(t.Context(), far)
+		})
+		err := offerHandshake(near, &metaapi.Handshake{Sender: &metaapi.Greeting{Cluster: tc.cluster}, Receiver: tc.receiver})
+		if (err == nil) != tc.welcome {
+			t.Errorf("%+v: got %v", tc, err)
+		}
+		wg.Wait()
+		must(t, near.Close())
+	}
+}
+
+// offered returns the bytes of a handshake, after the first.
+func offered(h *metaapi.Handshake) []byte {
+	var wire bytes.Buffer
+	_ = offerHandshake(struct {
+		io.Reader
+		io.Writer
+	}{new(bytes.Buffer), &wire}, h)
+	return wire.Bytes()[1:]
+}
+
+func TestHandshakesSurviveTheWire(t *testing.T) {
+	r := rand.New(rand.NewPCG(1, 0))
+	word := func() string { return strconv.FormatUint(r.Uint64()>>r.IntN(64), 36) }
+	for range 100 {
+		sent := &metaapi.Handshake{Receiver: word(), Sender: &metaapi.Greeting{Cluster: word(), ID: word(), Address: word(), Peers: []string{word()}}}
+		if got, err := readHandshake(bytes.NewReader(offered(sent))); err != nil || !got.Equals(sent) {
+			t.Fatalf("sent %v, got %v, %v", sent, got, err)
+		}
+	}
+}
+
+func FuzzNoHandshakePanics(f *testing.F) {
+	f.Add(offered(&metaapi.Handshake{Sender: &metaapi.Greeting{ID: "a"}, Receiver: "b"}))
+	f.Fuzz(func(_ *testing.T, wire []byte) { _, _ = readHandshake(bytes.NewReader(wire)) })
+}
