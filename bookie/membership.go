@@ -16,7 +16,7 @@ const (
 	// patience is how long the metastore may be silent before that is logged.
 	patience = 5 * time.Second
 	// leaveTime bounds the last heartbeat.
-	leaveTime = 250 * time.Millisecond
+	leaveTime = 500 * time.Millisecond
 	// sampleInterval is how often the disk's free space is read.
 	sampleInterval = time.Second
 )

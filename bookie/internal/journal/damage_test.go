@@ -23,9 +23,9 @@ const (
 )
 
 // bubble runs a test in which synctest.Wait lets the journal's background settle.
-func bubble(t *testing.T, test func(*testing.T, *rig)) {
+func bubble(t *testing.T, test func(*rig)) {
 	t.Helper()
-	synctest.Test(t, func(t *testing.T) { test(t, newRig(t)) })
+	synctest.Test(t, func(t *testing.T) { test(newRig(t)) })
 }
 
 // idle lets the journal vouch for its last group.
@@ -37,12 +37,12 @@ func idle() {
 func TestDamagedEntryIsRememberedUntilACopyReplacesIt(t *testing.T) {
 	for name, entry := range map[string]int64{"sealed": 3, "being written": 58, "last": 59} {
 		t.Run(name, func(t *testing.T) {
-			bubble(t, func(t *testing.T, r *rig) {
+			bubble(t, func(r *rig) {
 				r.fill(1, 0, 60)
 				r.fill(2, 0, 1)
 				r.flip(1, entry, inData)
 				if got, err := r.Read(1, 0, 60, 1<<20); err != nil || int64(len(got)) != entry {
-					t.Fatalf("read %d entries and %v; want the %d before the damage", len(got), err, entry)
+					r.t.Fatalf("read %d entries and %v; want the %d before the damage", len(got), err, entry)
 				}
 				for range 2 {
 					r.wantLength(1, 1, entry, false)
@@ -66,7 +66,7 @@ func TestDamagedEntryIsRememberedUntilACopyReplacesIt(t *testing.T) {
 }
 
 func TestRepairInTheSameSegmentSupersedesTheDamage(t *testing.T) {
-	bubble(t, func(t *testing.T, r *rig) {
+	bubble(t, func(r *rig) {
 		r.fill(1, 0, 5)
 		r.flip(1, 2, inData)
 		r.wantErr(r.readErr(1, 2), ErrDamaged)
@@ -80,7 +80,7 @@ func TestRepairInTheSameSegmentSupersedesTheDamage(t *testing.T) {
 }
 
 func TestRecoveryNamesAnEntryWhoseDataIsDamaged(t *testing.T) {
-	bubble(t, func(t *testing.T, r *rig) {
+	bubble(t, func(r *rig) {
 		r.fill(2, 0, 2)
 		r.fill(1, 0, 3)
 		idle()
@@ -96,7 +96,7 @@ func TestRecoveryNamesAnEntryWhoseDataIsDamaged(t *testing.T) {
 func TestDamagedHeaderLeavesEveryEarlierRunUnsureForGood(t *testing.T) {
 	for name, where := range map[string]int64{"record": inRecordHeader, "group": inGroupHeader} {
 		t.Run(name, func(t *testing.T) {
-			bubble(t, func(t *testing.T, r *rig) {
+			bubble(t, func(r *rig) {
 				r.fill(1, 0, 3)
 				r.fill(2, 0, 1)
 				r.fill(1, 3, 5)
@@ -120,7 +120,7 @@ func TestDamagedHeaderLeavesEveryEarlierRunUnsureForGood(t *testing.T) {
 }
 
 func TestDamageAtTheEndOfASegmentIsShownByTheNext(t *testing.T) {
-	bubble(t, func(t *testing.T, r *rig) {
+	bubble(t, func(r *rig) {
 		r.fill(1, 0, 1)
 		synctest.Wait()
 		// With the manifest held, the segment is never on record as sealed.
@@ -137,7 +137,7 @@ func TestDamageAtTheEndOfASegmentIsShownByTheNext(t *testing.T) {
 }
 
 func TestEntryCannotPassForAGroup(t *testing.T) {
-	bubble(t, func(t *testing.T, r *rig) {
+	bubble(t, func(r *rig) {
 		r.fill(1, 0, 1)
 		synctest.Wait()
 		// The best that a user could do: a group for just the right place, which
@@ -162,7 +162,7 @@ func TestMissingOrShortSegmentCostsOnlyItsOwnEntries(t *testing.T) {
 		"short":   func(r *rig, path string, at int64) error { return r.disk.Shorten(path, at+inData) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			bubble(t, func(t *testing.T, r *rig) {
+			bubble(t, func(r *rig) {
 				r.fill(1, 0, 80)
 				r.fill(2, 0, 30)
 				r.stop()
@@ -171,7 +171,7 @@ func TestMissingOrShortSegmentCostsOnlyItsOwnEntries(t *testing.T) {
 				r.start()
 				first, limit := r.Lacks(1, 80)
 				if first == 0 || first > 30 || limit <= 30 || limit > 60 || name == "short" && first != 30 {
-					t.Fatalf("lacks entries %d up to %d", first, limit)
+					r.t.Fatalf("lacks entries %d up to %d", first, limit)
 				}
 				r.wantLength(1, 1, first, false)
 				r.wantLength(2, 1, 30, true)
@@ -186,7 +186,7 @@ func TestMissingOrShortSegmentCostsOnlyItsOwnEntries(t *testing.T) {
 
 func TestMissingOrShortLastSegmentIsNotATornTail(t *testing.T) {
 	for _, missing := range []bool{false, true} {
-		bubble(t, func(t *testing.T, r *rig) {
+		bubble(t, func(r *rig) {
 			r.fill(1, 0, 3)
 			r.cutPower()
 			if path, at := r.place(1, 0); missing {
@@ -211,7 +211,7 @@ func TestDamageToDerivedFilesLosesNoEntry(t *testing.T) {
 	for suffix, sure := range map[string]bool{indexSuffix: true, checkpointFile: false, manifestFile: false} {
 		for name, harm := range harms {
 			t.Run(suffix+" "+name, func(t *testing.T) {
-				bubble(t, func(t *testing.T, r *rig) {
+				bubble(t, func(r *rig) {
 					for entry := range int64(40) {
 						r.fill(1, entry, entry+1)
 						r.fill(2, entry, entry+1)
@@ -240,7 +240,7 @@ func TestDamageToDerivedFilesLosesNoEntry(t *testing.T) {
 func TestNoSingleFaultInAnyFileMakesTheJournalLie(t *testing.T) {
 	const length = 25
 	for seed := range uint64(300) {
-		bubble(t, func(t *testing.T, r *rig) {
+		bubble(t, func(r *rig) {
 			random := rand.New(rand.NewPCG(seed, 1))
 			for entry := range int64(length) {
 				r.must(r.tryAppend(append(entries(1, entry, entry+1), entries(2, entry, entry+1)...)...))
@@ -265,11 +265,11 @@ func TestNoSingleFaultInAnyFileMakesTheJournalLie(t *testing.T) {
 					if errors.Is(err, ErrDamaged) {
 						readable = min(readable, entry)
 					} else if err != nil || !bytes.Equal(got[0], payload(ledger, entry)) {
-						t.Fatalf("seed %d, %s at %d: entry %d of ledger %d is wrong: %v", seed, path, at, entry, ledger, err)
+						r.t.Fatalf("seed %d, %s at %d: entry %d of ledger %d is wrong: %v", seed, path, at, entry, ledger, err)
 					}
 				}
 				if got, sure := r.Length(ledger, 1); got != readable || sure && got < length {
-					t.Fatalf("seed %d, %s at %d: length %d, sure %t, with %d readable", seed, path, at, got, sure, readable)
+					r.t.Fatalf("seed %d, %s at %d: length %d, sure %t, with %d readable", seed, path, at, got, sure, readable)
 				}
 				r.must(r.tryCopy(ledger, 5, length))
 				r.wantEntries(ledger, 0, length)

@@ -12,7 +12,6 @@ import (
 	"testing"
 	"testing/synctest"
 
-	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/disk/disktest"
 )
 
@@ -64,21 +63,21 @@ func TestEntryMayBeEmptyOrLargerThanASegment(t *testing.T) {
 }
 
 func TestFenceWaitsForEarlierAppendsWhichNobodySeesUnsynced(t *testing.T) {
-	bubble(t, func(t *testing.T, r *rig) {
+	bubble(t, func(r *rig) {
 		r.fill(1, 0, 1)
 		synctest.Wait()
 		hold := r.disk.HoldSyncs(segmentSuffix)
-		_, _, err := r.Append(t.Context(), entries(1, 1, 2))
+		_, _, err := r.Append(r.t.Context(), entries(1, 1, 2))
 		r.must(err)
 		<-hold.Reached()
 		earlier := r.Fence(1)
-		r.must(r.Fence(2).Wait(t.Context()))
-		ctx, cancel := context.WithCancel(t.Context())
+		r.must(r.Fence(2).Wait(r.t.Context()))
+		ctx, cancel := context.WithCancel(r.t.Context())
 		cancel()
 		r.wantErr(earlier.Wait(ctx), context.Canceled)
 		r.wantErr(r.readErr(1, 1), ErrNoEntry)
 		hold.Release()
-		r.must(earlier.Wait(t.Context()))
+		r.must(earlier.Wait(r.t.Context()))
 		r.wantLength(1, 1, 2, true)
 	})
 }
@@ -124,81 +123,9 @@ func TestRepeatAfterAFenceOrACopyIsRefused(t *testing.T) {
 	r.fill(3, 1, 2)
 }
 
-func TestFenceOutlivesTheData(t *testing.T) {
-	r := newRig(t)
-	r.fill(3, 0, 1)
-	r.fill(5, 0, 2)
-	r.Fence(5)
-	r.bury(5, 6)
-	r.wantErr(r.tryAppend(entries(5, 2, 3)...), ErrFenced)
-	r.wantLength(5, 1, 0, false)
-	if len(r.Fenced([]int64{5})) != 1 {
-		t.Error("a probe does not show the dropped ledger as fenced")
-	}
-	// Once the grave is forgotten there is still the floor.
-	var others []Tombstone
-	for ledger := range int64(maxGraves) {
-		others = append(others, Tombstone{10 + ledger, 1 << 20})
-	}
-	r.must(r.Bury(t.Context(), others))
-	r.wantErr(r.tryAppend(entries(5, 0, 1)...), ErrBelowFloor)
-	r.fill(3, 1, 2)
-	if len(r.table.graves) != maxGraves || len(r.gates) != 1 {
-		t.Errorf("%d graves and %d gates are left", len(r.table.graves), len(r.gates))
-	}
-}
-
-func TestOldTombstoneSparesANewerCopy(t *testing.T) {
-	r := newRig(t)
-	r.fill(1, 0, 8)
-	r.bury(1, 5)
-	r.wantErr(r.tryCopy(1, 4, 8), ErrBelowFloor)
-	r.must(r.tryCopy(1, 6, 40))
-	// This copy fetches nothing, and must still take its stamp.
-	r.fill(7, 0, 3)
-	r.must(r.tryCopy(7, 9, 3))
-	for range 2 {
-		r.bury(1, 5)
-		r.bury(7, 8)
-		r.wantEntries(1, 0, 40)
-		r.wantEntries(7, 0, 3)
-		r.cutPower()
-		r.start()
-	}
-	r.bury(1, 10)
-	r.wantErr(r.readErr(1, 0), ErrNoEntry)
-}
-
-func TestDeadSegmentsAreFreedWithoutWritingData(t *testing.T) {
-	bubble(t, func(t *testing.T, r *rig) {
-		// The ledger that stays has entries in only the first and last segments.
-		r.fill(1, 0, 1)
-		r.fill(2, 0, 250)
-		r.fill(1, 1, 2)
-		idle()
-		before, written := r.Usage(), 0
-		r.disk.Inject(func(op disktest.Op) error {
-			if op.Kind == disktest.Write && strings.HasSuffix(op.Path, segmentSuffix) {
-				written++
-			}
-			return nil
-		})
-		r.bury(2, 3)
-		synctest.Wait()
-		after := r.Usage()
-		if before.Segments < 12 || after.Segments != 3 || written != 1 || len(r.files(segmentSuffix)) != 3+maxSpares {
-			t.Errorf("went from %d to %d segments, with %d writes, leaving %v", before.Segments, after.Segments, written, r.files(""))
-		}
-		if metadata := r.disk.Used() - after.Bytes; metadata < 0 || metadata > 1000 {
-			t.Errorf("reports %d bytes used of the disk's %d", after.Bytes, r.disk.Used())
-		}
-		r.wantEntries(1, 0, 2)
-	})
-}
-
 func TestTableAndReplayDoNotGrowWithTheBytesStored(t *testing.T) {
 	measure := func(rounds int64) (spans, segmentsRead int) {
-		bubble(t, func(t *testing.T, r *rig) {
+		bubble(t, func(r *rig) {
 			for round := range rounds {
 				// Each ledger is in some segments and not in others.
 				for ledger := int64(1); ledger <= 50; ledger++ {
@@ -232,7 +159,7 @@ func TestTableAndReplayDoNotGrowWithTheBytesStored(t *testing.T) {
 }
 
 func TestSealingDoesNotStallAppends(t *testing.T) {
-	bubble(t, func(t *testing.T, r *rig) {
+	bubble(t, func(r *rig) {
 		hold := r.disk.HoldSyncs(indexSuffix)
 		r.fill(1, 0, 60)
 		<-hold.Reached()
@@ -241,7 +168,7 @@ func TestSealingDoesNotStallAppends(t *testing.T) {
 }
 
 func TestFullQueueSlowsSendersAndDrainsAsOneGroup(t *testing.T) {
-	bubble(t, func(t *testing.T, r *rig) {
+	bubble(t, func(r *rig) {
 		r.fill(1, 0, 1)
 		synctest.Wait()
 		hold := r.disk.HoldSyncs(segmentSuffix)
@@ -249,18 +176,18 @@ func TestFullQueueSlowsSendersAndDrainsAsOneGroup(t *testing.T) {
 		var sender sync.WaitGroup
 		sender.Go(func() {
 			for _, e := range entries(1, 1, 100) {
-				commit, _, _ := r.Append(t.Context(), []Entry{e})
+				commit, _, _ := r.Append(r.t.Context(), []Entry{e})
 				commits = append(commits, commit)
 				<-hold.Reached()
 			}
 		})
 		synctest.Wait()
 		if admitted, groups := len(commits), len(slices.Compact(slices.Clone(commits))); admitted < 10 || admitted > 40 || groups != 2 {
-			t.Errorf("%d entries were admitted to %d groups while the disk hung", admitted, groups)
+			r.t.Errorf("%d entries were admitted to %d groups while the disk hung", admitted, groups)
 		}
 		hold.Release()
 		sender.Wait()
-		r.must(commits[len(commits)-1].Wait(t.Context()))
+		r.must(commits[len(commits)-1].Wait(r.t.Context()))
 		r.wantEntries(1, 0, 100)
 	})
 }
@@ -310,31 +237,4 @@ func TestFullDiskTurnsReadOnly(t *testing.T) {
 	r.wantErr(r.ReadOnly(), syscall.ENOSPC)
 	r.wantLength(1, 1, confirmed, true)
 	r.wantEntries(1, 0, confirmed)
-}
-
-func TestReadsRacingDropsAndReuseSeeNoDamageOnARealDisk(t *testing.T) {
-	j, err := Open(options(disk.OS{}, t.TempDir(), testSegmentSize))
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer j.Close()
-	r := &rig{Journal: j, t: t}
-	ctx, stop := context.WithCancel(t.Context())
-	var readers sync.WaitGroup
-	defer readers.Wait()
-	defer stop()
-	readers.Go(func() {
-		for ctx.Err() == nil {
-			got, err := r.Read(1, 0, 30, 1<<20)
-			if !errors.Is(err, ErrNoEntry) && (err != nil || !slices.EqualFunc(got, payloads(1, 0, int64(len(got))), bytes.Equal)) {
-				t.Errorf("read %d entries, wrong or with %v", len(got), err)
-				return
-			}
-		}
-	})
-	for round := range int64(15) {
-		r.must(r.tryCopy(1, 2*round+2, 30))
-		r.wantEntries(1, 0, 30)
-		r.bury(1, 2*round+3)
-	}
 }

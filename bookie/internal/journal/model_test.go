@@ -15,8 +15,8 @@ func TestJournalFollowsItsModel(t *testing.T) {
 		damaged     map[int64]bool
 	}
 	for seed := range uint64(30) {
-		bubble(t, func(t *testing.T, r *rig) {
-			t.Logf("seed %d", seed)
+		bubble(t, func(r *rig) {
+			r.t.Logf("seed %d", seed)
 			random := rand.New(rand.NewPCG(seed, 2))
 			var ids [4]int64
 			var sequence int64

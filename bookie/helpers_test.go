@@ -1,0 +1,176 @@
+package bookie
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/disk/disktest"
+	"github.com/quire-mq/quire/internal/gen/bookieapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/metastore"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+const testDir = "/var/bookie"
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func eventually(t *testing.T, what string, holds func() bool) {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), 30*time.Second)
+	defer cancel()
+	for pause := new(backoff.Backoff); !holds(); {
+		if !pause.Wait(ctx) {
+			t.Fatalf("gave up waiting until %s", what)
+		}
+	}
+}
+
+func wantCode(t *testing.T, err error, want bookieapi.Code) {
+	t.Helper()
+	if refused, ok := errors.AsType[*bookieapi.BookieError](err); !ok || refused.Code != want {
+		t.Fatalf("got %v, want %v", err, want)
+	}
+}
+
+// A cluster is a real metastore, and a caller of it and its bookies.
+type cluster struct {
+	t         *testing.T
+	metastore *metastore.Server
+	meta      *meta.Client
+	pool      *rpc.Pool
+}
+
+func newCluster(t *testing.T) *cluster {
+	t.Helper()
+	server, err := metastore.Start(t.Context(), metastore.Config{Dir: t.TempDir(), ID: "m"})
+	must(t, err)
+	t.Cleanup(func() { _ = server.Close() })
+	pool := node.Env{}.NewPool()
+	t.Cleanup(pool.Close)
+	return &cluster{t, server, meta.NewClient(pool, []string{server.Addr()}, ""), pool}
+}
+
+// record returns what the metastore knows of a bookie.
+func (c *cluster) record(b *testBookie) *metaapi.Node {
+	c.t.Helper()
+	standing, err := c.meta.Standing(c.t.Context(), b.id)
+	must(c.t, err)
+	return standing.Node
+}
+
+type testBookie struct {
+	*Server
+	t    *testing.T
+	pool *rpc.Pool
+	disk *disktest.Disk
+}
+
+func (c *cluster) config(d *disktest.Disk) Config {
+	return Config{Dir: testDir, Metastore: []string{c.metastore.Addr()}, SegmentSize: minSegmentSize, Env: node.Env{FS: d.Mount()}}
+}
+
+// launch does not wait for the bookie to join.
+func (c *cluster) launch(d *disktest.Disk, cfg Config) *testBookie {
+	c.t.Helper()
+	server, err := Start(c.t.Context(), cfg)
+	must(c.t, err)
+	c.t.Cleanup(func() { _ = server.Close() })
+	return &testBookie{server, c.t, c.pool, d}
+}
+
+func (c *cluster) start(d *disktest.Disk) *testBookie {
+	c.t.Helper()
+	return c.launch(d, c.config(d)).ready()
+}
+
+func (c *cluster) add() *testBookie { return c.start(disktest.New(1)) }
+
+func (b *testBookie) ready() *testBookie {
+	b.t.Helper()
+	eventually(b.t, "the bookie is ready", func() bool { return b.Ready() == nil })
+	return b
+}
+
+func (b *testBookie) cutPower() {
+	b.disk.CutPower()
+	_ = b.Close()
+}
+
+func (b *testBookie) api() *bookieapi.BookieClient {
+	return bookieapi.NewBookieClient(b.pool.Conn(b.Addr()))
+}
+
+func (b *testBookie) source() *bookieapi.Source {
+	return &bookieapi.Source{Bookie: b.id, Address: b.Addr()}
+}
+
+// payload is large enough that a few dozen fill a segment, and that request
+// frames are recycled.
+func payload(ledger, entry int64) []byte {
+	return bytes.Repeat(fmt.Appendf(nil, "<%d:%d>", ledger, entry), 6000)
+}
+
+func (b *testBookie) appendRequest(run, ledger, first, limit int64) *bookieapi.AppendRequest {
+	req := &bookieapi.AppendRequest{Bookie: b.id, Run: run}
+	for entry := first; entry < limit; entry++ {
+		req.Entries = append(req.Entries, &bookieapi.Entry{Ledger: ledger, ID: entry, Data: payload(ledger, entry)})
+	}
+	return req
+}
+
+// append returns the first refusal, if any.
+func (b *testBookie) append(run, ledger, first, limit int64) error {
+	refusals, err := b.api().Append(b.t.Context(), b.appendRequest(run, ledger, first, limit))
+	if len(refusals) > 0 {
+		return refusals[0].Error
+	}
+	return err
+}
+
+func (b *testBookie) read(ledger, first, limit int64) ([][]byte, error) {
+	return b.api().Read(b.t.Context(), &bookieapi.ReadRequest{Bookie: b.id, Ledger: ledger, First: first, Limit: limit, MaxBytes: 1 << 20})
+}
+
+func (b *testBookie) copy(ledger, stamp, length int64, sources ...*bookieapi.Source) error {
+	return b.api().Copy(b.t.Context(), &bookieapi.CopyRequest{Bookie: b.id, Ledger: ledger, Stamp: stamp, Length: length, Sources: sources})
+}
+
+func (b *testBookie) wantFence(run, ledger, length int64, sure bool) {
+	b.t.Helper()
+	got, err := b.api().Fence(b.t.Context(), &bookieapi.FenceRequest{Bookie: b.id, Run: run, Ledger: ledger})
+	if want := (&bookieapi.FenceAnswer{Length: length, Sure: sure}); !want.Equals(got) {
+		b.t.Fatalf("fence of ledger %d gave %v, %v; want %v", ledger, got, err, want)
+	}
+}
+
+func (b *testBookie) wantEntries(ledger, length int64) {
+	b.t.Helper()
+	for entry := int64(0); entry < length; {
+		entries, err := b.read(ledger, entry, length)
+		must(b.t, err)
+		for _, data := range entries {
+			if !slices.Equal(data, payload(ledger, entry)) {
+				b.t.Fatalf("entry %d of ledger %d is wrong", entry, ledger)
+			}
+			entry++
+		}
+	}
+}
