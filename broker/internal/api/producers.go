@@ -47,7 +47,8 @@ func (h *Handler) lease(ctx context.Context) error {
 
 // KeepLease keeps producer ids in hand until ctx ends.
 func (h *Handler) KeepLease(ctx context.Context) {
-	for h.lease(ctx) == nil && backoff.Sleep(ctx, leaseTime) {
+	for h.lease(ctx) == nil {
+		backoff.Sleep(ctx, leaseTime)
 	}
 }
 

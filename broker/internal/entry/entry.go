@@ -81,8 +81,8 @@ func (e Entry) Stamp(h Header) {
 	if h.Kind == Batch {
 		record.Batch(e.Payload()).SetBaseOffset(h.Offset)
 	}
-	b := append(e[:4], version, byte(h.Kind))
-	b = binary.BigEndian.AppendUint32(b, uint32(h.Count))
+	e[4], e[5] = version, byte(h.Kind)
+	b := binary.BigEndian.AppendUint32(e[:6], uint32(h.Count))
 	for _, field := range [...]int64{h.Offset, h.Time, h.LedgerOffset, h.LedgerBytes, h.LastSnapshot} {
 		b = binary.BigEndian.AppendUint64(b, uint64(field))
 	}

@@ -33,8 +33,8 @@ type Config struct {
 	Seed uint64
 }
 
-// A Cluster's methods fail its test if they cannot do what they say. Call them
-// from the test's own goroutine.
+// A Cluster is a running cluster. Its methods fail its test if they cannot do
+// what they say, so call them from the test's own goroutine.
 type Cluster struct {
 	Net *faultnet.Network
 	// Clients is the host of every client, and of the test's own calls.
@@ -108,10 +108,14 @@ func (c *Cluster) add(role metaapi.Role, to *[]*Node) *Node {
 }
 
 // AddBroker starts another broker, and waits until it is ready.
-func (c *Cluster) AddBroker() *Node { return c.add(metaapi.Role_BROKER, &c.Brokers).Start().AwaitReady() }
+func (c *Cluster) AddBroker() *Node {
+	return c.add(metaapi.Role_BROKER, &c.Brokers).Start().AwaitReady()
+}
 
 // AddBookie starts another bookie, and waits until it is ready.
-func (c *Cluster) AddBookie() *Node { return c.add(metaapi.Role_BOOKIE, &c.Bookies).Start().AwaitReady() }
+func (c *Cluster) AddBookie() *Node {
+	return c.add(metaapi.Role_BOOKIE, &c.Bookies).Start().AwaitReady()
+}
 
 // Nodes returns every node: the metastore's, the bookies, then the brokers.
 func (c *Cluster) Nodes() []*Node { return slices.Concat(c.Metastores, c.Bookies, c.Brokers) }

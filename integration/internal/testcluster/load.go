@@ -2,6 +2,7 @@ package testcluster
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
@@ -197,7 +198,7 @@ func (c *Cluster) ReadAll(topic client.Topic) []client.Message {
 	var messages []client.Message
 	for {
 		m, err := reader.Next(c.t.Context())
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			return messages
 		}
 		c.check(err)

@@ -64,7 +64,9 @@ func ask[T any](c *Cluster, call func(context.Context, *metaapi.MetastoreClient)
 // Health returns the controller's view.
 func (c *Cluster) Health() *metaapi.Health {
 	c.t.Helper()
-	return ask(c, func(ctx context.Context, api *metaapi.MetastoreClient) (*metaapi.Health, error) { return api.Health(ctx, "") })
+	return ask(c, func(ctx context.Context, api *metaapi.MetastoreClient) (*metaapi.Health, error) {
+		return api.Health(ctx, "")
+	})
 }
 
 // State returns the leader's metadata.
