@@ -35,6 +35,11 @@ enum Code {
 exception BookieError {
   1: Code code
   2: string message
+  /**
+   * With DAMAGED, the next entry that the bookie may be able to supply, or 0 if
+   * there is none. With NO_SOURCE, the entry that was not supplied.
+   */
+  3: i64 entry
 }
 
 struct Entry {
@@ -86,6 +91,12 @@ struct Source {
   2: string address
 }
 
+/** Entries from `first` up to, not including, `limit`. */
+struct Range {
+  1: i64 first
+  2: i64 limit
+}
+
 struct CopyRequest {
   1: string bookie
   2: i64 ledger
@@ -94,6 +105,13 @@ struct CopyRequest {
   4: i64 length
   /** Tried in order, for each entry that is needed. */
   5: list<Source> sources
+  /** Entries that nobody has. The copy goes on past them, and they stop counting as damage. */
+  6: list<Range> lost
+  /**
+   * Repair, not recovery: the bookie first reads back what it already holds, and
+   * keeps to its rate for repairs. It is refused while the bookie is short of space.
+   */
+  7: bool repair
 }
 
 service Bookie {

@@ -89,6 +89,13 @@ struct TopicSettings {
   3: i32 quorum
   /** The most bytes in a message's key, value and headers together. At most, and by default, 8 MiB. */
   4: i32 max_message_bytes
+  /** How long a message is kept after it is stored: at least 1,000, or -1 for ever. Default 7 days. */
+  5: i64 retention_ms
+  /**
+   * At least this many of each partition's newest stored bytes are kept, age
+   * permitting, and little more. Default, and -1: no limit.
+   */
+  6: i64 retention_bytes
 }
 
 struct Topic {
@@ -187,7 +194,7 @@ struct SendRequest {
   4: optional i32 partition
   5: Acks acks
   /**
-   * To make retries safe, set `partition`, an id from `newProducer`, and as
+   * To make retries safe, set `partition`, an id from `issueProducer`, and as
    * `sequence` the number of messages stored in that partition under that id so
    * far. A retry of the same request then gets its first offsets back.
    */
@@ -213,7 +220,7 @@ struct PartitionBatch {
    * transactional, with offset deltas from 0 in order. Its records take at most
    * 9 MiB, before and after compression. The broker fills in the base offset.
    *
-   * With a producer id from `newProducer` (else -1), the base sequence counts
+   * With a producer id from `issueProducer` (else -1), the base sequence counts
    * that producer's messages to this partition from 0, and wraps to 0 after
    * 2^31-1. The partition remembers the last 8 batches of each producer and
    * answers a repeat of one with its first offset, so keep at most 8 unanswered.
@@ -387,7 +394,7 @@ service Broker {
   list<Offsets> seek(1: SeekRequest request) throws (1: QuireError error)
 
   /** Issues a producer id that is greater than `floor` and was never issued before. */
-  i64 newProducer(1: i64 floor) throws (1: QuireError error)
+  i64 issueProducer(1: i64 floor) throws (1: QuireError error)
 
   /** Says who owns each partition, as far as this broker knows. */
   Route route(1: string topic, 2: i64 topic_id) throws (1: QuireError error)

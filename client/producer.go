@@ -134,7 +134,7 @@ func (c *Client) NewProducer(ctx context.Context, topic string, cfg ProducerConf
 func (c *Client) newProducerID(ctx context.Context, floor int64) (int64, error) {
 	var id int64
 	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
-		id, err = b.NewProducer_(ctx, floor)
+		id, err = b.IssueProducer(ctx, floor)
 		return err
 	})
 	return id, err

@@ -18,6 +18,12 @@ struct Cluster {
   2: i64 sequence
   /** The last producer id leased to a broker. */
   3: i64 producers
+  /** The ids of the disks that have been forgotten, which may not come back. */
+  4: list<string> forgotten
+  /** The metadata has come from a backup, and nothing is drawn until its era begins. */
+  5: bool restoring
+  /** Random at each restore, and empty before any. It keeps earlier metastore nodes out. */
+  6: string lineage
 }
 
 enum Role {
@@ -45,6 +51,10 @@ struct Node {
   10: i64 run
   /** Why a bookie takes no appends; empty if it does. */
   11: string read_only
+  /** A bookie may have lost anything that it was given before this run. 0 if it never has. */
+  12: i64 sure_since
+  /** An operator is emptying the node. Like `live`, this is not the node's to say. */
+  13: bool draining
 }
 
 struct Topic {
@@ -57,6 +67,9 @@ struct Topic {
   7: i32 max_message_bytes
   /** Tells a repeat of the command that created the topic from a rival. */
   8: i64 token
+  /** How long messages are kept, and how many bytes of each partition. 0 is no limit. */
+  9: i64 retention_ms
+  10: i64 retention_bytes
 }
 
 struct Partition {
@@ -91,7 +104,7 @@ struct Copy {
   1: string bookie
   /** When the copy was ordered; for a member of the write set, the ledger's id. */
   2: i64 stamp
-  /** It holds every entry of the closed ledger. */
+  /** It holds every entry of the closed ledger that is not lost. */
   3: bool whole
 }
 
@@ -106,6 +119,14 @@ struct Extent {
   5: i64 last_time
   /** Recovery could not rule out that acknowledged entries lay past `length`. */
   6: bool doubtful
+  /** The append time of the first message. */
+  7: i64 first_time
+}
+
+/** Entries from `first` up to, not including, `limit`. */
+struct Range {
+  1: i64 first
+  2: i64 limit
 }
 
 /** A partition's chain is its ledgers in order of id. Offsets that none of them holds are a gap. */
@@ -122,6 +143,10 @@ struct Ledger {
   9: list<Copy> copies
   /** Set once closed. */
   10: optional Extent extent
+  /** Entries of a closed ledger that every holder has lost: in order, and not touching. */
+  11: list<Range> lost
+  /** The controller asks the owner to roll this open ledger, so that it can be repaired. */
+  12: bool roll
 }
 
 /** An order to a bookie to delete its copy of a ledger, if that is older than `stamp`. */
@@ -325,6 +350,12 @@ struct Heartbeat {
   4: list<Tombstone> buried
   /** The version of a metastore node's own copy of the metadata. */
   5: i64 applied
+  /** Some of the ledgers in which a bookie knows of damage. Each is repeated until it is mended or deleted. */
+  6: list<i64> damaged
+  /** The highest era that a bookie has ever seen. */
+  7: i64 era
+  /** A metastore node's lineage. */
+  8: string lineage
 }
 
 struct Orders {
@@ -332,7 +363,7 @@ struct Orders {
   1: list<Tombstone> tombstones
   /** The addresses of the metastore's nodes. */
   2: list<string> metastore
-  /** The cluster's era. A bookie begins no ledger of an earlier one. */
+  /** The cluster's era. A bookie takes no appends or orders of an earlier one. */
   3: i64 era
   /** A metastore node has yet to catch up with the leader. */
   4: bool behind

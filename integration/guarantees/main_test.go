@@ -64,9 +64,9 @@ func (f fixture) otherBroker(n *node) *node {
 	return f.Brokers[slices.IndexFunc(f.Brokers, func(b *node) bool { return b != n && b.Running() })]
 }
 
-func (f fixture) newProducer(broker *node) int64 {
+func (f fixture) issueProducer(broker *node) int64 {
 	f.t.Helper()
-	return must(broker.BrokerAPI().NewProducer_(f.t.Context(), 0))(f.t)
+	return must(broker.BrokerAPI().IssueProducer(f.t.Context(), 0))(f.t)
 }
 
 // batch builds a batch, without deduplication if producer is 0.

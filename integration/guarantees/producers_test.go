@@ -70,7 +70,7 @@ func TestEachAckLevelWaitsForItsBookies(t *testing.T) {
 func TestRepeatOfABatchInFlightWaitsForIt(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{})
 	b := f.Brokers[0]
-	id := f.newProducer(b)
+	id := f.issueProducer(b)
 	f.store(b, batch(id, 0, "a"))
 	f.deafen(b, f.Bookies...)
 	first := f.submit(b, brokerapi.Acks_QUORUM, batch(id, 1, "b"))
@@ -92,7 +92,7 @@ func TestRepeatOfABatchInFlightWaitsForIt(t *testing.T) {
 func TestRetryAfterTheOwnerDiesBeforeAnsweringGetsTheFirstOffset(t *testing.T) {
 	f := start(t, config{Brokers: 2}, client.TopicSettings{})
 	owner := f.owner()
-	id := f.newProducer(owner)
+	id := f.issueProducer(owner)
 	f.store(owner, batch(id, 0, "a"))
 	f.deafen(owner, f.Bookies...)
 	unanswered := f.submit(owner, brokerapi.Acks_QUORUM, batch(id, 1, "b", "c"))
@@ -133,7 +133,7 @@ func TestAppendWhoseRepliesAreLostIsDeliveredOnceAfterTheRoll(t *testing.T) {
 func TestRetryOfAFailedWriteIsStoredNotTakenForARepeat(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{})
 	b := f.Brokers[0]
-	id := f.newProducer(b)
+	id := f.issueProducer(b)
 	f.store(b, batch(id, 0, "a"))
 	f.mute(b, f.Bookies[1:]...)
 	failed := f.submit(b, brokerapi.Acks_QUORUM, batch(id, 1, "b"))
@@ -154,7 +154,7 @@ func TestRetryOfAFailedWriteIsStoredNotTakenForARepeat(t *testing.T) {
 func TestManyMovesLeaveAShortChainThatRemembersProducers(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{})
 	b := f.Brokers[0]
-	id := f.newProducer(b)
+	id := f.issueProducer(b)
 	f.store(b, batch(id, 0, "a"))
 	for range 10 {
 		b.Stop()
@@ -174,7 +174,7 @@ func TestManyMovesLeaveAShortChainThatRemembersProducers(t *testing.T) {
 func TestTakeoverReadsLittleOfALongLedger(t *testing.T) {
 	f := start(t, config{Brokers: 2}, client.TopicSettings{})
 	owner := f.owner()
-	early, late := f.newProducer(owner), f.newProducer(owner)
+	early, late := f.issueProducer(owner), f.issueProducer(owner)
 	f.store(owner, batch(early, 0, "early"))
 	for i := range int32(200) {
 		f.wantOffset(<-f.submit(owner, brokerapi.Acks_ALL, batch(late, i, bulky("late"))), int64(i)+1)

@@ -213,7 +213,7 @@ func TestTopicMadeAgainInheritsNothing(t *testing.T) {
 	cl := f.Client()
 	producer := must(cl.NewProducer(t.Context(), "orders", client.ProducerConfig{}))(t)
 	reader := must(cl.NewReader(t.Context(), client.ReaderConfig{Topics: []string{"orders"}, From: client.Latest()}))(t)
-	id := f.newProducer(f.Brokers[0])
+	id := f.issueProducer(f.Brokers[0])
 	f.store(f.Brokers[0], batch(id, 0, "old"))
 	must(reader.Next(t.Context()))(t)
 

@@ -52,8 +52,8 @@ func (h *Handler) KeepLease(ctx context.Context) {
 	}
 }
 
-// NewProducer_ issues a producer id.
-func (h *Handler) NewProducer_(ctx context.Context, floor int64) (int64, error) {
+// IssueProducer returns a new producer id.
+func (h *Handler) IssueProducer(ctx context.Context, floor int64) (int64, error) {
 	if id, ok := h.producers.take(floor); ok {
 		return id, nil
 	}
@@ -79,5 +79,5 @@ func (l *locator) issued(producer int64) (issued bool) {
 }
 
 func errNeverIssued(producer int64) *fault.Error {
-	return fault.New(fault.Invalid, "producer id %d was never issued; take one from newProducer", producer)
+	return fault.New(fault.Invalid, "producer id %d was never issued; take one from issueProducer", producer)
 }

@@ -126,9 +126,13 @@ func (p *Code) Value() (driver.Value, error) {
 // Attributes:
 //   - Code
 //   - Message
+//   - Entry: With DAMAGED, the next entry that the bookie may be able to supply, or 0 if
+//
+// there is none. With NO_SOURCE, the entry that was not supplied.
 type BookieError struct {
 	Code    Code   `thrift:"code,1" db:"code" json:"code"`
 	Message string `thrift:"message,2" db:"message" json:"message"`
+	Entry   int64  `thrift:"entry,3" db:"entry" json:"entry"`
 }
 
 func NewBookieError() *BookieError {
@@ -141,6 +145,10 @@ func (p *BookieError) GetCode() Code {
 
 func (p *BookieError) GetMessage() string {
 	return p.Message
+}
+
+func (p *BookieError) GetEntry() int64 {
+	return p.Entry
 }
 func (p *BookieError) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -169,6 +177,16 @@ func (p *BookieError) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 2:
 			if fieldTypeId == thrift.STRING {
 				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -210,6 +228,15 @@ func (p *BookieError) ReadField2(ctx context.Context, iprot thrift.TProtocol) er
 	return nil
 }
 
+func (p *BookieError) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Entry = v
+	}
+	return nil
+}
+
 func (p *BookieError) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "BookieError"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -219,6 +246,9 @@ func (p *BookieError) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -257,6 +287,19 @@ func (p *BookieError) writeField2(ctx context.Context, oprot thrift.TProtocol) (
 	return err
 }
 
+func (p *BookieError) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "entry", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:entry: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Entry)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.entry (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:entry: ", p), err)
+	}
+	return err
+}
+
 func (p *BookieError) Equals(other *BookieError) bool {
 	if p == other {
 		return true
@@ -267,6 +310,9 @@ func (p *BookieError) Equals(other *BookieError) bool {
 		return false
 	}
 	if p.Message != other.Message {
+		return false
+	}
+	if p.Entry != other.Entry {
 		return false
 	}
 	return true
@@ -1671,18 +1717,181 @@ func (p *Source) String() string {
 	return fmt.Sprintf("Source(%+v)", *p)
 }
 
+// Entries from `first` up to, not including, `limit`.
+//
+// Attributes:
+//   - First
+//   - Limit
+type Range struct {
+	First int64 `thrift:"first,1" db:"first" json:"first"`
+	Limit int64 `thrift:"limit,2" db:"limit" json:"limit"`
+}
+
+func NewRange() *Range {
+	return &Range{}
+}
+
+func (p *Range) GetFirst() int64 {
+	return p.First
+}
+
+func (p *Range) GetLimit() int64 {
+	return p.Limit
+}
+func (p *Range) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Range) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.First = v
+	}
+	return nil
+}
+
+func (p *Range) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Limit = v
+	}
+	return nil
+}
+
+func (p *Range) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Range"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Range) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "first", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:first: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.First)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.first (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:first: ", p), err)
+	}
+	return err
+}
+
+func (p *Range) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "limit", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:limit: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Limit)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.limit (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:limit: ", p), err)
+	}
+	return err
+}
+
+func (p *Range) Equals(other *Range) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.First != other.First {
+		return false
+	}
+	if p.Limit != other.Limit {
+		return false
+	}
+	return true
+}
+
+func (p *Range) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Range(%+v)", *p)
+}
+
 // Attributes:
 //   - Bookie
 //   - Ledger
 //   - Stamp: The stamp of this copy in the metastore. Only a later tombstone deletes it.
 //   - Length
 //   - Sources: Tried in order, for each entry that is needed.
+//   - Lost: Entries that nobody has. The copy goes on past them, and they stop counting as damage.
+//   - Repair: Repair, not recovery: the bookie first reads back what it already holds, and
+//
+// keeps to its rate for repairs. It is refused while the bookie is short of space.
 type CopyRequest struct {
 	Bookie  string    `thrift:"bookie,1" db:"bookie" json:"bookie"`
 	Ledger  int64     `thrift:"ledger,2" db:"ledger" json:"ledger"`
 	Stamp   int64     `thrift:"stamp,3" db:"stamp" json:"stamp"`
 	Length  int64     `thrift:"length,4" db:"length" json:"length"`
 	Sources []*Source `thrift:"sources,5" db:"sources" json:"sources"`
+	Lost    []*Range  `thrift:"lost,6" db:"lost" json:"lost"`
+	Repair  bool      `thrift:"repair,7" db:"repair" json:"repair"`
 }
 
 func NewCopyRequest() *CopyRequest {
@@ -1707,6 +1916,14 @@ func (p *CopyRequest) GetLength() int64 {
 
 func (p *CopyRequest) GetSources() []*Source {
 	return p.Sources
+}
+
+func (p *CopyRequest) GetLost() []*Range {
+	return p.Lost
+}
+
+func (p *CopyRequest) GetRepair() bool {
+	return p.Repair
 }
 func (p *CopyRequest) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -1765,6 +1982,26 @@ func (p *CopyRequest) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 5:
 			if fieldTypeId == thrift.LIST {
 				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField7(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -1843,6 +2080,35 @@ func (p *CopyRequest) ReadField5(ctx context.Context, iprot thrift.TProtocol) er
 	return nil
 }
 
+func (p *CopyRequest) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Range, 0, size)
+	p.Lost = tSlice
+	for i := 0; i < size; i++ {
+		_elem3 := &Range{}
+		if err := _elem3.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem3), err)
+		}
+		p.Lost = append(p.Lost, _elem3)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *CopyRequest) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.Repair = v
+	}
+	return nil
+}
+
 func (p *CopyRequest) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "CopyRequest"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -1861,6 +2127,12 @@ func (p *CopyRequest) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -1946,6 +2218,40 @@ func (p *CopyRequest) writeField5(ctx context.Context, oprot thrift.TProtocol) (
 	return err
 }
 
+func (p *CopyRequest) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "lost", thrift.LIST, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:lost: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Lost)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Lost {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:lost: ", p), err)
+	}
+	return err
+}
+
+func (p *CopyRequest) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "repair", thrift.BOOL, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:repair: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Repair)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.repair (7) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:repair: ", p), err)
+	}
+	return err
+}
+
 func (p *CopyRequest) Equals(other *CopyRequest) bool {
 	if p == other {
 		return true
@@ -1968,10 +2274,22 @@ func (p *CopyRequest) Equals(other *CopyRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Sources {
-		_src3 := other.Sources[i]
-		if !_tgt.Equals(_src3) {
+		_src4 := other.Sources[i]
+		if !_tgt.Equals(_src4) {
 			return false
 		}
+	}
+	if len(p.Lost) != len(other.Lost) {
+		return false
+	}
+	for i, _tgt := range p.Lost {
+		_src5 := other.Lost[i]
+		if !_tgt.Equals(_src5) {
+			return false
+		}
+	}
+	if p.Repair != other.Repair {
+		return false
 	}
 	return true
 }
@@ -2057,21 +2375,21 @@ func (p *BookieClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 // Parameters:
 //   - Request
 func (p *BookieClient) Append(ctx context.Context, request *AppendRequest) (_r []*Refusal, _err error) {
-	var _args4 BookieAppendArgs
-	_args4.Request = request
-	var _result6 BookieAppendResult
-	var _meta5 thrift.ResponseMeta
-	_meta5, _err = p.Client_().Call(ctx, "append", &_args4, &_result6)
-	p.SetLastResponseMeta_(_meta5)
+	var _args6 BookieAppendArgs
+	_args6.Request = request
+	var _result8 BookieAppendResult
+	var _meta7 thrift.ResponseMeta
+	_meta7, _err = p.Client_().Call(ctx, "append", &_args6, &_result8)
+	p.SetLastResponseMeta_(_meta7)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result6.Error != nil:
-		return _r, _result6.Error
+	case _result8.Error != nil:
+		return _r, _result8.Error
 	}
 
-	return _result6.GetSuccess(), nil
+	return _result8.GetSuccess(), nil
 }
 
 // Makes the bookie refuse every later append to the ledger, even one that it
@@ -2080,22 +2398,22 @@ func (p *BookieClient) Append(ctx context.Context, request *AppendRequest) (_r [
 // Parameters:
 //   - Request
 func (p *BookieClient) Fence(ctx context.Context, request *FenceRequest) (_r *FenceAnswer, _err error) {
-	var _args7 BookieFenceArgs
-	_args7.Request = request
-	var _result9 BookieFenceResult
-	var _meta8 thrift.ResponseMeta
-	_meta8, _err = p.Client_().Call(ctx, "fence", &_args7, &_result9)
-	p.SetLastResponseMeta_(_meta8)
+	var _args9 BookieFenceArgs
+	_args9.Request = request
+	var _result11 BookieFenceResult
+	var _meta10 thrift.ResponseMeta
+	_meta10, _err = p.Client_().Call(ctx, "fence", &_args9, &_result11)
+	p.SetLastResponseMeta_(_meta10)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result9.Error != nil:
-		return _r, _result9.Error
+	case _result11.Error != nil:
+		return _r, _result11.Error
 	}
 
-	if _ret10 := _result9.GetSuccess(); _ret10 != nil {
-		return _ret10, nil
+	if _ret12 := _result11.GetSuccess(); _ret12 != nil {
+		return _ret12, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "fence failed: unknown result")
 }
@@ -2106,22 +2424,22 @@ func (p *BookieClient) Fence(ctx context.Context, request *FenceRequest) (_r *Fe
 //   - Bookie
 //   - Ledgers
 func (p *BookieClient) Probe(ctx context.Context, bookie string, ledgers []int64) (_r []int64, _err error) {
-	var _args11 BookieProbeArgs
-	_args11.Bookie = bookie
-	_args11.Ledgers = ledgers
-	var _result13 BookieProbeResult
-	var _meta12 thrift.ResponseMeta
-	_meta12, _err = p.Client_().Call(ctx, "probe", &_args11, &_result13)
-	p.SetLastResponseMeta_(_meta12)
+	var _args13 BookieProbeArgs
+	_args13.Bookie = bookie
+	_args13.Ledgers = ledgers
+	var _result15 BookieProbeResult
+	var _meta14 thrift.ResponseMeta
+	_meta14, _err = p.Client_().Call(ctx, "probe", &_args13, &_result15)
+	p.SetLastResponseMeta_(_meta14)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result13.Error != nil:
-		return _r, _result13.Error
+	case _result15.Error != nil:
+		return _r, _result15.Error
 	}
 
-	return _result13.GetSuccess(), nil
+	return _result15.GetSuccess(), nil
 }
 
 // Returns one or more consecutive synced entries. It fences nothing.
@@ -2129,21 +2447,21 @@ func (p *BookieClient) Probe(ctx context.Context, bookie string, ledgers []int64
 // Parameters:
 //   - Request
 func (p *BookieClient) Read(ctx context.Context, request *ReadRequest) (_r [][]byte, _err error) {
-	var _args14 BookieReadArgs
-	_args14.Request = request
-	var _result16 BookieReadResult
-	var _meta15 thrift.ResponseMeta
-	_meta15, _err = p.Client_().Call(ctx, "read", &_args14, &_result16)
-	p.SetLastResponseMeta_(_meta15)
+	var _args16 BookieReadArgs
+	_args16.Request = request
+	var _result18 BookieReadResult
+	var _meta17 thrift.ResponseMeta
+	_meta17, _err = p.Client_().Call(ctx, "read", &_args16, &_result18)
+	p.SetLastResponseMeta_(_meta17)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result16.Error != nil:
-		return _r, _result16.Error
+	case _result18.Error != nil:
+		return _r, _result18.Error
 	}
 
-	return _result16.GetSuccess(), nil
+	return _result18.GetSuccess(), nil
 }
 
 // Fences the ledger, fetches from the sources what the bookie lacks of its
@@ -2153,18 +2471,18 @@ func (p *BookieClient) Read(ctx context.Context, request *ReadRequest) (_r [][]b
 // Parameters:
 //   - Request
 func (p *BookieClient) Copy(ctx context.Context, request *CopyRequest) (_err error) {
-	var _args17 BookieCopyArgs
-	_args17.Request = request
-	var _result19 BookieCopyResult
-	var _meta18 thrift.ResponseMeta
-	_meta18, _err = p.Client_().Call(ctx, "copy", &_args17, &_result19)
-	p.SetLastResponseMeta_(_meta18)
+	var _args19 BookieCopyArgs
+	_args19.Request = request
+	var _result21 BookieCopyResult
+	var _meta20 thrift.ResponseMeta
+	_meta20, _err = p.Client_().Call(ctx, "copy", &_args19, &_result21)
+	p.SetLastResponseMeta_(_meta20)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result19.Error != nil:
-		return _result19.Error
+	case _result21.Error != nil:
+		return _result21.Error
 	}
 
 	return nil
@@ -2190,13 +2508,13 @@ func (p *BookieProcessor) ProcessorMap() map[string]thrift.TProcessorFunction {
 
 func NewBookieProcessor(handler Bookie) *BookieProcessor {
 
-	self20 := &BookieProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self20.processorMap["append"] = &bookieProcessorAppend{handler: handler}
-	self20.processorMap["fence"] = &bookieProcessorFence{handler: handler}
-	self20.processorMap["probe"] = &bookieProcessorProbe{handler: handler}
-	self20.processorMap["read"] = &bookieProcessorRead{handler: handler}
-	self20.processorMap["copy"] = &bookieProcessorCopy{handler: handler}
-	return self20
+	self22 := &BookieProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self22.processorMap["append"] = &bookieProcessorAppend{handler: handler}
+	self22.processorMap["fence"] = &bookieProcessorFence{handler: handler}
+	self22.processorMap["probe"] = &bookieProcessorProbe{handler: handler}
+	self22.processorMap["read"] = &bookieProcessorRead{handler: handler}
+	self22.processorMap["copy"] = &bookieProcessorCopy{handler: handler}
+	return self22
 }
 
 func (p *BookieProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -2209,12 +2527,12 @@ func (p *BookieProcessor) Process(ctx context.Context, iprot, oprot thrift.TProt
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x21 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x23 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x21.Write(ctx, oprot)
+	x23.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x21
+	return false, x23
 
 }
 
@@ -2223,7 +2541,7 @@ type bookieProcessorAppend struct {
 }
 
 func (p *bookieProcessorAppend) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err22 error
+	var _write_err24 error
 	args := BookieAppendArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -2273,21 +2591,21 @@ func (p *bookieProcessorAppend) Process(ctx context.Context, seqId int32, iprot,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc23 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing append: "+err2.Error())
+			_exc25 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing append: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "append", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err22 = thrift.WrapTException(err2)
+				_write_err24 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc23.Write(ctx, oprot); _write_err22 == nil && err2 != nil {
-				_write_err22 = thrift.WrapTException(err2)
+			if err2 := _exc25.Write(ctx, oprot); _write_err24 == nil && err2 != nil {
+				_write_err24 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err22 == nil && err2 != nil {
-				_write_err22 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err24 == nil && err2 != nil {
+				_write_err24 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err22 == nil && err2 != nil {
-				_write_err22 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err24 == nil && err2 != nil {
+				_write_err24 = thrift.WrapTException(err2)
 			}
-			if _write_err22 != nil {
-				return false, thrift.WrapTException(_write_err22)
+			if _write_err24 != nil {
+				return false, thrift.WrapTException(_write_err24)
 			}
 			return true, err
 		}
@@ -2296,19 +2614,19 @@ func (p *bookieProcessorAppend) Process(ctx context.Context, seqId int32, iprot,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "append", thrift.REPLY, seqId); err2 != nil {
-		_write_err22 = thrift.WrapTException(err2)
+		_write_err24 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err22 == nil && err2 != nil {
-		_write_err22 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err24 == nil && err2 != nil {
+		_write_err24 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err22 == nil && err2 != nil {
-		_write_err22 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err24 == nil && err2 != nil {
+		_write_err24 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err22 == nil && err2 != nil {
-		_write_err22 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err24 == nil && err2 != nil {
+		_write_err24 = thrift.WrapTException(err2)
 	}
-	if _write_err22 != nil {
-		return false, thrift.WrapTException(_write_err22)
+	if _write_err24 != nil {
+		return false, thrift.WrapTException(_write_err24)
 	}
 	return true, err
 }
@@ -2318,7 +2636,7 @@ type bookieProcessorFence struct {
 }
 
 func (p *bookieProcessorFence) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err24 error
+	var _write_err26 error
 	args := BookieFenceArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -2368,21 +2686,21 @@ func (p *bookieProcessorFence) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc25 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing fence: "+err2.Error())
+			_exc27 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing fence: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "fence", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err24 = thrift.WrapTException(err2)
+				_write_err26 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc25.Write(ctx, oprot); _write_err24 == nil && err2 != nil {
-				_write_err24 = thrift.WrapTException(err2)
+			if err2 := _exc27.Write(ctx, oprot); _write_err26 == nil && err2 != nil {
+				_write_err26 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err24 == nil && err2 != nil {
-				_write_err24 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err26 == nil && err2 != nil {
+				_write_err26 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err24 == nil && err2 != nil {
-				_write_err24 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err26 == nil && err2 != nil {
+				_write_err26 = thrift.WrapTException(err2)
 			}
-			if _write_err24 != nil {
-				return false, thrift.WrapTException(_write_err24)
+			if _write_err26 != nil {
+				return false, thrift.WrapTException(_write_err26)
 			}
 			return true, err
 		}
@@ -2391,19 +2709,19 @@ func (p *bookieProcessorFence) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "fence", thrift.REPLY, seqId); err2 != nil {
-		_write_err24 = thrift.WrapTException(err2)
+		_write_err26 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err24 == nil && err2 != nil {
-		_write_err24 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err26 == nil && err2 != nil {
+		_write_err26 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err24 == nil && err2 != nil {
-		_write_err24 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err26 == nil && err2 != nil {
+		_write_err26 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err24 == nil && err2 != nil {
-		_write_err24 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err26 == nil && err2 != nil {
+		_write_err26 = thrift.WrapTException(err2)
 	}
-	if _write_err24 != nil {
-		return false, thrift.WrapTException(_write_err24)
+	if _write_err26 != nil {
+		return false, thrift.WrapTException(_write_err26)
 	}
 	return true, err
 }
@@ -2413,7 +2731,7 @@ type bookieProcessorProbe struct {
 }
 
 func (p *bookieProcessorProbe) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err26 error
+	var _write_err28 error
 	args := BookieProbeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -2463,21 +2781,21 @@ func (p *bookieProcessorProbe) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc27 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing probe: "+err2.Error())
+			_exc29 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing probe: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "probe", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err26 = thrift.WrapTException(err2)
+				_write_err28 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc27.Write(ctx, oprot); _write_err26 == nil && err2 != nil {
-				_write_err26 = thrift.WrapTException(err2)
+			if err2 := _exc29.Write(ctx, oprot); _write_err28 == nil && err2 != nil {
+				_write_err28 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err26 == nil && err2 != nil {
-				_write_err26 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err28 == nil && err2 != nil {
+				_write_err28 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err26 == nil && err2 != nil {
-				_write_err26 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err28 == nil && err2 != nil {
+				_write_err28 = thrift.WrapTException(err2)
 			}
-			if _write_err26 != nil {
-				return false, thrift.WrapTException(_write_err26)
+			if _write_err28 != nil {
+				return false, thrift.WrapTException(_write_err28)
 			}
 			return true, err
 		}
@@ -2486,19 +2804,19 @@ func (p *bookieProcessorProbe) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "probe", thrift.REPLY, seqId); err2 != nil {
-		_write_err26 = thrift.WrapTException(err2)
+		_write_err28 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err26 == nil && err2 != nil {
-		_write_err26 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err28 == nil && err2 != nil {
+		_write_err28 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err26 == nil && err2 != nil {
-		_write_err26 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err28 == nil && err2 != nil {
+		_write_err28 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err26 == nil && err2 != nil {
-		_write_err26 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err28 == nil && err2 != nil {
+		_write_err28 = thrift.WrapTException(err2)
 	}
-	if _write_err26 != nil {
-		return false, thrift.WrapTException(_write_err26)
+	if _write_err28 != nil {
+		return false, thrift.WrapTException(_write_err28)
 	}
 	return true, err
 }
@@ -2508,7 +2826,7 @@ type bookieProcessorRead struct {
 }
 
 func (p *bookieProcessorRead) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err28 error
+	var _write_err30 error
 	args := BookieReadArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -2558,21 +2876,21 @@ func (p *bookieProcessorRead) Process(ctx context.Context, seqId int32, iprot, o
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc29 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing read: "+err2.Error())
+			_exc31 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing read: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "read", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err28 = thrift.WrapTException(err2)
+				_write_err30 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc29.Write(ctx, oprot); _write_err28 == nil && err2 != nil {
-				_write_err28 = thrift.WrapTException(err2)
+			if err2 := _exc31.Write(ctx, oprot); _write_err30 == nil && err2 != nil {
+				_write_err30 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err28 == nil && err2 != nil {
-				_write_err28 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err30 == nil && err2 != nil {
+				_write_err30 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err28 == nil && err2 != nil {
-				_write_err28 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err30 == nil && err2 != nil {
+				_write_err30 = thrift.WrapTException(err2)
 			}
-			if _write_err28 != nil {
-				return false, thrift.WrapTException(_write_err28)
+			if _write_err30 != nil {
+				return false, thrift.WrapTException(_write_err30)
 			}
 			return true, err
 		}
@@ -2581,19 +2899,19 @@ func (p *bookieProcessorRead) Process(ctx context.Context, seqId int32, iprot, o
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "read", thrift.REPLY, seqId); err2 != nil {
-		_write_err28 = thrift.WrapTException(err2)
+		_write_err30 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err28 == nil && err2 != nil {
-		_write_err28 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err30 == nil && err2 != nil {
+		_write_err30 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err28 == nil && err2 != nil {
-		_write_err28 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err30 == nil && err2 != nil {
+		_write_err30 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err28 == nil && err2 != nil {
-		_write_err28 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err30 == nil && err2 != nil {
+		_write_err30 = thrift.WrapTException(err2)
 	}
-	if _write_err28 != nil {
-		return false, thrift.WrapTException(_write_err28)
+	if _write_err30 != nil {
+		return false, thrift.WrapTException(_write_err30)
 	}
 	return true, err
 }
@@ -2603,7 +2921,7 @@ type bookieProcessorCopy struct {
 }
 
 func (p *bookieProcessorCopy) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err30 error
+	var _write_err32 error
 	args := BookieCopyArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -2653,40 +2971,40 @@ func (p *bookieProcessorCopy) Process(ctx context.Context, seqId int32, iprot, o
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc31 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing copy: "+err2.Error())
+			_exc33 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing copy: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "copy", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err30 = thrift.WrapTException(err2)
+				_write_err32 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc31.Write(ctx, oprot); _write_err30 == nil && err2 != nil {
-				_write_err30 = thrift.WrapTException(err2)
+			if err2 := _exc33.Write(ctx, oprot); _write_err32 == nil && err2 != nil {
+				_write_err32 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err30 == nil && err2 != nil {
-				_write_err30 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err32 == nil && err2 != nil {
+				_write_err32 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err30 == nil && err2 != nil {
-				_write_err30 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err32 == nil && err2 != nil {
+				_write_err32 = thrift.WrapTException(err2)
 			}
-			if _write_err30 != nil {
-				return false, thrift.WrapTException(_write_err30)
+			if _write_err32 != nil {
+				return false, thrift.WrapTException(_write_err32)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "copy", thrift.REPLY, seqId); err2 != nil {
-		_write_err30 = thrift.WrapTException(err2)
+		_write_err32 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err30 == nil && err2 != nil {
-		_write_err30 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err32 == nil && err2 != nil {
+		_write_err32 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err30 == nil && err2 != nil {
-		_write_err30 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err32 == nil && err2 != nil {
+		_write_err32 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err30 == nil && err2 != nil {
-		_write_err30 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err32 == nil && err2 != nil {
+		_write_err32 = thrift.WrapTException(err2)
 	}
-	if _write_err30 != nil {
-		return false, thrift.WrapTException(_write_err30)
+	if _write_err32 != nil {
+		return false, thrift.WrapTException(_write_err32)
 	}
 	return true, err
 }
@@ -2891,11 +3209,11 @@ func (p *BookieAppendResult) ReadField0(ctx context.Context, iprot thrift.TProto
 	tSlice := make([]*Refusal, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem32 := &Refusal{}
-		if err := _elem32.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem32), err)
+		_elem34 := &Refusal{}
+		if err := _elem34.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem34), err)
 		}
-		p.Success = append(p.Success, _elem32)
+		p.Success = append(p.Success, _elem34)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -3329,13 +3647,13 @@ func (p *BookieProbeArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol
 	tSlice := make([]int64, 0, size)
 	p.Ledgers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem33 int64
+		var _elem35 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem33 = v
+			_elem35 = v
 		}
-		p.Ledgers = append(p.Ledgers, _elem33)
+		p.Ledgers = append(p.Ledgers, _elem35)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -3496,13 +3814,13 @@ func (p *BookieProbeResult) ReadField0(ctx context.Context, iprot thrift.TProtoc
 	tSlice := make([]int64, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		var _elem34 int64
+		var _elem36 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem34 = v
+			_elem36 = v
 		}
-		p.Success = append(p.Success, _elem34)
+		p.Success = append(p.Success, _elem36)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -3782,13 +4100,13 @@ func (p *BookieReadResult) ReadField0(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([][]byte, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		var _elem35 []byte
+		var _elem37 []byte
 		if v, err := iprot.ReadBinary(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem35 = v
+			_elem37 = v
 		}
-		p.Success = append(p.Success, _elem35)
+		p.Success = append(p.Success, _elem37)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)

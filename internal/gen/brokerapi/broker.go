@@ -560,11 +560,17 @@ var _ thrift.TException = (*QuireError)(nil)
 //   - Replicas: How many bookies store each message, 1 to 9. Default 3; 1 on an all-in-one server.
 //   - Quorum: How many of them must have synced it before it is acknowledged. Default: a majority.
 //   - MaxMessageBytes: The most bytes in a message's key, value and headers together. At most, and by default, 8 MiB.
+//   - RetentionMs: How long a message is kept after it is stored: at least 1,000, or -1 for ever. Default 7 days.
+//   - RetentionBytes: At least this many of each partition's newest stored bytes are kept, age
+//
+// permitting, and little more. Default, and -1: no limit.
 type TopicSettings struct {
 	Partitions      int32 `thrift:"partitions,1" db:"partitions" json:"partitions"`
 	Replicas        int32 `thrift:"replicas,2" db:"replicas" json:"replicas"`
 	Quorum          int32 `thrift:"quorum,3" db:"quorum" json:"quorum"`
 	MaxMessageBytes int32 `thrift:"max_message_bytes,4" db:"max_message_bytes" json:"max_message_bytes"`
+	RetentionMs     int64 `thrift:"retention_ms,5" db:"retention_ms" json:"retention_ms"`
+	RetentionBytes  int64 `thrift:"retention_bytes,6" db:"retention_bytes" json:"retention_bytes"`
 }
 
 func NewTopicSettings() *TopicSettings {
@@ -585,6 +591,14 @@ func (p *TopicSettings) GetQuorum() int32 {
 
 func (p *TopicSettings) GetMaxMessageBytes() int32 {
 	return p.MaxMessageBytes
+}
+
+func (p *TopicSettings) GetRetentionMs() int64 {
+	return p.RetentionMs
+}
+
+func (p *TopicSettings) GetRetentionBytes() int64 {
+	return p.RetentionBytes
 }
 func (p *TopicSettings) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -633,6 +647,26 @@ func (p *TopicSettings) Read(ctx context.Context, iprot thrift.TProtocol) error 
 		case 4:
 			if fieldTypeId == thrift.I32 {
 				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField6(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -691,6 +725,24 @@ func (p *TopicSettings) ReadField4(ctx context.Context, iprot thrift.TProtocol) 
 	return nil
 }
 
+func (p *TopicSettings) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.RetentionMs = v
+	}
+	return nil
+}
+
+func (p *TopicSettings) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.RetentionBytes = v
+	}
+	return nil
+}
+
 func (p *TopicSettings) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "TopicSettings"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -706,6 +758,12 @@ func (p *TopicSettings) Write(ctx context.Context, oprot thrift.TProtocol) error
 			return err
 		}
 		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -770,6 +828,32 @@ func (p *TopicSettings) writeField4(ctx context.Context, oprot thrift.TProtocol)
 	return err
 }
 
+func (p *TopicSettings) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "retention_ms", thrift.I64, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:retention_ms: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.RetentionMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.retention_ms (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:retention_ms: ", p), err)
+	}
+	return err
+}
+
+func (p *TopicSettings) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "retention_bytes", thrift.I64, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:retention_bytes: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.RetentionBytes)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.retention_bytes (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:retention_bytes: ", p), err)
+	}
+	return err
+}
+
 func (p *TopicSettings) Equals(other *TopicSettings) bool {
 	if p == other {
 		return true
@@ -786,6 +870,12 @@ func (p *TopicSettings) Equals(other *TopicSettings) bool {
 		return false
 	}
 	if p.MaxMessageBytes != other.MaxMessageBytes {
+		return false
+	}
+	if p.RetentionMs != other.RetentionMs {
+		return false
+	}
+	if p.RetentionBytes != other.RetentionBytes {
 		return false
 	}
 	return true
@@ -2746,7 +2836,7 @@ func (p *Message) String() string {
 // messages for one partition are stored together, in order, or not at all, and
 // may take up to 9 MiB. If any message is too large, none is stored.
 //   - Acks
-//   - Producer: To make retries safe, set `partition`, an id from `newProducer`, and as
+//   - Producer: To make retries safe, set `partition`, an id from `issueProducer`, and as
 //
 // `sequence` the number of messages stored in that partition under that id so
 // far. A retry of the same request then gets its first offsets back.
@@ -3379,7 +3469,7 @@ func (p *Receipt) String() string {
 // transactional, with offset deltas from 0 in order. Its records take at most
 // 9 MiB, before and after compression. The broker fills in the base offset.
 //
-// With a producer id from `newProducer` (else -1), the base sequence counts
+// With a producer id from `issueProducer` (else -1), the base sequence counts
 // that producer's messages to this partition from 0, and wraps to 0 after
 // 2^31-1. The partition remembers the last 8 batches of each producer and
 // answers a repeat of one with its first offset, so keep at most 8 unanswered.
@@ -7439,7 +7529,7 @@ type Broker interface {
 	//
 	// Parameters:
 	//  - Floor
-	NewProducer_(ctx context.Context, floor int64) (_r int64, _err error)
+	IssueProducer(ctx context.Context, floor int64) (_r int64, _err error)
 	// Says who owns each partition, as far as this broker knows.
 	//
 	// Parameters:
@@ -7656,12 +7746,12 @@ func (p *BrokerClient) Seek(ctx context.Context, request *SeekRequest) (_r []*Of
 //
 // Parameters:
 //   - Floor
-func (p *BrokerClient) NewProducer_(ctx context.Context, floor int64) (_r int64, _err error) {
-	var _args55 BrokerNewProducerArgs_
+func (p *BrokerClient) IssueProducer(ctx context.Context, floor int64) (_r int64, _err error) {
+	var _args55 BrokerIssueProducerArgs
 	_args55.Floor = floor
-	var _result57 BrokerNewProducerResult_
+	var _result57 BrokerIssueProducerResult
 	var _meta56 thrift.ResponseMeta
-	_meta56, _err = p.Client_().Call(ctx, "newProducer", &_args55, &_result57)
+	_meta56, _err = p.Client_().Call(ctx, "issueProducer", &_args55, &_result57)
 	p.SetLastResponseMeta_(_meta56)
 	if _err != nil {
 		return
@@ -7797,7 +7887,7 @@ func NewBrokerProcessor(handler Broker) *BrokerProcessor {
 	self73.processorMap["send"] = &brokerProcessorSend{handler: handler}
 	self73.processorMap["receive"] = &brokerProcessorReceive{handler: handler}
 	self73.processorMap["seek"] = &brokerProcessorSeek{handler: handler}
-	self73.processorMap["newProducer"] = &brokerProcessorNewProducer_{handler: handler}
+	self73.processorMap["issueProducer"] = &brokerProcessorIssueProducer{handler: handler}
 	self73.processorMap["route"] = &brokerProcessorRoute{handler: handler}
 	self73.processorMap["produce"] = &brokerProcessorProduce{handler: handler}
 	self73.processorMap["fetch"] = &brokerProcessorFetch{handler: handler}
@@ -8487,17 +8577,17 @@ func (p *brokerProcessorSeek) Process(ctx context.Context, seqId int32, iprot, o
 	return true, err
 }
 
-type brokerProcessorNewProducer_ struct {
+type brokerProcessorIssueProducer struct {
 	handler Broker
 }
 
-func (p *brokerProcessorNewProducer_) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+func (p *brokerProcessorIssueProducer) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
 	var _write_err89 error
-	args := BrokerNewProducerArgs_{}
+	args := BrokerIssueProducerArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
 		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
-		oprot.WriteMessageBegin(ctx, "newProducer", thrift.EXCEPTION, seqId)
+		oprot.WriteMessageBegin(ctx, "issueProducer", thrift.EXCEPTION, seqId)
 		x.Write(ctx, oprot)
 		oprot.WriteMessageEnd(ctx)
 		oprot.Flush(ctx)
@@ -8531,8 +8621,8 @@ func (p *brokerProcessorNewProducer_) Process(ctx context.Context, seqId int32, 
 		}(tickerCtx, cancel)
 	}
 
-	result := BrokerNewProducerResult_{}
-	if retval, err2 := p.handler.NewProducer_(ctx, args.Floor); err2 != nil {
+	result := BrokerIssueProducerResult{}
+	if retval, err2 := p.handler.IssueProducer(ctx, args.Floor); err2 != nil {
 		tickerCancel()
 		err = thrift.WrapTException(err2)
 		switch v := err2.(type) {
@@ -8542,8 +8632,8 @@ func (p *brokerProcessorNewProducer_) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc90 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing newProducer: "+err2.Error())
-			if err2 := oprot.WriteMessageBegin(ctx, "newProducer", thrift.EXCEPTION, seqId); err2 != nil {
+			_exc90 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing issueProducer: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "issueProducer", thrift.EXCEPTION, seqId); err2 != nil {
 				_write_err89 = thrift.WrapTException(err2)
 			}
 			if err2 := _exc90.Write(ctx, oprot); _write_err89 == nil && err2 != nil {
@@ -8564,7 +8654,7 @@ func (p *brokerProcessorNewProducer_) Process(ctx context.Context, seqId int32, 
 		result.Success = &retval
 	}
 	tickerCancel()
-	if err2 := oprot.WriteMessageBegin(ctx, "newProducer", thrift.REPLY, seqId); err2 != nil {
+	if err2 := oprot.WriteMessageBegin(ctx, "issueProducer", thrift.REPLY, seqId); err2 != nil {
 		_write_err89 = thrift.WrapTException(err2)
 	}
 	if err2 := result.Write(ctx, oprot); _write_err89 == nil && err2 != nil {
@@ -10825,18 +10915,18 @@ func (p *BrokerSeekResult) String() string {
 
 // Attributes:
 //   - Floor
-type BrokerNewProducerArgs_ struct {
+type BrokerIssueProducerArgs struct {
 	Floor int64 `thrift:"floor,1" db:"floor" json:"floor"`
 }
 
-func NewBrokerNewProducerArgs_() *BrokerNewProducerArgs_ {
-	return &BrokerNewProducerArgs_{}
+func NewBrokerIssueProducerArgs() *BrokerIssueProducerArgs {
+	return &BrokerIssueProducerArgs{}
 }
 
-func (p *BrokerNewProducerArgs_) GetFloor() int64 {
+func (p *BrokerIssueProducerArgs) GetFloor() int64 {
 	return p.Floor
 }
-func (p *BrokerNewProducerArgs_) Read(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *BrokerIssueProducerArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
 	}
@@ -10875,7 +10965,7 @@ func (p *BrokerNewProducerArgs_) Read(ctx context.Context, iprot thrift.TProtoco
 	return nil
 }
 
-func (p *BrokerNewProducerArgs_) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *BrokerIssueProducerArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadI64(ctx); err != nil {
 		return thrift.PrependError("error reading field 1: ", err)
 	} else {
@@ -10884,8 +10974,8 @@ func (p *BrokerNewProducerArgs_) ReadField1(ctx context.Context, iprot thrift.TP
 	return nil
 }
 
-func (p *BrokerNewProducerArgs_) Write(ctx context.Context, oprot thrift.TProtocol) error {
-	if err := oprot.WriteStructBegin(ctx, "newProducer_args"); err != nil {
+func (p *BrokerIssueProducerArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "issueProducer_args"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
 	}
 	if p != nil {
@@ -10902,7 +10992,7 @@ func (p *BrokerNewProducerArgs_) Write(ctx context.Context, oprot thrift.TProtoc
 	return nil
 }
 
-func (p *BrokerNewProducerArgs_) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *BrokerIssueProducerArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "floor", thrift.I64, 1); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:floor: ", p), err)
 	}
@@ -10915,51 +11005,51 @@ func (p *BrokerNewProducerArgs_) writeField1(ctx context.Context, oprot thrift.T
 	return err
 }
 
-func (p *BrokerNewProducerArgs_) String() string {
+func (p *BrokerIssueProducerArgs) String() string {
 	if p == nil {
 		return "<nil>"
 	}
-	return fmt.Sprintf("BrokerNewProducerArgs_(%+v)", *p)
+	return fmt.Sprintf("BrokerIssueProducerArgs(%+v)", *p)
 }
 
 // Attributes:
 //   - Success
 //   - Error
-type BrokerNewProducerResult_ struct {
+type BrokerIssueProducerResult struct {
 	Success *int64      `thrift:"success,0" db:"success" json:"success,omitempty"`
 	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
 }
 
-func NewBrokerNewProducerResult_() *BrokerNewProducerResult_ {
-	return &BrokerNewProducerResult_{}
+func NewBrokerIssueProducerResult() *BrokerIssueProducerResult {
+	return &BrokerIssueProducerResult{}
 }
 
-var BrokerNewProducerResult__Success_DEFAULT int64
+var BrokerIssueProducerResult_Success_DEFAULT int64
 
-func (p *BrokerNewProducerResult_) GetSuccess() int64 {
+func (p *BrokerIssueProducerResult) GetSuccess() int64 {
 	if !p.IsSetSuccess() {
-		return BrokerNewProducerResult__Success_DEFAULT
+		return BrokerIssueProducerResult_Success_DEFAULT
 	}
 	return *p.Success
 }
 
-var BrokerNewProducerResult__Error_DEFAULT *QuireError
+var BrokerIssueProducerResult_Error_DEFAULT *QuireError
 
-func (p *BrokerNewProducerResult_) GetError() *QuireError {
+func (p *BrokerIssueProducerResult) GetError() *QuireError {
 	if !p.IsSetError() {
-		return BrokerNewProducerResult__Error_DEFAULT
+		return BrokerIssueProducerResult_Error_DEFAULT
 	}
 	return p.Error
 }
-func (p *BrokerNewProducerResult_) IsSetSuccess() bool {
+func (p *BrokerIssueProducerResult) IsSetSuccess() bool {
 	return p.Success != nil
 }
 
-func (p *BrokerNewProducerResult_) IsSetError() bool {
+func (p *BrokerIssueProducerResult) IsSetError() bool {
 	return p.Error != nil
 }
 
-func (p *BrokerNewProducerResult_) Read(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *BrokerIssueProducerResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
 	}
@@ -11008,7 +11098,7 @@ func (p *BrokerNewProducerResult_) Read(ctx context.Context, iprot thrift.TProto
 	return nil
 }
 
-func (p *BrokerNewProducerResult_) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *BrokerIssueProducerResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadI64(ctx); err != nil {
 		return thrift.PrependError("error reading field 0: ", err)
 	} else {
@@ -11017,7 +11107,7 @@ func (p *BrokerNewProducerResult_) ReadField0(ctx context.Context, iprot thrift.
 	return nil
 }
 
-func (p *BrokerNewProducerResult_) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *BrokerIssueProducerResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	p.Error = &QuireError{}
 	if err := p.Error.Read(ctx, iprot); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
@@ -11025,8 +11115,8 @@ func (p *BrokerNewProducerResult_) ReadField1(ctx context.Context, iprot thrift.
 	return nil
 }
 
-func (p *BrokerNewProducerResult_) Write(ctx context.Context, oprot thrift.TProtocol) error {
-	if err := oprot.WriteStructBegin(ctx, "newProducer_result"); err != nil {
+func (p *BrokerIssueProducerResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "issueProducer_result"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
 	}
 	if p != nil {
@@ -11046,7 +11136,7 @@ func (p *BrokerNewProducerResult_) Write(ctx context.Context, oprot thrift.TProt
 	return nil
 }
 
-func (p *BrokerNewProducerResult_) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *BrokerIssueProducerResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if p.IsSetSuccess() {
 		if err := oprot.WriteFieldBegin(ctx, "success", thrift.I64, 0); err != nil {
 			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
@@ -11061,7 +11151,7 @@ func (p *BrokerNewProducerResult_) writeField0(ctx context.Context, oprot thrift
 	return err
 }
 
-func (p *BrokerNewProducerResult_) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *BrokerIssueProducerResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if p.IsSetError() {
 		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
 			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
@@ -11076,11 +11166,11 @@ func (p *BrokerNewProducerResult_) writeField1(ctx context.Context, oprot thrift
 	return err
 }
 
-func (p *BrokerNewProducerResult_) String() string {
+func (p *BrokerIssueProducerResult) String() string {
 	if p == nil {
 		return "<nil>"
 	}
-	return fmt.Sprintf("BrokerNewProducerResult_(%+v)", *p)
+	return fmt.Sprintf("BrokerIssueProducerResult(%+v)", *p)
 }
 
 // Attributes:

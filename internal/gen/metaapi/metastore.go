@@ -233,10 +233,16 @@ func (p *Code) Value() (driver.Value, error) {
 //   - ID
 //   - Sequence: The last number drawn from the sequence.
 //   - Producers: The last producer id leased to a broker.
+//   - Forgotten: The ids of the disks that have been forgotten, which may not come back.
+//   - Restoring: The metadata has come from a backup, and nothing is drawn until its era begins.
+//   - Lineage: Random at each restore, and empty before any. It keeps earlier metastore nodes out.
 type Cluster struct {
-	ID        string `thrift:"id,1" db:"id" json:"id"`
-	Sequence  int64  `thrift:"sequence,2" db:"sequence" json:"sequence"`
-	Producers int64  `thrift:"producers,3" db:"producers" json:"producers"`
+	ID        string   `thrift:"id,1" db:"id" json:"id"`
+	Sequence  int64    `thrift:"sequence,2" db:"sequence" json:"sequence"`
+	Producers int64    `thrift:"producers,3" db:"producers" json:"producers"`
+	Forgotten []string `thrift:"forgotten,4" db:"forgotten" json:"forgotten"`
+	Restoring bool     `thrift:"restoring,5" db:"restoring" json:"restoring"`
+	Lineage   string   `thrift:"lineage,6" db:"lineage" json:"lineage"`
 }
 
 func NewCluster() *Cluster {
@@ -253,6 +259,18 @@ func (p *Cluster) GetSequence() int64 {
 
 func (p *Cluster) GetProducers() int64 {
 	return p.Producers
+}
+
+func (p *Cluster) GetForgotten() []string {
+	return p.Forgotten
+}
+
+func (p *Cluster) GetRestoring() bool {
+	return p.Restoring
+}
+
+func (p *Cluster) GetLineage() string {
+	return p.Lineage
 }
 func (p *Cluster) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -291,6 +309,36 @@ func (p *Cluster) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 3:
 			if fieldTypeId == thrift.I64 {
 				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField6(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -340,6 +388,46 @@ func (p *Cluster) ReadField3(ctx context.Context, iprot thrift.TProtocol) error 
 	return nil
 }
 
+func (p *Cluster) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]string, 0, size)
+	p.Forgotten = tSlice
+	for i := 0; i < size; i++ {
+		var _elem0 string
+		if v, err := iprot.ReadString(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem0 = v
+		}
+		p.Forgotten = append(p.Forgotten, _elem0)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Cluster) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.Restoring = v
+	}
+	return nil
+}
+
+func (p *Cluster) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.Lineage = v
+	}
+	return nil
+}
+
 func (p *Cluster) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Cluster"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -352,6 +440,15 @@ func (p *Cluster) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -403,6 +500,53 @@ func (p *Cluster) writeField3(ctx context.Context, oprot thrift.TProtocol) (err 
 	return err
 }
 
+func (p *Cluster) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "forgotten", thrift.LIST, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:forgotten: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRING, len(p.Forgotten)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Forgotten {
+		if err := oprot.WriteString(ctx, string(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:forgotten: ", p), err)
+	}
+	return err
+}
+
+func (p *Cluster) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "restoring", thrift.BOOL, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:restoring: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Restoring)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.restoring (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:restoring: ", p), err)
+	}
+	return err
+}
+
+func (p *Cluster) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "lineage", thrift.STRING, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:lineage: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Lineage)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.lineage (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:lineage: ", p), err)
+	}
+	return err
+}
+
 func (p *Cluster) Equals(other *Cluster) bool {
 	if p == other {
 		return true
@@ -416,6 +560,21 @@ func (p *Cluster) Equals(other *Cluster) bool {
 		return false
 	}
 	if p.Producers != other.Producers {
+		return false
+	}
+	if len(p.Forgotten) != len(other.Forgotten) {
+		return false
+	}
+	for i, _tgt := range p.Forgotten {
+		_src1 := other.Forgotten[i]
+		if _tgt != _src1 {
+			return false
+		}
+	}
+	if p.Restoring != other.Restoring {
+		return false
+	}
+	if p.Lineage != other.Lineage {
 		return false
 	}
 	return true
@@ -440,18 +599,22 @@ func (p *Cluster) String() string {
 //   - Rack
 //   - Run: A bookie's run. It never goes back.
 //   - ReadOnly: Why a bookie takes no appends; empty if it does.
+//   - SureSince: A bookie may have lost anything that it was given before this run. 0 if it never has.
+//   - Draining: An operator is emptying the node. Like `live`, this is not the node's to say.
 type Node struct {
-	ID       string `thrift:"id,1" db:"id" json:"id"`
-	Role     Role   `thrift:"role,2" db:"role" json:"role"`
-	Address  string `thrift:"address,3" db:"address" json:"address"`
-	Version  string `thrift:"version,4" db:"version" json:"version"`
-	Format   int32  `thrift:"format,5" db:"format" json:"format"`
-	Live     bool   `thrift:"live,6" db:"live" json:"live"`
-	Leaving  bool   `thrift:"leaving,7" db:"leaving" json:"leaving"`
-	Name     string `thrift:"name,8" db:"name" json:"name"`
-	Rack     string `thrift:"rack,9" db:"rack" json:"rack"`
-	Run      int64  `thrift:"run,10" db:"run" json:"run"`
-	ReadOnly string `thrift:"read_only,11" db:"read_only" json:"read_only"`
+	ID        string `thrift:"id,1" db:"id" json:"id"`
+	Role      Role   `thrift:"role,2" db:"role" json:"role"`
+	Address   string `thrift:"address,3" db:"address" json:"address"`
+	Version   string `thrift:"version,4" db:"version" json:"version"`
+	Format    int32  `thrift:"format,5" db:"format" json:"format"`
+	Live      bool   `thrift:"live,6" db:"live" json:"live"`
+	Leaving   bool   `thrift:"leaving,7" db:"leaving" json:"leaving"`
+	Name      string `thrift:"name,8" db:"name" json:"name"`
+	Rack      string `thrift:"rack,9" db:"rack" json:"rack"`
+	Run       int64  `thrift:"run,10" db:"run" json:"run"`
+	ReadOnly  string `thrift:"read_only,11" db:"read_only" json:"read_only"`
+	SureSince int64  `thrift:"sure_since,12" db:"sure_since" json:"sure_since"`
+	Draining  bool   `thrift:"draining,13" db:"draining" json:"draining"`
 }
 
 func NewNode() *Node {
@@ -500,6 +663,14 @@ func (p *Node) GetRun() int64 {
 
 func (p *Node) GetReadOnly() string {
 	return p.ReadOnly
+}
+
+func (p *Node) GetSureSince() int64 {
+	return p.SureSince
+}
+
+func (p *Node) GetDraining() bool {
+	return p.Draining
 }
 func (p *Node) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -625,6 +796,26 @@ func (p *Node) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 12:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField12(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 13:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField13(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -740,6 +931,24 @@ func (p *Node) ReadField11(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Node) ReadField12(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 12: ", err)
+	} else {
+		p.SureSince = v
+	}
+	return nil
+}
+
+func (p *Node) ReadField13(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 13: ", err)
+	} else {
+		p.Draining = v
+	}
+	return nil
+}
+
 func (p *Node) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Node"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -776,6 +985,12 @@ func (p *Node) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField11(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField12(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField13(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -931,6 +1146,32 @@ func (p *Node) writeField11(ctx context.Context, oprot thrift.TProtocol) (err er
 	return err
 }
 
+func (p *Node) writeField12(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "sure_since", thrift.I64, 12); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 12:sure_since: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.SureSince)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.sure_since (12) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 12:sure_since: ", p), err)
+	}
+	return err
+}
+
+func (p *Node) writeField13(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "draining", thrift.BOOL, 13); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 13:draining: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Draining)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.draining (13) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 13:draining: ", p), err)
+	}
+	return err
+}
+
 func (p *Node) Equals(other *Node) bool {
 	if p == other {
 		return true
@@ -970,6 +1211,12 @@ func (p *Node) Equals(other *Node) bool {
 	if p.ReadOnly != other.ReadOnly {
 		return false
 	}
+	if p.SureSince != other.SureSince {
+		return false
+	}
+	if p.Draining != other.Draining {
+		return false
+	}
 	return true
 }
 
@@ -989,6 +1236,8 @@ func (p *Node) String() string {
 //   - Quorum
 //   - MaxMessageBytes
 //   - Token: Tells a repeat of the command that created the topic from a rival.
+//   - RetentionMs: How long messages are kept, and how many bytes of each partition. 0 is no limit.
+//   - RetentionBytes
 type Topic struct {
 	ID              int64  `thrift:"id,1" db:"id" json:"id"`
 	Name            string `thrift:"name,2" db:"name" json:"name"`
@@ -998,6 +1247,8 @@ type Topic struct {
 	Quorum          int32  `thrift:"quorum,6" db:"quorum" json:"quorum"`
 	MaxMessageBytes int32  `thrift:"max_message_bytes,7" db:"max_message_bytes" json:"max_message_bytes"`
 	Token           int64  `thrift:"token,8" db:"token" json:"token"`
+	RetentionMs     int64  `thrift:"retention_ms,9" db:"retention_ms" json:"retention_ms"`
+	RetentionBytes  int64  `thrift:"retention_bytes,10" db:"retention_bytes" json:"retention_bytes"`
 }
 
 func NewTopic() *Topic {
@@ -1034,6 +1285,14 @@ func (p *Topic) GetMaxMessageBytes() int32 {
 
 func (p *Topic) GetToken() int64 {
 	return p.Token
+}
+
+func (p *Topic) GetRetentionMs() int64 {
+	return p.RetentionMs
+}
+
+func (p *Topic) GetRetentionBytes() int64 {
+	return p.RetentionBytes
 }
 func (p *Topic) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -1129,6 +1388,26 @@ func (p *Topic) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 9:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField9(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 10:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField10(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -1216,6 +1495,24 @@ func (p *Topic) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Topic) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 9: ", err)
+	} else {
+		p.RetentionMs = v
+	}
+	return nil
+}
+
+func (p *Topic) ReadField10(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 10: ", err)
+	} else {
+		p.RetentionBytes = v
+	}
+	return nil
+}
+
 func (p *Topic) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Topic"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -1243,6 +1540,12 @@ func (p *Topic) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField9(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField10(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -1359,6 +1662,32 @@ func (p *Topic) writeField8(ctx context.Context, oprot thrift.TProtocol) (err er
 	return err
 }
 
+func (p *Topic) writeField9(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "retention_ms", thrift.I64, 9); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:retention_ms: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.RetentionMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.retention_ms (9) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 9:retention_ms: ", p), err)
+	}
+	return err
+}
+
+func (p *Topic) writeField10(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "retention_bytes", thrift.I64, 10); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 10:retention_bytes: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.RetentionBytes)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.retention_bytes (10) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 10:retention_bytes: ", p), err)
+	}
+	return err
+}
+
 func (p *Topic) Equals(other *Topic) bool {
 	if p == other {
 		return true
@@ -1387,6 +1716,12 @@ func (p *Topic) Equals(other *Topic) bool {
 		return false
 	}
 	if p.Token != other.Token {
+		return false
+	}
+	if p.RetentionMs != other.RetentionMs {
+		return false
+	}
+	if p.RetentionBytes != other.RetentionBytes {
 		return false
 	}
 	return true
@@ -1978,7 +2313,7 @@ func (p *Member) String() string {
 // Attributes:
 //   - Bookie
 //   - Stamp: When the copy was ordered; for a member of the write set, the ledger's id.
-//   - Whole: It holds every entry of the closed ledger.
+//   - Whole: It holds every entry of the closed ledger that is not lost.
 type Copy struct {
 	Bookie string `thrift:"bookie,1" db:"bookie" json:"bookie"`
 	Stamp  int64  `thrift:"stamp,2" db:"stamp" json:"stamp"`
@@ -2183,6 +2518,7 @@ func (p *Copy) String() string {
 //   - EndOffset
 //   - LastTime: The append time of the last entry.
 //   - Doubtful: Recovery could not rule out that acknowledged entries lay past `length`.
+//   - FirstTime: The append time of the first message.
 type Extent struct {
 	Length      int64 `thrift:"length,1" db:"length" json:"length"`
 	Bytes       int64 `thrift:"bytes,2" db:"bytes" json:"bytes"`
@@ -2190,6 +2526,7 @@ type Extent struct {
 	EndOffset   int64 `thrift:"end_offset,4" db:"end_offset" json:"end_offset"`
 	LastTime    int64 `thrift:"last_time,5" db:"last_time" json:"last_time"`
 	Doubtful    bool  `thrift:"doubtful,6" db:"doubtful" json:"doubtful"`
+	FirstTime   int64 `thrift:"first_time,7" db:"first_time" json:"first_time"`
 }
 
 func NewExtent() *Extent {
@@ -2218,6 +2555,10 @@ func (p *Extent) GetLastTime() int64 {
 
 func (p *Extent) GetDoubtful() bool {
 	return p.Doubtful
+}
+
+func (p *Extent) GetFirstTime() int64 {
+	return p.FirstTime
 }
 func (p *Extent) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -2286,6 +2627,16 @@ func (p *Extent) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 6:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField7(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -2362,6 +2713,15 @@ func (p *Extent) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Extent) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.FirstTime = v
+	}
+	return nil
+}
+
 func (p *Extent) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Extent"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -2383,6 +2743,9 @@ func (p *Extent) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -2473,6 +2836,19 @@ func (p *Extent) writeField6(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
+func (p *Extent) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "first_time", thrift.I64, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:first_time: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.FirstTime)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.first_time (7) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:first_time: ", p), err)
+	}
+	return err
+}
+
 func (p *Extent) Equals(other *Extent) bool {
 	if p == other {
 		return true
@@ -2497,6 +2873,9 @@ func (p *Extent) Equals(other *Extent) bool {
 	if p.Doubtful != other.Doubtful {
 		return false
 	}
+	if p.FirstTime != other.FirstTime {
+		return false
+	}
 	return true
 }
 
@@ -2505,6 +2884,163 @@ func (p *Extent) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("Extent(%+v)", *p)
+}
+
+// Entries from `first` up to, not including, `limit`.
+//
+// Attributes:
+//   - First
+//   - Limit
+type Range struct {
+	First int64 `thrift:"first,1" db:"first" json:"first"`
+	Limit int64 `thrift:"limit,2" db:"limit" json:"limit"`
+}
+
+func NewRange() *Range {
+	return &Range{}
+}
+
+func (p *Range) GetFirst() int64 {
+	return p.First
+}
+
+func (p *Range) GetLimit() int64 {
+	return p.Limit
+}
+func (p *Range) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Range) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.First = v
+	}
+	return nil
+}
+
+func (p *Range) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Limit = v
+	}
+	return nil
+}
+
+func (p *Range) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Range"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Range) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "first", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:first: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.First)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.first (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:first: ", p), err)
+	}
+	return err
+}
+
+func (p *Range) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "limit", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:limit: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Limit)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.limit (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:limit: ", p), err)
+	}
+	return err
+}
+
+func (p *Range) Equals(other *Range) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.First != other.First {
+		return false
+	}
+	if p.Limit != other.Limit {
+		return false
+	}
+	return true
+}
+
+func (p *Range) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Range(%+v)", *p)
 }
 
 // A partition's chain is its ledgers in order of id. Offsets that none of them holds are a gap.
@@ -2520,6 +3056,8 @@ func (p *Extent) String() string {
 //   - OffsetLimit: No message in the ledger has this offset or a greater one.
 //   - Copies
 //   - Extent: Set once closed.
+//   - Lost: Entries of a closed ledger that every holder has lost: in order, and not touching.
+//   - Roll: The controller asks the owner to roll this open ledger, so that it can be repaired.
 type Ledger struct {
 	ID          int64       `thrift:"id,1" db:"id" json:"id"`
 	Topic       int64       `thrift:"topic,2" db:"topic" json:"topic"`
@@ -2531,6 +3069,8 @@ type Ledger struct {
 	OffsetLimit int64       `thrift:"offset_limit,8" db:"offset_limit" json:"offset_limit"`
 	Copies      []*Copy     `thrift:"copies,9" db:"copies" json:"copies"`
 	Extent      *Extent     `thrift:"extent,10" db:"extent" json:"extent,omitempty"`
+	Lost        []*Range    `thrift:"lost,11" db:"lost" json:"lost"`
+	Roll        bool        `thrift:"roll,12" db:"roll" json:"roll"`
 }
 
 func NewLedger() *Ledger {
@@ -2580,6 +3120,14 @@ func (p *Ledger) GetExtent() *Extent {
 		return Ledger_Extent_DEFAULT
 	}
 	return p.Extent
+}
+
+func (p *Ledger) GetLost() []*Range {
+	return p.Lost
+}
+
+func (p *Ledger) GetRoll() bool {
+	return p.Roll
 }
 func (p *Ledger) IsSetExtent() bool {
 	return p.Extent != nil
@@ -2699,6 +3247,26 @@ func (p *Ledger) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 11:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField11(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 12:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField12(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -2759,11 +3327,11 @@ func (p *Ledger) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Member, 0, size)
 	p.WriteSet = tSlice
 	for i := 0; i < size; i++ {
-		_elem0 := &Member{}
-		if err := _elem0.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem0), err)
+		_elem2 := &Member{}
+		if err := _elem2.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem2), err)
 		}
-		p.WriteSet = append(p.WriteSet, _elem0)
+		p.WriteSet = append(p.WriteSet, _elem2)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -2806,11 +3374,11 @@ func (p *Ledger) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Copy, 0, size)
 	p.Copies = tSlice
 	for i := 0; i < size; i++ {
-		_elem1 := &Copy{}
-		if err := _elem1.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem1), err)
+		_elem3 := &Copy{}
+		if err := _elem3.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem3), err)
 		}
-		p.Copies = append(p.Copies, _elem1)
+		p.Copies = append(p.Copies, _elem3)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -2822,6 +3390,35 @@ func (p *Ledger) ReadField10(ctx context.Context, iprot thrift.TProtocol) error 
 	p.Extent = &Extent{}
 	if err := p.Extent.Read(ctx, iprot); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Extent), err)
+	}
+	return nil
+}
+
+func (p *Ledger) ReadField11(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Range, 0, size)
+	p.Lost = tSlice
+	for i := 0; i < size; i++ {
+		_elem4 := &Range{}
+		if err := _elem4.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem4), err)
+		}
+		p.Lost = append(p.Lost, _elem4)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Ledger) ReadField12(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 12: ", err)
+	} else {
+		p.Roll = v
 	}
 	return nil
 }
@@ -2859,6 +3456,12 @@ func (p *Ledger) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField10(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField11(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField12(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -3019,6 +3622,40 @@ func (p *Ledger) writeField10(ctx context.Context, oprot thrift.TProtocol) (err 
 	return err
 }
 
+func (p *Ledger) writeField11(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "lost", thrift.LIST, 11); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 11:lost: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Lost)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Lost {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 11:lost: ", p), err)
+	}
+	return err
+}
+
+func (p *Ledger) writeField12(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "roll", thrift.BOOL, 12); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 12:roll: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Roll)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.roll (12) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 12:roll: ", p), err)
+	}
+	return err
+}
+
 func (p *Ledger) Equals(other *Ledger) bool {
 	if p == other {
 		return true
@@ -3041,8 +3678,8 @@ func (p *Ledger) Equals(other *Ledger) bool {
 		return false
 	}
 	for i, _tgt := range p.WriteSet {
-		_src2 := other.WriteSet[i]
-		if !_tgt.Equals(_src2) {
+		_src5 := other.WriteSet[i]
+		if !_tgt.Equals(_src5) {
 			return false
 		}
 	}
@@ -3059,12 +3696,24 @@ func (p *Ledger) Equals(other *Ledger) bool {
 		return false
 	}
 	for i, _tgt := range p.Copies {
-		_src3 := other.Copies[i]
-		if !_tgt.Equals(_src3) {
+		_src6 := other.Copies[i]
+		if !_tgt.Equals(_src6) {
 			return false
 		}
 	}
 	if !p.Extent.Equals(other.Extent) {
+		return false
+	}
+	if len(p.Lost) != len(other.Lost) {
+		return false
+	}
+	for i, _tgt := range p.Lost {
+		_src7 := other.Lost[i]
+		if !_tgt.Equals(_src7) {
+			return false
+		}
+	}
+	if p.Roll != other.Roll {
 		return false
 	}
 	return true
@@ -4056,11 +4705,11 @@ func (p *Update) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Change, 0, size)
 	p.Changes = tSlice
 	for i := 0; i < size; i++ {
-		_elem4 := &Change{}
-		if err := _elem4.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem4), err)
+		_elem8 := &Change{}
+		if err := _elem8.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem8), err)
 		}
-		p.Changes = append(p.Changes, _elem4)
+		p.Changes = append(p.Changes, _elem8)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -4155,8 +4804,8 @@ func (p *Update) Equals(other *Update) bool {
 		return false
 	}
 	for i, _tgt := range p.Changes {
-		_src5 := other.Changes[i]
-		if !_tgt.Equals(_src5) {
+		_src9 := other.Changes[i]
+		if !_tgt.Equals(_src9) {
 			return false
 		}
 	}
@@ -4935,11 +5584,11 @@ func (p *OpenLedger) ReadField4(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Member, 0, size)
 	p.Avoid = tSlice
 	for i := 0; i < size; i++ {
-		_elem6 := &Member{}
-		if err := _elem6.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem6), err)
+		_elem10 := &Member{}
+		if err := _elem10.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem10), err)
 		}
-		p.Avoid = append(p.Avoid, _elem6)
+		p.Avoid = append(p.Avoid, _elem10)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -4955,11 +5604,11 @@ func (p *OpenLedger) ReadField5(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Member, 0, size)
 	p.WriteSet = tSlice
 	for i := 0; i < size; i++ {
-		_elem7 := &Member{}
-		if err := _elem7.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem7), err)
+		_elem11 := &Member{}
+		if err := _elem11.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem11), err)
 		}
-		p.WriteSet = append(p.WriteSet, _elem7)
+		p.WriteSet = append(p.WriteSet, _elem11)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -5097,8 +5746,8 @@ func (p *OpenLedger) Equals(other *OpenLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.Avoid {
-		_src8 := other.Avoid[i]
-		if !_tgt.Equals(_src8) {
+		_src12 := other.Avoid[i]
+		if !_tgt.Equals(_src12) {
 			return false
 		}
 	}
@@ -5106,8 +5755,8 @@ func (p *OpenLedger) Equals(other *OpenLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.WriteSet {
-		_src9 := other.WriteSet[i]
-		if !_tgt.Equals(_src9) {
+		_src13 := other.WriteSet[i]
+		if !_tgt.Equals(_src13) {
 			return false
 		}
 	}
@@ -5485,13 +6134,13 @@ func (p *CloseLedger) ReadField4(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]string, 0, size)
 	p.Holders = tSlice
 	for i := 0; i < size; i++ {
-		var _elem10 string
+		var _elem14 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem10 = v
+			_elem14 = v
 		}
-		p.Holders = append(p.Holders, _elem10)
+		p.Holders = append(p.Holders, _elem14)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -5605,8 +6254,8 @@ func (p *CloseLedger) Equals(other *CloseLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.Holders {
-		_src11 := other.Holders[i]
-		if _tgt != _src11 {
+		_src15 := other.Holders[i]
+		if _tgt != _src15 {
 			return false
 		}
 	}
@@ -5732,13 +6381,13 @@ func (p *Trim) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]int64, 0, size)
 	p.Ledgers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem12 int64
+		var _elem16 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem12 = v
+			_elem16 = v
 		}
-		p.Ledgers = append(p.Ledgers, _elem12)
+		p.Ledgers = append(p.Ledgers, _elem16)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -5839,8 +6488,8 @@ func (p *Trim) Equals(other *Trim) bool {
 		return false
 	}
 	for i, _tgt := range p.Ledgers {
-		_src13 := other.Ledgers[i]
-		if _tgt != _src13 {
+		_src17 := other.Ledgers[i]
+		if _tgt != _src17 {
 			return false
 		}
 	}
@@ -6492,11 +7141,11 @@ func (p *Bury) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Tombstone, 0, size)
 	p.Tombstones = tSlice
 	for i := 0; i < size; i++ {
-		_elem14 := &Tombstone{}
-		if err := _elem14.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem14), err)
+		_elem18 := &Tombstone{}
+		if err := _elem18.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem18), err)
 		}
-		p.Tombstones = append(p.Tombstones, _elem14)
+		p.Tombstones = append(p.Tombstones, _elem18)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6553,8 +7202,8 @@ func (p *Bury) Equals(other *Bury) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src15 := other.Tombstones[i]
-		if !_tgt.Equals(_src15) {
+		_src19 := other.Tombstones[i]
+		if !_tgt.Equals(_src19) {
 			return false
 		}
 	}
@@ -7846,11 +8495,11 @@ func (p *Outcomes) ReadField2(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*Outcome, 0, size)
 	p.Outcomes = tSlice
 	for i := 0; i < size; i++ {
-		_elem16 := &Outcome{}
-		if err := _elem16.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem16), err)
+		_elem20 := &Outcome{}
+		if err := _elem20.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem20), err)
 		}
-		p.Outcomes = append(p.Outcomes, _elem16)
+		p.Outcomes = append(p.Outcomes, _elem20)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -7926,8 +8575,8 @@ func (p *Outcomes) Equals(other *Outcomes) bool {
 		return false
 	}
 	for i, _tgt := range p.Outcomes {
-		_src17 := other.Outcomes[i]
-		if !_tgt.Equals(_src17) {
+		_src21 := other.Outcomes[i]
+		if !_tgt.Equals(_src21) {
 			return false
 		}
 	}
@@ -7947,12 +8596,18 @@ func (p *Outcomes) String() string {
 //   - FreeBytes
 //   - Buried: Tombstones that a bookie has durably carried out since its last answered heartbeat.
 //   - Applied: The version of a metastore node's own copy of the metadata.
+//   - Damaged: Some of the ledgers in which a bookie knows of damage. Each is repeated until it is mended or deleted.
+//   - Era: The highest era that a bookie has ever seen.
+//   - Lineage: A metastore node's lineage.
 type Heartbeat struct {
 	Node      *Node        `thrift:"node,1" db:"node" json:"node"`
 	UsedBytes int64        `thrift:"used_bytes,2" db:"used_bytes" json:"used_bytes"`
 	FreeBytes int64        `thrift:"free_bytes,3" db:"free_bytes" json:"free_bytes"`
 	Buried    []*Tombstone `thrift:"buried,4" db:"buried" json:"buried"`
 	Applied   int64        `thrift:"applied,5" db:"applied" json:"applied"`
+	Damaged   []int64      `thrift:"damaged,6" db:"damaged" json:"damaged"`
+	Era       int64        `thrift:"era,7" db:"era" json:"era"`
+	Lineage   string       `thrift:"lineage,8" db:"lineage" json:"lineage"`
 }
 
 func NewHeartbeat() *Heartbeat {
@@ -7982,6 +8637,18 @@ func (p *Heartbeat) GetBuried() []*Tombstone {
 
 func (p *Heartbeat) GetApplied() int64 {
 	return p.Applied
+}
+
+func (p *Heartbeat) GetDamaged() []int64 {
+	return p.Damaged
+}
+
+func (p *Heartbeat) GetEra() int64 {
+	return p.Era
+}
+
+func (p *Heartbeat) GetLineage() string {
+	return p.Lineage
 }
 func (p *Heartbeat) IsSetNode() bool {
 	return p.Node != nil
@@ -8051,6 +8718,36 @@ func (p *Heartbeat) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 6:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 8:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField8(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -8100,11 +8797,11 @@ func (p *Heartbeat) ReadField4(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]*Tombstone, 0, size)
 	p.Buried = tSlice
 	for i := 0; i < size; i++ {
-		_elem18 := &Tombstone{}
-		if err := _elem18.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem18), err)
+		_elem22 := &Tombstone{}
+		if err := _elem22.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem22), err)
 		}
-		p.Buried = append(p.Buried, _elem18)
+		p.Buried = append(p.Buried, _elem22)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -8117,6 +8814,46 @@ func (p *Heartbeat) ReadField5(ctx context.Context, iprot thrift.TProtocol) erro
 		return thrift.PrependError("error reading field 5: ", err)
 	} else {
 		p.Applied = v
+	}
+	return nil
+}
+
+func (p *Heartbeat) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]int64, 0, size)
+	p.Damaged = tSlice
+	for i := 0; i < size; i++ {
+		var _elem23 int64
+		if v, err := iprot.ReadI64(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem23 = v
+		}
+		p.Damaged = append(p.Damaged, _elem23)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Heartbeat) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.Era = v
+	}
+	return nil
+}
+
+func (p *Heartbeat) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 8: ", err)
+	} else {
+		p.Lineage = v
 	}
 	return nil
 }
@@ -8139,6 +8876,15 @@ func (p *Heartbeat) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField8(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -8224,6 +8970,53 @@ func (p *Heartbeat) writeField5(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
+func (p *Heartbeat) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "damaged", thrift.LIST, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:damaged: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.I64, len(p.Damaged)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Damaged {
+		if err := oprot.WriteI64(ctx, int64(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:damaged: ", p), err)
+	}
+	return err
+}
+
+func (p *Heartbeat) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "era", thrift.I64, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:era: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Era)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.era (7) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:era: ", p), err)
+	}
+	return err
+}
+
+func (p *Heartbeat) writeField8(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "lineage", thrift.STRING, 8); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:lineage: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Lineage)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.lineage (8) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 8:lineage: ", p), err)
+	}
+	return err
+}
+
 func (p *Heartbeat) Equals(other *Heartbeat) bool {
 	if p == other {
 		return true
@@ -8243,12 +9036,27 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Buried {
-		_src19 := other.Buried[i]
-		if !_tgt.Equals(_src19) {
+		_src24 := other.Buried[i]
+		if !_tgt.Equals(_src24) {
 			return false
 		}
 	}
 	if p.Applied != other.Applied {
+		return false
+	}
+	if len(p.Damaged) != len(other.Damaged) {
+		return false
+	}
+	for i, _tgt := range p.Damaged {
+		_src25 := other.Damaged[i]
+		if _tgt != _src25 {
+			return false
+		}
+	}
+	if p.Era != other.Era {
+		return false
+	}
+	if p.Lineage != other.Lineage {
 		return false
 	}
 	return true
@@ -8264,7 +9072,7 @@ func (p *Heartbeat) String() string {
 // Attributes:
 //   - Tombstones: Some of the bookie's tombstones. Each is repeated until it is reported buried.
 //   - Metastore: The addresses of the metastore's nodes.
-//   - Era: The cluster's era. A bookie begins no ledger of an earlier one.
+//   - Era: The cluster's era. A bookie takes no appends or orders of an earlier one.
 //   - Behind: A metastore node has yet to catch up with the leader.
 type Orders struct {
 	Tombstones []*Tombstone `thrift:"tombstones,1" db:"tombstones" json:"tombstones"`
@@ -8369,11 +9177,11 @@ func (p *Orders) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Tombstone, 0, size)
 	p.Tombstones = tSlice
 	for i := 0; i < size; i++ {
-		_elem20 := &Tombstone{}
-		if err := _elem20.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem20), err)
+		_elem26 := &Tombstone{}
+		if err := _elem26.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem26), err)
 		}
-		p.Tombstones = append(p.Tombstones, _elem20)
+		p.Tombstones = append(p.Tombstones, _elem26)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -8389,13 +9197,13 @@ func (p *Orders) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Metastore = tSlice
 	for i := 0; i < size; i++ {
-		var _elem21 string
+		var _elem27 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem21 = v
+			_elem27 = v
 		}
-		p.Metastore = append(p.Metastore, _elem21)
+		p.Metastore = append(p.Metastore, _elem27)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -8526,8 +9334,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src22 := other.Tombstones[i]
-		if !_tgt.Equals(_src22) {
+		_src28 := other.Tombstones[i]
+		if !_tgt.Equals(_src28) {
 			return false
 		}
 	}
@@ -8535,8 +9343,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Metastore {
-		_src23 := other.Metastore[i]
-		if _tgt != _src23 {
+		_src29 := other.Metastore[i]
+		if _tgt != _src29 {
 			return false
 		}
 	}
@@ -9066,13 +9874,13 @@ func (p *Health) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Problems = tSlice
 	for i := 0; i < size; i++ {
-		var _elem24 string
+		var _elem30 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem24 = v
+			_elem30 = v
 		}
-		p.Problems = append(p.Problems, _elem24)
+		p.Problems = append(p.Problems, _elem30)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9097,11 +9905,11 @@ func (p *Health) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*NodeHealth, 0, size)
 	p.Nodes = tSlice
 	for i := 0; i < size; i++ {
-		_elem25 := &NodeHealth{}
-		if err := _elem25.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem25), err)
+		_elem31 := &NodeHealth{}
+		if err := _elem31.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem31), err)
 		}
-		p.Nodes = append(p.Nodes, _elem25)
+		p.Nodes = append(p.Nodes, _elem31)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9198,8 +10006,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Problems {
-		_src26 := other.Problems[i]
-		if _tgt != _src26 {
+		_src32 := other.Problems[i]
+		if _tgt != _src32 {
 			return false
 		}
 	}
@@ -9210,8 +10018,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Nodes {
-		_src27 := other.Nodes[i]
-		if !_tgt.Equals(_src27) {
+		_src33 := other.Nodes[i]
+		if !_tgt.Equals(_src33) {
 			return false
 		}
 	}
@@ -9287,11 +10095,11 @@ func (p *Entry) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem28 := &Command{}
-		if err := _elem28.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem28), err)
+		_elem34 := &Command{}
+		if err := _elem34.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem34), err)
 		}
-		p.Commands = append(p.Commands, _elem28)
+		p.Commands = append(p.Commands, _elem34)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9348,8 +10156,8 @@ func (p *Entry) Equals(other *Entry) bool {
 		return false
 	}
 	for i, _tgt := range p.Commands {
-		_src29 := other.Commands[i]
-		if !_tgt.Equals(_src29) {
+		_src35 := other.Commands[i]
+		if !_tgt.Equals(_src35) {
 			return false
 		}
 	}
@@ -9523,13 +10331,13 @@ func (p *Snapshot) ReadField3(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Voters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem30 string
+		var _elem36 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem30 = v
+			_elem36 = v
 		}
-		p.Voters = append(p.Voters, _elem30)
+		p.Voters = append(p.Voters, _elem36)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9545,13 +10353,13 @@ func (p *Snapshot) ReadField4(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Nonvoters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem31 string
+		var _elem37 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem31 = v
+			_elem37 = v
 		}
-		p.Nonvoters = append(p.Nonvoters, _elem31)
+		p.Nonvoters = append(p.Nonvoters, _elem37)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9720,8 +10528,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Voters {
-		_src32 := other.Voters[i]
-		if _tgt != _src32 {
+		_src38 := other.Voters[i]
+		if _tgt != _src38 {
 			return false
 		}
 	}
@@ -9729,8 +10537,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Nonvoters {
-		_src33 := other.Nonvoters[i]
-		if _tgt != _src33 {
+		_src39 := other.Nonvoters[i]
+		if _tgt != _src39 {
 			return false
 		}
 	}
@@ -9962,13 +10770,13 @@ func (p *Greeting) ReadField7(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Peers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem34 string
+		var _elem40 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem34 = v
+			_elem40 = v
 		}
-		p.Peers = append(p.Peers, _elem34)
+		p.Peers = append(p.Peers, _elem40)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10139,8 +10947,8 @@ func (p *Greeting) Equals(other *Greeting) bool {
 		return false
 	}
 	for i, _tgt := range p.Peers {
-		_src35 := other.Peers[i]
-		if _tgt != _src35 {
+		_src41 := other.Peers[i]
+		if _tgt != _src41 {
 			return false
 		}
 	}
@@ -10395,23 +11203,23 @@ func (p *MetastoreClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 //   - Cluster
 //   - Commands
 func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands []*Command) (_r *Outcomes, _err error) {
-	var _args36 MetastoreProposeArgs
-	_args36.Cluster = cluster
-	_args36.Commands = commands
-	var _result38 MetastoreProposeResult
-	var _meta37 thrift.ResponseMeta
-	_meta37, _err = p.Client_().Call(ctx, "propose", &_args36, &_result38)
-	p.SetLastResponseMeta_(_meta37)
+	var _args42 MetastoreProposeArgs
+	_args42.Cluster = cluster
+	_args42.Commands = commands
+	var _result44 MetastoreProposeResult
+	var _meta43 thrift.ResponseMeta
+	_meta43, _err = p.Client_().Call(ctx, "propose", &_args42, &_result44)
+	p.SetLastResponseMeta_(_meta43)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result38.Error != nil:
-		return _r, _result38.Error
+	case _result44.Error != nil:
+		return _r, _result44.Error
 	}
 
-	if _ret39 := _result38.GetSuccess(); _ret39 != nil {
-		return _ret39, nil
+	if _ret45 := _result44.GetSuccess(); _ret45 != nil {
+		return _ret45, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "propose failed: unknown result")
 }
@@ -10423,24 +11231,24 @@ func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands 
 //   - After
 //   - WaitMs
 func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64, wait_ms int32) (_r *Update, _err error) {
-	var _args40 MetastoreWatchArgs
-	_args40.Cluster = cluster
-	_args40.After = after
-	_args40.WaitMs = wait_ms
-	var _result42 MetastoreWatchResult
-	var _meta41 thrift.ResponseMeta
-	_meta41, _err = p.Client_().Call(ctx, "watch", &_args40, &_result42)
-	p.SetLastResponseMeta_(_meta41)
+	var _args46 MetastoreWatchArgs
+	_args46.Cluster = cluster
+	_args46.After = after
+	_args46.WaitMs = wait_ms
+	var _result48 MetastoreWatchResult
+	var _meta47 thrift.ResponseMeta
+	_meta47, _err = p.Client_().Call(ctx, "watch", &_args46, &_result48)
+	p.SetLastResponseMeta_(_meta47)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result42.Error != nil:
-		return _r, _result42.Error
+	case _result48.Error != nil:
+		return _r, _result48.Error
 	}
 
-	if _ret43 := _result42.GetSuccess(); _ret43 != nil {
-		return _ret43, nil
+	if _ret49 := _result48.GetSuccess(); _ret49 != nil {
+		return _ret49, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "watch failed: unknown result")
 }
@@ -10451,23 +11259,23 @@ func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64
 //   - Cluster
 //   - Node
 func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node string) (_r *Standing, _err error) {
-	var _args44 MetastoreStandingArgs
-	_args44.Cluster = cluster
-	_args44.Node = node
-	var _result46 MetastoreStandingResult
-	var _meta45 thrift.ResponseMeta
-	_meta45, _err = p.Client_().Call(ctx, "standing", &_args44, &_result46)
-	p.SetLastResponseMeta_(_meta45)
+	var _args50 MetastoreStandingArgs
+	_args50.Cluster = cluster
+	_args50.Node = node
+	var _result52 MetastoreStandingResult
+	var _meta51 thrift.ResponseMeta
+	_meta51, _err = p.Client_().Call(ctx, "standing", &_args50, &_result52)
+	p.SetLastResponseMeta_(_meta51)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result46.Error != nil:
-		return _r, _result46.Error
+	case _result52.Error != nil:
+		return _r, _result52.Error
 	}
 
-	if _ret47 := _result46.GetSuccess(); _ret47 != nil {
-		return _ret47, nil
+	if _ret53 := _result52.GetSuccess(); _ret53 != nil {
+		return _ret53, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "standing failed: unknown result")
 }
@@ -10478,23 +11286,23 @@ func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node str
 //   - Cluster
 //   - Heartbeat
 func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *Orders, _err error) {
-	var _args48 MetastoreHeartbeatArgs
-	_args48.Cluster = cluster
-	_args48.Heartbeat = heartbeat
-	var _result50 MetastoreHeartbeatResult
-	var _meta49 thrift.ResponseMeta
-	_meta49, _err = p.Client_().Call(ctx, "heartbeat", &_args48, &_result50)
-	p.SetLastResponseMeta_(_meta49)
+	var _args54 MetastoreHeartbeatArgs
+	_args54.Cluster = cluster
+	_args54.Heartbeat = heartbeat
+	var _result56 MetastoreHeartbeatResult
+	var _meta55 thrift.ResponseMeta
+	_meta55, _err = p.Client_().Call(ctx, "heartbeat", &_args54, &_result56)
+	p.SetLastResponseMeta_(_meta55)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result50.Error != nil:
-		return _r, _result50.Error
+	case _result56.Error != nil:
+		return _r, _result56.Error
 	}
 
-	if _ret51 := _result50.GetSuccess(); _ret51 != nil {
-		return _ret51, nil
+	if _ret57 := _result56.GetSuccess(); _ret57 != nil {
+		return _ret57, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
 }
@@ -10502,22 +11310,22 @@ func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbe
 // Parameters:
 //   - Cluster
 func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Health, _err error) {
-	var _args52 MetastoreHealthArgs
-	_args52.Cluster = cluster
-	var _result54 MetastoreHealthResult
-	var _meta53 thrift.ResponseMeta
-	_meta53, _err = p.Client_().Call(ctx, "health", &_args52, &_result54)
-	p.SetLastResponseMeta_(_meta53)
+	var _args58 MetastoreHealthArgs
+	_args58.Cluster = cluster
+	var _result60 MetastoreHealthResult
+	var _meta59 thrift.ResponseMeta
+	_meta59, _err = p.Client_().Call(ctx, "health", &_args58, &_result60)
+	p.SetLastResponseMeta_(_meta59)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result54.Error != nil:
-		return _r, _result54.Error
+	case _result60.Error != nil:
+		return _r, _result60.Error
 	}
 
-	if _ret55 := _result54.GetSuccess(); _ret55 != nil {
-		return _ret55, nil
+	if _ret61 := _result60.GetSuccess(); _ret61 != nil {
+		return _ret61, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "health failed: unknown result")
 }
@@ -10542,13 +11350,13 @@ func (p *MetastoreProcessor) ProcessorMap() map[string]thrift.TProcessorFunction
 
 func NewMetastoreProcessor(handler Metastore) *MetastoreProcessor {
 
-	self56 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self56.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
-	self56.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
-	self56.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
-	self56.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
-	self56.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
-	return self56
+	self62 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self62.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
+	self62.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
+	self62.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
+	self62.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
+	self62.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
+	return self62
 }
 
 func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -10561,12 +11369,12 @@ func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TP
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x57 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x63 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x57.Write(ctx, oprot)
+	x63.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x57
+	return false, x63
 
 }
 
@@ -10575,7 +11383,7 @@ type metastoreProcessorPropose struct {
 }
 
 func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err58 error
+	var _write_err64 error
 	args := MetastoreProposeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -10625,21 +11433,21 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc59 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
+			_exc65 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err58 = thrift.WrapTException(err2)
+				_write_err64 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc59.Write(ctx, oprot); _write_err58 == nil && err2 != nil {
-				_write_err58 = thrift.WrapTException(err2)
+			if err2 := _exc65.Write(ctx, oprot); _write_err64 == nil && err2 != nil {
+				_write_err64 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err58 == nil && err2 != nil {
-				_write_err58 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err64 == nil && err2 != nil {
+				_write_err64 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err58 == nil && err2 != nil {
-				_write_err58 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err64 == nil && err2 != nil {
+				_write_err64 = thrift.WrapTException(err2)
 			}
-			if _write_err58 != nil {
-				return false, thrift.WrapTException(_write_err58)
+			if _write_err64 != nil {
+				return false, thrift.WrapTException(_write_err64)
 			}
 			return true, err
 		}
@@ -10648,19 +11456,19 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.REPLY, seqId); err2 != nil {
-		_write_err58 = thrift.WrapTException(err2)
+		_write_err64 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err58 == nil && err2 != nil {
-		_write_err58 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err64 == nil && err2 != nil {
+		_write_err64 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err58 == nil && err2 != nil {
-		_write_err58 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err64 == nil && err2 != nil {
+		_write_err64 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err58 == nil && err2 != nil {
-		_write_err58 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err64 == nil && err2 != nil {
+		_write_err64 = thrift.WrapTException(err2)
 	}
-	if _write_err58 != nil {
-		return false, thrift.WrapTException(_write_err58)
+	if _write_err64 != nil {
+		return false, thrift.WrapTException(_write_err64)
 	}
 	return true, err
 }
@@ -10670,7 +11478,7 @@ type metastoreProcessorWatch struct {
 }
 
 func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err60 error
+	var _write_err66 error
 	args := MetastoreWatchArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -10720,21 +11528,21 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc61 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
+			_exc67 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err60 = thrift.WrapTException(err2)
+				_write_err66 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc61.Write(ctx, oprot); _write_err60 == nil && err2 != nil {
-				_write_err60 = thrift.WrapTException(err2)
+			if err2 := _exc67.Write(ctx, oprot); _write_err66 == nil && err2 != nil {
+				_write_err66 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err60 == nil && err2 != nil {
-				_write_err60 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err66 == nil && err2 != nil {
+				_write_err66 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err60 == nil && err2 != nil {
-				_write_err60 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err66 == nil && err2 != nil {
+				_write_err66 = thrift.WrapTException(err2)
 			}
-			if _write_err60 != nil {
-				return false, thrift.WrapTException(_write_err60)
+			if _write_err66 != nil {
+				return false, thrift.WrapTException(_write_err66)
 			}
 			return true, err
 		}
@@ -10743,19 +11551,19 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.REPLY, seqId); err2 != nil {
-		_write_err60 = thrift.WrapTException(err2)
+		_write_err66 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err60 == nil && err2 != nil {
-		_write_err60 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err66 == nil && err2 != nil {
+		_write_err66 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err60 == nil && err2 != nil {
-		_write_err60 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err66 == nil && err2 != nil {
+		_write_err66 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err60 == nil && err2 != nil {
-		_write_err60 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err66 == nil && err2 != nil {
+		_write_err66 = thrift.WrapTException(err2)
 	}
-	if _write_err60 != nil {
-		return false, thrift.WrapTException(_write_err60)
+	if _write_err66 != nil {
+		return false, thrift.WrapTException(_write_err66)
 	}
 	return true, err
 }
@@ -10765,7 +11573,7 @@ type metastoreProcessorStanding struct {
 }
 
 func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err62 error
+	var _write_err68 error
 	args := MetastoreStandingArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -10815,21 +11623,21 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc63 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
+			_exc69 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err62 = thrift.WrapTException(err2)
+				_write_err68 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc63.Write(ctx, oprot); _write_err62 == nil && err2 != nil {
-				_write_err62 = thrift.WrapTException(err2)
+			if err2 := _exc69.Write(ctx, oprot); _write_err68 == nil && err2 != nil {
+				_write_err68 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err62 == nil && err2 != nil {
-				_write_err62 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err68 == nil && err2 != nil {
+				_write_err68 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err62 == nil && err2 != nil {
-				_write_err62 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err68 == nil && err2 != nil {
+				_write_err68 = thrift.WrapTException(err2)
 			}
-			if _write_err62 != nil {
-				return false, thrift.WrapTException(_write_err62)
+			if _write_err68 != nil {
+				return false, thrift.WrapTException(_write_err68)
 			}
 			return true, err
 		}
@@ -10838,19 +11646,19 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.REPLY, seqId); err2 != nil {
-		_write_err62 = thrift.WrapTException(err2)
+		_write_err68 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err62 == nil && err2 != nil {
-		_write_err62 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err68 == nil && err2 != nil {
+		_write_err68 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err62 == nil && err2 != nil {
-		_write_err62 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err68 == nil && err2 != nil {
+		_write_err68 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err62 == nil && err2 != nil {
-		_write_err62 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err68 == nil && err2 != nil {
+		_write_err68 = thrift.WrapTException(err2)
 	}
-	if _write_err62 != nil {
-		return false, thrift.WrapTException(_write_err62)
+	if _write_err68 != nil {
+		return false, thrift.WrapTException(_write_err68)
 	}
 	return true, err
 }
@@ -10860,7 +11668,7 @@ type metastoreProcessorHeartbeat struct {
 }
 
 func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err64 error
+	var _write_err70 error
 	args := MetastoreHeartbeatArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -10910,21 +11718,21 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc65 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
+			_exc71 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err64 = thrift.WrapTException(err2)
+				_write_err70 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc65.Write(ctx, oprot); _write_err64 == nil && err2 != nil {
-				_write_err64 = thrift.WrapTException(err2)
+			if err2 := _exc71.Write(ctx, oprot); _write_err70 == nil && err2 != nil {
+				_write_err70 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err64 == nil && err2 != nil {
-				_write_err64 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err70 == nil && err2 != nil {
+				_write_err70 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err64 == nil && err2 != nil {
-				_write_err64 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err70 == nil && err2 != nil {
+				_write_err70 = thrift.WrapTException(err2)
 			}
-			if _write_err64 != nil {
-				return false, thrift.WrapTException(_write_err64)
+			if _write_err70 != nil {
+				return false, thrift.WrapTException(_write_err70)
 			}
 			return true, err
 		}
@@ -10933,19 +11741,19 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.REPLY, seqId); err2 != nil {
-		_write_err64 = thrift.WrapTException(err2)
+		_write_err70 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err64 == nil && err2 != nil {
-		_write_err64 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err70 == nil && err2 != nil {
+		_write_err70 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err64 == nil && err2 != nil {
-		_write_err64 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err70 == nil && err2 != nil {
+		_write_err70 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err64 == nil && err2 != nil {
-		_write_err64 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err70 == nil && err2 != nil {
+		_write_err70 = thrift.WrapTException(err2)
 	}
-	if _write_err64 != nil {
-		return false, thrift.WrapTException(_write_err64)
+	if _write_err70 != nil {
+		return false, thrift.WrapTException(_write_err70)
 	}
 	return true, err
 }
@@ -10955,7 +11763,7 @@ type metastoreProcessorHealth struct {
 }
 
 func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err66 error
+	var _write_err72 error
 	args := MetastoreHealthArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -11005,21 +11813,21 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc67 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
+			_exc73 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err66 = thrift.WrapTException(err2)
+				_write_err72 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc67.Write(ctx, oprot); _write_err66 == nil && err2 != nil {
-				_write_err66 = thrift.WrapTException(err2)
+			if err2 := _exc73.Write(ctx, oprot); _write_err72 == nil && err2 != nil {
+				_write_err72 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err66 == nil && err2 != nil {
-				_write_err66 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err72 == nil && err2 != nil {
+				_write_err72 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err66 == nil && err2 != nil {
-				_write_err66 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err72 == nil && err2 != nil {
+				_write_err72 = thrift.WrapTException(err2)
 			}
-			if _write_err66 != nil {
-				return false, thrift.WrapTException(_write_err66)
+			if _write_err72 != nil {
+				return false, thrift.WrapTException(_write_err72)
 			}
 			return true, err
 		}
@@ -11028,19 +11836,19 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.REPLY, seqId); err2 != nil {
-		_write_err66 = thrift.WrapTException(err2)
+		_write_err72 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err66 == nil && err2 != nil {
-		_write_err66 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err72 == nil && err2 != nil {
+		_write_err72 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err66 == nil && err2 != nil {
-		_write_err66 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err72 == nil && err2 != nil {
+		_write_err72 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err66 == nil && err2 != nil {
-		_write_err66 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err72 == nil && err2 != nil {
+		_write_err72 = thrift.WrapTException(err2)
 	}
-	if _write_err66 != nil {
-		return false, thrift.WrapTException(_write_err66)
+	if _write_err72 != nil {
+		return false, thrift.WrapTException(_write_err72)
 	}
 	return true, err
 }
@@ -11132,11 +11940,11 @@ func (p *MetastoreProposeArgs) ReadField2(ctx context.Context, iprot thrift.TPro
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem68 := &Command{}
-		if err := _elem68.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem68), err)
+		_elem74 := &Command{}
+		if err := _elem74.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem74), err)
 		}
-		p.Commands = append(p.Commands, _elem68)
+		p.Commands = append(p.Commands, _elem74)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -12607,17 +13415,17 @@ func NewPeerClient(c thrift.TClient) *PeerClient {
 // Parameters:
 //   - Caller
 func (p *PeerClient) Hello(ctx context.Context, caller *Greeting) (_r *Greeting, _err error) {
-	var _args69 PeerHelloArgs
-	_args69.Caller = caller
-	var _result71 PeerHelloResult
-	var _meta70 thrift.ResponseMeta
-	_meta70, _err = p.Client_().Call(ctx, "hello", &_args69, &_result71)
-	p.SetLastResponseMeta_(_meta70)
+	var _args75 PeerHelloArgs
+	_args75.Caller = caller
+	var _result77 PeerHelloResult
+	var _meta76 thrift.ResponseMeta
+	_meta76, _err = p.Client_().Call(ctx, "hello", &_args75, &_result77)
+	p.SetLastResponseMeta_(_meta76)
 	if _err != nil {
 		return
 	}
-	if _ret72 := _result71.GetSuccess(); _ret72 != nil {
-		return _ret72, nil
+	if _ret78 := _result77.GetSuccess(); _ret78 != nil {
+		return _ret78, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "hello failed: unknown result")
 }
@@ -12627,9 +13435,9 @@ type PeerProcessor struct {
 }
 
 func NewPeerProcessor(handler Peer) *PeerProcessor {
-	self73 := &PeerProcessor{NewMetastoreProcessor(handler)}
-	self73.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
-	return self73
+	self79 := &PeerProcessor{NewMetastoreProcessor(handler)}
+	self79.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
+	return self79
 }
 
 type peerProcessorHello struct {
@@ -12637,7 +13445,7 @@ type peerProcessorHello struct {
 }
 
 func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err74 error
+	var _write_err80 error
 	args := PeerHelloArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -12683,21 +13491,21 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 		if errors.Is(err2, thrift.ErrAbandonRequest) {
 			return false, thrift.WrapTException(err2)
 		}
-		_exc75 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
+		_exc81 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
 		if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.EXCEPTION, seqId); err2 != nil {
-			_write_err74 = thrift.WrapTException(err2)
+			_write_err80 = thrift.WrapTException(err2)
 		}
-		if err2 := _exc75.Write(ctx, oprot); _write_err74 == nil && err2 != nil {
-			_write_err74 = thrift.WrapTException(err2)
+		if err2 := _exc81.Write(ctx, oprot); _write_err80 == nil && err2 != nil {
+			_write_err80 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.WriteMessageEnd(ctx); _write_err74 == nil && err2 != nil {
-			_write_err74 = thrift.WrapTException(err2)
+		if err2 := oprot.WriteMessageEnd(ctx); _write_err80 == nil && err2 != nil {
+			_write_err80 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.Flush(ctx); _write_err74 == nil && err2 != nil {
-			_write_err74 = thrift.WrapTException(err2)
+		if err2 := oprot.Flush(ctx); _write_err80 == nil && err2 != nil {
+			_write_err80 = thrift.WrapTException(err2)
 		}
-		if _write_err74 != nil {
-			return false, thrift.WrapTException(_write_err74)
+		if _write_err80 != nil {
+			return false, thrift.WrapTException(_write_err80)
 		}
 		return true, err
 	} else {
@@ -12705,19 +13513,19 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.REPLY, seqId); err2 != nil {
-		_write_err74 = thrift.WrapTException(err2)
+		_write_err80 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err74 == nil && err2 != nil {
-		_write_err74 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err80 == nil && err2 != nil {
+		_write_err80 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err74 == nil && err2 != nil {
-		_write_err74 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err80 == nil && err2 != nil {
+		_write_err80 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err74 == nil && err2 != nil {
-		_write_err74 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err80 == nil && err2 != nil {
+		_write_err80 = thrift.WrapTException(err2)
 	}
-	if _write_err74 != nil {
-		return false, thrift.WrapTException(_write_err74)
+	if _write_err80 != nil {
+		return false, thrift.WrapTException(_write_err80)
 	}
 	return true, err
 }
