@@ -17,6 +17,7 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/dustin/go-humanize"
 	"github.com/prometheus/client_golang/prometheus"
@@ -47,6 +48,15 @@ type Config struct {
 	Rack string
 	// SegmentSize is the size of a journal file, from 1 MiB to 1 GiB; by default, 64 MiB.
 	SegmentSize int64
+	// MaxDisk is the most that the data directory may take, in bytes; by default,
+	// as much as its disk has. It must allow for a few segments.
+	MaxDisk int64
+	// RepairRate is how many bytes a second all repairs together may read back
+	// and fetch; by default, 32 MiB.
+	RepairRate int64
+	// ScrubInterval is how often everything stored is read in search of damage;
+	// by default, every 24 hours.
+	ScrubInterval time.Duration
 	// Logger may be nil, to discard the log.
 	Logger *slog.Logger
 	// Metrics may be nil, to report none.
