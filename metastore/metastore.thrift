@@ -260,6 +260,26 @@ struct LeaseProducers {
   1: i32 count
 }
 
+/**
+ * Changes those of a topic's settings that are set. New replicas without a
+ * quorum take a majority. Nothing stored changes here: owners roll, and the
+ * controller adds and drops copies.
+ */
+struct AlterTopic {
+  1: i64 topic
+  2: optional i32 replicas
+  3: optional i32 quorum
+  4: optional i32 max_message_bytes
+  5: optional i64 retention_ms
+  6: optional i64 retention_bytes
+}
+
+/** Names a partition's heir, which must be a broker that may be given partitions. */
+struct Move {
+  1: Claim claim
+  2: string heir
+}
+
 // The controller's own commands, which `propose` refuses.
 
 /** Gives the cluster its id, unless it has one. */
@@ -287,6 +307,11 @@ struct Bury {
   1: list<Tombstone> tombstones
 }
 
+/** Ends a restore, by moving every sequence and every partition's offsets into a later era. */
+struct BeginEra {
+  1: i64 era
+}
+
 union Command {
   1: CreateTopic create_topic
   2: DeleteTopic delete_topic
@@ -296,12 +321,15 @@ union Command {
   6: CloseLedger close_ledger
   7: Trim trim
   8: LeaseProducers lease_producers
+  9: AlterTopic alter_topic
+  10: Move move
 
   101: Begin begin_cluster
   102: Register register_node
   103: MarkDead mark_dead
   104: RemoveNode remove_node
   105: Bury bury
+  106: BeginEra begin_era
 }
 
 enum Code {
@@ -388,6 +416,31 @@ struct Health {
   1: list<string> problems
   2: i64 under_replicated
   3: list<NodeHealth> nodes
+}
+
+/** How far the emptying of a node has got. */
+struct Draining {
+  1: Node node
+  /** The node may be stopped for good. */
+  2: bool done
+  /** The partitions that a broker still owns, or the ledgers that a bookie still holds. */
+  3: i64 remaining
+  4: i64 remaining_bytes
+  /** Why it is not advancing, if it is not. */
+  5: string note
+}
+
+/** Messages that only a dead node holds. An open ledger's range is an upper bound. */
+struct Loss {
+  1: string topic
+  2: i32 partition
+  3: i64 first_offset
+  4: i64 end_offset
+}
+
+struct Forgetting {
+  1: Node node
+  2: list<Loss> losses
 }
 
 /**

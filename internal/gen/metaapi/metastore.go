@@ -6619,6 +6619,586 @@ func (p *LeaseProducers) String() string {
 	return fmt.Sprintf("LeaseProducers(%+v)", *p)
 }
 
+// Changes those of a topic's settings that are set. New replicas without a
+// quorum take a majority. Nothing stored changes here: owners roll, and the
+// controller adds and drops copies.
+//
+// Attributes:
+//   - Topic
+//   - Replicas
+//   - Quorum
+//   - MaxMessageBytes
+//   - RetentionMs
+//   - RetentionBytes
+type AlterTopic struct {
+	Topic           int64  `thrift:"topic,1" db:"topic" json:"topic"`
+	Replicas        *int32 `thrift:"replicas,2" db:"replicas" json:"replicas,omitempty"`
+	Quorum          *int32 `thrift:"quorum,3" db:"quorum" json:"quorum,omitempty"`
+	MaxMessageBytes *int32 `thrift:"max_message_bytes,4" db:"max_message_bytes" json:"max_message_bytes,omitempty"`
+	RetentionMs     *int64 `thrift:"retention_ms,5" db:"retention_ms" json:"retention_ms,omitempty"`
+	RetentionBytes  *int64 `thrift:"retention_bytes,6" db:"retention_bytes" json:"retention_bytes,omitempty"`
+}
+
+func NewAlterTopic() *AlterTopic {
+	return &AlterTopic{}
+}
+
+func (p *AlterTopic) GetTopic() int64 {
+	return p.Topic
+}
+
+var AlterTopic_Replicas_DEFAULT int32
+
+func (p *AlterTopic) GetReplicas() int32 {
+	if !p.IsSetReplicas() {
+		return AlterTopic_Replicas_DEFAULT
+	}
+	return *p.Replicas
+}
+
+var AlterTopic_Quorum_DEFAULT int32
+
+func (p *AlterTopic) GetQuorum() int32 {
+	if !p.IsSetQuorum() {
+		return AlterTopic_Quorum_DEFAULT
+	}
+	return *p.Quorum
+}
+
+var AlterTopic_MaxMessageBytes_DEFAULT int32
+
+func (p *AlterTopic) GetMaxMessageBytes() int32 {
+	if !p.IsSetMaxMessageBytes() {
+		return AlterTopic_MaxMessageBytes_DEFAULT
+	}
+	return *p.MaxMessageBytes
+}
+
+var AlterTopic_RetentionMs_DEFAULT int64
+
+func (p *AlterTopic) GetRetentionMs() int64 {
+	if !p.IsSetRetentionMs() {
+		return AlterTopic_RetentionMs_DEFAULT
+	}
+	return *p.RetentionMs
+}
+
+var AlterTopic_RetentionBytes_DEFAULT int64
+
+func (p *AlterTopic) GetRetentionBytes() int64 {
+	if !p.IsSetRetentionBytes() {
+		return AlterTopic_RetentionBytes_DEFAULT
+	}
+	return *p.RetentionBytes
+}
+func (p *AlterTopic) IsSetReplicas() bool {
+	return p.Replicas != nil
+}
+
+func (p *AlterTopic) IsSetQuorum() bool {
+	return p.Quorum != nil
+}
+
+func (p *AlterTopic) IsSetMaxMessageBytes() bool {
+	return p.MaxMessageBytes != nil
+}
+
+func (p *AlterTopic) IsSetRetentionMs() bool {
+	return p.RetentionMs != nil
+}
+
+func (p *AlterTopic) IsSetRetentionBytes() bool {
+	return p.RetentionBytes != nil
+}
+
+func (p *AlterTopic) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AlterTopic) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *AlterTopic) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Replicas = &v
+	}
+	return nil
+}
+
+func (p *AlterTopic) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Quorum = &v
+	}
+	return nil
+}
+
+func (p *AlterTopic) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.MaxMessageBytes = &v
+	}
+	return nil
+}
+
+func (p *AlterTopic) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.RetentionMs = &v
+	}
+	return nil
+}
+
+func (p *AlterTopic) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.RetentionBytes = &v
+	}
+	return nil
+}
+
+func (p *AlterTopic) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "AlterTopic"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AlterTopic) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:topic: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *AlterTopic) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetReplicas() {
+		if err := oprot.WriteFieldBegin(ctx, "replicas", thrift.I32, 2); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:replicas: ", p), err)
+		}
+		if err := oprot.WriteI32(ctx, int32(*p.Replicas)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.replicas (2) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 2:replicas: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AlterTopic) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetQuorum() {
+		if err := oprot.WriteFieldBegin(ctx, "quorum", thrift.I32, 3); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:quorum: ", p), err)
+		}
+		if err := oprot.WriteI32(ctx, int32(*p.Quorum)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.quorum (3) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 3:quorum: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AlterTopic) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetMaxMessageBytes() {
+		if err := oprot.WriteFieldBegin(ctx, "max_message_bytes", thrift.I32, 4); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:max_message_bytes: ", p), err)
+		}
+		if err := oprot.WriteI32(ctx, int32(*p.MaxMessageBytes)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.max_message_bytes (4) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 4:max_message_bytes: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AlterTopic) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRetentionMs() {
+		if err := oprot.WriteFieldBegin(ctx, "retention_ms", thrift.I64, 5); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:retention_ms: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.RetentionMs)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.retention_ms (5) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 5:retention_ms: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AlterTopic) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRetentionBytes() {
+		if err := oprot.WriteFieldBegin(ctx, "retention_bytes", thrift.I64, 6); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:retention_bytes: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.RetentionBytes)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.retention_bytes (6) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 6:retention_bytes: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AlterTopic) Equals(other *AlterTopic) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Topic != other.Topic {
+		return false
+	}
+	if p.Replicas != other.Replicas {
+		if p.Replicas == nil || other.Replicas == nil {
+			return false
+		}
+		if (*p.Replicas) != (*other.Replicas) {
+			return false
+		}
+	}
+	if p.Quorum != other.Quorum {
+		if p.Quorum == nil || other.Quorum == nil {
+			return false
+		}
+		if (*p.Quorum) != (*other.Quorum) {
+			return false
+		}
+	}
+	if p.MaxMessageBytes != other.MaxMessageBytes {
+		if p.MaxMessageBytes == nil || other.MaxMessageBytes == nil {
+			return false
+		}
+		if (*p.MaxMessageBytes) != (*other.MaxMessageBytes) {
+			return false
+		}
+	}
+	if p.RetentionMs != other.RetentionMs {
+		if p.RetentionMs == nil || other.RetentionMs == nil {
+			return false
+		}
+		if (*p.RetentionMs) != (*other.RetentionMs) {
+			return false
+		}
+	}
+	if p.RetentionBytes != other.RetentionBytes {
+		if p.RetentionBytes == nil || other.RetentionBytes == nil {
+			return false
+		}
+		if (*p.RetentionBytes) != (*other.RetentionBytes) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *AlterTopic) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AlterTopic(%+v)", *p)
+}
+
+// Names a partition's heir, which must be a broker that may be given partitions.
+//
+// Attributes:
+//   - Claim
+//   - Heir
+type Move struct {
+	Claim *Claim `thrift:"claim,1" db:"claim" json:"claim"`
+	Heir  string `thrift:"heir,2" db:"heir" json:"heir"`
+}
+
+func NewMove() *Move {
+	return &Move{}
+}
+
+var Move_Claim_DEFAULT *Claim
+
+func (p *Move) GetClaim() *Claim {
+	if !p.IsSetClaim() {
+		return Move_Claim_DEFAULT
+	}
+	return p.Claim
+}
+
+func (p *Move) GetHeir() string {
+	return p.Heir
+}
+func (p *Move) IsSetClaim() bool {
+	return p.Claim != nil
+}
+
+func (p *Move) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Move) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Claim = &Claim{}
+	if err := p.Claim.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Claim), err)
+	}
+	return nil
+}
+
+func (p *Move) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Heir = v
+	}
+	return nil
+}
+
+func (p *Move) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Move"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Move) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "claim", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:claim: ", p), err)
+	}
+	if err := p.Claim.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Claim), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:claim: ", p), err)
+	}
+	return err
+}
+
+func (p *Move) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "heir", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:heir: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Heir)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.heir (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:heir: ", p), err)
+	}
+	return err
+}
+
+func (p *Move) Equals(other *Move) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if !p.Claim.Equals(other.Claim) {
+		return false
+	}
+	if p.Heir != other.Heir {
+		return false
+	}
+	return true
+}
+
+func (p *Move) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Move(%+v)", *p)
+}
+
 // Gives the cluster its id, unless it has one.
 //
 // Attributes:
@@ -7217,6 +7797,119 @@ func (p *Bury) String() string {
 	return fmt.Sprintf("Bury(%+v)", *p)
 }
 
+// Ends a restore, by moving every sequence and every partition's offsets into a later era.
+//
+// Attributes:
+//   - Era
+type BeginEra struct {
+	Era int64 `thrift:"era,1" db:"era" json:"era"`
+}
+
+func NewBeginEra() *BeginEra {
+	return &BeginEra{}
+}
+
+func (p *BeginEra) GetEra() int64 {
+	return p.Era
+}
+func (p *BeginEra) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BeginEra) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Era = v
+	}
+	return nil
+}
+
+func (p *BeginEra) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "BeginEra"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BeginEra) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "era", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:era: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Era)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.era (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:era: ", p), err)
+	}
+	return err
+}
+
+func (p *BeginEra) Equals(other *BeginEra) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Era != other.Era {
+		return false
+	}
+	return true
+}
+
+func (p *BeginEra) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BeginEra(%+v)", *p)
+}
+
 // Attributes:
 //   - CreateTopic
 //   - DeleteTopic
@@ -7226,11 +7919,14 @@ func (p *Bury) String() string {
 //   - CloseLedger
 //   - Trim
 //   - LeaseProducers
+//   - AlterTopic
+//   - Move
 //   - BeginCluster
 //   - RegisterNode
 //   - MarkDead
 //   - RemoveNode
 //   - Bury
+//   - BeginEra
 type Command struct {
 	CreateTopic    *CreateTopic    `thrift:"create_topic,1" db:"create_topic" json:"create_topic,omitempty"`
 	DeleteTopic    *DeleteTopic    `thrift:"delete_topic,2" db:"delete_topic" json:"delete_topic,omitempty"`
@@ -7240,12 +7936,15 @@ type Command struct {
 	CloseLedger    *CloseLedger    `thrift:"close_ledger,6" db:"close_ledger" json:"close_ledger,omitempty"`
 	Trim           *Trim           `thrift:"trim,7" db:"trim" json:"trim,omitempty"`
 	LeaseProducers *LeaseProducers `thrift:"lease_producers,8" db:"lease_producers" json:"lease_producers,omitempty"`
-	// unused fields # 9 to 100
+	AlterTopic     *AlterTopic     `thrift:"alter_topic,9" db:"alter_topic" json:"alter_topic,omitempty"`
+	Move           *Move           `thrift:"move,10" db:"move" json:"move,omitempty"`
+	// unused fields # 11 to 100
 	BeginCluster *Begin      `thrift:"begin_cluster,101" db:"begin_cluster" json:"begin_cluster,omitempty"`
 	RegisterNode *Register   `thrift:"register_node,102" db:"register_node" json:"register_node,omitempty"`
 	MarkDead     *MarkDead   `thrift:"mark_dead,103" db:"mark_dead" json:"mark_dead,omitempty"`
 	RemoveNode   *RemoveNode `thrift:"remove_node,104" db:"remove_node" json:"remove_node,omitempty"`
 	Bury         *Bury       `thrift:"bury,105" db:"bury" json:"bury,omitempty"`
+	BeginEra     *BeginEra   `thrift:"begin_era,106" db:"begin_era" json:"begin_era,omitempty"`
 }
 
 func NewCommand() *Command {
@@ -7324,6 +8023,24 @@ func (p *Command) GetLeaseProducers() *LeaseProducers {
 	return p.LeaseProducers
 }
 
+var Command_AlterTopic_DEFAULT *AlterTopic
+
+func (p *Command) GetAlterTopic() *AlterTopic {
+	if !p.IsSetAlterTopic() {
+		return Command_AlterTopic_DEFAULT
+	}
+	return p.AlterTopic
+}
+
+var Command_Move_DEFAULT *Move
+
+func (p *Command) GetMove() *Move {
+	if !p.IsSetMove() {
+		return Command_Move_DEFAULT
+	}
+	return p.Move
+}
+
 var Command_BeginCluster_DEFAULT *Begin
 
 func (p *Command) GetBeginCluster() *Begin {
@@ -7368,6 +8085,15 @@ func (p *Command) GetBury() *Bury {
 	}
 	return p.Bury
 }
+
+var Command_BeginEra_DEFAULT *BeginEra
+
+func (p *Command) GetBeginEra() *BeginEra {
+	if !p.IsSetBeginEra() {
+		return Command_BeginEra_DEFAULT
+	}
+	return p.BeginEra
+}
 func (p *Command) CountSetFieldsCommand() int {
 	count := 0
 	if p.IsSetCreateTopic() {
@@ -7394,6 +8120,12 @@ func (p *Command) CountSetFieldsCommand() int {
 	if p.IsSetLeaseProducers() {
 		count++
 	}
+	if p.IsSetAlterTopic() {
+		count++
+	}
+	if p.IsSetMove() {
+		count++
+	}
 	if p.IsSetBeginCluster() {
 		count++
 	}
@@ -7407,6 +8139,9 @@ func (p *Command) CountSetFieldsCommand() int {
 		count++
 	}
 	if p.IsSetBury() {
+		count++
+	}
+	if p.IsSetBeginEra() {
 		count++
 	}
 	return count
@@ -7445,6 +8180,14 @@ func (p *Command) IsSetLeaseProducers() bool {
 	return p.LeaseProducers != nil
 }
 
+func (p *Command) IsSetAlterTopic() bool {
+	return p.AlterTopic != nil
+}
+
+func (p *Command) IsSetMove() bool {
+	return p.Move != nil
+}
+
 func (p *Command) IsSetBeginCluster() bool {
 	return p.BeginCluster != nil
 }
@@ -7463,6 +8206,10 @@ func (p *Command) IsSetRemoveNode() bool {
 
 func (p *Command) IsSetBury() bool {
 	return p.Bury != nil
+}
+
+func (p *Command) IsSetBeginEra() bool {
+	return p.BeginEra != nil
 }
 
 func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -7559,6 +8306,26 @@ func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 9:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField9(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 10:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField10(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		case 101:
 			if fieldTypeId == thrift.STRUCT {
 				if err := p.ReadField101(ctx, iprot); err != nil {
@@ -7602,6 +8369,16 @@ func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 105:
 			if fieldTypeId == thrift.STRUCT {
 				if err := p.ReadField105(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 106:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField106(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -7688,6 +8465,22 @@ func (p *Command) ReadField8(ctx context.Context, iprot thrift.TProtocol) error 
 	return nil
 }
 
+func (p *Command) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
+	p.AlterTopic = &AlterTopic{}
+	if err := p.AlterTopic.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.AlterTopic), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField10(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Move = &Move{}
+	if err := p.Move.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Move), err)
+	}
+	return nil
+}
+
 func (p *Command) ReadField101(ctx context.Context, iprot thrift.TProtocol) error {
 	p.BeginCluster = &Begin{}
 	if err := p.BeginCluster.Read(ctx, iprot); err != nil {
@@ -7728,6 +8521,14 @@ func (p *Command) ReadField105(ctx context.Context, iprot thrift.TProtocol) erro
 	return nil
 }
 
+func (p *Command) ReadField106(ctx context.Context, iprot thrift.TProtocol) error {
+	p.BeginEra = &BeginEra{}
+	if err := p.BeginEra.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.BeginEra), err)
+	}
+	return nil
+}
+
 func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if c := p.CountSetFieldsCommand(); c != 1 {
 		return fmt.Errorf("%T write union: exactly one field must be set (%d set)", p, c)
@@ -7760,6 +8561,12 @@ func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 		if err := p.writeField8(ctx, oprot); err != nil {
 			return err
 		}
+		if err := p.writeField9(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField10(ctx, oprot); err != nil {
+			return err
+		}
 		if err := p.writeField101(ctx, oprot); err != nil {
 			return err
 		}
@@ -7773,6 +8580,9 @@ func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField105(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField106(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -7905,6 +8715,36 @@ func (p *Command) writeField8(ctx context.Context, oprot thrift.TProtocol) (err 
 	return err
 }
 
+func (p *Command) writeField9(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetAlterTopic() {
+		if err := oprot.WriteFieldBegin(ctx, "alter_topic", thrift.STRUCT, 9); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:alter_topic: ", p), err)
+		}
+		if err := p.AlterTopic.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.AlterTopic), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 9:alter_topic: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField10(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetMove() {
+		if err := oprot.WriteFieldBegin(ctx, "move", thrift.STRUCT, 10); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 10:move: ", p), err)
+		}
+		if err := p.Move.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Move), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 10:move: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Command) writeField101(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if p.IsSetBeginCluster() {
 		if err := oprot.WriteFieldBegin(ctx, "begin_cluster", thrift.STRUCT, 101); err != nil {
@@ -7980,6 +8820,21 @@ func (p *Command) writeField105(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
+func (p *Command) writeField106(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetBeginEra() {
+		if err := oprot.WriteFieldBegin(ctx, "begin_era", thrift.STRUCT, 106); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 106:begin_era: ", p), err)
+		}
+		if err := p.BeginEra.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.BeginEra), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 106:begin_era: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Command) Equals(other *Command) bool {
 	if p == other {
 		return true
@@ -8010,6 +8865,12 @@ func (p *Command) Equals(other *Command) bool {
 	if !p.LeaseProducers.Equals(other.LeaseProducers) {
 		return false
 	}
+	if !p.AlterTopic.Equals(other.AlterTopic) {
+		return false
+	}
+	if !p.Move.Equals(other.Move) {
+		return false
+	}
 	if !p.BeginCluster.Equals(other.BeginCluster) {
 		return false
 	}
@@ -8023,6 +8884,9 @@ func (p *Command) Equals(other *Command) bool {
 		return false
 	}
 	if !p.Bury.Equals(other.Bury) {
+		return false
+	}
+	if !p.BeginEra.Equals(other.BeginEra) {
 		return false
 	}
 	return true
@@ -10033,6 +10897,736 @@ func (p *Health) String() string {
 	return fmt.Sprintf("Health(%+v)", *p)
 }
 
+// How far the emptying of a node has got.
+//
+// Attributes:
+//   - Node
+//   - Done: The node may be stopped for good.
+//   - Remaining: The partitions that a broker still owns, or the ledgers that a bookie still holds.
+//   - RemainingBytes
+//   - Note: Why it is not advancing, if it is not.
+type Draining struct {
+	Node           *Node  `thrift:"node,1" db:"node" json:"node"`
+	Done           bool   `thrift:"done,2" db:"done" json:"done"`
+	Remaining      int64  `thrift:"remaining,3" db:"remaining" json:"remaining"`
+	RemainingBytes int64  `thrift:"remaining_bytes,4" db:"remaining_bytes" json:"remaining_bytes"`
+	Note           string `thrift:"note,5" db:"note" json:"note"`
+}
+
+func NewDraining() *Draining {
+	return &Draining{}
+}
+
+var Draining_Node_DEFAULT *Node
+
+func (p *Draining) GetNode() *Node {
+	if !p.IsSetNode() {
+		return Draining_Node_DEFAULT
+	}
+	return p.Node
+}
+
+func (p *Draining) GetDone() bool {
+	return p.Done
+}
+
+func (p *Draining) GetRemaining() int64 {
+	return p.Remaining
+}
+
+func (p *Draining) GetRemainingBytes() int64 {
+	return p.RemainingBytes
+}
+
+func (p *Draining) GetNote() string {
+	return p.Note
+}
+func (p *Draining) IsSetNode() bool {
+	return p.Node != nil
+}
+
+func (p *Draining) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Draining) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Node = &Node{}
+	if err := p.Node.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Node), err)
+	}
+	return nil
+}
+
+func (p *Draining) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Done = v
+	}
+	return nil
+}
+
+func (p *Draining) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Remaining = v
+	}
+	return nil
+}
+
+func (p *Draining) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.RemainingBytes = v
+	}
+	return nil
+}
+
+func (p *Draining) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.Note = v
+	}
+	return nil
+}
+
+func (p *Draining) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Draining"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Draining) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:node: ", p), err)
+	}
+	if err := p.Node.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Node), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:node: ", p), err)
+	}
+	return err
+}
+
+func (p *Draining) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "done", thrift.BOOL, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:done: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Done)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.done (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:done: ", p), err)
+	}
+	return err
+}
+
+func (p *Draining) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "remaining", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:remaining: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Remaining)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.remaining (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:remaining: ", p), err)
+	}
+	return err
+}
+
+func (p *Draining) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "remaining_bytes", thrift.I64, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:remaining_bytes: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.RemainingBytes)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.remaining_bytes (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:remaining_bytes: ", p), err)
+	}
+	return err
+}
+
+func (p *Draining) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "note", thrift.STRING, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:note: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Note)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.note (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:note: ", p), err)
+	}
+	return err
+}
+
+func (p *Draining) Equals(other *Draining) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if !p.Node.Equals(other.Node) {
+		return false
+	}
+	if p.Done != other.Done {
+		return false
+	}
+	if p.Remaining != other.Remaining {
+		return false
+	}
+	if p.RemainingBytes != other.RemainingBytes {
+		return false
+	}
+	if p.Note != other.Note {
+		return false
+	}
+	return true
+}
+
+func (p *Draining) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Draining(%+v)", *p)
+}
+
+// Messages that only a dead node holds. An open ledger's range is an upper bound.
+//
+// Attributes:
+//   - Topic
+//   - Partition
+//   - FirstOffset
+//   - EndOffset
+type Loss struct {
+	Topic       string `thrift:"topic,1" db:"topic" json:"topic"`
+	Partition   int32  `thrift:"partition,2" db:"partition" json:"partition"`
+	FirstOffset int64  `thrift:"first_offset,3" db:"first_offset" json:"first_offset"`
+	EndOffset   int64  `thrift:"end_offset,4" db:"end_offset" json:"end_offset"`
+}
+
+func NewLoss() *Loss {
+	return &Loss{}
+}
+
+func (p *Loss) GetTopic() string {
+	return p.Topic
+}
+
+func (p *Loss) GetPartition() int32 {
+	return p.Partition
+}
+
+func (p *Loss) GetFirstOffset() int64 {
+	return p.FirstOffset
+}
+
+func (p *Loss) GetEndOffset() int64 {
+	return p.EndOffset
+}
+func (p *Loss) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Loss) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *Loss) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Partition = v
+	}
+	return nil
+}
+
+func (p *Loss) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.FirstOffset = v
+	}
+	return nil
+}
+
+func (p *Loss) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.EndOffset = v
+	}
+	return nil
+}
+
+func (p *Loss) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Loss"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Loss) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:topic: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *Loss) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partition", thrift.I32, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:partition: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Partition)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.partition (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:partition: ", p), err)
+	}
+	return err
+}
+
+func (p *Loss) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "first_offset", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:first_offset: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.FirstOffset)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.first_offset (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:first_offset: ", p), err)
+	}
+	return err
+}
+
+func (p *Loss) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "end_offset", thrift.I64, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:end_offset: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.EndOffset)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.end_offset (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:end_offset: ", p), err)
+	}
+	return err
+}
+
+func (p *Loss) Equals(other *Loss) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Topic != other.Topic {
+		return false
+	}
+	if p.Partition != other.Partition {
+		return false
+	}
+	if p.FirstOffset != other.FirstOffset {
+		return false
+	}
+	if p.EndOffset != other.EndOffset {
+		return false
+	}
+	return true
+}
+
+func (p *Loss) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Loss(%+v)", *p)
+}
+
+// Attributes:
+//   - Node
+//   - Losses
+type Forgetting struct {
+	Node   *Node   `thrift:"node,1" db:"node" json:"node"`
+	Losses []*Loss `thrift:"losses,2" db:"losses" json:"losses"`
+}
+
+func NewForgetting() *Forgetting {
+	return &Forgetting{}
+}
+
+var Forgetting_Node_DEFAULT *Node
+
+func (p *Forgetting) GetNode() *Node {
+	if !p.IsSetNode() {
+		return Forgetting_Node_DEFAULT
+	}
+	return p.Node
+}
+
+func (p *Forgetting) GetLosses() []*Loss {
+	return p.Losses
+}
+func (p *Forgetting) IsSetNode() bool {
+	return p.Node != nil
+}
+
+func (p *Forgetting) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Forgetting) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Node = &Node{}
+	if err := p.Node.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Node), err)
+	}
+	return nil
+}
+
+func (p *Forgetting) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Loss, 0, size)
+	p.Losses = tSlice
+	for i := 0; i < size; i++ {
+		_elem34 := &Loss{}
+		if err := _elem34.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem34), err)
+		}
+		p.Losses = append(p.Losses, _elem34)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Forgetting) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Forgetting"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Forgetting) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:node: ", p), err)
+	}
+	if err := p.Node.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Node), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:node: ", p), err)
+	}
+	return err
+}
+
+func (p *Forgetting) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "losses", thrift.LIST, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:losses: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Losses)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Losses {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:losses: ", p), err)
+	}
+	return err
+}
+
+func (p *Forgetting) Equals(other *Forgetting) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if !p.Node.Equals(other.Node) {
+		return false
+	}
+	if len(p.Losses) != len(other.Losses) {
+		return false
+	}
+	for i, _tgt := range p.Losses {
+		_src35 := other.Losses[i]
+		if !_tgt.Equals(_src35) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *Forgetting) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Forgetting(%+v)", *p)
+}
+
 // What one Raft entry holds.
 //
 // Attributes:
@@ -10095,11 +11689,11 @@ func (p *Entry) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem34 := &Command{}
-		if err := _elem34.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem34), err)
+		_elem36 := &Command{}
+		if err := _elem36.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem36), err)
 		}
-		p.Commands = append(p.Commands, _elem34)
+		p.Commands = append(p.Commands, _elem36)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10156,8 +11750,8 @@ func (p *Entry) Equals(other *Entry) bool {
 		return false
 	}
 	for i, _tgt := range p.Commands {
-		_src35 := other.Commands[i]
-		if !_tgt.Equals(_src35) {
+		_src37 := other.Commands[i]
+		if !_tgt.Equals(_src37) {
 			return false
 		}
 	}
@@ -10331,13 +11925,13 @@ func (p *Snapshot) ReadField3(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Voters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem36 string
+		var _elem38 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem36 = v
+			_elem38 = v
 		}
-		p.Voters = append(p.Voters, _elem36)
+		p.Voters = append(p.Voters, _elem38)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10353,13 +11947,13 @@ func (p *Snapshot) ReadField4(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Nonvoters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem37 string
+		var _elem39 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem37 = v
+			_elem39 = v
 		}
-		p.Nonvoters = append(p.Nonvoters, _elem37)
+		p.Nonvoters = append(p.Nonvoters, _elem39)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10528,8 +12122,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Voters {
-		_src38 := other.Voters[i]
-		if _tgt != _src38 {
+		_src40 := other.Voters[i]
+		if _tgt != _src40 {
 			return false
 		}
 	}
@@ -10537,8 +12131,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Nonvoters {
-		_src39 := other.Nonvoters[i]
-		if _tgt != _src39 {
+		_src41 := other.Nonvoters[i]
+		if _tgt != _src41 {
 			return false
 		}
 	}
@@ -10770,13 +12364,13 @@ func (p *Greeting) ReadField7(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Peers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem40 string
+		var _elem42 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem40 = v
+			_elem42 = v
 		}
-		p.Peers = append(p.Peers, _elem40)
+		p.Peers = append(p.Peers, _elem42)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10947,8 +12541,8 @@ func (p *Greeting) Equals(other *Greeting) bool {
 		return false
 	}
 	for i, _tgt := range p.Peers {
-		_src41 := other.Peers[i]
-		if _tgt != _src41 {
+		_src43 := other.Peers[i]
+		if _tgt != _src43 {
 			return false
 		}
 	}
@@ -11203,23 +12797,23 @@ func (p *MetastoreClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 //   - Cluster
 //   - Commands
 func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands []*Command) (_r *Outcomes, _err error) {
-	var _args42 MetastoreProposeArgs
-	_args42.Cluster = cluster
-	_args42.Commands = commands
-	var _result44 MetastoreProposeResult
-	var _meta43 thrift.ResponseMeta
-	_meta43, _err = p.Client_().Call(ctx, "propose", &_args42, &_result44)
-	p.SetLastResponseMeta_(_meta43)
+	var _args44 MetastoreProposeArgs
+	_args44.Cluster = cluster
+	_args44.Commands = commands
+	var _result46 MetastoreProposeResult
+	var _meta45 thrift.ResponseMeta
+	_meta45, _err = p.Client_().Call(ctx, "propose", &_args44, &_result46)
+	p.SetLastResponseMeta_(_meta45)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result44.Error != nil:
-		return _r, _result44.Error
+	case _result46.Error != nil:
+		return _r, _result46.Error
 	}
 
-	if _ret45 := _result44.GetSuccess(); _ret45 != nil {
-		return _ret45, nil
+	if _ret47 := _result46.GetSuccess(); _ret47 != nil {
+		return _ret47, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "propose failed: unknown result")
 }
@@ -11231,24 +12825,24 @@ func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands 
 //   - After
 //   - WaitMs
 func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64, wait_ms int32) (_r *Update, _err error) {
-	var _args46 MetastoreWatchArgs
-	_args46.Cluster = cluster
-	_args46.After = after
-	_args46.WaitMs = wait_ms
-	var _result48 MetastoreWatchResult
-	var _meta47 thrift.ResponseMeta
-	_meta47, _err = p.Client_().Call(ctx, "watch", &_args46, &_result48)
-	p.SetLastResponseMeta_(_meta47)
+	var _args48 MetastoreWatchArgs
+	_args48.Cluster = cluster
+	_args48.After = after
+	_args48.WaitMs = wait_ms
+	var _result50 MetastoreWatchResult
+	var _meta49 thrift.ResponseMeta
+	_meta49, _err = p.Client_().Call(ctx, "watch", &_args48, &_result50)
+	p.SetLastResponseMeta_(_meta49)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result48.Error != nil:
-		return _r, _result48.Error
+	case _result50.Error != nil:
+		return _r, _result50.Error
 	}
 
-	if _ret49 := _result48.GetSuccess(); _ret49 != nil {
-		return _ret49, nil
+	if _ret51 := _result50.GetSuccess(); _ret51 != nil {
+		return _ret51, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "watch failed: unknown result")
 }
@@ -11259,23 +12853,23 @@ func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64
 //   - Cluster
 //   - Node
 func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node string) (_r *Standing, _err error) {
-	var _args50 MetastoreStandingArgs
-	_args50.Cluster = cluster
-	_args50.Node = node
-	var _result52 MetastoreStandingResult
-	var _meta51 thrift.ResponseMeta
-	_meta51, _err = p.Client_().Call(ctx, "standing", &_args50, &_result52)
-	p.SetLastResponseMeta_(_meta51)
+	var _args52 MetastoreStandingArgs
+	_args52.Cluster = cluster
+	_args52.Node = node
+	var _result54 MetastoreStandingResult
+	var _meta53 thrift.ResponseMeta
+	_meta53, _err = p.Client_().Call(ctx, "standing", &_args52, &_result54)
+	p.SetLastResponseMeta_(_meta53)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result52.Error != nil:
-		return _r, _result52.Error
+	case _result54.Error != nil:
+		return _r, _result54.Error
 	}
 
-	if _ret53 := _result52.GetSuccess(); _ret53 != nil {
-		return _ret53, nil
+	if _ret55 := _result54.GetSuccess(); _ret55 != nil {
+		return _ret55, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "standing failed: unknown result")
 }
@@ -11286,23 +12880,23 @@ func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node str
 //   - Cluster
 //   - Heartbeat
 func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *Orders, _err error) {
-	var _args54 MetastoreHeartbeatArgs
-	_args54.Cluster = cluster
-	_args54.Heartbeat = heartbeat
-	var _result56 MetastoreHeartbeatResult
-	var _meta55 thrift.ResponseMeta
-	_meta55, _err = p.Client_().Call(ctx, "heartbeat", &_args54, &_result56)
-	p.SetLastResponseMeta_(_meta55)
+	var _args56 MetastoreHeartbeatArgs
+	_args56.Cluster = cluster
+	_args56.Heartbeat = heartbeat
+	var _result58 MetastoreHeartbeatResult
+	var _meta57 thrift.ResponseMeta
+	_meta57, _err = p.Client_().Call(ctx, "heartbeat", &_args56, &_result58)
+	p.SetLastResponseMeta_(_meta57)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result56.Error != nil:
-		return _r, _result56.Error
+	case _result58.Error != nil:
+		return _r, _result58.Error
 	}
 
-	if _ret57 := _result56.GetSuccess(); _ret57 != nil {
-		return _ret57, nil
+	if _ret59 := _result58.GetSuccess(); _ret59 != nil {
+		return _ret59, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
 }
@@ -11310,22 +12904,22 @@ func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbe
 // Parameters:
 //   - Cluster
 func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Health, _err error) {
-	var _args58 MetastoreHealthArgs
-	_args58.Cluster = cluster
-	var _result60 MetastoreHealthResult
-	var _meta59 thrift.ResponseMeta
-	_meta59, _err = p.Client_().Call(ctx, "health", &_args58, &_result60)
-	p.SetLastResponseMeta_(_meta59)
+	var _args60 MetastoreHealthArgs
+	_args60.Cluster = cluster
+	var _result62 MetastoreHealthResult
+	var _meta61 thrift.ResponseMeta
+	_meta61, _err = p.Client_().Call(ctx, "health", &_args60, &_result62)
+	p.SetLastResponseMeta_(_meta61)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result60.Error != nil:
-		return _r, _result60.Error
+	case _result62.Error != nil:
+		return _r, _result62.Error
 	}
 
-	if _ret61 := _result60.GetSuccess(); _ret61 != nil {
-		return _ret61, nil
+	if _ret63 := _result62.GetSuccess(); _ret63 != nil {
+		return _ret63, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "health failed: unknown result")
 }
@@ -11350,13 +12944,13 @@ func (p *MetastoreProcessor) ProcessorMap() map[string]thrift.TProcessorFunction
 
 func NewMetastoreProcessor(handler Metastore) *MetastoreProcessor {
 
-	self62 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self62.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
-	self62.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
-	self62.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
-	self62.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
-	self62.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
-	return self62
+	self64 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self64.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
+	self64.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
+	self64.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
+	self64.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
+	self64.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
+	return self64
 }
 
 func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -11369,12 +12963,12 @@ func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TP
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x63 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x65 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x63.Write(ctx, oprot)
+	x65.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x63
+	return false, x65
 
 }
 
@@ -11383,7 +12977,7 @@ type metastoreProcessorPropose struct {
 }
 
 func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err64 error
+	var _write_err66 error
 	args := MetastoreProposeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -11433,21 +13027,21 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc65 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
+			_exc67 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err64 = thrift.WrapTException(err2)
+				_write_err66 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc65.Write(ctx, oprot); _write_err64 == nil && err2 != nil {
-				_write_err64 = thrift.WrapTException(err2)
+			if err2 := _exc67.Write(ctx, oprot); _write_err66 == nil && err2 != nil {
+				_write_err66 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err64 == nil && err2 != nil {
-				_write_err64 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err66 == nil && err2 != nil {
+				_write_err66 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err64 == nil && err2 != nil {
-				_write_err64 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err66 == nil && err2 != nil {
+				_write_err66 = thrift.WrapTException(err2)
 			}
-			if _write_err64 != nil {
-				return false, thrift.WrapTException(_write_err64)
+			if _write_err66 != nil {
+				return false, thrift.WrapTException(_write_err66)
 			}
 			return true, err
 		}
@@ -11456,19 +13050,19 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.REPLY, seqId); err2 != nil {
-		_write_err64 = thrift.WrapTException(err2)
+		_write_err66 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err64 == nil && err2 != nil {
-		_write_err64 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err66 == nil && err2 != nil {
+		_write_err66 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err64 == nil && err2 != nil {
-		_write_err64 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err66 == nil && err2 != nil {
+		_write_err66 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err64 == nil && err2 != nil {
-		_write_err64 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err66 == nil && err2 != nil {
+		_write_err66 = thrift.WrapTException(err2)
 	}
-	if _write_err64 != nil {
-		return false, thrift.WrapTException(_write_err64)
+	if _write_err66 != nil {
+		return false, thrift.WrapTException(_write_err66)
 	}
 	return true, err
 }
@@ -11478,7 +13072,7 @@ type metastoreProcessorWatch struct {
 }
 
 func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err66 error
+	var _write_err68 error
 	args := MetastoreWatchArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -11528,21 +13122,21 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc67 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
+			_exc69 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err66 = thrift.WrapTException(err2)
+				_write_err68 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc67.Write(ctx, oprot); _write_err66 == nil && err2 != nil {
-				_write_err66 = thrift.WrapTException(err2)
+			if err2 := _exc69.Write(ctx, oprot); _write_err68 == nil && err2 != nil {
+				_write_err68 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err66 == nil && err2 != nil {
-				_write_err66 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err68 == nil && err2 != nil {
+				_write_err68 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err66 == nil && err2 != nil {
-				_write_err66 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err68 == nil && err2 != nil {
+				_write_err68 = thrift.WrapTException(err2)
 			}
-			if _write_err66 != nil {
-				return false, thrift.WrapTException(_write_err66)
+			if _write_err68 != nil {
+				return false, thrift.WrapTException(_write_err68)
 			}
 			return true, err
 		}
@@ -11551,19 +13145,19 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.REPLY, seqId); err2 != nil {
-		_write_err66 = thrift.WrapTException(err2)
+		_write_err68 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err66 == nil && err2 != nil {
-		_write_err66 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err68 == nil && err2 != nil {
+		_write_err68 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err66 == nil && err2 != nil {
-		_write_err66 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err68 == nil && err2 != nil {
+		_write_err68 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err66 == nil && err2 != nil {
-		_write_err66 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err68 == nil && err2 != nil {
+		_write_err68 = thrift.WrapTException(err2)
 	}
-	if _write_err66 != nil {
-		return false, thrift.WrapTException(_write_err66)
+	if _write_err68 != nil {
+		return false, thrift.WrapTException(_write_err68)
 	}
 	return true, err
 }
@@ -11573,7 +13167,7 @@ type metastoreProcessorStanding struct {
 }
 
 func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err68 error
+	var _write_err70 error
 	args := MetastoreStandingArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -11623,21 +13217,21 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc69 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
+			_exc71 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err68 = thrift.WrapTException(err2)
+				_write_err70 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc69.Write(ctx, oprot); _write_err68 == nil && err2 != nil {
-				_write_err68 = thrift.WrapTException(err2)
+			if err2 := _exc71.Write(ctx, oprot); _write_err70 == nil && err2 != nil {
+				_write_err70 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err68 == nil && err2 != nil {
-				_write_err68 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err70 == nil && err2 != nil {
+				_write_err70 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err68 == nil && err2 != nil {
-				_write_err68 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err70 == nil && err2 != nil {
+				_write_err70 = thrift.WrapTException(err2)
 			}
-			if _write_err68 != nil {
-				return false, thrift.WrapTException(_write_err68)
+			if _write_err70 != nil {
+				return false, thrift.WrapTException(_write_err70)
 			}
 			return true, err
 		}
@@ -11646,19 +13240,19 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.REPLY, seqId); err2 != nil {
-		_write_err68 = thrift.WrapTException(err2)
+		_write_err70 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err68 == nil && err2 != nil {
-		_write_err68 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err70 == nil && err2 != nil {
+		_write_err70 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err68 == nil && err2 != nil {
-		_write_err68 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err70 == nil && err2 != nil {
+		_write_err70 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err68 == nil && err2 != nil {
-		_write_err68 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err70 == nil && err2 != nil {
+		_write_err70 = thrift.WrapTException(err2)
 	}
-	if _write_err68 != nil {
-		return false, thrift.WrapTException(_write_err68)
+	if _write_err70 != nil {
+		return false, thrift.WrapTException(_write_err70)
 	}
 	return true, err
 }
@@ -11668,7 +13262,7 @@ type metastoreProcessorHeartbeat struct {
 }
 
 func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err70 error
+	var _write_err72 error
 	args := MetastoreHeartbeatArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -11718,21 +13312,21 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc71 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
+			_exc73 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err70 = thrift.WrapTException(err2)
+				_write_err72 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc71.Write(ctx, oprot); _write_err70 == nil && err2 != nil {
-				_write_err70 = thrift.WrapTException(err2)
+			if err2 := _exc73.Write(ctx, oprot); _write_err72 == nil && err2 != nil {
+				_write_err72 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err70 == nil && err2 != nil {
-				_write_err70 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err72 == nil && err2 != nil {
+				_write_err72 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err70 == nil && err2 != nil {
-				_write_err70 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err72 == nil && err2 != nil {
+				_write_err72 = thrift.WrapTException(err2)
 			}
-			if _write_err70 != nil {
-				return false, thrift.WrapTException(_write_err70)
+			if _write_err72 != nil {
+				return false, thrift.WrapTException(_write_err72)
 			}
 			return true, err
 		}
@@ -11741,19 +13335,19 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.REPLY, seqId); err2 != nil {
-		_write_err70 = thrift.WrapTException(err2)
+		_write_err72 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err70 == nil && err2 != nil {
-		_write_err70 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err72 == nil && err2 != nil {
+		_write_err72 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err70 == nil && err2 != nil {
-		_write_err70 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err72 == nil && err2 != nil {
+		_write_err72 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err70 == nil && err2 != nil {
-		_write_err70 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err72 == nil && err2 != nil {
+		_write_err72 = thrift.WrapTException(err2)
 	}
-	if _write_err70 != nil {
-		return false, thrift.WrapTException(_write_err70)
+	if _write_err72 != nil {
+		return false, thrift.WrapTException(_write_err72)
 	}
 	return true, err
 }
@@ -11763,7 +13357,7 @@ type metastoreProcessorHealth struct {
 }
 
 func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err72 error
+	var _write_err74 error
 	args := MetastoreHealthArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -11813,21 +13407,21 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc73 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
+			_exc75 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err72 = thrift.WrapTException(err2)
+				_write_err74 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc73.Write(ctx, oprot); _write_err72 == nil && err2 != nil {
-				_write_err72 = thrift.WrapTException(err2)
+			if err2 := _exc75.Write(ctx, oprot); _write_err74 == nil && err2 != nil {
+				_write_err74 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err72 == nil && err2 != nil {
-				_write_err72 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err74 == nil && err2 != nil {
+				_write_err74 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err72 == nil && err2 != nil {
-				_write_err72 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err74 == nil && err2 != nil {
+				_write_err74 = thrift.WrapTException(err2)
 			}
-			if _write_err72 != nil {
-				return false, thrift.WrapTException(_write_err72)
+			if _write_err74 != nil {
+				return false, thrift.WrapTException(_write_err74)
 			}
 			return true, err
 		}
@@ -11836,19 +13430,19 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.REPLY, seqId); err2 != nil {
-		_write_err72 = thrift.WrapTException(err2)
+		_write_err74 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err72 == nil && err2 != nil {
-		_write_err72 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err74 == nil && err2 != nil {
+		_write_err74 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err72 == nil && err2 != nil {
-		_write_err72 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err74 == nil && err2 != nil {
+		_write_err74 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err72 == nil && err2 != nil {
-		_write_err72 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err74 == nil && err2 != nil {
+		_write_err74 = thrift.WrapTException(err2)
 	}
-	if _write_err72 != nil {
-		return false, thrift.WrapTException(_write_err72)
+	if _write_err74 != nil {
+		return false, thrift.WrapTException(_write_err74)
 	}
 	return true, err
 }
@@ -11940,11 +13534,11 @@ func (p *MetastoreProposeArgs) ReadField2(ctx context.Context, iprot thrift.TPro
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem74 := &Command{}
-		if err := _elem74.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem74), err)
+		_elem76 := &Command{}
+		if err := _elem76.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem76), err)
 		}
-		p.Commands = append(p.Commands, _elem74)
+		p.Commands = append(p.Commands, _elem76)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -13415,17 +15009,17 @@ func NewPeerClient(c thrift.TClient) *PeerClient {
 // Parameters:
 //   - Caller
 func (p *PeerClient) Hello(ctx context.Context, caller *Greeting) (_r *Greeting, _err error) {
-	var _args75 PeerHelloArgs
-	_args75.Caller = caller
-	var _result77 PeerHelloResult
-	var _meta76 thrift.ResponseMeta
-	_meta76, _err = p.Client_().Call(ctx, "hello", &_args75, &_result77)
-	p.SetLastResponseMeta_(_meta76)
+	var _args77 PeerHelloArgs
+	_args77.Caller = caller
+	var _result79 PeerHelloResult
+	var _meta78 thrift.ResponseMeta
+	_meta78, _err = p.Client_().Call(ctx, "hello", &_args77, &_result79)
+	p.SetLastResponseMeta_(_meta78)
 	if _err != nil {
 		return
 	}
-	if _ret78 := _result77.GetSuccess(); _ret78 != nil {
-		return _ret78, nil
+	if _ret80 := _result79.GetSuccess(); _ret80 != nil {
+		return _ret80, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "hello failed: unknown result")
 }
@@ -13435,9 +15029,9 @@ type PeerProcessor struct {
 }
 
 func NewPeerProcessor(handler Peer) *PeerProcessor {
-	self79 := &PeerProcessor{NewMetastoreProcessor(handler)}
-	self79.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
-	return self79
+	self81 := &PeerProcessor{NewMetastoreProcessor(handler)}
+	self81.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
+	return self81
 }
 
 type peerProcessorHello struct {
@@ -13445,7 +15039,7 @@ type peerProcessorHello struct {
 }
 
 func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err80 error
+	var _write_err82 error
 	args := PeerHelloArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -13491,21 +15085,21 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 		if errors.Is(err2, thrift.ErrAbandonRequest) {
 			return false, thrift.WrapTException(err2)
 		}
-		_exc81 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
+		_exc83 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
 		if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.EXCEPTION, seqId); err2 != nil {
-			_write_err80 = thrift.WrapTException(err2)
+			_write_err82 = thrift.WrapTException(err2)
 		}
-		if err2 := _exc81.Write(ctx, oprot); _write_err80 == nil && err2 != nil {
-			_write_err80 = thrift.WrapTException(err2)
+		if err2 := _exc83.Write(ctx, oprot); _write_err82 == nil && err2 != nil {
+			_write_err82 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.WriteMessageEnd(ctx); _write_err80 == nil && err2 != nil {
-			_write_err80 = thrift.WrapTException(err2)
+		if err2 := oprot.WriteMessageEnd(ctx); _write_err82 == nil && err2 != nil {
+			_write_err82 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.Flush(ctx); _write_err80 == nil && err2 != nil {
-			_write_err80 = thrift.WrapTException(err2)
+		if err2 := oprot.Flush(ctx); _write_err82 == nil && err2 != nil {
+			_write_err82 = thrift.WrapTException(err2)
 		}
-		if _write_err80 != nil {
-			return false, thrift.WrapTException(_write_err80)
+		if _write_err82 != nil {
+			return false, thrift.WrapTException(_write_err82)
 		}
 		return true, err
 	} else {
@@ -13513,19 +15107,19 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.REPLY, seqId); err2 != nil {
-		_write_err80 = thrift.WrapTException(err2)
+		_write_err82 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err80 == nil && err2 != nil {
-		_write_err80 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err82 == nil && err2 != nil {
+		_write_err82 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err80 == nil && err2 != nil {
-		_write_err80 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err82 == nil && err2 != nil {
+		_write_err82 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err80 == nil && err2 != nil {
-		_write_err80 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err82 == nil && err2 != nil {
+		_write_err82 = thrift.WrapTException(err2)
 	}
-	if _write_err80 != nil {
-		return false, thrift.WrapTException(_write_err80)
+	if _write_err82 != nil {
+		return false, thrift.WrapTException(_write_err82)
 	}
 	return true, err
 }
