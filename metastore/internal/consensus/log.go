@@ -5,14 +5,9 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
-	"runtime/debug"
-	"time"
 
 	"github.com/hashicorp/raft"
 	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
-	"go.etcd.io/bbolt"
 
 	"github.com/quire-mq/quire/internal/seal"
 )
@@ -29,63 +24,12 @@ type logStore struct {
 	fail func(error)
 }
 
-func openLog(path string, fail func(error)) (log *logStore, err error) {
-	// Bolt meets damage by panicking, or by reading outside its file.
-	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
-	defer func() {
-		if r := recover(); r != nil {
-			err = fmt.Errorf("%s %w: %v", logFile, seal.ErrDamaged, r)
-		}
-	}()
-	if err := walkBolt(path); err != nil {
-		return nil, err
-	}
-	store, err := raftboltdb.New(raftboltdb.Options{
-		Path:                    path,
-		BoltOptions:             &bbolt.Options{NoFreelistSync: true, FreelistType: bbolt.FreelistMapType, Timeout: time.Second},
-		MsgpackUseNewTimeFormat: true,
-	})
+func openLog(path string, fail func(error)) (*logStore, error) {
+	store, err := raftboltdb.New(raftboltdb.Options{Path: path, BoltOptions: boltOptions(), MsgpackUseNewTimeFormat: true})
 	if err != nil {
 		return nil, fmt.Errorf("cannot open %s: %w", logFile, err)
 	}
 	return &logStore{store, fail}, nil
-}
-
-// walkBolt visits every page of a Bolt file. Opening one for writing does so
-// too, but in a goroutine whose panic cannot be recovered.
-func walkBolt(path string) error {
-	info, err := os.Stat(path)
-	if errors.Is(err, fs.ErrNotExist) || err == nil && info.Size() == 0 {
-		return nil
-	}
-	db, err := bbolt.Open(path, 0, &bbolt.Options{ReadOnly: true, Timeout: time.Second})
-	if _, ok := errors.AsType[*fs.PathError](err); ok {
-		return err
-	}
-	if err == nil {
-		defer func() { _ = db.Close() }()
-		err = db.View(func(tx *bbolt.Tx) error {
-			if tx.Size() > info.Size() {
-				return errors.New("it has been cut short")
-			}
-			return tx.ForEach(func(_ []byte, bucket *bbolt.Bucket) error { return walkBucket(bucket) })
-		})
-	}
-	if err != nil {
-		return fmt.Errorf("%s %w: %w", logFile, seal.ErrDamaged, err)
-	}
-	return nil
-}
-
-func walkBucket(bucket *bbolt.Bucket) error {
-	var previous []byte
-	return bucket.ForEach(func(key, value []byte) error {
-		if value == nil || bytes.Compare(key, previous) <= 0 || !bytes.Equal(bucket.Get(key), value) {
-			return errors.New("its keys are out of order")
-		}
-		previous = key
-		return nil
-	})
 }
 
 func sealValue(label, value []byte) []byte { return valueFormat.Seal(append(label, value...)) }

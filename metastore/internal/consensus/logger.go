@@ -2,10 +2,13 @@ package consensus
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 
 	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/raft"
 )
 
 // A logger passes Raft's log to slog. Elections and absent peers are part of
@@ -21,14 +24,25 @@ func (l logger) Info(msg string, args ...any) { l.log(slog.LevelDebug, msg, args
 func (l logger) Warn(msg string, args ...any) { l.log(slog.LevelDebug, msg, args) }
 
 func (l logger) Error(msg string, args ...any) {
+	level := slog.LevelWarn
 	switch msg {
 	case "failed to make requestVote RPC", "failed to appendEntries to", "failed to heartbeat to",
 		"failed to decode incoming command", "failed to flush response", "failed to accept connection",
 		"peer has newer term, stopping replication", "failed to get log":
-		l.log(slog.LevelDebug, msg, args)
-	default:
-		l.log(slog.LevelWarn, msg, args)
+		level = slog.LevelDebug
+	case "failed to take snapshot":
+		if slices.ContainsFunc(args, untimely) {
+			level = slog.LevelDebug
+		}
 	}
+	l.log(level, msg, args)
+}
+
+// untimely reports whether a logged value is an error that says only "not now".
+func untimely(value any) bool {
+	err, _ := value.(error)
+	return errors.Is(err, raft.ErrNothingNewToSnapshot) || errors.Is(err, raft.ErrLeadershipTransferInProgress) ||
+		errors.Is(err, raft.ErrRaftShutdown)
 }
 
 func (l logger) With(args ...any) hclog.Logger { return newLogger(l.out.With(args...)) }

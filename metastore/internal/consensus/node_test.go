@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"net"
+	"os"
 	"path/filepath"
 	"strconv"
 	"sync"
@@ -114,6 +115,34 @@ func TestAnEntrysTermAndTypeAreChecked(t *testing.T) {
 			t.Errorf("got %v, and the node's state is %v", err, running.Err())
 		}
 		must(t, log.Close())
+	}
+}
+
+func TestNoFlippedBitInALogsPagesCausesAPanic(t *testing.T) {
+	cfg, _ := newConfig(t)
+	path := filepath.Join(cfg.Dir.Path, logFile)
+	log, err := openLog(path, cfg.Fail)
+	must(t, err)
+	entries := make([]*raft.Log, 100)
+	for i := range entries {
+		entries[i] = &raft.Log{Index: uint64(i + 1), Term: 2, Data: []byte("x")}
+	}
+	must(t, errors.Join(log.SetUint64([]byte(termKey), 2), log.StoreLogs(entries), log.Close()))
+	sound, err := os.ReadFile(path)
+	must(t, err)
+
+	r, page := rand.New(rand.NewPCG(1, 0)), os.Getpagesize()
+	for range 100 {
+		// A page begins with its header and the sizes of what it holds.
+		data := bytes.Clone(sound)
+		data[page*r.IntN(len(data)/page)+r.IntN(64)] ^= 1 << r.IntN(8)
+		must(t, os.WriteFile(path, data, 0o600))
+		log, _, err := openStores(cfg)
+		if err == nil {
+			must(t, errors.Join(log.StoreLogs(entries), log.Close()))
+		} else if !errors.Is(err, seal.ErrDamaged) {
+			t.Error(err)
+		}
 	}
 }
 

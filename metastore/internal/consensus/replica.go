@@ -48,6 +48,10 @@ func (r *replica) Apply(entry *raft.Log) any {
 	return outcomes
 }
 
+// StoreConfiguration implements raft.ConfigurationStore. Without it, Raft takes
+// no snapshot while its latest entry is a change of members.
+func (*replica) StoreConfiguration(uint64, raft.Configuration) {}
+
 // Snapshot implements raft.FSM.
 func (r *replica) Snapshot() (raft.FSMSnapshot, error) {
 	r.mu.RLock()

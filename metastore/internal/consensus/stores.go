@@ -3,10 +3,12 @@ package consensus
 import (
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 
 	"github.com/hashicorp/raft"
 
+	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/seal"
 )
 
@@ -25,11 +27,21 @@ func openStores(cfg Config) (*logStore, *snapshotStore, error) {
 	if len(latest) > 0 {
 		covered = latest[0].Index
 	}
-	log, err := openLog(filepath.Join(cfg.Dir.Path, logFile), cfg.Fail)
+
+	// The log is used from a fresh copy, which replaces it only if all is well.
+	path := filepath.Join(cfg.Dir.Path, logFile)
+	fresh := path + disk.TempSuffix
+	if err := copyBolt(path, fresh); err != nil {
+		return nil, nil, err
+	}
+	log, err := openLog(fresh, cfg.Fail)
 	if err != nil {
 		return nil, nil, err
 	}
 	if err = checkLog(log, covered, cfg.Dir.Identity.Cluster != ""); err == nil {
+		err = os.Rename(fresh, path)
+	}
+	if err == nil {
 		err = cfg.Env.FS.SyncDir(cfg.Dir.Path)
 	}
 	if err != nil {
