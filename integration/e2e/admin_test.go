@@ -36,9 +36,10 @@ func TestTopicsAreCreatedListedAndDeleted(t *testing.T) {
 
 func TestBench(t *testing.T) {
 	t.Parallel()
-	run := withTopics(t)
+	c := quire.NewAllInOne(t).Start()
 
-	run("reports what it wrote", "--partitions 2", func(t *testing.T, p topic) {
+	t.Run("reports what it wrote", func(t *testing.T) {
+		p := newTopic(t, c, "--partitions", "2")
 		written := 0
 		for _, flags := range []string{"--rate 100", "--in-flight 1", "--in-flight 500 --size 100"} {
 			text := p.command("bench", strings.Fields("--json --duration 200ms "+flags)...).Output()
@@ -57,12 +58,13 @@ func TestBench(t *testing.T) {
 		}
 	})
 
-	run("spares a topic with other messages", "", func(t *testing.T, p topic) {
+	t.Run("spares a topic with other messages", func(t *testing.T) {
+		p := newTopic(t, c)
 		p.produce("precious\n").Output()
 		wantError(t, p.command("bench").Run(), 1, "--yes")
 		wantText(t, p.contents(), "precious\n")
 		wantParts(t, p.command("bench", "--yes", "--duration", "1ms").Output(), "messages/s", "p99")
-		wantError(t, p.cluster.Command(t, "bench", "absent").Run(), 1, "quire topic create absent")
+		wantError(t, c.Command(t, "bench", "absent").Run(), 1, "quire topic create absent")
 	})
 }
 
@@ -84,8 +86,7 @@ func TestStatusWaitsForHealthUntilItsTimeout(t *testing.T) {
 		t.Errorf("got %+v", result)
 	}
 
-	p := topic{t, c, "t"}
-	p.command("topic create", "--replicas", "1").Output()
+	p := newTopic(t, c, "--replicas", "1")
 	p.produce("a\n").Output()
 	c.Bookies[0].Kill()
 	c.Brokers[0].Await("the cluster is unhealthy", func() bool { return c.Command(t, "cluster", "status").Run().Code == 1 })
@@ -104,6 +105,7 @@ func TestBadUsageIsOneLineAndExitsTwo(t *testing.T) {
 		"prodce t --key k": `unknown command "prodce"`,
 		"topic":            "create, delete, describe or list",
 		"topic make t":     `unknown command "make"`,
+		"help topic make":  `unknown command "make"`,
 		"completion dos":   "bash",
 		"version now":      `unexpected argument "now"`,
 		"topic create":     "TOPIC is missing",

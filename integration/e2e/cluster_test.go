@@ -19,12 +19,12 @@ func TestClusterOfProcesses(t *testing.T) {
 	}
 	c.Start()
 
+	checkStatus(t, c)
+	checkDescription(t, c)
 	checkMessagesSurviveKill(t, c)
 	checkEndpoints(t, c.Metastore[0], "quire_metastore_")
 	checkEndpoints(t, c.Bookies[0], "quire_bookie_")
 	checkEndpoints(t, c.Brokers[0], "quire_broker_")
-	checkStatus(t, c)
-	checkDescription(t, c)
 
 	c.Command(t, "topic", "create", "bench", "--partitions", "4").Output()
 	c.Command(t, "bench", "bench", "--duration", "300ms").Output()
@@ -60,7 +60,7 @@ func checkMessagesSurviveKill(t *testing.T, c *procs.Cluster) {
 	wantText(t, c.Command(t, "consume", "api", "--until-end").Output(), lists)
 
 	c.Kill()
-	c.Start()
+	c.Launch()
 	wantText(t, c.Command(t, "consume", "api", "--until-end").Output(), lists)
 
 	c.Command(t, "produce", "api").Input("one more\n").Output()

@@ -17,9 +17,10 @@ type message struct {
 
 func TestConsume(t *testing.T) {
 	t.Parallel()
-	run := withTopics(t)
+	c := quire.NewAllInOne(t).Start()
 
-	run("starts and stops where it is told", "", func(t *testing.T, p topic) {
+	t.Run("starts and stops where it is told", func(t *testing.T) {
+		p := newTopic(t, c)
 		p.produce(numbers(0, 10)).Output()
 		for from, first := range map[string]int{"earliest": 0, "latest": 10, "7": 7, "10": 10, "-2": 8, "-99": 0, "1D": 0, "2999-01-01": 10} {
 			wantText(t, p.contents("--from", from), numbers(first, 10))
@@ -33,8 +34,9 @@ func TestConsume(t *testing.T) {
 		wantText(t, p.contents("--from", last.Add(time.Millisecond).Format(time.RFC3339Nano)), "later\n")
 	})
 
-	run("reads chosen partitions and several topics", "--partitions 2", func(t *testing.T, p topic) {
-		other := topic{t, p.cluster, "other"}
+	t.Run("reads chosen partitions and several topics", func(t *testing.T) {
+		p := newTopic(t, c, "--partitions", "2")
+		other := topic{t, c, "other"}
 		other.command("topic create").Output()
 		p.produce("a\n", "--partition", "0").Output()
 		p.produce("b\n", "--partition", "1").Output()
@@ -45,7 +47,8 @@ func TestConsume(t *testing.T) {
 		wantError(t, p.command("consume", "absent").Run(), 1, "quire topic create absent")
 	})
 
-	run("prints as messages arrive until a signal", "", func(t *testing.T, p topic) {
+	t.Run("prints as messages arrive until a signal", func(t *testing.T) {
+		p := newTopic(t, c)
 		consumer := p.command("consume").Start()
 		for n := 1; n <= 2; n++ {
 			p.produce(numbers(n-1, n)).Output()
@@ -57,7 +60,8 @@ func TestConsume(t *testing.T) {
 		}
 	})
 
-	run("fails if a signal cuts its count short", "", func(t *testing.T, p topic) {
+	t.Run("fails if a signal cuts its count short", func(t *testing.T) {
+		p := newTopic(t, c)
 		p.produce("a\n").Output()
 		consumer := p.command("consume", "--count", "2").Start()
 		consumer.Await("it has read", func() bool { return consumer.Stdout() != "" })
@@ -65,7 +69,8 @@ func TestConsume(t *testing.T) {
 		wantError(t, consumer.Wait(), 1, "interrupted")
 	})
 
-	run("ends quietly when head does", "", func(t *testing.T, p topic) {
+	t.Run("ends quietly when head does", func(t *testing.T) {
+		p := newTopic(t, c)
 		// First with nothing more to write, then with more than a pipe holds.
 		for _, input := range []string{"first\n", numbers(0, 100_000)} {
 			p.produce(input).Output()

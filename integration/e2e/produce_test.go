@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"io"
+	"path"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -19,18 +20,12 @@ type topic struct {
 	name    string
 }
 
-// withTopics starts a server, and returns a function that runs a subtest with a
-// new topic there, created with the given flags.
-func withTopics(t *testing.T) func(name, flags string, test func(*testing.T, topic)) {
+// newTopic creates a topic named after the test.
+func newTopic(t *testing.T, c *procs.Cluster, flags ...string) topic {
 	t.Helper()
-	c := quire.NewAllInOne(t).Start()
-	return func(name, flags string, test func(*testing.T, topic)) {
-		t.Run(name, func(t *testing.T) {
-			p := topic{t, c, strings.ReplaceAll(name, " ", "-")}
-			p.command("topic create", strings.Fields(flags)...).Output()
-			test(t, p)
-		})
-	}
+	p := topic{t, c, path.Base(t.Name())}
+	p.command("topic create", flags...).Output()
+	return p
 }
 
 func (p topic) command(words string, flags ...string) *procs.Command {
@@ -62,19 +57,21 @@ func (p topic) stream(flags ...string) (*procs.Process, io.WriteCloser) {
 
 func TestProduce(t *testing.T) {
 	t.Parallel()
-	run := withTopics(t)
+	c := quire.NewAllInOne(t).Start()
 
-	run("takes files as people save them", "", func(t *testing.T, p topic) {
+	t.Run("takes files as people save them", func(t *testing.T) {
+		p := newTopic(t, c)
 		long := strings.Repeat("x", 8<<20)
-		path := filepath.Join(t.TempDir(), "my file.txt")
-		write(t, path, "\ufeffone\r\n\r\ncaf\xe9\x00\r\n"+long+"\r\nlast")
-		p.command("produce", "--file", path).Output()
+		file := filepath.Join(t.TempDir(), "my file.txt")
+		write(t, file, "\ufeffone\r\n\r\ncaf\xe9\x00\r\n"+long+"\r\nlast")
+		p.command("produce", "--file", file).Output()
 		wantError(t, p.produce("\xff\xfeh\x00\xe9\x00\r\x00\n\x00").Run(), 0, "UTF-16")
 		p.produce("").Output()
 		wantText(t, p.contents(), "one\n\ncaf\xe9\x00\n"+long+"\nlast\nhé\n")
 	})
 
-	run("finishes the lines before a bad one", "", func(t *testing.T, p topic) {
+	t.Run("finishes the lines before a bad one", func(t *testing.T) {
+		p := newTopic(t, c)
 		input := numbers(0, 5000) + strings.Repeat("x", 8<<20+1) + "\nafter\n"
 		wantError(t, p.produce(input).Run(), 1, "line 5001", "8MiB", "5000 messages acknowledged")
 		wantError(t, p.produce(`{"value":"5000"}`+"\n"+`{"user":"x"}`, "--format", "json").Run(),
@@ -82,14 +79,16 @@ func TestProduce(t *testing.T) {
 		wantText(t, p.contents(), numbers(0, 5001))
 	})
 
-	run("keeps to the limit of its topic", "--max-message-size 1kib", func(t *testing.T, p topic) {
+	t.Run("keeps to the limit of its topic", func(t *testing.T) {
+		p := newTopic(t, c, "--max-message-size", "1kib")
 		full := strings.Repeat("x", 1024) + "\n"
 		wantError(t, p.produce(full+"x"+full).Run(), 1, "line 2", "1KiB")
 		wantError(t, p.produce(full, "--key", "k").Run(), 1, "line 1", "limit", "0 messages acknowledged")
 		wantText(t, p.contents(), full)
 	})
 
-	run("sets keys and headers", "", func(t *testing.T, p topic) {
+	t.Run("sets keys and headers", func(t *testing.T) {
+		p := newTopic(t, c)
 		p.produce("k:a:b\n", "--key-separator", ":", "--header", "h=1,2=3", "--header", "h=").Output()
 		p.produce("v\n", "--key", "", "--compression", "none").Output()
 		wantParts(t, p.contents("--json"),
@@ -97,7 +96,8 @@ func TestProduce(t *testing.T) {
 			`"key":"","value":"v","headers":[]}`)
 	})
 
-	run("reads back the JSON that consume writes", "", func(t *testing.T, p topic) {
+	t.Run("reads back the JSON that consume writes", func(t *testing.T) {
+		p := newTopic(t, c)
 		messages := `"timestamp":"2001-02-03T04:05:06.789Z","key":null,"value":null,"headers":[]}
 "timestamp":"1969-12-31T23:59:59.000Z","key":"","value":"","headers":[{"key":"a","value":null},{"key":"a","value":""}]}
 "timestamp":"2030-01-01T00:00:00.000Z","key_base64":"/w==","value_base64":"gAo=","headers":[{"key":"é","value_base64":"/g=="}]}
@@ -108,7 +108,8 @@ func TestProduce(t *testing.T) {
 		wantText(t, origin.ReplaceAllString(p.contents("--json"), ""), messages+messages)
 	})
 
-	run("gives a true receipt for each line", "--partitions 3", func(t *testing.T, p topic) {
+	t.Run("gives a true receipt for each line", func(t *testing.T) {
+		p := newTopic(t, c, "--partitions", "3")
 		var input strings.Builder
 		for line := 1; line <= 100; line++ {
 			fmt.Fprintf(&input, "%d %d\n", line, line)
@@ -125,7 +126,8 @@ func TestProduce(t *testing.T) {
 		}
 	})
 
-	run("takes each level of acks", "", func(t *testing.T, p topic) {
+	t.Run("takes each level of acks", func(t *testing.T) {
+		p := newTopic(t, c)
 		for i, acks := range []string{"none", "one", "quorum", "all"} {
 			offset := []int{-1, -1, 2, 3}[i]
 			wantText(t, p.produce(acks, "--acks", acks, "--receipts").Output(), fmt.Sprintf(`{"line":1,"partition":0,"offset":%d}`+"\n", offset))
@@ -133,7 +135,8 @@ func TestProduce(t *testing.T) {
 		wantText(t, p.contents(), "none\none\nquorum\nall\n")
 	})
 
-	run("sends as it reads", "", func(t *testing.T, p topic) {
+	t.Run("sends as it reads", func(t *testing.T) {
+		p := newTopic(t, c)
 		producer, input := p.stream()
 		wantText(t, p.contents(), "a\n")
 		_ = input.Close()
@@ -142,7 +145,8 @@ func TestProduce(t *testing.T) {
 		}
 	})
 
-	run("says how far it got when interrupted", "", func(t *testing.T, p topic) {
+	t.Run("says how far it got when interrupted", func(t *testing.T) {
+		p := newTopic(t, c)
 		producer, input := p.stream()
 		_, _ = io.WriteString(input, "half a li")
 		producer.Signal(syscall.SIGINT)
@@ -150,24 +154,25 @@ func TestProduce(t *testing.T) {
 		wantText(t, p.contents(), "a\n")
 	})
 
-	run("fails once its topic is deleted", "", func(t *testing.T, p topic) {
+	t.Run("fails once its topic is deleted", func(t *testing.T) {
+		p := newTopic(t, c)
 		producer, input := p.stream()
 		p.command("topic delete", "--yes").Output()
 		_, _ = io.WriteString(input, "b\n")
 		wantError(t, producer.Wait(), 1, "line 2", "1 message acknowledged")
 	})
 
-	run("names what is missing", "", func(t *testing.T, p topic) {
+	t.Run("names what is missing", func(t *testing.T) {
+		p := newTopic(t, c)
 		wantError(t, p.produce("a\n", "--partition", "1").Run(), 1, "no partition 1")
 		wantError(t, p.command("produce", "--file", "absent.txt").Run(), 1, "absent.txt")
-		wantError(t, p.cluster.Command(t, "produce", "absent").Run(), 1, "quire topic create absent")
+		wantError(t, c.Command(t, "produce", "absent").Run(), 1, "quire topic create absent")
 	})
 }
 
 func TestClientsGiveUpOnAServerThatHasGone(t *testing.T) {
 	t.Parallel()
-	p := topic{t, quire.NewAllInOne(t).Start(), "t"}
-	p.command("topic create").Output()
+	p := newTopic(t, quire.NewAllInOne(t).Start())
 	producer, input := p.stream("--timeout", "3s")
 	consumer := p.command("consume", "--timeout", "3s").Start()
 	patient := p.command("consume", "--timeout", "0", "--count", "2").Start()

@@ -117,9 +117,18 @@ func Addrs(nodes []*Node) string {
 // Nodes returns every server, those that depend on others first.
 func (c *Cluster) Nodes() []*Node { return slices.Concat(c.Brokers, c.Bookies, c.Metastore) }
 
-// Start starts every server and waits until the cluster is healthy. They start
-// in the worst order, so each has to wait for those that it needs.
+// Start starts every server and waits until the cluster is healthy.
 func (c *Cluster) Start() *Cluster {
+	c.t.Helper()
+	c.Launch()
+	c.Command(c.t, "cluster", "status", "--wait").Output()
+	return c
+}
+
+// Launch starts every server and waits only until each is ready: after a crash
+// a cluster serves while some ledger may still be short of a copy. The servers
+// start in the worst order, so each has to wait for those that it needs.
+func (c *Cluster) Launch() {
 	c.t.Helper()
 	for _, n := range c.Nodes() {
 		n.Start()
@@ -127,8 +136,6 @@ func (c *Cluster) Start() *Cluster {
 	for _, n := range c.Nodes() {
 		n.AwaitReady()
 	}
-	c.Command(c.t, "cluster", "status", "--wait").Output()
-	return c
 }
 
 // Kill ends every server with SIGKILL, all at once.

@@ -61,9 +61,16 @@ func newRoot() *cobra.Command {
 	root.SetVersionTemplate("quire {{.Version}}\n")
 	root.SilenceErrors, root.SilenceUsage = true, true
 
+	// Cobra's own two commands would succeed whatever followed them.
 	root.InitDefaultCompletionCmd()
-	if completion, _, err := root.Find([]string{"completion"}); err == nil {
-		requireSubcommand(completion)
+	root.InitDefaultHelpCmd()
+	for _, cmd := range root.Commands() {
+		switch cmd.Name() {
+		case "completion":
+			requireSubcommand(cmd)
+		case "help":
+			cmd.Args = namesCommand
+		}
 	}
 	return root
 }

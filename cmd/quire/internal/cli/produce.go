@@ -109,7 +109,7 @@ func (p *produce) run(ctx context.Context, c *connection, topic string) error {
 		return fmt.Errorf("topic %q has no partition %d: its partitions are 0 to %d", topic, p.partition, count-1)
 	}
 	p.input.MaxMessage = producer.Topic().MaxMessageBytes
-	p.input.OnUTF16 = func() { warnf("the input is UTF-16; sending it as UTF-8") }
+	p.input.Warn = func(warning string) { warnf("%s", warning) }
 
 	// A failed send ends both the reading and the wait for other sends. A signal
 	// ends the reading at once, and the wait after some grace.

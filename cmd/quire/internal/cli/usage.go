@@ -42,6 +42,15 @@ func knownSubcommand(cmd *cobra.Command, args []string) error {
 	return nil
 }
 
+// namesCommand requires the arguments to lead to a command.
+func namesCommand(help *cobra.Command, args []string) error {
+	cmd, rest, err := help.Root().Find(args)
+	if err != nil || !cmd.HasSubCommands() {
+		return err
+	}
+	return knownSubcommand(cmd, rest)
+}
+
 func subcommands(cmd *cobra.Command) string {
 	var names []string
 	for _, sub := range cmd.Commands() {

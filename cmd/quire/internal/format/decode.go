@@ -179,7 +179,7 @@ func hasLoneSurrogate(text []byte) bool {
 
 func (d decoder) time() (time.Time, error) {
 	raw, err := d.raw()
-	if err != nil {
+	if err != nil || string(raw) == "null" {
 		return time.Time{}, err
 	}
 	// A number is taken only where appendTime writes one. Any other is as likely
@@ -189,11 +189,14 @@ func (d decoder) time() (time.Time, error) {
 			return t, nil
 		}
 	}
-	var t time.Time
-	if t.UnmarshalJSON(raw) != nil {
-		return time.Time{}, fmt.Errorf(`timestamp %.60s is not RFC 3339, as "2026-03-01T09:00:00Z" is`, raw)
+	// Databases write a space for the T, and strftime no colon in the zone.
+	text := strings.Replace(strings.ToUpper(string(raw)), " ", "T", 1)
+	for _, layout := range []string{`"2006-01-02T15:04:05Z07:00"`, `"2006-01-02T15:04:05Z0700"`} {
+		if t, err := time.Parse(layout, text); err == nil {
+			return t, nil
+		}
 	}
-	return t, nil
+	return time.Time{}, fmt.Errorf(`timestamp %.60s is not RFC 3339, as "2026-03-01T09:00:00Z" is`, raw)
 }
 
 func (d decoder) headers() ([]client.Header, error) {

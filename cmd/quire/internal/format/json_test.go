@@ -38,6 +38,14 @@ func TestJSONReadsAsOtherToolsWriteIt(t *testing.T) {
 	}
 }
 
+func TestTimestampsReadInTheirCommonSpellings(t *testing.T) {
+	for _, text := range []string{"1970-01-01T00:00:01.5Z", "1970-01-01 00:00:01.500z", "1970-01-01T01:00:01.5+0100"} {
+		if m, err := parseJSON([]byte(`{"value":null,"timestamp":"` + text + `"}`)); err != nil || m.Timestamp.UnixMilli() != 1500 {
+			t.Errorf("%s: got %v, %v", text, m.Timestamp, err)
+		}
+	}
+}
+
 func TestJSONThatIsNotAMessageIsRefused(t *testing.T) {
 	for line, want := range map[string]string{
 		`plain`:                                 "not a JSON object",

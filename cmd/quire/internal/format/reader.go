@@ -26,8 +26,8 @@ type Options struct {
 	KeySeparator string
 	// MaxMessage is the message limit, by which lines are bounded.
 	MaxMessage int
-	// OnUTF16, if set, is called if the input is UTF-16 and so is converted.
-	OnUTF16 func()
+	// Warn, if set, hears of input that may not be read as its author expects.
+	Warn func(string)
 }
 
 // A Reader reads one message a line.
@@ -43,7 +43,10 @@ func NewReader(in io.Reader, options Options) *Reader {
 		// A byte may take six as an escape, and the fields need names.
 		limit = 6*options.MaxMessage + 64*limits.Headers + 4096
 	}
-	return &Reader{options, splitter{in: bufio.NewReaderSize(in, bufferSize), limit: limit, onUTF16: options.OnUTF16}}
+	if options.Warn == nil {
+		options.Warn = func(string) {}
+	}
+	return &Reader{options, splitter{in: bufio.NewReaderSize(in, bufferSize), limit: limit, warn: options.Warn}}
 }
 
 // Line returns the number, from 1, of the line that Next last read or failed at.

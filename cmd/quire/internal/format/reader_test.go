@@ -68,10 +68,18 @@ func TestLinesReadAsPeopleSaveThem(t *testing.T) {
 		"UTF-16, long":       {asUTF16(binary.LittleEndian, long+"\n"), values(long)},
 	} {
 		converted := false
-		got, _, err := readAll(strings.NewReader(c.input), Options{MaxMessage: len(long), OnUTF16: func() { converted = true }})
+		got, _, err := readAll(strings.NewReader(c.input), Options{MaxMessage: len(long), Warn: func(w string) { converted = converted || w == converting }})
 		if err != nil || !reflect.DeepEqual(got, c.want) || converted != strings.HasPrefix(name, "UTF-16") {
 			t.Errorf("%s: got %d messages, error %v, converted %v", name, len(got), err, converted)
 		}
+	}
+}
+
+func TestLinesEndedByCarriageReturnsAloneDrawAWarning(t *testing.T) {
+	var warning string
+	got, _, err := readAll(strings.NewReader("a\rb\r"), Options{MaxMessage: 8, Warn: func(w string) { warning = w }})
+	if err != nil || !reflect.DeepEqual(got, values("a\rb\r")) || warning != onlyCRs {
+		t.Fatalf("got %v, %v and the warning %q", got, err, warning)
 	}
 }
 
@@ -140,6 +148,22 @@ func TestWholeLineDoesNotWaitForMore(t *testing.T) {
 	}
 }
 
+func TestEndOfATerminalIsAskedForOnce(t *testing.T) {
+	for _, typed := range []string{"", "a\n", "a"} {
+		ends := 0
+		terminal := strings.NewReader(typed)
+		_, _, err := readAll(readerFunc(func(p []byte) (int, error) {
+			if terminal.Len() == 0 {
+				ends++
+			}
+			return terminal.Read(p)
+		}), Options{MaxMessage: 8})
+		if err != nil || ends != 1 {
+			t.Errorf("%q: the end was read %d times, then: %v", typed, ends, err)
+		}
+	}
+}
+
 func TestWrittenLinesReadBack(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 1))
 	pieces := []string{"a", " ", "\t", "é", "上", "😀", "\x00", "\rx", "\ufeff", "\ufffd"}
@@ -172,7 +196,7 @@ func FuzzLines(f *testing.F) {
 	f.Fuzz(func(t *testing.T, input string) {
 		const limit = 32
 		converted := false
-		got, line, err := readAll(strings.NewReader(input), Options{MaxMessage: limit, OnUTF16: func() { converted = true }})
+		got, line, err := readAll(strings.NewReader(input), Options{MaxMessage: limit, Warn: func(w string) { converted = converted || w == converting }})
 		if converted || errors.Is(err, errUTF32) {
 			return
 		}

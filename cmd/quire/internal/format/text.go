@@ -14,6 +14,12 @@ import (
 
 const bufferSize = 64 << 10
 
+// The warnings of input that may not be read as its author expects.
+const (
+	converting = "the input is UTF-16; sending it as UTF-8"
+	onlyCRs    = "the input has carriage returns but no newline, so it is all one line"
+)
+
 var (
 	errLongLine = errors.New("line is too long")
 	errUTF16    = errors.New("the input begins as UTF-16, but this line is not valid UTF-16")
@@ -25,14 +31,18 @@ var (
 type splitter struct {
 	in    *bufio.Reader
 	limit int
-	// onUTF16 is called if the input is to be converted.
-	onUTF16 func()
+	warn  func(string)
+	// ended remembers the end, which a terminal reports only once.
+	ended bool
 	// line is the number of the line last asked for.
 	line int64
 }
 
 // next returns a line without its ending, in memory of its own and never nil.
 func (s *splitter) next() ([]byte, error) {
+	if s.ended {
+		return nil, io.EOF
+	}
 	if s.line++; s.line == 1 {
 		if err := s.readMark(); err != nil {
 			return nil, err
@@ -52,6 +62,11 @@ func (s *splitter) next() ([]byte, error) {
 			continue
 		case !errors.Is(err, io.EOF) || len(line) == 0:
 			return nil, err
+		default:
+			s.ended = true
+			if s.line == 1 && bytes.IndexByte(line, '\r') >= 0 {
+				s.warn(onlyCRs)
+			}
 		}
 		if len(line) > s.limit {
 			return nil, errLongLine
@@ -62,7 +77,7 @@ func (s *splitter) next() ([]byte, error) {
 
 // readMark acts on a leading byte-order mark.
 func (s *splitter) readMark() error {
-	// A terminal reports its end only once, so that must not be lost in a search.
+	// The searches below drop errors, and the end must not be lost among them.
 	if _, err := s.in.Peek(1); err != nil {
 		return err
 	}
@@ -115,9 +130,7 @@ func (s *splitter) looksWide(newline string) bool {
 }
 
 func (s *splitter) convert(order binary.ByteOrder) error {
-	if s.onUTF16 != nil {
-		s.onUTF16()
-	}
+	s.warn(converting)
 	_, err := s.in.Discard(2)
 	s.in = bufio.NewReaderSize(&utf16Reader{in: s.in, order: order}, bufferSize)
 	return err

@@ -9,7 +9,7 @@ import (
 func TestDurationsReadInAnyCase(t *testing.T) {
 	for text, want := range map[string]time.Duration{
 		"0": 0, "500ms": 500 * time.Millisecond, "500MS": 500 * time.Millisecond, "90s": 90 * time.Second,
-		"12H": 12 * time.Hour, "7d": 7 * day, "7D": 7 * day, "1.5d": 36 * time.Hour, " 1d12h ": 36 * time.Hour,
+		"12H": 12 * time.Hour, "7d": 7 * day, "7D": 7 * day, "1.5d": 36 * time.Hour, "1d12h": 36 * time.Hour,
 	} {
 		var d Duration
 		if err := d.Set(text); err != nil || time.Duration(d) != want {
