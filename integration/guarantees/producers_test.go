@@ -24,8 +24,11 @@ func (f fixture) awaitLength(length int64, bookies ...*node) {
 	}
 }
 
-// deafen holds back what the bookies say to a broker.
+// deafen holds back what the bookies say to a broker. Like mute, it first waits
+// for the broker to have reached them, since no connection crosses a cut.
 func (f fixture) deafen(broker *node, bookies ...*node) {
+	f.t.Helper()
+	f.awaitLength(1, bookies...)
 	for _, b := range bookies {
 		f.Net.Cut(b.Host, broker.Host)
 	}
@@ -33,6 +36,8 @@ func (f fixture) deafen(broker *node, bookies ...*node) {
 
 // mute holds back what a broker says to the bookies.
 func (f fixture) mute(broker *node, bookies ...*node) {
+	f.t.Helper()
+	f.awaitLength(1, bookies...)
 	for _, b := range bookies {
 		f.Net.Cut(broker.Host, b.Host)
 	}
