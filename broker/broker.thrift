@@ -115,6 +115,16 @@ struct CreateTopicRequest {
   3: i64 token
 }
 
+struct AlterTopicRequest {
+  1: string topic
+  2: i64 topic_id
+  /**
+   * Zero leaves a setting as it is, except that new replicas take a majority as
+   * their quorum. The number of partitions cannot be changed here.
+   */
+  3: TopicSettings settings
+}
+
 struct PartitionDescription {
   1: i32 id
   /** The owner's address; empty while there is none. */
@@ -352,6 +362,7 @@ struct NodeStatus {
   6: bool leader
   /** What an operator should know of the node, such as why it is read-only. */
   7: string note
+  8: bool draining
 }
 
 struct ClusterStatus {
@@ -369,12 +380,57 @@ struct ClusterStatus {
   6: list<NodeStatus> metastore
 }
 
+enum Role {
+  BROKER = 1,
+  BOOKIE = 2,
+  METASTORE = 3,
+}
+
+/** How far the emptying of a node has got. */
+struct Drain {
+  1: Role role
+  2: string id
+  3: string address
+  /** The node may be stopped for good. */
+  4: bool done
+  /** The partitions that a broker still owns, or the ledgers that a bookie still holds. */
+  5: i64 remaining
+  6: i64 remaining_bytes
+  /** Why it is not advancing, if it is not. */
+  7: string note
+}
+
+/** An upper bound on the messages of a partition that only a dead node holds. */
+struct Loss {
+  1: string topic
+  2: i32 partition
+  3: i64 first_offset
+  4: i64 next_offset
+}
+
+struct Forgetting {
+  1: Role role
+  2: string id
+  3: string address
+  4: list<Loss> losses
+}
+
+struct Backup {
+  /** The contents of a backup file: metadata, and no messages. */
+  1: binary data
+  /** The metastore could not be reached, so this is what the broker last knew. */
+  2: bool out_of_touch
+}
+
 service Broker {
   /** Returns the topic with its defaults filled in. */
   Topic createTopic(1: CreateTopicRequest request) throws (1: QuireError error)
 
   /** Deletes a topic and its messages. With `topic_id`, a repeat succeeds. */
   void deleteTopic(1: string topic, 2: i64 topic_id) throws (1: QuireError error)
+
+  /** Changes a live topic's settings. New replicas and retention apply to stored messages too. */
+  Topic alterTopic(1: AlterTopicRequest request) throws (1: QuireError error)
 
   /** In order of name. */
   list<Topic> listTopics() throws (1: QuireError error)
@@ -407,4 +463,10 @@ service Broker {
 
   /** Answers even while the metastore is down, from what the broker last knew. */
   ClusterStatus clusterStatus() throws (1: QuireError error)
+
+  /** Hands a partition to the broker at an address, and returns once that serves it. */
+  void movePartition(1: string topic, 2: i64 topic_id, 3: i32 partition, 4: string broker) throws (1: QuireError error)
+
+  /** Returns the metadata, for `quire serve metastore --restore`. The reply may pass the frame limit. */
+  Backup backup() throws (1: QuireError error)
 }

@@ -3,24 +3,11 @@ package api
 import (
 	"cmp"
 	"context"
-	"errors"
-	"math/rand/v2"
 	"sync"
-	"time"
 
-	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
-	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
-)
-
-const (
-	// commandTime bounds the wait for an operator's command.
-	commandTime = 5 * time.Second
-	// settleTime is how long an operator's call waits for what is about to
-	// happen: bookies that are starting, partitions that are getting owners.
-	settleTime = 3 * time.Second
 )
 
 // CreateTopic makes a topic, and gives its partitions a moment to open.
@@ -29,7 +16,7 @@ func (h *Handler) CreateTopic(ctx context.Context, request *brokerapi.CreateTopi
 		return nil, errNoRequest()
 	}
 	topic := h.topicFrom(request)
-	if err := checkTopic(topic); err != nil {
+	if err := cmp.Or(checkRetention(request.Settings), checkTopic(topic)); err != nil {
 		return nil, err
 	}
 	h.await(ctx, func(s *meta.State) bool { return len(s.Nodes(metaapi.Role_BOOKIE)) >= int(topic.Replicas) })
@@ -50,81 +37,29 @@ func (h *Handler) CreateTopic(ctx context.Context, request *brokerapi.CreateTopi
 	return publicTopic(created), nil
 }
 
-func (h *Handler) topicFrom(request *brokerapi.CreateTopicRequest) *metaapi.Topic {
-	settings := cmp.Or(request.Settings, &brokerapi.TopicSettings{})
-	// Asking for a quorum alone asks for at least that many replicas.
-	replicas := cmp.Or(settings.Replicas, max(h.DefaultReplicas, min(settings.Quorum, limits.Replicas)))
-	return &metaapi.Topic{
-		Name:            request.Name,
-		Partitions:      cmp.Or(settings.Partitions, 1),
-		Replicas:        replicas,
-		Quorum:          cmp.Or(settings.Quorum, replicas/2+1),
-		MaxMessageBytes: cmp.Or(settings.MaxMessageBytes, limits.MessageBytes),
-		Token:           cmp.Or(request.Token, rand.Int64()|1),
+// AlterTopic changes a topic's settings.
+func (h *Handler) AlterTopic(ctx context.Context, request *brokerapi.AlterTopicRequest) (*brokerapi.Topic, error) {
+	if request == nil || request.Settings == nil {
+		return nil, errNoRequest()
 	}
-}
-
-func checkTopic(t *metaapi.Topic) *fault.Error {
-	if err := limits.CheckName("topic", t.Name); err != nil {
-		return fault.New(fault.Invalid, "%v", err)
-	}
-	return cmp.Or(
-		checkRange("partitions", t.Partitions, limits.Partitions, "the limit"),
-		checkRange("replicas", t.Replicas, limits.Replicas, "the limit"),
-		checkRange("the quorum", t.Quorum, t.Replicas, "the number of replicas"),
-		checkRange("the largest message size", t.MaxMessageBytes, limits.MessageBytes, "the limit (8 MiB)"),
-	)
-}
-
-func checkRange(what string, n, most int32, bound string) *fault.Error {
-	if n < 1 || n > most {
-		return fault.New(fault.Invalid, "%s must be from 1 to %d, %s; got %d", what, most, bound, n)
-	}
-	return nil
-}
-
-func publicTopic(t *metaapi.Topic) *brokerapi.Topic {
-	return &brokerapi.Topic{Name: t.Name, ID: t.ID, Layout: t.Layout, Settings: &brokerapi.TopicSettings{
-		Partitions: t.Partitions, Replicas: t.Replicas, Quorum: t.Quorum, MaxMessageBytes: t.MaxMessageBytes,
-	}}
-}
-
-// await gives a condition a moment to come true.
-func (h *Handler) await(ctx context.Context, ready func(*meta.State) bool) {
-	if h.Mirror.InTouch() {
-		ctx, cancel := context.WithTimeout(ctx, settleTime)
-		defer cancel()
-		_ = h.Mirror.Await(ctx, ready)
-	}
-}
-
-// command has an operator's command applied.
-func (h *Handler) command(ctx context.Context, command *metaapi.Command) (int64, *fault.Error) {
-	if !h.Mirror.InTouch() {
-		return 0, errNoMetastore()
-	}
-	ctx, cancel := context.WithTimeout(ctx, commandTime)
-	defer cancel()
-	result, err := h.Mirror.Propose(ctx, command)
+	locator := locator{Handler: h}
+	locator.fresh(ctx)
+	topic, err := locator.topic(ctx, request.Topic, request.TopicID)
 	if err != nil {
-		return 0, metastoreFault(err)
+		return nil, err
 	}
-	return result, nil
-}
-
-func metastoreFault(err error) *fault.Error {
-	refusal, ok := errors.AsType[*metaapi.MetaError](err)
-	if !ok {
-		return fault.Unknown(errNoMetastore())
+	alter, err := alteration(topic, request.Settings)
+	if err != nil {
+		return nil, err
 	}
-	code := fault.Invalid
-	switch refusal.Code {
-	case metaapi.Code_TOPIC_EXISTS:
-		code = fault.TopicExists
-	case metaapi.Code_NOT_ENOUGH_BOOKIES:
-		code = fault.NotEnoughBookies
+	if _, err := h.command(ctx, &metaapi.Command{AlterTopic: alter}); err != nil {
+		return nil, err
 	}
-	return fault.New(code, "%s", refusal.Message)
+	h.spread(ctx, topic.Name)
+	if topic, err = locator.topic(ctx, topic.Name, topic.ID); err != nil {
+		return nil, err
+	}
+	return publicTopic(topic), nil
 }
 
 // DeleteTopic deletes a topic and its messages.

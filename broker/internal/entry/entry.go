@@ -8,12 +8,13 @@
 //	10  first offset                  8
 //	18  append time, Unix ms          8
 //	26  ledger's first offset         8
-//	34  ledger's bytes, this included 8
-//	42  ledger's latest snapshot      8
-//	50  payload
+//	34  ledger's first message's time 8
+//	42  ledger's bytes, this included 8
+//	50  ledger's latest snapshot      8
+//	58  payload
 //
 // Integers are big-endian. Offsets and times never go back along a ledger, so
-// it can be searched by either. The last three fields sum the ledger up, so its
+// it can be searched by either. The last four fields sum the ledger up, so its
 // last entry is all that a new owner needs to close it and find its producers.
 package entry
 
@@ -29,7 +30,7 @@ import (
 
 const (
 	version    = 1
-	headerSize = 50
+	headerSize = 58
 )
 
 var (
@@ -56,6 +57,7 @@ type Header struct {
 	Time   int64
 
 	LedgerOffset int64
+	LedgerTime   int64
 	LedgerBytes  int64
 	// LastSnapshot is the id of the latest snapshot, which may be this entry.
 	LastSnapshot int64
@@ -83,7 +85,7 @@ func (e Entry) Stamp(h Header) {
 	}
 	e[4], e[5] = version, byte(h.Kind)
 	b := binary.BigEndian.AppendUint32(e[:6], uint32(h.Count))
-	for _, field := range [...]int64{h.Offset, h.Time, h.LedgerOffset, h.LedgerBytes, h.LastSnapshot} {
+	for _, field := range [...]int64{h.Offset, h.Time, h.LedgerOffset, h.LedgerTime, h.LedgerBytes, h.LastSnapshot} {
 		b = binary.BigEndian.AppendUint64(b, uint64(field))
 	}
 	binary.BigEndian.PutUint32(e, crc32.Checksum(e[4:], castagnoli))
@@ -106,7 +108,8 @@ func (e Entry) Open() (Header, error) {
 		Offset:       field(10),
 		Time:         field(18),
 		LedgerOffset: field(26),
-		LedgerBytes:  field(34),
-		LastSnapshot: field(42),
+		LedgerTime:   field(34),
+		LedgerBytes:  field(42),
+		LastSnapshot: field(50),
 	}, nil
 }

@@ -17,7 +17,7 @@ func TestEntriesRoundTripAndAnyFlippedBitShows(t *testing.T) {
 	for i := range 200 {
 		var b record.Builder
 		b.Add(record.Record{Value: bytes.Repeat([]byte{'v'}, r.IntN(50))})
-		want := Header{Kind(1 + i%2), r.Int32(), r.Int64(), r.Int64(), r.Int64(), r.Int64(), r.Int64()}
+		want := Header{Kind(1 + i%2), r.Int32(), r.Int64(), r.Int64(), r.Int64(), r.Int64(), r.Int64(), r.Int64()}
 		e := New(b.Build(false))
 		e.Stamp(want)
 		if got, err := e.Open(); err != nil || got != want {
@@ -35,9 +35,9 @@ func TestEntriesRoundTripAndAnyFlippedBitShows(t *testing.T) {
 
 func TestStoredLayoutDoesNotChange(t *testing.T) {
 	e := New([]byte{0xAB})
-	e.Stamp(Header{Kind: Snapshot, Count: 1, Offset: 2, Time: 3, LedgerOffset: 4, LedgerBytes: 5, LastSnapshot: 6})
+	e.Stamp(Header{Kind: Snapshot, Count: 1, Offset: 2, Time: 3, LedgerOffset: 4, LedgerTime: 5, LedgerBytes: 6, LastSnapshot: 7})
 	const want = "0102" + "00000001" + "0000000000000002" + "0000000000000003" +
-		"0000000000000004" + "0000000000000005" + "0000000000000006" + "ab"
+		"0000000000000004" + "0000000000000005" + "0000000000000006" + "0000000000000007" + "ab"
 	if got := hex.EncodeToString(e[4:]); got != want {
 		t.Fatalf("got %s", got)
 	}

@@ -1,6 +1,7 @@
 package partition
 
 import (
+	"slices"
 	"sort"
 	"sync"
 
@@ -70,6 +71,24 @@ func (g *log) extend(ledger int64, layout int32, extent *metaapi.Extent) {
 		g.spans = append(g.spans, span{ledger, layout, extent})
 		g.end = extent.EndOffset
 	})
+}
+
+// expire hides the offsets below start.
+func (g *log) expire(start int64) {
+	g.update(func() {
+		g.start = start
+		g.spans = slices.DeleteFunc(g.spans, func(s span) bool { return s.EndOffset <= start })
+	})
+}
+
+// bytes returns the size of the ledgers that have messages.
+func (g *log) bytes() (size int64) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for _, s := range g.spans {
+		size += s.Bytes
+	}
+	return size
 }
 
 func (g *log) refuse(err *fault.Error) {

@@ -28,12 +28,10 @@ type owner struct {
 	lastLedger int64
 	// next gives the ledger that is being registered, if one is.
 	next <-chan registration
-	// chores are calls to the metastore that writing does not wait for. One
-	// that is refused ends the epoch.
+	// chores are what writing does not wait for. One that the metastore refuses
+	// ends the epoch.
 	chores sync.WaitGroup
 	doubt  context.CancelCauseFunc
-	// untidy is raised when the chain may have ledgers to trim.
-	untidy signal
 }
 
 // A position is a partition's state after some prefix of its entries.
@@ -50,7 +48,7 @@ func serve(ctx, tenure context.Context, p *Partition) error {
 	tenure, resign := context.WithCancel(tenure)
 	defer resign()
 	context.AfterFunc(ctx, resign)
-	o := &owner{Partition: p, tenure: tenure, doubt: doubt, untidy: make(signal, 1)}
+	o := &owner{Partition: p, tenure: tenure, doubt: doubt}
 
 	doubt(o.writeChain(ctx))
 	o.chores.Wait()
@@ -99,11 +97,6 @@ func (o *owner) chore(do func() error) {
 			o.doubt(err)
 		}
 	})
-}
-
-func (o *owner) propose(ctx context.Context, command metaapi.Command) error {
-	_, err := o.host.Mirror.Propose(ctx, &command)
-	return err
 }
 
 // tick brings the append time up to the clock, unless that has gone back.

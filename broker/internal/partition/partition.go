@@ -19,6 +19,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -59,6 +60,10 @@ type Partition struct {
 	// wake tells the owner of new writes and progress; review, that the
 	// bookies or the topic have changed.
 	wake, review signal
+	// untidy says that the chain may have something to trim. snapshotted is the
+	// latest ledger of this epoch whose first snapshot is acknowledged.
+	untidy      signal
+	snapshotted atomic.Int64
 
 	// resign asks the owner to finish its writes and hand over. depose stops it at once.
 	resign, depose context.CancelFunc
@@ -85,6 +90,7 @@ func newPartition(ctx context.Context, host *Host, topic *metaapi.Topic, record 
 		name:   fmt.Sprintf("partition %d of %s", record.ID, topic.Name),
 		wake:   make(signal, 1),
 		review: make(signal, 1),
+		untidy: make(signal, 1),
 	}
 	ctx, p.depose = context.WithCancel(ctx)
 	tenure, resign := context.WithCancel(ctx)
@@ -114,7 +120,12 @@ func (p *Partition) run(ctx, tenure context.Context) {
 		p.host.Mirror.View(func(s *meta.State) { successor = p.record(s).Heir })
 	}
 	// A refusal means that the partition has been passed on already.
-	_, _ = p.host.Mirror.Propose(ctx, &metaapi.Command{Assign: &metaapi.Assign{Claim: p.claim, Owner: successor}})
+	_ = p.propose(ctx, metaapi.Command{Assign: &metaapi.Assign{Claim: p.claim, Owner: successor}})
+}
+
+func (p *Partition) propose(ctx context.Context, command metaapi.Command) error {
+	_, err := p.host.Mirror.Propose(ctx, &command)
+	return err
 }
 
 func (p *Partition) moving() *fault.Error {

@@ -2,7 +2,6 @@ package partition
 
 import (
 	"context"
-	"fmt"
 
 	"github.com/quire-mq/quire/broker/internal/cache"
 	"github.com/quire-mq/quire/broker/internal/entry"
@@ -28,19 +27,21 @@ func (p *Partition) Read(ctx context.Context, offset int64, maxBytes int) *broke
 	case offset < v.start:
 		result.Gap = &brokerapi.Gap{FirstOffset: offset, NextOffset: v.start, Reason: brokerapi.GapReason_EXPIRED}
 	case v.span.Extent == nil:
-		result.Gap = &brokerapi.Gap{FirstOffset: offset, NextOffset: v.end, Reason: brokerapi.GapReason_LOST}
+		result.Gap = lost(offset, v.end)
 	case offset < v.span.FirstOffset:
-		result.Gap = &brokerapi.Gap{FirstOffset: offset, NextOffset: v.span.FirstOffset, Reason: brokerapi.GapReason_LOST}
+		result.Gap = lost(offset, v.span.FirstOffset)
 	default:
-		var err error
 		if result.Batches = p.readCache(v.span, offset, maxBytes); result.Batches == nil {
-			result.Batches, err = p.readBookies(ctx, v.span, offset, maxBytes)
-		}
-		if err != nil {
-			result.Error = p.unreadable(err)
+			if err := p.readBookies(ctx, result, v.span, offset, maxBytes); err != nil {
+				result.Error = p.unreadable(err)
+			}
 		}
 	}
 	return result
+}
+
+func lost(first, next int64) *brokerapi.Gap {
+	return &brokerapi.Gap{FirstOffset: first, NextOffset: next, Reason: brokerapi.GapReason_LOST}
 }
 
 // Pending returns why the partition cannot be read yet, or nil.
@@ -75,50 +76,37 @@ func (p *Partition) readCache(s span, offset int64, maxBytes int) (batches []*br
 	return batches
 }
 
-func (p *Partition) readBookies(ctx context.Context, s span, offset int64, maxBytes int) (batches []*brokerapi.StoredBatch, err error) {
+// readBookies gives a result its batches, or the gap that lost entries have left.
+func (p *Partition) readBookies(ctx context.Context, result *brokerapi.Fetched, s span, offset int64, maxBytes int) (err error) {
 	next, known := p.log.recall(s.ledger, offset)
 	if !known && offset > s.FirstOffset {
 		if next, _, err = p.search(ctx, s, func(h entry.Header) bool { return h.End() > offset }); err != nil {
-			return nil, err
+			return err
 		}
 	}
 	// The first entries read may be no more than a snapshot.
-	for batches == nil {
+	for result.Batches == nil {
 		entries, err := p.readEntries(ctx, s.ledger, next, s.Length, maxBytes)
-		if err != nil {
-			return nil, err
+		switch {
+		case err != nil:
+			return err
+		case len(entries) == 0:
+			result.Gap = lost(offset, s.EndOffset)
+			return nil
+		case entries[0].Offset > offset:
+			result.Gap = lost(offset, entries[0].Offset)
+			return nil
 		}
 		for _, e := range entries {
 			if e.Kind == entry.Batch {
-				batches = append(batches, &brokerapi.StoredBatch{Batch: e.payload, AppendTime: e.Time, Layout: s.layout})
+				result.Batches = append(result.Batches, &brokerapi.StoredBatch{Batch: e.payload, AppendTime: e.Time, Layout: s.layout})
 				p.host.Metrics.bookieBytes.Add(float64(len(e.payload)))
 			}
-			offset = e.End()
+			next, offset = e.id+1, e.End()
 		}
-		next += int64(len(entries))
 	}
 	p.log.remember(hint{s.ledger, offset, next})
-	return batches, nil
-}
-
-// search finds the first entry of a span that matches. The span's last entry
-// must match, and so must all that follow one that does.
-func (p *Partition) search(ctx context.Context, s span, match func(entry.Header) bool) (id, offset int64, err error) {
-	// The entries before low do not match, and they end at offset.
-	low, high, offset := int64(0), s.Length-1, s.FirstOffset
-	for low < high {
-		middle := low + (high-low)/2
-		entries, err := p.readEntries(ctx, s.ledger, middle, middle+1, 0)
-		if err != nil {
-			return 0, 0, err
-		}
-		if match(entries[0].Header) {
-			high = middle
-		} else {
-			low, offset = middle+1, entries[0].End()
-		}
-	}
-	return low, offset, nil
+	return nil
 }
 
 // Seek returns the partition's first and next offsets and, given an append
@@ -137,7 +125,7 @@ func (p *Partition) Seek(ctx context.Context, time *int64) *brokerapi.Offsets {
 				return result
 			}
 			p.log.remember(hint{v.span.ledger, offset, id})
-			result.Offset = offset
+			result.Offset = max(offset, v.start)
 		}
 		if v.ready || v.refusal != nil {
 			return result
@@ -148,26 +136,4 @@ func (p *Partition) Seek(ctx context.Context, time *int64) *brokerapi.Offsets {
 			return &brokerapi.Offsets{Error: p.moving()}
 		}
 	}
-}
-
-// A storedEntry is an entry that has been read and checked.
-type storedEntry struct {
-	entry.Header
-	payload []byte
-}
-
-func (p *Partition) readEntries(ctx context.Context, ledger, first, limit int64, maxBytes int) ([]storedEntry, error) {
-	raw, err := p.host.Ledgers.Read(ctx, ledger, first, limit, maxBytes)
-	if err != nil {
-		return nil, err
-	}
-	entries := make([]storedEntry, len(raw))
-	for i, data := range raw {
-		header, err := entry.Entry(data).Open()
-		if err != nil {
-			return nil, fmt.Errorf("ledger %d: %w", ledger, err)
-		}
-		entries[i] = storedEntry{header, entry.Entry(data).Payload()}
-	}
-	return entries, nil
 }

@@ -34,14 +34,15 @@ type rollState struct {
 	review    bool
 	timer     *time.Timer
 	remaining int
-	// oldAt is when the ledger's first message reaches the age limit.
-	oldAt time.Time
+	topic     *metaapi.Topic
+	// firstAt is when the ledger was first seen to have a message.
+	firstAt time.Time
 	// refused holds off the next attempt until the next review.
 	refused bool
 }
 
-func newRollState(members int) rollState {
-	return rollState{timer: time.NewTimer(reviewTime), remaining: members}
+func (o *owner) newRollState(l *metaapi.Ledger) rollState {
+	return rollState{timer: time.NewTimer(reviewTime), remaining: len(l.WriteSet), topic: o.topic()}
 }
 
 // considerRoll registers the next ledger if this one is large, old, or could
@@ -49,8 +50,8 @@ func newRollState(members int) rollState {
 func (o *owner) considerRoll(ctx context.Context, l *openLedger, progress ledger.Progress) {
 	r := &l.roll
 	used := o.sent.offset > l.lastSent.LedgerOffset
-	if used && r.oldAt.IsZero() {
-		r.oldAt = time.Now().Add(o.host.LedgerAge)
+	if used && r.firstAt.IsZero() {
+		r.firstAt = time.Now()
 		r.timer.Reset(min(reviewTime, o.host.LedgerAge))
 	}
 	if progress.Remaining < r.remaining {
@@ -60,21 +61,31 @@ func (o *owner) considerRoll(ctx context.Context, l *openLedger, progress ledger
 		return
 	}
 
-	due := used && l.lastSent.LedgerBytes >= o.host.LedgerSize || l.OffsetLimit-o.sent.offset < offsetSpan/2
-	if r.review {
-		r.review, r.refused = false, false
-		replicas := int(o.topic().Replicas)
-		due = due || used && !time.Now().Before(r.oldAt) || l.writer.Improvable(replicas)
-		// A sound ledger without messages needs no timer, so idle partitions cost nothing.
-		if due || r.remaining < replicas {
-			r.timer.Reset(reviewTime)
-		} else if used {
-			r.timer.Reset(time.Until(r.oldAt))
-		}
-	}
+	due := r.review && o.reviewLedger(l)
+	due = due || used && l.lastSent.LedgerBytes >= o.host.ledgerSize(r.topic) || l.OffsetLimit-o.sent.offset < offsetSpan/2
 	if due {
 		r.refused = o.register(ctx) != nil
 	}
+}
+
+// reviewLedger reports whether a ledger is too old or is badly placed, and sets
+// the time of the next review. A sound ledger without messages needs none, so
+// idle partitions cost nothing.
+func (o *owner) reviewLedger(l *openLedger) (due bool) {
+	r := &l.roll
+	r.review, r.refused, r.topic = false, false, o.topic()
+	o.host.Mirror.View(func(s *meta.State) { due = s.Ledger(l.ID) != nil && s.Ledger(l.ID).Roll })
+	replicas := int(r.topic.Replicas)
+	due = due || l.Quorum != r.topic.Quorum || len(l.WriteSet) > replicas || l.writer.Improvable(replicas)
+	if !r.firstAt.IsZero() {
+		left := o.host.ledgerAge(r.topic) - time.Since(r.firstAt)
+		due = due || left <= 0
+		r.timer.Reset(left)
+	}
+	if due || r.remaining < replicas {
+		r.timer.Reset(reviewTime)
+	}
+	return due
 }
 
 // A registration is the outcome of asking for a ledger.

@@ -50,6 +50,12 @@ func (s *Set) Observe(ctx context.Context, state *meta.State, update *metaapi.Up
 		switch {
 		case change.Partition != nil:
 			s.reconcile(ctx, state, meta.KeyOf(change.Partition))
+		case change.Topic != nil:
+			for id := range change.Topic.Partitions {
+				s.alert(meta.PartitionKey{Topic: change.Topic.ID, Partition: id})
+			}
+		case change.Ledger != nil && change.Ledger.Roll:
+			s.alert(meta.PartitionKey{Topic: change.Ledger.Topic, Partition: change.Ledger.Partition})
 		case change.RemovedTopic != nil:
 			sweep = true
 		case change.RemovedNode != nil, change.Node != nil && change.Node.Role == metaapi.Role_BOOKIE:
@@ -59,11 +65,18 @@ func (s *Set) Observe(ctx context.Context, state *meta.State, update *metaapi.Up
 	if !sweep && !review {
 		return
 	}
-	for key, p := range s.owned {
-		s.reconcile(ctx, state, key)
-		if review {
-			p.review.raise()
+	for key := range s.owned {
+		if s.reconcile(ctx, state, key); review {
+			s.alert(key)
 		}
+	}
+}
+
+// alert has a partition, if it is owned, look again at the bookies and its topic.
+func (s *Set) alert(key meta.PartitionKey) {
+	if p := s.owned[key]; p != nil {
+		p.review.raise()
+		p.untidy.raise()
 	}
 }
 

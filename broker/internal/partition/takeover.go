@@ -31,6 +31,7 @@ func (o *owner) takeOver(ctx context.Context) error {
 	}
 	o.lastLedger, o.stored.offset = partition.LastLedger, max(partition.NextOffset, partition.StartOffset)
 	o.log.open(partition.StartOffset, o.stored.offset, chain)
+	o.chore(func() error { return o.keepTidy(ctx) })
 
 	err := o.insist(ctx, false, func() (err error) {
 		o.stored.producers, err = o.loadProducers(ctx, chain)
@@ -111,6 +112,7 @@ func extentOf(length int64, last entry.Header) *metaapi.Extent {
 		Bytes:       last.LedgerBytes,
 		FirstOffset: last.LedgerOffset,
 		EndOffset:   last.End(),
+		FirstTime:   last.LedgerTime,
 		LastTime:    last.Time,
 	}
 }
@@ -120,8 +122,11 @@ func (o *owner) loadProducers(ctx context.Context, chain []*metaapi.Ledger) (*de
 	for len(chain) > 0 && chain[len(chain)-1].Extent.Length == 0 {
 		chain = chain[:len(chain)-1]
 	}
-	if len(chain) == 0 {
+	if len(chain) == 0 && o.stored.offset == 0 {
 		return dedup.NewTable(0), nil
+	}
+	if len(chain) == 0 {
+		return o.forgetProducers(), nil
 	}
 	l := chain[len(chain)-1]
 	length := l.Extent.Length
@@ -129,11 +134,17 @@ func (o *owner) loadProducers(ctx context.Context, chain []*metaapi.Ledger) (*de
 	if err != nil {
 		return nil, err
 	}
+	if len(entries) == 0 {
+		return o.forgetProducers(), nil
+	}
 
 	var producers *dedup.Table
 	for next := entries[0].LastSnapshot; next < length; next += int64(len(entries)) {
 		if entries, err = o.readEntries(ctx, l.ID, next, length, replayBytes); err != nil {
 			return nil, err
+		}
+		if len(entries) == 0 || entries[0].id != next {
+			return o.forgetProducers(), nil
 		}
 		for _, e := range entries {
 			if e.Kind == entry.Batch {
@@ -144,4 +155,11 @@ func (o *owner) loadProducers(ctx context.Context, chain []*metaapi.Ledger) (*de
 		}
 	}
 	return producers, nil
+}
+
+// forgetProducers stands in for a state that has expired or been lost. It
+// refuses every producer that there has ever been, since any might be retrying.
+func (o *owner) forgetProducers() (table *dedup.Table) {
+	o.host.Mirror.View(func(s *meta.State) { table = dedup.NewTable(s.Cluster().Producers) })
+	return table
 }

@@ -53,7 +53,7 @@ func (o *owner) begin(record *metaapi.Ledger) *openLedger {
 	l := &openLedger{Ledger: record, writer: o.host.Ledgers.Write(record, o.wake.raise)}
 	o.lastLedger, o.sent = record.ID, o.stored.clone()
 	l.lastSent.LedgerOffset = o.sent.offset
-	l.roll = newRollState(len(record.WriteSet))
+	l.roll = o.newRollState(record)
 	o.snapshot(l)
 	return l
 }
@@ -78,11 +78,6 @@ func (o *owner) write(ctx context.Context, l *openLedger) error {
 			return nil
 		}
 
-		// Trimming needs a later snapshot, and this ledger begins with one.
-		var untidy signal
-		if l.acked > 0 {
-			untidy = o.untidy
-		}
 		select {
 		case <-o.wake:
 		case <-o.review:
@@ -93,8 +88,6 @@ func (o *owner) write(ctx context.Context, l *openLedger) error {
 			if err := o.registered(l, r); err != nil {
 				return err
 			}
-		case <-untidy:
-			o.trim(ctx, l.ID)
 		case <-resigned:
 			resigned = nil
 		case <-ctx.Done():
@@ -168,6 +161,9 @@ func (o *owner) send(l *openLedger, kind entry.Kind, count int32, e entry.Entry,
 	h := l.lastSent
 	h.Kind, h.Count, h.Offset, h.Time = kind, count, o.sent.offset, o.time
 	h.LedgerBytes += int64(len(e))
+	if h.Offset == h.LedgerOffset {
+		h.LedgerTime = h.Time
+	}
 	e.Stamp(h)
 	l.writer.Append(e)
 	l.length++
@@ -213,6 +209,7 @@ func (o *owner) acknowledge(l *openLedger, progress ledger.Progress) {
 // land moves the stored position past an acknowledged entry.
 func (o *owner) land(l *openLedger, f flight) {
 	if l.acked == 0 {
+		o.snapshotted.Store(l.ID)
 		o.untidy.raise()
 	}
 	l.acked, l.lastAcked = f.length, f.header

@@ -10,17 +10,14 @@ import (
 
 // ClusterStatus passes on the controller's view of the cluster.
 func (h *Handler) ClusterStatus(ctx context.Context) (*brokerapi.ClusterStatus, error) {
-	ctx, cancel := context.WithTimeout(ctx, syncTime)
-	defer cancel()
-	health, err := h.Metastore.Health(ctx)
-	if err != nil {
-		health = h.lastKnownHealth()
-	}
+	health := h.health(ctx)
 	status := &brokerapi.ClusterStatus{
 		Healthy: len(health.Problems) == 0, Problems: health.Problems, UnderReplicated: health.UnderReplicated,
 	}
 	for _, n := range health.Nodes {
-		node := &brokerapi.NodeStatus{ID: n.Node.ID, Address: n.Node.Address, Version: n.Node.Version, Live: n.Node.Live, Note: n.Note}
+		node := &brokerapi.NodeStatus{
+			ID: n.Node.ID, Address: n.Node.Address, Version: n.Node.Version, Live: n.Node.Live, Draining: n.Node.Draining, Note: n.Note,
+		}
 		switch n.Node.Role {
 		case metaapi.Role_BROKER:
 			status.Brokers = append(status.Brokers, node)
@@ -35,7 +32,14 @@ func (h *Handler) ClusterStatus(ctx context.Context) (*brokerapi.ClusterStatus, 
 	return status, nil
 }
 
-func (h *Handler) lastKnownHealth() *metaapi.Health {
+func (h *Handler) health(ctx context.Context) *metaapi.Health {
+	if h.Mirror.InTouch() {
+		ctx, cancel := context.WithTimeout(ctx, syncTime)
+		defer cancel()
+		if health, err := h.Metastore.Health(ctx); err == nil {
+			return health
+		}
+	}
 	health := &metaapi.Health{Problems: []string{"the broker can reach no metastore leader; nodes are shown as it last knew them"}}
 	h.Mirror.View(func(s *meta.State) {
 		for _, role := range []metaapi.Role{metaapi.Role_BROKER, metaapi.Role_BOOKIE, metaapi.Role_METASTORE} {

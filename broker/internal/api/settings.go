@@ -1,0 +1,100 @@
+package api
+
+import (
+	"cmp"
+	"math/rand/v2"
+	"time"
+
+	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
+)
+
+const (
+	defaultRetention = 7 * 24 * time.Hour
+	// Retention is at most a century, which keeps sums of times far from overflow.
+	shortestRetention = time.Second
+	longestRetention  = 100 * 365 * 24 * time.Hour
+	// unlimited is the protocol's word for no retention limit. The metadata's is 0.
+	unlimited = -1
+)
+
+func (h *Handler) topicFrom(request *brokerapi.CreateTopicRequest) *metaapi.Topic {
+	settings := cmp.Or(request.Settings, &brokerapi.TopicSettings{})
+	// Asking for a quorum alone asks for at least that many replicas.
+	replicas := cmp.Or(settings.Replicas, max(h.DefaultReplicas, min(settings.Quorum, limits.Replicas)))
+	return &metaapi.Topic{
+		Name:            request.Name,
+		Partitions:      cmp.Or(settings.Partitions, 1),
+		Replicas:        replicas,
+		Quorum:          cmp.Or(settings.Quorum, replicas/2+1),
+		MaxMessageBytes: cmp.Or(settings.MaxMessageBytes, limits.MessageBytes),
+		RetentionMs:     max(cmp.Or(settings.RetentionMs, defaultRetention.Milliseconds()), 0),
+		RetentionBytes:  max(settings.RetentionBytes, 0),
+		Token:           cmp.Or(request.Token, rand.Int64()|1),
+	}
+}
+
+func checkTopic(t *metaapi.Topic) *fault.Error {
+	if err := limits.CheckName("topic", t.Name); err != nil {
+		return fault.New(fault.Invalid, "%v", err)
+	}
+	return cmp.Or(
+		checkRange("partitions", t.Partitions, limits.Partitions, "the limit"),
+		checkRange("replicas", t.Replicas, limits.Replicas, "the limit"),
+		checkRange("the quorum", t.Quorum, t.Replicas, "the number of replicas"),
+		checkRange("the largest message size", t.MaxMessageBytes, limits.MessageBytes, "the limit (8 MiB)"),
+	)
+}
+
+func checkRange(what string, n, most int32, bound string) *fault.Error {
+	if n < 1 || n > most {
+		return fault.New(fault.Invalid, "%s must be from 1 to %d, %s; got %d", what, most, bound, n)
+	}
+	return nil
+}
+
+func publicTopic(t *metaapi.Topic) *brokerapi.Topic {
+	return &brokerapi.Topic{Name: t.Name, ID: t.ID, Layout: t.Layout, Settings: &brokerapi.TopicSettings{
+		Partitions: t.Partitions, Replicas: t.Replicas, Quorum: t.Quorum, MaxMessageBytes: t.MaxMessageBytes,
+		RetentionMs: cmp.Or(t.RetentionMs, unlimited), RetentionBytes: cmp.Or(t.RetentionBytes, unlimited),
+	}}
+}
+
+// checkRetention judges settings as the protocol gives them.
+func checkRetention(s *brokerapi.TopicSettings) *fault.Error {
+	switch {
+	case s == nil:
+	case s.RetentionMs != 0 && s.RetentionMs != unlimited &&
+		(s.RetentionMs < shortestRetention.Milliseconds() || s.RetentionMs > longestRetention.Milliseconds()):
+		return fault.New(fault.Invalid, "retention must be from 1 s to 100 years, or for ever; got %d ms", s.RetentionMs)
+	case s.RetentionBytes < unlimited:
+		return fault.New(fault.Invalid, "the retention size cannot be %d bytes", s.RetentionBytes)
+	}
+	return nil
+}
+
+// alteration names only the settings given, so that it undoes no concurrent change to the others.
+func alteration(topic *metaapi.Topic, s *brokerapi.TopicSettings) (*metaapi.AlterTopic, *fault.Error) {
+	if s.Partitions != 0 && s.Partitions != topic.Partitions {
+		return nil, fault.New(fault.Invalid, "altering a topic cannot change its number of partitions")
+	}
+	alter, altered := &metaapi.AlterTopic{Topic: topic.ID}, *topic
+	if s.Replicas != 0 {
+		alter.Replicas, altered.Replicas, altered.Quorum = &s.Replicas, s.Replicas, s.Replicas/2+1
+	}
+	if s.Quorum != 0 {
+		alter.Quorum, altered.Quorum = &s.Quorum, s.Quorum
+	}
+	if s.MaxMessageBytes != 0 {
+		alter.MaxMessageBytes, altered.MaxMessageBytes = &s.MaxMessageBytes, s.MaxMessageBytes
+	}
+	if s.RetentionMs != 0 {
+		alter.RetentionMs = new(max(s.RetentionMs, 0))
+	}
+	if s.RetentionBytes != 0 {
+		alter.RetentionBytes = new(max(s.RetentionBytes, 0))
+	}
+	return alter, cmp.Or(checkRetention(s), checkTopic(&altered))
+}

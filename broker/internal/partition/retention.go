@@ -1,0 +1,129 @@
+package partition
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/quire-mq/quire/broker/internal/entry"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+)
+
+const (
+	// Space is freed a ledger at a time, so a topic's ledgers are kept to a
+	// fraction of its retention, within reason.
+	ledgersRetained = 8
+	smallestLedger  = 64 << 10
+	youngestLedger  = time.Second
+	// expiryPace is the most time between two advances of a partition's start
+	// while one ledger's messages are expiring.
+	expiryPace = 20 * time.Second
+)
+
+func retentionOf(topic *metaapi.Topic) time.Duration {
+	return time.Duration(topic.RetentionMs) * time.Millisecond
+}
+
+func (h *Host) ledgerSize(topic *metaapi.Topic) int64 {
+	if topic.RetentionBytes == 0 {
+		return h.LedgerSize
+	}
+	return min(h.LedgerSize, max(topic.RetentionBytes/ledgersRetained, smallestLedger))
+}
+
+func (h *Host) ledgerAge(topic *metaapi.Topic) time.Duration {
+	if topic.RetentionMs == 0 {
+		return h.LedgerAge
+	}
+	return min(h.LedgerAge, max(retentionOf(topic)/ledgersRetained, youngestLedger))
+}
+
+// keepTidy trims the chain until ctx ends. It needs no open ledger, so that
+// expiry frees space on bookies that are too full to give one.
+func (p *Partition) keepTidy(ctx context.Context) error {
+	timer := time.NewTimer(expiryPace)
+	defer timer.Stop()
+	for {
+		next, err := p.trim(ctx)
+		if err != nil && ctx.Err() == nil {
+			return err
+		}
+		if timer.Stop(); next > 0 {
+			timer.Reset(next)
+		}
+		select {
+		case <-p.untidy:
+		case <-timer.C:
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+// trim removes what has expired, and ledgers that hold nothing of use, so that
+// moves do not lengthen the chain. It returns how long it is until more may
+// expire, or 0 if time alone will change nothing.
+func (p *Partition) trim(ctx context.Context) (time.Duration, error) {
+	partition, chain := p.chain()
+	if i := slices.IndexFunc(chain, func(l *metaapi.Ledger) bool { return l.State != metaapi.LedgerState_CLOSED }); i >= 0 {
+		chain = chain[:i]
+	}
+	start, next := p.retained(ctx, chain, partition.StartOffset)
+	trim := &metaapi.Trim{Claim: p.claim, StartOffset: start}
+
+	// A ledger without messages may hold the latest snapshot. One that has expired
+	// may too, but it cannot wait for a later one, which there may be no room for.
+	snapshotted := p.snapshotted.Load()
+	for _, l := range slices.Backward(chain) {
+		e := l.Extent
+		if e.Length > 0 {
+			snapshotted = max(snapshotted, l.ID)
+		}
+		if empty := e.FirstOffset == e.EndOffset; empty && (e.Length == 0 || l.ID < snapshotted) || !empty && e.EndOffset <= start {
+			trim.Ledgers = append(trim.Ledgers, l.ID)
+		}
+	}
+	if len(trim.Ledgers) == 0 && start == partition.StartOffset {
+		return next, nil
+	}
+	// Readers are turned away before the ledgers go from under them.
+	p.log.expire(start)
+	return next, p.propose(ctx, metaapi.Command{Trim: trim})
+}
+
+// retained returns the first offset to keep of some closed ledgers, and how long
+// it is until that may change.
+func (p *Partition) retained(ctx context.Context, closed []*metaapi.Ledger, start int64) (int64, time.Duration) {
+	topic, now := p.topic(), time.Now().UnixMilli()
+	// An entry is kept if it is no older than oldest, and ends past the excess.
+	var oldest, excess int64
+	if topic.RetentionMs > 0 {
+		oldest = now - topic.RetentionMs
+	}
+	if topic.RetentionBytes > 0 {
+		excess = p.log.bytes() - topic.RetentionBytes
+	}
+	for _, l := range closed {
+		e := l.Extent
+		switch {
+		case e.FirstOffset == e.EndOffset:
+			continue
+		case e.LastTime < oldest || e.Bytes <= excess:
+			start, excess = max(start, e.EndOffset), excess-e.Bytes
+			continue
+		case e.FirstTime < oldest || excess > 0:
+			kept := func(h entry.Header) bool { return h.Time >= oldest && h.LedgerBytes > excess }
+			_, offset, err := p.search(ctx, span{ledger: l.ID, Extent: e}, kept)
+			if err != nil {
+				return start, expiryPace
+			}
+			start = max(start, offset)
+		}
+		if topic.RetentionMs == 0 {
+			return start, 0
+		}
+		untilFirst := time.Duration(e.FirstTime-oldest+1) * time.Millisecond
+		return start, max(untilFirst, min(expiryPace, retentionOf(topic)/ledgersRetained))
+	}
+	return start, 0
+}
