@@ -22,7 +22,7 @@ import (
 	"github.com/quire-mq/quire/internal/rpc"
 )
 
-// Forever is the timeout that never passes.
+// Forever is the timeout that never passes, and the retention that never ends.
 const Forever time.Duration = math.MaxInt64
 
 const (

@@ -26,6 +26,8 @@ type NodeStatus struct {
 	Live                 bool
 	// Writable is set only for bookies, and Leader only for a metastore node.
 	Writable, Leader bool
+	// Draining is set from the start of a drain until it is cancelled.
+	Draining bool
 	// Note is what an operator should know, such as why the node is read-only.
 	Note string
 }
@@ -53,5 +55,8 @@ func (c *Client) ClusterStatus(ctx context.Context) (ClusterStatus, error) {
 }
 
 func nodeFrom(n *brokerapi.NodeStatus) NodeStatus {
-	return NodeStatus{ID: n.ID, Address: n.Address, Version: n.Version, Live: n.Live, Writable: n.Writable, Leader: n.Leader, Note: n.Note}
+	return NodeStatus{
+		ID: n.ID, Address: n.Address, Version: n.Version,
+		Live: n.Live, Writable: n.Writable, Leader: n.Leader, Draining: n.Draining, Note: n.Note,
+	}
 }

@@ -10,21 +10,6 @@ import (
 	"github.com/quire-mq/quire/internal/limits"
 )
 
-// TopicSettings are chosen when a topic is made. Zero takes the default.
-type TopicSettings struct {
-	// Partitions is from 1, the default, to 10,000.
-	Partitions int
-	// Replicas is how many bookies store each message, from 1 to 9. The default
-	// is 3, or 1 on an all-in-one server.
-	Replicas int
-	// Quorum is how many of them must have synced a message before it is
-	// acknowledged. The default is a majority.
-	Quorum int
-	// MaxMessageBytes bounds a message's key, value and headers together. It is
-	// at most, and by default, 8 MiB.
-	MaxMessageBytes int
-}
-
 // A Topic is a named set of partitions.
 type Topic struct {
 	Name string
@@ -69,21 +54,36 @@ func (c *Client) CreateTopic(ctx context.Context, name string, settings TopicSet
 	if err := checkTopicName(name); err != nil {
 		return Topic{}, err
 	}
-	for _, n := range []int{settings.Partitions, settings.Replicas, settings.Quorum, settings.MaxMessageBytes} {
-		if n != int(int32(n)) {
-			return Topic{}, errorf(ErrInvalid, "topic setting %d is out of range: the limits are %d partitions, %d replicas and %d MiB a message",
-				n, limits.Partitions, limits.Replicas, limits.MessageBytes>>20)
-		}
+	wanted, err := settings.encode()
+	if err != nil {
+		return Topic{}, err
 	}
-	request := &brokerapi.CreateTopicRequest{Name: name, Token: 1 + rand.Int64N(math.MaxInt64), Settings: &brokerapi.TopicSettings{
-		Partitions:      int32(settings.Partitions),
-		Replicas:        int32(settings.Replicas),
-		Quorum:          int32(settings.Quorum),
-		MaxMessageBytes: int32(settings.MaxMessageBytes),
-	}}
+	request := &brokerapi.CreateTopicRequest{Name: name, Token: 1 + rand.Int64N(math.MaxInt64), Settings: wanted}
 	var topic *brokerapi.Topic
-	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
+	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
 		topic, err = b.CreateTopic(ctx, request)
+		return err
+	})
+	return topicFrom(topic), err
+}
+
+// AlterTopic changes those of a live topic's settings that are not zero, and
+// returns the result. New replicas without a quorum take a majority. Replicas
+// and retention apply to stored messages too, in the background. The number of
+// partitions cannot be changed.
+func (c *Client) AlterTopic(ctx context.Context, name string, changes TopicSettings) (Topic, error) {
+	wanted, err := changes.encode()
+	if err != nil {
+		return Topic{}, err
+	}
+	route, err := c.route(ctx, name)
+	if err != nil {
+		return Topic{}, err
+	}
+	request := &brokerapi.AlterTopicRequest{Topic: name, TopicID: topicFrom(route.Topic).ID, Settings: wanted}
+	var topic *brokerapi.Topic
+	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
+		topic, err = b.AlterTopic(ctx, request)
 		return err
 	})
 	return topicFrom(topic), err
@@ -202,12 +202,7 @@ func topicFrom(t *brokerapi.Topic) Topic {
 	if t == nil || t.Settings == nil {
 		return Topic{}
 	}
-	return Topic{Name: t.Name, ID: t.ID, layout: t.Layout, TopicSettings: TopicSettings{
-		Partitions:      int(t.Settings.Partitions),
-		Replicas:        int(t.Settings.Replicas),
-		Quorum:          int(t.Settings.Quorum),
-		MaxMessageBytes: int(t.Settings.MaxMessageBytes),
-	}}
+	return Topic{Name: t.Name, ID: t.ID, layout: t.Layout, TopicSettings: settingsFrom(t.Settings)}
 }
 
 func partitionFrom(p *brokerapi.PartitionDescription) PartitionDescription {
