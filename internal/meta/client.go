@@ -25,6 +25,9 @@ type Client struct {
 
 	mu      sync.Mutex
 	cluster string
+	// joined is set once the cluster has answered. From then on, a node of another
+	// cluster is one that has taken over an address, and is passed over.
+	joined bool
 	// addrs holds the given addresses, then those learned. The first given are
 	// never forgotten, since they may be names that come to mean other nodes.
 	addrs  []string
@@ -51,7 +54,7 @@ func (c *Client) Standing(ctx context.Context, node string) (*metaapi.Standing, 
 	})
 	if err == nil {
 		c.mu.Lock()
-		c.cluster = standing.Cluster
+		c.cluster, c.joined = standing.Cluster, true
 		c.mu.Unlock()
 	}
 	return standing, err
@@ -69,12 +72,13 @@ func Call[T any](ctx context.Context, c *Client, call func(api *metaapi.Metastor
 	var pause backoff.Backoff
 	for tries := 1; ; tries++ {
 		c.mu.Lock()
-		addr, cluster, known := c.leader, c.cluster, len(c.addrs)
+		addr, cluster, joined, known := c.leader, c.cluster, c.joined, len(c.addrs)
 		c.mu.Unlock()
 
 		result, err := call(metaapi.NewMetastoreClient(c.pool.Conn(addr)), cluster)
 		refusal, refused := errors.AsType[*metaapi.MetaError](err)
-		if err == nil || refused && refusal.Code != metaapi.Code_NOT_LEADER {
+		elsewhere := Refused(err, metaapi.Code_NOT_LEADER) || joined && Refused(err, metaapi.Code_WRONG_CLUSTER)
+		if err == nil || refused && !elsewhere {
 			return result, err
 		}
 		hint := ""
