@@ -8,7 +8,21 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"github.com/quire-mq/quire/internal/spawn"
 )
+
+// ReserveAddr returns a loopback address on which nothing listens, and which no
+// other test gets until this one ends.
+func ReserveAddr(tb testing.TB) string {
+	tb.Helper()
+	addr, lock, err := spawn.ReserveAddr()
+	if err != nil {
+		tb.Fatal(err)
+	}
+	tb.Cleanup(func() { _ = lock.Close() })
+	return addr
+}
 
 // A Node is a server that keeps its addresses and its directory across
 // restarts. Its Process is the latest one.

@@ -20,6 +20,8 @@ import (
 	"sync"
 	"testing"
 	"time"
+
+	"github.com/quire-mq/quire/internal/spawn"
 )
 
 // Patience bounds every wait. Only a failing test uses it up.
@@ -58,7 +60,7 @@ func (b Binary) Command(tb testing.TB, args ...string) *Command {
 	cmd := exec.Command(string(b), args...)
 	cmd.Dir = tb.TempDir()
 	cmd.Env = []string{"GORACE=halt_on_error=1 atexit_sleep_ms=0"}
-	cmd.SysProcAttr = dieWithParent()
+	cmd.SysProcAttr = spawn.DieWithParent()
 	return &Command{Cmd: cmd, t: tb}
 }
 

@@ -1,11 +1,14 @@
-package procs
+// Package spawn holds what it takes to run several servers as child processes on
+// one machine: ports that stay theirs across restarts, and an end with their parent.
+package spawn
 
 import (
+	"errors"
 	"fmt"
+	"io"
 	"math/rand/v2"
 	"net"
 	"syscall"
-	"testing"
 )
 
 // These ports lie above Quire's defaults and below those that kernels hand out
@@ -16,10 +19,9 @@ const (
 )
 
 // ReserveAddr returns a loopback address on which nothing listens, and which no
-// other test gets until this one ends. The lock is the UDP port of the same
+// other caller gets until lock is closed. That is the UDP port of the same
 // number: it holds across processes, and cannot be left behind.
-func ReserveAddr(tb testing.TB) string {
-	tb.Helper()
+func ReserveAddr() (addr string, lock io.Closer, err error) {
 	for range portCount {
 		port := firstPort + rand.IntN(portCount)
 		addr := fmt.Sprintf("127.0.0.1:%d", port)
@@ -28,13 +30,11 @@ func ReserveAddr(tb testing.TB) string {
 			continue
 		}
 		if canBind(port) {
-			tb.Cleanup(func() { _ = lock.Close() })
-			return addr
+			return addr, lock, nil
 		}
 		_ = lock.Close()
 	}
-	tb.Fatal("no loopback port is free")
-	return ""
+	return "", nil, errors.New("no loopback port is free")
 }
 
 // canBind tries a TCP port without listening on it. A listener, even a closed

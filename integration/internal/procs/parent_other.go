@@ -1,7 +1,0 @@
-//go:build !linux
-
-package procs
-
-import "syscall"
-
-func dieWithParent() *syscall.SysProcAttr { return nil }
