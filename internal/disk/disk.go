@@ -8,10 +8,14 @@ package disk
 import (
 	"errors"
 	"io"
+	"syscall"
 )
 
 // ErrLocked is the error of locking a directory that is in use.
 var ErrLocked = errors.New("in use by another Quire server")
+
+// IsFull reports whether an error says that a disk, or a quota on it, has no room.
+func IsFull(err error) bool { return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) }
 
 // FS is a file system. Its errors match fs.ErrNotExist as the os package's do.
 type FS interface {
@@ -43,4 +47,6 @@ type File interface {
 	// Truncate sets the file's size.
 	Truncate(size int64) error
 	Sync() error
+	// Evict hints that the file's pages are not worth keeping in the cache.
+	Evict()
 }

@@ -11,7 +11,7 @@ import (
 const TempSuffix = ".tmp"
 
 // Replace gives a file new contents, durably. After a crash it has either the
-// old ones or the new.
+// old ones or the new. If the disk is full, it may be tried again.
 func Replace(fsys FS, path string, data []byte) error {
 	f, err := fsys.Create(path + TempSuffix)
 	if err != nil {
@@ -21,6 +21,9 @@ func Replace(fsys FS, path string, data []byte) error {
 		err = f.Sync()
 	}
 	if err := errors.Join(err, f.Close()); err != nil {
+		if IsFull(err) {
+			_ = fsys.Remove(path + TempSuffix) // It would hold what room there was.
+		}
 		return err
 	}
 	if err := fsys.Rename(path+TempSuffix, path); err != nil {

@@ -20,6 +20,10 @@ func (f osFile) Sync() error {
 	return f.syscall("fdatasync", unix.Fdatasync)
 }
 
+func (f osFile) Evict() {
+	_ = f.syscall("fadvise", func(fd int) error { return unix.Fadvise(fd, 0, 0, unix.FADV_DONTNEED) })
+}
+
 func (f osFile) syscall(op string, call func(fd int) error) error {
 	raw, err := f.SyscallConn()
 	if err != nil {

@@ -3,3 +3,5 @@
 package disk
 
 func (f osFile) Allocate(size int64) error { return f.Truncate(size) }
+
+func (osFile) Evict() {}

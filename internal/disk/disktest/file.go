@@ -87,6 +87,8 @@ func (f *file) Sync() error {
 	}), func(d *Disk) { f.inode.tear(d.luck()) })
 }
 
+func (*file) Evict() {}
+
 func (f *file) Close() error {
 	return f.do("close", f.path, f.whileOpen(func(*Disk) error {
 		f.closed = true
