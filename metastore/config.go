@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -29,6 +30,16 @@ type Config struct {
 	// this one included, by ID. If it is empty, the node is a cluster of one.
 	// Addresses may differ from one start to the next.
 	Peers map[string]string
+	// Join gives addresses of a running metastore's nodes, for this one to join
+	// them. It takes the place of Peers and needs an ID. A metastore that is
+	// joined may have any number of nodes.
+	Join []string
+	// Restore is a backup file, or a stopped node's data directory, to begin
+	// from. It is for a cluster of one, which others may then join.
+	Restore string
+	// RepairGrace is how long a bookie may be gone before its copies are made
+	// again on others. The default is a minute.
+	RepairGrace time.Duration
 	// Logger, if nil, discards.
 	Logger *slog.Logger
 	// Metrics, if not nil, has the node's metrics for as long as it runs.
@@ -38,22 +49,52 @@ type Config struct {
 	Env node.Env
 }
 
-// soleName is the name of a cluster's only node, unless it is given one.
-const soleName = "local"
+const (
+	// soleName is the name of a cluster's only node, unless it is given one.
+	soleName           = "local"
+	defaultRepairGrace = time.Minute
+)
 
 // resolved checks the settings and fills in the defaults.
 func (c Config) resolved() (Config, error) {
+	if err := c.checkOrigin(); err != nil {
+		return c, err
+	}
+	if c.RepairGrace < 0 {
+		return c, fmt.Errorf("the grace before repair cannot be %v", c.RepairGrace)
+	}
 	if len(c.Peers) == 0 {
 		c.ID = cmp.Or(c.ID, soleName)
 	} else if err := c.checkPeers(); err != nil {
 		return c, err
 	}
-	c.Peers = maps.Clone(c.Peers)
+	c.Peers, c.Join = maps.Clone(c.Peers), slices.Clone(c.Join)
+	c.RepairGrace = cmp.Or(c.RepairGrace, defaultRepairGrace)
 	c.Listen = cmp.Or(c.Listen, c.Peers[c.ID])
 	c.Advertise = cmp.Or(c.Advertise, c.Peers[c.ID])
 	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler))
 	c.Env = c.Env.WithDefaults()
 	return c, limits.CheckName("metastore node", c.ID)
+}
+
+// checkOrigin makes sure that the node has one way to come by its cluster.
+func (c Config) checkOrigin() error {
+	switch joining := len(c.Join) > 0; {
+	case joining && len(c.Peers) > 0:
+		return errors.New("a metastore node takes either peers to begin with or nodes to join, not both")
+	case joining && c.Restore != "":
+		return errors.New("a metastore node cannot both restore a backup and join other nodes")
+	case joining && c.ID == "":
+		return errors.New("a metastore node that joins others needs an id, to be known by")
+	case c.Restore != "" && len(c.Peers) > 1:
+		return errors.New("a backup is restored on one metastore node, without peers; the others then join it")
+	}
+	for _, addr := range c.Join {
+		if err := node.CheckAddress(addr); err != nil {
+			return fmt.Errorf("node to join: %w", err)
+		}
+	}
+	return nil
 }
 
 func (c Config) checkPeers() error {

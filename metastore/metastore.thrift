@@ -55,6 +55,8 @@ struct Node {
   12: i64 sure_since
   /** An operator is emptying the node. Like `live`, this is not the node's to say. */
   13: bool draining
+  /** A broker has yet to take its share of partitions, or a bookie of old ledgers. Not the node's to say. */
+  14: bool owed_share
 }
 
 struct Topic {
@@ -102,7 +104,7 @@ struct Member {
 /** A bookie that holds, or may hold, some of a ledger. */
 struct Copy {
   1: string bookie
-  /** When the copy was ordered; for a member of the write set, the ledger's id. */
+  /** When the copy was ordered, or last found damaged; for a member of the write set, at first the ledger's id. */
   2: i64 stamp
   /** It holds every entry of the closed ledger that is not lost. */
   3: bool whole
@@ -219,7 +221,10 @@ struct OpenLedger {
   3: i64 offset_limit
   /** Bookies that have just failed the caller, to be used only if the quorum needs them. */
   4: list<Member> avoid
-  /** Filled in by the leader. If it is short of the quorum, the command is refused. */
+  /**
+   * Filled in by the leader. Members that are draining or forgotten by then are
+   * passed over. If the rest are short of the quorum, the command is refused.
+   */
   5: list<Member> write_set
 }
 
@@ -241,7 +246,7 @@ struct CloseLedger {
   1: Claim claim
   2: i64 ledger
   3: Extent extent
-  /** The bookies that hold it whole. */
+  /** The bookies that hold it whole. One since forgotten, or unsure of the run that it wrote in, is passed over. */
   4: list<string> holders
 }
 
@@ -274,7 +279,10 @@ struct AlterTopic {
   6: optional i64 retention_bytes
 }
 
-/** Names a partition's heir, which must be a broker that may be given partitions. */
+/**
+ * Names a partition's heir, which must be a broker that may be given partitions.
+ * Naming the owner changes nothing, unless it takes the place of another heir.
+ */
 struct Move {
   1: Claim claim
   2: string heir
@@ -287,7 +295,10 @@ struct Begin {
   1: string cluster
 }
 
-/** Records a node as it describes itself, and as live. A bookie's earlier run is refused. */
+/**
+ * Records a node as it describes itself, and as live. A bookie's earlier run is
+ * refused, and if its `sure_since` has risen, none of its copies is whole any more.
+ */
 struct Register {
   1: Node node
 }
@@ -297,7 +308,10 @@ struct MarkDead {
   1: string node
 }
 
-/** Removes a node, unless it is live. What it still owns is left without an owner. */
+/**
+ * Removes a node, unless it is live or has copies or tombstones. What it still
+ * owns is left without an owner.
+ */
 struct RemoveNode {
   1: string node
 }
@@ -310,6 +324,61 @@ struct Bury {
 /** Ends a restore, by moving every sequence and every partition's offsets into a later era. */
 struct BeginEra {
   1: i64 era
+}
+
+/** Starts or cancels the emptying of a node. It is refused if too few brokers or bookies would remain. */
+struct Drain {
+  1: string node
+  2: bool cancel
+}
+
+/** Removes a node that is not live, with its copies and tombstones, and bars its id for good. */
+struct Forget {
+  1: string node
+}
+
+/** Records that a node is no longer owed a share. */
+struct Settle {
+  1: string node
+}
+
+/** Records a bookie that takes writes as the target of a copy of a closed ledger, unless it is recorded already. */
+struct OrderCopy {
+  1: i64 ledger
+  2: string bookie
+}
+
+/** Marks a copy whole, unless its stamp has changed or its bookie has become unsure of `run`. */
+struct ConfirmCopy {
+  1: i64 ledger
+  2: string bookie
+  3: i64 stamp
+  /** The bookie's run when the copying began. */
+  4: i64 run
+}
+
+/**
+ * Replaces a copy of a closed ledger with a tombstone. It is refused unless the
+ * topic's replicas are whole without it, on live bookies that are not draining,
+ * or the ledger has no entry left to hold.
+ */
+struct DropCopy {
+  1: i64 ledger
+  2: string bookie
+  3: i64 stamp
+}
+
+/** Marks a whole copy as not whole, under a new stamp. If the ledger is open, asks for it to be rolled. */
+struct MarkDamaged {
+  1: i64 ledger
+  2: string bookie
+}
+
+/** Records entries as lost. It is refused unless the ledger's copies are still those that were found to lack them. */
+struct DeclareLost {
+  1: i64 ledger
+  2: Range entries
+  3: list<Copy> copies
 }
 
 union Command {
@@ -330,6 +399,14 @@ union Command {
   104: RemoveNode remove_node
   105: Bury bury
   106: BeginEra begin_era
+  107: Drain drain
+  108: Forget forget
+  109: Settle settle
+  110: OrderCopy order_copy
+  111: ConfirmCopy confirm_copy
+  112: DropCopy drop_copy
+  113: MarkDamaged mark_damaged
+  114: DeclareLost declare_lost
 }
 
 enum Code {
@@ -369,7 +446,7 @@ struct Outcomes {
 // Nodes
 
 struct Heartbeat {
-  /** The node as it sees itself; `live` is ignored. */
+  /** The node as it sees itself; `live`, `draining` and `owed_share` are ignored. */
   1: Node node
   /** A bookie's disk. */
   2: i64 used_bytes
@@ -461,6 +538,20 @@ service Metastore {
   Orders heartbeat(1: string cluster, 2: Heartbeat heartbeat) throws (1: MetaError error)
 
   Health health(1: string cluster) throws (1: MetaError error)
+
+  /**
+   * Starts to empty a node, or cancels that, and says at once how far it has got.
+   * Repeat it until it is done. `node` is an id, an address or a metastore node's
+   * name; of several nodes, it means the live one.
+   */
+  Draining drain(1: string cluster, 2: string node, 3: bool cancel) throws (1: MetaError error)
+
+  /**
+   * Lists what would be lost with a dead node and, if `confirm` is set, gives the
+   * node up for good. Of several nodes, `node` means the dead one. A repeat that
+   * names the id succeeds, and its answer has nothing but the id.
+   */
+  Forgetting forget(1: string cluster, 2: string node, 3: bool confirm) throws (1: MetaError error)
 }
 
 // Among the metastore's own nodes

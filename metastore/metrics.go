@@ -21,6 +21,7 @@ type metrics struct {
 
 	commands *prometheus.CounterVec
 	latency  prometheus.Histogram
+	control  *control.Metrics
 
 	leader, hasLeader, term, index, version *prometheus.Desc
 	topics, partitions, ledgers, tombstones *prometheus.Desc
@@ -35,6 +36,7 @@ func registerMetrics(registerer prometheus.Registerer, server *Server) (*metrics
 	m := &metrics{
 		server:     server,
 		registerer: registerer,
+		control:    control.NewMetrics(prefix),
 		commands: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: prefix + "commands_total",
 			Help: "Commands proposed through this node, by outcome: ok, or the code of the refusal.",
@@ -86,6 +88,7 @@ func (m *metrics) proposed(outcomes *metaapi.Outcomes, took time.Duration) {
 func (m *metrics) Describe(out chan<- *prometheus.Desc) {
 	m.commands.Describe(out)
 	m.latency.Describe(out)
+	m.control.Describe(out)
 	for _, desc := range []*prometheus.Desc{
 		m.leader, m.hasLeader, m.term, m.index, m.version, m.topics, m.partitions, m.ledgers, m.tombstones,
 		m.healthy, m.nodes, m.unserved, m.short,
@@ -97,6 +100,7 @@ func (m *metrics) Describe(out chan<- *prometheus.Desc) {
 func (m *metrics) Collect(out chan<- prometheus.Metric) {
 	m.commands.Collect(out)
 	m.latency.Collect(out)
+	m.control.Collect(out)
 
 	raft, controller := m.server.raft, m.server.controller.Load()
 	term, index := raft.Progress()

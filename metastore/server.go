@@ -43,6 +43,7 @@ type Server struct {
 	raft      *consensus.Node
 	pool      *rpc.Pool
 	metrics   *metrics
+	control   control.Config
 
 	// controller is set while this node leads.
 	controller atomic.Pointer[control.Controller]
@@ -106,6 +107,7 @@ func start(ctx context.Context, cfg Config, snapshotEvery uint64) (_ *Server, er
 		return nil, err
 	}
 	s.pool = cfg.Env.NewPool()
+	s.control = control.Config{Self: s.id, RepairGrace: cfg.RepairGrace, Pool: s.pool, Metrics: s.metrics.control, Logger: cfg.Logger}
 	go s.run(listener)
 	return s, nil
 }
@@ -163,8 +165,8 @@ func (s *Server) run(listener net.Listener) {
 // lead runs the controller for one tenure as leader.
 func (s *Server) lead(ctx context.Context) {
 	var pause backoff.Backoff
-	c, err := control.New(ctx, s.raft, s.id, s.logger)
-	for ; err != nil; c, err = control.New(ctx, s.raft, s.id, s.logger) {
+	c, err := control.New(ctx, s.raft, s.control)
+	for ; err != nil; c, err = control.New(ctx, s.raft, s.control) {
 		if !pause.Wait(ctx) {
 			return
 		}

@@ -132,10 +132,15 @@ func (s service) Heartbeat(ctx context.Context, cluster string, beat *metaapi.He
 	}
 	// A handler's context ends when its connection closes.
 	orders, err := c.Heartbeat(ctx, beat, ctx.Done())
+	return orders, s.refusal(err)
+}
+
+// refusal passes on the controller's refusals. Its other errors are Raft's.
+func (s service) refusal(err error) error {
 	if _, refused := errors.AsType[*metaapi.MetaError](err); err != nil && !refused {
-		err = s.notLeader(err)
+		return s.notLeader(err)
 	}
-	return orders, err
+	return err
 }
 
 func (s service) Health(ctx context.Context, cluster string) (*metaapi.Health, error) {
@@ -144,6 +149,24 @@ func (s service) Health(ctx context.Context, cluster string) (*metaapi.Health, e
 		return nil, err
 	}
 	return &c.Report().Health, nil
+}
+
+func (s service) Drain(ctx context.Context, cluster, node string, cancel bool) (*metaapi.Draining, error) {
+	c, err := s.current(ctx, cluster)
+	if err != nil {
+		return nil, err
+	}
+	draining, err := c.Drain(ctx, node, cancel)
+	return draining, s.refusal(err)
+}
+
+func (s service) Forget(ctx context.Context, cluster, node string, confirm bool) (*metaapi.Forgetting, error) {
+	c, err := s.current(ctx, cluster)
+	if err != nil {
+		return nil, err
+	}
+	forgetting, err := c.Forget(ctx, node, confirm)
+	return forgetting, s.refusal(err)
 }
 
 func (s service) Hello(_ context.Context, caller *metaapi.Greeting) (*metaapi.Greeting, error) {

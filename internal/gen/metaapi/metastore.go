@@ -601,6 +601,7 @@ func (p *Cluster) String() string {
 //   - ReadOnly: Why a bookie takes no appends; empty if it does.
 //   - SureSince: A bookie may have lost anything that it was given before this run. 0 if it never has.
 //   - Draining: An operator is emptying the node. Like `live`, this is not the node's to say.
+//   - OwedShare: A broker has yet to take its share of partitions, or a bookie of old ledgers. Not the node's to say.
 type Node struct {
 	ID        string `thrift:"id,1" db:"id" json:"id"`
 	Role      Role   `thrift:"role,2" db:"role" json:"role"`
@@ -615,6 +616,7 @@ type Node struct {
 	ReadOnly  string `thrift:"read_only,11" db:"read_only" json:"read_only"`
 	SureSince int64  `thrift:"sure_since,12" db:"sure_since" json:"sure_since"`
 	Draining  bool   `thrift:"draining,13" db:"draining" json:"draining"`
+	OwedShare bool   `thrift:"owed_share,14" db:"owed_share" json:"owed_share"`
 }
 
 func NewNode() *Node {
@@ -671,6 +673,10 @@ func (p *Node) GetSureSince() int64 {
 
 func (p *Node) GetDraining() bool {
 	return p.Draining
+}
+
+func (p *Node) GetOwedShare() bool {
+	return p.OwedShare
 }
 func (p *Node) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -816,6 +822,16 @@ func (p *Node) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 14:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField14(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -949,6 +965,15 @@ func (p *Node) ReadField13(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Node) ReadField14(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 14: ", err)
+	} else {
+		p.OwedShare = v
+	}
+	return nil
+}
+
 func (p *Node) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Node"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -991,6 +1016,9 @@ func (p *Node) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField13(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField14(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -1172,6 +1200,19 @@ func (p *Node) writeField13(ctx context.Context, oprot thrift.TProtocol) (err er
 	return err
 }
 
+func (p *Node) writeField14(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "owed_share", thrift.BOOL, 14); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 14:owed_share: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.OwedShare)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.owed_share (14) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 14:owed_share: ", p), err)
+	}
+	return err
+}
+
 func (p *Node) Equals(other *Node) bool {
 	if p == other {
 		return true
@@ -1215,6 +1256,9 @@ func (p *Node) Equals(other *Node) bool {
 		return false
 	}
 	if p.Draining != other.Draining {
+		return false
+	}
+	if p.OwedShare != other.OwedShare {
 		return false
 	}
 	return true
@@ -2312,7 +2356,7 @@ func (p *Member) String() string {
 //
 // Attributes:
 //   - Bookie
-//   - Stamp: When the copy was ordered; for a member of the write set, the ledger's id.
+//   - Stamp: When the copy was ordered, or last found damaged; for a member of the write set, at first the ledger's id.
 //   - Whole: It holds every entry of the closed ledger that is not lost.
 type Copy struct {
 	Bookie string `thrift:"bookie,1" db:"bookie" json:"bookie"`
@@ -5430,7 +5474,9 @@ func (p *Assign) String() string {
 //   - After
 //   - OffsetLimit
 //   - Avoid: Bookies that have just failed the caller, to be used only if the quorum needs them.
-//   - WriteSet: Filled in by the leader. If it is short of the quorum, the command is refused.
+//   - WriteSet: Filled in by the leader. Members that are draining or forgotten by then are
+//
+// passed over. If the rest are short of the quorum, the command is refused.
 type OpenLedger struct {
 	Claim       *Claim    `thrift:"claim,1" db:"claim" json:"claim"`
 	After       int64     `thrift:"after,2" db:"after" json:"after"`
@@ -5987,7 +6033,7 @@ func (p *AddCopy) String() string {
 //   - Claim
 //   - Ledger
 //   - Extent
-//   - Holders: The bookies that hold it whole.
+//   - Holders: The bookies that hold it whole. One since forgotten, or unsure of the run that it wrote in, is passed over.
 type CloseLedger struct {
 	Claim   *Claim   `thrift:"claim,1" db:"claim" json:"claim"`
 	Ledger  int64    `thrift:"ledger,2" db:"ledger" json:"ledger"`
@@ -7035,6 +7081,7 @@ func (p *AlterTopic) String() string {
 }
 
 // Names a partition's heir, which must be a broker that may be given partitions.
+// Naming the owner changes nothing, unless it takes the place of another heir.
 //
 // Attributes:
 //   - Claim
@@ -7312,7 +7359,8 @@ func (p *Begin) String() string {
 	return fmt.Sprintf("Begin(%+v)", *p)
 }
 
-// Records a node as it describes itself, and as live. A bookie's earlier run is refused.
+// Records a node as it describes itself, and as live. A bookie's earlier run is
+// refused, and if its `sure_since` has risen, none of its copies is whole any more.
 //
 // Attributes:
 //   - Node
@@ -7546,7 +7594,8 @@ func (p *MarkDead) String() string {
 	return fmt.Sprintf("MarkDead(%+v)", *p)
 }
 
-// Removes a node, unless it is live. What it still owns is left without an owner.
+// Removes a node, unless it is live or has copies or tombstones. What it still
+// owns is left without an owner.
 //
 // Attributes:
 //   - Node
@@ -7910,6 +7959,1385 @@ func (p *BeginEra) String() string {
 	return fmt.Sprintf("BeginEra(%+v)", *p)
 }
 
+// Starts or cancels the emptying of a node. It is refused if too few brokers or bookies would remain.
+//
+// Attributes:
+//   - Node
+//   - Cancel
+type Drain struct {
+	Node   string `thrift:"node,1" db:"node" json:"node"`
+	Cancel bool   `thrift:"cancel,2" db:"cancel" json:"cancel"`
+}
+
+func NewDrain() *Drain {
+	return &Drain{}
+}
+
+func (p *Drain) GetNode() string {
+	return p.Node
+}
+
+func (p *Drain) GetCancel() bool {
+	return p.Cancel
+}
+func (p *Drain) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Drain) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Node = v
+	}
+	return nil
+}
+
+func (p *Drain) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Cancel = v
+	}
+	return nil
+}
+
+func (p *Drain) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Drain"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Drain) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:node: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Node)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.node (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:node: ", p), err)
+	}
+	return err
+}
+
+func (p *Drain) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "cancel", thrift.BOOL, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:cancel: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Cancel)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.cancel (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:cancel: ", p), err)
+	}
+	return err
+}
+
+func (p *Drain) Equals(other *Drain) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Node != other.Node {
+		return false
+	}
+	if p.Cancel != other.Cancel {
+		return false
+	}
+	return true
+}
+
+func (p *Drain) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Drain(%+v)", *p)
+}
+
+// Removes a node that is not live, with its copies and tombstones, and bars its id for good.
+//
+// Attributes:
+//   - Node
+type Forget struct {
+	Node string `thrift:"node,1" db:"node" json:"node"`
+}
+
+func NewForget() *Forget {
+	return &Forget{}
+}
+
+func (p *Forget) GetNode() string {
+	return p.Node
+}
+func (p *Forget) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Forget) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Node = v
+	}
+	return nil
+}
+
+func (p *Forget) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Forget"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Forget) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:node: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Node)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.node (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:node: ", p), err)
+	}
+	return err
+}
+
+func (p *Forget) Equals(other *Forget) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Node != other.Node {
+		return false
+	}
+	return true
+}
+
+func (p *Forget) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Forget(%+v)", *p)
+}
+
+// Records that a node is no longer owed a share.
+//
+// Attributes:
+//   - Node
+type Settle struct {
+	Node string `thrift:"node,1" db:"node" json:"node"`
+}
+
+func NewSettle() *Settle {
+	return &Settle{}
+}
+
+func (p *Settle) GetNode() string {
+	return p.Node
+}
+func (p *Settle) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Settle) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Node = v
+	}
+	return nil
+}
+
+func (p *Settle) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Settle"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Settle) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:node: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Node)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.node (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:node: ", p), err)
+	}
+	return err
+}
+
+func (p *Settle) Equals(other *Settle) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Node != other.Node {
+		return false
+	}
+	return true
+}
+
+func (p *Settle) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Settle(%+v)", *p)
+}
+
+// Records a bookie that takes writes as the target of a copy of a closed ledger, unless it is recorded already.
+//
+// Attributes:
+//   - Ledger
+//   - Bookie
+type OrderCopy struct {
+	Ledger int64  `thrift:"ledger,1" db:"ledger" json:"ledger"`
+	Bookie string `thrift:"bookie,2" db:"bookie" json:"bookie"`
+}
+
+func NewOrderCopy() *OrderCopy {
+	return &OrderCopy{}
+}
+
+func (p *OrderCopy) GetLedger() int64 {
+	return p.Ledger
+}
+
+func (p *OrderCopy) GetBookie() string {
+	return p.Bookie
+}
+func (p *OrderCopy) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *OrderCopy) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Ledger = v
+	}
+	return nil
+}
+
+func (p *OrderCopy) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Bookie = v
+	}
+	return nil
+}
+
+func (p *OrderCopy) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "OrderCopy"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *OrderCopy) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "ledger", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:ledger: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Ledger)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.ledger (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:ledger: ", p), err)
+	}
+	return err
+}
+
+func (p *OrderCopy) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "bookie", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:bookie: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Bookie)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.bookie (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:bookie: ", p), err)
+	}
+	return err
+}
+
+func (p *OrderCopy) Equals(other *OrderCopy) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Ledger != other.Ledger {
+		return false
+	}
+	if p.Bookie != other.Bookie {
+		return false
+	}
+	return true
+}
+
+func (p *OrderCopy) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("OrderCopy(%+v)", *p)
+}
+
+// Marks a copy whole, unless its stamp has changed or its bookie has become unsure of `run`.
+//
+// Attributes:
+//   - Ledger
+//   - Bookie
+//   - Stamp
+//   - Run: The bookie's run when the copying began.
+type ConfirmCopy struct {
+	Ledger int64  `thrift:"ledger,1" db:"ledger" json:"ledger"`
+	Bookie string `thrift:"bookie,2" db:"bookie" json:"bookie"`
+	Stamp  int64  `thrift:"stamp,3" db:"stamp" json:"stamp"`
+	Run    int64  `thrift:"run,4" db:"run" json:"run"`
+}
+
+func NewConfirmCopy() *ConfirmCopy {
+	return &ConfirmCopy{}
+}
+
+func (p *ConfirmCopy) GetLedger() int64 {
+	return p.Ledger
+}
+
+func (p *ConfirmCopy) GetBookie() string {
+	return p.Bookie
+}
+
+func (p *ConfirmCopy) GetStamp() int64 {
+	return p.Stamp
+}
+
+func (p *ConfirmCopy) GetRun() int64 {
+	return p.Run
+}
+func (p *ConfirmCopy) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *ConfirmCopy) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Ledger = v
+	}
+	return nil
+}
+
+func (p *ConfirmCopy) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Bookie = v
+	}
+	return nil
+}
+
+func (p *ConfirmCopy) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Stamp = v
+	}
+	return nil
+}
+
+func (p *ConfirmCopy) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Run = v
+	}
+	return nil
+}
+
+func (p *ConfirmCopy) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "ConfirmCopy"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *ConfirmCopy) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "ledger", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:ledger: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Ledger)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.ledger (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:ledger: ", p), err)
+	}
+	return err
+}
+
+func (p *ConfirmCopy) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "bookie", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:bookie: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Bookie)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.bookie (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:bookie: ", p), err)
+	}
+	return err
+}
+
+func (p *ConfirmCopy) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "stamp", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:stamp: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Stamp)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.stamp (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:stamp: ", p), err)
+	}
+	return err
+}
+
+func (p *ConfirmCopy) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "run", thrift.I64, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:run: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Run)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.run (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:run: ", p), err)
+	}
+	return err
+}
+
+func (p *ConfirmCopy) Equals(other *ConfirmCopy) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Ledger != other.Ledger {
+		return false
+	}
+	if p.Bookie != other.Bookie {
+		return false
+	}
+	if p.Stamp != other.Stamp {
+		return false
+	}
+	if p.Run != other.Run {
+		return false
+	}
+	return true
+}
+
+func (p *ConfirmCopy) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("ConfirmCopy(%+v)", *p)
+}
+
+// Replaces a copy of a closed ledger with a tombstone. It is refused unless the
+// topic's replicas are whole without it, on live bookies that are not draining,
+// or the ledger has no entry left to hold.
+//
+// Attributes:
+//   - Ledger
+//   - Bookie
+//   - Stamp
+type DropCopy struct {
+	Ledger int64  `thrift:"ledger,1" db:"ledger" json:"ledger"`
+	Bookie string `thrift:"bookie,2" db:"bookie" json:"bookie"`
+	Stamp  int64  `thrift:"stamp,3" db:"stamp" json:"stamp"`
+}
+
+func NewDropCopy() *DropCopy {
+	return &DropCopy{}
+}
+
+func (p *DropCopy) GetLedger() int64 {
+	return p.Ledger
+}
+
+func (p *DropCopy) GetBookie() string {
+	return p.Bookie
+}
+
+func (p *DropCopy) GetStamp() int64 {
+	return p.Stamp
+}
+func (p *DropCopy) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *DropCopy) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Ledger = v
+	}
+	return nil
+}
+
+func (p *DropCopy) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Bookie = v
+	}
+	return nil
+}
+
+func (p *DropCopy) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Stamp = v
+	}
+	return nil
+}
+
+func (p *DropCopy) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "DropCopy"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *DropCopy) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "ledger", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:ledger: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Ledger)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.ledger (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:ledger: ", p), err)
+	}
+	return err
+}
+
+func (p *DropCopy) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "bookie", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:bookie: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Bookie)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.bookie (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:bookie: ", p), err)
+	}
+	return err
+}
+
+func (p *DropCopy) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "stamp", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:stamp: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Stamp)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.stamp (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:stamp: ", p), err)
+	}
+	return err
+}
+
+func (p *DropCopy) Equals(other *DropCopy) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Ledger != other.Ledger {
+		return false
+	}
+	if p.Bookie != other.Bookie {
+		return false
+	}
+	if p.Stamp != other.Stamp {
+		return false
+	}
+	return true
+}
+
+func (p *DropCopy) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("DropCopy(%+v)", *p)
+}
+
+// Marks a whole copy as not whole, under a new stamp. If the ledger is open, asks for it to be rolled.
+//
+// Attributes:
+//   - Ledger
+//   - Bookie
+type MarkDamaged struct {
+	Ledger int64  `thrift:"ledger,1" db:"ledger" json:"ledger"`
+	Bookie string `thrift:"bookie,2" db:"bookie" json:"bookie"`
+}
+
+func NewMarkDamaged() *MarkDamaged {
+	return &MarkDamaged{}
+}
+
+func (p *MarkDamaged) GetLedger() int64 {
+	return p.Ledger
+}
+
+func (p *MarkDamaged) GetBookie() string {
+	return p.Bookie
+}
+func (p *MarkDamaged) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *MarkDamaged) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Ledger = v
+	}
+	return nil
+}
+
+func (p *MarkDamaged) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Bookie = v
+	}
+	return nil
+}
+
+func (p *MarkDamaged) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "MarkDamaged"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *MarkDamaged) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "ledger", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:ledger: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Ledger)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.ledger (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:ledger: ", p), err)
+	}
+	return err
+}
+
+func (p *MarkDamaged) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "bookie", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:bookie: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Bookie)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.bookie (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:bookie: ", p), err)
+	}
+	return err
+}
+
+func (p *MarkDamaged) Equals(other *MarkDamaged) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Ledger != other.Ledger {
+		return false
+	}
+	if p.Bookie != other.Bookie {
+		return false
+	}
+	return true
+}
+
+func (p *MarkDamaged) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("MarkDamaged(%+v)", *p)
+}
+
+// Records entries as lost. It is refused unless the ledger's copies are still those that were found to lack them.
+//
+// Attributes:
+//   - Ledger
+//   - Entries
+//   - Copies
+type DeclareLost struct {
+	Ledger  int64   `thrift:"ledger,1" db:"ledger" json:"ledger"`
+	Entries *Range  `thrift:"entries,2" db:"entries" json:"entries"`
+	Copies  []*Copy `thrift:"copies,3" db:"copies" json:"copies"`
+}
+
+func NewDeclareLost() *DeclareLost {
+	return &DeclareLost{}
+}
+
+func (p *DeclareLost) GetLedger() int64 {
+	return p.Ledger
+}
+
+var DeclareLost_Entries_DEFAULT *Range
+
+func (p *DeclareLost) GetEntries() *Range {
+	if !p.IsSetEntries() {
+		return DeclareLost_Entries_DEFAULT
+	}
+	return p.Entries
+}
+
+func (p *DeclareLost) GetCopies() []*Copy {
+	return p.Copies
+}
+func (p *DeclareLost) IsSetEntries() bool {
+	return p.Entries != nil
+}
+
+func (p *DeclareLost) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *DeclareLost) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Ledger = v
+	}
+	return nil
+}
+
+func (p *DeclareLost) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Entries = &Range{}
+	if err := p.Entries.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Entries), err)
+	}
+	return nil
+}
+
+func (p *DeclareLost) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Copy, 0, size)
+	p.Copies = tSlice
+	for i := 0; i < size; i++ {
+		_elem20 := &Copy{}
+		if err := _elem20.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem20), err)
+		}
+		p.Copies = append(p.Copies, _elem20)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *DeclareLost) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "DeclareLost"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *DeclareLost) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "ledger", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:ledger: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Ledger)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.ledger (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:ledger: ", p), err)
+	}
+	return err
+}
+
+func (p *DeclareLost) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "entries", thrift.STRUCT, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:entries: ", p), err)
+	}
+	if err := p.Entries.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Entries), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:entries: ", p), err)
+	}
+	return err
+}
+
+func (p *DeclareLost) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "copies", thrift.LIST, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:copies: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Copies)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Copies {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:copies: ", p), err)
+	}
+	return err
+}
+
+func (p *DeclareLost) Equals(other *DeclareLost) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Ledger != other.Ledger {
+		return false
+	}
+	if !p.Entries.Equals(other.Entries) {
+		return false
+	}
+	if len(p.Copies) != len(other.Copies) {
+		return false
+	}
+	for i, _tgt := range p.Copies {
+		_src21 := other.Copies[i]
+		if !_tgt.Equals(_src21) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *DeclareLost) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("DeclareLost(%+v)", *p)
+}
+
 // Attributes:
 //   - CreateTopic
 //   - DeleteTopic
@@ -7927,6 +9355,14 @@ func (p *BeginEra) String() string {
 //   - RemoveNode
 //   - Bury
 //   - BeginEra
+//   - Drain
+//   - Forget
+//   - Settle
+//   - OrderCopy
+//   - ConfirmCopy
+//   - DropCopy
+//   - MarkDamaged
+//   - DeclareLost
 type Command struct {
 	CreateTopic    *CreateTopic    `thrift:"create_topic,1" db:"create_topic" json:"create_topic,omitempty"`
 	DeleteTopic    *DeleteTopic    `thrift:"delete_topic,2" db:"delete_topic" json:"delete_topic,omitempty"`
@@ -7939,12 +9375,20 @@ type Command struct {
 	AlterTopic     *AlterTopic     `thrift:"alter_topic,9" db:"alter_topic" json:"alter_topic,omitempty"`
 	Move           *Move           `thrift:"move,10" db:"move" json:"move,omitempty"`
 	// unused fields # 11 to 100
-	BeginCluster *Begin      `thrift:"begin_cluster,101" db:"begin_cluster" json:"begin_cluster,omitempty"`
-	RegisterNode *Register   `thrift:"register_node,102" db:"register_node" json:"register_node,omitempty"`
-	MarkDead     *MarkDead   `thrift:"mark_dead,103" db:"mark_dead" json:"mark_dead,omitempty"`
-	RemoveNode   *RemoveNode `thrift:"remove_node,104" db:"remove_node" json:"remove_node,omitempty"`
-	Bury         *Bury       `thrift:"bury,105" db:"bury" json:"bury,omitempty"`
-	BeginEra     *BeginEra   `thrift:"begin_era,106" db:"begin_era" json:"begin_era,omitempty"`
+	BeginCluster *Begin       `thrift:"begin_cluster,101" db:"begin_cluster" json:"begin_cluster,omitempty"`
+	RegisterNode *Register    `thrift:"register_node,102" db:"register_node" json:"register_node,omitempty"`
+	MarkDead     *MarkDead    `thrift:"mark_dead,103" db:"mark_dead" json:"mark_dead,omitempty"`
+	RemoveNode   *RemoveNode  `thrift:"remove_node,104" db:"remove_node" json:"remove_node,omitempty"`
+	Bury         *Bury        `thrift:"bury,105" db:"bury" json:"bury,omitempty"`
+	BeginEra     *BeginEra    `thrift:"begin_era,106" db:"begin_era" json:"begin_era,omitempty"`
+	Drain        *Drain       `thrift:"drain,107" db:"drain" json:"drain,omitempty"`
+	Forget       *Forget      `thrift:"forget,108" db:"forget" json:"forget,omitempty"`
+	Settle       *Settle      `thrift:"settle,109" db:"settle" json:"settle,omitempty"`
+	OrderCopy    *OrderCopy   `thrift:"order_copy,110" db:"order_copy" json:"order_copy,omitempty"`
+	ConfirmCopy  *ConfirmCopy `thrift:"confirm_copy,111" db:"confirm_copy" json:"confirm_copy,omitempty"`
+	DropCopy     *DropCopy    `thrift:"drop_copy,112" db:"drop_copy" json:"drop_copy,omitempty"`
+	MarkDamaged  *MarkDamaged `thrift:"mark_damaged,113" db:"mark_damaged" json:"mark_damaged,omitempty"`
+	DeclareLost  *DeclareLost `thrift:"declare_lost,114" db:"declare_lost" json:"declare_lost,omitempty"`
 }
 
 func NewCommand() *Command {
@@ -8094,6 +9538,78 @@ func (p *Command) GetBeginEra() *BeginEra {
 	}
 	return p.BeginEra
 }
+
+var Command_Drain_DEFAULT *Drain
+
+func (p *Command) GetDrain() *Drain {
+	if !p.IsSetDrain() {
+		return Command_Drain_DEFAULT
+	}
+	return p.Drain
+}
+
+var Command_Forget_DEFAULT *Forget
+
+func (p *Command) GetForget() *Forget {
+	if !p.IsSetForget() {
+		return Command_Forget_DEFAULT
+	}
+	return p.Forget
+}
+
+var Command_Settle_DEFAULT *Settle
+
+func (p *Command) GetSettle() *Settle {
+	if !p.IsSetSettle() {
+		return Command_Settle_DEFAULT
+	}
+	return p.Settle
+}
+
+var Command_OrderCopy_DEFAULT *OrderCopy
+
+func (p *Command) GetOrderCopy() *OrderCopy {
+	if !p.IsSetOrderCopy() {
+		return Command_OrderCopy_DEFAULT
+	}
+	return p.OrderCopy
+}
+
+var Command_ConfirmCopy_DEFAULT *ConfirmCopy
+
+func (p *Command) GetConfirmCopy() *ConfirmCopy {
+	if !p.IsSetConfirmCopy() {
+		return Command_ConfirmCopy_DEFAULT
+	}
+	return p.ConfirmCopy
+}
+
+var Command_DropCopy_DEFAULT *DropCopy
+
+func (p *Command) GetDropCopy() *DropCopy {
+	if !p.IsSetDropCopy() {
+		return Command_DropCopy_DEFAULT
+	}
+	return p.DropCopy
+}
+
+var Command_MarkDamaged_DEFAULT *MarkDamaged
+
+func (p *Command) GetMarkDamaged() *MarkDamaged {
+	if !p.IsSetMarkDamaged() {
+		return Command_MarkDamaged_DEFAULT
+	}
+	return p.MarkDamaged
+}
+
+var Command_DeclareLost_DEFAULT *DeclareLost
+
+func (p *Command) GetDeclareLost() *DeclareLost {
+	if !p.IsSetDeclareLost() {
+		return Command_DeclareLost_DEFAULT
+	}
+	return p.DeclareLost
+}
 func (p *Command) CountSetFieldsCommand() int {
 	count := 0
 	if p.IsSetCreateTopic() {
@@ -8142,6 +9658,30 @@ func (p *Command) CountSetFieldsCommand() int {
 		count++
 	}
 	if p.IsSetBeginEra() {
+		count++
+	}
+	if p.IsSetDrain() {
+		count++
+	}
+	if p.IsSetForget() {
+		count++
+	}
+	if p.IsSetSettle() {
+		count++
+	}
+	if p.IsSetOrderCopy() {
+		count++
+	}
+	if p.IsSetConfirmCopy() {
+		count++
+	}
+	if p.IsSetDropCopy() {
+		count++
+	}
+	if p.IsSetMarkDamaged() {
+		count++
+	}
+	if p.IsSetDeclareLost() {
 		count++
 	}
 	return count
@@ -8210,6 +9750,38 @@ func (p *Command) IsSetBury() bool {
 
 func (p *Command) IsSetBeginEra() bool {
 	return p.BeginEra != nil
+}
+
+func (p *Command) IsSetDrain() bool {
+	return p.Drain != nil
+}
+
+func (p *Command) IsSetForget() bool {
+	return p.Forget != nil
+}
+
+func (p *Command) IsSetSettle() bool {
+	return p.Settle != nil
+}
+
+func (p *Command) IsSetOrderCopy() bool {
+	return p.OrderCopy != nil
+}
+
+func (p *Command) IsSetConfirmCopy() bool {
+	return p.ConfirmCopy != nil
+}
+
+func (p *Command) IsSetDropCopy() bool {
+	return p.DropCopy != nil
+}
+
+func (p *Command) IsSetMarkDamaged() bool {
+	return p.MarkDamaged != nil
+}
+
+func (p *Command) IsSetDeclareLost() bool {
+	return p.DeclareLost != nil
 }
 
 func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -8386,6 +9958,86 @@ func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 107:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField107(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 108:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField108(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 109:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField109(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 110:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField110(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 111:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField111(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 112:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField112(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 113:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField113(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 114:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField114(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -8529,6 +10181,70 @@ func (p *Command) ReadField106(ctx context.Context, iprot thrift.TProtocol) erro
 	return nil
 }
 
+func (p *Command) ReadField107(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Drain = &Drain{}
+	if err := p.Drain.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Drain), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField108(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Forget = &Forget{}
+	if err := p.Forget.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Forget), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField109(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Settle = &Settle{}
+	if err := p.Settle.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Settle), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField110(ctx context.Context, iprot thrift.TProtocol) error {
+	p.OrderCopy = &OrderCopy{}
+	if err := p.OrderCopy.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.OrderCopy), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField111(ctx context.Context, iprot thrift.TProtocol) error {
+	p.ConfirmCopy = &ConfirmCopy{}
+	if err := p.ConfirmCopy.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.ConfirmCopy), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField112(ctx context.Context, iprot thrift.TProtocol) error {
+	p.DropCopy = &DropCopy{}
+	if err := p.DropCopy.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.DropCopy), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField113(ctx context.Context, iprot thrift.TProtocol) error {
+	p.MarkDamaged = &MarkDamaged{}
+	if err := p.MarkDamaged.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.MarkDamaged), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField114(ctx context.Context, iprot thrift.TProtocol) error {
+	p.DeclareLost = &DeclareLost{}
+	if err := p.DeclareLost.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.DeclareLost), err)
+	}
+	return nil
+}
+
 func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if c := p.CountSetFieldsCommand(); c != 1 {
 		return fmt.Errorf("%T write union: exactly one field must be set (%d set)", p, c)
@@ -8583,6 +10299,30 @@ func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField106(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField107(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField108(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField109(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField110(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField111(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField112(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField113(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField114(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -8835,6 +10575,126 @@ func (p *Command) writeField106(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
+func (p *Command) writeField107(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetDrain() {
+		if err := oprot.WriteFieldBegin(ctx, "drain", thrift.STRUCT, 107); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 107:drain: ", p), err)
+		}
+		if err := p.Drain.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Drain), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 107:drain: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField108(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetForget() {
+		if err := oprot.WriteFieldBegin(ctx, "forget", thrift.STRUCT, 108); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 108:forget: ", p), err)
+		}
+		if err := p.Forget.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Forget), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 108:forget: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField109(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSettle() {
+		if err := oprot.WriteFieldBegin(ctx, "settle", thrift.STRUCT, 109); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 109:settle: ", p), err)
+		}
+		if err := p.Settle.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Settle), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 109:settle: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField110(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetOrderCopy() {
+		if err := oprot.WriteFieldBegin(ctx, "order_copy", thrift.STRUCT, 110); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 110:order_copy: ", p), err)
+		}
+		if err := p.OrderCopy.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.OrderCopy), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 110:order_copy: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField111(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetConfirmCopy() {
+		if err := oprot.WriteFieldBegin(ctx, "confirm_copy", thrift.STRUCT, 111); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 111:confirm_copy: ", p), err)
+		}
+		if err := p.ConfirmCopy.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.ConfirmCopy), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 111:confirm_copy: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField112(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetDropCopy() {
+		if err := oprot.WriteFieldBegin(ctx, "drop_copy", thrift.STRUCT, 112); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 112:drop_copy: ", p), err)
+		}
+		if err := p.DropCopy.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.DropCopy), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 112:drop_copy: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField113(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetMarkDamaged() {
+		if err := oprot.WriteFieldBegin(ctx, "mark_damaged", thrift.STRUCT, 113); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 113:mark_damaged: ", p), err)
+		}
+		if err := p.MarkDamaged.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.MarkDamaged), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 113:mark_damaged: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField114(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetDeclareLost() {
+		if err := oprot.WriteFieldBegin(ctx, "declare_lost", thrift.STRUCT, 114); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 114:declare_lost: ", p), err)
+		}
+		if err := p.DeclareLost.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.DeclareLost), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 114:declare_lost: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Command) Equals(other *Command) bool {
 	if p == other {
 		return true
@@ -8887,6 +10747,30 @@ func (p *Command) Equals(other *Command) bool {
 		return false
 	}
 	if !p.BeginEra.Equals(other.BeginEra) {
+		return false
+	}
+	if !p.Drain.Equals(other.Drain) {
+		return false
+	}
+	if !p.Forget.Equals(other.Forget) {
+		return false
+	}
+	if !p.Settle.Equals(other.Settle) {
+		return false
+	}
+	if !p.OrderCopy.Equals(other.OrderCopy) {
+		return false
+	}
+	if !p.ConfirmCopy.Equals(other.ConfirmCopy) {
+		return false
+	}
+	if !p.DropCopy.Equals(other.DropCopy) {
+		return false
+	}
+	if !p.MarkDamaged.Equals(other.MarkDamaged) {
+		return false
+	}
+	if !p.DeclareLost.Equals(other.DeclareLost) {
 		return false
 	}
 	return true
@@ -9359,11 +11243,11 @@ func (p *Outcomes) ReadField2(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*Outcome, 0, size)
 	p.Outcomes = tSlice
 	for i := 0; i < size; i++ {
-		_elem20 := &Outcome{}
-		if err := _elem20.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem20), err)
+		_elem22 := &Outcome{}
+		if err := _elem22.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem22), err)
 		}
-		p.Outcomes = append(p.Outcomes, _elem20)
+		p.Outcomes = append(p.Outcomes, _elem22)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9439,8 +11323,8 @@ func (p *Outcomes) Equals(other *Outcomes) bool {
 		return false
 	}
 	for i, _tgt := range p.Outcomes {
-		_src21 := other.Outcomes[i]
-		if !_tgt.Equals(_src21) {
+		_src23 := other.Outcomes[i]
+		if !_tgt.Equals(_src23) {
 			return false
 		}
 	}
@@ -9455,7 +11339,7 @@ func (p *Outcomes) String() string {
 }
 
 // Attributes:
-//   - Node: The node as it sees itself; `live` is ignored.
+//   - Node: The node as it sees itself; `live`, `draining` and `owed_share` are ignored.
 //   - UsedBytes: A bookie's disk.
 //   - FreeBytes
 //   - Buried: Tombstones that a bookie has durably carried out since its last answered heartbeat.
@@ -9661,11 +11545,11 @@ func (p *Heartbeat) ReadField4(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]*Tombstone, 0, size)
 	p.Buried = tSlice
 	for i := 0; i < size; i++ {
-		_elem22 := &Tombstone{}
-		if err := _elem22.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem22), err)
+		_elem24 := &Tombstone{}
+		if err := _elem24.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem24), err)
 		}
-		p.Buried = append(p.Buried, _elem22)
+		p.Buried = append(p.Buried, _elem24)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9690,13 +11574,13 @@ func (p *Heartbeat) ReadField6(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]int64, 0, size)
 	p.Damaged = tSlice
 	for i := 0; i < size; i++ {
-		var _elem23 int64
+		var _elem25 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem23 = v
+			_elem25 = v
 		}
-		p.Damaged = append(p.Damaged, _elem23)
+		p.Damaged = append(p.Damaged, _elem25)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9900,8 +11784,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Buried {
-		_src24 := other.Buried[i]
-		if !_tgt.Equals(_src24) {
+		_src26 := other.Buried[i]
+		if !_tgt.Equals(_src26) {
 			return false
 		}
 	}
@@ -9912,8 +11796,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Damaged {
-		_src25 := other.Damaged[i]
-		if _tgt != _src25 {
+		_src27 := other.Damaged[i]
+		if _tgt != _src27 {
 			return false
 		}
 	}
@@ -10041,11 +11925,11 @@ func (p *Orders) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Tombstone, 0, size)
 	p.Tombstones = tSlice
 	for i := 0; i < size; i++ {
-		_elem26 := &Tombstone{}
-		if err := _elem26.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem26), err)
+		_elem28 := &Tombstone{}
+		if err := _elem28.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem28), err)
 		}
-		p.Tombstones = append(p.Tombstones, _elem26)
+		p.Tombstones = append(p.Tombstones, _elem28)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10061,13 +11945,13 @@ func (p *Orders) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Metastore = tSlice
 	for i := 0; i < size; i++ {
-		var _elem27 string
+		var _elem29 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem27 = v
+			_elem29 = v
 		}
-		p.Metastore = append(p.Metastore, _elem27)
+		p.Metastore = append(p.Metastore, _elem29)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10198,8 +12082,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src28 := other.Tombstones[i]
-		if !_tgt.Equals(_src28) {
+		_src30 := other.Tombstones[i]
+		if !_tgt.Equals(_src30) {
 			return false
 		}
 	}
@@ -10207,8 +12091,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Metastore {
-		_src29 := other.Metastore[i]
-		if _tgt != _src29 {
+		_src31 := other.Metastore[i]
+		if _tgt != _src31 {
 			return false
 		}
 	}
@@ -10738,13 +12622,13 @@ func (p *Health) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Problems = tSlice
 	for i := 0; i < size; i++ {
-		var _elem30 string
+		var _elem32 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem30 = v
+			_elem32 = v
 		}
-		p.Problems = append(p.Problems, _elem30)
+		p.Problems = append(p.Problems, _elem32)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10769,11 +12653,11 @@ func (p *Health) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*NodeHealth, 0, size)
 	p.Nodes = tSlice
 	for i := 0; i < size; i++ {
-		_elem31 := &NodeHealth{}
-		if err := _elem31.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem31), err)
+		_elem33 := &NodeHealth{}
+		if err := _elem33.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem33), err)
 		}
-		p.Nodes = append(p.Nodes, _elem31)
+		p.Nodes = append(p.Nodes, _elem33)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10870,8 +12754,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Problems {
-		_src32 := other.Problems[i]
-		if _tgt != _src32 {
+		_src34 := other.Problems[i]
+		if _tgt != _src34 {
 			return false
 		}
 	}
@@ -10882,8 +12766,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Nodes {
-		_src33 := other.Nodes[i]
-		if !_tgt.Equals(_src33) {
+		_src35 := other.Nodes[i]
+		if !_tgt.Equals(_src35) {
 			return false
 		}
 	}
@@ -11532,11 +13416,11 @@ func (p *Forgetting) ReadField2(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Loss, 0, size)
 	p.Losses = tSlice
 	for i := 0; i < size; i++ {
-		_elem34 := &Loss{}
-		if err := _elem34.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem34), err)
+		_elem36 := &Loss{}
+		if err := _elem36.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem36), err)
 		}
-		p.Losses = append(p.Losses, _elem34)
+		p.Losses = append(p.Losses, _elem36)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11612,8 +13496,8 @@ func (p *Forgetting) Equals(other *Forgetting) bool {
 		return false
 	}
 	for i, _tgt := range p.Losses {
-		_src35 := other.Losses[i]
-		if !_tgt.Equals(_src35) {
+		_src37 := other.Losses[i]
+		if !_tgt.Equals(_src37) {
 			return false
 		}
 	}
@@ -11689,11 +13573,11 @@ func (p *Entry) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem36 := &Command{}
-		if err := _elem36.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem36), err)
+		_elem38 := &Command{}
+		if err := _elem38.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem38), err)
 		}
-		p.Commands = append(p.Commands, _elem36)
+		p.Commands = append(p.Commands, _elem38)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11750,8 +13634,8 @@ func (p *Entry) Equals(other *Entry) bool {
 		return false
 	}
 	for i, _tgt := range p.Commands {
-		_src37 := other.Commands[i]
-		if !_tgt.Equals(_src37) {
+		_src39 := other.Commands[i]
+		if !_tgt.Equals(_src39) {
 			return false
 		}
 	}
@@ -11925,13 +13809,13 @@ func (p *Snapshot) ReadField3(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Voters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem38 string
+		var _elem40 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem38 = v
+			_elem40 = v
 		}
-		p.Voters = append(p.Voters, _elem38)
+		p.Voters = append(p.Voters, _elem40)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11947,13 +13831,13 @@ func (p *Snapshot) ReadField4(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Nonvoters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem39 string
+		var _elem41 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem39 = v
+			_elem41 = v
 		}
-		p.Nonvoters = append(p.Nonvoters, _elem39)
+		p.Nonvoters = append(p.Nonvoters, _elem41)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -12122,8 +14006,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Voters {
-		_src40 := other.Voters[i]
-		if _tgt != _src40 {
+		_src42 := other.Voters[i]
+		if _tgt != _src42 {
 			return false
 		}
 	}
@@ -12131,8 +14015,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Nonvoters {
-		_src41 := other.Nonvoters[i]
-		if _tgt != _src41 {
+		_src43 := other.Nonvoters[i]
+		if _tgt != _src43 {
 			return false
 		}
 	}
@@ -12364,13 +14248,13 @@ func (p *Greeting) ReadField7(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Peers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem42 string
+		var _elem44 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem42 = v
+			_elem44 = v
 		}
-		p.Peers = append(p.Peers, _elem42)
+		p.Peers = append(p.Peers, _elem44)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -12541,8 +14425,8 @@ func (p *Greeting) Equals(other *Greeting) bool {
 		return false
 	}
 	for i, _tgt := range p.Peers {
-		_src43 := other.Peers[i]
-		if _tgt != _src43 {
+		_src45 := other.Peers[i]
+		if _tgt != _src45 {
 			return false
 		}
 	}
@@ -12752,6 +14636,24 @@ type Metastore interface { //Only the leader answers these, once it has applied 
 	// Parameters:
 	//  - Cluster
 	Health(ctx context.Context, cluster string) (_r *Health, _err error)
+	// Starts to empty a node, or cancels that, and says at once how far it has got.
+	// Repeat it until it is done. `node` is an id, an address or a metastore node's
+	// name; of several nodes, it means the live one.
+	//
+	// Parameters:
+	//  - Cluster
+	//  - Node
+	//  - Cancel
+	Drain(ctx context.Context, cluster string, node string, cancel bool) (_r *Draining, _err error)
+	// Lists what would be lost with a dead node and, if `confirm` is set, gives the
+	// node up for good. Of several nodes, `node` means the dead one. A repeat that
+	// names the id succeeds, and its answer has nothing but the id.
+	//
+	// Parameters:
+	//  - Cluster
+	//  - Node
+	//  - Confirm
+	Forget(ctx context.Context, cluster string, node string, confirm bool) (_r *Forgetting, _err error)
 }
 
 // Only the leader answers these, once it has applied everything from earlier
@@ -12797,23 +14699,23 @@ func (p *MetastoreClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 //   - Cluster
 //   - Commands
 func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands []*Command) (_r *Outcomes, _err error) {
-	var _args44 MetastoreProposeArgs
-	_args44.Cluster = cluster
-	_args44.Commands = commands
-	var _result46 MetastoreProposeResult
-	var _meta45 thrift.ResponseMeta
-	_meta45, _err = p.Client_().Call(ctx, "propose", &_args44, &_result46)
-	p.SetLastResponseMeta_(_meta45)
+	var _args46 MetastoreProposeArgs
+	_args46.Cluster = cluster
+	_args46.Commands = commands
+	var _result48 MetastoreProposeResult
+	var _meta47 thrift.ResponseMeta
+	_meta47, _err = p.Client_().Call(ctx, "propose", &_args46, &_result48)
+	p.SetLastResponseMeta_(_meta47)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result46.Error != nil:
-		return _r, _result46.Error
+	case _result48.Error != nil:
+		return _r, _result48.Error
 	}
 
-	if _ret47 := _result46.GetSuccess(); _ret47 != nil {
-		return _ret47, nil
+	if _ret49 := _result48.GetSuccess(); _ret49 != nil {
+		return _ret49, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "propose failed: unknown result")
 }
@@ -12825,24 +14727,24 @@ func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands 
 //   - After
 //   - WaitMs
 func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64, wait_ms int32) (_r *Update, _err error) {
-	var _args48 MetastoreWatchArgs
-	_args48.Cluster = cluster
-	_args48.After = after
-	_args48.WaitMs = wait_ms
-	var _result50 MetastoreWatchResult
-	var _meta49 thrift.ResponseMeta
-	_meta49, _err = p.Client_().Call(ctx, "watch", &_args48, &_result50)
-	p.SetLastResponseMeta_(_meta49)
+	var _args50 MetastoreWatchArgs
+	_args50.Cluster = cluster
+	_args50.After = after
+	_args50.WaitMs = wait_ms
+	var _result52 MetastoreWatchResult
+	var _meta51 thrift.ResponseMeta
+	_meta51, _err = p.Client_().Call(ctx, "watch", &_args50, &_result52)
+	p.SetLastResponseMeta_(_meta51)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result50.Error != nil:
-		return _r, _result50.Error
+	case _result52.Error != nil:
+		return _r, _result52.Error
 	}
 
-	if _ret51 := _result50.GetSuccess(); _ret51 != nil {
-		return _ret51, nil
+	if _ret53 := _result52.GetSuccess(); _ret53 != nil {
+		return _ret53, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "watch failed: unknown result")
 }
@@ -12853,23 +14755,23 @@ func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64
 //   - Cluster
 //   - Node
 func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node string) (_r *Standing, _err error) {
-	var _args52 MetastoreStandingArgs
-	_args52.Cluster = cluster
-	_args52.Node = node
-	var _result54 MetastoreStandingResult
-	var _meta53 thrift.ResponseMeta
-	_meta53, _err = p.Client_().Call(ctx, "standing", &_args52, &_result54)
-	p.SetLastResponseMeta_(_meta53)
+	var _args54 MetastoreStandingArgs
+	_args54.Cluster = cluster
+	_args54.Node = node
+	var _result56 MetastoreStandingResult
+	var _meta55 thrift.ResponseMeta
+	_meta55, _err = p.Client_().Call(ctx, "standing", &_args54, &_result56)
+	p.SetLastResponseMeta_(_meta55)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result54.Error != nil:
-		return _r, _result54.Error
+	case _result56.Error != nil:
+		return _r, _result56.Error
 	}
 
-	if _ret55 := _result54.GetSuccess(); _ret55 != nil {
-		return _ret55, nil
+	if _ret57 := _result56.GetSuccess(); _ret57 != nil {
+		return _ret57, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "standing failed: unknown result")
 }
@@ -12880,23 +14782,23 @@ func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node str
 //   - Cluster
 //   - Heartbeat
 func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *Orders, _err error) {
-	var _args56 MetastoreHeartbeatArgs
-	_args56.Cluster = cluster
-	_args56.Heartbeat = heartbeat
-	var _result58 MetastoreHeartbeatResult
-	var _meta57 thrift.ResponseMeta
-	_meta57, _err = p.Client_().Call(ctx, "heartbeat", &_args56, &_result58)
-	p.SetLastResponseMeta_(_meta57)
+	var _args58 MetastoreHeartbeatArgs
+	_args58.Cluster = cluster
+	_args58.Heartbeat = heartbeat
+	var _result60 MetastoreHeartbeatResult
+	var _meta59 thrift.ResponseMeta
+	_meta59, _err = p.Client_().Call(ctx, "heartbeat", &_args58, &_result60)
+	p.SetLastResponseMeta_(_meta59)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result58.Error != nil:
-		return _r, _result58.Error
+	case _result60.Error != nil:
+		return _r, _result60.Error
 	}
 
-	if _ret59 := _result58.GetSuccess(); _ret59 != nil {
-		return _ret59, nil
+	if _ret61 := _result60.GetSuccess(); _ret61 != nil {
+		return _ret61, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
 }
@@ -12904,24 +14806,86 @@ func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbe
 // Parameters:
 //   - Cluster
 func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Health, _err error) {
-	var _args60 MetastoreHealthArgs
-	_args60.Cluster = cluster
-	var _result62 MetastoreHealthResult
-	var _meta61 thrift.ResponseMeta
-	_meta61, _err = p.Client_().Call(ctx, "health", &_args60, &_result62)
-	p.SetLastResponseMeta_(_meta61)
+	var _args62 MetastoreHealthArgs
+	_args62.Cluster = cluster
+	var _result64 MetastoreHealthResult
+	var _meta63 thrift.ResponseMeta
+	_meta63, _err = p.Client_().Call(ctx, "health", &_args62, &_result64)
+	p.SetLastResponseMeta_(_meta63)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result62.Error != nil:
-		return _r, _result62.Error
+	case _result64.Error != nil:
+		return _r, _result64.Error
 	}
 
-	if _ret63 := _result62.GetSuccess(); _ret63 != nil {
-		return _ret63, nil
+	if _ret65 := _result64.GetSuccess(); _ret65 != nil {
+		return _ret65, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "health failed: unknown result")
+}
+
+// Starts to empty a node, or cancels that, and says at once how far it has got.
+// Repeat it until it is done. `node` is an id, an address or a metastore node's
+// name; of several nodes, it means the live one.
+//
+// Parameters:
+//   - Cluster
+//   - Node
+//   - Cancel
+func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string, cancel bool) (_r *Draining, _err error) {
+	var _args66 MetastoreDrainArgs
+	_args66.Cluster = cluster
+	_args66.Node = node
+	_args66.Cancel = cancel
+	var _result68 MetastoreDrainResult
+	var _meta67 thrift.ResponseMeta
+	_meta67, _err = p.Client_().Call(ctx, "drain", &_args66, &_result68)
+	p.SetLastResponseMeta_(_meta67)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result68.Error != nil:
+		return _r, _result68.Error
+	}
+
+	if _ret69 := _result68.GetSuccess(); _ret69 != nil {
+		return _ret69, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drain failed: unknown result")
+}
+
+// Lists what would be lost with a dead node and, if `confirm` is set, gives the
+// node up for good. Of several nodes, `node` means the dead one. A repeat that
+// names the id succeeds, and its answer has nothing but the id.
+//
+// Parameters:
+//   - Cluster
+//   - Node
+//   - Confirm
+func (p *MetastoreClient) Forget(ctx context.Context, cluster string, node string, confirm bool) (_r *Forgetting, _err error) {
+	var _args70 MetastoreForgetArgs
+	_args70.Cluster = cluster
+	_args70.Node = node
+	_args70.Confirm = confirm
+	var _result72 MetastoreForgetResult
+	var _meta71 thrift.ResponseMeta
+	_meta71, _err = p.Client_().Call(ctx, "forget", &_args70, &_result72)
+	p.SetLastResponseMeta_(_meta71)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result72.Error != nil:
+		return _r, _result72.Error
+	}
+
+	if _ret73 := _result72.GetSuccess(); _ret73 != nil {
+		return _ret73, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forget failed: unknown result")
 }
 
 type MetastoreProcessor struct {
@@ -12944,13 +14908,15 @@ func (p *MetastoreProcessor) ProcessorMap() map[string]thrift.TProcessorFunction
 
 func NewMetastoreProcessor(handler Metastore) *MetastoreProcessor {
 
-	self64 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self64.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
-	self64.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
-	self64.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
-	self64.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
-	self64.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
-	return self64
+	self74 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self74.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
+	self74.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
+	self74.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
+	self74.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
+	self74.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
+	self74.processorMap["drain"] = &metastoreProcessorDrain{handler: handler}
+	self74.processorMap["forget"] = &metastoreProcessorForget{handler: handler}
+	return self74
 }
 
 func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -12963,12 +14929,12 @@ func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TP
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x65 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x75 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x65.Write(ctx, oprot)
+	x75.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x65
+	return false, x75
 
 }
 
@@ -12977,7 +14943,7 @@ type metastoreProcessorPropose struct {
 }
 
 func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err66 error
+	var _write_err76 error
 	args := MetastoreProposeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -13027,21 +14993,21 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc67 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
+			_exc77 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err66 = thrift.WrapTException(err2)
+				_write_err76 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc67.Write(ctx, oprot); _write_err66 == nil && err2 != nil {
-				_write_err66 = thrift.WrapTException(err2)
+			if err2 := _exc77.Write(ctx, oprot); _write_err76 == nil && err2 != nil {
+				_write_err76 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err66 == nil && err2 != nil {
-				_write_err66 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err76 == nil && err2 != nil {
+				_write_err76 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err66 == nil && err2 != nil {
-				_write_err66 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err76 == nil && err2 != nil {
+				_write_err76 = thrift.WrapTException(err2)
 			}
-			if _write_err66 != nil {
-				return false, thrift.WrapTException(_write_err66)
+			if _write_err76 != nil {
+				return false, thrift.WrapTException(_write_err76)
 			}
 			return true, err
 		}
@@ -13050,19 +15016,19 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.REPLY, seqId); err2 != nil {
-		_write_err66 = thrift.WrapTException(err2)
+		_write_err76 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err66 == nil && err2 != nil {
-		_write_err66 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err76 == nil && err2 != nil {
+		_write_err76 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err66 == nil && err2 != nil {
-		_write_err66 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err76 == nil && err2 != nil {
+		_write_err76 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err66 == nil && err2 != nil {
-		_write_err66 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err76 == nil && err2 != nil {
+		_write_err76 = thrift.WrapTException(err2)
 	}
-	if _write_err66 != nil {
-		return false, thrift.WrapTException(_write_err66)
+	if _write_err76 != nil {
+		return false, thrift.WrapTException(_write_err76)
 	}
 	return true, err
 }
@@ -13072,7 +15038,7 @@ type metastoreProcessorWatch struct {
 }
 
 func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err68 error
+	var _write_err78 error
 	args := MetastoreWatchArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -13122,21 +15088,21 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc69 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
+			_exc79 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err68 = thrift.WrapTException(err2)
+				_write_err78 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc69.Write(ctx, oprot); _write_err68 == nil && err2 != nil {
-				_write_err68 = thrift.WrapTException(err2)
+			if err2 := _exc79.Write(ctx, oprot); _write_err78 == nil && err2 != nil {
+				_write_err78 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err68 == nil && err2 != nil {
-				_write_err68 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err78 == nil && err2 != nil {
+				_write_err78 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err68 == nil && err2 != nil {
-				_write_err68 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err78 == nil && err2 != nil {
+				_write_err78 = thrift.WrapTException(err2)
 			}
-			if _write_err68 != nil {
-				return false, thrift.WrapTException(_write_err68)
+			if _write_err78 != nil {
+				return false, thrift.WrapTException(_write_err78)
 			}
 			return true, err
 		}
@@ -13145,19 +15111,19 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.REPLY, seqId); err2 != nil {
-		_write_err68 = thrift.WrapTException(err2)
+		_write_err78 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err68 == nil && err2 != nil {
-		_write_err68 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err78 == nil && err2 != nil {
+		_write_err78 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err68 == nil && err2 != nil {
-		_write_err68 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err78 == nil && err2 != nil {
+		_write_err78 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err68 == nil && err2 != nil {
-		_write_err68 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err78 == nil && err2 != nil {
+		_write_err78 = thrift.WrapTException(err2)
 	}
-	if _write_err68 != nil {
-		return false, thrift.WrapTException(_write_err68)
+	if _write_err78 != nil {
+		return false, thrift.WrapTException(_write_err78)
 	}
 	return true, err
 }
@@ -13167,7 +15133,7 @@ type metastoreProcessorStanding struct {
 }
 
 func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err70 error
+	var _write_err80 error
 	args := MetastoreStandingArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -13217,21 +15183,21 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc71 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
+			_exc81 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err70 = thrift.WrapTException(err2)
+				_write_err80 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc71.Write(ctx, oprot); _write_err70 == nil && err2 != nil {
-				_write_err70 = thrift.WrapTException(err2)
+			if err2 := _exc81.Write(ctx, oprot); _write_err80 == nil && err2 != nil {
+				_write_err80 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err70 == nil && err2 != nil {
-				_write_err70 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err80 == nil && err2 != nil {
+				_write_err80 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err70 == nil && err2 != nil {
-				_write_err70 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err80 == nil && err2 != nil {
+				_write_err80 = thrift.WrapTException(err2)
 			}
-			if _write_err70 != nil {
-				return false, thrift.WrapTException(_write_err70)
+			if _write_err80 != nil {
+				return false, thrift.WrapTException(_write_err80)
 			}
 			return true, err
 		}
@@ -13240,19 +15206,19 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.REPLY, seqId); err2 != nil {
-		_write_err70 = thrift.WrapTException(err2)
+		_write_err80 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err70 == nil && err2 != nil {
-		_write_err70 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err80 == nil && err2 != nil {
+		_write_err80 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err70 == nil && err2 != nil {
-		_write_err70 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err80 == nil && err2 != nil {
+		_write_err80 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err70 == nil && err2 != nil {
-		_write_err70 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err80 == nil && err2 != nil {
+		_write_err80 = thrift.WrapTException(err2)
 	}
-	if _write_err70 != nil {
-		return false, thrift.WrapTException(_write_err70)
+	if _write_err80 != nil {
+		return false, thrift.WrapTException(_write_err80)
 	}
 	return true, err
 }
@@ -13262,7 +15228,7 @@ type metastoreProcessorHeartbeat struct {
 }
 
 func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err72 error
+	var _write_err82 error
 	args := MetastoreHeartbeatArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -13312,21 +15278,21 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc73 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
+			_exc83 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err72 = thrift.WrapTException(err2)
+				_write_err82 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc73.Write(ctx, oprot); _write_err72 == nil && err2 != nil {
-				_write_err72 = thrift.WrapTException(err2)
+			if err2 := _exc83.Write(ctx, oprot); _write_err82 == nil && err2 != nil {
+				_write_err82 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err72 == nil && err2 != nil {
-				_write_err72 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err82 == nil && err2 != nil {
+				_write_err82 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err72 == nil && err2 != nil {
-				_write_err72 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err82 == nil && err2 != nil {
+				_write_err82 = thrift.WrapTException(err2)
 			}
-			if _write_err72 != nil {
-				return false, thrift.WrapTException(_write_err72)
+			if _write_err82 != nil {
+				return false, thrift.WrapTException(_write_err82)
 			}
 			return true, err
 		}
@@ -13335,19 +15301,19 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.REPLY, seqId); err2 != nil {
-		_write_err72 = thrift.WrapTException(err2)
+		_write_err82 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err72 == nil && err2 != nil {
-		_write_err72 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err82 == nil && err2 != nil {
+		_write_err82 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err72 == nil && err2 != nil {
-		_write_err72 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err82 == nil && err2 != nil {
+		_write_err82 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err72 == nil && err2 != nil {
-		_write_err72 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err82 == nil && err2 != nil {
+		_write_err82 = thrift.WrapTException(err2)
 	}
-	if _write_err72 != nil {
-		return false, thrift.WrapTException(_write_err72)
+	if _write_err82 != nil {
+		return false, thrift.WrapTException(_write_err82)
 	}
 	return true, err
 }
@@ -13357,7 +15323,7 @@ type metastoreProcessorHealth struct {
 }
 
 func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err74 error
+	var _write_err84 error
 	args := MetastoreHealthArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -13407,21 +15373,21 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc75 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
+			_exc85 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err74 = thrift.WrapTException(err2)
+				_write_err84 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc75.Write(ctx, oprot); _write_err74 == nil && err2 != nil {
-				_write_err74 = thrift.WrapTException(err2)
+			if err2 := _exc85.Write(ctx, oprot); _write_err84 == nil && err2 != nil {
+				_write_err84 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err74 == nil && err2 != nil {
-				_write_err74 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err84 == nil && err2 != nil {
+				_write_err84 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err74 == nil && err2 != nil {
-				_write_err74 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err84 == nil && err2 != nil {
+				_write_err84 = thrift.WrapTException(err2)
 			}
-			if _write_err74 != nil {
-				return false, thrift.WrapTException(_write_err74)
+			if _write_err84 != nil {
+				return false, thrift.WrapTException(_write_err84)
 			}
 			return true, err
 		}
@@ -13430,19 +15396,209 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.REPLY, seqId); err2 != nil {
-		_write_err74 = thrift.WrapTException(err2)
+		_write_err84 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err74 == nil && err2 != nil {
-		_write_err74 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err84 == nil && err2 != nil {
+		_write_err84 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err74 == nil && err2 != nil {
-		_write_err74 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err84 == nil && err2 != nil {
+		_write_err84 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err74 == nil && err2 != nil {
-		_write_err74 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err84 == nil && err2 != nil {
+		_write_err84 = thrift.WrapTException(err2)
 	}
-	if _write_err74 != nil {
-		return false, thrift.WrapTException(_write_err74)
+	if _write_err84 != nil {
+		return false, thrift.WrapTException(_write_err84)
+	}
+	return true, err
+}
+
+type metastoreProcessorDrain struct {
+	handler Metastore
+}
+
+func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err86 error
+	args := MetastoreDrainArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "drain", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := MetastoreDrainResult{}
+	if retval, err2 := p.handler.Drain(ctx, args.Cluster, args.Node, args.Cancel); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *MetaError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc87 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drain: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err86 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc87.Write(ctx, oprot); _write_err86 == nil && err2 != nil {
+				_write_err86 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err86 == nil && err2 != nil {
+				_write_err86 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err86 == nil && err2 != nil {
+				_write_err86 = thrift.WrapTException(err2)
+			}
+			if _write_err86 != nil {
+				return false, thrift.WrapTException(_write_err86)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.REPLY, seqId); err2 != nil {
+		_write_err86 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err86 == nil && err2 != nil {
+		_write_err86 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err86 == nil && err2 != nil {
+		_write_err86 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err86 == nil && err2 != nil {
+		_write_err86 = thrift.WrapTException(err2)
+	}
+	if _write_err86 != nil {
+		return false, thrift.WrapTException(_write_err86)
+	}
+	return true, err
+}
+
+type metastoreProcessorForget struct {
+	handler Metastore
+}
+
+func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err88 error
+	args := MetastoreForgetArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "forget", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := MetastoreForgetResult{}
+	if retval, err2 := p.handler.Forget(ctx, args.Cluster, args.Node, args.Confirm); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *MetaError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc89 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forget: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err88 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc89.Write(ctx, oprot); _write_err88 == nil && err2 != nil {
+				_write_err88 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err88 == nil && err2 != nil {
+				_write_err88 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err88 == nil && err2 != nil {
+				_write_err88 = thrift.WrapTException(err2)
+			}
+			if _write_err88 != nil {
+				return false, thrift.WrapTException(_write_err88)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.REPLY, seqId); err2 != nil {
+		_write_err88 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err88 == nil && err2 != nil {
+		_write_err88 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err88 == nil && err2 != nil {
+		_write_err88 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err88 == nil && err2 != nil {
+		_write_err88 = thrift.WrapTException(err2)
+	}
+	if _write_err88 != nil {
+		return false, thrift.WrapTException(_write_err88)
 	}
 	return true, err
 }
@@ -13534,11 +15690,11 @@ func (p *MetastoreProposeArgs) ReadField2(ctx context.Context, iprot thrift.TPro
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem76 := &Command{}
-		if err := _elem76.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem76), err)
+		_elem90 := &Command{}
+		if err := _elem90.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem90), err)
 		}
-		p.Commands = append(p.Commands, _elem76)
+		p.Commands = append(p.Commands, _elem90)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -14976,6 +17132,688 @@ func (p *MetastoreHealthResult) String() string {
 	return fmt.Sprintf("MetastoreHealthResult(%+v)", *p)
 }
 
+// Attributes:
+//   - Cluster
+//   - Node
+//   - Cancel
+type MetastoreDrainArgs struct {
+	Cluster string `thrift:"cluster,1" db:"cluster" json:"cluster"`
+	Node    string `thrift:"node,2" db:"node" json:"node"`
+	Cancel  bool   `thrift:"cancel,3" db:"cancel" json:"cancel"`
+}
+
+func NewMetastoreDrainArgs() *MetastoreDrainArgs {
+	return &MetastoreDrainArgs{}
+}
+
+func (p *MetastoreDrainArgs) GetCluster() string {
+	return p.Cluster
+}
+
+func (p *MetastoreDrainArgs) GetNode() string {
+	return p.Node
+}
+
+func (p *MetastoreDrainArgs) GetCancel() bool {
+	return p.Cancel
+}
+func (p *MetastoreDrainArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *MetastoreDrainArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Cluster = v
+	}
+	return nil
+}
+
+func (p *MetastoreDrainArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Node = v
+	}
+	return nil
+}
+
+func (p *MetastoreDrainArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Cancel = v
+	}
+	return nil
+}
+
+func (p *MetastoreDrainArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "drain_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *MetastoreDrainArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "cluster", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:cluster: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Cluster)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.cluster (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:cluster: ", p), err)
+	}
+	return err
+}
+
+func (p *MetastoreDrainArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:node: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Node)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.node (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:node: ", p), err)
+	}
+	return err
+}
+
+func (p *MetastoreDrainArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "cancel", thrift.BOOL, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:cancel: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Cancel)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.cancel (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:cancel: ", p), err)
+	}
+	return err
+}
+
+func (p *MetastoreDrainArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("MetastoreDrainArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type MetastoreDrainResult struct {
+	Success *Draining  `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *MetaError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewMetastoreDrainResult() *MetastoreDrainResult {
+	return &MetastoreDrainResult{}
+}
+
+var MetastoreDrainResult_Success_DEFAULT *Draining
+
+func (p *MetastoreDrainResult) GetSuccess() *Draining {
+	if !p.IsSetSuccess() {
+		return MetastoreDrainResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var MetastoreDrainResult_Error_DEFAULT *MetaError
+
+func (p *MetastoreDrainResult) GetError() *MetaError {
+	if !p.IsSetError() {
+		return MetastoreDrainResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *MetastoreDrainResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *MetastoreDrainResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *MetastoreDrainResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *MetastoreDrainResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Success = &Draining{}
+	if err := p.Success.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
+	}
+	return nil
+}
+
+func (p *MetastoreDrainResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &MetaError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *MetastoreDrainResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "drain_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *MetastoreDrainResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.STRUCT, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := p.Success.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Success), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *MetastoreDrainResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *MetastoreDrainResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("MetastoreDrainResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Cluster
+//   - Node
+//   - Confirm
+type MetastoreForgetArgs struct {
+	Cluster string `thrift:"cluster,1" db:"cluster" json:"cluster"`
+	Node    string `thrift:"node,2" db:"node" json:"node"`
+	Confirm bool   `thrift:"confirm,3" db:"confirm" json:"confirm"`
+}
+
+func NewMetastoreForgetArgs() *MetastoreForgetArgs {
+	return &MetastoreForgetArgs{}
+}
+
+func (p *MetastoreForgetArgs) GetCluster() string {
+	return p.Cluster
+}
+
+func (p *MetastoreForgetArgs) GetNode() string {
+	return p.Node
+}
+
+func (p *MetastoreForgetArgs) GetConfirm() bool {
+	return p.Confirm
+}
+func (p *MetastoreForgetArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *MetastoreForgetArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Cluster = v
+	}
+	return nil
+}
+
+func (p *MetastoreForgetArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Node = v
+	}
+	return nil
+}
+
+func (p *MetastoreForgetArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Confirm = v
+	}
+	return nil
+}
+
+func (p *MetastoreForgetArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "forget_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *MetastoreForgetArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "cluster", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:cluster: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Cluster)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.cluster (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:cluster: ", p), err)
+	}
+	return err
+}
+
+func (p *MetastoreForgetArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:node: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Node)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.node (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:node: ", p), err)
+	}
+	return err
+}
+
+func (p *MetastoreForgetArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "confirm", thrift.BOOL, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:confirm: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Confirm)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.confirm (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:confirm: ", p), err)
+	}
+	return err
+}
+
+func (p *MetastoreForgetArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("MetastoreForgetArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type MetastoreForgetResult struct {
+	Success *Forgetting `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *MetaError  `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewMetastoreForgetResult() *MetastoreForgetResult {
+	return &MetastoreForgetResult{}
+}
+
+var MetastoreForgetResult_Success_DEFAULT *Forgetting
+
+func (p *MetastoreForgetResult) GetSuccess() *Forgetting {
+	if !p.IsSetSuccess() {
+		return MetastoreForgetResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var MetastoreForgetResult_Error_DEFAULT *MetaError
+
+func (p *MetastoreForgetResult) GetError() *MetaError {
+	if !p.IsSetError() {
+		return MetastoreForgetResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *MetastoreForgetResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *MetastoreForgetResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *MetastoreForgetResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *MetastoreForgetResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Success = &Forgetting{}
+	if err := p.Success.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
+	}
+	return nil
+}
+
+func (p *MetastoreForgetResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &MetaError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *MetastoreForgetResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "forget_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *MetastoreForgetResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.STRUCT, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := p.Success.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Success), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *MetastoreForgetResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *MetastoreForgetResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("MetastoreForgetResult(%+v)", *p)
+}
+
 type Peer interface {
 	Metastore
 
@@ -15009,17 +17847,17 @@ func NewPeerClient(c thrift.TClient) *PeerClient {
 // Parameters:
 //   - Caller
 func (p *PeerClient) Hello(ctx context.Context, caller *Greeting) (_r *Greeting, _err error) {
-	var _args77 PeerHelloArgs
-	_args77.Caller = caller
-	var _result79 PeerHelloResult
-	var _meta78 thrift.ResponseMeta
-	_meta78, _err = p.Client_().Call(ctx, "hello", &_args77, &_result79)
-	p.SetLastResponseMeta_(_meta78)
+	var _args91 PeerHelloArgs
+	_args91.Caller = caller
+	var _result93 PeerHelloResult
+	var _meta92 thrift.ResponseMeta
+	_meta92, _err = p.Client_().Call(ctx, "hello", &_args91, &_result93)
+	p.SetLastResponseMeta_(_meta92)
 	if _err != nil {
 		return
 	}
-	if _ret80 := _result79.GetSuccess(); _ret80 != nil {
-		return _ret80, nil
+	if _ret94 := _result93.GetSuccess(); _ret94 != nil {
+		return _ret94, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "hello failed: unknown result")
 }
@@ -15029,9 +17867,9 @@ type PeerProcessor struct {
 }
 
 func NewPeerProcessor(handler Peer) *PeerProcessor {
-	self81 := &PeerProcessor{NewMetastoreProcessor(handler)}
-	self81.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
-	return self81
+	self95 := &PeerProcessor{NewMetastoreProcessor(handler)}
+	self95.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
+	return self95
 }
 
 type peerProcessorHello struct {
@@ -15039,7 +17877,7 @@ type peerProcessorHello struct {
 }
 
 func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err82 error
+	var _write_err96 error
 	args := PeerHelloArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -15085,21 +17923,21 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 		if errors.Is(err2, thrift.ErrAbandonRequest) {
 			return false, thrift.WrapTException(err2)
 		}
-		_exc83 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
+		_exc97 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
 		if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.EXCEPTION, seqId); err2 != nil {
-			_write_err82 = thrift.WrapTException(err2)
+			_write_err96 = thrift.WrapTException(err2)
 		}
-		if err2 := _exc83.Write(ctx, oprot); _write_err82 == nil && err2 != nil {
-			_write_err82 = thrift.WrapTException(err2)
+		if err2 := _exc97.Write(ctx, oprot); _write_err96 == nil && err2 != nil {
+			_write_err96 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.WriteMessageEnd(ctx); _write_err82 == nil && err2 != nil {
-			_write_err82 = thrift.WrapTException(err2)
+		if err2 := oprot.WriteMessageEnd(ctx); _write_err96 == nil && err2 != nil {
+			_write_err96 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.Flush(ctx); _write_err82 == nil && err2 != nil {
-			_write_err82 = thrift.WrapTException(err2)
+		if err2 := oprot.Flush(ctx); _write_err96 == nil && err2 != nil {
+			_write_err96 = thrift.WrapTException(err2)
 		}
-		if _write_err82 != nil {
-			return false, thrift.WrapTException(_write_err82)
+		if _write_err96 != nil {
+			return false, thrift.WrapTException(_write_err96)
 		}
 		return true, err
 	} else {
@@ -15107,19 +17945,19 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.REPLY, seqId); err2 != nil {
-		_write_err82 = thrift.WrapTException(err2)
+		_write_err96 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err82 == nil && err2 != nil {
-		_write_err82 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err96 == nil && err2 != nil {
+		_write_err96 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err82 == nil && err2 != nil {
-		_write_err82 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err96 == nil && err2 != nil {
+		_write_err96 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err82 == nil && err2 != nil {
-		_write_err82 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err96 == nil && err2 != nil {
+		_write_err96 = thrift.WrapTException(err2)
 	}
-	if _write_err82 != nil {
-		return false, thrift.WrapTException(_write_err82)
+	if _write_err96 != nil {
+		return false, thrift.WrapTException(_write_err96)
 	}
 	return true, err
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/metastore/internal/machine"
 )
 
 // unsettles reports whether an update may have left a partition in need of an
@@ -67,7 +68,7 @@ func takers(s *meta.State, live *liveness) []*load {
 	var likely, doubtful []*load
 	for _, n := range s.Nodes(metaapi.Role_BROKER) {
 		switch l := (&load{broker: n.ID, byTopic: make(map[int64]int)}); {
-		case !n.Live || n.Leaving:
+		case !machine.TakesPartitions(n):
 		case live.hungUp(n.ID):
 			doubtful = append(doubtful, l)
 		default:

@@ -19,6 +19,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/metastore/internal/consensus"
 )
 
@@ -29,14 +30,32 @@ const (
 	entryCommands = 2048
 )
 
+// Config is what a node's controllers share from one tenure to the next.
+type Config struct {
+	// Self is the node's id.
+	Self string
+	// RepairGrace is how long a bookie may be gone before its copies are made again.
+	RepairGrace time.Duration
+	// Pool is for calling bookies.
+	Pool    *rpc.Pool
+	Metrics *Metrics
+	Logger  *slog.Logger
+}
+
 // A Controller runs the cluster for one tenure.
 type Controller struct {
 	raft    *consensus.Node
 	self    string
 	cluster string
+	grace   time.Duration
+	pool    *rpc.Pool
+	metrics *Metrics
 	logger  *slog.Logger
 	// over is closed when the tenure ends.
 	over <-chan struct{}
+
+	// operating is held for one of an operator's calls.
+	operating sync.Mutex
 
 	// mu is taken inside a read of the metadata, never around one.
 	mu       sync.Mutex
@@ -51,11 +70,14 @@ type Controller struct {
 
 // New returns the controller for a tenure, which lasts as long as ctx. It waits
 // for the entries of earlier terms to be applied, and gives a new cluster its id.
-func New(ctx context.Context, raft *consensus.Node, self string, logger *slog.Logger) (*Controller, error) {
+func New(ctx context.Context, raft *consensus.Node, cfg Config) (*Controller, error) {
 	if err := raft.Barrier(ctx); err != nil {
 		return nil, err
 	}
-	c := &Controller{raft: raft, self: self, logger: logger, over: ctx.Done(), buried: make(map[metaapi.Tombstone]bool)}
+	c := &Controller{
+		raft: raft, self: cfg.Self, grace: cfg.RepairGrace, pool: cfg.Pool, metrics: cfg.Metrics, logger: cfg.Logger,
+		over: ctx.Done(), buried: make(map[metaapi.Tombstone]bool),
+	}
 	for {
 		raft.Read(func(s *meta.State) { c.cluster = s.Cluster().ID })
 		if c.cluster != "" {
@@ -129,6 +151,15 @@ func (c *Controller) propose(ctx context.Context, commands ...*metaapi.Command) 
 	return nil
 }
 
+// command applies one command, and returns its refusal as an error.
+func (c *Controller) command(ctx context.Context, command *metaapi.Command) error {
+	outcomes, err := c.raft.Propose(ctx, []*metaapi.Command{command})
+	if err == nil && outcomes.Outcomes[0].Refusal != nil {
+		return outcomes.Outcomes[0].Refusal
+	}
+	return err
+}
+
 func (c *Controller) judge(ctx context.Context) error {
 	var dead []*metaapi.Node
 	c.view(func(s *meta.State) { dead = c.liveness.judge(allNodes(s), time.Now()) })
@@ -168,8 +199,11 @@ func (c *Controller) regroup(ctx context.Context) error {
 	members := c.raft.Members()
 	c.view(func(s *meta.State) { next = nextMove(s, members, c.liveness, time.Now()) })
 	switch {
+	case next.dismiss == c.self:
+		// The next leader dismisses this node.
+		c.raft.HandOver(c.Heirs())
 	case next.dismiss != "":
-		c.logger.Info("replacing a dead metastore node", "id", next.dismiss)
+		c.logger.Info("letting go of a metastore node that is drained, forgotten or replaced", "id", next.dismiss)
 		return c.raft.Dismiss(ctx, next.dismiss)
 	case next.admit != "":
 		c.logger.Info("taking in a new metastore node", "id", next.admit)
@@ -195,14 +229,14 @@ func (c *Controller) prune(ctx context.Context) error {
 // Heirs returns the voters that could lead in this node's place.
 func (c *Controller) Heirs() []string {
 	members := c.raft.Members()
-	c.mu.Lock()
-	defer c.mu.Unlock()
 	var heirs []string
-	for _, m := range members {
-		if m.Voter && m.ID != c.self && c.liveness.present(m.ID) {
-			heirs = append(heirs, m.ID)
+	c.view(func(s *meta.State) {
+		for _, m := range members {
+			if m.Voter && m.ID != c.self && c.liveness.present(m.ID) && !draining(s, m.ID) {
+				heirs = append(heirs, m.ID)
+			}
 		}
-	}
+	})
 	return heirs
 }
 

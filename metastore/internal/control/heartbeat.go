@@ -41,12 +41,8 @@ func (c *Controller) Heartbeat(ctx context.Context, beat *metaapi.Heartbeat, lin
 		return orders, nil
 	}
 
-	outcomes, err := c.raft.Propose(ctx, []*metaapi.Command{{RegisterNode: &metaapi.Register{Node: beat.Node}}})
-	if err != nil {
+	if err := c.command(ctx, &metaapi.Command{RegisterNode: &metaapi.Register{Node: beat.Node}}); err != nil {
 		return nil, err
-	}
-	if refusal = outcomes.Outcomes[0].Refusal; refusal != nil {
-		return nil, refusal
 	}
 	if old == nil || !old.Live {
 		c.logger.Info("a node is up", describe(beat.Node)...)

@@ -19,6 +19,9 @@ const (
 	// lagLimit is for how many heartbeats in a row a metastore node that had
 	// caught up may be behind, and still count as caught up.
 	lagLimit = 5
+	// watchTime is how long a drained node's record waits for an operator who
+	// has asked after it to learn that the drain is done.
+	watchTime = 10 * time.Second
 )
 
 // liveness is what one leader has heard of the nodes.
@@ -26,6 +29,8 @@ type liveness struct {
 	// start is when the timers last started, and looked when they were last read.
 	start, looked time.Time
 	pulses        map[string]*pulse
+	// asked holds when an operator last asked after a drain that was not done.
+	asked map[string]time.Time
 }
 
 // A pulse is a node's latest heartbeat.
@@ -43,7 +48,7 @@ type pulse struct {
 }
 
 func newLiveness(now time.Time) *liveness {
-	return &liveness{start: now, looked: now, pulses: make(map[string]*pulse)}
+	return &liveness{start: now, looked: now, pulses: make(map[string]*pulse), asked: make(map[string]time.Time)}
 }
 
 func closed(link <-chan struct{}) bool {
@@ -92,6 +97,12 @@ func (l *liveness) silence(id string, now time.Time) time.Duration {
 	return now.Sub(l.start)
 }
 
+func (l *liveness) watch(id string, now time.Time) { l.asked[id] = now }
+
+func (l *liveness) unwatch(id string) { delete(l.asked, id) }
+
+func (l *liveness) watched(id string, now time.Time) bool { return now.Sub(l.asked[id]) < watchTime }
+
 // succeeded reports whether a node is absent and another of its role is
 // heartbeating from its address.
 func (l *liveness) succeeded(n *metaapi.Node) bool {
@@ -121,6 +132,7 @@ func (l *liveness) judge(nodes []*metaapi.Node, now time.Time) []*metaapi.Node {
 	maps.DeleteFunc(l.pulses, func(id string, p *pulse) bool {
 		return now.Sub(p.at) > silenceLimit && !slices.ContainsFunc(nodes, func(n *metaapi.Node) bool { return n.ID == id })
 	})
+	maps.DeleteFunc(l.asked, func(id string, _ time.Time) bool { return !l.watched(id, now) })
 
 	var dead []*metaapi.Node
 	for _, n := range nodes {

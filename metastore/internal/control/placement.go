@@ -48,7 +48,7 @@ type candidate struct {
 func place(topic *metaapi.Topic, bookies []*metaapi.Node, avoid []*metaapi.Member, live *liveness, random *rand.Rand) []*metaapi.Member {
 	var candidates []*candidate
 	for _, b := range bookies {
-		if !b.Live || b.Leaving || b.ReadOnly != "" {
+		if !meta.TakesWrites(b) {
 			continue
 		}
 		c := &candidate{Node: b, rank: sound, lot: random.ExpFloat64() / float64(max(live.freeBytes(b.ID), 1))}

@@ -32,7 +32,9 @@ func Known(c *metaapi.Command) bool { return c != nil && c.CountSetFieldsCommand
 
 // Reserved reports whether a command is one that only the controller may give.
 func Reserved(c *metaapi.Command) bool {
-	return c.BeginCluster != nil || c.RegisterNode != nil || c.MarkDead != nil || c.RemoveNode != nil || c.Bury != nil
+	return c.BeginCluster != nil || c.RegisterNode != nil || c.MarkDead != nil || c.RemoveNode != nil || c.Bury != nil ||
+		c.Drain != nil || c.Forget != nil || c.Settle != nil ||
+		c.OrderCopy != nil || c.ConfirmCopy != nil || c.DropCopy != nil || c.MarkDamaged != nil || c.DeclareLost != nil
 }
 
 func (d *decision) decide(c *metaapi.Command) refusal {
@@ -53,6 +55,10 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 		return d.trim(c.Trim)
 	case c.LeaseProducers != nil:
 		return d.leaseProducers(c.LeaseProducers.Count)
+	case c.AlterTopic != nil:
+		return d.alterTopic(c.AlterTopic)
+	case c.Move != nil:
+		return d.move(c.Move)
 	case c.BeginCluster != nil:
 		d.begin(c.BeginCluster.Cluster)
 	case c.RegisterNode != nil:
@@ -63,6 +69,22 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 		d.removeNode(c.RemoveNode.Node)
 	case c.Bury != nil:
 		d.bury(c.Bury.Tombstones)
+	case c.Drain != nil:
+		return d.drain(c.Drain)
+	case c.Forget != nil:
+		return d.forget(c.Forget.Node)
+	case c.Settle != nil:
+		d.settle(c.Settle.Node)
+	case c.OrderCopy != nil:
+		return d.orderCopy(c.OrderCopy)
+	case c.ConfirmCopy != nil:
+		return d.confirmCopy(c.ConfirmCopy)
+	case c.DropCopy != nil:
+		return d.dropCopy(c.DropCopy)
+	case c.MarkDamaged != nil:
+		d.markDamaged(c.MarkDamaged)
+	case c.DeclareLost != nil:
+		return d.declareLost(c.DeclareLost)
 	default:
 		return invalid("the command is empty")
 	}

@@ -22,7 +22,13 @@ func (d *decision) openLedger(c *metaapi.OpenLedger) refusal {
 		return invalid("a ledger's offset limit cannot be %d", c.OffsetLimit)
 	}
 	topic := d.state.Topic(p.Topic)
-	if refusal := d.checkWriteSet(topic, c.WriteSet); refusal != nil {
+	// The write set was chosen before the command took its turn.
+	members := slices.DeleteFunc(slices.Clone(c.WriteSet), func(m *metaapi.Member) bool {
+		n := d.state.Node(m.Bookie)
+		return n == nil || n.Draining
+	})
+	members = members[:min(len(members), int(topic.Replicas))]
+	if refusal := d.checkWriteSet(topic, members); refusal != nil {
 		return refusal
 	}
 
@@ -31,12 +37,12 @@ func (d *decision) openLedger(c *metaapi.OpenLedger) refusal {
 		Topic:       p.Topic,
 		Partition:   p.ID,
 		State:       metaapi.LedgerState_OPEN,
-		WriteSet:    c.WriteSet,
+		WriteSet:    members,
 		Quorum:      topic.Quorum,
 		Layout:      topic.Layout,
 		OffsetLimit: c.OffsetLimit,
 	}
-	for _, member := range c.WriteSet {
+	for _, member := range members {
 		ledger.Copies = append(ledger.Copies, &metaapi.Copy{Bookie: member.Bookie, Stamp: ledger.ID})
 	}
 	d.change(metaapi.Change{Ledger: ledger})
@@ -50,9 +56,6 @@ func (d *decision) checkWriteSet(topic *metaapi.Topic, members []*metaapi.Member
 	if len(members) < int(topic.Quorum) {
 		return refuse(metaapi.Code_NOT_ENOUGH_BOOKIES, "too few bookies can take writes for topic %q: it needs %d and has %d%s",
 			topic.Name, topic.Quorum, len(members), unwritable(d.state.Nodes(metaapi.Role_BOOKIE)))
-	}
-	if len(members) > int(topic.Replicas) {
-		return invalid("a write set of %d is more than the topic's replicas (%d)", len(members), topic.Replicas)
 	}
 	for i, member := range members {
 		if !d.isBookie(member.Bookie) {
@@ -70,13 +73,8 @@ func unwritable(bookies []*metaapi.Node) string {
 	const most = 5
 	var reasons []string
 	for _, b := range bookies {
-		switch {
-		case !b.Live:
-			reasons = append(reasons, b.Address+" is down")
-		case b.Leaving:
-			reasons = append(reasons, b.Address+" is shutting down")
-		case b.ReadOnly != "":
-			reasons = append(reasons, b.Address+" is read-only: "+b.ReadOnly)
+		if why := hindrance(b); why != "" {
+			reasons = append(reasons, b.Address+" "+why)
 		}
 	}
 	if len(reasons) == 0 {
@@ -106,15 +104,6 @@ func (d *decision) ledgerOf(p *metaapi.Partition, id int64) (*metaapi.Ledger, re
 	}
 }
 
-func copyOn(l *metaapi.Ledger, bookie string) *metaapi.Copy {
-	for _, c := range l.Copies {
-		if c.Bookie == bookie {
-			return c
-		}
-	}
-	return nil
-}
-
 func (d *decision) addCopy(c *metaapi.AddCopy) refusal {
 	p, refusal := d.claimed(c.Claim)
 	if refusal != nil {
@@ -126,16 +115,12 @@ func (d *decision) addCopy(c *metaapi.AddCopy) refusal {
 		return refusal
 	case l == nil:
 		return invalid("ledger %d has been trimmed", c.Ledger)
+	case d.state.Node(c.Bookie) == nil:
+		return refuse(metaapi.Code_NOT_ENOUGH_BOOKIES, "bookie %s is no longer in the cluster", c.Bookie)
 	case !d.isBookie(c.Bookie):
 		return invalid("%q is not a bookie", c.Bookie)
 	}
-	target := copyOn(l, c.Bookie)
-	if target == nil {
-		target = &metaapi.Copy{Bookie: c.Bookie, Stamp: d.draw()}
-		l.Copies = append(slices.Clip(l.Copies), target)
-		d.change(metaapi.Change{Ledger: l})
-	}
-	d.result = target.Stamp
+	d.recordTarget(l, c.Bookie)
 	return nil
 }
 
@@ -148,17 +133,17 @@ func (d *decision) closeLedger(c *metaapi.CloseLedger) refusal {
 	if l == nil || l.State == metaapi.LedgerState_CLOSED {
 		return refusal
 	}
-	if refusal := checkClose(l, c); refusal != nil {
+	if refusal := d.checkClose(l, c); refusal != nil {
 		return refusal
 	}
 
 	copies := make([]*metaapi.Copy, len(l.Copies))
 	for i, old := range l.Copies {
 		copies[i] = new(*old)
-		copies[i].Whole = c.Extent.Length == 0 || slices.Contains(c.Holders, old.Bookie)
+		copies[i].Whole = c.Extent.Length == 0 || slices.Contains(c.Holders, old.Bookie) && d.isSure(l, old.Bookie)
 	}
-	l.State, l.Extent, l.Copies = metaapi.LedgerState_CLOSED, c.Extent, copies
-	d.change(metaapi.Change{Ledger: l})
+	l.State, l.Extent, l.Roll = metaapi.LedgerState_CLOSED, c.Extent, false
+	d.putCopies(l, copies)
 
 	p.NextOffset = max(p.NextOffset, c.Extent.EndOffset)
 	if c.Extent.Doubtful {
@@ -168,7 +153,20 @@ func (d *decision) closeLedger(c *metaapi.CloseLedger) refusal {
 	return nil
 }
 
-func checkClose(l *metaapi.Ledger, c *metaapi.CloseLedger) refusal {
+// isSure reports whether a bookie can have lost nothing that it was given of an
+// unclosed ledger. A spare's run is not recorded, so any doubt counts against it.
+func (d *decision) isSure(l *metaapi.Ledger, bookie string) bool {
+	var run int64
+	for _, m := range l.WriteSet {
+		if m.Bookie == bookie {
+			run = m.Run
+		}
+	}
+	n := d.state.Node(bookie)
+	return n != nil && run >= n.SureSince
+}
+
+func (d *decision) checkClose(l *metaapi.Ledger, c *metaapi.CloseLedger) refusal {
 	switch e := c.Extent; {
 	case e == nil:
 		return invalid("closing ledger %d needs its extent", l.ID)
@@ -179,7 +177,7 @@ func checkClose(l *metaapi.Ledger, c *metaapi.CloseLedger) refusal {
 		return invalid("ledger %d cannot end at offset %d, past its limit of %d", l.ID, e.EndOffset, l.OffsetLimit)
 	}
 	for _, holder := range c.Holders {
-		if copyOn(l, holder) == nil {
+		if CopyOn(l, holder) == nil && d.state.Node(holder) != nil {
 			return invalid("ledger %d has no copy recorded on bookie %q", l.ID, holder)
 		}
 	}

@@ -16,6 +16,12 @@ func CheckNode(state *meta.State, n *metaapi.Node) *metaapi.MetaError {
 		return invalid("node %s has the unknown role %d", n.ID, int64(n.Role))
 	}
 	switch old := state.Node(n.ID); {
+	case old == nil && Forgotten(state, n.ID):
+		advice := "empty its data directory, and it will join as a new one"
+		if n.Role == metaapi.Role_BROKER {
+			advice = "start it again, and it will join as a new one"
+		}
+		return refuse(metaapi.Code_REJECTED, "an operator has had the cluster forget node %s; %s", n.ID, advice)
 	case old == nil:
 	case old.Role != n.Role:
 		return refuse(metaapi.Code_REJECTED, "id %s belongs to a node of another role", n.ID)
@@ -25,9 +31,22 @@ func CheckNode(state *meta.State, n *metaapi.Node) *metaapi.MetaError {
 	return nil
 }
 
+// Forgotten reports whether an operator has given a node up for good.
+func Forgotten(state *meta.State, id string) bool {
+	return slices.Contains(state.Cluster().Forgotten, id)
+}
+
 // Registered reports whether a node is recorded as it describes itself, and as live.
 func Registered(state *meta.State, n *metaapi.Node) bool {
-	return withLive(n, true).Equals(state.Node(n.ID))
+	old := state.Node(n.ID)
+	return old != nil && recordOf(n, old).Equals(old)
+}
+
+// recordOf joins what a node says of itself to what is not its to say.
+func recordOf(n, old *metaapi.Node) *metaapi.Node {
+	record := withLive(n, true)
+	record.Draining, record.OwedShare, record.SureSince = old.Draining, old.OwedShare, max(n.SureSince, old.SureSince)
+	return record
 }
 
 func withLive(n *metaapi.Node, live bool) *metaapi.Node {
@@ -36,30 +55,116 @@ func withLive(n *metaapi.Node, live bool) *metaapi.Node {
 	return &record
 }
 
+// hindrance says why a node is given nothing new, as a predicate; "" if it is.
+func hindrance(n *metaapi.Node) string {
+	switch {
+	case !n.Live:
+		return "is down"
+	case n.Leaving:
+		return "is shutting down"
+	case n.Draining:
+		return "is being drained"
+	case n.ReadOnly != "":
+		return "is read-only: " + n.ReadOnly
+	}
+	return ""
+}
+
 func (d *decision) register(n *metaapi.Node) refusal {
-	if refusal := CheckNode(d.state, n); refusal != nil {
+	if refusal := CheckNode(d.state, n); refusal != nil || Registered(d.state, n) {
 		return refusal
 	}
-	if !Registered(d.state, n) {
-		d.change(metaapi.Change{Node: withLive(n, true)})
+	old := d.state.Node(n.ID)
+	// A broker loses its share when it dies. A bookie's is still on its disk.
+	arriving := old == nil || !old.Live && old.Role == metaapi.Role_BROKER
+	if old == nil {
+		old = &metaapi.Node{}
+	}
+	record := recordOf(n, old)
+	if arriving {
+		record.OwedShare = d.owedShare(record)
+	}
+	d.change(metaapi.Change{Node: record})
+	if record.SureSince > old.SureSince {
+		d.doubtCopies(n.ID)
 	}
 	return nil
 }
 
-func (d *decision) markDead(id string) {
-	if n := d.state.Node(id); n != nil && n.Live {
-		d.change(metaapi.Change{Node: withLive(n, false)})
+// owedShare reports whether there is anything for a node that has just arrived to have a share of.
+func (d *decision) owedShare(n *metaapi.Node) bool {
+	return n.Role != metaapi.Role_METASTORE && !n.Draining && len(d.state.Topics()) > 0
+}
+
+// amend changes a node's record, if it has one.
+func (d *decision) amend(id string, edit func(*metaapi.Node)) {
+	if old := d.state.Node(id); old != nil {
+		n := new(*old)
+		if edit(n); !n.Equals(old) {
+			d.change(metaapi.Change{Node: n})
+		}
 	}
 }
 
-// removeNode also disowns the node's partitions, so an owner always has a record.
+func (d *decision) markDead(id string) { d.amend(id, func(n *metaapi.Node) { n.Live = false }) }
+
+func (d *decision) settle(id string) { d.amend(id, func(n *metaapi.Node) { n.OwedShare = false }) }
+
+func (d *decision) drain(c *metaapi.Drain) refusal {
+	n := d.state.Node(c.Node)
+	if n == nil {
+		return invalid("the cluster has no node %q", c.Node)
+	}
+	if n.Draining != c.Cancel {
+		return nil
+	}
+	if !c.Cancel {
+		if refusal := d.checkRemaining(n); refusal != nil {
+			return refusal
+		}
+	}
+	d.amend(n.ID, func(n *metaapi.Node) {
+		n.Draining = !c.Cancel
+		n.OwedShare = d.owedShare(n)
+	})
+	return nil
+}
+
+// checkRemaining makes sure that the live brokers or bookies can do without one.
+func (d *decision) checkRemaining(going *metaapi.Node) refusal {
+	remaining := len(slices.DeleteFunc(d.state.Nodes(going.Role), func(n *metaapi.Node) bool {
+		return n == going || !n.Live || n.Leaving || n.Draining
+	}))
+	if going.Role == metaapi.Role_BROKER && going.Live && remaining == 0 {
+		return invalid("cannot drain the broker at %s: no other could take its partitions; start another first", going.Address)
+	}
+	if going.Role != metaapi.Role_BOOKIE {
+		return nil
+	}
+	for _, t := range d.state.Topics() {
+		if remaining < int(t.Replicas) {
+			return refuse(metaapi.Code_NOT_ENOUGH_BOOKIES,
+				"cannot drain the bookie at %s: topic %q needs a live bookie for each of its replicas (%d), and %d would remain; add a bookie or lower the replicas first",
+				going.Address, t.Name, t.Replicas, remaining)
+		}
+	}
+	return nil
+}
+
+// removeNode leaves no partition, copy or tombstone whose node has no record.
 func (d *decision) removeNode(id string) {
-	if n := d.state.Node(id); n == nil || n.Live {
+	n := d.state.Node(id)
+	if n == nil || n.Live || n.Role == metaapi.Role_BOOKIE && len(d.heldBy(id))+len(d.tombstonesOf(id)) > 0 {
 		return
 	}
+	d.disown(id)
+	d.change(metaapi.Change{RemovedNode: &id})
+}
+
+func (d *decision) disown(broker string) {
 	var owned []meta.PartitionKey
 	for p := range d.state.Partitions() {
-		if p.Owner == id {
+		if p.Owner == broker {
 			owned = append(owned, meta.KeyOf(p))
 		}
 	}
@@ -67,5 +172,32 @@ func (d *decision) removeNode(id string) {
 	for _, key := range owned {
 		d.startEpoch(*d.state.Partition(key), "")
 	}
-	d.change(metaapi.Change{RemovedNode: &id})
+}
+
+// forget leaves write sets alone: recovery must know how many members there were.
+func (d *decision) forget(id string) refusal {
+	n := d.state.Node(id)
+	switch {
+	case id == "":
+		return invalid("the command names no node")
+	case Forgotten(d.state, id):
+		return nil
+	case n != nil && n.Live:
+		return invalid("the node at %s is live, and only a dead one can be forgotten", n.Address)
+	}
+	d.disown(id)
+	for _, l := range d.heldBy(id) {
+		d.putCopies(l, without(l.Copies, id))
+	}
+	for _, t := range d.tombstonesOf(id) {
+		d.change(metaapi.Change{RemovedTombstone: t})
+	}
+	if n != nil {
+		d.change(metaapi.Change{RemovedNode: &id})
+	}
+	cluster := *d.state.Cluster()
+	cluster.Sequence += d.drawn
+	cluster.Forgotten = append(slices.Clip(cluster.Forgotten), id)
+	d.change(metaapi.Change{Cluster: &cluster})
+	return nil
 }

@@ -217,7 +217,6 @@ func TestMalformedCommandsAreRefused(t *testing.T) {
 		"names no partition": assign(nil, "r1"),
 		"offset limit":       {OpenLedger: &metaapi.OpenLedger{Claim: s.claim(), After: ledger}},
 		"twice":              open(s.claim(), ledger, "k1", "k1"),
-		"more than":          open(s.claim(), ledger, "k1", "k2", "k3", "k4"),
 		"not a bookie":       addCopy(s.claim(), ledger, "r1"),
 		"needs its extent":   {CloseLedger: &metaapi.CloseLedger{Claim: s.claim(), Ledger: ledger}},
 		"cannot hold":        closeAt(s.claim(), ledger, -1),

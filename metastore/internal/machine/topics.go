@@ -1,6 +1,10 @@
 package machine
 
 import (
+	"cmp"
+	"fmt"
+	"slices"
+
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
@@ -19,9 +23,8 @@ func (d *decision) createTopic(given *metaapi.Topic) refusal {
 		d.result = existing.ID
 		return nil
 	}
-	if bookies := len(d.state.Nodes(metaapi.Role_BOOKIE)); bookies < int(given.Replicas) {
-		return refuse(metaapi.Code_NOT_ENOUGH_BOOKIES, "topic %q needs a bookie for each of its replicas (%d), and the cluster has %d",
-			given.Name, given.Replicas, bookies)
+	if refusal := d.checkReplicas(given); refusal != nil {
+		return refusal
 	}
 
 	topic := *given
@@ -50,6 +53,51 @@ func checkTopic(t *metaapi.Topic) refusal {
 		return invalid("a topic's quorum is from 1 to its replicas (%d), not %d", t.Replicas, t.Quorum)
 	case t.MaxMessageBytes < 0 || t.MaxMessageBytes > limits.MessageBytes:
 		return invalid("a topic's largest message is at most %d bytes, not %d", limits.MessageBytes, t.MaxMessageBytes)
+	case t.RetentionMs < 0 || t.RetentionBytes < 0:
+		return invalid("a topic's retention cannot be negative")
+	}
+	return nil
+}
+
+// checkReplicas counts bookies that are down, since they may come back.
+func (d *decision) checkReplicas(t *metaapi.Topic) refusal {
+	bookies := d.state.Nodes(metaapi.Role_BOOKIE)
+	all, staying := len(bookies), len(slices.DeleteFunc(bookies, (*metaapi.Node).GetDraining))
+	if staying >= int(t.Replicas) {
+		return nil
+	}
+	aside := ""
+	if staying < all {
+		aside = fmt.Sprintf(", apart from %d being drained", all-staying)
+	}
+	return refuse(metaapi.Code_NOT_ENOUGH_BOOKIES, "topic %q needs a bookie for each of its replicas (%d), and the cluster has %d%s",
+		t.Name, t.Replicas, staying, aside)
+}
+
+func (d *decision) alterTopic(c *metaapi.AlterTopic) refusal {
+	old := d.state.Topic(c.Topic)
+	if old == nil {
+		return refuse(metaapi.Code_STALE_EPOCH, "topic %d does not exist", c.Topic)
+	}
+	topic := *old
+	if c.Replicas != nil && *c.Replicas != old.Replicas {
+		topic.Replicas, topic.Quorum = *c.Replicas, *c.Replicas/2+1
+	}
+	topic.Quorum = *cmp.Or(c.Quorum, &topic.Quorum)
+	topic.MaxMessageBytes = *cmp.Or(c.MaxMessageBytes, &topic.MaxMessageBytes)
+	topic.RetentionMs = *cmp.Or(c.RetentionMs, &topic.RetentionMs)
+	topic.RetentionBytes = *cmp.Or(c.RetentionBytes, &topic.RetentionBytes)
+	if refusal := checkTopic(&topic); refusal != nil {
+		return refusal
+	}
+	// A topic that is short of bookies may still have its other settings changed.
+	if topic.Replicas != old.Replicas {
+		if refusal := d.checkReplicas(&topic); refusal != nil {
+			return refusal
+		}
+	}
+	if !topic.Equals(old) {
+		d.change(metaapi.Change{Topic: &topic})
 	}
 	return nil
 }
@@ -73,10 +121,35 @@ func (d *decision) assign(c *metaapi.Assign) refusal {
 		return refusal
 	}
 	owner := ""
-	if n := d.state.Node(c.Owner); n != nil && n.Role == metaapi.Role_BROKER && n.Live && !n.Leaving {
-		owner = n.ID
+	if TakesPartitions(d.state.Node(c.Owner)) {
+		owner = c.Owner
 	}
 	d.startEpoch(*p, owner)
+	return nil
+}
+
+// TakesPartitions reports whether a node, which may be nil, is a broker that may be given partitions.
+func TakesPartitions(n *metaapi.Node) bool {
+	return n != nil && n.Role == metaapi.Role_BROKER && n.Live && !n.Leaving && !n.Draining
+}
+
+func (d *decision) move(c *metaapi.Move) refusal {
+	p, refusal := d.claimed(c.Claim)
+	if refusal != nil {
+		return refusal
+	}
+	switch n := d.state.Node(c.Heir); {
+	case n == nil || n.Role != metaapi.Role_BROKER:
+		return invalid("%q is not a broker", c.Heir)
+	case !TakesPartitions(n):
+		return invalid("the broker at %s %s, so it takes no partitions", n.Address, hindrance(n))
+	case p.Owner == "":
+		d.startEpoch(*p, c.Heir)
+	case p.Owner != c.Heir || p.Heir != "":
+		// An owner that has seen an heir has already stopped, so even to stay it must be named.
+		p.Heir = c.Heir
+		d.putPartition(p)
+	}
 	return nil
 }
 
