@@ -467,6 +467,20 @@ service Broker {
   /** Hands a partition to the broker at an address, and returns once that serves it. */
   void movePartition(1: string topic, 2: i64 topic_id, 3: i32 partition, 4: string broker) throws (1: QuireError error)
 
+  /**
+   * Starts to empty a node, or stops doing so, and says how far it has got. Call
+   * it until it is done. `node` is an address or an id. If the cluster cannot do
+   * without the node, the error is INVALID or NOT_ENOUGH_BOOKIES and says why.
+   */
+  Drain drainNode(1: string node, 2: bool cancel) throws (1: QuireError error)
+
+  /**
+   * Lists what would be lost with a dead node. With `confirm` it also declares the
+   * node gone for ever, and those messages become gaps. Confirm by id, so that a
+   * repeat is safe.
+   */
+  Forgetting forgetNode(1: string node, 2: bool confirm) throws (1: QuireError error)
+
   /** Returns the metadata, for `quire serve metastore --restore`. The reply may pass the frame limit. */
   Backup backup() throws (1: QuireError error)
 }

@@ -57,6 +57,51 @@ func brokerAt(s *meta.State, addr string) (string, *fault.Error) {
 	return "", fault.New(fault.Invalid, "no live broker is at %q; the brokers are at %s", addr, strings.Join(liveBrokers(s), ", "))
 }
 
+// DrainNode passes a drain on to the controller.
+func (h *Handler) DrainNode(ctx context.Context, node string, cancel bool) (*brokerapi.Drain, error) {
+	d, err := askController(ctx, h, func(ctx context.Context, api *metaapi.MetastoreClient, cluster string) (*metaapi.Draining, error) {
+		return api.Drain(ctx, cluster, node, cancel)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return &brokerapi.Drain{
+		Role: brokerapi.Role(d.Node.Role), ID: d.Node.ID, Address: d.Node.Address,
+		Done: d.Done, Remaining: d.Remaining, RemainingBytes: d.RemainingBytes, Note: d.Note,
+	}, nil
+}
+
+// ForgetNode passes a forgetting on to the controller.
+func (h *Handler) ForgetNode(ctx context.Context, node string, confirm bool) (*brokerapi.Forgetting, error) {
+	f, err := askController(ctx, h, func(ctx context.Context, api *metaapi.MetastoreClient, cluster string) (*metaapi.Forgetting, error) {
+		return api.Forget(ctx, cluster, node, confirm)
+	})
+	if err != nil {
+		return nil, err
+	}
+	forgetting := &brokerapi.Forgetting{Role: brokerapi.Role(f.Node.Role), ID: f.Node.ID, Address: f.Node.Address}
+	for _, l := range f.Losses {
+		forgetting.Losses = append(forgetting.Losses,
+			&brokerapi.Loss{Topic: l.Topic, Partition: l.Partition, FirstOffset: l.FirstOffset, NextOffset: l.EndOffset})
+	}
+	return forgetting, nil
+}
+
+func askController[T any](
+	ctx context.Context, h *Handler, call func(context.Context, *metaapi.MetastoreClient, string) (*T, error),
+) (*T, *fault.Error) {
+	if !h.Mirror.InTouch() {
+		return nil, errNoMetastore()
+	}
+	ctx, cancel := context.WithTimeout(ctx, commandTime)
+	defer cancel()
+	result, err := meta.Call(ctx, h.Metastore, func(api *metaapi.MetastoreClient, cluster string) (*T, error) { return call(ctx, api, cluster) })
+	if err != nil {
+		return nil, metastoreFault(err)
+	}
+	return result, nil
+}
+
 // Backup returns the mirror, which is a state that the metastore once had. So a
 // backup can be taken even after the metastore has been lost.
 func (h *Handler) Backup(ctx context.Context) (*brokerapi.Backup, error) {
