@@ -13,7 +13,8 @@ import (
 )
 
 func newCluster() *cobra.Command {
-	return family("cluster", "Inspect the cluster", newClusterStatus())
+	return family("cluster", "Inspect and operate the cluster",
+		newClusterStatus(), newClusterMove(), newClusterDrain(), newClusterForget(), newClusterBackup())
 }
 
 func newClusterStatus() *cobra.Command {
@@ -66,6 +67,7 @@ type nodeStatus struct {
 	Address  string `json:"address"`
 	Version  string `json:"version"`
 	Live     bool   `json:"live"`
+	Draining bool   `json:"draining"`
 	Writable *bool  `json:"writable,omitempty"`
 	Leader   *bool  `json:"leader,omitempty"`
 	Note     string `json:"note,omitempty"`
@@ -88,7 +90,7 @@ func describeCluster(s client.ClusterStatus) clusterStatus {
 func describeNodes(nodes []client.NodeStatus) []nodeStatus {
 	list := make([]nodeStatus, len(nodes))
 	for i, n := range nodes {
-		list[i] = nodeStatus{ID: n.ID, Address: n.Address, Version: n.Version, Live: n.Live, Note: n.Note}
+		list[i] = nodeStatus{ID: n.ID, Address: n.Address, Version: n.Version, Live: n.Live, Draining: n.Draining, Note: n.Note}
 	}
 	return list
 }
@@ -120,8 +122,11 @@ func (n nodeStatus) state() string {
 		words = []string{"down"}
 	case n.Leader != nil && *n.Leader:
 		words = append(words, "leader")
-	case n.Writable != nil && !*n.Writable:
+	case n.Writable != nil && !*n.Writable && !n.Draining:
 		words = append(words, "read-only")
+	}
+	if n.Draining {
+		words = append(words, "draining")
 	}
 	if n.Note != "" {
 		words = append(words, n.Note)

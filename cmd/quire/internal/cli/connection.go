@@ -41,7 +41,9 @@ func connect(cmd *cobra.Command, run func(ctx context.Context, c *connection, ar
 	if cmd.Args == nil {
 		cmd.Args = cobra.MatchAll(takes("TOPIC"), topicNames)
 	}
-	cmd.ValidArgsFunction = c.completeTopics
+	if cmd.ValidArgsFunction == nil {
+		cmd.ValidArgsFunction = c.completeTopics
+	}
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if err := c.open(); err != nil {
 			return usageError{err}

@@ -25,12 +25,16 @@ func jsonFlag(cmd *cobra.Command) func(report) error {
 			encoder.SetEscapeHTML(false)
 			return encoder.Encode(r)
 		}
-		out := bufio.NewWriter(os.Stdout)
-		p := &page{tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)}
-		r.text(p)
-		_ = p.columns.Flush() // out keeps the first error.
-		return out.Flush()
+		return showText(r)
 	}
+}
+
+func showText(r report) error {
+	out := bufio.NewWriter(os.Stdout)
+	p := &page{tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)}
+	r.text(p)
+	_ = p.columns.Flush() // out keeps the first error.
+	return out.Flush()
 }
 
 // A page is text in which consecutive rows line up as a table.

@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 
@@ -17,11 +18,11 @@ import (
 )
 
 const (
-	defaultBroker     = "127.0.0.1:7650"
-	defaultBrokerHTTP = "127.0.0.1:7680"
-	defaultBookie     = "127.0.0.1:7651"
-	defaultBookieHTTP = "127.0.0.1:7681"
-	// A metastore node's Thrift address comes from its peers.
+	defaultBroker        = "127.0.0.1:7650"
+	defaultBrokerHTTP    = "127.0.0.1:7680"
+	defaultBookie        = "127.0.0.1:7651"
+	defaultBookieHTTP    = "127.0.0.1:7681"
+	defaultMetastore     = "127.0.0.1:7652"
 	defaultMetastoreHTTP = "127.0.0.1:7682"
 
 	minSegmentSize = 1 << 20
@@ -68,28 +69,49 @@ Quire is ready on %[1]s. In another terminal, try:
 func newServeMetastore() *cobra.Command {
 	cfg := metastore.Config{Peers: map[string]string{}}
 	cmd := &cobra.Command{
-		Use:     "metastore --data DIR --id ID --peers ID=ADDR,...",
-		Short:   "Run a metastore node, which keeps the cluster's metadata",
-		Example: "  quire serve metastore --data m1 --id a --peers a=127.0.0.1:7652",
+		Use:   "metastore --data DIR --id ID (--peers ID=ADDR,... | --join ADDR,... | --restore FILE)",
+		Short: "Run a metastore node, which keeps the cluster's metadata",
+		Example: `  quire serve metastore --data m1 --id a --peers a=127.0.0.1:7652
+  quire serve metastore --data m2 --id b --join 127.0.0.1:7652 --listen 127.0.0.1:7653 --http 127.0.0.1:7683`,
 	}
-	cmd.Flags().StringVar(&cfg.Dir, "data", "", "keep the data in `DIR`")
-	cmd.Flags().StringVar(&cfg.ID, "id", "", "this node's `ID` among its peers")
-	cmd.Flags().Var(settings.Peers(cfg.Peers), "peers", "every metastore node's Thrift address, this one's included")
-	s := newServer(cmd, "", defaultMetastoreHTTP, "data", "id", "peers")
-	cmd.Flags().Lookup("listen").Usage += " (default: this node's in --peers)"
+	flags := cmd.Flags()
+	flags.StringVar(&cfg.Dir, "data", "", "keep the data in `DIR`")
+	flags.StringVar(&cfg.ID, "id", "", "this node's `ID` among its peers")
+	flags.Var(settings.Peers(cfg.Peers), "peers", "every metastore node's Thrift address, this one's included")
+	flags.Var((*settings.Addresses)(&cfg.Join), "join", "join the running metastore that has a node at one of these addresses")
+	flags.StringVar(&cfg.Restore, "restore", "", "fill an empty --data from a backup `FILE`, or a stopped node's directory, as a metastore of one")
+	flags.Var(positive{(*units.Duration)(&cfg.RepairGrace)}, "repair-grace", "how long a bookie may be down before its copies are made again (default 1m)")
+	s := newServer(cmd, "", defaultMetastoreHTTP, "data")
+	flags.Lookup("listen").Usage += " (default: this node's in --peers, else " + defaultMetastore + ")"
 	s.check = func() error {
-		own, ok := cfg.Peers[cfg.ID]
-		if !ok {
-			return fmt.Errorf("--id %s is not among --peers %s", cfg.ID, settings.Peers(cfg.Peers))
-		}
-		s.listen, s.advertise = cmp.Or(s.listen, own), cmp.Or(s.advertise, own)
-		return nil
+		own := cfg.Peers[cfg.ID]
+		s.listen, s.advertise = cmp.Or(s.listen, own, defaultMetastore), cmp.Or(s.advertise, own)
+		return checkMembership(cfg)
 	}
 	s.run = func(ctx context.Context, p serve.Process) error {
 		cfg.Listen, cfg.Advertise = s.listen, s.advertise
 		return p.Metastore(ctx, cfg)
 	}
 	return cmd
+}
+
+// checkMembership requires one way of finding the other nodes. With none, a node
+// that has lost its directory would quietly begin another cluster.
+func checkMembership(cfg metastore.Config) error {
+	peers, join, restore := len(cfg.Peers) > 0, len(cfg.Join) > 0, cfg.Restore != ""
+	switch {
+	case !peers && !join && !restore:
+		return errors.New("give --peers to begin a metastore, --join to add to one, or --restore")
+	case peers && join:
+		return errors.New("give --peers or --join, not both")
+	case restore && (join || len(cfg.Peers) > 1):
+		return errors.New("--restore makes a metastore of one node; start the others afterwards, with --join")
+	case cfg.ID == "" && (peers || join):
+		return errors.New("--id is required")
+	case peers && cfg.Peers[cfg.ID] == "":
+		return fmt.Errorf("--id %s is not among --peers %s", cfg.ID, settings.Peers(cfg.Peers))
+	}
+	return nil
 }
 
 func newServeBookie() *cobra.Command {
@@ -99,6 +121,7 @@ func newServeBookie() *cobra.Command {
 	cmd.Flags().StringVar(&cfg.Rack, "rack", "", "replicas spread across racks; this one's `NAME` (default: the host name)")
 	metastoreFlag(cmd, &cfg.Metastore)
 	journalFlags(cmd, &cfg)
+	cmd.Flags().Var(positive{(*units.Size)(&cfg.RepairRate)}, "repair-rate", "the most to copy a second for repair, draining and rebalancing (default 32MiB)")
 	s := newServer(cmd, defaultBookie, defaultBookieHTTP, "data", "metastore")
 	s.check = func() error { return checkJournal(cfg) }
 	s.run = func(ctx context.Context, p serve.Process) error {
@@ -127,6 +150,8 @@ func metastoreFlag(cmd *cobra.Command, addrs *[]string) {
 
 func journalFlags(cmd *cobra.Command, cfg *bookie.Config) {
 	cmd.Flags().Var((*units.Size)(&cfg.SegmentSize), "segment-size", "the size of each journal file, from 1MiB to 1GiB (default 64MiB)")
+	cmd.Flags().Var(positive{(*units.Size)(&cfg.MaxDisk)}, "max-disk", "turn read-only as the stored data nears this size (default: the whole disk)")
+	cmd.Flags().Var(positive{(*units.Duration)(&cfg.ScrubInterval)}, "scrub-interval", "how often to read everything stored, in search of damage (default 1d)")
 }
 
 func checkJournal(cfg bookie.Config) error {

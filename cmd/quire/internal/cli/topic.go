@@ -1,73 +1,47 @@
 package cli
 
 import (
-	"bufio"
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/term"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/cmd/quire/internal/stdio"
 	"github.com/quire-mq/quire/cmd/quire/internal/units"
 	"github.com/quire-mq/quire/internal/limits"
 )
 
 func newTopic() *cobra.Command {
-	return family("topic", "Create, list, describe and delete topics",
-		newTopicCreate(), newTopicList(), newTopicDescribe(), newTopicDelete())
+	return family("topic", "Create, list, describe, alter and delete topics",
+		newTopicCreate(), newTopicList(), newTopicDescribe(), newTopicAlter(), newTopicDelete())
 }
 
 func newTopicCreate() *cobra.Command {
-	var (
-		want        = client.TopicSettings{Partitions: 1}
-		maxMessage  = units.Size(limits.MessageBytes)
-		ifNotExists bool
-	)
 	cmd := &cobra.Command{Use: "create TOPIC", Short: "Create a topic"}
+	want := client.TopicSettings{Partitions: 1}
 	flags := cmd.Flags()
 	flags.Var(number{&want.Partitions, 1, limits.Partitions}, "partitions", "how many partitions")
-	flags.Var(number{&want.Replicas, 1, limits.Replicas}, "replicas", "how many bookies store each message (default 3; 1 on an all-in-one server)")
-	flags.Var(quorum{number{&want.Quorum, 1, limits.Replicas}}, "quorum", "how many must have a message before it is acknowledged (default majority)")
-	flags.Var(&maxMessage, "max-message-size", "the limit on a message's key, value and headers together")
-	flags.BoolVar(&ifNotExists, "if-not-exists", false, "succeed if the topic exists, and leave it as it is")
+	topicFlags(flags, &want, true)
+	ifNotExists := flags.Bool("if-not-exists", false, "succeed if the topic exists, and leave it as it is")
 	show := jsonFlag(cmd)
 	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
-		if maxMessage < 1 || maxMessage > limits.MessageBytes {
-			return usagef("--max-message-size must be from 1 byte to the limit of %s", units.Size(limits.MessageBytes))
-		}
-		want.MaxMessageBytes = int(maxMessage)
 		topic, err := c.CreateTopic(ctx, args[0], want)
 		switch {
-		case errors.Is(err, client.ErrTopicExists) && ifNotExists:
+		case errors.Is(err, client.ErrTopicExists) && *ifNotExists:
 			existing, err := c.DescribeTopic(ctx, args[0])
 			if err != nil {
 				return err
 			}
 			return show(creation{summarize(existing.Topic), false})
-		case errors.Is(err, client.ErrInvalid):
-			return usageError{err}
 		case err != nil:
-			return err
+			return blameUsage(err)
 		}
 		return show(creation{summarize(topic), true})
 	})
 	return cmd
-}
-
-// A quorum is a number, or the word for its default.
-type quorum struct{ number }
-
-func (q quorum) Set(text string) error {
-	if strings.EqualFold(text, "majority") {
-		*q.value = 0
-		return nil
-	}
-	return q.number.Set(text)
 }
 
 type topicSummary struct {
@@ -76,15 +50,43 @@ type topicSummary struct {
 	Replicas       int        `json:"replicas"`
 	Quorum         int        `json:"quorum"`
 	MaxMessageSize units.Size `json:"max_message_size"`
+	// These two are null where there is no limit.
+	RetentionMillis *int64      `json:"retention_ms"`
+	RetentionSize   *units.Size `json:"retention_size"`
 }
 
 func summarize(t client.Topic) topicSummary {
-	return topicSummary{t.Name, t.Partitions, t.Replicas, t.Quorum, units.Size(t.MaxMessageBytes)}
+	s := topicSummary{Name: t.Name, Partitions: t.Partitions, Replicas: t.Replicas, Quorum: t.Quorum, MaxMessageSize: units.Size(t.MaxMessageBytes)}
+	if t.Retention != client.Forever {
+		s.RetentionMillis = new(t.Retention.Milliseconds())
+	}
+	if t.RetentionBytes != client.Unlimited {
+		s.RetentionSize = new(units.Size(t.RetentionBytes))
+	}
+	return s
+}
+
+func (s topicSummary) retention() string {
+	if s.RetentionMillis == nil {
+		return forever
+	}
+	return units.Duration(time.Duration(*s.RetentionMillis) * time.Millisecond).String()
+}
+
+func (s topicSummary) retentionSize() string {
+	if s.RetentionSize == nil {
+		return unlimited
+	}
+	return s.RetentionSize.String()
 }
 
 func (s topicSummary) settings() string {
-	return fmt.Sprintf("%s, %s, quorum %d, messages up to %s",
-		counted(s.Partitions, "partition"), counted(s.Replicas, "replica"), s.Quorum, s.MaxMessageSize)
+	text := fmt.Sprintf("%s, %s, quorum %d, messages up to %s, retention %s",
+		counted(s.Partitions, "partition"), counted(s.Replicas, "replica"), s.Quorum, s.MaxMessageSize, s.retention())
+	if s.RetentionSize != nil {
+		text += fmt.Sprintf(", retention size %s a partition", s.RetentionSize)
+	}
+	return text
 }
 
 type creation struct {
@@ -120,9 +122,9 @@ func newTopicList() *cobra.Command {
 type topicList []topicSummary
 
 func (l topicList) text(p *page) {
-	p.row("TOPIC", "PARTITIONS", "REPLICAS", "QUORUM", "MAX-MESSAGE")
+	p.row("TOPIC", "PARTITIONS", "REPLICAS", "QUORUM", "MAX-MESSAGE", "RETENTION", "RETENTION-SIZE")
 	for _, t := range l {
-		p.row(t.Name, t.Partitions, t.Replicas, t.Quorum, t.MaxMessageSize)
+		p.row(t.Name, t.Partitions, t.Replicas, t.Quorum, t.MaxMessageSize, t.retention(), t.retentionSize())
 	}
 }
 
@@ -174,6 +176,36 @@ func (d topicDescription) text(p *page) {
 	}
 }
 
+func newTopicAlter() *cobra.Command {
+	cmd := &cobra.Command{Use: "alter TOPIC", Short: "Change a live topic's settings"}
+	cmd.Long = cmd.Short + ".\n\nThose not given stay as they are, except that new replicas take a majority as their\nquorum. Replicas and retention apply to stored messages too."
+	var changes client.TopicSettings
+	topicFlags(cmd.Flags(), &changes, false)
+	show := jsonFlag(cmd)
+	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
+		if cmd.Flags().Changed("quorum") && changes.Quorum == 0 && changes.Replicas == 0 {
+			found, err := c.DescribeTopic(ctx, args[0])
+			if err != nil {
+				return c.suggestCreate(ctx, err, args[0])
+			}
+			changes.Quorum = found.Topic.Replicas/2 + 1
+		}
+		if changes == (client.TopicSettings{}) {
+			return usagef("give a setting to change, such as --replicas or --retention")
+		}
+		topic, err := c.AlterTopic(ctx, args[0], changes)
+		if err != nil {
+			return blameUsage(c.suggestCreate(ctx, err, args[0]))
+		}
+		return show(alteration{summarize(topic)})
+	})
+	return cmd
+}
+
+type alteration struct{ topicSummary }
+
+func (a alteration) text(p *page) { p.linef("altered topic %s: %s", a.Name, a.settings()) }
+
 func newTopicDelete() *cobra.Command {
 	cmd := &cobra.Command{Use: "delete TOPIC", Short: "Delete a topic and its messages"}
 	yes := cmd.Flags().BoolP("yes", "y", false, "do not ask first")
@@ -192,17 +224,10 @@ func newTopicDelete() *cobra.Command {
 	return cmd
 }
 
-// confirm asks the person at the terminal, and fails unless they agree.
-func confirm(ctx context.Context, question string) error {
-	if !term.IsTerminal(int(os.Stdin.Fd())) {
-		return usagef("there is no terminal to ask at; add --yes to go ahead")
+// blameUsage makes settings that the cluster refuses a mistake in the call.
+func blameUsage(err error) error {
+	if errors.Is(err, client.ErrInvalid) {
+		return usageError{err}
 	}
-	fmt.Fprint(os.Stderr, question, " [y/N] ")
-	answer, err := bufio.NewReader(stdio.NewReader(ctx, os.Stdin)).ReadString('\n')
-	if err != nil {
-		fmt.Fprintln(os.Stderr)
-	} else if answer = strings.ToLower(strings.TrimSpace(answer)); answer == "y" || answer == "yes" {
-		return nil
-	}
-	return errors.New("not confirmed; nothing was changed")
+	return err
 }

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"math"
@@ -9,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 )
 
 // A usageError is a mistake in how a command was called.
@@ -146,3 +148,17 @@ func (n number) String() string {
 }
 
 func (number) Type() string { return "N" }
+
+// A positive is a size or duration that may not be given as zero, which its
+// reader would silently take for the default.
+type positive struct{ pflag.Value }
+
+func (p positive) Set(text string) error {
+	if err := p.Value.Set(text); err != nil {
+		return err
+	}
+	if p.String() == "0" {
+		return errors.New("want more than 0")
+	}
+	return nil
+}
