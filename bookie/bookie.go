@@ -5,7 +5,8 @@
 // address. Each start takes a new run, and appends meant for any other are
 // refused. It answers nothing until the metastore has told it the last run on
 // record, since only that shows whether the disk has gone back in time. From
-// then on it needs the metastore only to learn what it may delete.
+// then on it needs the metastore only to learn what it may delete, and to have
+// the damage that it finds repaired.
 package bookie
 
 import (
@@ -23,6 +24,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/quire-mq/quire/bookie/internal/journal"
+	"github.com/quire-mq/quire/bookie/internal/throttle"
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
@@ -30,8 +32,10 @@ import (
 )
 
 const (
-	defaultSegmentSize = 64 << 20
-	minSegmentSize     = 1 << 20
+	defaultSegmentSize   = 64 << 20
+	minSegmentSize       = 1 << 20
+	defaultRepairRate    = 32 << 20
+	defaultScrubInterval = 24 * time.Hour
 )
 
 // Config says how to run a bookie. Dir and Metastore are required.
@@ -49,7 +53,7 @@ type Config struct {
 	// SegmentSize is the size of a journal file, from 1 MiB to 1 GiB; by default, 64 MiB.
 	SegmentSize int64
 	// MaxDisk is the most that the data directory may take, in bytes; by default,
-	// as much as its disk has. It must allow for a few segments.
+	// as much as its disk has. It must allow for eight segments.
 	MaxDisk int64
 	// RepairRate is how many bytes a second all repairs together may read back
 	// and fetch; by default, 32 MiB.
@@ -79,6 +83,16 @@ func (c Config) withDefaults() (Config, error) {
 		return c, fmt.Errorf("segment size is %d bytes; it must be from %s to %s",
 			c.SegmentSize, humanize.IBytes(minSegmentSize), humanize.IBytes(journal.MaxSegment))
 	}
+	if least := journal.MinSegments * c.SegmentSize; c.MaxDisk != 0 && c.MaxDisk < least {
+		return c, fmt.Errorf("max disk is %d bytes; with segments of %s it must be at least %s (%d bytes)",
+			c.MaxDisk, humanize.IBytes(uint64(c.SegmentSize)), humanize.IBytes(uint64(least)), least)
+	}
+	if c.RepairRate = cmp.Or(c.RepairRate, defaultRepairRate); c.RepairRate < 0 {
+		return c, fmt.Errorf("repair rate is %d bytes a second; it must be above zero", c.RepairRate)
+	}
+	if c.ScrubInterval = cmp.Or(c.ScrubInterval, defaultScrubInterval); c.ScrubInterval < 0 {
+		return c, fmt.Errorf("scrub interval is %v; it must be above zero", c.ScrubInterval)
+	}
 	if c.Rack == "" {
 		var err error
 		if c.Rack, err = os.Hostname(); err != nil {
@@ -102,13 +116,13 @@ type Server struct {
 	pool    *rpc.Pool
 	meta    *meta.Client
 	metrics *metrics
+	// repairs is the rate that all repairs share.
+	repairs throttle.Throttle
 
 	// run is zero until one has been taken, durably.
 	run atomic.Int64
 	// known says that the metastore has recorded the run.
 	known atomic.Bool
-	// free is the disk's free space, as last sampled.
-	free atomic.Int64
 
 	stop context.CancelFunc
 	done chan struct{}
@@ -123,7 +137,7 @@ func Start(ctx context.Context, cfg Config) (_ *Server, err error) {
 	if cfg, err = cfg.withDefaults(); err != nil {
 		return nil, err
 	}
-	s := &Server{cfg: cfg, done: make(chan struct{})}
+	s := &Server{cfg: cfg, repairs: throttle.New(cfg.RepairRate), done: make(chan struct{})}
 	defer func() {
 		if err != nil {
 			s.release()
@@ -161,13 +175,13 @@ func (s *Server) open() (err error) {
 		FS:          s.cfg.Env.FS,
 		Dir:         s.cfg.Dir,
 		SegmentSize: s.cfg.SegmentSize,
+		MaxDisk:     s.cfg.MaxDisk,
 		Logger:      s.cfg.Logger,
 		Committed:   s.metrics.committed,
 	})
 	if err != nil {
 		return s.dirError(err)
 	}
-	s.sampleFree()
 	return s.metrics.register(s.cfg.Metrics, s)
 }
 
@@ -181,7 +195,7 @@ func (s *Server) live(ctx context.Context, server *rpc.Server) {
 	var chores sync.WaitGroup
 	graveyard := newGraveyard(s.journal)
 	chores.Go(func() { graveyard.run(ctx) })
-	chores.Go(func() { s.watchFree(ctx) })
+	chores.Go(func() { s.journal.Scrub(ctx, s.cfg.ScrubInterval) })
 
 	if s.err = s.attend(ctx, graveyard); s.err == nil {
 		s.leave(ctx, graveyard)
@@ -207,8 +221,9 @@ func (s *Server) release() {
 // Addr returns the advertised address.
 func (s *Server) Addr() string { return s.addr }
 
-// Ready returns nil if the bookie has joined its cluster and takes appends, or
-// else why not.
+// Ready returns nil if the bookie has joined its cluster and its disk works, or
+// else why not. One that is out of space is ready: it serves reads, and a restart
+// would not help.
 func (s *Server) Ready() error {
 	select {
 	case <-s.done:

@@ -25,7 +25,7 @@ func TestRestartKeepsWhatWasConfirmedAndFencesEverything(t *testing.T) {
 	b.cutPower()
 
 	again := c.start(b.disk)
-	if record := c.record(b); record.Run != 2 || record.Address != again.Addr() || record.Rack == "" {
+	if record := c.record(b); record.Run != 2 || record.Address != again.Addr() || record.Rack == "" || record.SureSince != 0 {
 		t.Errorf("the metastore has %v", record)
 	}
 	wantCode(t, again.append(1, 1, 50, 51), bookieapi.Code_WRONG_RUN)
@@ -76,6 +76,9 @@ func TestDiskPutBackToAnEarlierStateIsUnsure(t *testing.T) {
 	b.wantFence(2, 1, 0, false)
 	must(t, b.append(3, 2, 0, 1))
 	b.wantFence(3, 2, 1, true)
+	if since := c.record(b).SureSince; since != 3 {
+		t.Errorf("sure since run %d", since)
+	}
 }
 
 func TestBookieWaitsForTheMetastoreOnlyUntilItHasARun(t *testing.T) {
@@ -134,6 +137,9 @@ func TestBadConfigIsRefusedInOneLine(t *testing.T) {
 		"address of a metastore node":    func(cfg *Config) { cfg.Metastore = nil },
 		`"nowhere" is not HOST:PORT`:     func(cfg *Config) { cfg.Metastore = []string{"nowhere"} },
 		"must be from 1.0 MiB to 1.0 Gi": func(cfg *Config) { cfg.SegmentSize = 4096 },
+		"must be at least 8.0 MiB":       func(cfg *Config) { cfg.MaxDisk = 8<<20 - 1 },
+		"repair rate is -1":              func(cfg *Config) { cfg.RepairRate = -1 },
+		"scrub interval is -1ns":         func(cfg *Config) { cfg.ScrubInterval = -1 },
 		"address already in use":         func(cfg *Config) { cfg.Listen = running.Addr() },
 		"in use by another Quire server": func(cfg *Config) { cfg.Env.FS = running.disk.Mount() },
 	} {

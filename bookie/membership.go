@@ -1,11 +1,14 @@
 package bookie
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
+	"github.com/quire-mq/quire/bookie/internal/journal"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
@@ -17,8 +20,8 @@ const (
 	patience = 5 * time.Second
 	// leaveTime bounds the last heartbeat.
 	leaveTime = 500 * time.Millisecond
-	// sampleInterval is how often the disk's free space is read.
-	sampleInterval = time.Second
+	// damagedSample is how many damaged ledgers one heartbeat names.
+	damagedSample = 256
 )
 
 var errJoining = errors.New("the bookie is waiting for the metastore")
@@ -85,18 +88,17 @@ func (s *Server) join(standing *metaapi.Standing) error {
 	if standing.Node != nil {
 		recorded = standing.Node.Run
 	}
+	if err := s.journal.EnterEra(meta.Era(standing.Version)); err != nil {
+		return err
+	}
 	run, err := s.journal.BeginRun(recorded)
 	if err != nil {
 		return err
 	}
-	s.enterEra(meta.Era(standing.Version))
 	// A write set may name the run before the heartbeat that records it is answered.
 	s.run.Store(run)
 	return nil
 }
-
-// enterEra puts the floor above every ledger of earlier eras.
-func (s *Server) enterEra(era int64) { s.journal.RaiseFloor(era<<meta.EraShift - 1) }
 
 func (s *Server) heartbeat(ctx context.Context, graveyard *graveyard) error {
 	buried := graveyard.buried()
@@ -106,9 +108,14 @@ func (s *Server) heartbeat(ctx context.Context, graveyard *graveyard) error {
 	if err != nil {
 		return err
 	}
-	s.enterEra(orders.Era)
+	// A journal that cannot save the era says so itself, and keeps to it all the same.
+	_ = s.journal.EnterEra(orders.Era)
 	s.known.Store(true)
-	graveyard.order(orders.Tombstones)
+	// A metastore of an earlier era does not know what has been written since. It may
+	// be one that has been restored, and needs these heartbeats to choose its next.
+	if orders.Era >= s.journal.Era() {
+		graveyard.order(orders.Tombstones)
+	}
 	return nil
 }
 
@@ -127,29 +134,28 @@ func (s *Server) leave(ctx context.Context, graveyard *graveyard) {
 // report touches no disk, so a slow one does not make the bookie look dead.
 func (s *Server) report(buried []*metaapi.Tombstone) *metaapi.Heartbeat {
 	self := &metaapi.Node{
-		ID:      s.id,
-		Role:    metaapi.Role_BOOKIE,
-		Address: s.addr,
-		Version: node.Version(),
-		Format:  node.Format,
-		Rack:    s.cfg.Rack,
-		Run:     s.run.Load(),
+		ID:        s.id,
+		Role:      metaapi.Role_BOOKIE,
+		Address:   s.addr,
+		Version:   node.Version(),
+		Format:    node.Format,
+		Rack:      s.cfg.Rack,
+		Run:       s.run.Load(),
+		SureSince: s.journal.SureSince(),
 	}
-	if err := s.journal.ReadOnly(); err != nil {
-		self.ReadOnly = err.Error()
+	if err := s.readOnly(); err != nil {
+		self.ReadOnly = strings.TrimPrefix(err.Error(), journal.ErrReadOnly.Error()+": ")
 	}
-	return &metaapi.Heartbeat{Node: self, UsedBytes: s.journal.Usage().Bytes, FreeBytes: s.free.Load(), Buried: buried}
+	usage := s.journal.Usage()
+	return &metaapi.Heartbeat{
+		Node:      self,
+		UsedBytes: usage.Bytes,
+		FreeBytes: usage.Free,
+		Buried:    buried,
+		Damaged:   s.journal.Damaged(damagedSample),
+		Era:       s.journal.Era(),
+	}
 }
 
-func (s *Server) watchFree(ctx context.Context) {
-	for backoff.Sleep(ctx, sampleInterval) {
-		s.sampleFree()
-	}
-}
-
-// sampleFree keeps the last figure if the disk gives none.
-func (s *Server) sampleFree() {
-	if free, err := s.cfg.Env.FS.Free(s.cfg.Dir); err == nil {
-		s.free.Store(free)
-	}
-}
+// readOnly says why the bookie takes no appends.
+func (s *Server) readOnly() error { return cmp.Or(s.journal.ReadOnly(), s.journal.Shortage()) }

@@ -2,6 +2,7 @@ package bookie
 
 import (
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -12,8 +13,8 @@ import (
 const metricPrefix = "quire_bookie_"
 
 type metrics struct {
-	syncTime                                             prometheus.Histogram
-	written, appended, copied, readBytes, damaged, ioErr prometheus.Counter
+	syncTime                                                       prometheus.Histogram
+	written, appended, copied, repaired, readBytes, damaged, ioErr prometheus.Counter
 
 	registry   prometheus.Registerer
 	registered []prometheus.Collector
@@ -32,6 +33,7 @@ func newMetrics() *metrics {
 		written:   counter("written_bytes_total", "Bytes written to the journal."),
 		appended:  counter("appended_entries_total", "Entries confirmed to brokers."),
 		copied:    counter("copied_entries_total", "Entries fetched from other bookies and stored."),
+		repaired:  counter("repair_bytes_total", "Bytes of entries that repairs have read back or fetched."),
 		readBytes: counter("read_bytes_total", "Bytes of entries returned by reads."),
 		damaged:   counter("damaged_reads_total", "Reads refused because the entry is damaged."),
 		ioErr:     counter("failed_reads_total", "Reads that the disk failed."),
@@ -46,19 +48,35 @@ func (m *metrics) register(registry prometheus.Registerer, s *Server) error {
 		opts := prometheus.GaugeOpts{Name: metricPrefix + name, Help: help}
 		return prometheus.NewGaugeFunc(opts, func() float64 { return float64(value()) })
 	}
-	m.registry = registry
-	for _, c := range []prometheus.Collector{
-		m.syncTime, m.written, m.appended, m.copied, m.readBytes, m.damaged, m.ioErr,
-		gauge("disk_used_bytes", "Bytes in segments and their indexes.", func() int64 { return s.journal.Usage().Bytes }),
-		gauge("disk_free_bytes", "Bytes that the data directory's disk can still take.", s.free.Load),
-		gauge("segments", "Segments in the journal.", func() int64 { return int64(s.journal.Usage().Segments) }),
-		gauge("ledgers", "Ledgers of which the bookie has a copy.", func() int64 { return int64(s.journal.Usage().Ledgers) }),
-		gauge("read_only", "1 if the bookie takes no appends because its disk has failed, else 0.", func() int64 {
-			if s.journal.ReadOnly() != nil {
+	total := func(name, help string, count *atomic.Int64) prometheus.Collector {
+		opts := prometheus.CounterOpts{Name: metricPrefix + name, Help: help}
+		return prometheus.NewCounterFunc(opts, func() float64 { return float64(count.Load()) })
+	}
+	state := func(name, help string, reason func() error) prometheus.Collector {
+		return gauge(name, help, func() int64 {
+			if reason() != nil {
 				return 1
 			}
 			return 0
-		}),
+		})
+	}
+	counts := &s.journal.Counts
+	m.registry = registry
+	for _, c := range []prometheus.Collector{
+		m.syncTime, m.written, m.appended, m.copied, m.repaired, m.readBytes, m.damaged, m.ioErr,
+		total("compacted_bytes_total", "Bytes that compaction has rewritten.", &counts.Compacted),
+		total("freed_segments_total", "Segments freed.", &counts.Freed),
+		total("scrubbed_bytes_total", "Bytes that the scrub has read.", &counts.Scrubbed),
+		total("scrubs_total", "Passes that the scrub has finished.", &counts.Scrubs),
+		total("damaged_entries_total", "Entries that reads, repairs or the scrub have found damaged.", &counts.Damaged),
+		gauge("disk_used_bytes", "Bytes in the journal's files, with the space held back.", func() int64 { return s.journal.Usage().Bytes }),
+		gauge("disk_free_bytes", "Bytes that the data directory's disk, and the limit on it, can still take.", func() int64 { return s.journal.Usage().Free }),
+		gauge("segments", "Segments in the journal.", func() int64 { return int64(s.journal.Usage().Segments) }),
+		gauge("ledgers", "Ledgers of which the bookie has a copy.", func() int64 { return int64(s.journal.Usage().Ledgers) }),
+		gauge("damaged_ledgers", "Ledgers with damage that awaits repair.", func() int64 { return int64(s.journal.Usage().Damaged) }),
+		gauge("era", "The highest era that the bookie has seen.", s.journal.Era),
+		state("read_only", "1 if the bookie takes no appends, because its disk has failed or it is out of space, else 0.", s.readOnly),
+		state("out_of_space", "1 if the bookie takes no appends until space is freed, else 0.", s.journal.Shortage),
 	} {
 		if err := registry.Register(c); err != nil {
 			return fmt.Errorf("cannot register the bookie's metrics: %w", err)
@@ -78,14 +96,6 @@ func (m *metrics) unregister() {
 func (m *metrics) committed(bytes int, sync time.Duration) {
 	m.written.Add(float64(bytes))
 	m.syncTime.Observe(sync.Seconds())
-}
-
-func (m *metrics) read(entries [][]byte) {
-	bytes := 0
-	for _, data := range entries {
-		bytes += len(data)
-	}
-	m.readBytes.Add(float64(bytes))
 }
 
 func (m *metrics) failedRead(code bookieapi.Code) {

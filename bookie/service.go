@@ -21,6 +21,12 @@ func noRequest() error { return refuse(bookieapi.Code_INVALID, "the call has no 
 
 // refusal puts an error of the journal in the protocol's terms.
 func refusal(err error) *bookieapi.BookieError {
+	if refused, ok := errors.AsType[*bookieapi.BookieError](err); ok {
+		return refused
+	}
+	if damage, ok := errors.AsType[*journal.DamageError](err); ok {
+		return &bookieapi.BookieError{Code: bookieapi.Code_DAMAGED, Message: err.Error(), Entry: damage.Next}
+	}
 	code := bookieapi.Code_UNAVAILABLE
 	switch {
 	case errors.Is(err, journal.ErrFenced):
@@ -33,8 +39,6 @@ func refusal(err error) *bookieapi.BookieError {
 		code = bookieapi.Code_READ_ONLY
 	case errors.Is(err, journal.ErrNoEntry):
 		code = bookieapi.Code_NO_ENTRY
-	case errors.Is(err, journal.ErrDamaged):
-		code = bookieapi.Code_DAMAGED
 	case errors.Is(err, journal.ErrInvalid):
 		code = bookieapi.Code_INVALID
 	}
@@ -119,6 +123,6 @@ func (s service) Read(_ context.Context, req *bookieapi.ReadRequest) ([][]byte, 
 		s.metrics.failedRead(refused.Code)
 		return nil, refused
 	}
-	s.metrics.read(entries)
+	s.metrics.readBytes.Add(float64(size(entries)))
 	return entries, nil
 }

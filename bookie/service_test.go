@@ -9,7 +9,6 @@ import (
 
 	"github.com/quire-mq/quire/internal/disk/disktest"
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
-	"github.com/quire-mq/quire/internal/meta"
 )
 
 const firstSegment = testDir + "/000000000001.segment"
@@ -74,14 +73,6 @@ func TestBadRequestsAreRefusedByKind(t *testing.T) {
 	}
 }
 
-func TestLedgerOfAnEarlierEraCannotBegin(t *testing.T) {
-	t.Parallel()
-	b := newCluster(t).add()
-	b.enterEra(1)
-	wantCode(t, b.append(1, 1<<meta.EraShift-1, 0, 1), bookieapi.Code_BELOW_FLOOR)
-	must(t, b.append(1, 1<<meta.EraShift, 0, 1))
-}
-
 func TestCopyFencesExtendsAndRepairsFromWhoeverHasEachEntry(t *testing.T) {
 	t.Parallel()
 	c := newCluster(t)
@@ -128,7 +119,7 @@ func TestFailedSyncMakesTheBookieReadOnlyAndItSaysSo(t *testing.T) {
 	}
 	eventually(t, "the metastore has the reason", func() bool { return strings.Contains(c.record(b).ReadOnly, syscall.EIO.Error()) })
 
-	b.disk.Inject(disktest.Nth(1, syscall.EIO, disktest.Read))
+	b.disk.Inject(func(disktest.Op) error { return syscall.EIO })
 	_, err := b.read(1, 0, 1)
 	wantCode(t, err, bookieapi.Code_UNAVAILABLE)
 }

@@ -4,8 +4,9 @@ package journal
 // recovery reads only the later ones. It is sealed, and all unsigned varints.
 //
 //	checkpoint  | last segment covered | count | ledger... | count | grave... |
-//	ledger      | id | stamp | length | count | span... |
+//	ledger      | id | stamp | length | count | span... | count | excuse... |
 //	span        | first entry | limit | first segment | last segment |
+//	excuse      | first entry | limit |
 //	grave       | ledger | stamp |
 
 import (
@@ -34,6 +35,10 @@ func encodeCheckpoint(t *table, covered int64) []byte {
 		for _, s := range l.spans {
 			put(s.first, s.limit, s.from, s.to)
 		}
+		put(int64(len(l.excused)))
+		for _, e := range l.excused {
+			put(e.first, e.limit)
+		}
 	}
 	put(int64(len(t.buried)))
 	for _, id := range t.buried {
@@ -60,6 +65,9 @@ func decodeCheckpoint(b []byte) (t *table, covered int64, err error) {
 			s := span{interval{next(), next()}, next(), next()}
 			ok = ok && end <= s.first && !s.empty() && s.limit <= l.length && s.from <= s.to
 			l.spans, end = append(l.spans, s), s.limit
+		}
+		for excuses := next(); excuses > 0 && ok; excuses-- {
+			l.excused = l.excused.with(interval{next(), next()})
 		}
 		t.ledgers[id] = l
 	}

@@ -5,62 +5,114 @@ import (
 	"fmt"
 )
 
+// A Copy is an order to hold a ledger.
+type Copy struct {
+	Ledger, Stamp int64
+	// Repair says that it can wait. Otherwise it is for a ledger's recovery, and may
+	// use the space that is held back.
+	Repair bool
+}
+
 // Adopt begins a copy: it fences a ledger and raises its stamp, so that no older
 // tombstone deletes what is here. It returns once that, and every earlier record
 // of the ledger, is synced.
-func (j *Journal) Adopt(ctx context.Context, ledger, stamp int64) error {
+func (j *Journal) Adopt(ctx context.Context, c Copy) error {
 	j.mu.Lock()
-	g := j.shut(ledger)
-	commit, stamped := g.last, g.stamp >= stamp
+	g := j.shut(c.Ledger)
+	commit, stamped, shortage := g.last, g.stamp >= c.Stamp, j.space.shortage
 	j.mu.Unlock()
-	if stamped {
+	switch {
+	case c.Repair && shortage != nil:
+		return shortage
+	case stamped:
 		return commit.Wait(ctx)
 	}
-	return j.Store(ctx, ledger, stamp, 0, nil)
+	return j.extend(ctx, c, 0, func(g *gate) error {
+		g.last = j.enqueue(record{kind: kindStamp, ledger: c.Ledger, stamp: c.Stamp}, nil)
+		g.stamp = max(g.stamp, c.Stamp)
+		return nil
+	})
 }
 
-// Lacks returns the first entries, below length, that are not held or are known
-// to be damaged: those from first up to limit. They are none if first == limit.
-func (j *Journal) Lacks(ledger, length int64) (first, limit int64) {
+// Lacks returns the first of the entries from `from` up to `to` that are not held
+// or are known to be damaged: those from first up to limit. If there are none, both
+// are `to`.
+func (j *Journal) Lacks(ledger, from, to int64) (first, limit int64) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	l := j.table.ledgers[ledger]
-	if l == nil {
-		return 0, length
-	}
-	first, limit = l.readable()
-	if limit < 0 {
-		limit = length
-	}
-	return min(first, length), min(limit, length)
+	gap := j.table.ledgers[ledger].lacks(from)
+	return min(gap.first, to), min(gap.limit, to)
 }
 
-// Store fences a ledger and writes copied entries, from first on, in place of
-// any that it has. It returns once they are synced.
-func (j *Journal) Store(ctx context.Context, ledger, stamp, first int64, entries [][]byte) error {
+// Store writes copied entries, from first on, in place of any that the ledger has.
+// It returns once they are synced.
+func (j *Journal) Store(ctx context.Context, c Copy, first int64, entries [][]byte) error {
 	for _, data := range entries {
 		if err := checkSize(data); err != nil {
 			return err
 		}
 	}
-	var commit *Commit
-	err := j.admit(ctx, func() error {
-		g := j.shut(ledger)
-		// Nothing would ever delete a copy that arrived after its own tombstone.
-		if stamp < max(g.dropping, j.table.graves[ledger]) {
-			return fmt.Errorf("ledger %d has been dropped since this copy was ordered: %w", ledger, ErrBelowFloor)
-		}
-		if first > g.next {
-			return fmt.Errorf("entry %d of ledger %d: %w, which is %d", first, ledger, ErrOutOfOrder, g.next)
-		}
-		if len(entries) == 0 {
-			commit = j.enqueue(record{kind: kindStamp, ledger: ledger, stamp: stamp}, nil)
+	return j.extend(ctx, c, first, func(g *gate) error {
+		if err := j.afford(costOf(entries), !c.Repair); err != nil {
+			return err
 		}
 		for i, data := range entries {
-			commit = j.enqueue(record{kindEntry, ledger, first + int64(i), stamp}, data)
+			g.last = j.enqueue(record{kindEntry, c.Ledger, first + int64(i), c.Stamp}, data)
+			g.next, g.stamp = max(g.next, first+int64(i)+1), max(g.stamp, c.Stamp)
 		}
-		g.next, g.stamp, g.last = max(g.next, first+int64(len(entries))), max(g.stamp, stamp), commit
 		return nil
+	})
+}
+
+// Skip takes a copy past entries that nobody has, from first up to limit. Reads
+// find them damaged, but that is not reported. Any that are here after all stay.
+func (j *Journal) Skip(ctx context.Context, c Copy, first, limit int64) error {
+	return j.extend(ctx, c, first, func(g *gate) error {
+		j.excuse(c.Ledger, g, interval{first, limit})
+		if g.next < limit {
+			g.last, g.next = j.enqueue(lossRecord(c.Ledger, interval{g.next, limit}), nil), limit
+		}
+		return nil
+	})
+}
+
+// Settle ends a repair that has read or replaced every entry below length. Any
+// later ones were never acknowledged, so damage to them is no longer reported.
+func (j *Journal) Settle(ctx context.Context, c Copy, length int64) error {
+	return j.extend(ctx, c, 0, func(g *gate) error {
+		if l := j.table.ledgers[c.Ledger]; l != nil {
+			l.unreadable = false
+		}
+		if g.next > length {
+			j.excuse(c.Ledger, g, interval{length, g.next})
+		}
+		return nil
+	})
+}
+
+func (j *Journal) excuse(ledger int64, g *gate, entries interval) {
+	if l := j.table.ledgers[ledger]; l == nil || !l.excused.covers(entries) {
+		g.last = j.enqueue(excuseRecord(ledger, entries), nil)
+	}
+}
+
+// extend fences a ledger, has add admit a copy's records from an entry on, and
+// waits for them.
+func (j *Journal) extend(ctx context.Context, c Copy, first int64, add func(*gate) error) error {
+	var commit *Commit
+	err := j.admit(ctx, func() error {
+		g := j.shut(c.Ledger)
+		// Nothing would ever delete a copy that arrived after its own tombstone.
+		if c.Stamp < max(g.dropping, j.table.graves[c.Ledger]) {
+			return fmt.Errorf("ledger %d has been dropped since this copy was ordered: %w", c.Ledger, ErrBelowFloor)
+		}
+		if first > g.next {
+			return fmt.Errorf("entry %d of ledger %d: %w, which is %d", first, c.Ledger, ErrOutOfOrder, g.next)
+		}
+		j.witness(c.Stamp)
+		err := add(g)
+		commit = g.last
+		return err
 	})
 	if err != nil {
 		return err

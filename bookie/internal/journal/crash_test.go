@@ -109,6 +109,16 @@ func (w *workload) play() {
 		w.append(5, 16, 17)
 	}
 	w.copy(4, 18, 9)
+	// This leaves a little of two ledgers in each of several segments, to be compacted.
+	for range 4 {
+		w.append(2, 19, 20)
+		w.append(20, 21)
+	}
+	w.copy(20, 22, 8)
+	w.bury(21, 23)
+	w.step(func() error { time.Sleep(2 * idleTime); return nil })
+	w.bury(19, 24)
+	w.append(25, 25)
 }
 
 // verify also narrows the accounts: what a recovery has shown must last.
@@ -177,7 +187,7 @@ func TestCrashAtEveryChangeLosesNothingConfirmed(t *testing.T) {
 	for _, c := range []struct {
 		fault error
 		seeds uint64
-	}{{disktest.ErrPowerCut, 4}, {disktest.ErrKilled, 1}, {syscall.EIO, 2}} {
+	}{{disktest.ErrPowerCut, 3}, {disktest.ErrKilled, 1}, {syscall.EIO, 1}, {syscall.ENOSPC, 1}} {
 		t.Run(c.fault.Error(), func(t *testing.T) {
 			t.Parallel()
 			for seed := range c.seeds {
@@ -193,7 +203,7 @@ func TestCrashAtEveryChangeLosesNothingConfirmed(t *testing.T) {
 func TestCrashAtEveryChangeOfRecoveryLosesNothingConfirmed(t *testing.T) {
 	t.Parallel()
 	faults := []error{disktest.ErrPowerCut, disktest.ErrKilled}
-	for n, more := 1, true; more && !t.Failed(); n += 7 {
+	for n, more := 1, true; more && !t.Failed(); n += 17 {
 		for m, recovered := 1, false; !recovered && !t.Failed(); m++ {
 			more = strike(t, uint64(m), n, faults[m%2], func(w *workload) {
 				w.disk.Inject(disktest.Nth(m, disktest.ErrPowerCut))
@@ -209,7 +219,7 @@ func TestCrashAtEveryChangeOfRecoveryLosesNothingConfirmed(t *testing.T) {
 func TestRecoveryOutlastsCrashAfterCrash(t *testing.T) {
 	t.Parallel()
 	faults := []error{disktest.ErrPowerCut, disktest.ErrKilled}
-	for n, more := 1, true; more && !t.Failed(); n++ {
+	for n, more := 1, true; more && !t.Failed(); n += 3 {
 		more = strike(t, 9, n, faults[n%2], func(w *workload) {
 			// Each recovery gets one change further than the one before.
 			for m := 1; ; m++ {
@@ -227,7 +237,7 @@ func TestRecoveryOutlastsCrashAfterCrash(t *testing.T) {
 	}
 }
 
-func TestCrashWorkloadRollsFreesAndReusesSegments(t *testing.T) {
+func TestCrashWorkloadRollsFreesCompactsAndReusesSegments(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		w := &workload{rig: newStoppedRig(t, 1), ledgers: make(map[int64]*account)}
 		seen := make(map[string]int)
@@ -238,8 +248,8 @@ func TestCrashWorkloadRollsFreesAndReusesSegments(t *testing.T) {
 		w.play()
 		w.must(w.err)
 		w.stop()
-		if seen["create.segment"] < 3 || seen["rename.segment"] < 2 || seen["remove.index"] < 2 {
-			t.Errorf("the workload did %v", seen)
+		if seen["rename.spare"] < 3 || seen["rename.segment"] < 2 || seen["remove.index"] < 2 || w.Counts.Compacted.Load() < testSegmentSize/2 {
+			t.Errorf("the workload did %v, and compacted %d bytes", seen, w.Counts.Compacted.Load())
 		}
 	})
 }

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -169,7 +170,7 @@ func TestMissingOrShortSegmentCostsOnlyItsOwnEntries(t *testing.T) {
 				path, at := r.place(1, 30)
 				r.must(harm(r, path, at))
 				r.start()
-				first, limit := r.Lacks(1, 80)
+				first, limit := r.Lacks(1, 0, 80)
 				if first == 0 || first > 30 || limit <= 30 || limit > 60 || name == "short" && first != 30 {
 					r.t.Fatalf("lacks entries %d up to %d", first, limit)
 				}
@@ -249,7 +250,7 @@ func TestNoSingleFaultInAnyFileMakesTheJournalLie(t *testing.T) {
 				r.stop()
 			}
 			r.cutPower()
-			files := r.files("")
+			files := slices.DeleteFunc(r.files(""), func(path string) bool { return strings.HasSuffix(path, spareSuffix) })
 			path := files[random.IntN(len(files))]
 			at := random.Int64N(int64(len(r.contents(path))))
 			if random.IntN(4) == 0 {

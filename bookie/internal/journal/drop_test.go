@@ -62,10 +62,10 @@ func TestOldTombstoneSparesANewerCopy(t *testing.T) {
 
 func TestDeadSegmentsAreFreedWithoutWritingData(t *testing.T) {
 	bubble(t, func(r *rig) {
-		// The ledger that stays has entries in only the first and last segments.
-		r.fill(1, 0, 1)
+		// The ledger that stays fills the first segment and ends the last.
+		r.must(r.tryAppend(entries(1, 0, 30)...))
 		r.fill(2, 0, 250)
-		r.fill(1, 1, 2)
+		r.fill(1, 30, 31)
 		idle()
 		before, written := r.Usage(), 0
 		r.disk.Inject(func(op disktest.Op) error {
@@ -77,13 +77,13 @@ func TestDeadSegmentsAreFreedWithoutWritingData(t *testing.T) {
 		r.bury(2, 3)
 		synctest.Wait()
 		after := r.Usage()
-		if before.Segments < 12 || after.Segments != 3 || written != 1 || len(r.files(segmentSuffix)) != 3+maxSpares {
+		if before.Segments < 12 || after.Segments != 3 || written != 1 || len(r.files(segmentSuffix)) != 3 || len(r.files(spareSuffix)) != maxSpares {
 			r.t.Errorf("went from %d to %d segments, with %d writes, leaving %v", before.Segments, after.Segments, written, r.files(""))
 		}
-		if metadata := r.disk.Used() - after.Bytes; metadata < 0 || metadata > 1000 {
+		if r.disk.Used() != after.Bytes {
 			r.t.Errorf("reports %d bytes used of the disk's %d", after.Bytes, r.disk.Used())
 		}
-		r.wantEntries(1, 0, 2)
+		r.wantEntries(1, 0, 31)
 	})
 }
 

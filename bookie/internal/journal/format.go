@@ -23,6 +23,7 @@ package journal
 import (
 	"encoding/binary"
 	"hash/crc32"
+	"math"
 
 	"github.com/quire-mq/quire/internal/seal"
 )
@@ -128,11 +129,34 @@ const (
 	// kindLoss says that entries are unreadable: those from its entry up to, not
 	// including, the one in the place of its stamp.
 	kindLoss
+	// kindExcuse says that damage to entries, given as for a loss, does not matter.
+	kindExcuse
 )
 
 type record struct {
 	kind                 kind
 	ledger, entry, stamp int64
+}
+
+func lossRecord(ledger int64, lost interval) record {
+	return record{kind: kindLoss, ledger: ledger, entry: lost.first, stamp: lost.limit}
+}
+
+func excuseRecord(ledger int64, excused interval) record {
+	return record{kind: kindExcuse, ledger: ledger, entry: excused.first, stamp: excused.limit}
+}
+
+// displaces returns the entries whose earlier records stop counting at this one.
+func (r record) displaces() interval {
+	switch r.kind {
+	case kindEntry:
+		return only(r.entry)
+	case kindLoss:
+		return interval{r.entry, r.stamp}
+	case kindDrop:
+		return interval{0, math.MaxInt64}
+	}
+	return interval{}
 }
 
 // appendRecord leaves the header's checksum to signGroup, since nobody knows yet

@@ -31,6 +31,8 @@ func randomSegment(seed uint64) (segment []byte, records []placed) {
 				r = lossRecord(r.ledger, interval{r.entry / 2, r.entry})
 			case 2:
 				r.entry = random.Int64N(r.entry + 1)
+			case 3:
+				r = excuseRecord(r.ledger, interval{random.Int64N(r.entry + 1), r.entry + random.Int64N(3)})
 			default:
 				data = payload(r.ledger, r.entry)
 				next[r.ledger]++
@@ -65,6 +67,9 @@ func derive(records []placed) (memoryIndex, *table) {
 		if l.revision = 0; len(l.spans) == 0 {
 			l.spans = nil
 		}
+		if len(l.excused) == 0 {
+			l.excused = nil
+		}
 	}
 	return index, table
 }
@@ -95,7 +100,7 @@ func TestSearchFindsAGroupAcrossAnyChunkBoundary(t *testing.T) {
 // contentsOf reads the whole of an index, by ledger.
 func contentsOf(x index) (rows []row, err error) {
 	var ledgers []int64
-	if err := x.walk(func(r row) bool { ledgers = append(ledgers, r.ledger); return true }); err != nil {
+	if err := x.walk(func(r row) error { ledgers = append(ledgers, r.ledger); return nil }); err != nil {
 		return nil, err
 	}
 	for _, ledger := range slices.Compact(ledgers) {
@@ -108,7 +113,7 @@ func contentsOf(x index) (rows []row, err error) {
 			if err != nil {
 				return nil, err
 			}
-			rows = append(rows, row{ledger: r.ledger, interval: r.interval, slots: slots})
+			rows = append(rows, row{ledger: r.ledger, interval: r.interval, size: r.size, slots: slots})
 		}
 	}
 	return rows, nil
@@ -145,6 +150,30 @@ func TestCheckpointRoundTrips(t *testing.T) {
 		got, covered, err := decodeCheckpoint(encodeCheckpoint(want, int64(seed)))
 		if err != nil || covered != int64(seed) || !reflect.DeepEqual(got, want) {
 			t.Fatalf("seed %d: got %+v, %d, %v; want %+v", seed, got, covered, err, want)
+		}
+	}
+}
+
+func TestEntrySetFollowsItsModel(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 4))
+	var set entrySet
+	var model [40]bool
+	draw := func() interval {
+		first := random.Int64N(32)
+		return interval{first, first + random.Int64N(8)}
+	}
+	for step := range 5000 {
+		change, in := draw(), random.IntN(2) == 0
+		if in {
+			set = set.with(change)
+		} else {
+			set = set.without(change)
+		}
+		for entry := change.first; entry < change.limit; entry++ {
+			model[entry] = in
+		}
+		if q := draw(); set.covers(q) == slices.Contains(model[q.first:q.limit], false) {
+			t.Fatalf("step %d: %v is wrong about %v", step, set, q)
 		}
 	}
 }

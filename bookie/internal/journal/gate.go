@@ -33,6 +33,19 @@ func (j *Journal) shut(ledger int64) *gate {
 	return g
 }
 
+// rewind puts a gate back to what is synced, once the records that it admitted
+// have been given up. A fence stays. The caller holds the lock.
+func (j *Journal) rewind(ledger int64) {
+	g := j.gates[ledger]
+	if g == nil {
+		return
+	}
+	*g = gate{fenced: g.fenced, appended: g.appended}
+	if l := j.table.ledgers[ledger]; l != nil {
+		g.next, g.stamp = l.length, l.stamp
+	}
+}
+
 // An Entry is one to append.
 type Entry struct {
 	Ledger, ID int64
@@ -49,7 +62,14 @@ type Refusal struct {
 // their bytes. The commit is that of those which it does not refuse. With an
 // error, it has admitted none.
 func (j *Journal) Append(ctx context.Context, entries []Entry) (commit *Commit, refusals []Refusal, err error) {
+	var size int64
+	for _, e := range entries {
+		size += cost(e.Data)
+	}
 	err = j.admit(ctx, func() error {
+		if err := j.afford(size, false); err != nil {
+			return err
+		}
 		for i, e := range entries {
 			g, err := j.pass(e)
 			if err != nil {
@@ -73,6 +93,8 @@ func (j *Journal) pass(e Entry) (*gate, error) {
 	switch {
 	case g != nil && g.fenced:
 		return nil, ErrFenced
+	case j.outdated(e.Ledger):
+		return nil, fmt.Errorf("%w: the cluster has since been restored from a backup", ErrBelowFloor)
 	case g != nil && e.ID != g.next:
 		return nil, fmt.Errorf("%w, which is %d", ErrOutOfOrder, g.next)
 	case g != nil:
@@ -86,6 +108,7 @@ func (j *Journal) pass(e Entry) (*gate, error) {
 	}
 	g = &gate{stamp: e.Ledger, appended: true}
 	j.gates[e.Ledger] = g
+	j.witness(e.Ledger)
 	return g, nil
 }
 
@@ -94,13 +117,6 @@ func checkSize(data []byte) error {
 		return fmt.Errorf("%w: an entry has %d bytes; the limit is %d", ErrInvalid, len(data), MaxEntry)
 	}
 	return nil
-}
-
-// RaiseFloor refuses appends that would begin a ledger with this id or a lower one.
-func (j *Journal) RaiseFloor(ledger int64) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	j.floor = max(j.floor, ledger)
 }
 
 // Fence refuses every later append to a ledger, and returns the commit of the
@@ -117,13 +133,13 @@ func (j *Journal) Fence(ledger int64) *Commit {
 }
 
 // Fenced returns those of the ledgers that have been fenced in this run, or
-// lately dropped.
+// lately dropped, or are of an earlier era.
 func (j *Journal) Fenced(ledgers []int64) []int64 {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	fenced := []int64{}
 	for _, ledger := range ledgers {
-		if g := j.gates[ledger]; g != nil && g.fenced || j.table.dropped(ledger) {
+		if g := j.gates[ledger]; g != nil && g.fenced || j.table.dropped(ledger) || j.outdated(ledger) {
 			fenced = append(fenced, ledger)
 		}
 	}
@@ -140,6 +156,6 @@ func (j *Journal) Length(ledger, run int64) (length int64, sure bool) {
 	if l == nil {
 		return 0, sure
 	}
-	length, _ = l.readable()
+	length = l.lacks(0).first
 	return length, sure && length == l.length
 }

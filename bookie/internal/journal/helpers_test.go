@@ -39,6 +39,7 @@ type rig struct {
 	t           testing.TB
 	disk        *disktest.Disk
 	segmentSize int64
+	maxDisk     int64
 	run         int64
 }
 
@@ -65,7 +66,9 @@ func (r *rig) must(err error) {
 }
 
 func (r *rig) tryStart() (err error) {
-	if r.Journal, err = Open(options(r.disk.Mount(), testDir, r.segmentSize)); err != nil {
+	opts := options(r.disk.Mount(), testDir, r.segmentSize)
+	opts.MaxDisk = r.maxDisk
+	if r.Journal, err = Open(opts); err != nil {
 		return err
 	}
 	run, err := r.BeginRun(r.run)
@@ -133,13 +136,14 @@ func (r *rig) fill(ledger, first, limit int64) {
 
 // tryCopy does what a bookie's copy call does, from a source that has everything.
 func (r *rig) tryCopy(ledger, stamp, length int64) error {
-	err := r.Adopt(r.t.Context(), ledger, stamp)
+	c := Copy{Ledger: ledger, Stamp: stamp}
+	err := r.Adopt(r.t.Context(), c)
 	for err == nil {
-		first, limit := r.Lacks(ledger, length)
+		first, limit := r.Lacks(ledger, 0, length)
 		if first == limit {
 			break
 		}
-		err = r.Store(r.t.Context(), ledger, stamp, first, payloads(ledger, first, min(limit, first+4)))
+		err = r.Store(r.t.Context(), c, first, payloads(ledger, first, min(limit, first+4)))
 	}
 	return err
 }

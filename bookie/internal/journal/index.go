@@ -4,7 +4,8 @@ package journal
 // segment is being written, and then in a file that is searched in place.
 //
 //	index  | sealed mark: 8, count of rows: 4 | row... | slot... |
-//	row    | ledger: 8 | first entry: 8 | entries: 4 | offset of their slots: 4 | checksum: 4 |
+//	row    | ledger: 8 | first entry: 8 | entries: 4 | size of their records: 4 |
+//	       | offset of their slots: 4 | checksum: 4 |
 //	slot   | offset of the record: 4 | its size: 4 | checksum: 4 |
 //
 // Rows are in order of ledger, and then in the order they were written. The
@@ -23,7 +24,7 @@ import (
 
 const (
 	indexHeaderSize = 22
-	rowSize         = 28
+	rowSize         = 32
 	slotSize        = 12
 	// rowsAtOnce is how many rows a walk through an index file reads together.
 	rowsAtOnce = 128
@@ -43,6 +44,8 @@ func (s slot) end() int64 { return int64(s.offset) + int64(s.size) }
 type row struct {
 	ledger int64
 	interval
+	// size is that of their records together.
+	size int64
 	// Their slots are here if the index is in memory, or else at an offset of its file.
 	slots   []slot
 	slotsAt int64
@@ -53,8 +56,20 @@ type index interface {
 	rowsOf(ledger int64) ([]row, error)
 	// slotsOf returns the slots of some of a row's entries.
 	slotsOf(r row, entries interval) ([]slot, error)
-	// walk visits rows, from the newest ledger's, until visit returns false.
-	walk(visit func(row) bool) error
+	// walk visits the rows in order, until visit fails.
+	walk(visit func(row) error) error
+}
+
+// sizeOfEntries returns the size of the records of some of a row's entries.
+func sizeOfEntries(x index, r row, entries interval) (size int64, err error) {
+	if entries == r.interval {
+		return r.size, nil
+	}
+	slots, err := x.slotsOf(r, entries)
+	for _, s := range slots {
+		size += int64(s.size)
+	}
+	return size, err
 }
 
 // A memoryIndex has the rows of each ledger. Slots are only ever added, so those
@@ -70,7 +85,7 @@ func (m memoryIndex) apply(r record, s slot) {
 			m[r.ledger] = rows
 		}
 		last := &rows[len(rows)-1]
-		last.limit, last.slots = r.entry+1, append(last.slots, s)
+		last.limit, last.size, last.slots = r.entry+1, last.size+int64(s.size), append(last.slots, s)
 	case kindDrop:
 		// If the ledger is copied back, its old rows would mislead a search.
 		delete(m, r.ledger)
@@ -83,10 +98,12 @@ func (m memoryIndex) slotsOf(r row, entries interval) ([]slot, error) {
 	return r.slots[entries.first-r.first : entries.limit-r.first], nil
 }
 
-func (m memoryIndex) walk(visit func(row) bool) error {
-	for _, r := range slices.Backward(m.rows()) {
-		if !visit(r) {
-			break
+func (m memoryIndex) walk(visit func(row) error) error { return visitAll(m.rows(), visit) }
+
+func visitAll(rows []row, visit func(row) error) error {
+	for _, r := range rows {
+		if err := visit(r); err != nil {
+			return err
 		}
 	}
 	return nil
@@ -111,7 +128,8 @@ func (m memoryIndex) encode(l label) []byte {
 		be.PutUint64(b[rowAt:], uint64(r.ledger))
 		be.PutUint64(b[rowAt+8:], uint64(r.first))
 		be.PutUint32(b[rowAt+16:], uint32(len(r.slots)))
-		be.PutUint32(b[rowAt+20:], uint32(slotAt))
+		be.PutUint32(b[rowAt+20:], uint32(r.size))
+		be.PutUint32(b[rowAt+24:], uint32(slotAt))
 		salt.sign(b[rowAt:rowAt+rowSize], int64(rowAt))
 		rowAt += rowSize
 		for _, s := range r.slots {
@@ -175,7 +193,8 @@ func (f *fileIndex) rows(from, to int) ([]row, error) {
 		return row{
 			ledger:   int64(be.Uint64(b)),
 			interval: interval{first, first + int64(be.Uint32(b[16:]))},
-			slotsAt:  int64(be.Uint32(b[20:])),
+			size:     int64(be.Uint32(b[20:])),
+			slotsAt:  int64(be.Uint32(b[24:])),
 		}
 	})
 }
@@ -208,16 +227,14 @@ func (f *fileIndex) slotsOf(r row, entries interval) ([]slot, error) {
 	})
 }
 
-func (f *fileIndex) walk(visit func(row) bool) error {
-	for to := f.count; to > 0; to -= rowsAtOnce {
-		rows, err := f.rows(max(0, to-rowsAtOnce), to)
+func (f *fileIndex) walk(visit func(row) error) error {
+	for from := 0; from < f.count; from += rowsAtOnce {
+		rows, err := f.rows(from, min(from+rowsAtOnce, f.count))
+		if err == nil {
+			err = visitAll(rows, visit)
+		}
 		if err != nil {
 			return err
-		}
-		for _, r := range slices.Backward(rows) {
-			if !visit(r) {
-				return nil
-			}
 		}
 	}
 	return nil

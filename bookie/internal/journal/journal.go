@@ -11,18 +11,22 @@
 //     Where entries may have gone without trace, the journal is unsure for good.
 //   - A run never writes to an earlier run's segment. The manifest records where
 //     a torn tail was cut, so what survives beyond the cut is never read again.
-//   - After a failed write or sync, nothing more is written.
+//   - After a failed write or sync, nothing more is written. A group is given its
+//     space before it is written, so a full disk fails none.
 //
 // Four goroutines do the work. The writer commits groups. The preparer has the
-// next segment ready for it. The sealer saves the index of each full segment,
-// and then a checkpoint of the table. The reclaimer frees dead segments.
+// next segment ready for it, and holds space back. The sealer saves the index of
+// each full segment, and then a checkpoint of the table. The reclaimer frees dead
+// segments and compacts sparse ones.
 package journal
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/quire-mq/quire/internal/disk"
@@ -33,7 +37,7 @@ import (
 var (
 	ErrFenced     = errors.New("the ledger is fenced")
 	ErrOutOfOrder = errors.New("not the ledger's next entry")
-	ErrBelowFloor = errors.New("the ledger is too old to begin here")
+	ErrBelowFloor = errors.New("the ledger is too old to be written here")
 	ErrInvalid    = errors.New("invalid request")
 	ErrNoEntry    = errors.New("no such entry")
 	ErrDamaged    = errors.New("damaged")
@@ -41,14 +45,16 @@ var (
 	ErrClosed     = errors.New("the bookie is stopping")
 )
 
-// Options are all required.
+// Options are all required, but for MaxDisk.
 type Options struct {
 	FS disk.FS
 	// Dir exists, and the caller has locked it.
 	Dir string
 	// SegmentSize is where a segment is full. Its last group may run past that.
 	SegmentSize int64
-	Logger      *slog.Logger
+	// MaxDisk is how much the files may take together, or 0 for no limit.
+	MaxDisk int64
+	Logger  *slog.Logger
 	// Committed is told the size of each group, and how long it took to sync.
 	Committed func(bytes int, sync time.Duration)
 }
@@ -56,77 +62,88 @@ type Options struct {
 // A Journal is safe for concurrent use.
 type Journal struct {
 	Options
+	Counts Counts
 
-	wake      chan struct{} // to the writer: a record is pending
-	prepared  chan prepared // to the writer, from the preparer
-	full      chan sealing  // to the sealer, from the writer
-	sweep     chan struct{} // to the reclaimer: a segment may have died
-	closing   chan struct{} // closed by Close
-	failed    chan struct{} // closed when failure is set
-	written   chan struct{} // closed when the writer has finished
+	wake      chan struct{}   // to the writer: a record is pending
+	prepared  chan prepared   // to the writer, from the preparer
+	full      chan sealing    // to the sealer, from the writer
+	sweep     chan struct{}   // to the reclaimer: a segment may have lost entries
+	freed     chan struct{}   // to the preparer: segments have been freed
+	reindexed chan struct{}   // to the scrub: an index may have lost entries
+	closing   <-chan struct{} // closed by stop
+	failed    chan struct{}   // closed when failure is set
+	written   chan struct{}   // closed when the writer has finished
 	workers   sync.WaitGroup
-	closeOnce sync.Once
+	stop      context.CancelFunc
 
-	// saving guards the manifest's file and saved, its contents.
-	saving sync.Mutex
-	saved  []byte
+	reserve              reserve
+	manifest, checkpoint savedFile
+	// savedSize is the size of those two.
+	savedSize atomic.Int64
 
 	// mu guards the rest. It is never held while the disk works, and is taken
 	// after any other lock.
 	mu      sync.Mutex
 	history history
+	// savedEra is the era in the saved manifest.
+	savedEra int64
 	// segments is in order of number. Its elements are never overwritten.
 	segments []*segment
-	// spares are files that are no longer listed, kept to be used again.
-	spares []listing
 	// covered is the last segment that the saved checkpoint accounts for.
-	covered int64
-	table   *table
-	gates   map[int64]*gate
-	floor   int64
-	pending *group
-	failure error
-	closed  bool
+	covered  int64
+	table    *table
+	gates    map[int64]*gate
+	floor    int64
+	suspects suspects
+	space    space
+	pending  *group
+	failure  error
+	closed   bool
 }
 
 // Open recovers the journal in a directory, or begins one.
 func Open(opts Options) (*Journal, error) {
 	j := &Journal{
-		Options:  opts,
-		wake:     make(chan struct{}, 1),
-		prepared: make(chan prepared),
-		full:     make(chan sealing, sealBacklog),
-		sweep:    make(chan struct{}, 1),
-		closing:  make(chan struct{}),
-		failed:   make(chan struct{}),
-		written:  make(chan struct{}),
-		table:    newTable(),
-		gates:    make(map[int64]*gate),
-		pending:  newGroup(nil),
+		Options:    opts,
+		wake:       make(chan struct{}, 1),
+		prepared:   make(chan prepared),
+		full:       make(chan sealing, sealBacklog),
+		sweep:      make(chan struct{}, 1),
+		freed:      make(chan struct{}, 1),
+		reindexed:  make(chan struct{}, 1),
+		failed:     make(chan struct{}),
+		written:    make(chan struct{}),
+		table:      newTable(),
+		gates:      make(map[int64]*gate),
+		pending:    newGroup(nil),
+		manifest:   savedFile{name: manifestFile},
+		checkpoint: savedFile{name: checkpointFile},
+		suspects:   suspects{queued: make(map[int64]bool)},
 	}
+	j.reserve.Options = &j.Options
 	if err := j.recover(); err != nil {
 		return nil, err
 	}
+	life, stop := context.WithCancel(context.Background())
+	j.closing, j.stop = life.Done(), stop
 	j.workers.Go((&writer{Journal: j}).run)
-	j.workers.Go(j.prepare)
+	j.workers.Go((&preparer{Journal: j}).run)
 	j.workers.Go(j.seal)
-	j.workers.Go(j.reclaim)
+	j.workers.Go(func() { j.reclaim(life) })
 	return j, nil
 }
 
 // Close commits what is pending and seals the last segment, so that the next
 // Open has nothing to replay.
 func (j *Journal) Close() {
-	j.closeOnce.Do(func() {
-		j.mu.Lock()
-		j.closed = true
-		j.mu.Unlock()
-		close(j.closing)
-	})
+	j.mu.Lock()
+	j.closed = true
+	j.mu.Unlock()
+	j.stop()
 	j.workers.Wait()
 }
 
-// ReadOnly returns why the journal takes no more writes, or nil.
+// ReadOnly returns why the journal takes no more writes in this run, or nil.
 func (j *Journal) ReadOnly() error {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -153,26 +170,35 @@ func (j *Journal) check(err error) bool {
 	return false
 }
 
+// Counts are running totals.
+type Counts struct {
+	// Compacted and Scrubbed count bytes, and Scrubs the passes that have ended.
+	Compacted, Scrubbed, Scrubs atomic.Int64
+	// Freed counts segments, and Damaged the entries that were found to be.
+	Freed, Damaged atomic.Int64
+}
+
 // Usage is how much a journal holds.
 type Usage struct {
-	// Bytes counts segments, spare ones too, and their indexes.
-	Bytes    int64
-	Segments int
-	Ledgers  int
+	// Bytes counts all its files. Free is how much more the disk and MaxDisk allow.
+	Bytes, Free int64
+	Segments    int
+	Ledgers     int
+	// Damaged counts the ledgers that are in turn to be reported so.
+	Damaged int
 }
 
 // Usage does not wait for the disk.
 func (j *Journal) Usage() Usage {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	u := Usage{Segments: len(j.segments), Ledgers: len(j.table.ledgers)}
-	for _, s := range j.segments {
-		u.Bytes += s.Size + s.indexSize.Load()
+	return Usage{
+		Bytes:    j.footprint(),
+		Free:     j.space.free,
+		Segments: len(j.segments),
+		Ledgers:  len(j.table.ledgers),
+		Damaged:  len(j.suspects.queue),
 	}
-	for _, spare := range j.spares {
-		u.Bytes += spare.Size
-	}
-	return u
 }
 
 // signal wakes the goroutine that waits on a channel with room for one.

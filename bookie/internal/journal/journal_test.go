@@ -226,15 +226,3 @@ func TestFailedSyncIsNeverRetriedAndLeavesReadsAndFences(t *testing.T) {
 		})
 	}
 }
-
-func TestFullDiskTurnsReadOnly(t *testing.T) {
-	r := newRig(t)
-	r.disk.SetCapacity(5 * testSegmentSize)
-	var confirmed int64
-	for r.tryAppend(entries(1, confirmed, confirmed+1)...) == nil {
-		confirmed++
-	}
-	r.wantErr(r.ReadOnly(), syscall.ENOSPC)
-	r.wantLength(1, 1, confirmed, true)
-	r.wantEntries(1, 0, confirmed)
-}

@@ -4,8 +4,9 @@ import (
 	"bytes"
 	"encoding/json"
 	"slices"
+	"sync"
 
-	"github.com/quire-mq/quire/internal/disk"
+	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/seal"
 )
 
@@ -26,6 +27,8 @@ type history struct {
 	Doubted int64 `json:"doubted"`
 	// Last is the highest number that a segment has had.
 	Last int64 `json:"last"`
+	// Era is the highest that the bookie has seen.
+	Era int64 `json:"era"`
 }
 
 type listing struct {
@@ -38,10 +41,33 @@ type listing struct {
 
 func (l listing) sealed() bool { return l.End > 0 }
 
+// A savedFile is the manifest or the checkpoint.
+type savedFile struct {
+	name string
+	// mu guards the file and contents, which is what was last saved there.
+	mu       sync.Mutex
+	contents []byte
+}
+
+// save gives a file new contents. The caller holds the file's lock.
+func (j *Journal) save(f *savedFile, contents []byte) error {
+	if bytes.Equal(contents, f.contents) {
+		return nil
+	}
+	if err := j.replace(j.path(f.name), contents); err != nil {
+		// Before the lock is released, so that nobody else tries again.
+		j.tolerate(err)
+		return err
+	}
+	j.savedSize.Add(int64(len(contents) - len(f.contents)))
+	f.contents = contents
+	return nil
+}
+
 // saveManifest makes the history and the list of segments durable as they now are.
 func (j *Journal) saveManifest() error {
-	j.saving.Lock()
-	defer j.saving.Unlock()
+	j.manifest.mu.Lock()
+	defer j.manifest.mu.Unlock()
 	j.mu.Lock()
 	m, err := manifest{history: j.history}, j.failure
 	for _, s := range j.segments {
@@ -52,15 +78,15 @@ func (j *Journal) saveManifest() error {
 		return err
 	}
 	data, err := json.Marshal(m)
-	if err != nil || bytes.Equal(data, j.saved) {
+	if err == nil {
+		err = j.save(&j.manifest, manifestFormat.Seal(data))
+	}
+	if err != nil {
 		return err
 	}
-	if err := disk.Replace(j.FS, j.path(manifestFile), manifestFormat.Seal(data)); err != nil {
-		// Before the lock is released, so that nobody else tries again.
-		j.check(err)
-		return err
-	}
-	j.saved = data
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.savedEra = m.Era
 	return nil
 }
 
@@ -86,3 +112,40 @@ func (j *Journal) BeginRun(recorded int64) (int64, error) {
 	}
 	return run, j.saveManifest()
 }
+
+// SureSince returns the run before which entries may have been lost without trace,
+// or 0 if none ever were.
+func (j *Journal) SureSince() int64 {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.history.Doubted == 0 {
+		return 0
+	}
+	return j.history.Doubted + 1
+}
+
+// EnterEra refuses all later appends to the ledgers of earlier eras. It does so
+// even if it fails to make that durable, and the next call then tries again.
+func (j *Journal) EnterEra(era int64) error {
+	j.mu.Lock()
+	j.history.Era = max(j.history.Era, era)
+	saved := j.savedEra == j.history.Era
+	j.mu.Unlock()
+	if saved {
+		return nil
+	}
+	return j.saveManifest()
+}
+
+// Era returns the highest that the journal has been told of, or has a record from.
+func (j *Journal) Era() int64 {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.history.Era
+}
+
+// witness takes note of the era of an id or a stamp. The caller holds the lock.
+func (j *Journal) witness(number int64) { j.history.Era = max(j.history.Era, meta.Era(number)) }
+
+// outdated reports whether a ledger is of an earlier era. The caller holds the lock.
+func (j *Journal) outdated(ledger int64) bool { return meta.Era(ledger) < j.history.Era }

@@ -3,10 +3,11 @@ package journal
 import (
 	"maps"
 	"math/rand/v2"
+	"slices"
 	"testing"
 )
 
-// Whatever the mix of appends, damage, repairs, drops and restarts, the journal
+// Whatever the mix of appends, damage, repairs, drops, compaction and restarts, the journal
 // finds the newest record of each entry and frees no segment that has one.
 func TestJournalFollowsItsModel(t *testing.T) {
 	type copyOf struct {
@@ -59,7 +60,12 @@ func TestJournalFollowsItsModel(t *testing.T) {
 				}
 			}
 			idle()
+			r.scrub()
+			reported := r.Damaged(len(model))
 			for id, c := range model {
+				if slices.Contains(reported, id) != (len(c.damaged) > 0) {
+					r.t.Errorf("reports %v, and ledger %d has damage at %v", reported, id, c.damaged)
+				}
 				for first, entry := int64(0), int64(0); entry <= c.length; entry++ {
 					if c.damaged[entry] {
 						r.wantErr(r.readErr(id, entry), ErrDamaged)

@@ -29,10 +29,19 @@ func (c *Commit) Wait(ctx context.Context) error {
 // A group is records that share one write and one sync.
 type group struct {
 	// bytes is as it will be written, but for what signGroup fills in.
-	bytes  []byte
+	bytes []byte
+	// moves are those of its records that compaction wrote, in order.
+	moves  []moved
 	commit *Commit
 	// taken is closed when the writer takes the group, which makes room.
 	taken chan struct{}
+}
+
+// A moved record lies at an offset of its group, and was read from the source.
+// Recovery does without knowing that, and only makes more spans for it.
+type moved struct {
+	at     int
+	source *segment
 }
 
 func newGroup(buffer []byte) *group {
@@ -44,6 +53,13 @@ func newGroup(buffer []byte) *group {
 }
 
 func (g *group) empty() bool { return len(g.bytes) == groupHeaderSize }
+
+// records yields each record with its offset in the group.
+func (g *group) records(yield func(int, record) bool) {
+	for i := groupHeaderSize; i < len(g.bytes) && yield(i, recordAt(g.bytes[i:])); {
+		i += recordSize(g.bytes[i:])
+	}
+}
 
 // admit waits for room in the pending group, and calls add with the lock held.
 func (j *Journal) admit(ctx context.Context, add func() error) error {
@@ -84,5 +100,6 @@ func (j *Journal) enqueue(r record, data []byte) *Commit {
 		signal(j.wake)
 	}
 	j.pending.bytes = appendRecord(j.pending.bytes, r, data)
+	j.spend(cost(data))
 	return j.pending.commit
 }

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
+	"math"
 	"slices"
 
 	"github.com/quire-mq/quire/internal/disk"
@@ -23,20 +25,53 @@ func (j *Journal) Read(ledger, first, limit int64, maxBytes int) ([][]byte, erro
 	if first < 0 || limit <= first {
 		return nil, fmt.Errorf("%w: there are no entries from %d up to %d", ErrInvalid, first, limit)
 	}
+	entries, err := j.read(ledger, interval{first, limit}, maxBytes)
+	if damage, ok := errors.AsType[*DamageError](err); ok {
+		j.probe(ledger, damage)
+	}
+	return entries, err
+}
+
+func (j *Journal) read(ledger int64, want interval, maxBytes int) ([][]byte, error) {
 	r := reading{
 		Journal: j,
 		ledger:  ledger,
-		want:    interval{first, first + min(limit-first, maxReadEntries)},
+		want:    interval{want.first, want.first + min(want.limit-want.first, maxReadEntries)},
 		room:    min(maxBytes, maxReadBytes),
 	}
 	for !r.want.empty() {
 		if err := r.step(); err != nil && len(r.entries) == 0 {
-			return nil, fmt.Errorf("entry %d of ledger %d: %w", first, ledger, err)
+			return nil, fmt.Errorf("entry %d of ledger %d: %w", want.first, ledger, err)
 		} else if err != nil {
 			break
 		}
 	}
 	return r.entries, nil
+}
+
+// readAll yields what can be read of some entries, passing over damage and ending
+// with any error of the disk. At each yield, rest begins with the entries yielded.
+func (j *Journal) readAll(ledger int64, rest *interval, maxBytes int) iter.Seq2[[][]byte, error] {
+	return func(yield func([][]byte, error) bool) {
+		for !rest.empty() {
+			entries, err := j.read(ledger, *rest, maxBytes)
+			damage, damaged := errors.AsType[*DamageError](err)
+			switch {
+			case damaged && damage.Next > 0:
+				rest.first = damage.Next
+			case damaged, errors.Is(err, ErrNoEntry):
+				return
+			case err != nil:
+				j.distrust(ledger, rest.first)
+				yield(nil, err)
+				return
+			case !yield(entries, nil):
+				return
+			default:
+				rest.first += int64(len(entries))
+			}
+		}
+	}
 }
 
 // A reading is a Read in progress.
@@ -65,14 +100,14 @@ func (r *reading) step() error {
 	if err != nil {
 		return err
 	}
-	lost := []interval{{r.want.first, found.next}}
+	lost := entrySet{{r.want.first, found.next}}
 	if s != nil {
 		if lost, err = r.fetch(s, found.slots); err != nil {
 			return err
 		}
 	}
 	if len(lost) > 0 {
-		r.lose(l, revision, lost)
+		r.lose(r.ledger, l, revision, lost)
 	}
 	return nil
 }
@@ -81,16 +116,20 @@ func (r *reading) step() error {
 func (r *reading) spanOf(l *ledger) (span, error) {
 	entry := r.want.first
 	if l != nil && entry < l.length {
-		if i := l.after(entry); i < len(l.spans) && l.spans[i].first <= entry {
-			return l.spans[i], nil
+		later := l.overlapping(interval{entry, math.MaxInt64})
+		if len(later) == 0 {
+			return span{}, new(DamageError)
 		}
-		return span{}, ErrDamaged
+		if later[0].first > entry {
+			return span{}, &DamageError{Next: later[0].first}
+		}
+		return later[0], nil
 	}
 	g := r.gates[r.ledger]
 	if r.history.Doubted == 0 || g != nil && g.appended || r.table.dropped(r.ledger) {
 		return span{}, ErrNoEntry
 	}
-	return span{}, fmt.Errorf("not found, and this disk has been %w", ErrDamaged)
+	return span{}, fmt.Errorf("not found, and this disk has been %w", new(DamageError))
 }
 
 // A finding is what a segment has of a span, as seen from the next entry.
@@ -158,7 +197,7 @@ func (r *reading) find(x index, span interval) (finding, error) {
 
 // fetch reads the next entries from their slots, as far as there is room and up
 // to the first that is damaged. It returns all that it found to be.
-func (r *reading) fetch(s *segment, slots []slot) (lost []interval, err error) {
+func (r *reading) fetch(s *segment, slots []slot) (lost entrySet, err error) {
 	first, room := r.want.first, r.room
 	for i, slot := range slots {
 		if room -= int(slot.size) - recordHeaderSize; room < 0 && len(r.entries)+i > 0 {
@@ -170,20 +209,18 @@ func (r *reading) fetch(s *segment, slots []slot) (lost []interval, err error) {
 	err = r.withFile(r.pathOf(s.Number, segmentSuffix), func(file disk.File) error {
 		return readSlots(file, slots, records)
 	})
-	if err != nil && !isMissing(err) {
+	if isMissing(err) {
+		s.missing.Store(true)
+	} else if err != nil {
 		return nil, err
 	}
 	salt := s.salt()
 	for i, b := range records {
 		entry := first + int64(i)
-		data, ok := r.verify(b, salt, slots[i], entry)
-		switch n := len(lost); {
-		case ok && n == 0:
+		if data, ok := r.verify(b, salt, slots[i], entry); !ok {
+			lost = lost.with(only(entry))
+		} else if len(lost) == 0 {
 			r.entries, r.room, r.want.first = append(r.entries, data), r.room-len(data), entry+1
-		case !ok && n > 0 && lost[n-1].limit == entry:
-			lost[n-1].limit++
-		case !ok:
-			lost = append(lost, interval{entry, entry + 1})
 		}
 	}
 	return lost, nil
@@ -214,25 +251,4 @@ func (r *reading) verify(b []byte, salt salt, at slot, entry int64) ([]byte, boo
 		return nil, false
 	}
 	return recordData(b)
-}
-
-// lose remembers that entries are damaged, unless the ledger has changed since
-// they were looked up: then they may have been replaced, or their segment freed.
-func (r *reading) lose(l *ledger, revision int, lost []interval) {
-	r.mu.Lock()
-	if r.table.ledgers[r.ledger] != l || l.revision != revision {
-		r.mu.Unlock()
-		return
-	}
-	// Behind a drop, the record would be taken to mean a later copy.
-	g := r.gates[r.ledger]
-	record := r.writable() == nil && (g == nil || g.dropping == 0)
-	for _, entries := range lost {
-		l.cut(entries)
-		if record {
-			r.enqueue(lossRecord(r.ledger, entries), nil)
-		}
-	}
-	r.mu.Unlock()
-	r.Logger.Warn("entries are damaged", "ledger", r.ledger, "first", lost[0].first, "last", lost[len(lost)-1].limit-1)
 }

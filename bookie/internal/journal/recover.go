@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"strings"
 
 	"github.com/quire-mq/quire/internal/disk"
@@ -27,7 +26,8 @@ func (j *Journal) recover() (err error) {
 	if r.names, err = j.FS.List(j.Dir); err != nil {
 		return err
 	}
-	for _, step := range []func() error{r.load, r.replayAll, r.audit, r.conclude, r.tidy} {
+	j.reserve.load(r.names)
+	for _, step := range []func() error{r.load, r.replayAll, r.audit, r.review, r.conclude, r.tidy, j.assess} {
 		if err := step(); err != nil {
 			return err
 		}
@@ -37,7 +37,7 @@ func (j *Journal) recover() (err error) {
 
 // doubt gives up vouching for any run so far.
 func (r *recovery) doubt(reason string, args ...any) {
-	r.history.Doubted = r.history.Run
+	r.history.Doubted, r.unsound = r.history.Run, true
 	r.Logger.Warn(reason+"; unsure of all earlier runs", args...)
 }
 
@@ -207,29 +207,24 @@ func (r *recovery) audit() error {
 	if !r.unsound {
 		return nil
 	}
-	unseen := make(map[int64]*ledger, len(r.table.ledgers))
-	for id, l := range r.table.ledgers {
-		unseen[id] = &ledger{spans: slices.Clone(l.spans)}
-	}
-	for _, s := range r.segments {
-		err := r.withIndex(s, func(x index) error {
-			return x.walk(func(row row) bool {
-				if l := r.table.ledgers[row.ledger]; l != nil {
-					for _, span := range l.spans {
-						unseen[row.ledger].cut(span.claims(s.Number, row.interval))
-					}
-				}
-				return true
-			})
-		})
-		if err != nil {
-			return err
-		}
-	}
-	for id, l := range unseen {
-		for _, span := range l.spans {
+	unseen, err := r.unindexed(func(int64) error { return nil })
+	for id, spans := range unseen {
+		for _, span := range spans {
 			r.table.ledgers[id].cut(span.interval)
 		}
+	}
+	return err
+}
+
+// review takes from the table what the manifest does not say, or may not yet.
+func (r *recovery) review() error {
+	for id, l := range r.table.ledgers {
+		if r.witness(l.stamp); l.damaged() {
+			r.suspects.add(id)
+		}
+	}
+	for _, stamp := range r.table.graves {
+		r.witness(stamp)
 	}
 	return nil
 }
@@ -250,18 +245,15 @@ func (r *recovery) tidy() error {
 			return err
 		}
 	}
-	unlisted := func(name, suffix string) (int64, bool) {
+	unlisted := func(name, suffix string) bool {
 		number, ok := numberOf(name, suffix)
-		return number, ok && len(r.between(number, number)) == 0
+		return ok && len(r.between(number, number)) == 0
 	}
 	for _, name := range r.names {
 		var err error
-		if number, ok := unlisted(name, segmentSuffix); ok {
-			spare := listing{label: label{Number: number}}
-			if spare.Size, err = r.sizeOf(r.path(name)); err == nil {
-				err = r.discard(spare)
-			}
-		} else if _, ok := unlisted(name, indexSuffix); ok || strings.HasSuffix(name, indexSuffix+disk.TempSuffix) {
+		if unlisted(name, segmentSuffix) {
+			err = r.reserve.keep(r.path(name))
+		} else if unlisted(name, indexSuffix) || strings.HasSuffix(name, indexSuffix+disk.TempSuffix) {
 			err = r.remove(r.path(name))
 		}
 		if err != nil {

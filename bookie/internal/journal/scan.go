@@ -135,7 +135,7 @@ func (s *scanner) records(at int64, g groupHeader, visit func(record, slot)) boo
 		if !ok {
 			return false
 		}
-		if r.kind > kindLoss {
+		if r.kind > kindExcuse {
 			s.err = fmt.Errorf("a record of kind %d %w", r.kind, seal.ErrNewer)
 			return false
 		}
@@ -143,13 +143,9 @@ func (s *scanner) records(at int64, g groupHeader, visit func(record, slot)) boo
 			visit(r, slot{uint32(at) + uint32(i), uint32(recordSize(rest))})
 		} else {
 			visit(record{kind: kindStamp, ledger: r.ledger, stamp: r.stamp}, slot{})
-			visit(lossRecord(r.ledger, interval{r.entry, r.entry + 1}), slot{})
+			visit(lossRecord(r.ledger, only(r.entry)), slot{})
 		}
 		i += recordSize(rest)
 	}
 	return true
-}
-
-func lossRecord(ledger int64, lost interval) record {
-	return record{kind: kindLoss, ledger: ledger, entry: lost.first, stamp: lost.limit}
 }

@@ -1,6 +1,6 @@
 package journal
 
-import "github.com/quire-mq/quire/internal/disk"
+import "time"
 
 // sealBacklog is how many full segments may wait for the sealer before the writer
 // does. It bounds the indexes in memory, and what recovery has to replay.
@@ -13,27 +13,34 @@ type sealing struct {
 }
 
 func (j *Journal) seal() {
-	for first := range j.full {
-		// When it is behind, one checkpoint does for all that wait.
-		batch := []sealing{first}
-		for range len(j.full) {
-			batch = append(batch, <-j.full)
+	var last sealing
+	var retry <-chan time.Time
+	for {
+		select {
+		case first, ok := <-j.full:
+			if !ok {
+				return
+			}
+			// When it is behind, one checkpoint does for all that wait.
+			batch := []sealing{first}
+			for range len(j.full) {
+				batch = append(batch, <-j.full)
+			}
+			for _, last = range batch {
+				if j.ReadOnly() != nil || !j.check(j.saveIndex(last.segment, last.segment.memory)) {
+					return
+				}
+			}
+		case <-retry:
 		}
-		if j.ReadOnly() != nil || !j.check(j.sealAll(batch)) {
+		err := j.saveCheckpoint(last.checkpoint, last.segment.Number)
+		if retry = nil; j.ranOut(err) {
+			retry = time.After(spaceInterval)
+		} else if !j.check(err) {
 			return
 		}
 		signal(j.sweep)
 	}
-}
-
-func (j *Journal) sealAll(batch []sealing) error {
-	for _, s := range batch {
-		if err := j.saveIndex(s.segment, s.segment.memory); err != nil {
-			return err
-		}
-	}
-	last := batch[len(batch)-1]
-	return j.saveCheckpoint(last.checkpoint, last.segment.Number)
 }
 
 // saveCheckpoint saves the manifest first. Recovery does not read the segments
@@ -42,7 +49,9 @@ func (j *Journal) saveCheckpoint(checkpoint []byte, covered int64) error {
 	if err := j.saveManifest(); err != nil {
 		return err
 	}
-	if err := disk.Replace(j.FS, j.path(checkpointFile), checkpointFormat.Seal(checkpoint)); err != nil {
+	j.checkpoint.mu.Lock()
+	defer j.checkpoint.mu.Unlock()
+	if err := j.save(&j.checkpoint, checkpointFormat.Seal(checkpoint)); err != nil {
 		return err
 	}
 	j.mu.Lock()

@@ -4,13 +4,10 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"io/fs"
-	"path/filepath"
 	"sort"
-	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/quire-mq/quire/internal/disk"
 )
@@ -25,10 +22,19 @@ const (
 type segment struct {
 	// The listing's label never changes. The journal's lock guards the rest of it.
 	listing
+	// written is how far the writer has come, and is guarded likewise.
+	written int64
+	// missing says that the file has been found gone, so the writer must leave it.
+	missing atomic.Bool
 	// indexSize is that of the index's file.
 	indexSize atomic.Int64
-	// witness belongs to the reclaimer. While it is live, so is the segment.
-	witness row
+
+	// measured is cleared whenever entries leave the segment.
+	measured atomic.Bool
+	// live and retry belong to the reclaimer: the bytes that the live entries would
+	// take if they were rewritten, and when to try again after a failure.
+	live  int64
+	retry time.Time
 
 	// mu guards memory, which is the index until that is in its file.
 	mu     sync.RWMutex
@@ -38,19 +44,6 @@ type segment struct {
 	mending sync.Mutex
 }
 
-func (j *Journal) path(name string) string { return filepath.Join(j.Dir, name) }
-
-func (j *Journal) pathOf(number int64, suffix string) string {
-	return j.path(fmt.Sprintf("%012d%s", number, suffix))
-}
-
-// numberOf undoes pathOf, for a file's name.
-func numberOf(name, suffix string) (int64, bool) {
-	digits, ok := strings.CutSuffix(name, suffix)
-	number, err := strconv.ParseInt(digits, 10, 64)
-	return number, ok && err == nil && number > 0
-}
-
 // between returns the segments numbered from `from` to `to`. The caller holds
 // the lock, and may keep the result.
 func (j *Journal) between(from, to int64) []*segment {
@@ -58,29 +51,6 @@ func (j *Journal) between(from, to int64) []*segment {
 		return sort.Search(len(j.segments), func(i int) bool { return j.segments[i].Number > number })
 	}
 	return j.segments[above(from-1):above(to)]
-}
-
-// withFile calls use with an open file.
-func (j *Journal) withFile(path string, use func(disk.File) error) error {
-	file, err := j.FS.Open(path)
-	if err != nil {
-		return err
-	}
-	// Whoever writes also syncs, so closing has nothing left to report.
-	defer func() { _ = file.Close() }()
-	return use(file)
-}
-
-// sizeOf counts a missing file as empty.
-func (j *Journal) sizeOf(path string) (size int64, err error) {
-	err = j.withFile(path, func(file disk.File) error {
-		size, err = file.Size()
-		return err
-	})
-	if isMissing(err) {
-		return 0, nil
-	}
-	return size, err
 }
 
 // withScanner calls use with a scanner of a segment. A missing file is empty.
@@ -108,10 +78,15 @@ func (j *Journal) withIndex(s *segment, use func(index) error) error {
 	if err := j.tryIndex(s, use); !errors.Is(err, errBadIndex) {
 		return err
 	}
+	return j.mendIndex(s, use, func(err error) bool { return errors.Is(err, errBadIndex) })
+}
+
+// mendIndex makes an index again if use still fails with an error that is bad.
+func (j *Journal) mendIndex(s *segment, use func(index) error, bad func(error) bool) error {
 	s.mending.Lock()
 	defer s.mending.Unlock()
 	// Another reader may have mended it meanwhile, or the segment been freed.
-	if err := j.tryIndex(s, use); !errors.Is(err, errBadIndex) {
+	if err := j.tryIndex(s, use); !bad(err) {
 		return err
 	}
 	j.Logger.Warn("an index is missing or damaged; making it again", "segment", s.Number)
@@ -156,13 +131,19 @@ func (j *Journal) reindex(s *segment) error {
 	if j.ReadOnly() == nil {
 		j.check(j.saveIndex(s, memory))
 	}
+	s.measured.Store(false)
+	signal(j.reindexed)
 	return nil
 }
 
-// saveIndex moves an index that is complete from memory to its file.
+// saveIndex moves an index that is complete from memory to its file, if there is
+// room for that.
 func (j *Journal) saveIndex(s *segment, memory memoryIndex) error {
 	data := memory.encode(s.label)
-	if err := disk.Replace(j.FS, j.pathOf(s.Number, indexSuffix), data); err != nil {
+	if err := j.replace(j.pathOf(s.Number, indexSuffix), data); disk.IsFull(err) {
+		s.setMemory(memory)
+		return nil
+	} else if err != nil {
 		return err
 	}
 	s.indexSize.Store(int64(len(data)))
@@ -175,5 +156,3 @@ func (s *segment) setMemory(memory memoryIndex) {
 	defer s.mu.Unlock()
 	s.memory = memory
 }
-
-func isMissing(err error) bool { return errors.Is(err, fs.ErrNotExist) }

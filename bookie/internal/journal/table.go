@@ -1,6 +1,7 @@
 package journal
 
 import (
+	"math"
 	"slices"
 	"sort"
 )
@@ -13,15 +14,6 @@ const (
 	maxGraves = 4096
 )
 
-// An interval is the entries from first up to, not including, limit.
-type interval struct{ first, limit int64 }
-
-func (i interval) empty() bool { return i.first >= i.limit }
-
-func (i interval) within(o interval) interval {
-	return interval{max(i.first, o.first), min(i.limit, o.limit)}
-}
-
 // A span is consecutive entries that were written in order, somewhere in the
 // segments numbered from `from` to `to`. A ledger in steady use is one span
 // however long it grows, so memory does not grow with it.
@@ -30,9 +22,11 @@ type span struct {
 	from, to int64
 }
 
+func (s span) reaches(segment int64) bool { return s.from <= segment && segment <= s.to }
+
 // claims returns which of the entries that a segment has records of are the span's.
 func (s span) claims(segment int64, entries interval) interval {
-	if segment < s.from || segment > s.to {
+	if !s.reaches(segment) {
 		return interval{}
 	}
 	return s.within(entries)
@@ -45,6 +39,11 @@ type ledger struct {
 	length int64
 	// spans are disjoint and in order.
 	spans []span
+	// excused are the entries whose damage does not matter: nobody has them, or
+	// they lie past the ledger's end.
+	excused entrySet
+	// unreadable says that the disk has failed a read since the last repair.
+	unreadable bool
 	// revision changes whenever an entry leaves a span.
 	revision int
 }
@@ -54,25 +53,60 @@ func (l *ledger) after(entry int64) int {
 	return sort.Search(len(l.spans), func(i int) bool { return l.spans[i].limit > entry })
 }
 
+// overlapping returns the spans that have any of some entries. A nil ledger has none.
+func (l *ledger) overlapping(entries interval) []span {
+	if l == nil || entries.empty() {
+		return nil
+	}
+	spans := l.spans[l.after(entries.first):]
+	return spans[:sort.Search(len(spans), func(i int) bool { return spans[i].first >= entries.limit })]
+}
+
 // put notes that a segment has the newest record of an entry.
 func (l *ledger) put(entry, segment int64) {
-	fresh := entry >= l.length
-	i := len(l.spans)
-	if fresh {
-		l.length = entry + 1
-	} else {
-		l.cut(interval{entry, entry + 1})
-		i = l.after(entry)
+	if len(l.excused) > 0 && len(l.overlapping(only(entry))) == 0 {
+		l.excused = l.excused.without(only(entry))
 	}
-	if i > 0 && l.spans[i-1].limit == entry {
-		// An entry that has been written before joins no span that reaches back
-		// into earlier segments, where a search could meet its old record.
-		if s := &l.spans[i-1]; s.from == segment || fresh && segment-s.to <= maxStride {
+	if entry >= l.length {
+		l.length = entry + 1
+		l.place(len(l.spans), entry, segment, 0)
+		return
+	}
+	l.cut(only(entry))
+	l.place(l.after(entry), entry, segment, segment-1)
+}
+
+// move is put for an entry that is known to have a record in the source. It
+// reports false, and does nothing, unless that was the newest.
+func (l *ledger) move(entry, source, segment int64) bool {
+	spans := l.overlapping(only(entry))
+	if len(spans) == 0 || !spans[0].reaches(source) {
+		return false
+	}
+	was := spans[0]
+	l.cut(only(entry))
+	// A span was written in order, so what is left of it lies to either side of the source.
+	i := l.after(entry)
+	if was.first < entry {
+		l.spans[i-1].to = source
+	}
+	if was.limit > entry+1 {
+		l.spans[i].from = source
+	}
+	l.place(i, entry, segment, source)
+	return true
+}
+
+// place puts an entry before the ith span. Its older records lie in segments up to
+// stale, so it joins no span that reaches back to where a search could meet them.
+func (l *ledger) place(i int, entry, segment, stale int64) {
+	if i > 0 {
+		if s := &l.spans[i-1]; s.limit == entry && s.from > stale && segment-s.to <= maxStride {
 			s.limit, s.to = entry+1, segment
 			return
 		}
 	}
-	l.spans = slices.Insert(l.spans, i, span{interval{entry, entry + 1}, segment, segment})
+	l.spans = slices.Insert(l.spans, i, span{only(entry), segment, segment})
 }
 
 // cut takes entries out of the spans.
@@ -91,16 +125,31 @@ func (l *ledger) cut(gone interval) {
 	l.revision++
 }
 
-// readable returns the length of the prefix that has no damage, and the next
-// entry after it that is held, or -1.
-func (l *ledger) readable() (length, next int64) {
-	for _, s := range l.spans {
-		if s.first > length {
-			return length, s.first
+// lacks returns the first entries from one on that are not held. Past the last
+// that is, they have no limit.
+func (l *ledger) lacks(from int64) interval {
+	for _, s := range l.overlapping(interval{from, math.MaxInt64}) {
+		if s.first > from {
+			return interval{from, s.first}
 		}
-		length = s.limit
+		from = s.limit
 	}
-	return length, -1
+	return interval{from, math.MaxInt64}
+}
+
+// damaged reports whether the copy needs repair. A nil one does not.
+func (l *ledger) damaged() bool {
+	if l == nil {
+		return false
+	}
+	for from := int64(0); from < l.length; {
+		gap := l.lacks(from)
+		if !l.excused.covers(gap.within(interval{0, l.length})) {
+			return true
+		}
+		from = gap.limit
+	}
+	return l.unreadable
 }
 
 // A table says what the bookie holds. It is what the journal's synced records
@@ -135,6 +184,10 @@ func (t *table) apply(r record, segment int64) {
 			l.cut(interval{r.entry, r.stamp})
 			l.length = max(l.length, r.stamp)
 		}
+	case kindExcuse:
+		if l != nil {
+			l.excused = l.excused.with(interval{r.entry, r.stamp})
+		}
 	case kindDrop:
 		delete(t.ledgers, r.ledger)
 		t.bury(r.ledger, r.stamp)
@@ -155,18 +208,4 @@ func (t *table) bury(ledger, stamp int64) {
 func (t *table) dropped(ledger int64) bool {
 	_, ok := t.graves[ledger]
 	return ok
-}
-
-// needs reports whether any of a row of a segment's index is live.
-func (t *table) needs(segment int64, r row) bool {
-	l := t.ledgers[r.ledger]
-	if l == nil {
-		return false
-	}
-	for i := l.after(r.first); i < len(l.spans) && l.spans[i].first < r.limit; i++ {
-		if !l.spans[i].claims(segment, r.interval).empty() {
-			return true
-		}
-	}
-	return false
 }

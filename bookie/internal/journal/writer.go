@@ -1,6 +1,7 @@
 package journal
 
 import (
+	"errors"
 	"time"
 
 	"github.com/quire-mq/quire/internal/disk"
@@ -53,11 +54,16 @@ func (w *writer) commit(evenIfEmpty bool) {
 		w.mu.Unlock()
 		return
 	}
-	w.pending = newGroup(w.buffer)
+	w.pending, w.space.writing = newGroup(w.buffer), int64(len(g.bytes))
 	w.mu.Unlock()
 	close(g.taken)
 
-	if failure != nil || !w.check(w.write(g.bytes)) {
+	if failure == nil {
+		failure = w.write(g)
+	}
+	if errors.Is(failure, errDiskFull) {
+		w.abandon(g)
+	} else if !w.check(failure) {
 		g.commit.err = w.ReadOnly()
 	}
 	close(g.commit.done)
@@ -68,53 +74,115 @@ func (w *writer) commit(evenIfEmpty bool) {
 	}
 }
 
-func (w *writer) write(group []byte) error {
-	if w.segment == nil || w.synced.offset >= w.SegmentSize {
-		if err := w.roll(); err != nil {
-			return err
+// abandon fails a group that there is no room for, and the pending one, whose
+// records follow from it. Nothing of either was written, so the journal goes on.
+func (w *writer) abandon(g *group) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.runShort(errDiskFull)
+	next := w.pending
+	w.pending, w.space.writing = newGroup(nil), 0
+	for _, g := range []*group{g, next} {
+		for _, r := range g.records {
+			w.rewind(r.ledger)
 		}
+		g.commit.err = errDiskFull
 	}
-	at := int64(firstGroup)
-	if w.synced.segment == w.segment.Number {
-		at = w.synced.offset
+	close(next.taken)
+	close(next.commit.done)
+}
+
+func (w *writer) write(g *group) error {
+	size := int64(len(g.bytes))
+	if err := w.makeRoom(size); err != nil {
+		return err
 	}
-	signGroup(group, w.segment.label, at, w.synced)
-	if _, err := w.file.WriteAt(group, at); err != nil {
+	at := w.segment.written
+	signGroup(g.bytes, w.segment.label, at, w.synced)
+	if _, err := w.file.WriteAt(g.bytes, at); err != nil {
 		return err
 	}
 	began := time.Now()
 	if err := w.file.Sync(); err != nil {
 		return err
 	}
-	w.Committed(len(group), time.Since(began))
-	w.synced = position{w.segment.Number, at + int64(len(group))}
-	w.publish(group, at)
+	w.Committed(len(g.bytes), time.Since(began))
+	w.synced = position{w.segment.Number, at + size}
+	w.publish(g, at)
 	return nil
 }
 
+// makeRoom sees that a group has its space allocated, or fails with errDiskFull.
+func (w *writer) makeRoom(size int64) error {
+	if s := w.segment; s != nil && s.written < w.SegmentSize && !s.missing.Load() {
+		if err := w.grow(size); !errors.Is(err, errDiskFull) || s.written == firstGroup {
+			return err
+		}
+	}
+	if err := w.roll(); err != nil {
+		return err
+	}
+	return w.grow(size)
+}
+
+// grow lengthens the segment if a group would run past its end.
+func (w *writer) grow(size int64) error {
+	s := w.segment
+	end := s.written + size
+	if end <= s.Size {
+		return nil
+	}
+	err := w.makeWay(end - s.Size)
+	if err == nil {
+		err = resize(w.file, end)
+	}
+	if w.ranOut(err) {
+		return errDiskFull
+	}
+	return err
+}
+
 // publish shows readers a group that is synced.
-func (w *writer) publish(group []byte, at int64) {
+func (w *writer) publish(g *group, at int64) {
 	s := w.segment
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	for i := groupHeaderSize; i < len(group); i += recordSize(group[i:]) {
-		r := recordAt(group[i:])
-		s.memory.apply(r, slot{uint32(at) + uint32(i), uint32(recordSize(group[i:]))})
+	s.written, w.space.writing = w.synced.offset, 0
+	// Only now is the size durable, and fit for the manifest.
+	s.Size = max(s.Size, s.written)
+	moves := g.moves
+	for i, r := range g.records {
+		s.memory.apply(r, slot{uint32(at) + uint32(i), uint32(recordSize(g.bytes[i:]))})
+		l := w.table.ledgers[r.ledger]
+		if len(moves) > 0 && moves[0].at == i {
+			source := moves[0].source
+			if moves = moves[1:]; l.move(r.entry, source.Number, s.Number) {
+				source.measured.Store(false)
+				signal(w.sweep)
+				continue
+			}
+		}
+		w.vacate(l, r.displaces())
 		w.table.apply(r, s.Number)
-		if r.kind == kindDrop {
+		switch r.kind {
+		case kindDrop:
 			w.settleDrop(r)
-			signal(w.sweep)
+		case kindLoss:
+			w.suspects.add(r.ledger)
 		}
 	}
 }
 
 // roll moves on to the segment that the preparer has ready.
 func (w *writer) roll() error {
-	w.retire()
 	select {
 	case next := <-w.prepared:
+		if next.segment == nil {
+			return errDiskFull
+		}
+		w.retire()
 		w.segment, w.file = next.segment, next.file
 		return nil
 	case <-w.failed:
@@ -136,7 +204,7 @@ func (w *writer) retire() {
 		w.mu.Unlock()
 		return
 	}
-	s.End, s.Size = w.synced.offset, max(s.Size, w.synced.offset)
+	s.End = s.written
 	checkpoint := encodeCheckpoint(w.table, s.Number)
 	w.mu.Unlock()
 	select {
