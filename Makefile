@@ -5,13 +5,15 @@ GO       ?= go
 BINARY   := bin/quire
 PYTHON   ?= python3
 FUZZTIME ?= 3s
+ROUNDS   ?= 3
+BACKLOG  ?= 1GB
 VERSION  ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 
 LINT_VERSION := 2.15.0
 # Tests that need more than Go are behind these build tags.
 TAGS := python,module
 
-.PHONY: build run test test-race test-python test-module fuzz vet lint \
+.PHONY: build run demo test test-race test-python test-module bench-failover fuzz vet lint \
 	check-tidy generate check-generated clean help need-thrift
 
 build: ## Build bin/quire, a static binary
@@ -21,6 +23,9 @@ build: ## Build bin/quire, a static binary
 
 run: build ## Start the all-in-one server, with its data in ./quire-data
 	$(BINARY) serve
+
+demo: build ## Show a cluster of real processes losing and gaining nodes under load
+	$(BINARY) demo
 
 # Go's test cache cannot see the sources of a binary that a test builds, hence -count=1.
 test: ## Run the tests that need only Go
@@ -39,6 +44,9 @@ test-module: ## Test that another module can use client and quiretest (needs git
 	@command -v git >/dev/null || { echo 'this target needs git' >&2; exit 1; }
 	$(GO) mod download
 	$(GO) test -count=1 -tags module -run '^TestAnotherModule' ./integration/e2e
+
+bench-failover: ## Measure the pauses that a producer sees, ROUNDS times each, with no backlog and with BACKLOG
+	$(GO) test -run '^$$' -bench . -benchtime $(ROUNDS)x -timeout 0 ./integration/failover -backlog $(BACKLOG)
 
 fuzz: ## Run each fuzz target for FUZZTIME
 	@set -e; for dir in $$($(GO) list -f '{{.Dir}}' ./...); do \

@@ -19,7 +19,7 @@ func TestTopicsAreCreatedListedAndDeleted(t *testing.T) {
 	wantError(t, c.Command(t, "topic", "create", "t", "--replicas", "1", "--quorum", "2").Run(), 2, "quorum")
 
 	wantText(t, c.Command(t, "topic", "list", "--json").Output(),
-		`[{"name":"orders","partitions":3,"replicas":1,"quorum":1,"max_message_size":8388608}]`+"\n")
+		`[{"name":"orders","partitions":3,"replicas":1,"quorum":1,"max_message_size":8388608,"retention_ms":604800000,"retention_size":null}]`+"\n")
 	wantParts(t, c.Command(t, "topic", "list").Output(), "orders")
 	wantParts(t, c.Command(t, "__complete", "consume", "or").Output(), "orders\n")
 	p.produce("a\n").Output()
@@ -32,6 +32,24 @@ func TestTopicsAreCreatedListedAndDeleted(t *testing.T) {
 	wantError(t, p.command("topic describe").Run(), 1, "quire topic create orders")
 	p.command("topic create").Output()
 	wantText(t, p.contents(), "")
+}
+
+func TestTopicsAreAltered(t *testing.T) {
+	t.Parallel()
+	c := quire.NewAllInOne(t).Start()
+	p := topic{t, c, "logs"}
+	wantParts(t, p.command("topic create", "--retention", "36H", "--retention-size", "1gib").Output(), "retention 36h", "size 1GiB")
+	wantParts(t, p.command("topic alter", "--max-message-size", "4").Output(), "up to 4,", "retention 36h", "size 1GiB")
+	wantParts(t, p.command("topic alter", "--retention", "Forever").Output(), "up to 4,", "retention forever", "size 1GiB")
+	wantText(t, p.command("topic alter", "--retention-size", "unlimited", "--quorum", "majority", "--json").Output(),
+		`{"name":"logs","partitions":1,"replicas":1,"quorum":1,"max_message_size":4,"retention_ms":null,"retention_size":null}`+"\n")
+	wantParts(t, c.Command(t, "topic", "list").Output(), "forever", "unlimited")
+	wantError(t, p.produce("fives\n").Run(), 1, "line 1")
+
+	wantError(t, p.command("topic alter", "--quorum", "2").Run(), 2, "quorum")
+	wantError(t, p.command("topic alter", "--retention", "500ms").Run(), 2, "retention")
+	wantError(t, p.command("topic alter", "--replicas", "3").Run(), 1, "bookie")
+	wantError(t, c.Command(t, "topic", "alter", "absent", "--retention", "1d").Run(), 1, "quire topic create absent")
 }
 
 func TestBench(t *testing.T) {
@@ -103,37 +121,49 @@ func TestBadUsageIsOneLineAndExitsTwo(t *testing.T) {
 	for line, want := range map[string]string{
 		"":                 "give a command",
 		"prodce t --key k": `unknown command "prodce"`,
-		"topic":            "create, delete, describe or list",
+		"topic":            "alter, create, delete, describe or list",
 		"topic make t":     `unknown command "make"`,
 		"help topic make":  `unknown command "make"`,
 		"completion dos":   "bash",
 		"version now":      `unexpected argument "now"`,
 		"topic create":     "TOPIC is missing",
 		"topic create a/b": "use only",
-		"topic create " + strings.Repeat("t", 250):          "249",
-		"topic create t --partitions 10001":                 "10000",
-		"topic create t --partitions 0":                     "--partitions",
-		"topic create t --max-message-size 9MiB":            "8MiB",
-		"topic list --brokers nowhere":                      "HOST:PORT",
-		"topic list --timeout 5":                            "such as 500ms",
-		"produce t --bogus":                                 "--bogus",
-		"produce t --acks some":                             "all, none, one or quorum",
-		"produce t --header h":                              "KEY=VALUE",
-		"produce t --key k --key-separator :":               "not both",
-		"produce t --format json --key k":                   "--format json",
-		"consume":                                           "TOPIC is missing",
-		"consume t --from yesterday":                        "earliest, latest",
-		"consume t --count -1":                              "at least 0",
-		"bench t --size 1":                                  "16 bytes",
-		"serve bokie":                                       `unknown command "bokie"`,
-		"serve --segment-size 1KiB":                         "from 1MiB",
-		"serve --listen 7650":                               "HOST:PORT",
-		"serve --listen 0.0.0.0:0":                          "--insecure",
-		"serve --http :0":                                   "--insecure",
-		"serve --config absent.yaml":                        "absent.yaml",
-		"serve broker":                                      "--metastore is required",
-		"serve bookie --metastore " + addr:                  "--data is required",
-		"serve metastore --data d --id b --peers a=" + addr: "not among --peers",
+		"topic create " + strings.Repeat("t", 250):            "249",
+		"topic create t --partitions 10001":                   "10000",
+		"topic create t --partitions 0":                       "--partitions",
+		"topic create t --max-message-size 9MiB":              "8MiB",
+		"topic create t --retention 0":                        "more than 0",
+		"topic create t --retention always":                   "or forever",
+		"topic alter t --retention-size 0":                    "more than 0",
+		"topic alter t":                                       "give a setting",
+		"cluster move t 0":                                    "--to is required",
+		"cluster move t x --to " + addr:                       "PARTITION",
+		"cluster drain":                                       "ADDR is missing",
+		"cluster backup":                                      "FILE is missing",
+		"serve --max-disk 0":                                  "more than 0",
+		"serve metastore --data d --id a":                     "give --peers",
+		"serve metastore --data d --join " + addr:             "--id is required",
+		"serve metastore --data d --restore f --join " + addr: "one node",
+		"topic list --brokers nowhere":                        "HOST:PORT",
+		"topic list --timeout 5":                              "such as 500ms",
+		"produce t --bogus":                                   "--bogus",
+		"produce t --acks some":                               "all, none, one or quorum",
+		"produce t --header h":                                "KEY=VALUE",
+		"produce t --key k --key-separator :":                 "not both",
+		"produce t --format json --key k":                     "--format json",
+		"consume":                                             "TOPIC is missing",
+		"consume t --from yesterday":                          "earliest, latest",
+		"consume t --count -1":                                "at least 0",
+		"bench t --size 1":                                    "16 bytes",
+		"serve bokie":                                         `unknown command "bokie"`,
+		"serve --segment-size 1KiB":                           "from 1MiB",
+		"serve --listen 7650":                                 "HOST:PORT",
+		"serve --listen 0.0.0.0:0":                            "--insecure",
+		"serve --http :0":                                     "--insecure",
+		"serve --config absent.yaml":                          "absent.yaml",
+		"serve broker":                                        "--metastore is required",
+		"serve bookie --metastore " + addr:                    "--data is required",
+		"serve metastore --data d --id b --peers a=" + addr:   "not among --peers",
 	} {
 		cmd := quire.Command(t, strings.Fields(line)...)
 		cmd.Env = append(cmd.Env, env...)

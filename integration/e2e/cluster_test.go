@@ -60,7 +60,7 @@ func checkMessagesSurviveKill(t *testing.T, c *procs.Cluster) {
 	wantText(t, c.Command(t, "consume", "api", "--until-end").Output(), lists)
 
 	c.Kill()
-	c.Launch()
+	c.Start()
 	wantText(t, c.Command(t, "consume", "api", "--until-end").Output(), lists)
 
 	c.Command(t, "produce", "api").Input("one more\n").Output()
@@ -106,7 +106,7 @@ type status struct {
 
 type nodeStatus struct {
 	ID, Address, Version string
-	Live                 bool
+	Live, Draining       bool
 	Writable, Leader     *bool
 }
 

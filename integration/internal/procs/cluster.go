@@ -131,18 +131,9 @@ func Addrs(nodes []*Node) string {
 // Nodes returns every server, those that depend on others first.
 func (c *Cluster) Nodes() []*Node { return slices.Concat(c.Brokers, c.Bookies, c.Metastore) }
 
-// Start starts every server and waits until the cluster is healthy.
-func (c *Cluster) Start() *Cluster {
-	c.t.Helper()
-	c.Launch()
-	c.Command(c.t, "cluster", "status", "--wait").Output()
-	return c
-}
-
-// Launch starts every server and waits only until each is ready: after a crash
-// a cluster serves while some ledger may still be short of a copy. The servers
+// Start starts every server and waits until the cluster is healthy. The servers
 // start in the worst order, so each has to wait for those that it needs.
-func (c *Cluster) Launch() {
+func (c *Cluster) Start() *Cluster {
 	c.t.Helper()
 	for _, n := range c.Nodes() {
 		n.Start()
@@ -150,6 +141,8 @@ func (c *Cluster) Launch() {
 	for _, n := range c.Nodes() {
 		n.AwaitReady()
 	}
+	c.Command(c.t, "cluster", "status", "--wait").Output()
+	return c
 }
 
 // Kill ends every server with SIGKILL, all at once.
