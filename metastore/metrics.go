@@ -26,6 +26,7 @@ type metrics struct {
 	leader, hasLeader, term, index, version *prometheus.Desc
 	topics, partitions, ledgers, tombstones *prometheus.Desc
 	healthy, nodes, unserved, short         *prometheus.Desc
+	draining, copying, waiting, lossy       *prometheus.Desc
 }
 
 func registerMetrics(registerer prometheus.Registerer, server *Server) (*metrics, error) {
@@ -59,6 +60,10 @@ func registerMetrics(registerer prometheus.Registerer, server *Server) (*metrics
 		nodes:      gauge("nodes", "The cluster's nodes. Only on the leader.", "role", "live"),
 		unserved:   gauge("unserved_partitions", "Partitions without a live owner, moving or in recovery. Only on the leader."),
 		short:      gauge("under_replicated_ledgers", "Ledgers short of replicas on live bookies. Only on the leader."),
+		draining:   gauge("draining_nodes", "Nodes that an operator is emptying. Only on the leader."),
+		copying:    gauge("repairs_running", "Copies of ledgers that are being made whole. Only on the leader."),
+		waiting:    gauge("repairs_waiting", "Copies that have a target, and wait to be made or tried again. Only on the leader."),
+		lossy:      gauge("ledgers_with_loss", "Ledgers that have lost entries, or may have. Only on the leader."),
 	}
 	if registerer != nil {
 		if err := registerer.Register(m); err != nil {
@@ -91,7 +96,7 @@ func (m *metrics) Describe(out chan<- *prometheus.Desc) {
 	m.control.Describe(out)
 	for _, desc := range []*prometheus.Desc{
 		m.leader, m.hasLeader, m.term, m.index, m.version, m.topics, m.partitions, m.ledgers, m.tombstones,
-		m.healthy, m.nodes, m.unserved, m.short,
+		m.healthy, m.nodes, m.unserved, m.short, m.draining, m.copying, m.waiting, m.lossy,
 	} {
 		out <- desc
 	}
@@ -128,6 +133,11 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 		report := controller.Report()
 		gauges[m.healthy] = truth(len(report.Problems) == 0)
 		gauges[m.unserved], gauges[m.short] = float64(report.Unserved), float64(report.UnderReplicated)
+		gauges[m.copying], gauges[m.waiting] = float64(report.Copying), float64(report.Waiting)
+		gauges[m.lossy] = float64(report.Lossy)
+		for _, n := range report.Nodes {
+			gauges[m.draining] += truth(n.Node.Draining)
+		}
 		m.collectNodes(out, report)
 	}
 	for desc, value := range gauges {

@@ -22,6 +22,12 @@ type load struct {
 	broker  string
 	total   int
 	byTopic map[int64]int
+	// movable holds, for a balancer, the partitions that are not on their way anywhere.
+	movable map[int64][]*metaapi.Partition
+}
+
+func newLoad(broker string) *load {
+	return &load{broker: broker, byTopic: make(map[int64]int), movable: make(map[int64][]*metaapi.Partition)}
 }
 
 func (l *load) add(topic int64) {
@@ -29,8 +35,19 @@ func (l *load) add(topic int64) {
 	l.byTopic[topic]++
 }
 
+// leastLoaded returns the broker with the fewest of a topic, and among those the fewest in all.
+func leastLoaded(loads []*load, topic int64) *load {
+	return slices.MinFunc(loads, func(a, b *load) int {
+		return cmp.Or(cmp.Compare(a.byTopic[topic], b.byTopic[topic]), cmp.Compare(a.total, b.total))
+	})
+}
+
+func claimOf(p *metaapi.Partition) *metaapi.Claim {
+	return &metaapi.Claim{Topic: p.Topic, Partition: p.ID, Epoch: p.Epoch}
+}
+
 // assignOrphans finds owners for the partitions that have no live one. Each goes
-// to the broker with the fewest of its topic, and among those the fewest in all.
+// to its heir, if it has one that may take it, and otherwise to the least loaded.
 func assignOrphans(s *meta.State, live *liveness) []*metaapi.Command {
 	takers := takers(s, live)
 	if len(takers) == 0 {
@@ -42,22 +59,19 @@ func assignOrphans(s *meta.State, live *liveness) []*metaapi.Command {
 	}
 	var orphans []*metaapi.Partition
 	for p := range s.Partitions() {
-		if l := loads[p.Owner]; l != nil {
-			l.add(p.Topic)
-		} else if owner := s.Node(p.Owner); owner == nil || !owner.Live {
+		if owner := s.Node(p.Owner); owner == nil || !owner.Live {
 			orphans = append(orphans, p)
+		} else if l := loads[cmp.Or(p.Heir, p.Owner)]; l != nil {
+			l.add(p.Topic)
 		}
 	}
 	slices.SortFunc(orphans, func(a, b *metaapi.Partition) int { return meta.KeyOf(a).Compare(meta.KeyOf(b)) })
 
 	commands := make([]*metaapi.Command, len(orphans))
 	for i, p := range orphans {
-		least := slices.MinFunc(takers, func(a, b *load) int {
-			return cmp.Or(cmp.Compare(a.byTopic[p.Topic], b.byTopic[p.Topic]), cmp.Compare(a.total, b.total))
-		})
-		least.add(p.Topic)
-		claim := &metaapi.Claim{Topic: p.Topic, Partition: p.ID, Epoch: p.Epoch}
-		commands[i] = &metaapi.Command{Assign: &metaapi.Assign{Claim: claim, Owner: least.broker}}
+		owner := cmp.Or(loads[p.Heir], leastLoaded(takers, p.Topic))
+		owner.add(p.Topic)
+		commands[i] = &metaapi.Command{Assign: &metaapi.Assign{Claim: claimOf(p), Owner: owner.broker}}
 	}
 	return commands
 }
@@ -67,7 +81,7 @@ func assignOrphans(s *meta.State, live *liveness) []*metaapi.Command {
 func takers(s *meta.State, live *liveness) []*load {
 	var likely, doubtful []*load
 	for _, n := range s.Nodes(metaapi.Role_BROKER) {
-		switch l := (&load{broker: n.ID, byTopic: make(map[int64]int)}); {
+		switch l := newLoad(n.ID); {
 		case !machine.TakesPartitions(n):
 		case live.hungUp(n.ID):
 			doubtful = append(doubtful, l)

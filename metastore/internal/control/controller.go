@@ -1,11 +1,16 @@
 // Package control is the controller: what the metastore's leader does beyond
-// ordering commands. It judges which nodes live, gives partitions owners, places
-// ledgers, hands out tombstones and keeps the Raft group's members.
+// ordering commands. It judges which nodes live, gives partitions owners and
+// heirs, places ledgers, has their copies repaired and moved, hands out
+// tombstones and keeps the Raft group's members.
 //
 // A controller lasts for one tenure as leader, and starts knowing nothing but
 // the metadata. Its decisions are made by functions that do no I/O, and take
 // effect only as commands that the state machine checks again, so a wrong or
 // late one costs a move and never data. While nothing changes it proposes nothing.
+//
+// A copy is recorded, then made, then marked whole, and only then is another
+// dropped. Entries are declared lost only when every bookie that might have them
+// has said that it does not.
 package control
 
 import (
@@ -61,11 +66,13 @@ type Controller struct {
 	mu       sync.Mutex
 	liveness *liveness
 	// buried holds the tombstones that are carried out, but still in the metadata.
-	buried map[metaapi.Tombstone]bool
+	buried  map[metaapi.Tombstone]bool
+	repairs repairStatus
 
 	// planned is the version at which every partition that could have an owner
-	// had one. Only Run uses it.
-	planned int64
+	// had one. Only Run uses it and the balancer.
+	planned  int64
+	balancer balancer
 }
 
 // New returns the controller for a tenure, which lasts as long as ctx. It waits
@@ -98,6 +105,9 @@ func (c *Controller) Over() <-chan struct{} { return c.over }
 
 // Run does the controller's own work until ctx ends.
 func (c *Controller) Run(ctx context.Context) {
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	wg.Go(func() { c.repair(ctx) })
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
 	for chores := true; ; {
@@ -121,7 +131,7 @@ func (c *Controller) Run(ctx context.Context) {
 func (c *Controller) step(ctx context.Context, chores bool) error {
 	steps := []func(context.Context) error{c.judge, c.assign}
 	if chores {
-		steps = append(steps, c.bury, c.regroup, c.prune)
+		steps = append(steps, c.balance, c.bury, c.regroup, c.prune)
 	}
 	for _, step := range steps {
 		if err := step(ctx); err != nil {
@@ -169,7 +179,7 @@ func (c *Controller) judge(ctx context.Context) error {
 			continue
 		}
 		level := slog.LevelWarn
-		if n.Leaving {
+		if n.Leaving || n.Draining {
 			level = slog.LevelInfo
 		}
 		c.logger.Log(ctx, level, "a node is down", describe(n)...)
@@ -183,6 +193,7 @@ func (c *Controller) assign(ctx context.Context) error {
 		return nil
 	}
 	update := c.raft.Since(c.planned)
+	c.balancer.due = c.balancer.due || stirs(update)
 	if unsettles(update) {
 		var commands []*metaapi.Command
 		c.view(func(s *meta.State) { commands = assignOrphans(s, c.liveness) })
@@ -191,6 +202,31 @@ func (c *Controller) assign(ctx context.Context) error {
 		}
 	}
 	c.planned = update.Version
+	return nil
+}
+
+func (c *Controller) balance(ctx context.Context) error {
+	var r *roster
+	c.view(func(s *meta.State) { r = c.balancer.survey(s, c.liveness, time.Now()) })
+	if r == nil {
+		return nil
+	}
+	commands := c.balancer.plan(r, time.Now())
+	if err := c.propose(ctx, commands...); err != nil {
+		return err
+	}
+	overruled := 0
+	for _, command := range commands {
+		if command.Move != nil {
+			c.metrics.moves.Inc()
+		} else if command.Assign != nil {
+			overruled++
+		}
+	}
+	if overruled > 0 {
+		c.metrics.overruled.Add(float64(overruled))
+		c.logger.Warn("owners did not hand over in time, so their heirs take over", "partitions", overruled)
+	}
 	return nil
 }
 

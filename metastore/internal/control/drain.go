@@ -48,6 +48,8 @@ func (c *Controller) Drain(ctx context.Context, name string, cancel bool) (*meta
 		progress = drainProgress(s, members, n, c.liveness)
 		if progress.Done {
 			c.liveness.unwatch(n.ID)
+		} else if progress.Note == "" && progress.RemainingBytes > 0 {
+			progress.Note = c.repairs.trouble
 		}
 	})
 	if progress.Done && n.Role == metaapi.Role_METASTORE {

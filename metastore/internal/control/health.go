@@ -3,10 +3,13 @@ package control
 import (
 	"fmt"
 	"slices"
+	"strings"
+	"time"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/metastore/internal/consensus"
+	"github.com/quire-mq/quire/metastore/internal/machine"
 )
 
 // A Report says how the cluster is. It is healthy if it could lose one more node.
@@ -15,12 +18,19 @@ type Report struct {
 	// Unserved counts the partitions that are without a live owner, being handed
 	// over or being recovered.
 	Unserved int
+	// Lossy counts the ledgers that have lost entries, or may have.
+	Lossy int
+	// Copying and Waiting count the copies that repair is making, and has yet to.
+	Copying, Waiting int
 }
 
 // Report describes the cluster as this node has it. After a barrier, that is current.
 func (c *Controller) Report() (report *Report) {
 	members := c.raft.Members()
-	c.view(func(s *meta.State) { report = examine(s, members, c.self, c.liveness) })
+	c.view(func(s *meta.State) {
+		report = examine(s, members, c.self, c.liveness)
+		report.annotate(c.liveness, c.repairs, c.grace, time.Now())
+	})
 	return report
 }
 
@@ -30,6 +40,56 @@ func examine(s *meta.State, members []consensus.Member, leader string, live *liv
 	r.examineGroup(s, members, up, live)
 	r.examineData(s, up)
 	return r
+}
+
+// annotate says what is being done about the nodes, and about ledgers that are short.
+func (r *Report) annotate(live *liveness, repairs repairStatus, grace time.Duration, now time.Time) {
+	incoming := make(map[string]int)
+	for t := range repairs.copying {
+		incoming[t.bookie]++
+	}
+	for _, n := range r.Nodes {
+		notes := []string{n.Note}
+		if !n.Node.Live && n.Note == "" {
+			notes[0] = obituary(n.Node, live, grace, now)
+		}
+		if n.Node.Draining {
+			notes = append(notes, "draining")
+		} else if n.Node.OwedShare && n.Node.Live {
+			notes = append(notes, "taking its share")
+		}
+		if count := incoming[n.Node.ID]; count > 0 {
+			notes = append(notes, fmt.Sprintf("copies being made on it: %d", count))
+		}
+		n.Note = strings.Join(slices.DeleteFunc(notes, func(note string) bool { return note == "" }), "; ")
+	}
+	r.Copying, r.Waiting = len(repairs.copying), repairs.waiting
+	switch {
+	case r.UnderReplicated == 0:
+	case repairs.trouble != "":
+		r.problem("repair is held up: %s", repairs.trouble)
+	case r.Copying+r.Waiting > 0:
+		r.problem("repair is under way (copies to make: %d)", r.Copying+r.Waiting)
+	}
+}
+
+// obituary says how long a dead node has been gone, and what becomes of a bookie's copies.
+func obituary(n *metaapi.Node, live *liveness, grace time.Duration, now time.Time) string {
+	absence := live.absence(n.ID, now)
+	note := fmt.Sprintf("gone for %v", absence.Round(time.Second))
+	if live.pulses[n.ID] == nil {
+		note += " or more"
+	}
+	switch {
+	case n.Role != metaapi.Role_BOOKIE || n.Draining:
+	case live.succeeded(n):
+		note += "; another bookie is at its address, so forget this one unless its disk may come back"
+	case absence < grace:
+		note += fmt.Sprintf("; its copies will be made again in %v", (grace - absence).Round(time.Second))
+	default:
+		note += "; forget it unless its disk may come back"
+	}
+	return note
 }
 
 func (r *Report) problem(format string, args ...any) {
@@ -82,7 +142,7 @@ func (r *Report) examineGroup(s *meta.State, members []consensus.Member, up map[
 		switch {
 		case up[n.ID] == nil && isMember(members, n.ID):
 			r.problem("metastore node %s at %s is not live", n.Name, n.Address)
-		case up[n.ID] == nil:
+		case up[n.ID] == nil, n.Draining && !voter:
 		case !voter:
 			r.problem("metastore node %s at %s is joining, and has no vote yet", n.Name, n.Address)
 		case !live.caughtUp(n.ID):
@@ -98,6 +158,9 @@ func (r *Report) examineData(s *meta.State, up map[string]*metaapi.Node) {
 		key := meta.PartitionKey{Topic: l.Topic, Partition: l.Partition}
 		if l.State == metaapi.LedgerState_RECOVERING {
 			inRecovery[key] = true
+		}
+		if len(l.Lost) > 0 || l.Extent != nil && l.Extent.Doubtful {
+			r.Lossy++
 		}
 		if underReplicated(l, s.Topic(l.Topic).Replicas, up) {
 			short.add(key)
@@ -129,7 +192,7 @@ func underReplicated(l *metaapi.Ledger, replicas int32, up map[string]*metaapi.N
 				held++
 			}
 		}
-	case l.Extent.Length == 0:
+	case machine.Hollow(l):
 		return false
 	default:
 		for _, c := range l.Copies {

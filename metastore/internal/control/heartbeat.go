@@ -62,7 +62,7 @@ func (c *Controller) orders(s *meta.State, n *metaapi.Node) *metaapi.Orders {
 		if len(orders.Tombstones) == ordersTombstones {
 			break
 		}
-		if !c.buried[*t] {
+		if !c.buried[*t] && !c.repairs.copying[task{t.Ledger, t.Bookie}] {
 			orders.Tombstones = append(orders.Tombstones, t)
 		}
 	}

@@ -19,6 +19,13 @@ const (
 	// lagLimit is for how many heartbeats in a row a metastore node that had
 	// caught up may be behind, and still count as caught up.
 	lagLimit = 5
+	// A node is steady once it has heartbeaten for steadyTime with no gap of
+	// stumbleTime. Each death at its address within deathMemory of the next
+	// doubles that, up to longestProbation.
+	steadyTime       = 2 * time.Second
+	stumbleTime      = silenceLimit / 2
+	longestProbation = time.Minute
+	deathMemory      = 10 * time.Minute
 	// watchTime is how long a drained node's record waits for an operator who
 	// has asked after it to learn that the drain is done.
 	watchTime = 10 * time.Second
@@ -26,19 +33,31 @@ const (
 
 // liveness is what one leader has heard of the nodes.
 type liveness struct {
-	// start is when the timers last started, and looked when they were last read.
-	start, looked time.Time
-	pulses        map[string]*pulse
+	// began is when the tenure did, start is when the timers last started, and
+	// looked is when they were last read.
+	began, start, looked time.Time
+	pulses               map[string]*pulse
+	// deaths are by address, since a broker that is started again has another id.
+	deaths map[string]deaths
 	// asked holds when an operator last asked after a drain that was not done.
 	asked map[string]time.Time
+}
+
+type deaths struct {
+	count int
+	last  time.Time
 }
 
 // A pulse is a node's latest heartbeat.
 type pulse struct {
 	node      *metaapi.Node
 	freeBytes int64
-	at        time.Time
+	damaged   []int64
+	// since is when the unbroken series began that this one ends.
+	at, since time.Time
 	link      <-chan struct{}
+	// mourned is set once the node's death has been counted.
+	mourned bool
 	// hungUp is when the link was first seen closed.
 	hungUp time.Time
 	// version was the leader's when the heartbeat came, and lag counts the
@@ -48,7 +67,10 @@ type pulse struct {
 }
 
 func newLiveness(now time.Time) *liveness {
-	return &liveness{start: now, looked: now, pulses: make(map[string]*pulse), asked: make(map[string]time.Time)}
+	return &liveness{
+		began: now, start: now, looked: now,
+		pulses: make(map[string]*pulse), deaths: make(map[string]deaths), asked: make(map[string]time.Time),
+	}
 }
 
 func closed(link <-chan struct{}) bool {
@@ -62,14 +84,19 @@ func closed(link <-chan struct{}) bool {
 
 // hear notes a heartbeat, which came when the leader was at the given version.
 func (l *liveness) hear(beat *metaapi.Heartbeat, link <-chan struct{}, version int64, now time.Time) {
-	owed, lag := version, lagLimit
+	owed, lag, since := version, lagLimit, now
 	if last := l.pulses[beat.Node.ID]; last != nil && last.link == link {
 		owed, lag = last.version, last.lag+1
+		if now.Sub(last.at) < stumbleTime {
+			since = last.since
+		}
 	}
 	if beat.Applied >= owed {
 		lag = 0
 	}
-	l.pulses[beat.Node.ID] = &pulse{node: beat.Node, freeBytes: beat.FreeBytes, at: now, link: link, version: version, lag: lag}
+	l.pulses[beat.Node.ID] = &pulse{
+		node: beat.Node, freeBytes: beat.FreeBytes, damaged: beat.Damaged, at: now, since: since, link: link, version: version, lag: lag,
+	}
 }
 
 // present reports whether a node has been heard from, and is still connected.
@@ -80,6 +107,13 @@ func (l *liveness) hungUp(id string) bool { return l.pulses[id] != nil && closed
 
 // caughtUp reports whether a metastore node is keeping up with the log.
 func (l *liveness) caughtUp(id string) bool { return l.present(id) && l.pulses[id].lag < lagLimit }
+
+// steady reports whether a node has been live for long enough to be given a share.
+func (l *liveness) steady(id string, now time.Time) bool {
+	p := l.pulses[id]
+	return l.present(id) && now.Sub(p.at) < stumbleTime &&
+		p.at.Sub(p.since) >= doubling(steadyTime, longestProbation, l.deaths[p.node.Address].count)
+}
 
 // freeBytes returns a bookie's free space, or 0 if it is not known.
 func (l *liveness) freeBytes(id string) int64 {
@@ -95,6 +129,15 @@ func (l *liveness) silence(id string, now time.Time) time.Duration {
 		return now.Sub(p.at)
 	}
 	return now.Sub(l.start)
+}
+
+// absence is like silence, but this process's pauses do not start it again. It
+// is for a node that has already been judged dead.
+func (l *liveness) absence(id string, now time.Time) time.Duration {
+	if p := l.pulses[id]; p != nil {
+		return now.Sub(p.at)
+	}
+	return now.Sub(l.began)
 }
 
 func (l *liveness) watch(id string, now time.Time) { l.asked[id] = now }
@@ -133,6 +176,7 @@ func (l *liveness) judge(nodes []*metaapi.Node, now time.Time) []*metaapi.Node {
 		return now.Sub(p.at) > silenceLimit && !slices.ContainsFunc(nodes, func(n *metaapi.Node) bool { return n.ID == id })
 	})
 	maps.DeleteFunc(l.asked, func(id string, _ time.Time) bool { return !l.watched(id, now) })
+	maps.DeleteFunc(l.deaths, func(_ string, d deaths) bool { return now.Sub(d.last) > deathMemory })
 
 	var dead []*metaapi.Node
 	for _, n := range nodes {
@@ -140,6 +184,9 @@ func (l *liveness) judge(nodes []*metaapi.Node, now time.Time) []*metaapi.Node {
 		gone := p != nil && !p.hungUp.IsZero() && now.Sub(p.hungUp) >= hangUpLimit
 		if n.Live && (gone || l.silence(n.ID, now) >= silenceLimit || l.succeeded(n)) {
 			dead = append(dead, n)
+			if p != nil && !p.mourned && !n.Leaving && !n.Draining {
+				p.mourned, l.deaths[n.Address] = true, deaths{l.deaths[n.Address].count + 1, now}
+			}
 		}
 	}
 	return dead

@@ -40,40 +40,57 @@ const (
 type candidate struct {
 	*metaapi.Node
 	rank rank
-	// lot is drawn so that its chance of being the least is in proportion to free space.
-	lot float64
+	lot  float64
 }
 
-// place chooses a write set: by rank, then from the racks used least, then by lot.
+func (c *candidate) member() *metaapi.Member { return &metaapi.Member{Bookie: c.ID, Run: c.Run} }
+
+// drawLot returns a number whose chance of being the least is in proportion to free space.
+func drawLot(random *rand.Rand, free int64) float64 {
+	return random.ExpFloat64() / float64(max(free, 1))
+}
+
+// A choice picks the bookies for one ledger.
+type choice struct {
+	candidates []*candidate
+	inRack     map[string]int
+}
+
+func newChoice() *choice { return &choice{inRack: make(map[string]int)} }
+
+// next takes a candidate: by rank, then from the racks used least, then by lot.
+func (c *choice) next() *candidate {
+	best := slices.MinFunc(c.candidates, func(a, b *candidate) int {
+		return cmp.Or(cmp.Compare(a.rank, b.rank), cmp.Compare(c.inRack[a.Rack], c.inRack[b.Rack]), cmp.Compare(a.lot, b.lot))
+	})
+	c.inRack[best.Rack]++
+	c.candidates = slices.DeleteFunc(c.candidates, func(other *candidate) bool { return other == best })
+	return best
+}
+
+// place chooses a write set.
 func place(topic *metaapi.Topic, bookies []*metaapi.Node, avoid []*metaapi.Member, live *liveness, random *rand.Rand) []*metaapi.Member {
-	var candidates []*candidate
+	choice := newChoice()
 	for _, b := range bookies {
 		if !meta.TakesWrites(b) {
 			continue
 		}
-		c := &candidate{Node: b, rank: sound, lot: random.ExpFloat64() / float64(max(live.freeBytes(b.ID), 1))}
+		c := &candidate{Node: b, rank: sound, lot: drawLot(random, live.freeBytes(b.ID))}
 		if slices.ContainsFunc(avoid, c.member().Equals) {
 			c.rank = avoided
 		} else if !live.present(b.ID) {
 			c.rank = absent
 		}
-		candidates = append(candidates, c)
+		choice.candidates = append(choice.candidates, c)
 	}
 
 	var members []*metaapi.Member
-	inRack := make(map[string]int)
-	for len(members) < int(topic.Replicas) && len(candidates) > 0 {
-		best := slices.MinFunc(candidates, func(a, b *candidate) int {
-			return cmp.Or(cmp.Compare(a.rank, b.rank), cmp.Compare(inRack[a.Rack], inRack[b.Rack]), cmp.Compare(a.lot, b.lot))
-		})
+	for range min(int(topic.Replicas), len(choice.candidates)) {
+		best := choice.next()
 		if best.rank == avoided && len(members) >= int(topic.Quorum) {
 			break
 		}
 		members = append(members, best.member())
-		inRack[best.Rack]++
-		candidates = slices.DeleteFunc(candidates, func(c *candidate) bool { return c == best })
 	}
 	return members
 }
-
-func (c *candidate) member() *metaapi.Member { return &metaapi.Member{Bookie: c.ID, Run: c.Run} }
