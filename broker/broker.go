@@ -122,7 +122,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 		Ledgers:    s.ledgers,
 		Cache:      cache.New(cacheBytes),
 		Room:       semaphore.NewWeighted(roomBytes),
-		Metrics:    partition.NewMetrics(cfg.Metrics),
+		Metrics:    partition.NewMetrics(cfg.Metrics, s.ledgers),
 		Logger:     s.logger,
 		LedgerSize: cmp.Or(cfg.LedgerSize, 128<<20),
 		LedgerAge:  cmp.Or(cfg.LedgerAge, time.Hour),
@@ -137,6 +137,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	s.rpc = rpc.Serve(listener, rpc.ServerConfig{
 		Processor: brokerapi.NewBrokerProcessor(s.handler),
 		Ordered:   api.Ordered(),
+		Bulky:     api.Bulky(),
 		Logger:    s.logger,
 	})
 	ctx, s.stop = context.WithCancel(context.WithoutCancel(ctx))
@@ -168,7 +169,7 @@ func (s *Server) Ready() error {
 	case s.leaving.Load():
 		return errors.New("the broker is shutting down")
 	case !known || !s.registered.Load():
-		return errors.New("the broker is waiting for the metastore")
+		return fmt.Errorf("the broker is waiting for the metastore: %w", s.metastore.Trouble())
 	}
 	return nil
 }

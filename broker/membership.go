@@ -76,7 +76,7 @@ func (s *Server) watchIsolation(ctx context.Context) {
 	for backoff.Sleep(ctx, probeInterval) {
 		switch isolated := !s.mirror.InTouch(); {
 		case isolated && !warned:
-			s.logger.Warn("waiting for the metastore; what this broker owns is still served")
+			s.logger.Warn("waiting for the metastore", "error", s.metastore.Trouble(), "partitions_still_served", s.partitions.Len())
 			warned = true
 		case isolated:
 			s.ledgers.Probe(ctx)

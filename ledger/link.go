@@ -58,6 +58,19 @@ func (c *Client) linkTo(member metaapi.Member) *link {
 	return l
 }
 
+// Backlog returns the bytes of the entries that bookies have yet to confirm,
+// counted once for each bookie.
+func (c *Client) Backlog() (bytes int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, l := range c.links {
+		l.mu.Lock()
+		bytes += l.backlog
+		l.mu.Unlock()
+	}
+	return bytes
+}
+
 // offer queues a parcel, unless the backlog is full.
 func (l *link) offer(p parcel) bool {
 	l.mu.Lock()

@@ -33,6 +33,8 @@ type Client struct {
 	addrs  []string
 	given  int
 	leader string
+	// trouble is why the last node tried did not answer as the leader.
+	trouble error
 }
 
 // NewClient returns a client for the metastore that has a node at any of addrs.
@@ -86,7 +88,7 @@ func Call[T any](ctx context.Context, c *Client, call func(api *metaapi.Metastor
 			hint, err = refusal.Leader, fmt.Errorf("%s: %s", addr, refusal.Message)
 		}
 		if ctx.Err() == nil {
-			c.passOver(addr, hint)
+			c.passOver(addr, hint, err)
 		}
 		// Pause only after trying every node, so that one dead node costs no time.
 		if ctx.Err() != nil || tries%known == 0 && !pause.Wait(ctx) {
@@ -96,9 +98,10 @@ func Call[T any](ctx context.Context, c *Client, call func(api *metaapi.Metastor
 }
 
 // passOver moves on from a node that did not answer as the leader.
-func (c *Client) passOver(addr, hint string) {
+func (c *Client) passOver(addr, hint string, why error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.trouble = why
 	switch {
 	case c.leader != addr:
 	case hint != "" && hint != addr:
@@ -109,6 +112,16 @@ func (c *Client) passOver(addr, hint string) {
 	default:
 		c.leader = c.addrs[(slices.Index(c.addrs, addr)+1)%len(c.addrs)]
 	}
+}
+
+// Trouble says why a call that is waiting has found no leader.
+func (c *Client) Trouble() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.trouble == nil {
+		return fmt.Errorf("no answer from %s", c.leader)
+	}
+	return c.trouble
 }
 
 // Learn replaces the learned addresses of the metastore's nodes, so that the

@@ -92,6 +92,8 @@ func (c *Conn) Abort(reason error) {
 	c.fail(reason)
 }
 
+func (c *Conn) ping() { c.Go(pingMethod, empty{}, empty{}, func(error) {}) }
+
 func (c *Conn) broken() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -100,7 +102,7 @@ func (c *Conn) broken() bool {
 
 func (c *Conn) start(method string, args thrift.TStruct, call call) int32 {
 	c.mu.Lock()
-	c.seq++
+	c.seq = max(c.seq+1, unasked+1)
 	seq := c.seq
 	c.mu.Unlock()
 
@@ -186,7 +188,7 @@ func (c *Conn) watch(ctx context.Context, silence time.Duration) {
 		}
 		switch quiet {
 		case 1:
-			c.Go(pingMethod, empty{}, empty{}, func(error) {})
+			c.ping()
 		case patience:
 			c.Abort(fmt.Errorf("%s has been silent for %v", c.addr, silence))
 		}
@@ -218,7 +220,7 @@ func (c *Conn) deliver(frame []byte) error {
 	ctx := context.Background()
 	reply := newDecoder(frame, len(frame))
 	_, kind, seq, err := reply.ReadMessageBegin(ctx)
-	if err != nil {
+	if err != nil || seq == unasked {
 		return err
 	}
 	c.mu.Lock()

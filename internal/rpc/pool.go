@@ -51,6 +51,8 @@ func (p *Pool) Conn(addr string) *Conn {
 		return c
 	}
 	p.conns[addr] = c
+	// It tells the server that this client understands signs of life.
+	c.ping()
 	p.wg.Go(func() {
 		c.run(ctx, p.dial, p.silence)
 		p.mu.Lock()

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -33,6 +34,7 @@ type service struct {
 	parked  chan struct{}
 	hungUp  chan struct{}
 	payload []byte
+	reads   atomic.Int64
 }
 
 func (s *service) Append(ctx context.Context, r *bookieapi.AppendRequest) ([]*bookieapi.Refusal, error) {
@@ -42,11 +44,15 @@ func (s *service) Append(ctx context.Context, r *bookieapi.AppendRequest) ([]*bo
 		s.payload = append(s.payload, e.Data...)
 	}
 	s.mu.Unlock()
+	if r.Bookie == "full" {
+		<-ctx.Done()
+	}
 	rpc.Release(ctx)
 	return []*bookieapi.Refusal{}, nil
 }
 
 func (s *service) Read(_ context.Context, r *bookieapi.ReadRequest) ([][]byte, error) {
+	s.reads.Add(1)
 	return [][]byte{bytes.Repeat([]byte{byte(r.First)}, int(r.MaxBytes))}, nil
 }
 
@@ -59,11 +65,16 @@ func (s *service) Probe(_ context.Context, _ string, ledgers []int64) ([]int64, 
 }
 
 func (s *service) Copy(ctx context.Context, _ *bookieapi.CopyRequest) error {
-	s.parked <- struct{}{}
-	<-ctx.Done()
+	rpc.Park(ctx, func() {
+		s.parked <- struct{}{}
+		<-ctx.Done()
+	})
 	s.hungUp <- struct{}{}
 	return &bookieapi.BookieError{Code: bookieapi.Code_UNAVAILABLE}
 }
+
+// manyCalls is far more than the bulky calls that one connection may run.
+const manyCalls = 100
 
 type fixture struct {
 	*service
@@ -92,10 +103,11 @@ func newPool(t *testing.T, silence time.Duration) *rpc.Pool {
 func start(t *testing.T) fixture {
 	t.Helper()
 	listener := listen(t)
-	s := &service{parked: make(chan struct{}, 1), hungUp: make(chan struct{}, 1)}
+	s := &service{parked: make(chan struct{}, 1), hungUp: make(chan struct{}, manyCalls)}
 	server := rpc.Serve(listener, rpc.ServerConfig{
 		Processor: bookieapi.NewBookieProcessor(s),
 		Ordered:   []string{"append"},
+		Bulky:     []string{"read", "copy"},
 		Logger:    slog.New(slog.DiscardHandler),
 	})
 	t.Cleanup(server.Close)
@@ -174,6 +186,42 @@ func TestParkedCallHoldsUpNoOtherAndCanBeAbandoned(t *testing.T) {
 	}
 	f.pool.Close()
 	<-f.hungUp
+}
+
+func TestParkedCallsLeaveRoomForBulkyOnes(t *testing.T) {
+	f := start(t)
+	for range manyCalls {
+		f.pool.Conn(f.addr).Go("copy", &bookieapi.BookieCopyArgs{Request: &bookieapi.CopyRequest{}}, new(bookieapi.BookieCopyResult), func(error) {})
+		<-f.parked
+	}
+	if _, err := f.client().Read(t.Context(), &bookieapi.ReadRequest{}); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestUnreadRepliesDoNotPileUp(t *testing.T) {
+	f := start(t)
+	// A callback holds up its connection, so nothing after the first reply is read.
+	reading, conn := make(chan struct{}), f.pool.Conn(f.addr)
+	defer close(reading)
+	for range manyCalls {
+		args := &bookieapi.BookieReadArgs{Request: &bookieapi.ReadRequest{MaxBytes: 4 << 20}}
+		conn.Go("read", args, new(bookieapi.BookieReadResult), func(error) { <-reading })
+	}
+	args := &bookieapi.BookieAppendArgs{Request: &bookieapi.AppendRequest{Entries: []*bookieapi.Entry{{Data: []byte("last")}}}}
+	conn.Go("append", args, new(bookieapi.BookieAppendResult), func(error) {})
+	other := f
+	other.pool = newPool(t, time.Minute)
+	for arrived := false; !arrived || f.reads.Load() < 8; {
+		other.checkServing(t)
+		f.mu.Lock()
+		arrived = len(f.order) > 0
+		f.mu.Unlock()
+	}
+	// The kernel's buffers take a few replies too.
+	if n := f.reads.Load(); n > manyCalls/4 {
+		t.Fatalf("%d replies were made for a client that reads none", n)
+	}
 }
 
 func TestClosingServerAnswersParkedCalls(t *testing.T) {
@@ -274,13 +322,25 @@ func TestSilentPeerIsGivenUpOn(t *testing.T) {
 	}
 }
 
-func TestSlowCallOutlastsTheSilenceLimit(t *testing.T) {
-	f := start(t)
-	const silence = time.Second
-	ctx, cancel := context.WithTimeout(t.Context(), 2*silence)
-	defer cancel()
-	err := bookieapi.NewBookieClient(newPool(t, silence).Conn(f.addr)).Copy(ctx, &bookieapi.CopyRequest{})
-	if !errors.Is(err, context.DeadlineExceeded) {
-		t.Fatalf("got %v, want the caller's own deadline", err)
+func TestSlowCallsOutlastTheSilenceLimit(t *testing.T) {
+	for name, call := range map[string]func(context.Context, *bookieapi.BookieClient) error{
+		"parked": func(ctx context.Context, c *bookieapi.BookieClient) error {
+			return c.Copy(ctx, &bookieapi.CopyRequest{})
+		},
+		"holding up the connection": func(ctx context.Context, c *bookieapi.BookieClient) error {
+			_, err := c.Append(ctx, &bookieapi.AppendRequest{Bookie: "full"})
+			return err
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			f := start(t)
+			const silence = 2 * time.Second
+			ctx, cancel := context.WithTimeout(t.Context(), 2*silence)
+			defer cancel()
+			if err := call(ctx, bookieapi.NewBookieClient(newPool(t, silence).Conn(f.addr))); !errors.Is(err, context.DeadlineExceeded) {
+				t.Fatalf("got %v, want the caller's own deadline", err)
+			}
+		})
 	}
 }

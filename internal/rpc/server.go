@@ -26,6 +26,9 @@ type ServerConfig struct {
 	// Ordered names the methods that must take effect in the order they arrive.
 	// The connection is not read while such a handler runs, until it calls Release.
 	Ordered []string
+	// Bulky names the methods whose replies may be far larger than their requests.
+	// A connection has only a few of them running or waiting to be written.
+	Bulky []string
 	// Divert, if set, takes over each connection that begins with DivertByte,
 	// which has been consumed.
 	Divert func(net.Conn)

@@ -11,11 +11,13 @@ import (
 	"runtime/debug"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/apache/thrift/lib/go/thrift"
 	"golang.org/x/sync/semaphore"
 
+	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/limits"
 )
 
@@ -24,12 +26,18 @@ const (
 	// Each counts as callOverhead more than its size, which bounds their number.
 	sessionBytes = 2 * (limits.FrameBytes + callOverhead)
 	callOverhead = 4 << 10
+	bulkyCalls   = 8
 	// flushTime is how long the last replies may take once a session ends.
 	flushTime = time.Second
 	// readBuffer gathers small frames; large ones are read past it.
 	readBuffer = 16 << 10
 
-	pingMethod = "ping"
+	// Any session answers a ping. One whose client has pinged, and so is not a
+	// stock one, also sends a reply that nobody asked for at each busyInterval in
+	// which it is too busy to read. Thus pushing back is not taken for silence.
+	pingMethod   = "ping"
+	unasked      = 0
+	busyInterval = 500 * time.Millisecond
 )
 
 // A session is the server's side of one connection.
@@ -43,8 +51,12 @@ type session struct {
 	in     *bufio.Reader
 	out    *outbox
 	room   *semaphore.Weighted
-	end    context.CancelFunc
-	calls  sync.WaitGroup
+	// bulky holds a token for each bulky call whose reply may take memory.
+	bulky chan struct{}
+	end   context.CancelFunc
+	calls sync.WaitGroup
+	// pinged is set for good. busy is set while the reader is not waiting for input.
+	pinged, busy atomic.Bool
 }
 
 func runSession(ctx context.Context, server *Server, conn net.Conn, first byte) {
@@ -56,13 +68,14 @@ func runSession(ctx context.Context, server *Server, conn net.Conn, first byte) 
 		in:     bufio.NewReaderSize(io.MultiReader(bytes.NewReader([]byte{first}), conn), readBuffer),
 		out:    newOutbox(),
 		room:   semaphore.NewWeighted(sessionBytes),
+		bulky:  make(chan struct{}, bulkyCalls),
 		end:    end,
 	}
 	var writer sync.WaitGroup
 	writer.Go(func() { s.out.drain(conn, func(error) { end() }) })
 	s.calls.Go(func() { s.read(ctx) })
 
-	<-ctx.Done()
+	s.showLife(ctx)
 	_ = conn.SetReadDeadline(time.Now())
 	s.calls.Wait()
 	_ = conn.SetWriteDeadline(time.Now().Add(flushTime))
@@ -71,22 +84,22 @@ func runSession(ctx context.Context, server *Server, conn net.Conn, first byte) 
 	_ = conn.Close()
 }
 
-type turnKey struct{}
-
-// A turn is a handler's hold on the reading of its connection.
-type turn struct {
-	pass   func()
-	passed bool
+// showLife returns when ctx ends.
+func (s *session) showLife(ctx context.Context) {
+	// One at a time, so that they do not pile up for a client that reads nothing.
+	var queued atomic.Bool
+	for backoff.Sleep(ctx, busyInterval) {
+		if s.pinged.Load() && s.busy.Load() && !queued.Swap(true) {
+			frame, _ := pong(unasked).frame()
+			s.out.put(frame, func() { queued.Store(false) })
+		}
+	}
 }
 
-// Release lets the connection go on to its next request. An ordered handler
-// calls it, from its own goroutine, once its work is queued. Elsewhere, and the
-// second time, it does nothing.
-func Release(ctx context.Context) {
-	if t, ok := ctx.Value(turnKey{}).(*turn); ok && !t.passed {
-		t.passed = true
-		t.pass()
-	}
+func pong(seq int32) *encoder {
+	e := newEncoder()
+	_ = e.message(pingMethod, thrift.REPLY, seq, empty{})
+	return e
 }
 
 func (s *session) read(ctx context.Context) {
@@ -98,8 +111,12 @@ func (s *session) read(ctx context.Context) {
 			s.end()
 			return
 		}
-		reply, _ := s.handle(callCtx, frame).frame()
+		reply, _ := s.handle(callCtx, t, frame).frame()
+		bulky := t.bulky
 		s.out.put(reply, func() {
+			if bulky != nil {
+				<-bulky
+			}
 			s.room.Release(int64(len(frame) + callOverhead))
 			s.server.frames.put(frame)
 		})
@@ -109,7 +126,7 @@ func (s *session) read(ctx context.Context) {
 // next reads a frame, once there is room for it.
 func (s *session) next(ctx context.Context) ([]byte, error) {
 	var prefix [prefixSize]byte
-	if _, err := io.ReadFull(s.in, prefix[:]); err != nil {
+	if err := s.receive(prefix[:]); err != nil {
 		return nil, err
 	}
 	size := int64(binary.BigEndian.Uint32(prefix[:]))
@@ -120,8 +137,14 @@ func (s *session) next(ctx context.Context) ([]byte, error) {
 		return nil, err
 	}
 	frame := s.server.frames.get(int(size))
-	_, err := io.ReadFull(s.in, frame)
-	return frame, err
+	return frame, s.receive(frame)
+}
+
+func (s *session) receive(into []byte) error {
+	s.busy.Store(false)
+	defer s.busy.Store(true)
+	_, err := io.ReadFull(s.in, into)
+	return err
 }
 
 const httpRefusal = "HTTP/1.0 400 Bad Request\r\nContent-Type: text/plain\r\n\r\n" +
@@ -143,16 +166,15 @@ func (s *session) refuse(prefix [prefixSize]byte, size int64) error {
 }
 
 // handle runs one call and returns its reply.
-func (s *session) handle(ctx context.Context, frame []byte) (reply *encoder) {
+func (s *session) handle(ctx context.Context, t *turn, frame []byte) (reply *encoder) {
 	request := newDecoder(frame, limits.FrameElements)
 	method, _, seq, err := request.ReadMessageBegin(ctx)
 	if err != nil {
 		return exception("", 0, thrift.PROTOCOL_ERROR, "not a message in Thrift's binary protocol: "+err.Error())
 	}
-	reply = newEncoder()
 	if method == pingMethod {
-		_ = reply.message(method, thrift.REPLY, seq, empty{})
-		return reply
+		s.pinged.Store(true)
+		return pong(seq)
 	}
 	handler, ok := s.server.cfg.Processor.ProcessorMap()[method]
 	if !ok {
@@ -162,6 +184,10 @@ func (s *session) handle(ctx context.Context, frame []byte) (reply *encoder) {
 	if !slices.Contains(s.server.cfg.Ordered, method) {
 		Release(ctx)
 	}
+	if slices.Contains(s.server.cfg.Bulky, method) {
+		Release(ctx)
+		t.takeToken(ctx, s.bulky)
+	}
 
 	defer func() {
 		if r := recover(); r != nil {
@@ -169,6 +195,7 @@ func (s *session) handle(ctx context.Context, frame []byte) (reply *encoder) {
 			reply = exception(method, seq, thrift.INTERNAL_ERROR, "internal error in "+method)
 		}
 	}()
+	reply = newEncoder()
 	// Generated code encodes whatever goes wrong into the reply.
 	_, _ = handler.Process(ctx, seq, request, reply)
 	return reply

@@ -68,7 +68,7 @@ func (h *Handler) fetch(ctx context.Context, request *brokerapi.FetchRequest, de
 
 	var sources []source
 	if len(here) > 0 || len(elsewhere) == 0 {
-		sources = append(sources, locator.localSource(here, budget))
+		sources = append(sources, locator.localSource(here, budget, len(elsewhere) == 0))
 	}
 	for addr, share := range elsewhere {
 		sources = append(sources, h.remoteSource(addr, share, budget))

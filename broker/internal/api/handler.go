@@ -42,6 +42,11 @@ var _ brokerapi.Broker = (*Handler)(nil)
 // Ordered names the calls that must keep their order on a connection.
 func Ordered() []string { return []string{"produce"} }
 
+// Bulky names the calls whose replies may be large.
+func Bulky() []string {
+	return []string{"fetch", "receive", "route", "describeTopic", "listTopics", "backup"}
+}
+
 func errNoRequest() *fault.Error { return fault.New(fault.Invalid, "the request is missing") }
 
 func errNoMetastore() *fault.Error {

@@ -7,6 +7,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/broker/internal/partition"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/rpc"
 )
 
 // forwardWait cuts a forwarded long poll into short ones. When another owner
@@ -23,7 +24,9 @@ type localPosition struct {
 	offset    int64
 }
 
-func (l *locator) localSource(positions []localPosition, budget int) source {
+// localSource reads this broker's partitions. If it is a fetch's only source, it
+// runs on the handler's goroutine, and so can park the call while it waits.
+func (l *locator) localSource(positions []localPosition, budget int, only bool) source {
 	return func(ctx context.Context, deadline time.Time) *brokerapi.FetchResponse {
 		response := &brokerapi.FetchResponse{Results: l.read(ctx, positions, budget, false)}
 		if len(response.Results) > 0 {
@@ -36,16 +39,24 @@ func (l *locator) localSource(positions []localPosition, budget int) source {
 		}
 		timer := time.NewTimer(time.Until(deadline))
 		defer timer.Stop()
-		for last := false; ; {
-			if response.Results = l.read(ctx, positions, budget, last); last || len(response.Results) > 0 {
-				return response
-			}
+		last := false
+		wait := func() {
 			select {
 			case <-changed:
 			case <-timer.C:
 				last = true
 			case <-ctx.Done():
 				last = true
+			}
+		}
+		for {
+			if response.Results = l.read(ctx, positions, budget, last); last || len(response.Results) > 0 {
+				return response
+			}
+			if only {
+				rpc.Park(ctx, wait)
+			} else {
+				wait()
 			}
 		}
 	}

@@ -3,6 +3,8 @@ package partition
 import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/quire-mq/quire/ledger"
 )
 
 // Metrics are totals over a broker's partitions.
@@ -16,8 +18,12 @@ type Metrics struct {
 }
 
 // NewMetrics registers the metrics, unless the registerer is nil.
-func NewMetrics(registerer prometheus.Registerer) *Metrics {
+func NewMetrics(registerer prometheus.Registerer, ledgers *ledger.Client) *Metrics {
 	factory := promauto.With(registerer)
+	factory.NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "quire_broker_backlog_bytes",
+		Help: "Bytes that bookies have yet to confirm, summed over bookies.",
+	}, func() float64 { return float64(ledgers.Backlog()) })
 	gauge := func(name, help string) prometheus.Gauge {
 		return factory.NewGauge(prometheus.GaugeOpts{Name: name, Help: help})
 	}
