@@ -138,7 +138,7 @@ func (r *replication) reachQuorum(ctx context.Context, short []string) error {
 	if err := r.copyTo(ctx, stamps); err != nil || r.lacking() <= 0 {
 		return err
 	}
-	for _, spare := range r.spares() {
+	for _, spare := range r.spares(short) {
 		// The copy is recorded first, so that it cannot leak.
 		stamp, err := r.client.mirror.Propose(ctx, &metaapi.Command{
 			AddCopy: &metaapi.AddCopy{Claim: r.claim, Ledger: r.ledger.ID, Bookie: spare},
@@ -154,14 +154,20 @@ func (r *replication) reachQuorum(ctx context.Context, short []string) error {
 		r.lacking(), r.ledger.ID, strings.Join(append([]string{""}, r.faults...), "; "))
 }
 
-func (r *replication) spares() (spares []string) {
+// spares lists the other bookies to try. Members of the write set that missed
+// their brief chance come last, since they may be hung, but may be all there is.
+func (r *replication) spares(tried []string) []string {
+	var others, members []string
 	for _, n := range r.client.bookies() {
-		member := slices.ContainsFunc(r.ledger.WriteSet, func(m *metaapi.Member) bool { return m.Bookie == n.ID })
-		if n.Live && !member {
-			spares = append(spares, n.ID)
+		switch {
+		case !n.Live || slices.Contains(r.holders, n.ID) || slices.Contains(tried, n.ID):
+		case slices.ContainsFunc(r.ledger.WriteSet, func(m *metaapi.Member) bool { return m.Bookie == n.ID }):
+			members = append(members, n.ID)
+		default:
+			others = append(others, n.ID)
 		}
 	}
-	return spares
+	return append(others, members...)
 }
 
 // copyTo has bookies fetch the ledger from its holders, and adds those that do.

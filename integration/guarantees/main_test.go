@@ -4,6 +4,7 @@ package guarantees_test
 import (
 	"errors"
 	"flag"
+	"fmt"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -148,6 +149,24 @@ func (f fixture) wantValues(want ...string) {
 	}
 	if !slices.Equal(got, want) {
 		f.t.Fatalf("the topic holds %q, want %q", got, want)
+	}
+}
+
+// wantReading checks all that a reader finds: "offset:value" for a message, and
+// "reason first-next" for a gap.
+func (f fixture) wantReading(want ...string) {
+	f.t.Helper()
+	reader := must(f.Client().NewReader(f.t.Context(), client.ReaderConfig{Topics: []string{f.topic.Name}, UntilEnd: true}))(f.t)
+	var got []string
+	for m, err := range reader.All(f.t.Context()) {
+		if gap, ok := errors.AsType[*client.Gap](err); ok {
+			got = append(got, fmt.Sprint(gap.Reason, " ", gap.First, "-", gap.Next))
+		} else {
+			got = append(got, fmt.Sprint(m.Offset, ":", strings.TrimSpace(string(must(m, err)(f.t).Value))))
+		}
+	}
+	if !slices.Equal(got, want) {
+		f.t.Fatalf("read %q, want %q", got, want)
 	}
 }
 

@@ -16,12 +16,16 @@ func (f fixture) awaitLength(length int64, bookies ...*node) {
 	f.t.Helper()
 	chain := f.Chain(f.topic, 0)
 	for _, b := range bookies {
-		request := &bookieapi.ReadRequest{Bookie: b.Record().ID, Ledger: chain[len(chain)-1].ID, First: length - 1, Limit: length}
+		request := readRequest(b, chain[len(chain)-1].ID, length-1)
 		f.Await(b.Name+" has the entry", func() error {
 			_, err := b.BookieAPI().Read(f.t.Context(), request)
 			return err
 		})
 	}
+}
+
+func readRequest(b *node, ledger, entry int64) *bookieapi.ReadRequest {
+	return &bookieapi.ReadRequest{Bookie: b.Record().ID, Ledger: ledger, First: entry, Limit: entry + 1}
 }
 
 // deafen holds back what the bookies say to a broker. Like mute, it first waits
@@ -83,14 +87,14 @@ func TestRepeatOfABatchInFlightWaitsForIt(t *testing.T) {
 	repeat := f.submit(b, brokerapi.Acks_QUORUM, batch(id, 1, "b"))
 	f.Until("the repeat is recognised", func() bool { return b.Metric("quire_broker_repeated_batches_total") == 1 })
 
-	skipped := f.produce(b, batch(id, 3, "d"))
-	wantCode(t, skipped.Error, brokerapi.ErrorCode_OUT_OF_SEQUENCE, "expects sequence 2")
+	f.seek(b, nil)
 	if len(repeat) > 0 {
 		t.Fatal("the repeat was answered before its first copy was acknowledged")
 	}
 	f.Net.Heal()
 	f.wantOffset(<-first, 1)
 	f.wantOffset(<-repeat, 1)
+	wantCode(t, f.produce(b, batch(id, 3, "d")).Error, brokerapi.ErrorCode_OUT_OF_SEQUENCE, "expects sequence 2")
 	f.wantValues("a", "b")
 }
 

@@ -1,7 +1,6 @@
 package guarantees_test
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -216,18 +215,10 @@ func TestLossOfTheOnlyCopyIsAGapAndReusesNoOffset(t *testing.T) {
 	f.StartAll()
 	after := f.store(b, batch(0, 0, "after"))
 
-	reader := must(f.Client().NewReader(t.Context(), client.ReaderConfig{Topics: []string{"orders"}, UntilEnd: true}))(t)
-	var got []string
-	for m, err := range reader.All(t.Context()) {
-		if gap, ok := errors.AsType[*client.Gap](err); ok {
-			got = append(got, fmt.Sprint(gap.Reason, " ", gap.First, "-", gap.Next))
-		} else {
-			got = append(got, strings.TrimSpace(string(must(m, err)(t).Value)))
-		}
+	if after < 4 {
+		t.Fatalf("offset %d was used again", after)
 	}
-	if want := []string{"0", "1", fmt.Sprint("lost 2-", after), "after"}; !slices.Equal(got, want) || after < 4 {
-		t.Fatalf("read %q, want %q", got, want)
-	}
+	f.wantReading("0:0", "1:1", fmt.Sprint("lost 2-", after), fmt.Sprint(after, ":after"))
 }
 
 // shortenSegments cuts each of a stopped bookie's segments down to a size.

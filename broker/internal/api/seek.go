@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/broker/internal/partition"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
 
@@ -29,7 +30,7 @@ func (h *Handler) seekPatiently(ctx context.Context, queries []*brokerapi.SeekQu
 		},
 		func(i int, answer *brokerapi.Offsets) bool {
 			answers[i] = answer
-			return answer.Error != nil && answer.Error.Code == fault.NotOwner
+			return answer.Error != nil && answer.Error.Code == fault.NotOwner && h.Mirror.InTouch()
 		})
 	return answers
 }
@@ -38,12 +39,17 @@ func (h *Handler) seek(ctx context.Context, request *brokerapi.SeekRequest) []*b
 	answers := make([]*brokerapi.Offsets, len(request.Queries))
 	elsewhere := shares[*brokerapi.SeekQuery]{}
 	locator := locator{Handler: h, direct: request.Direct}
+	// A reader may stop at the end that it is given, so that must not be a deposed owner's.
+	confirmed := len(request.Queries) == 0 || locator.fresh(ctx)
+	confirmations := make(map[int]*partition.Write)
 	for i, query := range request.Queries {
 		switch t, err := locator.partition(ctx, query.Topic, query.TopicID, query.Partition); {
 		case err != nil:
 			answers[i] = &brokerapi.Offsets{Error: err}
 		case t.local != nil:
-			answers[i] = t.local.Seek(ctx, query.Time)
+			if answers[i] = t.local.Seek(ctx, query.Time); answers[i].Error == nil && !confirmed {
+				confirmations[i] = t.local.Confirm()
+			}
 		default:
 			elsewhere.add(t.addr, i, query)
 		}
@@ -60,6 +66,11 @@ func (h *Handler) seek(ctx context.Context, request *brokerapi.SeekRequest) []*b
 				}
 			}
 		})
+	}
+	for i, confirmation := range confirmations {
+		if _, err := confirmation.Wait(ctx); err != nil {
+			answers[i] = &brokerapi.Offsets{Error: fault.New(fault.Unavailable, "%s, and may have another owner", err.Message)}
+		}
 	}
 	forwards.Wait()
 	return answers

@@ -22,8 +22,7 @@ const (
 
 func (h *Handler) topicFrom(request *brokerapi.CreateTopicRequest) *metaapi.Topic {
 	settings := cmp.Or(request.Settings, &brokerapi.TopicSettings{})
-	// Asking for a quorum alone asks for at least that many replicas.
-	replicas := cmp.Or(settings.Replicas, max(h.DefaultReplicas, min(settings.Quorum, limits.Replicas)))
+	replicas := cmp.Or(settings.Replicas, h.DefaultReplicas)
 	return &metaapi.Topic{
 		Name:            request.Name,
 		Partitions:      cmp.Or(settings.Partitions, 1),

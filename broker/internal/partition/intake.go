@@ -26,8 +26,9 @@ type Write struct {
 	acks      brokerapi.Acks
 	layout    int32
 	batch     dedup.Batch
-	entry     entry.Entry
-	cost      int64
+	// entry is nil for a write that only confirms ownership.
+	entry entry.Entry
+	cost  int64
 	// exposed is set while the batch is in a ledger that may keep it.
 	exposed bool
 
@@ -63,6 +64,15 @@ func (p *Partition) Submit(ctx context.Context, batch record.Batch, layout int32
 	p.intake.add(w)
 	p.wake.raise()
 	return w, nil
+}
+
+// Confirm queues a write of nothing, which succeeds only if no successor has
+// fenced this owner. It is for an owner that cannot ask the metastore.
+func (p *Partition) Confirm() *Write {
+	w := &Write{host: p.host, submitted: time.Now(), batch: dedup.Batch{Producer: -1}, done: make(chan struct{})}
+	p.intake.add(w)
+	p.wake.raise()
+	return w
 }
 
 // Wait returns the batch's first offset once it is as safe as its acks ask. The

@@ -91,6 +91,15 @@ func (g *log) bytes() (size int64) {
 	return size
 }
 
+// delay tells readers why the log has not opened, unless it has.
+func (g *log) delay(reason *fault.Error) {
+	g.update(func() {
+		if !g.ready {
+			g.refusal = reason
+		}
+	})
+}
+
 func (g *log) refuse(err *fault.Error) {
 	g.update(func() { g.refusal = err })
 }

@@ -22,6 +22,8 @@ type owner struct {
 	// time is the latest append time.
 	time int64
 
+	// stalled is set from when the owner has no ledger until one has worked.
+	stalled *stall
 	// lastLedger is the latest that this owner knows it has in the chain. It is
 	// not read from the mirror, so that a ledger opened by a delayed command is
 	// adopted at the next roll, not left open.
@@ -51,6 +53,7 @@ func serve(ctx, tenure context.Context, p *Partition) error {
 	o := &owner{Partition: p, tenure: tenure, doubt: doubt}
 
 	doubt(o.writeChain(ctx))
+	o.resume()
 	o.chores.Wait()
 	return context.Cause(ctx)
 }

@@ -64,7 +64,10 @@ func (p *Partition) keepTidy(ctx context.Context) error {
 // moves do not lengthen the chain. It returns how long it is until more may
 // expire, or 0 if time alone will change nothing.
 func (p *Partition) trim(ctx context.Context) (time.Duration, error) {
-	partition, chain := p.chain()
+	partition, chain, err := p.ownChain()
+	if err != nil {
+		return 0, err
+	}
 	if i := slices.IndexFunc(chain, func(l *metaapi.Ledger) bool { return l.State != metaapi.LedgerState_CLOSED }); i >= 0 {
 		chain = chain[:i]
 	}

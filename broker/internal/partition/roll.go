@@ -1,6 +1,7 @@
 package partition
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -134,22 +135,21 @@ func (o *owner) registered(l *openLedger, r registration) error {
 
 // awaitLedger registers a ledger, for an owner that has none to write to.
 func (o *owner) awaitLedger(ctx context.Context) (*metaapi.Ledger, error) {
-	stall := o.stall(false, o.awaitingMetastore())
-	defer stall.end()
 	for pause := (backoff.Backoff{}); ; {
+		var shortage *fault.Error
 		if o.next == nil {
-			if shortage := o.register(ctx); shortage != nil {
-				stall.because(shortage)
-			}
+			shortage = o.register(ctx)
 		}
+		o.stall(cmp.Or(shortage, o.waitingFor("the metastore to give it a ledger")))
 		select {
 		case r := <-o.next:
 			o.next = nil
 			refusal, ok := errors.AsType[*metaapi.MetaError](r.err)
 			if !ok || refusal.Code != metaapi.Code_NOT_ENOUGH_BOOKIES {
+				o.stall(o.waitingFor("a quorum of its bookies to answer"))
 				return r.ledger, r.err
 			}
-			stall.because(o.shortOfBookies(refusal.Message))
+			o.stall(o.shortOfBookies(refusal.Message))
 			pause.Wait(o.tenure)
 		case <-o.review:
 		case <-o.tenure.Done():
@@ -189,8 +189,7 @@ func (o *owner) close(ctx, patience context.Context, l *openLedger) error {
 // committed, no recovery can revive its unacknowledged entries, so their writes
 // may go to another ledger or be reported as not stored.
 func (o *owner) closePromptly(ctx context.Context, l *openLedger) error {
-	stall := o.stall(false, o.awaitingMetastore())
-	defer stall.end()
+	o.stall(o.waitingFor("the metastore to close a ledger"))
 	patience, cancel := context.WithTimeout(ctx, stragglerTime)
 	defer cancel()
 	if err := o.close(ctx, patience, l); err != nil {

@@ -11,13 +11,12 @@ import (
 // a takeover, a roll or an election, so those are only seen as a pause.
 const patience = 2 * time.Second
 
-// A stall is a stretch in which the owner cannot write. Once it has lasted too
-// long, requests are refused with its latest reason.
+// A stall is a stretch in which a partition has no ledger that works, however
+// many it tries. Once it has lasted too long, writes are refused with its latest
+// reason, and so are reads if the log has yet to open.
 type stall struct {
 	partition *Partition
-	// reads is set if readers are held up too.
-	reads bool
-	timer *time.Timer
+	timer     *time.Timer
 
 	mu      sync.Mutex
 	reason  *fault.Error
@@ -25,46 +24,49 @@ type stall struct {
 	ended   bool
 }
 
-func (p *Partition) stall(reads bool, reason *fault.Error) *stall {
-	s := &stall{partition: p, reads: reads, reason: reason}
+// stall says why the owner cannot write, until it calls resume.
+func (o *owner) stall(reason *fault.Error) {
+	if s := o.stalled; s != nil {
+		s.update(func() { s.reason = reason })
+		return
+	}
+	s := &stall{partition: o.Partition, reason: reason}
 	s.timer = time.AfterFunc(patience, func() {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		if !s.ended {
+		s.update(func() {
 			s.overdue = true
-			p.host.Metrics.stalled.Inc()
-			p.host.Logger.Warn("partition is stalled", "reason", s.reason.Message)
-			s.publish()
-		}
+			o.host.Metrics.stalled.Inc()
+			o.host.Logger.Warn("partition is stalled", "reason", s.reason.Message)
+		})
 	})
-	return s
+	o.stalled = s
 }
 
-func (s *stall) because(reason *fault.Error) {
+func (s *stall) update(change func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.reason = reason; s.overdue {
-		s.publish()
+	if s.ended {
+		return
+	}
+	if change(); s.overdue {
+		s.partition.intake.refuse(s.reason)
+		s.partition.log.delay(s.reason)
 	}
 }
 
-func (s *stall) publish() {
-	s.partition.intake.refuse(s.reason)
-	if s.reads {
-		s.partition.log.refuse(s.reason)
+func (o *owner) resume() {
+	s := o.stalled
+	if o.stalled = nil; s == nil {
+		return
 	}
-}
-
-func (s *stall) end() {
 	s.timer.Stop()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.ended = true; s.overdue {
-		s.partition.host.Metrics.stalled.Dec()
-		s.partition.intake.accept()
+		o.host.Metrics.stalled.Dec()
+		o.intake.accept()
 	}
 }
 
-func (p *Partition) awaitingMetastore() *fault.Error {
-	return fault.New(fault.Unavailable, "%s is waiting for the metastore", p.name)
+func (p *Partition) waitingFor(what string) *fault.Error {
+	return fault.New(fault.Unavailable, "%s is waiting for %s", p.name, what)
 }

@@ -20,64 +20,69 @@ const replayBytes = 1 << 20
 // takeOver closes what earlier owners left open, opens the log to readers, and
 // rebuilds the producers' state. It reads a bounded amount, whatever is stored.
 func (o *owner) takeOver(ctx context.Context) error {
-	_, chain := o.chain()
-	if err := o.insist(ctx, true, func() error { return o.recoverChain(ctx, chain) }); err != nil {
+	o.stall(fault.New(fault.Unavailable, "%s is being taken over", o.name))
+	if err := o.insist(ctx, o.recoverChain); err != nil {
 		return err
 	}
-	partition, chain := o.chain()
-	// A mirror that has moved on to another epoch may show that epoch's ledgers.
-	if partition.Epoch != o.claim.Epoch {
-		return context.Canceled
+	partition, chain, err := o.ownChain()
+	if err != nil {
+		return err
 	}
 	o.lastLedger, o.stored.offset = partition.LastLedger, max(partition.NextOffset, partition.StartOffset)
+	for _, l := range chain {
+		o.time = max(o.time, l.Extent.LastTime)
+	}
 	o.log.open(partition.StartOffset, o.stored.offset, chain)
 	o.chore(func() error { return o.keepTidy(ctx) })
 
-	err := o.insist(ctx, false, func() (err error) {
+	// Each attempt looks at the chain afresh, since retention may have trimmed it.
+	err = o.insist(ctx, func(ctx context.Context, chain []*metaapi.Ledger) (err error) {
 		o.stored.producers, err = o.loadProducers(ctx, chain)
 		return err
 	})
 	if err != nil {
 		return err
 	}
-	for _, l := range chain {
-		o.time = max(o.time, l.Extent.LastTime)
-	}
 	o.host.Metrics.takeovers.Inc()
 	return nil
 }
 
-func (p *Partition) chain() (partition *metaapi.Partition, chain []*metaapi.Ledger) {
+// errDeposed is the error of looking at a mirror that has moved on to another epoch.
+var errDeposed = errors.New("its epoch has passed")
+
+// ownChain returns the partition's record and ledgers, as of this epoch.
+func (p *Partition) ownChain() (partition *metaapi.Partition, chain []*metaapi.Ledger, err error) {
 	p.host.Mirror.View(func(s *meta.State) { partition, chain = p.record(s), s.Chain(p.key()) })
-	return partition, chain
+	if partition.Epoch != p.claim.Epoch {
+		return nil, nil, errDeposed
+	}
+	return partition, chain, nil
 }
 
 // insist repeats a step of the takeover until it works or the metastore refuses it.
-func (o *owner) insist(ctx context.Context, holdsUpReads bool, step func() error) error {
-	stall := o.stall(holdsUpReads, fault.New(fault.Unavailable, "%s is being taken over", o.name))
-	defer stall.end()
+func (o *owner) insist(ctx context.Context, step func(context.Context, []*metaapi.Ledger) error) error {
 	for pause := (backoff.Backoff{}); ; {
-		err := step()
+		_, chain, err := o.ownChain()
+		if err != nil {
+			return err
+		}
+		err = step(ctx, chain)
 		if _, refused := errors.AsType[*metaapi.MetaError](err); err == nil || refused {
 			return err
 		}
-		stall.because(fault.New(fault.Unavailable, "%s is being taken over: %v", o.name, err))
+		o.stall(fault.New(fault.Unavailable, "%s is being taken over: %v", o.name, err))
 		if !pause.Wait(ctx) {
 			return ctx.Err()
 		}
 	}
 }
 
-// recoverChain closes each of the ledgers that is still recovering. An open one
-// can only be a later owner's, and is left alone.
 func (o *owner) recoverChain(ctx context.Context, chain []*metaapi.Ledger) error {
 	for _, l := range chain {
-		o.host.Mirror.View(func(s *meta.State) { l = s.Ledger(l.ID) })
-		if l == nil || l.State != metaapi.LedgerState_RECOVERING {
-			continue
-		}
-		if err := o.recoverLedger(ctx, l); err != nil {
-			return err
+		if l.State != metaapi.LedgerState_CLOSED {
+			if err := o.recoverLedger(ctx, l); err != nil {
+				return err
+			}
 		}
 	}
 	return nil

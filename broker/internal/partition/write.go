@@ -38,14 +38,15 @@ type openLedger struct {
 	roll rollState
 }
 
-// A flight waits for the ledger's acknowledged length to reach its own. It is a
-// batch's entry, a snapshot's (which has no write), or a repeat of an earlier
-// batch (which has no entry).
+// A flight waits for the ledger's acknowledged length to reach its own.
 type flight struct {
 	length int64
+	// header is the flight's entry's. It has no kind if there is no entry, only
+	// an answer that has to wait for those before it.
 	header entry.Header
-	write  *Write
-	repeat bool
+	// write is nil for a snapshot.
+	write   *Write
+	refusal *fault.Error
 }
 
 // begin starts a ledger where the acknowledged entries end.
@@ -104,21 +105,32 @@ func (o *owner) admit(l *openLedger) {
 			o.intake.putBack(writes[i:])
 			return
 		}
-		verdict := o.sent.producers.Check(w.batch)
-		switch {
+		switch verdict := o.sent.producers.Check(w.batch); {
+		case w.entry == nil:
+			o.vouch(l, flight{write: w})
 		case verdict.Kind == dedup.Repeat:
 			// Its first copy may still be in flight, so it waits for all that are.
-			l.flights = append(l.flights, flight{length: l.length, header: entry.Header{Offset: verdict.Offset}, write: w, repeat: true})
+			l.flights = append(l.flights, flight{length: l.length, header: entry.Header{Offset: verdict.Offset}, write: w})
 			o.host.Metrics.repeats.Inc()
 			o.wake.raise()
 		case verdict.Kind != dedup.Fresh:
-			w.fail(o.refusal(w.batch, verdict))
+			o.vouch(l, flight{write: w, refusal: o.refusal(w.batch, verdict)})
 		case w.layout != 0 && w.layout != l.Layout:
 			w.fail(fault.New(fault.WrongLayout, "%s has layout %d, not %d", o.name, l.Layout, w.layout))
 		default:
 			o.store(l, w)
 		}
 	}
+}
+
+// vouch holds back an answer that would be false from a deposed owner until
+// another entry is acknowledged, which shows that the ledger is not fenced.
+func (o *owner) vouch(l *openLedger, f flight) {
+	if l.acked == l.length {
+		o.snapshot(l)
+	}
+	f.length = l.length
+	l.flights = append(l.flights, f)
 }
 
 func (o *owner) refusal(batch dedup.Batch, verdict dedup.Verdict) *fault.Error {
@@ -177,7 +189,7 @@ func (o *owner) send(l *openLedger, kind entry.Kind, count int32, e entry.Entry,
 func (o *owner) acknowledge(l *openLedger, progress ledger.Progress) {
 	n := 0
 	for ; n < len(l.flights) && l.flights[n].length <= progress.Acked; n++ {
-		if f := l.flights[n]; !f.repeat {
+		if f := l.flights[n]; f.header.Kind != 0 {
 			o.land(l, f)
 		}
 	}
@@ -185,7 +197,9 @@ func (o *owner) acknowledge(l *openLedger, progress ledger.Progress) {
 		o.log.extend(l.ID, l.Layout, extentOf(l.acked, l.lastAcked))
 	}
 	for _, f := range l.flights[:n] {
-		if w := f.write; w != nil {
+		if w := f.write; f.refusal != nil {
+			w.fail(f.refusal)
+		} else if w != nil {
 			o.host.Metrics.ackSeconds.Observe(time.Since(w.submitted).Seconds())
 			result := outcome{offset: f.header.Offset, writer: l.writer, length: f.length}
 			if w.acks == brokerapi.Acks_NONE || w.acks == brokerapi.Acks_ONE {
@@ -200,7 +214,7 @@ func (o *owner) acknowledge(l *openLedger, progress ledger.Progress) {
 		if f.length > progress.Longest {
 			break
 		}
-		if f.write != nil && f.write.acks == brokerapi.Acks_ONE {
+		if f.write != nil && f.refusal == nil && f.write.acks == brokerapi.Acks_ONE {
 			f.write.answer(outcome{offset: -1})
 		}
 	}
@@ -209,6 +223,7 @@ func (o *owner) acknowledge(l *openLedger, progress ledger.Progress) {
 // land moves the stored position past an acknowledged entry.
 func (o *owner) land(l *openLedger, f flight) {
 	if l.acked == 0 {
+		o.resume()
 		o.snapshotted.Store(l.ID)
 		o.untidy.raise()
 	}

@@ -117,6 +117,13 @@ func (c *Cluster) AddBookie() *Node {
 	return c.add(metaapi.Role_BOOKIE, &c.Bookies).Start().AwaitReady()
 }
 
+// AddMetastore has another metastore node join through the given ones, and waits until it votes.
+func (c *Cluster) AddMetastore(through ...*Node) *Node {
+	n := c.add(metaapi.Role_METASTORE, &c.Metastores)
+	n.Join = Addrs(through)
+	return n.Start().AwaitReady()
+}
+
 // Nodes returns every node: the metastore's, the bookies, then the brokers.
 func (c *Cluster) Nodes() []*Node { return slices.Concat(c.Metastores, c.Bookies, c.Brokers) }
 

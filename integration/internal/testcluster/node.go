@@ -3,6 +3,7 @@ package testcluster
 import (
 	"cmp"
 	"log/slog"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -22,6 +23,9 @@ type Node struct {
 	// Dir is the data directory: a bookie's is on Disk, a metastore node's is real.
 	Dir  string
 	Disk *disktest.Disk
+	// Join and Restore say how a metastore node starts, if not with the founders as its peers.
+	Join    []string
+	Restore string
 
 	cluster *Cluster
 	role    metaapi.Role
@@ -32,6 +36,7 @@ type Node struct {
 
 type server interface {
 	Ready() error
+	Done() <-chan struct{}
 	Close() error
 }
 
@@ -50,6 +55,9 @@ func (n *Node) Wipe() {
 		n.Dir = n.cluster.t.TempDir()
 	}
 }
+
+// Relocate gives a stopped node a new address.
+func (n *Node) Relocate() { n.Host = n.cluster.addHost() }
 
 // Start starts the node's server.
 func (n *Node) Start() *Node {
@@ -87,9 +95,11 @@ func (n *Node) launch(env node.Env, logger *slog.Logger) (server, error) {
 	}
 	cfg := c.cfg.Metastore
 	cfg.Dir, cfg.ID, cfg.Env, cfg.Logger, cfg.Metrics = n.Dir, n.Name, env, logger, n.metrics
-	cfg.Peers = make(map[string]string)
-	for _, peer := range c.Metastores {
-		cfg.Peers[peer.Name] = peer.Addr()
+	if cfg.Join, cfg.Restore = n.Join, n.Restore; n.Join == nil && n.Restore == "" {
+		cfg.Peers = make(map[string]string)
+		for _, peer := range c.Metastores[:cmp.Or(c.cfg.Metastores, 1)] {
+			cfg.Peers[peer.Name] = peer.Addr()
+		}
 	}
 	return metastore.Start(c.t.Context(), cfg)
 }
@@ -109,6 +119,18 @@ func (n *Node) Stop() {
 		n.cluster.t.Errorf("%s: %v", n.Name, err)
 	}
 	n.server = nil
+}
+
+// AwaitExit waits until the node stops of its own accord, and returns why it did.
+func (n *Node) AwaitExit() error {
+	n.cluster.t.Helper()
+	select {
+	case <-n.server.Done():
+	case <-time.After(patience):
+		n.cluster.t.Fatalf("%s is still running", n.Name)
+	}
+	defer func() { n.server = nil }()
+	return n.server.Close()
 }
 
 // Kill ends the node as SIGKILL does: its disk keeps what it had not synced.
