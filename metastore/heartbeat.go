@@ -2,6 +2,7 @@ package metastore
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -25,6 +26,11 @@ func (s *Server) heartbeats(ctx context.Context) {
 		}
 		orders := s.heartbeat(ctx)
 		s.orders.Store(orders)
+		if orders != nil {
+			if err := s.addresses.set(orders.Metastore); err != nil {
+				s.logger.Debug("cannot save the metastore's addresses", "error", err)
+			}
+		}
 		pause := meta.HeartbeatInterval
 		if orders == nil || orders.Behind {
 			pause = retry.Next()
@@ -59,6 +65,9 @@ func (s *Server) heartbeat(ctx context.Context) *metaapi.Orders {
 	} else if addr != "" && addr != s.addr {
 		orders, err = metaapi.NewMetastoreClient(s.pool.Conn(addr)).Heartbeat(call, self.Cluster, beat)
 	}
+	if refusal, ok := errors.AsType[*metaapi.MetaError](err); ok && refusal.Code == metaapi.Code_REJECTED {
+		s.fail(fmt.Errorf("the metastore rejects this node: %s", refusal.Message))
+	}
 	if err != nil {
 		s.logger.Debug("the leader did not take a heartbeat", "leader", addr, "error", err)
 		return nil
@@ -82,10 +91,19 @@ func (s *Server) leaderAddr() string {
 	return ""
 }
 
+// groupOf names a cluster as its metastore nodes know it. A restore makes a new
+// Raft group, whose log must never meet that of the old one.
+func groupOf(cluster *metaapi.Cluster) string {
+	if cluster.Lineage == "" {
+		return cluster.ID
+	}
+	return cluster.ID + "/" + cluster.Lineage
+}
+
 // adoptCluster saves the cluster's id in the node's identity, once the log has brought it.
 func (s *Server) adoptCluster() error {
 	var cluster string
-	s.raft.Read(func(state *meta.State) { cluster = state.Cluster().ID })
+	s.raft.Read(func(state *meta.State) { cluster = groupOf(state.Cluster()) })
 	identity := s.dir.Identity
 	switch {
 	case cluster == "" || cluster == identity.Cluster:

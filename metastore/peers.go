@@ -1,6 +1,7 @@
 package metastore
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -37,7 +38,7 @@ func (s *Server) meetPeers(ctx context.Context) {
 		}
 		wait := meta.HeartbeatInterval
 		if !s.confirmed.Load() || s.orders.Load() == nil {
-			v := survey(s.greeting(), s.greetPeers(ctx))
+			v := s.lookAround(ctx)
 			s.referral.Store(&v.leader)
 			s.confirmed.CompareAndSwap(false, v.confirmed)
 			wait = pause.Next()
@@ -61,25 +62,42 @@ func (s *Server) meetPeers(ctx context.Context) {
 	}
 }
 
-// greetPeers returns the answers of the other configured nodes, by the names
-// that they were expected to have.
-func (s *Server) greetPeers(ctx context.Context) map[string]*metaapi.Greeting {
+// lookAround greets the nodes in this one's settings, and those that it remembers.
+func (s *Server) lookAround(ctx context.Context) finding {
+	self := s.greeting()
+	answers := s.greet(ctx, self, slices.Concat(slices.Collect(maps.Values(s.peers)), s.join, s.addresses.get()))
+	f := surveyJoin(self, s.join, answers)
+	if len(s.join) > 0 {
+		return f
+	}
+	named := make(map[string]*metaapi.Greeting)
+	for name, addr := range s.peers {
+		if name != self.Name && answers[addr] != nil {
+			named[name] = answers[addr]
+		}
+	}
+	found := survey(self, named)
+	found.leader = cmp.Or(found.leader, f.leader)
+	return found
+}
+
+// greet returns the answers of other nodes, by address.
+func (s *Server) greet(ctx context.Context, self *metaapi.Greeting, addrs []string) map[string]*metaapi.Greeting {
 	ctx, cancel := context.WithTimeout(ctx, callTime)
 	defer cancel()
-	self := s.greeting()
 	answers := make(map[string]*metaapi.Greeting)
 	var mu sync.Mutex
 	var wg sync.WaitGroup
-	for name, addr := range s.peers {
-		if name == self.Name {
+	for _, addr := range slices.Compact(slices.Sorted(slices.Values(addrs))) {
+		if addr == self.Address {
 			continue
 		}
 		wg.Go(func() {
-			if answer, err := metaapi.NewPeerClient(s.pool.Conn(addr)).Hello(ctx, self); err == nil && answer != nil {
+			if answer, err := metaapi.NewPeerClient(s.pool.Conn(addr)).Hello(ctx, self); err == nil && answer != nil && answer.ID != self.ID {
 				s.directory.Meet(answer)
 				mu.Lock()
 				defer mu.Unlock()
-				answers[name] = answer
+				answers[addr] = answer
 			}
 		})
 	}
@@ -152,6 +170,26 @@ func survey(self *metaapi.Greeting, answers map[string]*metaapi.Greeting) findin
 		for _, name := range self.Peers[1:] {
 			f.founders = append(f.founders, answers[name].ID)
 		}
+	}
+	return f
+}
+
+// surveyJoin weighs the answers for a node that joins a cluster and never begins
+// one. It is in the wrong cluster only if all that it was told to join say so.
+func surveyJoin(self *metaapi.Greeting, join []string, answers map[string]*metaapi.Greeting) finding {
+	f := finding{waiting: fmt.Sprintf("for a leader among the nodes at %v", join)}
+	strangers, other := 0, ""
+	for _, addr := range slices.Sorted(maps.Keys(answers)) {
+		switch peer := answers[addr]; {
+		case peer.Cluster == "":
+		case peer.Cluster == self.Cluster || self.Cluster == "" && slices.Contains(join, addr):
+			f.confirmed, f.leader = true, cmp.Or(f.leader, peer.Leader)
+		case slices.Contains(join, addr):
+			strangers, other = strangers+1, peer.Cluster
+		}
+	}
+	if !f.confirmed && strangers > 0 && strangers == len(join) {
+		f.err = fmt.Errorf("belongs to cluster %s, but the nodes to join are of cluster %s; give an empty directory", self.Cluster, other)
 	}
 	return f
 }

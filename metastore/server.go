@@ -37,6 +37,8 @@ var errClosed = errors.New("the metastore node has stopped")
 type Server struct {
 	id, addr  string
 	peers     map[string]string
+	join      []string
+	addresses *addressList
 	logger    *slog.Logger
 	dir       *node.Dir
 	directory *consensus.Directory
@@ -90,9 +92,18 @@ func start(ctx context.Context, cfg Config, snapshotEvery uint64) (_ *Server, er
 	}
 	undo = append(undo, func() { _ = listener.Close() })
 
-	s := &Server{id: dir.Identity.ID, addr: addr, peers: cfg.Peers, logger: cfg.Logger, dir: dir, done: make(chan struct{})}
+	if cfg.Restore != "" {
+		if err := restore(cfg, dir); err != nil {
+			return nil, err
+		}
+	}
+
+	s := &Server{id: dir.Identity.ID, addr: addr, peers: cfg.Peers, join: cfg.Join, logger: cfg.Logger, dir: dir, done: make(chan struct{})}
 	if len(s.peers) == 0 {
 		s.peers = map[string]string{cfg.ID: addr}
+	}
+	if s.addresses, err = openAddressList(cfg.Env.FS, dir.Path); err != nil {
+		return nil, s.dirError(err)
 	}
 	s.running, s.stop = context.WithCancelCause(context.Background())
 	s.directory = consensus.NewDirectory(metaapi.Greeting{Cluster: dir.Identity.Cluster, ID: s.id, Name: cfg.ID, Address: addr}, s.peers)
@@ -186,7 +197,7 @@ func (s *Server) fail(err error) { s.stop(s.dirError(err)) }
 
 func (s *Server) dirError(err error) error {
 	advice := ""
-	if errors.Is(err, seal.ErrDamaged) && len(s.peers) > 1 {
+	if errors.Is(err, seal.ErrDamaged) && len(s.peers)+len(s.join) > 1 {
 		advice = "; if the other metastore nodes have a leader, empty the directory and this one will rejoin them"
 	}
 	return fmt.Errorf("data directory %s: %w%s", s.dir.Path, err, advice)

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 )
 
@@ -70,6 +71,10 @@ func (m *Mirror) follow(ctx context.Context, observe func(*State, *metaapi.Updat
 			m.changed = make(chan struct{})
 		}
 		m.mu.Unlock()
+		// A restored metastore is behind until its era begins, and does not hold the call.
+		if update.Version < version {
+			backoff.Sleep(ctx, HeartbeatInterval)
+		}
 	}
 }
 

@@ -12,7 +12,8 @@ import (
 	"github.com/quire-mq/quire/internal/seal"
 )
 
-const identityFile = "identity"
+// IdentityFile marks a data directory.
+const IdentityFile = "identity"
 
 var identityFormat = seal.Format{Name: "identity file", Magic: [4]byte{'Q', 'I', 'D', 'N'}, Version: 1}
 
@@ -25,6 +26,8 @@ type Identity struct {
 	Cluster string `json:"cluster,omitempty"`
 	// Name is a metastore node's.
 	Name string `json:"name,omitempty"`
+	// RestoredFrom is the digest of the backup that a metastore node began from.
+	RestoredFrom string `json:"restored_from,omitempty"`
 }
 
 // A Dir is a locked data directory.
@@ -59,7 +62,7 @@ func OpenDir(fsys disk.FS, path, role string) (*Dir, error) {
 }
 
 func (d *Dir) load(role string) error {
-	data, err := disk.ReadFile(d.fs, filepath.Join(d.Path, identityFile))
+	data, err := disk.ReadFile(d.fs, filepath.Join(d.Path, IdentityFile))
 	if errors.Is(err, fs.ErrNotExist) {
 		return d.format(role)
 	}
@@ -84,7 +87,7 @@ func (d *Dir) format(role string) error {
 		return err
 	}
 	for _, name := range names {
-		if name != "lost+found" && name != identityFile+disk.TempSuffix {
+		if name != "lost+found" && name != IdentityFile+disk.TempSuffix {
 			return fmt.Errorf("holds %q and no %s's identity file; give an empty directory", name, role)
 		}
 	}
@@ -95,7 +98,7 @@ func (d *Dir) format(role string) error {
 func (d *Dir) Save(id Identity) error {
 	data, err := json.Marshal(id)
 	if err == nil {
-		err = disk.Replace(d.fs, filepath.Join(d.Path, identityFile), identityFormat.Seal(data))
+		err = disk.Replace(d.fs, filepath.Join(d.Path, IdentityFile), identityFormat.Seal(data))
 	}
 	if err == nil {
 		d.Identity = id

@@ -44,8 +44,10 @@ func (s *snapshotStore) Create(_ raft.SnapshotVersion, index, term uint64, membe
 			snapshot.Nonvoters = append(snapshot.Nonvoters, string(m.ID))
 		}
 	}
-	return &snapshotSink{store: s, name: fmt.Sprintf("%s%020d", snapshotPrefix, index), snapshot: snapshot}, nil
+	return &snapshotSink{store: s, name: snapshotName(index), snapshot: snapshot}, nil
 }
+
+func snapshotName(index uint64) string { return fmt.Sprintf("%s%020d", snapshotPrefix, index) }
 
 // List implements raft.SnapshotStore.
 func (s *snapshotStore) List() ([]*raft.SnapshotMeta, error) {

@@ -1,0 +1,48 @@
+package machine
+
+import (
+	"slices"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+)
+
+// Restored returns the metadata that a restore from a backup begins with. It
+// keeps what cannot have been undone since, and trusts nothing else:
+//
+//   - Brokers and metastore nodes will introduce themselves again.
+//   - A tombstone may be for a copy that has since been made again.
+//   - A copy may have been dropped, so each is to be verified.
+//
+// Nothing may be drawn from its sequences until BeginEra, because the cluster
+// may have gone on to use any number of the backup's era.
+func Restored(backup *meta.State, lineage string) *metaapi.Update {
+	restored := &metaapi.Update{Version: backup.Version(), Full: true}
+	for _, c := range backup.Export().Changes {
+		switch {
+		case c.Cluster != nil:
+			c.Cluster = new(*c.Cluster)
+			c.Cluster.Restoring, c.Cluster.Lineage = true, lineage
+		case c.Node != nil && c.Node.Role == metaapi.Role_BOOKIE:
+			c.Node = withLive(c.Node, false)
+		case c.Node != nil, c.Tombstone != nil:
+			continue
+		case c.Partition != nil:
+			c.Partition = new(*c.Partition)
+			c.Partition.Owner, c.Partition.Heir = "", ""
+		case c.Ledger != nil:
+			c.Ledger = unverified(c.Ledger)
+		}
+		restored.Changes = append(restored.Changes, c)
+	}
+	return restored
+}
+
+func unverified(l *metaapi.Ledger) *metaapi.Ledger {
+	l = new(*l)
+	l.Copies = slices.Clone(l.Copies)
+	for i, c := range l.Copies {
+		l.Copies[i] = &metaapi.Copy{Bookie: c.Bookie, Stamp: c.Stamp}
+	}
+	return l
+}
