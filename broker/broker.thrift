@@ -18,6 +18,10 @@
  *   as they arrive. They report a move at once and leave retrying to the client,
  *   which can use `route` to go straight to each partition's owner.
  *
+ * Groups
+ *   A member calls `heartbeat` in a loop, reads the partitions that it is granted
+ *   and commits what it has handled. See Heartbeat for the whole of it.
+ *
  * Conventions
  *   Times are milliseconds since the Unix epoch. A number left at zero takes its
  *   default. An offset names one message of a partition for ever; offsets are
@@ -58,8 +62,22 @@ enum ErrorCode {
    * retry from a new batch. Take a new id above `producer_floor`.
    */
   PRODUCER_EXPIRED = 11,
-  /** The batch was routed by a layout that is not the partition's. Route again. */
+  /**
+   * The topic has been resized since the batch was routed. No attempt of this
+   * batch was stored, or ever will be, and it has used up no sequence. To keep
+   * each key's order, get an answer to every batch of the old layout before
+   * sending any by the new.
+   */
   WRONG_LAYOUT = 12,
+  GROUP_NOT_FOUND = 13,
+  /** The group has members. */
+  GROUP_IN_USE = 14,
+  /** The member has expired or left, and holds nothing. Join again, with version 0. */
+  UNKNOWN_MEMBER = 15,
+  /** Another process has joined under the member's id. Stop. */
+  MEMBER_REPLACED = 16,
+  /** The partition has been granted again. Stop reading it under this grant. */
+  STALE_GRANT = 17,
 }
 
 exception QuireError {
@@ -81,7 +99,7 @@ exception QuireError {
 // Topics
 
 struct TopicSettings {
-  /** 1 to 10,000. Default 1. */
+  /** How many take writes, 1 to 10,000. Default 1. */
   1: i32 partitions
   /** How many bookies store each message, 1 to 9. Default 3; 1 on an all-in-one server. */
   2: i32 replicas
@@ -136,6 +154,8 @@ struct PartitionDescription {
   5: list<string> bookies
   /** Set if the owner did not answer; the offsets are then those last recorded. */
   6: optional QuireError error
+  /** A resize has removed it. It takes no writes, and is listed until retention has emptied it. */
+  7: bool removed
 }
 
 struct TopicDescription {
@@ -154,7 +174,7 @@ struct Owner {
 
 struct Route {
   1: Topic topic
-  /** Indexed by partition. */
+  /** Indexed by partition. It goes on past `topic.settings.partitions` for those removed, which can still be read. */
   2: list<Owner> owners
   /** The addresses of the live brokers. */
   3: list<string> brokers
@@ -223,7 +243,10 @@ struct PartitionBatch {
   1: string topic
   2: i64 topic_id
   3: i32 partition
-  /** The layout that the batch was routed by; 0 if its partition did not depend on one. */
+  /**
+   * The layout that the batch was routed by, or 0 for any. Until the partition
+   * has caught up with a new layout, the answer is UNAVAILABLE.
+   */
   4: i32 layout
   /**
    * One Kafka record batch: magic 2, uncompressed or one raw snappy block, not
@@ -253,6 +276,8 @@ struct Position {
   3: i32 partition
   /** The next offset wanted. */
   4: i64 offset
+  /** Unless 0, the partition seems to end where messages of a later layout than this begin. */
+  5: i32 layout
 }
 
 struct FetchRequest {
@@ -332,6 +357,8 @@ struct SeekQuery {
   3: i32 partition
   /** An append time to search for. */
   4: optional i64 time
+  /** An offset to measure the backlog from. */
+  5: optional i64 backlog_from
 }
 
 struct SeekRequest {
@@ -347,6 +374,150 @@ struct Offsets {
   /** The first offset appended at or after the time asked for, else `end_offset`. */
   3: i64 offset
   4: optional QuireError error
+  /** How many messages there are from `backlog_from` on, and the first one's append time. */
+  5: i64 backlog
+  6: i64 backlog_time
+}
+
+// Groups
+
+/**
+ * A member's sign of life, and its request for news. Send the next as soon as one
+ * is answered, whatever handling messages is doing. For each grant in the answer:
+ *
+ * - If its number is new, read the partition from its offset, with its layout in
+ *   each Position. If that offset is -1, choose where to start and commit that.
+ *   Commit the offset after each message or gap once it is handled.
+ * - If it is revoked, finish the message in hand and commit with `release`. The
+ *   partition goes to nobody else until then, or until this member expires.
+ *
+ * A grant that is no longer listed is lost: stop reading, and commit nothing.
+ */
+struct Heartbeat {
+  /** Named as topics are, and so is `member`. The group is made if need be. */
+  1: string group
+  /**
+   * Random, or fixed. A process that joins under the id of a member takes its
+   * place and its partitions, with new grants and no rebalance.
+   */
+  2: string member
+  /** Random, and not 0: it tells this process from others with the same id. */
+  3: i64 token
+  /** That of the last Assignment received, or 0 to join. */
+  4: i64 version
+  /** These three count only when joining. At most 1,000 topics. */
+  5: list<string> topics
+  /** How long the member may be silent before it expires, from 1 s to 1 h. Default 10 s. */
+  6: i32 session_ms
+  /** It will make the group's plans, if it is the leader. Otherwise the coordinator does. */
+  7: bool plans
+  /** How long to wait for an assignment of another version. It is cut to a third of the session. */
+  8: i32 wait_ms
+  /** The grants that the member has paused, for `describeGroup` to tell. */
+  9: list<i64> paused
+  /** As in ProduceRequest. */
+  10: bool direct
+}
+
+struct Grant {
+  1: string topic
+  2: i64 topic_id
+  3: i32 partition
+  /** Never repeated, and later grants have greater ones. */
+  4: i64 number
+  /** The group's cursor: the next offset to handle, or -1 if it has never had one. */
+  5: i64 offset
+  /**
+   * The latest layout that the group may read. It rises once the group has
+   * committed all that the topic stored before a resize, which keeps keys in order.
+   */
+  6: i32 layout
+  7: bool revoked
+}
+
+struct Share {
+  1: string topic
+  2: i32 partition
+  /** Empty in a PlanRequest for a partition that is nobody's. */
+  3: string member
+  /** As in PartitionDescription. Such a partition has little left to read. */
+  4: bool removed
+}
+
+struct Member {
+  1: string id
+  2: list<string> topics
+}
+
+/** The leader is to answer with `submitPlan` within 5 s, or the coordinator makes its own. */
+struct PlanRequest {
+  1: i64 id
+  2: list<Member> members
+  /** Every partition to be read, in order, with its member in the current plan. */
+  3: list<Share> shares
+}
+
+struct Assignment {
+  /** Never 0. It changes with everything here but the grants' offsets. */
+  1: i64 version
+  2: list<Grant> grants
+  3: optional PlanRequest plan_request
+  /** The address of the broker that heartbeats are forwarded to. */
+  4: string coordinator
+}
+
+struct Commit {
+  1: i64 topic_id
+  2: i32 partition
+  /** The grant's number. */
+  3: i64 grant
+  /** The next offset to handle. One below the cursor changes nothing. */
+  4: i64 offset
+  /** Also give the partition up. */
+  5: bool release
+}
+
+struct CommitResult {
+  1: optional QuireError error
+}
+
+struct CursorMove {
+  1: i32 partition
+  2: i64 offset
+  /** Unless 0, the move is refused if the partition is not held under this grant. */
+  3: i64 grant
+}
+
+struct GroupSummary {
+  1: string name
+  2: i32 members
+  /** Those that it subscribes to or has cursors in. */
+  3: list<string> topics
+}
+
+struct GroupPartition {
+  1: string topic
+  2: i32 partition
+  /** Its holder, or empty. */
+  3: string member
+  /** The next offset to handle, or -1 if the group has never had one. */
+  4: i64 committed
+  5: i64 end_offset
+  /** How many messages are not committed, and how long ago the first was stored. -1 if its owner did not answer. */
+  6: i64 lag
+  7: i64 lag_ms
+  /** Why it is not advancing, in words; empty if it is, or has nothing to read. */
+  8: string note
+}
+
+struct GroupDescription {
+  1: string name
+  /** A broker's address; empty while there is none. */
+  2: string coordinator
+  /** A member's id; empty while there is none. */
+  3: string leader
+  4: list<Member> members
+  5: list<GroupPartition> partitions
 }
 
 // The cluster
@@ -432,6 +603,12 @@ service Broker {
   /** Changes a live topic's settings. New replicas and retention apply to stored messages too. */
   Topic alterTopic(1: AlterTopicRequest request) throws (1: QuireError error)
 
+  /**
+   * Sets how many partitions take writes. It moves no data. It returns once every
+   * partition has changed over; while an earlier resize has not, the error is UNAVAILABLE.
+   */
+  Topic resizeTopic(1: string topic, 2: i64 topic_id, 3: i32 partitions) throws (1: QuireError error)
+
   /** In order of name. */
   list<Topic> listTopics() throws (1: QuireError error)
 
@@ -460,6 +637,39 @@ service Broker {
 
   /** Reads batches. Only acknowledged messages are ever read. */
   FetchResponse fetch(1: FetchRequest request) throws (1: QuireError error)
+
+  /** Joins a group or stays in it. After NOT_OWNER or UNAVAILABLE, carry on and call again. */
+  Assignment heartbeat(1: Heartbeat heartbeat) throws (1: QuireError error)
+
+  /**
+   * Answers a PlanRequest, giving each of its partitions to one member that
+   * subscribes to the topic. A plan that does not is INVALID, and the coordinator
+   * makes its own. One for a request that has been overtaken is ignored.
+   */
+  void submitPlan(1: string group, 2: i64 request, 3: list<Share> shares, 4: bool direct) throws (1: QuireError error)
+
+  /**
+   * Moves cursors forward. There is one result for each commit, in order, and one
+   * without an error is in the metastore. Repeating a commit is safe.
+   */
+  list<CommitResult> commit(1: string group, 2: list<Commit> commits) throws (1: QuireError error)
+
+  /** Gives up all of a member's partitions at once. Commit first. A repeat succeeds. */
+  void leaveGroup(1: string group, 2: string member, 3: i64 token) throws (1: QuireError error)
+
+  /**
+   * Moves cursors of one topic, forwards or back, together. The group is made if
+   * need be. Partitions that are held are granted again, from the new offsets.
+   */
+  void seekGroup(1: string group, 2: string topic, 3: i64 topic_id, 4: list<CursorMove> moves) throws (1: QuireError error)
+
+  /** In order of name. */
+  list<GroupSummary> listGroups() throws (1: QuireError error)
+
+  GroupDescription describeGroup(1: string group, 2: bool direct) throws (1: QuireError error)
+
+  /** Deletes a group that has no members, and its cursors. */
+  void deleteGroup(1: string group) throws (1: QuireError error)
 
   /** Answers even while the metastore is down, from what the broker last knew. */
   ClusterStatus clusterStatus() throws (1: QuireError error)
