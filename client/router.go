@@ -24,7 +24,9 @@ const (
 type router struct {
 	client *Client
 	events *mailbox[func()]
-	topic  Topic
+	// topic follows resizes, and its layout never goes back.
+	topic Topic
+	// owners is indexed by partition, includes those removed, and never shrinks.
 	owners []*brokerapi.Owner
 	// gone is set once the topic has been deleted.
 	gone error
@@ -77,8 +79,8 @@ func (c *Client) newRouter(ctx context.Context, topic string, events *mailbox[fu
 		return nil, err
 	}
 	r := &router{client: c, events: events, topic: topicFrom(route.Topic), owners: route.Owners, asking: make(map[string]bool)}
-	if len(r.owners) == 0 || len(r.owners) < r.topic.Partitions {
-		return nil, errorf(ErrUnavailable, "the route to topic %q has %d of its %d partitions", topic, len(r.owners), r.topic.Partitions)
+	if err := checkRoute(r.topic, route); err != nil {
+		return nil, err
 	}
 	return r, nil
 }
@@ -181,13 +183,31 @@ func (r *router) ask(addr string, trusted bool, now time.Time) {
 	})
 }
 
+// merge takes from a route whatever is newer than what is known.
 func (r *router) merge(route *brokerapi.Route) {
 	if !route.OutOfTouch {
 		r.client.brokers.learn(route.Brokers)
 	}
-	for i, theirs := range route.Owners[:min(len(route.Owners), len(r.owners))] {
-		if ours := r.owners[i]; theirs.Epoch > ours.Epoch || theirs.Epoch == ours.Epoch && !route.OutOfTouch {
+	topic := topicFrom(route.Topic)
+	if checkRoute(topic, route) != nil {
+		return
+	}
+	current := topic.layout >= r.topic.layout && !route.OutOfTouch
+	if current || topic.layout > r.topic.layout {
+		r.topic = topic
+	}
+	for i, theirs := range route.Owners {
+		if i == len(r.owners) {
+			r.owners = append(r.owners, theirs)
+		} else if ours := r.owners[i]; theirs.Epoch > ours.Epoch || theirs.Epoch == ours.Epoch && current {
 			*ours = *theirs
 		}
 	}
+}
+
+func checkRoute(topic Topic, route *brokerapi.Route) error {
+	if topic.Partitions < 1 || len(route.Owners) < topic.Partitions {
+		return errorf(ErrUnavailable, "the route to topic %q has %d of its %d partitions", topic.Name, len(route.Owners), topic.Partitions)
+	}
+	return nil
 }

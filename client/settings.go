@@ -17,7 +17,8 @@ const noLimit = -1
 // TopicSettings say how a topic stores its messages. Zero takes the default in
 // CreateTopic, and leaves a setting as it is in AlterTopic.
 type TopicSettings struct {
-	// Partitions is from 1, the default, to 10,000.
+	// Partitions is from 1, the default, to 10,000. ResizeTopic changes it. It
+	// does not count removed partitions.
 	Partitions int
 	// Replicas is how many bookies store each message, from 1 to 9. The default
 	// is 3, or 1 on an all-in-one server.

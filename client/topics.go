@@ -35,6 +35,9 @@ type PartitionDescription struct {
 	Start, End int64
 	// Bookies holds the addresses now written to; none while it is idle.
 	Bookies []string
+	// Removed says that a resize has removed it. It takes no writes, and can be
+	// read until retention has emptied it.
+	Removed bool
 	// Err is set if the owner did not answer. Start and End are then those last
 	// recorded.
 	Err error
@@ -70,7 +73,7 @@ func (c *Client) CreateTopic(ctx context.Context, name string, settings TopicSet
 // AlterTopic changes those of a live topic's settings that are not zero, and
 // returns the result. New replicas without a quorum take a majority. Replicas
 // and retention apply to stored messages too, in the background. The number of
-// partitions cannot be changed.
+// partitions is for ResizeTopic to change.
 func (c *Client) AlterTopic(ctx context.Context, name string, changes TopicSettings) (Topic, error) {
 	wanted, err := changes.encode()
 	if err != nil {
@@ -84,6 +87,27 @@ func (c *Client) AlterTopic(ctx context.Context, name string, changes TopicSetti
 	var topic *brokerapi.Topic
 	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
 		topic, err = b.AlterTopic(ctx, request)
+		return err
+	})
+	return topicFrom(topic), err
+}
+
+// ResizeTopic sets how many of a topic's partitions take writes, and returns the
+// result once every partition has changed over. It moves no data: a removed
+// partition can be read until retention has emptied it. Running producers follow,
+// and keep each key's order. After ErrUnavailable or cancellation the topic may or
+// may not have been resized.
+func (c *Client) ResizeTopic(ctx context.Context, name string, partitions int) (Topic, error) {
+	if partitions < 1 || partitions > limits.Partitions {
+		return Topic{}, errorf(ErrInvalid, "a topic has 1 to %d partitions; got %d", limits.Partitions, partitions)
+	}
+	route, err := c.route(ctx, name)
+	if err != nil {
+		return Topic{}, err
+	}
+	var topic *brokerapi.Topic
+	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
+		topic, err = b.ResizeTopic(ctx, name, topicFrom(route.Topic).ID, int32(partitions))
 		return err
 	})
 	return topicFrom(topic), err
@@ -131,21 +155,24 @@ func (c *Client) DescribeTopic(ctx context.Context, name string) (TopicDescripti
 	return description, err
 }
 
-// Offsets returns the range that each partition of a topic holds, in order. It
-// waits for every partition's owner, so each End is past all that was readable
-// when it was called.
+// Offsets returns the range that each partition of a topic holds, in order. A
+// removed partition is listed while it holds anything. It waits for every
+// partition's owner, so each End is past all that was readable when it was called.
 func (c *Client) Offsets(ctx context.Context, topic string) ([]Offsets, error) {
 	route, err := c.route(ctx, topic)
 	if err != nil {
 		return nil, err
 	}
-	found, err := c.seek(ctx, topicFrom(route.Topic), upTo(len(route.Owners)), nil)
+	current := topicFrom(route.Topic)
+	found, err := c.seek(ctx, current, upTo(len(route.Owners)), nil)
 	if err != nil {
 		return nil, err
 	}
-	offsets := make([]Offsets, len(found))
+	offsets := make([]Offsets, 0, len(found))
 	for i, o := range found {
-		offsets[i] = Offsets{i, o.StartOffset, o.EndOffset}
+		if i < current.Partitions || o.StartOffset < o.EndOffset {
+			offsets = append(offsets, Offsets{i, o.StartOffset, o.EndOffset})
+		}
 	}
 	return offsets, nil
 }
@@ -206,7 +233,7 @@ func topicFrom(t *brokerapi.Topic) Topic {
 }
 
 func partitionFrom(p *brokerapi.PartitionDescription) PartitionDescription {
-	d := PartitionDescription{ID: int(p.ID), Owner: p.Owner, Start: p.StartOffset, End: p.EndOffset, Bookies: p.Bookies}
+	d := PartitionDescription{ID: int(p.ID), Owner: p.Owner, Start: p.StartOffset, End: p.EndOffset, Bookies: p.Bookies, Removed: p.Removed}
 	if p.Error != nil {
 		d.Err = public(p.Error)
 	}
