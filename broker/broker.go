@@ -20,6 +20,7 @@ import (
 
 	"github.com/quire-mq/quire/broker/internal/api"
 	"github.com/quire-mq/quire/broker/internal/cache"
+	"github.com/quire-mq/quire/broker/internal/group"
 	"github.com/quire-mq/quire/broker/internal/partition"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
@@ -87,6 +88,7 @@ type Server struct {
 	mirror     *meta.Mirror
 	ledgers    *ledger.Client
 	partitions *partition.Set
+	groups     *group.Set
 	handler    *api.Handler
 
 	registered, leaving atomic.Bool
@@ -127,10 +129,12 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 		LedgerSize: cmp.Or(cfg.LedgerSize, 128<<20),
 		LedgerAge:  cmp.Or(cfg.LedgerAge, time.Hour),
 	})
+	s.groups = group.NewSet(group.Host{Broker: s.id, Address: addr, Mirror: s.mirror, Logger: s.logger}, cfg.Metrics)
 	s.handler = &api.Handler{
 		Metastore:       s.metastore,
 		Mirror:          s.mirror,
 		Partitions:      s.partitions,
+		Groups:          s.groups,
 		Peers:           s.pool,
 		DefaultReplicas: int32(cmp.Or(cfg.DefaultReplicas, 3)),
 	}
@@ -151,6 +155,7 @@ func (s *Server) run(ctx context.Context) {
 		s.err = err
 	}
 	s.partitions.Wait()
+	s.groups.Wait()
 	// Forwarded calls end with the pool, and their handlers with them.
 	s.pool.Close()
 	s.rpc.Close()

@@ -464,6 +464,8 @@ struct Assignment {
   3: optional PlanRequest plan_request
   /** The address of the broker that heartbeats are forwarded to. */
   4: string coordinator
+  /** The plan is up to date, and the member has been granted all that it gives it. */
+  5: bool settled
 }
 
 struct Commit {
@@ -477,7 +479,7 @@ struct Commit {
   5: bool release
 }
 
-struct CommitResult {
+struct CommitOutcome {
   1: optional QuireError error
 }
 
@@ -652,7 +654,7 @@ service Broker {
    * Moves cursors forward. There is one result for each commit, in order, and one
    * without an error is in the metastore. Repeating a commit is safe.
    */
-  list<CommitResult> commit(1: string group, 2: list<Commit> commits) throws (1: QuireError error)
+  list<CommitOutcome> commit(1: string group, 2: list<Commit> commits) throws (1: QuireError error)
 
   /** Gives up all of a member's partitions at once. Commit first. A repeat succeeds. */
   void leaveGroup(1: string group, 2: string member, 3: i64 token) throws (1: QuireError error)

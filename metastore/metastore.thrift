@@ -62,6 +62,7 @@ struct Node {
 struct Topic {
   1: i64 id
   2: string name
+  /** How many partitions take writes. */
   3: i32 partitions
   4: i32 layout
   5: i32 replicas
@@ -72,6 +73,14 @@ struct Topic {
   /** How long messages are kept, and how many bytes of each partition. 0 is no limit. */
   9: i64 retention_ms
   10: i64 retention_bytes
+  /** How many partitions it has ever had. Those that a resize has removed keep their records. */
+  11: i32 width
+}
+
+/** The offset from which a partition's messages are of a layout, or a later one. */
+struct Cut {
+  1: i32 layout
+  2: i64 offset
 }
 
 struct Partition {
@@ -88,6 +97,10 @@ struct Partition {
   7: i64 next_offset
   /** The ledger most recently opened, even if it has since been trimmed. */
   8: i64 last_ledger
+  /** The layout of its new ledgers. It is one behind the topic's until it has been cut. */
+  9: i32 layout
+  /** In order. Those with nothing retained below them are dropped. */
+  10: list<Cut> cuts
 }
 
 enum LedgerState {
@@ -158,7 +171,53 @@ struct Tombstone {
   3: i64 stamp
 }
 
-/** One record put or removed. Removing a topic removes its partitions; its ledgers go first. */
+struct GroupMember {
+  1: string id
+  /** Names the process that has the id now. */
+  2: i64 token
+  /** In order. Some may have been deleted. */
+  3: list<i64> topics
+  4: i32 session_ms
+  /** It makes plans when it is the leader. */
+  5: bool plans
+}
+
+struct Group {
+  1: i64 id
+  2: string name
+  /** A broker's id, or empty. */
+  3: string coordinator
+  4: i64 epoch
+  /** Oldest first. The first is the leader. */
+  5: list<GroupMember> members
+  /** Drawn at each change of members and each plan. The plan is current if the two are equal. */
+  6: i64 generation
+  7: i64 planned
+}
+
+/** A group's place in a partition, and who may move it. */
+struct Cursor {
+  1: i64 group
+  2: i64 topic
+  3: i32 partition
+  /** The next offset to handle, or -1. */
+  4: i64 offset
+  /** The member that the plan gives it to, and the one that holds it. Either may be empty. */
+  5: string planned
+  6: string holder
+  /** The number of the holder's grant, and that of the last to be released. */
+  7: i64 grant
+  8: i64 released
+  /** Drawn at the last seek. */
+  9: i64 sought
+  /** When it was last committed, by a broker's clock. It is for people only. */
+  10: i64 time
+}
+
+/**
+ * One record put or removed. Removing a topic removes its partitions and cursors,
+ * and its ledgers go first. Removing a group removes its cursors.
+ */
 union Change {
   1: Cluster cluster
   2: Node node
@@ -170,6 +229,9 @@ union Change {
   8: i64 removed_topic
   9: i64 removed_ledger
   10: Tombstone removed_tombstone
+  11: Group group
+  12: Cursor cursor
+  13: i64 removed_group
 }
 
 /** Brings a copy of the metadata up to `version`. */
@@ -211,7 +273,7 @@ struct Assign {
 }
 
 /**
- * Adds a ledger to the chain, with the topic's quorum and layout. If the
+ * Adds a ledger to the chain, with the topic's quorum and the partition's layout. If the
  * partition's last ledger is no longer `after`, this is a repeat and changes
  * nothing. Result: the partition's last ledger.
  */
@@ -286,6 +348,100 @@ struct AlterTopic {
 struct Move {
   1: Claim claim
   2: string heir
+}
+
+/**
+ * Starts the layout after `layout`. It is refused as stale until every partition
+ * has been cut for that one. A partition that is added begins with a cursor for
+ * each group that reads the topic, so that none of them skips its messages.
+ */
+struct Resize {
+  1: i64 topic
+  2: i32 layout
+  3: i32 partitions
+}
+
+/** Brings a partition up to the topic's layout, at its next offset. Every ledger must be closed. */
+struct MakeCut {
+  1: Claim claim
+  2: i32 layout
+}
+
+/** Makes a group, unless there is one of that name. Result: its id. */
+struct CreateGroup {
+  1: string name
+}
+
+/** Removes a group, if it is there, unless it has members. */
+struct DeleteGroup {
+  1: i64 group
+}
+
+/**
+ * Adds a member. One with a known id and a new token takes the old one's place,
+ * with new grants; the plan stays current if it subscribes to the same topics.
+ */
+struct Join {
+  1: i64 group
+  2: GroupMember member
+}
+
+/**
+ * Removes a member, if it is there with this token, and grants what it held to
+ * those that the plan names. A coordinator that expires one gives its epoch.
+ */
+struct Leave {
+  1: i64 group
+  2: string member
+  3: i64 token
+  4: optional i64 epoch
+}
+
+struct Share {
+  1: i64 topic
+  2: i32 partition
+  3: string member
+}
+
+/**
+ * Changes the plan for some partitions, and makes it current. Those without a
+ * holder are granted at once. It is refused as stale if the generation has passed.
+ */
+struct Plan {
+  1: i64 group
+  2: i64 epoch
+  3: i64 generation
+  4: list<Share> shares
+}
+
+/**
+ * Moves a cursor forward, if the grant still holds. With `release`, the partition
+ * is then granted to the member that the plan names.
+ */
+struct Commit {
+  1: i64 group
+  2: i64 topic
+  3: i32 partition
+  4: i64 grant
+  5: i64 offset
+  6: bool release
+  7: i64 time
+}
+
+struct CursorMove {
+  1: i32 partition
+  2: i64 offset
+  /** Unless 0, the grant that must hold. */
+  3: i64 grant
+}
+
+/** Sets cursors, and renews their grants so that no commit made before can follow. */
+struct Seek {
+  1: i64 group
+  2: i64 topic
+  3: list<CursorMove> moves
+  /** The sequence as the caller last saw it. A cursor that has been sought since is passed over. */
+  4: i64 after
 }
 
 // The controller's own commands, which `propose` refuses.
@@ -381,6 +537,13 @@ struct DeclareLost {
   3: list<Copy> copies
 }
 
+/** Starts a group's next epoch under a coordinator, if `epoch` is still its current one. */
+struct AssignGroup {
+  1: i64 group
+  2: i64 epoch
+  3: string coordinator
+}
+
 union Command {
   1: CreateTopic create_topic
   2: DeleteTopic delete_topic
@@ -392,6 +555,15 @@ union Command {
   8: LeaseProducers lease_producers
   9: AlterTopic alter_topic
   10: Move move
+  11: Resize resize
+  12: MakeCut make_cut
+  13: CreateGroup create_group
+  14: DeleteGroup delete_group
+  15: Join join
+  16: Leave leave
+  17: Plan plan
+  18: Commit commit
+  19: Seek seek
 
   101: Begin begin_cluster
   102: Register register_node
@@ -407,6 +579,7 @@ union Command {
   112: DropCopy drop_copy
   113: MarkDamaged mark_damaged
   114: DeclareLost declare_lost
+  120: AssignGroup assign_group
 }
 
 enum Code {
@@ -421,6 +594,9 @@ enum Code {
   NOT_ENOUGH_BOOKIES = 6,
   /** The node may not be part of the cluster, for the reason in the message. */
   REJECTED = 7,
+  /** The partition is not held under that grant. */
+  STALE_GRANT = 8,
+  GROUP_IN_USE = 9,
 }
 
 exception MetaError {

@@ -23,6 +23,9 @@ const (
 	Partitions = 10_000
 	// Replicas bounds a ledger's write set.
 	Replicas = 9
+	// Members bounds a group's members, and Subscriptions the topics of each.
+	Members       = 1000
+	Subscriptions = 1000
 	// NameLength bounds a name.
 	NameLength = 249
 	// ProducerWindow is how many batches of each producer a partition

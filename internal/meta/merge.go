@@ -1,6 +1,7 @@
 package meta
 
 import (
+	"maps"
 	"slices"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
@@ -32,6 +33,12 @@ func (s *State) merge(c *metaapi.Change) {
 		s.putLedger(c.Ledger)
 	case c.Tombstone != nil:
 		s.putTombstone(c.Tombstone)
+	case c.Group != nil:
+		s.putGroup(c.Group)
+	case c.Cursor != nil:
+		s.cursors[c.Cursor.Group][CursorKey(c.Cursor)] = c.Cursor
+	case c.RemovedGroup != nil:
+		s.removeGroup(*c.RemovedGroup)
 	case c.RemovedNode != nil:
 		delete(s.nodes, *c.RemovedNode)
 	case c.RemovedTopic != nil:
@@ -48,8 +55,11 @@ func (s *State) removeTopic(id int64) {
 	if topic == nil {
 		return
 	}
-	for p := range topic.Partitions {
+	for p := range topic.Width {
 		delete(s.partitions, PartitionKey{id, p})
+	}
+	for _, cursors := range s.cursors {
+		maps.DeleteFunc(cursors, func(key PartitionKey, _ *metaapi.Cursor) bool { return key.Topic == id })
 	}
 	delete(s.named, topic.Name)
 	delete(s.topics, id)
@@ -87,4 +97,19 @@ func (s *State) removeTombstone(t *metaapi.Tombstone) {
 	if delete(s.tombstones[t.Bookie], t.Ledger); len(s.tombstones[t.Bookie]) == 0 {
 		delete(s.tombstones, t.Bookie)
 	}
+}
+
+func (s *State) putGroup(g *metaapi.Group) {
+	if s.groups[g.ID] == nil {
+		s.groupIDs[g.Name], s.cursors[g.ID] = g.ID, make(map[PartitionKey]*metaapi.Cursor)
+	}
+	s.groups[g.ID] = g
+}
+
+func (s *State) removeGroup(id int64) {
+	if g := s.groups[id]; g != nil {
+		delete(s.groupIDs, g.Name)
+	}
+	delete(s.groups, id)
+	delete(s.cursors, id)
 }

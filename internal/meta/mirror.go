@@ -128,7 +128,24 @@ func (m *Mirror) Sync(ctx context.Context) error {
 // its effect. It repeats the command until the outcome is settled, so the error
 // is a refusal, unless ctx ended first.
 func (m *Mirror) Propose(ctx context.Context, command *metaapi.Command) (int64, error) {
-	p := m.proposals.add(ctx, command)
+	return m.settle(ctx, m.proposals.add(ctx, command))
+}
+
+// ProposeAll is Propose for commands that may share a Raft entry. Each succeeds
+// or fails alone.
+func (m *Mirror) ProposeAll(ctx context.Context, commands []*metaapi.Command) []error {
+	proposed := make([]*proposal, len(commands))
+	for i, command := range commands {
+		proposed[i] = m.proposals.add(ctx, command)
+	}
+	errs := make([]error, len(commands))
+	for i, p := range proposed {
+		_, errs[i] = m.settle(ctx, p)
+	}
+	return errs
+}
+
+func (m *Mirror) settle(ctx context.Context, p *proposal) (int64, error) {
 	select {
 	case <-p.done:
 	case <-ctx.Done():

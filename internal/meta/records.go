@@ -6,3 +6,22 @@ import "github.com/quire-mq/quire/internal/gen/metaapi"
 func TakesWrites(n *metaapi.Node) bool {
 	return n.Live && !n.Leaving && !n.Draining && n.ReadOnly == ""
 }
+
+// Removed reports whether a resize has taken a partition out of its topic's layout.
+func Removed(t *metaapi.Topic, p *metaapi.Partition) bool { return p.ID >= t.Partitions }
+
+// Gone reports whether a partition has been removed and cut, and retention has
+// emptied it. All that is left is its next offset.
+func Gone(t *metaapi.Topic, p *metaapi.Partition) bool {
+	return Removed(t, p) && p.Layout == t.Layout && p.StartOffset >= p.NextOffset
+}
+
+// MemberOf returns a group's member, or nil.
+func MemberOf(g *metaapi.Group, id string) *metaapi.GroupMember {
+	for _, m := range g.Members {
+		if m.ID == id {
+			return m
+		}
+	}
+	return nil
+}

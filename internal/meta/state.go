@@ -33,6 +33,9 @@ type PartitionKey struct {
 // KeyOf returns a partition's key.
 func KeyOf(p *metaapi.Partition) PartitionKey { return PartitionKey{p.Topic, p.ID} }
 
+// CursorKey returns the key of a cursor's partition.
+func CursorKey(c *metaapi.Cursor) PartitionKey { return PartitionKey{c.Topic, c.Partition} }
+
 // State is the metadata at one version. It is not safe for concurrent use. The
 // records that it returns are shared and never change, so they may be kept.
 type State struct {
@@ -45,6 +48,9 @@ type State struct {
 	ledgers    map[int64]*metaapi.Ledger
 	chains     map[PartitionKey][]int64
 	tombstones map[string]map[int64]*metaapi.Tombstone
+	groups     map[int64]*metaapi.Group
+	groupIDs   map[string]int64
+	cursors    map[int64]map[PartitionKey]*metaapi.Cursor
 }
 
 // NewState returns the metadata of a cluster that has not begun.
@@ -58,6 +64,9 @@ func NewState() *State {
 		ledgers:    make(map[int64]*metaapi.Ledger),
 		chains:     make(map[PartitionKey][]int64),
 		tombstones: make(map[string]map[int64]*metaapi.Tombstone),
+		groups:     make(map[int64]*metaapi.Group),
+		groupIDs:   make(map[string]int64),
+		cursors:    make(map[int64]map[PartitionKey]*metaapi.Cursor),
 	}
 }
 
@@ -124,6 +133,25 @@ func (s *State) Tombstones(bookie string) iter.Seq[*metaapi.Tombstone] {
 	return maps.Values(s.tombstones[bookie])
 }
 
+// Group returns a group, or nil.
+func (s *State) Group(id int64) *metaapi.Group { return s.groups[id] }
+
+// GroupNamed returns a group, or nil.
+func (s *State) GroupNamed(name string) *metaapi.Group { return s.groups[s.groupIDs[name]] }
+
+// Groups returns the groups in order of name.
+func (s *State) Groups() []*metaapi.Group {
+	return slices.SortedFunc(maps.Values(s.groups), func(a, b *metaapi.Group) int { return strings.Compare(a.Name, b.Name) })
+}
+
+// Cursor returns a group's cursor in a partition, or nil.
+func (s *State) Cursor(group int64, key PartitionKey) *metaapi.Cursor { return s.cursors[group][key] }
+
+// Cursors returns a group's cursors, in order of topic id and partition.
+func (s *State) Cursors(group int64) []*metaapi.Cursor {
+	return slices.SortedFunc(maps.Values(s.cursors[group]), func(a, b *metaapi.Cursor) int { return CursorKey(a).Compare(CursorKey(b)) })
+}
+
 // Export returns the full update that makes this state. Equal states give equal updates.
 func (s *State) Export() *metaapi.Update {
 	changes := []*metaapi.Change{{Cluster: s.cluster}}
@@ -142,6 +170,12 @@ func (s *State) Export() *metaapi.Update {
 	for _, bookie := range slices.Sorted(maps.Keys(s.tombstones)) {
 		for _, ledger := range slices.Sorted(maps.Keys(s.tombstones[bookie])) {
 			changes = append(changes, &metaapi.Change{Tombstone: s.tombstones[bookie][ledger]})
+		}
+	}
+	for _, g := range s.Groups() {
+		changes = append(changes, &metaapi.Change{Group: g})
+		for _, c := range s.Cursors(g.ID) {
+			changes = append(changes, &metaapi.Change{Cursor: c})
 		}
 	}
 	return &metaapi.Update{Version: s.version, Full: true, Changes: changes}

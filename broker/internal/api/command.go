@@ -52,6 +52,10 @@ func metastoreFault(err error) *fault.Error {
 		code = fault.TopicExists
 	case metaapi.Code_STALE_EPOCH:
 		code = fault.Unavailable
+	case metaapi.Code_STALE_GRANT:
+		code = fault.StaleGrant
+	case metaapi.Code_GROUP_IN_USE:
+		code = fault.GroupInUse
 	case metaapi.Code_NOT_ENOUGH_BOOKIES:
 		code = fault.NotEnoughBookies
 	}

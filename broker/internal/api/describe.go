@@ -21,7 +21,7 @@ func (h *Handler) Route(ctx context.Context, name string, id int64) (*brokerapi.
 	}
 	route := &brokerapi.Route{Topic: publicTopic(topic), OutOfTouch: !h.Mirror.InTouch()}
 	h.Mirror.View(func(s *meta.State) {
-		for i := range topic.Partitions {
+		for i := range topic.Width {
 			owner := new(brokerapi.Owner)
 			if p := s.Partition(meta.PartitionKey{Topic: topic.ID, Partition: i}); p != nil {
 				owner.Address, owner.Epoch = ownerAddress(s, p), p.Epoch
@@ -51,7 +51,7 @@ func (h *Handler) DescribeTopic(ctx context.Context, name string) (*brokerapi.To
 	if err != nil {
 		return nil, err
 	}
-	queries := make([]*brokerapi.SeekQuery, topic.Partitions)
+	queries := make([]*brokerapi.SeekQuery, topic.Width)
 	for i := range queries {
 		queries[i] = &brokerapi.SeekQuery{Topic: name, TopicID: topic.ID, Partition: int32(i)}
 	}
@@ -62,6 +62,9 @@ func (h *Handler) DescribeTopic(ctx context.Context, name string) (*brokerapi.To
 		for i, o := range offsets {
 			d := &brokerapi.PartitionDescription{ID: int32(i), StartOffset: o.StartOffset, EndOffset: o.EndOffset, Error: o.Error}
 			if p := s.Partition(meta.PartitionKey{Topic: topic.ID, Partition: d.ID}); p != nil {
+				if d.Removed = meta.Removed(topic, p); meta.Gone(topic, p) {
+					continue
+				}
 				d.Owner, d.Bookies = ownerAddress(s, p), writtenTo(s, s.Ledger(p.LastLedger))
 				if o.Error != nil {
 					d.StartOffset, d.EndOffset = p.StartOffset, max(p.StartOffset, p.NextOffset)

@@ -60,7 +60,7 @@ func (h *Handler) fetch(ctx context.Context, request *brokerapi.FetchRequest, de
 		case err != nil:
 			response.Results = append(response.Results, &brokerapi.Fetched{Position: int32(i), Error: err})
 		case t.local != nil:
-			here = append(here, localPosition{int32(i), t.local, position.Offset})
+			here = append(here, localPosition{int32(i), t.local, position})
 		default:
 			elsewhere.add(t.addr, i, position)
 		}

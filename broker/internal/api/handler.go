@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/broker/internal/group"
 	"github.com/quire-mq/quire/broker/internal/partition"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
@@ -30,6 +31,7 @@ type Handler struct {
 	Metastore  *meta.Client
 	Mirror     *meta.Mirror
 	Partitions *partition.Set
+	Groups     *group.Set
 	// Peers reaches the other brokers.
 	Peers           *rpc.Pool
 	DefaultReplicas int32
@@ -44,13 +46,21 @@ func Ordered() []string { return []string{"produce"} }
 
 // Bulky names the calls whose replies may be large.
 func Bulky() []string {
-	return []string{"fetch", "receive", "route", "describeTopic", "listTopics", "backup"}
+	return []string{"fetch", "receive", "route", "describeTopic", "listTopics", "describeGroup", "listGroups", "backup"}
 }
 
 func errNoRequest() *fault.Error { return fault.New(fault.Invalid, "the request is missing") }
 
 func errNoMetastore() *fault.Error {
 	return fault.New(fault.Unavailable, "the broker cannot reach the metastore")
+}
+
+// thrown makes an error of a fault, taking care that nil stays nil.
+func thrown(err *fault.Error) error {
+	if err == nil {
+		return nil
+	}
+	return err
 }
 
 // sync brings the mirror up to date, and reports whether it could. During an
@@ -70,10 +80,10 @@ func (h *Handler) peer(addr string) *brokerapi.BrokerClient {
 
 // forwardFault is the error of a forwarded call that failed as a whole.
 func forwardFault(err error) *fault.Error {
-	if thrown, ok := errors.AsType[*fault.Error](err); ok {
-		return thrown
+	if refusal, ok := errors.AsType[*fault.Error](err); ok {
+		return refusal
 	}
-	return fault.New(fault.NotOwner, "cannot forward to the partition's owner: %v", err)
+	return fault.New(fault.NotOwner, "cannot forward to the broker in charge: %v", err)
 }
 
 // persist puts items to try, and shows settle each item's index and answer. It

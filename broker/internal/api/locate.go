@@ -73,7 +73,13 @@ func (l *locator) partition(ctx context.Context, name string, topicID int64, id 
 	if err != nil {
 		return target{}, err
 	}
-	if id < 0 || id >= topic.Partitions {
+	// The topic may have grown a moment ago.
+	if id >= topic.Width && l.fresh(ctx) {
+		if topic, err = l.topic(ctx, name, topic.ID); err != nil {
+			return target{}, err
+		}
+	}
+	if id < 0 || id >= topic.Width {
 		return target{}, fault.New(fault.Invalid, "topic %q has partitions 0 to %d, and no partition %d", name, topic.Partitions-1, id)
 	}
 	t := target{topic: topic}
@@ -94,10 +100,17 @@ func (l *locator) partition(ctx context.Context, name string, topicID int64, id 
 
 // ownerAddress is empty for a partition that is gone or has no owner.
 func ownerAddress(s *meta.State, p *metaapi.Partition) string {
-	if p == nil || s.Node(p.Owner) == nil {
+	if p == nil {
 		return ""
 	}
-	return s.Node(p.Owner).Address
+	return addressOf(s, p.Owner)
+}
+
+func addressOf(s *meta.State, node string) string {
+	if s.Node(node) == nil {
+		return ""
+	}
+	return s.Node(node).Address
 }
 
 // A share is part of a request.

@@ -38,7 +38,7 @@ func (h *Handler) MovePartition(ctx context.Context, name string, topicID int64,
 	h.await(ctx, func(s *meta.State) bool {
 		p := s.Partition(key)
 		// Ledger ids and epochs are of one sequence.
-		moved = p != nil && p.Owner == heir && p.Heir == "" && p.LastLedger > p.Epoch
+		moved = p != nil && p.Owner == heir && p.Heir == "" && (p.LastLedger > p.Epoch || meta.Removed(t.topic, p))
 		return moved
 	})
 	if !moved {

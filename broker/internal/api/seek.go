@@ -47,7 +47,7 @@ func (h *Handler) seek(ctx context.Context, request *brokerapi.SeekRequest) []*b
 		case err != nil:
 			answers[i] = &brokerapi.Offsets{Error: err}
 		case t.local != nil:
-			if answers[i] = t.local.Seek(ctx, query.Time); answers[i].Error == nil && !confirmed {
+			if answers[i] = t.local.Seek(ctx, query); answers[i].Error == nil && !confirmed {
 				confirmations[i] = t.local.Confirm()
 			}
 		default:

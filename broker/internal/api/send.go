@@ -3,6 +3,7 @@ package api
 import (
 	"context"
 	"math/rand/v2"
+	"slices"
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
@@ -18,16 +19,42 @@ func (h *Handler) Send(ctx context.Context, request *brokerapi.SendRequest) ([]*
 	if err := checkSend(request); err != nil {
 		return nil, err
 	}
-	locator := locator{Handler: h}
-	topic, err := locator.topic(ctx, request.Topic, request.TopicID)
-	if err != nil {
-		return nil, err
+	receipts := make([]*brokerapi.Receipt, len(request.Messages))
+	places := make([]int, len(request.Messages))
+	for i := range places {
+		places[i] = i
 	}
-	batches, places, err := batchesOf(request, topic)
-	if err != nil {
-		return nil, err
+	// What a resize refuses is routed again, once all the rest has been answered.
+	for id, again := request.TopicID, false; !again || len(places) > 0; again = true {
+		locator := locator{Handler: h}
+		if again && !locator.fresh(ctx) {
+			break
+		}
+		topic, err := locator.topic(ctx, request.Topic, id)
+		if err == nil {
+			id, err = topic.ID, h.send(ctx, request, topic, places, receipts)
+		}
+		if err != nil && !again {
+			return nil, err
+		}
+		places = slices.DeleteFunc(places, func(i int) bool {
+			if err != nil {
+				receipts[i].Error = err
+			}
+			return receipts[i].Error == nil || receipts[i].Error.Code != fault.WrongLayout
+		})
 	}
+	return receipts, nil
+}
 
+// send stores some of a request's messages, and fills in their receipts.
+func (h *Handler) send(
+	ctx context.Context, request *brokerapi.SendRequest, topic *metaapi.Topic, messages []int, receipts []*brokerapi.Receipt,
+) *fault.Error {
+	batches, places, err := batchesOf(request, topic, messages)
+	if err != nil {
+		return err
+	}
 	stored := make([]*brokerapi.Receipt, len(batches))
 	persist(ctx, persistence, batches,
 		func(batches []*brokerapi.PartitionBatch) []*brokerapi.Receipt {
@@ -41,7 +68,6 @@ func (h *Handler) Send(ctx context.Context, request *brokerapi.SendRequest) ([]*
 			return fault.Passing(receipt.Error) && (request.Producer != 0 || !receipt.Error.OutcomeUnknown)
 		})
 
-	receipts := make([]*brokerapi.Receipt, len(request.Messages))
 	for i, first := range stored {
 		for n, place := range places[i] {
 			receipt := *first
@@ -51,7 +77,7 @@ func (h *Handler) Send(ctx context.Context, request *brokerapi.SendRequest) ([]*
 			receipts[place] = &receipt
 		}
 	}
-	return receipts, nil
+	return nil
 }
 
 func checkSend(request *brokerapi.SendRequest) *fault.Error {
@@ -67,7 +93,7 @@ func checkSend(request *brokerapi.SendRequest) *fault.Error {
 }
 
 // batchesOf builds a batch for each partition, and lists the messages in each.
-func batchesOf(request *brokerapi.SendRequest, topic *metaapi.Topic) ([]*brokerapi.PartitionBatch, [][]int, *fault.Error) {
+func batchesOf(request *brokerapi.SendRequest, topic *metaapi.Topic, messages []int) ([]*brokerapi.PartitionBatch, [][]int, *fault.Error) {
 	var (
 		batches  []*brokerapi.PartitionBatch
 		builders []record.Builder
@@ -76,24 +102,23 @@ func batchesOf(request *brokerapi.SendRequest, topic *metaapi.Topic) ([]*brokera
 		unkeyed  = rand.N(topic.Partitions)
 		now      = time.Now().UnixMilli()
 	)
-	for place, message := range request.Messages {
-		r := recordOf(message, now)
+	for _, place := range messages {
+		r := recordOf(request.Messages[place], now)
 		if err := r.Check(int(topic.MaxMessageBytes)); err != nil {
 			return nil, nil, fault.New(fault.TooLarge, "message %d: %v", place, err)
 		}
-		partition, layout := unkeyed, int32(0)
+		partition, layout := unkeyed, topic.Layout
 		if request.Partition != nil {
-			partition = *request.Partition
+			partition, layout = *request.Partition, 0
 		} else if r.Key != nil {
-			partition, layout = record.Partition(r.Key, topic.Partitions), topic.Layout
+			partition = record.Partition(r.Key, topic.Partitions)
 		}
 		i, ok := index[partition]
 		if !ok {
 			i, index[partition] = len(batches), len(batches)
-			batches = append(batches, &brokerapi.PartitionBatch{Topic: topic.Name, TopicID: topic.ID, Partition: partition})
+			batches = append(batches, &brokerapi.PartitionBatch{Topic: topic.Name, TopicID: topic.ID, Partition: partition, Layout: layout})
 			builders, places = append(builders, record.Builder{}), append(places, nil)
 		}
-		batches[i].Layout = max(batches[i].Layout, layout)
 		places[i] = append(places[i], place)
 		if builders[i].Add(r); builders[i].Size() > limits.BatchBytes {
 			return nil, nil, fault.New(fault.TooLarge,

@@ -77,7 +77,7 @@ func checkRetention(s *brokerapi.TopicSettings) *fault.Error {
 // alteration names only the settings given, so that it undoes no concurrent change to the others.
 func alteration(topic *metaapi.Topic, s *brokerapi.TopicSettings) (*metaapi.AlterTopic, *fault.Error) {
 	if s.Partitions != 0 && s.Partitions != topic.Partitions {
-		return nil, fault.New(fault.Invalid, "altering a topic cannot change its number of partitions")
+		return nil, fault.New(fault.Invalid, "to change the number of partitions, resize the topic")
 	}
 	alter, altered := &metaapi.AlterTopic{Topic: topic.ID}, *topic
 	if s.Replicas != 0 {

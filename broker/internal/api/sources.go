@@ -21,7 +21,7 @@ type source func(ctx context.Context, deadline time.Time) *brokerapi.FetchRespon
 type localPosition struct {
 	place     int32
 	partition *partition.Partition
-	offset    int64
+	from      *brokerapi.Position
 }
 
 // localSource reads this broker's partitions. If it is a fetch's only source, it
@@ -70,7 +70,7 @@ func (l *locator) read(ctx context.Context, positions []localPosition, budget in
 		if last {
 			pending = p.partition.Pending()
 		}
-		result := p.partition.Read(ctx, p.offset, budget)
+		result := p.partition.Read(ctx, p.from.Offset, p.from.Layout, budget)
 		switch {
 		case result == nil && pending == nil:
 			continue

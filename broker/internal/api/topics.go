@@ -5,8 +5,10 @@ import (
 	"context"
 	"sync"
 
+	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
 )
 
@@ -24,17 +26,9 @@ func (h *Handler) CreateTopic(ctx context.Context, request *brokerapi.CreateTopi
 	if err != nil {
 		return nil, err
 	}
-	created, opened := topic, int32(0)
-	h.await(ctx, func(s *meta.State) bool {
-		created = cmp.Or(s.Topic(id), created)
-		for ; opened < topic.Partitions; opened++ {
-			if p := s.Partition(meta.PartitionKey{Topic: id, Partition: opened}); p != nil && p.LastLedger == 0 {
-				return false
-			}
-		}
-		return true
-	})
-	return publicTopic(created), nil
+	h.Mirror.View(func(s *meta.State) { topic = cmp.Or(s.Topic(id), topic) })
+	h.awaitPartitions(ctx, topic, func(p *metaapi.Partition) bool { return p.LastLedger != 0 })
+	return publicTopic(topic), nil
 }
 
 // AlterTopic changes a topic's settings.
@@ -60,6 +54,45 @@ func (h *Handler) AlterTopic(ctx context.Context, request *brokerapi.AlterTopicR
 		return nil, err
 	}
 	return publicTopic(topic), nil
+}
+
+// ResizeTopic starts a new layout, and waits until every partition has been cut.
+func (h *Handler) ResizeTopic(ctx context.Context, name string, id int64, partitions int32) (*brokerapi.Topic, error) {
+	if err := checkRange("partitions", partitions, limits.Partitions, "the limit"); err != nil {
+		return nil, err
+	}
+	locator := locator{Handler: h}
+	locator.fresh(ctx)
+	topic, err := locator.topic(ctx, name, id)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := h.command(ctx, &metaapi.Command{Resize: &metaapi.Resize{Topic: topic.ID, Layout: topic.Layout, Partitions: partitions}}); err != nil {
+		return nil, err
+	}
+	if topic, err = locator.topic(ctx, name, topic.ID); err != nil {
+		return nil, err
+	}
+	if !h.awaitPartitions(ctx, topic, func(p *metaapi.Partition) bool { return p.Layout >= topic.Layout }) {
+		return nil, fault.Unknown(fault.New(fault.Unavailable, "topic %q is being resized, and some of its partitions have yet to change over", name))
+	}
+	h.spread(ctx, name)
+	return publicTopic(topic), nil
+}
+
+// awaitPartitions gives each of a topic's partitions a moment to become ready,
+// for good, and reports whether all did.
+func (h *Handler) awaitPartitions(ctx context.Context, topic *metaapi.Topic, ready func(*metaapi.Partition) bool) bool {
+	next := int32(0)
+	h.await(ctx, func(s *meta.State) bool {
+		for ; next < topic.Width; next++ {
+			if p := s.Partition(meta.PartitionKey{Topic: topic.ID, Partition: next}); p != nil && !ready(p) {
+				return false
+			}
+		}
+		return true
+	})
+	return next == topic.Width
 }
 
 // DeleteTopic deletes a topic and its messages.

@@ -24,6 +24,11 @@ const (
 	NotEnoughBookies = brokerapi.ErrorCode_NOT_ENOUGH_BOOKIES
 	OutOfSequence    = brokerapi.ErrorCode_OUT_OF_SEQUENCE
 	ProducerExpired  = brokerapi.ErrorCode_PRODUCER_EXPIRED
+	GroupNotFound    = brokerapi.ErrorCode_GROUP_NOT_FOUND
+	GroupInUse       = brokerapi.ErrorCode_GROUP_IN_USE
+	UnknownMember    = brokerapi.ErrorCode_UNKNOWN_MEMBER
+	MemberReplaced   = brokerapi.ErrorCode_MEMBER_REPLACED
+	StaleGrant       = brokerapi.ErrorCode_STALE_GRANT
 	WrongLayout      = brokerapi.ErrorCode_WRONG_LAYOUT
 )
 

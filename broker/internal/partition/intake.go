@@ -40,7 +40,7 @@ type Write struct {
 type outcome struct {
 	offset int64
 	err    *fault.Error
-	// The batch is within this length of this writer's ledger.
+	// The batch is within this length of this writer's ledger, if there is one.
 	writer *ledger.Writer
 	length int64
 }
@@ -87,12 +87,20 @@ func (w *Write) Wait(ctx context.Context) (int64, *fault.Error) {
 		if w.outcome.err != nil {
 			return -1, w.outcome.err
 		}
-		if w.acks != brokerapi.Acks_ALL || w.outcome.writer.Settle(ctx, w.outcome.length) == nil {
+		if w.acks != brokerapi.Acks_ALL || w.outcome.writer == nil || w.outcome.writer.Settle(ctx, w.outcome.length) == nil {
 			return w.outcome.offset, nil
 		}
 	default:
 	}
 	return -1, fault.Unknown(fault.New(fault.NotOwner, "the broker is shutting down"))
+}
+
+// stored is the outcome of a batch that a quorum has.
+func (w *Write) stored(offset int64) outcome {
+	if w.acks == brokerapi.Acks_NONE || w.acks == brokerapi.Acks_ONE {
+		offset = -1
+	}
+	return outcome{offset: offset}
 }
 
 // answer gives the producer an outcome, unless it has had one.

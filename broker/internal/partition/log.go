@@ -91,6 +91,16 @@ func (g *log) bytes() (size int64) {
 	return size
 }
 
+// count returns how many messages have offsets from first up to end.
+func (g *log) count(first, end int64) (messages int64) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for _, s := range g.spans {
+		messages += max(min(s.EndOffset, end)-max(s.FirstOffset, first), 0)
+	}
+	return messages
+}
+
 // delay tells readers why the log has not opened, unless it has.
 func (g *log) delay(reason *fault.Error) {
 	g.update(func() {

@@ -62,6 +62,9 @@ func (o *owner) writeChain(ctx context.Context) error {
 	if err := o.takeOver(o.tenure); err != nil {
 		return err
 	}
+	if o.removed {
+		return o.turnAway()
+	}
 	var next *metaapi.Ledger
 	for pause := (backoff.Backoff{}); o.tenure.Err() == nil; {
 		var err error

@@ -15,6 +15,7 @@
 package partition
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -54,6 +55,10 @@ type Partition struct {
 	host  *Host
 	claim *metaapi.Claim
 	name  string
+	// layout is the topic's when the epoch began. A resize ends the epoch, so the
+	// cut is made by a takeover, when every earlier ledger is closed anyway.
+	layout  int32
+	removed bool
 
 	intake intake
 	log    log
@@ -85,12 +90,14 @@ var errFenced = errors.New("its ledger has been fenced")
 // newPartition returns a partition, and the body of its owner's goroutine.
 func newPartition(ctx context.Context, host *Host, topic *metaapi.Topic, record *metaapi.Partition) (*Partition, func()) {
 	p := &Partition{
-		host:   host,
-		claim:  &metaapi.Claim{Topic: record.Topic, Partition: record.ID, Epoch: record.Epoch},
-		name:   fmt.Sprintf("partition %d of %s", record.ID, topic.Name),
-		wake:   make(signal, 1),
-		review: make(signal, 1),
-		untidy: make(signal, 1),
+		host:    host,
+		claim:   &metaapi.Claim{Topic: record.Topic, Partition: record.ID, Epoch: record.Epoch},
+		name:    fmt.Sprintf("partition %d of %s", record.ID, topic.Name),
+		layout:  topic.Layout,
+		removed: meta.Removed(topic, record),
+		wake:    make(signal, 1),
+		review:  make(signal, 1),
+		untidy:  make(signal, 1),
 	}
 	ctx, p.depose = context.WithCancel(ctx)
 	tenure, resign := context.WithCancel(ctx)
@@ -113,12 +120,12 @@ func (p *Partition) run(ctx, tenure context.Context) {
 		return
 	}
 
-	successor := p.host.Broker
 	if tenure.Err() == nil {
 		p.host.Logger.Info("giving up an epoch", "partition", p.name, "reason", err)
-	} else {
-		p.host.Mirror.View(func(s *meta.State) { successor = p.record(s).Heir })
 	}
+	// The metastore gives a broker that is leaving nothing, even if it names itself.
+	var successor string
+	p.host.Mirror.View(func(s *meta.State) { successor = cmp.Or(p.record(s).Heir, p.host.Broker) })
 	// A refusal means that the partition has been passed on already.
 	_ = p.propose(ctx, metaapi.Command{Assign: &metaapi.Assign{Claim: p.claim, Owner: successor}})
 }

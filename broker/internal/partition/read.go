@@ -13,7 +13,8 @@ import (
 // Read returns batches from the one that holds an offset, until they pass
 // maxBytes or their ledger ends; or the gap at that offset; or an error. It
 // returns nil if there is nothing to report yet, and waits only for bookies.
-func (p *Partition) Read(ctx context.Context, offset int64, maxBytes int) *brokerapi.Fetched {
+// Unless layout is 0, batches of a later one are not reported.
+func (p *Partition) Read(ctx context.Context, offset int64, layout int32, maxBytes int) *brokerapi.Fetched {
 	v := p.log.find(func(s span) bool { return s.EndOffset > offset })
 	if v.refusal == nil && (!v.ready || offset == v.end) {
 		return nil
@@ -30,6 +31,8 @@ func (p *Partition) Read(ctx context.Context, offset int64, maxBytes int) *broke
 		result.Gap = lost(offset, v.end)
 	case offset < v.span.FirstOffset:
 		result.Gap = lost(offset, v.span.FirstOffset)
+	case layout != 0 && v.span.layout > layout:
+		return nil
 	default:
 		if result.Batches = p.readCache(v.span, offset, maxBytes); result.Batches == nil {
 			if err := p.readBookies(ctx, result, v.span, offset, maxBytes); err != nil {
@@ -107,33 +110,4 @@ func (p *Partition) readBookies(ctx context.Context, result *brokerapi.Fetched, 
 	}
 	p.log.remember(hint{s.ledger, offset, next})
 	return nil
-}
-
-// Seek returns the partition's first and next offsets and, given an append
-// time, the first offset at or after it. It waits for a takeover to finish.
-func (p *Partition) Seek(ctx context.Context, time *int64) *brokerapi.Offsets {
-	changed := make(chan struct{}, 1)
-	p.Watch(changed)
-	defer p.Unwatch(changed)
-	for {
-		v := p.log.find(func(s span) bool { return time != nil && s.LastTime >= *time })
-		result := &brokerapi.Offsets{StartOffset: v.start, EndOffset: v.end, Offset: v.end, Error: v.refusal}
-		if v.refusal == nil && v.span.Extent != nil {
-			id, offset, err := p.search(ctx, v.span, func(h entry.Header) bool { return h.Time >= *time })
-			if err != nil {
-				result.Error = p.unreadable(err)
-				return result
-			}
-			p.log.remember(hint{v.span.ledger, offset, id})
-			result.Offset = max(offset, v.start)
-		}
-		if v.ready || v.refusal != nil {
-			return result
-		}
-		select {
-		case <-changed:
-		case <-ctx.Done():
-			return &brokerapi.Offsets{Error: p.moving()}
-		}
-	}
 }

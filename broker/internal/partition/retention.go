@@ -2,6 +2,7 @@ package partition
 
 import (
 	"context"
+	"math"
 	"slices"
 	"time"
 
@@ -76,7 +77,11 @@ func (p *Partition) trim(ctx context.Context) (time.Duration, error) {
 
 	// A ledger without messages may hold the latest snapshot. One that has expired
 	// may too, but it cannot wait for a later one, which there may be no room for.
+	// Nor can the last of a removed partition, which will never have another.
 	snapshotted := p.snapshotted.Load()
+	if p.removed && start >= partition.NextOffset {
+		snapshotted = math.MaxInt64
+	}
 	for _, l := range slices.Backward(chain) {
 		e := l.Extent
 		if e.Length > 0 {

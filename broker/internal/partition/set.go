@@ -51,7 +51,8 @@ func (s *Set) Observe(ctx context.Context, state *meta.State, update *metaapi.Up
 		case change.Partition != nil:
 			s.reconcile(ctx, state, meta.KeyOf(change.Partition))
 		case change.Topic != nil:
-			for id := range change.Topic.Partitions {
+			for id := range change.Topic.Width {
+				s.reconcile(ctx, state, meta.PartitionKey{Topic: change.Topic.ID, Partition: id})
 				s.alert(meta.PartitionKey{Topic: change.Topic.ID, Partition: id})
 			}
 		case change.Ledger != nil && change.Ledger.Roll:
@@ -97,7 +98,7 @@ func (s *Set) reconcile(ctx context.Context, state *meta.State, key meta.Partiti
 		s.owned[key] = p
 		s.wg.Go(run)
 	}
-	if s.leaving || record.Heir != "" {
+	if s.leaving || record.Heir != "" || p.layout != state.Topic(key.Topic).Layout {
 		p.resign()
 	}
 }

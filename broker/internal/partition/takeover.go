@@ -28,6 +28,11 @@ func (o *owner) takeOver(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if partition.Layout < o.layout {
+		if err := o.propose(ctx, metaapi.Command{MakeCut: &metaapi.MakeCut{Claim: o.claim, Layout: o.layout}}); err != nil {
+			return err
+		}
+	}
 	o.lastLedger, o.stored.offset = partition.LastLedger, max(partition.NextOffset, partition.StartOffset)
 	for _, l := range chain {
 		o.time = max(o.time, l.Extent.LastTime)

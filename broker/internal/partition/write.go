@@ -113,10 +113,10 @@ func (o *owner) admit(l *openLedger) {
 			l.flights = append(l.flights, flight{length: l.length, header: entry.Header{Offset: verdict.Offset}, write: w})
 			o.host.Metrics.repeats.Inc()
 			o.wake.raise()
+		case verdict.Kind != dedup.Expired && w.layout != 0 && w.layout != o.layout:
+			w.fail(o.wrongLayout(w))
 		case verdict.Kind != dedup.Fresh:
 			o.vouch(l, flight{write: w, refusal: o.refusal(w.batch, verdict)})
-		case w.layout != 0 && w.layout != l.Layout:
-			w.fail(fault.New(fault.WrongLayout, "%s has layout %d, not %d", o.name, l.Layout, w.layout))
 		default:
 			o.store(l, w)
 		}
@@ -201,10 +201,8 @@ func (o *owner) acknowledge(l *openLedger, progress ledger.Progress) {
 			w.fail(f.refusal)
 		} else if w != nil {
 			o.host.Metrics.ackSeconds.Observe(time.Since(w.submitted).Seconds())
-			result := outcome{offset: f.header.Offset, writer: l.writer, length: f.length}
-			if w.acks == brokerapi.Acks_NONE || w.acks == brokerapi.Acks_ONE {
-				result.offset = -1
-			}
+			result := w.stored(f.header.Offset)
+			result.writer, result.length = l.writer, f.length
 			w.finish(result)
 		}
 	}

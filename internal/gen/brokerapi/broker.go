@@ -8849,11 +8849,13 @@ func (p *PlanRequest) String() string {
 //   - Grants
 //   - PlanRequest
 //   - Coordinator: The address of the broker that heartbeats are forwarded to.
+//   - Settled: The plan is up to date, and the member has been granted all that it gives it.
 type Assignment struct {
 	Version     int64        `thrift:"version,1" db:"version" json:"version"`
 	Grants      []*Grant     `thrift:"grants,2" db:"grants" json:"grants"`
 	PlanRequest *PlanRequest `thrift:"plan_request,3" db:"plan_request" json:"plan_request,omitempty"`
 	Coordinator string       `thrift:"coordinator,4" db:"coordinator" json:"coordinator"`
+	Settled     bool         `thrift:"settled,5" db:"settled" json:"settled"`
 }
 
 func NewAssignment() *Assignment {
@@ -8879,6 +8881,10 @@ func (p *Assignment) GetPlanRequest() *PlanRequest {
 
 func (p *Assignment) GetCoordinator() string {
 	return p.Coordinator
+}
+
+func (p *Assignment) GetSettled() bool {
+	return p.Settled
 }
 func (p *Assignment) IsSetPlanRequest() bool {
 	return p.PlanRequest != nil
@@ -8931,6 +8937,16 @@ func (p *Assignment) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 4:
 			if fieldTypeId == thrift.STRING {
 				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField5(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -8999,6 +9015,15 @@ func (p *Assignment) ReadField4(ctx context.Context, iprot thrift.TProtocol) err
 	return nil
 }
 
+func (p *Assignment) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.Settled = v
+	}
+	return nil
+}
+
 func (p *Assignment) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Assignment"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -9014,6 +9039,9 @@ func (p *Assignment) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -9088,6 +9116,19 @@ func (p *Assignment) writeField4(ctx context.Context, oprot thrift.TProtocol) (e
 	return err
 }
 
+func (p *Assignment) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "settled", thrift.BOOL, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:settled: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Settled)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.settled (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:settled: ", p), err)
+	}
+	return err
+}
+
 func (p *Assignment) Equals(other *Assignment) bool {
 	if p == other {
 		return true
@@ -9110,6 +9151,9 @@ func (p *Assignment) Equals(other *Assignment) bool {
 		return false
 	}
 	if p.Coordinator != other.Coordinator {
+		return false
+	}
+	if p.Settled != other.Settled {
 		return false
 	}
 	return true
@@ -9411,27 +9455,27 @@ func (p *Commit) String() string {
 
 // Attributes:
 //   - Error
-type CommitResult_ struct {
+type CommitOutcome struct {
 	Error *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
 }
 
-func NewCommitResult_() *CommitResult_ {
-	return &CommitResult_{}
+func NewCommitOutcome() *CommitOutcome {
+	return &CommitOutcome{}
 }
 
-var CommitResult__Error_DEFAULT *QuireError
+var CommitOutcome_Error_DEFAULT *QuireError
 
-func (p *CommitResult_) GetError() *QuireError {
+func (p *CommitOutcome) GetError() *QuireError {
 	if !p.IsSetError() {
-		return CommitResult__Error_DEFAULT
+		return CommitOutcome_Error_DEFAULT
 	}
 	return p.Error
 }
-func (p *CommitResult_) IsSetError() bool {
+func (p *CommitOutcome) IsSetError() bool {
 	return p.Error != nil
 }
 
-func (p *CommitResult_) Read(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *CommitOutcome) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
 	}
@@ -9470,7 +9514,7 @@ func (p *CommitResult_) Read(ctx context.Context, iprot thrift.TProtocol) error 
 	return nil
 }
 
-func (p *CommitResult_) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *CommitOutcome) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	p.Error = &QuireError{}
 	if err := p.Error.Read(ctx, iprot); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
@@ -9478,8 +9522,8 @@ func (p *CommitResult_) ReadField1(ctx context.Context, iprot thrift.TProtocol) 
 	return nil
 }
 
-func (p *CommitResult_) Write(ctx context.Context, oprot thrift.TProtocol) error {
-	if err := oprot.WriteStructBegin(ctx, "CommitResult"); err != nil {
+func (p *CommitOutcome) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "CommitOutcome"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
 	}
 	if p != nil {
@@ -9496,7 +9540,7 @@ func (p *CommitResult_) Write(ctx context.Context, oprot thrift.TProtocol) error
 	return nil
 }
 
-func (p *CommitResult_) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *CommitOutcome) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if p.IsSetError() {
 		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
 			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
@@ -9511,7 +9555,7 @@ func (p *CommitResult_) writeField1(ctx context.Context, oprot thrift.TProtocol)
 	return err
 }
 
-func (p *CommitResult_) Equals(other *CommitResult_) bool {
+func (p *CommitOutcome) Equals(other *CommitOutcome) bool {
 	if p == other {
 		return true
 	} else if p == nil || other == nil {
@@ -9523,11 +9567,11 @@ func (p *CommitResult_) Equals(other *CommitResult_) bool {
 	return true
 }
 
-func (p *CommitResult_) String() string {
+func (p *CommitOutcome) String() string {
 	if p == nil {
 		return "<nil>"
 	}
-	return fmt.Sprintf("CommitResult_(%+v)", *p)
+	return fmt.Sprintf("CommitOutcome(%+v)", *p)
 }
 
 // Attributes:
@@ -12700,7 +12744,7 @@ type Broker interface {
 	// Parameters:
 	//  - Group
 	//  - Commits
-	Commit(ctx context.Context, group string, commits []*Commit) (_r []*CommitResult_, _err error)
+	Commit(ctx context.Context, group string, commits []*Commit) (_r []*CommitOutcome, _err error)
 	// Gives up all of a member's partitions at once. Commit first. A repeat succeeds.
 	//
 	// Parameters:
@@ -13162,7 +13206,7 @@ func (p *BrokerClient) SubmitPlan(ctx context.Context, group string, request int
 // Parameters:
 //   - Group
 //   - Commits
-func (p *BrokerClient) Commit(ctx context.Context, group string, commits []*Commit) (_r []*CommitResult_, _err error) {
+func (p *BrokerClient) Commit(ctx context.Context, group string, commits []*Commit) (_r []*CommitOutcome, _err error) {
 	var _args104 BrokerCommitArgs
 	_args104.Group = group
 	_args104.Commits = commits
@@ -20316,7 +20360,7 @@ func (p *BrokerCommitArgs) String() string {
 //   - Success
 //   - Error
 type BrokerCommitResult struct {
-	Success []*CommitResult_ `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Success []*CommitOutcome `thrift:"success,0" db:"success" json:"success,omitempty"`
 	Error   *QuireError      `thrift:"error,1" db:"error" json:"error,omitempty"`
 }
 
@@ -20324,9 +20368,9 @@ func NewBrokerCommitResult() *BrokerCommitResult {
 	return &BrokerCommitResult{}
 }
 
-var BrokerCommitResult_Success_DEFAULT []*CommitResult_
+var BrokerCommitResult_Success_DEFAULT []*CommitOutcome
 
-func (p *BrokerCommitResult) GetSuccess() []*CommitResult_ {
+func (p *BrokerCommitResult) GetSuccess() []*CommitOutcome {
 	return p.Success
 }
 
@@ -20400,10 +20444,10 @@ func (p *BrokerCommitResult) ReadField0(ctx context.Context, iprot thrift.TProto
 	if err != nil {
 		return thrift.PrependError("error reading list begin: ", err)
 	}
-	tSlice := make([]*CommitResult_, 0, size)
+	tSlice := make([]*CommitOutcome, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem203 := &CommitResult_{}
+		_elem203 := &CommitOutcome{}
 		if err := _elem203.Read(ctx, iprot); err != nil {
 			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem203), err)
 		}

@@ -156,6 +156,8 @@ const (
 	Code_TOPIC_EXISTS       Code = 5
 	Code_NOT_ENOUGH_BOOKIES Code = 6
 	Code_REJECTED           Code = 7
+	Code_STALE_GRANT        Code = 8
+	Code_GROUP_IN_USE       Code = 9
 )
 
 func (p Code) String() string {
@@ -174,6 +176,10 @@ func (p Code) String() string {
 		return "NOT_ENOUGH_BOOKIES"
 	case Code_REJECTED:
 		return "REJECTED"
+	case Code_STALE_GRANT:
+		return "STALE_GRANT"
+	case Code_GROUP_IN_USE:
+		return "GROUP_IN_USE"
 	}
 	return "<UNSET>"
 }
@@ -194,6 +200,10 @@ func CodeFromString(s string) (Code, error) {
 		return Code_NOT_ENOUGH_BOOKIES, nil
 	case "REJECTED":
 		return Code_REJECTED, nil
+	case "STALE_GRANT":
+		return Code_STALE_GRANT, nil
+	case "GROUP_IN_USE":
+		return Code_GROUP_IN_USE, nil
 	}
 	return Code(0), fmt.Errorf("not a valid Code string")
 }
@@ -1274,7 +1284,7 @@ func (p *Node) String() string {
 // Attributes:
 //   - ID
 //   - Name
-//   - Partitions
+//   - Partitions: How many partitions take writes.
 //   - Layout
 //   - Replicas
 //   - Quorum
@@ -1282,6 +1292,7 @@ func (p *Node) String() string {
 //   - Token: Tells a repeat of the command that created the topic from a rival.
 //   - RetentionMs: How long messages are kept, and how many bytes of each partition. 0 is no limit.
 //   - RetentionBytes
+//   - Width: How many partitions it has ever had. Those that a resize has removed keep their records.
 type Topic struct {
 	ID              int64  `thrift:"id,1" db:"id" json:"id"`
 	Name            string `thrift:"name,2" db:"name" json:"name"`
@@ -1293,6 +1304,7 @@ type Topic struct {
 	Token           int64  `thrift:"token,8" db:"token" json:"token"`
 	RetentionMs     int64  `thrift:"retention_ms,9" db:"retention_ms" json:"retention_ms"`
 	RetentionBytes  int64  `thrift:"retention_bytes,10" db:"retention_bytes" json:"retention_bytes"`
+	Width           int32  `thrift:"width,11" db:"width" json:"width"`
 }
 
 func NewTopic() *Topic {
@@ -1337,6 +1349,10 @@ func (p *Topic) GetRetentionMs() int64 {
 
 func (p *Topic) GetRetentionBytes() int64 {
 	return p.RetentionBytes
+}
+
+func (p *Topic) GetWidth() int32 {
+	return p.Width
 }
 func (p *Topic) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -1452,6 +1468,16 @@ func (p *Topic) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 11:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField11(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -1557,6 +1583,15 @@ func (p *Topic) ReadField10(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Topic) ReadField11(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 11: ", err)
+	} else {
+		p.Width = v
+	}
+	return nil
+}
+
 func (p *Topic) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Topic"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -1590,6 +1625,9 @@ func (p *Topic) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField10(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField11(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -1732,6 +1770,19 @@ func (p *Topic) writeField10(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
+func (p *Topic) writeField11(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "width", thrift.I32, 11); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 11:width: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Width)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.width (11) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 11:width: ", p), err)
+	}
+	return err
+}
+
 func (p *Topic) Equals(other *Topic) bool {
 	if p == other {
 		return true
@@ -1768,6 +1819,9 @@ func (p *Topic) Equals(other *Topic) bool {
 	if p.RetentionBytes != other.RetentionBytes {
 		return false
 	}
+	if p.Width != other.Width {
+		return false
+	}
 	return true
 }
 
@@ -1776,6 +1830,163 @@ func (p *Topic) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("Topic(%+v)", *p)
+}
+
+// The offset from which a partition's messages are of a layout, or a later one.
+//
+// Attributes:
+//   - Layout
+//   - Offset
+type Cut struct {
+	Layout int32 `thrift:"layout,1" db:"layout" json:"layout"`
+	Offset int64 `thrift:"offset,2" db:"offset" json:"offset"`
+}
+
+func NewCut() *Cut {
+	return &Cut{}
+}
+
+func (p *Cut) GetLayout() int32 {
+	return p.Layout
+}
+
+func (p *Cut) GetOffset() int64 {
+	return p.Offset
+}
+func (p *Cut) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Cut) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Layout = v
+	}
+	return nil
+}
+
+func (p *Cut) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Offset = v
+	}
+	return nil
+}
+
+func (p *Cut) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Cut"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Cut) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "layout", thrift.I32, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:layout: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Layout)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.layout (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:layout: ", p), err)
+	}
+	return err
+}
+
+func (p *Cut) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "offset", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:offset: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Offset)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.offset (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:offset: ", p), err)
+	}
+	return err
+}
+
+func (p *Cut) Equals(other *Cut) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Layout != other.Layout {
+		return false
+	}
+	if p.Offset != other.Offset {
+		return false
+	}
+	return true
+}
+
+func (p *Cut) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Cut(%+v)", *p)
 }
 
 // Attributes:
@@ -1787,6 +1998,8 @@ func (p *Topic) String() string {
 //   - StartOffset: Offsets below this have been trimmed.
 //   - NextOffset: The greatest end of any closed ledger, or offset limit of any doubtful one.
 //   - LastLedger: The ledger most recently opened, even if it has since been trimmed.
+//   - Layout: The layout of its new ledgers. It is one behind the topic's until it has been cut.
+//   - Cuts: In order. Those with nothing retained below them are dropped.
 type Partition struct {
 	Topic       int64  `thrift:"topic,1" db:"topic" json:"topic"`
 	ID          int32  `thrift:"id,2" db:"id" json:"id"`
@@ -1796,6 +2009,8 @@ type Partition struct {
 	StartOffset int64  `thrift:"start_offset,6" db:"start_offset" json:"start_offset"`
 	NextOffset  int64  `thrift:"next_offset,7" db:"next_offset" json:"next_offset"`
 	LastLedger  int64  `thrift:"last_ledger,8" db:"last_ledger" json:"last_ledger"`
+	Layout      int32  `thrift:"layout,9" db:"layout" json:"layout"`
+	Cuts        []*Cut `thrift:"cuts,10" db:"cuts" json:"cuts"`
 }
 
 func NewPartition() *Partition {
@@ -1832,6 +2047,14 @@ func (p *Partition) GetNextOffset() int64 {
 
 func (p *Partition) GetLastLedger() int64 {
 	return p.LastLedger
+}
+
+func (p *Partition) GetLayout() int32 {
+	return p.Layout
+}
+
+func (p *Partition) GetCuts() []*Cut {
+	return p.Cuts
 }
 func (p *Partition) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -1927,6 +2150,26 @@ func (p *Partition) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 9:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField9(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 10:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField10(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -2014,6 +2257,35 @@ func (p *Partition) ReadField8(ctx context.Context, iprot thrift.TProtocol) erro
 	return nil
 }
 
+func (p *Partition) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 9: ", err)
+	} else {
+		p.Layout = v
+	}
+	return nil
+}
+
+func (p *Partition) ReadField10(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Cut, 0, size)
+	p.Cuts = tSlice
+	for i := 0; i < size; i++ {
+		_elem2 := &Cut{}
+		if err := _elem2.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem2), err)
+		}
+		p.Cuts = append(p.Cuts, _elem2)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
 func (p *Partition) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Partition"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -2041,6 +2313,12 @@ func (p *Partition) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField9(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField10(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -2157,6 +2435,40 @@ func (p *Partition) writeField8(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
+func (p *Partition) writeField9(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "layout", thrift.I32, 9); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:layout: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Layout)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.layout (9) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 9:layout: ", p), err)
+	}
+	return err
+}
+
+func (p *Partition) writeField10(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "cuts", thrift.LIST, 10); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 10:cuts: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Cuts)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Cuts {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 10:cuts: ", p), err)
+	}
+	return err
+}
+
 func (p *Partition) Equals(other *Partition) bool {
 	if p == other {
 		return true
@@ -2186,6 +2498,18 @@ func (p *Partition) Equals(other *Partition) bool {
 	}
 	if p.LastLedger != other.LastLedger {
 		return false
+	}
+	if p.Layout != other.Layout {
+		return false
+	}
+	if len(p.Cuts) != len(other.Cuts) {
+		return false
+	}
+	for i, _tgt := range p.Cuts {
+		_src3 := other.Cuts[i]
+		if !_tgt.Equals(_src3) {
+			return false
+		}
 	}
 	return true
 }
@@ -3371,11 +3695,11 @@ func (p *Ledger) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Member, 0, size)
 	p.WriteSet = tSlice
 	for i := 0; i < size; i++ {
-		_elem2 := &Member{}
-		if err := _elem2.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem2), err)
+		_elem4 := &Member{}
+		if err := _elem4.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem4), err)
 		}
-		p.WriteSet = append(p.WriteSet, _elem2)
+		p.WriteSet = append(p.WriteSet, _elem4)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -3418,11 +3742,11 @@ func (p *Ledger) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Copy, 0, size)
 	p.Copies = tSlice
 	for i := 0; i < size; i++ {
-		_elem3 := &Copy{}
-		if err := _elem3.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem3), err)
+		_elem5 := &Copy{}
+		if err := _elem5.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem5), err)
 		}
-		p.Copies = append(p.Copies, _elem3)
+		p.Copies = append(p.Copies, _elem5)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -3446,11 +3770,11 @@ func (p *Ledger) ReadField11(ctx context.Context, iprot thrift.TProtocol) error 
 	tSlice := make([]*Range, 0, size)
 	p.Lost = tSlice
 	for i := 0; i < size; i++ {
-		_elem4 := &Range{}
-		if err := _elem4.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem4), err)
+		_elem6 := &Range{}
+		if err := _elem6.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem6), err)
 		}
-		p.Lost = append(p.Lost, _elem4)
+		p.Lost = append(p.Lost, _elem6)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -3722,8 +4046,8 @@ func (p *Ledger) Equals(other *Ledger) bool {
 		return false
 	}
 	for i, _tgt := range p.WriteSet {
-		_src5 := other.WriteSet[i]
-		if !_tgt.Equals(_src5) {
+		_src7 := other.WriteSet[i]
+		if !_tgt.Equals(_src7) {
 			return false
 		}
 	}
@@ -3740,8 +4064,8 @@ func (p *Ledger) Equals(other *Ledger) bool {
 		return false
 	}
 	for i, _tgt := range p.Copies {
-		_src6 := other.Copies[i]
-		if !_tgt.Equals(_src6) {
+		_src8 := other.Copies[i]
+		if !_tgt.Equals(_src8) {
 			return false
 		}
 	}
@@ -3752,8 +4076,8 @@ func (p *Ledger) Equals(other *Ledger) bool {
 		return false
 	}
 	for i, _tgt := range p.Lost {
-		_src7 := other.Lost[i]
-		if !_tgt.Equals(_src7) {
+		_src9 := other.Lost[i]
+		if !_tgt.Equals(_src9) {
 			return false
 		}
 	}
@@ -3971,7 +4295,1231 @@ func (p *Tombstone) String() string {
 	return fmt.Sprintf("Tombstone(%+v)", *p)
 }
 
-// One record put or removed. Removing a topic removes its partitions; its ledgers go first.
+// Attributes:
+//   - ID
+//   - Token: Names the process that has the id now.
+//   - Topics: In order. Some may have been deleted.
+//   - SessionMs
+//   - Plans: It makes plans when it is the leader.
+type GroupMember struct {
+	ID        string  `thrift:"id,1" db:"id" json:"id"`
+	Token     int64   `thrift:"token,2" db:"token" json:"token"`
+	Topics    []int64 `thrift:"topics,3" db:"topics" json:"topics"`
+	SessionMs int32   `thrift:"session_ms,4" db:"session_ms" json:"session_ms"`
+	Plans     bool    `thrift:"plans,5" db:"plans" json:"plans"`
+}
+
+func NewGroupMember() *GroupMember {
+	return &GroupMember{}
+}
+
+func (p *GroupMember) GetID() string {
+	return p.ID
+}
+
+func (p *GroupMember) GetToken() int64 {
+	return p.Token
+}
+
+func (p *GroupMember) GetTopics() []int64 {
+	return p.Topics
+}
+
+func (p *GroupMember) GetSessionMs() int32 {
+	return p.SessionMs
+}
+
+func (p *GroupMember) GetPlans() bool {
+	return p.Plans
+}
+func (p *GroupMember) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *GroupMember) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.ID = v
+	}
+	return nil
+}
+
+func (p *GroupMember) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Token = v
+	}
+	return nil
+}
+
+func (p *GroupMember) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]int64, 0, size)
+	p.Topics = tSlice
+	for i := 0; i < size; i++ {
+		var _elem10 int64
+		if v, err := iprot.ReadI64(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem10 = v
+		}
+		p.Topics = append(p.Topics, _elem10)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *GroupMember) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.SessionMs = v
+	}
+	return nil
+}
+
+func (p *GroupMember) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.Plans = v
+	}
+	return nil
+}
+
+func (p *GroupMember) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "GroupMember"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *GroupMember) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "id", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:id: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.ID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.id (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:id: ", p), err)
+	}
+	return err
+}
+
+func (p *GroupMember) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "token", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:token: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Token)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.token (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:token: ", p), err)
+	}
+	return err
+}
+
+func (p *GroupMember) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topics", thrift.LIST, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:topics: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.I64, len(p.Topics)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Topics {
+		if err := oprot.WriteI64(ctx, int64(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:topics: ", p), err)
+	}
+	return err
+}
+
+func (p *GroupMember) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "session_ms", thrift.I32, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:session_ms: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.SessionMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.session_ms (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:session_ms: ", p), err)
+	}
+	return err
+}
+
+func (p *GroupMember) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "plans", thrift.BOOL, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:plans: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Plans)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.plans (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:plans: ", p), err)
+	}
+	return err
+}
+
+func (p *GroupMember) Equals(other *GroupMember) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.ID != other.ID {
+		return false
+	}
+	if p.Token != other.Token {
+		return false
+	}
+	if len(p.Topics) != len(other.Topics) {
+		return false
+	}
+	for i, _tgt := range p.Topics {
+		_src11 := other.Topics[i]
+		if _tgt != _src11 {
+			return false
+		}
+	}
+	if p.SessionMs != other.SessionMs {
+		return false
+	}
+	if p.Plans != other.Plans {
+		return false
+	}
+	return true
+}
+
+func (p *GroupMember) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("GroupMember(%+v)", *p)
+}
+
+// Attributes:
+//   - ID
+//   - Name
+//   - Coordinator: A broker's id, or empty.
+//   - Epoch
+//   - Members: Oldest first. The first is the leader.
+//   - Generation: Drawn at each change of members and each plan. The plan is current if the two are equal.
+//   - Planned
+type Group struct {
+	ID          int64          `thrift:"id,1" db:"id" json:"id"`
+	Name        string         `thrift:"name,2" db:"name" json:"name"`
+	Coordinator string         `thrift:"coordinator,3" db:"coordinator" json:"coordinator"`
+	Epoch       int64          `thrift:"epoch,4" db:"epoch" json:"epoch"`
+	Members     []*GroupMember `thrift:"members,5" db:"members" json:"members"`
+	Generation  int64          `thrift:"generation,6" db:"generation" json:"generation"`
+	Planned     int64          `thrift:"planned,7" db:"planned" json:"planned"`
+}
+
+func NewGroup() *Group {
+	return &Group{}
+}
+
+func (p *Group) GetID() int64 {
+	return p.ID
+}
+
+func (p *Group) GetName() string {
+	return p.Name
+}
+
+func (p *Group) GetCoordinator() string {
+	return p.Coordinator
+}
+
+func (p *Group) GetEpoch() int64 {
+	return p.Epoch
+}
+
+func (p *Group) GetMembers() []*GroupMember {
+	return p.Members
+}
+
+func (p *Group) GetGeneration() int64 {
+	return p.Generation
+}
+
+func (p *Group) GetPlanned() int64 {
+	return p.Planned
+}
+func (p *Group) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Group) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.ID = v
+	}
+	return nil
+}
+
+func (p *Group) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Name = v
+	}
+	return nil
+}
+
+func (p *Group) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Coordinator = v
+	}
+	return nil
+}
+
+func (p *Group) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Epoch = v
+	}
+	return nil
+}
+
+func (p *Group) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*GroupMember, 0, size)
+	p.Members = tSlice
+	for i := 0; i < size; i++ {
+		_elem12 := &GroupMember{}
+		if err := _elem12.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem12), err)
+		}
+		p.Members = append(p.Members, _elem12)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Group) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.Generation = v
+	}
+	return nil
+}
+
+func (p *Group) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.Planned = v
+	}
+	return nil
+}
+
+func (p *Group) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Group"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Group) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "id", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.ID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.id (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:id: ", p), err)
+	}
+	return err
+}
+
+func (p *Group) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "name", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:name: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Name)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.name (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:name: ", p), err)
+	}
+	return err
+}
+
+func (p *Group) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "coordinator", thrift.STRING, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:coordinator: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Coordinator)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.coordinator (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:coordinator: ", p), err)
+	}
+	return err
+}
+
+func (p *Group) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "epoch", thrift.I64, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:epoch: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Epoch)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.epoch (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:epoch: ", p), err)
+	}
+	return err
+}
+
+func (p *Group) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "members", thrift.LIST, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:members: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Members)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Members {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:members: ", p), err)
+	}
+	return err
+}
+
+func (p *Group) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "generation", thrift.I64, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:generation: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Generation)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.generation (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:generation: ", p), err)
+	}
+	return err
+}
+
+func (p *Group) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "planned", thrift.I64, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:planned: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Planned)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.planned (7) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:planned: ", p), err)
+	}
+	return err
+}
+
+func (p *Group) Equals(other *Group) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.ID != other.ID {
+		return false
+	}
+	if p.Name != other.Name {
+		return false
+	}
+	if p.Coordinator != other.Coordinator {
+		return false
+	}
+	if p.Epoch != other.Epoch {
+		return false
+	}
+	if len(p.Members) != len(other.Members) {
+		return false
+	}
+	for i, _tgt := range p.Members {
+		_src13 := other.Members[i]
+		if !_tgt.Equals(_src13) {
+			return false
+		}
+	}
+	if p.Generation != other.Generation {
+		return false
+	}
+	if p.Planned != other.Planned {
+		return false
+	}
+	return true
+}
+
+func (p *Group) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Group(%+v)", *p)
+}
+
+// A group's place in a partition, and who may move it.
+//
+// Attributes:
+//   - Group
+//   - Topic
+//   - Partition
+//   - Offset: The next offset to handle, or -1.
+//   - Planned: The member that the plan gives it to, and the one that holds it. Either may be empty.
+//   - Holder
+//   - Grant: The number of the holder's grant, and that of the last to be released.
+//   - Released
+//   - Sought: Drawn at the last seek.
+//   - Time: When it was last committed, by a broker's clock. It is for people only.
+type Cursor struct {
+	Group     int64  `thrift:"group,1" db:"group" json:"group"`
+	Topic     int64  `thrift:"topic,2" db:"topic" json:"topic"`
+	Partition int32  `thrift:"partition,3" db:"partition" json:"partition"`
+	Offset    int64  `thrift:"offset,4" db:"offset" json:"offset"`
+	Planned   string `thrift:"planned,5" db:"planned" json:"planned"`
+	Holder    string `thrift:"holder,6" db:"holder" json:"holder"`
+	Grant     int64  `thrift:"grant,7" db:"grant" json:"grant"`
+	Released  int64  `thrift:"released,8" db:"released" json:"released"`
+	Sought    int64  `thrift:"sought,9" db:"sought" json:"sought"`
+	Time      int64  `thrift:"time,10" db:"time" json:"time"`
+}
+
+func NewCursor() *Cursor {
+	return &Cursor{}
+}
+
+func (p *Cursor) GetGroup() int64 {
+	return p.Group
+}
+
+func (p *Cursor) GetTopic() int64 {
+	return p.Topic
+}
+
+func (p *Cursor) GetPartition() int32 {
+	return p.Partition
+}
+
+func (p *Cursor) GetOffset() int64 {
+	return p.Offset
+}
+
+func (p *Cursor) GetPlanned() string {
+	return p.Planned
+}
+
+func (p *Cursor) GetHolder() string {
+	return p.Holder
+}
+
+func (p *Cursor) GetGrant() int64 {
+	return p.Grant
+}
+
+func (p *Cursor) GetReleased() int64 {
+	return p.Released
+}
+
+func (p *Cursor) GetSought() int64 {
+	return p.Sought
+}
+
+func (p *Cursor) GetTime() int64 {
+	return p.Time
+}
+func (p *Cursor) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 8:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField8(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 9:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField9(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 10:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField10(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Cursor) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Group = v
+	}
+	return nil
+}
+
+func (p *Cursor) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *Cursor) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Partition = v
+	}
+	return nil
+}
+
+func (p *Cursor) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Offset = v
+	}
+	return nil
+}
+
+func (p *Cursor) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.Planned = v
+	}
+	return nil
+}
+
+func (p *Cursor) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.Holder = v
+	}
+	return nil
+}
+
+func (p *Cursor) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.Grant = v
+	}
+	return nil
+}
+
+func (p *Cursor) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 8: ", err)
+	} else {
+		p.Released = v
+	}
+	return nil
+}
+
+func (p *Cursor) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 9: ", err)
+	} else {
+		p.Sought = v
+	}
+	return nil
+}
+
+func (p *Cursor) ReadField10(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 10: ", err)
+	} else {
+		p.Time = v
+	}
+	return nil
+}
+
+func (p *Cursor) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Cursor"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField9(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField10(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Cursor) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:group: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Group)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:group: ", p), err)
+	}
+	return err
+}
+
+func (p *Cursor) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:topic: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *Cursor) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partition", thrift.I32, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:partition: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Partition)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.partition (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:partition: ", p), err)
+	}
+	return err
+}
+
+func (p *Cursor) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "offset", thrift.I64, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:offset: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Offset)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.offset (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:offset: ", p), err)
+	}
+	return err
+}
+
+func (p *Cursor) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "planned", thrift.STRING, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:planned: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Planned)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.planned (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:planned: ", p), err)
+	}
+	return err
+}
+
+func (p *Cursor) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "holder", thrift.STRING, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:holder: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Holder)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.holder (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:holder: ", p), err)
+	}
+	return err
+}
+
+func (p *Cursor) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "grant", thrift.I64, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:grant: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Grant)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.grant (7) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:grant: ", p), err)
+	}
+	return err
+}
+
+func (p *Cursor) writeField8(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "released", thrift.I64, 8); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:released: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Released)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.released (8) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 8:released: ", p), err)
+	}
+	return err
+}
+
+func (p *Cursor) writeField9(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "sought", thrift.I64, 9); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:sought: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Sought)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.sought (9) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 9:sought: ", p), err)
+	}
+	return err
+}
+
+func (p *Cursor) writeField10(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "time", thrift.I64, 10); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 10:time: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Time)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.time (10) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 10:time: ", p), err)
+	}
+	return err
+}
+
+func (p *Cursor) Equals(other *Cursor) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Group != other.Group {
+		return false
+	}
+	if p.Topic != other.Topic {
+		return false
+	}
+	if p.Partition != other.Partition {
+		return false
+	}
+	if p.Offset != other.Offset {
+		return false
+	}
+	if p.Planned != other.Planned {
+		return false
+	}
+	if p.Holder != other.Holder {
+		return false
+	}
+	if p.Grant != other.Grant {
+		return false
+	}
+	if p.Released != other.Released {
+		return false
+	}
+	if p.Sought != other.Sought {
+		return false
+	}
+	if p.Time != other.Time {
+		return false
+	}
+	return true
+}
+
+func (p *Cursor) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Cursor(%+v)", *p)
+}
+
+// One record put or removed. Removing a topic removes its partitions and cursors,
+// and its ledgers go first. Removing a group removes its cursors.
 //
 // Attributes:
 //   - Cluster
@@ -3984,6 +5532,9 @@ func (p *Tombstone) String() string {
 //   - RemovedTopic
 //   - RemovedLedger
 //   - RemovedTombstone
+//   - Group
+//   - Cursor
+//   - RemovedGroup
 type Change struct {
 	Cluster          *Cluster   `thrift:"cluster,1" db:"cluster" json:"cluster,omitempty"`
 	Node             *Node      `thrift:"node,2" db:"node" json:"node,omitempty"`
@@ -3995,6 +5546,9 @@ type Change struct {
 	RemovedTopic     *int64     `thrift:"removed_topic,8" db:"removed_topic" json:"removed_topic,omitempty"`
 	RemovedLedger    *int64     `thrift:"removed_ledger,9" db:"removed_ledger" json:"removed_ledger,omitempty"`
 	RemovedTombstone *Tombstone `thrift:"removed_tombstone,10" db:"removed_tombstone" json:"removed_tombstone,omitempty"`
+	Group            *Group     `thrift:"group,11" db:"group" json:"group,omitempty"`
+	Cursor           *Cursor    `thrift:"cursor,12" db:"cursor" json:"cursor,omitempty"`
+	RemovedGroup     *int64     `thrift:"removed_group,13" db:"removed_group" json:"removed_group,omitempty"`
 }
 
 func NewChange() *Change {
@@ -4090,6 +5644,33 @@ func (p *Change) GetRemovedTombstone() *Tombstone {
 	}
 	return p.RemovedTombstone
 }
+
+var Change_Group_DEFAULT *Group
+
+func (p *Change) GetGroup() *Group {
+	if !p.IsSetGroup() {
+		return Change_Group_DEFAULT
+	}
+	return p.Group
+}
+
+var Change_Cursor_DEFAULT *Cursor
+
+func (p *Change) GetCursor() *Cursor {
+	if !p.IsSetCursor() {
+		return Change_Cursor_DEFAULT
+	}
+	return p.Cursor
+}
+
+var Change_RemovedGroup_DEFAULT int64
+
+func (p *Change) GetRemovedGroup() int64 {
+	if !p.IsSetRemovedGroup() {
+		return Change_RemovedGroup_DEFAULT
+	}
+	return *p.RemovedGroup
+}
 func (p *Change) CountSetFieldsChange() int {
 	count := 0
 	if p.IsSetCluster() {
@@ -4120,6 +5701,15 @@ func (p *Change) CountSetFieldsChange() int {
 		count++
 	}
 	if p.IsSetRemovedTombstone() {
+		count++
+	}
+	if p.IsSetGroup() {
+		count++
+	}
+	if p.IsSetCursor() {
+		count++
+	}
+	if p.IsSetRemovedGroup() {
 		count++
 	}
 	return count
@@ -4164,6 +5754,18 @@ func (p *Change) IsSetRemovedLedger() bool {
 
 func (p *Change) IsSetRemovedTombstone() bool {
 	return p.RemovedTombstone != nil
+}
+
+func (p *Change) IsSetGroup() bool {
+	return p.Group != nil
+}
+
+func (p *Change) IsSetCursor() bool {
+	return p.Cursor != nil
+}
+
+func (p *Change) IsSetRemovedGroup() bool {
+	return p.RemovedGroup != nil
 }
 
 func (p *Change) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -4280,6 +5882,36 @@ func (p *Change) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 11:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField11(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 12:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField12(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 13:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField13(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -4378,6 +6010,31 @@ func (p *Change) ReadField10(ctx context.Context, iprot thrift.TProtocol) error 
 	return nil
 }
 
+func (p *Change) ReadField11(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Group = &Group{}
+	if err := p.Group.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Group), err)
+	}
+	return nil
+}
+
+func (p *Change) ReadField12(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Cursor = &Cursor{}
+	if err := p.Cursor.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Cursor), err)
+	}
+	return nil
+}
+
+func (p *Change) ReadField13(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 13: ", err)
+	} else {
+		p.RemovedGroup = &v
+	}
+	return nil
+}
+
 func (p *Change) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if c := p.CountSetFieldsChange(); c != 1 {
 		return fmt.Errorf("%T write union: exactly one field must be set (%d set)", p, c)
@@ -4414,6 +6071,15 @@ func (p *Change) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField10(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField11(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField12(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField13(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -4576,6 +6242,51 @@ func (p *Change) writeField10(ctx context.Context, oprot thrift.TProtocol) (err 
 	return err
 }
 
+func (p *Change) writeField11(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetGroup() {
+		if err := oprot.WriteFieldBegin(ctx, "group", thrift.STRUCT, 11); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 11:group: ", p), err)
+		}
+		if err := p.Group.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Group), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 11:group: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Change) writeField12(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetCursor() {
+		if err := oprot.WriteFieldBegin(ctx, "cursor", thrift.STRUCT, 12); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 12:cursor: ", p), err)
+		}
+		if err := p.Cursor.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Cursor), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 12:cursor: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Change) writeField13(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRemovedGroup() {
+		if err := oprot.WriteFieldBegin(ctx, "removed_group", thrift.I64, 13); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 13:removed_group: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.RemovedGroup)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.removed_group (13) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 13:removed_group: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Change) Equals(other *Change) bool {
 	if p == other {
 		return true
@@ -4626,6 +6337,20 @@ func (p *Change) Equals(other *Change) bool {
 	}
 	if !p.RemovedTombstone.Equals(other.RemovedTombstone) {
 		return false
+	}
+	if !p.Group.Equals(other.Group) {
+		return false
+	}
+	if !p.Cursor.Equals(other.Cursor) {
+		return false
+	}
+	if p.RemovedGroup != other.RemovedGroup {
+		if p.RemovedGroup == nil || other.RemovedGroup == nil {
+			return false
+		}
+		if (*p.RemovedGroup) != (*other.RemovedGroup) {
+			return false
+		}
 	}
 	return true
 }
@@ -4749,11 +6474,11 @@ func (p *Update) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Change, 0, size)
 	p.Changes = tSlice
 	for i := 0; i < size; i++ {
-		_elem8 := &Change{}
-		if err := _elem8.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem8), err)
+		_elem14 := &Change{}
+		if err := _elem14.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem14), err)
 		}
-		p.Changes = append(p.Changes, _elem8)
+		p.Changes = append(p.Changes, _elem14)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -4848,8 +6573,8 @@ func (p *Update) Equals(other *Update) bool {
 		return false
 	}
 	for i, _tgt := range p.Changes {
-		_src9 := other.Changes[i]
-		if !_tgt.Equals(_src9) {
+		_src15 := other.Changes[i]
+		if !_tgt.Equals(_src15) {
 			return false
 		}
 	}
@@ -5465,7 +7190,7 @@ func (p *Assign) String() string {
 	return fmt.Sprintf("Assign(%+v)", *p)
 }
 
-// Adds a ledger to the chain, with the topic's quorum and layout. If the
+// Adds a ledger to the chain, with the topic's quorum and the partition's layout. If the
 // partition's last ledger is no longer `after`, this is a repeat and changes
 // nothing. Result: the partition's last ledger.
 //
@@ -5630,11 +7355,11 @@ func (p *OpenLedger) ReadField4(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Member, 0, size)
 	p.Avoid = tSlice
 	for i := 0; i < size; i++ {
-		_elem10 := &Member{}
-		if err := _elem10.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem10), err)
+		_elem16 := &Member{}
+		if err := _elem16.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem16), err)
 		}
-		p.Avoid = append(p.Avoid, _elem10)
+		p.Avoid = append(p.Avoid, _elem16)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -5650,11 +7375,11 @@ func (p *OpenLedger) ReadField5(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Member, 0, size)
 	p.WriteSet = tSlice
 	for i := 0; i < size; i++ {
-		_elem11 := &Member{}
-		if err := _elem11.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem11), err)
+		_elem17 := &Member{}
+		if err := _elem17.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem17), err)
 		}
-		p.WriteSet = append(p.WriteSet, _elem11)
+		p.WriteSet = append(p.WriteSet, _elem17)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -5792,8 +7517,8 @@ func (p *OpenLedger) Equals(other *OpenLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.Avoid {
-		_src12 := other.Avoid[i]
-		if !_tgt.Equals(_src12) {
+		_src18 := other.Avoid[i]
+		if !_tgt.Equals(_src18) {
 			return false
 		}
 	}
@@ -5801,8 +7526,8 @@ func (p *OpenLedger) Equals(other *OpenLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.WriteSet {
-		_src13 := other.WriteSet[i]
-		if !_tgt.Equals(_src13) {
+		_src19 := other.WriteSet[i]
+		if !_tgt.Equals(_src19) {
 			return false
 		}
 	}
@@ -6180,13 +7905,13 @@ func (p *CloseLedger) ReadField4(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]string, 0, size)
 	p.Holders = tSlice
 	for i := 0; i < size; i++ {
-		var _elem14 string
+		var _elem20 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem14 = v
+			_elem20 = v
 		}
-		p.Holders = append(p.Holders, _elem14)
+		p.Holders = append(p.Holders, _elem20)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6300,8 +8025,8 @@ func (p *CloseLedger) Equals(other *CloseLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.Holders {
-		_src15 := other.Holders[i]
-		if _tgt != _src15 {
+		_src21 := other.Holders[i]
+		if _tgt != _src21 {
 			return false
 		}
 	}
@@ -6427,13 +8152,13 @@ func (p *Trim) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]int64, 0, size)
 	p.Ledgers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem16 int64
+		var _elem22 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem16 = v
+			_elem22 = v
 		}
-		p.Ledgers = append(p.Ledgers, _elem16)
+		p.Ledgers = append(p.Ledgers, _elem22)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6534,8 +8259,8 @@ func (p *Trim) Equals(other *Trim) bool {
 		return false
 	}
 	for i, _tgt := range p.Ledgers {
-		_src17 := other.Ledgers[i]
-		if _tgt != _src17 {
+		_src23 := other.Ledgers[i]
+		if _tgt != _src23 {
 			return false
 		}
 	}
@@ -7246,6 +8971,2345 @@ func (p *Move) String() string {
 	return fmt.Sprintf("Move(%+v)", *p)
 }
 
+// Starts the layout after `layout`. It is refused as stale until every partition
+// has been cut for that one. A partition that is added begins with a cursor for
+// each group that reads the topic, so that none of them skips its messages.
+//
+// Attributes:
+//   - Topic
+//   - Layout
+//   - Partitions
+type Resize struct {
+	Topic      int64 `thrift:"topic,1" db:"topic" json:"topic"`
+	Layout     int32 `thrift:"layout,2" db:"layout" json:"layout"`
+	Partitions int32 `thrift:"partitions,3" db:"partitions" json:"partitions"`
+}
+
+func NewResize() *Resize {
+	return &Resize{}
+}
+
+func (p *Resize) GetTopic() int64 {
+	return p.Topic
+}
+
+func (p *Resize) GetLayout() int32 {
+	return p.Layout
+}
+
+func (p *Resize) GetPartitions() int32 {
+	return p.Partitions
+}
+func (p *Resize) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Resize) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *Resize) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Layout = v
+	}
+	return nil
+}
+
+func (p *Resize) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Partitions = v
+	}
+	return nil
+}
+
+func (p *Resize) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Resize"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Resize) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:topic: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *Resize) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "layout", thrift.I32, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:layout: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Layout)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.layout (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:layout: ", p), err)
+	}
+	return err
+}
+
+func (p *Resize) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partitions", thrift.I32, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:partitions: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Partitions)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.partitions (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:partitions: ", p), err)
+	}
+	return err
+}
+
+func (p *Resize) Equals(other *Resize) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Topic != other.Topic {
+		return false
+	}
+	if p.Layout != other.Layout {
+		return false
+	}
+	if p.Partitions != other.Partitions {
+		return false
+	}
+	return true
+}
+
+func (p *Resize) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Resize(%+v)", *p)
+}
+
+// Brings a partition up to the topic's layout, at its next offset. Every ledger must be closed.
+//
+// Attributes:
+//   - Claim
+//   - Layout
+type MakeCut struct {
+	Claim  *Claim `thrift:"claim,1" db:"claim" json:"claim"`
+	Layout int32  `thrift:"layout,2" db:"layout" json:"layout"`
+}
+
+func NewMakeCut() *MakeCut {
+	return &MakeCut{}
+}
+
+var MakeCut_Claim_DEFAULT *Claim
+
+func (p *MakeCut) GetClaim() *Claim {
+	if !p.IsSetClaim() {
+		return MakeCut_Claim_DEFAULT
+	}
+	return p.Claim
+}
+
+func (p *MakeCut) GetLayout() int32 {
+	return p.Layout
+}
+func (p *MakeCut) IsSetClaim() bool {
+	return p.Claim != nil
+}
+
+func (p *MakeCut) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *MakeCut) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Claim = &Claim{}
+	if err := p.Claim.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Claim), err)
+	}
+	return nil
+}
+
+func (p *MakeCut) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Layout = v
+	}
+	return nil
+}
+
+func (p *MakeCut) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "MakeCut"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *MakeCut) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "claim", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:claim: ", p), err)
+	}
+	if err := p.Claim.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Claim), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:claim: ", p), err)
+	}
+	return err
+}
+
+func (p *MakeCut) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "layout", thrift.I32, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:layout: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Layout)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.layout (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:layout: ", p), err)
+	}
+	return err
+}
+
+func (p *MakeCut) Equals(other *MakeCut) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if !p.Claim.Equals(other.Claim) {
+		return false
+	}
+	if p.Layout != other.Layout {
+		return false
+	}
+	return true
+}
+
+func (p *MakeCut) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("MakeCut(%+v)", *p)
+}
+
+// Makes a group, unless there is one of that name. Result: its id.
+//
+// Attributes:
+//   - Name
+type CreateGroup struct {
+	Name string `thrift:"name,1" db:"name" json:"name"`
+}
+
+func NewCreateGroup() *CreateGroup {
+	return &CreateGroup{}
+}
+
+func (p *CreateGroup) GetName() string {
+	return p.Name
+}
+func (p *CreateGroup) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *CreateGroup) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Name = v
+	}
+	return nil
+}
+
+func (p *CreateGroup) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "CreateGroup"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *CreateGroup) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "name", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:name: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Name)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.name (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:name: ", p), err)
+	}
+	return err
+}
+
+func (p *CreateGroup) Equals(other *CreateGroup) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Name != other.Name {
+		return false
+	}
+	return true
+}
+
+func (p *CreateGroup) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("CreateGroup(%+v)", *p)
+}
+
+// Removes a group, if it is there, unless it has members.
+//
+// Attributes:
+//   - Group
+type DeleteGroup struct {
+	Group int64 `thrift:"group,1" db:"group" json:"group"`
+}
+
+func NewDeleteGroup() *DeleteGroup {
+	return &DeleteGroup{}
+}
+
+func (p *DeleteGroup) GetGroup() int64 {
+	return p.Group
+}
+func (p *DeleteGroup) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *DeleteGroup) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Group = v
+	}
+	return nil
+}
+
+func (p *DeleteGroup) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "DeleteGroup"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *DeleteGroup) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:group: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Group)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:group: ", p), err)
+	}
+	return err
+}
+
+func (p *DeleteGroup) Equals(other *DeleteGroup) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Group != other.Group {
+		return false
+	}
+	return true
+}
+
+func (p *DeleteGroup) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("DeleteGroup(%+v)", *p)
+}
+
+// Adds a member. One with a known id and a new token takes the old one's place,
+// with new grants; the plan stays current if it subscribes to the same topics.
+//
+// Attributes:
+//   - Group
+//   - Member
+type Join struct {
+	Group  int64        `thrift:"group,1" db:"group" json:"group"`
+	Member *GroupMember `thrift:"member,2" db:"member" json:"member"`
+}
+
+func NewJoin() *Join {
+	return &Join{}
+}
+
+func (p *Join) GetGroup() int64 {
+	return p.Group
+}
+
+var Join_Member_DEFAULT *GroupMember
+
+func (p *Join) GetMember() *GroupMember {
+	if !p.IsSetMember() {
+		return Join_Member_DEFAULT
+	}
+	return p.Member
+}
+func (p *Join) IsSetMember() bool {
+	return p.Member != nil
+}
+
+func (p *Join) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Join) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Group = v
+	}
+	return nil
+}
+
+func (p *Join) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Member = &GroupMember{}
+	if err := p.Member.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Member), err)
+	}
+	return nil
+}
+
+func (p *Join) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Join"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Join) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:group: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Group)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:group: ", p), err)
+	}
+	return err
+}
+
+func (p *Join) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "member", thrift.STRUCT, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:member: ", p), err)
+	}
+	if err := p.Member.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Member), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:member: ", p), err)
+	}
+	return err
+}
+
+func (p *Join) Equals(other *Join) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Group != other.Group {
+		return false
+	}
+	if !p.Member.Equals(other.Member) {
+		return false
+	}
+	return true
+}
+
+func (p *Join) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Join(%+v)", *p)
+}
+
+// Removes a member, if it is there with this token, and grants what it held to
+// those that the plan names. A coordinator that expires one gives its epoch.
+//
+// Attributes:
+//   - Group
+//   - Member
+//   - Token
+//   - Epoch
+type Leave struct {
+	Group  int64  `thrift:"group,1" db:"group" json:"group"`
+	Member string `thrift:"member,2" db:"member" json:"member"`
+	Token  int64  `thrift:"token,3" db:"token" json:"token"`
+	Epoch  *int64 `thrift:"epoch,4" db:"epoch" json:"epoch,omitempty"`
+}
+
+func NewLeave() *Leave {
+	return &Leave{}
+}
+
+func (p *Leave) GetGroup() int64 {
+	return p.Group
+}
+
+func (p *Leave) GetMember() string {
+	return p.Member
+}
+
+func (p *Leave) GetToken() int64 {
+	return p.Token
+}
+
+var Leave_Epoch_DEFAULT int64
+
+func (p *Leave) GetEpoch() int64 {
+	if !p.IsSetEpoch() {
+		return Leave_Epoch_DEFAULT
+	}
+	return *p.Epoch
+}
+func (p *Leave) IsSetEpoch() bool {
+	return p.Epoch != nil
+}
+
+func (p *Leave) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Leave) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Group = v
+	}
+	return nil
+}
+
+func (p *Leave) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Member = v
+	}
+	return nil
+}
+
+func (p *Leave) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Token = v
+	}
+	return nil
+}
+
+func (p *Leave) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Epoch = &v
+	}
+	return nil
+}
+
+func (p *Leave) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Leave"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Leave) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:group: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Group)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:group: ", p), err)
+	}
+	return err
+}
+
+func (p *Leave) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "member", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:member: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Member)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.member (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:member: ", p), err)
+	}
+	return err
+}
+
+func (p *Leave) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "token", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:token: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Token)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.token (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:token: ", p), err)
+	}
+	return err
+}
+
+func (p *Leave) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetEpoch() {
+		if err := oprot.WriteFieldBegin(ctx, "epoch", thrift.I64, 4); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:epoch: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.Epoch)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.epoch (4) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 4:epoch: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Leave) Equals(other *Leave) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Group != other.Group {
+		return false
+	}
+	if p.Member != other.Member {
+		return false
+	}
+	if p.Token != other.Token {
+		return false
+	}
+	if p.Epoch != other.Epoch {
+		if p.Epoch == nil || other.Epoch == nil {
+			return false
+		}
+		if (*p.Epoch) != (*other.Epoch) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *Leave) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Leave(%+v)", *p)
+}
+
+// Attributes:
+//   - Topic
+//   - Partition
+//   - Member
+type Share struct {
+	Topic     int64  `thrift:"topic,1" db:"topic" json:"topic"`
+	Partition int32  `thrift:"partition,2" db:"partition" json:"partition"`
+	Member    string `thrift:"member,3" db:"member" json:"member"`
+}
+
+func NewShare() *Share {
+	return &Share{}
+}
+
+func (p *Share) GetTopic() int64 {
+	return p.Topic
+}
+
+func (p *Share) GetPartition() int32 {
+	return p.Partition
+}
+
+func (p *Share) GetMember() string {
+	return p.Member
+}
+func (p *Share) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Share) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *Share) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Partition = v
+	}
+	return nil
+}
+
+func (p *Share) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Member = v
+	}
+	return nil
+}
+
+func (p *Share) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Share"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Share) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:topic: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *Share) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partition", thrift.I32, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:partition: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Partition)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.partition (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:partition: ", p), err)
+	}
+	return err
+}
+
+func (p *Share) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "member", thrift.STRING, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:member: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Member)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.member (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:member: ", p), err)
+	}
+	return err
+}
+
+func (p *Share) Equals(other *Share) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Topic != other.Topic {
+		return false
+	}
+	if p.Partition != other.Partition {
+		return false
+	}
+	if p.Member != other.Member {
+		return false
+	}
+	return true
+}
+
+func (p *Share) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Share(%+v)", *p)
+}
+
+// Changes the plan for some partitions, and makes it current. Those without a
+// holder are granted at once. It is refused as stale if the generation has passed.
+//
+// Attributes:
+//   - Group
+//   - Epoch
+//   - Generation
+//   - Shares
+type Plan struct {
+	Group      int64    `thrift:"group,1" db:"group" json:"group"`
+	Epoch      int64    `thrift:"epoch,2" db:"epoch" json:"epoch"`
+	Generation int64    `thrift:"generation,3" db:"generation" json:"generation"`
+	Shares     []*Share `thrift:"shares,4" db:"shares" json:"shares"`
+}
+
+func NewPlan() *Plan {
+	return &Plan{}
+}
+
+func (p *Plan) GetGroup() int64 {
+	return p.Group
+}
+
+func (p *Plan) GetEpoch() int64 {
+	return p.Epoch
+}
+
+func (p *Plan) GetGeneration() int64 {
+	return p.Generation
+}
+
+func (p *Plan) GetShares() []*Share {
+	return p.Shares
+}
+func (p *Plan) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Plan) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Group = v
+	}
+	return nil
+}
+
+func (p *Plan) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Epoch = v
+	}
+	return nil
+}
+
+func (p *Plan) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Generation = v
+	}
+	return nil
+}
+
+func (p *Plan) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Share, 0, size)
+	p.Shares = tSlice
+	for i := 0; i < size; i++ {
+		_elem24 := &Share{}
+		if err := _elem24.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem24), err)
+		}
+		p.Shares = append(p.Shares, _elem24)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Plan) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Plan"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Plan) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:group: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Group)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:group: ", p), err)
+	}
+	return err
+}
+
+func (p *Plan) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "epoch", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:epoch: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Epoch)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.epoch (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:epoch: ", p), err)
+	}
+	return err
+}
+
+func (p *Plan) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "generation", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:generation: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Generation)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.generation (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:generation: ", p), err)
+	}
+	return err
+}
+
+func (p *Plan) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "shares", thrift.LIST, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:shares: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Shares)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Shares {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:shares: ", p), err)
+	}
+	return err
+}
+
+func (p *Plan) Equals(other *Plan) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Group != other.Group {
+		return false
+	}
+	if p.Epoch != other.Epoch {
+		return false
+	}
+	if p.Generation != other.Generation {
+		return false
+	}
+	if len(p.Shares) != len(other.Shares) {
+		return false
+	}
+	for i, _tgt := range p.Shares {
+		_src25 := other.Shares[i]
+		if !_tgt.Equals(_src25) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *Plan) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Plan(%+v)", *p)
+}
+
+// Moves a cursor forward, if the grant still holds. With `release`, the partition
+// is then granted to the member that the plan names.
+//
+// Attributes:
+//   - Group
+//   - Topic
+//   - Partition
+//   - Grant
+//   - Offset
+//   - Release
+//   - Time
+type Commit struct {
+	Group     int64 `thrift:"group,1" db:"group" json:"group"`
+	Topic     int64 `thrift:"topic,2" db:"topic" json:"topic"`
+	Partition int32 `thrift:"partition,3" db:"partition" json:"partition"`
+	Grant     int64 `thrift:"grant,4" db:"grant" json:"grant"`
+	Offset    int64 `thrift:"offset,5" db:"offset" json:"offset"`
+	Release   bool  `thrift:"release,6" db:"release" json:"release"`
+	Time      int64 `thrift:"time,7" db:"time" json:"time"`
+}
+
+func NewCommit() *Commit {
+	return &Commit{}
+}
+
+func (p *Commit) GetGroup() int64 {
+	return p.Group
+}
+
+func (p *Commit) GetTopic() int64 {
+	return p.Topic
+}
+
+func (p *Commit) GetPartition() int32 {
+	return p.Partition
+}
+
+func (p *Commit) GetGrant() int64 {
+	return p.Grant
+}
+
+func (p *Commit) GetOffset() int64 {
+	return p.Offset
+}
+
+func (p *Commit) GetRelease() bool {
+	return p.Release
+}
+
+func (p *Commit) GetTime() int64 {
+	return p.Time
+}
+func (p *Commit) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Commit) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Group = v
+	}
+	return nil
+}
+
+func (p *Commit) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *Commit) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Partition = v
+	}
+	return nil
+}
+
+func (p *Commit) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Grant = v
+	}
+	return nil
+}
+
+func (p *Commit) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.Offset = v
+	}
+	return nil
+}
+
+func (p *Commit) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.Release = v
+	}
+	return nil
+}
+
+func (p *Commit) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.Time = v
+	}
+	return nil
+}
+
+func (p *Commit) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Commit"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Commit) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:group: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Group)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:group: ", p), err)
+	}
+	return err
+}
+
+func (p *Commit) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:topic: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *Commit) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partition", thrift.I32, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:partition: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Partition)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.partition (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:partition: ", p), err)
+	}
+	return err
+}
+
+func (p *Commit) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "grant", thrift.I64, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:grant: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Grant)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.grant (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:grant: ", p), err)
+	}
+	return err
+}
+
+func (p *Commit) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "offset", thrift.I64, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:offset: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Offset)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.offset (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:offset: ", p), err)
+	}
+	return err
+}
+
+func (p *Commit) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "release", thrift.BOOL, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:release: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Release)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.release (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:release: ", p), err)
+	}
+	return err
+}
+
+func (p *Commit) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "time", thrift.I64, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:time: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Time)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.time (7) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:time: ", p), err)
+	}
+	return err
+}
+
+func (p *Commit) Equals(other *Commit) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Group != other.Group {
+		return false
+	}
+	if p.Topic != other.Topic {
+		return false
+	}
+	if p.Partition != other.Partition {
+		return false
+	}
+	if p.Grant != other.Grant {
+		return false
+	}
+	if p.Offset != other.Offset {
+		return false
+	}
+	if p.Release != other.Release {
+		return false
+	}
+	if p.Time != other.Time {
+		return false
+	}
+	return true
+}
+
+func (p *Commit) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Commit(%+v)", *p)
+}
+
+// Attributes:
+//   - Partition
+//   - Offset
+//   - Grant: Unless 0, the grant that must hold.
+type CursorMove struct {
+	Partition int32 `thrift:"partition,1" db:"partition" json:"partition"`
+	Offset    int64 `thrift:"offset,2" db:"offset" json:"offset"`
+	Grant     int64 `thrift:"grant,3" db:"grant" json:"grant"`
+}
+
+func NewCursorMove() *CursorMove {
+	return &CursorMove{}
+}
+
+func (p *CursorMove) GetPartition() int32 {
+	return p.Partition
+}
+
+func (p *CursorMove) GetOffset() int64 {
+	return p.Offset
+}
+
+func (p *CursorMove) GetGrant() int64 {
+	return p.Grant
+}
+func (p *CursorMove) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *CursorMove) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Partition = v
+	}
+	return nil
+}
+
+func (p *CursorMove) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Offset = v
+	}
+	return nil
+}
+
+func (p *CursorMove) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Grant = v
+	}
+	return nil
+}
+
+func (p *CursorMove) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "CursorMove"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *CursorMove) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partition", thrift.I32, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:partition: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Partition)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.partition (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:partition: ", p), err)
+	}
+	return err
+}
+
+func (p *CursorMove) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "offset", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:offset: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Offset)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.offset (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:offset: ", p), err)
+	}
+	return err
+}
+
+func (p *CursorMove) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "grant", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:grant: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Grant)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.grant (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:grant: ", p), err)
+	}
+	return err
+}
+
+func (p *CursorMove) Equals(other *CursorMove) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Partition != other.Partition {
+		return false
+	}
+	if p.Offset != other.Offset {
+		return false
+	}
+	if p.Grant != other.Grant {
+		return false
+	}
+	return true
+}
+
+func (p *CursorMove) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("CursorMove(%+v)", *p)
+}
+
+// Sets cursors, and renews their grants so that no commit made before can follow.
+//
+// Attributes:
+//   - Group
+//   - Topic
+//   - Moves
+//   - After: The sequence as the caller last saw it. A cursor that has been sought since is passed over.
+type Seek struct {
+	Group int64         `thrift:"group,1" db:"group" json:"group"`
+	Topic int64         `thrift:"topic,2" db:"topic" json:"topic"`
+	Moves []*CursorMove `thrift:"moves,3" db:"moves" json:"moves"`
+	After int64         `thrift:"after,4" db:"after" json:"after"`
+}
+
+func NewSeek() *Seek {
+	return &Seek{}
+}
+
+func (p *Seek) GetGroup() int64 {
+	return p.Group
+}
+
+func (p *Seek) GetTopic() int64 {
+	return p.Topic
+}
+
+func (p *Seek) GetMoves() []*CursorMove {
+	return p.Moves
+}
+
+func (p *Seek) GetAfter() int64 {
+	return p.After
+}
+func (p *Seek) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Seek) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Group = v
+	}
+	return nil
+}
+
+func (p *Seek) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *Seek) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*CursorMove, 0, size)
+	p.Moves = tSlice
+	for i := 0; i < size; i++ {
+		_elem26 := &CursorMove{}
+		if err := _elem26.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem26), err)
+		}
+		p.Moves = append(p.Moves, _elem26)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Seek) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.After = v
+	}
+	return nil
+}
+
+func (p *Seek) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Seek"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Seek) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:group: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Group)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:group: ", p), err)
+	}
+	return err
+}
+
+func (p *Seek) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:topic: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *Seek) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "moves", thrift.LIST, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:moves: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Moves)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Moves {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:moves: ", p), err)
+	}
+	return err
+}
+
+func (p *Seek) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "after", thrift.I64, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:after: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.After)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.after (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:after: ", p), err)
+	}
+	return err
+}
+
+func (p *Seek) Equals(other *Seek) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Group != other.Group {
+		return false
+	}
+	if p.Topic != other.Topic {
+		return false
+	}
+	if len(p.Moves) != len(other.Moves) {
+		return false
+	}
+	for i, _tgt := range p.Moves {
+		_src27 := other.Moves[i]
+		if !_tgt.Equals(_src27) {
+			return false
+		}
+	}
+	if p.After != other.After {
+		return false
+	}
+	return true
+}
+
+func (p *Seek) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Seek(%+v)", *p)
+}
+
 // Gives the cluster its id, unless it has one.
 //
 // Attributes:
@@ -7770,11 +11834,11 @@ func (p *Bury) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Tombstone, 0, size)
 	p.Tombstones = tSlice
 	for i := 0; i < size; i++ {
-		_elem18 := &Tombstone{}
-		if err := _elem18.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem18), err)
+		_elem28 := &Tombstone{}
+		if err := _elem28.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem28), err)
 		}
-		p.Tombstones = append(p.Tombstones, _elem18)
+		p.Tombstones = append(p.Tombstones, _elem28)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -7831,8 +11895,8 @@ func (p *Bury) Equals(other *Bury) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src19 := other.Tombstones[i]
-		if !_tgt.Equals(_src19) {
+		_src29 := other.Tombstones[i]
+		if !_tgt.Equals(_src29) {
 			return false
 		}
 	}
@@ -9224,11 +13288,11 @@ func (p *DeclareLost) ReadField3(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Copy, 0, size)
 	p.Copies = tSlice
 	for i := 0; i < size; i++ {
-		_elem20 := &Copy{}
-		if err := _elem20.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem20), err)
+		_elem30 := &Copy{}
+		if err := _elem30.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem30), err)
 		}
-		p.Copies = append(p.Copies, _elem20)
+		p.Copies = append(p.Copies, _elem30)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9323,8 +13387,8 @@ func (p *DeclareLost) Equals(other *DeclareLost) bool {
 		return false
 	}
 	for i, _tgt := range p.Copies {
-		_src21 := other.Copies[i]
-		if !_tgt.Equals(_src21) {
+		_src31 := other.Copies[i]
+		if !_tgt.Equals(_src31) {
 			return false
 		}
 	}
@@ -9338,6 +13402,207 @@ func (p *DeclareLost) String() string {
 	return fmt.Sprintf("DeclareLost(%+v)", *p)
 }
 
+// Starts a group's next epoch under a coordinator, if `epoch` is still its current one.
+//
+// Attributes:
+//   - Group
+//   - Epoch
+//   - Coordinator
+type AssignGroup struct {
+	Group       int64  `thrift:"group,1" db:"group" json:"group"`
+	Epoch       int64  `thrift:"epoch,2" db:"epoch" json:"epoch"`
+	Coordinator string `thrift:"coordinator,3" db:"coordinator" json:"coordinator"`
+}
+
+func NewAssignGroup() *AssignGroup {
+	return &AssignGroup{}
+}
+
+func (p *AssignGroup) GetGroup() int64 {
+	return p.Group
+}
+
+func (p *AssignGroup) GetEpoch() int64 {
+	return p.Epoch
+}
+
+func (p *AssignGroup) GetCoordinator() string {
+	return p.Coordinator
+}
+func (p *AssignGroup) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AssignGroup) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Group = v
+	}
+	return nil
+}
+
+func (p *AssignGroup) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Epoch = v
+	}
+	return nil
+}
+
+func (p *AssignGroup) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Coordinator = v
+	}
+	return nil
+}
+
+func (p *AssignGroup) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "AssignGroup"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AssignGroup) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:group: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Group)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:group: ", p), err)
+	}
+	return err
+}
+
+func (p *AssignGroup) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "epoch", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:epoch: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Epoch)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.epoch (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:epoch: ", p), err)
+	}
+	return err
+}
+
+func (p *AssignGroup) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "coordinator", thrift.STRING, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:coordinator: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Coordinator)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.coordinator (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:coordinator: ", p), err)
+	}
+	return err
+}
+
+func (p *AssignGroup) Equals(other *AssignGroup) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Group != other.Group {
+		return false
+	}
+	if p.Epoch != other.Epoch {
+		return false
+	}
+	if p.Coordinator != other.Coordinator {
+		return false
+	}
+	return true
+}
+
+func (p *AssignGroup) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AssignGroup(%+v)", *p)
+}
+
 // Attributes:
 //   - CreateTopic
 //   - DeleteTopic
@@ -9349,6 +13614,15 @@ func (p *DeclareLost) String() string {
 //   - LeaseProducers
 //   - AlterTopic
 //   - Move
+//   - Resize
+//   - MakeCut
+//   - CreateGroup
+//   - DeleteGroup
+//   - Join
+//   - Leave
+//   - Plan
+//   - Commit
+//   - Seek
 //   - BeginCluster
 //   - RegisterNode
 //   - MarkDead
@@ -9363,6 +13637,7 @@ func (p *DeclareLost) String() string {
 //   - DropCopy
 //   - MarkDamaged
 //   - DeclareLost
+//   - AssignGroup
 type Command struct {
 	CreateTopic    *CreateTopic    `thrift:"create_topic,1" db:"create_topic" json:"create_topic,omitempty"`
 	DeleteTopic    *DeleteTopic    `thrift:"delete_topic,2" db:"delete_topic" json:"delete_topic,omitempty"`
@@ -9374,7 +13649,16 @@ type Command struct {
 	LeaseProducers *LeaseProducers `thrift:"lease_producers,8" db:"lease_producers" json:"lease_producers,omitempty"`
 	AlterTopic     *AlterTopic     `thrift:"alter_topic,9" db:"alter_topic" json:"alter_topic,omitempty"`
 	Move           *Move           `thrift:"move,10" db:"move" json:"move,omitempty"`
-	// unused fields # 11 to 100
+	Resize         *Resize         `thrift:"resize,11" db:"resize" json:"resize,omitempty"`
+	MakeCut        *MakeCut        `thrift:"make_cut,12" db:"make_cut" json:"make_cut,omitempty"`
+	CreateGroup    *CreateGroup    `thrift:"create_group,13" db:"create_group" json:"create_group,omitempty"`
+	DeleteGroup    *DeleteGroup    `thrift:"delete_group,14" db:"delete_group" json:"delete_group,omitempty"`
+	Join           *Join           `thrift:"join,15" db:"join" json:"join,omitempty"`
+	Leave          *Leave          `thrift:"leave,16" db:"leave" json:"leave,omitempty"`
+	Plan           *Plan           `thrift:"plan,17" db:"plan" json:"plan,omitempty"`
+	Commit         *Commit         `thrift:"commit,18" db:"commit" json:"commit,omitempty"`
+	Seek           *Seek           `thrift:"seek,19" db:"seek" json:"seek,omitempty"`
+	// unused fields # 20 to 100
 	BeginCluster *Begin       `thrift:"begin_cluster,101" db:"begin_cluster" json:"begin_cluster,omitempty"`
 	RegisterNode *Register    `thrift:"register_node,102" db:"register_node" json:"register_node,omitempty"`
 	MarkDead     *MarkDead    `thrift:"mark_dead,103" db:"mark_dead" json:"mark_dead,omitempty"`
@@ -9389,6 +13673,8 @@ type Command struct {
 	DropCopy     *DropCopy    `thrift:"drop_copy,112" db:"drop_copy" json:"drop_copy,omitempty"`
 	MarkDamaged  *MarkDamaged `thrift:"mark_damaged,113" db:"mark_damaged" json:"mark_damaged,omitempty"`
 	DeclareLost  *DeclareLost `thrift:"declare_lost,114" db:"declare_lost" json:"declare_lost,omitempty"`
+	// unused fields # 115 to 119
+	AssignGroup *AssignGroup `thrift:"assign_group,120" db:"assign_group" json:"assign_group,omitempty"`
 }
 
 func NewCommand() *Command {
@@ -9483,6 +13769,87 @@ func (p *Command) GetMove() *Move {
 		return Command_Move_DEFAULT
 	}
 	return p.Move
+}
+
+var Command_Resize_DEFAULT *Resize
+
+func (p *Command) GetResize() *Resize {
+	if !p.IsSetResize() {
+		return Command_Resize_DEFAULT
+	}
+	return p.Resize
+}
+
+var Command_MakeCut_DEFAULT *MakeCut
+
+func (p *Command) GetMakeCut() *MakeCut {
+	if !p.IsSetMakeCut() {
+		return Command_MakeCut_DEFAULT
+	}
+	return p.MakeCut
+}
+
+var Command_CreateGroup_DEFAULT *CreateGroup
+
+func (p *Command) GetCreateGroup() *CreateGroup {
+	if !p.IsSetCreateGroup() {
+		return Command_CreateGroup_DEFAULT
+	}
+	return p.CreateGroup
+}
+
+var Command_DeleteGroup_DEFAULT *DeleteGroup
+
+func (p *Command) GetDeleteGroup() *DeleteGroup {
+	if !p.IsSetDeleteGroup() {
+		return Command_DeleteGroup_DEFAULT
+	}
+	return p.DeleteGroup
+}
+
+var Command_Join_DEFAULT *Join
+
+func (p *Command) GetJoin() *Join {
+	if !p.IsSetJoin() {
+		return Command_Join_DEFAULT
+	}
+	return p.Join
+}
+
+var Command_Leave_DEFAULT *Leave
+
+func (p *Command) GetLeave() *Leave {
+	if !p.IsSetLeave() {
+		return Command_Leave_DEFAULT
+	}
+	return p.Leave
+}
+
+var Command_Plan_DEFAULT *Plan
+
+func (p *Command) GetPlan() *Plan {
+	if !p.IsSetPlan() {
+		return Command_Plan_DEFAULT
+	}
+	return p.Plan
+}
+
+var Command_Commit_DEFAULT *Commit
+
+func (p *Command) GetCommit() *Commit {
+	if !p.IsSetCommit() {
+		return Command_Commit_DEFAULT
+	}
+	return p.Commit
+}
+
+var Command_Seek_DEFAULT *Seek
+
+func (p *Command) GetSeek() *Seek {
+	if !p.IsSetSeek() {
+		return Command_Seek_DEFAULT
+	}
+	return p.Seek
 }
 
 var Command_BeginCluster_DEFAULT *Begin
@@ -9610,6 +13977,15 @@ func (p *Command) GetDeclareLost() *DeclareLost {
 	}
 	return p.DeclareLost
 }
+
+var Command_AssignGroup_DEFAULT *AssignGroup
+
+func (p *Command) GetAssignGroup() *AssignGroup {
+	if !p.IsSetAssignGroup() {
+		return Command_AssignGroup_DEFAULT
+	}
+	return p.AssignGroup
+}
 func (p *Command) CountSetFieldsCommand() int {
 	count := 0
 	if p.IsSetCreateTopic() {
@@ -9640,6 +14016,33 @@ func (p *Command) CountSetFieldsCommand() int {
 		count++
 	}
 	if p.IsSetMove() {
+		count++
+	}
+	if p.IsSetResize() {
+		count++
+	}
+	if p.IsSetMakeCut() {
+		count++
+	}
+	if p.IsSetCreateGroup() {
+		count++
+	}
+	if p.IsSetDeleteGroup() {
+		count++
+	}
+	if p.IsSetJoin() {
+		count++
+	}
+	if p.IsSetLeave() {
+		count++
+	}
+	if p.IsSetPlan() {
+		count++
+	}
+	if p.IsSetCommit() {
+		count++
+	}
+	if p.IsSetSeek() {
 		count++
 	}
 	if p.IsSetBeginCluster() {
@@ -9684,6 +14087,9 @@ func (p *Command) CountSetFieldsCommand() int {
 	if p.IsSetDeclareLost() {
 		count++
 	}
+	if p.IsSetAssignGroup() {
+		count++
+	}
 	return count
 
 }
@@ -9726,6 +14132,42 @@ func (p *Command) IsSetAlterTopic() bool {
 
 func (p *Command) IsSetMove() bool {
 	return p.Move != nil
+}
+
+func (p *Command) IsSetResize() bool {
+	return p.Resize != nil
+}
+
+func (p *Command) IsSetMakeCut() bool {
+	return p.MakeCut != nil
+}
+
+func (p *Command) IsSetCreateGroup() bool {
+	return p.CreateGroup != nil
+}
+
+func (p *Command) IsSetDeleteGroup() bool {
+	return p.DeleteGroup != nil
+}
+
+func (p *Command) IsSetJoin() bool {
+	return p.Join != nil
+}
+
+func (p *Command) IsSetLeave() bool {
+	return p.Leave != nil
+}
+
+func (p *Command) IsSetPlan() bool {
+	return p.Plan != nil
+}
+
+func (p *Command) IsSetCommit() bool {
+	return p.Commit != nil
+}
+
+func (p *Command) IsSetSeek() bool {
+	return p.Seek != nil
 }
 
 func (p *Command) IsSetBeginCluster() bool {
@@ -9782,6 +14224,10 @@ func (p *Command) IsSetMarkDamaged() bool {
 
 func (p *Command) IsSetDeclareLost() bool {
 	return p.DeclareLost != nil
+}
+
+func (p *Command) IsSetAssignGroup() bool {
+	return p.AssignGroup != nil
 }
 
 func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -9891,6 +14337,96 @@ func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 10:
 			if fieldTypeId == thrift.STRUCT {
 				if err := p.ReadField10(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 11:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField11(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 12:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField12(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 13:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField13(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 14:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField14(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 16:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField16(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 17:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField17(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 18:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField18(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 19:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField19(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -10038,6 +14574,16 @@ func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 120:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField120(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -10129,6 +14675,78 @@ func (p *Command) ReadField10(ctx context.Context, iprot thrift.TProtocol) error
 	p.Move = &Move{}
 	if err := p.Move.Read(ctx, iprot); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Move), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField11(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Resize = &Resize{}
+	if err := p.Resize.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Resize), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField12(ctx context.Context, iprot thrift.TProtocol) error {
+	p.MakeCut = &MakeCut{}
+	if err := p.MakeCut.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.MakeCut), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField13(ctx context.Context, iprot thrift.TProtocol) error {
+	p.CreateGroup = &CreateGroup{}
+	if err := p.CreateGroup.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.CreateGroup), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField14(ctx context.Context, iprot thrift.TProtocol) error {
+	p.DeleteGroup = &DeleteGroup{}
+	if err := p.DeleteGroup.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.DeleteGroup), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Join = &Join{}
+	if err := p.Join.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Join), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField16(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Leave = &Leave{}
+	if err := p.Leave.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Leave), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField17(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Plan = &Plan{}
+	if err := p.Plan.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Plan), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField18(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Commit = &Commit{}
+	if err := p.Commit.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Commit), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField19(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Seek = &Seek{}
+	if err := p.Seek.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Seek), err)
 	}
 	return nil
 }
@@ -10245,6 +14863,14 @@ func (p *Command) ReadField114(ctx context.Context, iprot thrift.TProtocol) erro
 	return nil
 }
 
+func (p *Command) ReadField120(ctx context.Context, iprot thrift.TProtocol) error {
+	p.AssignGroup = &AssignGroup{}
+	if err := p.AssignGroup.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.AssignGroup), err)
+	}
+	return nil
+}
+
 func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if c := p.CountSetFieldsCommand(); c != 1 {
 		return fmt.Errorf("%T write union: exactly one field must be set (%d set)", p, c)
@@ -10281,6 +14907,33 @@ func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField10(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField11(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField12(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField13(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField14(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField16(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField17(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField18(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField19(ctx, oprot); err != nil {
 			return err
 		}
 		if err := p.writeField101(ctx, oprot); err != nil {
@@ -10323,6 +14976,9 @@ func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField114(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField120(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -10480,6 +15136,141 @@ func (p *Command) writeField10(ctx context.Context, oprot thrift.TProtocol) (err
 		}
 		if err := oprot.WriteFieldEnd(ctx); err != nil {
 			return thrift.PrependError(fmt.Sprintf("%T write field end error 10:move: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField11(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetResize() {
+		if err := oprot.WriteFieldBegin(ctx, "resize", thrift.STRUCT, 11); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 11:resize: ", p), err)
+		}
+		if err := p.Resize.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Resize), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 11:resize: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField12(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetMakeCut() {
+		if err := oprot.WriteFieldBegin(ctx, "make_cut", thrift.STRUCT, 12); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 12:make_cut: ", p), err)
+		}
+		if err := p.MakeCut.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.MakeCut), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 12:make_cut: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField13(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetCreateGroup() {
+		if err := oprot.WriteFieldBegin(ctx, "create_group", thrift.STRUCT, 13); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 13:create_group: ", p), err)
+		}
+		if err := p.CreateGroup.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.CreateGroup), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 13:create_group: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField14(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetDeleteGroup() {
+		if err := oprot.WriteFieldBegin(ctx, "delete_group", thrift.STRUCT, 14); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 14:delete_group: ", p), err)
+		}
+		if err := p.DeleteGroup.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.DeleteGroup), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 14:delete_group: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetJoin() {
+		if err := oprot.WriteFieldBegin(ctx, "join", thrift.STRUCT, 15); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:join: ", p), err)
+		}
+		if err := p.Join.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Join), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 15:join: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField16(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetLeave() {
+		if err := oprot.WriteFieldBegin(ctx, "leave", thrift.STRUCT, 16); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 16:leave: ", p), err)
+		}
+		if err := p.Leave.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Leave), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 16:leave: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField17(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetPlan() {
+		if err := oprot.WriteFieldBegin(ctx, "plan", thrift.STRUCT, 17); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 17:plan: ", p), err)
+		}
+		if err := p.Plan.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Plan), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 17:plan: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField18(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetCommit() {
+		if err := oprot.WriteFieldBegin(ctx, "commit", thrift.STRUCT, 18); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 18:commit: ", p), err)
+		}
+		if err := p.Commit.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Commit), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 18:commit: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField19(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSeek() {
+		if err := oprot.WriteFieldBegin(ctx, "seek", thrift.STRUCT, 19); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 19:seek: ", p), err)
+		}
+		if err := p.Seek.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Seek), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 19:seek: ", p), err)
 		}
 	}
 	return err
@@ -10695,6 +15486,21 @@ func (p *Command) writeField114(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
+func (p *Command) writeField120(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetAssignGroup() {
+		if err := oprot.WriteFieldBegin(ctx, "assign_group", thrift.STRUCT, 120); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 120:assign_group: ", p), err)
+		}
+		if err := p.AssignGroup.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.AssignGroup), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 120:assign_group: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Command) Equals(other *Command) bool {
 	if p == other {
 		return true
@@ -10729,6 +15535,33 @@ func (p *Command) Equals(other *Command) bool {
 		return false
 	}
 	if !p.Move.Equals(other.Move) {
+		return false
+	}
+	if !p.Resize.Equals(other.Resize) {
+		return false
+	}
+	if !p.MakeCut.Equals(other.MakeCut) {
+		return false
+	}
+	if !p.CreateGroup.Equals(other.CreateGroup) {
+		return false
+	}
+	if !p.DeleteGroup.Equals(other.DeleteGroup) {
+		return false
+	}
+	if !p.Join.Equals(other.Join) {
+		return false
+	}
+	if !p.Leave.Equals(other.Leave) {
+		return false
+	}
+	if !p.Plan.Equals(other.Plan) {
+		return false
+	}
+	if !p.Commit.Equals(other.Commit) {
+		return false
+	}
+	if !p.Seek.Equals(other.Seek) {
 		return false
 	}
 	if !p.BeginCluster.Equals(other.BeginCluster) {
@@ -10771,6 +15604,9 @@ func (p *Command) Equals(other *Command) bool {
 		return false
 	}
 	if !p.DeclareLost.Equals(other.DeclareLost) {
+		return false
+	}
+	if !p.AssignGroup.Equals(other.AssignGroup) {
 		return false
 	}
 	return true
@@ -11243,11 +16079,11 @@ func (p *Outcomes) ReadField2(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*Outcome, 0, size)
 	p.Outcomes = tSlice
 	for i := 0; i < size; i++ {
-		_elem22 := &Outcome{}
-		if err := _elem22.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem22), err)
+		_elem32 := &Outcome{}
+		if err := _elem32.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem32), err)
 		}
-		p.Outcomes = append(p.Outcomes, _elem22)
+		p.Outcomes = append(p.Outcomes, _elem32)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11323,8 +16159,8 @@ func (p *Outcomes) Equals(other *Outcomes) bool {
 		return false
 	}
 	for i, _tgt := range p.Outcomes {
-		_src23 := other.Outcomes[i]
-		if !_tgt.Equals(_src23) {
+		_src33 := other.Outcomes[i]
+		if !_tgt.Equals(_src33) {
 			return false
 		}
 	}
@@ -11545,11 +16381,11 @@ func (p *Heartbeat) ReadField4(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]*Tombstone, 0, size)
 	p.Buried = tSlice
 	for i := 0; i < size; i++ {
-		_elem24 := &Tombstone{}
-		if err := _elem24.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem24), err)
+		_elem34 := &Tombstone{}
+		if err := _elem34.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem34), err)
 		}
-		p.Buried = append(p.Buried, _elem24)
+		p.Buried = append(p.Buried, _elem34)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11574,13 +16410,13 @@ func (p *Heartbeat) ReadField6(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]int64, 0, size)
 	p.Damaged = tSlice
 	for i := 0; i < size; i++ {
-		var _elem25 int64
+		var _elem35 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem25 = v
+			_elem35 = v
 		}
-		p.Damaged = append(p.Damaged, _elem25)
+		p.Damaged = append(p.Damaged, _elem35)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11784,8 +16620,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Buried {
-		_src26 := other.Buried[i]
-		if !_tgt.Equals(_src26) {
+		_src36 := other.Buried[i]
+		if !_tgt.Equals(_src36) {
 			return false
 		}
 	}
@@ -11796,8 +16632,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Damaged {
-		_src27 := other.Damaged[i]
-		if _tgt != _src27 {
+		_src37 := other.Damaged[i]
+		if _tgt != _src37 {
 			return false
 		}
 	}
@@ -11925,11 +16761,11 @@ func (p *Orders) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Tombstone, 0, size)
 	p.Tombstones = tSlice
 	for i := 0; i < size; i++ {
-		_elem28 := &Tombstone{}
-		if err := _elem28.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem28), err)
+		_elem38 := &Tombstone{}
+		if err := _elem38.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem38), err)
 		}
-		p.Tombstones = append(p.Tombstones, _elem28)
+		p.Tombstones = append(p.Tombstones, _elem38)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11945,13 +16781,13 @@ func (p *Orders) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Metastore = tSlice
 	for i := 0; i < size; i++ {
-		var _elem29 string
+		var _elem39 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem29 = v
+			_elem39 = v
 		}
-		p.Metastore = append(p.Metastore, _elem29)
+		p.Metastore = append(p.Metastore, _elem39)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -12082,8 +16918,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src30 := other.Tombstones[i]
-		if !_tgt.Equals(_src30) {
+		_src40 := other.Tombstones[i]
+		if !_tgt.Equals(_src40) {
 			return false
 		}
 	}
@@ -12091,8 +16927,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Metastore {
-		_src31 := other.Metastore[i]
-		if _tgt != _src31 {
+		_src41 := other.Metastore[i]
+		if _tgt != _src41 {
 			return false
 		}
 	}
@@ -12622,13 +17458,13 @@ func (p *Health) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Problems = tSlice
 	for i := 0; i < size; i++ {
-		var _elem32 string
+		var _elem42 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem32 = v
+			_elem42 = v
 		}
-		p.Problems = append(p.Problems, _elem32)
+		p.Problems = append(p.Problems, _elem42)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -12653,11 +17489,11 @@ func (p *Health) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*NodeHealth, 0, size)
 	p.Nodes = tSlice
 	for i := 0; i < size; i++ {
-		_elem33 := &NodeHealth{}
-		if err := _elem33.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem33), err)
+		_elem43 := &NodeHealth{}
+		if err := _elem43.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem43), err)
 		}
-		p.Nodes = append(p.Nodes, _elem33)
+		p.Nodes = append(p.Nodes, _elem43)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -12754,8 +17590,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Problems {
-		_src34 := other.Problems[i]
-		if _tgt != _src34 {
+		_src44 := other.Problems[i]
+		if _tgt != _src44 {
 			return false
 		}
 	}
@@ -12766,8 +17602,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Nodes {
-		_src35 := other.Nodes[i]
-		if !_tgt.Equals(_src35) {
+		_src45 := other.Nodes[i]
+		if !_tgt.Equals(_src45) {
 			return false
 		}
 	}
@@ -13416,11 +18252,11 @@ func (p *Forgetting) ReadField2(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Loss, 0, size)
 	p.Losses = tSlice
 	for i := 0; i < size; i++ {
-		_elem36 := &Loss{}
-		if err := _elem36.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem36), err)
+		_elem46 := &Loss{}
+		if err := _elem46.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem46), err)
 		}
-		p.Losses = append(p.Losses, _elem36)
+		p.Losses = append(p.Losses, _elem46)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -13496,8 +18332,8 @@ func (p *Forgetting) Equals(other *Forgetting) bool {
 		return false
 	}
 	for i, _tgt := range p.Losses {
-		_src37 := other.Losses[i]
-		if !_tgt.Equals(_src37) {
+		_src47 := other.Losses[i]
+		if !_tgt.Equals(_src47) {
 			return false
 		}
 	}
@@ -13573,11 +18409,11 @@ func (p *Entry) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem38 := &Command{}
-		if err := _elem38.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem38), err)
+		_elem48 := &Command{}
+		if err := _elem48.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem48), err)
 		}
-		p.Commands = append(p.Commands, _elem38)
+		p.Commands = append(p.Commands, _elem48)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -13634,8 +18470,8 @@ func (p *Entry) Equals(other *Entry) bool {
 		return false
 	}
 	for i, _tgt := range p.Commands {
-		_src39 := other.Commands[i]
-		if !_tgt.Equals(_src39) {
+		_src49 := other.Commands[i]
+		if !_tgt.Equals(_src49) {
 			return false
 		}
 	}
@@ -13809,13 +18645,13 @@ func (p *Snapshot) ReadField3(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Voters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem40 string
+		var _elem50 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem40 = v
+			_elem50 = v
 		}
-		p.Voters = append(p.Voters, _elem40)
+		p.Voters = append(p.Voters, _elem50)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -13831,13 +18667,13 @@ func (p *Snapshot) ReadField4(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Nonvoters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem41 string
+		var _elem51 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem41 = v
+			_elem51 = v
 		}
-		p.Nonvoters = append(p.Nonvoters, _elem41)
+		p.Nonvoters = append(p.Nonvoters, _elem51)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -14006,8 +18842,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Voters {
-		_src42 := other.Voters[i]
-		if _tgt != _src42 {
+		_src52 := other.Voters[i]
+		if _tgt != _src52 {
 			return false
 		}
 	}
@@ -14015,8 +18851,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Nonvoters {
-		_src43 := other.Nonvoters[i]
-		if _tgt != _src43 {
+		_src53 := other.Nonvoters[i]
+		if _tgt != _src53 {
 			return false
 		}
 	}
@@ -14248,13 +19084,13 @@ func (p *Greeting) ReadField7(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Peers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem44 string
+		var _elem54 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem44 = v
+			_elem54 = v
 		}
-		p.Peers = append(p.Peers, _elem44)
+		p.Peers = append(p.Peers, _elem54)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -14425,8 +19261,8 @@ func (p *Greeting) Equals(other *Greeting) bool {
 		return false
 	}
 	for i, _tgt := range p.Peers {
-		_src45 := other.Peers[i]
-		if _tgt != _src45 {
+		_src55 := other.Peers[i]
+		if _tgt != _src55 {
 			return false
 		}
 	}
@@ -14699,23 +19535,23 @@ func (p *MetastoreClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 //   - Cluster
 //   - Commands
 func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands []*Command) (_r *Outcomes, _err error) {
-	var _args46 MetastoreProposeArgs
-	_args46.Cluster = cluster
-	_args46.Commands = commands
-	var _result48 MetastoreProposeResult
-	var _meta47 thrift.ResponseMeta
-	_meta47, _err = p.Client_().Call(ctx, "propose", &_args46, &_result48)
-	p.SetLastResponseMeta_(_meta47)
+	var _args56 MetastoreProposeArgs
+	_args56.Cluster = cluster
+	_args56.Commands = commands
+	var _result58 MetastoreProposeResult
+	var _meta57 thrift.ResponseMeta
+	_meta57, _err = p.Client_().Call(ctx, "propose", &_args56, &_result58)
+	p.SetLastResponseMeta_(_meta57)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result48.Error != nil:
-		return _r, _result48.Error
+	case _result58.Error != nil:
+		return _r, _result58.Error
 	}
 
-	if _ret49 := _result48.GetSuccess(); _ret49 != nil {
-		return _ret49, nil
+	if _ret59 := _result58.GetSuccess(); _ret59 != nil {
+		return _ret59, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "propose failed: unknown result")
 }
@@ -14727,24 +19563,24 @@ func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands 
 //   - After
 //   - WaitMs
 func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64, wait_ms int32) (_r *Update, _err error) {
-	var _args50 MetastoreWatchArgs
-	_args50.Cluster = cluster
-	_args50.After = after
-	_args50.WaitMs = wait_ms
-	var _result52 MetastoreWatchResult
-	var _meta51 thrift.ResponseMeta
-	_meta51, _err = p.Client_().Call(ctx, "watch", &_args50, &_result52)
-	p.SetLastResponseMeta_(_meta51)
+	var _args60 MetastoreWatchArgs
+	_args60.Cluster = cluster
+	_args60.After = after
+	_args60.WaitMs = wait_ms
+	var _result62 MetastoreWatchResult
+	var _meta61 thrift.ResponseMeta
+	_meta61, _err = p.Client_().Call(ctx, "watch", &_args60, &_result62)
+	p.SetLastResponseMeta_(_meta61)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result52.Error != nil:
-		return _r, _result52.Error
+	case _result62.Error != nil:
+		return _r, _result62.Error
 	}
 
-	if _ret53 := _result52.GetSuccess(); _ret53 != nil {
-		return _ret53, nil
+	if _ret63 := _result62.GetSuccess(); _ret63 != nil {
+		return _ret63, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "watch failed: unknown result")
 }
@@ -14755,23 +19591,23 @@ func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64
 //   - Cluster
 //   - Node
 func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node string) (_r *Standing, _err error) {
-	var _args54 MetastoreStandingArgs
-	_args54.Cluster = cluster
-	_args54.Node = node
-	var _result56 MetastoreStandingResult
-	var _meta55 thrift.ResponseMeta
-	_meta55, _err = p.Client_().Call(ctx, "standing", &_args54, &_result56)
-	p.SetLastResponseMeta_(_meta55)
+	var _args64 MetastoreStandingArgs
+	_args64.Cluster = cluster
+	_args64.Node = node
+	var _result66 MetastoreStandingResult
+	var _meta65 thrift.ResponseMeta
+	_meta65, _err = p.Client_().Call(ctx, "standing", &_args64, &_result66)
+	p.SetLastResponseMeta_(_meta65)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result56.Error != nil:
-		return _r, _result56.Error
+	case _result66.Error != nil:
+		return _r, _result66.Error
 	}
 
-	if _ret57 := _result56.GetSuccess(); _ret57 != nil {
-		return _ret57, nil
+	if _ret67 := _result66.GetSuccess(); _ret67 != nil {
+		return _ret67, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "standing failed: unknown result")
 }
@@ -14782,23 +19618,23 @@ func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node str
 //   - Cluster
 //   - Heartbeat
 func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *Orders, _err error) {
-	var _args58 MetastoreHeartbeatArgs
-	_args58.Cluster = cluster
-	_args58.Heartbeat = heartbeat
-	var _result60 MetastoreHeartbeatResult
-	var _meta59 thrift.ResponseMeta
-	_meta59, _err = p.Client_().Call(ctx, "heartbeat", &_args58, &_result60)
-	p.SetLastResponseMeta_(_meta59)
+	var _args68 MetastoreHeartbeatArgs
+	_args68.Cluster = cluster
+	_args68.Heartbeat = heartbeat
+	var _result70 MetastoreHeartbeatResult
+	var _meta69 thrift.ResponseMeta
+	_meta69, _err = p.Client_().Call(ctx, "heartbeat", &_args68, &_result70)
+	p.SetLastResponseMeta_(_meta69)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result60.Error != nil:
-		return _r, _result60.Error
+	case _result70.Error != nil:
+		return _r, _result70.Error
 	}
 
-	if _ret61 := _result60.GetSuccess(); _ret61 != nil {
-		return _ret61, nil
+	if _ret71 := _result70.GetSuccess(); _ret71 != nil {
+		return _ret71, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
 }
@@ -14806,22 +19642,22 @@ func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbe
 // Parameters:
 //   - Cluster
 func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Health, _err error) {
-	var _args62 MetastoreHealthArgs
-	_args62.Cluster = cluster
-	var _result64 MetastoreHealthResult
-	var _meta63 thrift.ResponseMeta
-	_meta63, _err = p.Client_().Call(ctx, "health", &_args62, &_result64)
-	p.SetLastResponseMeta_(_meta63)
+	var _args72 MetastoreHealthArgs
+	_args72.Cluster = cluster
+	var _result74 MetastoreHealthResult
+	var _meta73 thrift.ResponseMeta
+	_meta73, _err = p.Client_().Call(ctx, "health", &_args72, &_result74)
+	p.SetLastResponseMeta_(_meta73)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result64.Error != nil:
-		return _r, _result64.Error
+	case _result74.Error != nil:
+		return _r, _result74.Error
 	}
 
-	if _ret65 := _result64.GetSuccess(); _ret65 != nil {
-		return _ret65, nil
+	if _ret75 := _result74.GetSuccess(); _ret75 != nil {
+		return _ret75, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "health failed: unknown result")
 }
@@ -14835,24 +19671,24 @@ func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Healt
 //   - Node
 //   - Cancel
 func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string, cancel bool) (_r *Draining, _err error) {
-	var _args66 MetastoreDrainArgs
-	_args66.Cluster = cluster
-	_args66.Node = node
-	_args66.Cancel = cancel
-	var _result68 MetastoreDrainResult
-	var _meta67 thrift.ResponseMeta
-	_meta67, _err = p.Client_().Call(ctx, "drain", &_args66, &_result68)
-	p.SetLastResponseMeta_(_meta67)
+	var _args76 MetastoreDrainArgs
+	_args76.Cluster = cluster
+	_args76.Node = node
+	_args76.Cancel = cancel
+	var _result78 MetastoreDrainResult
+	var _meta77 thrift.ResponseMeta
+	_meta77, _err = p.Client_().Call(ctx, "drain", &_args76, &_result78)
+	p.SetLastResponseMeta_(_meta77)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result68.Error != nil:
-		return _r, _result68.Error
+	case _result78.Error != nil:
+		return _r, _result78.Error
 	}
 
-	if _ret69 := _result68.GetSuccess(); _ret69 != nil {
-		return _ret69, nil
+	if _ret79 := _result78.GetSuccess(); _ret79 != nil {
+		return _ret79, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drain failed: unknown result")
 }
@@ -14866,24 +19702,24 @@ func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string
 //   - Node
 //   - Confirm
 func (p *MetastoreClient) Forget(ctx context.Context, cluster string, node string, confirm bool) (_r *Forgetting, _err error) {
-	var _args70 MetastoreForgetArgs
-	_args70.Cluster = cluster
-	_args70.Node = node
-	_args70.Confirm = confirm
-	var _result72 MetastoreForgetResult
-	var _meta71 thrift.ResponseMeta
-	_meta71, _err = p.Client_().Call(ctx, "forget", &_args70, &_result72)
-	p.SetLastResponseMeta_(_meta71)
+	var _args80 MetastoreForgetArgs
+	_args80.Cluster = cluster
+	_args80.Node = node
+	_args80.Confirm = confirm
+	var _result82 MetastoreForgetResult
+	var _meta81 thrift.ResponseMeta
+	_meta81, _err = p.Client_().Call(ctx, "forget", &_args80, &_result82)
+	p.SetLastResponseMeta_(_meta81)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result72.Error != nil:
-		return _r, _result72.Error
+	case _result82.Error != nil:
+		return _r, _result82.Error
 	}
 
-	if _ret73 := _result72.GetSuccess(); _ret73 != nil {
-		return _ret73, nil
+	if _ret83 := _result82.GetSuccess(); _ret83 != nil {
+		return _ret83, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forget failed: unknown result")
 }
@@ -14908,15 +19744,15 @@ func (p *MetastoreProcessor) ProcessorMap() map[string]thrift.TProcessorFunction
 
 func NewMetastoreProcessor(handler Metastore) *MetastoreProcessor {
 
-	self74 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self74.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
-	self74.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
-	self74.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
-	self74.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
-	self74.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
-	self74.processorMap["drain"] = &metastoreProcessorDrain{handler: handler}
-	self74.processorMap["forget"] = &metastoreProcessorForget{handler: handler}
-	return self74
+	self84 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self84.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
+	self84.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
+	self84.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
+	self84.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
+	self84.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
+	self84.processorMap["drain"] = &metastoreProcessorDrain{handler: handler}
+	self84.processorMap["forget"] = &metastoreProcessorForget{handler: handler}
+	return self84
 }
 
 func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -14929,12 +19765,12 @@ func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TP
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x75 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x85 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x75.Write(ctx, oprot)
+	x85.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x75
+	return false, x85
 
 }
 
@@ -14943,7 +19779,7 @@ type metastoreProcessorPropose struct {
 }
 
 func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err76 error
+	var _write_err86 error
 	args := MetastoreProposeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -14993,21 +19829,21 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc77 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
+			_exc87 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err76 = thrift.WrapTException(err2)
+				_write_err86 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc77.Write(ctx, oprot); _write_err76 == nil && err2 != nil {
-				_write_err76 = thrift.WrapTException(err2)
+			if err2 := _exc87.Write(ctx, oprot); _write_err86 == nil && err2 != nil {
+				_write_err86 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err76 == nil && err2 != nil {
-				_write_err76 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err86 == nil && err2 != nil {
+				_write_err86 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err76 == nil && err2 != nil {
-				_write_err76 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err86 == nil && err2 != nil {
+				_write_err86 = thrift.WrapTException(err2)
 			}
-			if _write_err76 != nil {
-				return false, thrift.WrapTException(_write_err76)
+			if _write_err86 != nil {
+				return false, thrift.WrapTException(_write_err86)
 			}
 			return true, err
 		}
@@ -15016,19 +19852,19 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.REPLY, seqId); err2 != nil {
-		_write_err76 = thrift.WrapTException(err2)
+		_write_err86 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err76 == nil && err2 != nil {
-		_write_err76 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err86 == nil && err2 != nil {
+		_write_err86 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err76 == nil && err2 != nil {
-		_write_err76 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err86 == nil && err2 != nil {
+		_write_err86 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err76 == nil && err2 != nil {
-		_write_err76 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err86 == nil && err2 != nil {
+		_write_err86 = thrift.WrapTException(err2)
 	}
-	if _write_err76 != nil {
-		return false, thrift.WrapTException(_write_err76)
+	if _write_err86 != nil {
+		return false, thrift.WrapTException(_write_err86)
 	}
 	return true, err
 }
@@ -15038,7 +19874,7 @@ type metastoreProcessorWatch struct {
 }
 
 func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err78 error
+	var _write_err88 error
 	args := MetastoreWatchArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -15088,21 +19924,21 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc79 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
+			_exc89 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err78 = thrift.WrapTException(err2)
+				_write_err88 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc79.Write(ctx, oprot); _write_err78 == nil && err2 != nil {
-				_write_err78 = thrift.WrapTException(err2)
+			if err2 := _exc89.Write(ctx, oprot); _write_err88 == nil && err2 != nil {
+				_write_err88 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err78 == nil && err2 != nil {
-				_write_err78 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err88 == nil && err2 != nil {
+				_write_err88 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err78 == nil && err2 != nil {
-				_write_err78 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err88 == nil && err2 != nil {
+				_write_err88 = thrift.WrapTException(err2)
 			}
-			if _write_err78 != nil {
-				return false, thrift.WrapTException(_write_err78)
+			if _write_err88 != nil {
+				return false, thrift.WrapTException(_write_err88)
 			}
 			return true, err
 		}
@@ -15111,19 +19947,19 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.REPLY, seqId); err2 != nil {
-		_write_err78 = thrift.WrapTException(err2)
+		_write_err88 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err78 == nil && err2 != nil {
-		_write_err78 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err88 == nil && err2 != nil {
+		_write_err88 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err78 == nil && err2 != nil {
-		_write_err78 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err88 == nil && err2 != nil {
+		_write_err88 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err78 == nil && err2 != nil {
-		_write_err78 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err88 == nil && err2 != nil {
+		_write_err88 = thrift.WrapTException(err2)
 	}
-	if _write_err78 != nil {
-		return false, thrift.WrapTException(_write_err78)
+	if _write_err88 != nil {
+		return false, thrift.WrapTException(_write_err88)
 	}
 	return true, err
 }
@@ -15133,7 +19969,7 @@ type metastoreProcessorStanding struct {
 }
 
 func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err80 error
+	var _write_err90 error
 	args := MetastoreStandingArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -15183,21 +20019,21 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc81 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
+			_exc91 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err80 = thrift.WrapTException(err2)
+				_write_err90 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc81.Write(ctx, oprot); _write_err80 == nil && err2 != nil {
-				_write_err80 = thrift.WrapTException(err2)
+			if err2 := _exc91.Write(ctx, oprot); _write_err90 == nil && err2 != nil {
+				_write_err90 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err80 == nil && err2 != nil {
-				_write_err80 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err90 == nil && err2 != nil {
+				_write_err90 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err80 == nil && err2 != nil {
-				_write_err80 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err90 == nil && err2 != nil {
+				_write_err90 = thrift.WrapTException(err2)
 			}
-			if _write_err80 != nil {
-				return false, thrift.WrapTException(_write_err80)
+			if _write_err90 != nil {
+				return false, thrift.WrapTException(_write_err90)
 			}
 			return true, err
 		}
@@ -15206,19 +20042,19 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.REPLY, seqId); err2 != nil {
-		_write_err80 = thrift.WrapTException(err2)
+		_write_err90 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err80 == nil && err2 != nil {
-		_write_err80 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err90 == nil && err2 != nil {
+		_write_err90 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err80 == nil && err2 != nil {
-		_write_err80 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err90 == nil && err2 != nil {
+		_write_err90 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err80 == nil && err2 != nil {
-		_write_err80 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err90 == nil && err2 != nil {
+		_write_err90 = thrift.WrapTException(err2)
 	}
-	if _write_err80 != nil {
-		return false, thrift.WrapTException(_write_err80)
+	if _write_err90 != nil {
+		return false, thrift.WrapTException(_write_err90)
 	}
 	return true, err
 }
@@ -15228,7 +20064,7 @@ type metastoreProcessorHeartbeat struct {
 }
 
 func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err82 error
+	var _write_err92 error
 	args := MetastoreHeartbeatArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -15278,21 +20114,21 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc83 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
+			_exc93 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err82 = thrift.WrapTException(err2)
+				_write_err92 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc83.Write(ctx, oprot); _write_err82 == nil && err2 != nil {
-				_write_err82 = thrift.WrapTException(err2)
+			if err2 := _exc93.Write(ctx, oprot); _write_err92 == nil && err2 != nil {
+				_write_err92 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err82 == nil && err2 != nil {
-				_write_err82 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err92 == nil && err2 != nil {
+				_write_err92 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err82 == nil && err2 != nil {
-				_write_err82 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err92 == nil && err2 != nil {
+				_write_err92 = thrift.WrapTException(err2)
 			}
-			if _write_err82 != nil {
-				return false, thrift.WrapTException(_write_err82)
+			if _write_err92 != nil {
+				return false, thrift.WrapTException(_write_err92)
 			}
 			return true, err
 		}
@@ -15301,19 +20137,19 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.REPLY, seqId); err2 != nil {
-		_write_err82 = thrift.WrapTException(err2)
+		_write_err92 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err82 == nil && err2 != nil {
-		_write_err82 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err92 == nil && err2 != nil {
+		_write_err92 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err82 == nil && err2 != nil {
-		_write_err82 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err92 == nil && err2 != nil {
+		_write_err92 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err82 == nil && err2 != nil {
-		_write_err82 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err92 == nil && err2 != nil {
+		_write_err92 = thrift.WrapTException(err2)
 	}
-	if _write_err82 != nil {
-		return false, thrift.WrapTException(_write_err82)
+	if _write_err92 != nil {
+		return false, thrift.WrapTException(_write_err92)
 	}
 	return true, err
 }
@@ -15323,7 +20159,7 @@ type metastoreProcessorHealth struct {
 }
 
 func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err84 error
+	var _write_err94 error
 	args := MetastoreHealthArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -15373,21 +20209,21 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc85 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
+			_exc95 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err84 = thrift.WrapTException(err2)
+				_write_err94 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc85.Write(ctx, oprot); _write_err84 == nil && err2 != nil {
-				_write_err84 = thrift.WrapTException(err2)
+			if err2 := _exc95.Write(ctx, oprot); _write_err94 == nil && err2 != nil {
+				_write_err94 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err84 == nil && err2 != nil {
-				_write_err84 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err94 == nil && err2 != nil {
+				_write_err94 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err84 == nil && err2 != nil {
-				_write_err84 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err94 == nil && err2 != nil {
+				_write_err94 = thrift.WrapTException(err2)
 			}
-			if _write_err84 != nil {
-				return false, thrift.WrapTException(_write_err84)
+			if _write_err94 != nil {
+				return false, thrift.WrapTException(_write_err94)
 			}
 			return true, err
 		}
@@ -15396,19 +20232,19 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.REPLY, seqId); err2 != nil {
-		_write_err84 = thrift.WrapTException(err2)
+		_write_err94 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err84 == nil && err2 != nil {
-		_write_err84 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err94 == nil && err2 != nil {
+		_write_err94 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err84 == nil && err2 != nil {
-		_write_err84 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err94 == nil && err2 != nil {
+		_write_err94 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err84 == nil && err2 != nil {
-		_write_err84 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err94 == nil && err2 != nil {
+		_write_err94 = thrift.WrapTException(err2)
 	}
-	if _write_err84 != nil {
-		return false, thrift.WrapTException(_write_err84)
+	if _write_err94 != nil {
+		return false, thrift.WrapTException(_write_err94)
 	}
 	return true, err
 }
@@ -15418,7 +20254,7 @@ type metastoreProcessorDrain struct {
 }
 
 func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err86 error
+	var _write_err96 error
 	args := MetastoreDrainArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -15468,21 +20304,21 @@ func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc87 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drain: "+err2.Error())
+			_exc97 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drain: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err86 = thrift.WrapTException(err2)
+				_write_err96 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc87.Write(ctx, oprot); _write_err86 == nil && err2 != nil {
-				_write_err86 = thrift.WrapTException(err2)
+			if err2 := _exc97.Write(ctx, oprot); _write_err96 == nil && err2 != nil {
+				_write_err96 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err86 == nil && err2 != nil {
-				_write_err86 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err96 == nil && err2 != nil {
+				_write_err96 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err86 == nil && err2 != nil {
-				_write_err86 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err96 == nil && err2 != nil {
+				_write_err96 = thrift.WrapTException(err2)
 			}
-			if _write_err86 != nil {
-				return false, thrift.WrapTException(_write_err86)
+			if _write_err96 != nil {
+				return false, thrift.WrapTException(_write_err96)
 			}
 			return true, err
 		}
@@ -15491,19 +20327,19 @@ func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.REPLY, seqId); err2 != nil {
-		_write_err86 = thrift.WrapTException(err2)
+		_write_err96 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err86 == nil && err2 != nil {
-		_write_err86 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err96 == nil && err2 != nil {
+		_write_err96 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err86 == nil && err2 != nil {
-		_write_err86 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err96 == nil && err2 != nil {
+		_write_err96 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err86 == nil && err2 != nil {
-		_write_err86 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err96 == nil && err2 != nil {
+		_write_err96 = thrift.WrapTException(err2)
 	}
-	if _write_err86 != nil {
-		return false, thrift.WrapTException(_write_err86)
+	if _write_err96 != nil {
+		return false, thrift.WrapTException(_write_err96)
 	}
 	return true, err
 }
@@ -15513,7 +20349,7 @@ type metastoreProcessorForget struct {
 }
 
 func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err88 error
+	var _write_err98 error
 	args := MetastoreForgetArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -15563,21 +20399,21 @@ func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc89 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forget: "+err2.Error())
+			_exc99 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forget: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err88 = thrift.WrapTException(err2)
+				_write_err98 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc89.Write(ctx, oprot); _write_err88 == nil && err2 != nil {
-				_write_err88 = thrift.WrapTException(err2)
+			if err2 := _exc99.Write(ctx, oprot); _write_err98 == nil && err2 != nil {
+				_write_err98 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err88 == nil && err2 != nil {
-				_write_err88 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err98 == nil && err2 != nil {
+				_write_err98 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err88 == nil && err2 != nil {
-				_write_err88 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err98 == nil && err2 != nil {
+				_write_err98 = thrift.WrapTException(err2)
 			}
-			if _write_err88 != nil {
-				return false, thrift.WrapTException(_write_err88)
+			if _write_err98 != nil {
+				return false, thrift.WrapTException(_write_err98)
 			}
 			return true, err
 		}
@@ -15586,19 +20422,19 @@ func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.REPLY, seqId); err2 != nil {
-		_write_err88 = thrift.WrapTException(err2)
+		_write_err98 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err88 == nil && err2 != nil {
-		_write_err88 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err98 == nil && err2 != nil {
+		_write_err98 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err88 == nil && err2 != nil {
-		_write_err88 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err98 == nil && err2 != nil {
+		_write_err98 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err88 == nil && err2 != nil {
-		_write_err88 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err98 == nil && err2 != nil {
+		_write_err98 = thrift.WrapTException(err2)
 	}
-	if _write_err88 != nil {
-		return false, thrift.WrapTException(_write_err88)
+	if _write_err98 != nil {
+		return false, thrift.WrapTException(_write_err98)
 	}
 	return true, err
 }
@@ -15690,11 +20526,11 @@ func (p *MetastoreProposeArgs) ReadField2(ctx context.Context, iprot thrift.TPro
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem90 := &Command{}
-		if err := _elem90.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem90), err)
+		_elem100 := &Command{}
+		if err := _elem100.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem100), err)
 		}
-		p.Commands = append(p.Commands, _elem90)
+		p.Commands = append(p.Commands, _elem100)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -17847,17 +22683,17 @@ func NewPeerClient(c thrift.TClient) *PeerClient {
 // Parameters:
 //   - Caller
 func (p *PeerClient) Hello(ctx context.Context, caller *Greeting) (_r *Greeting, _err error) {
-	var _args91 PeerHelloArgs
-	_args91.Caller = caller
-	var _result93 PeerHelloResult
-	var _meta92 thrift.ResponseMeta
-	_meta92, _err = p.Client_().Call(ctx, "hello", &_args91, &_result93)
-	p.SetLastResponseMeta_(_meta92)
+	var _args101 PeerHelloArgs
+	_args101.Caller = caller
+	var _result103 PeerHelloResult
+	var _meta102 thrift.ResponseMeta
+	_meta102, _err = p.Client_().Call(ctx, "hello", &_args101, &_result103)
+	p.SetLastResponseMeta_(_meta102)
 	if _err != nil {
 		return
 	}
-	if _ret94 := _result93.GetSuccess(); _ret94 != nil {
-		return _ret94, nil
+	if _ret104 := _result103.GetSuccess(); _ret104 != nil {
+		return _ret104, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "hello failed: unknown result")
 }
@@ -17867,9 +22703,9 @@ type PeerProcessor struct {
 }
 
 func NewPeerProcessor(handler Peer) *PeerProcessor {
-	self95 := &PeerProcessor{NewMetastoreProcessor(handler)}
-	self95.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
-	return self95
+	self105 := &PeerProcessor{NewMetastoreProcessor(handler)}
+	self105.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
+	return self105
 }
 
 type peerProcessorHello struct {
@@ -17877,7 +22713,7 @@ type peerProcessorHello struct {
 }
 
 func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err96 error
+	var _write_err106 error
 	args := PeerHelloArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -17923,21 +22759,21 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 		if errors.Is(err2, thrift.ErrAbandonRequest) {
 			return false, thrift.WrapTException(err2)
 		}
-		_exc97 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
+		_exc107 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
 		if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.EXCEPTION, seqId); err2 != nil {
-			_write_err96 = thrift.WrapTException(err2)
+			_write_err106 = thrift.WrapTException(err2)
 		}
-		if err2 := _exc97.Write(ctx, oprot); _write_err96 == nil && err2 != nil {
-			_write_err96 = thrift.WrapTException(err2)
+		if err2 := _exc107.Write(ctx, oprot); _write_err106 == nil && err2 != nil {
+			_write_err106 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.WriteMessageEnd(ctx); _write_err96 == nil && err2 != nil {
-			_write_err96 = thrift.WrapTException(err2)
+		if err2 := oprot.WriteMessageEnd(ctx); _write_err106 == nil && err2 != nil {
+			_write_err106 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.Flush(ctx); _write_err96 == nil && err2 != nil {
-			_write_err96 = thrift.WrapTException(err2)
+		if err2 := oprot.Flush(ctx); _write_err106 == nil && err2 != nil {
+			_write_err106 = thrift.WrapTException(err2)
 		}
-		if _write_err96 != nil {
-			return false, thrift.WrapTException(_write_err96)
+		if _write_err106 != nil {
+			return false, thrift.WrapTException(_write_err106)
 		}
 		return true, err
 	} else {
@@ -17945,19 +22781,19 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.REPLY, seqId); err2 != nil {
-		_write_err96 = thrift.WrapTException(err2)
+		_write_err106 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err96 == nil && err2 != nil {
-		_write_err96 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err106 == nil && err2 != nil {
+		_write_err106 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err96 == nil && err2 != nil {
-		_write_err96 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err106 == nil && err2 != nil {
+		_write_err106 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err96 == nil && err2 != nil {
-		_write_err96 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err106 == nil && err2 != nil {
+		_write_err106 = thrift.WrapTException(err2)
 	}
-	if _write_err96 != nil {
-		return false, thrift.WrapTException(_write_err96)
+	if _write_err106 != nil {
+		return false, thrift.WrapTException(_write_err106)
 	}
 	return true, err
 }

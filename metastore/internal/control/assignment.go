@@ -9,11 +9,12 @@ import (
 	"github.com/quire-mq/quire/metastore/internal/machine"
 )
 
-// unsettles reports whether an update may have left a partition in need of an
-// owner, or brought one for it. Most do neither, and so cost no pass over the partitions.
+// unsettles reports whether an update may have left a partition or group in need of a
+// broker, or brought one for it. Most do neither, and so cost no pass over the partitions.
 func unsettles(update *metaapi.Update) bool {
 	return update.Full || slices.ContainsFunc(update.Changes, func(c *metaapi.Change) bool {
-		return c.Node != nil && c.Node.Role == metaapi.Role_BROKER || c.Partition != nil && c.Partition.Owner == ""
+		return c.Node != nil && c.Node.Role == metaapi.Role_BROKER || c.Partition != nil && c.Partition.Owner == "" ||
+			c.Group != nil && c.Group.Coordinator == ""
 	})
 }
 
@@ -72,6 +73,26 @@ func assignOrphans(s *meta.State, live *liveness) []*metaapi.Command {
 		owner := cmp.Or(loads[p.Heir], leastLoaded(takers, p.Topic))
 		owner.add(p.Topic)
 		commands[i] = &metaapi.Command{Assign: &metaapi.Assign{Claim: claimOf(p), Owner: owner.broker}}
+	}
+	return commands
+}
+
+// assignGroups finds coordinators for the groups whose own are gone or going.
+// There is nothing to hand over, since all that matters of a group is in the metadata.
+func assignGroups(s *meta.State, live *liveness) (commands []*metaapi.Command) {
+	takers := takers(s, live)
+	var orphans []*metaapi.Group
+	for _, g := range s.Groups() {
+		if i := slices.IndexFunc(takers, func(l *load) bool { return l.broker == g.Coordinator }); i >= 0 {
+			takers[i].total++
+		} else if len(takers) > 0 && !machine.TakesPartitions(s.Node(g.Coordinator)) {
+			orphans = append(orphans, g)
+		}
+	}
+	for _, g := range orphans {
+		least := leastLoaded(takers, 0)
+		least.total++
+		commands = append(commands, &metaapi.Command{AssignGroup: &metaapi.AssignGroup{Group: g.ID, Epoch: g.Epoch, Coordinator: least.broker}})
 	}
 	return commands
 }

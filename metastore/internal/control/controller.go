@@ -196,7 +196,7 @@ func (c *Controller) assign(ctx context.Context) error {
 	c.balancer.due = c.balancer.due || stirs(update)
 	if unsettles(update) {
 		var commands []*metaapi.Command
-		c.view(func(s *meta.State) { commands = assignOrphans(s, c.liveness) })
+		c.view(func(s *meta.State) { commands = append(assignGroups(s, c.liveness), assignOrphans(s, c.liveness)...) })
 		if err := c.propose(ctx, commands...); err != nil {
 			return err
 		}

@@ -33,7 +33,7 @@ func Known(c *metaapi.Command) bool { return c != nil && c.CountSetFieldsCommand
 // Reserved reports whether a command is one that only the controller may give.
 func Reserved(c *metaapi.Command) bool {
 	return c.BeginCluster != nil || c.RegisterNode != nil || c.MarkDead != nil || c.RemoveNode != nil || c.Bury != nil ||
-		c.Drain != nil || c.Forget != nil || c.Settle != nil ||
+		c.Drain != nil || c.Forget != nil || c.Settle != nil || c.AssignGroup != nil ||
 		c.OrderCopy != nil || c.ConfirmCopy != nil || c.DropCopy != nil || c.MarkDamaged != nil || c.DeclareLost != nil
 }
 
@@ -59,6 +59,26 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 		return d.alterTopic(c.AlterTopic)
 	case c.Move != nil:
 		return d.move(c.Move)
+	case c.Resize != nil:
+		return d.resize(c.Resize)
+	case c.MakeCut != nil:
+		return d.makeCut(c.MakeCut)
+	case c.CreateGroup != nil:
+		return d.createGroup(c.CreateGroup.Name)
+	case c.DeleteGroup != nil:
+		return d.deleteGroup(c.DeleteGroup.Group)
+	case c.Join != nil:
+		return d.join(c.Join)
+	case c.Leave != nil:
+		return d.leave(c.Leave)
+	case c.Plan != nil:
+		return d.plan(c.Plan)
+	case c.Commit != nil:
+		return d.commit(c.Commit)
+	case c.Seek != nil:
+		return d.seek(c.Seek)
+	case c.AssignGroup != nil:
+		return d.assignGroup(c.AssignGroup)
 	case c.BeginCluster != nil:
 		d.begin(c.BeginCluster.Cluster)
 	case c.RegisterNode != nil:

@@ -10,7 +10,7 @@ import (
 // Restored returns the metadata that a restore from a backup begins with. It
 // keeps what cannot have been undone since, and trusts nothing else:
 //
-//   - Brokers and metastore nodes will introduce themselves again.
+//   - Brokers, metastore nodes and groups' members will introduce themselves again.
 //   - A tombstone may be for a copy that has since been made again.
 //   - A copy may have been dropped, so each is to be verified.
 //
@@ -30,6 +30,11 @@ func Restored(backup *meta.State, lineage string) *metaapi.Update {
 		case c.Partition != nil:
 			c.Partition = new(*c.Partition)
 			c.Partition.Owner, c.Partition.Heir = "", ""
+		case c.Group != nil:
+			c.Group = &metaapi.Group{ID: c.Group.ID, Name: c.Group.Name}
+		case c.Cursor != nil:
+			c.Cursor = new(*c.Cursor)
+			c.Cursor.Planned, c.Cursor.Holder, c.Cursor.Grant = "", "", 0
 		case c.Ledger != nil:
 			c.Ledger = unverified(c.Ledger)
 		}

@@ -39,7 +39,7 @@ func (d *decision) openLedger(c *metaapi.OpenLedger) refusal {
 		State:       metaapi.LedgerState_OPEN,
 		WriteSet:    members,
 		Quorum:      topic.Quorum,
-		Layout:      topic.Layout,
+		Layout:      p.Layout,
 		OffsetLimit: c.OffsetLimit,
 	}
 	for _, member := range members {
@@ -203,6 +203,7 @@ func (d *decision) trim(c *metaapi.Trim) refusal {
 	}
 	d.removeLedgers(ledgers)
 	p.StartOffset = max(p.StartOffset, c.StartOffset)
+	dropCuts(p)
 	d.putPartition(p)
 	return nil
 }

@@ -37,7 +37,7 @@ func TestATopicMadeAgainInheritsNothing(t *testing.T) {
 	}
 
 	s.topic = s.do(create("t", 3, 2))
-	equal(s, "the partition", *s.partition(), metaapi.Partition{Topic: s.topic})
+	equal(s, "the partition being new", s.partition().Equals(&metaapi.Partition{Topic: s.topic, Layout: firstLayout}), true)
 	s.idle(drop(old))
 	s.refused(open(claim, ledger, "k1", "k2"), metaapi.Code_STALE_EPOCH, "does not exist")
 }

@@ -28,10 +28,10 @@ func (d *decision) createTopic(given *metaapi.Topic) refusal {
 	}
 
 	topic := *given
-	topic.ID, topic.Layout = d.draw(), firstLayout
+	topic.ID, topic.Layout, topic.Width = d.draw(), firstLayout, topic.Partitions
 	d.change(metaapi.Change{Topic: &topic})
 	for id := range topic.Partitions {
-		d.change(metaapi.Change{Partition: &metaapi.Partition{Topic: topic.ID, ID: id}})
+		d.change(metaapi.Change{Partition: &metaapi.Partition{Topic: topic.ID, ID: id, Layout: firstLayout}})
 	}
 	d.result = topic.ID
 	return nil
@@ -108,7 +108,7 @@ func (d *decision) deleteTopic(id int64) {
 		return
 	}
 	var ledgers []*metaapi.Ledger
-	for p := range topic.Partitions {
+	for p := range topic.Width {
 		ledgers = append(ledgers, d.state.Chain(meta.PartitionKey{Topic: id, Partition: p})...)
 	}
 	d.removeLedgers(ledgers)

@@ -1,0 +1,152 @@
+package api
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/broker/internal/group"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/meta"
+)
+
+// group finds a group. As with a topic, it is missing only once a consistent reading says so.
+func (l *locator) group(ctx context.Context, name string) (g *metaapi.Group, _ *fault.Error) {
+	lookUp := func(s *meta.State) { g = s.GroupNamed(name) }
+	if l.Mirror.View(lookUp); g != nil {
+		return g, nil
+	}
+	if err := limits.CheckName("group", name); err != nil {
+		return nil, fault.New(fault.Invalid, "%v", err)
+	}
+	if !l.fresh(ctx) {
+		return nil, errNoMetastore()
+	}
+	if l.Mirror.View(lookUp); g == nil {
+		return nil, fault.New(fault.GroupNotFound, "group %q does not exist", name)
+	}
+	return g, nil
+}
+
+func (l *locator) ensureGroup(ctx context.Context, name string) (*metaapi.Group, *fault.Error) {
+	g, err := l.group(ctx, name)
+	if err == nil || err.Code != fault.GroupNotFound {
+		return g, err
+	}
+	if _, err := l.command(ctx, &metaapi.Command{CreateGroup: &metaapi.CreateGroup{Name: name}}); err != nil {
+		return nil, err
+	}
+	return l.group(ctx, name)
+}
+
+// coordinator returns a group's coordinator if it is here, and else its address.
+func (l *locator) coordinator(g *metaapi.Group) (local *group.Coordinator, addr string, _ *fault.Error) {
+	l.Mirror.View(func(s *meta.State) {
+		if local = l.Groups.Get(g.ID); s.Group(g.ID) != nil {
+			addr = addressOf(s, s.Group(g.ID).Coordinator)
+		}
+	})
+	if local == nil && (addr == "" || l.direct) {
+		return nil, addr, fault.New(fault.NotOwner, "group %q is changing coordinator", g.Name)
+	}
+	return local, addr, nil
+}
+
+// ListGroups lists the groups, as last known if the metastore is down.
+func (h *Handler) ListGroups(ctx context.Context) ([]*brokerapi.GroupSummary, error) {
+	h.sync(ctx)
+	groups, known := []*brokerapi.GroupSummary{}, false
+	h.Mirror.View(func(s *meta.State) {
+		known = s.Version() > 0
+		for _, g := range s.Groups() {
+			var topics []string
+			for _, p := range group.SurveyOf(s, g).Places {
+				topics = append(topics, p.Topic.Name)
+			}
+			topics = slices.Compact(topics)
+			slices.Sort(topics)
+			groups = append(groups, &brokerapi.GroupSummary{Name: g.Name, Members: int32(len(g.Members)), Topics: topics})
+		}
+	})
+	if !known {
+		return nil, errNoMetastore()
+	}
+	return groups, nil
+}
+
+// DescribeGroup is answered by the coordinator if it can be, since only that
+// knows who is silent and what is paused.
+func (h *Handler) DescribeGroup(ctx context.Context, name string, direct bool) (*brokerapi.GroupDescription, error) {
+	locator := locator{Handler: h, direct: direct}
+	locator.fresh(ctx)
+	g, err := locator.group(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	var pulses map[string]group.Pulse
+	coordinator, addr, err := locator.coordinator(g)
+	if coordinator != nil {
+		pulses = coordinator.Pulses()
+	} else if err == nil {
+		if description, err := h.peer(addr).DescribeGroup(ctx, name, true); err == nil {
+			return description, nil
+		}
+	}
+
+	var survey *group.Survey
+	h.Mirror.View(func(s *meta.State) {
+		if g = s.Group(g.ID); g != nil {
+			survey = group.SurveyOf(s, g)
+		}
+	})
+	if survey == nil {
+		return nil, fault.New(fault.GroupNotFound, "group %q has been deleted", name)
+	}
+	description := &brokerapi.GroupDescription{Name: name, Coordinator: addr, Members: survey.Roster(), Partitions: h.lags(ctx, survey, pulses)}
+	if len(g.Members) > 0 {
+		description.Leader = g.Members[0].ID
+	}
+	return description, nil
+}
+
+func (h *Handler) lags(ctx context.Context, survey *group.Survey, pulses map[string]group.Pulse) []*brokerapi.GroupPartition {
+	queries := make([]*brokerapi.SeekQuery, len(survey.Places))
+	for i, p := range survey.Places {
+		queries[i] = &brokerapi.SeekQuery{Topic: p.Topic.Name, TopicID: p.Topic.ID, Partition: p.Partition.ID, BacklogFrom: &p.Cursor.Offset}
+	}
+	now := time.Now()
+	partitions := make([]*brokerapi.GroupPartition, len(queries))
+	for i, found := range h.seekPatiently(ctx, queries, settleTime) {
+		p, oldest := survey.Places[i], time.UnixMilli(found.BacklogTime)
+		d := &brokerapi.GroupPartition{
+			Topic: p.Topic.Name, Partition: p.Partition.ID, Member: p.Cursor.Holder, Committed: p.Cursor.Offset, EndOffset: found.EndOffset,
+		}
+		switch {
+		case found.Error != nil:
+			d.EndOffset, d.Lag, d.LagMs, d.Note = p.Partition.NextOffset, -1, -1, found.Error.Message
+		case found.Backlog > 0 && !h.Mirror.InTouch():
+			d.Note = "commits cannot be confirmed while the metastore is out of reach"
+		case found.Backlog > 0:
+			d.Note = survey.Explain(p, oldest, pulses, now)
+		}
+		if found.Backlog > 0 {
+			d.Lag, d.LagMs = found.Backlog, max(now.Sub(oldest).Milliseconds(), 0)
+		}
+		partitions[i] = d
+	}
+	return partitions
+}
+
+// DeleteGroup deletes a group and its cursors.
+func (h *Handler) DeleteGroup(ctx context.Context, name string) error {
+	locator := locator{Handler: h}
+	locator.fresh(ctx)
+	g, err := locator.group(ctx, name)
+	if err == nil {
+		_, err = h.command(ctx, &metaapi.Command{DeleteGroup: &metaapi.DeleteGroup{Group: g.ID}})
+	}
+	return thrown(err)
+}

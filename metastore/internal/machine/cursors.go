@@ -1,0 +1,77 @@
+package machine
+
+import (
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+)
+
+// cursor returns a copy of a cursor, or a new one, or nil if there is no such partition.
+func (d *decision) cursor(group int64, key meta.PartitionKey) *metaapi.Cursor {
+	if c := d.state.Cursor(group, key); c != nil {
+		return new(*c)
+	}
+	if d.state.Partition(key) == nil {
+		return nil
+	}
+	return &metaapi.Cursor{Group: group, Topic: key.Topic, Partition: key.Partition, Offset: -1}
+}
+
+func (d *decision) putCursor(c *metaapi.Cursor) {
+	if !c.Equals(d.state.Cursor(c.Group, meta.CursorKey(c))) {
+		d.change(metaapi.Change{Cursor: c})
+	}
+}
+
+// grant gives a partition to a member, or to nobody. Every earlier grant ends.
+func (d *decision) grant(c *metaapi.Cursor, member string) {
+	if c.Holder, c.Grant = member, 0; member != "" {
+		c.Grant = d.draw()
+	}
+}
+
+func staleGrant(partition int32) refusal {
+	return refuse(metaapi.Code_STALE_GRANT, "the member no longer holds partition %d under that grant", partition)
+}
+
+func (d *decision) commit(c *metaapi.Commit) refusal {
+	old := d.state.Cursor(c.Group, meta.PartitionKey{Topic: c.Topic, Partition: c.Partition})
+	switch {
+	case old == nil || c.Grant == 0:
+		return staleGrant(c.Partition)
+	case c.Release && c.Grant == old.Released && c.Offset <= old.Offset:
+		return nil
+	case c.Grant != old.Grant:
+		return staleGrant(c.Partition)
+	}
+	cursor := *old
+	if c.Offset > cursor.Offset {
+		cursor.Offset, cursor.Time = c.Offset, c.Time
+	}
+	if c.Release {
+		cursor.Released = c.Grant
+		d.grant(&cursor, cursor.Planned)
+	}
+	d.putCursor(&cursor)
+	return nil
+}
+
+func (d *decision) seek(c *metaapi.Seek) refusal {
+	if _, refusal := d.group(c.Group, nil); refusal != nil {
+		return refusal
+	}
+	for _, move := range c.Moves {
+		cursor := d.cursor(c.Group, meta.PartitionKey{Topic: c.Topic, Partition: move.Partition})
+		switch {
+		case cursor == nil || move.Offset < 0:
+			return invalid("cannot seek to offset %d of partition %d of topic %d", move.Offset, move.Partition, c.Topic)
+		case cursor.Sought > c.After:
+			continue
+		case move.Grant != 0 && move.Grant != cursor.Grant:
+			return staleGrant(move.Partition)
+		}
+		cursor.Offset, cursor.Sought = move.Offset, d.draw()
+		d.grant(cursor, cursor.Holder)
+		d.putCursor(cursor)
+	}
+	return nil
+}

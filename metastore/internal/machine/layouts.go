@@ -1,0 +1,79 @@
+package machine
+
+import (
+	"slices"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+)
+
+func (d *decision) resize(c *metaapi.Resize) refusal {
+	old := d.state.Topic(c.Topic)
+	switch {
+	case old == nil:
+		return refuse(metaapi.Code_STALE_EPOCH, "topic %d does not exist", c.Topic)
+	case old.Partitions == c.Partitions:
+		return nil
+	case old.Layout != c.Layout:
+		return refuse(metaapi.Code_STALE_EPOCH, "topic %q has been resized meanwhile", old.Name)
+	}
+	topic := *old
+	topic.Partitions, topic.Width, topic.Layout = c.Partitions, max(old.Width, c.Partitions), old.Layout+1
+	if refusal := checkTopic(&topic); refusal != nil {
+		return refusal
+	}
+	for id := range old.Width {
+		if d.state.Partition(meta.PartitionKey{Topic: old.ID, Partition: id}).Layout != old.Layout {
+			return refuse(metaapi.Code_STALE_EPOCH, "partition %d of topic %q has yet to finish the last resize", id, old.Name)
+		}
+	}
+	d.change(metaapi.Change{Topic: &topic})
+	d.addPartitions(&topic, old.Width)
+	return nil
+}
+
+func (d *decision) addPartitions(topic *metaapi.Topic, from int32) {
+	// A topic from a backup may once have had these partitions, in an earlier era.
+	var first int64
+	if era := meta.Era(d.state.Cluster().Sequence); era > meta.Era(topic.ID) {
+		first = era << meta.EraShift
+	}
+	readers := slices.DeleteFunc(d.state.Groups(), func(g *metaapi.Group) bool {
+		return !slices.ContainsFunc(d.state.Cursors(g.ID), func(c *metaapi.Cursor) bool { return c.Topic == topic.ID })
+	})
+	for id := from; id < topic.Width; id++ {
+		d.change(metaapi.Change{Partition: &metaapi.Partition{Topic: topic.ID, ID: id, Layout: topic.Layout, StartOffset: first, NextOffset: first}})
+		for _, g := range readers {
+			d.change(metaapi.Change{Cursor: &metaapi.Cursor{Group: g.ID, Topic: topic.ID, Partition: id, Offset: first}})
+		}
+	}
+}
+
+func (d *decision) makeCut(c *metaapi.MakeCut) refusal {
+	p, refusal := d.claimed(c.Claim)
+	if refusal != nil || p.Layout >= c.Layout {
+		return refusal
+	}
+	if layout := d.state.Topic(p.Topic).Layout; c.Layout != layout {
+		return invalid("the topic has layout %d, not %d", layout, c.Layout)
+	}
+	for _, l := range d.state.Chain(meta.KeyOf(p)) {
+		if l.State != metaapi.LedgerState_CLOSED {
+			return invalid("ledger %d may yet take batches of the old layout", l.ID)
+		}
+	}
+	// An earlier cut at the same offset holds readers back at least as far.
+	if p.Layout = c.Layout; len(p.Cuts) == 0 || p.Cuts[len(p.Cuts)-1].Offset < p.NextOffset {
+		p.Cuts = append(slices.Clip(p.Cuts), &metaapi.Cut{Layout: c.Layout, Offset: p.NextOffset})
+	}
+	dropCuts(p)
+	d.putPartition(p)
+	return nil
+}
+
+// dropCuts forgets the cuts that no reader can still be behind.
+func dropCuts(p *metaapi.Partition) {
+	for len(p.Cuts) > 0 && p.Cuts[0].Offset <= p.StartOffset {
+		p.Cuts = p.Cuts[1:]
+	}
+}
