@@ -142,7 +142,7 @@ func (r *Report) examineGroup(s *meta.State, members []consensus.Member, up map[
 		switch {
 		case up[n.ID] == nil && isMember(members, n.ID):
 			r.problem("metastore node %s at %s is not live", n.Name, n.Address)
-		case up[n.ID] == nil, n.Draining && !voter:
+		case !n.Live, n.Draining && !voter:
 		case !voter:
 			r.problem("metastore node %s at %s is joining, and has no vote yet", n.Name, n.Address)
 		case !live.caughtUp(n.ID):

@@ -99,7 +99,7 @@ func (r *round) conclude() {
 	for t, j := range r.jobs {
 		switch s := r.fleet.site(t.bookie); {
 		case j.ended.IsZero():
-		case j.concluded:
+		case j.concluded || r.overtaken(j):
 			delete(r.jobs, t)
 			r.stale[t.ledger] = true
 		case j.result.err != nil:
@@ -116,6 +116,12 @@ func (r *round) conclude() {
 			r.fail(j, result{err: errStillDamaged})
 		}
 	}
+}
+
+// overtaken reports whether a job's copy has been dropped or trimmed since it began.
+func (r *round) overtaken(j *job) bool {
+	l := r.state.Ledger(j.ledger)
+	return l == nil || !machine.CopyOn(l, j.bookie).Equals(machine.CopyOn(j.record, j.bookie))
 }
 
 func (r *round) fail(j *job, how result) {

@@ -13,7 +13,7 @@ import (
 
 // A world is a real state machine and a leader's memory, under a made-up clock.
 type world struct {
-	*testing.T
+	testing.TB
 	machine *machine.Machine
 	state   *meta.State
 	live    *liveness
@@ -23,9 +23,9 @@ type world struct {
 	links   map[string]chan struct{}
 }
 
-func newWorld(t *testing.T, nodes ...*metaapi.Node) *world {
-	t.Helper()
-	w := &world{T: t, machine: machine.New(), now: time.Unix(0, 0), beating: map[string]*metaapi.Heartbeat{}, links: map[string]chan struct{}{}}
+func newWorld(tb testing.TB, nodes ...*metaapi.Node) *world {
+	tb.Helper()
+	w := &world{TB: tb, machine: machine.New(), now: time.Unix(0, 0), beating: map[string]*metaapi.Heartbeat{}, links: map[string]chan struct{}{}}
 	w.state, w.live = w.machine.State(), newLiveness(w.now)
 	w.join(nodes...)
 	return w

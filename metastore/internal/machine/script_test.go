@@ -162,3 +162,47 @@ func lease(count int32) command {
 func bury(tombstones ...*metaapi.Tombstone) command {
 	return &metaapi.Command{Bury: &metaapi.Bury{Tombstones: tombstones}}
 }
+
+// unsure is a bookie that may have lost anything from before its run.
+func unsure(id string, run int64) *metaapi.Node {
+	n := bookie(id, run)
+	n.SureSince = run
+	return n
+}
+
+func alter(topic int64, replicas int32) command {
+	return &metaapi.Command{AlterTopic: &metaapi.AlterTopic{Topic: topic, Replicas: &replicas}}
+}
+
+func move(claim *metaapi.Claim, heir string) command {
+	return &metaapi.Command{Move: &metaapi.Move{Claim: claim, Heir: heir}}
+}
+
+func drain(id string, cancel bool) command {
+	return &metaapi.Command{Drain: &metaapi.Drain{Node: id, Cancel: cancel}}
+}
+
+func forget(id string) command { return &metaapi.Command{Forget: &metaapi.Forget{Node: id}} }
+
+func settle(id string) command { return &metaapi.Command{Settle: &metaapi.Settle{Node: id}} }
+
+func order(ledger int64, bookie string) command {
+	return &metaapi.Command{OrderCopy: &metaapi.OrderCopy{Ledger: ledger, Bookie: bookie}}
+}
+
+func confirm(ledger int64, bookie string, stamp, run int64) command {
+	return &metaapi.Command{ConfirmCopy: &metaapi.ConfirmCopy{Ledger: ledger, Bookie: bookie, Stamp: stamp, Run: run}}
+}
+
+func dropCopy(ledger int64, bookie string, stamp int64) command {
+	return &metaapi.Command{DropCopy: &metaapi.DropCopy{Ledger: ledger, Bookie: bookie, Stamp: stamp}}
+}
+
+func damage(ledger int64, bookie string) command {
+	return &metaapi.Command{MarkDamaged: &metaapi.MarkDamaged{Ledger: ledger, Bookie: bookie}}
+}
+
+func lose(ledger, first, limit int64, copies []*metaapi.Copy) command {
+	entries := &metaapi.Range{First: first, Limit: limit}
+	return &metaapi.Command{DeclareLost: &metaapi.DeclareLost{Ledger: ledger, Entries: entries, Copies: copies}}
+}
