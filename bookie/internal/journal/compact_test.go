@@ -182,3 +182,33 @@ func TestCompactionLeavesWhatTheDiskFailsToRead(t *testing.T) {
 		r.wantEntries(1, 0, 40)
 	})
 }
+
+func TestCompactedSegmentsAloneGiveBackEveryEntry(t *testing.T) {
+	bubble(t, func(r *rig) {
+		r.interleave(1, 2, 40)
+		r.fill(1, 40, 80)
+		r.bury(2, 3)
+		if settle(); r.Counts.Compacted.Load() == 0 {
+			r.t.Fatal("nothing was compacted")
+		}
+		r.stop()
+		r.must(r.disk.Mount().Remove(r.path(checkpointFile)))
+		r.start()
+		r.wantEntries(1, 0, 80)
+		r.wantLength(1, 1, 80, false)
+	})
+}
+
+func TestMovedEntryJoinsNoSpanThatReachesItsOldRecord(t *testing.T) {
+	l := new(ledger)
+	for entry, segment := range []int64{1, 2, 3, 5} {
+		l.put(int64(entry), segment)
+	}
+	l.move(0, 1, 6)
+	l.move(1, 2, 7)
+	l.move(3, 5, 8)
+	want := []span{{interval{0, 2}, 6, 7}, {interval{2, 3}, 2, 5}, {interval{3, 4}, 8, 8}}
+	if l.move(0, 1, 9) || !slices.Equal(l.spans, want) {
+		t.Errorf("the spans are %v", l.spans)
+	}
+}

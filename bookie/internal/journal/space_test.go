@@ -162,7 +162,7 @@ func TestGroupThatFindsNoRoomIsRefusedAndNothingFails(t *testing.T) {
 		_, _, err := r.Append(r.t.Context(), entries(2, 2, 3))
 		r.must(err)
 		<-hold.Reached()
-		large, _, err := r.Append(r.t.Context(), entries(1, 2, 100))
+		large, _, err := r.Append(r.t.Context(), append(entries(1, 2, 100), entries(2, 3, 5)...))
 		r.must(err)
 		fence := r.Fence(1)
 		hold.Release()
