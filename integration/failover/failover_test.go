@@ -62,7 +62,7 @@ func BenchmarkLongestPause(b *testing.B) {
 		b.Fatal(err)
 	}
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	_, _ = fmt.Fprintln(table, "\nEVENT\tBACKLOG\tROUNDS\tMEDIAN\tLONGEST\tTARGET\tRESULT")
+	_, _ = fmt.Fprintln(table, "EVENT\tBACKLOG\tROUNDS\tMEDIAN\tLONGEST\tTARGET\tRESULT")
 	for _, e := range events() {
 		for _, size := range []uint64{0, backlog} {
 			b.Run(e.name+"/"+humanize.Bytes(size), func(b *testing.B) {
@@ -78,6 +78,7 @@ func BenchmarkLongestPause(b *testing.B) {
 			})
 		}
 	}
+	fmt.Println()
 	_ = table.Flush()
 }
 

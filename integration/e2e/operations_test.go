@@ -1,0 +1,261 @@
+package e2e
+
+import (
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/quire-mq/quire/integration/internal/procs"
+)
+
+// These tests follow the procedures of docs/operations.md.
+
+// An operator runs commands against one cluster.
+type operator struct {
+	*procs.Cluster
+	t *testing.T
+}
+
+func (o operator) cluster(args ...string) *procs.Command {
+	return o.Command(o.t, append([]string{"cluster"}, args...)...)
+}
+
+func (o operator) status() status {
+	o.t.Helper()
+	return decode[status](o.t, o.cluster("status", "--json").Run().Stdout)
+}
+
+// listed returns what the cluster says of a node, or nothing.
+func (o operator) listed(n *procs.Node) nodeStatus {
+	o.t.Helper()
+	s := o.status()
+	for _, listed := range slices.Concat(s.Brokers, s.Bookies, s.Metastore) {
+		if listed.Address == n.Addr {
+			return listed
+		}
+	}
+	return nodeStatus{}
+}
+
+// add starts a node, and waits until the cluster is healthy with it.
+func (o operator) add(role string, flags ...string) *procs.Node {
+	o.t.Helper()
+	n := quire.NewNode(o.t, role, flags...)
+	n.Start()
+	n.AwaitReady()
+	o.cluster("status", "--wait").Output()
+	return n
+}
+
+func (o operator) addBookie() *procs.Node {
+	o.t.Helper()
+	return o.add("bookie", "--metastore", procs.Addrs(o.Metastore), "--segment-size", "1MiB", "--repair-rate", "64MiB")
+}
+
+// retire drains a node and stops it for good.
+func (o operator) retire(n *procs.Node) {
+	o.t.Helper()
+	result := o.cluster("drain", n.Addr).Run()
+	if result.Code != 0 {
+		o.t.Fatalf("got %+v", result)
+	}
+	wantParts(o.t, result.Stdout, n.Addr, "safe to stop")
+	wantParts(o.t, result.Stderr, "draining", n.Addr)
+	n.Signal(syscall.SIGTERM)
+	n.Wait()
+}
+
+// kill ends a node, and waits until forget gets as far as asking about it.
+func (o operator) kill(n *procs.Node) {
+	o.t.Helper()
+	n.Kill()
+	o.Brokers[0].Await("the cluster takes the node for dead", func() bool { return o.cluster("forget", n.Addr).Run().Code == 2 })
+}
+
+func (p topic) owner() string {
+	p.t.Helper()
+	return decode[description](p.t, p.command("topic describe", "--json").Output()).Partitions[0].Owner
+}
+
+func TestBrokersAreMovedFromAndDrained(t *testing.T) {
+	t.Parallel()
+	o := operator{quire.NewCluster(t, 1, 1, 2).Start(), t}
+	first, second := o.Brokers[0], o.Brokers[1]
+	p := newTopic(t, o.Cluster, "--replicas", "1")
+	p.produce(numbers(0, 100)).Output()
+
+	for _, to := range []*procs.Node{second, first} {
+		p.command("cluster move", "0", "--to", to.Addr).Output()
+		wantText(t, p.owner(), to.Addr)
+	}
+	wantError(t, p.command("cluster move", "1", "--to", first.Addr).Run(), 1, "no partition 1")
+	wantError(t, p.command("cluster move", "0", "--to", o.Bookies[0].Addr).Run(), 1, "no live broker", first.Addr)
+
+	o.cluster("drain", first.Addr).Output()
+	if p.owner() != second.Addr || !o.listed(first).Draining {
+		t.Errorf("after the drain, %s owns the partition and the status is %+v", p.owner(), o.status())
+	}
+	o.cluster("drain", first.Addr, "--cancel").Output()
+	p.command("cluster move", "0", "--to", first.Addr).Output()
+
+	o.retire(first)
+	wantError(t, o.cluster("drain", second.Addr).Run(), 1, "broker")
+	wantError(t, o.cluster("drain", "nobody").Run(), 1, "nobody")
+	p.produce(numbers(100, 200)).Output()
+	wantText(t, p.contents(), numbers(0, 200))
+}
+
+func TestBookiesAreReplacedAndForgotten(t *testing.T) {
+	t.Parallel()
+	o := operator{quire.NewCluster(t, 1, 1, 1).Start(), t}
+	original := o.Bookies[0]
+	p := newTopic(t, o.Cluster, "--replicas", "1")
+	p.produce(numbers(0, 100)).Output()
+	wantError(t, o.cluster("drain", original.Addr).Run(), 1, "bookie")
+	wantError(t, o.cluster("forget", original.Addr, "--yes").Run(), 1, "live")
+
+	replacement := o.addBookie()
+	o.retire(original)
+	wantText(t, p.contents(), numbers(0, 100))
+
+	// Raising the replicas copies what is stored, so one holder can then be lost.
+	last := o.addBookie()
+	wantParts(t, p.command("topic alter", "--replicas", "2", "--quorum", "1").Output(), "2 replicas", "quorum 1")
+	o.cluster("status", "--wait").Output()
+	o.kill(replacement)
+	wantParts(t, o.cluster("forget", replacement.Addr, "--yes").Output(), "no messages would be lost", "forgot bookie")
+	wantText(t, p.contents(), numbers(0, 100))
+	wantError(t, fail(t, replacement, "--log-level", "warn"), 1, "forget", "empty its data directory")
+
+	p.command("topic alter", "--replicas", "1").Output()
+	o.kill(last)
+	unconfirmed := o.cluster("forget", last.Addr).Run()
+	wantError(t, unconfirmed, 2, "--yes")
+	wantParts(t, unconfirmed.Stdout, "these offsets would be lost", p.name)
+	o.cluster("forget", o.listed(last).ID, "--yes").Output()
+
+	o.addBookie()
+	o.Brokers[0].Kill() // Its cache still has what was lost.
+	o.Brokers[0].Start()
+	p.produce("afterwards\n").Output()
+	result := p.command("consume", "--until-end").Run()
+	wantText(t, result.Stdout, "afterwards\n")
+	wantParts(t, result.Stderr, "gap", "lost")
+}
+
+func TestMetastoreNodesAreReplaced(t *testing.T) {
+	t.Parallel()
+	o := operator{quire.NewCluster(t, 3, 1, 1).Start(), t}
+	p := newTopic(t, o.Cluster, "--replicas", "1")
+	p.produce(numbers(0, 100)).Output()
+
+	o.add("metastore", "--id", "m4", "--join", procs.Addrs(o.Metastore))
+	o.retire(o.Metastore[0])
+
+	o.kill(o.Metastore[1])
+	o.cluster("forget", "m2", "--yes").Output()
+	o.add("metastore", "--id", "m5", "--join", procs.Addrs(o.Metastore))
+
+	var ids []string
+	for _, n := range o.status().Metastore {
+		ids = append(ids, n.ID)
+	}
+	wantText(t, strings.Join(slices.Sorted(slices.Values(ids)), " "), "m3 m4 m5")
+
+	// The two that joined are a majority, which the others have found unaided.
+	o.Metastore[2].Kill()
+	o.Command(t, "topic", "create", "later", "--replicas", "1").Output()
+	wantText(t, p.contents(), numbers(0, 100))
+}
+
+func TestLostMajorityIsRestored(t *testing.T) {
+	t.Parallel()
+	for _, source := range []string{"backup", "survivor"} {
+		t.Run(source, func(t *testing.T) {
+			t.Parallel()
+			o := operator{quire.NewCluster(t, 3, 1, 1).Start(), t}
+			p := newTopic(t, o.Cluster, "--replicas", "1")
+			p.produce(numbers(0, 100)).Output()
+			o.cluster("status", "--wait").Output()
+
+			survivor := o.Metastore[0]
+			o.Metastore[1].Kill()
+			o.Metastore[2].Kill()
+			from := survivor.Dir
+			if source == "backup" {
+				from = filepath.Join(t.TempDir(), "quire.backup")
+				survivor.Await("a backup comes with a warning", func() bool {
+					result := o.cluster("backup", from).Run()
+					return result.Code == 0 && strings.Contains(result.Stderr, "last knew")
+				})
+			}
+			survivor.Kill()
+
+			restored := o.add("metastore", "--id", "r1", "--restore", from, "--listen", survivor.Addr)
+			joined := o.add("metastore", "--id", "r2", "--join", survivor.Addr)
+			p.produce(numbers(100, 200)).Output()
+			result := p.command("consume", "--until-end").Run()
+			wantText(t, result.Stdout, numbers(0, 200))
+			wantParts(t, result.Stderr, "gap")
+
+			// A supervisor repeats the command line, which must not go back in time.
+			restored.Kill()
+			restored.Start()
+			o.cluster("status", "--wait").Output()
+			wantText(t, p.contents(), numbers(0, 200))
+
+			restored.Kill()
+			at := slices.Index(restored.Args, "--restore")
+			restored.Args[at], restored.Args[at+1] = "--join", joined.Addr
+			restored.Start()
+			o.cluster("status", "--wait").Output()
+		})
+	}
+}
+
+func TestBackupReplacesAFileOnlyWithAGoodOne(t *testing.T) {
+	t.Parallel()
+	o := operator{quire.NewAllInOne(t).Start(), t}
+	dir := t.TempDir()
+	path := filepath.Join(dir, "quire.backup")
+	wantParts(t, o.cluster("backup", path).Output(), "0 topics")
+	p := newTopic(t, o.Cluster)
+	wantParts(t, o.cluster("backup", path).Output(), "1 topic,")
+	good := read(t, path)
+	wantParts(t, good, p.name)
+
+	wantError(t, o.cluster("backup", dir).Run(), 1, dir, "not a regular file")
+	wantError(t, o.cluster("backup", filepath.Join(dir, "absent", "b")).Run(), 1, "absent/b", "no such file")
+	o.Kill()
+	wantError(t, o.cluster("backup", path, "--timeout", "100ms").Run(), 1, "connection refused")
+	wantText(t, read(t, path), good)
+	if entries, _ := os.ReadDir(dir); len(entries) != 1 {
+		t.Errorf("%s holds %v", dir, entries)
+	}
+
+	write(t, path, good[:len(good)-1])
+	wantError(t, fail(t, quire.NewNode(t, "metastore", "--restore", path)), 1, path, "damaged")
+}
+
+func TestStaleBackupSparesANewerOne(t *testing.T) {
+	t.Parallel()
+	o := operator{quire.NewCluster(t, 1, 1, 2).Start(), t}
+	behind, current := o.Brokers[0], o.Brokers[1]
+	path := filepath.Join(t.TempDir(), "quire.backup")
+
+	// A frozen broker may still be sent the first change, but asks for no second.
+	behind.Signal(syscall.SIGSTOP)
+	for _, name := range []string{"a", "b"} {
+		o.Command(t, "topic", "create", name, "--replicas", "1", "--brokers", current.Addr).Output()
+	}
+	o.cluster("backup", path, "--brokers", current.Addr).Output()
+	newer := read(t, path)
+	o.Metastore[0].Kill()
+	behind.Signal(syscall.SIGCONT)
+
+	wantError(t, o.cluster("backup", path, "--brokers", behind.Addr).Run(), 1, path, "newer")
+	wantText(t, read(t, path), newer)
+}
