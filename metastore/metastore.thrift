@@ -381,6 +381,12 @@ struct DeclareLost {
   3: list<Copy> copies
 }
 
+/**
+ * Draws a number, and so raises the version. A change to the Raft group does
+ * not, so this follows one to show which nodes have it.
+ */
+struct Milestone {}
+
 union Command {
   1: CreateTopic create_topic
   2: DeleteTopic delete_topic
@@ -407,6 +413,7 @@ union Command {
   112: DropCopy drop_copy
   113: MarkDamaged mark_damaged
   114: DeclareLost declare_lost
+  115: Milestone milestone
 }
 
 enum Code {

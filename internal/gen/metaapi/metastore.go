@@ -9338,6 +9338,72 @@ func (p *DeclareLost) String() string {
 	return fmt.Sprintf("DeclareLost(%+v)", *p)
 }
 
+// Draws a number, and so raises the version. A change to the Raft group does
+// not, so this follows one to show which nodes have it.
+type Milestone struct {
+}
+
+func NewMilestone() *Milestone {
+	return &Milestone{}
+}
+
+func (p *Milestone) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+			return err
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Milestone) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Milestone"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Milestone) Equals(other *Milestone) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	return true
+}
+
+func (p *Milestone) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Milestone(%+v)", *p)
+}
+
 // Attributes:
 //   - CreateTopic
 //   - DeleteTopic
@@ -9363,6 +9429,7 @@ func (p *DeclareLost) String() string {
 //   - DropCopy
 //   - MarkDamaged
 //   - DeclareLost
+//   - Milestone
 type Command struct {
 	CreateTopic    *CreateTopic    `thrift:"create_topic,1" db:"create_topic" json:"create_topic,omitempty"`
 	DeleteTopic    *DeleteTopic    `thrift:"delete_topic,2" db:"delete_topic" json:"delete_topic,omitempty"`
@@ -9389,6 +9456,7 @@ type Command struct {
 	DropCopy     *DropCopy    `thrift:"drop_copy,112" db:"drop_copy" json:"drop_copy,omitempty"`
 	MarkDamaged  *MarkDamaged `thrift:"mark_damaged,113" db:"mark_damaged" json:"mark_damaged,omitempty"`
 	DeclareLost  *DeclareLost `thrift:"declare_lost,114" db:"declare_lost" json:"declare_lost,omitempty"`
+	Milestone    *Milestone   `thrift:"milestone,115" db:"milestone" json:"milestone,omitempty"`
 }
 
 func NewCommand() *Command {
@@ -9610,6 +9678,15 @@ func (p *Command) GetDeclareLost() *DeclareLost {
 	}
 	return p.DeclareLost
 }
+
+var Command_Milestone_DEFAULT *Milestone
+
+func (p *Command) GetMilestone() *Milestone {
+	if !p.IsSetMilestone() {
+		return Command_Milestone_DEFAULT
+	}
+	return p.Milestone
+}
 func (p *Command) CountSetFieldsCommand() int {
 	count := 0
 	if p.IsSetCreateTopic() {
@@ -9682,6 +9759,9 @@ func (p *Command) CountSetFieldsCommand() int {
 		count++
 	}
 	if p.IsSetDeclareLost() {
+		count++
+	}
+	if p.IsSetMilestone() {
 		count++
 	}
 	return count
@@ -9782,6 +9862,10 @@ func (p *Command) IsSetMarkDamaged() bool {
 
 func (p *Command) IsSetDeclareLost() bool {
 	return p.DeclareLost != nil
+}
+
+func (p *Command) IsSetMilestone() bool {
+	return p.Milestone != nil
 }
 
 func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -10038,6 +10122,16 @@ func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 115:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField115(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -10245,6 +10339,14 @@ func (p *Command) ReadField114(ctx context.Context, iprot thrift.TProtocol) erro
 	return nil
 }
 
+func (p *Command) ReadField115(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Milestone = &Milestone{}
+	if err := p.Milestone.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Milestone), err)
+	}
+	return nil
+}
+
 func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if c := p.CountSetFieldsCommand(); c != 1 {
 		return fmt.Errorf("%T write union: exactly one field must be set (%d set)", p, c)
@@ -10323,6 +10425,9 @@ func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField114(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField115(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -10695,6 +10800,21 @@ func (p *Command) writeField114(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
+func (p *Command) writeField115(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetMilestone() {
+		if err := oprot.WriteFieldBegin(ctx, "milestone", thrift.STRUCT, 115); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 115:milestone: ", p), err)
+		}
+		if err := p.Milestone.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Milestone), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 115:milestone: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Command) Equals(other *Command) bool {
 	if p == other {
 		return true
@@ -10771,6 +10891,9 @@ func (p *Command) Equals(other *Command) bool {
 		return false
 	}
 	if !p.DeclareLost.Equals(other.DeclareLost) {
+		return false
+	}
+	if !p.Milestone.Equals(other.Milestone) {
 		return false
 	}
 	return true

@@ -232,8 +232,14 @@ func (c *Controller) balance(ctx context.Context) error {
 
 func (c *Controller) regroup(ctx context.Context) error {
 	var next move
+	var unmarked bool
 	members := c.raft.Members()
-	c.view(func(s *meta.State) { next = nextMove(s, members, c.liveness, time.Now()) })
+	c.view(func(s *meta.State) {
+		next, unmarked = nextMove(s, members, c.liveness, time.Now()), c.liveness.regrouped == regrouping
+		if next != (move{}) {
+			c.liveness.regrouped = regrouping
+		}
+	})
 	switch {
 	case next.dismiss == c.self:
 		// The next leader dismisses this node.
@@ -247,6 +253,11 @@ func (c *Controller) regroup(ctx context.Context) error {
 	case next.promote != "":
 		c.logger.Info("a new metastore node has caught up, and now votes", "id", next.promote)
 		return c.raft.Promote(ctx, next.promote)
+	case unmarked:
+		if err := c.propose(ctx, &metaapi.Command{Milestone: &metaapi.Milestone{}}); err != nil {
+			return err
+		}
+		c.view(func(s *meta.State) { c.liveness.regrouped = s.Version() })
 	}
 	return nil
 }

@@ -145,7 +145,7 @@ func (r *Report) examineGroup(s *meta.State, members []consensus.Member, up map[
 		case !n.Live, n.Draining && !voter:
 		case !voter:
 			r.problem("metastore node %s at %s is joining, and has no vote yet", n.Name, n.Address)
-		case !live.caughtUp(n.ID):
+		case !live.caughtUp(n.ID) || !live.knowsGroup(n.ID):
 			r.problem("metastore node %s at %s is catching up", n.Name, n.Address)
 		}
 	}

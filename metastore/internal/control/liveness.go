@@ -2,6 +2,7 @@ package control
 
 import (
 	"maps"
+	"math"
 	"slices"
 	"time"
 
@@ -41,7 +42,12 @@ type liveness struct {
 	deaths map[string]deaths
 	// asked holds when an operator last asked after a drain that was not done.
 	asked map[string]time.Time
+	// regrouped is a version that came after the last change to the Raft group;
+	// regrouping, until there is one.
+	regrouped int64
 }
+
+const regrouping = math.MaxInt64
 
 type deaths struct {
 	count int
@@ -64,6 +70,7 @@ type pulse struct {
 	// heartbeats in a row that have fallen short of the version at the one before.
 	version int64
 	lag     int
+	applied int64
 }
 
 func newLiveness(now time.Time) *liveness {
@@ -95,7 +102,8 @@ func (l *liveness) hear(beat *metaapi.Heartbeat, link <-chan struct{}, version i
 		lag = 0
 	}
 	l.pulses[beat.Node.ID] = &pulse{
-		node: beat.Node, freeBytes: beat.FreeBytes, damaged: beat.Damaged, at: now, since: since, link: link, version: version, lag: lag,
+		node: beat.Node, freeBytes: beat.FreeBytes, damaged: beat.Damaged, at: now, since: since, link: link,
+		version: version, lag: lag, applied: beat.Applied,
 	}
 }
 
@@ -107,6 +115,12 @@ func (l *liveness) hungUp(id string) bool { return l.pulses[id] != nil && closed
 
 // caughtUp reports whether a metastore node is keeping up with the log.
 func (l *liveness) caughtUp(id string) bool { return l.present(id) && l.pulses[id].lag < lagLimit }
+
+// knowsGroup reports whether a metastore node has the last change to the Raft
+// group. One without it would refuse its vote to a new voter.
+func (l *liveness) knowsGroup(id string) bool {
+	return l.present(id) && l.pulses[id].applied >= l.regrouped
+}
 
 // steady reports whether a node has been live for long enough to be given a share.
 func (l *liveness) steady(id string, now time.Time) bool {

@@ -99,6 +99,15 @@ func TestAMetastoreNodeGoesOnlyIfTheRestHaveALiveMajority(t *testing.T) {
 	w.want("before the leader hears from it", w.problems(all[1:2]...)[2:], "metastore node a at a is joining, and has no vote yet")
 }
 
+func TestHealthWaitsForEveryVoterToLearnOfAChangeToTheGroup(t *testing.T) {
+	w := newWorld(t, bookie("k", ""), broker("r"), peer("a", "a"), peer("b", "b"))
+	w.beating["b"].Applied = w.state.Version()
+	w.apply(&metaapi.Command{Milestone: &metaapi.Milestone{}})
+	w.live.regrouped = w.state.Version()
+	w.pass(tick)
+	w.want("problems", w.problems(voters("a", "b")...), "metastore node b at b is catching up")
+}
+
 func TestADrainedNodesRecordWaitsForTheOperator(t *testing.T) {
 	w := newWorld(t, broker("a"), broker("b"))
 	w.drain("a", false)

@@ -33,7 +33,7 @@ func Known(c *metaapi.Command) bool { return c != nil && c.CountSetFieldsCommand
 // Reserved reports whether a command is one that only the controller may give.
 func Reserved(c *metaapi.Command) bool {
 	return c.BeginCluster != nil || c.RegisterNode != nil || c.MarkDead != nil || c.RemoveNode != nil || c.Bury != nil ||
-		c.Drain != nil || c.Forget != nil || c.Settle != nil ||
+		c.Drain != nil || c.Forget != nil || c.Settle != nil || c.Milestone != nil ||
 		c.OrderCopy != nil || c.ConfirmCopy != nil || c.DropCopy != nil || c.MarkDamaged != nil || c.DeclareLost != nil
 }
 
@@ -75,6 +75,8 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 		return d.forget(c.Forget.Node)
 	case c.Settle != nil:
 		d.settle(c.Settle.Node)
+	case c.Milestone != nil:
+		d.draw()
 	case c.OrderCopy != nil:
 		return d.orderCopy(c.OrderCopy)
 	case c.ConfirmCopy != nil:
