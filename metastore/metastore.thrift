@@ -466,8 +466,6 @@ struct Heartbeat {
   6: list<i64> damaged
   /** The highest era that a bookie has ever seen. */
   7: i64 era
-  /** A metastore node's lineage. */
-  8: string lineage
 }
 
 struct Orders {

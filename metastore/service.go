@@ -67,6 +67,9 @@ func (s service) Propose(ctx context.Context, cluster string, commands []*metaap
 	if err != nil {
 		return nil, err
 	}
+	if c.Restoring() {
+		return nil, &metaapi.MetaError{Code: metaapi.Code_NOT_LEADER, Message: "the metastore is being restored"}
+	}
 	for _, command := range commands {
 		if !machine.Known(command) {
 			return nil, invalid("a command is not one that this release of the metastore knows")
@@ -123,6 +126,15 @@ func (s service) Standing(ctx context.Context, cluster, node string) (standing *
 }
 
 func (s service) Heartbeat(ctx context.Context, cluster string, beat *metaapi.Heartbeat) (*metaapi.Orders, error) {
+	if beat != nil && beat.Node != nil && beat.Node.Role == metaapi.Role_METASTORE && cluster != "" {
+		var ours *metaapi.Cluster
+		s.raft.Read(func(state *meta.State) { ours = state.Cluster() })
+		if cluster == groupOf(ours) {
+			cluster = ours.ID
+		} else if cluster == ours.ID {
+			return nil, &metaapi.MetaError{Code: metaapi.Code_WRONG_CLUSTER, Message: "the node's log is from before the metastore was restored"}
+		}
+	}
 	c, err := s.leading(cluster)
 	if err != nil {
 		return nil, err

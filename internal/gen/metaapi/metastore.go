@@ -11469,7 +11469,6 @@ func (p *Outcomes) String() string {
 //   - Applied: The version of a metastore node's own copy of the metadata.
 //   - Damaged: Some of the ledgers in which a bookie knows of damage. Each is repeated until it is mended or deleted.
 //   - Era: The highest era that a bookie has ever seen.
-//   - Lineage: A metastore node's lineage.
 type Heartbeat struct {
 	Node      *Node        `thrift:"node,1" db:"node" json:"node"`
 	UsedBytes int64        `thrift:"used_bytes,2" db:"used_bytes" json:"used_bytes"`
@@ -11478,7 +11477,6 @@ type Heartbeat struct {
 	Applied   int64        `thrift:"applied,5" db:"applied" json:"applied"`
 	Damaged   []int64      `thrift:"damaged,6" db:"damaged" json:"damaged"`
 	Era       int64        `thrift:"era,7" db:"era" json:"era"`
-	Lineage   string       `thrift:"lineage,8" db:"lineage" json:"lineage"`
 }
 
 func NewHeartbeat() *Heartbeat {
@@ -11516,10 +11514,6 @@ func (p *Heartbeat) GetDamaged() []int64 {
 
 func (p *Heartbeat) GetEra() int64 {
 	return p.Era
-}
-
-func (p *Heartbeat) GetLineage() string {
-	return p.Lineage
 }
 func (p *Heartbeat) IsSetNode() bool {
 	return p.Node != nil
@@ -11602,16 +11596,6 @@ func (p *Heartbeat) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 7:
 			if fieldTypeId == thrift.I64 {
 				if err := p.ReadField7(ctx, iprot); err != nil {
-					return err
-				}
-			} else {
-				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
-					return err
-				}
-			}
-		case 8:
-			if fieldTypeId == thrift.STRING {
-				if err := p.ReadField8(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -11720,15 +11704,6 @@ func (p *Heartbeat) ReadField7(ctx context.Context, iprot thrift.TProtocol) erro
 	return nil
 }
 
-func (p *Heartbeat) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
-	if v, err := iprot.ReadString(ctx); err != nil {
-		return thrift.PrependError("error reading field 8: ", err)
-	} else {
-		p.Lineage = v
-	}
-	return nil
-}
-
 func (p *Heartbeat) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Heartbeat"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -11753,9 +11728,6 @@ func (p *Heartbeat) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField7(ctx, oprot); err != nil {
-			return err
-		}
-		if err := p.writeField8(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -11875,19 +11847,6 @@ func (p *Heartbeat) writeField7(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
-func (p *Heartbeat) writeField8(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "lineage", thrift.STRING, 8); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:lineage: ", p), err)
-	}
-	if err := oprot.WriteString(ctx, string(p.Lineage)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.lineage (8) field write error: ", p), err)
-	}
-	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 8:lineage: ", p), err)
-	}
-	return err
-}
-
 func (p *Heartbeat) Equals(other *Heartbeat) bool {
 	if p == other {
 		return true
@@ -11925,9 +11884,6 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		}
 	}
 	if p.Era != other.Era {
-		return false
-	}
-	if p.Lineage != other.Lineage {
 		return false
 	}
 	return true

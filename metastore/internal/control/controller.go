@@ -105,6 +105,7 @@ func (c *Controller) Over() <-chan struct{} { return c.over }
 
 // Run does the controller's own work until ctx ends.
 func (c *Controller) Run(ctx context.Context) {
+	c.finishRestore(ctx)
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	wg.Go(func() { c.repair(ctx) })

@@ -36,6 +36,11 @@ func (c *Controller) Report() (report *Report) {
 
 func examine(s *meta.State, members []consensus.Member, leader string, live *liveness) *Report {
 	r := &Report{}
+	if _, silent := nextEra(s, live); s.Cluster().Restoring && len(silent) > 0 {
+		r.problem("the restore is waiting for bookies %s to report or be forgotten", strings.Join(silent, ", "))
+	} else if s.Cluster().Restoring {
+		r.problem("the restore is about to finish")
+	}
 	up := r.examineNodes(s, leader, live)
 	r.examineGroup(s, members, up, live)
 	r.examineData(s, up)

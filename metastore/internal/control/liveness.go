@@ -58,6 +58,7 @@ type deaths struct {
 type pulse struct {
 	node      *metaapi.Node
 	freeBytes int64
+	era       int64
 	damaged   []int64
 	// since is when the unbroken series began that this one ends.
 	at, since time.Time
@@ -103,7 +104,7 @@ func (l *liveness) hear(beat *metaapi.Heartbeat, link <-chan struct{}, version i
 	}
 	l.pulses[beat.Node.ID] = &pulse{
 		node: beat.Node, freeBytes: beat.FreeBytes, damaged: beat.Damaged, at: now, since: since, link: link,
-		version: version, lag: lag, applied: beat.Applied,
+		version: version, lag: lag, applied: beat.Applied, era: beat.Era,
 	}
 }
 

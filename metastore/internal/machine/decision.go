@@ -32,7 +32,7 @@ func Known(c *metaapi.Command) bool { return c != nil && c.CountSetFieldsCommand
 
 // Reserved reports whether a command is one that only the controller may give.
 func Reserved(c *metaapi.Command) bool {
-	return c.BeginCluster != nil || c.RegisterNode != nil || c.MarkDead != nil || c.RemoveNode != nil || c.Bury != nil ||
+	return c.BeginCluster != nil || c.RegisterNode != nil || c.MarkDead != nil || c.RemoveNode != nil || c.Bury != nil || c.BeginEra != nil ||
 		c.Drain != nil || c.Forget != nil || c.Settle != nil || c.Milestone != nil ||
 		c.OrderCopy != nil || c.ConfirmCopy != nil || c.DropCopy != nil || c.MarkDamaged != nil || c.DeclareLost != nil
 }
@@ -69,6 +69,8 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 		d.removeNode(c.RemoveNode.Node)
 	case c.Bury != nil:
 		d.bury(c.Bury.Tombstones)
+	case c.BeginEra != nil:
+		return d.beginEra(c.BeginEra.Era)
 	case c.Drain != nil:
 		return d.drain(c.Drain)
 	case c.Forget != nil:

@@ -1,6 +1,7 @@
 package machine
 
 import (
+	"math"
 	"slices"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
@@ -45,4 +46,32 @@ func unverified(l *metaapi.Ledger) *metaapi.Ledger {
 		l.Copies[i] = &metaapi.Copy{Bookie: c.Bookie, Stamp: c.Stamp}
 	}
 	return l
+}
+
+// beginEra moves everything that must never be reused past all that an earlier
+// era can have issued, and ends every claim.
+func (d *decision) beginEra(era int64) refusal {
+	cluster := *d.state.Cluster()
+	if !cluster.Restoring {
+		return nil
+	}
+	if era <= meta.Era(cluster.Sequence) || era > meta.Era(math.MaxInt64) {
+		return invalid("era %d cannot follow era %d", era, meta.Era(cluster.Sequence))
+	}
+	base := era << meta.EraShift
+	cluster.Restoring, cluster.Sequence, cluster.Producers = false, base, base
+	d.change(metaapi.Change{Cluster: &cluster})
+	for _, c := range d.state.Export().Changes {
+		switch {
+		case c.Partition != nil:
+			p := *c.Partition
+			p.Epoch, p.NextOffset = base, base
+			d.putPartition(&p)
+		case c.Ledger != nil && c.Ledger.State == metaapi.LedgerState_OPEN:
+			l := *c.Ledger
+			l.State = metaapi.LedgerState_RECOVERING
+			d.change(metaapi.Change{Ledger: &l})
+		}
+	}
+	return nil
 }

@@ -52,7 +52,11 @@ func (m *Machine) Apply(commands []*metaapi.Command) *metaapi.Outcomes {
 			update.Changes = append(update.Changes, d.changes...)
 		}
 	}
-	if len(update.Changes) > 0 {
+	if era := meta.Era(m.state.Cluster().Sequence); era > meta.Era(update.Version) {
+		// A watcher's version may be of any earlier era's making, so each starts afresh.
+		m.state.Merge(&metaapi.Update{Version: era << meta.EraShift})
+		m.history, m.kept = nil, 0
+	} else if len(update.Changes) > 0 {
 		m.remember(update)
 	}
 	return &metaapi.Outcomes{Version: m.state.Version(), Outcomes: outcomes}

@@ -1,0 +1,206 @@
+package guarantees_test
+
+import (
+	"errors"
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/quire-mq/quire/bookie"
+	"github.com/quire-mq/quire/broker"
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+)
+
+const segmentSize = 1 << 20
+
+func (f fixture) awaitStart(want int64) {
+	f.t.Helper()
+	f.Await("the partition has been trimmed", func() error {
+		if got := f.seek(f.Brokers[0], nil); got.StartOffset != want {
+			return fmt.Errorf("it starts at %d, not %d", got.StartOffset, want)
+		}
+		return nil
+	})
+}
+
+func (f fixture) alter(changes client.TopicSettings) {
+	f.t.Helper()
+	must(f.Client().AlterTopic(f.t.Context(), f.topic.Name, changes))(f.t)
+}
+
+func TestIdleTopicExpiresAndItsReadersAreTold(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	b := f.Brokers[0]
+	id := f.issueProducer(b)
+	f.store(b, batch(id, 0, "a", "b"))
+	f.alter(client.TopicSettings{Retention: time.Second})
+	f.awaitStart(2)
+	f.Until("only the open ledger is left", func() bool { return len(f.Chain(f.topic, 0)) == 1 })
+	f.alter(client.TopicSettings{Retention: client.Forever})
+
+	b.Kill()
+	b.Start().AwaitReady()
+	if offset := f.store(b, batch(id, 0, "a", "b")); offset != 0 {
+		t.Fatalf("a retry of the expired batch was stored again, at %d", offset)
+	}
+	f.store(b, batch(id, 2, "c"))
+	reader := must(f.Client().NewReader(t.Context(), client.ReaderConfig{Topics: []string{"orders"}, From: client.AtOffset(1)}))(t)
+	_, err := reader.Next(t.Context())
+	if gap, _ := errors.AsType[*client.Gap](err); gap == nil || gap.First != 1 || gap.Next != 2 || gap.Reason != client.GapExpired {
+		t.Fatalf("got %v, want a gap", err)
+	}
+	if m := must(reader.Next(t.Context()))(t); m.Offset != 2 {
+		t.Fatalf("after the gap came offset %d", m.Offset)
+	}
+}
+
+func TestRetentionBySizeKeepsThatMuchAndLittleMore(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	b := f.Brokers[0]
+	// Each entry takes a little over bulkySize, so 9.5 of those keep 10.
+	limit := client.TopicSettings{RetentionBytes: 19 * bulkySize / 2}
+	for range 40 {
+		f.store(b, batch(0, 0, bulky("m")))
+	}
+	f.alter(limit)
+	f.awaitStart(30)
+	zero := int64(0)
+	if got := f.seek(b, &zero); got.Offset != 30 {
+		t.Fatalf("seeking an expired time gives offset %d", got.Offset)
+	}
+
+	for range 40 {
+		f.store(b, batch(0, 0, bulky("m")))
+	}
+	f.Await("little more than the limit is kept", func() error {
+		switch kept := 80 - f.seek(b, nil).StartOffset; {
+		case kept < 10:
+			t.Fatalf("only %d messages are kept", kept)
+		case kept > 12:
+			return fmt.Errorf("%d messages are kept", kept)
+		}
+		return nil
+	})
+}
+
+func TestExpiryOfTheLastSnapshotLetsNoRetryBeStoredTwice(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	b := f.Brokers[0]
+	id := f.issueProducer(b)
+	f.store(b, batch(id, 0, "a"))
+	// Without a quorum of bookies there can be no later ledger.
+	f.Bookies[0].Kill()
+	f.Bookies[1].Kill()
+	wantCode(t, f.produce(b, batch(0, 0, "refused")).Error, brokerapi.ErrorCode_NOT_ENOUGH_BOOKIES, "")
+	f.alter(client.TopicSettings{Retention: time.Second})
+	f.Until("the chain is empty", func() bool { return len(f.Chain(f.topic, 0)) == 0 })
+	b.Kill()
+	f.StartAll()
+
+	f.owner()
+	wantCode(t, f.produce(b, batch(id, 0, "a")).Error, brokerapi.ErrorCode_PRODUCER_EXPIRED, "")
+	producer := must(f.Client().NewProducer(t.Context(), "orders", client.ProducerConfig{}))(t)
+	if receipt := must(producer.Send(t.Context(), client.Message{}))(t); receipt.Offset != 1 {
+		t.Fatalf("the next message got offset %d", receipt.Offset)
+	}
+}
+
+// metadataSize counts the records that come and go with ledgers.
+func (f fixture) metadataSize() (records int) {
+	for _, change := range f.State().Export().Changes {
+		if change.Ledger != nil || change.Tombstone != nil {
+			records++
+		}
+	}
+	return records
+}
+
+func TestDiskAndMetadataFollowTheLiveData(t *testing.T) {
+	const (
+		retained = 1 << 20
+		message  = 32 << 10
+		rounds   = 10 * retained / message
+	)
+	f := start(t, config{}, client.TopicSettings{Retention: client.Forever})
+	cl := f.Client()
+	producers := make(map[string]*client.Producer)
+	for _, name := range []string{"short-1", "short-2", "deleted"} {
+		f.CreateTopic(name, client.TopicSettings{RetentionBytes: retained})
+	}
+	for _, name := range []string{"orders", "short-1", "short-2", "deleted"} {
+		producers[name] = must(cl.NewProducer(t.Context(), name, client.ProducerConfig{}))(t)
+	}
+	// Every segment gets a little of the long-lived topic, which pins it.
+	for range rounds {
+		for name, producer := range producers {
+			value := noise(message)
+			if name == "orders" {
+				value = value[:100]
+			}
+			must(producer.Send(t.Context(), client.Message{Value: value}))(t)
+		}
+	}
+	if err := cl.DeleteTopic(t.Context(), "deleted"); err != nil {
+		t.Fatal(err)
+	}
+
+	const live = 2 * retained * 5 / 4
+	f.Await("the bookies have freed the space", func() error {
+		for _, b := range f.Bookies {
+			if used := b.Disk.Used(); used > 2*live+5*segmentSize {
+				return fmt.Errorf("%s uses %d bytes", b.Name, used)
+			}
+		}
+		// A topic keeps its retention size in about eight ledgers, and has one open.
+		if records := f.metadataSize(); records > 1+2*11 {
+			return fmt.Errorf("the metadata has %d ledgers and tombstones", records)
+		}
+		return nil
+	})
+	t.Logf("after %d bytes, with about %d live, a bookie uses %d, and the metadata has %d ledgers",
+		3*rounds*message, live, f.Bookies[0].Disk.Used(), f.metadataSize())
+	if got := len(f.ReadAll(f.topic)); got != rounds {
+		t.Fatalf("the long-lived topic has %d of its %d messages", got, rounds)
+	}
+}
+
+func TestFullDisksRefuseWritesAllowTakeoverAndRecoverByExpiry(t *testing.T) {
+	cfg := config{Brokers: 2, Bookie: bookie.Config{MaxDisk: 24 * segmentSize}, Broker: broker.Config{LedgerSize: 2 * segmentSize}}
+	f := start(t, cfg, client.TopicSettings{Retention: client.Forever})
+	short := f
+	short.topic = f.CreateTopic("short", client.TopicSettings{})
+	b := f.Brokers[0]
+	var want []string
+	for refusal := (*brokerapi.QuireError)(nil); refusal == nil; {
+		if len(want) > 1000 {
+			t.Fatal("the disks never filled")
+		}
+		value := fmt.Sprint(len(want))
+		if refusal = f.produce(b, batch(0, 0, value)).Error; refusal == nil {
+			want = append(want, value)
+			refusal = short.produce(b, batch(0, 0, string(noise(128<<10)))).Error
+		}
+		if refusal != nil {
+			wantCode(t, refusal, brokerapi.ErrorCode_NOT_ENOUGH_BOOKIES, "space")
+		}
+	}
+
+	for _, n := range f.Brokers {
+		n.Kill()
+	}
+	f.StartAll()
+	f.wantValues(want...)
+	short.alter(client.TopicSettings{Retention: time.Second})
+	f.store(f.owner(), batch(0, 0, "resumed"))
+	f.wantValues(append(want, "resumed")...)
+	f.Until("every bookie takes writes again", func() bool {
+		for _, n := range f.State().Nodes(metaapi.Role_BOOKIE) {
+			if n.ReadOnly != "" {
+				return false
+			}
+		}
+		return true
+	})
+}
