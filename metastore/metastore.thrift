@@ -544,6 +544,12 @@ struct AssignGroup {
   3: string coordinator
 }
 
+/**
+ * Draws a number, and so raises the version. A change to the Raft group does
+ * not, so this follows one to show which nodes have it.
+ */
+struct Milestone {}
+
 union Command {
   1: CreateTopic create_topic
   2: DeleteTopic delete_topic
@@ -579,7 +585,8 @@ union Command {
   112: DropCopy drop_copy
   113: MarkDamaged mark_damaged
   114: DeclareLost declare_lost
-  120: AssignGroup assign_group
+  115: Milestone milestone
+  116: AssignGroup assign_group
 }
 
 enum Code {
@@ -635,8 +642,6 @@ struct Heartbeat {
   6: list<i64> damaged
   /** The highest era that a bookie has ever seen. */
   7: i64 era
-  /** A metastore node's lineage. */
-  8: string lineage
 }
 
 struct Orders {

@@ -13603,6 +13603,72 @@ func (p *AssignGroup) String() string {
 	return fmt.Sprintf("AssignGroup(%+v)", *p)
 }
 
+// Draws a number, and so raises the version. A change to the Raft group does
+// not, so this follows one to show which nodes have it.
+type Milestone struct {
+}
+
+func NewMilestone() *Milestone {
+	return &Milestone{}
+}
+
+func (p *Milestone) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+			return err
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Milestone) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Milestone"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Milestone) Equals(other *Milestone) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	return true
+}
+
+func (p *Milestone) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Milestone(%+v)", *p)
+}
+
 // Attributes:
 //   - CreateTopic
 //   - DeleteTopic
@@ -13637,6 +13703,7 @@ func (p *AssignGroup) String() string {
 //   - DropCopy
 //   - MarkDamaged
 //   - DeclareLost
+//   - Milestone
 //   - AssignGroup
 type Command struct {
 	CreateTopic    *CreateTopic    `thrift:"create_topic,1" db:"create_topic" json:"create_topic,omitempty"`
@@ -13673,8 +13740,8 @@ type Command struct {
 	DropCopy     *DropCopy    `thrift:"drop_copy,112" db:"drop_copy" json:"drop_copy,omitempty"`
 	MarkDamaged  *MarkDamaged `thrift:"mark_damaged,113" db:"mark_damaged" json:"mark_damaged,omitempty"`
 	DeclareLost  *DeclareLost `thrift:"declare_lost,114" db:"declare_lost" json:"declare_lost,omitempty"`
-	// unused fields # 115 to 119
-	AssignGroup *AssignGroup `thrift:"assign_group,120" db:"assign_group" json:"assign_group,omitempty"`
+	Milestone    *Milestone   `thrift:"milestone,115" db:"milestone" json:"milestone,omitempty"`
+	AssignGroup  *AssignGroup `thrift:"assign_group,116" db:"assign_group" json:"assign_group,omitempty"`
 }
 
 func NewCommand() *Command {
@@ -13978,6 +14045,15 @@ func (p *Command) GetDeclareLost() *DeclareLost {
 	return p.DeclareLost
 }
 
+var Command_Milestone_DEFAULT *Milestone
+
+func (p *Command) GetMilestone() *Milestone {
+	if !p.IsSetMilestone() {
+		return Command_Milestone_DEFAULT
+	}
+	return p.Milestone
+}
+
 var Command_AssignGroup_DEFAULT *AssignGroup
 
 func (p *Command) GetAssignGroup() *AssignGroup {
@@ -14085,6 +14161,9 @@ func (p *Command) CountSetFieldsCommand() int {
 		count++
 	}
 	if p.IsSetDeclareLost() {
+		count++
+	}
+	if p.IsSetMilestone() {
 		count++
 	}
 	if p.IsSetAssignGroup() {
@@ -14224,6 +14303,10 @@ func (p *Command) IsSetMarkDamaged() bool {
 
 func (p *Command) IsSetDeclareLost() bool {
 	return p.DeclareLost != nil
+}
+
+func (p *Command) IsSetMilestone() bool {
+	return p.Milestone != nil
 }
 
 func (p *Command) IsSetAssignGroup() bool {
@@ -14574,9 +14657,19 @@ func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
-		case 120:
+		case 115:
 			if fieldTypeId == thrift.STRUCT {
-				if err := p.ReadField120(ctx, iprot); err != nil {
+				if err := p.ReadField115(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 116:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField116(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -14863,7 +14956,15 @@ func (p *Command) ReadField114(ctx context.Context, iprot thrift.TProtocol) erro
 	return nil
 }
 
-func (p *Command) ReadField120(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *Command) ReadField115(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Milestone = &Milestone{}
+	if err := p.Milestone.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Milestone), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField116(ctx context.Context, iprot thrift.TProtocol) error {
 	p.AssignGroup = &AssignGroup{}
 	if err := p.AssignGroup.Read(ctx, iprot); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.AssignGroup), err)
@@ -14978,7 +15079,10 @@ func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 		if err := p.writeField114(ctx, oprot); err != nil {
 			return err
 		}
-		if err := p.writeField120(ctx, oprot); err != nil {
+		if err := p.writeField115(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField116(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -15486,16 +15590,31 @@ func (p *Command) writeField114(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
-func (p *Command) writeField120(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *Command) writeField115(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetMilestone() {
+		if err := oprot.WriteFieldBegin(ctx, "milestone", thrift.STRUCT, 115); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 115:milestone: ", p), err)
+		}
+		if err := p.Milestone.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Milestone), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 115:milestone: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField116(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if p.IsSetAssignGroup() {
-		if err := oprot.WriteFieldBegin(ctx, "assign_group", thrift.STRUCT, 120); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field begin error 120:assign_group: ", p), err)
+		if err := oprot.WriteFieldBegin(ctx, "assign_group", thrift.STRUCT, 116); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 116:assign_group: ", p), err)
 		}
 		if err := p.AssignGroup.Write(ctx, oprot); err != nil {
 			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.AssignGroup), err)
 		}
 		if err := oprot.WriteFieldEnd(ctx); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field end error 120:assign_group: ", p), err)
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 116:assign_group: ", p), err)
 		}
 	}
 	return err
@@ -15604,6 +15723,9 @@ func (p *Command) Equals(other *Command) bool {
 		return false
 	}
 	if !p.DeclareLost.Equals(other.DeclareLost) {
+		return false
+	}
+	if !p.Milestone.Equals(other.Milestone) {
 		return false
 	}
 	if !p.AssignGroup.Equals(other.AssignGroup) {
@@ -16182,7 +16304,6 @@ func (p *Outcomes) String() string {
 //   - Applied: The version of a metastore node's own copy of the metadata.
 //   - Damaged: Some of the ledgers in which a bookie knows of damage. Each is repeated until it is mended or deleted.
 //   - Era: The highest era that a bookie has ever seen.
-//   - Lineage: A metastore node's lineage.
 type Heartbeat struct {
 	Node      *Node        `thrift:"node,1" db:"node" json:"node"`
 	UsedBytes int64        `thrift:"used_bytes,2" db:"used_bytes" json:"used_bytes"`
@@ -16191,7 +16312,6 @@ type Heartbeat struct {
 	Applied   int64        `thrift:"applied,5" db:"applied" json:"applied"`
 	Damaged   []int64      `thrift:"damaged,6" db:"damaged" json:"damaged"`
 	Era       int64        `thrift:"era,7" db:"era" json:"era"`
-	Lineage   string       `thrift:"lineage,8" db:"lineage" json:"lineage"`
 }
 
 func NewHeartbeat() *Heartbeat {
@@ -16229,10 +16349,6 @@ func (p *Heartbeat) GetDamaged() []int64 {
 
 func (p *Heartbeat) GetEra() int64 {
 	return p.Era
-}
-
-func (p *Heartbeat) GetLineage() string {
-	return p.Lineage
 }
 func (p *Heartbeat) IsSetNode() bool {
 	return p.Node != nil
@@ -16315,16 +16431,6 @@ func (p *Heartbeat) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 7:
 			if fieldTypeId == thrift.I64 {
 				if err := p.ReadField7(ctx, iprot); err != nil {
-					return err
-				}
-			} else {
-				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
-					return err
-				}
-			}
-		case 8:
-			if fieldTypeId == thrift.STRING {
-				if err := p.ReadField8(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -16433,15 +16539,6 @@ func (p *Heartbeat) ReadField7(ctx context.Context, iprot thrift.TProtocol) erro
 	return nil
 }
 
-func (p *Heartbeat) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
-	if v, err := iprot.ReadString(ctx); err != nil {
-		return thrift.PrependError("error reading field 8: ", err)
-	} else {
-		p.Lineage = v
-	}
-	return nil
-}
-
 func (p *Heartbeat) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Heartbeat"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -16466,9 +16563,6 @@ func (p *Heartbeat) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField7(ctx, oprot); err != nil {
-			return err
-		}
-		if err := p.writeField8(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -16588,19 +16682,6 @@ func (p *Heartbeat) writeField7(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
-func (p *Heartbeat) writeField8(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "lineage", thrift.STRING, 8); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:lineage: ", p), err)
-	}
-	if err := oprot.WriteString(ctx, string(p.Lineage)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.lineage (8) field write error: ", p), err)
-	}
-	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 8:lineage: ", p), err)
-	}
-	return err
-}
-
 func (p *Heartbeat) Equals(other *Heartbeat) bool {
 	if p == other {
 		return true
@@ -16638,9 +16719,6 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		}
 	}
 	if p.Era != other.Era {
-		return false
-	}
-	if p.Lineage != other.Lineage {
 		return false
 	}
 	return true

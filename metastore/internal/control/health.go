@@ -36,6 +36,11 @@ func (c *Controller) Report() (report *Report) {
 
 func examine(s *meta.State, members []consensus.Member, leader string, live *liveness) *Report {
 	r := &Report{}
+	if _, silent := nextEra(s, live); s.Cluster().Restoring && len(silent) > 0 {
+		r.problem("the restore is waiting for bookies %s to report or be forgotten", strings.Join(silent, ", "))
+	} else if s.Cluster().Restoring {
+		r.problem("the restore is about to finish")
+	}
 	up := r.examineNodes(s, leader, live)
 	r.examineGroup(s, members, up, live)
 	r.examineData(s, up)
@@ -142,10 +147,10 @@ func (r *Report) examineGroup(s *meta.State, members []consensus.Member, up map[
 		switch {
 		case up[n.ID] == nil && isMember(members, n.ID):
 			r.problem("metastore node %s at %s is not live", n.Name, n.Address)
-		case up[n.ID] == nil, n.Draining && !voter:
+		case !n.Live, n.Draining && !voter:
 		case !voter:
 			r.problem("metastore node %s at %s is joining, and has no vote yet", n.Name, n.Address)
-		case !live.caughtUp(n.ID):
+		case !live.caughtUp(n.ID) || !live.knowsGroup(n.ID):
 			r.problem("metastore node %s at %s is catching up", n.Name, n.Address)
 		}
 	}

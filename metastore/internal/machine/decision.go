@@ -32,8 +32,8 @@ func Known(c *metaapi.Command) bool { return c != nil && c.CountSetFieldsCommand
 
 // Reserved reports whether a command is one that only the controller may give.
 func Reserved(c *metaapi.Command) bool {
-	return c.BeginCluster != nil || c.RegisterNode != nil || c.MarkDead != nil || c.RemoveNode != nil || c.Bury != nil ||
-		c.Drain != nil || c.Forget != nil || c.Settle != nil || c.AssignGroup != nil ||
+	return c.BeginCluster != nil || c.RegisterNode != nil || c.MarkDead != nil || c.RemoveNode != nil || c.Bury != nil || c.BeginEra != nil ||
+		c.Drain != nil || c.Forget != nil || c.Settle != nil || c.Milestone != nil || c.AssignGroup != nil ||
 		c.OrderCopy != nil || c.ConfirmCopy != nil || c.DropCopy != nil || c.MarkDamaged != nil || c.DeclareLost != nil
 }
 
@@ -89,12 +89,16 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 		d.removeNode(c.RemoveNode.Node)
 	case c.Bury != nil:
 		d.bury(c.Bury.Tombstones)
+	case c.BeginEra != nil:
+		return d.beginEra(c.BeginEra.Era)
 	case c.Drain != nil:
 		return d.drain(c.Drain)
 	case c.Forget != nil:
 		return d.forget(c.Forget.Node)
 	case c.Settle != nil:
 		d.settle(c.Settle.Node)
+	case c.Milestone != nil:
+		d.draw()
 	case c.OrderCopy != nil:
 		return d.orderCopy(c.OrderCopy)
 	case c.ConfirmCopy != nil:
