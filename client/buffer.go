@@ -11,43 +11,9 @@ import (
 	"github.com/quire-mq/quire/internal/record"
 )
 
-// anyPartition leaves the choice to the buffer.
-const anyPartition = -1
-
-// These bound what a record and each of its headers add to their bytes in a batch.
-const (
-	recordOverhead = 32
-	headerOverhead = 8
-)
-
-// A batch is messages that are stored together or not at all.
-type batch struct {
-	partition int
-	layout    int32
-	// serial orders a producer's batches by when they were opened.
-	serial uint64
-	opened time.Time
-	// records is nil once the batch has been built.
-	records   *record.Builder
-	callbacks []func(Receipt, error)
-	cost      int
-	// early says that the batch was taken before it was full.
-	early bool
-
-	offset int64
-	err    error
-}
-
-// A queue holds the batches of one partition that the sender has yet to take.
-type queue struct {
-	full []*batch
-	open *batch
-	// troubled steers messages that may go anywhere to other partitions.
-	troubled atomic.Bool
-}
-
 type flush struct {
-	// It waits for the batches up to this serial.
+	// It waits for the batches up to this serial, whose cost is left. Unlike their
+	// number, that stays the same when their messages are routed again.
 	serial uint64
 	left   int
 	done   chan struct{}
@@ -60,50 +26,66 @@ type buffer struct {
 	// news names the partitions that have opened or filled a batch.
 	news              *mailbox[int]
 	builders, batches sync.Pool
+	// topic has the layout that all queued messages are routed by. Only the sender
+	// changes it, and holds mu to change the layout.
+	topic atomic.Pointer[Topic]
 
-	mu     sync.Mutex
+	mu sync.Mutex
+	// queues never shrinks. The sender, which alone replaces it, reads it without mu.
 	queues []queue
 	// sticky is the partition now taking the messages that may go anywhere.
 	sticky int
 	used   int
-	// room is closed when used falls. It is nil unless someone waits for that.
-	room      chan struct{}
-	serial    uint64
-	unsettled int
-	flushes   []*flush
+	// changed is closed when used falls, the layout changes or refusal is set. It
+	// is nil unless someone waits for that.
+	changed chan struct{}
+	serial  uint64
+	flushes []*flush
 	// failure is the first since the last flush.
 	failure error
 	refusal error
 }
 
-func newBuffer(cfg ProducerConfig, partitions int) *buffer {
-	return &buffer{
+func newBuffer(cfg ProducerConfig, topic Topic) *buffer {
+	b := &buffer{
 		cfg:      cfg,
 		news:     newMailbox[int](),
 		builders: sync.Pool{New: func() any { return new(record.Builder) }},
 		batches:  sync.Pool{New: func() any { return new(batch) }},
-		queues:   make([]queue, partitions),
-		sticky:   rand.IntN(partitions),
+		queues:   make([]queue, topic.Partitions),
+		sticky:   rand.IntN(topic.Partitions),
 	}
+	b.topic.Store(&topic)
+	return b
 }
 
-func (b *buffer) add(ctx context.Context, partition int, layout int32, r *record.Record, done func(Receipt, error)) error {
-	cost := r.Size() + recordOverhead + headerOverhead*len(r.Headers)
+// add takes a message that was routed by the given layout. It reports false, with
+// no error, if the layout has changed since.
+func (b *buffer) add(ctx context.Context, layout int32, to destination, r *record.Record, done func(Receipt, error)) (bool, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if err := b.awaitRoom(ctx); err != nil {
-		return err
+	if err := b.awaitRoom(ctx); err != nil || layout != b.topic.Load().layout {
+		return false, err
 	}
-	into := b.batchFor(partition, cost)
+	cost := costOf(r)
+	b.put(to, r, cost, done)
+	b.used += cost
+	return true, nil
+}
+
+// put appends a message to a batch, and returns that.
+func (b *buffer) put(to destination, r *record.Record, cost int, done func(Receipt, error)) *batch {
+	into := b.batchFor(to.partition, cost)
+	if to.pinned {
+		into.pinned = append(into.pinned, int32(len(into.callbacks)))
+	}
 	into.records.Add(*r)
 	into.callbacks = append(into.callbacks, done)
-	into.layout = max(into.layout, layout)
 	into.cost += cost
-	b.used += cost
 	if into.records.Size() >= b.cfg.BatchBytes {
 		b.seal(into.partition)
 	}
-	return nil
+	return into
 }
 
 // awaitRoom admits a message of any size while there is any room, so that small
@@ -116,20 +98,25 @@ func (b *buffer) awaitRoom(ctx context.Context) error {
 		if err := ctx.Err(); err != nil || b.used < b.cfg.BufferBytes {
 			return err
 		}
-		if b.room == nil {
-			b.room = make(chan struct{})
-			if b.cfg.Linger > 0 {
-				b.sealAll() // nothing more can join them
-			}
+		if b.changed == nil && b.cfg.Linger > 0 {
+			b.sealAll() // nothing more can join them
 		}
-		room := b.room
-		b.mu.Unlock()
-		select {
-		case <-room:
-		case <-ctx.Done():
-		}
-		b.mu.Lock()
+		b.awaitChange(ctx)
 	}
+}
+
+// awaitChange lets go of mu until there is a change or ctx ends.
+func (b *buffer) awaitChange(ctx context.Context) {
+	if b.changed == nil {
+		b.changed = make(chan struct{})
+	}
+	changed := b.changed
+	b.mu.Unlock()
+	select {
+	case <-changed:
+	case <-ctx.Done():
+	}
+	b.mu.Lock()
 }
 
 // batchFor returns an open batch that has room for a message.
@@ -144,7 +131,6 @@ func (b *buffer) batchFor(partition, cost int) *batch {
 	q := &b.queues[chosen]
 	if q.open == nil {
 		b.serial++
-		b.unsettled++
 		q.open = b.batches.Get().(*batch)
 		*q.open = batch{
 			partition: chosen,
@@ -152,6 +138,7 @@ func (b *buffer) batchFor(partition, cost int) *batch {
 			opened:    time.Now(),
 			records:   b.builders.Get().(*record.Builder),
 			callbacks: q.open.callbacks[:0],
+			pinned:    q.open.pinned[:0],
 		}
 		b.news.post(chosen)
 	} else if q.open.records.Size()+cost > b.cfg.BatchBytes {
@@ -164,14 +151,15 @@ func (b *buffer) batchFor(partition, cost int) *batch {
 // rotate moves on to the next healthy partition. If there is none, it stays
 // where it is until that batch is full.
 func (b *buffer) rotate() {
-	for i := range b.queues {
-		if next := (b.sticky + 1 + i) % len(b.queues); !b.queues[next].troubled.Load() {
+	partitions := b.topic.Load().Partitions
+	for i := range partitions {
+		if next := (b.sticky + 1 + i) % partitions; !b.queues[next].troubled.Load() {
 			b.sticky = next
 			return
 		}
 	}
 	if b.queues[b.sticky].open == nil {
-		b.sticky = (b.sticky + 1) % len(b.queues)
+		b.sticky = (b.sticky + 1) % partitions
 	}
 }
 
@@ -213,31 +201,18 @@ func (b *buffer) take(partition int) *batch {
 func (b *buffer) takeAll(partition int) []*batch {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	var all []*batch
-	for q := &b.queues[partition]; len(q.full) > 0 || q.open != nil; {
-		all = append(all, q.pop())
-	}
-	return all
-}
-
-func (q *queue) pop() (oldest *batch) {
-	if len(q.full) == 0 {
-		oldest, q.open = q.open, nil
-		return oldest
-	}
-	oldest, q.full[0], q.full = q.full[0], nil, q.full[1:]
-	return oldest
+	return b.queues[partition].popAll()
 }
 
 // build encodes a batch that has been taken.
 func (b *buffer) build(taken *batch) record.Batch {
-	data := taken.records.Build(b.cfg.Compression == CompressionSnappy)
+	taken.data = taken.records.Build(b.cfg.Compression == CompressionSnappy)
 	if taken.records.Size() <= b.cfg.BatchBytes+recordOverhead {
 		taken.records.Reset()
 		b.builders.Put(taken.records)
 	}
 	taken.records = nil
-	return data
+	return taken.data
 }
 
 // finish runs the callbacks of a batch that has its outcome, and forgets it.
@@ -252,6 +227,7 @@ func (b *buffer) finish(settled *batch) {
 		}
 	}
 	clear(settled.callbacks)
+	settled.data = nil
 	defer b.batches.Put(settled)
 	if settled.err != nil {
 		b.fail(settled.err)
@@ -260,11 +236,10 @@ func (b *buffer) finish(settled *batch) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.used -= settled.cost
-	b.unsettled--
 	b.wakeWaiters()
 	b.flushes = slices.DeleteFunc(b.flushes, func(f *flush) bool {
 		if settled.serial <= f.serial {
-			if f.left--; f.left == 0 {
+			if f.left -= settled.cost; f.left == 0 {
 				close(f.done)
 			}
 		}
@@ -292,19 +267,27 @@ func (b *buffer) refuse(reason error) {
 }
 
 func (b *buffer) wakeWaiters() {
-	if b.room != nil {
-		close(b.room)
-		b.room = nil
+	if b.changed != nil {
+		close(b.changed)
+		b.changed = nil
 	}
+}
+
+// startFlush returns a flush of all that has been accepted.
+func (b *buffer) startFlush() *flush {
+	f := &flush{serial: b.serial, left: b.used, done: make(chan struct{})}
+	if f.left > 0 {
+		b.sealAll()
+		b.flushes = append(b.flushes, f)
+	}
+	return f
 }
 
 func (b *buffer) flush(ctx context.Context) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	f := &flush{serial: b.serial, left: b.unsettled, done: make(chan struct{})}
+	f := b.startFlush()
 	if f.left > 0 {
-		b.sealAll()
-		b.flushes = append(b.flushes, f)
 		b.mu.Unlock()
 		select {
 		case <-f.done:

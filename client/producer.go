@@ -58,10 +58,15 @@ type ProducerConfig struct {
 	// once it is reached. The default is 32 MiB.
 	BufferBytes int
 
-	// Partitioner chooses a message's partition, from 0 to partitions-1, on the
-	// sender's goroutine. By default a key picks the partition that it would
-	// with Kafka's Java client, and messages without one fill a batch for one
-	// healthy partition at a time.
+	// Partitioner chooses a message's partition, from 0 to partitions-1. By
+	// default a key picks the partition that it would with Kafka's Java client,
+	// and messages without one fill a batch for one healthy partition at a time.
+	//
+	// It is called on the goroutine that sends the message. If the topic is
+	// resized before the message is stored it is called again, perhaps on the
+	// producer's own goroutine with a copy of the key, value, headers and
+	// timestamp. So it must be safe for concurrent use, and must not send, flush
+	// or close.
 	Partitioner func(m Message, partitions int) int
 }
 
@@ -93,12 +98,18 @@ type Receipt struct {
 // progress for Config.Timeout, all the messages then buffered for it fail, so
 // that none is stored after an earlier one is known to be missing. Messages
 // accepted after that are tried afresh.
+//
+// When the topic is resized, the messages not yet stored are routed again, ahead
+// of any later ones. Each key keeps its order, as do the messages sent to one
+// chosen partition; others may pass each other then.
 type Producer struct {
-	topic       Topic
-	partitioner func(Message, int) int
-	buffer      *buffer
-	stop        context.CancelFunc
-	stopped     chan struct{}
+	client *Client
+	buffer *buffer
+	// learn passes a route to the sender.
+	learn   func(*brokerapi.Route)
+	life    context.Context
+	stop    context.CancelFunc
+	stopped chan struct{}
 }
 
 // NewProducer returns a producer for an existing topic. ctx bounds only this call.
@@ -118,11 +129,12 @@ func (c *Client) NewProducer(ctx context.Context, topic string, cfg ProducerConf
 	}
 	life, stop := context.WithCancel(c.tasks.ctx)
 	p := &Producer{
-		topic:       router.topic,
-		partitioner: cfg.Partitioner,
-		buffer:      newBuffer(cfg, router.topic.Partitions),
-		stop:        stop,
-		stopped:     make(chan struct{}),
+		client:  c,
+		buffer:  newBuffer(cfg, router.topic),
+		learn:   func(route *brokerapi.Route) { router.events.post(func() { router.merge(route) }) },
+		life:    life,
+		stop:    stop,
+		stopped: make(chan struct{}),
 	}
 	s := newSender(c, cfg, router, p.buffer, id)
 	if !c.tasks.start(func() { defer close(p.stopped); s.run(life) }) {
@@ -140,8 +152,9 @@ func (c *Client) newProducerID(ctx context.Context, floor int64) (int64, error) 
 	return id, err
 }
 
-// Topic returns the topic as it was when the producer was made.
-func (p *Producer) Topic() Topic { return p.topic }
+// Topic returns the topic as the producer now routes by it. The producer learns of
+// a change when that affects a message, so an idle one may be behind.
+func (p *Producer) Topic() Topic { return *p.buffer.topic.Load() }
 
 // Send sends a message and waits until it is acknowledged. Concurrent calls
 // share batches. If ctx ends after the message was accepted, Send returns
@@ -150,39 +163,28 @@ func (p *Producer) Send(ctx context.Context, m Message) (Receipt, error) {
 	return await(ctx, func(done func(Receipt, error)) error { return p.SendAsync(ctx, m, done) })
 }
 
-// SendTo is Send to a chosen partition, whatever the message's key.
+// SendTo is Send to a chosen partition, whatever the message's key. If a resize
+// removes the partition first, it fails with ErrNotStored and ErrInvalid.
 func (p *Producer) SendTo(ctx context.Context, partition int, m Message) (Receipt, error) {
 	return await(ctx, func(done func(Receipt, error)) error { return p.SendToAsync(ctx, partition, m, done) })
 }
 
 // SendAsync copies a message into the producer's buffer and returns. It blocks
-// only while the buffer is full, and ctx bounds only that wait. If it returns an
-// error, which matches ErrNotStored, done is never called.
+// while the buffer is full, and to ask whether the topic has changed before it
+// refuses a message for its size or partition. ctx bounds only those waits. If it
+// returns an error, which matches ErrNotStored, done is never called.
 //
 // Otherwise done, unless nil, is called once with the outcome. Callbacks run one
 // at a time, and in the order sent within a partition. A message takes up room
 // until its callback returns, so a callback must not wait on the producer: it
 // should not send, flush or close.
 func (p *Producer) SendAsync(ctx context.Context, m Message, done func(Receipt, error)) error {
-	switch {
-	case p.partitioner != nil:
-		partition := p.partitioner(m, p.topic.Partitions)
-		if err := p.topic.checkPartition(partition); err != nil {
-			return notStored(err)
-		}
-		return p.accept(ctx, partition, p.topic.layout, &m, done)
-	case m.Key != nil:
-		return p.accept(ctx, int(record.Partition(m.Key, int32(p.topic.Partitions))), p.topic.layout, &m, done)
-	}
-	return p.accept(ctx, anyPartition, 0, &m, done)
+	return p.accept(ctx, destination{}, &m, done)
 }
 
 // SendToAsync is SendAsync to a chosen partition, whatever the message's key.
 func (p *Producer) SendToAsync(ctx context.Context, partition int, m Message, done func(Receipt, error)) error {
-	if err := p.topic.checkPartition(partition); err != nil {
-		return notStored(err)
-	}
-	return p.accept(ctx, partition, 0, &m, done)
+	return p.accept(ctx, destination{partition, true}, &m, done)
 }
 
 // Flush sends what is buffered without lingering, and waits until every message
@@ -197,14 +199,16 @@ func (p *Producer) Flush(ctx context.Context) error {
 // ends first, the messages left fail with ErrClosed. Either way every callback
 // has run when it returns. It may be called more than once.
 func (p *Producer) Close(ctx context.Context) error {
-	p.buffer.refuse(errorf(ErrClosed, "producer is closed"))
+	p.buffer.refuse(errProducerClosed())
 	err := p.Flush(ctx)
 	p.stop()
 	<-p.stopped
 	return err
 }
 
-func (p *Producer) accept(ctx context.Context, partition int, layout int32, m *Message, done func(Receipt, error)) error {
+func errProducerClosed() error { return errorf(ErrClosed, "producer is closed") }
+
+func (p *Producer) accept(ctx context.Context, to destination, m *Message, done func(Receipt, error)) error {
 	r := record.Record{Key: m.Key, Value: m.Value, Timestamp: m.Timestamp.UnixMilli()}
 	if m.Timestamp.IsZero() {
 		r.Timestamp = time.Now().UnixMilli()
@@ -215,11 +219,21 @@ func (p *Producer) accept(ctx context.Context, partition int, layout int32, m *M
 			r.Headers = append(r.Headers, record.Header(h))
 		}
 	}
-	if err := r.Check(p.topic.MaxMessageBytes); err != nil {
-		return notStored(errorf(ErrTooLarge, "%v in topic %q", err, p.topic.Name))
+	topic := p.buffer.topic.Load()
+	if r.Check(topic.MaxMessageBytes) != nil || to.pinned && to.partition >= topic.Partitions {
+		if err := p.reconsider(ctx, &r); err != nil {
+			return notStored(err)
+		}
 	}
-	if err := p.buffer.add(ctx, partition, layout, &r, done); err != nil {
-		return notStored(err)
+	for added := false; !added; {
+		topic = p.buffer.topic.Load()
+		routed, err := to.resolve(topic, p.buffer.cfg.Partitioner, m)
+		if err == nil {
+			added, err = p.buffer.add(ctx, topic.layout, routed, &r, done)
+		}
+		if err != nil {
+			return notStored(err)
+		}
 	}
 	return nil
 }

@@ -71,7 +71,7 @@ func TestMessagesGoToThePartitionThatIsChosenForThem(t *testing.T) {
 	keyed := client.Message{Key: []byte("abc")}
 	p := f.producer(c, client.ProducerConfig{})
 	want(479470107%7, 1)(p.Send(f.ctx, keyed))
-	want(6, 0)(p.SendTo(f.ctx, 6, keyed))
+	want(6, 1)(p.SendTo(f.ctx, 6, keyed))
 	_, err := p.SendTo(f.ctx, 7, keyed)
 	wantError(t, err, client.ErrInvalid, client.ErrNotStored)
 

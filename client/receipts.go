@@ -48,6 +48,7 @@ func (s *sender) failed(p part, via path, err error, now time.Time) {
 	}
 	s.router.report(&l.course, via, err, now)
 	if hopeless(err) {
+		s.router.doubt() // the topic's size limit may have been lowered
 		s.giveUp(l, f.Err)
 	} else if !l.window.Empty() {
 		l.cause, l.retryAt = f.Err, now.Add(l.pause.Next())
@@ -68,6 +69,7 @@ func classify(err error) sequence.Failure {
 	return sequence.Failure{
 		Err:     public(err),
 		Unknown: e.OutcomeUnknown,
+		Never:   e.Code == brokerapi.ErrorCode_WRONG_LAYOUT,
 		Renew:   e.Code == brokerapi.ErrorCode_OUT_OF_SEQUENCE || e.Code == brokerapi.ErrorCode_PRODUCER_EXPIRED,
 		Floor:   e.ProducerFloor,
 	}
@@ -75,9 +77,7 @@ func classify(err error) sequence.Failure {
 
 // settle passes a batch that has left its window on to the callbacks.
 func (s *sender) settle(b *batch, result sequence.Result) {
-	l := s.lanes[b.partition]
-	l.cause, l.pause, l.retryAt = nil, backoff.Backoff{}, time.Time{}
-	s.buffer.queues[b.partition].troubled.Store(false)
+	s.forgive(s.lanes[b.partition])
 	switch result.Outcome {
 	case sequence.Stored:
 		b.offset = result.Offset
@@ -87,6 +87,12 @@ func (s *sender) settle(b *batch, result sequence.Result) {
 		b.offset, b.err = -1, unknown(result.Err)
 	}
 	s.settled.post(b)
+}
+
+// forgive forgets the failures of a batch that has left a lane's window.
+func (s *sender) forgive(l *lane) {
+	l.cause, l.pause, l.retryAt = nil, backoff.Backoff{}, time.Time{}
+	s.buffer.queues[l.partition].troubled.Store(false)
 }
 
 // giveUp fails all of a lane's messages, since to store the later ones alone

@@ -42,7 +42,8 @@ type part struct {
 
 // requests packs a sender's attempts into produce calls.
 type requests struct {
-	pool  *rpc.Pool
+	pool *rpc.Pool
+	// topic has the layout that every attempt is routed by.
 	topic Topic
 	acks  brokerapi.Acks
 	done  func(*request, error)
@@ -96,7 +97,7 @@ func (q *requests) add(l *lane, a sequence.Attempt[*batch]) {
 		Topic:     q.topic.Name,
 		TopicID:   q.topic.ID,
 		Partition: int32(l.partition),
-		Layout:    a.Payload.layout,
+		Layout:    q.topic.layout,
 		Batch:     a.Data,
 	})
 }

@@ -90,12 +90,12 @@ func (s *sender) run(ctx context.Context) {
 		case <-ctx.Done():
 			continue
 		}
-		if s.step(ctx); len(s.active) > 0 {
+		if s.step(ctx); len(s.active) > 0 || s.router.wanted && s.router.gone == nil {
 			timer.Reset(max(time.Until(s.due), time.Millisecond))
 		}
 	}
 
-	closed := errorf(ErrClosed, "producer is closed")
+	closed := errProducerClosed()
 	s.buffer.refuse(closed)
 	s.out.pool.Close()
 	s.handleEvents()
@@ -132,7 +132,7 @@ func (s *sender) handleEvents() bool {
 func (s *sender) step(ctx context.Context) {
 	sweep := s.handleEvents()
 	now := time.Now()
-	sweep = sweep || !now.Before(s.due)
+	sweep = sweep || !now.Before(s.due) || s.resizing()
 	if s.router.gone != nil {
 		s.buffer.refuse(s.router.gone)
 	}
@@ -151,6 +151,7 @@ func (s *sender) step(ctx context.Context) {
 			l.active = s.advance(ctx, l, now)
 			return !l.active
 		})
+		s.followTopic()
 	}
 	s.out.flush(now)
 	s.wakeBy(s.router.refresh(now))
@@ -177,6 +178,9 @@ func (s *sender) advance(ctx context.Context, l *lane, now time.Time) bool {
 		s.giveUp(l, s.router.gone)
 		return false
 	}
+	if s.resizing() && s.recall(l) {
+		return false
+	}
 	if !l.window.Empty() && now.Sub(l.progress) > s.client.timeout {
 		if l.window.InFlight() && now.Sub(l.heard) < lastChance {
 			return true
@@ -190,7 +194,7 @@ func (s *sender) advance(ctx context.Context, l *lane, now time.Time) bool {
 	if !s.steer(l, now) {
 		return true
 	}
-	waiting := s.fill(l, now)
+	waiting := !s.resizing() && s.fill(l, now)
 	if floor, needed := l.window.NeedsID(); needed {
 		if s.id <= floor {
 			s.renew(ctx, floor)

@@ -6,17 +6,22 @@
 // attempts are answered or abandoned, the next pass begins.
 //
 // The invariants: batches settle in the order added; a batch is sent under a
-// second producer id only if it can never be stored under the first; bytes that
-// have been sent are never changed; and no more batches are unsettled than a
-// partition remembers.
+// second producer id only if it can never be stored under the first, and is
+// recalled on the same condition; bytes that have been sent are never changed;
+// and no more batches are unsettled than a partition remembers.
 package sequence
 
 import (
+	"errors"
 	"slices"
 
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/record"
 )
+
+// errForgotten is for a batch that was refused although a later one had been
+// acknowledged, as can happen when acknowledgements do not wait for a quorum.
+var errForgotten = errors.New("the partition has forgotten messages that it had taken")
 
 // An Outcome is what became of a batch.
 type Outcome int
@@ -41,6 +46,8 @@ type Failure struct {
 	Err error
 	// Unknown means that the attempt may have stored the batch, or may yet.
 	Unknown bool
+	// Never means that no attempt has stored the batch, and that none will.
+	Never bool
 	// Renew means that the partition will not go on from this id and sequence.
 	// A new id must then exceed Floor.
 	Renew bool
@@ -68,9 +75,13 @@ type batch[T any] struct {
 
 	unanswered int
 	doubtful   bool
+	never      bool
 	acked      bool
 	offset     int64
 }
+
+// mayBeStored reports whether an attempt so far may have stored the batch, or may yet.
+func (b *batch[T]) mayBeStored() bool { return !b.never && (b.doubtful || b.unanswered > 0) }
 
 // A Window holds one partition's unsettled batches, each with a payload of the
 // caller's.
@@ -92,7 +103,7 @@ type Window[T any] struct {
 }
 
 // NewWindow returns a window that starts at sequence 0 of the given producer id,
-// and calls settle once for each batch.
+// and calls settle once for each batch that is not recalled.
 func NewWindow[T any](id int64, settle func(T, Result)) *Window[T] {
 	return &Window[T]{id: id, settle: settle}
 }
@@ -164,6 +175,7 @@ func (w *Window[T]) Ack(a Attempt[T], offset int64) {
 func (w *Window[T]) Fail(a Attempt[T], f Failure) bool {
 	a.batch.unanswered--
 	a.batch.doubtful = a.batch.doubtful || f.Unknown
+	a.batch.never = a.batch.never || f.Never
 	if a.pass != w.pass {
 		return false
 	}
@@ -193,6 +205,37 @@ func (w *Window[T]) GiveUp(reason error) {
 	}
 }
 
+// Restart has an empty window's later batches go under a new id.
+func (w *Window[T]) Restart() { w.needsID = true }
+
+// Recall empties the window and returns its payloads, oldest first, once it is
+// certain that none of its batches is stored. Until then it returns nothing, and
+// sending must go on. Their sequences are used again, which is safe only for
+// batches of a later layout: a partition that takes those refuses any stray
+// attempt of these.
+func (w *Window[T]) Recall() []T {
+	if w.Empty() || w.batches[0].mayBeStored() {
+		return nil
+	}
+	w.Abandon()
+	if w.anyAcked() {
+		w.retire(errForgotten)
+	}
+	var payloads []T
+	for i, b := range w.batches {
+		if i == 0 && b.stamped {
+			w.sequence = b.data.Sequence()
+		}
+		payloads = append(payloads, b.payload)
+	}
+	w.batches = nil
+	return payloads
+}
+
+func (w *Window[T]) anyAcked() bool {
+	return slices.ContainsFunc(w.batches, func(b *batch[T]) bool { return b.acked })
+}
+
 func (w *Window[T]) answered() {
 	if w.inFlight--; w.inFlight > 0 || !w.failed {
 		return
@@ -210,10 +253,10 @@ func (w *Window[T]) answered() {
 // that is certainly not stored, whatever became of the attempts that follow it.
 func (w *Window[T]) retire(reason error) {
 	w.needsID = true
-	for slices.ContainsFunc(w.batches, func(b *batch[T]) bool { return b.acked }) {
+	for w.anyAcked() {
 		w.pop(Unknown, reason)
 	}
-	for !w.Empty() && (w.batches[0].doubtful || w.batches[0].unanswered > 0) {
+	for !w.Empty() && w.batches[0].mayBeStored() {
 		w.pop(Unknown, reason)
 	}
 	for i, b := range w.batches {
