@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/rpc"
 )
 
 // Every failed send matches exactly one of these, as well as its reason.
@@ -28,11 +29,20 @@ var (
 	// ErrNotEnoughBookies means that too few bookies can take writes for the
 	// topic's settings.
 	ErrNotEnoughBookies = errors.New("not enough bookies")
-	// ErrTopicNotFound means that the topic does not exist. A producer or reader
-	// gets it once its topic is deleted, even if another has taken the name.
+	// ErrTopicNotFound means that the topic does not exist. A producer, reader or
+	// consumer gets it once its topic is deleted, even if another has taken the name.
 	ErrTopicNotFound = errors.New("topic not found")
 	// ErrTopicExists means that the name is taken.
 	ErrTopicExists = errors.New("topic exists")
+	// ErrGroupNotFound means that the group does not exist.
+	ErrGroupNotFound = errors.New("group not found")
+	// ErrGroupInUse means that the group has members.
+	ErrGroupInUse = errors.New("group is in use")
+	// ErrMemberReplaced means that another consumer has joined under this one's
+	// fixed id, and has its partitions.
+	ErrMemberReplaced = errors.New("member replaced")
+	// ErrNotHeld means that a partition is not this consumer's, or is no longer.
+	ErrNotHeld = errors.New("partition not held")
 	// ErrInvalid means that an argument or setting is wrong.
 	ErrInvalid = errors.New("invalid argument")
 	// ErrTooLarge means that something is over a limit, which the error names.
@@ -44,7 +54,7 @@ var (
 	// ErrLost means that a partition no longer knows of messages that it had
 	// acknowledged, as AcksOne and AcksNone allow. The producer carries on.
 	ErrLost = errors.New("acknowledged messages lost")
-	// ErrClosed means that the client, producer or reader has been closed.
+	// ErrClosed means that the client, producer, reader or consumer has been closed.
 	ErrClosed = errors.New("client is closed")
 )
 
@@ -74,6 +84,20 @@ func refusal(err error) *brokerapi.QuireError {
 	return e
 }
 
+// refusedWith reports whether a broker answered with one of the codes.
+func refusedWith(err error, codes ...brokerapi.ErrorCode) bool {
+	e := refusal(err)
+	return e != nil && slices.Contains(codes, e.Code)
+}
+
+// mayHaveWorked reports whether a call that failed may have taken effect.
+func mayHaveWorked(err error) bool {
+	if e := refusal(err); e != nil {
+		return e.OutcomeUnknown
+	}
+	return !errors.Is(err, rpc.ErrNotSent)
+}
+
 // public turns the error of a call into one for users. That of a connection
 // keeps only its text, lest a dial's deadline be taken for the caller's own.
 func public(err error) error {
@@ -97,6 +121,14 @@ func public(err error) error {
 		f.matches = []error{ErrOffsetOutOfRange}
 	case brokerapi.ErrorCode_NOT_ENOUGH_BOOKIES:
 		f.matches = []error{ErrNotEnoughBookies}
+	case brokerapi.ErrorCode_GROUP_NOT_FOUND:
+		f.matches = []error{ErrGroupNotFound}
+	case brokerapi.ErrorCode_GROUP_IN_USE:
+		f.matches = []error{ErrGroupInUse}
+	case brokerapi.ErrorCode_MEMBER_REPLACED:
+		f.matches = []error{ErrMemberReplaced}
+	case brokerapi.ErrorCode_STALE_GRANT:
+		f.matches = []error{ErrNotHeld}
 	}
 	return f
 }
@@ -118,11 +150,10 @@ func misrouted(err error) bool {
 // hopeless reports whether err blames a partition's request itself, so that no
 // retry can help.
 func hopeless(err error) bool {
-	e := refusal(err)
-	return e != nil && slices.Contains([]brokerapi.ErrorCode{
+	return refusedWith(err,
 		brokerapi.ErrorCode_INVALID,
 		brokerapi.ErrorCode_TOO_LARGE,
 		brokerapi.ErrorCode_CORRUPT_BATCH,
 		brokerapi.ErrorCode_OFFSET_OUT_OF_RANGE,
-	}, e.Code)
+	)
 }

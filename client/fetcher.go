@@ -2,30 +2,37 @@ package client
 
 import (
 	"context"
-	"io"
 	"iter"
 	"slices"
 	"time"
 
+	"github.com/quire-mq/quire/client/internal/group"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/record"
 	"github.com/quire-mq/quire/internal/rpc"
 )
 
-// A fetcher keeps a reader supplied with batches. It has no goroutine: fetches
-// are answered in the background, and it takes stock between batches.
+// lookout is how often a fetcher that watches its topics asks for their routes
+// unprompted. It sees no sign of a change that comes while it has no fetch out.
+const lookout = 5 * time.Second
+
+// A fetcher keeps a reader or consumer supplied with batches. It has no goroutine:
+// fetches are answered in the background, and it takes stock between batches.
 type fetcher struct {
 	client  *Client
 	pool    *rpc.Pool
 	events  *mailbox[func()]
 	routers []*router
 	limit   int
+	// watch, if set, is called whenever the routers may have learned something.
+	watch func()
 
 	// A source is in one poll, or idle, or has finished. Idle ones are in the
 	// order in which they deserve to be served.
 	polls []*poll
 	idle  []*source
 
+	head     head
 	ready    []chunk
 	buffered int
 
@@ -34,7 +41,7 @@ type fetcher struct {
 	clock, lastStep time.Time
 	// due is when polls must next be checked, failing any event.
 	due time.Time
-	// rerouted is when a broker that is out of touch last caused a refresh.
+	// rerouted is when every router was last asked to refresh.
 	rerouted time.Time
 }
 
@@ -44,6 +51,9 @@ type source struct {
 	router *router
 	// It fetches from offset up to, not including, end.
 	offset, end int64
+	// A consumer's source reads under a claim, and no later layout than that allows.
+	claim  *group.Claim
+	layout int32
 	// poll is the one whose answer counts.
 	poll *poll
 	idle bool
@@ -67,43 +77,33 @@ type chunk struct {
 	fault      error
 }
 
-func newFetcher(c *Client, pool *rpc.Pool, limit int) *fetcher {
+func newFetcher(c *Client, limit int) *fetcher {
 	now := time.Now()
-	return &fetcher{client: c, pool: pool, events: newMailbox[func()](), limit: limit, clock: now, lastStep: now}
+	return &fetcher{client: c, pool: rpc.NewPool(c.dial, silence), events: newMailbox[func()](), limit: limit, clock: now, lastStep: now, rerouted: now}
 }
 
-// next returns the next batch, or else a gap or another error.
-func (f *fetcher) next(ctx, life context.Context) (chunk, error) {
-	for {
-		if err := f.step(); err != nil {
-			return chunk{}, err
-		}
-		if len(f.ready) > 0 {
-			return f.pop()
-		}
-		if len(f.polls) == 0 && len(f.idle) == 0 {
-			return chunk{}, io.EOF
-		}
-		select {
-		case <-f.events.wake:
-		case <-time.After(max(time.Until(f.due), time.Millisecond)):
-		case <-ctx.Done():
-			return chunk{}, ctx.Err()
-		case <-life.Done():
-			return chunk{}, errReaderClosed()
-		}
+// finished reports whether no source has more to fetch.
+func (f *fetcher) finished() bool { return len(f.polls) == 0 && len(f.idle) == 0 }
+
+// wait returns when it is time to take stock again, or life has ended.
+func (f *fetcher) wait(ctx, life context.Context) error {
+	select {
+	case <-f.events.wake:
+	case <-time.After(max(time.Until(f.due), time.Millisecond)):
+	case <-life.Done():
+	case <-ctx.Done():
+		return ctx.Err()
 	}
+	return nil
 }
 
-func (f *fetcher) pop() (chunk, error) {
+// dequeue takes the first chunk that is ready, unless it is a fault.
+func (f *fetcher) dequeue() (chunk, error) {
 	c := f.ready[0]
 	if c.fault != nil {
 		return chunk{}, c.fault
 	}
 	f.ready[0], f.ready = chunk{}, f.ready[1:]
-	if c.gap != nil {
-		return chunk{}, c.gap
-	}
 	wasFull := f.full()
 	if f.buffered -= len(c.batch); wasFull && !f.full() {
 		f.due = time.Time{}
@@ -130,6 +130,10 @@ func (f *fetcher) step() error {
 	if len(events) == 0 && now.Before(f.due) {
 		return nil
 	}
+	if f.watch != nil {
+		f.watch()
+		f.reroute(now, lookout)
+	}
 	f.due = now.Add(tick)
 	f.checkPolls(now)
 	f.startPolls(now)
@@ -137,6 +141,16 @@ func (f *fetcher) step() error {
 		f.wakeBy(r.refresh(now))
 	}
 	return f.checkTimeouts()
+}
+
+// reroute has every router refresh, unless that was done within the given time.
+func (f *fetcher) reroute(now time.Time, within time.Duration) {
+	if now.Sub(f.rerouted) > within {
+		f.rerouted = now
+		for _, r := range f.routers {
+			r.doubt()
+		}
+	}
 }
 
 func (f *fetcher) wakeBy(t time.Time) {
@@ -207,6 +221,9 @@ func (f *fetcher) halt(s *source, fault error) {
 
 // discard forgets a source's chunks and stops fetching for it.
 func (f *fetcher) discard(s *source) {
+	if f.head.source == s {
+		f.head.reset()
+	}
 	f.ready = slices.DeleteFunc(f.ready, func(c chunk) bool {
 		if c.source == s {
 			f.buffered -= len(c.batch)

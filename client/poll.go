@@ -104,6 +104,11 @@ func (f *fetcher) startPolls(now time.Time) {
 
 // steer returns an idle source's path, if it may be fetched now.
 func (f *fetcher) steer(s *source, now time.Time) (path, bool) {
+	if s.partition >= len(s.router.owners) {
+		// A grant can tell of a new partition before a route does.
+		s.router.doubt()
+		return path{}, false
+	}
 	if s.router.moved(&s.course) {
 		s.pause, s.retryAt = backoff.Backoff{}, now
 	}
@@ -132,7 +137,7 @@ func (f *fetcher) start(p *poll, maxBytes int) {
 			s.owedSince = f.clock.Add(p.wait)
 		}
 		topic := &s.router.topic
-		request.Positions = append(request.Positions, &brokerapi.Position{Topic: topic.Name, TopicID: topic.ID, Partition: int32(s.partition), Offset: s.offset})
+		request.Positions = append(request.Positions, &brokerapi.Position{Topic: topic.Name, TopicID: topic.ID, Partition: int32(s.partition), Offset: s.offset, Layout: s.layout})
 	}
 	f.polls = append(f.polls, p)
 	f.pool.Conn(p.via.addr).Go("fetch", &brokerapi.BrokerFetchArgs{Request: request}, &p.result, func(err error) {
@@ -157,11 +162,8 @@ func (f *fetcher) answered(p *poll, err error) {
 		}
 		return
 	}
-	if response.OutOfTouch && now.Sub(f.rerouted) > stall {
-		f.rerouted = now
-		for _, r := range f.routers {
-			r.doubt()
-		}
+	if response.OutOfTouch {
+		f.reroute(now, stall)
 	}
 	results := make([]*brokerapi.Fetched, len(p.sources))
 	for _, result := range response.Results {
@@ -228,6 +230,9 @@ func (f *fetcher) accept(s *source, fetched *brokerapi.Fetched) error {
 	for _, stored := range fetched.Batches {
 		if s.offset >= s.end {
 			break
+		}
+		if stored.Layout > s.router.topic.layout {
+			s.router.doubt()
 		}
 		b := record.Batch(stored.Batch)
 		if len(b) < record.HeaderSize || b.BaseOffset() > s.offset || b.BaseOffset()+int64(b.Count()) <= s.offset {

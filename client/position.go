@@ -42,15 +42,45 @@ func AtTime(t time.Time) Position { return Position{kind: atTime, time: &t} }
 // A span is where a position lies in a partition, and where that ended.
 type span struct{ from, end int64 }
 
-// locate finds a position in each of the given partitions.
-func (c *Client) locate(ctx context.Context, topic Topic, partitions []int, p Position) ([]span, error) {
-	if p.n < 0 {
-		return nil, errorf(ErrInvalid, "offset or count %d is negative", p.n)
+func (s span) check(topic string, partition int) error {
+	switch {
+	case s.from < 0:
+		return errorf(ErrInvalid, "offset %d of topic %q partition %d is negative", s.from, topic, partition)
+	case s.from > s.end:
+		return errorf(ErrOffsetOutOfRange, "offset %d is past the end of topic %q partition %d, which is %d", s.from, topic, partition, s.end)
 	}
-	for _, partition := range partitions {
-		if err := topic.checkPartition(partition); err != nil {
+	return nil
+}
+
+// choose returns the wanted partitions in order, or all if none is named. A
+// topic's count includes those that are removed, which can still be read.
+func choose(topic string, wanted []int, count int) ([]int, error) {
+	if len(wanted) == 0 {
+		return upTo(count), nil
+	}
+	for _, partition := range wanted {
+		if partition < 0 || partition >= count {
+			return nil, errorf(ErrInvalid, "topic %q has no partition %d: its partitions are 0 to %d", topic, partition, count-1)
+		}
+	}
+	return distinct(wanted), nil
+}
+
+// locate finds a position in each of the given partitions, which must hold it.
+func (c *Client) locate(ctx context.Context, topic Topic, partitions []int, p Position) ([]span, error) {
+	spans, err := c.spans(ctx, topic, partitions, p)
+	for i, s := range spans {
+		if err := s.check(topic.Name, partitions[i]); err != nil {
 			return nil, err
 		}
+	}
+	return spans, err
+}
+
+// spans is locate, except that a position may lie past a partition's end.
+func (c *Client) spans(ctx context.Context, topic Topic, partitions []int, p Position) ([]span, error) {
+	if p.n < 0 {
+		return nil, errorf(ErrInvalid, "offset or count %d is negative", p.n)
 	}
 	found, err := c.seek(ctx, topic, partitions, p.time)
 	if err != nil {
@@ -68,9 +98,6 @@ func (c *Client) locate(ctx context.Context, topic Topic, partitions []int, p Po
 			s.from = max(o.StartOffset, o.EndOffset-p.n)
 		case atTime:
 			s.from = o.Offset
-		}
-		if s.from > s.end {
-			return nil, errorf(ErrOffsetOutOfRange, "offset %d is past the end of topic %q partition %d, which is %d", s.from, topic.Name, partitions[i], s.end)
 		}
 		spans[i] = s
 	}

@@ -3,15 +3,10 @@ package client
 import (
 	"cmp"
 	"context"
-	"errors"
 	"io"
 	"iter"
 	"math"
 	"slices"
-	"time"
-
-	"github.com/quire-mq/quire/internal/record"
-	"github.com/quire-mq/quire/internal/rpc"
 )
 
 const defaultPrefetchBytes = 16 << 20
@@ -20,7 +15,9 @@ const defaultPrefetchBytes = 16 << 20
 type ReaderConfig struct {
 	// Topics names at least one topic.
 	Topics []string
-	// Partitions chooses the partitions to read, of each topic. The default is all.
+	// Partitions chooses the partitions to read, of each topic. The default is all,
+	// which follows a resize: an added partition is read from its beginning, and a
+	// removed one to its end. Only a Consumer keeps a key's order across a resize.
 	Partitions []int
 	// From is where to start in each partition. The default is Earliest.
 	From Position
@@ -41,11 +38,8 @@ type Reader struct {
 	stop    context.CancelFunc
 	fetcher *fetcher
 	sources map[sourceKey]*source
-
-	// records[next:] is what is left to return of current.
-	current chunk
-	records []record.Record
-	next    int
+	// known is how many partitions of each topic the reader has taken up.
+	known map[*router]int
 }
 
 type sourceKey struct {
@@ -63,8 +57,11 @@ func (c *Client) NewReader(ctx context.Context, cfg ReaderConfig) (*Reader, erro
 	if cfg.BufferBytes < 0 {
 		return nil, errorf(ErrInvalid, "a reader's buffer size cannot be negative")
 	}
-	f := newFetcher(c, rpc.NewPool(c.dial, silence), cmp.Or(cfg.BufferBytes, defaultPrefetchBytes))
-	r := &Reader{client: c, fetcher: f, sources: make(map[sourceKey]*source)}
+	f := newFetcher(c, cmp.Or(cfg.BufferBytes, defaultPrefetchBytes))
+	r := &Reader{client: c, fetcher: f, sources: make(map[sourceKey]*source), known: make(map[*router]int)}
+	if len(cfg.Partitions) == 0 && !cfg.UntilEnd {
+		f.watch = r.followResizes
+	}
 	for _, topic := range distinct(cfg.Topics) {
 		if err := r.addTopic(ctx, topic, cfg); err != nil {
 			return nil, err
@@ -82,24 +79,38 @@ func (r *Reader) addTopic(ctx context.Context, topic string, cfg ReaderConfig) e
 	if err != nil {
 		return err
 	}
-	partitions := distinct(cfg.Partitions)
-	if len(partitions) == 0 {
-		partitions = upTo(len(router.owners))
+	partitions, err := choose(topic, cfg.Partitions, len(router.owners))
+	if err != nil {
+		return err
 	}
 	spans, err := r.client.locate(ctx, router.topic, partitions, cfg.From)
 	if err != nil {
 		return err
 	}
-	r.fetcher.routers = append(r.fetcher.routers, router)
+	r.fetcher.routers, r.known[router] = append(r.fetcher.routers, router), len(router.owners)
 	for i, partition := range partitions {
-		s := &source{course: course{partition: partition}, router: router, end: math.MaxInt64}
-		if cfg.UntilEnd {
-			s.end = spans[i].end
+		if !cfg.UntilEnd {
+			spans[i].end = math.MaxInt64
 		}
-		r.sources[sourceKey{topic, partition}] = s
-		r.fetcher.seek(s, spans[i].from)
+		r.add(router, partition, spans[i])
 	}
 	return nil
+}
+
+func (r *Reader) add(router *router, partition int, over span) {
+	s := &source{course: course{partition: partition}, router: router, end: over.end}
+	r.sources[sourceKey{router.topic.Name, partition}] = s
+	r.fetcher.seek(s, over.from)
+}
+
+// followResizes takes up the partitions that have been added. Starting at zero
+// reports as a gap whatever expired before the reader heard of them.
+func (r *Reader) followResizes() {
+	for _, router := range r.fetcher.routers {
+		for ; r.known[router] < len(router.owners); r.known[router]++ {
+			r.add(router, r.known[router], span{end: math.MaxInt64})
+		}
+	}
 }
 
 // Next returns the next message, waiting for one if need be. The message's bytes
@@ -120,46 +131,41 @@ func (r *Reader) Next(ctx context.Context) (Message, error) {
 	if err := ctx.Err(); err != nil {
 		return Message{}, err
 	}
-	for r.next == len(r.records) {
-		if err := r.load(ctx); err != nil {
+	for r.fetcher.head.empty() {
+		if err := r.replenish(ctx); err != nil {
 			return Message{}, err
 		}
 	}
-	rec, from := &r.records[r.next], r.current.source
-	r.next++
-	return Message{
-		Key:        rec.Key,
-		Value:      rec.Value,
-		Headers:    convert(rec.Headers, func(h record.Header) Header { return Header(h) }),
-		Timestamp:  time.UnixMilli(rec.Timestamp),
-		Topic:      from.router.topic.Name,
-		Partition:  from.partition,
-		Offset:     rec.Offset,
-		AppendTime: time.UnixMilli(r.current.appendTime),
-	}, nil
+	m, gap := r.fetcher.pop()
+	if gap != nil {
+		return Message{}, gap
+	}
+	return m, nil
+}
+
+// replenish decodes the next batch, or else waits for one.
+func (r *Reader) replenish(ctx context.Context) error {
+	if r.life.Err() != nil {
+		return errReaderClosed()
+	}
+	if loaded, err := r.fetcher.load(); loaded || err != nil {
+		return err
+	}
+	if r.fetcher.finished() {
+		return io.EOF
+	}
+	return r.fetcher.wait(ctx, r.life)
 }
 
 // All yields what Next returns. It goes on after a *Gap, and ends after any
 // other error, or quietly at io.EOF.
 func (r *Reader) All(ctx context.Context) iter.Seq2[Message, error] {
-	return func(yield func(Message, error) bool) {
-		for {
-			m, err := r.Next(ctx)
-			if errors.Is(err, io.EOF) || !yield(m, err) {
-				return
-			}
-			if _, gap := errors.AsType[*Gap](err); err != nil && !gap {
-				return
-			}
-		}
-	}
+	return messages(ctx, r.Next)
 }
 
 // Buffered reports whether Next has something at hand, and so will not wait.
 // When it is false, it is time to flush any output.
-func (r *Reader) Buffered() bool {
-	return r.next < len(r.records) || len(r.fetcher.ready) > 0
-}
+func (r *Reader) Buffered() bool { return r.fetcher.atHand() }
 
 // Seek moves one of the reader's partitions, forwards or back, and discards what
 // had been fetched from it. It blocks to find the position; if that fails or ctx
@@ -176,9 +182,6 @@ func (r *Reader) Seek(ctx context.Context, topic string, partition int, to Posit
 	if err != nil {
 		return err
 	}
-	if r.current.source == s {
-		r.next = len(r.records)
-	}
 	r.fetcher.seek(s, spans[0].from)
 	return nil
 }
@@ -188,29 +191,6 @@ func (r *Reader) Seek(ctx context.Context, topic string, partition int, to Posit
 func (r *Reader) Close() {
 	r.stop()
 	r.fetcher.pool.Close()
-}
-
-// load waits for the next batch and decodes it. A batch is checked whole before
-// any of it is returned.
-func (r *Reader) load(ctx context.Context) error {
-	clear(r.records)
-	r.records, r.next = r.records[:0], 0
-	var err error
-	if r.current, err = r.fetcher.next(ctx, r.life); err != nil {
-		return err
-	}
-	s := r.current.source
-	for rec, err := range r.current.batch.Records() {
-		if err != nil {
-			r.records = r.records[:0]
-			r.fetcher.halt(s, s.faultAt(ErrCorrupt, r.current.from, err.Error()))
-			break
-		}
-		if r.current.from <= rec.Offset && rec.Offset < s.end {
-			r.records = append(r.records, rec)
-		}
-	}
-	return nil
 }
 
 func errReaderClosed() error { return errorf(ErrClosed, "reader is closed") }

@@ -1,0 +1,158 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"time"
+
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/limits"
+)
+
+// A Group is a set of consumers that share topics and cursors.
+type Group struct {
+	Name string
+	// Members is how many it has.
+	Members int
+	// Topics holds those that it subscribes to or has cursors in.
+	Topics []string
+}
+
+// A GroupMember is one consumer of a group.
+type GroupMember struct {
+	ID     string
+	Topics []string
+}
+
+// A GroupDescription is a group's members and its progress.
+type GroupDescription struct {
+	Name string
+	// Coordinator is a broker's address, and Leader a member's id. Each is empty
+	// while there is none.
+	Coordinator, Leader string
+	// Members is in order of id.
+	Members    []GroupMember
+	Partitions []GroupPartition
+}
+
+// A GroupPartition is a group's progress in one partition.
+type GroupPartition struct {
+	Topic     string
+	Partition int
+	// Member holds the partition; it is empty if none does.
+	Member string
+	// Committed is the next offset to process, or NoOffset. End is the next to be
+	// written.
+	Committed, End int64
+	// Lag is how many messages are not committed, and LagTime how long ago the
+	// first was stored. Both are negative if the partition's owner did not answer.
+	Lag     int64
+	LagTime time.Duration
+	// Note says why the cursor is not advancing. It is empty if it is, or if there
+	// is nothing to read.
+	Note string
+}
+
+// ListGroups returns every group, in order of name.
+func (c *Client) ListGroups(ctx context.Context) ([]Group, error) {
+	var groups []Group
+	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+		list, err := b.ListGroups(ctx)
+		groups = convert(list, func(g *brokerapi.GroupSummary) Group { return Group{g.Name, int(g.Members), g.Topics} })
+		return err
+	})
+	return groups, err
+}
+
+// DescribeGroup returns a group's members, and its progress in each partition.
+func (c *Client) DescribeGroup(ctx context.Context, group string) (GroupDescription, error) {
+	if err := checkGroupName(group); err != nil {
+		return GroupDescription{}, err
+	}
+	var description GroupDescription
+	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+		d, err := b.DescribeGroup(ctx, group, false)
+		if err == nil {
+			description = GroupDescription{d.Name, d.Coordinator, d.Leader, membersFrom(d.Members), convert(d.Partitions, progressFrom)}
+		}
+		return err
+	})
+	return description, err
+}
+
+// SeekGroup moves a group's cursors in the given partitions of a topic, or in all
+// if none is given, and returns them. They move together, forwards or back, and
+// the group is made if need be. Members that hold the partitions lose them, not
+// cleanly, and gain them again at the new offsets. After ErrUnavailable or
+// cancellation the cursors may or may not have moved.
+func (c *Client) SeekGroup(ctx context.Context, group, topic string, to Position, partitions ...int) ([]Cursor, error) {
+	if err := checkGroupName(group); err != nil {
+		return nil, err
+	}
+	route, err := c.route(ctx, topic)
+	if err != nil {
+		return nil, err
+	}
+	found := topicFrom(route.Topic)
+	if partitions, err = choose(topic, partitions, len(route.Owners)); err != nil {
+		return nil, err
+	}
+	spans, err := c.locate(ctx, found, partitions, to)
+	if err != nil {
+		return nil, err
+	}
+	cursors := make([]Cursor, len(spans))
+	for i, s := range spans {
+		cursors[i] = Cursor{topic, partitions[i], s.from}
+	}
+	moves := convert(cursors, func(c Cursor) *brokerapi.CursorMove {
+		return &brokerapi.CursorMove{Partition: int32(c.Partition), Offset: c.Offset}
+	})
+	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+		return b.SeekGroup(ctx, group, topic, found.ID, moves)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return cursors, nil
+}
+
+// DeleteGroup deletes a group and its cursors. It fails with ErrGroupInUse while
+// the group has members, and with ErrGroupNotFound only if that is not because of
+// its own retries. After ErrUnavailable or cancellation the group may or may not
+// exist.
+func (c *Client) DeleteGroup(ctx context.Context, group string) error {
+	if err := checkGroupName(group); err != nil {
+		return err
+	}
+	inDoubt := false
+	return c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+		err := b.DeleteGroup(ctx, group)
+		if err == nil || inDoubt && refusedWith(err, brokerapi.ErrorCode_GROUP_NOT_FOUND) {
+			return nil
+		}
+		inDoubt = inDoubt || mayHaveWorked(err)
+		return err
+	})
+}
+
+func checkGroupName(name string) error {
+	if err := limits.CheckName("group", name); err != nil {
+		return errorf(ErrInvalid, "%v", err)
+	}
+	return nil
+}
+
+func membersFrom(members []*brokerapi.Member) []GroupMember {
+	list := convert(members, func(m *brokerapi.Member) GroupMember { return GroupMember{m.ID, m.Topics} })
+	slices.SortFunc(list, func(a, b GroupMember) int { return cmp.Compare(a.ID, b.ID) })
+	return list
+}
+
+func progressFrom(p *brokerapi.GroupPartition) GroupPartition {
+	return GroupPartition{
+		Topic: p.Topic, Partition: int(p.Partition), Member: p.Member, Committed: p.Committed, End: p.EndOffset,
+		Lag: p.Lag, LagTime: time.Duration(p.LagMs) * time.Millisecond, Note: p.Note,
+	}
+}
