@@ -172,10 +172,23 @@ func (c *Cluster) Client(brokers ...*Node) *client.Client {
 	if len(brokers) == 0 {
 		brokers = c.Brokers
 	}
-	cl, err := client.New(client.Config{Brokers: Addrs(brokers), Dial: c.dial, Timeout: patience})
+	return c.newClient(c.dial, brokers)
+}
+
+func (c *Cluster) newClient(dial rpc.DialFunc, brokers []*Node) *client.Client {
+	c.t.Helper()
+	cl, err := client.New(client.Config{Brokers: Addrs(brokers), Dial: dial, Timeout: patience})
 	c.check(err)
 	c.t.Cleanup(cl.Close)
 	return cl
+}
+
+// LoneClient returns a client on a host of its own, which can be cut off or crashed alone.
+func (c *Cluster) LoneClient() (*client.Client, *faultnet.Host, *faultnet.Boot) {
+	c.t.Helper()
+	host := c.addHost()
+	boot := host.Boot()
+	return c.newClient(boot.Dial, c.Brokers), host, boot
 }
 
 // CreateTopic makes a topic.

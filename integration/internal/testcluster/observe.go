@@ -141,6 +141,19 @@ func (c *Cluster) Owner(topic client.Topic, partition int, not ...*Node) (owner 
 	return owner
 }
 
+// Coordinator waits until a running broker coordinates a group, and returns it.
+func (c *Cluster) Coordinator(group string) (coordinator *Node) {
+	c.t.Helper()
+	c.Until(group+" has a coordinator", func() bool {
+		s := c.State()
+		if g := s.GroupNamed(group); g != nil && s.Node(g.Coordinator) != nil && s.Node(g.Coordinator).Live {
+			coordinator = c.at(s.Node(g.Coordinator).Address)
+		}
+		return coordinator != nil && coordinator.Running()
+	})
+	return coordinator
+}
+
 // AwaitHeld waits until a cut link holds at least so many bytes.
 func (c *Cluster) AwaitHeld(from, to *Node, bytes int64) {
 	c.t.Helper()

@@ -1,0 +1,165 @@
+package guarantees_test
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+)
+
+func (f fixture) resize(partitions int) {
+	f.t.Helper()
+	must(f.Client().ResizeTopic(f.t.Context(), f.topic.Name, partitions))(f.t)
+}
+
+// beginResize commits a resize without waiting for any broker to hear of it.
+func (f fixture) beginResize(partitions int32) {
+	f.t.Helper()
+	resize := &metaapi.Resize{Topic: f.topic.ID, Layout: f.State().Topic(f.topic.ID).Layout, Partitions: partitions}
+	if refusal := f.Propose(&metaapi.Command{Resize: resize}).Refusal; refusal != nil {
+		f.t.Fatal(refusal)
+	}
+}
+
+func TestKeysStayInOrderThroughResizesAndABrokersDeath(t *testing.T) {
+	f := start(t, config{Brokers: 3, Broker: smallLedgers}, client.TopicSettings{Partitions: 4})
+	feed, live := f.startFeed(), f.newCrew("live")
+	for range 3 {
+		live.join(client.ConsumerConfig{})
+	}
+	live.keepUp(feed)
+	f.resize(7)
+	live.keepUp(feed)
+
+	// The victim dies after the other owners have made their cuts, and before its own.
+	victim := f.Owner(f.topic, 3)
+	f.Cut(victim, f.Metastores...)
+	f.beginResize(2)
+	f.Until("some partition has been cut", func() bool {
+		for p := range f.State().Partitions() {
+			if p.Layout == 3 {
+				return true
+			}
+		}
+		return false
+	})
+	victim.Kill()
+	f.Net.Heal()
+	f.resize(2)
+	live.keepUp(feed)
+	f.resize(5)
+	live.keepUp(feed)
+
+	sent := feed.finish()
+	late := f.newCrew("late")
+	for range 3 {
+		late.join(client.ConsumerConfig{})
+	}
+	for _, c := range []*crew{live, late} {
+		c.awaitHandled(sent)
+		f.awaitNoLag(c.group)
+		c.wantNoRepeats()
+	}
+}
+
+func TestProducerThatLearnsOfAResizeBeforeAnOwnerKeepsItsKeysInOrder(t *testing.T) {
+	f := start(t, config{Brokers: 2}, client.TopicSettings{Partitions: 2})
+	feed, c := f.startFeed(), f.newCrew("g")
+	c.join(client.ConsumerConfig{})
+	c.keepUp(feed)
+	// The owner's heartbeats get through, so it keeps its partition, and hears nothing.
+	behind := f.owner()
+	f.Net.Delay(f.Metastores[0].Host, behind.Host, time.Second)
+	f.beginResize(3)
+
+	request := &brokerapi.ProduceRequest{Batches: []*brokerapi.PartitionBatch{{Topic: "orders", Layout: 2, Batch: batch(0, 0, "early")}}}
+	wantCode(t, must(behind.BrokerAPI().Produce(t.Context(), request))(t)[0].Error, brokerapi.ErrorCode_UNAVAILABLE, "yet to reach 2")
+	f.Until("the owner has caught up", func() bool { return f.State().Partition(meta.PartitionKey{Topic: f.topic.ID}).Layout == 2 })
+	f.Net.Heal()
+	c.keepUp(feed)
+	c.awaitHandled(feed.finish())
+	c.wantNoRepeats()
+}
+
+func TestOldLayoutsBatchesAreDeduplicatedThenRefused(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{Partitions: 2})
+	b := f.Brokers[0]
+	id := f.issueProducer(b)
+	produce := func(partition, layout, sequence int32) (receipt *brokerapi.Receipt) {
+		request := &brokerapi.ProduceRequest{Batches: []*brokerapi.PartitionBatch{
+			{Topic: "orders", Partition: partition, Layout: layout, Batch: batch(id, sequence, "m")},
+		}}
+		return must(b.BrokerAPI().Produce(t.Context(), request))(t)[0]
+	}
+	f.wantOffset(produce(0, 1, 0), 0)
+	f.wantOffset(produce(1, 1, 0), 0)
+	f.resize(1)
+	for partition := range int32(2) {
+		f.wantOffset(produce(partition, 1, 0), 0)
+		wantCode(t, produce(partition, 1, 1).Error, brokerapi.ErrorCode_WRONG_LAYOUT, "resized")
+		wantCode(t, produce(partition, 1, 2).Error, brokerapi.ErrorCode_WRONG_LAYOUT, "resized")
+	}
+	f.wantOffset(produce(0, 2, 1), 1)
+	wantCode(t, produce(1, 2, 1).Error, brokerapi.ErrorCode_INVALID, "removed")
+}
+
+func TestRemovedPartitionIsReadUntilEmptiedAndRemembersItsNextOffset(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{Partitions: 2})
+	cl := f.Client()
+	sendToSecond := func() int64 {
+		producer := must(cl.NewProducer(t.Context(), "orders", client.ProducerConfig{}))(t)
+		return must(producer.SendTo(t.Context(), 1, client.Message{Value: []byte("m")}))(t).Offset
+	}
+	partitions := func() []client.PartitionDescription {
+		return must(cl.DescribeTopic(t.Context(), "orders"))(t).Partitions
+	}
+	sendToSecond()
+	f.resize(1)
+	if got := partitions(); len(got) != 2 || !got[1].Removed || len(got[1].Bookies) != 0 {
+		t.Fatalf("got %+v", got)
+	}
+	f.wantValues("m")
+	f.resize(2)
+	if offset := sendToSecond(); offset != 1 {
+		t.Fatalf("added again before it had gone, it went on at %d", offset)
+	}
+
+	f.resize(1)
+	f.alter(client.TopicSettings{Retention: time.Second})
+	f.Until("the partition has gone", func() bool { return len(partitions()) == 1 && len(f.Chain(f.topic, 1)) == 0 })
+	f.AwaitHealthy()
+	f.resize(2)
+	if offset := sendToSecond(); offset != 2 {
+		t.Fatalf("added again after it had gone, it went on at %d", offset)
+	}
+}
+
+func TestPlainSendsFollowResizes(t *testing.T) {
+	f := start(t, config{Brokers: 2}, client.TopicSettings{Partitions: 4})
+	c := f.newCrew("g")
+	c.join(client.ConsumerConfig{})
+	const rounds = 60
+	for n := range rounds {
+		if n%20 == 10 {
+			f.resize(f.topic.Partitions)
+			f.topic.Partitions = []int{7, 2, 5}[n/20]
+			f.beginResize(int32(f.topic.Partitions))
+		}
+		request := &brokerapi.SendRequest{Topic: "orders"}
+		for key := range feedKeys {
+			request.Messages = append(request.Messages, &brokerapi.Message{Key: fmt.Append(nil, key), Value: fmt.Append(nil, 0, n)})
+		}
+		for _, receipt := range must(f.Brokers[n%2].BrokerAPI().Send(t.Context(), request))(t) {
+			if receipt.Error != nil {
+				t.Fatalf("round %d: %v", n, receipt.Error)
+			}
+		}
+	}
+	c.awaitHandled(rounds * feedKeys)
+	f.awaitNoLag("g")
+	c.wantNoRepeats()
+}
