@@ -47,8 +47,8 @@ func (s *sender) followTopic() {
 }
 
 func (s *sender) changeLayout(topic Topic) {
-	// A removed partition forgets its producers when it is emptied, and would take
-	// a sequence carried on from before for a sign of loss. Any partition may have
+	// A removed partition may forget its producers once it is emptied, and a
+	// sequence carried on from before would then look like loss. Any partition may have
 	// been removed by a layout that this producer never saw.
 	skipped := topic.layout > s.out.topic.layout+1
 	for _, l := range s.lanes {

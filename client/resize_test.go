@@ -209,6 +209,30 @@ func TestNewPartitionCanBeChosenAtOnceAndARemovedOneCanComeBack(t *testing.T) {
 	f.check(p.Close(f.ctx))
 }
 
+func TestIdleProducerOutlastsTheEmptyingOfARemovedPartition(t *testing.T) {
+	f := setUp(t, 2)
+	_, err := f.client.AlterTopic(f.ctx, topic, client.TopicSettings{Retention: time.Second})
+	f.check(err)
+	last := client.ProducerConfig{Partitioner: func(_ client.Message, n int) int { return n - 1 }}
+	early, late := f.producer(f.client, last), f.producer(f.client, last)
+	f.send(early, "v")
+	f.send(late, "v")
+	f.resizeTo(1)
+	for pause := new(backoff.Backoff); len(orExit(f.client.Offsets(f.ctx, topic))) > 1; {
+		pause.Wait(f.ctx)
+	}
+	if r := f.send(early, "v"); r.Partition != 0 {
+		t.Errorf("got %+v after the partition was emptied", r)
+	}
+	f.resizeTo(2)
+	for i, p := range []*client.Producer{early, late} {
+		if r := f.send(p, "v"); r != (client.Receipt{Partition: 1, Offset: int64(2 + i)}) {
+			t.Errorf("got %+v after the partition came back", r)
+		}
+		f.check(p.Close(f.ctx))
+	}
+}
+
 func TestPartitionerThatHasNoPlaceForAMessageAfterAResizeFailsOnlyThat(t *testing.T) {
 	f := setUp(t, 2)
 	p := f.producer(f.client, client.ProducerConfig{Linger: time.Hour, Partitioner: func(m client.Message, n int) int {
