@@ -154,20 +154,20 @@ func (r *replication) reachQuorum(ctx context.Context, short []string) error {
 		r.lacking(), r.ledger.ID, strings.Join(append([]string{""}, r.faults...), "; "))
 }
 
-// spares lists the other bookies to try. Members of the write set that missed
-// their brief chance come last, since they may be hung, but may be all there is.
+// spares lists the other bookies to try. Those being drained come last, with
+// members of the write set that missed their brief chance and so may be hung.
 func (r *replication) spares(tried []string) []string {
-	var others, members []string
+	var others, last []string
 	for _, n := range r.client.bookies() {
 		switch {
 		case !n.Live || slices.Contains(r.holders, n.ID) || slices.Contains(tried, n.ID):
-		case slices.ContainsFunc(r.ledger.WriteSet, func(m *metaapi.Member) bool { return m.Bookie == n.ID }):
-			members = append(members, n.ID)
+		case n.Draining || slices.ContainsFunc(r.ledger.WriteSet, func(m *metaapi.Member) bool { return m.Bookie == n.ID }):
+			last = append(last, n.ID)
 		default:
 			others = append(others, n.ID)
 		}
 	}
-	return append(others, members...)
+	return append(others, last...)
 }
 
 // copyTo has bookies fetch the ledger from its holders, and adds those that do.
