@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -73,6 +74,11 @@ func (o operator) kill(n *procs.Node) {
 	o.t.Helper()
 	n.Kill()
 	o.Brokers[0].Await("the cluster takes the node for dead", func() bool { return o.cluster("forget", n.Addr).Run().Code == 2 })
+}
+
+func replaceFlag(n *procs.Node, old, flag, value string) {
+	at := slices.Index(n.Args, old)
+	n.Args[at], n.Args[at+1] = flag, value
 }
 
 func (p topic) owner() string {
@@ -171,6 +177,48 @@ func TestMetastoreNodesAreReplaced(t *testing.T) {
 	wantText(t, p.contents(), numbers(0, 100))
 }
 
+func TestRollingRestartMayChangeAddresses(t *testing.T) {
+	t.Parallel()
+	o := operator{quire.NewCluster(t, 3, 3, 2).Start(), t}
+	p := newTopic(t, o.Cluster)
+	producer, input := p.stream()
+	for _, n := range slices.Concat(o.Metastore, o.Bookies, o.Brokers) {
+		checkStopsCleanly(t, []*procs.Node{n})
+		if n == o.Metastore[0] || n == o.Bookies[0] {
+			n.Addr = procs.ReserveAddr(t)
+			n.Args = append(n.Args, "--listen", n.Addr)
+		}
+		if n == o.Metastore[0] {
+			replaceFlag(n, "--peers", "--join", o.Metastore[1].Addr)
+		}
+		n.Start()
+		n.AwaitReady()
+		o.cluster("status", "--wait").Output()
+		if _, err := io.WriteString(input, "restarted\n"); err != nil || !o.listed(n).Live {
+			t.Fatalf("after restarting %v: %v, %+v", n.Args, err, o.status())
+		}
+	}
+	if err := input.Close(); err != nil || producer.Wait().Code != 0 {
+		t.Fatalf("produce failed: %v, %s", err, producer.Stderr())
+	}
+	_, rest, _ := strings.Cut(p.contents(), "\n")
+	wantText(t, rest, strings.Repeat("restarted\n", 8))
+}
+
+func TestFullDiskIsFreedByDeletingATopic(t *testing.T) {
+	t.Parallel()
+	o := operator{quire.NewAllInOne(t, "--max-disk", "16MiB", "--segment-size", "1MiB").Start(), t}
+	p := newTopic(t, o.Cluster)
+	flood := strings.Repeat(strings.Repeat("x", 1023)+"\n", 20<<10)
+	wantError(t, p.produce(flood, "--compression", "none", "--timeout", "3s").Run(), 1, "out of space")
+	wantParts(t, o.cluster("status").Run().Stdout, "read-only")
+
+	p.command("topic delete", "--yes").Output()
+	o.Brokers[0].Await("the bookie is writable", func() bool { return *o.status().Bookies[0].Writable })
+	p.command("topic create").Output()
+	p.produce("again\n").Output()
+}
+
 func TestLostMajorityIsRestored(t *testing.T) {
 	t.Parallel()
 	for _, source := range []string{"backup", "survivor"} {
@@ -208,8 +256,7 @@ func TestLostMajorityIsRestored(t *testing.T) {
 			wantText(t, p.contents(), numbers(0, 200))
 
 			restored.Kill()
-			at := slices.Index(restored.Args, "--restore")
-			restored.Args[at], restored.Args[at+1] = "--join", joined.Addr
+			replaceFlag(restored, "--restore", "--join", joined.Addr)
 			restored.Start()
 			o.cluster("status", "--wait").Output()
 		})
