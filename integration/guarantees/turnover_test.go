@@ -67,3 +67,13 @@ func TestEveryNodeIsReplacedAndRestartedUnderLoad(t *testing.T) {
 		})
 	}
 }
+
+func TestNodeThatTheStatusShowsAsDownCanBeForgotten(t *testing.T) {
+	f := start(t, config{Bookies: 4}, client.TopicSettings{})
+	dead := f.Bookies[0]
+	dead.Kill()
+	f.Until("the status shows it as down", func() bool {
+		return slices.ContainsFunc(f.Health().Nodes, func(n *metaapi.NodeHealth) bool { return n.Node.Address == dead.Addr() && !n.Node.Live })
+	})
+	must(f.Brokers[0].BrokerAPI().ForgetNode(t.Context(), dead.Addr(), true))(t)
+}

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/metastore/internal/consensus"
@@ -14,6 +15,7 @@ import (
 // Forget lists what would be lost with a dead node and, if confirm is set, gives
 // the node up for good. A refusal is a *metaapi.MetaError.
 func (c *Controller) Forget(ctx context.Context, name string, confirm bool) (*metaapi.Forgetting, error) {
+	c.awaitVerdict(ctx, name)
 	c.operating.Lock()
 	defer c.operating.Unlock()
 
@@ -45,6 +47,23 @@ func (c *Controller) Forget(ctx context.Context, name string, confirm bool) (*me
 		err = c.raft.Dismiss(ctx, f.Node.ID)
 	}
 	return &f, err
+}
+
+// awaitVerdict waits while a node is absent but still recorded as live. The
+// status already shows it as down, so an operator may well be asking to forget it.
+func (c *Controller) awaitVerdict(ctx context.Context, name string) {
+	ctx, cancel := context.WithTimeout(ctx, silenceLimit+hangUpLimit)
+	defer cancel()
+	for {
+		pending := false
+		c.view(func(s *meta.State) {
+			n, err := resolve(s, name, false)
+			pending = err == nil && n.Live && !c.liveness.present(n.ID)
+		})
+		if !pending || !backoff.Sleep(ctx, tick) {
+			return
+		}
+	}
 }
 
 // forgettable finds the dead node that an operator means.
