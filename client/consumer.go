@@ -49,7 +49,6 @@ func (c *Client) NewConsumer(ctx context.Context, cfg ConsumerConfig) (*Consumer
 	}
 	f := newFetcher(c, cfg.BufferBytes)
 	co := &Consumer{cfg: cfg, client: c, fetcher: f, topics: make(map[string]*subscription), sources: make(map[*group.Claim]*source)}
-	f.watch = co.checkTopics
 	for _, topic := range cfg.Topics {
 		if err := co.subscribe(ctx, topic); err != nil {
 			return nil, err
@@ -232,7 +231,7 @@ func (c *Consumer) Seek(ctx context.Context, topic string, partition int, to Pos
 		return errConsumerClosed()
 	}
 	sub, key := c.topics[topic], group.Key{Topic: topic, Partition: partition}
-	if sub == nil || c.member.Seek(key, group.None) == nil {
+	if sub == nil || !c.member.Holds(key) {
 		return errNotHeld(key)
 	}
 	spans, err := c.client.locate(ctx, sub.topic, []int{partition}, to)
@@ -244,7 +243,7 @@ func (c *Consumer) Seek(ctx context.Context, topic string, partition int, to Pos
 
 // Close calls OnLost, commits what has been marked and leaves the group, unless
 // the member's id is fixed. It gives up on the cluster after 10 seconds, or
-// Config.Timeout if that is less. If it returns nil, nothing marked is repeated.
+// Config.Timeout if that is less. Its errors are those of OnLost and Commit.
 //
 // A message still in hand is not committed unless it was marked, so to stop Run
 // without a repeat, end its context and let it return first. A waiting Next

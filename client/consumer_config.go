@@ -45,7 +45,7 @@ type Cursor struct {
 // ConsumerConfig says which group to join, and how to read for it.
 //
 // Its callbacks run inside Next, Run and Close, between messages and one at a
-// time. They may use the consumer's other methods.
+// time. They may call Mark, MarkAll, Commit, Pause and Resume.
 type ConsumerConfig struct {
 	// Group is named as topics are. It is made if need be.
 	Group string

@@ -13,7 +13,7 @@ import (
 )
 
 // lookout is how often a fetcher that watches its topics asks for their routes
-// unprompted. It sees no sign of a change that comes while it has no fetch out.
+// unprompted. It sees no sign of a resize that comes while it has no fetch out.
 const lookout = 5 * time.Second
 
 // A fetcher keeps a reader or consumer supplied with batches. It has no goroutine:

@@ -9,8 +9,8 @@ import (
 )
 
 // A Planner shares out a group's partitions, by setting the Member of each share
-// to one that subscribes to its topic. Members come in order of id, and shares in
-// order of topic and partition.
+// to one that subscribes to its topic. Members come in order of id, and shares
+// topic by topic, in order of partition.
 //
 // It runs on a goroutine of its own, and Close waits for it. If it takes over
 // 5 seconds or its plan is wrong, the coordinator makes a sticky one.

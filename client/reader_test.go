@@ -86,6 +86,21 @@ func TestReaderStopsAtTheEndItBeganWithAndCanSeekBack(t *testing.T) {
 	wantError(t, r.Seek(f.ctx, topic, 1, client.Earliest()), client.ErrInvalid)
 }
 
+func TestReaderOfAllPartitionsFollowsResizes(t *testing.T) {
+	f := setUp(t, 2)
+	f.fill(1, "before")
+	r := f.reader(f.client, client.ReaderConfig{})
+	chosen := f.reader(f.client, client.ReaderConfig{Partitions: []int{0}})
+	f.wantValues([]client.Message{f.next(r)}, "before")
+	f.resizeTo(4)
+	f.fill(3, "added", "and removed")
+	f.resizeTo(1)
+	f.wantValues([]client.Message{f.next(r), f.next(r)}, "added", "and removed")
+	f.fill(0, "kept")
+	f.wantValues([]client.Message{f.next(r), f.next(chosen)}, "kept", "kept")
+	f.wantValues(f.drain(f.reader(f.client, client.ReaderConfig{Partitions: []int{3}, UntilEnd: true})), "added", "and removed")
+}
+
 func TestBufferedIsFalseOnceAllAtHandIsRead(t *testing.T) {
 	f := setUp(t, 1)
 	f.fill(0, "a", "b")

@@ -63,12 +63,6 @@ func (c *Consumer) depart(ctx context.Context) (first error) {
 			}
 		}
 		c.member.Dismiss(lost)
-		for _, v := range lost {
-			if !clean {
-				// That is also how the deletion of a topic shows.
-				c.topics[v.Topic].router.doubt()
-			}
-		}
 	}
 	return first
 }

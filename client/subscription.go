@@ -50,37 +50,23 @@ func (s *subscription) end(partition int) int64 {
 	return s.spans[partition].end
 }
 
-// checkTopics fails the consumer if a topic has gone, even one of which it holds
-// no partition.
-func (c *Consumer) checkTopics() {
-	for _, r := range c.fetcher.routers {
-		if r.gone != nil {
-			c.member.Fail(r.gone)
-		}
-	}
-}
-
 // checkEnds returns io.EOF if the group has reached the consumer's ends. Having
-// read its own partitions is not enough: others may be on their way to it, from
-// a plan that is being made or a member that has died.
+// read its own share is not enough: the rest may be held by a member that has
+// died, such as an earlier run of the same program, and come to it in time.
 func (c *Consumer) checkEnds(ctx context.Context, now time.Time) error {
-	others := make(map[group.Key]bool)
-	for topic, sub := range c.topics {
-		for partition := range sub.spans {
-			others[group.Key{Topic: topic, Partition: partition}] = true
-		}
+	share, whole := c.member.Share()
+	if !whole || now.Before(c.nextSurvey) {
+		return nil
 	}
-	for _, v := range c.member.Placed() {
+	read := make(map[group.Key]bool)
+	for _, v := range share {
 		if v.Next < c.topics[v.Topic].end(v.Partition) {
 			return nil
 		}
-		delete(others, v.Key)
+		read[v.Key] = true
 	}
-	if len(others) == 0 {
+	if c.covers(read) {
 		return io.EOF
-	}
-	if now.Before(c.nextSurvey) {
-		return nil
 	}
 	ctx, cancel := c.whileReading(ctx)
 	defer cancel()
@@ -88,26 +74,24 @@ func (c *Consumer) checkEnds(ctx context.Context, now time.Time) error {
 	if err != nil {
 		return err
 	}
-	if !c.reached(others, d.Partitions) {
-		c.nextSurvey = time.Now().Add(surveyPause)
-		return nil
+	for _, p := range d.Partitions {
+		sub := c.topics[p.Topic]
+		if sub != nil && !read[group.Key{Topic: p.Topic, Partition: p.Partition}] && p.Lag != 0 && max(p.Committed, 0) < sub.end(p.Partition) {
+			c.nextSurvey = time.Now().Add(surveyPause)
+			return nil
+		}
 	}
 	return io.EOF
 }
 
-// reached reports whether the group is done with the given partitions.
-func (c *Consumer) reached(keys map[group.Key]bool, partitions []GroupPartition) bool {
-	described := make(map[group.Key]GroupPartition, len(partitions))
-	for _, p := range partitions {
-		described[group.Key{Topic: p.Topic, Partition: p.Partition}] = p
-	}
-	for key := range keys {
-		sub := c.topics[key.Topic]
-		p, listed := described[key]
-		// An empty partition that is or will be this member's still needs its start committed.
-		notOurs := key.Partition >= sub.router.topic.Partitions || p.Member != "" && p.Member != c.session.id
-		if committed := listed && p.Committed >= sub.end(key.Partition); !committed && (p.Lag != 0 || !notOurs) {
-			return false
+// covers reports whether a set has every partition that ever held a message
+// before the consumer was made.
+func (c *Consumer) covers(set map[group.Key]bool) bool {
+	for topic, sub := range c.topics {
+		for partition, s := range sub.spans {
+			if s.end > 0 && !set[group.Key{Topic: topic, Partition: partition}] {
+				return false
+			}
 		}
 	}
 	return true

@@ -33,9 +33,10 @@ func (m *Member) releasable(c *Claim) bool {
 	return c.revoked && m.hand.claim != c && (!m.cfg.Manual || !c.known())
 }
 
-// owed reports whether a claim has something to commit, and still can.
+// owed reports whether a claim has something to commit, and still can. A release
+// is repeated until it is answered, since it is what ends the claim's listing.
 func (m *Member) owed(c *Claim) bool {
-	return !c.unlisted && !c.settled && (c.marked > c.committed || c.releasing || m.releasable(c))
+	return !c.released && !c.refused && (c.releasing || !c.unlisted && (c.marked > c.committed || m.releasable(c)))
 }
 
 func (m *Member) offerRelease(c *Claim) {
@@ -86,9 +87,9 @@ func (m *Member) Settle(commits []Commit, outcomes []Outcome, cause error) {
 		c.inFlight = false
 		switch outcomes[i] {
 		case Confirmed:
-			c.committed, c.settled = max(c.committed, commit.Offset), commit.Release
+			c.committed, c.released = max(c.committed, commit.Offset), commit.Release
 		case Refused:
-			c.settled = true
+			c.refused = true
 			m.announce()
 		case Unknown:
 			m.hurry()
@@ -131,7 +132,7 @@ func (m *Member) FlushHand() *Barrier {
 func (m *Member) barrier(claims ...*Claim) *Barrier {
 	b := &Barrier{Done: make(chan struct{})}
 	for _, c := range claims {
-		if m.owed(c) || c.known() && c.marked > c.committed {
+		if m.owed(c) || (c.known() || m.leaving) && c.marked > c.committed {
 			b.targets = append(b.targets, target{c, c.marked, m.releasable(c)})
 		}
 	}
@@ -154,7 +155,7 @@ func (m *Member) Abandon(b *Barrier) error {
 func (b *Barrier) lift() bool {
 	b.targets = slices.DeleteFunc(b.targets, func(t target) bool {
 		c := t.claim
-		over := c.settled || c.unlisted && !c.inFlight
+		over := c.released || c.refused || c.unlisted && !c.inFlight && !c.releasing
 		if over && c.committed < t.offset && !c.succeeded {
 			b.Lost = append(b.Lost, c.Key)
 		}

@@ -46,10 +46,10 @@ type Claim struct {
 	marked, committed  int64
 
 	revoked, unlisted bool
-	// releasing says that a release has been sent, and settled that nothing more
-	// can be committed: the release was confirmed or the grant refused.
-	releasing, settled bool
-	inFlight           bool
+	// releasing says that a release has been sent, and released that it has been
+	// confirmed. After that or a refusal, nothing more can be committed.
+	releasing, released, refused bool
+	inFlight                     bool
 
 	// sought is where the member has asked to move the cursor, or None. A grant
 	// that starts there is the claim's heir, and no news to the user.
@@ -70,7 +70,7 @@ const (
 )
 
 func (c *Claim) known() bool { return c.stage == introduced || c.stage == placed }
-func (c *Claim) live() bool  { return !c.revoked && !c.unlisted && !c.settled }
+func (c *Claim) live() bool  { return !c.revoked && !c.unlisted && !c.refused }
 
 // Config describes a member. Its functions must not block or call the Member.
 type Config struct {
@@ -88,6 +88,8 @@ type Member struct {
 
 	mu      sync.Mutex
 	version int64
+	// settled says that the member has been granted all that the plan gives it.
+	settled bool
 	// claims holds those that are listed, and those that the user has yet to be
 	// told are not. held indexes the ones that the user knows of.
 	claims []*Claim
@@ -140,7 +142,7 @@ func (m *Member) Assign(a *brokerapi.Assignment, sent time.Time) {
 	defer m.mu.Unlock()
 	m.contact, m.outage = sent, Outage{}
 	if a.Version != m.version {
-		m.version = a.Version
+		m.version, m.settled = a.Version, a.Settled
 		m.list(a.Grants)
 	}
 }
@@ -160,7 +162,7 @@ func (m *Member) Miss(cause error, sent time.Time) {
 func (m *Member) Expire() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.version = 0
+	m.version, m.settled = 0, false
 	m.list(nil)
 }
 
@@ -226,8 +228,9 @@ func (m *Member) claim(g *brokerapi.Grant) *Claim {
 }
 
 // tidy forgets the claims that are done with, and lifts the barriers that can be.
+// A member that is leaving keeps them all, for its last barrier to report on.
 func (m *Member) tidy() {
-	m.claims = slices.DeleteFunc(m.claims, func(c *Claim) bool { return c.unlisted && !c.known() })
+	m.claims = slices.DeleteFunc(m.claims, func(c *Claim) bool { return c.unlisted && !c.known() && !m.owed(c) && !m.leaving })
 	m.barriers = slices.DeleteFunc(m.barriers, (*Barrier).lift)
 }
 
@@ -251,6 +254,13 @@ func (m *Member) SetPaused(key Key, paused bool) {
 		delete(m.paused, key)
 	}
 	m.announce()
+}
+
+// Holds reports whether the user has a partition, and is not about to lose it.
+func (m *Member) Holds(key Key) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.held[key] != nil && m.held[key].live()
 }
 
 // Seek notes that the member is about to move a partition's cursor. It returns

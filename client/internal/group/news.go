@@ -1,6 +1,9 @@
 package group
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 // A View is a claim as it stood at one moment.
 type View struct {
@@ -48,7 +51,7 @@ func (m *Member) lapsed(now time.Time) bool { return now.Sub(m.contact) >= m.cfg
 func (m *Member) Departing(clean bool) []View {
 	return m.view(func(c *Claim) bool {
 		// A release may show in an assignment before its own answer comes.
-		taken := !c.releasing && (c.unlisted || c.settled)
+		taken := c.refused || c.unlisted && !c.releasing
 		return c.known() && (c.revoked || c.unlisted || m.leaving) && clean != taken
 	})
 }
@@ -77,7 +80,7 @@ func (m *Member) Arriving() []View {
 func (m *Member) Introduce(c *Claim, offset int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if c.unlisted {
+	if c.unlisted && !slices.Contains(m.claims, c) {
 		// It was forgotten while the user was being told, and is now owed a departure.
 		m.claims = append(m.claims, c)
 	}
@@ -109,9 +112,18 @@ func (m *Member) Readable() []View {
 	return m.view(func(c *Claim) bool { return c.stage == placed && c.live() && !m.paused[c.Key] })
 }
 
-// Placed returns those, and the ones that are paused.
-func (m *Member) Placed() []View {
-	return m.view(func(c *Claim) bool { return c.stage == placed && c.live() })
+// Share returns the member's whole share of the plan, paused or not. It reports
+// false while any of that has yet to be granted or placed.
+func (m *Member) Share() (views []View, whole bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	whole = m.settled
+	for _, c := range m.claims {
+		if c.live() {
+			views, whole = append(views, View{c, c.next, c.layout}), whole && c.stage == placed
+		}
+	}
+	return views, whole
 }
 
 // Leave makes every claim depart. A gap in hand has been reported, and is done
