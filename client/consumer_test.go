@@ -249,6 +249,35 @@ func TestLiveConsumerReadsAnAddedPartitionFromItsBeginning(t *testing.T) {
 	f.wantNext(c, "after")
 }
 
+func TestPartitionThatHasGoneIsAGapAndCanComeBack(t *testing.T) {
+	f := setUp(t, 2)
+	f.fill(1, "expires")
+	_, err := f.client.SeekGroup(f.ctx, groupName, topic, client.Earliest())
+	f.check(err)
+	f.resizeTo(1)
+	_, err = f.client.AlterTopic(f.ctx, topic, client.TopicSettings{Retention: time.Second})
+	f.check(err)
+	f.until("the partition to go", func() bool {
+		d, err := f.client.DescribeTopic(f.ctx, topic)
+		return err == nil && len(d.Partitions) == 1
+	})
+	_, err = f.client.AlterTopic(f.ctx, topic, client.TopicSettings{Retention: client.Forever})
+	f.check(err)
+	var gaps journal[client.Gap]
+	cfg := client.ConsumerConfig{OnGap: func(_ context.Context, gap *client.Gap) error { gaps.add(*gap); return nil }}
+	f.wantValues(f.rest(cfg))
+
+	r := f.reader(f.client, client.ReaderConfig{})
+	var seen journal[client.Message]
+	f.run(f.consumer(f.client, cfg), seen.add)
+	f.resizeTo(2)
+	f.fill(1, "back")
+	f.wantValues(append(f.awaitMessages(&seen, 1), f.next(r)), "back", "back")
+	if want := []client.Gap{{Topic: topic, Partition: 1, Next: 1, Reason: client.GapExpired}}; !slices.Equal(gaps.all(), want) {
+		t.Errorf("the gaps are %v, want %v", gaps.all(), want)
+	}
+}
+
 func TestConsumerCarriesOnWhileCommitsFailAndThenCommitsTheNewest(t *testing.T) {
 	f := setUp(t, 1)
 	f.fill(0, "a", "b", "c")

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
 
 // favouring is a plan that gives partition 1 to the member "b", if it is there,
@@ -135,6 +136,29 @@ func TestMemberOutOfTouchStopsAndThenRejoins(t *testing.T) {
 		return err == nil
 	})
 	f.wantEvents(&events, "gained", "lost", "gained")
+}
+
+func TestMemberLeavesACoordinatorThatListsARefusedGrant(t *testing.T) {
+	f := setUp(t, 1)
+	f.fill(0, "a")
+	var stale *brokerapi.Assignment
+	f.setTap(func(fr *frame) {
+		var result brokerapi.BrokerHeartbeatResult
+		if fr.isReply("heartbeat") {
+			fr.edit(&result, func() {
+				if a := result.Success; stale == nil && a != nil && len(a.Grants) > 0 {
+					stale = a
+				} else if stale != nil && fr.addr == stale.Coordinator {
+					result.Success, result.Error = stale, nil
+				}
+			})
+		}
+	})
+	c := f.consumer(f.connect(client.Config{}), client.ConsumerConfig{})
+	f.wantNext(c, "a")
+	_, err := f.client.SeekGroup(f.ctx, groupName, topic, client.Earliest())
+	f.check(err)
+	f.wantNext(c, "a")
 }
 
 func TestRestartUnderAFixedIdMovesNoPartition(t *testing.T) {

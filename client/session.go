@@ -132,6 +132,9 @@ func (s *session) keepBeating() {
 		if hold = err == nil; hold {
 			s.assign(a, now)
 			coordinator, pause = a.Coordinator, backoff.Backoff{}
+			if s.member.Misled() {
+				detourUntil, turn = time.Now().Add(detour), turn+1
+			}
 			continue
 		}
 		s.member.Miss(public(err), now)

@@ -147,6 +147,12 @@ func (m *Member) Assign(a *brokerapi.Assignment, sent time.Time) {
 	}
 }
 
+// Misled reports whether the last assignment lists a grant that the metastore has
+// refused, as that of a coordinator does when it has been deposed unawares.
+func (m *Member) Misled() bool {
+	return len(m.view(func(c *Claim) bool { return c.refused && !c.unlisted })) > 0
+}
+
 // Miss notes a heartbeat that failed.
 func (m *Member) Miss(cause error, sent time.Time) {
 	m.mu.Lock()
