@@ -95,6 +95,17 @@ func TestUnreachableBrokerIsOneLine(t *testing.T) {
 	}
 }
 
+func TestClientSaysThatItIsWaitingForAServer(t *testing.T) {
+	t.Parallel()
+	c := quire.NewAllInOne(t)
+	waiter := c.Command(t, "topic", "list", "--json").Start()
+	waiter.Await("it says why it waits", func() bool { return waiter.Stderr() != "" })
+	c.Start()
+	result := waiter.Wait()
+	wantError(t, result, 0, c.Brokers[0].Addr, "connection refused", "still trying")
+	wantText(t, result.Stdout, "[]\n")
+}
+
 func TestStatusWaitsForHealthUntilItsTimeout(t *testing.T) {
 	t.Parallel()
 	c := quire.NewCluster(t, 1, 1, 1)
@@ -118,10 +129,11 @@ func TestBadUsageIsOneLineAndExitsTwo(t *testing.T) {
 	// Were a line wrongly taken, these variables would keep it to the test's ports.
 	addr := procs.ReserveAddr(t)
 	env := []string{"QUIRE_BROKERS=" + addr, "QUIRE_TIMEOUT=1ms", "QUIRE_LISTEN=" + addr, "QUIRE_HTTP=" + procs.ReserveAddr(t)}
+	two := "a=" + addr + ",b=" + procs.ReserveAddr(t)
 	for line, want := range map[string]string{
 		"":                 "give a command",
 		"prodce t --key k": `unknown command "prodce"`,
-		"topic":            "alter, create, delete, describe or list",
+		"topic":            "alter, create, delete, describe, list or resize",
 		"topic make t":     `unknown command "make"`,
 		"help topic make":  `unknown command "make"`,
 		"completion dos":   "bash",
@@ -154,6 +166,20 @@ func TestBadUsageIsOneLineAndExitsTwo(t *testing.T) {
 		"consume":                                             "TOPIC is missing",
 		"consume t --from yesterday":                          "earliest, latest",
 		"consume t --count -1":                                "at least 0",
+		"consume t --group g --partition 0":                   "not both",
+		"consume t --group=":                                  "group name",
+		"consume t --member m":                                "need --group",
+		"consume t --group g --session-timeout 10ms":          "from 1s to 1h",
+		"topic resize t":                                      "--partitions is required",
+		"topic resize t --partitions 0":                       "from 1",
+		"group describe":                                      "GROUP is missing",
+		"group delete a/b":                                    "use only",
+		"group seek g":                                        "TOPIC is missing",
+		"group seek g t":                                      "--to is required",
+		"group seek g t --to soon":                            "earliest, latest",
+		"serve --data=":                                       "--data cannot be empty",
+		"serve --data ~other/d":                               "full path",
+		"serve --data ~/d":                                    "cannot expand ~",
 		"bench t --size 1":                                    "16 bytes",
 		"serve bokie":                                         `unknown command "bokie"`,
 		"serve --segment-size 1KiB":                           "from 1MiB",
@@ -164,6 +190,8 @@ func TestBadUsageIsOneLineAndExitsTwo(t *testing.T) {
 		"serve broker":                                        "--metastore is required",
 		"serve bookie --metastore " + addr:                    "--data is required",
 		"serve metastore --data d --id b --peers a=" + addr:   "not among --peers",
+		"serve metastore --data d --id a --peers " + two:      "1, 3 or 5",
+		"serve metastore --data d --id a --peers c=" + addr + "," + two: "a and c the same address",
 	} {
 		cmd := quire.Command(t, strings.Fields(line)...)
 		cmd.Env = append(cmd.Env, env...)

@@ -43,6 +43,7 @@ func TestConsume(t *testing.T) {
 		other.produce("c\n").Output()
 		wantText(t, p.contents("--partition", "1"), "b\n")
 		wantText(t, strings.Join(slices.Sorted(strings.Lines(p.contents("other"))), ""), "a\nb\nc\n")
+		wantError(t, p.command("consume", "--from", "2").Run(), 1, "past the end", "add --partition")
 		wantError(t, p.command("consume", "--partition", "2").Run(), 1, "no partition 2")
 		wantError(t, p.command("consume", "absent").Run(), 1, "quire topic create absent")
 	})

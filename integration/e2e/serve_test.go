@@ -92,6 +92,19 @@ func TestFlagBeatsVariableWhichBeatsFile(t *testing.T) {
 	wantError(t, fail(t, quire.NewNode(t, ""), "--config", config), 2, config, "line 2", `"dta"`)
 }
 
+func TestTildeInSettingsIsTheHomeDirectory(t *testing.T) {
+	t.Parallel()
+	n, home := quire.NewNode(t, ""), t.TempDir()
+	write(t, filepath.Join(home, "quire.yaml"), "data: ~/kept\n")
+	cmd := quire.Command(t, "serve", "--listen", n.Addr, "--http", n.HTTP)
+	cmd.Env = append(cmd.Env, "HOME="+home, "QUIRE_CONFIG=~/quire.yaml")
+	n.Process = cmd.Start()
+	n.AwaitReady()
+	if _, err := os.Stat(filepath.Join(home, "kept", "bookie")); err != nil {
+		t.Error(err)
+	}
+}
+
 func TestMetastoreListensWhereItsPeersExpectIt(t *testing.T) {
 	t.Parallel()
 	n := quire.NewNode(t, "metastore")

@@ -22,8 +22,9 @@ const lookupTimeout = time.Second
 
 // A connection is how a client command reaches the cluster.
 type connection struct {
-	// Client is set while the command runs.
+	// These two are set while the command runs.
 	*client.Client
+	dialer *dialer
 	// flags are those that every client takes, and the only ones with variables.
 	flags   *pflag.FlagSet
 	brokers settings.Addresses
@@ -32,7 +33,7 @@ type connection struct {
 
 // connect makes cmd a client command that does run. Unless cmd says otherwise,
 // its one argument is a topic.
-func connect(cmd *cobra.Command, run func(ctx context.Context, c *connection, args []string) error) {
+func connect(cmd *cobra.Command, run func(ctx context.Context, c *connection, args []string) error) *connection {
 	c := &connection{flags: pflag.NewFlagSet("", pflag.ContinueOnError), timeout: units.Duration(30 * time.Second)}
 	c.flags.Var(&c.brokers, "brokers", "any of the cluster's brokers, also set by QUIRE_BROKERS (default "+defaultBroker+")")
 	c.flags.Var(&c.timeout, "timeout", "the longest to go without the cluster, or 0 for ever; also set by QUIRE_TIMEOUT")
@@ -48,17 +49,24 @@ func connect(cmd *cobra.Command, run func(ctx context.Context, c *connection, ar
 		if err := c.open(); err != nil {
 			return usageError{err}
 		}
-		defer c.Close()
+		defer c.close()
 		return run(cmd.Context(), c, args)
 	}
+	return c
 }
 
 func (c *connection) open() (err error) {
 	if err := settings.FromEnv(c.flags); err != nil {
 		return err
 	}
-	c.Client, err = client.New(client.Config{Brokers: c.brokers, Timeout: c.patience()})
+	c.dialer = newDialer(c.patience())
+	c.Client, err = client.New(client.Config{Brokers: c.brokers, Timeout: c.patience(), Dial: c.dialer.dial})
 	return err
+}
+
+func (c *connection) close() {
+	c.dialer.hush()
+	c.Close()
 }
 
 func (c *connection) patience() time.Duration {
@@ -93,14 +101,36 @@ func (c *connection) existingTopics(ctx context.Context) []string {
 	return names
 }
 
+// existingGroups is existingTopics for groups.
+func (c *connection) existingGroups(ctx context.Context) []string {
+	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+	defer cancel()
+	groups, _ := c.ListGroups(ctx)
+	names := make([]string, len(groups))
+	for i, group := range groups {
+		names[i] = group.Name
+	}
+	return names
+}
+
+// completer returns a completion from the names that list finds.
+func (c *connection) completer(list func(*connection, context.Context) []string) cobra.CompletionFunc {
+	return func(cmd *cobra.Command, _ []string, prefix string) ([]string, cobra.ShellCompDirective) {
+		if c.open() != nil {
+			return nil, cobra.ShellCompDirectiveNoFileComp
+		}
+		defer c.close()
+		names := slices.DeleteFunc(list(c, cmd.Context()), func(name string) bool { return !strings.HasPrefix(name, prefix) })
+		return names, cobra.ShellCompDirectiveNoFileComp
+	}
+}
+
 func (c *connection) completeTopics(cmd *cobra.Command, args []string, prefix string) ([]string, cobra.ShellCompDirective) {
 	// A topic fits here if the command would take one more.
-	if cmd.ValidateArgs(append(args, "topic")) != nil || c.open() != nil {
+	if cmd.ValidateArgs(append(args, "topic")) != nil {
 		return nil, cobra.ShellCompDirectiveNoFileComp
 	}
-	defer c.Close()
-	names := slices.DeleteFunc(c.existingTopics(cmd.Context()), func(name string) bool { return !strings.HasPrefix(name, prefix) })
-	return names, cobra.ShellCompDirectiveNoFileComp
+	return c.completer((*connection).existingTopics)(cmd, args, prefix)
 }
 
 // suggestCreate adds, to the error of a missing topic, the command to create it.

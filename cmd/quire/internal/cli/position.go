@@ -6,6 +6,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/spf13/cobra"
+
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/cmd/quire/internal/units"
 )
@@ -14,6 +16,12 @@ import (
 type position struct {
 	client.Position
 	text string
+}
+
+// positionFlag defines a position, with its completions.
+func positionFlag(cmd *cobra.Command, p *position, name, usage string) {
+	cmd.Flags().Var(p, name, usage+": earliest, latest, an offset, -N for the last N, or a time")
+	_ = cmd.RegisterFlagCompletionFunc(name, cobra.FixedCompletions([]string{"earliest", "latest"}, cobra.ShellCompDirectiveNoFileComp))
 }
 
 func (p *position) Set(text string) error {

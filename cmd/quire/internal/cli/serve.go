@@ -5,7 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -14,6 +16,7 @@ import (
 	"github.com/quire-mq/quire/cmd/quire/internal/serve"
 	"github.com/quire-mq/quire/cmd/quire/internal/settings"
 	"github.com/quire-mq/quire/cmd/quire/internal/units"
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/metastore"
 )
 
@@ -31,15 +34,15 @@ const (
 
 func newServe() *cobra.Command {
 	var (
-		dir   string
+		dir   = "./quire-data"
 		store bookie.Config
 		front broker.Config
 	)
 	cmd := &cobra.Command{Use: "serve", Short: "Run the all-in-one server, or one role of a cluster"}
-	cmd.Flags().StringVar(&dir, "data", "./quire-data", "keep the data in `DIR`")
+	dataFlag(cmd, &dir)
 	journalFlags(cmd, &store)
 	ledgerFlags(cmd, &front)
-	s := newServer(cmd, defaultBroker, defaultBrokerHTTP)
+	s := newServer(cmd, defaultBroker, defaultBrokerHTTP, "data")
 	s.check = func() error { return checkJournal(store) }
 	s.run = func(ctx context.Context, p serve.Process) error {
 		front.Listen, front.Advertise = s.listen, s.advertise
@@ -75,11 +78,11 @@ func newServeMetastore() *cobra.Command {
   quire serve metastore --data m2 --id b --join 127.0.0.1:7652 --listen 127.0.0.1:7653 --http 127.0.0.1:7683`,
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&cfg.Dir, "data", "", "keep the data in `DIR`")
-	flags.StringVar(&cfg.ID, "id", "", "this node's `ID` among its peers")
+	dataFlag(cmd, &cfg.Dir)
+	flags.Var(name{&cfg.ID, "metastore node"}, "id", "this node's `ID` among its peers")
 	flags.Var(settings.Peers(cfg.Peers), "peers", "every metastore node's Thrift address, this one's included")
 	flags.Var((*settings.Addresses)(&cfg.Join), "join", "join the running metastore that has a node at one of these addresses")
-	flags.StringVar(&cfg.Restore, "restore", "", "fill an empty --data from a backup `FILE`, or a stopped node's directory, as a metastore of one")
+	flags.Var((*settings.Path)(&cfg.Restore), "restore", "fill an empty --data from a backup `FILE`, or a stopped node's directory, as a metastore of one")
 	flags.Var(positive{(*units.Duration)(&cfg.RepairGrace)}, "repair-grace", "how long a bookie may be down before its copies are made again (default 1m)")
 	s := newServer(cmd, "", defaultMetastoreHTTP, "data")
 	flags.Lookup("listen").Usage += " (default: this node's in --peers, else " + defaultMetastore + ")"
@@ -110,6 +113,26 @@ func checkMembership(cfg metastore.Config) error {
 		return errors.New("--id is required")
 	case peers && cfg.Peers[cfg.ID] == "":
 		return fmt.Errorf("--id %s is not among --peers %s", cfg.ID, settings.Peers(cfg.Peers))
+	case peers:
+		return checkPeers(cfg.Peers)
+	}
+	return nil
+}
+
+// checkPeers finds, as bad usage, what the metastore would refuse as a failure.
+func checkPeers(peers map[string]string) error {
+	if n := len(peers); n != 1 && n != 3 && n != 5 {
+		return fmt.Errorf("--peers lists %d nodes, but a metastore has 1, 3 or 5", n)
+	}
+	at := make(map[string]string)
+	for _, id := range slices.Sorted(maps.Keys(peers)) {
+		if err := limits.CheckName("metastore node", id); err != nil {
+			return fmt.Errorf("--peers: %w", err)
+		}
+		if other, taken := at[peers[id]]; taken {
+			return fmt.Errorf("--peers gives %s and %s the same address, %s", other, id, peers[id])
+		}
+		at[peers[id]] = id
 	}
 	return nil
 }
@@ -117,7 +140,7 @@ func checkMembership(cfg metastore.Config) error {
 func newServeBookie() *cobra.Command {
 	var cfg bookie.Config
 	cmd := &cobra.Command{Use: "bookie --data DIR --metastore ADDR,...", Short: "Run a bookie, which stores messages"}
-	cmd.Flags().StringVar(&cfg.Dir, "data", "", "keep the data in `DIR`")
+	dataFlag(cmd, &cfg.Dir)
 	cmd.Flags().StringVar(&cfg.Rack, "rack", "", "replicas spread across racks; this one's `NAME` (default: the host name)")
 	metastoreFlag(cmd, &cfg.Metastore)
 	journalFlags(cmd, &cfg)
@@ -142,6 +165,10 @@ func newServeBroker() *cobra.Command {
 		return p.Broker(ctx, cfg)
 	}
 	return cmd
+}
+
+func dataFlag(cmd *cobra.Command, dir *string) {
+	cmd.Flags().Var((*settings.Path)(dir), "data", "keep the data in `DIR`")
 }
 
 func metastoreFlag(cmd *cobra.Command, addrs *[]string) {

@@ -40,7 +40,7 @@ func newServer(cmd *cobra.Command, listen, http string, required ...string) *ser
 	flags.StringVar(&s.listen, "listen", listen, "serve Thrift on `ADDR`")
 	flags.StringVar(&s.advertise, "advertise", "", "the `ADDR` by which others reach this node, if not --listen")
 	flags.StringVar(&s.http, "http", http, "serve /healthz, /readyz and /metrics on `ADDR`")
-	flags.StringVar(&s.config, "config", "", "read settings from a YAML `FILE`, with keys named as these flags")
+	flags.Var((*settings.Path)(&s.config), "config", "read settings from a YAML `FILE`, with keys named as these flags")
 	flags.BoolVar(&s.insecure, "insecure", false, "allow listening beyond loopback, with no encryption or authentication")
 	choiceFlag(cmd, &s.level, "log-level", map[string]slog.Level{
 		"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "error": slog.LevelError,
@@ -69,7 +69,11 @@ func (s *server) settle(flags *pflag.FlagSet) error {
 		}
 	}
 	for _, name := range s.required {
-		if flags.Lookup(name).Value.String() == "" {
+		switch flag := flags.Lookup(name); {
+		case flag.Value.String() != "":
+		case flag.Changed:
+			return fmt.Errorf("--%s cannot be empty", name)
+		default:
 			return fmt.Errorf("--%s is required", name)
 		}
 	}

@@ -15,8 +15,8 @@ import (
 )
 
 func newTopic() *cobra.Command {
-	return family("topic", "Create, list, describe, alter and delete topics",
-		newTopicCreate(), newTopicList(), newTopicDescribe(), newTopicAlter(), newTopicDelete())
+	return family("topic", "Create, list, describe, alter, resize and delete topics",
+		newTopicCreate(), newTopicList(), newTopicDescribe(), newTopicAlter(), newTopicResize(), newTopicDelete())
 }
 
 func newTopicCreate() *cobra.Command {
@@ -138,7 +138,7 @@ func newTopicDescribe() *cobra.Command {
 		}
 		d := topicDescription{topicSummary: summarize(found.Topic)}
 		for _, p := range found.Partitions {
-			partition := partitionDescription{ID: p.ID, Owner: p.Owner, Start: p.Start, End: p.End, Bookies: orEmpty(p.Bookies)}
+			partition := partitionDescription{ID: p.ID, Owner: p.Owner, Start: p.Start, End: p.End, Bookies: orEmpty(p.Bookies), Removed: p.Removed}
 			if p.Err != nil {
 				partition.Error = p.Err.Error()
 			}
@@ -160,14 +160,19 @@ type partitionDescription struct {
 	Start   int64    `json:"start"`
 	End     int64    `json:"end"`
 	Bookies []string `json:"bookies"`
+	Removed bool     `json:"removed"`
 	Error   string   `json:"error,omitempty"`
 }
 
 func (d topicDescription) text(p *page) {
 	p.linef("topic %s: %s\n", d.Name, d.settings())
-	p.row("PARTITION", "OWNER", "START", "END", "BOOKIES")
+	p.row("PARTITION", "OWNER", "START", "END", "BOOKIES", "STATE")
 	for _, part := range d.Partitions {
-		p.row(part.ID, part.Owner, part.Start, part.End, strings.Join(part.Bookies, ","))
+		state := "active"
+		if part.Removed {
+			state = "removed"
+		}
+		p.row(part.ID, part.Owner, part.Start, part.End, strings.Join(part.Bookies, ","), state)
 	}
 	for _, part := range d.Partitions {
 		if part.Error != "" {
@@ -205,6 +210,29 @@ func newTopicAlter() *cobra.Command {
 type alteration struct{ topicSummary }
 
 func (a alteration) text(p *page) { p.linef("altered topic %s: %s", a.Name, a.settings()) }
+
+func newTopicResize() *cobra.Command {
+	cmd := &cobra.Command{Use: "resize TOPIC --partitions TOTAL", Short: "Add or remove a live topic's partitions"}
+	cmd.Long = cmd.Short + ".\n\nNo messages move, and running producers and consumers follow. A removed partition\ntakes no writes, and can be read until retention has emptied it."
+	var total int
+	cmd.Flags().Var(number{&total, 1, limits.Partitions}, "partitions", "the `TOTAL` that take writes from now on")
+	show := jsonFlag(cmd)
+	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
+		if total == 0 {
+			return usagef("--partitions is required")
+		}
+		topic, err := c.ResizeTopic(ctx, args[0], total)
+		if err != nil {
+			return c.suggestCreate(ctx, err, args[0])
+		}
+		return show(resizing{summarize(topic)})
+	})
+	return cmd
+}
+
+type resizing struct{ topicSummary }
+
+func (r resizing) text(p *page) { p.linef("resized topic %s: %s", r.Name, r.settings()) }
 
 func newTopicDelete() *cobra.Command {
 	cmd := &cobra.Command{Use: "delete TOPIC", Short: "Delete a topic and its messages"}

@@ -11,6 +11,8 @@ import (
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
+
+	"github.com/quire-mq/quire/internal/limits"
 )
 
 // A usageError is a mistake in how a command was called.
@@ -148,6 +150,20 @@ func (n number) String() string {
 }
 
 func (number) Type() string { return "N" }
+
+// A name is a flag that names something of a kind, such as a group.
+type name struct {
+	value *string
+	kind  string
+}
+
+func (n name) Set(text string) error {
+	*n.value = text
+	return limits.CheckName(n.kind, text)
+}
+
+func (n name) String() string { return *n.value }
+func (n name) Type() string   { return strings.ToUpper(n.kind) }
 
 // A positive is a size or duration that may not be given as zero, which its
 // reader would silently take for the default.

@@ -9,6 +9,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"runtime"
 
 	"golang.org/x/sys/unix"
 )
@@ -30,6 +31,34 @@ func (r reader) Read(p []byte) (int, error) {
 		return 0, context.Cause(r.ctx)
 	}
 	return r.file.Read(p)
+}
+
+// NewWriter returns a writer to f that fails once ctx has ended, even while it is
+// waiting for room. A write that has begun is finished: see Room.
+func NewWriter(ctx context.Context, f *os.File) io.Writer { return writer{ctx, f} }
+
+type writer struct {
+	ctx  context.Context
+	file *os.File
+}
+
+func (w writer) Write(p []byte) (int, error) {
+	if await(w.ctx, w.file, unix.POLLOUT); w.ctx.Err() != nil {
+		return 0, w.ctx.Err()
+	}
+	return w.file.Write(p)
+}
+
+// Room returns how much a pipe or socket that has any room will take without
+// blocking. It returns 0 for other files, which no reader holds up.
+func Room(f *os.File) int {
+	if info, err := f.Stat(); err != nil || info.Mode()&(fs.ModeNamedPipe|fs.ModeSocket) == 0 {
+		return 0
+	}
+	if runtime.GOOS == "linux" {
+		return 4096
+	}
+	return 512 // The least PIPE_BUF that POSIX allows.
 }
 
 // AwaitClosed waits until f, a pipe being written to, has lost its reader. It
