@@ -7,6 +7,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
+	"syscall"
 	"testing"
 
 	"github.com/quire-mq/quire/integration/internal/procs"
@@ -21,7 +23,9 @@ func python(t *testing.T) func(args ...string) *procs.Command {
 		t.Fatal(err)
 	}
 	dir := t.TempDir()
-	write(t, filepath.Join(dir, "example.py"), read(t, "../../client/examples/python/example.py"))
+	for _, name := range []string{"example.py", "group.py"} {
+		write(t, filepath.Join(dir, name), read(t, "../../client/examples/python/"+name))
+	}
 	tool(t, "../..", "thrift", "--gen", "py", "-out", dir, "broker/broker.thrift")
 	return func(args ...string) *procs.Command {
 		cmd := procs.Binary(interpreter).Command(t, args...)
@@ -52,6 +56,8 @@ func TestPythonExampleReportsErrorsInOneLine(t *testing.T) {
 	wantError(t, run("example.py", broker, "bad name").Run(), 1, "bad name")
 	nowhere := procs.ReserveAddr(t)
 	wantError(t, run("example.py", "--broker", nowhere, "t").Run(), 1, nowhere)
+	wantError(t, run("group.py", "--broker", nowhere, "g", "t").Run(), 1, nowhere)
+	wantError(t, run("group.py", broker, "g", "absent").Run(), 1, "absent")
 }
 
 // A healthy server reports no gap, so this gives the example's reader the
@@ -74,4 +80,67 @@ print([stored.offset for stored in example.read(broker, Topic(name="t", id=1), 0
 `).Run()
 	wantError(t, got, 0, "offsets 0 to 6 may have been lost")
 	wantText(t, got.Stdout, "[7]\n")
+}
+
+// pythonMember starts group.py in the topic's group.
+func (p topic) pythonMember() *procs.Process {
+	p.t.Helper()
+	return python(p.t)("group.py", "--broker", p.cluster.Brokers[0].Addr, p.name, p.name).Start()
+}
+
+// values reduces what group.py printed to what consume would have.
+func values(printed string) string {
+	return regexp.MustCompile(`(?m)^.*, value b'(.*)'$`).ReplaceAllString(printed, "$1")
+}
+
+func TestPythonMember(t *testing.T) {
+	c := quire.NewAllInOne(t).Start()
+
+	t.Run("hands over to and from another and repeats nothing", func(t *testing.T) {
+		p := newTopic(t, c, "--partitions", "4")
+		stop, py := p.flow(), p.pythonMember()
+		py.Await("it prints", func() bool { return py.Stdout() != "" })
+		other := p.member().Start()
+		other.Await("it prints", func() bool { return other.Stdout() != "" })
+		printed := stopQuietly(t, other, syscall.SIGTERM)
+		p.awaitHolders(1)
+		other = p.member().Start()
+		p.awaitHolders(2)
+		printed += values(stopQuietly(t, py, syscall.SIGTERM))
+		if d := p.group(); len(d.Members) != 1 {
+			t.Errorf("it has not left: %+v", d.Members)
+		}
+		total := stop()
+		p.awaitNoLag()
+		wantEachOnce(t, printed+stopQuietly(t, other, syscall.SIGTERM), total)
+	})
+
+	t.Run("keeps each key in order across resizes", func(t *testing.T) {
+		p := newTopic(t, c, "--partitions", "4")
+		for i, total := range []string{"7", "2", "5", "1"} {
+			p.produce(keyed(i*500, (i+1)*500), "--key-separator", "=").Output()
+			p.command("topic resize", "--partitions", total).Output()
+		}
+		py := p.pythonMember()
+		p.awaitNoLag()
+		wantKeysInOrder(t, values(stopQuietly(t, py, syscall.SIGINT)), 2000)
+	})
+
+	t.Run("follows a seek and commits past a gap", func(t *testing.T) {
+		p := newTopic(t, c, "--retention", "1s")
+		p.produce(numbers(0, 5)).Output()
+		c.Brokers[0].Await("the messages expire", func() bool {
+			return decode[description](t, p.command("topic describe", "--json").Output()).Partitions[0].Start == 5
+		})
+		py := p.pythonMember()
+		p.awaitGroup("it has a cursor", func(d groupDescription) bool { return len(d.Partitions) > 0 && d.Partitions[0].HasCursor })
+		p.seek("--to", "2").Output()
+		p.awaitGroup("it passes the gap", func(d groupDescription) bool { return d.Partitions[0].Committed == 5 })
+		py.Signal(syscall.SIGTERM)
+		wantError(t, py.Wait(), 0, "offsets 2 to 4 expired")
+
+		p.seek("--to", "1").Output()
+		wantError(t, p.member("--until-end").Run(), 0, "offsets 1 to 4 are expired")
+		wantQuietEnd(t, p.member("--until-end").Start())
+	})
 }

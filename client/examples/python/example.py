@@ -34,14 +34,15 @@ PATIENCE_SECONDS = 30
 PASSING_FAULTS = {ErrorCode.NOT_OWNER, ErrorCode.UNAVAILABLE, ErrorCode.NOT_ENOUGH_BOOKIES}
 
 
-def retry(call):
-    """Repeats a call while it fails for a passing reason and has changed nothing."""
+def retry(call, repeatable=False):
+    """Repeats a call while it fails for a passing reason, and has changed nothing or is safe to repeat."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
         try:
             return call()
         except QuireError as error:
-            if error.code not in PASSING_FAULTS or error.outcome_unknown or time.monotonic() > deadline:
+            unsafe = error.outcome_unknown and not repeatable
+            if error.code not in PASSING_FAULTS or unsafe or time.monotonic() > deadline:
                 raise
         time.sleep(0.1)
 
@@ -74,6 +75,11 @@ def send(broker, topic, message):
     return retry(lambda: checked(broker.send(request)))[0]
 
 
+def report_gap(partition, gap):
+    fate = "expired" if gap.reason == GapReason.EXPIRED else "may have been lost"
+    print(f"partition {partition}: offsets {gap.first_offset} to {gap.next_offset - 1} {fate}", file=sys.stderr)
+
+
 def read(broker, topic, partition):
     """Yields a partition's messages from the earliest to the end that it has now."""
     where = {"topic": topic.name, "topic_id": topic.id, "partition": partition}
@@ -83,10 +89,8 @@ def read(broker, topic, partition):
     # To follow the partition for ever, drop this condition: `receive` waits for new messages.
     while position.offset < bounds.end_offset:
         for received in retry(lambda: checked(broker.receive(request))):
-            if gap := received.gap:
-                fate = "expired" if gap.reason == GapReason.EXPIRED else "may have been lost"
-                span = f"{gap.first_offset} to {gap.next_offset - 1}"
-                print(f"partition {partition}: offsets {span} {fate}", file=sys.stderr)
+            if received.gap:
+                report_gap(partition, received.gap)
             yield from received.messages or []
             position.offset = received.next_offset
 
@@ -101,36 +105,65 @@ def run(broker, name, messages):
     for message in messages:
         receipt = send(broker, topic, message)
         print(f"sent to partition {receipt.partition} at offset {receipt.offset}")
-    for partition in range(topic.settings.partitions):
+    # The route also lists the partitions that a resize has removed, which can still be read.
+    for partition in range(len(retry(lambda: broker.route(topic.name, topic.id)).owners)):
         for stored in read(broker, topic, partition):
             message = stored.message
             print(f"partition {partition} offset {stored.offset}: key {message.key!r}, value {message.value!r}")
 
 
+def add_broker_flag(parser):
+    def address(text):
+        host, _, port = text.rpartition(":")
+        if not host or not port.isdigit():
+            raise argparse.ArgumentTypeError("must be HOST:PORT")
+        return text
+
+    parser.add_argument("--broker", default="127.0.0.1:7650", type=address, metavar="HOST:PORT")
+
+
+class Connection:
+    """Gives a `with` block a client, which carries one call at a time and so is for one thread.
+
+    contextlib.contextmanager will not do: it modifies exceptions, and Thrift's are immutable.
+    """
+
+    def __init__(self, address):
+        host, _, port = address.rpartition(":")
+        socket = TSocket(host.strip("[]"), int(port))
+        socket.setTimeout(2 * PATIENCE_SECONDS * 1000)
+        self.transport = TFramedTransport(socket)
+
+    def __enter__(self):
+        self.transport.open()
+        return Broker.Client(TBinaryProtocolAccelerated(self.transport))
+
+    def __exit__(self, *_):
+        self.transport.close()
+
+
+def run_or_exit(address, work):
+    """Calls work with a client, and ends the program with one line if that fails."""
+    # Thrift logs each failure that it also raises.
+    logging.getLogger("thrift").setLevel(logging.CRITICAL)
+    try:
+        with Connection(address) as broker:
+            work(broker)
+    except QuireError as error:
+        sys.exit(error.message + (" (it may have taken effect)" if error.outcome_unknown else ""))
+    except TTransportException as error:
+        sys.exit(f"cannot talk to the broker at {address}: {error}")
+    except OSError as error:
+        sys.exit(str(error))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--broker", default="127.0.0.1:7650", metavar="HOST:PORT")
+    add_broker_flag(parser)
     parser.add_argument("topic")
     parser.add_argument("messages", nargs="*", type=parse_message, metavar="[KEY=]VALUE")
     args = parser.parse_args()
-    host, _, port = args.broker.rpartition(":")
-    if not host or not port.isdigit():
-        parser.error("--broker must be HOST:PORT")
-
-    # Thrift logs each failure that it also raises.
-    logging.getLogger("thrift").setLevel(logging.CRITICAL)
-    socket = TSocket(host.strip("[]"), int(port))
-    socket.setTimeout(2 * PATIENCE_SECONDS * 1000)
-    transport = TFramedTransport(socket)
-    try:
-        transport.open()
-        run(Broker.Client(TBinaryProtocolAccelerated(transport)), args.topic, args.messages)
-    except QuireError as error:
-        sys.exit(error.message + (" (it may have taken effect)" if error.outcome_unknown else ""))
-    except (TTransportException, OSError) as error:
-        sys.exit(f"cannot talk to the broker at {args.broker}: {error}")
-    finally:
-        transport.close()
+    run_or_exit(args.broker, lambda broker: run(broker, args.topic, args.messages))
 
 
 if __name__ == "__main__":
