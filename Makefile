@@ -13,8 +13,8 @@ LINT_VERSION := 2.15.0
 # Tests that need more than Go are behind these build tags.
 TAGS := python,module
 
-.PHONY: build run demo test test-race test-python test-module bench-failover fuzz vet lint \
-	check-tidy generate check-generated clean help need-thrift
+.PHONY: build run demo test test-race test-python test-module bench-failover bench-rebalance \
+	fuzz vet lint check-tidy generate check-generated clean help need-thrift
 
 build: ## Build bin/quire, a static binary
 	CGO_ENABLED=0 $(GO) build -trimpath \
@@ -47,6 +47,9 @@ test-module: ## Test that another module can use client and quiretest (needs git
 
 bench-failover: ## Measure the pauses that a producer sees, ROUNDS times each, with no backlog and with BACKLOG
 	$(GO) test -run '^$$' -bench . -benchtime $(ROUNDS)x -timeout 0 ./integration/failover -backlog $(BACKLOG)
+
+bench-rebalance: ## Measure ROUNDS clean joins and leaves in a group of 20 members and 200 partitions
+	$(GO) test -run '^$$' -bench . -benchtime $(ROUNDS)x -timeout 0 ./integration/rebalance
 
 fuzz: ## Run each fuzz target for FUZZTIME
 	@set -e; for dir in $$($(GO) list -f '{{.Dir}}' ./...); do \
