@@ -174,6 +174,10 @@ func (s *sender) wakeBy(t time.Time) {
 // advance sends what a lane may send now, and reports whether it has more to do.
 func (s *sender) advance(ctx context.Context, l *lane, now time.Time) bool {
 	if s.router.gone != nil {
+		// The answer to an attempt in flight makes its outcome certain.
+		if l.window.InFlight() && now.Sub(l.heard) < stall {
+			return true
+		}
 		s.giveUp(l, s.router.gone)
 		return false
 	}
