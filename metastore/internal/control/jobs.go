@@ -2,6 +2,7 @@ package control
 
 import (
 	"errors"
+	"maps"
 	"slices"
 	"time"
 
@@ -96,7 +97,8 @@ func (r *round) start(l *metaapi.Ledger, target *site) {
 // conclude acts on the jobs that have ended. One that gives a command keeps its
 // place for a round, so that its task is not begun again before that is observed.
 func (r *round) conclude() {
-	for t, j := range r.jobs {
+	for _, t := range slices.SortedFunc(maps.Keys(r.jobs), task.compare) {
+		j := r.jobs[t]
 		switch s := r.fleet.site(t.bookie); {
 		case j.ended.IsZero():
 		case j.concluded || r.overtaken(j):

@@ -361,7 +361,8 @@ func TestRepairSettlesAfterAnyRunOfFaults(t *testing.T) {
 		for _, id := range ids {
 			w.add(id, diskBytes)
 		}
-		w.run(2 * grace)
+		// A task that has failed often is not tried again for a while.
+		w.run(longestRetry + grace)
 		for l := range w.state.Ledgers() {
 			whole := !slices.ContainsFunc(l.Copies, func(c *metaapi.Copy) bool { return !c.Whole })
 			if !whole || len(l.Copies) != int(w.state.Topic(w.topic).Replicas) {
