@@ -18,6 +18,9 @@ import (
 const (
 	// patience is how long the metastore may be silent before that is logged.
 	patience = 5 * time.Second
+	// hungTime is when a disk is reported as taking no writes, so that new ledgers
+	// and repairs go elsewhere until it does. By then its writers have dropped it.
+	hungTime = 10 * time.Second
 	// leaveTime bounds the last heartbeat.
 	leaveTime = 500 * time.Millisecond
 	// damagedSample is how many damaged ledgers one heartbeat names.
@@ -134,17 +137,20 @@ func (s *Server) leave(ctx context.Context, graveyard *graveyard) {
 // report touches no disk, so a slow one does not make the bookie look dead.
 func (s *Server) report(buried []*metaapi.Tombstone) *metaapi.Heartbeat {
 	self := &metaapi.Node{
-		ID:        s.id,
-		Role:      metaapi.Role_BOOKIE,
-		Address:   s.addr,
-		Version:   node.Version(),
-		Format:    node.Format,
-		Rack:      s.cfg.Rack,
-		Run:       s.run.Load(),
-		SureSince: s.journal.SureSince(),
+		ID:           s.id,
+		Role:         metaapi.Role_BOOKIE,
+		Address:      s.addr,
+		Version:      node.Version(),
+		Format:       node.Format,
+		Rack:         s.cfg.Rack,
+		Run:          s.run.Load(),
+		SegmentBytes: s.cfg.SegmentSize,
+		SureSince:    s.journal.SureSince(),
 	}
 	if err := s.readOnly(); err != nil {
 		self.ReadOnly = strings.TrimPrefix(err.Error(), journal.ErrReadOnly.Error()+": ")
+	} else if s.journal.Hung(hungTime) {
+		self.ReadOnly = fmt.Sprintf("its disk has not finished a write in %v", hungTime)
 	}
 	usage := s.journal.Usage()
 	return &metaapi.Heartbeat{

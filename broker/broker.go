@@ -46,7 +46,8 @@ type Config struct {
 
 	// DefaultReplicas is for topics that are created here and do not say; by default 3.
 	DefaultReplicas int
-	// LedgerSize is the size in bytes at which a ledger is rolled; by default 128 MiB.
+	// LedgerSize is the size in bytes at which a ledger is rolled; by default
+	// twice its bookies' segment size, and at most 128 MiB.
 	LedgerSize int64
 	// LedgerAge is how long after its first message a ledger is rolled; by default an hour.
 	LedgerAge time.Duration
@@ -124,7 +125,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 		Room:       semaphore.NewWeighted(roomBytes),
 		Metrics:    partition.NewMetrics(cfg.Metrics, s.ledgers),
 		Logger:     s.logger,
-		LedgerSize: cmp.Or(cfg.LedgerSize, 128<<20),
+		LedgerSize: cfg.LedgerSize,
 		LedgerAge:  cmp.Or(cfg.LedgerAge, time.Hour),
 	})
 	s.handler = &api.Handler{

@@ -271,6 +271,8 @@ enum GapReason {
   EXPIRED = 1,
   /** Storage failed. The range is an upper bound: much of it may never have been written. */
   LOST = 2,
+  /** The metastore was restored from a backup. Whatever was written after that may be in the range. */
+  RESTORED = 3,
 }
 
 /** Offsets from `first_offset` up to, not including, `next_offset` hold nothing that can be read. */

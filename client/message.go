@@ -46,7 +46,11 @@ type Gap struct {
 
 // Error describes the gap in one line.
 func (g *Gap) Error() string {
-	return fmt.Sprintf("gap in topic %q partition %d: offsets %d to %d are %s", g.Topic, g.Partition, g.First, g.Next-1, g.Reason)
+	fate := "are " + string(g.Reason)
+	if g.Reason == GapRestored {
+		fate = "were skipped by a restore, with any messages that its backup did not know"
+	}
+	return fmt.Sprintf("gap in topic %q partition %d: offsets %d to %d %s", g.Topic, g.Partition, g.First, g.Next-1, fate)
 }
 
 // A GapReason says why there is a gap.
@@ -58,4 +62,7 @@ const (
 	// GapLost means that storage failed. The range is an upper bound on the
 	// loss: much of it may never have been written.
 	GapLost GapReason = "lost"
+	// GapRestored means that the metastore was restored from a backup, and offsets
+	// jumped so that none is reused. Messages written after the backup may be in the range.
+	GapRestored GapReason = "restored"
 )

@@ -219,8 +219,11 @@ func (f *fetcher) accept(s *source, fetched *brokerapi.Fetched) error {
 			return s.faultAt(ErrCorrupt, s.offset, "the broker reported a gap that lies elsewhere")
 		}
 		gap := &Gap{Topic: s.router.topic.Name, Partition: s.partition, First: s.offset, Next: min(g.NextOffset, s.end), Reason: GapLost}
-		if g.Reason == brokerapi.GapReason_EXPIRED {
+		switch g.Reason {
+		case brokerapi.GapReason_EXPIRED:
 			gap.Reason = GapExpired
+		case brokerapi.GapReason_RESTORED:
+			gap.Reason = GapRestored
 		}
 		f.ready, s.offset = append(f.ready, chunk{source: s, gap: gap}), gap.Next
 		return nil

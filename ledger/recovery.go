@@ -4,13 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
-	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/ledger/internal/quorum"
 )
 
@@ -39,15 +37,23 @@ type Recovered struct {
 // not supply an entry gives a shorter answer the next time.
 func (c *Client) Recover(ctx context.Context, claim *metaapi.Claim, ledger *metaapi.Ledger) (Recovered, error) {
 	answers, verdict, err := c.fence(ctx, ledger)
-	recovered := Recovered{Length: verdict.Length, Doubtful: verdict.Doubtful}
-	if err != nil || verdict.Length == 0 {
-		return recovered, err
+	if err != nil {
+		return Recovered{}, err
+	}
+	r := replication{client: c, claim: claim, ledger: ledger, length: verdict.Length}
+	if verdict.Doubtful {
+		if err := r.searchElsewhere(ctx); err != nil {
+			return Recovered{}, err
+		}
+	}
+	recovered := Recovered{Length: r.length, Doubtful: verdict.Doubtful}
+	if r.length == 0 {
+		return recovered, nil
 	}
 
-	r := replication{client: c, claim: claim, ledger: ledger, length: verdict.Length}
 	var short []string
 	for i, answer := range answers {
-		if bookie := ledger.WriteSet[i].Bookie; answer.Fenced() && answer.Length == verdict.Length {
+		if bookie := ledger.WriteSet[i].Bookie; answer.Fenced() && answer.Length == r.length {
 			r.holders = append(r.holders, bookie)
 		} else if answer.Fenced() {
 			short = append(short, bookie)
@@ -57,7 +63,7 @@ func (c *Client) Recover(ctx context.Context, claim *metaapi.Claim, ledger *meta
 		return recovered, err
 	}
 	recovered.Holders = r.holders
-	last, err := c.readFrom(ctx, r.holders, bookieapi.ReadRequest{Ledger: ledger.ID, First: verdict.Length - 1, Limit: verdict.Length})
+	last, err := c.readFrom(ctx, r.holders, bookieapi.ReadRequest{Ledger: ledger.ID, First: r.length - 1, Limit: r.length})
 	if err != nil {
 		return recovered, err
 	}
@@ -114,111 +120,4 @@ func (c *Client) fence(ctx context.Context, ledger *metaapi.Ledger) ([]quorum.An
 		}
 	}
 	return nil, verdict, fmt.Errorf("waiting for bookie %s, which may hold acknowledged messages", strings.Join(silent, " or "))
-}
-
-// A replication brings a recovered ledger to a quorum of bookies.
-type replication struct {
-	client  *Client
-	claim   *metaapi.Claim
-	ledger  *metaapi.Ledger
-	length  int64
-	holders []string
-	faults  []string
-}
-
-func (r *replication) lacking() int { return int(r.ledger.Quorum) - len(r.holders) }
-
-// reachQuorum copies to the short members of the write set, and then to as many
-// spare bookies as it takes.
-func (r *replication) reachQuorum(ctx context.Context, short []string) error {
-	stamps := make(map[string]int64)
-	for _, bookie := range short {
-		stamps[bookie] = r.ledger.ID
-	}
-	if err := r.copyTo(ctx, stamps); err != nil || r.lacking() <= 0 {
-		return err
-	}
-	for _, spare := range r.spares(short) {
-		// The copy is recorded first, so that it cannot leak.
-		stamp, err := r.client.mirror.Propose(ctx, &metaapi.Command{
-			AddCopy: &metaapi.AddCopy{Claim: r.claim, Ledger: r.ledger.ID, Bookie: spare},
-		})
-		if err == nil {
-			err = r.copyTo(ctx, map[string]int64{spare: stamp})
-		}
-		if err != nil || r.lacking() <= 0 {
-			return err
-		}
-	}
-	return fmt.Errorf("waiting for %d more writable bookies to hold ledger %d%s",
-		r.lacking(), r.ledger.ID, strings.Join(append([]string{""}, r.faults...), "; "))
-}
-
-// spares lists the other bookies to try. Those being drained come last, with
-// members of the write set that missed their brief chance and so may be hung.
-func (r *replication) spares(tried []string) []string {
-	var others, last []string
-	for _, n := range r.client.bookies() {
-		switch {
-		case !n.Live || slices.Contains(r.holders, n.ID) || slices.Contains(tried, n.ID):
-		case n.Draining || slices.ContainsFunc(r.ledger.WriteSet, func(m *metaapi.Member) bool { return m.Bookie == n.ID }):
-			last = append(last, n.ID)
-		default:
-			others = append(others, n.ID)
-		}
-	}
-	return append(others, last...)
-}
-
-// copyTo has bookies fetch the ledger from its holders, and adds those that do.
-// It fails only if the holders cannot supply the ledger, since then no other
-// target would do better.
-func (r *replication) copyTo(ctx context.Context, stamps map[string]int64) error {
-	var sources []*bookieapi.Source
-	r.client.mirror.View(func(s *meta.State) {
-		for _, holder := range r.holders {
-			if n := s.Node(holder); n != nil {
-				sources = append(sources, &bookieapi.Source{Bookie: n.ID, Address: n.Address})
-			}
-		}
-	})
-	type reply struct {
-		bookie string
-		err    error
-	}
-	copies := newFanOut[reply](ctx, copyTime)
-	defer copies.close()
-	for bookie, stamp := range stamps {
-		copies.start(func(ctx context.Context) reply {
-			_, err := call(r.client, bookie, func(api *bookieapi.BookieClient) (struct{}, error) {
-				return struct{}{}, api.Copy(ctx, &bookieapi.CopyRequest{
-					Bookie: bookie, Ledger: r.ledger.ID, Stamp: stamp, Length: r.length, Sources: sources,
-				})
-			})
-			return reply{bookie, err}
-		})
-	}
-
-	var noSource error
-	var enough <-chan time.Time
-	for range stamps {
-		if r.lacking() <= 0 && enough == nil {
-			enough = time.After(briefChance)
-		}
-		result, ok := copies.next(enough)
-		switch {
-		case !ok:
-			return nil
-		case result.err == nil:
-			r.holders = append(r.holders, result.bookie)
-		case refused(result.err, bookieapi.Code_NO_SOURCE):
-			noSource = errors.New(explain(result.bookie, result.err))
-		default:
-			r.faults = append(r.faults, explain(result.bookie, result.err))
-		}
-	}
-	if r.lacking() <= 0 {
-		return nil
-	}
-	return noSource
 }

@@ -57,6 +57,8 @@ struct Node {
   13: bool draining
   /** A broker has yet to take its share of partitions, or a bookie of old ledgers. Not the node's to say. */
   14: bool owed_share
+  /** The size of a bookie's segments, which is the grain in which it frees space. */
+  15: i64 segment_bytes
 }
 
 struct Topic {

@@ -205,18 +205,20 @@ func TestRollingRestartMayChangeAddresses(t *testing.T) {
 	wantText(t, rest, strings.Repeat("restarted\n", 8))
 }
 
-func TestFullDiskIsFreedByDeletingATopic(t *testing.T) {
+func TestFullDiskIsFreedByDeletingATopicOrLoweringItsRetention(t *testing.T) {
 	t.Parallel()
 	o := operator{quire.NewAllInOne(t, "--max-disk", "16MiB", "--segment-size", "1MiB").Start(), t}
 	p := newTopic(t, o.Cluster)
 	flood := strings.Repeat(strings.Repeat("x", 1023)+"\n", 20<<10)
-	wantError(t, p.produce(flood, "--compression", "none", "--timeout", "3s").Run(), 1, "out of space")
-	wantParts(t, o.cluster("status").Run().Stdout, "read-only")
+	for _, cure := range [][]string{{"topic delete", "--yes"}, {"topic alter", "--retention-size", "1MiB"}} {
+		wantError(t, p.produce(flood, "--compression", "none", "--timeout", "3s").Run(), 1, "out of space")
+		wantParts(t, o.cluster("status").Run().Stdout, "read-only", "cannot take writes")
 
-	p.command("topic delete", "--yes").Output()
-	o.Brokers[0].Await("the bookie is writable", func() bool { return *o.status().Bookies[0].Writable })
-	p.command("topic create").Output()
-	p.produce("again\n").Output()
+		p.command(cure[0], cure[1:]...).Output()
+		o.Brokers[0].Await("the bookie is writable", func() bool { return *o.status().Bookies[0].Writable })
+		p.command("topic create", "--if-not-exists").Output()
+		p.produce("again\n").Output()
+	}
 }
 
 func TestLostMajorityIsRestored(t *testing.T) {

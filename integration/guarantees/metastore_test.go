@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/client"
@@ -69,7 +70,7 @@ func TestRestoringAnOldBackupReusesNothingAndDeletesNothingNewer(t *testing.T) {
 		if offset := f.store(b, batch(0, 0, "after")); offset != era*secondEra {
 			t.Fatalf("era %d resumed at offset %d", era, offset)
 		}
-		f.wantReading("0:before", "1:same ledger", fmt.Sprint("lost 2-", era*secondEra), fmt.Sprint(era*secondEra, ":after"))
+		f.wantReading("0:before", "1:same ledger", fmt.Sprint("restored 2-", era*secondEra), fmt.Sprint(era*secondEra, ":after"))
 		if topic := f.CreateTopic("later", client.TopicSettings{}); meta.Era(topic.ID) != era {
 			t.Fatalf("era %d issued topic id %d", era, topic.ID)
 		}
@@ -84,6 +85,42 @@ func TestRestoringAnOldBackupReusesNothingAndDeletesNothingNewer(t *testing.T) {
 			t.Fatalf("%s took an append of an earlier era", bookie.Name)
 		}
 	}
+}
+
+func TestRestoreReportsWhatWasTrimmedSinceTheBackupAsAGap(t *testing.T) {
+	f := start(t, config{Broker: smallLedgers}, client.TopicSettings{})
+	f.stockLedgers(2)
+	backup := f.backup()
+	f.alter(client.TopicSettings{Retention: time.Second})
+	f.Until("the messages are deleted", func() bool { return f.metadataSize() == 1 && len(f.stocked()) == 0 })
+	f.Brokers[0].Kill()
+	f.Metastores[0].Kill()
+	f.restore(f.Metastores[0], backup)
+	f.StartAll()
+	f.AwaitHealthy()
+	f.wantReading("lost 0-1", "lost 1-2", fmt.Sprint("restored 2-", secondEra))
+}
+
+func TestRestoreFindsLedgersThatHaveMovedSinceTheBackup(t *testing.T) {
+	f := start(t, config{Broker: smallLedgers}, client.TopicSettings{})
+	f.stockLedgers(1)
+	f.store(f.owner(), batch(0, 0, "open"))
+	backup := f.backup()
+	var replaced []string
+	for _, old := range f.Bookies[:3] {
+		replaced = append(replaced, old.Record().ID)
+		f.AddBookie()
+		f.retire(old)
+	}
+	f.Brokers[0].Kill()
+	f.Metastores[0].Kill()
+	f.restore(f.Metastores[0], backup)
+	f.Brokers[0].Start().AwaitReady()
+	for _, id := range replaced {
+		must(f.Brokers[0].BrokerAPI().ForgetNode(t.Context(), id, true))(t)
+	}
+	f.AwaitHealthy()
+	f.wantReading("0:0", "1:open", fmt.Sprint("restored 2-", secondEra))
 }
 
 func TestRestoreWaitsForEveryBookieOrItsForgetting(t *testing.T) {
@@ -106,7 +143,7 @@ func TestRestoreWaitsForEveryBookieOrItsForgetting(t *testing.T) {
 
 	must(b.BrokerAPI().ForgetNode(t.Context(), absent.Addr(), true))(t)
 	f.awaitEra(1)
-	f.wantReading("0:a", fmt.Sprint("lost 1-", secondEra))
+	f.wantReading("0:a", fmt.Sprint("restored 1-", secondEra))
 }
 
 func TestClusterComesBackFromALostMajority(t *testing.T) {
@@ -143,7 +180,7 @@ func TestClusterComesBackFromALostMajority(t *testing.T) {
 			f.CreateTopic("later", client.TopicSettings{})
 			survivor.Start().AwaitReady()
 			f.AwaitHealthy()
-			f.wantReading("0:a", "1:during", fmt.Sprint("lost 2-", secondEra), fmt.Sprint(secondEra, ":after"))
+			f.wantReading("0:a", "1:during", fmt.Sprint("restored 2-", secondEra), fmt.Sprint(secondEra, ":after"))
 		})
 	}
 }

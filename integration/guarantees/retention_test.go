@@ -3,12 +3,15 @@ package guarantees_test
 import (
 	"errors"
 	"fmt"
+	"strings"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/quire-mq/quire/bookie"
 	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/disk/disktest"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 )
@@ -90,13 +93,16 @@ func TestExpiryOfTheLastSnapshotLetsNoRetryBeStoredTwice(t *testing.T) {
 	b := f.Brokers[0]
 	id := f.issueProducer(b)
 	f.store(b, batch(id, 0, "a"))
-	// Without a quorum of bookies there can be no later ledger.
-	f.Bookies[0].Kill()
-	f.Bookies[1].Kill()
+	// With two bookies read-only there can be no later ledger.
+	for _, bookie := range f.Bookies[:2] {
+		bookie.Disk.Inject(disktest.Nth(1, syscall.EIO, disktest.Write))
+	}
 	wantCode(t, f.produce(b, batch(0, 0, "refused")).Error, brokerapi.ErrorCode_NOT_ENOUGH_BOOKIES, "")
 	f.alter(client.TopicSettings{Retention: time.Second})
 	f.Until("the chain is empty", func() bool { return len(f.Chain(f.topic, 0)) == 0 })
-	b.Kill()
+	for _, n := range []*node{b, f.Bookies[0], f.Bookies[1]} {
+		n.Kill()
+	}
 	f.StartAll()
 
 	f.owner()
@@ -187,6 +193,7 @@ func TestFullDisksRefuseWritesAllowTakeoverAndRecoverByExpiry(t *testing.T) {
 		}
 	}
 
+	f.Until("the status says that writes are refused", func() bool { return strings.Contains(fmt.Sprint(f.Health().Problems), "cannot take writes") })
 	for _, n := range f.Brokers {
 		n.Kill()
 	}

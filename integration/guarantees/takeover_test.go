@@ -8,10 +8,11 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
 
-func TestTakeoverFinishesWhenRetentionTrimsTheLedgerThatItIsReading(t *testing.T) {
+func TestTakeoverKeepsTheProducersOfALedgerThatExpiresMeanwhile(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{})
 	b := f.Brokers[0]
-	f.store(b, batch(0, 0, "a"))
+	id := f.issueProducer(b)
+	f.store(b, batch(id, 0, "a"))
 	b.Stop()
 	for _, bookie := range f.Bookies {
 		bookie.Stop()
@@ -21,7 +22,7 @@ func TestTakeoverFinishesWhenRetentionTrimsTheLedgerThatItIsReading(t *testing.T
 	f.alter(client.TopicSettings{Retention: time.Second})
 	f.awaitStart(1)
 	f.StartAll()
-	if offset := f.store(b, batch(0, 0, "b")); offset != 1 {
+	if offset := f.store(b, batch(id, 1, "b")); offset != 1 {
 		t.Fatalf("writing resumed at %d", offset)
 	}
 }

@@ -81,6 +81,9 @@ type Journal struct {
 	// savedSize is the size of those two.
 	savedSize atomic.Int64
 
+	// busySince is when the writer began on the disk, while it has not finished.
+	busySince atomic.Pointer[time.Time]
+
 	// mu guards the rest. It is never held while the disk works, and is taken
 	// after any other lock.
 	mu      sync.Mutex
@@ -148,6 +151,12 @@ func (j *Journal) ReadOnly() error {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	return j.failure
+}
+
+// Hung reports whether one write and sync has been going on for so long.
+func (j *Journal) Hung(limit time.Duration) bool {
+	since := j.busySince.Load()
+	return since != nil && time.Since(*since) > limit
 }
 
 // check turns the journal read-only if a write or sync has failed, and reports

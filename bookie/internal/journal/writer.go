@@ -99,6 +99,8 @@ func (w *writer) write(g *group) error {
 	}
 	at := w.segment.written
 	signGroup(g.bytes, w.segment.label, at, w.synced)
+	w.busySince.Store(new(time.Now()))
+	defer w.busySince.Store(nil)
 	if _, err := w.file.WriteAt(g.bytes, at); err != nil {
 		return err
 	}

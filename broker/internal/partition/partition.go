@@ -43,7 +43,7 @@ type Host struct {
 	Metrics *Metrics
 	Logger  *slog.Logger
 
-	// A ledger is rolled at this size, or when its first message is this old.
+	// A ledger is rolled at this size, unless it is 0, or when its first message is this old.
 	LedgerSize int64
 	LedgerAge  time.Duration
 }

@@ -7,6 +7,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/entry"
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/record"
 )
 
@@ -41,7 +42,11 @@ func (p *Partition) Read(ctx context.Context, offset int64, maxBytes int) *broke
 }
 
 func lost(first, next int64) *brokerapi.Gap {
-	return &brokerapi.Gap{FirstOffset: first, NextOffset: next, Reason: brokerapi.GapReason_LOST}
+	gap := &brokerapi.Gap{FirstOffset: first, NextOffset: next, Reason: brokerapi.GapReason_LOST}
+	if meta.Era(next) > meta.Era(first) {
+		gap.Reason = brokerapi.GapReason_RESTORED
+	}
+	return gap
 }
 
 // Pending returns why the partition cannot be read yet, or nil.

@@ -7,14 +7,17 @@ import (
 
 	"github.com/quire-mq/quire/broker/internal/entry"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
 )
 
 const (
 	// Space is freed a ledger at a time, so a topic's ledgers are kept to a
 	// fraction of its retention, within reason.
-	ledgersRetained = 8
-	smallestLedger  = 64 << 10
-	youngestLedger  = time.Second
+	ledgersRetained   = 8
+	smallestLedger    = 64 << 10
+	youngestLedger    = time.Second
+	segmentsPerLedger = 2
+	largestLedger     = 128 << 20
 	// expiryPace is the most time between two advances of a partition's start
 	// while one ledger's messages are expiring.
 	expiryPace = 20 * time.Second
@@ -24,11 +27,24 @@ func retentionOf(topic *metaapi.Topic) time.Duration {
 	return time.Duration(topic.RetentionMs) * time.Millisecond
 }
 
-func (h *Host) ledgerSize(topic *metaapi.Topic) int64 {
-	if topic.RetentionBytes == 0 {
-		return h.LedgerSize
+// ledgerSize is by default in proportion to the bookies' segments, so that small
+// disks are not tied up by one ledger.
+func (h *Host) ledgerSize(topic *metaapi.Topic, l *metaapi.Ledger) int64 {
+	size := h.LedgerSize
+	if size == 0 {
+		size = largestLedger
+		h.Mirror.View(func(s *meta.State) {
+			for _, member := range l.WriteSet {
+				if n := s.Node(member.Bookie); n != nil {
+					size = min(size, segmentsPerLedger*n.SegmentBytes)
+				}
+			}
+		})
 	}
-	return min(h.LedgerSize, max(topic.RetentionBytes/ledgersRetained, smallestLedger))
+	if topic.RetentionBytes == 0 {
+		return size
+	}
+	return min(size, max(topic.RetentionBytes/ledgersRetained, smallestLedger))
 }
 
 func (h *Host) ledgerAge(topic *metaapi.Topic) time.Duration {
@@ -74,16 +90,17 @@ func (p *Partition) trim(ctx context.Context) (time.Duration, error) {
 	start, next := p.retained(ctx, chain, partition.StartOffset)
 	trim := &metaapi.Trim{Claim: p.claim, StartOffset: start}
 
-	// A ledger without messages may hold the latest snapshot. One that has expired
-	// may too, but it cannot wait for a later one, which there may be no room for.
+	// The ledger with the latest snapshot stays until there is a later one, unless
+	// it is the bookies' being full that keeps a later one from being written.
 	snapshotted := p.snapshotted.Load()
 	for _, l := range slices.Backward(chain) {
 		e := l.Extent
+		empty := e.FirstOffset == e.EndOffset
+		if (empty || e.EndOffset <= start) && (e.Length == 0 || l.ID < snapshotted || !empty && p.cramped()) {
+			trim.Ledgers = append(trim.Ledgers, l.ID)
+		}
 		if e.Length > 0 {
 			snapshotted = max(snapshotted, l.ID)
-		}
-		if empty := e.FirstOffset == e.EndOffset; empty && (e.Length == 0 || l.ID < snapshotted) || !empty && e.EndOffset <= start {
-			trim.Ledgers = append(trim.Ledgers, l.ID)
 		}
 	}
 	if len(trim.Ledgers) == 0 && start == partition.StartOffset {
@@ -92,6 +109,14 @@ func (p *Partition) trim(ctx context.Context) (time.Duration, error) {
 	// Readers are turned away before the ledgers go from under them.
 	p.log.expire(start)
 	return next, p.propose(ctx, metaapi.Command{Trim: trim})
+}
+
+// cramped reports whether read-only bookies leave too few for a new ledger.
+func (p *Partition) cramped() (readOnly bool) {
+	p.host.Mirror.View(func(s *meta.State) {
+		readOnly = slices.ContainsFunc(s.Nodes(metaapi.Role_BOOKIE), func(n *metaapi.Node) bool { return n.Live && n.ReadOnly != "" })
+	})
+	return readOnly && p.host.Ledgers.Shortage(int(p.topic().Quorum)) != nil
 }
 
 // retained returns the first offset to keep of some closed ledgers, and how long

@@ -35,7 +35,8 @@ type rollState struct {
 	review    bool
 	timer     *time.Timer
 	remaining int
-	topic     *metaapi.Topic
+	// size is the ledger's limit, as of the last review.
+	size int64
 	// firstAt is when the ledger was first seen to have a message.
 	firstAt time.Time
 	// refused holds off the next attempt until the next review.
@@ -43,7 +44,7 @@ type rollState struct {
 }
 
 func (o *owner) newRollState(l *metaapi.Ledger) rollState {
-	return rollState{timer: time.NewTimer(reviewTime), remaining: len(l.WriteSet), topic: o.topic()}
+	return rollState{timer: time.NewTimer(reviewTime), remaining: len(l.WriteSet), size: o.host.ledgerSize(o.topic(), l)}
 }
 
 // considerRoll registers the next ledger if this one is large, old, or could
@@ -63,7 +64,7 @@ func (o *owner) considerRoll(ctx context.Context, l *openLedger, progress ledger
 	}
 
 	due := r.review && o.reviewLedger(l)
-	due = due || used && l.lastSent.LedgerBytes >= o.host.ledgerSize(r.topic) || l.OffsetLimit-o.sent.offset < offsetSpan/2
+	due = due || used && l.lastSent.LedgerBytes >= r.size || l.OffsetLimit-o.sent.offset < offsetSpan/2
 	if due {
 		r.refused = o.register(ctx) != nil
 	}
@@ -73,13 +74,13 @@ func (o *owner) considerRoll(ctx context.Context, l *openLedger, progress ledger
 // the time of the next review. A sound ledger without messages needs none, so
 // idle partitions cost nothing.
 func (o *owner) reviewLedger(l *openLedger) (due bool) {
-	r := &l.roll
-	r.review, r.refused, r.topic = false, false, o.topic()
+	r, topic := &l.roll, o.topic()
+	r.review, r.refused, r.size = false, false, o.host.ledgerSize(topic, l.Ledger)
 	o.host.Mirror.View(func(s *meta.State) { due = s.Ledger(l.ID) != nil && s.Ledger(l.ID).Roll })
-	replicas := int(r.topic.Replicas)
-	due = due || l.Quorum != r.topic.Quorum || len(l.WriteSet) > replicas || l.writer.Improvable(replicas)
+	replicas := int(topic.Replicas)
+	due = due || l.Quorum != topic.Quorum || len(l.WriteSet) > replicas || l.writer.Improvable(replicas)
 	if !r.firstAt.IsZero() {
-		left := o.host.ledgerAge(r.topic) - time.Since(r.firstAt)
+		left := o.host.ledgerAge(topic) - time.Since(r.firstAt)
 		due = due || left <= 0
 		r.timer.Reset(left)
 	}

@@ -85,6 +85,8 @@ func (n *Node) launch(env node.Env, logger *slog.Logger) (server, error) {
 	case metaapi.Role_BROKER:
 		cfg := c.cfg.Broker
 		cfg.Metastore, cfg.Env, cfg.Logger, cfg.Metrics = Addrs(c.Metastores), env, logger, n.metrics
+		// The bookies' segments are small, and most tests want no rolls that they did not ask for.
+		cfg.LedgerSize = cmp.Or(cfg.LedgerSize, 128<<20)
 		return broker.Start(c.t.Context(), cfg)
 	case metaapi.Role_BOOKIE:
 		cfg := c.cfg.Bookie

@@ -199,8 +199,9 @@ func (p *Acks) Value() (driver.Value, error) {
 type GapReason int64
 
 const (
-	GapReason_EXPIRED GapReason = 1
-	GapReason_LOST    GapReason = 2
+	GapReason_EXPIRED  GapReason = 1
+	GapReason_LOST     GapReason = 2
+	GapReason_RESTORED GapReason = 3
 )
 
 func (p GapReason) String() string {
@@ -209,6 +210,8 @@ func (p GapReason) String() string {
 		return "EXPIRED"
 	case GapReason_LOST:
 		return "LOST"
+	case GapReason_RESTORED:
+		return "RESTORED"
 	}
 	return "<UNSET>"
 }
@@ -219,6 +222,8 @@ func GapReasonFromString(s string) (GapReason, error) {
 		return GapReason_EXPIRED, nil
 	case "LOST":
 		return GapReason_LOST, nil
+	case "RESTORED":
+		return GapReason_RESTORED, nil
 	}
 	return GapReason(0), fmt.Errorf("not a valid GapReason string")
 }

@@ -602,21 +602,23 @@ func (p *Cluster) String() string {
 //   - SureSince: A bookie may have lost anything that it was given before this run. 0 if it never has.
 //   - Draining: An operator is emptying the node. Like `live`, this is not the node's to say.
 //   - OwedShare: A broker has yet to take its share of partitions, or a bookie of old ledgers. Not the node's to say.
+//   - SegmentBytes: The size of a bookie's segments, which is the grain in which it frees space.
 type Node struct {
-	ID        string `thrift:"id,1" db:"id" json:"id"`
-	Role      Role   `thrift:"role,2" db:"role" json:"role"`
-	Address   string `thrift:"address,3" db:"address" json:"address"`
-	Version   string `thrift:"version,4" db:"version" json:"version"`
-	Format    int32  `thrift:"format,5" db:"format" json:"format"`
-	Live      bool   `thrift:"live,6" db:"live" json:"live"`
-	Leaving   bool   `thrift:"leaving,7" db:"leaving" json:"leaving"`
-	Name      string `thrift:"name,8" db:"name" json:"name"`
-	Rack      string `thrift:"rack,9" db:"rack" json:"rack"`
-	Run       int64  `thrift:"run,10" db:"run" json:"run"`
-	ReadOnly  string `thrift:"read_only,11" db:"read_only" json:"read_only"`
-	SureSince int64  `thrift:"sure_since,12" db:"sure_since" json:"sure_since"`
-	Draining  bool   `thrift:"draining,13" db:"draining" json:"draining"`
-	OwedShare bool   `thrift:"owed_share,14" db:"owed_share" json:"owed_share"`
+	ID           string `thrift:"id,1" db:"id" json:"id"`
+	Role         Role   `thrift:"role,2" db:"role" json:"role"`
+	Address      string `thrift:"address,3" db:"address" json:"address"`
+	Version      string `thrift:"version,4" db:"version" json:"version"`
+	Format       int32  `thrift:"format,5" db:"format" json:"format"`
+	Live         bool   `thrift:"live,6" db:"live" json:"live"`
+	Leaving      bool   `thrift:"leaving,7" db:"leaving" json:"leaving"`
+	Name         string `thrift:"name,8" db:"name" json:"name"`
+	Rack         string `thrift:"rack,9" db:"rack" json:"rack"`
+	Run          int64  `thrift:"run,10" db:"run" json:"run"`
+	ReadOnly     string `thrift:"read_only,11" db:"read_only" json:"read_only"`
+	SureSince    int64  `thrift:"sure_since,12" db:"sure_since" json:"sure_since"`
+	Draining     bool   `thrift:"draining,13" db:"draining" json:"draining"`
+	OwedShare    bool   `thrift:"owed_share,14" db:"owed_share" json:"owed_share"`
+	SegmentBytes int64  `thrift:"segment_bytes,15" db:"segment_bytes" json:"segment_bytes"`
 }
 
 func NewNode() *Node {
@@ -677,6 +679,10 @@ func (p *Node) GetDraining() bool {
 
 func (p *Node) GetOwedShare() bool {
 	return p.OwedShare
+}
+
+func (p *Node) GetSegmentBytes() int64 {
+	return p.SegmentBytes
 }
 func (p *Node) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -832,6 +838,16 @@ func (p *Node) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 15:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -974,6 +990,15 @@ func (p *Node) ReadField14(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Node) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 15: ", err)
+	} else {
+		p.SegmentBytes = v
+	}
+	return nil
+}
+
 func (p *Node) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Node"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -1019,6 +1044,9 @@ func (p *Node) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField14(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -1213,6 +1241,19 @@ func (p *Node) writeField14(ctx context.Context, oprot thrift.TProtocol) (err er
 	return err
 }
 
+func (p *Node) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "segment_bytes", thrift.I64, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:segment_bytes: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.SegmentBytes)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.segment_bytes (15) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:segment_bytes: ", p), err)
+	}
+	return err
+}
+
 func (p *Node) Equals(other *Node) bool {
 	if p == other {
 		return true
@@ -1259,6 +1300,9 @@ func (p *Node) Equals(other *Node) bool {
 		return false
 	}
 	if p.OwedShare != other.OwedShare {
+		return false
+	}
+	if p.SegmentBytes != other.SegmentBytes {
 		return false
 	}
 	return true

@@ -1,6 +1,7 @@
 package control
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"time"
@@ -17,6 +18,11 @@ const laneWidth = 4
 type task struct {
 	ledger int64
 	bookie string
+}
+
+// compare orders tasks, so that the same events always give the same round.
+func (t task) compare(other task) int {
+	return cmp.Or(cmp.Compare(t.ledger, other.ledger), cmp.Compare(t.bookie, other.bookie))
 }
 
 // A lane holds the ledgers that wait to be copied to one bookie, by their safety.
@@ -150,7 +156,7 @@ func (b *backlog) plan(f fleet, now time.Time) *round {
 	for _, s := range f {
 		r.spread(s)
 		// A dead bookie's disk may come back, so its record goes only if it was drained.
-		if s.Draining && !s.Live && !s.watched && b.held[s.ID].ledgers == 0 && !hasTombstones(b.state, s.ID) {
+		if s.Draining && !s.Live && !s.watched && b.held[s.ID].ledgers == 0 {
 			r.command(metaapi.Command{RemoveNode: &metaapi.RemoveNode{Node: s.ID}})
 		}
 	}
@@ -179,7 +185,7 @@ func (r *round) lane(bookie string) *lane {
 }
 
 func (r *round) heedDamage(s *site) {
-	for id := range s.damaged {
+	for _, id := range slices.Sorted(maps.Keys(s.damaged)) {
 		if l := r.state.Ledger(id); l != nil && machine.Unaware(l, s.ID) {
 			r.command(metaapi.Command{MarkDamaged: &metaapi.MarkDamaged{Ledger: id, Bookie: s.ID}})
 		}

@@ -105,14 +105,15 @@ func bookieProgress(s *meta.State, d *metaapi.Draining) {
 			unclosed++
 		}
 	}
-	d.Done = d.Remaining == 0 && !hasTombstones(s, d.Node.ID)
+	// Nothing depends on the copies that are left to delete, if it cannot.
+	d.Done = d.Remaining == 0 && (!hasTombstones(s, d.Node.ID) || !d.Node.Live || d.Node.ReadOnly != "")
 
 	others := slices.DeleteFunc(s.Nodes(metaapi.Role_BOOKIE), (*metaapi.Node).GetDraining)
 	unfit := slices.DeleteFunc(slices.Clone(others), meta.TakesWrites)
 	switch writable := len(others) - len(unfit); {
 	case d.Done:
 	case !d.Node.Live:
-		d.Note = "it is down, so it cannot delete its copies; start it, or forget it"
+		d.Note = "it is down; start it, or forget it"
 	case writable < int(replicas):
 		d.Note = fmt.Sprintf("its ledgers need %d other bookies that take writes, and there are %d", replicas, writable)
 		if len(unfit) > 0 {

@@ -119,11 +119,14 @@ func dependsOn(s *meta.State, l *metaapi.Ledger, bookie string) bool {
 		return false
 	}
 	if l.State == metaapi.LedgerState_CLOSED {
-		return !machine.Hollow(l) && !slices.ContainsFunc(l.Copies, func(c *metaapi.Copy) bool { return c.Whole && c.Bookie != bookie })
+		// Another dead bookie's copy may have gone with its disk.
+		return !machine.Hollow(l) && !slices.ContainsFunc(l.Copies, func(c *metaapi.Copy) bool {
+			return c.Whole && c.Bookie != bookie && s.Node(c.Bookie).Live
+		})
 	}
 	var unsure int32
 	for _, m := range l.WriteSet {
-		if n := s.Node(m.Bookie); n == nil || n.ID == bookie || m.Run < n.SureSince {
+		if n := s.Node(m.Bookie); n == nil || !n.Live || n.ID == bookie || m.Run < n.SureSince {
 			unsure++
 		}
 	}

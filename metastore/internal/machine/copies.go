@@ -47,7 +47,8 @@ func (d *decision) tombstonesOf(bookie string) []*metaapi.Tombstone {
 func (d *decision) putCopies(old *metaapi.Ledger, copies []*metaapi.Copy) {
 	l := *old
 	l.Copies = copies
-	if l.State == metaapi.LedgerState_CLOSED && len(copies) == 0 && l.Extent.Length > 0 {
+	// A backup does not know where a ledger has moved since, so repair has to ask.
+	if l.State == metaapi.LedgerState_CLOSED && len(copies) == 0 && l.Extent.Length > 0 && !d.state.Cluster().Restoring {
 		l.Lost = []*metaapi.Range{{Limit: l.Extent.Length}}
 	}
 	d.change(metaapi.Change{Ledger: &l})

@@ -67,10 +67,16 @@ func (d *decision) beginEra(era int64) refusal {
 			p := *c.Partition
 			p.Epoch, p.NextOffset = base, base
 			d.putPartition(&p)
-		case c.Ledger != nil && c.Ledger.State == metaapi.LedgerState_OPEN:
-			l := *c.Ledger
-			l.State = metaapi.LedgerState_RECOVERING
-			d.change(metaapi.Change{Ledger: &l})
+		case c.Ledger != nil:
+			// A bookie refuses a copy that is older than a tombstone it has carried out.
+			l := unverified(c.Ledger)
+			for _, held := range l.Copies {
+				held.Stamp = base
+			}
+			if l.State == metaapi.LedgerState_OPEN {
+				l.State = metaapi.LedgerState_RECOVERING
+			}
+			d.change(metaapi.Change{Ledger: l})
 		}
 	}
 	return nil

@@ -21,7 +21,7 @@ func CheckNode(state *meta.State, n *metaapi.Node) *metaapi.MetaError {
 		if n.Role == metaapi.Role_BROKER {
 			advice = "start it again, and it will join as a new one"
 		}
-		return refuse(metaapi.Code_REJECTED, "an operator has had the cluster forget node %s; %s", n.ID, advice)
+		return refuse(metaapi.Code_REJECTED, "node %s has been drained or forgotten; %s", n.ID, advice)
 	case old == nil:
 	case old.Role != n.Role:
 		return refuse(metaapi.Code_REJECTED, "id %s belongs to a node of another role", n.ID)
@@ -154,7 +154,12 @@ func (d *decision) checkRemaining(going *metaapi.Node) refusal {
 // removeNode leaves no partition, copy or tombstone whose node has no record.
 func (d *decision) removeNode(id string) {
 	n := d.state.Node(id)
-	if n == nil || n.Live || n.Role == metaapi.Role_BOOKIE && len(d.heldBy(id))+len(d.tombstonesOf(id)) > 0 {
+	if n == nil || n.Live || n.Role == metaapi.Role_BOOKIE && (len(d.heldBy(id)) > 0 || !n.Draining && len(d.tombstonesOf(id)) > 0) {
+		return
+	}
+	if n.Draining && n.Role != metaapi.Role_BROKER {
+		// It was called safe to destroy, so it must not come back as a new node.
+		_ = d.forget(id) // It is dead, so this is not refused.
 		return
 	}
 	d.disown(id)

@@ -1,0 +1,154 @@
+package ledger
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/quire-mq/quire/internal/gen/bookieapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+)
+
+// A replication brings a recovered ledger to a quorum of bookies.
+type replication struct {
+	client  *Client
+	claim   *metaapi.Claim
+	ledger  *metaapi.Ledger
+	length  int64
+	holders []string
+	faults  []string
+}
+
+func (r *replication) lacking() int { return int(r.ledger.Quorum) - len(r.holders) }
+
+func (r *replication) member(bookie string) bool {
+	return slices.ContainsFunc(r.ledger.WriteSet, func(m *metaapi.Member) bool { return m.Bookie == bookie })
+}
+
+// record enters a copy in the metadata before it is made or relied on, so that it cannot leak.
+func (r *replication) record(ctx context.Context, bookie string) (stamp int64, err error) {
+	return r.client.mirror.Propose(ctx, &metaapi.Command{AddCopy: &metaapi.AddCopy{Claim: r.claim, Ledger: r.ledger.ID, Bookie: bookie}})
+}
+
+// searchElsewhere looks outside the write set for more of a doubtful ledger.
+// Metadata from a backup may show as open one that has since been closed and moved.
+func (r *replication) searchElsewhere(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, fenceTime)
+	defer cancel()
+	for _, n := range r.client.bookies() {
+		if !n.Live || r.member(n.ID) {
+			continue
+		}
+		answer, err := call(r.client, n.ID, func(api *bookieapi.BookieClient) (*bookieapi.FenceAnswer, error) {
+			return api.Fence(ctx, &bookieapi.FenceRequest{Bookie: n.ID, Run: n.Run, Ledger: r.ledger.ID})
+		})
+		if err != nil {
+			return errors.New(explain(n.ID, err))
+		}
+		if answer.Length > r.length {
+			if _, err := r.record(ctx, n.ID); err != nil {
+				return err
+			}
+			r.length, r.holders = answer.Length, []string{n.ID}
+		}
+	}
+	return nil
+}
+
+// reachQuorum copies to the short members of the write set, and then to as many
+// spare bookies as it takes.
+func (r *replication) reachQuorum(ctx context.Context, short []string) error {
+	stamps := make(map[string]int64)
+	for _, held := range r.ledger.Copies {
+		if slices.Contains(short, held.Bookie) {
+			stamps[held.Bookie] = held.Stamp
+		}
+	}
+	if err := r.copyTo(ctx, stamps); err != nil || r.lacking() <= 0 {
+		return err
+	}
+	for _, spare := range r.spares(short) {
+		stamp, err := r.record(ctx, spare)
+		if err == nil {
+			err = r.copyTo(ctx, map[string]int64{spare: stamp})
+		}
+		if err != nil || r.lacking() <= 0 {
+			return err
+		}
+	}
+	return fmt.Errorf("waiting for %d more writable bookies to hold ledger %d%s",
+		r.lacking(), r.ledger.ID, strings.Join(append([]string{""}, r.faults...), "; "))
+}
+
+// spares lists the other bookies to try. Those being drained come last, with
+// members of the write set that missed their brief chance and so may be hung.
+func (r *replication) spares(tried []string) []string {
+	var others, last []string
+	for _, n := range r.client.bookies() {
+		switch {
+		case !n.Live || slices.Contains(r.holders, n.ID) || slices.Contains(tried, n.ID):
+		case n.Draining || r.member(n.ID):
+			last = append(last, n.ID)
+		default:
+			others = append(others, n.ID)
+		}
+	}
+	return append(others, last...)
+}
+
+// copyTo has bookies fetch the ledger from its holders, and adds those that do.
+// It fails only if the holders cannot supply the ledger, since then no other
+// target would do better.
+func (r *replication) copyTo(ctx context.Context, stamps map[string]int64) error {
+	var sources []*bookieapi.Source
+	r.client.mirror.View(func(s *meta.State) {
+		for _, holder := range r.holders {
+			if n := s.Node(holder); n != nil {
+				sources = append(sources, &bookieapi.Source{Bookie: n.ID, Address: n.Address})
+			}
+		}
+	})
+	type reply struct {
+		bookie string
+		err    error
+	}
+	copies := newFanOut[reply](ctx, copyTime)
+	defer copies.close()
+	for bookie, stamp := range stamps {
+		copies.start(func(ctx context.Context) reply {
+			_, err := call(r.client, bookie, func(api *bookieapi.BookieClient) (struct{}, error) {
+				return struct{}{}, api.Copy(ctx, &bookieapi.CopyRequest{
+					Bookie: bookie, Ledger: r.ledger.ID, Stamp: stamp, Length: r.length, Sources: sources,
+				})
+			})
+			return reply{bookie, err}
+		})
+	}
+
+	var noSource error
+	var enough <-chan time.Time
+	for range stamps {
+		if r.lacking() <= 0 && enough == nil {
+			enough = time.After(briefChance)
+		}
+		result, ok := copies.next(enough)
+		switch {
+		case !ok:
+			return nil
+		case result.err == nil:
+			r.holders = append(r.holders, result.bookie)
+		case refused(result.err, bookieapi.Code_NO_SOURCE):
+			noSource = errors.New(explain(result.bookie, result.err))
+		default:
+			r.faults = append(r.faults, explain(result.bookie, result.err))
+		}
+	}
+	if r.lacking() <= 0 {
+		return nil
+	}
+	return noSource
+}
