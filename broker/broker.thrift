@@ -468,6 +468,8 @@ struct Assignment {
   4: string coordinator
   /** The plan is up to date, and the member has been granted all that it gives it. */
   5: bool settled
+  /** The coordinator cannot reach the metastore, and may have been replaced. Try another broker next. */
+  6: bool out_of_touch
 }
 
 struct Commit {

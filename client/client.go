@@ -1,9 +1,10 @@
 // Package client produces to, reads from and administers a Quire cluster.
 //
 // Make one [Client], and from it a [Producer] for each topic written to and a
-// [Reader] for each stream of messages wanted. They find each partition's owner,
-// follow it when it moves and retry by themselves, so an error is one that
-// waiting for [Config.Timeout] did not cure, or could not.
+// [Consumer] to read as a member of a group, or a [Reader] to keep your own
+// offsets. They find each partition's owner, follow it when it moves and retry by
+// themselves, so an error is one that waiting for
+// [Config.Timeout] did not cure, or could not.
 //
 // A producer's retries create no duplicates, and its messages keep their order
 // in a partition. A reader gives each partition's messages in order and skips

@@ -14,7 +14,9 @@ func (c *Client) MovePartition(ctx context.Context, topic string, partition int,
 	if err != nil {
 		return err
 	}
+	// A partition that has been removed still has an owner.
 	found := topicFrom(route.Topic)
+	found.Partitions = len(route.Owners)
 	if err := found.checkPartition(partition); err != nil {
 		return err
 	}

@@ -132,7 +132,7 @@ func (s *session) keepBeating() {
 		if hold = err == nil; hold {
 			s.assign(a, now)
 			coordinator, pause = a.Coordinator, backoff.Backoff{}
-			if s.member.Misled() {
+			if s.member.Misled() || a.OutOfTouch {
 				detourUntil, turn = time.Now().Add(detour), turn+1
 			}
 			continue

@@ -92,6 +92,27 @@ func TestGroupOutlivesKilledAndFrozenMembersAndCoordinators(t *testing.T) {
 	}
 }
 
+func TestMembersLeaveACoordinatorThatIsCutFromTheMetastore(t *testing.T) {
+	f := start(t, config{Brokers: 2}, client.TopicSettings{Partitions: 4})
+	feed, c := f.startFeed(), f.newCrew("g")
+	c.join(client.ConsumerConfig{})
+	c.join(client.ConsumerConfig{})
+	c.awaitShares(c.members...)
+	c.awaitHandled(feed.finish())
+	f.awaitNoLag("g")
+
+	// With nothing to commit, only the coordinator's own doubt can send them elsewhere.
+	old := f.Coordinator("g")
+	f.Cut(old, f.Metastores...)
+	f.Until("the group has another coordinator", func() bool { return f.Coordinator("g") != old })
+	c.join(client.ConsumerConfig{})
+	c.awaitShares(c.members...)
+	if expired := f.otherBroker(old).Metric("quire_broker_expired_members_total"); expired > 0 {
+		t.Fatalf("%v members expired", expired)
+	}
+	f.Net.Heal()
+}
+
 func TestMemberWithAFixedIDRestartsWithoutARebalance(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{Partitions: 4})
 	feed, c := f.startFeed(), f.newCrew("g")

@@ -56,7 +56,10 @@ func (h *Handler) Heartbeat(ctx context.Context, beat *brokerapi.Heartbeat) (*br
 	if err != nil {
 		return nil, err
 	}
-	return assignment, nil
+	// The coordinator's copy is shared with other calls.
+	answer := *assignment
+	answer.OutOfTouch = !h.Mirror.InTouch()
+	return &answer, nil
 }
 
 func forwarded[T any](result *T, err error) (*T, error) {

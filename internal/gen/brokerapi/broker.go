@@ -8855,12 +8855,14 @@ func (p *PlanRequest) String() string {
 //   - PlanRequest
 //   - Coordinator: The address of the broker that heartbeats are forwarded to.
 //   - Settled: The plan is up to date, and the member has been granted all that it gives it.
+//   - OutOfTouch: The coordinator cannot reach the metastore, and may have been replaced. Try another broker next.
 type Assignment struct {
 	Version     int64        `thrift:"version,1" db:"version" json:"version"`
 	Grants      []*Grant     `thrift:"grants,2" db:"grants" json:"grants"`
 	PlanRequest *PlanRequest `thrift:"plan_request,3" db:"plan_request" json:"plan_request,omitempty"`
 	Coordinator string       `thrift:"coordinator,4" db:"coordinator" json:"coordinator"`
 	Settled     bool         `thrift:"settled,5" db:"settled" json:"settled"`
+	OutOfTouch  bool         `thrift:"out_of_touch,6" db:"out_of_touch" json:"out_of_touch"`
 }
 
 func NewAssignment() *Assignment {
@@ -8890,6 +8892,10 @@ func (p *Assignment) GetCoordinator() string {
 
 func (p *Assignment) GetSettled() bool {
 	return p.Settled
+}
+
+func (p *Assignment) GetOutOfTouch() bool {
+	return p.OutOfTouch
 }
 func (p *Assignment) IsSetPlanRequest() bool {
 	return p.PlanRequest != nil
@@ -8952,6 +8958,16 @@ func (p *Assignment) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 5:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField6(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -9029,6 +9045,15 @@ func (p *Assignment) ReadField5(ctx context.Context, iprot thrift.TProtocol) err
 	return nil
 }
 
+func (p *Assignment) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.OutOfTouch = v
+	}
+	return nil
+}
+
 func (p *Assignment) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Assignment"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -9047,6 +9072,9 @@ func (p *Assignment) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -9134,6 +9162,19 @@ func (p *Assignment) writeField5(ctx context.Context, oprot thrift.TProtocol) (e
 	return err
 }
 
+func (p *Assignment) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "out_of_touch", thrift.BOOL, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:out_of_touch: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.OutOfTouch)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.out_of_touch (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:out_of_touch: ", p), err)
+	}
+	return err
+}
+
 func (p *Assignment) Equals(other *Assignment) bool {
 	if p == other {
 		return true
@@ -9159,6 +9200,9 @@ func (p *Assignment) Equals(other *Assignment) bool {
 		return false
 	}
 	if p.Settled != other.Settled {
+		return false
+	}
+	if p.OutOfTouch != other.OutOfTouch {
 		return false
 	}
 	return true
