@@ -65,6 +65,7 @@ func (o operator) retire(n *procs.Node) {
 	}
 	wantParts(o.t, result.Stdout, n.Addr, "safe to stop")
 	wantParts(o.t, result.Stderr, "draining", n.Addr)
+	wantParts(o.t, o.cluster("status").Run().Stdout, "drained, and safe to stop")
 	n.Signal(syscall.SIGTERM)
 	n.Wait()
 }
@@ -278,6 +279,10 @@ func TestBackupReplacesAFileOnlyWithAGoodOne(t *testing.T) {
 
 	wantError(t, o.cluster("backup", dir).Run(), 1, dir, "not a regular file")
 	wantError(t, o.cluster("backup", filepath.Join(dir, "absent", "b")).Run(), 1, "absent/b", "no such file")
+	notes := filepath.Join(t.TempDir(), "notes.txt")
+	write(t, notes, "keep me")
+	wantError(t, o.cluster("backup", notes).Run(), 1, notes, "not a backup")
+	wantText(t, read(t, notes), "keep me")
 	o.Kill()
 	wantError(t, o.cluster("backup", path, "--timeout", "100ms").Run(), 1, "connection refused")
 	wantText(t, read(t, path), good)

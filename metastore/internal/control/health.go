@@ -29,7 +29,8 @@ func (c *Controller) Report() (report *Report) {
 	members := c.raft.Members()
 	c.view(func(s *meta.State) {
 		report = examine(s, members, c.self, c.liveness)
-		report.annotate(c.liveness, c.repairs, c.grace, time.Now())
+		drained := func(n *metaapi.Node) bool { return drainProgress(s, members, n, c.liveness).Done }
+		report.annotate(c.liveness, drained, c.repairs, c.grace, time.Now())
 	})
 	return report
 }
@@ -49,7 +50,7 @@ func examine(s *meta.State, members []consensus.Member, leader string, live *liv
 }
 
 // annotate says what is being done about the nodes, and about ledgers that are short.
-func (r *Report) annotate(live *liveness, repairs repairStatus, grace time.Duration, now time.Time) {
+func (r *Report) annotate(live *liveness, drained func(*metaapi.Node) bool, repairs repairStatus, grace time.Duration, now time.Time) {
 	incoming := make(map[string]int)
 	for t := range repairs.copying {
 		incoming[t.bookie]++
@@ -59,7 +60,9 @@ func (r *Report) annotate(live *liveness, repairs repairStatus, grace time.Durat
 		if !n.Node.Live && n.Note == "" {
 			notes[0] = obituary(n.Node, live, grace, now)
 		}
-		if n.Node.Draining {
+		if n.Node.Draining && drained(n.Node) {
+			notes = append(notes, "drained, and safe to stop")
+		} else if n.Node.Draining {
 			notes = append(notes, "draining")
 		} else if n.Node.OwedShare && n.Node.Live {
 			notes = append(notes, "taking its share")

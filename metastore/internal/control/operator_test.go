@@ -127,7 +127,7 @@ func TestHealthSaysWhatIsBeingDoneAboutEachNode(t *testing.T) {
 	w.kill("y1")
 	w.pass(4 * time.Second)
 	r := examine(w.state, nil, "", w.live)
-	r.annotate(w.live, repairStatus{copying: map[task]bool{{ledger, "z1"}: true}, waiting: 2}, grace, w.now)
+	r.annotate(w.live, func(*metaapi.Node) bool { return false }, repairStatus{copying: map[task]bool{{ledger, "z1"}: true}, waiting: 2}, grace, w.now)
 	var notes []string
 	for _, n := range r.Nodes {
 		notes = append(notes, n.Note)

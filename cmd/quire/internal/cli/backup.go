@@ -35,7 +35,11 @@ func newClusterBackup() *cobra.Command {
 		if err != nil {
 			return fmt.Errorf("cannot use what the broker sent: %w", err)
 		}
-		if stale && holdsNewer(path, state) {
+		held, err := heldBackup(path)
+		if err != nil {
+			return err
+		}
+		if stale && held != nil && held.Cluster().ID == state.Cluster().ID && held.Version() > state.Version() {
 			return fmt.Errorf("the broker cannot reach the metastore, and %s is newer than what it last knew; the file is unchanged", path)
 		}
 		if err := replaceFile(path, data); err != nil {
@@ -53,17 +57,21 @@ func newClusterBackup() *cobra.Command {
 	return cmd
 }
 
-// holdsNewer reports whether path is a later backup of the same cluster.
-func holdsNewer(path string, than *meta.State) bool {
-	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
-		return false
+// heldBackup returns the backup that is about to be replaced, if there is one.
+// It refuses a file that holds anything else.
+func heldBackup(path string) (*meta.State, error) {
+	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() || info.Size() == 0 {
+		return nil, nil
 	}
 	data, err := os.ReadFile(path)
 	if err != nil {
-		return false
+		return nil, err
 	}
 	held, err := meta.DecodeBackup(data)
-	return err == nil && held.Cluster().ID == than.Cluster().ID && held.Version() > than.Version()
+	if err != nil {
+		return nil, fmt.Errorf("%s exists and is not a backup that this release can read; remove it, or name another file", path)
+	}
+	return held, nil
 }
 
 // replaceFile leaves path with either its old contents or the new, whatever

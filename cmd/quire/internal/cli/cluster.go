@@ -122,11 +122,6 @@ func (n nodeStatus) state() string {
 		words = []string{"down"}
 	case n.Leader != nil && *n.Leader:
 		words = append(words, "leader")
-	case n.Writable != nil && !*n.Writable && !n.Draining:
-		words = append(words, "read-only")
-	}
-	if n.Draining {
-		words = append(words, "draining")
 	}
 	if n.Note != "" {
 		words = append(words, n.Note)

@@ -56,7 +56,7 @@ func newClusterDrain() *cobra.Command {
 			if err := c.CancelDrain(ctx, args[0]); err != nil {
 				return err
 			}
-			_, err := fmt.Println(args[0], "is not draining")
+			_, err := fmt.Println(args[0], "is in service; any drain of it is cancelled")
 			return err
 		}
 		return drain(ctx, c, args[0])
