@@ -135,7 +135,7 @@ func TestBookiesAreReplacedAndForgotten(t *testing.T) {
 	o.kill(replacement)
 	wantParts(t, o.cluster("forget", replacement.Addr, "--yes").Output(), "no messages would be lost", "forgot bookie")
 	wantText(t, p.contents(), numbers(0, 100))
-	wantError(t, fail(t, replacement, "--log-level", "warn"), 1, "forget", "empty its data directory")
+	wantError(t, fail(t, replacement, "--log-level", "warn"), 1, "forgotten", "empty its data directory")
 
 	p.command("topic alter", "--replicas", "1").Output()
 	o.kill(last)
