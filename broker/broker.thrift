@@ -477,7 +477,7 @@ struct Commit {
   2: i32 partition
   /** The grant's number. */
   3: i64 grant
-  /** The next offset to handle. One below the cursor changes nothing. */
+  /** The next offset to handle. One below the cursor changes nothing. It is not checked against the partition's end. */
   4: i64 offset
   /** Also give the partition up. */
   5: bool release
@@ -492,6 +492,8 @@ struct CursorMove {
   2: i64 offset
   /** Unless 0, the move is refused if the partition is not held under this grant. */
   3: i64 grant
+  /** Pass the partition over if it has a cursor or a holder. This sets where a new group starts. */
+  4: bool initial
 }
 
 struct GroupSummary {

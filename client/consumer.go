@@ -54,6 +54,9 @@ func (c *Client) NewConsumer(ctx context.Context, cfg ConsumerConfig) (*Consumer
 			return nil, err
 		}
 	}
+	if err := co.recordStarts(ctx); err != nil {
+		return nil, err
+	}
 	co.session = newSession(c, cfg, func() { f.events.post(func() {}) })
 	co.member = co.session.member
 	if err := co.session.join(ctx, f.pool.Close); err != nil {

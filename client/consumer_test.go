@@ -127,7 +127,7 @@ func TestOnGainedChoosesTheStartAndIsRetriedIfItFails(t *testing.T) {
 	_, err = c.Next(f.ctx)
 	wantError(t, err, client.ErrOffsetOutOfRange)
 	f.check(c.Close())
-	f.wantCursors(2)
+	f.wantCursors(1)
 }
 
 func TestSeekMovesTheCursorWithoutCallbacksEvenIfItsReplyIsLost(t *testing.T) {

@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"errors"
 	"math"
 	"time"
 
@@ -119,6 +120,12 @@ func (c *Consumer) place(ctx context.Context) error {
 			}
 			if err := s.check(topic, v.Partition); err != nil {
 				return err
+			}
+			// Commits only go forward, so a start below the cursor takes a seek.
+			if c.member.Behind(v.Claim, s.from) {
+				if err := c.session.seek(ctx, v.Key, s.from); err != nil && !errors.Is(err, ErrNotHeld) {
+					return err
+				}
 			}
 			c.member.Place(v.Claim, s.from)
 		}

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/client/internal/group"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
 
 // surveyPause spaces the questions of a consumer that waits for other members.
@@ -39,6 +40,30 @@ func (c *Consumer) subscribe(ctx context.Context, topic string) error {
 		sub.topic.layout = topicFrom(route.Topic).layout
 	}
 	c.topics[topic], c.fetcher.routers = sub, append(c.fetcher.routers, router)
+	return nil
+}
+
+// recordStarts gives the group its cursors where it has none, before joining.
+// Left until they are read, partitions could pass to a member whose From lies later.
+func (c *Consumer) recordStarts(ctx context.Context) error {
+	if c.cfg.From == Earliest() {
+		return nil
+	}
+	for topic, sub := range c.topics {
+		var moves []*brokerapi.CursorMove
+		for partition, s := range sub.spans {
+			// A start that is out of range is an error only if it comes to be used.
+			if s.check(topic, partition) == nil {
+				moves = append(moves, &brokerapi.CursorMove{Partition: int32(partition), Offset: s.from, Initial: true})
+			}
+		}
+		err := c.client.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+			return b.SeekGroup(ctx, c.cfg.Group, topic, sub.topic.ID, moves)
+		})
+		if err != nil {
+			return err
+		}
+	}
 	return nil
 }
 

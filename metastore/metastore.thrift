@@ -435,6 +435,8 @@ struct CursorMove {
   2: i64 offset
   /** Unless 0, the grant that must hold. */
   3: i64 grant
+  /** It applies only to a partition with no offset and no holder. */
+  4: bool initial
 }
 
 /** Sets cursors, and renews their grants so that no commit made before can follow. */

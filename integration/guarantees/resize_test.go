@@ -9,6 +9,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/record"
 )
 
 func (f fixture) resize(partitions int) {
@@ -162,4 +163,34 @@ func TestPlainSendsFollowResizes(t *testing.T) {
 	c.awaitHandled(rounds * feedKeys)
 	f.awaitNoLag("g")
 	c.wantNoRepeats()
+}
+
+func TestPlainSendsThroughABrokerThatIsBehindKeepAKeyInOrder(t *testing.T) {
+	f := start(t, config{Brokers: 2}, client.TopicSettings{Partitions: 1})
+	var key []byte
+	for n := 0; key == nil || record.Partition(key, 2) != 1; n++ {
+		key = fmt.Append(nil, n)
+	}
+	send := func(b *node, n int) {
+		request := &brokerapi.SendRequest{Topic: "orders", Messages: []*brokerapi.Message{{Key: key, Value: fmt.Append(nil, 0, n)}}}
+		f.Await("the message is stored", func() error {
+			receipts, err := b.BrokerAPI().Send(t.Context(), request)
+			if err == nil && receipts[0].Error != nil {
+				return receipts[0].Error
+			}
+			return err
+		})
+	}
+	behind := f.owner()
+	ahead := f.otherBroker(behind)
+	send(behind, 0)
+	f.Net.Delay(f.Metastores[0].Host, behind.Host, time.Second)
+	f.beginResize(2)
+	must(ahead.BrokerAPI().Route(t.Context(), "orders", 0))(t)
+	send(ahead, 1)
+	send(behind, 2)
+	f.Net.Heal()
+	c := f.newCrew("g")
+	c.join(client.ConsumerConfig{})
+	c.awaitHandled(3)
 }

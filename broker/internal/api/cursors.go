@@ -2,6 +2,7 @@ package api
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
@@ -14,12 +15,17 @@ import (
 // take a commit, and those of all its groups go to Raft together.
 func (h *Handler) Commit(ctx context.Context, name string, commits []*brokerapi.Commit) ([]*brokerapi.CommitOutcome, error) {
 	locator := locator{Handler: h}
+	// A grant that the mirror has not seen may be of a group made again under this name.
+	var unseen bool
+	h.Mirror.View(func(s *meta.State) {
+		unseen = slices.ContainsFunc(commits, func(c *brokerapi.Commit) bool { return c.Grant > s.Cluster().Sequence })
+	})
+	if !h.Mirror.InTouch() || unseen && !locator.fresh(ctx) {
+		return nil, errNoMetastore()
+	}
 	g, err := locator.group(ctx, name)
 	if err != nil {
 		return nil, err
-	}
-	if !h.Mirror.InTouch() {
-		return nil, errNoMetastore()
 	}
 	now := time.Now().UnixMilli()
 	commands := make([]*metaapi.Command, len(commits))
@@ -54,7 +60,7 @@ func (h *Handler) SeekGroup(ctx context.Context, name, topicName string, topicID
 	queries := make([]*brokerapi.SeekQuery, len(moves))
 	for i, m := range moves {
 		queries[i] = &brokerapi.SeekQuery{Topic: topic.Name, TopicID: topic.ID, Partition: m.Partition}
-		seek.Moves = append(seek.Moves, &metaapi.CursorMove{Partition: m.Partition, Offset: m.Offset, Grant: m.Grant})
+		seek.Moves = append(seek.Moves, &metaapi.CursorMove{Partition: m.Partition, Offset: m.Offset, Grant: m.Grant, Initial: m.Initial})
 	}
 	for i, found := range h.seekPatiently(ctx, queries, settleTime) {
 		if found.Error != nil {

@@ -51,6 +51,12 @@ func (h *Handler) Send(ctx context.Context, request *brokerapi.SendRequest) ([]*
 func (h *Handler) send(
 	ctx context.Context, request *brokerapi.SendRequest, topic *metaapi.Topic, messages []int, receipts []*brokerapi.Receipt,
 ) *fault.Error {
+	// The sender's next call may reach a broker that still routes by the old
+	// layout, so no partition must be taking that.
+	cut := func(p *metaapi.Partition) bool { return p.Layout >= topic.Layout }
+	if request.Partition == nil && topic.Layout > 1 && !h.awaitPartitions(ctx, topic, cut) {
+		return fault.New(fault.Unavailable, "topic %q is being resized", topic.Name)
+	}
 	batches, places, err := batchesOf(request, topic, messages)
 	if err != nil {
 		return err

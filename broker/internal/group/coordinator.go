@@ -28,7 +28,7 @@ const (
 	// commandTime bounds a command, which is made again if it is still wanted.
 	commandTime = time.Second
 	// After each survey the coordinator rests for so many times as long as it
-	// took, so that the commits of a large group do not keep it busy.
+	// took, up to a tick, so that the commits of a large group do not keep it busy.
 	restFactor = 10
 )
 
@@ -65,12 +65,12 @@ func (c *Coordinator) run(ctx context.Context) {
 		if c.survey != nil && (len(c.survey.Members) > 0 || c.request != nil) {
 			tick = time.After(expiryTick)
 		}
-		began := time.Now()
+		looked := time.Now()
 		select {
 		case <-c.stale:
-			began = time.Now()
+			began := time.Now()
 			c.refresh(began)
-			backoff.Sleep(ctx, restFactor*time.Since(began))
+			backoff.Sleep(ctx, min(restFactor*time.Since(began), expiryTick))
 		case <-tick:
 		case <-ctx.Done():
 			return
@@ -79,7 +79,7 @@ func (c *Coordinator) run(ctx context.Context) {
 			continue
 		}
 		// A pause of this process would make every member look silent.
-		awake := time.Since(began) < commandTime
+		awake := time.Since(looked) < commandTime
 		for _, command := range c.decide(time.Now(), awake && c.host.Mirror.InTouch()) {
 			c.propose(ctx, command)
 		}

@@ -96,6 +96,13 @@ func (m *Member) Unplaced() []View {
 	return m.view(func(c *Claim) bool { return c.stage == introduced && c.live() })
 }
 
+// Behind reports whether an offset is below a claim's cursor.
+func (m *Member) Behind(c *Claim, offset int64) bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return offset < c.committed
+}
+
 // Place sets a claim's start, and has it committed at once.
 func (m *Member) Place(c *Claim, offset int64) {
 	m.mu.Lock()

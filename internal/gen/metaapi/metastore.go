@@ -10889,10 +10889,12 @@ func (p *Commit) String() string {
 //   - Partition
 //   - Offset
 //   - Grant: Unless 0, the grant that must hold.
+//   - Initial: It applies only to a partition with no offset and no holder.
 type CursorMove struct {
 	Partition int32 `thrift:"partition,1" db:"partition" json:"partition"`
 	Offset    int64 `thrift:"offset,2" db:"offset" json:"offset"`
 	Grant     int64 `thrift:"grant,3" db:"grant" json:"grant"`
+	Initial   bool  `thrift:"initial,4" db:"initial" json:"initial"`
 }
 
 func NewCursorMove() *CursorMove {
@@ -10909,6 +10911,10 @@ func (p *CursorMove) GetOffset() int64 {
 
 func (p *CursorMove) GetGrant() int64 {
 	return p.Grant
+}
+
+func (p *CursorMove) GetInitial() bool {
+	return p.Initial
 }
 func (p *CursorMove) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -10947,6 +10953,16 @@ func (p *CursorMove) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 3:
 			if fieldTypeId == thrift.I64 {
 				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField4(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -10996,6 +11012,15 @@ func (p *CursorMove) ReadField3(ctx context.Context, iprot thrift.TProtocol) err
 	return nil
 }
 
+func (p *CursorMove) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Initial = v
+	}
+	return nil
+}
+
 func (p *CursorMove) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "CursorMove"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -11008,6 +11033,9 @@ func (p *CursorMove) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -11059,6 +11087,19 @@ func (p *CursorMove) writeField3(ctx context.Context, oprot thrift.TProtocol) (e
 	return err
 }
 
+func (p *CursorMove) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "initial", thrift.BOOL, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:initial: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Initial)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.initial (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:initial: ", p), err)
+	}
+	return err
+}
+
 func (p *CursorMove) Equals(other *CursorMove) bool {
 	if p == other {
 		return true
@@ -11072,6 +11113,9 @@ func (p *CursorMove) Equals(other *CursorMove) bool {
 		return false
 	}
 	if p.Grant != other.Grant {
+		return false
+	}
+	if p.Initial != other.Initial {
 		return false
 	}
 	return true

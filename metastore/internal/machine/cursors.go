@@ -64,7 +64,7 @@ func (d *decision) seek(c *metaapi.Seek) refusal {
 		switch {
 		case cursor == nil || move.Offset < 0:
 			return invalid("cannot seek to offset %d of partition %d of topic %d", move.Offset, move.Partition, c.Topic)
-		case cursor.Sought > c.After:
+		case cursor.Sought > c.After, move.Initial && (cursor.Offset >= 0 || cursor.Holder != ""):
 			continue
 		case move.Grant != 0 && move.Grant != cursor.Grant:
 			return staleGrant(move.Partition)

@@ -2,6 +2,7 @@ package machine
 
 import (
 	"slices"
+	"time"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/limits"
@@ -25,7 +26,8 @@ func (d *decision) deleteGroup(id int64) refusal {
 	switch g := d.state.Group(id); {
 	case g == nil:
 	case len(g.Members) > 0:
-		return refuse(metaapi.Code_GROUP_IN_USE, "group %q has members, such as %s; stop them, or wait for them to expire", g.Name, g.Members[0].ID)
+		return refuse(metaapi.Code_GROUP_IN_USE, "group %q has members, such as %s; stop them, and wait %v for any that did not leave to expire",
+			g.Name, g.Members[0].ID, time.Duration(g.Members[0].SessionMs)*time.Millisecond)
 	default:
 		d.change(metaapi.Change{RemovedGroup: &id})
 	}

@@ -37,7 +37,8 @@ func (s groupScript) join(member string, token int64) command {
 	return &metaapi.Command{Join: &metaapi.Join{Group: s.id, Member: &metaapi.GroupMember{ID: member, Token: token, Topics: []int64{s.topic}}}}
 }
 
-func (s groupScript) expire(member string, token int64) command {
+func (s groupScript) expire(member string) command {
+	token := meta.MemberOf(s.Group(s.id), member).Token
 	return &metaapi.Command{Leave: &metaapi.Leave{Group: s.id, Member: member, Token: token, Epoch: new(s.Group(s.id).Epoch)}}
 }
 
@@ -89,18 +90,18 @@ func TestPartitionChangesHandsOnlyOnceReleased(t *testing.T) {
 func TestExpiryEndsAMembersGrantsButOnlyByItsCoordinator(t *testing.T) {
 	s := newGroupScript(t)
 	s.do(s.plan("b"))
-	deposed, late := s.expire("a", 1), s.commit(8, false)
+	deposed, late := s.expire("a"), s.commit(8, false)
 	s.do(s.coordinate("r2"))
 	s.refused(deposed, metaapi.Code_STALE_EPOCH, "another coordinator")
 	s.want("a", -1)
-	s.twice(s.expire("a", 1))
+	s.twice(s.expire("a"))
 	s.want("b", -1)
 	s.stale(late)
 }
 
 func TestRestartedMemberKeepsThePlanAndFencesItsFormerSelf(t *testing.T) {
 	s := newGroupScript(t)
-	late, expiry := s.commit(8, false), s.expire("a", 1)
+	late, expiry := s.commit(8, false), s.expire("a")
 	s.twice(s.join("a", 2))
 	s.want("a", -1)
 	equal(s.script, "the plan being current", s.Group(s.id).Planned, s.Group(s.id).Generation)
@@ -112,7 +113,7 @@ func TestPlanThatHasBeenOvertakenIsRefused(t *testing.T) {
 	s := newGroupScript(t)
 	plan := s.plan("b")
 	s.refused(s.plan("stranger"), metaapi.Code_INVALID, "not a member")
-	s.do(s.expire("b", 1))
+	s.do(s.expire("b"))
 	s.refused(plan, metaapi.Code_STALE_EPOCH, "has changed")
 }
 
@@ -136,8 +137,8 @@ func TestCursorsGoWithTheirTopicOrGroup(t *testing.T) {
 
 	remove := &metaapi.Command{DeleteGroup: &metaapi.DeleteGroup{Group: s.id}}
 	s.refused(remove, metaapi.Code_GROUP_IN_USE, "has members")
-	s.do(s.expire("a", 1))
-	s.do(s.expire("b", 1))
+	s.do(s.expire("a"))
+	s.do(s.expire("b"))
 	s.twice(remove)
 	equal(s.script, "the group", s.GroupNamed("g"), nil)
 }

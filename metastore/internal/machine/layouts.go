@@ -28,7 +28,7 @@ func (d *decision) resize(c *metaapi.Resize) refusal {
 		}
 	}
 	d.change(metaapi.Change{Topic: &topic})
-	d.addPartitions(&topic, old.Width)
+	d.addPartitions(&topic, old.Partitions)
 	return nil
 }
 
@@ -41,10 +41,20 @@ func (d *decision) addPartitions(topic *metaapi.Topic, from int32) {
 	readers := slices.DeleteFunc(d.state.Groups(), func(g *metaapi.Group) bool {
 		return !slices.ContainsFunc(d.state.Cursors(g.ID), func(c *metaapi.Cursor) bool { return c.Topic == topic.ID })
 	})
-	for id := from; id < topic.Width; id++ {
-		d.change(metaapi.Change{Partition: &metaapi.Partition{Topic: topic.ID, ID: id, Layout: topic.Layout, StartOffset: first, NextOffset: first}})
+	for id := from; id < topic.Partitions; id++ {
+		key := meta.PartitionKey{Topic: topic.ID, Partition: id}
+		p := d.state.Partition(key)
+		if p == nil {
+			p = &metaapi.Partition{Topic: topic.ID, ID: id, Layout: topic.Layout, StartOffset: first, NextOffset: first}
+			d.change(metaapi.Change{Partition: p})
+		} else if p.StartOffset < p.NextOffset {
+			// It had not gone, so groups have been given it.
+			continue
+		}
 		for _, g := range readers {
-			d.change(metaapi.Change{Cursor: &metaapi.Cursor{Group: g.ID, Topic: topic.ID, Partition: id, Offset: first}})
+			if d.state.Cursor(g.ID, key) == nil {
+				d.change(metaapi.Change{Cursor: &metaapi.Cursor{Group: g.ID, Topic: topic.ID, Partition: id, Offset: p.NextOffset}})
+			}
 		}
 	}
 }
