@@ -152,6 +152,7 @@ func TestBadUsageIsOneLineAndExitsTwo(t *testing.T) {
 		"cluster move t x --to " + addr:                       "PARTITION",
 		"cluster drain":                                       "ADDR is missing",
 		"cluster backup":                                      "FILE is missing",
+		"topic resize t --partitions +2":                      "want the total",
 		"serve --max-disk 0":                                  "more than 0",
 		"serve metastore --data d --id a":                     "give --peers",
 		"serve metastore --data d --join " + addr:             "--id is required",

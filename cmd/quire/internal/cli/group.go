@@ -135,6 +135,7 @@ func (l cursorList) text(p *page) {
 
 func newGroupDelete() *cobra.Command {
 	cmd := &cobra.Command{Use: "delete GROUP", Short: "Delete a group that has no members, and its cursors"}
+	cmd.Flags().BoolP("yes", "y", false, "accepted, as by topic delete; nothing is asked")
 	connectGroup(cmd, func(ctx context.Context, c *connection, args []string) error {
 		if err := c.DeleteGroup(ctx, args[0]); err != nil {
 			return err

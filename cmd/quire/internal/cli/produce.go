@@ -106,7 +106,7 @@ func (p *produce) run(ctx context.Context, c *connection, topic string) error {
 		return c.suggestCreate(ctx, err, topic)
 	}
 	if count := producer.Topic().Partitions; p.partition >= count {
-		return fmt.Errorf("topic %q has no partition %d: its partitions are 0 to %d", topic, p.partition, count-1)
+		return fmt.Errorf("topic %q has no partition %d that takes writes: those that do are 0 to %d", topic, p.partition, count-1)
 	}
 	p.input.MaxMessage = producer.Topic().MaxMessageBytes
 	p.input.Warn = func(warning string) { warnf("%s", warning) }

@@ -183,7 +183,7 @@ func (d topicDescription) text(p *page) {
 
 func newTopicAlter() *cobra.Command {
 	cmd := &cobra.Command{Use: "alter TOPIC", Short: "Change a live topic's settings"}
-	cmd.Long = cmd.Short + ".\n\nThose not given stay as they are, except that new replicas take a majority as their\nquorum. Replicas and retention apply to stored messages too."
+	cmd.Long = cmd.Short + ".\n\nThose not given stay as they are, except that new replicas take a majority as their\nquorum. Replicas and retention apply to stored messages too. To change the\nnumber of partitions, use topic resize."
 	var changes client.TopicSettings
 	topicFlags(cmd.Flags(), &changes, false)
 	show := jsonFlag(cmd)

@@ -131,6 +131,9 @@ type number struct {
 
 func (n number) Set(text string) error {
 	value, err := strconv.Atoi(text)
+	if strings.HasPrefix(text, "+") {
+		return errors.New("want the total, not a number to add")
+	}
 	if err != nil || value < n.least || value > n.most {
 		if n.most == math.MaxInt {
 			return fmt.Errorf("want a whole number, at least %d", n.least)
