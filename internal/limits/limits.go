@@ -23,8 +23,9 @@ const (
 	Partitions = 10_000
 	// Replicas bounds a ledger's write set.
 	Replicas = 9
-	// Members bounds a group's members, and Subscriptions the topics of each.
-	Members       = 1000
+	// Members bounds a group's members.
+	Members = 1000
+	// Subscriptions bounds the topics of one member.
 	Subscriptions = 1000
 	// NameLength bounds a name.
 	NameLength = 249

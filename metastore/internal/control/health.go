@@ -60,11 +60,12 @@ func (r *Report) annotate(live *liveness, drained func(*metaapi.Node) bool, repa
 		if !n.Node.Live && n.Note == "" {
 			notes[0] = obituary(n.Node, live, grace, now)
 		}
-		if n.Node.Draining && drained(n.Node) {
+		switch {
+		case n.Node.Draining && drained(n.Node):
 			notes = append(notes, "drained, and safe to stop")
-		} else if n.Node.Draining {
+		case n.Node.Draining:
 			notes = append(notes, "draining")
-		} else if n.Node.OwedShare && n.Node.Live {
+		case n.Node.OwedShare && n.Node.Live:
 			notes = append(notes, "taking its share")
 		}
 		if count := incoming[n.Node.ID]; count > 0 {

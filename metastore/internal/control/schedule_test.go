@@ -35,18 +35,32 @@ type yardDisk struct {
 	whole          map[int64]bool
 }
 
+func newYardDisk() *yardDisk {
+	return &yardDisk{stamps: make(map[int64]int64), graves: make(map[int64]int64), whole: make(map[int64]bool)}
+}
+
 func newYard(t *testing.T, seed uint64) *yard {
 	t.Helper()
 	y := &yard{Rand: rand.New(rand.NewPCG(seed, 0)), seed: seed, ids: []string{"x1", "x2", "y1", "y2", "z1"}, disks: make(map[string]*yardDisk)}
 	y.workshop = newWorkshop(t, 2, y.ids...)
 	for _, id := range y.ids {
-		y.disks[id] = &yardDisk{stamps: make(map[int64]int64), graves: make(map[int64]int64), whole: make(map[int64]bool)}
+		y.disks[id] = newYardDisk()
 	}
 	y.outcome = y.copy
 	return y
 }
 
 func (y *yard) up(id string) bool { return y.beating[id] != nil }
+
+// revive starts a dead bookie again, on an empty disk if it had been drained.
+func (y *yard) revive(i int) {
+	if machine.Forgotten(y.state, y.ids[i]) {
+		delete(y.disks, y.ids[i])
+		y.ids[i] += "'"
+		y.disks[y.ids[i]] = newYardDisk()
+	}
+	y.add(y.ids[i], diskBytes)
+}
 
 func (y *yard) copy(j *job) result {
 	stamp, disk := machine.CopyOn(j.record, j.bookie).Stamp, y.disks[j.bookie]
@@ -109,13 +123,14 @@ func (y *yard) chain() []*metaapi.Ledger { return y.state.Chain(meta.PartitionKe
 func (y *yard) try(c *metaapi.Command) { y.machine.Apply([]*metaapi.Command{c}) }
 
 func (y *yard) step() {
-	switch id, roll := y.ids[y.IntN(len(y.ids))], y.IntN(20); {
+	i := y.IntN(len(y.ids))
+	switch id, roll := y.ids[i], y.IntN(20); {
 	case roll < 3:
 		y.write()
 	case roll < 5 && y.up(id):
 		y.kill(id)
 	case roll < 8 && !y.up(id):
-		y.add(id, diskBytes)
+		y.revive(i)
 	case roll < 10:
 		y.try(&metaapi.Command{Drain: &metaapi.Drain{Node: id, Cancel: roll == 9}})
 	case roll < 11:
@@ -183,11 +198,11 @@ func TestNoScheduleDropsANeededCopyOrLeaksOne(t *testing.T) {
 		for range 40 {
 			y.step()
 		}
-		for _, id := range y.ids {
-			if !y.up(id) {
-				y.add(id, diskBytes)
+		for i := range y.ids {
+			if !y.up(y.ids[i]) {
+				y.revive(i)
 			}
-			y.try(&metaapi.Command{Drain: &metaapi.Drain{Node: id, Cancel: true}})
+			y.try(&metaapi.Command{Drain: &metaapi.Drain{Node: y.ids[i], Cancel: true}})
 		}
 		for round := 0; y.misplaced() != nil; round++ {
 			if round == 200 {
