@@ -124,7 +124,7 @@ func TestRecoveryFinishesWhenTheLongestAnswerIsUnreadable(t *testing.T) {
 	// Until the bookie has found the damage, recovery cannot do without its answer.
 	f.Cut(next, f.Bookies[2])
 	old.Kill()
-	f.Until("the bookie finds the damage", func() bool { return f.Bookies[0].Metric("quire_bookie_damaged_reads_total") > 0 })
+	f.Until("the bookie finds the damage", func() bool { return f.Bookies[0].Metric("quire_bookie_damaged_entries_total") > 0 })
 	f.Net.Heal()
 
 	f.store(next, batch(0, 0, "b"))

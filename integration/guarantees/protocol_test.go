@@ -146,7 +146,7 @@ func TestBadBatchesAreRefusedAndTheirNeighboursStored(t *testing.T) {
 		{brokerapi.PartitionBatch{Topic: "orders"}, brokerapi.ErrorCode_CORRUPT_BATCH, ""},
 		{brokerapi.PartitionBatch{Topic: "orders", Batch: batch(0, 0, strings.Repeat("x", 101))}, brokerapi.ErrorCode_TOO_LARGE, "100"},
 		{brokerapi.PartitionBatch{Topic: "orders", Batch: batch(math.MaxInt64, 0, "x")}, brokerapi.ErrorCode_INVALID, "never issued"},
-		{brokerapi.PartitionBatch{Topic: "orders", Layout: 2, Batch: batch(0, 0, "x")}, brokerapi.ErrorCode_WRONG_LAYOUT, "layout 1"},
+		{brokerapi.PartitionBatch{Topic: "orders", Layout: 2, Batch: batch(0, 0, "x")}, brokerapi.ErrorCode_UNAVAILABLE, "layout 1"},
 		{brokerapi.PartitionBatch{Topic: "orders", Partition: 1}, brokerapi.ErrorCode_INVALID, "no partition 1"},
 		{brokerapi.PartitionBatch{Topic: "orders", Partition: -1}, brokerapi.ErrorCode_INVALID, "no partition -1"},
 		{brokerapi.PartitionBatch{Topic: "other"}, brokerapi.ErrorCode_TOPIC_NOT_FOUND, `"other"`},

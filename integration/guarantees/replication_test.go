@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/quire-mq/quire/bookie"
 	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
@@ -91,27 +92,31 @@ func TestReadsFallBackToAnyReplica(t *testing.T) {
 }
 
 func TestDelayedAppendIsNotAcknowledgedPastTheRecoveredEnd(t *testing.T) {
-	f := start(t, config{Brokers: 2}, client.TopicSettings{})
-	old := f.owner()
-	next := f.otherBroker(old)
-	f.wantOffset(<-f.submit(old, brokerapi.Acks_ALL, batch(0, 0, "a")), 0)
-	// The third bookie is never fenced, and takes the delayed append.
-	f.Cut(next, f.Bookies[2])
-	f.Cut(old, f.Metastores...)
-	f.mute(old, f.Bookies...)
-	delayed := f.submit(old, brokerapi.Acks_QUORUM, batch(0, 0, bulky("late")))
-	f.AwaitHeld(old, f.Bookies[2], bulkySize)
-	f.depose(next)
-	f.store(next, batch(0, 0, "b"))
+	// Recovery fences the first two bookies, and never reaches the third.
+	for name, reached := range map[string][]int{"both fenced": {0, 1}, "one not fenced": {1, 2}} {
+		t.Run(name, func(t *testing.T) {
+			f := start(t, config{Brokers: 2}, client.TopicSettings{})
+			old := f.owner()
+			next := f.otherBroker(old)
+			f.wantOffset(<-f.submit(old, brokerapi.Acks_ALL, batch(0, 0, "a")), 0)
+			f.Cut(next, f.Bookies[2])
+			f.Cut(old, f.Metastores...)
+			f.mute(old, f.Bookies...)
+			delayed := f.submit(old, brokerapi.Acks_QUORUM, batch(0, 0, bulky("late")))
+			f.AwaitHeld(old, f.Bookies[2], bulkySize)
+			f.depose(next)
+			f.store(next, batch(0, 0, "b"))
 
-	for _, b := range f.Bookies {
-		f.Net.Mend(old.Host, b.Host)
+			for _, i := range reached {
+				f.Net.Mend(old.Host, f.Bookies[i].Host)
+			}
+			if receipt := <-delayed; receipt.Error == nil {
+				t.Fatalf("the old owner acknowledged offset %d", receipt.Offset)
+			}
+			f.Net.Heal()
+			f.wantValues("a", "b")
+		})
 	}
-	if receipt := <-delayed; receipt.Error == nil {
-		t.Fatalf("the old owner acknowledged offset %d", receipt.Offset)
-	}
-	f.Net.Heal()
-	f.wantValues("a", "b")
 }
 
 // depose gives the partition to a broker at once, as the controller would after
@@ -131,7 +136,8 @@ func (f fixture) depose(next *node) {
 }
 
 func TestRecoveryCopiesAnEntryThatOneBookieHasBeforeServingIt(t *testing.T) {
-	f := start(t, config{Brokers: 2}, client.TopicSettings{})
+	// Repair is all but stopped, so that it cannot do recovery's work.
+	f := start(t, config{Brokers: 2, Bookie: bookie.Config{RepairRate: 1}}, client.TopicSettings{})
 	old := f.owner()
 	next := f.otherBroker(old)
 	f.wantOffset(<-f.submit(old, brokerapi.Acks_ALL, batch(0, 0, "a")), 0)
@@ -142,8 +148,9 @@ func TestRecoveryCopiesAnEntryThatOneBookieHasBeforeServingIt(t *testing.T) {
 	f.Cut(next, f.Bookies[2])
 	old.Kill()
 	f.owner()
-	f.wantValues("a", "b")
-
+	if first := f.Chain(f.topic, 0)[0]; wholeCopies(first) < 2 {
+		t.Fatalf("the ledger was closed as %v", first)
+	}
 	f.Bookies[0].Kill()
 	f.wantValues("a", "b")
 }
