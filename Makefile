@@ -11,9 +11,9 @@ VERSION  ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 
 LINT_VERSION := 2.15.0
 # Tests that need more than Go are behind these build tags.
-TAGS := python,module
+TAGS := python,module,mutants
 
-.PHONY: build run demo test test-race test-python test-module bench-failover bench-rebalance \
+.PHONY: build run demo test test-race test-python test-module mutants bench-failover bench-rebalance \
 	fuzz vet lint check-tidy generate check-generated clean help need-thrift
 
 build: ## Build bin/quire, a static binary
@@ -50,6 +50,9 @@ bench-failover: ## Measure the pauses that a producer sees, ROUNDS times each, w
 
 bench-rebalance: ## Measure ROUNDS clean joins and leaves in a group of 20 members and 200 partitions
 	$(GO) test -run '^$$' -bench . -benchtime $(ROUNDS)x -timeout 0 ./integration/rebalance
+
+mutants: ## Break the product one way at a time, and check that a test catches each
+	$(GO) test -count=1 -v -timeout 30m -tags mutants ./integration/mutants
 
 fuzz: ## Run each fuzz target for FUZZTIME
 	@set -e; for dir in $$($(GO) list -f '{{.Dir}}' ./...); do \
