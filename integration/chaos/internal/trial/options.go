@@ -1,0 +1,59 @@
+// Package trial runs a workload on a cluster through a schedule of faults, heals
+// it, judges the history and leaves the evidence in a directory.
+//
+// Its entry point is
+//
+//	func Run(ctx context.Context, cluster nemesis.Cluster, opts Options) (Verdict, error)
+//
+// whose error means that the trial could not be held, or was interrupted.
+package trial
+
+import (
+	"time"
+
+	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
+)
+
+// Options say which trial to run.
+type Options struct {
+	Seed uint64
+	// Duration is how long new faults keep coming.
+	Duration time.Duration
+	// Kinds chooses the faults. The default is all that the cluster supports.
+	Kinds []nemesis.Kind
+	// EachKind goes on past Duration until each of Kinds has been confirmed.
+	EachKind bool
+	// Hold is how long a typical fault lasts; some last three times that. The
+	// default, 3 seconds, is what it takes for a silent node to be found dead.
+	Hold time.Duration
+
+	// Dir is made, and gets verdict.txt, history.jsonl, report.html, repeat.sh and logs/.
+	Dir string
+	// Command is the shell command that repeats the trial.
+	Command string
+	// Progress, unless nil, is given a line as each fault begins and ends.
+	Progress func(line string)
+}
+
+// A Verdict is the result of a trial.
+type Verdict struct {
+	// Violations holds a line for each thing found wrong.
+	Violations []string
+	// Summary counts the operations and faults, in a line.
+	Summary string
+}
+
+// Passed reports whether nothing was found wrong.
+func (v Verdict) Passed() bool { return len(v.Violations) == 0 }
+
+// String gives PASS or FAIL with the summary, and then the violations.
+func (v Verdict) String() string {
+	if v.Passed() {
+		return "PASS: " + v.Summary
+	}
+	text := "FAIL: " + v.Summary
+	for _, violation := range v.Violations {
+		text += "\n  " + violation
+	}
+	return text
+}
