@@ -9,12 +9,19 @@ ROUNDS   ?= 3
 BACKLOG  ?= 1GB
 VERSION  ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 
+# The cluster in containers: its image, its Compose project, and the first broker's port.
+IMAGE   ?= quire:local
+PROJECT ?= quire
+PORT    ?= 7650
+CLUSTER := IMAGE='$(IMAGE)' PROJECT='$(PROJECT)' PORT='$(PORT)' deploy/cluster.sh
+
 LINT_VERSION := 2.15.0
 # Tests that need more than Go are behind these build tags.
-TAGS := python,module
+TAGS := python,module,compose
 
-.PHONY: build run demo test test-race test-python test-module bench-failover fuzz vet lint \
-	check-tidy generate check-generated clean help need-thrift
+.PHONY: build run demo image up scale-bookies scale-brokers down destroy \
+	test test-race test-python test-module test-compose test-kubernetes bench-failover fuzz vet lint \
+	check-tidy generate check-generated clean help need-thrift need-docker
 
 build: ## Build bin/quire, a static binary
 	CGO_ENABLED=0 $(GO) build -trimpath \
@@ -26,6 +33,25 @@ run: build ## Start the all-in-one server, with its data in ./quire-data
 
 demo: build ## Show a cluster of real processes losing and gaining nodes under load
 	$(BINARY) demo
+
+image: need-docker ## Build the container image IMAGE, pulling nothing
+	GOOS=linux GOARCH=$$(docker version --format '{{.Server.Arch}}') $(MAKE) --no-print-directory build BINARY=bin/linux/quire
+	docker build --quiet --file deploy/Dockerfile --tag '$(IMAGE)' .
+
+up: image ## Start a cluster in containers (needs Docker and Compose)
+	@$(CLUSTER) up
+
+scale-bookies: ## Give it N bookies, draining those that go
+	@$(CLUSTER) scale bookie '$(N)'
+
+scale-brokers: ## Give it N brokers, draining those that go
+	@$(CLUSTER) scale broker '$(N)'
+
+down: ## Stop it, and keep its data and its size
+	@$(CLUSTER) down
+
+destroy: ## Stop it, and delete its data
+	@$(CLUSTER) destroy
 
 # Go's test cache cannot see the sources of a binary that a test builds, hence -count=1.
 test: ## Run the tests that need only Go
@@ -45,6 +71,12 @@ test-module: ## Test that another module can use client and quiretest (needs git
 	$(GO) mod download
 	$(GO) test -count=1 -tags module -run '^TestAnotherModule' ./integration/e2e
 
+test-compose: need-docker ## Test up, scaling and down, on a cluster of its own (needs Docker and Compose)
+	$(GO) test -count=1 -tags compose ./integration/compose
+
+test-kubernetes: ## Check the Kubernetes manifests against the API's types
+	$(GO) -C deploy/check test -count=1 ./...
+
 bench-failover: ## Measure the pauses that a producer sees, ROUNDS times each, with no backlog and with BACKLOG
 	$(GO) test -run '^$$' -bench . -benchtime $(ROUNDS)x -timeout 0 ./integration/failover -backlog $(BACKLOG)
 
@@ -58,6 +90,7 @@ fuzz: ## Run each fuzz target for FUZZTIME
 
 vet: ## Run go vet
 	$(GO) vet -tags $(TAGS) ./...
+	$(GO) -C deploy/check vet ./...
 
 lint: ## Run golangci-lint, installing it into bin/ if need be
 	@set -e; export PATH="$(CURDIR)/bin:$$PATH"; \
@@ -66,10 +99,12 @@ lint: ## Run golangci-lint, installing it into bin/ if need be
 		GOBIN='$(CURDIR)/bin' $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$(LINT_VERSION); \
 		hash -r; \
 	fi; \
-	golangci-lint run --build-tags $(TAGS) ./...
+	golangci-lint run --build-tags $(TAGS) ./...; \
+	cd deploy/check && golangci-lint run ./...
 
 check-tidy: ## Check that go.mod and go.sum are tidy
 	$(GO) mod tidy -diff
+	$(GO) -C deploy/check mod tidy -diff
 
 generate: need-thrift ## Regenerate internal/gen from the .thrift files (needs Thrift's compiler, 0.17)
 	internal/gen/generate.sh
@@ -89,3 +124,7 @@ help: ## List the targets
 
 need-thrift:
 	@command -v thrift >/dev/null || { echo "this target needs Thrift's compiler: apt-get install thrift-compiler" >&2; exit 1; }
+
+need-docker:
+	@command -v docker >/dev/null || { echo 'this target needs Docker' >&2; exit 1; }
+	@docker info >/dev/null 2>&1 || { echo 'the Docker engine does not answer: see docker info' >&2; exit 1; }

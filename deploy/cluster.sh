@@ -1,0 +1,128 @@
+#!/usr/bin/env bash
+# Runs the cluster in compose.yaml, for the Makefile.
+#
+#   cluster.sh up | down | destroy | scale bookie|broker COUNT
+set -euo pipefail
+
+project=${PROJECT:-quire}
+port=${PORT:-7650}
+file=$(dirname "$0")/compose.yaml
+export QUIRE_IMAGE=${IMAGE:-quire:local}
+
+fail() {
+	echo "$*" >&2
+	exit 1
+}
+
+compose() { "${tool[@]}" --file "$file" --project-name "$project" --profile spare "$@"; }
+
+quire() { compose exec -T broker-1 quire "$@" </dev/null; }
+
+# most ROLE prints how many nodes of a role compose.yaml has room for.
+most() { sed '/^volumes:/,$d' "$file" | grep -c "^  $1-[0-9]*:"; }
+
+# The size must outlast `down`, and belongs with the data, not with a checkout.
+# So an empty volume marks each bookie and broker that is one of the cluster's.
+enrol() { docker volume create --label "quire.member-of=$project" "${project}_member-$1" >/dev/null; }
+
+dismiss() { docker volume rm "${project}_member-$1" >/dev/null; }
+
+# members [ROLE] prints the marked nodes, in order.
+members() {
+	docker volume ls --quiet --filter "label=quire.member-of=$project" |
+		sed -n "s/^${project}_member-\(${1:-}.*\)/\1/p" | sort
+}
+
+# start runs every node that is not running, and waits until the cluster is healthy.
+start() {
+	local nodes node brokers=
+	nodes=$(members)
+	# Compose 1 cannot recreate a container on a recent engine.
+	# shellcheck disable=SC2086 # One word for each node.
+	compose up --detach --no-recreate metastore-{1,2,3} $nodes
+	for node in metastore-{1,2,3} $nodes; do await "$node"; done
+	quire cluster status --wait --timeout 5m
+	for node in $(members broker); do
+		brokers+=${brokers:+,}$(docker port "$(container "$node")" 7650)
+	done
+	printf '\nFrom this machine:  export QUIRE_BROKERS=%s\n' "$brokers"
+	printf 'From a container:   docker run --network %s_default --env QUIRE_BROKERS=%s ...\n' \
+		"$project" "$(members broker | sed 's/$/:7650/' | paste -sd, -)"
+}
+
+container() {
+	docker ps --all --quiet --filter "label=com.docker.compose.project=$project" \
+		--filter "label=com.docker.compose.service=$1"
+}
+
+# await NODE waits until a node is ready. The cluster can be healthy before a new one has joined.
+await() {
+	local id why deadline=$((SECONDS + 120))
+	id=$(container "$1")
+	until why=$(docker exec "$id" quire health 2>&1); do
+		((SECONDS < deadline)) || fail "$1 is not ready: $why; see docker logs $id"
+		sleep 0.5
+	done
+}
+
+# retire NODE drains a node, and only then removes it and its data.
+retire() {
+	case $1 in
+	bookie-*) quire cluster drain "$1:7651" ;;
+	broker-*) quire cluster drain "$1:7650" ;;
+	esac
+	compose rm --stop --force "$1"
+	docker volume rm --force "${project}_$1" >/dev/null
+	dismiss "$1"
+}
+
+scale() {
+	local role=$1 count=$2 node i
+	[[ $count =~ ^[1-9]$ ]] && ((count <= $(most "$role"))) ||
+		fail "give the number of ${role}s, from 1 to $(most "$role"): make scale-${role}s N=3"
+	[[ $(container broker-1) ]] || fail 'the cluster is not running: run make up'
+	for node in $(members "$role" | sort -r); do
+		if ((${node#*-} > count)); then retire "$node"; fi
+	done
+	for ((i = 1; i <= count; i++)); do enrol "$role-$i"; done
+	start
+}
+
+command -v docker >/dev/null || fail 'this needs Docker'
+docker info >/dev/null 2>&1 || fail 'the Docker engine does not answer: see docker info'
+if docker compose version >/dev/null 2>&1; then
+	tool=(docker compose)
+elif command -v docker-compose >/dev/null; then
+	tool=(docker-compose)
+else
+	fail 'this needs Docker Compose: the v2 plugin, or docker-compose 1.29'
+fi
+
+[[ $project =~ ^[a-z0-9][a-z0-9_-]*$ ]] || fail "PROJECT is '$project': use lower-case letters, digits, - and _"
+[[ $port =~ ^(0|[1-9][0-9]{0,4})$ ]] && ((port + $(most broker) <= 65536)) ||
+	fail "PORT is '$port': give the first broker's port, or 0 for any that are free"
+for ((i = 1; i <= $(most broker); i++)); do
+	export "QUIRE_PORT_$i=$((port ? port + i - 1 : 0))"
+done
+
+case ${1:-}:${2:-} in
+up:)
+	[[ $(members bookie) ]] || for i in 1 2 3; do enrol "bookie-$i"; done
+	[[ $(members broker) ]] || for i in 1 2; do enrol "broker-$i"; done
+	start
+	;;
+down:)
+	# Brokers and bookies stop quickly while there is a metastore to tell.
+	for role in broker bookie; do
+		# shellcheck disable=SC2046 # One word for each node.
+		compose stop $(members $role)
+	done
+	compose down
+	;;
+destroy:)
+	compose down --volumes --timeout 0
+	for node in $(members); do dismiss "$node"; done
+	;;
+scale:bookie | scale:broker) scale "$2" "${3:-}" ;;
+*) fail 'usage: cluster.sh up | down | destroy | scale bookie|broker COUNT' ;;
+esac

@@ -1,0 +1,112 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: bookie
+spec:
+  clusterIP: None
+  # A node must be reachable in order to become ready.
+  publishNotReadyAddresses: true
+  selector:
+    app.kubernetes.io/component: bookie
+  ports:
+    - {name: thrift, port: 7651, targetPort: thrift}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: bookie
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/component: bookie
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: bookie
+spec:
+  replicas: 3
+  serviceName: bookie
+  # Nodes start in any order, and one that is not ready must not hold up the rest.
+  podManagementPolicy: Parallel
+  # Gives a restarted node time to catch up before the next is stopped.
+  minReadySeconds: 30
+  selector:
+    matchLabels:
+      app.kubernetes.io/component: bookie
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: bookie
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        fsGroupChangePolicy: OnRootMismatch
+        seccompProfile: {type: RuntimeDefault}
+      # Two on one machine would fail together.
+      affinity:
+        podAntiAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            - topologyKey: kubernetes.io/hostname
+              labelSelector:
+                matchLabels:
+                  app.kubernetes.io/component: bookie
+      topologySpreadConstraints:
+        - topologyKey: topology.kubernetes.io/zone
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/component: bookie
+      containers:
+        - name: bookie
+          image: quire
+          args:
+            - serve
+            - bookie
+            - --listen=:7651
+            - --advertise=$(POD).bookie:7651
+            - --rack=$(NODE)
+          envFrom:
+            - configMapRef: {name: quire}
+          env:
+            - name: POD
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+            - name: NODE
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          ports:
+            - {name: thrift, containerPort: 7651}
+            - {name: http, containerPort: 7680}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 2
+          resources:
+            requests: {cpu: 500m, memory: 1Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: data, mountPath: /var/lib/quire}
+  volumeClaimTemplates:
+    - metadata:
+        name: data
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 50Gi}
