@@ -34,6 +34,8 @@ type link struct {
 	delay time.Duration
 	// held counts the bytes waiting on the link, and carried those delivered.
 	held, carried int64
+	// delayed counts the bytes that were sent while it had a delay.
+	delayed int64
 }
 
 // New returns a network without hosts.
@@ -93,19 +95,22 @@ func (n *Network) Heal() {
 	})
 }
 
-// Reset breaks the connections between two hosts, and loses what they hold.
-func (n *Network) Reset(a, b *Host) {
-	n.reset(func(r route) bool { return r == route{a, b} || r == route{b, a} })
+// Reset breaks the connections between two hosts, and loses what they hold. It
+// returns how many there were.
+func (n *Network) Reset(a, b *Host) int {
+	return n.reset(func(r route) bool { return r == route{a, b} || r == route{b, a} })
 }
 
-func (n *Network) reset(match func(route) bool) {
+func (n *Network) reset(match func(route) bool) (count int) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	for r := range n.relays {
 		if match(r.route) {
 			r.abort()
+			count++
 		}
 	}
+	return count
 }
 
 // Traffic returns how many bytes from one host to another are held back, and
@@ -115,6 +120,13 @@ func (n *Network) Traffic(from, to *Host) (held, carried int64) {
 	defer n.mu.Unlock()
 	l := n.link(route{from, to})
 	return l.held, l.carried
+}
+
+// Delayed returns how many bytes from one host to another have met a delay.
+func (n *Network) Delayed(from, to *Host) int64 {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.link(route{from, to}).delayed
 }
 
 // passable waits until a route is not cut.

@@ -88,5 +88,8 @@ func (r *relay) count(way route, held, carried int) time.Duration {
 	l := r.network.link(way)
 	l.held += int64(held)
 	l.carried += int64(carried)
+	if held > 0 && l.delay > 0 {
+		l.delayed += int64(held)
+	}
 	return l.delay
 }

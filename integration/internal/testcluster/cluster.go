@@ -5,6 +5,7 @@ package testcluster
 import (
 	"cmp"
 	"fmt"
+	"io"
 	"slices"
 	"sync"
 	"testing"
@@ -31,6 +32,10 @@ type Config struct {
 	Broker    broker.Config
 	// Seed decides what the disks lose.
 	Seed uint64
+	// Log returns where a node logs; by default, to the test's output.
+	Log func(node string) io.Writer
+	// Dir returns a new directory for a metastore node; by default, one of the test's.
+	Dir func() string
 }
 
 // A Cluster is a running cluster. Its methods fail its test if they cannot do
@@ -53,6 +58,9 @@ type Cluster struct {
 // Start returns a cluster whose nodes are all ready. It stops with the test.
 func Start(t *testing.T, cfg Config) *Cluster {
 	t.Helper()
+	if cfg.Dir == nil {
+		cfg.Dir = t.TempDir
+	}
 	c := &Cluster{t: t, cfg: cfg, Net: faultnet.New()}
 	t.TempDir() // Its removal is to come after the nodes have stopped.
 	c.Clients = c.addHost()
@@ -107,15 +115,17 @@ func (c *Cluster) add(role metaapi.Role, to *[]*Node) *Node {
 	return n
 }
 
+// NewBroker adds a broker that is yet to be started.
+func (c *Cluster) NewBroker() *Node { return c.add(metaapi.Role_BROKER, &c.Brokers) }
+
+// NewBookie adds a bookie that is yet to be started.
+func (c *Cluster) NewBookie() *Node { return c.add(metaapi.Role_BOOKIE, &c.Bookies) }
+
 // AddBroker starts another broker, and waits until it is ready.
-func (c *Cluster) AddBroker() *Node {
-	return c.add(metaapi.Role_BROKER, &c.Brokers).Start().AwaitReady()
-}
+func (c *Cluster) AddBroker() *Node { return c.NewBroker().Start().AwaitReady() }
 
 // AddBookie starts another bookie, and waits until it is ready.
-func (c *Cluster) AddBookie() *Node {
-	return c.add(metaapi.Role_BOOKIE, &c.Bookies).Start().AwaitReady()
-}
+func (c *Cluster) AddBookie() *Node { return c.NewBookie().Start().AwaitReady() }
 
 // AddMetastore has another metastore node join through the given ones, and waits until it votes.
 func (c *Cluster) AddMetastore(through ...*Node) *Node {

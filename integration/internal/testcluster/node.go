@@ -2,7 +2,10 @@ package testcluster
 
 import (
 	"cmp"
+	"errors"
+	"fmt"
 	"log/slog"
+	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -52,7 +55,7 @@ func (n *Node) Wipe() {
 	case metaapi.Role_BOOKIE:
 		n.Dir, n.Disk = "/bookie", disktest.New(n.cluster.cfg.Seed+uint64(len(n.cluster.Bookies)))
 	case metaapi.Role_METASTORE:
-		n.Dir = n.cluster.t.TempDir()
+		n.Dir = n.cluster.cfg.Dir()
 	}
 }
 
@@ -71,8 +74,12 @@ func (n *Node) TryStart() error {
 	c := n.cluster
 	c.t.Logf("starting %s at %s", n.Name, n.Addr())
 	n.boot, n.metrics = n.Host.Boot(), prometheus.NewRegistry()
+	log := c.t.Output()
+	if c.cfg.Log != nil {
+		log = c.cfg.Log(n.Name)
+	}
 	started, err := n.launch(node.Env{Dial: n.boot.Dial, Listen: n.boot.Listen},
-		slog.New(slog.NewTextHandler(c.t.Output(), nil)).With("node", n.Name))
+		slog.New(slog.NewTextHandler(log, nil)).With("node", n.Name))
 	if err == nil {
 		n.server = started
 	}
@@ -102,6 +109,14 @@ func (n *Node) launch(env node.Env, logger *slog.Logger) (server, error) {
 		}
 	}
 	return metastore.Start(c.t.Context(), cfg)
+}
+
+// Ready returns nil if the node is running and can do its job.
+func (n *Node) Ready() error {
+	if !n.Running() {
+		return errors.New("it is not running")
+	}
+	return n.server.Ready()
 }
 
 // AwaitReady waits until the node can do its job.
@@ -134,40 +149,58 @@ func (n *Node) AwaitExit() error {
 }
 
 // Kill ends the node as SIGKILL does: its disk keeps what it had not synced.
-func (n *Node) Kill() { n.crash((*disktest.Disk).Kill) }
+func (n *Node) Kill() { n.cluster.Kill(n) }
 
 // CutPower ends the node, and a bookie's disk loses or tears what was not synced.
-func (n *Node) CutPower() { n.crash((*disktest.Disk).CutPower) }
+func (n *Node) CutPower() { n.cluster.CutPower(n) }
 
-func (n *Node) crash(disk func(*disktest.Disk)) {
-	n.cluster.t.Logf("crashing %s", n.Name)
-	n.boot.Crash()
-	if n.Disk != nil {
-		disk(n.Disk)
+// Kill kills nodes together, so that none can act on the end of another.
+func (c *Cluster) Kill(nodes ...*Node) { c.crash(nodes, (*disktest.Disk).Kill) }
+
+// CutPower cuts the power of nodes together.
+func (c *Cluster) CutPower(nodes ...*Node) { c.crash(nodes, (*disktest.Disk).CutPower) }
+
+func (c *Cluster) crash(nodes []*Node, disk func(*disktest.Disk)) {
+	for _, n := range nodes {
+		n.boot.Crash()
+		if n.Disk != nil {
+			disk(n.Disk)
+		}
 	}
-	dead := n.server
-	n.server = nil
-	if n.role == metaapi.Role_METASTORE {
-		// Its real directory stays locked until it has stopped.
-		_ = dead.Close()
-		return
+	// A metastore node's real directory stays locked until it has stopped.
+	var unlocking sync.WaitGroup
+	defer unlocking.Wait()
+	for _, n := range nodes {
+		c.t.Logf("crashed %s", n.Name)
+		dead, waiter := n.server, &c.dying
+		if n.server = nil; n.role == metaapi.Role_METASTORE {
+			waiter = &unlocking
+		}
+		waiter.Go(func() { _ = dead.Close() })
 	}
-	n.cluster.dying.Go(func() { _ = dead.Close() })
 }
 
 // Metric returns the sum of a counter or gauge of the node's latest server.
-func (n *Node) Metric(name string) (sum float64) {
+func (n *Node) Metric(name string) float64 {
 	n.cluster.t.Helper()
-	families, err := n.metrics.Gather()
+	sum, err := n.TryMetric(name)
 	n.cluster.check(err)
+	return sum
+}
+
+// TryMetric is Metric, or says why there is none.
+func (n *Node) TryMetric(name string) (sum float64, err error) {
+	families, err := n.metrics.Gather()
+	if err != nil {
+		return 0, err
+	}
 	for _, family := range families {
 		if family.GetName() == name {
 			for _, m := range family.GetMetric() {
 				sum += m.GetCounter().GetValue() + m.GetGauge().GetValue()
 			}
-			return sum
+			return sum, nil
 		}
 	}
-	n.cluster.t.Fatalf("%s has no metric %s", n.Name, name)
-	return 0
+	return 0, fmt.Errorf("%s has no metric %s", n.Name, name)
 }
