@@ -1,11 +1,3 @@
-// Package trial runs a workload on a cluster through a schedule of faults, heals
-// it, judges the history and leaves the evidence in a directory.
-//
-// Its entry point is
-//
-//	func Run(ctx context.Context, cluster nemesis.Cluster, opts Options) (Verdict, error)
-//
-// whose error means that the trial could not be held, or was interrupted.
 package trial
 
 import (
@@ -26,6 +18,9 @@ type Options struct {
 	// Hold is how long a typical fault lasts; some last three times that. The
 	// default, 3 seconds, is what it takes for a silent node to be found dead.
 	Hold time.Duration
+	// Patience bounds each wait for what a sound cluster does unaided, such as a
+	// repair. The default is 90 seconds.
+	Patience time.Duration
 
 	// Dir is made, and gets verdict.txt, history.jsonl, report.html, repeat.sh and logs/.
 	Dir string

@@ -1,0 +1,130 @@
+// Package checker judges a history against what Quire promises. It does no I/O,
+// and shares no code with the servers or the client.
+package checker
+
+import (
+	"fmt"
+	"iter"
+
+	"github.com/quire-mq/quire/integration/chaos/internal/history"
+)
+
+// A Check is one way for a history to be wrong.
+type Check string
+
+// The checks.
+const (
+	Lost           Check = "lost"
+	Duplicated     Check = "duplicated"
+	Reordered      Check = "reordered"
+	Invented       Check = "invented"
+	TwoValues      Check = "two values at one offset"
+	FailedWrite    Check = "a failed write showed up"
+	CursorWentBack Check = "a cursor went back"
+	MissingCopies  Check = "missing copies"
+	NoProgress     Check = "no progress"
+	Gap            Check = "gap"
+	TooFewWrites   Check = "too few acknowledged writes"
+	Unconfirmed    Check = "a fault was not confirmed"
+)
+
+// Rules say what was asked of the cluster.
+type Rules struct {
+	// Topic keeps everything, and each of Groups reads all of it. Any other topic
+	// may expire its oldest messages.
+	Topic  string
+	Groups []string
+	// Replicas is how many copies each ledger is to have.
+	Replicas int
+	// MinAcknowledged is the fewest acknowledged writes to Topic that prove anything.
+	MinAcknowledged int
+}
+
+// A Violation is a check that failed, with the first of its cases.
+type Violation struct {
+	Check Check
+	Count int
+	First string
+}
+
+func (v Violation) String() string { return fmt.Sprintf("%s (%d): %s", v.Check, v.Count, v.First) }
+
+// Judge returns what is wrong with the history of a whole trial.
+func Judge(events []history.Event, rules Rules) []Violation {
+	j := &judge{events: events, rules: rules, writes: make(map[history.ID]*history.Event)}
+	for w := range j.all(history.Write) {
+		j.writes[w.ID] = w
+	}
+	j.origins()
+	j.places()
+	j.survival()
+	j.streams()
+	j.producerOrder()
+	j.gaps()
+	j.groupDelivery()
+	j.cursors()
+	j.copies()
+	j.progress()
+	j.substance()
+	return j.violations
+}
+
+type judge struct {
+	events     []history.Event
+	rules      Rules
+	writes     map[history.ID]*history.Event
+	violations []Violation
+}
+
+func (j *judge) all(op history.Op) iter.Seq[*history.Event] {
+	return func(yield func(*history.Event) bool) {
+		for i := range j.events {
+			if e := &j.events[i]; e.Op == op && !yield(e) {
+				return
+			}
+		}
+	}
+}
+
+func (j *judge) succeeded(op history.Op) iter.Seq[*history.Event] {
+	return func(yield func(*history.Event) bool) {
+		for e := range j.all(op) {
+			if e.Outcome == history.Succeeded && !yield(e) {
+				return
+			}
+		}
+	}
+}
+
+func (j *judge) report(check Check, format string, args ...any) {
+	for i := range j.violations {
+		if j.violations[i].Check == check {
+			j.violations[i].Count++
+			return
+		}
+	}
+	j.violations = append(j.violations, Violation{check, 1, fmt.Sprintf(format, args...)})
+}
+
+type partition struct {
+	topic  string
+	number int
+}
+
+func partitionOf(e *history.Event) partition { return partition{e.Topic, e.Partition} }
+
+func (p partition) String() string { return fmt.Sprintf("%s/%d", p.topic, p.number) }
+
+type place struct {
+	partition partition
+	offset    int64
+}
+
+func placeOf(e *history.Event) place { return place{partitionOf(e), e.Offset} }
+
+func (p place) String() string { return fmt.Sprintf("%v@%d", p.partition, p.offset) }
+
+// describe tells of a write or a read, with enough to find it in the history.
+func describe(e *history.Event) string {
+	return fmt.Sprintf("%s#%d at %v (%s by %s, %.3fs)", e.ID.Producer, e.ID.Sequence, placeOf(e), e.Op, e.Actor, e.End.Seconds())
+}

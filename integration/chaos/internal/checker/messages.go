@@ -1,0 +1,120 @@
+package checker
+
+import (
+	"slices"
+
+	"github.com/quire-mq/quire/integration/chaos/internal/history"
+)
+
+const expired = "expired"
+
+// origins checks that whatever was read had been written, and not refused.
+func (j *judge) origins() {
+	for r := range j.all(history.Read) {
+		switch w := j.writes[r.ID]; {
+		case w == nil || w.Topic != r.Topic || w.Key != r.Key || w.Sum != r.Sum:
+			j.report(Invented, "nobody wrote %s", describe(r))
+		case w.Outcome == history.Failed:
+			j.report(FailedWrite, "%s had failed with %q", describe(r), w.Error)
+		}
+	}
+}
+
+// places checks that every receipt and read agree on one place for each message,
+// and one message for each place.
+func (j *judge) places() {
+	byPlace, byID := make(map[place]*history.Event), make(map[history.ID]*history.Event)
+	for _, op := range []history.Op{history.Write, history.Read} {
+		for e := range j.succeeded(op) {
+			if first := byPlace[placeOf(e)]; first == nil {
+				byPlace[placeOf(e)] = e
+			} else if first.ID != e.ID {
+				j.report(TwoValues, "%s and %s", describe(first), describe(e))
+			}
+			if first := byID[e.ID]; first == nil {
+				byID[e.ID] = e
+			} else if placeOf(first) != placeOf(e) {
+				j.report(Duplicated, "%s and %s", describe(first), describe(e))
+			}
+		}
+	}
+}
+
+// survival checks that all that was acknowledged, or that anybody saw, is there at
+// the end. Retention excuses only what is older than something that it left.
+func (j *judge) survival() {
+	kept, oldest := make(map[history.ID]bool), make(map[partition]int64)
+	for i := range j.events {
+		switch e := &j.events[i]; {
+		case e.Actor != history.FinalReader:
+		case e.Op == history.Gap && e.Note == expired:
+			delete(oldest, partitionOf(e))
+		case e.Op == history.Read:
+			kept[e.ID] = true
+			if _, ok := oldest[partitionOf(e)]; !ok {
+				oldest[partitionOf(e)] = e.Offset
+			}
+		}
+	}
+	for _, op := range []history.Op{history.Write, history.Read} {
+		for e := range j.succeeded(op) {
+			if !kept[e.ID] && (e.Topic == j.rules.Topic || e.Offset >= oldest[partitionOf(e)]) {
+				j.report(Lost, "%s is not there at the end", describe(e))
+				kept[e.ID] = true
+			}
+		}
+	}
+}
+
+// streams checks that each reader and member is given a partition's offsets one
+// after another, from its start or from the cursor that came with it.
+func (j *judge) streams() {
+	type stream struct {
+		actor     string
+		partition partition
+	}
+	next := make(map[stream]int64)
+	for i := range j.events {
+		e := &j.events[i]
+		s := stream{e.Actor, partitionOf(e)}
+		if e.Op == history.Gain {
+			next[s] = max(e.Offset, 0)
+		}
+		if e.Op != history.Read && e.Op != history.Gap {
+			continue
+		}
+		switch want, begun := next[s]; {
+		case !begun && e.Topic != j.rules.Topic:
+		case e.Offset < want:
+			j.report(Reordered, "%s was given %v when it had reached %d", e.Actor, placeOf(e), want)
+		case e.Offset > want:
+			j.report(Gap, "%s was taken from %d to %v without a word", e.Actor, want, placeOf(e))
+		}
+		next[s] = max(e.Offset+1, e.Next)
+	}
+}
+
+func (j *judge) gaps() {
+	for g := range j.all(history.Gap) {
+		if g.Topic == j.rules.Topic || g.Note != expired {
+			j.report(Gap, "%s was told that %v up to %d is %s", g.Actor, placeOf(g), g.Next, g.Note)
+		}
+	}
+}
+
+// copies checks that every ledger has its replicas, and that they are alike.
+func (j *judge) copies() {
+	audited := false
+	for a := range j.all(history.Audit) {
+		audited = true
+		if len(a.Copies) < j.rules.Replicas {
+			j.report(MissingCopies, "ledger %d of %v has %d whole copies: %s", a.Ledger, partitionOf(a), len(a.Copies), a.Note)
+		}
+		if len(slices.Compact(slices.Clone(a.Copies))) > 1 {
+			j.report(TwoValues, "the copies of ledger %d of %v differ", a.Ledger, partitionOf(a))
+		}
+	}
+	if !audited {
+		j.report(MissingCopies, "no ledger could be audited")
+	}
+}

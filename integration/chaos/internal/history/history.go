@@ -1,0 +1,140 @@
+// Package history records what the clients of a trial did and saw, and what was
+// done to the cluster meanwhile. Events are kept in the order that they ended.
+package history
+
+import (
+	"bufio"
+	"encoding/json"
+	"io"
+	"slices"
+	"sync"
+	"time"
+)
+
+// An Op is a kind of event.
+type Op string
+
+// What clients do.
+const (
+	// Write is a send, with its place if it succeeded.
+	Write Op = "write"
+	// Read is a message handed to a reader or a group's member.
+	Read Op = "read"
+	// Gap is a report that Offset up to Next holds nothing, for the reason in Note.
+	Gap Op = "gap"
+	// Poll is a read that gave an error. It failed if the error is there to stay.
+	Poll Op = "poll"
+	// Join and Leave begin and end a member.
+	Join  Op = "join"
+	Leave Op = "leave"
+	// Gain gives a member a partition, with the group's cursor in Offset. The cursor
+	// was read some time after Start.
+	Gain Op = "gain"
+	// Commit moves a group's cursor to Offset.
+	Commit Op = "commit"
+)
+
+// What the trial does.
+const (
+	// Fault is one of the kind in Actor, on the target in Key. It succeeded if it was
+	// confirmed, by the evidence in Note.
+	Fault Op = "fault"
+	// Healed marks the end of all faults.
+	Healed Op = "healed"
+	// Await is a wait for what Note says, which a sound cluster brings about.
+	Await Op = "await"
+	// Audit gives the checksum of each copy of a ledger that could be read whole.
+	Audit Op = "audit"
+)
+
+// An Outcome says how an operation ended.
+type Outcome string
+
+// An operation that failed has not happened and never will. One whose outcome is
+// unknown may have, or may yet.
+const (
+	Succeeded Outcome = "succeeded"
+	Failed    Outcome = "failed"
+	Unknown   Outcome = "unknown"
+)
+
+// FinalReader is the actor that reads each topic through once the writes have ended.
+const FinalReader = "final"
+
+// An ID names a message by its producer, and how many that had sent before it.
+type ID struct {
+	Producer string `json:"producer"`
+	Sequence int    `json:"sequence"`
+}
+
+// An Event is one operation. Its times count from the start of the trial.
+type Event struct {
+	Op      Op            `json:"op"`
+	Start   time.Duration `json:"start_ns"`
+	End     time.Duration `json:"end_ns"`
+	Outcome Outcome       `json:"outcome"`
+	Error   string        `json:"error,omitempty"`
+	Actor   string        `json:"actor,omitempty"`
+	Group   string        `json:"group,omitempty"`
+
+	Topic     string `json:"topic,omitempty"`
+	Partition int    `json:"partition"`
+	Offset    int64  `json:"offset"`
+	Next      int64  `json:"next,omitempty"`
+
+	ID  ID     `json:"id,omitzero"`
+	Key string `json:"key,omitempty"`
+	// Sum is the checksum of a message's value.
+	Sum uint32 `json:"sum,omitempty"`
+
+	Ledger int64    `json:"ledger,omitempty"`
+	Copies []uint32 `json:"copies,omitempty"`
+	Note   string   `json:"note,omitempty"`
+}
+
+// A Recorder collects events. It is safe for concurrent use.
+type Recorder struct {
+	began time.Time
+
+	mu     sync.Mutex
+	events []Event
+}
+
+// NewRecorder starts the trial's clock.
+func NewRecorder() *Recorder { return &Recorder{began: time.Now()} }
+
+// Now returns the time since the trial began.
+func (r *Recorder) Now() time.Duration { return time.Since(r.began) }
+
+// Record adds an event that ends now. Without an error it succeeded, and with one
+// it has the outcome that it was given, or else an unknown one.
+func (r *Recorder) Record(e Event, err error) {
+	if err == nil {
+		e.Outcome = Succeeded
+	} else if e.Error = err.Error(); e.Outcome == "" {
+		e.Outcome = Unknown
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	e.End = r.Now()
+	r.events = append(r.events, e)
+}
+
+// Events returns what has been recorded so far.
+func (r *Recorder) Events() []Event {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Clip(r.events)
+}
+
+// Encode writes events as JSON, one to a line.
+func Encode(w io.Writer, events []Event) error {
+	buffered := bufio.NewWriter(w)
+	encoder := json.NewEncoder(buffered)
+	for _, e := range events {
+		if err := encoder.Encode(e); err != nil {
+			return err
+		}
+	}
+	return buffered.Flush()
+}

@@ -1,0 +1,154 @@
+// Package inprocess gives the nemesis a cluster within a test's own process. It
+// needs no Docker, and unlike a container its bookies can lose what they had not synced.
+//
+// A metastore node's log is on the real file system, so to it a power cut is a kill.
+// A paused node is cut off from everything, but its clocks run on.
+package inprocess
+
+import (
+	"context"
+	"errors"
+	"io"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/quire-mq/quire/bookie"
+	"github.com/quire-mq/quire/broker"
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
+	"github.com/quire-mq/quire/integration/internal/testcluster"
+	"github.com/quire-mq/quire/metastore"
+)
+
+// A Cluster is a nemesis.Cluster that stops with its test.
+type Cluster struct {
+	real  *testcluster.Cluster
+	reach client.Config
+	nodes []nemesis.Node
+	logs  map[string]*os.File
+	// cuts and delays count the faults on each link, which heals with the last of them.
+	cuts, delays map[link]int
+}
+
+// Start returns a running cluster. An odd seed gives it a bookie to spare.
+func Start(t *testing.T, seed uint64) *Cluster {
+	t.Helper()
+	c := &Cluster{logs: make(map[string]*os.File), cuts: make(map[link]int), delays: make(map[link]int)}
+	dir, raft := t.TempDir(), scratch(t)
+	t.Cleanup(func() {
+		for file := range maps.Values(c.logs) {
+			_ = file.Close()
+		}
+	})
+	disks := 0
+	c.real = testcluster.Start(t, testcluster.Config{
+		Metastores: 3, Bookies: 3 + int(seed%2), Brokers: 2, Seed: seed << 8,
+		Metastore: metastore.Config{RepairGrace: time.Second},
+		Bookie:    bookie.Config{SegmentSize: 1 << 20, ScrubInterval: time.Second},
+		Broker:    broker.Config{LedgerSize: 128 << 10, LedgerAge: time.Second},
+		Dir: func() string {
+			disks++
+			return filepath.Join(raft, strconv.Itoa(disks))
+		},
+		Log: func(node string) io.Writer {
+			if c.logs[node] == nil {
+				file, err := os.Create(filepath.Join(dir, node))
+				if err != nil {
+					t.Error(err)
+					return io.Discard
+				}
+				c.logs[node] = file
+			}
+			return c.logs[node]
+		},
+	})
+	c.reach = client.Config{Brokers: testcluster.Addrs(c.real.Brokers), Dial: c.real.Clients.Boot().Dial}
+	c.enrol(nemesis.Metastore, c.real.Metastores...)
+	c.enrol(nemesis.Bookie, c.real.Bookies...)
+	c.enrol(nemesis.Broker, c.real.Brokers...)
+	return c
+}
+
+// scratch returns a directory in memory, where there is such a thing. Syncs to a real
+// disk would prove nothing here, and dozens of Raft logs on one stall each other.
+func scratch(t *testing.T) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("/dev/shm", "quire-chaos-")
+	if err != nil {
+		return t.TempDir()
+	}
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
+	return dir
+}
+
+func (c *Cluster) enrol(role nemesis.Role, nodes ...*testcluster.Node) {
+	for _, n := range nodes {
+		c.nodes = append(c.nodes, nemesis.Node{Name: n.Name, Role: role, Addr: n.Addr()})
+	}
+}
+
+func (c *Cluster) find(node nemesis.Node) *testcluster.Node {
+	all := c.real.Nodes()
+	return all[slices.IndexFunc(all, func(n *testcluster.Node) bool { return n.Name == node.Name })]
+}
+
+func (c *Cluster) findAll(nodes []nemesis.Node) (found []*testcluster.Node) {
+	for _, node := range nodes {
+		found = append(found, c.find(node))
+	}
+	return found
+}
+
+// Kinds is all but the loss of packets, since links carry streams.
+func (c *Cluster) Kinds() []nemesis.Kind {
+	return slices.DeleteFunc(nemesis.Kinds(), func(k nemesis.Kind) bool { return k == nemesis.Loss })
+}
+
+// Nodes implements nemesis.Cluster.
+func (c *Cluster) Nodes() []nemesis.Node { return slices.Clone(c.nodes) }
+
+// ClientConfig implements nemesis.Cluster.
+func (c *Cluster) ClientConfig() client.Config { return c.reach }
+
+// Add implements nemesis.Cluster.
+func (c *Cluster) Add(_ context.Context, role nemesis.Role) (nemesis.Node, error) {
+	create := c.real.NewBroker
+	if role == nemesis.Bookie {
+		create = c.real.NewBookie
+	}
+	n := create()
+	c.enrol(role, n)
+	return c.nodes[len(c.nodes)-1], n.TryStart()
+}
+
+// Remove implements nemesis.Cluster.
+func (c *Cluster) Remove(_ context.Context, node nemesis.Node) error {
+	c.find(node).Stop()
+	c.nodes = slices.DeleteFunc(c.nodes, func(n nemesis.Node) bool { return n == node })
+	return nil
+}
+
+// Ready implements nemesis.Cluster.
+func (c *Cluster) Ready(_ context.Context, node nemesis.Node) error { return c.find(node).Ready() }
+
+// Metric implements nemesis.Cluster.
+func (c *Cluster) Metric(_ context.Context, node nemesis.Node, name string) (float64, error) {
+	return c.find(node).TryMetric(name)
+}
+
+// SaveLogs implements nemesis.Cluster.
+func (c *Cluster) SaveLogs(_ context.Context, dir string) (failures error) {
+	for node, file := range c.logs {
+		text, err := os.ReadFile(file.Name())
+		if err == nil {
+			err = os.WriteFile(filepath.Join(dir, node+".log"), text, 0o644)
+		}
+		failures = errors.Join(failures, err)
+	}
+	return failures
+}

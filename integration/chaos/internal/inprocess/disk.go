@@ -1,0 +1,134 @@
+package inprocess
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"path/filepath"
+
+	"github.com/quire-mq/quire/integration/internal/testcluster"
+	"github.com/quire-mq/quire/internal/disk"
+)
+
+const (
+	// A segment's header has a mark, with which each of its groups begins.
+	markStart, markEnd = 14, 22
+	firstGroup         = 512
+
+	flips     = 8
+	unlimited = 1 << 40
+)
+
+// pickSegment returns one of a bookie's segments, and its bytes short of the last two
+// groups. Damage there cannot pass for a torn write, even if the last is never synced.
+func pickSegment(n *testcluster.Node, random *rand.Rand) (path string, held []byte, err error) {
+	fs := n.Disk.Mount()
+	names, err := fs.List(n.Dir)
+	if err != nil {
+		return "", nil, err
+	}
+	for _, i := range random.Perm(len(names)) {
+		if path = filepath.Join(n.Dir, names[i]); filepath.Ext(path) != ".segment" {
+			continue
+		}
+		// A running bookie may have freed it since.
+		if held, err = readFile(fs, path); err != nil || len(held) < firstGroup {
+			continue
+		}
+		mark := held[markStart:markEnd]
+		for range 2 {
+			held = held[:max(bytes.LastIndex(held, mark), 0)]
+		}
+		if len(held) > firstGroup {
+			return path, held, nil
+		}
+	}
+	return "", nil, errors.New("the bookie stores nothing")
+}
+
+func readFile(fs disk.FS, path string) ([]byte, error) {
+	file, err := fs.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = file.Close() }()
+	size, err := file.Size()
+	if err != nil {
+		return nil, err
+	}
+	data := make([]byte, size)
+	_, err = file.ReadAt(data, 0)
+	return data, err
+}
+
+// flipBits strikes as it confirms, and so tries again until there is something to damage.
+func flipBits(n *testcluster.Node, random *rand.Rand) effect {
+	return effect{
+		confirm: func(context.Context) (string, error) {
+			path, held, err := pickSegment(n, random)
+			if err != nil {
+				return "", err
+			}
+			for range flips {
+				if err := n.Disk.FlipBit(path, 8*firstGroup+random.Int64N(8*int64(len(held)-firstGroup))); err != nil {
+					return "", err
+				}
+			}
+			if now, err := readFile(n.Disk.Mount(), path); err != nil || bytes.HasPrefix(now, held) {
+				return "", errors.Join(err, errors.New("no change can be seen"))
+			}
+			return fmt.Sprintf("%s reads differently after %d flips", filepath.Base(path), flips), nil
+		},
+		heal: func() error { return nil },
+	}
+}
+
+// shorten strikes as it confirms too.
+func shorten(n *testcluster.Node, random *rand.Rand) effect {
+	return effect{
+		confirm: func(context.Context) (string, error) {
+			if _, _, err := pickSegment(n, random); err != nil {
+				return "", err
+			}
+			n.Kill()
+			path, held, err := pickSegment(n, random)
+			if err == nil {
+				err = n.Disk.Shorten(path, firstGroup+random.Int64N(int64(len(held)-firstGroup)))
+			}
+			var left []byte
+			if err == nil {
+				left, err = readFile(n.Disk.Mount(), path)
+			}
+			if err != nil {
+				return "", errors.Join(err, n.TryStart())
+			}
+			return fmt.Sprintf("%s has %d bytes left, of over %d", filepath.Base(path), len(left), len(held)), nil
+		},
+		heal: func() error {
+			if n.Running() {
+				return nil
+			}
+			return n.TryStart()
+		},
+	}
+}
+
+// fill keeps taking whatever the bookie frees, until that has noticed.
+func fill(n *testcluster.Node) effect {
+	n.Disk.SetCapacity(n.Disk.Used())
+	return effect{
+		confirm: func(context.Context) (string, error) {
+			if full, err := n.TryMetric("quire_bookie_out_of_space"); err != nil || full == 0 {
+				n.Disk.SetCapacity(n.Disk.Used())
+				return "", errors.Join(err, errors.New("the bookie still takes writes"))
+			}
+			return "the bookie reports that it is out of space", nil
+		},
+		heal: func() error {
+			n.Disk.SetCapacity(unlimited)
+			return nil
+		},
+	}
+}

@@ -1,0 +1,117 @@
+package inprocess
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
+	"github.com/quire-mq/quire/integration/internal/testcluster"
+	"github.com/quire-mq/quire/internal/backoff"
+)
+
+// lastSync is how long the disks hang before their power goes: enough for writes
+// to arrive, and for a confirmation given too early to get back to its producer.
+const lastSync = 150 * time.Millisecond
+
+type effect struct {
+	confirm func(context.Context) (string, error)
+	heal    func() error
+}
+
+func (e effect) Confirm(ctx context.Context) (string, error) { return e.confirm(ctx) }
+
+func (e effect) Heal(context.Context) error { return e.heal() }
+
+// Inject implements nemesis.Cluster.
+func (c *Cluster) Inject(ctx context.Context, f nemesis.Fault) (nemesis.Effect, error) {
+	nodes, random := c.findAll(f.Nodes), rand.New(rand.NewPCG(f.Seed, 0))
+	switch f.Kind {
+	case nemesis.Kill:
+		c.real.Kill(nodes...)
+		return down("", nodes...), nil
+	case nemesis.Restart:
+		for _, n := range nodes {
+			n.Stop()
+		}
+		return down("", nodes...), nil
+	case nemesis.PowerCut, nemesis.Blackout:
+		return c.cutPower(ctx, nodes), nil
+	case nemesis.Pause:
+		f.Peers, f.Clients = c.nodes, true
+		return c.cut(c.links(f)), nil
+	case nemesis.Partition, nemesis.OneWay, nemesis.Partial, nemesis.Orphan:
+		return c.cut(c.links(f)), nil
+	case nemesis.Delay:
+		return c.delay(c.links(f), time.Duration(5+random.IntN(200))*time.Millisecond), nil
+	case nemesis.Reset:
+		return c.reset(c.links(f)), nil
+	case nemesis.Wipe:
+		return c.wipe(nodes[0]), nil
+	case nemesis.FlipBits:
+		return flipBits(nodes[0], random), nil
+	case nemesis.Shorten:
+		return shorten(nodes[0], random), nil
+	case nemesis.FullDisk:
+		return fill(nodes[0]), nil
+	}
+	return nil, fmt.Errorf("cannot inject %s", f.Kind)
+}
+
+// down is the effect of having stopped nodes.
+func down(detail string, nodes ...*testcluster.Node) effect {
+	return effect{
+		confirm: func(ctx context.Context) (string, error) {
+			for _, n := range nodes {
+				// No fault cuts a host off from itself.
+				if err := probe(ctx, link{n.Host, n.Host}); !errors.Is(err, syscall.ECONNREFUSED) {
+					return "", fmt.Errorf("%s does not refuse connections", n.Name)
+				}
+			}
+			return "connections refused" + detail, nil
+		},
+		heal: func() (err error) {
+			for _, n := range nodes {
+				err = errors.Join(err, n.TryStart())
+			}
+			return err
+		},
+	}
+}
+
+// cutPower catches the disks in the middle of a sync. In memory one takes no time, so
+// a cut at a random moment would hardly ever find anything to lose.
+func (c *Cluster) cutPower(ctx context.Context, nodes []*testcluster.Node) effect {
+	var syncing []<-chan struct{}
+	for _, n := range nodes {
+		if n.Disk != nil {
+			hold := n.Disk.HoldSyncs("")
+			defer hold.Release()
+			syncing = append(syncing, hold.Reached())
+		}
+	}
+	backoff.Sleep(ctx, lastSync)
+	c.real.CutPower(nodes...)
+	caught := 0
+	for _, reached := range syncing {
+		select {
+		case <-reached:
+			caught++
+		default:
+		}
+	}
+	return down(fmt.Sprintf("; %d of %d bookies were syncing", caught, len(syncing)), nodes...)
+}
+
+func (c *Cluster) wipe(n *testcluster.Node) effect {
+	n.Kill()
+	n.Wipe()
+	if slices.Contains(c.real.Metastores, n) {
+		n.Join = testcluster.Addrs(slices.DeleteFunc(slices.Clone(c.real.Metastores), func(peer *testcluster.Node) bool { return peer == n }))
+	}
+	return down("; the disk is a new one", n)
+}

@@ -1,0 +1,128 @@
+package inprocess_test
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/quire-mq/quire/integration/chaos/internal/inprocess"
+	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
+	"github.com/quire-mq/quire/integration/chaos/internal/trial"
+)
+
+var (
+	seeds    = flag.String("seeds", "", "run this seed, or range such as 1-1000, in place of the quick set")
+	faults   = flag.String("faults", "all", "with -seeds: the kinds of fault, with commas")
+	each     = flag.Bool("each", false, "with -seeds: go on until each kind of fault has come")
+	duration = flag.Duration("duration", 3*time.Second, "how long new faults keep coming in each trial")
+	out      = flag.String("out", "", "keep every trial's files in this directory; by default only a failure's are kept, in a temporary one")
+)
+
+func TestMain(m *testing.M) {
+	// Trials mostly wait, so more can run than there are cores. The command line may
+	// still say otherwise.
+	parallel := "10"
+	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		parallel = "3"
+	}
+	_ = flag.Set("test.parallel", parallel)
+	goleak.VerifyTestMain(m)
+}
+
+type plan struct {
+	seed   uint64
+	faults string
+	each   bool
+}
+
+// quickSet has every kind of fault. A blackout loses only some of what was not synced,
+// so it takes several to be sure of exposing a confirmation that came before its sync.
+func quickSet() []plan {
+	return []plan{
+		{1, "orphan,kill", true},
+		{2, "resize,reset,kill", true},
+		{3, "pause,restart,delay", true},
+		{4, "partition,power-cut", true},
+		{5, "one-way,partial,scale", true},
+		{6, "wipe,flip-bits", true},
+		{7, "shorten,full-disk", true},
+		{8, "blackout", true},
+		{10, "blackout", true},
+		{12, "blackout", true},
+	}
+}
+
+func plans(t *testing.T) (list []plan) {
+	t.Helper()
+	if *seeds == "" {
+		return quickSet()
+	}
+	from, to, isRange := strings.Cut(*seeds, "-")
+	if !isRange {
+		to = from
+	}
+	first, errFirst := strconv.ParseUint(from, 10, 32)
+	last, errLast := strconv.ParseUint(to, 10, 32)
+	if errFirst != nil || errLast != nil || last < first {
+		t.Fatalf("-seeds %s is neither a number nor a range such as 1-1000", *seeds)
+	}
+	for seed := first; seed <= last; seed++ {
+		list = append(list, plan{seed, *faults, *each})
+	}
+	return list
+}
+
+func TestTrials(t *testing.T) {
+	for _, p := range plans(t) {
+		t.Run(fmt.Sprint("seed-", p.seed), func(t *testing.T) {
+			t.Parallel()
+			kinds, err := nemesis.ParseKinds(p.faults)
+			if err != nil {
+				t.Fatal(err)
+			}
+			verdict, err := trial.Run(t.Context(), inprocess.Start(t, p.seed), trial.Options{
+				Seed: p.seed, Duration: *duration, Kinds: kinds, EachKind: p.each,
+				Hold: 1400 * time.Millisecond, Patience: time.Minute,
+				Dir: directory(t, p.seed),
+				Command: fmt.Sprintf("go test ./integration/chaos/internal/inprocess -count=1 -v -seeds %d -faults %s -each=%t -duration %v",
+					p.seed, p.faults, p.each, *duration),
+				Progress: func(line string) { t.Log(line) },
+			})
+			if err != nil {
+				t.Fatal(err)
+			}
+			if t.Log(verdict); !verdict.Passed() {
+				t.Fail()
+			}
+		})
+	}
+}
+
+func directory(t *testing.T, seed uint64) string {
+	t.Helper()
+	name := fmt.Sprint("seed-", seed)
+	dir := filepath.Join(*out, name)
+	if *out == "" {
+		var err error
+		if dir, err = os.MkdirTemp("", "quire-chaos-"+name+"-"); err != nil { //nolint:usetesting // It must outlast a test that fails.
+			t.Fatal(err)
+		}
+	}
+	t.Cleanup(func() {
+		if t.Failed() {
+			t.Log("the verdict, history, logs and report are in", dir)
+		} else if *out == "" {
+			_ = os.RemoveAll(dir)
+		}
+	})
+	return dir
+}

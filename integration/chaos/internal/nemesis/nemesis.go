@@ -1,0 +1,213 @@
+package nemesis
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/integration/chaos/internal/history"
+	"github.com/quire-mq/quire/internal/backoff"
+)
+
+// adminTimeout has an operator's call start afresh rather than wait on a dead link.
+const adminTimeout = 5 * time.Second
+
+// Config says which schedule to carry out.
+type Config struct {
+	Seed uint64
+	// Duration is how long new rounds of faults keep coming. With EachKind they go
+	// on until each of Kinds has come.
+	Duration time.Duration
+	Kinds    []Kind
+	EachKind bool
+	// Hold is how long a typical fault lasts.
+	Hold time.Duration
+	// Patience bounds each wait for a confirmation or a repair.
+	Patience time.Duration
+	// Topic is the one to resize.
+	Topic string
+	// Progress is given a line as each fault begins and ends, one at a time.
+	Progress func(line string)
+}
+
+// A Nemesis harms one cluster.
+type Nemesis struct {
+	cfg   Config
+	log   *history.Recorder
+	admin *client.Client
+
+	// mu makes calls to the cluster, its effects and Progress come one at a time.
+	mu      sync.Mutex
+	cluster Cluster
+}
+
+// New returns a nemesis, which must be closed.
+func New(cluster Cluster, cfg Config, log *history.Recorder) (*Nemesis, error) {
+	supported := cluster.Kinds()
+	if len(cfg.Kinds) == 0 {
+		cfg.Kinds = supported
+	}
+	for _, kind := range cfg.Kinds {
+		if !slices.Contains(supported, kind) {
+			return nil, fmt.Errorf("this cluster has no fault %q: choose from %v", kind, supported)
+		}
+	}
+	reach := cluster.ClientConfig()
+	reach.Timeout = adminTimeout
+	admin, err := client.New(reach)
+	if err != nil {
+		return nil, err
+	}
+	return &Nemesis{cfg: cfg, log: log, admin: admin, cluster: cluster}, nil
+}
+
+// Close releases the nemesis's connections.
+func (n *Nemesis) Close() { n.admin.Close() }
+
+// Run carries out rounds of faults, each to its end, and so leaves none in force
+// unless ctx ends. It stops at the first round in which something goes wrong.
+func (n *Nemesis) Run(ctx context.Context) error {
+	plan := newPlanner(n.cfg.Seed, n.cluster.Nodes(), n.cfg.Kinds, n.cfg.Hold)
+	var owed []Kind
+	if n.cfg.EachKind {
+		owed = slices.Clone(n.cfg.Kinds)
+	}
+	for end := n.log.Now() + n.cfg.Duration; n.log.Now() < end || len(owed) > 0; {
+		if !backoff.Sleep(ctx, n.cfg.Hold/5+plan.upTo(n.cfg.Hold/2)) {
+			return ctx.Err()
+		}
+		var round errgroup.Group
+		for _, m := range plan.round() {
+			owed = slices.DeleteFunc(owed, func(k Kind) bool { return k == m.Kind })
+			round.Go(func() error { return n.play(ctx, m) })
+		}
+		if err := round.Wait(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (n *Nemesis) play(ctx context.Context, m move) (err error) {
+	if !backoff.Sleep(ctx, m.delay) {
+		return ctx.Err()
+	}
+	switch m.Kind {
+	case Scale:
+		err = n.scale(ctx, m)
+	case Resize:
+		err = n.resize(ctx, m)
+	default:
+		err = n.strike(ctx, m)
+	}
+	if err != nil {
+		return fmt.Errorf("%s %s: %w", m.Kind, m.Target(), err)
+	}
+	return nil
+}
+
+// strike injects a fault, holds it until its time is up and it is confirmed, and heals it.
+func (n *Nemesis) strike(ctx context.Context, m move) error {
+	effect, err := exclusively(n, func() (Effect, error) { return n.cluster.Inject(ctx, m.Fault) })
+	if err != nil {
+		return err
+	}
+	e := n.begin(m.Kind, m.Target())
+	unconfirmed := history.Retry(ctx, n.cfg.Patience, func(ctx context.Context) (err error) {
+		e.Note, err = exclusively(n, func() (string, error) { return effect.Confirm(ctx) })
+		return err
+	})
+	backoff.Sleep(ctx, e.Start+m.hold-n.log.Now())
+	if m.Kind == Wipe && m.Nodes[0].Role == Metastore {
+		err = n.forget(ctx, m.Nodes[0])
+	}
+	if err == nil {
+		err = n.do(func() error { return effect.Heal(ctx) })
+	}
+	n.end(e, unconfirmed)
+	if err != nil || !m.Kind.onDisk() {
+		return err
+	}
+	return n.awaitRepair(ctx, m.Kind, m.Nodes[0])
+}
+
+func (n *Nemesis) begin(kind Kind, target string) history.Event {
+	n.say("%s %s", kind, target)
+	return history.Event{Op: history.Fault, Start: n.log.Now(), Actor: string(kind), Key: target}
+}
+
+func (n *Nemesis) end(e history.Event, unconfirmed error) {
+	n.log.Record(e, unconfirmed)
+	if unconfirmed != nil {
+		e.Note = "not confirmed: " + unconfirmed.Error()
+	}
+	n.say("%s %s is over (%s)", e.Actor, e.Key, e.Note)
+}
+
+func (n *Nemesis) say(format string, args ...any) {
+	line := fmt.Sprintf("%7.2fs %s", n.log.Now().Seconds(), fmt.Sprintf(format, args...))
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.cfg.Progress(line)
+}
+
+func exclusively[T any](n *Nemesis, call func() (T, error)) (T, error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return call()
+}
+
+func (n *Nemesis) do(call func() error) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return call()
+}
+
+func (n *Nemesis) await(ctx context.Context, what string, try func(context.Context) error) error {
+	return n.log.Await(ctx, n.cfg.Patience, what, try)
+}
+
+// AwaitHealthy waits until every node is ready, and the cluster finds nothing wrong.
+func (n *Nemesis) AwaitHealthy(ctx context.Context) error {
+	return n.await(ctx, "the cluster is healthy", func(ctx context.Context) error {
+		nodes, _ := exclusively(n, func() ([]Node, error) { return n.cluster.Nodes(), nil })
+		return n.healthy(ctx, nodes...)
+	})
+}
+
+// healthy returns nil if the cluster finds nothing wrong, and counts on the given nodes.
+func (n *Nemesis) healthy(ctx context.Context, nodes ...Node) error {
+	status, err := n.serving(ctx, nodes...)
+	if err == nil && !status.Healthy {
+		return errors.New(strings.Join(status.Problems, "; "))
+	}
+	return err
+}
+
+// serving returns the cluster's status, if the nodes are ready and it has them as live.
+func (n *Nemesis) serving(ctx context.Context, nodes ...Node) (status client.ClusterStatus, err error) {
+	for _, node := range nodes {
+		if err := n.do(func() error { return n.cluster.Ready(ctx, node) }); err != nil {
+			return status, fmt.Errorf("%s is not ready: %w", node.Name, err)
+		}
+	}
+	if status, err = n.admin.ClusterStatus(ctx); err != nil {
+		return status, err
+	}
+	known := slices.Concat(status.Metastore, status.Bookies, status.Brokers)
+	for _, node := range nodes {
+		if !slices.ContainsFunc(known, func(s client.NodeStatus) bool {
+			return s.Address == node.Addr && s.Live && (s.Writable || node.Role != Bookie)
+		}) {
+			return status, fmt.Errorf("%s is not live, or takes no writes", node.Name)
+		}
+	}
+	return status, nil
+}

@@ -1,0 +1,120 @@
+package nemesis
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/backoff"
+)
+
+const maxPartitions = 6
+
+// scale adds a node, lets it work for a while, then drains and removes it.
+func (n *Nemesis) scale(ctx context.Context, m move) error {
+	node, err := exclusively(n, func() (Node, error) { return n.cluster.Add(ctx, m.role) })
+	if err != nil {
+		return err
+	}
+	e := n.begin(Scale, node.Name)
+	err = n.await(ctx, node.Name+" has joined", func(ctx context.Context) error {
+		_, err := n.serving(ctx, node)
+		return err
+	})
+	if err == nil {
+		backoff.Sleep(ctx, m.hold)
+		err = n.await(ctx, node.Name+" is drained", func(ctx context.Context) error { return n.admin.Drain(ctx, node.Addr, nil) })
+	}
+	if err == nil {
+		err = n.do(func() error { return n.cluster.Remove(ctx, node) })
+		e.Note = "it joined and was drained"
+	}
+	n.end(e, err)
+	return err
+}
+
+// resize gives the topic some other number of partitions.
+func (n *Nemesis) resize(ctx context.Context, m move) error {
+	e := n.begin(Resize, n.cfg.Topic)
+	var from, to int
+	err := n.await(ctx, n.cfg.Topic+" is resized", func(ctx context.Context) error {
+		if to == 0 {
+			description, err := n.admin.DescribeTopic(ctx, n.cfg.Topic)
+			if err != nil {
+				return err
+			}
+			from = description.Topic.Partitions
+			to = 1 + (from+int(m.Seed%(maxPartitions-1)))%maxPartitions
+		}
+		topic, err := n.admin.ResizeTopic(ctx, n.cfg.Topic, to)
+		e.Note = fmt.Sprintf("from %d partitions to %d", from, topic.Partitions)
+		return err
+	})
+	n.end(e, err)
+	return err
+}
+
+// awaitRepair waits until another disk may be damaged.
+func (n *Nemesis) awaitRepair(ctx context.Context, kind Kind, node Node) error {
+	repaired := func(ctx context.Context) error { return n.healthy(ctx, node) }
+	switch {
+	case kind == Wipe && node.Role == Bookie:
+		return n.forget(ctx, node)
+	case kind == FlipBits || kind == Shorten:
+		if err := n.awaitScrub(ctx, node); err != nil {
+			return err
+		}
+		repaired = func(ctx context.Context) error {
+			if count, err := n.metric(ctx, node, "quire_bookie_damaged_ledgers"); err != nil {
+				return err
+			} else if count > 0 {
+				return fmt.Errorf("it has %v damaged ledgers", count)
+			}
+			return n.healthy(ctx, node)
+		}
+	}
+	return n.await(ctx, node.Name+" is repaired", repaired)
+}
+
+// awaitScrub waits until a bookie has found all its damage. A pass that is under way
+// may have gone by it, so that takes the end of the next.
+func (n *Nemesis) awaitScrub(ctx context.Context, node Node) error {
+	var goal float64
+	return n.await(ctx, node.Name+" has scrubbed its disk", func(ctx context.Context) error {
+		passes, err := n.metric(ctx, node, "quire_bookie_scrubs_total")
+		if err != nil {
+			return err
+		}
+		if goal == 0 {
+			goal = passes + 2
+		}
+		if passes < goal {
+			return errors.New("the scrub has not finished")
+		}
+		return nil
+	})
+}
+
+func (n *Nemesis) metric(ctx context.Context, node Node, name string) (float64, error) {
+	return exclusively(n, func() (float64, error) { return n.cluster.Metric(ctx, node, name) })
+}
+
+// forget gives up the node that a wiped disk was: a bookie, once its copies have been
+// made again.
+func (n *Nemesis) forget(ctx context.Context, node Node) error {
+	var dead client.DeadNode
+	err := n.await(ctx, node.Name+" can be forgotten without loss", func(ctx context.Context) (err error) {
+		if dead, err = n.admin.PreviewForget(ctx, node.Addr); err != nil || node.Role != Bookie {
+			return err
+		}
+		if len(dead.Losses) > 0 {
+			return fmt.Errorf("it alone holds %+v", dead.Losses)
+		}
+		return n.healthy(ctx, node)
+	})
+	if err != nil {
+		return err
+	}
+	return n.await(ctx, node.Name+" is forgotten", func(ctx context.Context) error { return n.admin.Forget(ctx, dead) })
+}

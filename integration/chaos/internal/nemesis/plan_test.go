@@ -1,0 +1,80 @@
+package nemesis
+
+import (
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+)
+
+func rounds(seed uint64, count int) (all [][]move) {
+	var nodes []Node
+	for i, role := range []Role{Metastore, Metastore, Metastore, Bookie, Bookie, Bookie, Broker, Broker} {
+		nodes = append(nodes, Node{Name: fmt.Sprint(role, i), Role: role})
+	}
+	p := newPlanner(seed, nodes, Kinds(), time.Second)
+	for range count {
+		all = append(all, p.round())
+	}
+	return all
+}
+
+func TestSeedDecidesTheSchedule(t *testing.T) {
+	if !reflect.DeepEqual(rounds(1, 20), rounds(1, 20)) || reflect.DeepEqual(rounds(1, 20), rounds(2, 20)) {
+		t.Fatal("equal seeds must give equal schedules, and others different ones")
+	}
+}
+
+func TestEveryKindComesInTheFirstPass(t *testing.T) {
+	for seed := range uint64(50) {
+		first := slices.Concat(rounds(seed, 30)...)[:len(Kinds())+4]
+		for _, kind := range Kinds() {
+			if !slices.ContainsFunc(first, func(m move) bool { return m.Kind == kind }) {
+				t.Fatalf("seed %d has no %s", seed, kind)
+			}
+		}
+	}
+}
+
+func TestRoundsOverlapButDamageOneDiskAndStopANodeOnce(t *testing.T) {
+	sizes, struck := make(map[int]bool), make(map[string]bool)
+	for _, round := range rounds(1, 2000) {
+		sizes[len(round)] = true
+		disks, taken := 0, make(map[Node]bool)
+		for _, m := range round {
+			if m.Kind.onDisk() {
+				disks++
+			}
+			for _, n := range m.Nodes {
+				if struck[fmt.Sprint(m.Kind, " ", n.Role)] = true; m.Kind.onNetwork() {
+					continue
+				}
+				if taken[n] || disks > 1 {
+					t.Fatalf("these clash: %+v", round)
+				}
+				taken[n] = true
+			}
+		}
+	}
+	if !sizes[1] || !sizes[4] {
+		t.Errorf("the rounds have the sizes %v", sizes)
+	}
+	for _, kind := range []Kind{Kill, Restart, Pause, PowerCut, Partition, OneWay, Partial, Loss, Delay, Reset} {
+		for _, role := range []Role{Metastore, Bookie, Broker} {
+			if !struck[fmt.Sprint(kind, " ", role)] {
+				t.Errorf("no %s strikes a %s", kind, role)
+			}
+		}
+	}
+}
+
+func TestParseKinds(t *testing.T) {
+	if kinds, err := ParseKinds("kill, wipe,kill"); err != nil || !slices.Equal(kinds, []Kind{Kill, Wipe}) {
+		t.Errorf("got %v, %v", kinds, err)
+	}
+	if _, err := ParseKinds("kill,flood"); err == nil || !strings.Contains(err.Error(), `"flood"`) {
+		t.Errorf("got %v for an unknown kind", err)
+	}
+}

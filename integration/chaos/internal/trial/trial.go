@@ -1,0 +1,135 @@
+// Package trial runs a workload on a cluster through a schedule of faults, heals
+// it, judges the history and leaves the evidence in a directory.
+package trial
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/quire-mq/quire/integration/chaos/internal/checker"
+	"github.com/quire-mq/quire/integration/chaos/internal/history"
+	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
+	"github.com/quire-mq/quire/integration/chaos/internal/report"
+	"github.com/quire-mq/quire/integration/chaos/internal/workload"
+)
+
+const (
+	// replicas is what a topic has by default.
+	replicas = 3
+	// minWriteRate is for each second of Options.Duration: a tenth of what is offered.
+	minWriteRate = 20
+	// saveTimeout bounds the fetching of logs, which is done even after an interrupt.
+	saveTimeout = 30 * time.Second
+)
+
+// Run holds one trial on a cluster that has no topics. An error means that the trial
+// could not be held, or was interrupted; what there is of its evidence is still saved.
+func Run(ctx context.Context, cluster nemesis.Cluster, opts Options) (Verdict, error) {
+	opts.Hold, opts.Patience = cmp.Or(opts.Hold, 3*time.Second), cmp.Or(opts.Patience, 90*time.Second)
+	if opts.Duration <= 0 || opts.Hold < 10*time.Millisecond {
+		return Verdict{}, errors.New("a trial needs a duration above 0, and a hold of at least 10ms")
+	}
+	if opts.Progress == nil {
+		opts.Progress = func(string) {}
+	}
+	if err := os.MkdirAll(filepath.Join(opts.Dir, "logs"), 0o755); err != nil {
+		return Verdict{}, err
+	}
+	log := history.NewRecorder()
+	mishap, err := hold(ctx, cluster, opts, log)
+	events := log.Events()
+	verdict := Verdict{Summary: summarise(opts.Seed, events)}
+	if err = cmp.Or(ctx.Err(), err); err != nil {
+		verdict.Violations = []string{"the trial was not completed: " + err.Error()}
+	} else {
+		verdict.Violations = judge(events, opts, mishap)
+	}
+	return verdict, errors.Join(err, save(ctx, cluster, opts, verdict, events))
+}
+
+// hold fills the history. A mishap is what cut the faults short, such as a node that
+// would not start again: the trial fails, but is still finished and judged.
+func hold(ctx context.Context, cluster nemesis.Cluster, opts Options, log *history.Recorder) (mishap, err error) {
+	foe, err := nemesis.New(cluster, nemesis.Config{
+		Seed: opts.Seed, Duration: opts.Duration, Kinds: opts.Kinds, EachKind: opts.EachKind,
+		Hold: opts.Hold, Patience: opts.Patience, Topic: workload.Topic, Progress: opts.Progress,
+	}, log)
+	if err != nil {
+		return nil, err
+	}
+	defer foe.Close()
+	if err := foe.AwaitHealthy(ctx); err != nil {
+		return nil, err
+	}
+	load, err := workload.Start(ctx, workload.Config{
+		Client: cluster.ClientConfig(), Seed: opts.Seed, Pace: opts.Hold, Patience: opts.Patience,
+	}, log)
+	if err != nil {
+		return nil, err
+	}
+	defer load.Close()
+
+	if mishap = foe.Run(ctx); ctx.Err() != nil {
+		return nil, ctx.Err()
+	}
+	log.Record(history.Event{Op: history.Healed, Start: log.Now()}, nil)
+	load.Finish(ctx)
+	_ = foe.AwaitHealthy(ctx) // The history has the outcome.
+	audit(ctx, cluster, opts.Patience, log)
+	return mishap, nil
+}
+
+func judge(events []history.Event, opts Options, mishap error) (violations []string) {
+	if mishap != nil {
+		violations = append(violations, "the schedule broke off: "+mishap.Error())
+	}
+	for _, v := range checker.Judge(events, checker.Rules{
+		Topic: workload.Topic, Groups: workload.Groups(), Replicas: replicas,
+		MinAcknowledged: int(minWriteRate * opts.Duration.Seconds()),
+	}) {
+		violations = append(violations, v.String())
+	}
+	return violations
+}
+
+func summarise(seed uint64, events []history.Event) string {
+	writes, ops := make(map[history.Outcome]int), make(map[history.Op]int)
+	var end time.Duration
+	for _, e := range events {
+		if end = e.End; e.Op == history.Write {
+			writes[e.Outcome]++
+		} else if e.Outcome == history.Succeeded {
+			ops[e.Op]++
+		}
+	}
+	return fmt.Sprintf("seed %d, %v, %d faults; writes: %d succeeded, %d failed, %d unknown; %d reads, %d commits, %d ledgers audited",
+		seed, end.Round(100*time.Millisecond), ops[history.Fault], writes[history.Succeeded], writes[history.Failed], writes[history.Unknown],
+		ops[history.Read], ops[history.Commit], ops[history.Audit])
+}
+
+func save(ctx context.Context, cluster nemesis.Cluster, opts Options, verdict Verdict, events []history.Event) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), saveTimeout)
+	defer cancel()
+	page := report.Page{Summary: verdict.Summary, Violations: verdict.Violations, Command: opts.Command, Events: events}
+	return errors.Join(
+		os.WriteFile(filepath.Join(opts.Dir, "verdict.txt"), []byte(verdict.String()+"\n"), 0o644),
+		os.WriteFile(filepath.Join(opts.Dir, "repeat.sh"), []byte("#!/bin/sh\n# Run this from the root of the repository.\n"+opts.Command+"\n"), 0o755),
+		create(filepath.Join(opts.Dir, "history.jsonl"), func(w io.Writer) error { return history.Encode(w, events) }),
+		create(filepath.Join(opts.Dir, "report.html"), page.Render),
+		cluster.SaveLogs(ctx, filepath.Join(opts.Dir, "logs")),
+	)
+}
+
+func create(path string, write func(io.Writer) error) error {
+	file, err := os.Create(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(write(file), file.Close())
+}

@@ -1,0 +1,126 @@
+package workload
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/integration/chaos/internal/history"
+	"github.com/quire-mq/quire/internal/backoff"
+)
+
+const (
+	// sessionTimeout is short, so that faults cost members their partitions.
+	sessionTimeout = time.Second
+	memberTimeout  = 2 * time.Second
+	commitInterval = 200 * time.Millisecond
+)
+
+// fillSeat keeps one member after another in a group.
+func (w *Workload) fillSeat(ctx context.Context, group string, seat int, random *rand.Rand) {
+	for life := 0; ctx.Err() == nil; life++ {
+		m := &member{
+			witness: witness{log: w.log, actor: fmt.Sprintf("%s-%d.%d", group, seat, life), group: group},
+			marked:  make(map[int]int64),
+		}
+		stay := w.cfg.Pace/2 + time.Duration(random.Int64N(int64(2*w.cfg.Pace)))
+		w.live(ctx, m, stay, random.IntN(4) == 0)
+		backoff.Sleep(ctx, time.Duration(random.Int64N(int64(w.cfg.Pace/4))))
+	}
+}
+
+// live has a member join, read for a while, and then leave or vanish.
+func (w *Workload) live(ctx context.Context, m *member, stay time.Duration, vanish bool) {
+	join := m.event(history.Join)
+	c, err := w.newClient(memberTimeout)
+	if err == nil {
+		defer c.Close()
+		err = m.join(ctx, c)
+	}
+	if w.log.Record(join, err); err != nil {
+		return
+	}
+
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	timer := time.AfterFunc(stay, func() {
+		if !w.healed.Load() {
+			cancel()
+		}
+	})
+	defer timer.Stop()
+	m.consume(ctx)
+
+	leave := m.event(history.Leave)
+	if vanish {
+		leave.Note = "vanished"
+		c.Close()
+	}
+	w.log.Record(leave, m.consumer.Close())
+}
+
+// A member is one consumer, and belongs to one goroutine.
+type member struct {
+	witness
+	consumer *client.Consumer
+	// marked holds the cursors that the next commit would move, by partition.
+	marked map[int]int64
+}
+
+func (m *member) join(ctx context.Context, c *client.Client) (err error) {
+	// A grant may be any age by the time that it arrives, but no older than the member.
+	gain := m.event(history.Gain)
+	cfg := client.ConsumerConfig{
+		Group: m.group, Topics: []string{Topic}, SessionTimeout: sessionTimeout,
+		OnGained: func(_ context.Context, gained []client.Cursor) error {
+			for _, cursor := range gained {
+				gain.Topic, gain.Partition, gain.Offset = cursor.Topic, cursor.Partition, cursor.Offset
+				m.log.Record(gain, nil)
+			}
+			return nil
+		},
+		OnLost: func(_ context.Context, lost []client.Cursor, _ bool) error {
+			for _, cursor := range lost {
+				delete(m.marked, cursor.Partition)
+			}
+			return nil
+		},
+	}
+	if m.group == manualGroup {
+		cfg.Commit = client.CommitManual
+	}
+	m.consumer, err = c.NewConsumer(ctx, cfg)
+	return err
+}
+
+func (m *member) consume(ctx context.Context) {
+	committed := m.log.Now()
+	for {
+		message, err := m.consumer.Next(ctx)
+		if _, fatal := m.observe(ctx, message, err); fatal != nil {
+			return
+		}
+		if err != nil || m.group != manualGroup {
+			continue
+		}
+		m.consumer.Mark(message)
+		m.marked[message.Partition] = message.Offset + 1
+		if m.log.Now()-committed >= commitInterval {
+			m.commit(ctx)
+			committed = m.log.Now()
+		}
+	}
+}
+
+// commit takes any error for an unknown outcome: some partitions may have moved.
+func (m *member) commit(ctx context.Context) {
+	e := m.event(history.Commit)
+	err := m.consumer.Commit(ctx)
+	for partition, offset := range m.marked {
+		e.Topic, e.Partition, e.Offset = Topic, partition, offset
+		m.log.Record(e, err)
+	}
+	clear(m.marked)
+}

@@ -1,0 +1,132 @@
+package workload
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"math/rand/v2"
+	"sync/atomic"
+	"time"
+
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/integration/chaos/internal/history"
+)
+
+const keys = 12
+
+// A habit is how one producer behaves.
+type habit struct {
+	name, topic string
+	timeout     time.Duration
+	config      client.ProducerConfig
+	// It sends burst messages at each interval, padded with up to padding bytes.
+	interval       time.Duration
+	burst, padding int
+}
+
+// habits has one producer give up sooner than the cluster gets over a fault, so
+// that writes fail and are left in doubt as well as retried.
+func habits(patience time.Duration) []habit {
+	return []habit{
+		{name: "steady", topic: Topic, timeout: patience, interval: 30 * time.Millisecond, burst: 2, padding: 200},
+		{
+			name: "bursty", topic: Topic, timeout: patience, interval: 100 * time.Millisecond, burst: 10, padding: 400,
+			config: client.ProducerConfig{Acks: client.AcksAll, Compression: client.CompressionNone},
+		},
+		{name: "hasty", topic: Topic, timeout: 300 * time.Millisecond, interval: 40 * time.Millisecond, burst: 2, padding: 50},
+		{
+			name: "bulk", topic: ChurnTopic, timeout: patience, interval: 100 * time.Millisecond, burst: 1, padding: 64 << 10,
+			// It waits out a stall, rather than swamp the cluster that is getting over it.
+			config: client.ProducerConfig{BufferBytes: 256 << 10, BatchBytes: 64 << 10},
+		},
+	}
+}
+
+type producer struct {
+	habit
+	log      *history.Recorder
+	producer *client.Producer
+	random   *rand.Rand
+	patience time.Duration
+	sent     int
+	// latestSuccess is when the latest write to be acknowledged was begun.
+	latestSuccess atomic.Int64
+}
+
+func (w *Workload) newProducer(ctx context.Context, h habit) (*producer, error) {
+	c, err := w.connect(h.timeout)
+	if err != nil {
+		return nil, err
+	}
+	p := &producer{habit: h, log: w.log, random: w.random(h.name), patience: w.cfg.Patience}
+	return p, history.Retry(ctx, w.cfg.Patience, func(ctx context.Context) (err error) {
+		p.producer, err = c.NewProducer(ctx, h.topic, h.config)
+		return err
+	})
+}
+
+// run sends until ctx ends, and returns once every write has its outcome.
+func (p *producer) run(ctx context.Context) {
+	ticker := time.NewTicker(p.interval)
+	defer ticker.Stop()
+	for ctx.Err() == nil {
+		for range p.burst {
+			m, done := p.compose(fmt.Sprint("key", p.random.IntN(keys)))
+			if err := p.producer.SendAsync(ctx, m, done); err != nil {
+				done(client.Receipt{Offset: -1}, err)
+			}
+		}
+		select {
+		case <-ticker.C:
+		case <-ctx.Done():
+		}
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), p.patience)
+	defer cancel()
+	_ = p.producer.Close(ctx) // It only repeats what a callback was told.
+}
+
+// compose returns the next message, and what records its outcome.
+func (p *producer) compose(key string) (client.Message, func(client.Receipt, error)) {
+	id := history.ID{Producer: p.name, Sequence: p.sent}
+	p.sent++
+	words := p.random.IntN(p.padding/8 + 1)
+	value := fmt.Appendf(make([]byte, 0, 32+8*words), "%s %d ", id.Producer, id.Sequence)
+	for range words {
+		value = binary.LittleEndian.AppendUint64(value, p.random.Uint64())
+	}
+	e := history.Event{Op: history.Write, Start: p.log.Now(), Actor: p.name, Topic: p.topic, ID: id, Key: key, Sum: checksum(value)}
+	return client.Message{Key: []byte(key), Value: value}, func(r client.Receipt, err error) {
+		e.Partition, e.Offset = r.Partition, r.Offset
+		if errors.Is(err, client.ErrNotStored) {
+			e.Outcome = history.Failed
+		}
+		p.log.Record(e, err)
+		if err == nil {
+			p.latestSuccess.Store(int64(e.Start))
+		}
+	}
+}
+
+// newProbe returns what writes a message to each partition of Topic.
+func (w *Workload) newProbe() func(context.Context) error {
+	p := &producer{habit: habit{name: "probe", topic: Topic}, log: w.log, random: w.random("probe")}
+	return func(ctx context.Context) error {
+		sender, err := w.admin.NewProducer(ctx, Topic, client.ProducerConfig{})
+		if err != nil {
+			return err
+		}
+		for partition := range sender.Topic().Partitions {
+			m, done := p.compose(fmt.Sprint("probe", p.sent))
+			if err := sender.SendToAsync(ctx, partition, m, done); err != nil {
+				done(client.Receipt{Offset: -1}, err)
+				return errors.Join(err, sender.Close(ctx))
+			}
+		}
+		return sender.Close(ctx)
+	}
+}
+
+func checksum(value []byte) uint32 { return crc32.ChecksumIEEE(value) }

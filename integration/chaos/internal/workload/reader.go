@@ -1,0 +1,94 @@
+package workload
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"strconv"
+	"sync/atomic"
+
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/integration/chaos/internal/history"
+)
+
+// A witness records what one reader or member is given.
+type witness struct {
+	log          *history.Recorder
+	actor, group string
+}
+
+func (w witness) event(op history.Op) history.Event {
+	return history.Event{Op: op, Start: w.log.Now(), Actor: w.actor, Group: w.group}
+}
+
+// observe records a result of Next. It returns how many offsets that passed, and
+// the error if it is one to stop at.
+func (w witness) observe(ctx context.Context, m client.Message, err error) (int64, error) {
+	if gap, ok := errors.AsType[*client.Gap](err); ok {
+		e := w.event(history.Gap)
+		e.Topic, e.Partition, e.Offset, e.Next, e.Note = gap.Topic, gap.Partition, gap.First, gap.Next, string(gap.Reason)
+		w.log.Record(e, nil)
+		return gap.Next - gap.First, nil
+	}
+	switch {
+	case err == nil:
+		e := w.event(history.Read)
+		e.Topic, e.Partition, e.Offset = m.Topic, m.Partition, m.Offset
+		e.ID, e.Key, e.Sum = identify(m.Value), string(m.Key), checksum(m.Value)
+		w.log.Record(e, nil)
+		return 1, nil
+	case ctx.Err() != nil:
+		return 0, err
+	case passing(err):
+		w.log.Record(w.event(history.Poll), err)
+		return 0, nil
+	case !errors.Is(err, io.EOF):
+		e := w.event(history.Poll)
+		e.Outcome = history.Failed
+		w.log.Record(e, err)
+	}
+	return 0, err
+}
+
+// identify returns the id that a value begins with, or one that nobody has.
+func identify(value []byte) history.ID {
+	producer, rest, _ := bytes.Cut(value, []byte(" "))
+	digits, _, _ := bytes.Cut(rest, []byte(" "))
+	sequence, err := strconv.Atoi(string(digits))
+	if err != nil {
+		return history.ID{Producer: "?"}
+	}
+	return history.ID{Producer: string(producer), Sequence: sequence}
+}
+
+// A follower is a plain reader.
+type follower struct {
+	witness
+	reader *client.Reader
+	// passed counts the offsets that it has read or been told are gaps.
+	passed atomic.Int64
+}
+
+func (w *Workload) newFollower(ctx context.Context, actor string, cfg client.ReaderConfig) (*follower, error) {
+	reader, err := w.admin.NewReader(ctx, cfg)
+	if err != nil {
+		return nil, err
+	}
+	return &follower{witness: witness{log: w.log, actor: actor}, reader: reader}, nil
+}
+
+// run returns nil at the end that UntilEnd set.
+func (f *follower) run(ctx context.Context) error {
+	defer f.reader.Close()
+	for {
+		m, err := f.reader.Next(ctx)
+		passed, err := f.observe(ctx, m, err)
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		f.passed.Add(passed)
+	}
+}

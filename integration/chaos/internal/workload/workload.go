@@ -1,0 +1,224 @@
+// Package workload uses a cluster as applications would, through the public client
+// alone, and records each operation. It judges nothing.
+//
+// Keyed producers write to a topic with the default settings, which a plain reader
+// and two groups follow while members come and go. Another producer pushes bulk
+// through a topic that retains little, so that space is reclaimed all the time.
+package workload
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/integration/chaos/internal/history"
+)
+
+// The topics.
+const (
+	Topic      = "orders"
+	ChurnTopic = "churn"
+)
+
+const (
+	// manualGroup commits by hand and waits for confirmations. autoGroup has the defaults.
+	manualGroup, autoGroup = "manual", "auto"
+	membersPerGroup        = 2
+)
+
+// Groups names the groups that read Topic.
+func Groups() []string { return []string{manualGroup, autoGroup} }
+
+// Config says where and how to run a workload.
+type Config struct {
+	Client client.Config
+	Seed   uint64
+	// Pace is about how long a member stays in its group.
+	Pace time.Duration
+	// Patience bounds each wait for something that a healed cluster must do.
+	Patience time.Duration
+}
+
+// A Workload is a set of running clients.
+type Workload struct {
+	cfg   Config
+	log   *history.Recorder
+	admin *client.Client
+
+	producers []*producer
+	followers []*follower
+	// healed has members stay, so that their groups can finish.
+	healed atomic.Bool
+
+	stopWriting, stopReading context.CancelFunc
+	writing, reading         sync.WaitGroup
+	clients                  []*client.Client
+}
+
+// Start makes the topics and returns once every producer is under way. The clients
+// run until Close.
+func Start(ctx context.Context, cfg Config, log *history.Recorder) (*Workload, error) {
+	w := &Workload{cfg: cfg, log: log}
+	writing, stopWriting := context.WithCancel(ctx)
+	reading, stopReading := context.WithCancel(ctx)
+	w.stopWriting, w.stopReading = stopWriting, stopReading
+	if err := w.open(ctx); err != nil {
+		w.Close()
+		return nil, err
+	}
+	for _, p := range w.producers {
+		w.writing.Go(func() { p.run(writing) })
+	}
+	for _, f := range w.followers {
+		w.reading.Go(func() { _ = f.run(reading) })
+	}
+	for _, group := range Groups() {
+		for seat := range membersPerGroup {
+			random := w.random(fmt.Sprint(group, seat))
+			w.reading.Go(func() { w.fillSeat(reading, group, seat, random) })
+		}
+	}
+	if err := w.awaitWrites(ctx, "every producer is under way"); err != nil {
+		w.Close()
+		return nil, err
+	}
+	return w, nil
+}
+
+func (w *Workload) open(ctx context.Context) (err error) {
+	if w.admin, err = w.connect(w.cfg.Patience); err != nil {
+		return err
+	}
+	if _, err := w.admin.CreateTopic(ctx, Topic, client.TopicSettings{Partitions: 3}); err != nil {
+		return err
+	}
+	if _, err := w.admin.CreateTopic(ctx, ChurnTopic, client.TopicSettings{RetentionBytes: 256 << 10}); err != nil {
+		return err
+	}
+	for _, h := range habits(w.cfg.Patience) {
+		p, err := w.newProducer(ctx, h)
+		if err != nil {
+			return err
+		}
+		w.producers = append(w.producers, p)
+	}
+	for _, topic := range []string{Topic, ChurnTopic} {
+		f, err := w.newFollower(ctx, "reader", client.ReaderConfig{Topics: []string{topic}})
+		if err != nil {
+			return err
+		}
+		w.followers = append(w.followers, f)
+	}
+	return nil
+}
+
+// connect returns a client that lasts until Close.
+func (w *Workload) connect(timeout time.Duration) (*client.Client, error) {
+	c, err := w.newClient(timeout)
+	if err == nil {
+		w.clients = append(w.clients, c)
+	}
+	return c, err
+}
+
+func (w *Workload) newClient(timeout time.Duration) (*client.Client, error) {
+	cfg := w.cfg.Client
+	cfg.Timeout = timeout
+	return client.New(cfg)
+}
+
+func (w *Workload) random(actor string) *rand.Rand {
+	return rand.New(rand.NewPCG(w.cfg.Seed, uint64(checksum([]byte(actor)))))
+}
+
+// awaitWrites waits until each producer has had a new message acknowledged.
+func (w *Workload) awaitWrites(ctx context.Context, what string) error {
+	since := w.log.Now()
+	return w.log.Await(ctx, w.cfg.Patience, what, func(context.Context) error {
+		for _, p := range w.producers {
+			if time.Duration(p.latestSuccess.Load()) <= since {
+				return fmt.Errorf("%s has had no answer", p.name)
+			}
+		}
+		return nil
+	})
+}
+
+// Finish is for once the faults have ended. It has every producer and partition show
+// that it works, ends the writes, lets the readers catch up and reads each topic
+// through. What goes wrong is in the history.
+func (w *Workload) Finish(ctx context.Context) {
+	w.healed.Store(true)
+	err := w.awaitWrites(ctx, "every producer has resumed")
+	w.stopWriting()
+	w.writing.Wait()
+	// A cluster that is stuck would use up the patience of every wait in turn.
+	if err == nil && w.log.Await(ctx, w.cfg.Patience, "every partition takes a write", w.newProbe()) == nil {
+		_ = w.log.Await(ctx, w.cfg.Patience, "the reader and the groups have caught up", w.caughtUp)
+	}
+	w.stopReading()
+	w.reading.Wait()
+	for _, topic := range []string{Topic, ChurnTopic} {
+		w.readThrough(ctx, topic)
+	}
+}
+
+func (w *Workload) caughtUp(ctx context.Context) error {
+	offsets, err := w.admin.Offsets(ctx, Topic)
+	if err != nil {
+		return err
+	}
+	var total int64
+	for _, o := range offsets {
+		total += o.End
+	}
+	if passed := w.followers[0].passed.Load(); passed < total {
+		return fmt.Errorf("the reader has passed %d offsets of %d", passed, total)
+	}
+	for _, group := range Groups() {
+		description, err := w.admin.DescribeGroup(ctx, group)
+		if err != nil {
+			return err
+		}
+		progress := make(map[int]client.GroupPartition)
+		for _, p := range description.Partitions {
+			progress[p.Partition] = p
+		}
+		for _, o := range offsets {
+			if p := progress[o.Partition]; max(p.Committed, 0) < o.End {
+				return fmt.Errorf("group %s is at %d of %d in partition %d (%s)", group, p.Committed, o.End, o.Partition, p.Note)
+			}
+		}
+	}
+	return nil
+}
+
+func (w *Workload) readThrough(ctx context.Context, topic string) {
+	ctx, cancel := context.WithTimeout(ctx, w.cfg.Patience)
+	defer cancel()
+	e := history.Event{Op: history.Await, Start: w.log.Now(), Note: topic + " has been read through", Outcome: history.Failed}
+	f, err := w.newFollower(ctx, history.FinalReader, client.ReaderConfig{Topics: []string{topic}, UntilEnd: true})
+	if err == nil {
+		err = f.run(ctx)
+	}
+	w.log.Record(e, err)
+}
+
+// Close stops every client.
+func (w *Workload) Close() {
+	w.stopWriting()
+	w.stopReading()
+	for _, c := range w.clients {
+		c.Close()
+	}
+	w.writing.Wait()
+	w.reading.Wait()
+}
+
+// passing reports whether a read's error is one after which to read on.
+func passing(err error) bool { return errors.Is(err, client.ErrUnavailable) }
