@@ -15,12 +15,17 @@ PROJECT ?= quire
 PORT    ?= 7650
 CLUSTER := IMAGE='$(IMAGE)' PROJECT='$(PROJECT)' PORT='$(PORT)' deploy/cluster.sh
 
+# A chaos run. With no SEED it draws one.
+SEED     ?=
+DURATION ?= 3m
+FAULTS   ?= all
+
 LINT_VERSION := 2.15.0
 # Tests that need more than Go are behind these build tags.
-TAGS := python,module,compose
+TAGS := python,module,compose,containers
 
-.PHONY: build run demo image up scale-bookies scale-brokers down destroy \
-	test test-race test-python test-module test-compose test-kubernetes bench-failover fuzz vet lint \
+.PHONY: build run demo image up scale-bookies scale-brokers down destroy chaos \
+	test test-race test-python test-module test-compose test-containers test-kubernetes bench-failover fuzz vet lint \
 	check-tidy generate check-generated clean help need-thrift need-docker
 
 build: ## Build bin/quire, a static binary
@@ -53,6 +58,11 @@ down: ## Stop it, and keep its data and its size
 destroy: ## Stop it, and delete its data
 	@$(CLUSTER) destroy
 
+# Not go run, which would not pass a signal on, and so would leave the containers behind.
+chaos: image ## Check the guarantees in containers, through FAULTS drawn from SEED for DURATION (needs Linux, root, Docker and nftables)
+	$(GO) build -o bin/chaos ./integration/chaos
+	@exec bin/chaos -image '$(IMAGE)' -seed '$(SEED)' -duration '$(DURATION)' -faults '$(FAULTS)'
+
 # Go's test cache cannot see the sources of a binary that a test builds, hence -count=1.
 test: ## Run the tests that need only Go
 	$(GO) test -count=1 ./...
@@ -73,6 +83,9 @@ test-module: ## Test that another module can use client and quiretest (needs git
 
 test-compose: need-docker ## Test up, scaling and down, on a cluster of its own (needs Docker and Compose)
 	$(GO) test -count=1 -tags compose ./integration/compose
+
+test-containers: image ## Test the harness that chaos uses (needs what chaos does)
+	$(GO) test -count=1 -tags containers ./integration/chaos/internal/containers -image '$(IMAGE)'
 
 test-kubernetes: ## Check the Kubernetes manifests against the API's types
 	$(GO) -C deploy/check test -count=1 ./...

@@ -1,0 +1,108 @@
+package containers
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
+)
+
+const (
+	// diskSize bounds a bookie's disk, which takes only as much memory as it holds.
+	diskSize = 1 << 30
+	// slack is more than a bookie writes between the measuring of its disk and its shrinking.
+	slack = 16 << 20
+)
+
+// createDisk makes a node's directory, which for a bookie is a file system of its
+// own. The host mounts it, since a tmpfs of Docker's is emptied at every stop.
+func (c *Cluster) createDisk(ctx context.Context, n *node) error {
+	if err := os.Mkdir(n.dir, 0o700); err != nil {
+		return err
+	}
+	if n.Role == nemesis.Bookie {
+		if _, err := run(ctx, "", "mount", "-t", "tmpfs", "-o", fmt.Sprint("mode=700,size=", diskSize), c.name, n.dir); err != nil {
+			return err
+		}
+		c.undo = append(c.undo, func(ctx context.Context) error {
+			_, err := run(ctx, "", "umount", n.dir)
+			return err
+		})
+	}
+	return os.Chown(n.dir, user, user)
+}
+
+func (n *node) resizeDisk(ctx context.Context, size uint64) error {
+	_, err := run(ctx, "", "mount", "-o", fmt.Sprint("remount,size=", size), n.dir)
+	return err
+}
+
+func (c *Cluster) wipe(ctx context.Context, n *node) (nemesis.Effect, error) {
+	if err := n.kill(ctx); err != nil {
+		return nil, err
+	}
+	held, err := os.ReadDir(n.data())
+	if err != nil && !errors.Is(err, os.ErrNotExist) {
+		return nil, err
+	}
+	n.wipes++
+	if err := errors.Join(os.RemoveAll(n.data()), c.configure(n)); err != nil {
+		return nil, err
+	}
+	return effect{
+		confirm: func(context.Context) (string, error) {
+			if _, err := os.Stat(n.data()); len(held) == 0 || !errors.Is(err, os.ErrNotExist) {
+				return "", fmt.Errorf("%s has lost no files", n.Name)
+			}
+			return fmt.Sprintf("its %d files are gone", len(held)), nil
+		},
+		heal: func(ctx context.Context) error { return c.start(ctx, n) },
+	}, nil
+}
+
+// fillDisk shrinks a bookie's disk to little more than it holds, and fills the rest.
+func (c *Cluster) fillDisk(ctx context.Context, n *node) (nemesis.Effect, error) {
+	var fs syscall.Statfs_t
+	if err := syscall.Statfs(n.dir, &fs); err != nil {
+		return nil, err
+	}
+	if err := n.resizeDisk(ctx, (fs.Blocks-fs.Bfree)*uint64(fs.Bsize)+slack); err != nil {
+		return nil, err
+	}
+	ballast := filepath.Join(n.dir, "ballast")
+	return effect{
+		confirm: func(ctx context.Context) (string, error) {
+			const metric = "quire_bookie_out_of_space"
+			if full, err := c.Metric(ctx, n.Node, metric); err != nil || full == 1 {
+				return "the bookie says that it is out of space", err
+			}
+			// It may have freed some.
+			return "", errors.Join(errors.New(metric+" is 0"), fill(ballast))
+		},
+		heal: func(ctx context.Context) error {
+			return errors.Join(os.Remove(ballast), n.resizeDisk(ctx, diskSize))
+		},
+	}, fill(ballast)
+}
+
+// fill lengthens a file until its disk is full.
+func fill(path string) error {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	if err != nil {
+		return err
+	}
+	block := make([]byte, 1<<20)
+	for range diskSize / len(block) {
+		if _, err = file.Write(block); err != nil {
+			break
+		}
+	}
+	if errors.Is(err, syscall.ENOSPC) {
+		err = nil
+	}
+	return errors.Join(err, file.Close())
+}

@@ -1,0 +1,184 @@
+package containers
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
+)
+
+const (
+	thriftPort = 7650
+	httpPort   = 7680
+	// user is the image's.
+	user = 65532
+)
+
+// A node is one container, which lasts through every restart.
+type node struct {
+	nemesis.Node
+	ip        netip.Addr
+	container string
+	// dir is /node in the container. It holds the settings, and the data directory.
+	dir string
+	// netns is the path of its network namespace, and is empty while it is stopped.
+	netns   string
+	wipes   int
+	removed bool
+}
+
+func (n *node) data() string { return filepath.Join(n.dir, "data") }
+
+// allot gives a new node a name and an address that no other has had.
+func (c *Cluster) allot(role nemesis.Role) *node {
+	ip, number := c.gateway.Next(), 1
+	for _, other := range c.nodes {
+		if ip = other.ip.Next(); other.Role == role {
+			number++
+		}
+	}
+	name := fmt.Sprint(role, "-", number)
+	n := &node{
+		Node: nemesis.Node{Name: name, Role: role, Addr: netip.AddrPortFrom(ip, thriftPort).String()},
+		ip:   ip, container: c.name + "-" + name, dir: filepath.Join(c.dir, name),
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.nodes = append(c.nodes, n)
+	return n
+}
+
+// launch makes a node's disk and container, and starts it.
+func (c *Cluster) launch(ctx context.Context, n *node) error {
+	if err := c.createDisk(ctx, n); err != nil {
+		return err
+	}
+	if err := c.configure(n); err != nil {
+		return err
+	}
+	if _, err := docker(ctx, "create", "--name", n.container, "--label", label+"="+c.name,
+		"--hostname", n.Name, "--network", c.name, "--ip", n.ip.String(), "--no-healthcheck",
+		"--read-only", "--cap-drop", "ALL", "--log-driver", "json-file", "--volume", n.dir+":/node",
+		"--env", "QUIRE_DATA=/node/data",
+		c.image, "serve", string(n.Role), "--config", "/node/settings.yaml", "--insecure",
+		"--listen", n.Addr, "--http", netip.AddrPortFrom(n.ip, httpPort).String(),
+	); err != nil {
+		return err
+	}
+	return c.start(ctx, n)
+}
+
+// configure writes the settings that may differ from one start to the next. Sizes
+// and intervals are small, so that rolls, repair and reclamation never stop.
+func (c *Cluster) configure(n *node) error {
+	metastore := strings.Join(c.addrs(nemesis.Metastore), ",")
+	var settings []string
+	switch {
+	case n.Role == nemesis.Broker:
+		settings = []string{"metastore: " + metastore, "ledger-size: 256KiB", "ledger-age: 5s"}
+	case n.Role == nemesis.Bookie:
+		settings = []string{"metastore: " + metastore, "segment-size: 1MiB", "scrub-interval: 2s"}
+	case n.wipes > 0:
+		settings = []string{"repair-grace: 3s", fmt.Sprintf("id: %s-%d", n.Name, n.wipes), "join: " + metastore}
+	default:
+		settings = []string{"repair-grace: 3s", "id: " + n.Name, "peers:"}
+		for _, peer := range c.nodes {
+			if peer.Role == nemesis.Metastore {
+				settings = append(settings, "  "+peer.Name+": "+peer.Addr)
+			}
+		}
+	}
+	path := filepath.Join(n.dir, "settings.yaml")
+	return errors.Join(os.WriteFile(path, []byte(strings.Join(settings, "\n")), 0o600), os.Chown(path, user, user))
+}
+
+// start starts a stopped node, under the network faults that are in force.
+func (c *Cluster) start(ctx context.Context, n *node) error {
+	if _, err := docker(ctx, "start", n.container); err != nil {
+		return err
+	}
+	s, err := n.inspect(ctx)
+	if err != nil {
+		return err
+	}
+	if !s.State.Running {
+		return fmt.Errorf("%s did not start: it is %s", n.Name, s)
+	}
+	n.netns = s.NetworkSettings.SandboxKey
+	for _, f := range c.filters {
+		if err := f.install(ctx, n); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (n *node) kill(ctx context.Context) error {
+	n.netns = ""
+	if _, err := docker(ctx, "kill", n.container); err != nil {
+		return err
+	}
+	_, err := docker(ctx, "wait", n.container)
+	return err
+}
+
+// terminate stops a node politely, which must end in a clean exit whatever else is wrong.
+func (n *node) terminate(ctx context.Context) error {
+	n.netns = ""
+	if _, err := docker(ctx, "stop", "-t", "30", n.container); err != nil {
+		return err
+	}
+	_, err := n.expect(ctx, exited(0))
+	return err
+}
+
+// A status is the part of "docker inspect" that is used.
+type status struct {
+	State struct {
+		Status   string
+		Running  bool
+		ExitCode int
+	}
+	NetworkSettings struct{ SandboxKey string }
+}
+
+func (s status) String() string {
+	if s.State.Status == "exited" {
+		return exited(s.State.ExitCode)
+	}
+	return s.State.Status
+}
+
+func exited(code int) string { return fmt.Sprint("stopped with exit code ", code) }
+
+func (n *node) inspect(ctx context.Context) (status, error) {
+	var s status
+	text, err := docker(ctx, "inspect", "--format", "{{json .}}", n.container)
+	if err == nil {
+		err = json.Unmarshal([]byte(text), &s)
+	}
+	return s, err
+}
+
+// expect checks a container's status, and returns it as evidence.
+func (n *node) expect(ctx context.Context, want string) (string, error) {
+	s, err := n.inspect(ctx)
+	if err == nil && s.String() != want {
+		err = fmt.Errorf("%s is %s, and should be %s", n.Name, s, want)
+	}
+	return n.Name + " is " + want, err
+}
+
+func (n *node) saveLog(ctx context.Context, path string) error {
+	file, err := os.Create(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(execute(ctx, nil, file, file, "docker", "logs", n.container), file.Close())
+}
