@@ -33,6 +33,7 @@ type Node struct {
 	cluster *Cluster
 	role    metaapi.Role
 	boot    *faultnet.Boot
+	supply  *supply
 	server  server
 	metrics *prometheus.Registry
 }
@@ -95,7 +96,8 @@ func (n *Node) launch(env node.Env, logger *slog.Logger) (server, error) {
 		return broker.Start(c.t.Context(), cfg)
 	case metaapi.Role_BOOKIE:
 		cfg := c.cfg.Bookie
-		env.FS = n.Disk.Mount()
+		n.supply = &supply{FS: n.Disk.Mount()}
+		env.FS = n.supply
 		cfg.Metastore, cfg.Env, cfg.Logger, cfg.Metrics = Addrs(c.Metastores), env, logger, n.metrics
 		cfg.Dir, cfg.SegmentSize = n.Dir, cmp.Or(cfg.SegmentSize, 1<<20)
 		return bookie.Start(c.t.Context(), cfg)

@@ -27,10 +27,11 @@ import (
 
 // A Cluster is a nemesis.Cluster that stops with its test.
 type Cluster struct {
-	real  *testcluster.Cluster
-	reach client.Config
-	nodes []nemesis.Node
-	logs  map[string]*os.File
+	real   *testcluster.Cluster
+	reach  client.Config
+	client *client.Client
+	nodes  []nemesis.Node
+	logs   map[string]*os.File
 	// cuts and delays count the faults on each link, which heals with the last of them.
 	cuts, delays map[link]int
 }
@@ -68,6 +69,7 @@ func Start(t *testing.T, seed uint64) *Cluster {
 		},
 	})
 	c.reach = client.Config{Brokers: testcluster.Addrs(c.real.Brokers), Dial: c.real.Clients.Boot().Dial}
+	c.client = c.real.Client()
 	c.enrol(nemesis.Metastore, c.real.Metastores...)
 	c.enrol(nemesis.Bookie, c.real.Bookies...)
 	c.enrol(nemesis.Broker, c.real.Brokers...)

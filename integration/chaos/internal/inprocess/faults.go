@@ -11,12 +11,15 @@ import (
 
 	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
 	"github.com/quire-mq/quire/integration/internal/testcluster"
-	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/disk/disktest"
 )
 
-// lastSync is how long the disks hang before their power goes: enough for writes
-// to arrive, and for a confirmation given too early to get back to its producer.
-const lastSync = 150 * time.Millisecond
+const (
+	// maxHang bounds how long the disks hang before their power goes.
+	maxHang = 2 * time.Second
+	// roundTrips take longer than an acknowledgement does, however busy the machine.
+	roundTrips = 10
+)
 
 type effect struct {
 	confirm func(context.Context) (string, error)
@@ -40,7 +43,8 @@ func (c *Cluster) Inject(ctx context.Context, f nemesis.Fault) (nemesis.Effect, 
 		}
 		return down("", nodes...), nil
 	case nemesis.PowerCut, nemesis.Blackout:
-		return c.cutPower(ctx, nodes), nil
+		// Recovery makes do with any one copy, so chance alone would seldom expose a blackout's loss.
+		return c.cutPower(ctx, nodes, f.Kind == nemesis.Blackout && random.IntN(4) > 0), nil
 	case nemesis.Pause:
 		f.Peers, f.Clients = c.nodes, true
 		return c.cut(c.links(f)), nil
@@ -84,17 +88,26 @@ func down(detail string, nodes ...*testcluster.Node) effect {
 }
 
 // cutPower catches the disks in the middle of a sync. In memory one takes no time, so
-// a cut at a random moment would hardly ever find anything to lose.
-func (c *Cluster) cutPower(ctx context.Context, nodes []*testcluster.Node) effect {
+// a cut at a random moment would hardly ever find anything to lose. If total is set
+// the last writes are all lost; otherwise each disk keeps, tears or loses its own.
+func (c *Cluster) cutPower(ctx context.Context, nodes []*testcluster.Node, total bool) effect {
 	var syncing []<-chan struct{}
 	for _, n := range nodes {
-		if n.Disk != nil {
-			hold := n.Disk.HoldSyncs("")
-			defer hold.Release()
-			syncing = append(syncing, hold.Reached())
+		if n.Disk == nil {
+			continue
 		}
+		var hold *disktest.Hold
+		if total {
+			hold = n.BrownOut()
+		} else {
+			hold = n.Disk.HoldSyncs("")
+		}
+		defer hold.Release()
+		syncing = append(syncing, hold.Reached())
 	}
-	backoff.Sleep(ctx, lastSync)
+	if len(syncing) > 0 {
+		c.awaitLastWords(ctx, syncing)
+	}
 	c.real.CutPower(nodes...)
 	caught := 0
 	for _, reached := range syncing {
@@ -104,7 +117,27 @@ func (c *Cluster) cutPower(ctx context.Context, nodes []*testcluster.Node) effec
 		default:
 		}
 	}
-	return down(fmt.Sprintf("; %d of %d bookies were syncing", caught, len(syncing)), nodes...)
+	detail := fmt.Sprintf("; %d of %d bookies were syncing", caught, len(syncing))
+	if total {
+		detail += ", and kept none of it"
+	}
+	return down(detail, nodes...)
+}
+
+// awaitLastWords waits until the bookies are syncing, and a confirmation that they
+// gave too early has had time to reach its producer. A stalled cluster gets to neither.
+func (c *Cluster) awaitLastWords(ctx context.Context, syncing []<-chan struct{}) {
+	ctx, cancel := context.WithTimeout(ctx, maxHang)
+	defer cancel()
+	for _, reached := range syncing {
+		select {
+		case <-reached:
+		case <-ctx.Done():
+		}
+	}
+	for range roundTrips {
+		_, _ = c.client.ListTopics(ctx)
+	}
 }
 
 func (c *Cluster) wipe(n *testcluster.Node) effect {

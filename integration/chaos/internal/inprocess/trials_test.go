@@ -24,6 +24,7 @@ var (
 	faults   = flag.String("faults", "all", "with -seeds: the kinds of fault, with commas")
 	each     = flag.Bool("each", false, "with -seeds: go on until each kind of fault has come")
 	duration = flag.Duration("duration", 3*time.Second, "how long new faults keep coming in each trial")
+	patience = flag.Duration("patience", time.Minute, "how long to wait for a cluster that makes no progress")
 	out      = flag.String("out", "", "keep every trial's files in this directory; by default only a failure's are kept, in a temporary one")
 )
 
@@ -44,8 +45,8 @@ type plan struct {
 	each   bool
 }
 
-// quickSet has every kind of fault. A blackout loses only some of what was not synced,
-// so it takes several to be sure of exposing a confirmation that came before its sync.
+// quickSet has every kind of fault. The seeds of its blackouts lose all that was not
+// synced. There are three, since the last write before one may hold no message.
 func quickSet() []plan {
 	return []plan{
 		{1, "orphan,kill", true},
@@ -55,9 +56,9 @@ func quickSet() []plan {
 		{5, "one-way,partial,scale", true},
 		{6, "wipe,flip-bits", true},
 		{7, "shorten,full-disk", true},
-		{8, "blackout", true},
 		{10, "blackout", true},
 		{12, "blackout", true},
+		{13, "blackout", true},
 	}
 }
 
@@ -91,7 +92,7 @@ func TestTrials(t *testing.T) {
 			}
 			verdict, err := trial.Run(t.Context(), inprocess.Start(t, p.seed), trial.Options{
 				Seed: p.seed, Duration: *duration, Kinds: kinds, EachKind: p.each,
-				Hold: 1400 * time.Millisecond, Patience: time.Minute,
+				Hold: 1400 * time.Millisecond, Patience: *patience,
 				Dir: directory(t, p.seed),
 				Command: fmt.Sprintf("go test ./integration/chaos/internal/inprocess -count=1 -v -seeds %d -faults %s -each=%t -duration %v",
 					p.seed, p.faults, p.each, *duration),
