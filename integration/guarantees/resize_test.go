@@ -163,3 +163,21 @@ func TestPlainSendsFollowResizes(t *testing.T) {
 	f.awaitNoLag("g")
 	c.wantNoRepeats()
 }
+
+func TestBrokerThatMissedAResizeDoesNotDenyTheNewPartition(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	behind := f.owner()
+	fetch := func(partition int32) brokerapi.ErrorCode {
+		request := &brokerapi.FetchRequest{MaxBytes: 1, Positions: []*brokerapi.Position{{Topic: f.topic.Name, Partition: partition}}}
+		return must(behind.BrokerAPI().Fetch(t.Context(), request))(t).Results[0].Error.Code
+	}
+	if code := fetch(1); code != brokerapi.ErrorCode_INVALID {
+		t.Fatalf("before the resize, the answer is %v", code)
+	}
+	f.Cut(behind, f.Metastores...)
+	f.beginResize(2)
+	// A reader gives a partition up for good on INVALID.
+	if code := fetch(1); code != brokerapi.ErrorCode_UNAVAILABLE {
+		t.Fatalf("after it, the answer is %v", code)
+	}
+}

@@ -74,7 +74,10 @@ func (l *locator) partition(ctx context.Context, name string, topicID int64, id 
 		return target{}, err
 	}
 	// The topic may have grown a moment ago.
-	if id >= topic.Width && l.fresh(ctx) {
+	if id >= topic.Width {
+		if !l.fresh(ctx) {
+			return target{}, fault.New(fault.Unavailable, "the broker does not know partition %d of %s, and cannot reach the metastore", id, name)
+		}
 		if topic, err = l.topic(ctx, name, topic.ID); err != nil {
 			return target{}, err
 		}
