@@ -60,6 +60,11 @@ func (p *preparer) withdraw() {
 }
 
 func (p *preparer) prepare() (err error) {
+	defer func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		p.space.unprepared = err != nil
+	}()
 	if p.next.segment == nil {
 		if p.next, err = p.newSegment(); err != nil {
 			return err

@@ -49,6 +49,8 @@ type space struct {
 	room, allowed int64
 	// writing is the size of the group that the writer has taken.
 	writing int64
+	// unprepared says that the last attempt to get the next segment ready failed.
+	unprepared bool
 	// shortage is why appends have stopped, or nil.
 	shortage error
 }
@@ -96,10 +98,11 @@ func (j *Journal) assess() error {
 	j.space.room, j.space.allowed = free+inHand, allowance+inHand
 
 	// The margin keeps a bookie at the threshold from turning back and forth. So does
-	// waiting for the reserve, where a quota refuses space that seems to be free.
+	// waiting for the reserve and the next segment, where a quota refuses space that
+	// seems to be free.
 	margin := max(j.SegmentSize/2, j.footprint()/32)
 	ample := free >= j.slack() && min(j.space.room, j.space.allowed) >= j.appendFloor()+margin
-	if j.space.shortage != nil && ample && j.reserve.bytes.Load() >= minSpares*j.SegmentSize {
+	if j.space.shortage != nil && ample && !j.space.unprepared && j.reserve.bytes.Load() >= minSpares*j.SegmentSize {
 		j.space.shortage = nil
 		j.Logger.Info("there is space again; taking appends")
 	}
