@@ -47,8 +47,9 @@ func ending(outcome history.Outcome, e event) event {
 	return e
 }
 
-func since(start time.Duration, e event) event {
-	e.Start = start
+// early has an event begin before all others.
+func early(e event) event {
+	e.Start = 1
 	return e
 }
 
@@ -94,8 +95,8 @@ func TestWhatIsAllowedPasses(t *testing.T) {
 			list(ending(history.Unknown, write(0, "a", 0, -1))), stored(0, "a", 0, 1)[1:]),
 		"a group repeats what it had not committed": trial(stored(0, "a", 0, 0), stored(1, "a", 0, 1),
 			list(ending(history.Unknown, cursor(history.Commit, "m1", 2)), cursor(history.Gain, "m2", -1), read("m2", 0, "a", 0, 0))),
-		"a grant that arrives late":        trial(list(cursor(history.Commit, "m1", 5), since(1, cursor(history.Gain, "m2", 3)))),
-		"keys pass each other in a resize": trial(list(resize), stored(1, "a", 0, 0), list(since(1, write(0, "b", 0, 1))), stored(0, "b", 0, 1)[1:]),
+		"a grant that arrives late":        trial(list(cursor(history.Commit, "m1", 5), early(cursor(history.Gain, "m2", 3)))),
+		"keys pass each other in a resize": trial(list(resize), stored(1, "a", 0, 0), list(early(write(0, "b", 0, 1))), stored(0, "b", 0, 1)[1:]),
 		"retention takes the oldest": trial(list(
 			churn(write(0, "a", 0, 0)), churn(write(1, "a", 0, 1)), gap("churn", expired), churn(read(final, 1, "a", 0, 1)))),
 		"a read times out": trial(list(ending(history.Unknown, event{Op: history.Poll}))),
@@ -127,7 +128,7 @@ func TestEachCheckCatchesItsHistory(t *testing.T) {
 		{"a partition swaps two messages", Reordered, trial(stored(1, "a", 0, 0), stored(0, "b", 0, 1))},
 		{"it does so well after a resize", Reordered, trial(list(resize), stored(2, "a", 0, 0), stored(1, "b", 0, 1))},
 		{"a resize swaps two of one key", Reordered, trial(list(resize,
-			since(1, write(0, "a", 0, 1)), write(1, "a", 0, 0), read(final, 1, "a", 0, 0), read(final, 0, "a", 0, 1),
+			early(write(0, "a", 0, 1)), write(1, "a", 0, 0), read(final, 1, "a", 0, 0), read(final, 0, "a", 0, 1),
 			cursor(history.Gain, "m2", 1), read("m2", 0, "a", 0, 1), read("m1", 1, "a", 0, 0)))},
 		{"a group reads past a resize too soon", Reordered, trial(list(resize), stored(1, "a", 1, 0), stored(0, "a", 0, 0))},
 		{"a reader goes back", Reordered, trial(stored(0, "a", 0, 0), list(read(final, 0, "a", 0, 0)))},
@@ -139,7 +140,7 @@ func TestEachCheckCatchesItsHistory(t *testing.T) {
 		{"a refused write is read", FailedWrite, trial(list(ending(history.Failed, write(0, "a", 0, -1)), read(final, 0, "a", 0, 0)))},
 		{"a confirmed commit is forgotten", CursorWentBack, trial(list(cursor(history.Commit, "m1", 5), cursor(history.Gain, "m2", 3)))},
 		{"a cursor that was seen is gone", CursorWentBack, trial(list(cursor(history.Gain, "m1", 5), cursor(history.Gain, "m2", -1)))},
-		{"a member's own commit is forgotten", CursorWentBack, trial(list(cursor(history.Commit, "m1", 5), since(1, cursor(history.Gain, "m1", 3))))},
+		{"a member's own commit is forgotten", CursorWentBack, trial(list(cursor(history.Commit, "m1", 5), early(cursor(history.Gain, "m1", 3))))},
 		{"a ledger is a copy short", MissingCopies, trial(list(event{Op: history.Audit, Copies: []uint32{7, 7}}))},
 		{"there was no audit", MissingCopies, without(history.Audit, trial())},
 		{"a wait never ends", NoProgress, trial(list(ending(history.Failed, event{Op: history.Await})))},

@@ -80,7 +80,7 @@ func Start(t *testing.T, seed uint64) *Cluster {
 // disk would prove nothing here, and dozens of Raft logs on one stall each other.
 func scratch(t *testing.T) string {
 	t.Helper()
-	dir, err := os.MkdirTemp("/dev/shm", "quire-chaos-")
+	dir, err := os.MkdirTemp("/dev/shm", "quire-chaos-") //nolint:usetesting // The test's own is on a disk.
 	if err != nil {
 		return t.TempDir()
 	}

@@ -108,7 +108,7 @@ func (n *Nemesis) play(ctx context.Context, m move) (err error) {
 		err = n.strike(ctx, m)
 	}
 	if err != nil {
-		return fmt.Errorf("%s %s: %w", m.Kind, m.Target(), err)
+		return fmt.Errorf("%s: %w", strings.TrimSpace(string(m.Kind)+" "+m.Target()), err)
 	}
 	return nil
 }

@@ -1,6 +1,7 @@
 package trial
 
 import (
+	"strings"
 	"time"
 
 	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
@@ -46,9 +47,5 @@ func (v Verdict) String() string {
 	if v.Passed() {
 		return "PASS: " + v.Summary
 	}
-	text := "FAIL: " + v.Summary
-	for _, violation := range v.Violations {
-		text += "\n  " + violation
-	}
-	return text
+	return "FAIL: " + v.Summary + "\n  " + strings.Join(v.Violations, "\n  ")
 }
