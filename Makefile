@@ -67,8 +67,10 @@ chaos: image ## Check the guarantees in containers, through FAULTS drawn from SE
 test: ## Run the tests that need only Go
 	$(GO) test -count=1 ./...
 
+# One package at a time: under the detector, one package's clusters take all the processors,
+# and nodes that are starved for seconds rightly take each other for dead.
 test-race: ## Run them under the race detector (needs a C compiler)
-	CGO_ENABLED=1 $(GO) test -count=1 -race ./...
+	CGO_ENABLED=1 $(GO) test -count=1 -race -p 1 ./...
 
 test-python: need-thrift ## Test the Python example (needs Thrift's compiler and Python library)
 	@$(PYTHON) -c 'import thrift.transport.TSocket' 2>/dev/null || { \
