@@ -74,6 +74,13 @@ func TestCutHoldsThroughRestartAndCloseLeavesNothing(t *testing.T) {
 	must(cut.Heal(ctx))
 	await(connect)
 
+	// Idle brokers do not talk to each other.
+	quiet := inject(nemesis.Fault{Kind: nemesis.Partial, Peers: []nemesis.Node{c.nodes[len(c.nodes)-2].Node}})
+	await(func(ctx context.Context) error {
+		_, err := quiet.Confirm(ctx)
+		return err
+	})
+
 	inject(nemesis.Fault{Kind: nemesis.Pause})
 	must(c.Close())
 	for _, list := range []string{"ps --all", "network ls"} {

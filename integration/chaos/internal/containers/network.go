@@ -24,7 +24,11 @@ type filter struct {
 	loss int
 	// arriving and leaving hold, for each node, expressions that match the packets to drop.
 	arriving, leaving map[*node][]string
+	// quiet has the links that may carry nothing of their own accord.
+	quiet []link
 }
+
+type link struct{ from, to *node }
 
 func (c *Cluster) addFilter(ctx context.Context, fault nemesis.Fault, rng *rand.Rand) (nemesis.Effect, error) {
 	c.tables++
@@ -38,6 +42,9 @@ func (c *Cluster) addFilter(ctx context.Context, fault nemesis.Fault, rng *rand.
 			f.block(n, peer)
 			if both {
 				f.block(peer, n)
+			}
+			if fault.Kind == nemesis.Partial {
+				f.quiet = append(f.quiet, link{n, peer})
 			}
 		}
 		// The host has no rules, and its probes of the HTTP port still pass.
@@ -111,9 +118,22 @@ func (f *filter) Confirm(ctx context.Context) (string, error) {
 		}
 	}
 	if dropped == 0 {
+		f.probe(ctx)
 		return "", errors.New("no packet has been dropped")
 	}
 	return fmt.Sprint("packets dropped: ", dropped), nil
+}
+
+// probe gives the counters a packet to count. A partial cut may part only nodes
+// with nothing to say to each other, such as a metastore follower and a bookie.
+func (f *filter) probe(ctx context.Context) {
+	for _, l := range f.quiet {
+		if l.from.netns != "" && l.to.netns != "" {
+			// The send fails if the cut holds, and the counters are the judge of that.
+			_, _ = run(ctx, "", "nsenter", "--net="+l.from.netns, "bash", "-c", fmt.Sprintf("echo >/dev/udp/%s/%d", l.to.ip, thriftPort))
+			return
+		}
+	}
 }
 
 // Heal implements nemesis.Effect.
