@@ -71,7 +71,8 @@ func (c scrubber) pass() {
 		if c.ctx.Err() != nil {
 			return
 		}
-		if err != nil {
+		// The file of one that has been freed meanwhile may have shrunk.
+		if err != nil && c.listed(s) {
 			c.Logger.Warn("cannot scrub a segment", "segment", s.Number, "error", err)
 		}
 		if s.Number < hot {
@@ -86,6 +87,12 @@ func (c scrubber) pass() {
 	if c.audit(); c.ctx.Err() == nil {
 		c.Counts.Scrubs.Add(1)
 	}
+}
+
+func (c scrubber) listed(s *segment) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return len(c.between(s.Number, s.Number)) > 0
 }
 
 // scrub reads a segment from start to end, and holds it against its index.

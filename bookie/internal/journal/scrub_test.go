@@ -3,6 +3,7 @@ package journal
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"slices"
 	"strings"
 	"sync"
@@ -218,4 +219,33 @@ func TestExcusedDamageStaysExcusedUntilTheEntryIsBack(t *testing.T) {
 			r.wantDamaged(1)
 		})
 	}
+}
+
+func TestScrubIsQuietAboutASegmentThatIsFreedAndShrunkUnderIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newStoppedRig(t, 1)
+		r.segmentSize = 4 << 20
+		r.start()
+		for entry := range int64(4) {
+			r.must(r.tryAppend(Entry{1, entry, make([]byte, 1<<20)}))
+		}
+		r.stop()
+		var log strings.Builder
+		opts := options(r.disk.Mount(), testDir, r.segmentSize)
+		opts.Logger = slog.New(slog.NewTextHandler(&log, nil))
+		j, err := Open(opts)
+		r.must(err)
+		r.Journal = j
+
+		var scrub sync.WaitGroup
+		scrub.Go(r.scrub)
+		synctest.Wait() // It is part of the way through, and keeping to its rate.
+		r.bury(1, 2)
+		synctest.Wait()
+		r.must(r.reserve.release(maxSpares * 2 * r.segmentSize))
+		scrub.Wait()
+		if freed := r.Counts.Freed.Load(); freed == 0 || log.Len() > 0 {
+			t.Errorf("freed %d segments, and logged %q", freed, log.String())
+		}
+	})
 }
