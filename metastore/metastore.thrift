@@ -528,7 +528,10 @@ struct DropCopy {
   3: i64 stamp
 }
 
-/** Marks a whole copy as not whole, under a new stamp. If the ledger is open, asks for it to be rolled. */
+/**
+ * Marks a whole copy as not whole, under a new stamp. If the ledger is open, asks for it to be rolled.
+ * A copy that is not on record is recorded, or given a tombstone if its ledger was removed in this era.
+ */
 struct MarkDamaged {
   1: i64 ledger
   2: string bookie

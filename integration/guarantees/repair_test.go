@@ -325,3 +325,22 @@ func TestLedgerMovedAwayAndBackSurvivesItsFirstTombstone(t *testing.T) {
 	f.Brokers[0].Start().AwaitReady()
 	f.wantValues(values...)
 }
+
+func TestLedgersThatALostTombstoneBringsBackAreDeletedAgain(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	f.stock(6)
+	b := f.Bookies[0]
+	f.succeed(f.Client().DeleteTopic(t.Context(), f.topic.Name))
+	empty := func() bool {
+		return b.Metric("quire_bookie_ledgers") == 0 && b.Metric("quire_bookie_damaged_ledgers") == 0
+	}
+	id := b.Record().ID
+	f.Until("the tombstones are carried out", func() bool { return empty() && len(slices.Collect(f.State().Tombstones(id))) == 0 })
+
+	// The cut takes the tombstone, and leaves a prefix that shows no damage.
+	b.Kill()
+	f.succeed(b.Disk.Shorten(f.segments(b)[0], 3*bulkySize))
+	b.Start().AwaitReady()
+	f.Until("the ledger is deleted again", empty)
+	f.awaitCount("damaged_copies_total")
+}

@@ -81,6 +81,11 @@ func mutants() []mutant {
 			"./metastore/internal/control", "TestNoScheduleDropsANeededCopyOrLeaksOne",
 		},
 		{
+			"a lost tombstone goes unnoticed",
+			"bookie/internal/journal/manifest.go", "j.distrustAll()", "",
+			guarantees, "TestLedgersThatALostTombstoneBringsBackAreDeletedAgain",
+		},
+		{
 			"no deduplication after takeover",
 			"broker/internal/partition/takeover.go", "o.stored.producers, err = o.loadProducers(ctx, chain)", "o.stored.producers = dedup.NewTable(0)",
 			guarantees, "TestRetryAfterTheOwnerDiesBeforeAnsweringGetsTheFirstOffset",

@@ -81,7 +81,7 @@ func (j *Journal) Skip(ctx context.Context, c Copy, first, limit int64) error {
 func (j *Journal) Settle(ctx context.Context, c Copy, length int64) error {
 	return j.extend(ctx, c, 0, func(g *gate) error {
 		if l := j.table.ledgers[c.Ledger]; l != nil {
-			l.unreadable = false
+			l.unchecked = false
 		}
 		if g.next > length {
 			j.excuse(c.Ledger, g, interval{length, g.next})

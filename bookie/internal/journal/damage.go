@@ -68,8 +68,21 @@ func (j *Journal) distrust(ledger, entry int64) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if l := j.table.ledgers[ledger]; l != nil && !l.excused.covers(only(entry)) {
-		l.unreadable = true
+		l.unchecked = true
 		j.suspects.add(ledger)
+	}
+}
+
+// distrustAll has every ledger reported, once records may have gone without trace.
+// Some may have been tombstones, and only the metastore can tell which ledgers are
+// back from the dead. It would never answer for those of an earlier era that it does
+// not know. The caller holds the lock.
+func (j *Journal) distrustAll() {
+	for id, l := range j.table.ledgers {
+		if !j.outdated(id) {
+			l.unchecked = true
+			j.suspects.add(id)
+		}
 	}
 }
 

@@ -105,6 +105,9 @@ func (j *Journal) BeginRun(recorded int64) (int64, error) {
 		j.history.Doubted = recorded
 	}
 	run := max(was, recorded) + 1
+	if j.history.Doubted == run-1 {
+		j.distrustAll()
+	}
 	j.history.Run = run
 	j.mu.Unlock()
 	if was < recorded {

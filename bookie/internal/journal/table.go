@@ -42,8 +42,9 @@ type ledger struct {
 	// excused are the entries whose damage does not matter: nobody has them, or
 	// they lie past the ledger's end.
 	excused entrySet
-	// unreadable says that the disk has failed a read since the last repair.
-	unreadable bool
+	// unchecked says that, since the last repair, the disk has failed a read or the
+	// journal has lost records that it cannot name.
+	unchecked bool
 	// revision changes whenever an entry leaves a span.
 	revision int
 }
@@ -149,7 +150,7 @@ func (l *ledger) damaged() bool {
 		}
 		from = gap.limit
 	}
-	return l.unreadable
+	return l.unchecked
 }
 
 // A table says what the bookie holds. It is what the journal's synced records

@@ -13100,6 +13100,7 @@ func (p *DropCopy) String() string {
 }
 
 // Marks a whole copy as not whole, under a new stamp. If the ledger is open, asks for it to be rolled.
+// A copy that is not on record is recorded, or given a tombstone if its ledger was removed in this era.
 //
 // Attributes:
 //   - Ledger

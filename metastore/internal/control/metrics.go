@@ -26,7 +26,7 @@ func NewMetrics(prefix string) *Metrics {
 	m.copiedBytes = counter("repaired_bytes_total", "The size of the copies made whole.")
 	m.failures = counter("repair_failures_total", "Attempts to make a copy whole that failed.")
 	m.dropped = counter("dropped_copies_total", "Copies of ledgers dropped as surplus.")
-	m.damaged = counter("damaged_copies_total", "Reports of damage that marked a copy or rolled a ledger.")
+	m.damaged = counter("damaged_copies_total", "Reports of damage that were acted on.")
 	m.lost = counter("lost_entries_total", "Entries that repair found every copy to lack.")
 	return m
 }

@@ -155,7 +155,7 @@ func (r *repairer) record(c *metaapi.Command) {
 		r.metrics.dropped.Inc()
 	case c.MarkDamaged != nil:
 		r.metrics.damaged.Inc()
-		r.logger.Warn("a copy is damaged, and will be repaired", "ledger", c.MarkDamaged.Ledger, "bookie", s.Node(c.MarkDamaged.Bookie).Address)
+		r.logger.Warn("a copy is damaged, and will be repaired or deleted", "ledger", c.MarkDamaged.Ledger, "bookie", s.Node(c.MarkDamaged.Bookie).Address)
 	case c.DeclareLost != nil:
 		l, entries := s.Ledger(c.DeclareLost.Ledger), c.DeclareLost.Entries
 		r.metrics.lost.Add(float64(entries.Limit - entries.First))

@@ -133,7 +133,12 @@ func (d *decision) dropCopy(c *metaapi.DropCopy) refusal {
 // markDamaged draws a stamp, so that a confirmation from before the damage cannot undo it.
 func (d *decision) markDamaged(c *metaapi.MarkDamaged) {
 	switch l := d.state.Ledger(c.Ledger); {
-	case l == nil || !Unaware(l, c.Bookie):
+	case !Unaware(d.state, c.Ledger, c.Bookie):
+	case l == nil:
+		d.change(metaapi.Change{Tombstone: &metaapi.Tombstone{Bookie: c.Bookie, Ledger: c.Ledger, Stamp: d.draw()}})
+	case CopyOn(l, c.Bookie) == nil:
+		// On record, it is mended if it is needed and dropped if it is not.
+		d.putCopies(l, append(slices.Clip(l.Copies), &metaapi.Copy{Bookie: c.Bookie, Stamp: d.draw()}))
 	case l.State == metaapi.LedgerState_OPEN:
 		rolling := *l
 		rolling.Roll = true
@@ -143,10 +148,25 @@ func (d *decision) markDamaged(c *metaapi.MarkDamaged) {
 	}
 }
 
-// Unaware reports whether damage on a bookie would be news to a ledger's record.
-func Unaware(l *metaapi.Ledger, bookie string) bool {
-	held := CopyOn(l, bookie)
-	return held != nil && (held.Whole || l.State == metaapi.LedgerState_OPEN && !l.Roll)
+// Unaware reports whether a damaged copy on a bookie would be news. It may be that
+// there is a copy at all: the damage can have taken its tombstone.
+func Unaware(state *meta.State, ledger int64, bookie string) bool {
+	l := state.Ledger(ledger)
+	if l != nil {
+		if held := CopyOn(l, bookie); held != nil {
+			return held.Whole || l.State == metaapi.LedgerState_OPEN && !l.Roll
+		}
+	}
+	if state.Node(bookie) == nil || state.Tombstone(bookie, ledger) != nil || state.Cluster().Restoring {
+		return false
+	}
+	if l != nil {
+		return l.State == metaapi.LedgerState_CLOSED
+	}
+	// An id drawn in this era can be missing only because its ledger was removed. One of
+	// an earlier era may have been opened after the backup, and is for the operator.
+	drawn := state.Cluster().Sequence
+	return meta.Era(ledger) == meta.Era(drawn) && ledger < drawn
 }
 
 // doubtCopies has every copy on a bookie checked again.

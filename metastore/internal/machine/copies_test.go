@@ -74,6 +74,25 @@ func TestDamageOvertakesAConfirmationAndRollsAnOpenLedger(t *testing.T) {
 	equal(s, "a roll being asked for", s.Ledger(unclosed).Roll, true)
 }
 
+func TestDamagedCopyThatIsNotOnRecordIsDeletedOnlyIfItsLedgerIsKnownToBeRemoved(t *testing.T) {
+	s := newScript(t)
+	kept, removed := s.closed(), s.closed()
+	s.do(trim(s.claim(), 0, removed))
+	s.twice(damage(removed, "k4"))
+	equal(s, "the removed ledger having a tombstone", s.Tombstone("k4", removed) != nil, true)
+	s.twice(damage(kept, "k4"))
+	equal(s, "the stray copy being on record", CopyOn(s.Ledger(kept), "k4") != nil && s.Tombstone("k4", kept) == nil, true)
+	equal(s, "the whole copies", s.whole(kept), "k1 k2 k3")
+
+	afterBackup := s.Cluster().Sequence + 1
+	s.idle(damage(afterBackup, "k4"))
+	s.idle(damage(removed, "unknown"))
+	s.machine.Restore(Restored(s.State, "lineage"))
+	s.State = s.machine.State()
+	s.do(&metaapi.Command{BeginEra: &metaapi.BeginEra{Era: 1}})
+	s.idle(damage(afterBackup, "k4"))
+}
+
 func TestABookieThatBecomesUnsureVouchesForNothingEarlier(t *testing.T) {
 	s := newScript(t)
 	closed, unclosed := s.closed(), s.open()
