@@ -177,7 +177,7 @@ func (s *Server) open() (err error) {
 		SegmentSize: s.cfg.SegmentSize,
 		MaxDisk:     s.cfg.MaxDisk,
 		Logger:      s.cfg.Logger,
-		Committed:   s.metrics.committed,
+		Synced:      s.metrics.synced,
 	})
 	if err != nil {
 		return s.dirError(err)
@@ -229,6 +229,9 @@ func (s *Server) Ready() error {
 	case <-s.done:
 		return cmp.Or(s.err, errors.New("the bookie has stopped"))
 	default:
+	}
+	if err := s.offline(); err != nil {
+		return err
 	}
 	if err := s.journal.ReadOnly(); err != nil {
 		return fmt.Errorf("the bookie is %w", err)

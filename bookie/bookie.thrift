@@ -27,7 +27,7 @@ enum Code {
   DAMAGED = 8,
   /** None of a copy's sources supplied an entry. */
   NO_SOURCE = 9,
-  /** The bookie is starting or stopping, or its disk gave an error. Says nothing of the data. */
+  /** The bookie is starting, stopping or offline, or its disk gave an error. Says nothing of the data. */
   UNAVAILABLE = 10,
   INVALID = 11,
 }
@@ -47,6 +47,8 @@ struct Entry {
   /** Entries count from 0. */
   2: i64 id
   3: binary data
+  /** Unless 0, the entry is confirmed once it is written, and synced within so long. */
+  4: i32 sync_within_ms
 }
 
 struct AppendRequest {
@@ -67,6 +69,8 @@ struct FenceRequest {
   /** The run that the ledger's write set names. */
   2: i64 run
   3: i64 ledger
+  /** The ledger's entries may have been confirmed before they were synced. */
+  4: bool buffered
 }
 
 struct FenceAnswer {
@@ -116,8 +120,9 @@ struct CopyRequest {
 
 service Bookie {
   /**
-   * Answers once every entry that it does not refuse is synced. Appends and
-   * fences take effect in the order that they arrive on a connection.
+   * Answers once every entry that it does not refuse is synced, or written if it
+   * asks no more. Appends and fences take effect in the order that they arrive on
+   * a connection.
    */
   list<Refusal> append(1: AppendRequest request) throws (1: BookieError error)
 
@@ -130,7 +135,7 @@ service Bookie {
   /** Returns those of the ledgers that have been fenced in this run. It changes nothing. */
   list<i64> probe(1: string bookie, 2: list<i64> ledgers) throws (1: BookieError error)
 
-  /** Returns one or more consecutive synced entries. It fences nothing. */
+  /** Returns one or more consecutive confirmed entries. It fences nothing. */
   list<binary> read(1: ReadRequest request) throws (1: BookieError error)
 
   /**

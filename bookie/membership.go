@@ -39,7 +39,12 @@ func (s *Server) attend(ctx context.Context, graveyard *graveyard) error {
 		err = s.join(standing)
 	}
 	for err == nil {
-		if err = s.heartbeat(ctx, graveyard); err == nil && !backoff.Sleep(ctx, meta.HeartbeatInterval) {
+		last := s.offline() != nil
+		if err = s.heartbeat(ctx, graveyard); err == nil && last {
+			// It stays up to say why, since a restart by a supervisor would hide that.
+			<-ctx.Done()
+		}
+		if err == nil && !backoff.Sleep(ctx, meta.HeartbeatInterval) {
 			return nil
 		}
 	}
@@ -88,8 +93,10 @@ func (s *Server) join(standing *metaapi.Standing) error {
 		}
 	}
 	var recorded int64
-	if standing.Node != nil {
-		recorded = standing.Node.Run
+	if last := standing.Node; last != nil {
+		if recorded = last.Run; last.ReadOnly != "" || last.Offline != "" {
+			s.journal.DoubtBuffered()
+		}
 	}
 	if err := s.journal.EnterEra(meta.Era(standing.Version)); err != nil {
 		return err
@@ -152,6 +159,9 @@ func (s *Server) report(buried []*metaapi.Tombstone) *metaapi.Heartbeat {
 	} else if s.journal.Hung(hungTime) {
 		self.ReadOnly = fmt.Sprintf("its disk has not finished a write in %v", hungTime)
 	}
+	if err := s.journal.Offline(); err != nil {
+		self.Offline = err.Error()
+	}
 	usage := s.journal.Usage()
 	return &metaapi.Heartbeat{
 		Node:      self,
@@ -165,3 +175,11 @@ func (s *Server) report(buried []*metaapi.Tombstone) *metaapi.Heartbeat {
 
 // readOnly says why the bookie takes no appends.
 func (s *Server) readOnly() error { return cmp.Or(s.journal.ReadOnly(), s.journal.Shortage()) }
+
+// offline says why the bookie answers nothing.
+func (s *Server) offline() error {
+	if err := s.journal.Offline(); err != nil {
+		return fmt.Errorf("the bookie is offline: %w", err)
+	}
+	return nil
+}

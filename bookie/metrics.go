@@ -27,10 +27,10 @@ func newMetrics() *metrics {
 	return &metrics{
 		syncTime: prometheus.NewHistogram(prometheus.HistogramOpts{
 			Name:    metricPrefix + "sync_duration_seconds",
-			Help:    "Time to sync one group of the journal.",
+			Help:    "Time for one sync of the journal.",
 			Buckets: prometheus.ExponentialBuckets(0.000125, 2, 16),
 		}),
-		written:   counter("written_bytes_total", "Bytes written to the journal."),
+		written:   counter("written_bytes_total", "Bytes written to the journal and synced."),
 		appended:  counter("appended_entries_total", "Entries confirmed to brokers."),
 		copied:    counter("copied_entries_total", "Entries fetched from other bookies and stored."),
 		repaired:  counter("repair_bytes_total", "Bytes of entries that repairs have read back or fetched."),
@@ -74,6 +74,8 @@ func (m *metrics) register(registry prometheus.Registerer, s *Server) error {
 		gauge("segments", "Segments in the journal.", func() int64 { return int64(s.journal.Usage().Segments) }),
 		gauge("ledgers", "Ledgers of which the bookie has a copy.", func() int64 { return int64(s.journal.Usage().Ledgers) }),
 		gauge("damaged_ledgers", "Ledgers with damage that awaits repair.", func() int64 { return int64(s.journal.Usage().Damaged) }),
+		gauge("unsynced_bytes", "Bytes of the journal that a power cut could lose: buffered entries that await a sync.", s.journal.Unsynced),
+		state("offline", "1 if the bookie has taken itself out of service because its disk keeps failing reads, else 0.", s.offline),
 		gauge("era", "The highest era that the bookie has seen.", s.journal.Era),
 		state("read_only", "1 if the bookie takes no appends, because its disk has failed or it is out of space, else 0.", s.readOnly),
 		state("out_of_space", "1 if the bookie takes no appends until space is freed, else 0.", s.journal.Shortage),
@@ -93,9 +95,9 @@ func (m *metrics) unregister() {
 	}
 }
 
-func (m *metrics) committed(bytes int, sync time.Duration) {
+func (m *metrics) synced(bytes int64, took time.Duration) {
 	m.written.Add(float64(bytes))
-	m.syncTime.Observe(sync.Seconds())
+	m.syncTime.Observe(took.Seconds())
 }
 
 func (m *metrics) failedRead(code bookieapi.Code) {

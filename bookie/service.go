@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/quire-mq/quire/bookie/internal/journal"
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
@@ -45,13 +46,16 @@ func refusal(err error) *bookieapi.BookieError {
 	return refuse(code, "%v", err)
 }
 
-// admit refuses a call that is for another disk, or that comes before the run.
+// admit refuses a call that is for another disk, or that comes before the run or after its disk is given up.
 func (s service) admit(bookie string) error {
 	if bookie != s.id {
 		return refuse(bookieapi.Code_WRONG_BOOKIE, "%s is bookie %s, not %.64q", s.addr, s.id, bookie)
 	}
 	if s.run.Load() == 0 {
 		return refusal(errJoining)
+	}
+	if err := s.offline(); err != nil {
+		return refusal(err)
 	}
 	return nil
 }
@@ -68,7 +72,7 @@ func (s service) Append(ctx context.Context, req *bookieapi.AppendRequest) ([]*b
 	}
 	entries := make([]journal.Entry, len(req.Entries))
 	for i, e := range req.Entries {
-		entries[i] = journal.Entry{Ledger: e.Ledger, ID: e.ID, Data: e.Data}
+		entries[i] = journal.Entry{Ledger: e.Ledger, ID: e.ID, Data: e.Data, SyncWithin: time.Duration(e.SyncWithinMs) * time.Millisecond}
 	}
 	commit, refused, err := s.journal.Append(ctx, entries)
 	rpc.Release(ctx)
@@ -96,11 +100,12 @@ func (s service) Fence(ctx context.Context, req *bookieapi.FenceRequest) (*booki
 	earlier := s.journal.Fence(req.Ledger)
 	rpc.Release(ctx)
 	// Appends that failed were not confirmed, so the answer holds without them.
-	if err := earlier.Wait(ctx); err != nil && !errors.Is(err, journal.ErrReadOnly) {
+	// Buffered ones were, and the answer must not count any that are not synced.
+	if err := earlier.Wait(ctx); err != nil && (!errors.Is(err, journal.ErrReadOnly) || req.Buffered && s.journal.Unsynced() > 0) {
 		return nil, refusal(err)
 	}
 	length, sure := s.journal.Length(req.Ledger, req.Run)
-	return &bookieapi.FenceAnswer{Length: length, Sure: sure}, nil
+	return &bookieapi.FenceAnswer{Length: length, Sure: sure && (!req.Buffered || s.journal.KeptBuffered(req.Run))}, nil
 }
 
 func (s service) Probe(_ context.Context, bookie string, ledgers []int64) ([]int64, error) {

@@ -98,12 +98,22 @@ exception QuireError {
 
 // Topics
 
+enum Durability {
+  /** A bookie confirms a message once it has synced it. */
+  SYNCED = 1,
+  /**
+   * A bookie confirms a message once its operating system has it, and syncs it
+   * soon after. A power cut may lose what was not yet synced, which is then a Gap.
+   */
+  BUFFERED = 2,
+}
+
 struct TopicSettings {
   /** How many take writes, 1 to 10,000. Default 1. */
   1: i32 partitions
   /** How many bookies store each message, 1 to 9. Default 3; 1 on an all-in-one server. */
   2: i32 replicas
-  /** How many of them must have synced it before it is acknowledged. Default: a majority. */
+  /** How many of them must have confirmed it before it is acknowledged. Default: a majority. */
   3: i32 quorum
   /** The most bytes in a message's key, value and headers together. At most, and by default, 8 MiB. */
   4: i32 max_message_bytes
@@ -114,6 +124,16 @@ struct TopicSettings {
    * permitting, and little more. Default, and -1: no limit.
    */
   6: i64 retention_bytes
+  /** Default SYNCED. */
+  7: Durability durability
+  /**
+   * Only with BUFFERED: a partition is synced after so many messages, stored bytes
+   * or milliseconds, whichever comes first. The first two have no limit by default,
+   * and with -1. The interval is at most an hour, and by default 1,000.
+   */
+  8: i64 sync_count
+  9: i64 sync_bytes
+  10: i64 sync_interval_ms
 }
 
 struct Topic {
@@ -138,9 +158,26 @@ struct AlterTopicRequest {
   2: i64 topic_id
   /**
    * Zero leaves a setting as it is, except that new replicas take a majority as
-   * their quorum. The number of partitions cannot be changed here.
+   * their quorum, and SYNCED clears the sync limits. The number of partitions
+   * cannot be changed here.
    */
   3: TopicSettings settings
+}
+
+enum GapReason {
+  /** Retention removed the messages. */
+  EXPIRED = 1,
+  /** Storage failed. The range is an upper bound: much of it may never have been written. */
+  LOST = 2,
+  /** The metastore was restored from a backup. Whatever was written after that may be in the range. */
+  RESTORED = 3,
+}
+
+/** Offsets from `first_offset` up to, not including, `next_offset` hold nothing that can be read. */
+struct Gap {
+  1: i64 first_offset
+  2: i64 next_offset
+  3: GapReason reason
 }
 
 struct PartitionDescription {
@@ -156,6 +193,8 @@ struct PartitionDescription {
   6: optional QuireError error
   /** A resize has removed it. It takes no writes, and is listed until retention has emptied it. */
   7: bool removed
+  /** In order: what has been lost, from `start_offset` on. */
+  8: list<Gap> gaps
 }
 
 struct TopicDescription {
@@ -185,7 +224,7 @@ struct Route {
 // Writing
 
 enum Acks {
-  /** Answer once the topic's quorum of bookies have synced the message. */
+  /** Answer once the topic's quorum of bookies have confirmed the message. */
   QUORUM = 0,
   /** Answer once the owner has taken it. There is no offset, and it may be lost. */
   NONE = 1,
@@ -289,22 +328,6 @@ struct FetchRequest {
   3: i32 wait_ms
   /** As in ProduceRequest. */
   4: bool direct
-}
-
-enum GapReason {
-  /** Retention removed the messages. */
-  EXPIRED = 1,
-  /** Storage failed. The range is an upper bound: much of it may never have been written. */
-  LOST = 2,
-  /** The metastore was restored from a backup. Whatever was written after that may be in the range. */
-  RESTORED = 3,
-}
-
-/** Offsets from `first_offset` up to, not including, `next_offset` hold nothing that can be read. */
-struct Gap {
-  1: i64 first_offset
-  2: i64 next_offset
-  3: GapReason reason
 }
 
 struct StoredBatch {

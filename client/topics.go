@@ -4,6 +4,7 @@ import (
 	"context"
 	"math"
 	"math/rand/v2"
+	"strings"
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
@@ -38,6 +39,8 @@ type PartitionDescription struct {
 	// Removed says that a resize has removed it. It takes no writes, and can be
 	// read until retention has emptied it.
 	Removed bool
+	// Gaps are what it has lost from Start on, in order.
+	Gaps []Gap
 	// Err is set if the owner did not answer. Start and End are then those last
 	// recorded.
 	Err error
@@ -148,7 +151,9 @@ func (c *Client) DescribeTopic(ctx context.Context, name string) (TopicDescripti
 	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
 		d, err := b.DescribeTopic(ctx, name)
 		if err == nil {
-			description = TopicDescription{topicFrom(d.Topic), convert(d.Partitions, partitionFrom)}
+			description = TopicDescription{topicFrom(d.Topic), convert(d.Partitions, func(p *brokerapi.PartitionDescription) PartitionDescription {
+				return partitionFrom(name, p)
+			})}
 		}
 		return err
 	})
@@ -232,8 +237,11 @@ func topicFrom(t *brokerapi.Topic) Topic {
 	return Topic{Name: t.Name, ID: t.ID, layout: t.Layout, TopicSettings: settingsFrom(t.Settings)}
 }
 
-func partitionFrom(p *brokerapi.PartitionDescription) PartitionDescription {
+func partitionFrom(topic string, p *brokerapi.PartitionDescription) PartitionDescription {
 	d := PartitionDescription{ID: int(p.ID), Owner: p.Owner, Start: p.StartOffset, End: p.EndOffset, Bookies: p.Bookies, Removed: p.Removed}
+	for _, g := range p.Gaps {
+		d.Gaps = append(d.Gaps, Gap{topic, d.ID, g.FirstOffset, g.NextOffset, GapReason(strings.ToLower(g.Reason.String()))})
+	}
 	if p.Error != nil {
 		d.Err = public(p.Error)
 	}

@@ -4,19 +4,22 @@
 // A ledger has one Writer for its whole life, a fixed write set and a quorum.
 // The package keeps these invariants:
 //
-//   - An entry is acknowledged only when a quorum has synced it and every
-//     earlier entry is acknowledged.
+//   - An entry is acknowledged only when a quorum has confirmed it and every
+//     earlier entry is acknowledged. A bookie confirms what it has synced or, in a
+//     buffered ledger, written.
 //   - A stopped Writer acknowledges nothing more, so the ledger can be closed at
 //     its acknowledged length.
 //   - Recovery ends a ledger at or past every entry that its Writer has
 //     acknowledged or ever will, or else says that it is in doubt. A quorum of
 //     bookies holds the ledger up to that end.
+//   - A bookie is named as a holder only of what it has synced.
 //
 // Timeouts decide only which bookies are asked, never what is true.
 package ledger
 
 import (
 	"errors"
+	"fmt"
 	"sync"
 	"time"
 
@@ -97,9 +100,18 @@ func refused(err error, code bookieapi.Code) bool {
 }
 
 // explain words an error from a bookie for a person.
-func explain(bookie string, err error) string {
-	if refusal, ok := errors.AsType[*bookieapi.BookieError](err); ok {
-		return "bookie " + bookie + ": " + refusal.Message
+func (c *Client) explain(bookie string, err error) string {
+	var n *metaapi.Node
+	c.mirror.View(func(s *meta.State) { n = s.Node(bookie) })
+	switch refusal, refused := errors.AsType[*bookieapi.BookieError](err); {
+	case n == nil:
+		return fmt.Sprintf("bookie %s: %v", bookie, errForgotten)
+	case n.Offline != "":
+		return fmt.Sprintf("bookie %s at %s is offline, until it is restarted or forgotten: %s", bookie, n.Address, n.Offline)
+	case !n.Live:
+		return fmt.Sprintf("bookie %s at %s is offline, until it returns or is forgotten", bookie, n.Address)
+	case refused:
+		return fmt.Sprintf("bookie %s at %s: %s", bookie, n.Address, refusal.Message)
 	}
-	return "bookie " + bookie + ": " + err.Error()
+	return fmt.Sprintf("bookie %s: %v", bookie, err)
 }

@@ -89,7 +89,7 @@ func (c *Client) readFrom(ctx context.Context, bookies []string, request bookiea
 		if r, ok := reads.next(hedge); ok && r.err == nil {
 			return r.entries, nil
 		} else if ok {
-			faults = append(faults, explain(r.bookie, r.err))
+			faults = append(faults, c.explain(r.bookie, r.err))
 		}
 	}
 	return nil, fmt.Errorf("no bookie supplied entry %d of ledger %d (%s)",

@@ -71,6 +71,12 @@ func (c *Client) Recover(ctx context.Context, claim *metaapi.Claim, ledger *meta
 	return recovered, nil
 }
 
+func (c *Client) fenceOne(ctx context.Context, ledger *metaapi.Ledger, member metaapi.Member) (*bookieapi.FenceAnswer, error) {
+	return call(c, member.Bookie, func(api *bookieapi.BookieClient) (*bookieapi.FenceAnswer, error) {
+		return api.Fence(ctx, &bookieapi.FenceRequest{Bookie: member.Bookie, Run: member.Run, Ledger: ledger.ID, Buffered: ledger.Buffered})
+	})
+}
+
 // fence fences the write set, and returns once the answers decide the end.
 func (c *Client) fence(ctx context.Context, ledger *metaapi.Ledger) ([]quorum.Answer, quorum.Verdict, error) {
 	type reply struct {
@@ -82,9 +88,7 @@ func (c *Client) fence(ctx context.Context, ledger *metaapi.Ledger) ([]quorum.An
 	defer fences.close()
 	for i, member := range ledger.WriteSet {
 		fences.start(func(ctx context.Context) reply {
-			answer, err := call(c, member.Bookie, func(api *bookieapi.BookieClient) (*bookieapi.FenceAnswer, error) {
-				return api.Fence(ctx, &bookieapi.FenceRequest{Bookie: member.Bookie, Run: member.Run, Ledger: ledger.ID})
-			})
+			answer, err := c.fenceOne(ctx, ledger, *member)
 			return reply{i, answer, err}
 		})
 	}

@@ -43,11 +43,9 @@ func (r *replication) searchElsewhere(ctx context.Context) error {
 		if !n.Live || r.member(n.ID) {
 			continue
 		}
-		answer, err := call(r.client, n.ID, func(api *bookieapi.BookieClient) (*bookieapi.FenceAnswer, error) {
-			return api.Fence(ctx, &bookieapi.FenceRequest{Bookie: n.ID, Run: n.Run, Ledger: r.ledger.ID})
-		})
+		answer, err := r.client.fenceOne(ctx, r.ledger, metaapi.Member{Bookie: n.ID, Run: n.Run})
 		if err != nil {
-			return errors.New(explain(n.ID, err))
+			return errors.New(r.client.explain(n.ID, err))
 		}
 		if answer.Length > r.length {
 			if _, err := r.record(ctx, n.ID); err != nil {
@@ -142,9 +140,9 @@ func (r *replication) copyTo(ctx context.Context, stamps map[string]int64) error
 		case result.err == nil:
 			r.holders = append(r.holders, result.bookie)
 		case refused(result.err, bookieapi.Code_NO_SOURCE):
-			noSource = errors.New(explain(result.bookie, result.err))
+			noSource = errors.New(r.client.explain(result.bookie, result.err))
 		default:
-			r.faults = append(r.faults, explain(result.bookie, result.err))
+			r.faults = append(r.faults, r.client.explain(result.bookie, result.err))
 		}
 	}
 	if r.lacking() <= 0 {

@@ -3,11 +3,16 @@ package ledger
 import (
 	"context"
 	"sync"
+	"time"
 
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/ledger/internal/quorum"
 )
+
+// closingSyncTime is how long a bookie has to sync a buffered ledger that is closing.
+// If that is not enough, repair checks its copy.
+const closingSyncTime = time.Second
 
 // A Writer appends to an open ledger. One goroutine calls Append and Stop; the
 // other methods are safe from any.
@@ -30,7 +35,7 @@ type Writer struct {
 
 // Progress is how far a ledger has got. Lengths count entries.
 type Progress struct {
-	// Acked is the length that a quorum has synced.
+	// Acked is the length that a quorum has confirmed.
 	Acked int64
 	// Longest is the length that at least one bookie has.
 	Longest int64
@@ -59,11 +64,14 @@ func (c *Client) Write(ledger *metaapi.Ledger, notify func()) *Writer {
 }
 
 // Append sends the next entry to every remaining member, without waiting. The
-// caller must not modify data afterwards.
-func (w *Writer) Append(data []byte) {
+// caller must not modify data afterwards. If the ledger is buffered, its bookies
+// may put the sync off by up to leeway.
+func (w *Writer) Append(data []byte, leeway time.Duration) {
 	w.mu.Lock()
 	entry := &bookieapi.Entry{Ledger: w.ledger.ID, ID: w.length, Data: data}
-	w.length++
+	if w.length++; w.ledger.Buffered {
+		entry.SyncWithinMs = int32(leeway.Milliseconds())
+	}
 	var behind []int
 	for i, link := range w.links {
 		if !w.tally.Dropped(i) && !link.offer(parcel{entry, w, i}) {
@@ -115,14 +123,33 @@ func (w *Writer) Settle(ctx context.Context, length int64) error {
 	}
 }
 
-// Holders returns the bookies that have confirmed every acknowledged entry.
-func (w *Writer) Holders() []string {
+// Holders returns the bookies that have synced every entry that a stopped writer
+// acknowledged. Those of a buffered ledger are first made to, by a fence.
+func (w *Writer) Holders(ctx context.Context) (holders []string) {
+	fences := newFanOut[string](ctx, closingSyncTime)
+	defer fences.close()
+	asked := 0
 	w.mu.Lock()
-	defer w.mu.Unlock()
-	var holders []string
+	length := w.tally.Acked()
 	for i, member := range w.ledger.WriteSet {
-		if w.tally.Holds(i, w.tally.Acked()) {
+		switch {
+		case !w.tally.Holds(i, length):
+		case !w.ledger.Buffered:
 			holders = append(holders, member.Bookie)
+		case !w.tally.Dropped(i):
+			asked++
+			fences.start(func(ctx context.Context) string {
+				if answer, err := w.client.fenceOne(ctx, w.ledger, *member); err != nil || answer.Length < length {
+					return ""
+				}
+				return member.Bookie
+			})
+		}
+	}
+	w.mu.Unlock()
+	for range asked {
+		if bookie, _ := fences.next(nil); bookie != "" {
+			holders = append(holders, bookie)
 		}
 	}
 	return holders

@@ -12,6 +12,12 @@ namespace go metaapi
 
 // Records. Once published, a record is never modified, only replaced.
 
+/** Entries or ids from `first` up to, not including, `limit`. */
+struct Range {
+  1: i64 first
+  2: i64 limit
+}
+
 struct Cluster {
   1: string id
   /** The last number drawn from the sequence. */
@@ -24,6 +30,8 @@ struct Cluster {
   5: bool restoring
   /** Random at each restore, and empty before any. It keeps earlier metastore nodes out. */
   6: string lineage
+  /** The numbers that may have been drawn between a backup and its restore. */
+  7: list<Range> unknown
 }
 
 enum Role {
@@ -59,6 +67,8 @@ struct Node {
   14: bool owed_share
   /** The size of a bookie's segments, which is the grain in which it frees space. */
   15: i64 segment_bytes
+  /** Why a bookie has taken itself out of service until it is restarted. It is then not live. */
+  16: string offline
 }
 
 struct Topic {
@@ -77,6 +87,11 @@ struct Topic {
   10: i64 retention_bytes
   /** How many partitions it has ever had. Those that a resize has removed keep their records. */
   11: i32 width
+  /** Its ledgers are buffered, and synced after so many messages, bytes or milliseconds. 0 is no limit. */
+  12: bool buffered
+  13: i64 sync_count
+  14: i64 sync_bytes
+  15: i64 sync_interval_ms
 }
 
 /** The offset from which a partition's messages are of a layout, or a later one. */
@@ -140,12 +155,6 @@ struct Extent {
   7: i64 first_time
 }
 
-/** Entries from `first` up to, not including, `limit`. */
-struct Range {
-  1: i64 first
-  2: i64 limit
-}
-
 /** A partition's chain is its ledgers in order of id. Offsets that none of them holds are a gap. */
 struct Ledger {
   1: i64 id
@@ -164,6 +173,8 @@ struct Ledger {
   11: list<Range> lost
   /** The controller asks the owner to roll this open ledger, so that it can be repaired. */
   12: bool roll
+  /** Its entries may be confirmed before they are synced. A whole copy is synced all the same. */
+  13: bool buffered
 }
 
 /** An order to a bookie to delete its copy of a ledger, if that is older than `stamp`. */
@@ -275,8 +286,8 @@ struct Assign {
 }
 
 /**
- * Adds a ledger to the chain, with the topic's quorum and the partition's layout. If the
- * partition's last ledger is no longer `after`, this is a repeat and changes
+ * Adds a ledger to the chain, with the topic's quorum and durability and the partition's layout.
+ * If the partition's last ledger is no longer `after`, this is a repeat and changes
  * nothing. Result: the partition's last ledger.
  */
 struct OpenLedger {
@@ -310,7 +321,7 @@ struct CloseLedger {
   1: Claim claim
   2: i64 ledger
   3: Extent extent
-  /** The bookies that hold it whole. One since forgotten, or unsure of the run that it wrote in, is passed over. */
+  /** The bookies that hold it whole and synced. One since forgotten, or unsure of the run that it wrote in, is passed over. */
   4: list<string> holders
 }
 
@@ -331,8 +342,9 @@ struct LeaseProducers {
 
 /**
  * Changes those of a topic's settings that are set. New replicas without a
- * quorum take a majority. Nothing stored changes here: owners roll, and the
- * controller adds and drops copies.
+ * quorum take a majority, and a topic that is no longer buffered loses its sync
+ * limits. Nothing stored changes here: owners roll, and the controller adds and
+ * drops copies.
  */
 struct AlterTopic {
   1: i64 topic
@@ -341,6 +353,10 @@ struct AlterTopic {
   4: optional i32 max_message_bytes
   5: optional i64 retention_ms
   6: optional i64 retention_bytes
+  7: optional bool buffered
+  8: optional i64 sync_count
+  9: optional i64 sync_bytes
+  10: optional i64 sync_interval_ms
 }
 
 /**
@@ -456,8 +472,8 @@ struct Begin {
 }
 
 /**
- * Records a node as it describes itself, and as live. A bookie's earlier run is
- * refused, and if its `sure_since` has risen, none of its copies is whole any more.
+ * Records a node as it describes itself, and as live unless it is offline. A bookie's
+ * earlier run is refused, and if its `sure_since` has risen, none of its copies is whole any more.
  */
 struct Register {
   1: Node node
@@ -530,7 +546,7 @@ struct DropCopy {
 
 /**
  * Marks a whole copy as not whole, under a new stamp. If the ledger is open, asks for it to be rolled.
- * A copy that is not on record is recorded, or given a tombstone if its ledger was removed in this era.
+ * A copy that is not on record is recorded, or given a tombstone if its ledger is known to be removed.
  */
 struct MarkDamaged {
   1: i64 ledger

@@ -26,7 +26,7 @@ type metrics struct {
 	leader, hasLeader, term, index, version *prometheus.Desc
 	topics, partitions, ledgers, tombstones *prometheus.Desc
 	healthy, nodes, unserved, short         *prometheus.Desc
-	draining, copying, waiting, lossy       *prometheus.Desc
+	draining, copying, waiting, gaps        *prometheus.Desc
 }
 
 func registerMetrics(registerer prometheus.Registerer, server *Server) (*metrics, error) {
@@ -63,7 +63,7 @@ func registerMetrics(registerer prometheus.Registerer, server *Server) (*metrics
 		draining:   gauge("draining_nodes", "Nodes that an operator is emptying. Only on the leader."),
 		copying:    gauge("repairs_running", "Copies of ledgers that are being made whole. Only on the leader."),
 		waiting:    gauge("repairs_waiting", "Copies that have a target, and wait to be made or tried again. Only on the leader."),
-		lossy:      gauge("ledgers_with_loss", "Ledgers that have lost entries, or may have. Only on the leader."),
+		gaps:       gauge("gaps", "Ranges of retained offsets in which messages have been lost, or may have."),
 	}
 	if registerer != nil {
 		if err := registerer.Register(m); err != nil {
@@ -96,7 +96,7 @@ func (m *metrics) Describe(out chan<- *prometheus.Desc) {
 	m.control.Describe(out)
 	for _, desc := range []*prometheus.Desc{
 		m.leader, m.hasLeader, m.term, m.index, m.version, m.topics, m.partitions, m.ledgers, m.tombstones,
-		m.healthy, m.nodes, m.unserved, m.short, m.draining, m.copying, m.waiting, m.lossy,
+		m.healthy, m.nodes, m.unserved, m.short, m.draining, m.copying, m.waiting, m.gaps,
 	} {
 		out <- desc
 	}
@@ -112,13 +112,16 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 	gauges := map[*prometheus.Desc]float64{
 		m.leader: truth(controller != nil), m.hasLeader: truth(raft.Leader() != ""),
 		m.term: float64(term), m.index: float64(index),
-		m.partitions: 0, m.ledgers: 0, m.tombstones: 0,
+		m.partitions: 0, m.ledgers: 0, m.tombstones: 0, m.gaps: 0,
 	}
 	raft.Read(func(s *meta.State) {
 		topics := s.Topics()
 		gauges[m.version], gauges[m.topics] = float64(s.Version()), float64(len(topics))
 		for _, t := range topics {
 			gauges[m.partitions] += float64(t.Partitions)
+		}
+		for p := range s.Partitions() {
+			gauges[m.gaps] += float64(len(meta.Gaps(p, s.Chain(meta.KeyOf(p)))))
 		}
 		for range s.Ledgers() {
 			gauges[m.ledgers]++
@@ -134,7 +137,6 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 		gauges[m.healthy] = truth(len(report.Problems) == 0)
 		gauges[m.unserved], gauges[m.short] = float64(report.Unserved), float64(report.UnderReplicated)
 		gauges[m.copying], gauges[m.waiting] = float64(report.Copying), float64(report.Waiting)
-		gauges[m.lossy] = float64(report.Lossy)
 		for _, n := range report.Nodes {
 			gauges[m.draining] += truth(n.Node.Draining)
 		}

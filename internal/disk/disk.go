@@ -17,6 +17,12 @@ var ErrLocked = errors.New("in use by another Quire server")
 // IsFull reports whether an error says that a disk, or a quota on it, has no room.
 func IsFull(err error) bool { return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) }
 
+// IsExhausted reports whether an error says that the process or the machine has run
+// out of descriptors or memory, and so says nothing of the disk.
+func IsExhausted(err error) bool {
+	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOMEM)
+}
+
 // FS is a file system. Its errors match fs.ErrNotExist as the os package's do.
 type FS interface {
 	// MkdirAll makes a directory and its parents, durably.
@@ -34,6 +40,9 @@ type FS interface {
 	SyncDir(dir string) error
 	// Free returns how many more bytes the directory's disk can take.
 	Free(dir string) (int64, error)
+	// Boot names this life of the machine, and so of the cache that holds what is
+	// not yet synced. It is empty if it cannot be known.
+	Boot() string
 }
 
 // File is an open file, safe for concurrent use.

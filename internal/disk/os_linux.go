@@ -3,9 +3,17 @@ package disk
 import (
 	"errors"
 	"io/fs"
+	"os"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
+
+// Boot implements FS.
+func (OS) Boot() string {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return strings.TrimSpace(string(id))
+}
 
 func (f osFile) Allocate(size int64) error {
 	err := f.syscall("fallocate", func(fd int) error { return unix.Fallocate(fd, 0, 0, size) })

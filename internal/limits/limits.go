@@ -2,7 +2,10 @@
 // docs/limits.md and broker.thrift state them for users.
 package limits
 
-import "fmt"
+import (
+	"fmt"
+	"time"
+)
 
 const (
 	// MessageBytes bounds a message's key, value and headers together.
@@ -23,6 +26,8 @@ const (
 	Partitions = 10_000
 	// Replicas bounds a ledger's write set.
 	Replicas = 9
+	// SyncInterval bounds how long a buffered topic goes without a sync.
+	SyncInterval = time.Hour
 	// Members bounds a group's members.
 	Members = 1000
 	// Subscriptions bounds the topics of one member.

@@ -22,7 +22,7 @@ func BenchmarkAppend(b *testing.B) {
 			b.ReportAllocs()
 			for n := 0; b.Loop(); {
 				for i := range batch {
-					batch[i] = Entry{int64(1 + n%c.ledgers), int64(n / c.ledgers), data}
+					batch[i] = Entry{Ledger: int64(1 + n%c.ledgers), ID: int64(n / c.ledgers), Data: data}
 					n++
 				}
 				if _, refusals, err := j.Append(b.Context(), batch); err != nil || refusals != nil {

@@ -19,7 +19,7 @@ type Copy struct {
 func (j *Journal) Adopt(ctx context.Context, c Copy) error {
 	j.mu.Lock()
 	g := j.shut(c.Ledger)
-	commit, stamped, shortage := g.last, g.stamp >= c.Stamp, j.space.shortage
+	commit, stamped, shortage := j.flush(g), g.stamp >= c.Stamp, j.space.shortage
 	j.mu.Unlock()
 	switch {
 	case c.Repair && shortage != nil:

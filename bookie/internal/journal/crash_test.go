@@ -16,6 +16,8 @@ type account struct {
 	run int64
 	// The journal must hold at least confirmed entries, and at most offered.
 	confirmed, offered int64
+	// buffered is how many it must hold if it claims to have kept its buffered entries.
+	buffered int64
 	// stamp is that of the last copy to be confirmed.
 	stamp int64
 	// condemned says that a tombstone may have been carried out.
@@ -59,6 +61,28 @@ func (w *workload) append(n int64, ledgers ...int64) {
 			w.account(ledger).confirmed += n
 		}
 		return nil
+	})
+}
+
+func (w *workload) buffer(n, ledger int64) {
+	w.step(func() error {
+		a := w.account(ledger)
+		a.offered += n
+		err := w.tryAppend(buffered(time.Second, entries(ledger, a.offered-n, a.offered))...)
+		if err == nil {
+			a.buffered = a.offered
+		}
+		return err
+	})
+}
+
+func (w *workload) fence(ledger int64) {
+	w.step(func() error {
+		err := w.Fence(ledger).Wait(w.t.Context())
+		if a := w.account(ledger); err == nil {
+			a.confirmed = a.offered
+		}
+		return err
 	})
 }
 
@@ -119,6 +143,15 @@ func (w *workload) play() {
 	w.step(func() error { time.Sleep(2 * idleTime); return nil })
 	w.bury(19, 24)
 	w.append(25, 25)
+	for range 3 {
+		w.buffer(3, 26)
+		w.buffer(4, 27)
+		w.append(1, 25)
+		w.buffer(5, 26)
+	}
+	w.fence(26)
+	w.buffer(2, 27)
+	w.buffer(2, 27)
 }
 
 // verify also narrows the accounts: what a recovery has shown must last.
@@ -130,6 +163,9 @@ func (w *workload) verify() {
 			w.must(w.Bury(w.t.Context(), []Tombstone{{ledger, a.stamp}}))
 		}
 		length, sure := w.Length(ledger, a.run)
+		if w.KeptBuffered(a.run) {
+			a.confirmed = max(a.confirmed, a.buffered)
+		}
 		dropped := a.condemned && a.stamp == 0 && length == 0
 		if length < a.confirmed && !dropped || length > a.offered {
 			w.t.Fatalf("ledger %d has %d entries, of %d confirmed and %d offered", ledger, length, a.confirmed, a.offered)

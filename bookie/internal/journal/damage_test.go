@@ -148,7 +148,7 @@ func TestEntryCannotPassForAGroup(t *testing.T) {
 		forged := appendRecord(make([]byte, groupHeaderSize), record{kindEntry, 9, 0, 9}, []byte("forged"))
 		signGroup(forged, label{Number: 1}, at, position{1, 4000})
 		// And real groups, as in a backup of this very directory.
-		r.must(r.tryAppend(Entry{1, 1, append(forged, r.contents(path)[:at]...)}))
+		r.must(r.tryAppend(Entry{Ledger: 1, ID: 1, Data: append(forged, r.contents(path)[:at]...)}))
 		r.cutPower()
 		r.must(r.disk.FlipBit(path, 8*(at+inGroupHeader)))
 		r.start()

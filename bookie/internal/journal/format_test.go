@@ -50,7 +50,7 @@ func randomSegment(seed uint64) (segment []byte, records []placed) {
 func replayBytes(segment []byte, l label) (records []placed, r replay, err error) {
 	scan := newScanner(bytes.NewReader(segment), int64(len(segment)), l)
 	synced := make(map[int64]int64)
-	if err := scan.survey(synced); err != nil {
+	if _, err := scan.survey(synced); err != nil {
 		return nil, r, err
 	}
 	r, err = scan.replay(synced[l.Number], false, func(r record, at slot) { records = append(records, placed{r, at}) })

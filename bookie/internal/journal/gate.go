@@ -3,9 +3,10 @@ package journal
 import (
 	"context"
 	"fmt"
+	"time"
 )
 
-// A gate is a ledger as it will be once its admitted records are synced. It
+// A gate is a ledger as it will be once its admitted records are committed. It
 // decides what is admitted next, and lasts no longer than the run: a write set
 // names its run, so a restart fences everything.
 type gate struct {
@@ -13,6 +14,8 @@ type gate struct {
 	fenced      bool
 	// appended says that the ledger's writer began it here, in this run.
 	appended bool
+	// buffered says that it has had entries whose commit did not wait for a sync.
+	buffered bool
 	// dropping is the stamp of a tombstone that is not yet synced, or zero.
 	dropping int64
 	// last is the commit of the ledger's latest record.
@@ -33,14 +36,14 @@ func (j *Journal) shut(ledger int64) *gate {
 	return g
 }
 
-// rewind puts a gate back to what is synced, once the records that it admitted
+// rewind puts a gate back to what is committed, once the records that it admitted
 // have been given up. A fence stays. The caller holds the lock.
 func (j *Journal) rewind(ledger int64) {
 	g := j.gates[ledger]
 	if g == nil {
 		return
 	}
-	*g = gate{fenced: g.fenced, appended: g.appended}
+	*g = gate{fenced: g.fenced, appended: g.appended, buffered: g.buffered}
 	if l := j.table.ledgers[ledger]; l != nil {
 		g.next, g.stamp = l.length, l.stamp
 	}
@@ -50,6 +53,8 @@ func (j *Journal) rewind(ledger int64) {
 type Entry struct {
 	Ledger, ID int64
 	Data       []byte
+	// SyncWithin, if above zero, makes the entry buffered.
+	SyncWithin time.Duration
 }
 
 // A Refusal says why the entry at an index of an Append was not admitted.
@@ -76,8 +81,8 @@ func (j *Journal) Append(ctx context.Context, entries []Entry) (commit *Commit, 
 				refusals = append(refusals, Refusal{i, fmt.Errorf("entry %d of ledger %d: %w", e.ID, e.Ledger, err)})
 				continue
 			}
-			commit = j.enqueue(record{kindEntry, e.Ledger, e.ID, e.Ledger}, e.Data)
-			g.next, g.last = e.ID+1, commit
+			commit = j.enqueueWithin(record{kindEntry, e.Ledger, e.ID, e.Ledger}, e.Data, e.SyncWithin)
+			g.next, g.last, g.buffered = e.ID+1, commit, g.buffered || e.SyncWithin > 0
 		}
 		return nil
 	})
@@ -119,8 +124,8 @@ func checkSize(data []byte) error {
 	return nil
 }
 
-// Fence refuses every later append to a ledger, and returns the commit of the
-// earlier ones. It writes nothing and never waits.
+// Fence refuses every later append to a ledger, and returns a commit that waits
+// for the earlier ones to be synced. It writes nothing and never waits.
 func (j *Journal) Fence(ledger int64) *Commit {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -129,7 +134,7 @@ func (j *Journal) Fence(ledger int64) *Commit {
 	if j.gates[ledger] == nil && j.table.dropped(ledger) {
 		return nil
 	}
-	return j.shut(ledger).last
+	return j.flush(j.shut(ledger))
 }
 
 // Fenced returns those of the ledgers that have been fenced in this run, or
@@ -146,8 +151,8 @@ func (j *Journal) Fenced(ledgers []int64) []int64 {
 	return fenced
 }
 
-// Length returns how many of a ledger's entries are synced, up to the first that
-// is known to be damaged. It is sure if the given run confirmed none beyond them.
+// Length returns how many of a ledger's entries are held, up to the first that is
+// known to be damaged. It is sure if the given run synced none beyond them.
 func (j *Journal) Length(ledger, run int64) (length int64, sure bool) {
 	j.mu.Lock()
 	defer j.mu.Unlock()

@@ -29,7 +29,7 @@ func options(fsys disk.FS, dir string, segmentSize int64) Options {
 		Dir:         dir,
 		SegmentSize: segmentSize,
 		Logger:      slog.New(slog.DiscardHandler),
-		Committed:   func(int, time.Duration) {},
+		Synced:      func(int64, time.Duration) {},
 	}
 }
 
@@ -109,7 +109,7 @@ func payloads(ledger, first, limit int64) (all [][]byte) {
 
 func entries(ledger, first, limit int64) (all []Entry) {
 	for entry := first; entry < limit; entry++ {
-		all = append(all, Entry{ledger, entry, payload(ledger, entry)})
+		all = append(all, Entry{Ledger: ledger, ID: entry, Data: payload(ledger, entry)})
 	}
 	return all
 }

@@ -2,10 +2,12 @@
 // once, to segment files that they share.
 //
 // Every change is a record. It is admitted to the pending group, in one order
-// for all callers; the writer writes and syncs that group; and only then does
+// for all callers; the writer commits that group; and only then does
 // it reach the table and the index, which are all that readers see. So:
 //
-//   - Whatever has been confirmed, read or counted in a length is synced.
+//   - Whatever has been confirmed, read or counted in a length is synced. The one
+//     exception is a buffered entry, which is written and has a sync to come. A
+//     fence or a copy brings that forward, and a segment ends only once it is synced.
 //   - A copy grows only by its next entry, and by no append once it is fenced.
 //   - An entry leaves only with its ledger, by a tombstone, or as known damage.
 //     Where entries may have gone without trace, the journal is unsure for good.
@@ -55,8 +57,8 @@ type Options struct {
 	// MaxDisk is how much the files may take together, or 0 for no limit.
 	MaxDisk int64
 	Logger  *slog.Logger
-	// Committed is told the size of each group, and how long it took to sync.
-	Committed func(bytes int, sync time.Duration)
+	// Synced is told how many bytes each sync covered, and how long it took.
+	Synced func(bytes int64, took time.Duration)
 }
 
 // A Journal is safe for concurrent use.
@@ -81,6 +83,9 @@ type Journal struct {
 	// savedSize is the size of those two.
 	savedSize atomic.Int64
 
+	reads readHealth
+	// unsynced counts the bytes that have been written since the last sync.
+	unsynced atomic.Int64
 	// busySince is when the writer began on the disk, while it has not finished.
 	busySince atomic.Pointer[time.Time]
 
@@ -88,6 +93,8 @@ type Journal struct {
 	// after any other lock.
 	mu      sync.Mutex
 	history history
+	// crashed says that the last run did not end by Close.
+	crashed bool
 	// savedEra is the era in the saved manifest.
 	savedEra int64
 	// segments is in order of number. Its elements are never overwritten.
@@ -144,6 +151,7 @@ func (j *Journal) Close() {
 	j.mu.Unlock()
 	j.stop()
 	j.workers.Wait()
+	j.endRun()
 }
 
 // ReadOnly returns why the journal takes no more writes in this run, or nil.
@@ -153,7 +161,10 @@ func (j *Journal) ReadOnly() error {
 	return j.failure
 }
 
-// Hung reports whether one write and sync has been going on for so long.
+// Unsynced returns how many bytes have been written and not synced.
+func (j *Journal) Unsynced() int64 { return j.unsynced.Load() }
+
+// Hung reports whether one write or sync has been going on for so long.
 func (j *Journal) Hung(limit time.Duration) bool {
 	since := j.busySince.Load()
 	return since != nil && time.Since(*since) > limit

@@ -50,9 +50,9 @@ func TestEntryMayBeEmptyOrLargerThanASegment(t *testing.T) {
 	r := newRig(t)
 	data := [][]byte{{}, bytes.Repeat([]byte("large"), 2<<20), []byte("small")}
 	for i := range data {
-		r.must(r.tryAppend(Entry{1, int64(i), data[i]}))
+		r.must(r.tryAppend(Entry{Ledger: 1, ID: int64(i), Data: data[i]}))
 	}
-	r.wantErr(r.tryAppend(Entry{1, 3, make([]byte, MaxEntry+1)}), ErrInvalid)
+	r.wantErr(r.tryAppend(Entry{Ledger: 1, ID: 3, Data: make([]byte, MaxEntry+1)}), ErrInvalid)
 	r.cutPower()
 	r.start()
 	for i := range data {

@@ -25,6 +25,10 @@ type history struct {
 	Run int64 `json:"run"`
 	// Doubted is the last run from which confirmed entries may be gone without trace.
 	Doubted int64 `json:"doubted"`
+	// Rebooted is the last run from which buffered entries may be.
+	Rebooted int64 `json:"rebooted,omitempty"`
+	// Boot is the machine's while a run may have unsynced entries, and nil otherwise.
+	Boot *string `json:"boot,omitempty"`
 	// Last is the highest number that a segment has had.
 	Last int64 `json:"last"`
 	// Era is the highest that the bookie has seen.
@@ -108,12 +112,39 @@ func (j *Journal) BeginRun(recorded int64) (int64, error) {
 	if j.history.Doubted == run-1 {
 		j.distrustAll()
 	}
-	j.history.Run = run
+	j.history.Run, j.history.Boot = run, new(j.FS.Boot())
 	j.mu.Unlock()
 	if was < recorded {
 		j.Logger.Warn("the disk is older than the metastore knows it to be; unsure of all earlier runs", "run", was, "recorded", recorded)
 	}
 	return run, j.saveManifest()
+}
+
+// endRun records that nothing is left unsynced, unless the journal has failed.
+func (j *Journal) endRun() {
+	j.mu.Lock()
+	j.history.Boot = nil
+	j.mu.Unlock()
+	_ = j.saveManifest() // If it fails, the next run is merely less sure.
+}
+
+// DoubtBuffered is for a last run that had trouble with its disk. After a failed
+// sync the cache may let go of buffered entries, though the machine has kept running.
+// Call it before BeginRun.
+func (j *Journal) DoubtBuffered() {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.crashed {
+		j.history.Rebooted = j.history.Run
+	}
+}
+
+// KeptBuffered reports whether the buffered entries of a run are as sure to be
+// here as its synced ones.
+func (j *Journal) KeptBuffered(run int64) bool {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return run > j.history.Rebooted
 }
 
 // SureSince returns the run before which entries may have been lost without trace,

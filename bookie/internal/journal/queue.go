@@ -1,6 +1,9 @@
 package journal
 
-import "context"
+import (
+	"context"
+	"time"
+)
 
 // groupLimit is the size at which the pending group admits no more callers. It
 // is large enough that writing a group takes longer than a sync's fixed cost.
@@ -13,7 +16,7 @@ type Commit struct {
 }
 
 // Wait returns nil once the records, and all that were admitted before them, are
-// synced. After an error they may or may not be found by the next run.
+// synced, or only written if they are buffered. After an error they may or may not be found by the next run.
 func (c *Commit) Wait(ctx context.Context) error {
 	if c == nil {
 		return nil
@@ -26,8 +29,11 @@ func (c *Commit) Wait(ctx context.Context) error {
 	}
 }
 
-// A group is records that share one write and one sync.
+// A group is records that share one write.
 type group struct {
+	// urgent says that its commit waits for a sync. Otherwise one is due by the deadline.
+	urgent   bool
+	deadline time.Time
 	// bytes is as it will be written, but for what signGroup fills in.
 	bytes []byte
 	// moves are those of its records that compaction wrote, in order.
@@ -93,13 +99,46 @@ func (j *Journal) writable() error {
 	return j.failure
 }
 
-// enqueue adds a record to the pending group. This is the only time that its data
-// is copied. The caller holds the lock, and has found the journal writable.
-func (j *Journal) enqueue(r record, data []byte) *Commit {
+// enqueue adds a record to the pending group, to be synced. The caller holds the
+// lock, and has found the journal writable.
+func (j *Journal) enqueue(r record, data []byte) *Commit { return j.enqueueWithin(r, data, 0) }
+
+// enqueueWithin lets the sync come up to so long after the commit. This is the only
+// time that the record's data is copied.
+func (j *Journal) enqueueWithin(r record, data []byte, leeway time.Duration) *Commit {
 	if j.pending.empty() {
 		signal(j.wake)
+	}
+	if leeway <= 0 {
+		j.pending.urgent = true
+	} else {
+		j.pending.deadline = sooner(j.pending.deadline, time.Now().Add(leeway))
 	}
 	j.pending.bytes = appendRecord(j.pending.bytes, r, data)
 	j.spend(cost(data))
 	return j.pending.commit
+}
+
+// flush returns a commit that succeeds once all of a ledger's records are synced.
+// The caller holds the lock.
+func (j *Journal) flush(g *gate) *Commit {
+	if !g.buffered {
+		return g.last
+	}
+	if j.closed {
+		refused := &Commit{done: make(chan struct{}), err: ErrClosed}
+		close(refused.done)
+		return refused
+	}
+	j.pending.urgent = true
+	signal(j.wake)
+	return j.pending.commit
+}
+
+// sooner returns the earlier of two deadlines, of which the zero time is none.
+func sooner(a, b time.Time) time.Time {
+	if a.IsZero() || !b.IsZero() && b.Before(a) {
+		return b
+	}
+	return a
 }

@@ -41,11 +41,13 @@ func (j *Journal) read(ledger int64, want interval, maxBytes int) ([][]byte, err
 	}
 	for !r.want.empty() {
 		if err := r.step(); err != nil && len(r.entries) == 0 {
+			j.noteRead(err)
 			return nil, fmt.Errorf("entry %d of ledger %d: %w", want.first, ledger, err)
 		} else if err != nil {
 			break
 		}
 	}
+	j.noteRead(nil)
 	return r.entries, nil
 }
 

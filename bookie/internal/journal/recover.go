@@ -19,6 +19,8 @@ type recovery struct {
 	names []string
 	// unsound says that a segment may lack entries that the table places in it.
 	unsound bool
+	// cached says that the machine has kept all that the last run wrote, synced or not.
+	cached bool
 }
 
 func (j *Journal) recover() (err error) {
@@ -75,6 +77,7 @@ func (r *recovery) load() error {
 		}
 	}
 	r.history = m.history
+	r.reviewEnd()
 	for _, l := range m.Segments {
 		r.segments = append(r.segments, &segment{listing: l})
 	}
@@ -89,6 +92,16 @@ func (r *recovery) load() error {
 		r.doubt("the checkpoint is missing or damaged, so every segment is read")
 	}
 	return nil
+}
+
+// reviewEnd works out what the end of the last run may have cost. What it left in
+// the cache is synced before the manifest is next saved.
+func (r *recovery) reviewEnd() {
+	boot := r.history.Boot
+	r.history.Boot, r.crashed = nil, boot != nil
+	if r.cached = r.crashed && *boot != "" && *boot == r.FS.Boot(); r.crashed && !r.cached {
+		r.history.Rebooted = r.history.Run
+	}
 }
 
 // remakeManifest lists the segments by their headers. It knows of no run, so
@@ -124,21 +137,29 @@ func (r *recovery) remakeManifest() (manifest, error) {
 
 func (r *recovery) replayAll() error {
 	// What vouches for the end of one segment lies in the next.
-	synced := make(map[int64]int64)
+	synced, last := make(map[int64]int64), make(map[int64]int64)
 	for _, s := range r.segments {
-		if !s.sealed() {
-			if err := r.withScanner(s.label, func(scan *scanner) error { return scan.survey(synced) }); err != nil {
-				return err
-			}
+		if s.sealed() {
+			continue
+		}
+		err := r.withScanner(s.label, func(scan *scanner) (err error) {
+			last[s.Number], err = scan.survey(synced)
+			return err
+		})
+		if err != nil {
+			return err
 		}
 	}
 	for _, s := range r.segments {
 		var err error
-		switch {
+		switch durable := max(synced[s.Number], firstGroup); {
+		case !s.sealed() && r.cached:
+			// The death of a process tears no write but its last.
+			err = r.replay(s, max(durable, last[s.Number]), durable)
 		case !s.sealed():
-			err = r.replay(s, max(synced[s.Number], firstGroup))
+			err = r.replay(s, durable, durable)
 		case s.Number > r.covered:
-			err = r.replay(s, s.End)
+			err = r.replay(s, s.End, s.End)
 		default:
 			err = r.inspect(s)
 		}
@@ -150,11 +171,12 @@ func (r *recovery) replayAll() error {
 	return nil
 }
 
-// replay reads a segment into the table, seals it and saves its index.
-func (r *recovery) replay(s *segment, synced int64) error {
+// replay reads a segment into the table, seals it and saves its index. No write
+// before whole can have been torn, and those before synced are durable.
+func (r *recovery) replay(s *segment, whole, synced int64) error {
 	memory, sealed := make(memoryIndex), s.sealed()
 	err := r.withScanner(s.label, func(scan *scanner) error {
-		outcome, err := scan.replay(synced, sealed, func(rec record, at slot) {
+		outcome, err := scan.replay(whole, sealed, func(rec record, at slot) {
 			memory.apply(rec, at)
 			if s.Number > r.covered {
 				r.table.apply(rec, s.Number)

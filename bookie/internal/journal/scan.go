@@ -67,12 +67,13 @@ func (s *scanner) search(at int64) (int64, groupHeader, bool) {
 	}
 }
 
-// survey raises each segment's offset in synced to what any group here records.
-func (s *scanner) survey(synced map[int64]int64) error {
+// survey raises each segment's offset in synced to what any group here records, and
+// returns where the last group begins.
+func (s *scanner) survey(synced map[int64]int64) (last int64, err error) {
 	for at, g, ok := s.search(firstGroup); ok; at, g, ok = s.search(at + groupHeaderSize + g.size) {
-		synced[g.synced.segment] = max(synced[g.synced.segment], g.synced.offset)
+		synced[g.synced.segment], last = max(synced[g.synced.segment], g.synced.offset), at
 	}
-	return s.err
+	return last, s.err
 }
 
 // A replay is the outcome of reading a segment's records.

@@ -131,7 +131,7 @@ func TestScrubKeepsToItsIntervalAndRestartsStarveNoSegment(t *testing.T) {
 		r.segmentSize = 1 << 20
 		r.start()
 		for ledger := int64(1); ledger <= 4; ledger++ {
-			r.must(r.tryAppend(Entry{ledger, 0, make([]byte, 1<<20)}))
+			r.must(r.tryAppend(Entry{Ledger: ledger, ID: 0, Data: make([]byte, 1<<20)}))
 		}
 		r.scrubFor(150*time.Minute, time.Hour)
 		if passes := r.Counts.Scrubs.Load(); passes != 3 {
@@ -227,7 +227,7 @@ func TestScrubIsQuietAboutASegmentThatIsFreedAndShrunkUnderIt(t *testing.T) {
 		r.segmentSize = 4 << 20
 		r.start()
 		for entry := range int64(4) {
-			r.must(r.tryAppend(Entry{1, entry, make([]byte, 1<<20)}))
+			r.must(r.tryAppend(Entry{Ledger: 1, ID: entry, Data: make([]byte, 1<<20)}))
 		}
 		r.stop()
 		var log strings.Builder

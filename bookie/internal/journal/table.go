@@ -153,7 +153,7 @@ func (l *ledger) damaged() bool {
 	return l.unchecked
 }
 
-// A table says what the bookie holds. It is what the journal's synced records
+// A table says what the bookie holds. It is what the journal's committed records
 // add up to, less any damage found since.
 type table struct {
 	ledgers map[int64]*ledger

@@ -7,8 +7,8 @@ import (
 	"github.com/quire-mq/quire/internal/disk"
 )
 
-// idleTime is how long the last group waits for another to vouch for it, before
-// an empty one is written to do so.
+// idleTime is how long the last sync waits for a group to vouch for it, before an
+// empty one is written to do so.
 const idleTime = 100 * time.Millisecond
 
 // The writer commits one group at a time, while the next gathers.
@@ -18,9 +18,12 @@ type writer struct {
 	segment *segment
 	file    disk.File
 	synced  position
-	// unvouched says that no group records the last one as synced. Until one does,
-	// damage to it would pass for a torn write.
+	// deadline is when the buffered entries must be synced; zero if there are none.
+	deadline time.Time
+	// unvouched says that no durable group records the last sync. Until one does,
+	// damage to what that covered would pass for a torn write.
 	unvouched bool
+	due, idle *time.Timer
 	// buffer takes turns with that of the pending group.
 	buffer []byte
 }
@@ -28,37 +31,67 @@ type writer struct {
 func (w *writer) run() {
 	defer close(w.written)
 	defer close(w.full)
-	idle := time.NewTimer(idleTime)
-	defer idle.Stop()
+	w.due, w.idle = time.NewTimer(idleTime), time.NewTimer(idleTime)
+	defer w.due.Stop()
+	defer w.idle.Stop()
 	for {
 		select {
 		case <-w.wake:
-			w.commit(false)
-			idle.Reset(idleTime)
-		case <-idle.C:
-			w.commit(w.unvouched)
+			w.commit()
+		case <-w.due.C:
+			w.attempt(w.sync)
+		case <-w.idle.C:
+			w.attempt(w.vouch)
 		case <-w.closing:
-			w.commit(false)
-			w.commit(w.unvouched)
+			w.commit()
+			w.attempt(w.sync)
+			w.attempt(w.vouch)
 			w.retire()
 			return
 		}
 	}
 }
 
+// attempt does something that nobody waits for, unless the journal has failed.
+func (w *writer) attempt(do func() error) {
+	if w.ReadOnly() == nil {
+		w.check(do())
+	}
+}
+
+// vouch writes an empty group, if one is needed and there is room.
+func (w *writer) vouch() error {
+	if !w.unvouched {
+		return nil
+	}
+	g := newGroup(nil)
+	g.urgent = true
+	err := w.write(g)
+	if w.unvouched = false; errors.Is(err, errDiskFull) {
+		w.abandon(g)
+		return nil
+	}
+	return err
+}
+
 // commit takes the pending group and settles its fate.
-func (w *writer) commit(evenIfEmpty bool) {
+func (w *writer) commit() {
 	w.mu.Lock()
 	g, failure := w.pending, w.failure
-	if g.empty() && !evenIfEmpty {
+	if g.empty() && !g.urgent {
 		w.mu.Unlock()
 		return
 	}
-	w.pending, w.space.writing = newGroup(w.buffer), int64(len(g.bytes))
+	w.pending = newGroup(w.buffer)
+	if !g.empty() {
+		w.space.writing = int64(len(g.bytes))
+	}
 	w.mu.Unlock()
 	close(g.taken)
 
-	if failure == nil {
+	if failure == nil && g.empty() {
+		failure = w.sync()
+	} else if failure == nil {
 		failure = w.write(g)
 	}
 	if errors.Is(failure, errDiskFull) {
@@ -67,7 +100,6 @@ func (w *writer) commit(evenIfEmpty bool) {
 		g.commit.err = w.ReadOnly()
 	}
 	close(g.commit.done)
-	w.unvouched = !g.empty()
 	// The room that a rare huge entry took is not kept.
 	if w.buffer = g.bytes; cap(w.buffer) > 2*groupLimit {
 		w.buffer = nil
@@ -104,13 +136,40 @@ func (w *writer) write(g *group) error {
 	if _, err := w.file.WriteAt(g.bytes, at); err != nil {
 		return err
 	}
+	deadline := sooner(w.deadline, g.deadline)
+	// A size goes in the manifest, so one that has grown must be durable.
+	if g.urgent || at+size > w.segment.Size || !time.Now().Before(deadline) {
+		if err := w.syncTo(at + size); err != nil {
+			return err
+		}
+	} else if w.unsynced.Add(size); deadline != w.deadline {
+		w.deadline = deadline
+		w.due.Reset(time.Until(deadline))
+	}
+	w.publish(g, at)
+	return nil
+}
+
+// sync makes the buffered entries durable, if there are any.
+func (w *writer) sync() error {
+	if w.unsynced.Load() == 0 {
+		return nil
+	}
+	w.busySince.Store(new(time.Now()))
+	defer w.busySince.Store(nil)
+	return w.syncTo(w.segment.written)
+}
+
+// syncTo syncs the segment, which has been written up to end.
+func (w *writer) syncTo(end int64) error {
 	began := time.Now()
 	if err := w.file.Sync(); err != nil {
 		return err
 	}
-	w.Committed(len(g.bytes), time.Since(began))
-	w.synced = position{w.segment.Number, at + size}
-	w.publish(g, at)
+	w.Synced(w.unsynced.Swap(0)+end-w.segment.written, time.Since(began))
+	w.synced, w.deadline, w.unvouched = position{w.segment.Number, end}, time.Time{}, true
+	w.due.Stop()
+	w.idle.Reset(idleTime)
 	return nil
 }
 
@@ -144,15 +203,14 @@ func (w *writer) grow(size int64) error {
 	return err
 }
 
-// publish shows readers a group that is synced.
+// publish shows readers a group that is committed.
 func (w *writer) publish(g *group, at int64) {
 	s := w.segment
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	s.written, w.space.writing = w.synced.offset, 0
-	// Only now is the size durable, and fit for the manifest.
+	s.written, w.space.writing = at+int64(len(g.bytes)), 0
 	s.Size = max(s.Size, s.written)
 	moves := g.moves
 	for i, r := range g.records {
@@ -179,6 +237,9 @@ func (w *writer) publish(g *group, at int64) {
 
 // roll moves on to the segment that the preparer has ready.
 func (w *writer) roll() error {
+	if err := w.sync(); err != nil {
+		return err
+	}
 	select {
 	case next := <-w.prepared:
 		if next.segment == nil {

@@ -42,8 +42,8 @@ func liveBrokers(s *meta.State) (addrs []string) {
 	return addrs
 }
 
-// DescribeTopic asks each partition's owner for its offsets. It touches no
-// bookie, so it cannot disturb a writer.
+// DescribeTopic asks each partition's owner for its offsets. It fences nothing,
+// so it cannot disturb a writer.
 func (h *Handler) DescribeTopic(ctx context.Context, name string) (*brokerapi.TopicDescription, error) {
 	locator := locator{Handler: h}
 	locator.fresh(ctx)
@@ -73,6 +73,11 @@ func (h *Handler) DescribeTopic(ctx context.Context, name string) (*brokerapi.To
 			description.Partitions = append(description.Partitions, d)
 		}
 	})
+	ctx, cancel := context.WithTimeout(ctx, settleTime)
+	defer cancel()
+	for _, d := range description.Partitions {
+		d.Gaps = h.Partitions.Gaps(ctx, meta.PartitionKey{Topic: topic.ID, Partition: d.ID})
+	}
 	return description, nil
 }
 

@@ -14,16 +14,17 @@ import (
 const (
 	defaultRetention = 7 * 24 * time.Hour
 	// Retention is at most a century, which keeps sums of times far from overflow.
-	shortestRetention = time.Second
-	longestRetention  = 100 * 365 * 24 * time.Hour
-	// unlimited is the protocol's word for no retention limit. The metadata's is 0.
+	shortestRetention   = time.Second
+	longestRetention    = 100 * 365 * 24 * time.Hour
+	defaultSyncInterval = time.Second
+	// unlimited is the protocol's word for no limit. The metadata's is 0.
 	unlimited = -1
 )
 
 func (h *Handler) topicFrom(request *brokerapi.CreateTopicRequest) *metaapi.Topic {
 	settings := cmp.Or(request.Settings, &brokerapi.TopicSettings{})
 	replicas := cmp.Or(settings.Replicas, h.DefaultReplicas)
-	return &metaapi.Topic{
+	topic := &metaapi.Topic{
 		Name:            request.Name,
 		Partitions:      cmp.Or(settings.Partitions, 1),
 		Replicas:        replicas,
@@ -33,6 +34,11 @@ func (h *Handler) topicFrom(request *brokerapi.CreateTopicRequest) *metaapi.Topi
 		RetentionBytes:  max(settings.RetentionBytes, 0),
 		Token:           cmp.Or(request.Token, rand.Int64()|1),
 	}
+	if topic.Buffered = settings.Durability == brokerapi.Durability_BUFFERED; topic.Buffered {
+		topic.SyncCount, topic.SyncBytes = max(settings.SyncCount, 0), max(settings.SyncBytes, 0)
+		topic.SyncIntervalMs = cmp.Or(settings.SyncIntervalMs, defaultSyncInterval.Milliseconds())
+	}
+	return topic
 }
 
 func checkTopic(t *metaapi.Topic) *fault.Error {
@@ -55,10 +61,16 @@ func checkRange(what string, n, most int32, bound string) *fault.Error {
 }
 
 func publicTopic(t *metaapi.Topic) *brokerapi.Topic {
-	return &brokerapi.Topic{Name: t.Name, ID: t.ID, Layout: t.Layout, Settings: &brokerapi.TopicSettings{
+	s := &brokerapi.TopicSettings{
 		Partitions: t.Partitions, Replicas: t.Replicas, Quorum: t.Quorum, MaxMessageBytes: t.MaxMessageBytes,
 		RetentionMs: cmp.Or(t.RetentionMs, unlimited), RetentionBytes: cmp.Or(t.RetentionBytes, unlimited),
-	}}
+		Durability: brokerapi.Durability_SYNCED,
+	}
+	if t.Buffered {
+		s.Durability, s.SyncIntervalMs = brokerapi.Durability_BUFFERED, t.SyncIntervalMs
+		s.SyncCount, s.SyncBytes = cmp.Or(t.SyncCount, unlimited), cmp.Or(t.SyncBytes, unlimited)
+	}
+	return &brokerapi.Topic{Name: t.Name, ID: t.ID, Layout: t.Layout, Settings: s}
 }
 
 // checkRetention judges settings as the protocol gives them.
@@ -70,6 +82,23 @@ func checkRetention(s *brokerapi.TopicSettings) *fault.Error {
 		return fault.New(fault.Invalid, "retention must be from 1 s to 100 years, or for ever; got %d ms", s.RetentionMs)
 	case s.RetentionBytes < unlimited:
 		return fault.New(fault.Invalid, "the retention size cannot be %d bytes", s.RetentionBytes)
+	}
+	return nil
+}
+
+// checkDurability judges settings as the protocol gives them, for a topic that is
+// to be buffered or not.
+func checkDurability(s *brokerapi.TopicSettings, buffered bool) *fault.Error {
+	switch {
+	case s == nil:
+	case s.Durability < 0 || s.Durability > brokerapi.Durability_BUFFERED:
+		return fault.New(fault.Invalid, "durability %d is neither SYNCED nor BUFFERED", int64(s.Durability))
+	case !buffered && (s.SyncCount != 0 || s.SyncBytes != 0 || s.SyncIntervalMs != 0):
+		return fault.New(fault.Invalid, "a sync count, size or interval needs buffered durability: a synced topic syncs every message")
+	case s.SyncCount < unlimited || s.SyncBytes < unlimited:
+		return fault.New(fault.Invalid, "the sync count and size cannot be negative; got %d and %d", s.SyncCount, s.SyncBytes)
+	case s.SyncIntervalMs < 0 || s.SyncIntervalMs > limits.SyncInterval.Milliseconds():
+		return fault.New(fault.Invalid, "the sync interval must be from 1 ms to 1 hour; got %d ms", s.SyncIntervalMs)
 	}
 	return nil
 }
@@ -95,5 +124,18 @@ func alteration(topic *metaapi.Topic, s *brokerapi.TopicSettings) (*metaapi.Alte
 	if s.RetentionBytes != 0 {
 		alter.RetentionBytes = new(max(s.RetentionBytes, 0))
 	}
-	return alter, cmp.Or(checkRetention(s), checkTopic(&altered))
+	if s.Durability != 0 {
+		altered.Buffered = s.Durability == brokerapi.Durability_BUFFERED
+		alter.Buffered = &altered.Buffered
+	}
+	if s.SyncCount != 0 {
+		alter.SyncCount = new(max(s.SyncCount, 0))
+	}
+	if s.SyncBytes != 0 {
+		alter.SyncBytes = new(max(s.SyncBytes, 0))
+	}
+	if s.SyncIntervalMs != 0 || altered.Buffered && !topic.Buffered {
+		alter.SyncIntervalMs = new(cmp.Or(s.SyncIntervalMs, defaultSyncInterval.Milliseconds()))
+	}
+	return alter, cmp.Or(checkRetention(s), checkDurability(s, altered.Buffered), checkTopic(&altered))
 }

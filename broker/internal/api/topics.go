@@ -18,7 +18,7 @@ func (h *Handler) CreateTopic(ctx context.Context, request *brokerapi.CreateTopi
 		return nil, errNoRequest()
 	}
 	topic := h.topicFrom(request)
-	if err := cmp.Or(checkRetention(request.Settings), checkTopic(topic)); err != nil {
+	if err := cmp.Or(checkRetention(request.Settings), checkDurability(request.Settings, topic.Buffered), checkTopic(topic)); err != nil {
 		return nil, err
 	}
 	h.await(ctx, func(s *meta.State) bool { return len(s.Nodes(metaapi.Role_BOOKIE)) >= int(topic.Replicas) })

@@ -17,8 +17,8 @@ type storedEntry struct {
 
 // readEntries returns consecutive entries below limit, from the first at or
 // after first that is not lost. There are none only if all are.
-func (p *Partition) readEntries(ctx context.Context, ledger, first, limit int64, maxBytes int) ([]storedEntry, error) {
-	p.host.Mirror.View(func(s *meta.State) {
+func (h *Host) readEntries(ctx context.Context, ledger, first, limit int64, maxBytes int) ([]storedEntry, error) {
+	h.Mirror.View(func(s *meta.State) {
 		if l := s.Ledger(ledger); l != nil {
 			for _, lost := range l.Lost {
 				if lost.First <= first {
@@ -32,7 +32,7 @@ func (p *Partition) readEntries(ctx context.Context, ledger, first, limit int64,
 	if first >= limit {
 		return nil, nil
 	}
-	raw, err := p.host.Ledgers.Read(ctx, ledger, first, limit, maxBytes)
+	raw, err := h.Ledgers.Read(ctx, ledger, first, limit, maxBytes)
 	if err != nil {
 		return nil, err
 	}
@@ -54,7 +54,7 @@ func (p *Partition) search(ctx context.Context, s span, match func(entry.Header)
 	low, high, offset := int64(0), s.Length-1, s.FirstOffset
 	for low < high {
 		middle := low + (high-low)/2
-		entries, err := p.readEntries(ctx, s.ledger, middle, high, 0)
+		entries, err := p.host.readEntries(ctx, s.ledger, middle, high, 0)
 		switch {
 		case err != nil:
 			return 0, 0, err

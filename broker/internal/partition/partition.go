@@ -6,7 +6,7 @@
 // these invariants:
 //
 //   - It serves nothing until every earlier ledger is closed.
-//   - A message is readable only once a quorum has synced it and all before it.
+//   - A message is readable only once a quorum has confirmed it and all before it.
 //   - It writes to a new ledger only when the old one can gain no more entries:
 //     either all of them are acknowledged, or its close has been committed.
 //   - Every ledger begins with a snapshot of the producers.

@@ -94,7 +94,7 @@ func (p *Partition) readBookies(ctx context.Context, result *brokerapi.Fetched, 
 	}
 	// The first entries read may be no more than a snapshot.
 	for result.Batches == nil {
-		entries, err := p.readEntries(ctx, s.ledger, next, s.Length, maxBytes)
+		entries, err := p.host.readEntries(ctx, s.ledger, next, s.Length, maxBytes)
 		switch {
 		case err != nil:
 			return err

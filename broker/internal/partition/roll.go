@@ -78,7 +78,7 @@ func (o *owner) reviewLedger(l *openLedger) (due bool) {
 	r.review, r.refused, r.size = false, false, o.host.ledgerSize(topic, l.Ledger)
 	o.host.Mirror.View(func(s *meta.State) { due = s.Ledger(l.ID) != nil && s.Ledger(l.ID).Roll })
 	replicas := int(topic.Replicas)
-	due = due || l.Quorum != topic.Quorum || len(l.WriteSet) > replicas || l.writer.Improvable(replicas)
+	due = due || l.Quorum != topic.Quorum || l.Buffered != topic.Buffered || len(l.WriteSet) > replicas || l.writer.Improvable(replicas)
 	if !r.firstAt.IsZero() {
 		left := o.host.ledgerAge(topic) - time.Since(r.firstAt)
 		due = due || left <= 0
@@ -180,7 +180,7 @@ func (o *owner) stop(l *openLedger) {
 func (o *owner) close(ctx, patience context.Context, l *openLedger) error {
 	_ = l.writer.Settle(patience, l.acked)
 	err := o.propose(ctx, metaapi.Command{CloseLedger: &metaapi.CloseLedger{
-		Claim: o.claim, Ledger: l.ID, Extent: extentOf(l.acked, l.lastAcked), Holders: l.writer.Holders(),
+		Claim: o.claim, Ledger: l.ID, Extent: extentOf(l.acked, l.lastAcked), Holders: l.writer.Holders(ctx),
 	}})
 	o.untidy.raise()
 	return err

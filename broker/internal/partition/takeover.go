@@ -140,7 +140,7 @@ func (o *owner) loadProducers(ctx context.Context, chain []*metaapi.Ledger) (*de
 	}
 	l := chain[len(chain)-1]
 	length := l.Extent.Length
-	entries, err := o.readEntries(ctx, l.ID, length-1, length, 0)
+	entries, err := o.host.readEntries(ctx, l.ID, length-1, length, 0)
 	if err != nil {
 		return nil, err
 	}
@@ -150,7 +150,7 @@ func (o *owner) loadProducers(ctx context.Context, chain []*metaapi.Ledger) (*de
 
 	var producers *dedup.Table
 	for next := entries[0].LastSnapshot; next < length; next += int64(len(entries)) {
-		if entries, err = o.readEntries(ctx, l.ID, next, length, replayBytes); err != nil {
+		if entries, err = o.host.readEntries(ctx, l.ID, next, length, replayBytes); err != nil {
 			return nil, err
 		}
 		if len(entries) == 0 || entries[0].id != next {

@@ -35,7 +35,8 @@ type openLedger struct {
 	// flights are what awaits acknowledgement, in order.
 	flights []flight
 
-	roll rollState
+	unsynced syncWindow
+	roll     rollState
 }
 
 // A flight waits for the ledger's acknowledged length to reach its own.
@@ -100,6 +101,10 @@ func (o *owner) write(ctx context.Context, l *openLedger) error {
 // admit judges the queued writes, and sends those that are to be stored.
 func (o *owner) admit(l *openLedger) {
 	writes := o.intake.take()
+	if l.Buffered && len(writes) > 0 {
+		// A change of settings holds from the moment that it is known, not from the roll.
+		l.unsynced.topic = o.topic()
+	}
 	for i, w := range writes {
 		if o.sent.offset+int64(w.batch.Count) > l.OffsetLimit {
 			o.intake.putBack(writes[i:])
@@ -177,7 +182,12 @@ func (o *owner) send(l *openLedger, kind entry.Kind, count int32, e entry.Entry,
 		h.LedgerTime = h.Time
 	}
 	e.Stamp(h)
-	l.writer.Append(e)
+	// The first snapshot is synced, because earlier ledgers are trimmed on the strength of it.
+	var leeway time.Duration
+	if l.Buffered && l.length > 0 {
+		leeway = l.unsynced.admit(count, len(e))
+	}
+	l.writer.Append(e, leeway)
 	l.length++
 	l.lastSent = h
 	l.flights = append(l.flights, flight{length: l.length, header: h, write: w})

@@ -184,7 +184,8 @@ func (c *Cluster) crash(nodes []*Node, disk func(*disktest.Disk)) {
 	}
 }
 
-// Metric returns the sum of a counter or gauge of the node's latest server.
+// Metric returns the sum of a counter or gauge, or the count of a histogram, of the
+// node's latest server.
 func (n *Node) Metric(name string) float64 {
 	n.cluster.t.Helper()
 	sum, err := n.TryMetric(name)
@@ -201,7 +202,7 @@ func (n *Node) TryMetric(name string) (sum float64, err error) {
 	for _, family := range families {
 		if family.GetName() == name {
 			for _, m := range family.GetMetric() {
-				sum += m.GetCounter().GetValue() + m.GetGauge().GetValue()
+				sum += m.GetCounter().GetValue() + m.GetGauge().GetValue() + float64(m.GetHistogram().GetSampleCount())
 			}
 			return sum, nil
 		}

@@ -38,6 +38,8 @@ type Disk struct {
 	fault    Fault
 	holds    []*Hold
 	life     *life
+	// boots counts the power cuts.
+	boots int
 
 	dirs map[string]bool
 	// names is what processes see. It is durable with the edits applied.
@@ -114,6 +116,7 @@ func (d *Disk) crash(cause error) {
 	if !errors.Is(cause, ErrPowerCut) {
 		return
 	}
+	d.boots++
 	luck := d.luck()
 	for _, e := range d.edits {
 		if luck.pick(1) == 1 {

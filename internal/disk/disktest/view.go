@@ -5,6 +5,7 @@ import (
 	"io/fs"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"syscall"
 
 	"github.com/quire-mq/quire/internal/disk"
@@ -200,4 +201,10 @@ func (v view) Free(dir string) (free int64, err error) {
 		return nil
 	})
 	return free, err
+}
+
+func (v view) Boot() string {
+	v.disk.mu.Lock()
+	defer v.disk.mu.Unlock()
+	return strconv.Itoa(v.disk.boots)
 }

@@ -339,10 +339,12 @@ var _ thrift.TException = (*BookieError)(nil)
 //   - Ledger
 //   - ID: Entries count from 0.
 //   - Data
+//   - SyncWithinMs: Unless 0, the entry is confirmed once it is written, and synced within so long.
 type Entry struct {
-	Ledger int64  `thrift:"ledger,1" db:"ledger" json:"ledger"`
-	ID     int64  `thrift:"id,2" db:"id" json:"id"`
-	Data   []byte `thrift:"data,3" db:"data" json:"data"`
+	Ledger       int64  `thrift:"ledger,1" db:"ledger" json:"ledger"`
+	ID           int64  `thrift:"id,2" db:"id" json:"id"`
+	Data         []byte `thrift:"data,3" db:"data" json:"data"`
+	SyncWithinMs int32  `thrift:"sync_within_ms,4" db:"sync_within_ms" json:"sync_within_ms"`
 }
 
 func NewEntry() *Entry {
@@ -359,6 +361,10 @@ func (p *Entry) GetID() int64 {
 
 func (p *Entry) GetData() []byte {
 	return p.Data
+}
+
+func (p *Entry) GetSyncWithinMs() int32 {
+	return p.SyncWithinMs
 }
 func (p *Entry) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -397,6 +403,16 @@ func (p *Entry) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 3:
 			if fieldTypeId == thrift.STRING {
 				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -446,6 +462,15 @@ func (p *Entry) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Entry) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.SyncWithinMs = v
+	}
+	return nil
+}
+
 func (p *Entry) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Entry"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -458,6 +483,9 @@ func (p *Entry) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -509,6 +537,19 @@ func (p *Entry) writeField3(ctx context.Context, oprot thrift.TProtocol) (err er
 	return err
 }
 
+func (p *Entry) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "sync_within_ms", thrift.I32, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:sync_within_ms: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.SyncWithinMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.sync_within_ms (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:sync_within_ms: ", p), err)
+	}
+	return err
+}
+
 func (p *Entry) Equals(other *Entry) bool {
 	if p == other {
 		return true
@@ -522,6 +563,9 @@ func (p *Entry) Equals(other *Entry) bool {
 		return false
 	}
 	if bytes.Compare(p.Data, other.Data) != 0 {
+		return false
+	}
+	if p.SyncWithinMs != other.SyncWithinMs {
 		return false
 	}
 	return true
@@ -925,10 +969,12 @@ func (p *Refusal) String() string {
 //   - Bookie
 //   - Run: The run that the ledger's write set names.
 //   - Ledger
+//   - Buffered: The ledger's entries may have been confirmed before they were synced.
 type FenceRequest struct {
-	Bookie string `thrift:"bookie,1" db:"bookie" json:"bookie"`
-	Run    int64  `thrift:"run,2" db:"run" json:"run"`
-	Ledger int64  `thrift:"ledger,3" db:"ledger" json:"ledger"`
+	Bookie   string `thrift:"bookie,1" db:"bookie" json:"bookie"`
+	Run      int64  `thrift:"run,2" db:"run" json:"run"`
+	Ledger   int64  `thrift:"ledger,3" db:"ledger" json:"ledger"`
+	Buffered bool   `thrift:"buffered,4" db:"buffered" json:"buffered"`
 }
 
 func NewFenceRequest() *FenceRequest {
@@ -945,6 +991,10 @@ func (p *FenceRequest) GetRun() int64 {
 
 func (p *FenceRequest) GetLedger() int64 {
 	return p.Ledger
+}
+
+func (p *FenceRequest) GetBuffered() bool {
+	return p.Buffered
 }
 func (p *FenceRequest) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -983,6 +1033,16 @@ func (p *FenceRequest) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 3:
 			if fieldTypeId == thrift.I64 {
 				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField4(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -1032,6 +1092,15 @@ func (p *FenceRequest) ReadField3(ctx context.Context, iprot thrift.TProtocol) e
 	return nil
 }
 
+func (p *FenceRequest) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Buffered = v
+	}
+	return nil
+}
+
 func (p *FenceRequest) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "FenceRequest"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -1044,6 +1113,9 @@ func (p *FenceRequest) Write(ctx context.Context, oprot thrift.TProtocol) error 
 			return err
 		}
 		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -1095,6 +1167,19 @@ func (p *FenceRequest) writeField3(ctx context.Context, oprot thrift.TProtocol) 
 	return err
 }
 
+func (p *FenceRequest) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "buffered", thrift.BOOL, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:buffered: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Buffered)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.buffered (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:buffered: ", p), err)
+	}
+	return err
+}
+
 func (p *FenceRequest) Equals(other *FenceRequest) bool {
 	if p == other {
 		return true
@@ -1108,6 +1193,9 @@ func (p *FenceRequest) Equals(other *FenceRequest) bool {
 		return false
 	}
 	if p.Ledger != other.Ledger {
+		return false
+	}
+	if p.Buffered != other.Buffered {
 		return false
 	}
 	return true
@@ -2302,8 +2390,9 @@ func (p *CopyRequest) String() string {
 }
 
 type Bookie interface {
-	// Answers once every entry that it does not refuse is synced. Appends and
-	// fences take effect in the order that they arrive on a connection.
+	// Answers once every entry that it does not refuse is synced, or written if it
+	// asks no more. Appends and fences take effect in the order that they arrive on
+	// a connection.
 	//
 	// Parameters:
 	//  - Request
@@ -2320,7 +2409,7 @@ type Bookie interface {
 	//  - Bookie
 	//  - Ledgers
 	Probe(ctx context.Context, bookie string, ledgers []int64) (_r []int64, _err error)
-	// Returns one or more consecutive synced entries. It fences nothing.
+	// Returns one or more consecutive confirmed entries. It fences nothing.
 	//
 	// Parameters:
 	//  - Request
@@ -2369,8 +2458,9 @@ func (p *BookieClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 	p.meta = meta
 }
 
-// Answers once every entry that it does not refuse is synced. Appends and
-// fences take effect in the order that they arrive on a connection.
+// Answers once every entry that it does not refuse is synced, or written if it
+// asks no more. Appends and fences take effect in the order that they arrive on
+// a connection.
 //
 // Parameters:
 //   - Request
@@ -2442,7 +2532,7 @@ func (p *BookieClient) Probe(ctx context.Context, bookie string, ledgers []int64
 	return _result15.GetSuccess(), nil
 }
 
-// Returns one or more consecutive synced entries. It fences nothing.
+// Returns one or more consecutive confirmed entries. It fences nothing.
 //
 // Parameters:
 //   - Request

@@ -239,6 +239,163 @@ func (p *Code) Value() (driver.Value, error) {
 	return int64(*p), nil
 }
 
+// Entries or ids from `first` up to, not including, `limit`.
+//
+// Attributes:
+//   - First
+//   - Limit
+type Range struct {
+	First int64 `thrift:"first,1" db:"first" json:"first"`
+	Limit int64 `thrift:"limit,2" db:"limit" json:"limit"`
+}
+
+func NewRange() *Range {
+	return &Range{}
+}
+
+func (p *Range) GetFirst() int64 {
+	return p.First
+}
+
+func (p *Range) GetLimit() int64 {
+	return p.Limit
+}
+func (p *Range) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Range) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.First = v
+	}
+	return nil
+}
+
+func (p *Range) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Limit = v
+	}
+	return nil
+}
+
+func (p *Range) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Range"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Range) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "first", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:first: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.First)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.first (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:first: ", p), err)
+	}
+	return err
+}
+
+func (p *Range) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "limit", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:limit: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Limit)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.limit (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:limit: ", p), err)
+	}
+	return err
+}
+
+func (p *Range) Equals(other *Range) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.First != other.First {
+		return false
+	}
+	if p.Limit != other.Limit {
+		return false
+	}
+	return true
+}
+
+func (p *Range) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Range(%+v)", *p)
+}
+
 // Attributes:
 //   - ID
 //   - Sequence: The last number drawn from the sequence.
@@ -246,6 +403,7 @@ func (p *Code) Value() (driver.Value, error) {
 //   - Forgotten: The ids of the disks that have been forgotten, which may not come back.
 //   - Restoring: The metadata has come from a backup, and nothing is drawn until its era begins.
 //   - Lineage: Random at each restore, and empty before any. It keeps earlier metastore nodes out.
+//   - Unknown: The numbers that may have been drawn between a backup and its restore.
 type Cluster struct {
 	ID        string   `thrift:"id,1" db:"id" json:"id"`
 	Sequence  int64    `thrift:"sequence,2" db:"sequence" json:"sequence"`
@@ -253,6 +411,7 @@ type Cluster struct {
 	Forgotten []string `thrift:"forgotten,4" db:"forgotten" json:"forgotten"`
 	Restoring bool     `thrift:"restoring,5" db:"restoring" json:"restoring"`
 	Lineage   string   `thrift:"lineage,6" db:"lineage" json:"lineage"`
+	Unknown   []*Range `thrift:"unknown,7" db:"unknown" json:"unknown"`
 }
 
 func NewCluster() *Cluster {
@@ -281,6 +440,10 @@ func (p *Cluster) GetRestoring() bool {
 
 func (p *Cluster) GetLineage() string {
 	return p.Lineage
+}
+
+func (p *Cluster) GetUnknown() []*Range {
+	return p.Unknown
 }
 func (p *Cluster) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -349,6 +512,16 @@ func (p *Cluster) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 6:
 			if fieldTypeId == thrift.STRING {
 				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField7(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -438,6 +611,26 @@ func (p *Cluster) ReadField6(ctx context.Context, iprot thrift.TProtocol) error 
 	return nil
 }
 
+func (p *Cluster) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Range, 0, size)
+	p.Unknown = tSlice
+	for i := 0; i < size; i++ {
+		_elem1 := &Range{}
+		if err := _elem1.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem1), err)
+		}
+		p.Unknown = append(p.Unknown, _elem1)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
 func (p *Cluster) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Cluster"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -459,6 +652,9 @@ func (p *Cluster) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -557,6 +753,27 @@ func (p *Cluster) writeField6(ctx context.Context, oprot thrift.TProtocol) (err 
 	return err
 }
 
+func (p *Cluster) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "unknown", thrift.LIST, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:unknown: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Unknown)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Unknown {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:unknown: ", p), err)
+	}
+	return err
+}
+
 func (p *Cluster) Equals(other *Cluster) bool {
 	if p == other {
 		return true
@@ -576,8 +793,8 @@ func (p *Cluster) Equals(other *Cluster) bool {
 		return false
 	}
 	for i, _tgt := range p.Forgotten {
-		_src1 := other.Forgotten[i]
-		if _tgt != _src1 {
+		_src2 := other.Forgotten[i]
+		if _tgt != _src2 {
 			return false
 		}
 	}
@@ -586,6 +803,15 @@ func (p *Cluster) Equals(other *Cluster) bool {
 	}
 	if p.Lineage != other.Lineage {
 		return false
+	}
+	if len(p.Unknown) != len(other.Unknown) {
+		return false
+	}
+	for i, _tgt := range p.Unknown {
+		_src3 := other.Unknown[i]
+		if !_tgt.Equals(_src3) {
+			return false
+		}
 	}
 	return true
 }
@@ -613,6 +839,7 @@ func (p *Cluster) String() string {
 //   - Draining: An operator is emptying the node. Like `live`, this is not the node's to say.
 //   - OwedShare: A broker has yet to take its share of partitions, or a bookie of old ledgers. Not the node's to say.
 //   - SegmentBytes: The size of a bookie's segments, which is the grain in which it frees space.
+//   - Offline: Why a bookie has taken itself out of service until it is restarted. It is then not live.
 type Node struct {
 	ID           string `thrift:"id,1" db:"id" json:"id"`
 	Role         Role   `thrift:"role,2" db:"role" json:"role"`
@@ -629,6 +856,7 @@ type Node struct {
 	Draining     bool   `thrift:"draining,13" db:"draining" json:"draining"`
 	OwedShare    bool   `thrift:"owed_share,14" db:"owed_share" json:"owed_share"`
 	SegmentBytes int64  `thrift:"segment_bytes,15" db:"segment_bytes" json:"segment_bytes"`
+	Offline      string `thrift:"offline,16" db:"offline" json:"offline"`
 }
 
 func NewNode() *Node {
@@ -693,6 +921,10 @@ func (p *Node) GetOwedShare() bool {
 
 func (p *Node) GetSegmentBytes() int64 {
 	return p.SegmentBytes
+}
+
+func (p *Node) GetOffline() string {
+	return p.Offline
 }
 func (p *Node) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -858,6 +1090,16 @@ func (p *Node) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 16:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField16(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -1009,6 +1251,15 @@ func (p *Node) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Node) ReadField16(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 16: ", err)
+	} else {
+		p.Offline = v
+	}
+	return nil
+}
+
 func (p *Node) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Node"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -1057,6 +1308,9 @@ func (p *Node) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField16(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -1264,6 +1518,19 @@ func (p *Node) writeField15(ctx context.Context, oprot thrift.TProtocol) (err er
 	return err
 }
 
+func (p *Node) writeField16(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "offline", thrift.STRING, 16); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 16:offline: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Offline)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.offline (16) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 16:offline: ", p), err)
+	}
+	return err
+}
+
 func (p *Node) Equals(other *Node) bool {
 	if p == other {
 		return true
@@ -1315,6 +1582,9 @@ func (p *Node) Equals(other *Node) bool {
 	if p.SegmentBytes != other.SegmentBytes {
 		return false
 	}
+	if p.Offline != other.Offline {
+		return false
+	}
 	return true
 }
 
@@ -1337,6 +1607,10 @@ func (p *Node) String() string {
 //   - RetentionMs: How long messages are kept, and how many bytes of each partition. 0 is no limit.
 //   - RetentionBytes
 //   - Width: How many partitions it has ever had. Those that a resize has removed keep their records.
+//   - Buffered: Its ledgers are buffered, and synced after so many messages, bytes or milliseconds. 0 is no limit.
+//   - SyncCount
+//   - SyncBytes
+//   - SyncIntervalMs
 type Topic struct {
 	ID              int64  `thrift:"id,1" db:"id" json:"id"`
 	Name            string `thrift:"name,2" db:"name" json:"name"`
@@ -1349,6 +1623,10 @@ type Topic struct {
 	RetentionMs     int64  `thrift:"retention_ms,9" db:"retention_ms" json:"retention_ms"`
 	RetentionBytes  int64  `thrift:"retention_bytes,10" db:"retention_bytes" json:"retention_bytes"`
 	Width           int32  `thrift:"width,11" db:"width" json:"width"`
+	Buffered        bool   `thrift:"buffered,12" db:"buffered" json:"buffered"`
+	SyncCount       int64  `thrift:"sync_count,13" db:"sync_count" json:"sync_count"`
+	SyncBytes       int64  `thrift:"sync_bytes,14" db:"sync_bytes" json:"sync_bytes"`
+	SyncIntervalMs  int64  `thrift:"sync_interval_ms,15" db:"sync_interval_ms" json:"sync_interval_ms"`
 }
 
 func NewTopic() *Topic {
@@ -1397,6 +1675,22 @@ func (p *Topic) GetRetentionBytes() int64 {
 
 func (p *Topic) GetWidth() int32 {
 	return p.Width
+}
+
+func (p *Topic) GetBuffered() bool {
+	return p.Buffered
+}
+
+func (p *Topic) GetSyncCount() int64 {
+	return p.SyncCount
+}
+
+func (p *Topic) GetSyncBytes() int64 {
+	return p.SyncBytes
+}
+
+func (p *Topic) GetSyncIntervalMs() int64 {
+	return p.SyncIntervalMs
 }
 func (p *Topic) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -1522,6 +1816,46 @@ func (p *Topic) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 12:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField12(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 13:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField13(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 14:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField14(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -1636,6 +1970,42 @@ func (p *Topic) ReadField11(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Topic) ReadField12(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 12: ", err)
+	} else {
+		p.Buffered = v
+	}
+	return nil
+}
+
+func (p *Topic) ReadField13(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 13: ", err)
+	} else {
+		p.SyncCount = v
+	}
+	return nil
+}
+
+func (p *Topic) ReadField14(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 14: ", err)
+	} else {
+		p.SyncBytes = v
+	}
+	return nil
+}
+
+func (p *Topic) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 15: ", err)
+	} else {
+		p.SyncIntervalMs = v
+	}
+	return nil
+}
+
 func (p *Topic) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Topic"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -1672,6 +2042,18 @@ func (p *Topic) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField11(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField12(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField13(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField14(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -1827,6 +2209,58 @@ func (p *Topic) writeField11(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
+func (p *Topic) writeField12(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "buffered", thrift.BOOL, 12); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 12:buffered: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Buffered)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.buffered (12) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 12:buffered: ", p), err)
+	}
+	return err
+}
+
+func (p *Topic) writeField13(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "sync_count", thrift.I64, 13); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 13:sync_count: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.SyncCount)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.sync_count (13) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 13:sync_count: ", p), err)
+	}
+	return err
+}
+
+func (p *Topic) writeField14(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "sync_bytes", thrift.I64, 14); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 14:sync_bytes: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.SyncBytes)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.sync_bytes (14) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 14:sync_bytes: ", p), err)
+	}
+	return err
+}
+
+func (p *Topic) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "sync_interval_ms", thrift.I64, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:sync_interval_ms: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.SyncIntervalMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.sync_interval_ms (15) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:sync_interval_ms: ", p), err)
+	}
+	return err
+}
+
 func (p *Topic) Equals(other *Topic) bool {
 	if p == other {
 		return true
@@ -1864,6 +2298,18 @@ func (p *Topic) Equals(other *Topic) bool {
 		return false
 	}
 	if p.Width != other.Width {
+		return false
+	}
+	if p.Buffered != other.Buffered {
+		return false
+	}
+	if p.SyncCount != other.SyncCount {
+		return false
+	}
+	if p.SyncBytes != other.SyncBytes {
+		return false
+	}
+	if p.SyncIntervalMs != other.SyncIntervalMs {
 		return false
 	}
 	return true
@@ -2318,11 +2764,11 @@ func (p *Partition) ReadField10(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Cut, 0, size)
 	p.Cuts = tSlice
 	for i := 0; i < size; i++ {
-		_elem2 := &Cut{}
-		if err := _elem2.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem2), err)
+		_elem4 := &Cut{}
+		if err := _elem4.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem4), err)
 		}
-		p.Cuts = append(p.Cuts, _elem2)
+		p.Cuts = append(p.Cuts, _elem4)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -2550,8 +2996,8 @@ func (p *Partition) Equals(other *Partition) bool {
 		return false
 	}
 	for i, _tgt := range p.Cuts {
-		_src3 := other.Cuts[i]
-		if !_tgt.Equals(_src3) {
+		_src5 := other.Cuts[i]
+		if !_tgt.Equals(_src5) {
 			return false
 		}
 	}
@@ -3298,163 +3744,6 @@ func (p *Extent) String() string {
 	return fmt.Sprintf("Extent(%+v)", *p)
 }
 
-// Entries from `first` up to, not including, `limit`.
-//
-// Attributes:
-//   - First
-//   - Limit
-type Range struct {
-	First int64 `thrift:"first,1" db:"first" json:"first"`
-	Limit int64 `thrift:"limit,2" db:"limit" json:"limit"`
-}
-
-func NewRange() *Range {
-	return &Range{}
-}
-
-func (p *Range) GetFirst() int64 {
-	return p.First
-}
-
-func (p *Range) GetLimit() int64 {
-	return p.Limit
-}
-func (p *Range) Read(ctx context.Context, iprot thrift.TProtocol) error {
-	if _, err := iprot.ReadStructBegin(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
-	}
-
-	for {
-		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
-		if err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
-		}
-		if fieldTypeId == thrift.STOP {
-			break
-		}
-		switch fieldId {
-		case 1:
-			if fieldTypeId == thrift.I64 {
-				if err := p.ReadField1(ctx, iprot); err != nil {
-					return err
-				}
-			} else {
-				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
-					return err
-				}
-			}
-		case 2:
-			if fieldTypeId == thrift.I64 {
-				if err := p.ReadField2(ctx, iprot); err != nil {
-					return err
-				}
-			} else {
-				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
-					return err
-				}
-			}
-		default:
-			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
-				return err
-			}
-		}
-		if err := iprot.ReadFieldEnd(ctx); err != nil {
-			return err
-		}
-	}
-	if err := iprot.ReadStructEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
-	}
-	return nil
-}
-
-func (p *Range) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
-	if v, err := iprot.ReadI64(ctx); err != nil {
-		return thrift.PrependError("error reading field 1: ", err)
-	} else {
-		p.First = v
-	}
-	return nil
-}
-
-func (p *Range) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
-	if v, err := iprot.ReadI64(ctx); err != nil {
-		return thrift.PrependError("error reading field 2: ", err)
-	} else {
-		p.Limit = v
-	}
-	return nil
-}
-
-func (p *Range) Write(ctx context.Context, oprot thrift.TProtocol) error {
-	if err := oprot.WriteStructBegin(ctx, "Range"); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
-	}
-	if p != nil {
-		if err := p.writeField1(ctx, oprot); err != nil {
-			return err
-		}
-		if err := p.writeField2(ctx, oprot); err != nil {
-			return err
-		}
-	}
-	if err := oprot.WriteFieldStop(ctx); err != nil {
-		return thrift.PrependError("write field stop error: ", err)
-	}
-	if err := oprot.WriteStructEnd(ctx); err != nil {
-		return thrift.PrependError("write struct stop error: ", err)
-	}
-	return nil
-}
-
-func (p *Range) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "first", thrift.I64, 1); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:first: ", p), err)
-	}
-	if err := oprot.WriteI64(ctx, int64(p.First)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.first (1) field write error: ", p), err)
-	}
-	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:first: ", p), err)
-	}
-	return err
-}
-
-func (p *Range) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "limit", thrift.I64, 2); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:limit: ", p), err)
-	}
-	if err := oprot.WriteI64(ctx, int64(p.Limit)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.limit (2) field write error: ", p), err)
-	}
-	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:limit: ", p), err)
-	}
-	return err
-}
-
-func (p *Range) Equals(other *Range) bool {
-	if p == other {
-		return true
-	} else if p == nil || other == nil {
-		return false
-	}
-	if p.First != other.First {
-		return false
-	}
-	if p.Limit != other.Limit {
-		return false
-	}
-	return true
-}
-
-func (p *Range) String() string {
-	if p == nil {
-		return "<nil>"
-	}
-	return fmt.Sprintf("Range(%+v)", *p)
-}
-
 // A partition's chain is its ledgers in order of id. Offsets that none of them holds are a gap.
 //
 // Attributes:
@@ -3470,6 +3759,7 @@ func (p *Range) String() string {
 //   - Extent: Set once closed.
 //   - Lost: Entries of a closed ledger that every holder has lost: in order, and not touching.
 //   - Roll: The controller asks the owner to roll this open ledger, so that it can be repaired.
+//   - Buffered: Its entries may be confirmed before they are synced. A whole copy is synced all the same.
 type Ledger struct {
 	ID          int64       `thrift:"id,1" db:"id" json:"id"`
 	Topic       int64       `thrift:"topic,2" db:"topic" json:"topic"`
@@ -3483,6 +3773,7 @@ type Ledger struct {
 	Extent      *Extent     `thrift:"extent,10" db:"extent" json:"extent,omitempty"`
 	Lost        []*Range    `thrift:"lost,11" db:"lost" json:"lost"`
 	Roll        bool        `thrift:"roll,12" db:"roll" json:"roll"`
+	Buffered    bool        `thrift:"buffered,13" db:"buffered" json:"buffered"`
 }
 
 func NewLedger() *Ledger {
@@ -3540,6 +3831,10 @@ func (p *Ledger) GetLost() []*Range {
 
 func (p *Ledger) GetRoll() bool {
 	return p.Roll
+}
+
+func (p *Ledger) GetBuffered() bool {
+	return p.Buffered
 }
 func (p *Ledger) IsSetExtent() bool {
 	return p.Extent != nil
@@ -3679,6 +3974,16 @@ func (p *Ledger) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 13:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField13(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -3739,11 +4044,11 @@ func (p *Ledger) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Member, 0, size)
 	p.WriteSet = tSlice
 	for i := 0; i < size; i++ {
-		_elem4 := &Member{}
-		if err := _elem4.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem4), err)
+		_elem6 := &Member{}
+		if err := _elem6.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem6), err)
 		}
-		p.WriteSet = append(p.WriteSet, _elem4)
+		p.WriteSet = append(p.WriteSet, _elem6)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -3786,11 +4091,11 @@ func (p *Ledger) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Copy, 0, size)
 	p.Copies = tSlice
 	for i := 0; i < size; i++ {
-		_elem5 := &Copy{}
-		if err := _elem5.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem5), err)
+		_elem7 := &Copy{}
+		if err := _elem7.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem7), err)
 		}
-		p.Copies = append(p.Copies, _elem5)
+		p.Copies = append(p.Copies, _elem7)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -3814,11 +4119,11 @@ func (p *Ledger) ReadField11(ctx context.Context, iprot thrift.TProtocol) error 
 	tSlice := make([]*Range, 0, size)
 	p.Lost = tSlice
 	for i := 0; i < size; i++ {
-		_elem6 := &Range{}
-		if err := _elem6.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem6), err)
+		_elem8 := &Range{}
+		if err := _elem8.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem8), err)
 		}
-		p.Lost = append(p.Lost, _elem6)
+		p.Lost = append(p.Lost, _elem8)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -3831,6 +4136,15 @@ func (p *Ledger) ReadField12(ctx context.Context, iprot thrift.TProtocol) error 
 		return thrift.PrependError("error reading field 12: ", err)
 	} else {
 		p.Roll = v
+	}
+	return nil
+}
+
+func (p *Ledger) ReadField13(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 13: ", err)
+	} else {
+		p.Buffered = v
 	}
 	return nil
 }
@@ -3874,6 +4188,9 @@ func (p *Ledger) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField12(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField13(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -4068,6 +4385,19 @@ func (p *Ledger) writeField12(ctx context.Context, oprot thrift.TProtocol) (err 
 	return err
 }
 
+func (p *Ledger) writeField13(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "buffered", thrift.BOOL, 13); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 13:buffered: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Buffered)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.buffered (13) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 13:buffered: ", p), err)
+	}
+	return err
+}
+
 func (p *Ledger) Equals(other *Ledger) bool {
 	if p == other {
 		return true
@@ -4090,8 +4420,8 @@ func (p *Ledger) Equals(other *Ledger) bool {
 		return false
 	}
 	for i, _tgt := range p.WriteSet {
-		_src7 := other.WriteSet[i]
-		if !_tgt.Equals(_src7) {
+		_src9 := other.WriteSet[i]
+		if !_tgt.Equals(_src9) {
 			return false
 		}
 	}
@@ -4108,8 +4438,8 @@ func (p *Ledger) Equals(other *Ledger) bool {
 		return false
 	}
 	for i, _tgt := range p.Copies {
-		_src8 := other.Copies[i]
-		if !_tgt.Equals(_src8) {
+		_src10 := other.Copies[i]
+		if !_tgt.Equals(_src10) {
 			return false
 		}
 	}
@@ -4120,12 +4450,15 @@ func (p *Ledger) Equals(other *Ledger) bool {
 		return false
 	}
 	for i, _tgt := range p.Lost {
-		_src9 := other.Lost[i]
-		if !_tgt.Equals(_src9) {
+		_src11 := other.Lost[i]
+		if !_tgt.Equals(_src11) {
 			return false
 		}
 	}
 	if p.Roll != other.Roll {
+		return false
+	}
+	if p.Buffered != other.Buffered {
 		return false
 	}
 	return true
@@ -4481,13 +4814,13 @@ func (p *GroupMember) ReadField3(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]int64, 0, size)
 	p.Topics = tSlice
 	for i := 0; i < size; i++ {
-		var _elem10 int64
+		var _elem12 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem10 = v
+			_elem12 = v
 		}
-		p.Topics = append(p.Topics, _elem10)
+		p.Topics = append(p.Topics, _elem12)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -4632,8 +4965,8 @@ func (p *GroupMember) Equals(other *GroupMember) bool {
 		return false
 	}
 	for i, _tgt := range p.Topics {
-		_src11 := other.Topics[i]
-		if _tgt != _src11 {
+		_src13 := other.Topics[i]
+		if _tgt != _src13 {
 			return false
 		}
 	}
@@ -4845,11 +5178,11 @@ func (p *Group) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*GroupMember, 0, size)
 	p.Members = tSlice
 	for i := 0; i < size; i++ {
-		_elem12 := &GroupMember{}
-		if err := _elem12.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem12), err)
+		_elem14 := &GroupMember{}
+		if err := _elem14.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem14), err)
 		}
-		p.Members = append(p.Members, _elem12)
+		p.Members = append(p.Members, _elem14)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -5032,8 +5365,8 @@ func (p *Group) Equals(other *Group) bool {
 		return false
 	}
 	for i, _tgt := range p.Members {
-		_src13 := other.Members[i]
-		if !_tgt.Equals(_src13) {
+		_src15 := other.Members[i]
+		if !_tgt.Equals(_src15) {
 			return false
 		}
 	}
@@ -6518,11 +6851,11 @@ func (p *Update) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Change, 0, size)
 	p.Changes = tSlice
 	for i := 0; i < size; i++ {
-		_elem14 := &Change{}
-		if err := _elem14.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem14), err)
+		_elem16 := &Change{}
+		if err := _elem16.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem16), err)
 		}
-		p.Changes = append(p.Changes, _elem14)
+		p.Changes = append(p.Changes, _elem16)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6617,8 +6950,8 @@ func (p *Update) Equals(other *Update) bool {
 		return false
 	}
 	for i, _tgt := range p.Changes {
-		_src15 := other.Changes[i]
-		if !_tgt.Equals(_src15) {
+		_src17 := other.Changes[i]
+		if !_tgt.Equals(_src17) {
 			return false
 		}
 	}
@@ -7234,8 +7567,8 @@ func (p *Assign) String() string {
 	return fmt.Sprintf("Assign(%+v)", *p)
 }
 
-// Adds a ledger to the chain, with the topic's quorum and the partition's layout. If the
-// partition's last ledger is no longer `after`, this is a repeat and changes
+// Adds a ledger to the chain, with the topic's quorum and durability and the partition's layout.
+// If the partition's last ledger is no longer `after`, this is a repeat and changes
 // nothing. Result: the partition's last ledger.
 //
 // Attributes:
@@ -7399,11 +7732,11 @@ func (p *OpenLedger) ReadField4(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Member, 0, size)
 	p.Avoid = tSlice
 	for i := 0; i < size; i++ {
-		_elem16 := &Member{}
-		if err := _elem16.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem16), err)
+		_elem18 := &Member{}
+		if err := _elem18.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem18), err)
 		}
-		p.Avoid = append(p.Avoid, _elem16)
+		p.Avoid = append(p.Avoid, _elem18)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -7419,11 +7752,11 @@ func (p *OpenLedger) ReadField5(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Member, 0, size)
 	p.WriteSet = tSlice
 	for i := 0; i < size; i++ {
-		_elem17 := &Member{}
-		if err := _elem17.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem17), err)
+		_elem19 := &Member{}
+		if err := _elem19.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem19), err)
 		}
-		p.WriteSet = append(p.WriteSet, _elem17)
+		p.WriteSet = append(p.WriteSet, _elem19)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -7561,8 +7894,8 @@ func (p *OpenLedger) Equals(other *OpenLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.Avoid {
-		_src18 := other.Avoid[i]
-		if !_tgt.Equals(_src18) {
+		_src20 := other.Avoid[i]
+		if !_tgt.Equals(_src20) {
 			return false
 		}
 	}
@@ -7570,8 +7903,8 @@ func (p *OpenLedger) Equals(other *OpenLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.WriteSet {
-		_src19 := other.WriteSet[i]
-		if !_tgt.Equals(_src19) {
+		_src21 := other.WriteSet[i]
+		if !_tgt.Equals(_src21) {
 			return false
 		}
 	}
@@ -7802,7 +8135,7 @@ func (p *AddCopy) String() string {
 //   - Claim
 //   - Ledger
 //   - Extent
-//   - Holders: The bookies that hold it whole. One since forgotten, or unsure of the run that it wrote in, is passed over.
+//   - Holders: The bookies that hold it whole and synced. One since forgotten, or unsure of the run that it wrote in, is passed over.
 type CloseLedger struct {
 	Claim   *Claim   `thrift:"claim,1" db:"claim" json:"claim"`
 	Ledger  int64    `thrift:"ledger,2" db:"ledger" json:"ledger"`
@@ -7949,13 +8282,13 @@ func (p *CloseLedger) ReadField4(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]string, 0, size)
 	p.Holders = tSlice
 	for i := 0; i < size; i++ {
-		var _elem20 string
+		var _elem22 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem20 = v
+			_elem22 = v
 		}
-		p.Holders = append(p.Holders, _elem20)
+		p.Holders = append(p.Holders, _elem22)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -8069,8 +8402,8 @@ func (p *CloseLedger) Equals(other *CloseLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.Holders {
-		_src21 := other.Holders[i]
-		if _tgt != _src21 {
+		_src23 := other.Holders[i]
+		if _tgt != _src23 {
 			return false
 		}
 	}
@@ -8196,13 +8529,13 @@ func (p *Trim) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]int64, 0, size)
 	p.Ledgers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem22 int64
+		var _elem24 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem22 = v
+			_elem24 = v
 		}
-		p.Ledgers = append(p.Ledgers, _elem22)
+		p.Ledgers = append(p.Ledgers, _elem24)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -8303,8 +8636,8 @@ func (p *Trim) Equals(other *Trim) bool {
 		return false
 	}
 	for i, _tgt := range p.Ledgers {
-		_src23 := other.Ledgers[i]
-		if _tgt != _src23 {
+		_src25 := other.Ledgers[i]
+		if _tgt != _src25 {
 			return false
 		}
 	}
@@ -8435,8 +8768,9 @@ func (p *LeaseProducers) String() string {
 }
 
 // Changes those of a topic's settings that are set. New replicas without a
-// quorum take a majority. Nothing stored changes here: owners roll, and the
-// controller adds and drops copies.
+// quorum take a majority, and a topic that is no longer buffered loses its sync
+// limits. Nothing stored changes here: owners roll, and the controller adds and
+// drops copies.
 //
 // Attributes:
 //   - Topic
@@ -8445,6 +8779,10 @@ func (p *LeaseProducers) String() string {
 //   - MaxMessageBytes
 //   - RetentionMs
 //   - RetentionBytes
+//   - Buffered
+//   - SyncCount
+//   - SyncBytes
+//   - SyncIntervalMs
 type AlterTopic struct {
 	Topic           int64  `thrift:"topic,1" db:"topic" json:"topic"`
 	Replicas        *int32 `thrift:"replicas,2" db:"replicas" json:"replicas,omitempty"`
@@ -8452,6 +8790,10 @@ type AlterTopic struct {
 	MaxMessageBytes *int32 `thrift:"max_message_bytes,4" db:"max_message_bytes" json:"max_message_bytes,omitempty"`
 	RetentionMs     *int64 `thrift:"retention_ms,5" db:"retention_ms" json:"retention_ms,omitempty"`
 	RetentionBytes  *int64 `thrift:"retention_bytes,6" db:"retention_bytes" json:"retention_bytes,omitempty"`
+	Buffered        *bool  `thrift:"buffered,7" db:"buffered" json:"buffered,omitempty"`
+	SyncCount       *int64 `thrift:"sync_count,8" db:"sync_count" json:"sync_count,omitempty"`
+	SyncBytes       *int64 `thrift:"sync_bytes,9" db:"sync_bytes" json:"sync_bytes,omitempty"`
+	SyncIntervalMs  *int64 `thrift:"sync_interval_ms,10" db:"sync_interval_ms" json:"sync_interval_ms,omitempty"`
 }
 
 func NewAlterTopic() *AlterTopic {
@@ -8506,6 +8848,42 @@ func (p *AlterTopic) GetRetentionBytes() int64 {
 	}
 	return *p.RetentionBytes
 }
+
+var AlterTopic_Buffered_DEFAULT bool
+
+func (p *AlterTopic) GetBuffered() bool {
+	if !p.IsSetBuffered() {
+		return AlterTopic_Buffered_DEFAULT
+	}
+	return *p.Buffered
+}
+
+var AlterTopic_SyncCount_DEFAULT int64
+
+func (p *AlterTopic) GetSyncCount() int64 {
+	if !p.IsSetSyncCount() {
+		return AlterTopic_SyncCount_DEFAULT
+	}
+	return *p.SyncCount
+}
+
+var AlterTopic_SyncBytes_DEFAULT int64
+
+func (p *AlterTopic) GetSyncBytes() int64 {
+	if !p.IsSetSyncBytes() {
+		return AlterTopic_SyncBytes_DEFAULT
+	}
+	return *p.SyncBytes
+}
+
+var AlterTopic_SyncIntervalMs_DEFAULT int64
+
+func (p *AlterTopic) GetSyncIntervalMs() int64 {
+	if !p.IsSetSyncIntervalMs() {
+		return AlterTopic_SyncIntervalMs_DEFAULT
+	}
+	return *p.SyncIntervalMs
+}
 func (p *AlterTopic) IsSetReplicas() bool {
 	return p.Replicas != nil
 }
@@ -8524,6 +8902,22 @@ func (p *AlterTopic) IsSetRetentionMs() bool {
 
 func (p *AlterTopic) IsSetRetentionBytes() bool {
 	return p.RetentionBytes != nil
+}
+
+func (p *AlterTopic) IsSetBuffered() bool {
+	return p.Buffered != nil
+}
+
+func (p *AlterTopic) IsSetSyncCount() bool {
+	return p.SyncCount != nil
+}
+
+func (p *AlterTopic) IsSetSyncBytes() bool {
+	return p.SyncBytes != nil
+}
+
+func (p *AlterTopic) IsSetSyncIntervalMs() bool {
+	return p.SyncIntervalMs != nil
 }
 
 func (p *AlterTopic) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -8600,6 +8994,46 @@ func (p *AlterTopic) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 7:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 8:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField8(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 9:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField9(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 10:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField10(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -8669,6 +9103,42 @@ func (p *AlterTopic) ReadField6(ctx context.Context, iprot thrift.TProtocol) err
 	return nil
 }
 
+func (p *AlterTopic) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.Buffered = &v
+	}
+	return nil
+}
+
+func (p *AlterTopic) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 8: ", err)
+	} else {
+		p.SyncCount = &v
+	}
+	return nil
+}
+
+func (p *AlterTopic) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 9: ", err)
+	} else {
+		p.SyncBytes = &v
+	}
+	return nil
+}
+
+func (p *AlterTopic) ReadField10(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 10: ", err)
+	} else {
+		p.SyncIntervalMs = &v
+	}
+	return nil
+}
+
 func (p *AlterTopic) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "AlterTopic"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -8690,6 +9160,18 @@ func (p *AlterTopic) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField9(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField10(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -8790,6 +9272,66 @@ func (p *AlterTopic) writeField6(ctx context.Context, oprot thrift.TProtocol) (e
 	return err
 }
 
+func (p *AlterTopic) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetBuffered() {
+		if err := oprot.WriteFieldBegin(ctx, "buffered", thrift.BOOL, 7); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:buffered: ", p), err)
+		}
+		if err := oprot.WriteBool(ctx, bool(*p.Buffered)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.buffered (7) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 7:buffered: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AlterTopic) writeField8(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSyncCount() {
+		if err := oprot.WriteFieldBegin(ctx, "sync_count", thrift.I64, 8); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:sync_count: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.SyncCount)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.sync_count (8) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 8:sync_count: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AlterTopic) writeField9(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSyncBytes() {
+		if err := oprot.WriteFieldBegin(ctx, "sync_bytes", thrift.I64, 9); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:sync_bytes: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.SyncBytes)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.sync_bytes (9) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 9:sync_bytes: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AlterTopic) writeField10(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSyncIntervalMs() {
+		if err := oprot.WriteFieldBegin(ctx, "sync_interval_ms", thrift.I64, 10); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 10:sync_interval_ms: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.SyncIntervalMs)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.sync_interval_ms (10) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 10:sync_interval_ms: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *AlterTopic) Equals(other *AlterTopic) bool {
 	if p == other {
 		return true
@@ -8836,6 +9378,38 @@ func (p *AlterTopic) Equals(other *AlterTopic) bool {
 			return false
 		}
 		if (*p.RetentionBytes) != (*other.RetentionBytes) {
+			return false
+		}
+	}
+	if p.Buffered != other.Buffered {
+		if p.Buffered == nil || other.Buffered == nil {
+			return false
+		}
+		if (*p.Buffered) != (*other.Buffered) {
+			return false
+		}
+	}
+	if p.SyncCount != other.SyncCount {
+		if p.SyncCount == nil || other.SyncCount == nil {
+			return false
+		}
+		if (*p.SyncCount) != (*other.SyncCount) {
+			return false
+		}
+	}
+	if p.SyncBytes != other.SyncBytes {
+		if p.SyncBytes == nil || other.SyncBytes == nil {
+			return false
+		}
+		if (*p.SyncBytes) != (*other.SyncBytes) {
+			return false
+		}
+	}
+	if p.SyncIntervalMs != other.SyncIntervalMs {
+		if p.SyncIntervalMs == nil || other.SyncIntervalMs == nil {
+			return false
+		}
+		if (*p.SyncIntervalMs) != (*other.SyncIntervalMs) {
 			return false
 		}
 	}
@@ -10374,11 +10948,11 @@ func (p *Plan) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Share, 0, size)
 	p.Shares = tSlice
 	for i := 0; i < size; i++ {
-		_elem24 := &Share{}
-		if err := _elem24.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem24), err)
+		_elem26 := &Share{}
+		if err := _elem26.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem26), err)
 		}
-		p.Shares = append(p.Shares, _elem24)
+		p.Shares = append(p.Shares, _elem26)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10492,8 +11066,8 @@ func (p *Plan) Equals(other *Plan) bool {
 		return false
 	}
 	for i, _tgt := range p.Shares {
-		_src25 := other.Shares[i]
-		if !_tgt.Equals(_src25) {
+		_src27 := other.Shares[i]
+		if !_tgt.Equals(_src27) {
 			return false
 		}
 	}
@@ -11256,11 +11830,11 @@ func (p *Seek) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*CursorMove, 0, size)
 	p.Moves = tSlice
 	for i := 0; i < size; i++ {
-		_elem26 := &CursorMove{}
-		if err := _elem26.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem26), err)
+		_elem28 := &CursorMove{}
+		if err := _elem28.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem28), err)
 		}
-		p.Moves = append(p.Moves, _elem26)
+		p.Moves = append(p.Moves, _elem28)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11380,8 +11954,8 @@ func (p *Seek) Equals(other *Seek) bool {
 		return false
 	}
 	for i, _tgt := range p.Moves {
-		_src27 := other.Moves[i]
-		if !_tgt.Equals(_src27) {
+		_src29 := other.Moves[i]
+		if !_tgt.Equals(_src29) {
 			return false
 		}
 	}
@@ -11511,8 +12085,8 @@ func (p *Begin) String() string {
 	return fmt.Sprintf("Begin(%+v)", *p)
 }
 
-// Records a node as it describes itself, and as live. A bookie's earlier run is
-// refused, and if its `sure_since` has risen, none of its copies is whole any more.
+// Records a node as it describes itself, and as live unless it is offline. A bookie's
+// earlier run is refused, and if its `sure_since` has risen, none of its copies is whole any more.
 //
 // Attributes:
 //   - Node
@@ -11922,11 +12496,11 @@ func (p *Bury) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Tombstone, 0, size)
 	p.Tombstones = tSlice
 	for i := 0; i < size; i++ {
-		_elem28 := &Tombstone{}
-		if err := _elem28.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem28), err)
+		_elem30 := &Tombstone{}
+		if err := _elem30.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem30), err)
 		}
-		p.Tombstones = append(p.Tombstones, _elem28)
+		p.Tombstones = append(p.Tombstones, _elem30)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11983,8 +12557,8 @@ func (p *Bury) Equals(other *Bury) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src29 := other.Tombstones[i]
-		if !_tgt.Equals(_src29) {
+		_src31 := other.Tombstones[i]
+		if !_tgt.Equals(_src31) {
 			return false
 		}
 	}
@@ -13100,7 +13674,7 @@ func (p *DropCopy) String() string {
 }
 
 // Marks a whole copy as not whole, under a new stamp. If the ledger is open, asks for it to be rolled.
-// A copy that is not on record is recorded, or given a tombstone if its ledger was removed in this era.
+// A copy that is not on record is recorded, or given a tombstone if its ledger is known to be removed.
 //
 // Attributes:
 //   - Ledger
@@ -13377,11 +13951,11 @@ func (p *DeclareLost) ReadField3(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Copy, 0, size)
 	p.Copies = tSlice
 	for i := 0; i < size; i++ {
-		_elem30 := &Copy{}
-		if err := _elem30.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem30), err)
+		_elem32 := &Copy{}
+		if err := _elem32.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem32), err)
 		}
-		p.Copies = append(p.Copies, _elem30)
+		p.Copies = append(p.Copies, _elem32)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -13476,8 +14050,8 @@ func (p *DeclareLost) Equals(other *DeclareLost) bool {
 		return false
 	}
 	for i, _tgt := range p.Copies {
-		_src31 := other.Copies[i]
-		if !_tgt.Equals(_src31) {
+		_src33 := other.Copies[i]
+		if !_tgt.Equals(_src33) {
 			return false
 		}
 	}
@@ -16290,11 +16864,11 @@ func (p *Outcomes) ReadField2(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*Outcome, 0, size)
 	p.Outcomes = tSlice
 	for i := 0; i < size; i++ {
-		_elem32 := &Outcome{}
-		if err := _elem32.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem32), err)
+		_elem34 := &Outcome{}
+		if err := _elem34.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem34), err)
 		}
-		p.Outcomes = append(p.Outcomes, _elem32)
+		p.Outcomes = append(p.Outcomes, _elem34)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16370,8 +16944,8 @@ func (p *Outcomes) Equals(other *Outcomes) bool {
 		return false
 	}
 	for i, _tgt := range p.Outcomes {
-		_src33 := other.Outcomes[i]
-		if !_tgt.Equals(_src33) {
+		_src35 := other.Outcomes[i]
+		if !_tgt.Equals(_src35) {
 			return false
 		}
 	}
@@ -16576,11 +17150,11 @@ func (p *Heartbeat) ReadField4(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]*Tombstone, 0, size)
 	p.Buried = tSlice
 	for i := 0; i < size; i++ {
-		_elem34 := &Tombstone{}
-		if err := _elem34.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem34), err)
+		_elem36 := &Tombstone{}
+		if err := _elem36.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem36), err)
 		}
-		p.Buried = append(p.Buried, _elem34)
+		p.Buried = append(p.Buried, _elem36)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16605,13 +17179,13 @@ func (p *Heartbeat) ReadField6(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]int64, 0, size)
 	p.Damaged = tSlice
 	for i := 0; i < size; i++ {
-		var _elem35 int64
+		var _elem37 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem35 = v
+			_elem37 = v
 		}
-		p.Damaged = append(p.Damaged, _elem35)
+		p.Damaged = append(p.Damaged, _elem37)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16790,8 +17364,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Buried {
-		_src36 := other.Buried[i]
-		if !_tgt.Equals(_src36) {
+		_src38 := other.Buried[i]
+		if !_tgt.Equals(_src38) {
 			return false
 		}
 	}
@@ -16802,8 +17376,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Damaged {
-		_src37 := other.Damaged[i]
-		if _tgt != _src37 {
+		_src39 := other.Damaged[i]
+		if _tgt != _src39 {
 			return false
 		}
 	}
@@ -16928,11 +17502,11 @@ func (p *Orders) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Tombstone, 0, size)
 	p.Tombstones = tSlice
 	for i := 0; i < size; i++ {
-		_elem38 := &Tombstone{}
-		if err := _elem38.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem38), err)
+		_elem40 := &Tombstone{}
+		if err := _elem40.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem40), err)
 		}
-		p.Tombstones = append(p.Tombstones, _elem38)
+		p.Tombstones = append(p.Tombstones, _elem40)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16948,13 +17522,13 @@ func (p *Orders) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Metastore = tSlice
 	for i := 0; i < size; i++ {
-		var _elem39 string
+		var _elem41 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem39 = v
+			_elem41 = v
 		}
-		p.Metastore = append(p.Metastore, _elem39)
+		p.Metastore = append(p.Metastore, _elem41)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -17085,8 +17659,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src40 := other.Tombstones[i]
-		if !_tgt.Equals(_src40) {
+		_src42 := other.Tombstones[i]
+		if !_tgt.Equals(_src42) {
 			return false
 		}
 	}
@@ -17094,8 +17668,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Metastore {
-		_src41 := other.Metastore[i]
-		if _tgt != _src41 {
+		_src43 := other.Metastore[i]
+		if _tgt != _src43 {
 			return false
 		}
 	}
@@ -17625,13 +18199,13 @@ func (p *Health) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Problems = tSlice
 	for i := 0; i < size; i++ {
-		var _elem42 string
+		var _elem44 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem42 = v
+			_elem44 = v
 		}
-		p.Problems = append(p.Problems, _elem42)
+		p.Problems = append(p.Problems, _elem44)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -17656,11 +18230,11 @@ func (p *Health) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*NodeHealth, 0, size)
 	p.Nodes = tSlice
 	for i := 0; i < size; i++ {
-		_elem43 := &NodeHealth{}
-		if err := _elem43.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem43), err)
+		_elem45 := &NodeHealth{}
+		if err := _elem45.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem45), err)
 		}
-		p.Nodes = append(p.Nodes, _elem43)
+		p.Nodes = append(p.Nodes, _elem45)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -17757,8 +18331,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Problems {
-		_src44 := other.Problems[i]
-		if _tgt != _src44 {
+		_src46 := other.Problems[i]
+		if _tgt != _src46 {
 			return false
 		}
 	}
@@ -17769,8 +18343,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Nodes {
-		_src45 := other.Nodes[i]
-		if !_tgt.Equals(_src45) {
+		_src47 := other.Nodes[i]
+		if !_tgt.Equals(_src47) {
 			return false
 		}
 	}
@@ -18419,11 +18993,11 @@ func (p *Forgetting) ReadField2(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Loss, 0, size)
 	p.Losses = tSlice
 	for i := 0; i < size; i++ {
-		_elem46 := &Loss{}
-		if err := _elem46.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem46), err)
+		_elem48 := &Loss{}
+		if err := _elem48.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem48), err)
 		}
-		p.Losses = append(p.Losses, _elem46)
+		p.Losses = append(p.Losses, _elem48)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18499,8 +19073,8 @@ func (p *Forgetting) Equals(other *Forgetting) bool {
 		return false
 	}
 	for i, _tgt := range p.Losses {
-		_src47 := other.Losses[i]
-		if !_tgt.Equals(_src47) {
+		_src49 := other.Losses[i]
+		if !_tgt.Equals(_src49) {
 			return false
 		}
 	}
@@ -18576,11 +19150,11 @@ func (p *Entry) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem48 := &Command{}
-		if err := _elem48.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem48), err)
+		_elem50 := &Command{}
+		if err := _elem50.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem50), err)
 		}
-		p.Commands = append(p.Commands, _elem48)
+		p.Commands = append(p.Commands, _elem50)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18637,8 +19211,8 @@ func (p *Entry) Equals(other *Entry) bool {
 		return false
 	}
 	for i, _tgt := range p.Commands {
-		_src49 := other.Commands[i]
-		if !_tgt.Equals(_src49) {
+		_src51 := other.Commands[i]
+		if !_tgt.Equals(_src51) {
 			return false
 		}
 	}
@@ -18812,13 +19386,13 @@ func (p *Snapshot) ReadField3(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Voters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem50 string
+		var _elem52 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem50 = v
+			_elem52 = v
 		}
-		p.Voters = append(p.Voters, _elem50)
+		p.Voters = append(p.Voters, _elem52)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18834,13 +19408,13 @@ func (p *Snapshot) ReadField4(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Nonvoters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem51 string
+		var _elem53 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem51 = v
+			_elem53 = v
 		}
-		p.Nonvoters = append(p.Nonvoters, _elem51)
+		p.Nonvoters = append(p.Nonvoters, _elem53)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -19009,8 +19583,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Voters {
-		_src52 := other.Voters[i]
-		if _tgt != _src52 {
+		_src54 := other.Voters[i]
+		if _tgt != _src54 {
 			return false
 		}
 	}
@@ -19018,8 +19592,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Nonvoters {
-		_src53 := other.Nonvoters[i]
-		if _tgt != _src53 {
+		_src55 := other.Nonvoters[i]
+		if _tgt != _src55 {
 			return false
 		}
 	}
@@ -19251,13 +19825,13 @@ func (p *Greeting) ReadField7(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Peers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem54 string
+		var _elem56 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem54 = v
+			_elem56 = v
 		}
-		p.Peers = append(p.Peers, _elem54)
+		p.Peers = append(p.Peers, _elem56)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -19428,8 +20002,8 @@ func (p *Greeting) Equals(other *Greeting) bool {
 		return false
 	}
 	for i, _tgt := range p.Peers {
-		_src55 := other.Peers[i]
-		if _tgt != _src55 {
+		_src57 := other.Peers[i]
+		if _tgt != _src57 {
 			return false
 		}
 	}
@@ -19702,23 +20276,23 @@ func (p *MetastoreClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 //   - Cluster
 //   - Commands
 func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands []*Command) (_r *Outcomes, _err error) {
-	var _args56 MetastoreProposeArgs
-	_args56.Cluster = cluster
-	_args56.Commands = commands
-	var _result58 MetastoreProposeResult
-	var _meta57 thrift.ResponseMeta
-	_meta57, _err = p.Client_().Call(ctx, "propose", &_args56, &_result58)
-	p.SetLastResponseMeta_(_meta57)
+	var _args58 MetastoreProposeArgs
+	_args58.Cluster = cluster
+	_args58.Commands = commands
+	var _result60 MetastoreProposeResult
+	var _meta59 thrift.ResponseMeta
+	_meta59, _err = p.Client_().Call(ctx, "propose", &_args58, &_result60)
+	p.SetLastResponseMeta_(_meta59)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result58.Error != nil:
-		return _r, _result58.Error
+	case _result60.Error != nil:
+		return _r, _result60.Error
 	}
 
-	if _ret59 := _result58.GetSuccess(); _ret59 != nil {
-		return _ret59, nil
+	if _ret61 := _result60.GetSuccess(); _ret61 != nil {
+		return _ret61, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "propose failed: unknown result")
 }
@@ -19730,24 +20304,24 @@ func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands 
 //   - After
 //   - WaitMs
 func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64, wait_ms int32) (_r *Update, _err error) {
-	var _args60 MetastoreWatchArgs
-	_args60.Cluster = cluster
-	_args60.After = after
-	_args60.WaitMs = wait_ms
-	var _result62 MetastoreWatchResult
-	var _meta61 thrift.ResponseMeta
-	_meta61, _err = p.Client_().Call(ctx, "watch", &_args60, &_result62)
-	p.SetLastResponseMeta_(_meta61)
+	var _args62 MetastoreWatchArgs
+	_args62.Cluster = cluster
+	_args62.After = after
+	_args62.WaitMs = wait_ms
+	var _result64 MetastoreWatchResult
+	var _meta63 thrift.ResponseMeta
+	_meta63, _err = p.Client_().Call(ctx, "watch", &_args62, &_result64)
+	p.SetLastResponseMeta_(_meta63)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result62.Error != nil:
-		return _r, _result62.Error
+	case _result64.Error != nil:
+		return _r, _result64.Error
 	}
 
-	if _ret63 := _result62.GetSuccess(); _ret63 != nil {
-		return _ret63, nil
+	if _ret65 := _result64.GetSuccess(); _ret65 != nil {
+		return _ret65, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "watch failed: unknown result")
 }
@@ -19758,23 +20332,23 @@ func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64
 //   - Cluster
 //   - Node
 func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node string) (_r *Standing, _err error) {
-	var _args64 MetastoreStandingArgs
-	_args64.Cluster = cluster
-	_args64.Node = node
-	var _result66 MetastoreStandingResult
-	var _meta65 thrift.ResponseMeta
-	_meta65, _err = p.Client_().Call(ctx, "standing", &_args64, &_result66)
-	p.SetLastResponseMeta_(_meta65)
+	var _args66 MetastoreStandingArgs
+	_args66.Cluster = cluster
+	_args66.Node = node
+	var _result68 MetastoreStandingResult
+	var _meta67 thrift.ResponseMeta
+	_meta67, _err = p.Client_().Call(ctx, "standing", &_args66, &_result68)
+	p.SetLastResponseMeta_(_meta67)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result66.Error != nil:
-		return _r, _result66.Error
+	case _result68.Error != nil:
+		return _r, _result68.Error
 	}
 
-	if _ret67 := _result66.GetSuccess(); _ret67 != nil {
-		return _ret67, nil
+	if _ret69 := _result68.GetSuccess(); _ret69 != nil {
+		return _ret69, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "standing failed: unknown result")
 }
@@ -19785,23 +20359,23 @@ func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node str
 //   - Cluster
 //   - Heartbeat
 func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *Orders, _err error) {
-	var _args68 MetastoreHeartbeatArgs
-	_args68.Cluster = cluster
-	_args68.Heartbeat = heartbeat
-	var _result70 MetastoreHeartbeatResult
-	var _meta69 thrift.ResponseMeta
-	_meta69, _err = p.Client_().Call(ctx, "heartbeat", &_args68, &_result70)
-	p.SetLastResponseMeta_(_meta69)
+	var _args70 MetastoreHeartbeatArgs
+	_args70.Cluster = cluster
+	_args70.Heartbeat = heartbeat
+	var _result72 MetastoreHeartbeatResult
+	var _meta71 thrift.ResponseMeta
+	_meta71, _err = p.Client_().Call(ctx, "heartbeat", &_args70, &_result72)
+	p.SetLastResponseMeta_(_meta71)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result70.Error != nil:
-		return _r, _result70.Error
+	case _result72.Error != nil:
+		return _r, _result72.Error
 	}
 
-	if _ret71 := _result70.GetSuccess(); _ret71 != nil {
-		return _ret71, nil
+	if _ret73 := _result72.GetSuccess(); _ret73 != nil {
+		return _ret73, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
 }
@@ -19809,22 +20383,22 @@ func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbe
 // Parameters:
 //   - Cluster
 func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Health, _err error) {
-	var _args72 MetastoreHealthArgs
-	_args72.Cluster = cluster
-	var _result74 MetastoreHealthResult
-	var _meta73 thrift.ResponseMeta
-	_meta73, _err = p.Client_().Call(ctx, "health", &_args72, &_result74)
-	p.SetLastResponseMeta_(_meta73)
+	var _args74 MetastoreHealthArgs
+	_args74.Cluster = cluster
+	var _result76 MetastoreHealthResult
+	var _meta75 thrift.ResponseMeta
+	_meta75, _err = p.Client_().Call(ctx, "health", &_args74, &_result76)
+	p.SetLastResponseMeta_(_meta75)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result74.Error != nil:
-		return _r, _result74.Error
+	case _result76.Error != nil:
+		return _r, _result76.Error
 	}
 
-	if _ret75 := _result74.GetSuccess(); _ret75 != nil {
-		return _ret75, nil
+	if _ret77 := _result76.GetSuccess(); _ret77 != nil {
+		return _ret77, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "health failed: unknown result")
 }
@@ -19838,24 +20412,24 @@ func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Healt
 //   - Node
 //   - Cancel
 func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string, cancel bool) (_r *Draining, _err error) {
-	var _args76 MetastoreDrainArgs
-	_args76.Cluster = cluster
-	_args76.Node = node
-	_args76.Cancel = cancel
-	var _result78 MetastoreDrainResult
-	var _meta77 thrift.ResponseMeta
-	_meta77, _err = p.Client_().Call(ctx, "drain", &_args76, &_result78)
-	p.SetLastResponseMeta_(_meta77)
+	var _args78 MetastoreDrainArgs
+	_args78.Cluster = cluster
+	_args78.Node = node
+	_args78.Cancel = cancel
+	var _result80 MetastoreDrainResult
+	var _meta79 thrift.ResponseMeta
+	_meta79, _err = p.Client_().Call(ctx, "drain", &_args78, &_result80)
+	p.SetLastResponseMeta_(_meta79)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result78.Error != nil:
-		return _r, _result78.Error
+	case _result80.Error != nil:
+		return _r, _result80.Error
 	}
 
-	if _ret79 := _result78.GetSuccess(); _ret79 != nil {
-		return _ret79, nil
+	if _ret81 := _result80.GetSuccess(); _ret81 != nil {
+		return _ret81, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drain failed: unknown result")
 }
@@ -19869,24 +20443,24 @@ func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string
 //   - Node
 //   - Confirm
 func (p *MetastoreClient) Forget(ctx context.Context, cluster string, node string, confirm bool) (_r *Forgetting, _err error) {
-	var _args80 MetastoreForgetArgs
-	_args80.Cluster = cluster
-	_args80.Node = node
-	_args80.Confirm = confirm
-	var _result82 MetastoreForgetResult
-	var _meta81 thrift.ResponseMeta
-	_meta81, _err = p.Client_().Call(ctx, "forget", &_args80, &_result82)
-	p.SetLastResponseMeta_(_meta81)
+	var _args82 MetastoreForgetArgs
+	_args82.Cluster = cluster
+	_args82.Node = node
+	_args82.Confirm = confirm
+	var _result84 MetastoreForgetResult
+	var _meta83 thrift.ResponseMeta
+	_meta83, _err = p.Client_().Call(ctx, "forget", &_args82, &_result84)
+	p.SetLastResponseMeta_(_meta83)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result82.Error != nil:
-		return _r, _result82.Error
+	case _result84.Error != nil:
+		return _r, _result84.Error
 	}
 
-	if _ret83 := _result82.GetSuccess(); _ret83 != nil {
-		return _ret83, nil
+	if _ret85 := _result84.GetSuccess(); _ret85 != nil {
+		return _ret85, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forget failed: unknown result")
 }
@@ -19911,15 +20485,15 @@ func (p *MetastoreProcessor) ProcessorMap() map[string]thrift.TProcessorFunction
 
 func NewMetastoreProcessor(handler Metastore) *MetastoreProcessor {
 
-	self84 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self84.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
-	self84.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
-	self84.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
-	self84.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
-	self84.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
-	self84.processorMap["drain"] = &metastoreProcessorDrain{handler: handler}
-	self84.processorMap["forget"] = &metastoreProcessorForget{handler: handler}
-	return self84
+	self86 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self86.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
+	self86.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
+	self86.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
+	self86.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
+	self86.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
+	self86.processorMap["drain"] = &metastoreProcessorDrain{handler: handler}
+	self86.processorMap["forget"] = &metastoreProcessorForget{handler: handler}
+	return self86
 }
 
 func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -19932,12 +20506,12 @@ func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TP
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x85 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x87 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x85.Write(ctx, oprot)
+	x87.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x85
+	return false, x87
 
 }
 
@@ -19946,7 +20520,7 @@ type metastoreProcessorPropose struct {
 }
 
 func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err86 error
+	var _write_err88 error
 	args := MetastoreProposeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19996,21 +20570,21 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc87 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
+			_exc89 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err86 = thrift.WrapTException(err2)
+				_write_err88 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc87.Write(ctx, oprot); _write_err86 == nil && err2 != nil {
-				_write_err86 = thrift.WrapTException(err2)
+			if err2 := _exc89.Write(ctx, oprot); _write_err88 == nil && err2 != nil {
+				_write_err88 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err86 == nil && err2 != nil {
-				_write_err86 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err88 == nil && err2 != nil {
+				_write_err88 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err86 == nil && err2 != nil {
-				_write_err86 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err88 == nil && err2 != nil {
+				_write_err88 = thrift.WrapTException(err2)
 			}
-			if _write_err86 != nil {
-				return false, thrift.WrapTException(_write_err86)
+			if _write_err88 != nil {
+				return false, thrift.WrapTException(_write_err88)
 			}
 			return true, err
 		}
@@ -20019,19 +20593,19 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.REPLY, seqId); err2 != nil {
-		_write_err86 = thrift.WrapTException(err2)
+		_write_err88 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err86 == nil && err2 != nil {
-		_write_err86 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err88 == nil && err2 != nil {
+		_write_err88 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err86 == nil && err2 != nil {
-		_write_err86 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err88 == nil && err2 != nil {
+		_write_err88 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err86 == nil && err2 != nil {
-		_write_err86 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err88 == nil && err2 != nil {
+		_write_err88 = thrift.WrapTException(err2)
 	}
-	if _write_err86 != nil {
-		return false, thrift.WrapTException(_write_err86)
+	if _write_err88 != nil {
+		return false, thrift.WrapTException(_write_err88)
 	}
 	return true, err
 }
@@ -20041,7 +20615,7 @@ type metastoreProcessorWatch struct {
 }
 
 func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err88 error
+	var _write_err90 error
 	args := MetastoreWatchArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20091,21 +20665,21 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc89 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
+			_exc91 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err88 = thrift.WrapTException(err2)
+				_write_err90 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc89.Write(ctx, oprot); _write_err88 == nil && err2 != nil {
-				_write_err88 = thrift.WrapTException(err2)
+			if err2 := _exc91.Write(ctx, oprot); _write_err90 == nil && err2 != nil {
+				_write_err90 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err88 == nil && err2 != nil {
-				_write_err88 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err90 == nil && err2 != nil {
+				_write_err90 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err88 == nil && err2 != nil {
-				_write_err88 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err90 == nil && err2 != nil {
+				_write_err90 = thrift.WrapTException(err2)
 			}
-			if _write_err88 != nil {
-				return false, thrift.WrapTException(_write_err88)
+			if _write_err90 != nil {
+				return false, thrift.WrapTException(_write_err90)
 			}
 			return true, err
 		}
@@ -20114,19 +20688,19 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.REPLY, seqId); err2 != nil {
-		_write_err88 = thrift.WrapTException(err2)
+		_write_err90 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err88 == nil && err2 != nil {
-		_write_err88 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err90 == nil && err2 != nil {
+		_write_err90 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err88 == nil && err2 != nil {
-		_write_err88 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err90 == nil && err2 != nil {
+		_write_err90 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err88 == nil && err2 != nil {
-		_write_err88 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err90 == nil && err2 != nil {
+		_write_err90 = thrift.WrapTException(err2)
 	}
-	if _write_err88 != nil {
-		return false, thrift.WrapTException(_write_err88)
+	if _write_err90 != nil {
+		return false, thrift.WrapTException(_write_err90)
 	}
 	return true, err
 }
@@ -20136,7 +20710,7 @@ type metastoreProcessorStanding struct {
 }
 
 func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err90 error
+	var _write_err92 error
 	args := MetastoreStandingArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20186,21 +20760,21 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc91 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
+			_exc93 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err90 = thrift.WrapTException(err2)
+				_write_err92 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc91.Write(ctx, oprot); _write_err90 == nil && err2 != nil {
-				_write_err90 = thrift.WrapTException(err2)
+			if err2 := _exc93.Write(ctx, oprot); _write_err92 == nil && err2 != nil {
+				_write_err92 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err90 == nil && err2 != nil {
-				_write_err90 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err92 == nil && err2 != nil {
+				_write_err92 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err90 == nil && err2 != nil {
-				_write_err90 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err92 == nil && err2 != nil {
+				_write_err92 = thrift.WrapTException(err2)
 			}
-			if _write_err90 != nil {
-				return false, thrift.WrapTException(_write_err90)
+			if _write_err92 != nil {
+				return false, thrift.WrapTException(_write_err92)
 			}
 			return true, err
 		}
@@ -20209,19 +20783,19 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.REPLY, seqId); err2 != nil {
-		_write_err90 = thrift.WrapTException(err2)
+		_write_err92 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err90 == nil && err2 != nil {
-		_write_err90 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err92 == nil && err2 != nil {
+		_write_err92 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err90 == nil && err2 != nil {
-		_write_err90 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err92 == nil && err2 != nil {
+		_write_err92 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err90 == nil && err2 != nil {
-		_write_err90 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err92 == nil && err2 != nil {
+		_write_err92 = thrift.WrapTException(err2)
 	}
-	if _write_err90 != nil {
-		return false, thrift.WrapTException(_write_err90)
+	if _write_err92 != nil {
+		return false, thrift.WrapTException(_write_err92)
 	}
 	return true, err
 }
@@ -20231,7 +20805,7 @@ type metastoreProcessorHeartbeat struct {
 }
 
 func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err92 error
+	var _write_err94 error
 	args := MetastoreHeartbeatArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20281,21 +20855,21 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc93 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
+			_exc95 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err92 = thrift.WrapTException(err2)
+				_write_err94 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc93.Write(ctx, oprot); _write_err92 == nil && err2 != nil {
-				_write_err92 = thrift.WrapTException(err2)
+			if err2 := _exc95.Write(ctx, oprot); _write_err94 == nil && err2 != nil {
+				_write_err94 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err92 == nil && err2 != nil {
-				_write_err92 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err94 == nil && err2 != nil {
+				_write_err94 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err92 == nil && err2 != nil {
-				_write_err92 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err94 == nil && err2 != nil {
+				_write_err94 = thrift.WrapTException(err2)
 			}
-			if _write_err92 != nil {
-				return false, thrift.WrapTException(_write_err92)
+			if _write_err94 != nil {
+				return false, thrift.WrapTException(_write_err94)
 			}
 			return true, err
 		}
@@ -20304,19 +20878,19 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.REPLY, seqId); err2 != nil {
-		_write_err92 = thrift.WrapTException(err2)
+		_write_err94 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err92 == nil && err2 != nil {
-		_write_err92 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err94 == nil && err2 != nil {
+		_write_err94 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err92 == nil && err2 != nil {
-		_write_err92 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err94 == nil && err2 != nil {
+		_write_err94 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err92 == nil && err2 != nil {
-		_write_err92 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err94 == nil && err2 != nil {
+		_write_err94 = thrift.WrapTException(err2)
 	}
-	if _write_err92 != nil {
-		return false, thrift.WrapTException(_write_err92)
+	if _write_err94 != nil {
+		return false, thrift.WrapTException(_write_err94)
 	}
 	return true, err
 }
@@ -20326,7 +20900,7 @@ type metastoreProcessorHealth struct {
 }
 
 func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err94 error
+	var _write_err96 error
 	args := MetastoreHealthArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20376,21 +20950,21 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc95 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
+			_exc97 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err94 = thrift.WrapTException(err2)
+				_write_err96 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc95.Write(ctx, oprot); _write_err94 == nil && err2 != nil {
-				_write_err94 = thrift.WrapTException(err2)
+			if err2 := _exc97.Write(ctx, oprot); _write_err96 == nil && err2 != nil {
+				_write_err96 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err94 == nil && err2 != nil {
-				_write_err94 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err96 == nil && err2 != nil {
+				_write_err96 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err94 == nil && err2 != nil {
-				_write_err94 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err96 == nil && err2 != nil {
+				_write_err96 = thrift.WrapTException(err2)
 			}
-			if _write_err94 != nil {
-				return false, thrift.WrapTException(_write_err94)
+			if _write_err96 != nil {
+				return false, thrift.WrapTException(_write_err96)
 			}
 			return true, err
 		}
@@ -20399,19 +20973,19 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.REPLY, seqId); err2 != nil {
-		_write_err94 = thrift.WrapTException(err2)
+		_write_err96 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err94 == nil && err2 != nil {
-		_write_err94 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err96 == nil && err2 != nil {
+		_write_err96 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err94 == nil && err2 != nil {
-		_write_err94 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err96 == nil && err2 != nil {
+		_write_err96 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err94 == nil && err2 != nil {
-		_write_err94 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err96 == nil && err2 != nil {
+		_write_err96 = thrift.WrapTException(err2)
 	}
-	if _write_err94 != nil {
-		return false, thrift.WrapTException(_write_err94)
+	if _write_err96 != nil {
+		return false, thrift.WrapTException(_write_err96)
 	}
 	return true, err
 }
@@ -20421,7 +20995,7 @@ type metastoreProcessorDrain struct {
 }
 
 func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err96 error
+	var _write_err98 error
 	args := MetastoreDrainArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20471,21 +21045,21 @@ func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc97 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drain: "+err2.Error())
+			_exc99 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drain: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err96 = thrift.WrapTException(err2)
+				_write_err98 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc97.Write(ctx, oprot); _write_err96 == nil && err2 != nil {
-				_write_err96 = thrift.WrapTException(err2)
+			if err2 := _exc99.Write(ctx, oprot); _write_err98 == nil && err2 != nil {
+				_write_err98 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err96 == nil && err2 != nil {
-				_write_err96 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err98 == nil && err2 != nil {
+				_write_err98 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err96 == nil && err2 != nil {
-				_write_err96 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err98 == nil && err2 != nil {
+				_write_err98 = thrift.WrapTException(err2)
 			}
-			if _write_err96 != nil {
-				return false, thrift.WrapTException(_write_err96)
+			if _write_err98 != nil {
+				return false, thrift.WrapTException(_write_err98)
 			}
 			return true, err
 		}
@@ -20494,19 +21068,19 @@ func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.REPLY, seqId); err2 != nil {
-		_write_err96 = thrift.WrapTException(err2)
+		_write_err98 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err96 == nil && err2 != nil {
-		_write_err96 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err98 == nil && err2 != nil {
+		_write_err98 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err96 == nil && err2 != nil {
-		_write_err96 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err98 == nil && err2 != nil {
+		_write_err98 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err96 == nil && err2 != nil {
-		_write_err96 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err98 == nil && err2 != nil {
+		_write_err98 = thrift.WrapTException(err2)
 	}
-	if _write_err96 != nil {
-		return false, thrift.WrapTException(_write_err96)
+	if _write_err98 != nil {
+		return false, thrift.WrapTException(_write_err98)
 	}
 	return true, err
 }
@@ -20516,7 +21090,7 @@ type metastoreProcessorForget struct {
 }
 
 func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err98 error
+	var _write_err100 error
 	args := MetastoreForgetArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20566,21 +21140,21 @@ func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc99 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forget: "+err2.Error())
+			_exc101 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forget: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err98 = thrift.WrapTException(err2)
+				_write_err100 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc99.Write(ctx, oprot); _write_err98 == nil && err2 != nil {
-				_write_err98 = thrift.WrapTException(err2)
+			if err2 := _exc101.Write(ctx, oprot); _write_err100 == nil && err2 != nil {
+				_write_err100 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err98 == nil && err2 != nil {
-				_write_err98 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err100 == nil && err2 != nil {
+				_write_err100 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err98 == nil && err2 != nil {
-				_write_err98 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err100 == nil && err2 != nil {
+				_write_err100 = thrift.WrapTException(err2)
 			}
-			if _write_err98 != nil {
-				return false, thrift.WrapTException(_write_err98)
+			if _write_err100 != nil {
+				return false, thrift.WrapTException(_write_err100)
 			}
 			return true, err
 		}
@@ -20589,19 +21163,19 @@ func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.REPLY, seqId); err2 != nil {
-		_write_err98 = thrift.WrapTException(err2)
+		_write_err100 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err98 == nil && err2 != nil {
-		_write_err98 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err100 == nil && err2 != nil {
+		_write_err100 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err98 == nil && err2 != nil {
-		_write_err98 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err100 == nil && err2 != nil {
+		_write_err100 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err98 == nil && err2 != nil {
-		_write_err98 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err100 == nil && err2 != nil {
+		_write_err100 = thrift.WrapTException(err2)
 	}
-	if _write_err98 != nil {
-		return false, thrift.WrapTException(_write_err98)
+	if _write_err100 != nil {
+		return false, thrift.WrapTException(_write_err100)
 	}
 	return true, err
 }
@@ -20693,11 +21267,11 @@ func (p *MetastoreProposeArgs) ReadField2(ctx context.Context, iprot thrift.TPro
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem100 := &Command{}
-		if err := _elem100.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem100), err)
+		_elem102 := &Command{}
+		if err := _elem102.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem102), err)
 		}
-		p.Commands = append(p.Commands, _elem100)
+		p.Commands = append(p.Commands, _elem102)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -22850,17 +23424,17 @@ func NewPeerClient(c thrift.TClient) *PeerClient {
 // Parameters:
 //   - Caller
 func (p *PeerClient) Hello(ctx context.Context, caller *Greeting) (_r *Greeting, _err error) {
-	var _args101 PeerHelloArgs
-	_args101.Caller = caller
-	var _result103 PeerHelloResult
-	var _meta102 thrift.ResponseMeta
-	_meta102, _err = p.Client_().Call(ctx, "hello", &_args101, &_result103)
-	p.SetLastResponseMeta_(_meta102)
+	var _args103 PeerHelloArgs
+	_args103.Caller = caller
+	var _result105 PeerHelloResult
+	var _meta104 thrift.ResponseMeta
+	_meta104, _err = p.Client_().Call(ctx, "hello", &_args103, &_result105)
+	p.SetLastResponseMeta_(_meta104)
 	if _err != nil {
 		return
 	}
-	if _ret104 := _result103.GetSuccess(); _ret104 != nil {
-		return _ret104, nil
+	if _ret106 := _result105.GetSuccess(); _ret106 != nil {
+		return _ret106, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "hello failed: unknown result")
 }
@@ -22870,9 +23444,9 @@ type PeerProcessor struct {
 }
 
 func NewPeerProcessor(handler Peer) *PeerProcessor {
-	self105 := &PeerProcessor{NewMetastoreProcessor(handler)}
-	self105.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
-	return self105
+	self107 := &PeerProcessor{NewMetastoreProcessor(handler)}
+	self107.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
+	return self107
 }
 
 type peerProcessorHello struct {
@@ -22880,7 +23454,7 @@ type peerProcessorHello struct {
 }
 
 func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err106 error
+	var _write_err108 error
 	args := PeerHelloArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22926,21 +23500,21 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 		if errors.Is(err2, thrift.ErrAbandonRequest) {
 			return false, thrift.WrapTException(err2)
 		}
-		_exc107 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
+		_exc109 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
 		if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.EXCEPTION, seqId); err2 != nil {
-			_write_err106 = thrift.WrapTException(err2)
+			_write_err108 = thrift.WrapTException(err2)
 		}
-		if err2 := _exc107.Write(ctx, oprot); _write_err106 == nil && err2 != nil {
-			_write_err106 = thrift.WrapTException(err2)
+		if err2 := _exc109.Write(ctx, oprot); _write_err108 == nil && err2 != nil {
+			_write_err108 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.WriteMessageEnd(ctx); _write_err106 == nil && err2 != nil {
-			_write_err106 = thrift.WrapTException(err2)
+		if err2 := oprot.WriteMessageEnd(ctx); _write_err108 == nil && err2 != nil {
+			_write_err108 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.Flush(ctx); _write_err106 == nil && err2 != nil {
-			_write_err106 = thrift.WrapTException(err2)
+		if err2 := oprot.Flush(ctx); _write_err108 == nil && err2 != nil {
+			_write_err108 = thrift.WrapTException(err2)
 		}
-		if _write_err106 != nil {
-			return false, thrift.WrapTException(_write_err106)
+		if _write_err108 != nil {
+			return false, thrift.WrapTException(_write_err108)
 		}
 		return true, err
 	} else {
@@ -22948,19 +23522,19 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.REPLY, seqId); err2 != nil {
-		_write_err106 = thrift.WrapTException(err2)
+		_write_err108 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err106 == nil && err2 != nil {
-		_write_err106 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err108 == nil && err2 != nil {
+		_write_err108 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err106 == nil && err2 != nil {
-		_write_err106 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err108 == nil && err2 != nil {
+		_write_err108 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err106 == nil && err2 != nil {
-		_write_err106 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err108 == nil && err2 != nil {
+		_write_err108 = thrift.WrapTException(err2)
 	}
-	if _write_err106 != nil {
-		return false, thrift.WrapTException(_write_err106)
+	if _write_err108 != nil {
+		return false, thrift.WrapTException(_write_err108)
 	}
 	return true, err
 }

@@ -27,7 +27,7 @@ func NewTally(members, quorum int) *Tally {
 	return &Tally{quorum: quorum, members: make([]member, members)}
 }
 
-// Confirm records that a member has synced a prefix of the given length.
+// Confirm records that a member holds a prefix of the given length.
 func (t *Tally) Confirm(i int, length int64) {
 	if length <= t.members[i].confirmed {
 		return

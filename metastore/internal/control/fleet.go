@@ -40,7 +40,7 @@ func surveyBookies(s *meta.State, live *liveness, grace time.Duration, now time.
 			standing: standing{
 				Node:    n,
 				present: n.Live && live.present(n.ID),
-				gone:    !n.Live && (live.absence(n.ID, now) >= grace || live.succeeded(n)),
+				gone:    !n.Live && (n.Offline != "" || live.absence(n.ID, now) >= grace || live.succeeded(n)),
 			},
 			steady:   live.steady(n.ID, now),
 			watched:  live.watched(n.ID, now),

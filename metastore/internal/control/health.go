@@ -18,8 +18,6 @@ type Report struct {
 	// Unserved counts the partitions that are without a live owner, being handed
 	// over or being recovered.
 	Unserved int
-	// Lossy counts the ledgers that have lost entries, or may have.
-	Lossy int
 	// Copying and Waiting count the copies that repair is making, and has yet to.
 	Copying, Waiting int
 }
@@ -115,6 +113,8 @@ func (r *Report) examineNodes(s *meta.State, leader string, live *liveness) map[
 		n := &metaapi.NodeHealth{Node: new(*record), Leader: record.ID == leader}
 		n.Node.Live = record.Live && live.present(record.ID)
 		switch {
+		case record.Offline != "":
+			n.Note = "offline: " + record.Offline + "; mend the disk and restart it, or forget it"
 		case !record.Live:
 		case live.hungUp(record.ID):
 			n.Note = "its connection has closed"
@@ -186,9 +186,6 @@ func (r *Report) examineData(s *meta.State, up map[string]*metaapi.Node) {
 		key := meta.PartitionKey{Topic: l.Topic, Partition: l.Partition}
 		if l.State == metaapi.LedgerState_RECOVERING {
 			inRecovery[key] = true
-		}
-		if len(l.Lost) > 0 || l.Extent != nil && l.Extent.Doubtful {
-			r.Lossy++
 		}
 		if underReplicated(l, s.Topic(l.Topic).Replicas, up) {
 			short.add(key)

@@ -44,7 +44,9 @@ func (c *Controller) Heartbeat(ctx context.Context, beat *metaapi.Heartbeat, lin
 	if err := c.command(ctx, &metaapi.Command{RegisterNode: &metaapi.Register{Node: beat.Node}}); err != nil {
 		return nil, err
 	}
-	if old == nil || !old.Live {
+	if reason := beat.Node.Offline; reason != "" {
+		c.logger.Error("a bookie has taken itself offline", append(describe(beat.Node), "reason", reason)...)
+	} else if old == nil || !old.Live {
 		c.logger.Info("a node is up", describe(beat.Node)...)
 	}
 	return orders, nil

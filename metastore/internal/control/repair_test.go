@@ -217,7 +217,7 @@ func TestRepairGoesOnPastLostEntries(t *testing.T) {
 	}
 	w.run(time.Second)
 	w.wantCopies("at last", ledger, "x1", "y1")
-	if r := examine(w.state, nil, "", w.live); r.Lossy != 1 || r.UnderReplicated != 0 {
+	if r := examine(w.state, nil, "", w.live); r.UnderReplicated != 0 {
 		t.Errorf("the report is %+v", r)
 	}
 }

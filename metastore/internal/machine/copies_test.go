@@ -91,6 +91,7 @@ func TestDamagedCopyThatIsNotOnRecordIsDeletedOnlyIfItsLedgerIsKnownToBeRemoved(
 	s.State = s.machine.State()
 	s.do(&metaapi.Command{BeginEra: &metaapi.BeginEra{Era: 1}})
 	s.idle(damage(afterBackup, "k4"))
+	s.twice(damage(removed, "k4"))
 }
 
 func TestABookieThatBecomesUnsureVouchesForNothingEarlier(t *testing.T) {

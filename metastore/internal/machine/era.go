@@ -64,6 +64,7 @@ func (d *decision) beginEra(era int64) refusal {
 		return invalid("era %d cannot follow era %d", era, meta.Era(cluster.Sequence))
 	}
 	base := era << meta.EraShift
+	cluster.Unknown = append(slices.Clip(cluster.Unknown), &metaapi.Range{First: cluster.Sequence + 1, Limit: base})
 	cluster.Restoring, cluster.Sequence, cluster.Producers = false, base, base
 	d.change(metaapi.Change{Cluster: &cluster})
 	for _, c := range d.state.Export().Changes {

@@ -39,6 +39,7 @@ func (d *decision) openLedger(c *metaapi.OpenLedger) refusal {
 		State:       metaapi.LedgerState_OPEN,
 		WriteSet:    members,
 		Quorum:      topic.Quorum,
+		Buffered:    topic.Buffered,
 		Layout:      p.Layout,
 		OffsetLimit: c.OffsetLimit,
 	}

@@ -36,7 +36,7 @@ func Forgotten(state *meta.State, id string) bool {
 	return slices.Contains(state.Cluster().Forgotten, id)
 }
 
-// Registered reports whether a node is recorded as it describes itself, and as live.
+// Registered reports whether a node is recorded as it describes itself, and as live unless it is offline.
 func Registered(state *meta.State, n *metaapi.Node) bool {
 	old := state.Node(n.ID)
 	return old != nil && recordOf(n, old).Equals(old)
@@ -44,7 +44,7 @@ func Registered(state *meta.State, n *metaapi.Node) bool {
 
 // recordOf joins what a node says of itself to what is not its to say.
 func recordOf(n, old *metaapi.Node) *metaapi.Node {
-	record := withLive(n, true)
+	record := withLive(n, n.Offline == "")
 	record.Draining, record.OwedShare, record.SureSince = old.Draining, old.OwedShare, max(n.SureSince, old.SureSince)
 	return record
 }
@@ -58,6 +58,8 @@ func withLive(n *metaapi.Node, live bool) *metaapi.Node {
 // hindrance says why a node is given nothing new, as a predicate; "" if it is.
 func hindrance(n *metaapi.Node) string {
 	switch {
+	case n.Offline != "":
+		return "is offline: " + n.Offline
 	case !n.Live:
 		return "is down"
 	case n.Leaving:

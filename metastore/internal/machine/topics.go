@@ -55,6 +55,10 @@ func checkTopic(t *metaapi.Topic) refusal {
 		return invalid("a topic's largest message is at most %d bytes, not %d", limits.MessageBytes, t.MaxMessageBytes)
 	case t.RetentionMs < 0 || t.RetentionBytes < 0:
 		return invalid("a topic's retention cannot be negative")
+	case !t.Buffered && (t.SyncCount != 0 || t.SyncBytes != 0 || t.SyncIntervalMs != 0):
+		return invalid("only a buffered topic has a sync count, size or interval")
+	case t.Buffered && (t.SyncCount < 0 || t.SyncBytes < 0 || t.SyncIntervalMs < 1 || t.SyncIntervalMs > limits.SyncInterval.Milliseconds()):
+		return invalid("a buffered topic cannot be synced after %d messages, %d bytes or %d ms", t.SyncCount, t.SyncBytes, t.SyncIntervalMs)
 	}
 	return nil
 }
@@ -87,6 +91,12 @@ func (d *decision) alterTopic(c *metaapi.AlterTopic) refusal {
 	topic.MaxMessageBytes = *cmp.Or(c.MaxMessageBytes, &topic.MaxMessageBytes)
 	topic.RetentionMs = *cmp.Or(c.RetentionMs, &topic.RetentionMs)
 	topic.RetentionBytes = *cmp.Or(c.RetentionBytes, &topic.RetentionBytes)
+	if topic.Buffered = *cmp.Or(c.Buffered, &topic.Buffered); !topic.Buffered {
+		topic.SyncCount, topic.SyncBytes, topic.SyncIntervalMs = 0, 0, 0
+	}
+	topic.SyncCount = *cmp.Or(c.SyncCount, &topic.SyncCount)
+	topic.SyncBytes = *cmp.Or(c.SyncBytes, &topic.SyncBytes)
+	topic.SyncIntervalMs = *cmp.Or(c.SyncIntervalMs, &topic.SyncIntervalMs)
 	if refusal := checkTopic(&topic); refusal != nil {
 		return refusal
 	}

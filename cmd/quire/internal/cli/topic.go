@@ -5,12 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/cmd/quire/internal/units"
 	"github.com/quire-mq/quire/internal/limits"
 )
 
@@ -42,51 +40,6 @@ func newTopicCreate() *cobra.Command {
 		return show(creation{summarize(topic), true})
 	})
 	return cmd
-}
-
-type topicSummary struct {
-	Name           string     `json:"name"`
-	Partitions     int        `json:"partitions"`
-	Replicas       int        `json:"replicas"`
-	Quorum         int        `json:"quorum"`
-	MaxMessageSize units.Size `json:"max_message_size"`
-	// These two are null where there is no limit.
-	RetentionMillis *int64      `json:"retention_ms"`
-	RetentionSize   *units.Size `json:"retention_size"`
-}
-
-func summarize(t client.Topic) topicSummary {
-	s := topicSummary{Name: t.Name, Partitions: t.Partitions, Replicas: t.Replicas, Quorum: t.Quorum, MaxMessageSize: units.Size(t.MaxMessageBytes)}
-	if t.Retention != client.Forever {
-		s.RetentionMillis = new(t.Retention.Milliseconds())
-	}
-	if t.RetentionBytes != client.Unlimited {
-		s.RetentionSize = new(units.Size(t.RetentionBytes))
-	}
-	return s
-}
-
-func (s topicSummary) retention() string {
-	if s.RetentionMillis == nil {
-		return forever
-	}
-	return units.Duration(time.Duration(*s.RetentionMillis) * time.Millisecond).String()
-}
-
-func (s topicSummary) retentionSize() string {
-	if s.RetentionSize == nil {
-		return unlimited
-	}
-	return s.RetentionSize.String()
-}
-
-func (s topicSummary) settings() string {
-	text := fmt.Sprintf("%s, %s, quorum %d, messages up to %s, retention %s",
-		counted(s.Partitions, "partition"), counted(s.Replicas, "replica"), s.Quorum, s.MaxMessageSize, s.retention())
-	if s.RetentionSize != nil {
-		text += fmt.Sprintf(", retention size %s a partition", s.RetentionSize)
-	}
-	return text
 }
 
 type creation struct {
@@ -122,9 +75,9 @@ func newTopicList() *cobra.Command {
 type topicList []topicSummary
 
 func (l topicList) text(p *page) {
-	p.row("TOPIC", "PARTITIONS", "REPLICAS", "QUORUM", "MAX-MESSAGE", "RETENTION", "RETENTION-SIZE")
+	p.row("TOPIC", "PARTITIONS", "REPLICAS", "QUORUM", "DURABILITY", "MAX-MESSAGE", "RETENTION", "RETENTION-SIZE")
 	for _, t := range l {
-		p.row(t.Name, t.Partitions, t.Replicas, t.Quorum, t.MaxMessageSize, t.retention(), t.retentionSize())
+		p.row(t.Name, t.Partitions, t.Replicas, t.Quorum, t.Durability, t.MaxMessageSize, t.retention(), t.retentionSize())
 	}
 }
 
@@ -139,6 +92,10 @@ func newTopicDescribe() *cobra.Command {
 		d := topicDescription{topicSummary: summarize(found.Topic)}
 		for _, p := range found.Partitions {
 			partition := partitionDescription{ID: p.ID, Owner: p.Owner, Start: p.Start, End: p.End, Bookies: orEmpty(p.Bookies), Removed: p.Removed}
+			partition.Gaps = make([]gapDescription, len(p.Gaps))
+			for i, g := range p.Gaps {
+				partition.Gaps[i] = gapDescription{g.First, g.Next, g.Reason, g.Error()}
+			}
 			if p.Err != nil {
 				partition.Error = p.Err.Error()
 			}
@@ -155,13 +112,21 @@ type topicDescription struct {
 }
 
 type partitionDescription struct {
-	ID      int      `json:"id"`
-	Owner   string   `json:"owner"`
-	Start   int64    `json:"start"`
-	End     int64    `json:"end"`
-	Bookies []string `json:"bookies"`
-	Removed bool     `json:"removed"`
-	Error   string   `json:"error,omitempty"`
+	ID      int              `json:"id"`
+	Owner   string           `json:"owner"`
+	Start   int64            `json:"start"`
+	End     int64            `json:"end"`
+	Bookies []string         `json:"bookies"`
+	Removed bool             `json:"removed"`
+	Gaps    []gapDescription `json:"gaps"`
+	Error   string           `json:"error,omitempty"`
+}
+
+type gapDescription struct {
+	First  int64            `json:"first"`
+	Next   int64            `json:"next"`
+	Reason client.GapReason `json:"reason"`
+	text   string
 }
 
 func (d topicDescription) text(p *page) {
@@ -177,6 +142,9 @@ func (d topicDescription) text(p *page) {
 	for _, part := range d.Partitions {
 		if part.Error != "" {
 			p.linef("partition %d shows the offsets last recorded: %s", part.ID, part.Error)
+		}
+		for _, g := range part.Gaps {
+			p.linef("%s", g.text)
 		}
 	}
 }

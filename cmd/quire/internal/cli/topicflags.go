@@ -2,6 +2,7 @@ package cli
 
 import (
 	"fmt"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -11,7 +12,7 @@ import (
 	"github.com/quire-mq/quire/internal/limits"
 )
 
-// The words for no retention limit.
+// The words for no limit.
 const (
 	forever   = "forever"
 	unlimited = "unlimited"
@@ -34,8 +35,16 @@ func topicFlags(flags *pflag.FlagSet, s *client.TopicSettings, creating bool) {
 		"max-message-size", "the limit on a message's key, value and headers together", "8MiB")
 	define(positive{retention{(*units.Duration)(&s.Retention)}},
 		"retention", "how long to keep a message, or "+forever, "7d")
-	define(positive{retentionSize{(*units.Size)(&s.RetentionBytes)}},
+	define(positive{sizeLimit{(*units.Size)(&s.RetentionBytes)}},
 		"retention-size", "how much of each partition's newest data to keep, or "+unlimited, unlimited)
+	define(durability{&s.Durability},
+		"durability", "confirm a message once it is synced, or once it is buffered by the operating system", string(client.DurabilitySynced))
+	define(countLimit{&s.SyncCount},
+		"sync-count", "sync a buffered partition after so many messages, or "+unlimited, unlimited)
+	define(positive{sizeLimit{(*units.Size)(&s.SyncBytes)}},
+		"sync-size", "sync a buffered partition after so much data, or "+unlimited, unlimited)
+	define(positive{(*units.Duration)(&s.SyncInterval)},
+		"sync-interval", "sync a buffered message within this time, at most 1h", "1s")
 }
 
 // A quorum is a number, or the word for its default.
@@ -77,9 +86,9 @@ func (r retention) Set(text string) error {
 	return nil
 }
 
-type retentionSize struct{ *units.Size }
+type sizeLimit struct{ *units.Size }
 
-func (r retentionSize) Set(text string) error {
+func (r sizeLimit) Set(text string) error {
 	if strings.EqualFold(text, unlimited) {
 		*r.Size = units.Size(client.Unlimited)
 	} else if err := r.Size.Set(text); err != nil {
@@ -87,3 +96,33 @@ func (r retentionSize) Set(text string) error {
 	}
 	return nil
 }
+
+type countLimit struct{ value *int64 }
+
+func (c countLimit) Set(text string) error {
+	count, err := strconv.ParseInt(text, 10, 64)
+	if strings.EqualFold(text, unlimited) {
+		count = client.Unlimited
+	} else if err != nil || count < 1 {
+		return fmt.Errorf("want a whole number, at least 1, or %s", unlimited)
+	}
+	*c.value = count
+	return nil
+}
+
+func (c countLimit) String() string { return strconv.FormatInt(*c.value, 10) }
+func (countLimit) Type() string     { return "N" }
+
+type durability struct{ value *client.Durability }
+
+func (d durability) Set(text string) error {
+	chosen := client.Durability(strings.ToLower(text))
+	if chosen != client.DurabilitySynced && chosen != client.DurabilityBuffered {
+		return fmt.Errorf("want %s or %s", client.DurabilitySynced, client.DurabilityBuffered)
+	}
+	*d.value = chosen
+	return nil
+}
+
+func (d durability) String() string { return string(*d.value) }
+func (durability) Type() string     { return "synced|buffered" }

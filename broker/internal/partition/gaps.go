@@ -1,0 +1,53 @@
+package partition
+
+import (
+	"context"
+
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/meta"
+)
+
+// Gaps returns what any partition has lost, in order, whoever owns it.
+func (s *Set) Gaps(ctx context.Context, key meta.PartitionKey) []*brokerapi.Gap {
+	return s.host.gaps(ctx, key)
+}
+
+func (h *Host) gaps(ctx context.Context, key meta.PartitionKey) (gaps []*brokerapi.Gap) {
+	var recorded []meta.Gap
+	h.Mirror.View(func(s *meta.State) {
+		if p := s.Partition(key); p != nil {
+			recorded = meta.Gaps(p, s.Chain(key))
+		}
+	})
+	for _, g := range recorded {
+		first, next := h.narrow(ctx, g)
+		switch last := len(gaps) - 1; {
+		case first >= next:
+		case last >= 0 && first <= gaps[last].NextOffset:
+			gaps[last] = lost(gaps[last].FirstOffset, max(next, gaps[last].NextOffset))
+		default:
+			gaps = append(gaps, lost(first, next))
+		}
+	}
+	return gaps
+}
+
+// narrow finds the offsets of lost entries from their neighbours. If those cannot
+// be read now, the gap stays an upper bound.
+func (h *Host) narrow(ctx context.Context, g meta.Gap) (first, next int64) {
+	first, next = g.First, g.Next
+	if g.Entries == nil {
+		return first, next
+	}
+	if before := g.Entries.First - 1; before >= 0 {
+		if entries, _ := h.readEntries(ctx, g.Ledger.ID, before, before+1, 0); len(entries) > 0 {
+			first = max(first, entries[0].End())
+		}
+	}
+	if after := g.Entries.Limit; after < g.Ledger.Extent.Length {
+		if entries, _ := h.readEntries(ctx, g.Ledger.ID, after, after+1, 0); len(entries) > 0 {
+			next = entries[0].Offset
+		}
+	}
+	return first, next
+}
