@@ -37,6 +37,8 @@ members() {
 start() {
 	local nodes node brokers=
 	nodes=$(members)
+	# One that never started, as when its port was taken, would keep that port.
+	for node in $(containers --filter status=created); do docker rm "$node" >/dev/null; done
 	# Compose 1 cannot recreate a container on a recent engine.
 	# shellcheck disable=SC2086 # One word for each node.
 	compose up --detach --no-recreate metastore-{1,2,3} $nodes
@@ -50,10 +52,9 @@ start() {
 		"$project" "$(members broker | sed 's/$/:7650/' | paste -sd, -)"
 }
 
-container() {
-	docker ps --all --quiet --filter "label=com.docker.compose.project=$project" \
-		--filter "label=com.docker.compose.service=$1"
-}
+containers() { docker ps --all --quiet --filter "label=com.docker.compose.project=$project" "$@"; }
+
+container() { containers --filter "label=com.docker.compose.service=$1" "${@:2}"; }
 
 # await NODE waits until a node is ready. The cluster can be healthy before a new one has joined.
 await() {
@@ -80,7 +81,7 @@ scale() {
 	local role=$1 count=$2 node i
 	[[ $count =~ ^[1-9]$ ]] && ((count <= $(most "$role"))) ||
 		fail "give the number of ${role}s, from 1 to $(most "$role"): make scale-${role}s N=3"
-	[[ $(container broker-1) ]] || fail 'the cluster is not running: run make up'
+	[[ $(container broker-1 --filter status=running) ]] || fail 'broker-1 is not running: run make up'
 	for node in $(members "$role" | sort -r); do
 		if ((${node#*-} > count)); then retire "$node"; fi
 	done
