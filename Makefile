@@ -25,7 +25,7 @@ LINT_VERSION := 2.15.0
 TAGS := python,module,compose,containers,mutants
 
 .PHONY: build run demo image up scale-bookies scale-brokers down destroy chaos mutants \
-	test test-race test-python test-module test-compose test-containers test-kubernetes bench-failover bench-rebalance \
+	test test-race test-python test-module test-compose test-containers test-kubernetes bench-failover bench-rebalance bench-durability \
 	fuzz vet lint check-tidy generate check-generated clean help need-thrift need-docker
 
 build: ## Build bin/quire, a static binary
@@ -43,7 +43,7 @@ image: need-docker ## Build the container image IMAGE, pulling nothing
 	GOOS=linux GOARCH=$$(docker version --format '{{.Server.Arch}}') $(MAKE) --no-print-directory build BINARY=bin/linux/quire
 	docker build --quiet --file deploy/Dockerfile --tag '$(IMAGE)' .
 
-up: image ## Start a cluster in containers (needs Docker and Compose)
+up: build image ## Start a cluster in containers, and build bin/quire to use it (needs Docker and Compose)
 	@$(CLUSTER) up
 
 scale-bookies: ## Give it N bookies, draining those that go
@@ -97,6 +97,9 @@ bench-failover: ## Measure the pauses that a producer sees, ROUNDS times each, w
 
 bench-rebalance: ## Measure ROUNDS clean joins and leaves in a group of 20 members and 200 partitions
 	$(GO) test -run '^$$' -bench . -benchtime $(ROUNDS)x -timeout 0 ./integration/rebalance
+
+bench-durability: ## Measure what each choice of replicas and durability costs, in ROUNDS turns
+	$(GO) test -run '^$$' -bench . -benchtime $(ROUNDS)x -timeout 0 ./integration/durability
 
 mutants: ## Break the product one way at a time, and check that a test catches each
 	$(GO) test -count=1 -v -timeout 30m -tags mutants ./integration/mutants

@@ -19,7 +19,7 @@ func TestTopicsAreCreatedListedAndDeleted(t *testing.T) {
 	wantError(t, c.Command(t, "topic", "create", "t", "--replicas", "1", "--quorum", "2").Run(), 2, "quorum")
 
 	wantText(t, c.Command(t, "topic", "list", "--json").Output(),
-		`[{"name":"orders","partitions":3,"replicas":1,"quorum":1,"max_message_size":8388608,"retention_ms":604800000,"retention_size":null}]`+"\n")
+		`[{"name":"orders","partitions":3,"replicas":1,"quorum":1,"max_message_size":8388608,"retention_ms":604800000,"retention_size":null,"durability":"synced","sync_count":null,"sync_size":null,"sync_interval_ms":null}]`+"\n")
 	wantParts(t, c.Command(t, "topic", "list").Output(), "orders")
 	wantParts(t, c.Command(t, "__complete", "consume", "or").Output(), "orders\n")
 	p.produce("a\n").Output()
@@ -42,7 +42,7 @@ func TestTopicsAreAltered(t *testing.T) {
 	wantParts(t, p.command("topic alter", "--max-message-size", "4").Output(), "up to 4,", "retention 36h", "size 1GiB")
 	wantParts(t, p.command("topic alter", "--retention", "Forever").Output(), "up to 4,", "retention forever", "size 1GiB")
 	wantText(t, p.command("topic alter", "--retention-size", "unlimited", "--quorum", "majority", "--json").Output(),
-		`{"name":"logs","partitions":1,"replicas":1,"quorum":1,"max_message_size":4,"retention_ms":null,"retention_size":null}`+"\n")
+		`{"name":"logs","partitions":1,"replicas":1,"quorum":1,"max_message_size":4,"retention_ms":null,"retention_size":null,"durability":"synced","sync_count":null,"sync_size":null,"sync_interval_ms":null}`+"\n")
 	wantParts(t, c.Command(t, "topic", "list").Output(), "forever", "unlimited")
 	wantError(t, p.produce("fives\n").Run(), 1, "line 1")
 
@@ -50,6 +50,29 @@ func TestTopicsAreAltered(t *testing.T) {
 	wantError(t, p.command("topic alter", "--retention", "500ms").Run(), 2, "retention")
 	wantError(t, p.command("topic alter", "--replicas", "3").Run(), 1, "bookie")
 	wantError(t, c.Command(t, "topic", "alter", "absent", "--retention", "1d").Run(), 1, "quire topic create absent")
+}
+
+func TestBufferedTopicsAreSetUpAndOutliveAKill(t *testing.T) {
+	t.Parallel()
+	c := quire.NewAllInOne(t).Start()
+	p := topic{t, c, "logs"}
+	wantError(t, p.command("topic create", "--sync-count", "5").Run(), 2, "needs buffered durability")
+	for _, flag := range []string{"--durability=lazy", "--sync-count=0", "--sync-size=0", "--sync-interval=0", "--sync-interval=2h"} {
+		wantError(t, p.command("topic create", "--durability", "buffered", flag).Run(), 2)
+	}
+	wantParts(t, p.command("topic create", "--durability", "Buffered").Output(), "buffered (synced after 1s)")
+	wantParts(t, p.command("topic alter", "--sync-count", "500", "--sync-size", "4MiB", "--sync-interval", "1h").Output(),
+		"synced after 500 messages or 4MiB or 1h")
+	wantParts(t, p.command("topic alter", "--sync-count", "unlimited", "--json").Output(),
+		`"durability":"buffered","sync_count":null,"sync_size":4194304,"sync_interval_ms":3600000`)
+
+	p.produce("a\nb\n").Output()
+	c.Kill()
+	c.Start()
+	p.produce("c\n").Output()
+	wantText(t, p.contents(), "a\nb\nc\n")
+	wantParts(t, p.command("topic describe", "--json").Output(), `"end":3`, `"gaps":[]`)
+	wantParts(t, p.command("topic alter", "--durability", "synced", "--json").Output(), `"sync_size":null,"sync_interval_ms":null`)
 }
 
 func TestBench(t *testing.T) {
