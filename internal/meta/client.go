@@ -140,11 +140,18 @@ func (c *Client) Learn(addrs []string) {
 // HeartbeatInterval is how often a node tells the controller that it lives.
 const HeartbeatInterval = 200 * time.Millisecond
 
+// heartbeatWait bounds one attempt. A new leader takes a node for dead after no
+// longer than a connection takes to give up, so a heartbeat that waited that long
+// on a metastore node that is still down would reach the leader too late.
+const heartbeatWait = 1500 * time.Millisecond
+
 // Heartbeat sends one heartbeat. It calls report for each attempt, so that what
 // arrives is fresh.
 func (c *Client) Heartbeat(ctx context.Context, report func() *metaapi.Heartbeat) (*metaapi.Orders, error) {
 	orders, err := Call(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Orders, error) {
-		return api.Heartbeat(ctx, cluster, report())
+		attempt, cancel := context.WithTimeout(ctx, heartbeatWait)
+		defer cancel()
+		return api.Heartbeat(attempt, cluster, report())
 	})
 	if err == nil {
 		c.Learn(orders.Metastore)
