@@ -13,6 +13,11 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
 
+// metastorePatience is how long a call goes on while the brokers that refuse it
+// are without the metastore. They say so only once an election is overdue, so
+// this is an outage, and the rest of the timeout would most likely be wasted.
+const metastorePatience = 5 * time.Second
+
 // call runs f, which must be safe to repeat, against one broker after another
 // until it succeeds or fails for good.
 func (c *Client) call(ctx context.Context, f func(context.Context, *brokerapi.BrokerClient) error) error {
@@ -22,9 +27,12 @@ func (c *Client) call(ctx context.Context, f func(context.Context, *brokerapi.Br
 
 	var pause backoff.Backoff
 	var faults faults
+	// outage is when the present run of refusals for want of the metastore began.
+	var outage time.Time
 	for turn := 0; bounded.Err() == nil && c.tasks.ctx.Err() == nil; turn++ {
 		addr := c.brokers.pick(turn, time.Now())
-		err := f(bounded, brokerapi.NewBrokerClient(impatient{c, addr}))
+		broker := brokerapi.NewBrokerClient(impatient{c, addr})
+		err := f(bounded, broker)
 		if err == nil {
 			return nil
 		}
@@ -34,6 +42,15 @@ func (c *Client) call(ctx context.Context, f func(context.Context, *brokerapi.Br
 		// An attempt that was cut short says less than an earlier one that ended.
 		if bounded.Err() == nil || turn == 0 {
 			faults.add(addr, err)
+		}
+		switch {
+		case refusal(err) == nil || c.timeout == Forever:
+		case !outOfTouch(bounded, broker):
+			outage = time.Time{}
+		case outage.IsZero():
+			outage = time.Now()
+		case time.Since(outage) > metastorePatience:
+			return timedOut(metastorePatience, public(err))
 		}
 		pause.Wait(bounded)
 	}
@@ -46,6 +63,13 @@ func (c *Client) call(ctx context.Context, f func(context.Context, *brokerapi.Br
 		return ctx.Err()
 	}
 	return fmt.Errorf("%w: %w", ctx.Err(), faults.cause())
+}
+
+// outOfTouch reports whether a broker says that it cannot reach the metastore.
+// A fetch of nothing is the cheapest call whose answer tells.
+func outOfTouch(ctx context.Context, b *brokerapi.BrokerClient) bool {
+	response, err := b.Fetch(ctx, &brokerapi.FetchRequest{})
+	return err == nil && response.OutOfTouch
 }
 
 // faults holds the latest error from each address tried.

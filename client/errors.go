@@ -24,7 +24,8 @@ var (
 // ErrNotEnoughBookies are worth retrying unchanged.
 var (
 	// ErrUnavailable means that the cluster could not be reached or used for
-	// Config.Timeout. The error's text gives the cause.
+	// Config.Timeout. The error's text gives the cause. While the metastore is
+	// down, a call that needs it fails within seconds, unless that is Forever.
 	ErrUnavailable = errors.New("cluster is unavailable")
 	// ErrNotEnoughBookies means that too few bookies can take writes for the
 	// topic's settings.
