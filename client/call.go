@@ -29,6 +29,7 @@ func (c *Client) call(ctx context.Context, f func(context.Context, *brokerapi.Br
 	var faults faults
 	// outage is when the present run of refusals for want of the metastore began.
 	var outage time.Time
+	began := time.Now()
 	for turn := 0; bounded.Err() == nil && c.tasks.ctx.Err() == nil; turn++ {
 		addr := c.brokers.pick(turn, time.Now())
 		broker := brokerapi.NewBrokerClient(impatient{c, addr})
@@ -42,6 +43,7 @@ func (c *Client) call(ctx context.Context, f func(context.Context, *brokerapi.Br
 		// An attempt that was cut short says less than an earlier one that ended.
 		if bounded.Err() == nil || turn == 0 {
 			faults.add(addr, err)
+			noticeRetry(ctx, began, faults.cause())
 		}
 		switch {
 		case refusal(err) == nil || c.timeout == Forever:

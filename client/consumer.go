@@ -39,6 +39,8 @@ type Consumer struct {
 	outageReported time.Time
 	// nextSurvey is when to ask again whether the group has reached its ends.
 	nextSurvey time.Time
+	// idleSince is when UntilEnd left the consumer nothing to do but wait for others.
+	idleSince time.Time
 }
 
 // NewConsumer joins a group. ctx bounds only this call. Partitions may be given
@@ -47,7 +49,7 @@ func (c *Client) NewConsumer(ctx context.Context, cfg ConsumerConfig) (*Consumer
 	if err := cfg.settle(); err != nil {
 		return nil, err
 	}
-	f := newFetcher(c, cfg.BufferBytes)
+	f := newFetcher(c, cfg.BufferBytes, cfg.OnWait)
 	co := &Consumer{cfg: cfg, client: c, fetcher: f, topics: make(map[string]*subscription), sources: make(map[*group.Claim]*source)}
 	for _, topic := range cfg.Topics {
 		if err := co.subscribe(ctx, topic); err != nil {

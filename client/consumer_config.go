@@ -94,6 +94,9 @@ type ConsumerConfig struct {
 	// OnGap, if set, is given each gap in place of Next or Run returning it. If it
 	// fails, they return its error, and the gap comes again.
 	OnGap func(ctx context.Context, gap *Gap) error
+	// OnWait is as in ReaderConfig, and runs inside NewConsumer too. It is also told
+	// when the coordinator is out of reach, and when UntilEnd waits for other members.
+	OnWait func(reason error)
 }
 
 // settle checks cfg and fills in its defaults, other than the member's id.

@@ -24,6 +24,7 @@ type fetcher struct {
 	events  *mailbox[func()]
 	routers []*router
 	limit   int
+	notices *notices
 	// watch, if set, is called whenever the routers may have learned something.
 	watch func()
 
@@ -61,9 +62,11 @@ type source struct {
 	// owedSince is when, by the fetcher's clock, a good answer fell due; zero
 	// if none has been asked for.
 	owedSince time.Time
-	cause     error
-	pause     backoff.Backoff
-	retryAt   time.Time
+	// cause is why the last fetch failed, and failingSince when the first of the run did.
+	cause        error
+	failingSince time.Time
+	pause        backoff.Backoff
+	retryAt      time.Time
 }
 
 // A chunk is a batch, a gap or a fault, in its place among a source's others.
@@ -77,9 +80,12 @@ type chunk struct {
 	fault      error
 }
 
-func newFetcher(c *Client, limit int) *fetcher {
+func newFetcher(c *Client, limit int, onWait func(error)) *fetcher {
 	now := time.Now()
-	return &fetcher{client: c, pool: rpc.NewPool(c.dial, silence), events: newMailbox[func()](), limit: limit, clock: now, lastStep: now, rerouted: now}
+	return &fetcher{
+		client: c, pool: rpc.NewPool(c.dial, silence), events: newMailbox[func()](), limit: limit, notices: newNotices(onWait),
+		clock: now, lastStep: now, rerouted: now,
+	}
 }
 
 // finished reports whether no source has more to fetch.
@@ -140,7 +146,21 @@ func (f *fetcher) step() error {
 	for _, r := range f.routers {
 		f.wakeBy(r.refresh(now))
 	}
+	f.reportWaits(now)
 	return f.checkTimeouts()
+}
+
+// reportWaits tells the user of the sources that keep failing.
+func (f *fetcher) reportWaits(now time.Time) {
+	var reasons []error
+	for s := range f.overdue(0) {
+		if s.cause != nil && now.Sub(s.failingSince) > noticeDelay {
+			reasons = append(reasons, s.cause)
+		}
+	}
+	if reasons != nil {
+		f.notices.waiting(now, reasons...)
+	}
 }
 
 // reroute has every router refresh, unless that was done within the given time.

@@ -21,9 +21,16 @@ const (
 	parked = pollWait / 4
 )
 
+// A pollKey is what the sources of one poll have in common. Those that are failing
+// go apart: a broker reads positions in turn, and may be slow to give up on each.
+type pollKey struct {
+	via     path
+	failing bool
+}
+
 // A poll is one fetch call.
 type poll struct {
-	via     path
+	pollKey
 	sources []*source
 	sent    time.Time
 	wait    time.Duration
@@ -66,17 +73,18 @@ func (f *fetcher) checkPolls(now time.Time) {
 	})
 }
 
-// startPolls fetches for the idle sources, in one call for each path.
+// startPolls fetches for the idle sources, in one call for each key.
 func (f *fetcher) startPolls(now time.Time) {
 	if f.full() {
 		return
 	}
-	groups := make(map[path][]*source)
+	groups := make(map[pollKey][]*source)
 	f.idle = slices.DeleteFunc(f.idle, func(s *source) bool {
 		if s.router.gone != nil {
 			f.ready = append(f.ready, chunk{source: s, fault: s.router.gone})
 		} else if via, ok := f.steer(s, now); ok {
-			groups[via] = append(groups[via], s)
+			key := pollKey{via, s.cause != nil}
+			groups[key] = append(groups[key], s)
 		} else {
 			return false
 		}
@@ -86,18 +94,18 @@ func (f *fetcher) startPolls(now time.Time) {
 	// Moves, seeks and retries split a broker's sources among several polls.
 	// Taking over those that are parked brings them together again.
 	f.polls = slices.DeleteFunc(f.polls, func(p *poll) bool {
-		if groups[p.via] == nil || now.Sub(p.sent) < parked || len(groups[p.via])+len(p.sources) > pollSources {
+		if groups[p.pollKey] == nil || now.Sub(p.sent) < parked || len(groups[p.pollKey])+len(p.sources) > pollSources {
 			return false
 		}
 		for _, s := range p.live() {
-			groups[p.via] = append(groups[p.via], s)
+			groups[p.pollKey] = append(groups[p.pollKey], s)
 		}
 		return true
 	})
 	share := f.limit / 2 / max(len(f.polls)+len(groups), 1)
-	for via, sources := range groups {
+	for key, sources := range groups {
 		for sources := range slices.Chunk(sources, pollSources) {
-			f.start(&poll{via: via, sources: sources, sent: now, wait: pollWait}, min(max(share, 1), limits.FetchBytes))
+			f.start(&poll{pollKey: key, sources: sources, sent: now, wait: pollWait}, min(max(share, 1), limits.FetchBytes))
 		}
 	}
 }
@@ -200,6 +208,9 @@ func (f *fetcher) failed(s *source, via path, err error, now time.Time) {
 		return
 	}
 	s.router.report(&s.course, via, err, now)
+	if s.cause == nil {
+		s.failingSince = now
+	}
 	s.cause, s.retryAt = public(err), now.Add(s.pause.Next())
 	if f.clock.Before(s.owedSince) {
 		s.owedSince = f.clock

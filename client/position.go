@@ -2,6 +2,8 @@ package client
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"time"
 )
 
@@ -75,6 +77,37 @@ func (c *Client) locate(ctx context.Context, topic Topic, partitions []int, p Po
 		}
 	}
 	return spans, err
+}
+
+// starts is locate for Earliest, for a caller that has no use for the ends. A start
+// is on record, so a partition that cannot be served need hold up no other.
+func (c *Client) starts(ctx context.Context, topic Topic, partitions []int) ([]span, error) {
+	brief, cancel := context.WithTimeout(ctx, stall)
+	defer cancel()
+	spans, err := c.spans(brief, topic, partitions, Earliest())
+	if !errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil {
+		return spans, err
+	}
+	d, err := c.DescribeTopic(ctx, topic.Name)
+	if err != nil {
+		return nil, err
+	}
+	unserved := make(map[int]span)
+	for _, p := range d.Partitions {
+		if p.Err != nil && d.Topic.ID == topic.ID {
+			unserved[p.ID] = span{p.Start, p.End}
+		}
+	}
+	served := slices.DeleteFunc(slices.Clone(partitions), func(partition int) bool { _, ok := unserved[partition]; return ok })
+	if spans, err = c.spans(ctx, topic, served, Earliest()); err != nil {
+		return nil, err
+	}
+	for i, partition := range partitions {
+		if s, ok := unserved[partition]; ok {
+			spans = slices.Insert(spans, i, s)
+		}
+	}
+	return spans, nil
 }
 
 // spans is locate, except that a position may lie past a partition's end.

@@ -26,6 +26,11 @@ type ReaderConfig struct {
 	// BufferBytes bounds what is fetched ahead of Next, give or take one batch
 	// from each broker. The default is 16 MiB.
 	BufferBytes int
+	// OnWait, if set, is told why a partition has been unreadable for two seconds,
+	// as when the only bookie that has its next message is offline. The wait goes
+	// on, and ends by itself or at Config.Timeout. Each reason is given at most once
+	// a minute. It runs inside NewReader and Next, and must not call the reader.
+	OnWait func(reason error)
 }
 
 // A Reader reads chosen partitions. It keeps no cursor in the cluster.
@@ -57,7 +62,7 @@ func (c *Client) NewReader(ctx context.Context, cfg ReaderConfig) (*Reader, erro
 	if cfg.BufferBytes < 0 {
 		return nil, errorf(ErrInvalid, "a reader's buffer size cannot be negative")
 	}
-	f := newFetcher(c, cmp.Or(cfg.BufferBytes, defaultPrefetchBytes))
+	f := newFetcher(c, cmp.Or(cfg.BufferBytes, defaultPrefetchBytes), cfg.OnWait)
 	r := &Reader{client: c, fetcher: f, sources: make(map[sourceKey]*source), known: make(map[*router]int)}
 	if len(cfg.Partitions) == 0 && !cfg.UntilEnd {
 		f.watch = r.followResizes
@@ -83,7 +88,13 @@ func (r *Reader) addTopic(ctx context.Context, topic string, cfg ReaderConfig) e
 	if err != nil {
 		return err
 	}
-	spans, err := r.client.locate(ctx, router.topic, partitions, cfg.From)
+	ctx = r.fetcher.notices.attach(ctx)
+	var spans []span
+	if cfg.From == Earliest() && !cfg.UntilEnd {
+		spans, err = r.client.starts(ctx, router.topic, partitions)
+	} else {
+		spans, err = r.client.locate(ctx, router.topic, partitions, cfg.From)
+	}
 	if err != nil {
 		return err
 	}

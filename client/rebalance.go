@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/quire-mq/quire/client/internal/group"
@@ -25,6 +26,9 @@ func (c *Consumer) replenish(ctx context.Context) error {
 	}
 	if status.Err != nil || status.News {
 		return status.Err
+	}
+	if o := status.Outage; o.Cause != nil && now.Sub(o.Since) > noticeDelay {
+		c.fetcher.notices.waiting(now, o.Cause)
 	}
 	if o, timeout := status.Outage, c.client.timeout; o.Cause != nil && min(now.Sub(o.Since), now.Sub(c.outageReported)) > timeout {
 		c.outageReported = now
@@ -107,7 +111,7 @@ func (c *Consumer) place(ctx context.Context) error {
 	}
 	for topic, views := range byTopic {
 		sub := c.topics[topic]
-		spans, err := c.client.spans(ctx, sub.topic, convert(views, func(v group.View) int { return v.Partition }), Earliest())
+		spans, err := c.bounds(ctx, sub.topic, views)
 		if err != nil {
 			return err
 		}
@@ -131,6 +135,17 @@ func (c *Consumer) place(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// bounds returns the offsets that claims may start between. It waits for the
+// partitions' ends only if there is a start to check against them.
+func (c *Consumer) bounds(ctx context.Context, topic Topic, views []group.View) ([]span, error) {
+	ctx = c.fetcher.notices.attach(ctx)
+	partitions := convert(views, func(v group.View) int { return v.Partition })
+	if c.cfg.From == Earliest() && !slices.ContainsFunc(views, func(v group.View) bool { return v.Next != group.None }) {
+		return c.client.starts(ctx, topic, partitions)
+	}
+	return c.client.spans(ctx, topic, partitions, Earliest())
 }
 
 // feed gives the fetcher a source for each readable claim, and no others. Those

@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"time"
 
@@ -27,7 +28,7 @@ func (c *Consumer) subscribe(ctx context.Context, topic string) error {
 	}
 	sub := &subscription{topic: router.topic, router: router}
 	if c.cfg.UntilEnd || c.cfg.From != Earliest() {
-		if sub.spans, err = c.client.spans(ctx, sub.topic, upTo(len(router.owners)), c.cfg.From); err != nil {
+		if sub.spans, err = c.client.spans(c.fetcher.notices.attach(ctx), sub.topic, upTo(len(router.owners)), c.cfg.From); err != nil {
 			return err
 		}
 	}
@@ -80,17 +81,21 @@ func (s *subscription) end(partition int) int64 {
 // died, such as an earlier run of the same program, and come to it in time.
 func (c *Consumer) checkEnds(ctx context.Context, now time.Time) error {
 	share, whole := c.member.Share()
-	if !whole || now.Before(c.nextSurvey) {
-		return nil
-	}
 	read := make(map[group.Key]bool)
 	for _, v := range share {
-		if v.Next < c.topics[v.Topic].end(v.Partition) {
+		if sub := c.topics[v.Topic]; sub == nil || v.Next < sub.end(v.Partition) {
+			c.idleSince = time.Time{}
 			return nil
 		}
 		read[v.Key] = true
 	}
-	if c.covers(read) {
+	switch {
+	case !whole:
+		c.idle(now, "group %q has yet to give this member its partitions; another may have to hand them over or expire", c.cfg.Group)
+		return nil
+	case now.Before(c.nextSurvey):
+		return nil
+	case c.covers(read):
 		return io.EOF
 	}
 	ctx, cancel := c.whileReading(ctx)
@@ -103,10 +108,21 @@ func (c *Consumer) checkEnds(ctx context.Context, now time.Time) error {
 		sub := c.topics[p.Topic]
 		if sub != nil && !read[group.Key{Topic: p.Topic, Partition: p.Partition}] && p.Lag != 0 && max(p.Committed, 0) < sub.end(p.Partition) {
 			c.nextSurvey = time.Now().Add(surveyPause)
+			c.idle(now, "other members of group %q have yet to commit their partitions of topic %q to the end", c.cfg.Group, p.Topic)
 			return nil
 		}
 	}
 	return io.EOF
+}
+
+// idle tells the user why a consumer that has nothing to read has not ended, once that has lasted.
+func (c *Consumer) idle(now time.Time, format string, args ...any) {
+	if c.idleSince.IsZero() {
+		c.idleSince = now
+	}
+	if now.Sub(c.idleSince) > noticeDelay {
+		c.fetcher.notices.waiting(now, fmt.Errorf(format, args...))
+	}
 }
 
 // covers reports whether a set has every partition that ever held a message

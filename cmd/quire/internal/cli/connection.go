@@ -76,6 +76,14 @@ func (c *connection) patience() time.Duration {
 	return time.Duration(c.timeout)
 }
 
+// explainWait tells the user why a command that has reached the cluster is not
+// getting on. Otherwise that looks like a quiet topic.
+func (c *connection) explainWait(reason error) {
+	if c.patience() > shortPatience {
+		warnf("waiting: %v", reason)
+	}
+}
+
 func topicNames(_ *cobra.Command, args []string) error {
 	if len(args) == 0 {
 		return usagef("TOPIC is missing")

@@ -91,7 +91,7 @@ func (o *consume) run(ctx context.Context, c *connection, topics []string) error
 }
 
 func (o *consume) readAlone(ctx context.Context, c *connection, topics []string) error {
-	cfg := client.ReaderConfig{Topics: topics, From: o.from.Position, UntilEnd: o.untilEnd}
+	cfg := client.ReaderConfig{Topics: topics, From: o.from.Position, UntilEnd: o.untilEnd, OnWait: c.explainWait}
 	if o.partition != anyPartition {
 		cfg.Partitions = []int{o.partition}
 	}
@@ -110,7 +110,7 @@ func (o *consume) readInGroup(ctx context.Context, c *connection, topics []strin
 	p := &printer{out: stdio.NewWriter(ctx, os.Stdout), chunk: cmp.Or(stdio.Room(os.Stdout), largeChunk), json: o.json}
 	member, err := c.NewConsumer(ctx, client.ConsumerConfig{
 		Group: o.group, Topics: topics, From: o.from.Position, UntilEnd: o.untilEnd,
-		Member: o.member, SessionTimeout: o.session, Commit: client.CommitManual,
+		Member: o.member, SessionTimeout: o.session, Commit: client.CommitManual, OnWait: c.explainWait,
 		OnLost: func(context.Context, []client.Cursor, bool) error { return p.flush() },
 	})
 	if err != nil {
@@ -118,7 +118,7 @@ func (o *consume) readInGroup(ctx context.Context, c *connection, topics []strin
 	}
 	p.printed = member.Mark
 	err = o.failure(ctx, p.print(ctx, member, o.count))
-	if closeErr := member.Close(); err == nil && closeErr != nil {
+	if closeErr := member.Close(); closeErr != nil && (err == nil || errors.Is(err, context.Canceled)) {
 		return fmt.Errorf("the last messages printed may come again: %w", closeErr)
 	}
 	return err
@@ -126,10 +126,9 @@ func (o *consume) readInGroup(ctx context.Context, c *connection, topics []strin
 
 // failure returns err, unless it is only a way of being told to stop.
 func (o *consume) failure(ctx context.Context, err error) error {
-	// A signal leaves work undone only if an end was asked for and no cursor says
-	// how far it got.
-	endless := !o.untilEnd && o.count == noCount
-	signalled := errors.Is(err, context.Canceled) && (endless || o.group != "")
+	// A signal leaves work undone if it comes before the ends, or before a count
+	// with no cursor to say how far that got.
+	signalled := errors.Is(err, context.Canceled) && !o.untilEnd && (o.count == noCount || o.group != "")
 	if signalled || errors.Is(err, syscall.EPIPE) || errors.Is(context.Cause(ctx), syscall.EPIPE) {
 		return nil
 	}
