@@ -5,6 +5,8 @@ import (
 	"errors"
 	"slices"
 	"time"
+
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
 
 // A Position is a place in a partition at which to start reading. The zero
@@ -34,7 +36,8 @@ func Latest() Position { return BeforeEnd(0) }
 // past the end is ErrOffsetOutOfRange.
 func AtOffset(offset int64) Position { return Position{kind: atOffset, n: offset} }
 
-// BeforeEnd is n offsets before the partition's end, or Earliest if that is later.
+// BeforeEnd is n messages before the partition's end, or Earliest if it holds
+// fewer. The offsets of a gap do not count.
 func BeforeEnd(n int64) Position { return Position{kind: beforeEnd, n: n} }
 
 // AtTime is the first message appended in the millisecond of t or later, or
@@ -119,6 +122,9 @@ func (c *Client) spans(ctx context.Context, topic Topic, partitions []int, p Pos
 	if err != nil {
 		return nil, err
 	}
+	if p.kind == beforeEnd {
+		return c.lastMessages(ctx, topic, partitions, found, p.n)
+	}
 	spans := make([]span, len(found))
 	for i, o := range found {
 		s := span{end: o.EndOffset}
@@ -127,12 +133,65 @@ func (c *Client) spans(ctx context.Context, topic Topic, partitions []int, p Pos
 			s.from = o.StartOffset
 		case atOffset:
 			s.from = p.n
-		case beforeEnd:
-			s.from = max(o.StartOffset, o.EndOffset-p.n)
 		case atTime:
 			s.from = o.Offset
 		}
 		spans[i] = s
 	}
 	return spans, nil
+}
+
+// lastMessages returns the spans of partitions' last n messages. Each starts n
+// offsets back unless there is a gap among those, and is then found by bisection.
+func (c *Client) lastMessages(ctx context.Context, topic Topic, partitions []int, found []*brokerapi.Offsets, n int64) ([]span, error) {
+	// A span's start lies from low to high, and probe is the offset to try next.
+	type search struct {
+		*span
+		partition        int
+		low, high, probe int64
+	}
+	spans, open := make([]span, len(found)), make([]*search, len(found))
+	for i, o := range found {
+		high := max(o.StartOffset, o.EndOffset-n)
+		spans[i], open[i] = span{high, o.EndOffset}, &search{&spans[i], partitions[i], o.StartOffset, high, high}
+	}
+	for n > 0 {
+		if open = slices.DeleteFunc(open, func(s *search) bool { return s.low == s.high }); len(open) == 0 {
+			break
+		}
+		answers, err := c.backlogs(ctx, convert(open, func(s *search) *brokerapi.SeekQuery {
+			return &brokerapi.SeekQuery{Topic: topic.Name, TopicID: topic.ID, Partition: int32(s.partition), BacklogFrom: new(s.probe)}
+		}))
+		if err != nil {
+			return nil, err
+		}
+		for i, s := range open {
+			if since := answers[i].EndOffset - s.end; answers[i].Backlog-since >= n {
+				s.low = s.probe
+			} else {
+				s.high = s.probe - 1
+			}
+			s.from, s.probe = s.low, s.high-(s.high-s.low)/2
+		}
+	}
+	return spans, nil
+}
+
+// backlogs asks how many messages follow offsets. A broker can count those that it cannot read.
+func (c *Client) backlogs(ctx context.Context, queries []*brokerapi.SeekQuery) (answers []*brokerapi.Offsets, err error) {
+	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
+		if answers, err = b.Seek(ctx, &brokerapi.SeekRequest{Queries: queries}); err != nil {
+			return err
+		}
+		if len(answers) != len(queries) {
+			return errorf(ErrUnavailable, "a broker gave %d answers to %d queries", len(answers), len(queries))
+		}
+		for _, answer := range answers {
+			if answer.Error != nil && answer.Backlog == 0 {
+				return answer.Error
+			}
+		}
+		return nil
+	})
+	return answers, err
 }

@@ -126,7 +126,7 @@ func (h *Handler) lags(ctx context.Context, survey *group.Survey, pulses map[str
 		}
 		switch {
 		case found.Error != nil:
-			d.EndOffset, d.Lag, d.LagMs, d.Note = p.Partition.NextOffset, -1, -1, found.Error.Message
+			d.EndOffset, d.Lag, d.LagMs, d.Note = max(found.EndOffset, p.Partition.NextOffset), -1, -1, found.Error.Message
 		case p.Cursor.Offset > found.EndOffset:
 			d.Note = "a member has committed an offset past the end; seek the group back"
 		case found.Backlog > 0 && !h.Mirror.InTouch():

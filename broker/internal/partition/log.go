@@ -91,14 +91,16 @@ func (g *log) bytes() (size int64) {
 	return size
 }
 
-// count returns how many messages have offsets from first up to end.
-func (g *log) count(first, end int64) (messages int64) {
+// between returns the spans that have offsets from first up to end.
+func (g *log) between(first, end int64) (spans []span) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for _, s := range g.spans {
-		messages += max(min(s.EndOffset, end)-max(s.FirstOffset, first), 0)
+		if s.EndOffset > first && s.FirstOffset < end {
+			spans = append(spans, s)
+		}
 	}
-	return messages
+	return spans
 }
 
 // delay tells readers why the log has not opened, unless it has.

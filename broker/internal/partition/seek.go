@@ -5,6 +5,8 @@ import (
 
 	"github.com/quire-mq/quire/broker/internal/entry"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
 )
 
 // Seek answers a query. It waits for a takeover to finish.
@@ -45,18 +47,55 @@ func (p *Partition) awaitView(ctx context.Context, match func(span) bool) (view,
 	}
 }
 
-// measure fills in the backlog from an offset. Gaps between ledgers do not count.
+// measure fills in the backlog from an offset. Gaps do not count. If the first
+// message cannot be read, the result has both the backlog and that error.
 func (p *Partition) measure(ctx context.Context, result *brokerapi.Offsets, from int64) {
 	for offset := from; offset < result.EndOffset; {
 		first := p.Read(ctx, offset, 0, 1)
-		switch {
-		case first.Error != nil:
-			result.Error = first.Error
-			return
-		case first.Gap == nil:
-			result.Backlog, result.BacklogTime = p.log.count(offset, result.EndOffset), first.Batches[0].AppendTime
-			return
+		if first.Gap != nil {
+			offset = first.Gap.NextOffset
+			continue
 		}
-		offset = first.Gap.NextOffset
+		spans := p.log.between(offset, result.EndOffset)
+		for _, s := range spans {
+			result.Backlog += p.count(ctx, s, max(s.FirstOffset, offset), min(s.EndOffset, result.EndOffset))
+		}
+		if result.Error = first.Error; first.Error == nil {
+			result.BacklogTime = first.Batches[0].AppendTime
+		} else if len(spans) > 0 {
+			result.BacklogTime = spans[0].FirstTime
+		}
+		return
 	}
+}
+
+// count returns how many messages a reader would get of a span, from first up to
+// end. Lost entries whose offsets cannot be found out are counted as present.
+func (p *Partition) count(ctx context.Context, s span, first, end int64) int64 {
+	var losses []*metaapi.Range
+	p.host.Mirror.View(func(state *meta.State) {
+		if l := state.Ledger(s.ledger); l != nil {
+			losses = l.Lost
+		}
+	})
+	messages := end - first
+	for _, lost := range losses {
+		offset := s.FirstOffset
+		if lost.First > 0 {
+			before, err := p.readEntries(ctx, s.ledger, lost.First-1, lost.First, 0)
+			if err != nil || len(before) == 0 {
+				continue
+			}
+			offset = before[0].End()
+		}
+		if offset < first || offset >= end {
+			continue
+		}
+		// The cache may still have what the bookies have lost.
+		if read := p.Read(ctx, offset, 0, 1); read.Gap != nil {
+			first = min(read.Gap.NextOffset, end)
+			messages -= first - offset
+		}
+	}
+	return messages
 }
