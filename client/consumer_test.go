@@ -302,6 +302,24 @@ func TestConsumerCarriesOnWhileCommitsFailAndThenCommitsTheNewest(t *testing.T) 
 	f.awaitCursors(2)
 }
 
+func TestConsumerIsToldThatItsCoordinatorIsOutOfReach(t *testing.T) {
+	f := setUp(t, 1)
+	ctx, stop := context.WithCancelCause(f.ctx)
+	defer stop(nil)
+	c := f.consumer(f.connect(client.Config{}), client.ConsumerConfig{OnWait: stop})
+	f.setTap(func(fr *frame) {
+		var result brokerapi.BrokerHeartbeatResult
+		if fr.isReply("heartbeat") {
+			fr.edit(&result, func() {
+				result.Success, result.Error = nil, &brokerapi.QuireError{Code: brokerapi.ErrorCode_NOT_OWNER, Message: "no coordinator"}
+			})
+		}
+	})
+	_, err := c.Next(ctx)
+	wantError(t, err, context.Canceled)
+	wantText(t, context.Cause(ctx), "no coordinator")
+}
+
 func TestDeletedTopicEndsItsConsumersEvenThoseThatHoldNothing(t *testing.T) {
 	f := setUp(t, 1)
 	consumers := []*client.Consumer{f.consumer(f.client, client.ConsumerConfig{}), f.consumer(f.client, client.ConsumerConfig{})}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -126,6 +127,35 @@ func TestQuietTopicIsNoTimeoutButAnOutageIs(t *testing.T) {
 	wantText(t, err, "connection refused")
 	f.heal()
 	f.wantValues([]client.Message{f.next(r)}, "v")
+}
+
+func TestFailingPartitionIsReportedAndPolledApartFromTheOthers(t *testing.T) {
+	f := setUp(t, 2)
+	f.fill(0, "stranded")
+	var failed, mixed atomic.Bool
+	f.setTap(func(fr *frame) {
+		var args brokerapi.BrokerFetchArgs
+		var result brokerapi.BrokerFetchResult
+		if fr.isCall("fetch") {
+			fr.edit(&args, func() { mixed.CompareAndSwap(false, failed.Load() && len(args.Request.Positions) > 1) })
+		} else if fr.isReply("fetch") {
+			fr.edit(&result, func() {
+				for _, fetched := range result.Success.Results {
+					fetched.Batches, fetched.Error = nil, &brokerapi.QuireError{Code: brokerapi.ErrorCode_UNAVAILABLE, Message: "no copy"}
+					failed.Store(true)
+				}
+			})
+		}
+	})
+	var reasons []string
+	r := f.reader(f.behindBalancer(func(string) string { return refused }), client.ReaderConfig{OnWait: func(reason error) {
+		reasons = append(reasons, reason.Error())
+		f.setTap(nil)
+	}})
+	f.wantValues([]client.Message{f.next(r)}, "stranded")
+	if !slices.Equal(reasons, []string{"no copy"}) || mixed.Load() {
+		t.Errorf("it was told %q; polled together: %v", reasons, mixed.Load())
+	}
 }
 
 func TestCloseEndsAWaitingNext(t *testing.T) {
