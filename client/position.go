@@ -2,7 +2,11 @@ package client
 
 import (
 	"context"
+	"errors"
+	"slices"
 	"time"
+
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
 
 // A Position is a place in a partition at which to start reading. The zero
@@ -32,7 +36,8 @@ func Latest() Position { return BeforeEnd(0) }
 // past the end is ErrOffsetOutOfRange.
 func AtOffset(offset int64) Position { return Position{kind: atOffset, n: offset} }
 
-// BeforeEnd is n offsets before the partition's end, or Earliest if that is later.
+// BeforeEnd is n messages before the partition's end, or Earliest if it holds
+// fewer. The offsets of a gap do not count.
 func BeforeEnd(n int64) Position { return Position{kind: beforeEnd, n: n} }
 
 // AtTime is the first message appended in the millisecond of t or later, or
@@ -77,6 +82,37 @@ func (c *Client) locate(ctx context.Context, topic Topic, partitions []int, p Po
 	return spans, err
 }
 
+// starts is locate for Earliest, for a caller that has no use for the ends. A start
+// is on record, so a partition that cannot be served need hold up no other.
+func (c *Client) starts(ctx context.Context, topic Topic, partitions []int) ([]span, error) {
+	brief, cancel := context.WithTimeout(ctx, stall)
+	defer cancel()
+	spans, err := c.spans(brief, topic, partitions, Earliest())
+	if !errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil {
+		return spans, err
+	}
+	d, err := c.DescribeTopic(ctx, topic.Name)
+	if err != nil {
+		return nil, err
+	}
+	unserved := make(map[int]span)
+	for _, p := range d.Partitions {
+		if p.Err != nil && d.Topic.ID == topic.ID {
+			unserved[p.ID] = span{p.Start, p.End}
+		}
+	}
+	served := slices.DeleteFunc(slices.Clone(partitions), func(partition int) bool { _, ok := unserved[partition]; return ok })
+	if spans, err = c.spans(ctx, topic, served, Earliest()); err != nil {
+		return nil, err
+	}
+	for i, partition := range partitions {
+		if s, ok := unserved[partition]; ok {
+			spans = slices.Insert(spans, i, s)
+		}
+	}
+	return spans, nil
+}
+
 // spans is locate, except that a position may lie past a partition's end.
 func (c *Client) spans(ctx context.Context, topic Topic, partitions []int, p Position) ([]span, error) {
 	if p.n < 0 {
@@ -86,6 +122,9 @@ func (c *Client) spans(ctx context.Context, topic Topic, partitions []int, p Pos
 	if err != nil {
 		return nil, err
 	}
+	if p.kind == beforeEnd {
+		return c.lastMessages(ctx, topic, partitions, found, p.n)
+	}
 	spans := make([]span, len(found))
 	for i, o := range found {
 		s := span{end: o.EndOffset}
@@ -94,12 +133,65 @@ func (c *Client) spans(ctx context.Context, topic Topic, partitions []int, p Pos
 			s.from = o.StartOffset
 		case atOffset:
 			s.from = p.n
-		case beforeEnd:
-			s.from = max(o.StartOffset, o.EndOffset-p.n)
 		case atTime:
 			s.from = o.Offset
 		}
 		spans[i] = s
 	}
 	return spans, nil
+}
+
+// lastMessages returns the spans of partitions' last n messages. Each starts n
+// offsets back unless there is a gap among those, and is then found by bisection.
+func (c *Client) lastMessages(ctx context.Context, topic Topic, partitions []int, found []*brokerapi.Offsets, n int64) ([]span, error) {
+	// A span's start lies from low to high, and probe is the offset to try next.
+	type search struct {
+		*span
+		partition        int
+		low, high, probe int64
+	}
+	spans, open := make([]span, len(found)), make([]*search, len(found))
+	for i, o := range found {
+		high := max(o.StartOffset, o.EndOffset-n)
+		spans[i], open[i] = span{high, o.EndOffset}, &search{&spans[i], partitions[i], o.StartOffset, high, high}
+	}
+	for n > 0 {
+		if open = slices.DeleteFunc(open, func(s *search) bool { return s.low == s.high }); len(open) == 0 {
+			break
+		}
+		answers, err := c.backlogs(ctx, convert(open, func(s *search) *brokerapi.SeekQuery {
+			return &brokerapi.SeekQuery{Topic: topic.Name, TopicID: topic.ID, Partition: int32(s.partition), BacklogFrom: new(s.probe)}
+		}))
+		if err != nil {
+			return nil, err
+		}
+		for i, s := range open {
+			if since := answers[i].EndOffset - s.end; answers[i].Backlog-since >= n {
+				s.low = s.probe
+			} else {
+				s.high = s.probe - 1
+			}
+			s.from, s.probe = s.low, s.high-(s.high-s.low)/2
+		}
+	}
+	return spans, nil
+}
+
+// backlogs asks how many messages follow offsets. A broker can count those that it cannot read.
+func (c *Client) backlogs(ctx context.Context, queries []*brokerapi.SeekQuery) (answers []*brokerapi.Offsets, err error) {
+	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
+		if answers, err = b.Seek(ctx, &brokerapi.SeekRequest{Queries: queries}); err != nil {
+			return err
+		}
+		if len(answers) != len(queries) {
+			return errorf(ErrUnavailable, "a broker gave %d answers to %d queries", len(answers), len(queries))
+		}
+		for _, answer := range answers {
+			if answer.Error != nil && answer.Backlog == 0 {
+				return answer.Error
+			}
+		}
+		return nil
+	})
+	return answers, err
 }
