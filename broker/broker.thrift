@@ -399,7 +399,10 @@ struct Offsets {
   /** The first offset appended at or after the time asked for, else `end_offset`. */
   3: i64 offset
   4: optional QuireError error
-  /** How many messages there are from `backlog_from` on, and the first one's append time. */
+  /**
+   * How many messages there are from `backlog_from` on, and the first one's append time.
+   * Gaps do not count. They are set beside `error` if that message cannot be read.
+   */
   5: i64 backlog
   6: i64 backlog_time
 }

@@ -69,7 +69,7 @@ func TestConsumeWarnsOfAGapAndCommitsPastIt(t *testing.T) {
 	wantParts(t, p.command("group describe").Output(), "2 messages behind")
 }
 
-func TestUntilEndSaysThatItWaitsForOtherMembersAndFailsAtASignal(t *testing.T) {
+func TestUntilEndSaysThatItWaitsForOtherMembers(t *testing.T) {
 	t.Parallel()
 	c := quire.NewAllInOne(t).Start()
 	// The plan leaves an only partition with its holder, and shares out two.
@@ -81,7 +81,7 @@ func TestUntilEndSaysThatItWaitsForOtherMembersAndFailsAtASignal(t *testing.T) {
 			member := p.member("--until-end").Start()
 			awaitWarning(member, warning)
 			member.Signal(syscall.SIGTERM)
-			if result := member.Wait(); result.Code != 1 || result.Stdout != "" || !strings.HasSuffix(result.Stderr, "interrupted\n") {
+			if result := member.Wait(); result.Code != 0 || result.Stdout != "" {
 				t.Errorf("got %+v", result)
 			}
 			if d := p.group(); len(d.Members) != 1 {

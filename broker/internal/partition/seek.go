@@ -3,6 +3,7 @@ package partition
 import (
 	"context"
 
+	"github.com/quire-mq/quire/broker/internal/cache"
 	"github.com/quire-mq/quire/broker/internal/entry"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
@@ -69,32 +70,20 @@ func (p *Partition) measure(ctx context.Context, result *brokerapi.Offsets, from
 	}
 }
 
-// count returns how many messages a reader would get of a span, from first up to
-// end. Lost entries whose offsets cannot be found out are counted as present.
+// count returns how many messages a span has from first up to end, less those that
+// are lost and that the cache does not have either.
 func (p *Partition) count(ctx context.Context, s span, first, end int64) int64 {
-	var losses []*metaapi.Range
-	p.host.Mirror.View(func(state *meta.State) {
-		if l := state.Ledger(s.ledger); l != nil {
-			losses = l.Lost
-		}
-	})
+	var l *metaapi.Ledger
+	p.host.Mirror.View(func(state *meta.State) { l = state.Ledger(s.ledger) })
 	messages := end - first
-	for _, lost := range losses {
-		offset := s.FirstOffset
-		if lost.First > 0 {
-			before, err := p.readEntries(ctx, s.ledger, lost.First-1, lost.First, 0)
-			if err != nil || len(before) == 0 {
-				continue
-			}
-			offset = before[0].End()
-		}
-		if offset < first || offset >= end {
-			continue
-		}
-		// The cache may still have what the bookies have lost.
-		if read := p.Read(ctx, offset, 0, 1); read.Gap != nil {
-			first = min(read.Gap.NextOffset, end)
-			messages -= first - offset
+	if l == nil {
+		return messages
+	}
+	for _, lost := range l.Lost {
+		from, next := p.host.narrow(ctx, meta.Gap{First: first, Next: s.EndOffset, Ledger: l, Entries: lost})
+		_, cached := p.host.Cache.Get(cache.Key{Ledger: s.ledger, Offset: from})
+		if next = min(next, end); from < next && !cached {
+			messages, first = messages-(next-from), next
 		}
 	}
 	return messages

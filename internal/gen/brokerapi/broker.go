@@ -7195,6 +7195,8 @@ func (p *SeekRequest) String() string {
 //   - Offset: The first offset appended at or after the time asked for, else `end_offset`.
 //   - Error
 //   - Backlog: How many messages there are from `backlog_from` on, and the first one's append time.
+//
+// Gaps do not count. They are set beside `error` if that message cannot be read.
 //   - BacklogTime
 type Offsets struct {
 	StartOffset int64       `thrift:"start_offset,1" db:"start_offset" json:"start_offset"`

@@ -118,7 +118,7 @@ func (o *consume) readInGroup(ctx context.Context, c *connection, topics []strin
 	}
 	p.printed = member.Mark
 	err = o.failure(ctx, p.print(ctx, member, o.count))
-	if closeErr := member.Close(); closeErr != nil && (err == nil || errors.Is(err, context.Canceled)) {
+	if closeErr := member.Close(); err == nil && closeErr != nil {
 		return fmt.Errorf("the last messages printed may come again: %w", closeErr)
 	}
 	return err
@@ -126,9 +126,10 @@ func (o *consume) readInGroup(ctx context.Context, c *connection, topics []strin
 
 // failure returns err, unless it is only a way of being told to stop.
 func (o *consume) failure(ctx context.Context, err error) error {
-	// A signal leaves work undone if it comes before the ends, or before a count
-	// with no cursor to say how far that got.
-	signalled := errors.Is(err, context.Canceled) && !o.untilEnd && (o.count == noCount || o.group != "")
+	// A signal leaves work undone only if an end was asked for and no cursor says
+	// how far it got.
+	endless := !o.untilEnd && o.count == noCount
+	signalled := errors.Is(err, context.Canceled) && (endless || o.group != "")
 	if signalled || errors.Is(err, syscall.EPIPE) || errors.Is(context.Cause(ctx), syscall.EPIPE) {
 		return nil
 	}
