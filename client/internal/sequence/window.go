@@ -7,12 +7,13 @@
 //
 // The invariants: batches settle in the order added; a batch is sent under a
 // second producer id only if it can never be stored under the first, and is
-// recalled on the same condition; bytes that have been sent are never changed;
-// and no more batches are unsettled than a partition remembers.
+// recalled or withdrawn on the same condition; bytes that have been sent are never
+// changed; and no more batches are unsettled than a partition remembers.
 package sequence
 
 import (
 	"errors"
+	"iter"
 	"slices"
 
 	"github.com/quire-mq/quire/internal/limits"
@@ -103,7 +104,7 @@ type Window[T any] struct {
 }
 
 // NewWindow returns a window that starts at sequence 0 of the given producer id,
-// and calls settle once for each batch that is not recalled.
+// and calls settle once for each batch that is not recalled or withdrawn.
 func NewWindow[T any](id int64, settle func(T, Result)) *Window[T] {
 	return &Window[T]{id: id, settle: settle}
 }
@@ -221,15 +222,59 @@ func (w *Window[T]) Recall() []T {
 	if w.anyAcked() {
 		w.retire(errForgotten)
 	}
-	var payloads []T
-	for i, b := range w.batches {
+	return w.truncate(0)
+}
+
+// Withdraw removes the oldest wanted batch that can never be stored once it is
+// removed, and all that follow it. It returns their payloads, oldest first. A
+// connection may still be reading their bytes.
+func (w *Window[T]) Withdraw(wanted func(T) bool) []T {
+	isWanted := func(b *batch[T]) bool { return wanted(b.payload) }
+	if !slices.ContainsFunc(w.batches, isWanted) {
+		return nil
+	}
+	// A stray attempt of a later batch is harmless only while nothing takes the
+	// oldest one's sequence, so the id is given up with it.
+	if !w.InFlight() && !w.anyAcked() && !w.batches[0].mayBeStored() && slices.ContainsFunc(w.batches, (*batch[T]).mayBeStored) {
+		w.Abandon()
+		w.retire(nil)
+	}
+	keep := len(w.batches)
+	for i, b := range slices.Backward(w.batches) {
+		if b.acked || b.mayBeStored() {
+			break
+		}
+		if isWanted(b) {
+			keep = i
+		}
+	}
+	if keep == 0 {
+		w.Abandon()
+	}
+	return w.truncate(keep)
+}
+
+// Payloads yields those of the unsettled batches, oldest first.
+func (w *Window[T]) Payloads() iter.Seq[T] {
+	return func(yield func(T) bool) {
+		for _, b := range w.batches {
+			if !yield(b.payload) {
+				return
+			}
+		}
+	}
+}
+
+// truncate keeps the oldest batches, and frees the sequences of the rest.
+func (w *Window[T]) truncate(keep int) (removed []T) {
+	for i, b := range w.batches[keep:] {
 		if i == 0 && b.stamped {
 			w.sequence = b.data.Sequence()
 		}
-		payloads = append(payloads, b.payload)
+		removed = append(removed, b.payload)
 	}
-	w.batches = nil
-	return payloads
+	w.batches, w.cursor = slices.Delete(w.batches, keep, len(w.batches)), min(w.cursor, keep)
+	return removed
 }
 
 func (w *Window[T]) anyAcked() bool {
