@@ -1,0 +1,230 @@
+// Package steer decides where a producer's unkeyed messages should go, from how
+// its partitions have answered. It does no I/O and reads no clock.
+//
+// The invariants: some partition is always open to new messages, however bad all
+// are; a message is moved only to a partition that has worked since its own got
+// into trouble, so none goes round in an outage; and whatever is shunned is
+// probed, so it comes back unaided.
+package steer
+
+import (
+	"slices"
+	"time"
+)
+
+const (
+	// patience is how long trouble lasts before messages are moved. Most of it
+	// passes sooner, and a move costs them their place in the order.
+	patience = 100 * time.Millisecond
+	// longestHold is how long messages are kept back in the hope of a refuge.
+	longestHold = time.Second
+
+	reviewInterval = 100 * time.Millisecond
+	probeInterval  = 500 * time.Millisecond
+	// probesPerReview spares a cluster in trouble a probe of thousands of partitions at once.
+	probesPerReview = 32
+
+	// An owner is slow if each of its latest round trips took slowFactor times as
+	// long as the quickest owner's, and slowMargin more.
+	roundTrips = 3
+	slowFactor = 4
+	slowMargin = 50 * time.Millisecond
+)
+
+// A rank says how fit a partition is for new messages. The lowest is the best.
+type rank int
+
+const (
+	sound rank = iota
+	slow
+	// suspect is for a partition whose owner has not answered since another failed.
+	suspect
+	failing
+)
+
+type partition struct {
+	owner *owner
+	// failingSince is zero if the partition has worked since it last failed.
+	failingSince, worked time.Time
+	nextProbe            time.Time
+}
+
+type owner struct {
+	suspectSince time.Time
+	slow         bool
+	nextProbe    time.Time
+
+	// trips holds the latest round trips, newest first, and measured is when that ended.
+	trips    [roundTrips]time.Duration
+	measured time.Time
+}
+
+func (p *partition) rank() rank {
+	switch {
+	case !p.failingSince.IsZero():
+		return failing
+	case !p.owner.suspectSince.IsZero():
+		return suspect
+	case p.owner.slow:
+		return slow
+	}
+	return sound
+}
+
+// troubledSince is zero unless the partition is failing or suspect.
+func (p *partition) troubledSince() time.Time {
+	if p.failingSince.IsZero() {
+		return p.owner.suspectSince
+	}
+	return p.failingSince
+}
+
+// latency is zero until the owner has made enough round trips.
+func (o *owner) latency() time.Duration { return slices.Min(o.trips[:]) }
+
+// A Table holds what a producer has seen of one topic's partitions and their owners.
+type Table struct {
+	// partitions never shrinks, since a removed one may still be heard from.
+	partitions []partition
+	writable   int
+	owners     map[string]*owner
+
+	reviewAt time.Time
+	best     rank
+	// refuge is the sound partition that worked last. searching is set when that would not do.
+	refuge    int
+	searching bool
+	// cursor is the partition last considered for a probe.
+	cursor int
+}
+
+// Route says how many partitions take writes and who owns each. Call it before
+// any other method, and then whenever either may have changed.
+func (t *Table) Route(partitions int, ownerOf func(partition int) string) {
+	t.partitions = append(t.partitions, make([]partition, max(partitions-len(t.partitions), 0))...)
+	t.writable = partitions
+	owners := make(map[string]*owner, len(t.owners))
+	for i := range t.partitions {
+		p, addr := &t.partitions[i], ownerOf(i)
+		if owners[addr] == nil {
+			if owners[addr] = t.owners[addr]; owners[addr] == nil {
+				owners[addr] = new(owner)
+			}
+		}
+		if p.owner != owners[addr] {
+			p.owner, p.nextProbe, t.reviewAt = owners[addr], time.Time{}, time.Time{}
+		}
+	}
+	t.owners = owners
+}
+
+// Worked notes that a partition has taken a write or passed a probe.
+func (t *Table) Worked(partition int, sent, now time.Time) {
+	p := &t.partitions[partition]
+	if p.rank() >= suspect {
+		t.reviewAt = now
+	}
+	o := p.owner
+	p.failingSince, p.worked, o.suspectSince = time.Time{}, now, time.Time{}
+	if !o.slow {
+		t.refuge = partition
+	}
+	// Calls that overlap count once, or one hiccup would make an owner slow.
+	if !sent.Before(o.measured) {
+		copy(o.trips[1:], o.trips[:])
+		o.trips[0], o.measured = now.Sub(sent), now
+	}
+}
+
+// Failed notes that a partition has refused a write or a probe, or is late to
+// answer. One that keeps being reported is not probed: its retries do as well.
+func (t *Table) Failed(partition int, now time.Time) {
+	p := &t.partitions[partition]
+	if p.failingSince.IsZero() {
+		p.failingSince, t.reviewAt = now, now
+		t.suspect(p.owner, now)
+	}
+	p.nextProbe = now.Add(probeInterval)
+}
+
+// Unreachable notes that a partition's calls must go through another broker. That
+// is usual behind a load balancer, so it counts only until the owner first answers.
+func (t *Table) Unreachable(partition int, now time.Time) {
+	if o := t.partitions[partition].owner; o.measured.IsZero() {
+		t.suspect(o, now)
+	}
+}
+
+func (t *Table) suspect(o *owner, now time.Time) {
+	if o.suspectSince.IsZero() {
+		o.suspectSince, t.reviewAt = now, now
+	}
+}
+
+// Troubled reports whether a partition may be unable to take writes.
+func (t *Table) Troubled(partition int) bool { return t.partitions[partition].rank() >= suspect }
+
+// Hold reports whether a partition's unkeyed messages should wait to be sent. Until
+// they are, they can be moved without any doubt about their outcome.
+func (t *Table) Hold(partition int, now time.Time) bool {
+	return t.writable > 1 && t.Troubled(partition) && now.Sub(t.partitions[partition].troubledSince()) < longestHold
+}
+
+// Refuge returns where to move a troubled partition's unkeyed messages, if they
+// should move now. If no place is known to be better, the next probes look for one.
+func (t *Table) Refuge(partition int, now time.Time) (int, bool) {
+	since := t.partitions[partition].troubledSince()
+	if since.IsZero() || now.Sub(since) < patience {
+		return 0, false
+	}
+	if to := &t.partitions[t.refuge]; t.refuge < t.writable && to.rank() == sound && to.worked.After(since) {
+		return t.refuge, true
+	}
+	t.searching = true
+	return 0, false
+}
+
+// Due reports whether it is time for a review.
+func (t *Table) Due(now time.Time) bool { return !now.Before(t.reviewAt) }
+
+// Review decides afresh which owners are slow and which partitions are shunned.
+func (t *Table) Review(now time.Time) {
+	t.reviewAt = now.Add(reviewInterval)
+	var quickest time.Duration
+	for i := range t.writable {
+		if d := t.partitions[i].owner.latency(); d > 0 && !t.Troubled(i) && (quickest == 0 || d < quickest) {
+			quickest = d
+		}
+	}
+	for _, o := range t.owners {
+		o.slow = quickest > 0 && o.latency() > slowFactor*quickest+slowMargin
+	}
+	t.best = failing
+	for i := range t.writable {
+		t.best = min(t.best, t.partitions[i].rank())
+	}
+}
+
+// Shunned reports whether new messages should go to other partitions. Ask just
+// after a review.
+func (t *Table) Shunned(partition int) bool { return t.partitions[partition].rank() > t.best }
+
+// Probes returns the partitions to probe now. Report how each probe ends to Worked
+// or Failed.
+func (t *Table) Probes(now time.Time) (due []int) {
+	for range t.writable {
+		t.cursor = (t.cursor + 1) % t.writable
+		p := &t.partitions[t.cursor]
+		// One partition is enough to time its owner.
+		rank := p.rank()
+		if now.Before(p.nextProbe) || rank == sound && !t.searching || rank == slow && now.Before(p.owner.nextProbe) {
+			continue
+		}
+		p.nextProbe, p.owner.nextProbe = now.Add(probeInterval), now.Add(probeInterval)
+		if due = append(due, t.cursor); len(due) == probesPerReview {
+			break
+		}
+	}
+	t.searching = false
+	return due
+}
