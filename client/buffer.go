@@ -29,6 +29,8 @@ type buffer struct {
 	// topic has the layout that all queued messages are routed by. Only the sender
 	// changes it, and holds mu to change the layout.
 	topic atomic.Pointer[Topic]
+	// unkeyed is set once a message has been offered that may go anywhere.
+	unkeyed atomic.Bool
 
 	mu sync.Mutex
 	// queues never shrinks. The sender, which alone replaces it, reads it without mu.
@@ -36,7 +38,9 @@ type buffer struct {
 	// sticky is the partition now taking the messages that may go anywhere.
 	sticky int
 	used   int
-	// changed is closed when used falls, the layout changes or refusal is set. It
+	// stranded is how much of used waits for partitions in trouble.
+	stranded int
+	// changed is closed when there is more room, the layout changes or refusal is set. It
 	// is nil unless someone waits for that.
 	changed chan struct{}
 	serial  uint64
@@ -62,9 +66,12 @@ func newBuffer(cfg ProducerConfig, topic Topic) *buffer {
 // add takes a message that was routed by the given layout. It reports false, with
 // no error, if the layout has changed since.
 func (b *buffer) add(ctx context.Context, layout int32, to destination, r *record.Record, done func(Receipt, error)) (bool, error) {
+	if to.partition == anyPartition && !b.unkeyed.Load() {
+		b.unkeyed.Store(true)
+	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if err := b.awaitRoom(ctx); err != nil || layout != b.topic.Load().layout {
+	if err := b.awaitRoom(ctx, to); err != nil || layout != b.topic.Load().layout {
 		return false, err
 	}
 	cost := costOf(r)
@@ -76,12 +83,7 @@ func (b *buffer) add(ctx context.Context, layout int32, to destination, r *recor
 // put appends a message to a batch, and returns that.
 func (b *buffer) put(to destination, r *record.Record, cost int, done func(Receipt, error)) *batch {
 	into := b.batchFor(to.partition, cost)
-	if to.pinned {
-		into.pinned = append(into.pinned, int32(len(into.callbacks)))
-	}
-	into.records.Add(*r)
-	into.callbacks = append(into.callbacks, done)
-	into.cost += cost
+	into.add(to, r, cost, done)
 	if into.records.Size() >= b.cfg.BatchBytes {
 		b.seal(into.partition)
 	}
@@ -90,12 +92,16 @@ func (b *buffer) put(to destination, r *record.Record, cost int, done func(Recei
 
 // awaitRoom admits a message of any size while there is any room, so that small
 // messages cannot starve a large one.
-func (b *buffer) awaitRoom(ctx context.Context) error {
+func (b *buffer) awaitRoom(ctx context.Context, to destination) error {
 	for {
 		if b.refusal != nil {
 			return b.refusal
 		}
-		if err := ctx.Err(); err != nil || b.used < b.cfg.BufferBytes {
+		used := b.used
+		if to.partition == anyPartition {
+			used -= min(b.stranded, b.cfg.BufferBytes)
+		}
+		if err := ctx.Err(); err != nil || used < b.cfg.BufferBytes {
 			return err
 		}
 		if b.changed == nil && b.cfg.Linger > 0 {
@@ -123,7 +129,7 @@ func (b *buffer) awaitChange(ctx context.Context) {
 func (b *buffer) batchFor(partition, cost int) *batch {
 	chosen := partition
 	if partition == anyPartition {
-		if b.queues[b.sticky].open == nil || b.queues[b.sticky].troubled.Load() {
+		if b.queues[b.sticky].open == nil || b.queues[b.sticky].shunned.Load() {
 			b.rotate()
 		}
 		chosen = b.sticky
@@ -148,24 +154,21 @@ func (b *buffer) batchFor(partition, cost int) *batch {
 	return q.open
 }
 
-// rotate moves on to the next healthy partition. If there is none, it stays
-// where it is until that batch is full.
+// rotate moves on to the next partition that is not shunned.
 func (b *buffer) rotate() {
 	partitions := b.topic.Load().Partitions
 	for i := range partitions {
-		if next := (b.sticky + 1 + i) % partitions; !b.queues[next].troubled.Load() {
+		if next := (b.sticky + 1 + i) % partitions; !b.queues[next].shunned.Load() {
 			b.sticky = next
 			return
 		}
-	}
-	if b.queues[b.sticky].open == nil {
-		b.sticky = (b.sticky + 1) % partitions
 	}
 }
 
 func (b *buffer) seal(partition int) {
 	if q := &b.queues[partition]; q.open != nil {
-		q.full, q.open = append(q.full, q.open), nil
+		q.push(q.open)
+		q.open = nil
 		b.news.post(partition)
 	}
 }
@@ -206,6 +209,11 @@ func (b *buffer) takeAll(partition int) []*batch {
 
 // build encodes a batch that has been taken.
 func (b *buffer) build(taken *batch) record.Batch {
+	if taken.data != nil {
+		// It was withdrawn, and a connection may still be reading it.
+		taken.data = slices.Clone(taken.data)
+		return taken.data
+	}
 	taken.data = taken.records.Build(b.cfg.Compression == CompressionSnappy)
 	if taken.records.Size() <= b.cfg.BatchBytes+recordOverhead {
 		taken.records.Reset()
@@ -229,7 +237,7 @@ func (b *buffer) finish(settled *batch) {
 	clear(settled.callbacks)
 	settled.data = nil
 	defer b.batches.Put(settled)
-	if settled.err != nil {
+	if settled.err != nil && settled.cost > 0 { // or else all its messages were shed
 		b.fail(settled.err)
 	}
 

@@ -55,8 +55,15 @@ type ProducerConfig struct {
 	// message goes at once and batches grow with the load.
 	Linger time.Duration
 	// BufferBytes bounds the messages that await their outcome; sending blocks
-	// once it is reached. The default is 32 MiB.
+	// once it is reached. The default is 32 MiB. What waits for a partition in
+	// trouble does not count against messages without a key, up to as much again.
 	BufferBytes int
+
+	// AllowDuplicates chooses availability over deduplication for messages without
+	// a key. By default they leave a partition in trouble only if it is certain that
+	// they are not stored there. With this, those of unknown outcome leave too, after
+	// a second without progress, and so may be stored in more than one partition.
+	AllowDuplicates bool
 
 	// Partitioner chooses a message's partition, from 0 to partitions-1. By
 	// default a key picks the partition that it would with Kafka's Java client,
@@ -99,6 +106,10 @@ type Receipt struct {
 // that none is stored after an earlier one is known to be missing. Messages
 // accepted after that are tried afresh.
 //
+// A message that has no key, and that neither SendTo nor a Partitioner has placed,
+// avoids partitions that are failing or slow. If its partition fails it moves to one
+// that works, where it follows whatever is already there. No other message does so.
+//
 // When the topic is resized, the messages not yet stored are routed again, ahead
 // of any later ones. Each key keeps its order, as do the messages sent to one
 // chosen partition; others may pass each other then.
@@ -127,6 +138,10 @@ func (c *Client) NewProducer(ctx context.Context, topic string, cfg ProducerConf
 	if err != nil {
 		return nil, err
 	}
+	probeID, err := c.newProducerID(ctx, 0)
+	if err != nil {
+		return nil, err
+	}
 	life, stop := context.WithCancel(c.tasks.ctx)
 	p := &Producer{
 		client:  c,
@@ -136,7 +151,7 @@ func (c *Client) NewProducer(ctx context.Context, topic string, cfg ProducerConf
 		stop:    stop,
 		stopped: make(chan struct{}),
 	}
-	s := newSender(c, cfg, router, p.buffer, id)
+	s := newSender(c, cfg, router, p.buffer, id, probeID)
 	if !c.tasks.start(func() { defer close(p.stopped); s.run(life) }) {
 		return nil, ErrClosed
 	}
@@ -175,7 +190,7 @@ func (p *Producer) SendTo(ctx context.Context, partition int, m Message) (Receip
 // returns an error, which matches ErrNotStored, done is never called.
 //
 // Otherwise done, unless nil, is called once with the outcome. Callbacks run one
-// at a time, and in the order sent within a partition. A message takes up room
+// at a time, and in the order stored within a partition. A message takes up room
 // until its callback returns, so a callback must not wait on the producer: it
 // should not send, flush or close.
 func (p *Producer) SendAsync(ctx context.Context, m Message, done func(Receipt, error)) error {

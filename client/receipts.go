@@ -36,6 +36,7 @@ func (s *sender) answered(r *request, err error) {
 		default:
 			p.lane.window.Ack(p.attempt, receipts[i].Offset)
 			p.lane.progress = now
+			s.health.Worked(p.lane.partition, r.sent, now)
 			s.router.report(&p.lane.course, r.via, nil, now)
 		}
 	}
@@ -82,7 +83,7 @@ func (s *sender) settle(b *batch, result sequence.Result) {
 	case sequence.Stored:
 		b.offset = result.Offset
 	case sequence.NotStored:
-		b.offset, b.err = -1, notStored(result.Err)
+		b.offset, b.err = -1, b.errorFor(result.Err)
 	case sequence.Unknown:
 		b.offset, b.err = -1, unknown(result.Err)
 	}
@@ -92,7 +93,6 @@ func (s *sender) settle(b *batch, result sequence.Result) {
 // forgive forgets the failures of a batch that has left a lane's window.
 func (s *sender) forgive(l *lane) {
 	l.cause, l.pause, l.retryAt = nil, backoff.Backoff{}, time.Time{}
-	s.buffer.queues[l.partition].troubled.Store(false)
 }
 
 // giveUp fails all of a lane's messages, since to store the later ones alone

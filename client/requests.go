@@ -6,6 +6,7 @@ import (
 
 	"github.com/quire-mq/quire/client/internal/sequence"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/record"
 	"github.com/quire-mq/quire/internal/rpc"
 )
 
@@ -93,29 +94,33 @@ func (q *requests) add(l *lane, a sequence.Attempt[*batch]) {
 	r.size += size
 	r.early = r.early || a.Payload.early && !key.retry
 	r.parts = append(r.parts, part{l, a})
-	r.args.Batches = append(r.args.Batches, &brokerapi.PartitionBatch{
+	r.args.Batches = append(r.args.Batches, q.address(l.partition, a.Data))
+}
+
+func (q *requests) address(partition int, data record.Batch) *brokerapi.PartitionBatch {
+	return &brokerapi.PartitionBatch{
 		Topic:     q.topic.Name,
 		TopicID:   q.topic.ID,
-		Partition: int32(l.partition),
+		Partition: int32(partition),
 		Layout:    q.topic.layout,
-		Batch:     a.Data,
-	})
+		Batch:     data,
+	}
 }
 
 // flush sends the requests being packed.
-func (q *requests) flush(now time.Time) {
+func (q *requests) flush() {
 	for _, r := range q.packing {
 		q.send(r)
 	}
 	clear(q.packing)
 	for _, r := range q.unlisted {
-		r.sent = now
 		q.early[r.via.addr] = append(q.early[r.via.addr], r)
 	}
 	q.unlisted = nil
 }
 
 func (q *requests) send(r *request) {
+	r.sent = time.Now()
 	if r.early {
 		q.unlisted = append(q.unlisted, r)
 	}

@@ -33,12 +33,12 @@ func (d destination) resolve(topic *Topic, partitioner func(Message, int) int, m
 	return d, topic.checkPartition(d.partition)
 }
 
-// takeBack returns batches to the head of their partition's queue, for reroute.
+// takeBack returns batches to the head of their partition's queue.
 func (b *buffer) takeBack(partition int, recalled []*batch) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	q := &b.queues[partition]
-	q.full = append(recalled, q.full...)
+	q.push(append(recalled, q.popAll()...)...)
 }
 
 // reroute changes to a new layout, and moves every queued message to where that
@@ -75,6 +75,12 @@ func (b *buffer) reroute(topic Topic) (failed []*batch) {
 
 // scatter routes the messages of one batch again, and returns those that fail.
 func (b *buffer) scatter(from *batch) (failed []*batch) {
+	if from.doubtful {
+		// It stays whole, so that no other message shares its doubt.
+		b.rotate()
+		b.enqueue(from, b.sticky)
+		return nil
+	}
 	topic := b.topic.Load()
 	fail := func(reason error, cost int, callbacks ...func(Receipt, error)) {
 		if err := notStored(reason); len(failed) == 0 || failed[len(failed)-1].err.Error() != err.Error() {
@@ -83,17 +89,17 @@ func (b *buffer) scatter(from *batch) (failed []*batch) {
 		last := failed[len(failed)-1]
 		last.cost, last.callbacks = last.cost+cost, append(last.callbacks, callbacks...)
 	}
-	if from.data == nil {
-		from.data = from.records.Build(false)
-	}
 	next := 0
-	for r, err := range from.data.Records() {
+	for r, err := range from.messages() {
 		if err != nil {
 			fail(errorf(ErrCorrupt, "%v", err), from.cost, from.callbacks[next:]...)
 			break
 		}
-		_, pinned := slices.BinarySearch(from.pinned, int32(next))
-		cost, done := costOf(&r), from.callbacks[next]
+		if from.shed && from.isMovable(next, &r) {
+			next++
+			continue
+		}
+		pinned, cost, done := from.isPinned(next), costOf(&r), from.callbacks[next]
 		next, from.cost = next+1, from.cost-cost
 
 		to, err := destination{from.partition, pinned}.resolve(topic, b.cfg.Partitioner, &Message{

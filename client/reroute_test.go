@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/quire-mq/quire/internal/record"
 )
@@ -34,6 +35,8 @@ type rerouting struct {
 type followed struct {
 	to                 destination
 	stored, calledBack bool
+	// shed says that the message has left a batch that may yet be stored.
+	shed bool
 }
 
 func (r *rerouting) accept() {
@@ -81,6 +84,10 @@ func (r *rerouting) store(partition int) {
 			r.t.Fatal(err)
 		}
 		number := int(binary.BigEndian.Uint32(rec.Value))
+		if b.callbacks[len(r.log)-int(b.offset)] == nil && r.messages[number].shed {
+			r.log = append(r.log, -1)
+			continue
+		}
 		f, stream, want := r.messages[number], "", partition
 		if f.to.pinned {
 			stream, want = string([]byte{'p', byte(f.to.partition)}), f.to.partition
@@ -103,6 +110,31 @@ func (r *rerouting) resize() {
 	r.settled = append(r.settled, r.reroute(Topic{layout: topic.layout + 1, TopicSettings: TopicSettings{Partitions: 1 + r.rng.IntN(7)}})...)
 	if added, _ := r.add(context.Background(), topic.layout, destination{}, new(record.Record), nil); added {
 		r.t.Fatal("a message routed by the old layout was added")
+	}
+}
+
+// evacuate moves a partition's movable messages, from the batches taken as well:
+// the newest of those are withdrawn, and the others shed theirs.
+func (r *rerouting) evacuate(partition int) {
+	taken, refuge := r.taken[partition], r.rng.IntN(r.topic.Load().Partitions)
+	if refuge == partition {
+		return
+	}
+	keep := r.rng.IntN(len(taken) + 1)
+	for _, b := range taken[:keep] {
+		if b.hasMovable() {
+			for rec := range b.messages() {
+				f := r.messages[binary.BigEndian.Uint32(rec.Value)]
+				f.shed = f.shed || rec.Key == nil && !f.to.pinned
+			}
+			r.shed(b, refuge, time.Now())
+		}
+	}
+	r.taken[partition] = taken[:keep:keep]
+	r.takeBack(partition, taken[keep:])
+	left := r.divert(partition, refuge, (*batch).hasMovable, time.Now())
+	if cost, movable := r.queued(partition); movable || left != (cost > 0) {
+		r.t.Fatalf("partition %d is left with %d bytes, movable: %v, reported: %v", partition, cost, movable, left)
 	}
 }
 
@@ -145,6 +177,8 @@ func TestReroutingKeepsOrderReceiptsAndAccounts(t *testing.T) {
 				r.resize()
 			case event < 6:
 				r.beginFlush()
+			case event < 10:
+				r.evacuate(partition)
 			case event < 25:
 				r.send(partition)
 			case event < 40:

@@ -29,9 +29,12 @@ func (s *sender) resizing() bool { return s.router.topic.layout != s.out.topic.l
 func (s *sender) recall(l *lane) bool {
 	if recalled := l.window.Recall(); len(recalled) > 0 {
 		s.buffer.takeBack(l.partition, recalled)
-		s.forgive(l)
 	}
-	return l.window.Empty()
+	if !l.window.Empty() {
+		return false
+	}
+	s.forgive(l)
+	return true
 }
 
 // followTopic takes up the router's topic, unless old batches have yet to settle.
@@ -58,6 +61,7 @@ func (s *sender) changeLayout(topic Topic) {
 	}
 	s.lanes = append(s.lanes, make([]*lane, max(topic.Partitions-len(s.lanes), 0))...)
 	s.out.topic = topic
+	s.routeHealth()
 	for _, failed := range s.buffer.reroute(topic) {
 		s.settled.post(failed)
 	}

@@ -7,7 +7,9 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/client/internal/sequence"
+	"github.com/quire-mq/quire/client/internal/steer"
 	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/record"
 	"github.com/quire-mq/quire/internal/rpc"
 )
 
@@ -37,6 +39,9 @@ type sender struct {
 	// partition counts sequences apart.
 	id       int64
 	renewing bool
+
+	health     steer.Table
+	probeBatch record.Batch
 }
 
 // A lane is a sender's state for one partition.
@@ -54,9 +59,12 @@ type lane struct {
 	cause   error
 	pause   backoff.Backoff
 	retryAt time.Time
+
+	// probing is the path of a probe that has yet to be answered.
+	probing path
 }
 
-func newSender(c *Client, cfg ProducerConfig, router *router, buffer *buffer, id int64) *sender {
+func newSender(c *Client, cfg ProducerConfig, router *router, buffer *buffer, id, probeID int64) *sender {
 	s := &sender{
 		client:  c,
 		router:  router,
@@ -66,11 +74,14 @@ func newSender(c *Client, cfg ProducerConfig, router *router, buffer *buffer, id
 		settled: newMailbox[*batch](),
 		lanes:   make([]*lane, router.topic.Partitions),
 		id:      id,
+
+		probeBatch: newProbeBatch(probeID),
 	}
 	s.out = newRequests(rpc.NewPool(c.dial, silence), router.topic, cfg.Acks, func(r *request, err error) {
 		c.brokers.report(r.via.addr, err)
 		s.events.post(func() { s.answered(r, err) })
 	})
+	s.routeHealth()
 	return s
 }
 
@@ -153,7 +164,8 @@ func (s *sender) step(ctx context.Context) {
 		})
 		s.followTopic()
 	}
-	s.out.flush(now)
+	s.out.flush()
+	s.review(now)
 	s.wakeBy(s.router.refresh(now))
 }
 
@@ -195,10 +207,12 @@ func (s *sender) advance(ctx context.Context, l *lane, now time.Time) bool {
 		s.giveUp(l, timedOut(s.client.timeout, l.cause))
 		return false
 	}
-	if !s.steer(l, now) {
+	ready := s.choosePath(l, now)
+	held := s.evacuate(l, now)
+	if !ready {
 		return true
 	}
-	waiting := !s.resizing() && s.fill(l, now)
+	waiting := held || !s.resizing() && s.fill(l, now)
 	if floor, needed := l.window.NeedsID(); needed {
 		if s.id <= floor {
 			s.renew(ctx, floor)
@@ -215,8 +229,8 @@ func (s *sender) advance(ctx context.Context, l *lane, now time.Time) bool {
 	return waiting || !l.window.Empty()
 }
 
-// steer chooses a lane's path, and reports whether it may send along it now.
-func (s *sender) steer(l *lane, now time.Time) bool {
+// choosePath chooses a lane's path, and reports whether it may send along it now.
+func (s *sender) choosePath(l *lane, now time.Time) bool {
 	if s.router.moved(&l.course) {
 		l.window.Abandon()
 		l.pause, l.retryAt = backoff.Backoff{}, now
@@ -227,7 +241,7 @@ func (s *sender) steer(l *lane, now time.Time) bool {
 	}
 	if stalled || l.cause != nil {
 		s.router.doubt()
-		s.buffer.queues[l.partition].troubled.Store(true)
+		s.health.Failed(l.partition, now)
 	}
 	if now.Before(l.retryAt) {
 		s.wakeBy(l.retryAt)
@@ -237,6 +251,9 @@ func (s *sender) steer(l *lane, now time.Time) bool {
 	if !known {
 		s.wakeBy(now)
 		return false
+	}
+	if !via.direct {
+		s.health.Unreachable(l.partition, now)
 	}
 	if l.window.InFlight() && via != l.via {
 		// Batches on two paths would overtake each other.
@@ -269,7 +286,7 @@ func (s *sender) fill(l *lane, now time.Time) bool {
 			b = s.buffer.take(l.partition)
 			b.early = true
 		}
-		if l.window.Empty() {
+		if l.window.Empty() && l.cause == nil { // or else it has only been withdrawn
 			l.progress = now
 		}
 		l.window.Add(s.buffer.build(b), b)
