@@ -58,6 +58,7 @@ func newProduce() *cobra.Command {
 	choiceFlag(cmd, &p.config.Compression, "compression", map[string]client.Compression{
 		"snappy": client.CompressionSnappy, "none": client.CompressionNone,
 	}, "how to compress batches")
+	flags.BoolVar(&p.config.AllowDuplicates, "allow-duplicates", false, "move messages without a key away from a failing partition even if it may have stored them")
 	flags.BoolVar(&p.receipts, "receipts", false, "print each message's line, partition and offset once it is acknowledged")
 	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
 		if err := p.check(flags); err != nil {
@@ -88,6 +89,8 @@ func (p *produce) check(flags *pflag.FlagSet) error {
 		return usagef("give --key or --key-separator, not both")
 	case p.input.JSON && (separated || p.key != nil):
 		return usagef("--format json takes each key from its line, so --key and --key-separator do not apply")
+	case p.config.AllowDuplicates && (p.key != nil || p.partition != anyPartition):
+		return usagef("--allow-duplicates is for messages that may go to any partition, so it does not apply with --key or --partition")
 	}
 	return nil
 }
