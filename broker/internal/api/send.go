@@ -10,6 +10,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/record"
 )
 
@@ -52,38 +53,113 @@ func (h *Handler) send(
 	ctx context.Context, request *brokerapi.SendRequest, topic *metaapi.Topic, messages []int, receipts []*brokerapi.Receipt,
 ) *fault.Error {
 	// The sender's next call may reach a broker that still routes by the old
-	// layout, so no partition must be taking that.
+	// layout, so no partition must be taking that. Only a key has an order to lose.
+	keyed := func(place int) bool { return request.Messages[place].Key != nil }
 	cut := func(p *metaapi.Partition) bool { return p.Layout >= topic.Layout }
-	if request.Partition == nil && topic.Layout > 1 && !h.awaitPartitions(ctx, topic, cut) {
+	if request.Partition == nil && topic.Layout > 1 && slices.ContainsFunc(messages, keyed) && !h.awaitPartitions(ctx, topic, cut) {
 		return fault.New(fault.Unavailable, "topic %q is being resized", topic.Name)
 	}
-	batches, places, err := batchesOf(request, topic, messages)
-	if err != nil {
-		return err
+	s := sending{Handler: h, request: request, topic: topic, first: rand.N(topic.Partitions), deadline: time.Now().Add(persistence)}
+	if !h.Mirror.InTouch() {
+		s.first = s.candidates()[0]
 	}
-	stored := make([]*brokerapi.Receipt, len(batches))
-	persist(ctx, persistence, batches,
-		func(batches []*brokerapi.PartitionBatch) []*brokerapi.Receipt {
-			return h.produce(ctx, &brokerapi.ProduceRequest{Batches: batches, Acks: request.Acks})
+	// Each try is of fewer messages, routed alike, so only the first can be refused whole.
+	var refusal *fault.Error
+	persist(ctx, persistence, messages,
+		func(messages []int) (answers []*brokerapi.Receipt) {
+			if answers, refusal = s.try(ctx, messages); refusal == nil && request.Partition == nil {
+				s.divert(ctx, messages, answers)
+			}
+			return answers
 		},
 		func(i int, receipt *brokerapi.Receipt) bool {
-			if receipt.Error != nil && stored[i] != nil && stored[i].Error.OutcomeUnknown {
+			if last := receipts[messages[i]]; receipt.Error != nil && last != nil && last.Error.OutcomeUnknown {
 				receipt.Error = fault.Unknown(receipt.Error)
 			}
-			stored[i] = receipt
+			receipts[messages[i]] = receipt
 			return fault.Passing(receipt.Error) && (request.Producer != 0 || !receipt.Error.OutcomeUnknown)
 		})
+	return refusal
+}
 
-	for i, first := range stored {
-		for n, place := range places[i] {
-			receipt := *first
-			if receipt.Offset >= 0 {
-				receipt.Offset += int64(n)
-			}
-			receipts[place] = &receipt
+// A sending is a request as routed by one layout.
+type sending struct {
+	*Handler
+	request *brokerapi.SendRequest
+	topic   *metaapi.Topic
+	// first is the partition to which messages without a key are first offered.
+	first    int32
+	deadline time.Time
+}
+
+// try offers some messages to their partitions once, and returns a receipt for each.
+func (s *sending) try(ctx context.Context, messages []int) ([]*brokerapi.Receipt, *fault.Error) {
+	batches, members, err := batchesOf(s.request, s.topic, messages, s.first)
+	if err != nil {
+		return nil, err
+	}
+	receipts := make([]*brokerapi.Receipt, len(messages))
+	for i, receipt := range s.produce(ctx, &brokerapi.ProduceRequest{Batches: batches, Acks: s.request.Acks}) {
+		spread(receipt, members[i], receipts)
+	}
+	return receipts, nil
+}
+
+// divert offers the messages without a key to one partition after another, for as
+// long as they are certainly not stored.
+func (s *sending) divert(ctx context.Context, messages []int, receipts []*brokerapi.Receipt) {
+	refused := func(r *brokerapi.Receipt) bool { return fault.Passing(r.Error) && !r.Error.OutcomeUnknown }
+	var unkeyed share[int]
+	for i, place := range messages {
+		if s.request.Messages[place].Key == nil && refused(receipts[i]) {
+			unkeyed.add(i, place)
 		}
 	}
-	return nil
+	if len(unkeyed.items) == 0 {
+		return
+	}
+	// They were part of one batch that was within the limits.
+	batches, _, _ := batchesOf(s.request, s.topic, unkeyed.items, s.first)
+	for _, partition := range s.candidates() {
+		if partition == s.first {
+			continue
+		}
+		if ctx.Err() != nil || time.Now().After(s.deadline) {
+			return
+		}
+		batches[0].Partition = partition
+		if receipt := s.produce(ctx, &brokerapi.ProduceRequest{Batches: batches, Acks: s.request.Acks})[0]; !refused(receipt) {
+			spread(receipt, unkeyed.places, receipts)
+			return
+		}
+	}
+}
+
+// candidates lists every partition, going round from the first. This broker's own
+// come before the others: what it forwards to a frozen owner is left in doubt, and
+// without the metastore nothing replaces such an owner.
+func (s *sending) candidates() []int32 {
+	var own, others []int32
+	for i := range s.topic.Partitions {
+		partition := (s.first + i) % s.topic.Partitions
+		if s.Partitions.Get(meta.PartitionKey{Topic: s.topic.ID, Partition: partition}) != nil {
+			own = append(own, partition)
+		} else {
+			others = append(others, partition)
+		}
+	}
+	return append(own, others...)
+}
+
+// spread gives each message of a batch its own copy of the batch's receipt.
+func spread(first *brokerapi.Receipt, members []int, receipts []*brokerapi.Receipt) {
+	for n, i := range members {
+		receipt := *first
+		if receipt.Offset >= 0 {
+			receipt.Offset += int64(n)
+		}
+		receipts[i] = &receipt
+	}
 }
 
 func checkSend(request *brokerapi.SendRequest) *fault.Error {
@@ -98,17 +174,19 @@ func checkSend(request *brokerapi.SendRequest) *fault.Error {
 	return checkAcks(request.Acks)
 }
 
-// batchesOf builds a batch for each partition, and lists the messages in each.
-func batchesOf(request *brokerapi.SendRequest, topic *metaapi.Topic, messages []int) ([]*brokerapi.PartitionBatch, [][]int, *fault.Error) {
+// batchesOf builds a batch for each partition, and lists the messages in each by
+// their indexes in messages. Those without a key go to unkeyed.
+func batchesOf(
+	request *brokerapi.SendRequest, topic *metaapi.Topic, messages []int, unkeyed int32,
+) ([]*brokerapi.PartitionBatch, [][]int, *fault.Error) {
 	var (
 		batches  []*brokerapi.PartitionBatch
 		builders []record.Builder
-		places   [][]int
+		members  [][]int
 		index    = make(map[int32]int)
-		unkeyed  = rand.N(topic.Partitions)
 		now      = time.Now().UnixMilli()
 	)
-	for _, place := range messages {
+	for member, place := range messages {
 		r := recordOf(request.Messages[place], now)
 		if err := r.Check(int(topic.MaxMessageBytes)); err != nil {
 			return nil, nil, fault.New(fault.TooLarge, "message %d: %v", place, err)
@@ -123,9 +201,9 @@ func batchesOf(request *brokerapi.SendRequest, topic *metaapi.Topic, messages []
 		if !ok {
 			i, index[partition] = len(batches), len(batches)
 			batches = append(batches, &brokerapi.PartitionBatch{Topic: topic.Name, TopicID: topic.ID, Partition: partition, Layout: layout})
-			builders, places = append(builders, record.Builder{}), append(places, nil)
+			builders, members = append(builders, record.Builder{}), append(members, nil)
 		}
-		places[i] = append(places[i], place)
+		members[i] = append(members[i], member)
 		if builders[i].Add(r); builders[i].Size() > limits.BatchBytes {
 			return nil, nil, fault.New(fault.TooLarge,
 				"the messages for partition %d are over the limit of %d MiB in one call", partition, limits.BatchBytes>>20)
@@ -138,7 +216,7 @@ func batchesOf(request *brokerapi.SendRequest, topic *metaapi.Topic, messages []
 		}
 		batches[i].Batch = batch
 	}
-	return batches, places, nil
+	return batches, members, nil
 }
 
 func recordOf(message *brokerapi.Message, now int64) record.Record {
