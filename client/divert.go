@@ -38,7 +38,7 @@ func (b *buffer) divert(from, to int, mayMove func(*batch) bool, now time.Time) 
 		case old.movable == len(old.callbacks):
 			b.rehome(old, to, now)
 		default:
-			moving, rest := old.split()
+			moving, rest, _ := old.split()
 			b.rehome(moving, to, now)
 			staying = append(staying, rest)
 		}
@@ -50,16 +50,12 @@ func (b *buffer) divert(from, to int, mayMove func(*batch) bool, now time.Time) 
 // shed moves the movable messages of a batch that is still being sent. They take
 // their callbacks and their cost with them.
 func (b *buffer) shed(from *batch, to int, now time.Time) {
-	moving, rest := from.split()
+	moving, rest, moved := from.split()
 	if moving == nil {
 		return
 	}
-	index := 0
-	for r := range from.messages() {
-		if from.isMovable(index, &r) {
-			from.callbacks[index] = nil
-		}
-		index++
+	for _, index := range moved {
+		from.callbacks[index] = nil
 	}
 	from.cost, from.movable, from.shed = rest.cost, 0, true
 	moving.doubtful = true
@@ -85,10 +81,10 @@ func (b *buffer) enqueue(whole *batch, partition int) {
 	b.news.post(partition)
 }
 
-// split copies a batch's movable messages to one batch and the rest to another. Both
-// keep its serial, so a flush that waits for it waits for them. If it cannot be
-// decoded it is itself the rest, and its broker will say what is wrong with it.
-func (b *batch) split() (moving, rest *batch) {
+// split copies a batch's movable messages, whose indexes it lists, to one batch and the
+// rest to another. Both keep its serial, so a flush that waits for it waits for them. If
+// it cannot be decoded it is itself the rest, and its broker will say what is wrong.
+func (b *batch) split() (moving, rest *batch, moved []int) {
 	part := func() *batch {
 		return &batch{partition: b.partition, serial: b.serial, displaced: b.displaced, doubtful: b.doubtful, records: new(record.Builder)}
 	}
@@ -97,13 +93,14 @@ func (b *batch) split() (moving, rest *batch) {
 	for r, err := range b.messages() {
 		switch {
 		case err != nil:
-			return nil, b
+			return nil, b, nil
 		case b.isMovable(index, &r):
 			moving.add(destination{partition: anyPartition}, &r, costOf(&r), b.callbacks[index])
+			moved = append(moved, index)
 		default:
 			rest.add(destination{b.partition, b.isPinned(index)}, &r, costOf(&r), b.callbacks[index])
 		}
 		index++
 	}
-	return moving, rest
+	return moving, rest, moved
 }

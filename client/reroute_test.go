@@ -123,7 +123,10 @@ func (r *rerouting) evacuate(partition int) {
 	keep := r.rng.IntN(len(taken) + 1)
 	for _, b := range taken[:keep] {
 		if b.hasMovable() {
-			for rec := range b.messages() {
+			for rec, err := range b.messages() {
+				if err != nil {
+					r.t.Fatal(err)
+				}
 				f := r.messages[binary.BigEndian.Uint32(rec.Value)]
 				f.shed = f.shed || rec.Key == nil && !f.to.pinned
 			}

@@ -12,8 +12,8 @@ import (
 
 // isProbe reports whether a request has nothing but a message without a value.
 func isProbe(r *brokerapi.ProduceRequest) bool {
-	for m := range record.Batch(r.Batches[0].Batch).Records() {
-		if m.Value != nil {
+	for m, err := range record.Batch(r.Batches[0].Batch).Records() {
+		if err != nil || m.Value != nil {
 			return false
 		}
 	}
