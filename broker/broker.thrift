@@ -256,9 +256,10 @@ struct SendRequest {
   /**
    * If unset, a message with a key goes to partition
    * (murmur2(key) & 0x7fffffff) % partitions, as with Kafka's Java client, and
-   * those without go together to a partition of the broker's choice. The
-   * messages for one partition are stored together, in order, or not at all, and
-   * may take up to 9 MiB. If any message is too large, none is stored.
+   * those without go together to a partition of the broker's choice, or to
+   * another if that refuses them. The messages for one partition are stored
+   * together, in order, or not at all, and may take up to 9 MiB. If any message
+   * is too large, none is stored.
    */
   4: optional i32 partition
   5: Acks acks

@@ -7,8 +7,9 @@
 // [Config.Timeout] did not cure, or could not.
 //
 // A producer's retries create no duplicates, and its messages keep their order
-// in a partition. A reader gives each partition's messages in order and skips
-// none without returning a [Gap]. Test errors with [errors.Is].
+// in a partition, but for unkeyed ones that had to leave another. A reader gives
+// each partition's messages in order and skips none without returning a [Gap].
+// Test errors with [errors.Is].
 package client
 
 import (

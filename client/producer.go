@@ -107,8 +107,9 @@ type Receipt struct {
 // accepted after that are tried afresh.
 //
 // A message that has no key, and that neither SendTo nor a Partitioner has placed,
-// avoids partitions that are failing or slow. If its partition fails it moves to one
-// that works, where it follows whatever is already there. No other message does so.
+// avoids partitions that are failing or slow. If its partition fails for two seconds
+// it moves to one that works, where it follows whatever is already there. No other
+// message does so.
 //
 // When the topic is resized, the messages not yet stored are routed again, ahead
 // of any later ones. Each key keeps its order, as do the messages sent to one

@@ -75,6 +75,7 @@ func newSender(c *Client, cfg ProducerConfig, router *router, buffer *buffer, id
 		lanes:   make([]*lane, router.topic.Partitions),
 		id:      id,
 
+		health:     steer.Table{Patience: movePatience(cfg, c.timeout)},
 		probeBatch: newProbeBatch(probeID),
 	}
 	s.out = newRequests(rpc.NewPool(c.dial, silence), router.topic, cfg.Acks, func(r *request, err error) {

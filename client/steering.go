@@ -10,6 +10,15 @@ import "time"
 //   - Partitions that get no messages are probed, so that no message is put at risk
 //     to learn whether they work.
 
+// movePatience is how long messages wait for a partition in trouble. A move costs them
+// their place in the order, so by default they wait out a handover or a broker's crash.
+func movePatience(cfg ProducerConfig, timeout time.Duration) time.Duration {
+	if cfg.AllowDuplicates {
+		return tick
+	}
+	return min(2*time.Second, timeout/4)
+}
+
 func (s *sender) routeHealth() {
 	s.health.Route(s.out.topic.Partitions, func(partition int) string { return s.router.owners[partition].Address })
 }

@@ -13,10 +13,7 @@ import (
 )
 
 const (
-	// patience is how long trouble lasts before messages are moved. Most of it
-	// passes sooner, and a move costs them their place in the order.
-	patience = 100 * time.Millisecond
-	// longestHold is how long messages are kept back in the hope of a refuge.
+	// longestHold is how long messages that are due to move are kept back in the hope of a refuge.
 	longestHold = time.Second
 
 	reviewInterval = 100 * time.Millisecond
@@ -84,6 +81,9 @@ func (o *owner) latency() time.Duration { return slices.Min(o.trips[:]) }
 
 // A Table holds what a producer has seen of one topic's partitions and their owners.
 type Table struct {
+	// Patience is how long trouble lasts before messages are moved.
+	Patience time.Duration
+
 	// partitions never shrinks, since a removed one may still be heard from.
 	partitions []partition
 	writable   int
@@ -167,14 +167,14 @@ func (t *Table) Troubled(partition int) bool { return t.partitions[partition].ra
 // Hold reports whether a partition's unkeyed messages should wait to be sent. Until
 // they are, they can be moved without any doubt about their outcome.
 func (t *Table) Hold(partition int, now time.Time) bool {
-	return t.writable > 1 && t.Troubled(partition) && now.Sub(t.partitions[partition].troubledSince()) < longestHold
+	return t.writable > 1 && t.Troubled(partition) && now.Sub(t.partitions[partition].troubledSince()) < t.Patience+longestHold
 }
 
 // Refuge returns where to move a troubled partition's unkeyed messages, if they
 // should move now. If no place is known to be better, the next probes look for one.
 func (t *Table) Refuge(partition int, now time.Time) (int, bool) {
 	since := t.partitions[partition].troubledSince()
-	if since.IsZero() || now.Sub(since) < patience {
+	if since.IsZero() || now.Sub(since) < t.Patience {
 		return 0, false
 	}
 	if to := &t.partitions[t.refuge]; t.refuge < t.writable && to.rank() == sound && to.worked.After(since) {

@@ -7,7 +7,10 @@ import (
 	"time"
 )
 
-const quick = time.Millisecond
+const (
+	quick    = time.Millisecond
+	patience = 100 * time.Millisecond
+)
 
 // A rig is a table with a clock. Each letter of owners is one partition's owner.
 type rig struct {
@@ -18,7 +21,7 @@ type rig struct {
 
 func newRig(t *testing.T, owners string) *rig {
 	t.Helper()
-	r := &rig{t: t, now: time.Unix(1, 0)}
+	r := &rig{Table: Table{Patience: patience}, t: t, now: time.Unix(1, 0)}
 	r.route(len(owners), owners)
 	return r
 }
@@ -146,8 +149,8 @@ func TestMessagesAreHeldBrieflyAndOnlyIfThereIsAChoice(t *testing.T) {
 	for owners, want := range map[string]bool{"a": false, "ab": true} {
 		r := newRig(t, owners)
 		r.Failed(0, r.now)
-		if got := r.Hold(0, r.now); got != want || r.Hold(0, r.now.Add(longestHold)) {
-			t.Errorf("with the owners %q, held at first: %v, and later: %v", owners, got, r.Hold(0, r.now.Add(longestHold)))
+		if got := r.Hold(0, r.now); got != want || r.Hold(0, r.now.Add(patience+longestHold)) {
+			t.Errorf("with the owners %q, held at first: %v, and later: %v", owners, got, r.Hold(0, r.now.Add(patience+longestHold)))
 		}
 	}
 }

@@ -13,13 +13,12 @@ import (
 type audit struct {
 	first, count uint64
 	found        uint64
-	seen         []uint64       // a bit for each message
-	latest       map[int]uint64 // by partition
+	seen         []uint64 // a bit for each message
 	want         []byte
 }
 
 func newAudit(first, count uint64, size int) *audit {
-	return &audit{first: first, count: count, seen: make([]uint64, count/64+1), latest: map[int]uint64{}, want: make([]byte, size)}
+	return &audit{first: first, count: count, seen: make([]uint64, count/64+1), want: make([]byte, size)}
 }
 
 func (a *audit) check(m *client.Message) error {
@@ -36,11 +35,8 @@ func (a *audit) check(m *client.Message) error {
 		fault = "is altered"
 	case *word&bit != 0:
 		fault = "is a duplicate"
-	case n < a.latest[m.Partition]:
-		fault = "is out of order"
 	default:
 		*word |= bit
-		a.latest[m.Partition] = n
 		a.found++
 		return nil
 	}

@@ -1,6 +1,6 @@
 // Package bench measures a topic through the public client with its defaults.
-// It gives figures only if every acknowledged message is then read back intact,
-// once, and in order within its partition.
+// It gives figures only if every acknowledged message is then read back intact, and
+// once. Their order is not checked, since the producer may move unkeyed messages.
 package bench
 
 import (

@@ -48,11 +48,10 @@ func TestAuditFindsEachKindOfFault(t *testing.T) {
 	altered := message(0, 1)
 	altered.Value[size-1]++
 	for want, messages := range map[string][]client.Message{
-		"":             {message(1, 2), {Value: []byte("another's")}, message(0, 0), message(0, 99), message(0, 1)},
-		"1 of 3":       {message(0, 0), message(0, 2)},
-		"duplicate":    {message(0, 0), message(0, 1), message(1, 1), message(0, 2)},
-		"out of order": {message(0, 1), message(0, 0), message(0, 2)},
-		"altered":      {message(0, 0), altered, message(0, 2)},
+		"":          {message(1, 2), {Value: []byte("another's")}, message(0, 0), message(0, 99), message(0, 1)},
+		"1 of 3":    {message(0, 0), message(0, 2)},
+		"duplicate": {message(0, 0), message(0, 1), message(1, 1), message(0, 2)},
+		"altered":   {message(0, 0), altered, message(0, 2)},
 	} {
 		a := newAudit(first, 3, size)
 		var err error

@@ -69,7 +69,7 @@ type benchFigures struct {
 
 func (f benchFigures) text(p *page) {
 	rate := func(n float64) string { return fmt.Sprintf("%.0f messages/s, %.1f MB/s", n, n*float64(f.Size)/1e6) }
-	p.row("messages", fmt.Sprintf("%d of %d bytes, all read back once and in order", f.Messages, f.Size))
+	p.row("messages", fmt.Sprintf("%d of %d bytes, all read back once and intact", f.Messages, f.Size))
 	p.row("produce", rate(f.ProducePerSecond))
 	p.row("consume", rate(f.ConsumePerSecond))
 	p.row("ack latency", fmt.Sprintf("p50 %.2f ms, p99 %.2f ms", f.AckP50, f.AckP99))
