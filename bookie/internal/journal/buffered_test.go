@@ -132,6 +132,34 @@ func TestDamageToUnsyncedGroupsIsNoTornWriteUnlessThePowerWasCut(t *testing.T) {
 	})
 }
 
+func TestBufferedEntriesThatAnIdleJournalHasSyncedAreVouchedFor(t *testing.T) {
+	bubble(t, func(r *rig) {
+		r.fill(1, 0, 1)
+		r.buffer(time.Hour, 1, 1, 3)
+		idle()
+		r.wantUnsynced(false)
+		r.cutPower()
+		r.flip(1, 1, inData)
+		r.start()
+		r.wantDamaged(1)
+		r.wantEntries(1, 2, 3)
+	})
+}
+
+func TestACrashIsRememberedUntilTheNextRunBegins(t *testing.T) {
+	bubble(t, func(r *rig) {
+		r.kill()
+		var err error
+		for range 2 {
+			r.stop()
+			r.Journal, err = Open(options(r.disk.Mount(), testDir, r.segmentSize))
+			r.must(err)
+		}
+		r.DoubtBuffered()
+		r.wantKept(1, false)
+	})
+}
+
 // failReads has the disk fail to read those of its files whose paths end so.
 func (r *rig) failReads(suffix string) {
 	r.disk.Inject(func(op disktest.Op) error {

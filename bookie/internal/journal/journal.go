@@ -93,8 +93,6 @@ type Journal struct {
 	// after any other lock.
 	mu      sync.Mutex
 	history history
-	// crashed says that the last run did not end by Close.
-	crashed bool
 	// savedEra is the era in the saved manifest.
 	savedEra int64
 	// segments is in order of number. Its elements are never overwritten.

@@ -29,6 +29,8 @@ type history struct {
 	Rebooted int64 `json:"rebooted,omitempty"`
 	// Boot is the machine's while a run may have unsynced entries, and nil otherwise.
 	Boot *string `json:"boot,omitempty"`
+	// Crashed says that the last run did not end by Close, until the next begins.
+	Crashed bool `json:"crashed,omitempty"`
 	// Last is the highest number that a segment has had.
 	Last int64 `json:"last"`
 	// Era is the highest that the bookie has seen.
@@ -112,7 +114,7 @@ func (j *Journal) BeginRun(recorded int64) (int64, error) {
 	if j.history.Doubted == run-1 {
 		j.distrustAll()
 	}
-	j.history.Run, j.history.Boot = run, new(j.FS.Boot())
+	j.history.Run, j.history.Boot, j.history.Crashed = run, new(j.FS.Boot()), false
 	j.mu.Unlock()
 	if was < recorded {
 		j.Logger.Warn("the disk is older than the metastore knows it to be; unsure of all earlier runs", "run", was, "recorded", recorded)
@@ -134,7 +136,7 @@ func (j *Journal) endRun() {
 func (j *Journal) DoubtBuffered() {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if j.crashed {
+	if j.history.Crashed {
 		j.history.Rebooted = j.history.Run
 	}
 }

@@ -98,8 +98,11 @@ func (r *recovery) load() error {
 // the cache is synced before the manifest is next saved.
 func (r *recovery) reviewEnd() {
 	boot := r.history.Boot
-	r.history.Boot, r.crashed = nil, boot != nil
-	if r.cached = r.crashed && *boot != "" && *boot == r.FS.Boot(); r.crashed && !r.cached {
+	if boot == nil {
+		return
+	}
+	r.history.Boot, r.history.Crashed = nil, true
+	if r.cached = *boot != "" && *boot == r.FS.Boot(); !r.cached {
 		r.history.Rebooted = r.history.Run
 	}
 }

@@ -64,6 +64,10 @@ func (w *writer) vouch() error {
 	if !w.unvouched {
 		return nil
 	}
+	// Its own sync must cover nothing else, or that would need vouching for in turn.
+	if err := w.sync(); err != nil {
+		return err
+	}
 	g := newGroup(nil)
 	g.urgent = true
 	err := w.write(g)
