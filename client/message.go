@@ -2,6 +2,7 @@ package client
 
 import (
 	"fmt"
+	"math"
 	"time"
 )
 
@@ -47,6 +48,9 @@ type Gap struct {
 // Error describes the gap in one line.
 func (g *Gap) Error() string {
 	fate := "are " + string(g.Reason)
+	if g.Reason == GapLost && g.Next-g.First > math.MaxInt32/2 {
+		fate += " (an upper bound: most were never written)"
+	}
 	if g.Reason == GapRestored {
 		fate = "were skipped by a restore, with any messages that its backup did not know"
 	}

@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -60,6 +61,8 @@ type lane struct {
 	pause   backoff.Backoff
 	retryAt time.Time
 
+	// heldSince is when its messages began to be kept back; zero if they are not.
+	heldSince time.Time
 	// probing is the path of a probe that has yet to be answered.
 	probing path
 }
@@ -214,6 +217,9 @@ func (s *sender) advance(ctx context.Context, l *lane, now time.Time) bool {
 		return true
 	}
 	waiting := held || !s.resizing() && s.fill(l, now)
+	if l.heldSince = cmp.Or(l.heldSince, now); !held {
+		l.heldSince = time.Time{}
+	}
 	if floor, needed := l.window.NeedsID(); needed {
 		if s.id <= floor {
 			s.renew(ctx, floor)
@@ -288,7 +294,7 @@ func (s *sender) fill(l *lane, now time.Time) bool {
 			b.early = true
 		}
 		if l.window.Empty() && l.cause == nil { // or else it has only been withdrawn
-			l.progress = now
+			l.progress = cmp.Or(l.heldSince, now)
 		}
 		l.window.Add(s.buffer.build(b), b)
 	}

@@ -63,7 +63,7 @@ func TestOffsetsBetweenLedgersAreNotCountedAsMessages(t *testing.T) {
 	f.wantLag(after/2, 2)
 }
 
-func TestLostLedgerIsCountedAsMessagesOnlyWhileItIsCached(t *testing.T) {
+func TestLostLedgerIsAGapEvenWhileItIsCached(t *testing.T) {
 	f := start(t, config{Bookies: 1}, client.TopicSettings{Replicas: 1})
 	b, first := f.Brokers[0], f.Bookies[0]
 	f.store(b, batch(0, 0, "before"))
@@ -73,11 +73,9 @@ func TestLostLedgerIsCountedAsMessagesOnlyWhileItIsCached(t *testing.T) {
 	second.Kill()
 	first.Start().AwaitReady()
 	f.store(b, batch(0, 0, "after"))
+	f.Until("the status says what cannot be read", func() bool { return strings.Contains(fmt.Sprint(f.Health().Problems), "unreadable") })
 	f.succeed(f.Client().Forget(t.Context(), f.deadNode(second.Addr())))
-	f.wantLag(0, 5)
-
-	b.Stop()
-	b.Start().AwaitReady()
+	f.wantGaps("lost 1-4")
 	f.wantLag(0, 2)
 	f.wantLast(2, "before", "lost", "after")
 }

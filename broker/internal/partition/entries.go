@@ -5,7 +5,6 @@ import (
 	"fmt"
 
 	"github.com/quire-mq/quire/broker/internal/entry"
-	"github.com/quire-mq/quire/internal/meta"
 )
 
 // A storedEntry is an entry that has been read and checked.
@@ -18,17 +17,15 @@ type storedEntry struct {
 // readEntries returns consecutive entries below limit, from the first at or
 // after first that is not lost. There are none only if all are.
 func (h *Host) readEntries(ctx context.Context, ledger, first, limit int64, maxBytes int) ([]storedEntry, error) {
-	h.Mirror.View(func(s *meta.State) {
-		if l := s.Ledger(ledger); l != nil {
-			for _, lost := range l.Lost {
-				if lost.First <= first {
-					first = max(first, lost.Limit)
-				} else {
-					limit = min(limit, lost.First)
-				}
+	if l := h.lossy(ledger); l != nil {
+		for _, lost := range l.Lost {
+			if lost.First <= first {
+				first = max(first, lost.Limit)
+			} else {
+				limit = min(limit, lost.First)
 			}
 		}
-	})
+	}
 	if first >= limit {
 		return nil, nil
 	}

@@ -4,23 +4,30 @@ import (
 	"context"
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 )
 
-// Gaps returns what any partition has lost, in order, whoever owns it.
-func (s *Set) Gaps(ctx context.Context, key meta.PartitionKey) []*brokerapi.Gap {
-	return s.host.gaps(ctx, key)
+// lossy returns a ledger's record if it has lost entries, or else nil.
+func (h *Host) lossy(ledger int64) (record *metaapi.Ledger) {
+	h.Mirror.View(func(s *meta.State) {
+		if l := s.Ledger(ledger); l != nil && len(l.Lost) > 0 {
+			record = l
+		}
+	})
+	return record
 }
 
-func (h *Host) gaps(ctx context.Context, key meta.PartitionKey) (gaps []*brokerapi.Gap) {
+// Gaps returns what any partition has lost, in order, whoever owns it.
+func (s *Set) Gaps(ctx context.Context, key meta.PartitionKey) (gaps []*brokerapi.Gap) {
 	var recorded []meta.Gap
-	h.Mirror.View(func(s *meta.State) {
-		if p := s.Partition(key); p != nil {
-			recorded = meta.Gaps(p, s.Chain(key))
+	s.host.Mirror.View(func(state *meta.State) {
+		if p := state.Partition(key); p != nil {
+			recorded = meta.Gaps(p, state.Chain(key))
 		}
 	})
 	for _, g := range recorded {
-		first, next := h.narrow(ctx, g)
+		first, next := s.host.narrow(ctx, g)
 		switch last := len(gaps) - 1; {
 		case first >= next:
 		case last >= 0 && first <= gaps[last].NextOffset:

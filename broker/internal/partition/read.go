@@ -65,6 +65,10 @@ func (p *Partition) unreadable(err error) *fault.Error {
 }
 
 func (p *Partition) readCache(s span, offset int64, maxBytes int) (batches []*brokerapi.StoredBatch) {
+	// What has been declared lost is a gap for every reader, not only for the unlucky.
+	if p.host.lossy(s.ledger) != nil {
+		return nil
+	}
 	var next int64
 	for size := 0; size < maxBytes && offset < s.EndOffset; {
 		item, ok := p.host.Cache.Get(cache.Key{Ledger: s.ledger, Offset: offset})

@@ -3,10 +3,8 @@ package partition
 import (
 	"context"
 
-	"github.com/quire-mq/quire/broker/internal/cache"
 	"github.com/quire-mq/quire/broker/internal/entry"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
-	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 )
 
@@ -70,19 +68,15 @@ func (p *Partition) measure(ctx context.Context, result *brokerapi.Offsets, from
 	}
 }
 
-// count returns how many messages a span has from first up to end, less those that
-// are lost and that the cache does not have either.
+// count returns how many messages a span has from first up to end, less those lost.
 func (p *Partition) count(ctx context.Context, s span, first, end int64) int64 {
-	var l *metaapi.Ledger
-	p.host.Mirror.View(func(state *meta.State) { l = state.Ledger(s.ledger) })
-	messages := end - first
+	l, messages := p.host.lossy(s.ledger), end-first
 	if l == nil {
 		return messages
 	}
 	for _, lost := range l.Lost {
 		from, next := p.host.narrow(ctx, meta.Gap{First: first, Next: s.EndOffset, Ledger: l, Entries: lost})
-		_, cached := p.host.Cache.Get(cache.Key{Ledger: s.ledger, Offset: from})
-		if next = min(next, end); from < next && !cached {
+		if next = min(next, end); from < next {
 			messages, first = messages-(next-from), next
 		}
 	}

@@ -180,7 +180,7 @@ func (r *Report) examineRoom(s *meta.State, up map[string]*metaapi.Node) {
 }
 
 func (r *Report) examineData(s *meta.State, up map[string]*metaapi.Node) {
-	var short, ownerless, moving, recovering tally
+	var short, unreadable, ownerless, moving, recovering tally
 	inRecovery := make(map[meta.PartitionKey]bool)
 	for l := range s.Ledgers() {
 		key := meta.PartitionKey{Topic: l.Topic, Partition: l.Partition}
@@ -189,6 +189,9 @@ func (r *Report) examineData(s *meta.State, up map[string]*metaapi.Node) {
 		}
 		if underReplicated(l, s.Topic(l.Topic).Replicas, up) {
 			short.add(key)
+			if !slices.ContainsFunc(l.Copies, func(c *metaapi.Copy) bool { return up[c.Bookie] != nil }) {
+				unreadable.add(key)
+			}
 		}
 	}
 	for p := range s.Partitions() {
@@ -206,6 +209,7 @@ func (r *Report) examineData(s *meta.State, up map[string]*metaapi.Node) {
 	r.summarise(s, moving, "partition", "being handed over")
 	r.summarise(s, recovering, "partition", "being recovered")
 	r.summarise(s, short, "ledger", "short of replicas on live bookies")
+	r.summarise(s, unreadable, "ledger", "unreadable until a bookie returns or is forgotten")
 }
 
 func underReplicated(l *metaapi.Ledger, replicas int32, up map[string]*metaapi.Node) bool {

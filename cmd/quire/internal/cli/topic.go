@@ -136,6 +136,8 @@ func (d topicDescription) text(p *page) {
 		state := "active"
 		if part.Removed {
 			state = "removed"
+		} else if part.Error != "" {
+			state = "unavailable"
 		}
 		p.row(part.ID, part.Owner, part.Start, part.End, strings.Join(part.Bookies, ","), state)
 	}
