@@ -124,6 +124,14 @@ func placeOf(e *history.Event) place { return place{partitionOf(e), e.Offset} }
 
 func (p place) String() string { return fmt.Sprintf("%v@%d", p.partition, p.offset) }
 
+// A stream is one actor's view of a partition.
+type stream struct {
+	actor     string
+	partition partition
+}
+
+func streamOf(e *history.Event) stream { return stream{e.Actor, partitionOf(e)} }
+
 // describe tells of a write or a read, with enough to find it in the history.
 func describe(e *history.Event) string {
 	return fmt.Sprintf("%s#%d at %v (%s by %s, %.3fs)", e.ID.Producer, e.ID.Sequence, placeOf(e), e.Op, e.Actor, e.End.Seconds())

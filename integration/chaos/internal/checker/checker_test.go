@@ -38,6 +38,17 @@ func cursor(op history.Op, member string, offset int64) event {
 	return event{Op: op, Actor: member, Group: "g", Topic: "t", Offset: offset}
 }
 
+// held is a member gaining partition 0, and committing.
+func held(member string, from, to int64) []event {
+	return list(cursor(history.Gain, member, from), cursor(history.Commit, member, to))
+}
+
+// at is an event that succeeds at a time.
+func at(when time.Duration, e event) event {
+	e.Start, e.End, e.Outcome = when, when, history.Succeeded
+	return e
+}
+
 func gap(topic, reason string) event {
 	return event{Op: history.Gap, Actor: "reader", Topic: topic, Next: 1, Note: reason}
 }
@@ -95,7 +106,9 @@ func TestWhatIsAllowedPasses(t *testing.T) {
 			list(ending(history.Unknown, write(0, "a", 0, -1))), stored(0, "a", 0, 1)[1:]),
 		"a group repeats what it had not committed": trial(stored(0, "a", 0, 0), stored(1, "a", 0, 1),
 			list(ending(history.Unknown, cursor(history.Commit, "m1", 2)), cursor(history.Gain, "m2", -1), read("m2", 0, "a", 0, 0))),
-		"a grant that arrives late":        trial(list(cursor(history.Commit, "m1", 5), early(cursor(history.Gain, "m2", 3)))),
+		"a grant that arrives late": trial(held("m1", 3, 5), list(early(cursor(history.Gain, "m2", 3)), ending(history.Unknown, cursor(history.Commit, "m2", 4)))),
+		"an unknown write that lands when the groups are done": append(
+			trial(list(ending(history.Unknown, write(0, "a", 9, -1)))), at(time.Hour, read(final, 0, "a", 9, 1))),
 		"keys pass each other in a resize": trial(list(resize), stored(1, "a", 0, 0), list(early(write(0, "b", 0, 1))), stored(0, "b", 0, 1)[1:]),
 		"retention takes the oldest": trial(list(
 			churn(write(0, "a", 0, 0)), churn(write(1, "a", 0, 1)), gap("churn", expired), churn(read(final, 1, "a", 0, 1)))),
@@ -122,6 +135,11 @@ func TestEachCheckCatchesItsHistory(t *testing.T) {
 		{"an acknowledged message is gone", Lost, trial(stored(0, "a", 0, 0)[:2])},
 		{"a message that was seen is gone", Lost, trial(list(unknown(0), read("reader", 0, "a", 0, 0)))},
 		{"a group misses a message", Lost, trial(list(write(0, "a", 0, 0), read(final, 0, "a", 0, 0)))},
+		{"a group skips a stored write of unknown outcome", Lost, trial(
+			list(unknown(0), read(final, 0, "a", 0, 0), cursor(history.Gain, "m1", 1)), stored(1, "a", 0, 1))},
+		{"it skips one that ends a partition", Lost, trial(list(unknown(0), read(final, 0, "a", 0, 0)))},
+		{"it skips one that is read only later", Lost, append(trial(list(unknown(0), cursor(history.Gain, "m1", 1)), stored(1, "a", 0, 1)[:2]),
+			at(time.Hour, read(final, 0, "a", 0, 0)), at(time.Hour, read(final, 1, "a", 0, 1)))},
 		{"retention takes the newest", Lost, trial(list(churn(write(0, "a", 0, 0)), churn(write(1, "a", 0, 1)), churn(read(final, 0, "a", 0, 0))))},
 		{"retention takes everything", Lost, trial(list(churn(write(0, "a", 0, 0))))},
 		{"a retry is stored again", Duplicated, trial(stored(0, "a", 0, 0), list(read(final, 0, "a", 0, 1)))},
@@ -138,9 +156,13 @@ func TestEachCheckCatchesItsHistory(t *testing.T) {
 			read("reader", 0, "a", 0, 0), read(final, 1, "a", 0, 0), read(final, 0, "a", 1, 0)))},
 		{"copies disagree", TwoValues, trial(list(event{Op: history.Audit, Copies: []uint32{7, 8, 7}}))},
 		{"a refused write is read", FailedWrite, trial(list(ending(history.Failed, write(0, "a", 0, -1)), read(final, 0, "a", 0, 0)))},
-		{"a confirmed commit is forgotten", CursorWentBack, trial(list(cursor(history.Commit, "m1", 5), cursor(history.Gain, "m2", 3)))},
+		{"a confirmed commit is forgotten", CursorWentBack, trial(held("m1", 0, 5), list(cursor(history.Gain, "m2", 3)))},
+		{"it is forgotten at a handover to an old member", CursorWentBack, trial(held("m1", 0, 5),
+			list(early(cursor(history.Gain, "m2", 3)), cursor(history.Commit, "m2", 6)))},
+		{"it is forgotten at a handover to a new member", CursorWentBack, trial(held("m1", 0, 5),
+			list(event{Op: history.Gain, Actor: "m2", Group: "g", Topic: "t", Offset: 3, Start: 1500 * time.Millisecond}))},
 		{"a cursor that was seen is gone", CursorWentBack, trial(list(cursor(history.Gain, "m1", 5), cursor(history.Gain, "m2", -1)))},
-		{"a member's own commit is forgotten", CursorWentBack, trial(list(cursor(history.Commit, "m1", 5), early(cursor(history.Gain, "m1", 3))))},
+		{"a member's own commit is forgotten", CursorWentBack, trial(held("m1", 0, 5), list(early(cursor(history.Gain, "m1", 3))))},
 		{"a ledger is a copy short", MissingCopies, trial(list(event{Op: history.Audit, Copies: []uint32{7, 7}}))},
 		{"there was no audit", MissingCopies, without(history.Audit, trial())},
 		{"a wait never ends", NoProgress, trial(list(ending(history.Failed, event{Op: history.Await})))},

@@ -69,14 +69,10 @@ func (j *judge) survival() {
 // streams checks that each reader and member is given a partition's offsets one
 // after another, from its start or from the cursor that came with it.
 func (j *judge) streams() {
-	type stream struct {
-		actor     string
-		partition partition
-	}
 	next := make(map[stream]int64)
 	for i := range j.events {
 		e := &j.events[i]
-		s := stream{e.Actor, partitionOf(e)}
+		s := streamOf(e)
 		if e.Op == history.Gain {
 			next[s] = max(e.Offset, 0)
 		}

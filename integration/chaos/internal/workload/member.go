@@ -102,14 +102,16 @@ func (m *member) consume(ctx context.Context) {
 		if _, fatal := m.observe(ctx, message, err); fatal != nil {
 			return
 		}
-		if err != nil || m.group != manualGroup {
+		if err != nil {
 			continue
 		}
-		m.consumer.Mark(message)
-		m.marked[message.Partition] = message.Offset + 1
+		// This comes first, since the automatic group marks a message only at the next call.
 		if m.log.Now()-committed >= commitInterval {
 			m.commit(ctx)
 			committed = m.log.Now()
+		}
+		if m.marked[message.Partition] = message.Offset + 1; m.group == manualGroup {
+			m.consumer.Mark(message)
 		}
 	}
 }

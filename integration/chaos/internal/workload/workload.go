@@ -26,7 +26,8 @@ const (
 )
 
 const (
-	// manualGroup commits by hand and waits for confirmations. autoGroup has the defaults.
+	// manualGroup marks messages by hand, and autoGroup has the defaults. Both ask now
+	// and then for their commits to be confirmed.
 	manualGroup, autoGroup = "manual", "auto"
 	membersPerGroup        = 2
 )

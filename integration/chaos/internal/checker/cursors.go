@@ -1,0 +1,59 @@
+package checker
+
+import (
+	"cmp"
+
+	"github.com/quire-mq/quire/integration/chaos/internal/history"
+)
+
+// A tenure is one member's hold on a partition, under one grant.
+type tenure struct {
+	gain *history.Event
+	// commit is the last that was confirmed, if any was.
+	commit *history.Event
+}
+
+// cursors checks that no member gains a partition below where an earlier tenure left it.
+func (j *judge) cursors() {
+	for _, tenures := range j.tenures() {
+		for i, t := range tenures {
+			for _, earlier := range tenures[:i] {
+				if left := earlier.last(); left.Offset > max(t.gain.Offset, 0) && t.follows(earlier) {
+					j.report(CursorWentBack, "%s gained %v at %.3fs, after %s's %s of %d at %.3fs",
+						t.gain.Actor, placeOf(t.gain), t.gain.End.Seconds(), left.Actor, left.Op, left.Offset, left.End.Seconds())
+					break
+				}
+			}
+		}
+	}
+}
+
+type groupPartition struct {
+	group     string
+	partition partition
+}
+
+// tenures lists those of each cursor, in the order that their members heard of them.
+func (j *judge) tenures() map[groupPartition][]*tenure {
+	all, current := make(map[groupPartition][]*tenure), make(map[stream]*tenure)
+	for i := range j.events {
+		e := &j.events[i]
+		switch s := streamOf(e); {
+		case e.Op == history.Gain:
+			c := groupPartition{e.Group, partitionOf(e)}
+			current[s] = &tenure{gain: e}
+			all[c] = append(all[c], current[s])
+		case e.Op == history.Commit && e.Outcome == history.Succeeded && current[s] != nil:
+			current[s].commit = e
+		}
+	}
+	return all
+}
+
+func (t *tenure) last() *history.Event { return cmp.Or(t.commit, t.gain) }
+
+// follows reports whether t's grant is sure to be the later, given that it was heard
+// of later. A grant can arrive when it has been superseded, but then it commits nothing.
+func (t *tenure) follows(other *tenure) bool {
+	return t.commit != nil || t.gain.Actor == other.gain.Actor || t.gain.Start > other.gain.End
+}
