@@ -5,6 +5,7 @@ package checker
 import (
 	"fmt"
 	"iter"
+	"time"
 
 	"github.com/quire-mq/quire/integration/chaos/internal/history"
 )
@@ -19,9 +20,11 @@ const (
 	Reordered      Check = "reordered"
 	Invented       Check = "invented"
 	TwoValues      Check = "two values at one offset"
+	ReusedOffset   Check = "a reused offset"
 	FailedWrite    Check = "a failed write showed up"
 	CursorWentBack Check = "a cursor went back"
 	MissingCopies  Check = "missing copies"
+	HiddenDamage   Check = "damage went unnoticed"
 	NoProgress     Check = "no progress"
 	Gap            Check = "gap"
 	TooFewWrites   Check = "too few acknowledged writes"
@@ -30,14 +33,28 @@ const (
 
 // Rules say what was asked of the cluster.
 type Rules struct {
-	// Topic keeps everything, and each of Groups reads all of it. Any other topic
-	// may expire its oldest messages.
+	Topics map[string]Terms
+	// Each of Groups reads all of Topic.
 	Topic  string
 	Groups []string
-	// Replicas is how many copies each ledger is to have.
-	Replicas int
 	// MinAcknowledged is the fewest acknowledged writes to Topic that prove anything.
 	MinAcknowledged int
+}
+
+// Terms are the settings that decide what a topic may lose.
+type Terms struct {
+	Replicas, Quorum int
+	// SyncWindow is how long an acknowledged message may stay unsynced.
+	SyncWindow time.Duration
+	// RetentionBytes is how much of each partition is kept, or 0 for all of it.
+	RetentionBytes int
+}
+
+// A Result is what a history shows.
+type Result struct {
+	Violations []Violation
+	// Excused counts by topic the acknowledged messages that were lost within its terms.
+	Excused map[string]int
 }
 
 // A Violation is a check that failed, with the first of its cases.
@@ -49,31 +66,38 @@ type Violation struct {
 
 func (v Violation) String() string { return fmt.Sprintf("%s (%d): %s", v.Check, v.Count, v.First) }
 
-// Judge returns what is wrong with the history of a whole trial.
-func Judge(events []history.Event, rules Rules) []Violation {
-	j := &judge{events: events, rules: rules, writes: make(map[history.ID]*history.Event)}
+// Judge examines the history of a whole trial.
+func Judge(events []history.Event, rules Rules) Result {
+	j := &judge{events: events, rules: rules, writes: make(map[history.ID]*history.Event), excused: make(map[string]int)}
+	j.blows, j.remains = j.findBlows(), j.findRemains()
 	for w := range j.all(history.Write) {
 		j.writes[w.ID] = w
 	}
 	j.origins()
 	j.places()
 	j.survival()
+	j.retention()
 	j.streams()
 	j.producerOrder()
 	j.gaps()
+	j.reuse()
 	j.groupDelivery()
 	j.cursors()
 	j.copies()
 	j.progress()
 	j.substance()
-	return j.violations
+	return Result{j.violations, j.excused}
 }
 
 type judge struct {
-	events     []history.Event
-	rules      Rules
-	writes     map[history.ID]*history.Event
+	events  []history.Event
+	rules   Rules
+	writes  map[history.ID]*history.Event
+	blows   []blow
+	remains map[partition]remnant
+
 	violations []Violation
+	excused    map[string]int
 }
 
 func (j *judge) all(op history.Op) iter.Seq[*history.Event] {

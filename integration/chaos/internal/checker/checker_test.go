@@ -65,7 +65,7 @@ func early(e event) event {
 }
 
 func churn(e event) event {
-	e.Topic = "churn"
+	e.Topic, e.Size = "churn", 100
 	return e
 }
 
@@ -75,13 +75,13 @@ func list(events ...event) []event { return events }
 // ends with healing, one more message in a partition of its own, and an audit.
 func trial(parts ...[]event) []event {
 	events := slices.Concat(slices.Concat(parts...),
-		list(event{Op: history.Healed}), stored(99, "z", 9, 0), list(event{Op: history.Audit, Copies: []uint32{7, 7, 7}}))
+		list(event{Op: history.Healed}), stored(99, "z", 9, 0), list(audit("t", 7, 7, 7)))
 	for i := range events {
 		e := &events[i]
 		if e.End = time.Duration(i+1) * time.Second; e.Start == 0 {
 			e.Start = e.End - time.Millisecond
 		}
-		if e.Outcome == "" {
+		if e.Confirmed = e.End; e.Outcome == "" {
 			e.Outcome = history.Succeeded
 		}
 	}
@@ -92,8 +92,20 @@ func without(op history.Op, events []event) []event {
 	return slices.DeleteFunc(events, func(e event) bool { return e.Op == op })
 }
 
-func judged(events []event) []Violation {
-	return Judge(events, Rules{Topic: "t", Groups: []string{"g"}, Replicas: 3, MinAcknowledged: 1})
+func rules() Rules {
+	return Rules{Topic: "t", Groups: []string{"g"}, MinAcknowledged: 1, Topics: map[string]Terms{
+		"t":          {Replicas: 3, Quorum: 2},
+		"churn":      {Replicas: 3, Quorum: 2, RetentionBytes: 105},
+		"synced-1":   {Replicas: 1, Quorum: 1},
+		"buffered-1": {Replicas: 1, Quorum: 1, SyncWindow: 2 * time.Second},
+		"buffered-3": {Replicas: 3, Quorum: 2, SyncWindow: 2 * time.Second},
+	}}
+}
+
+func judged(events []event) []Violation { return Judge(events, rules()).Violations }
+
+func audit(topic string, copies ...uint32) event {
+	return event{Op: history.Audit, Topic: topic, Copies: copies}
 }
 
 var resize = event{Op: history.Fault, Actor: "resize"}
@@ -112,7 +124,8 @@ func TestWhatIsAllowedPasses(t *testing.T) {
 		"keys pass each other in a resize": trial(list(resize), stored(1, "a", 0, 0), list(early(write(0, "b", 0, 1))), stored(0, "b", 0, 1)[1:]),
 		"retention takes the oldest": trial(list(
 			churn(write(0, "a", 0, 0)), churn(write(1, "a", 0, 1)), gap("churn", expired), churn(read(final, 1, "a", 0, 1)))),
-		"a read times out": trial(list(ending(history.Unknown, event{Op: history.Poll}))),
+		"a single copy is enough": trial(list(audit("synced-1", 7))),
+		"a read times out":        trial(list(ending(history.Unknown, event{Op: history.Poll}))),
 	} {
 		if violations := judged(events); len(violations) > 0 {
 			t.Errorf("%s: %v", name, violations)
@@ -123,6 +136,8 @@ func TestWhatIsAllowedPasses(t *testing.T) {
 func TestEachCheckCatchesItsHistory(t *testing.T) {
 	altered := read("reader", 0, "a", 0, 0)
 	altered.Sum++
+	small := churn(read(final, 1, "a", 0, 1))
+	small.Size = 90
 	stuck := churn(write(0, "a", 0, -1))
 	stuck.Actor = "q"
 	unknown := func(sequence int) event { return ending(history.Unknown, write(sequence, "a", 0, -1)) }
@@ -141,6 +156,7 @@ func TestEachCheckCatchesItsHistory(t *testing.T) {
 		{"it skips one that is read only later", Lost, append(trial(list(unknown(0), cursor(history.Gain, "m1", 1)), stored(1, "a", 0, 1)[:2]),
 			at(time.Hour, read(final, 0, "a", 0, 0)), at(time.Hour, read(final, 1, "a", 0, 1)))},
 		{"retention takes the newest", Lost, trial(list(churn(write(0, "a", 0, 0)), churn(write(1, "a", 0, 1)), churn(read(final, 0, "a", 0, 0))))},
+		{"retention leaves too little", Lost, trial(list(churn(write(0, "a", 0, 0)), churn(write(1, "a", 0, 1)), small))},
 		{"retention takes everything", Lost, trial(list(churn(write(0, "a", 0, 0))))},
 		{"a retry is stored again", Duplicated, trial(stored(0, "a", 0, 0), list(read(final, 0, "a", 0, 1)))},
 		{"a partition swaps two messages", Reordered, trial(stored(1, "a", 0, 0), stored(0, "b", 0, 1))},
@@ -154,7 +170,7 @@ func TestEachCheckCatchesItsHistory(t *testing.T) {
 		{"its bytes have changed", Invented, trial(stored(0, "a", 0, 0), list(altered))},
 		{"readers disagree", TwoValues, trial(list(unknown(0), unknown(1),
 			read("reader", 0, "a", 0, 0), read(final, 1, "a", 0, 0), read(final, 0, "a", 1, 0)))},
-		{"copies disagree", TwoValues, trial(list(event{Op: history.Audit, Copies: []uint32{7, 8, 7}}))},
+		{"copies disagree", TwoValues, trial(list(audit("t", 7, 8, 7)))},
 		{"a refused write is read", FailedWrite, trial(list(ending(history.Failed, write(0, "a", 0, -1)), read(final, 0, "a", 0, 0)))},
 		{"a confirmed commit is forgotten", CursorWentBack, trial(held("m1", 0, 5), list(cursor(history.Gain, "m2", 3)))},
 		{"it is forgotten at a handover to an old member", CursorWentBack, trial(held("m1", 0, 5),
@@ -163,7 +179,9 @@ func TestEachCheckCatchesItsHistory(t *testing.T) {
 			list(event{Op: history.Gain, Actor: "m2", Group: "g", Topic: "t", Offset: 3, Start: 1500 * time.Millisecond}))},
 		{"a cursor that was seen is gone", CursorWentBack, trial(list(cursor(history.Gain, "m1", 5), cursor(history.Gain, "m2", -1)))},
 		{"a member's own commit is forgotten", CursorWentBack, trial(held("m1", 0, 5), list(early(cursor(history.Gain, "m1", 3))))},
-		{"a ledger is a copy short", MissingCopies, trial(list(event{Op: history.Audit, Copies: []uint32{7, 7}}))},
+		{"a ledger is a copy short", MissingCopies, trial(list(audit("t", 7, 7)))},
+		{"a single copy is gone", MissingCopies, trial(list(audit("synced-1")))},
+		{"a whole copy is damaged", HiddenDamage, trial(list(ending(history.Failed, audit("t", 7, 7, 7))))},
 		{"there was no audit", MissingCopies, without(history.Audit, trial())},
 		{"a wait never ends", NoProgress, trial(list(ending(history.Failed, event{Op: history.Await})))},
 		{"a reader breaks down", NoProgress, trial(list(ending(history.Failed, event{Op: history.Poll})))},

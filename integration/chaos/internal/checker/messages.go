@@ -6,8 +6,6 @@ import (
 	"github.com/quire-mq/quire/integration/chaos/internal/history"
 )
 
-const expired = "expired"
-
 // origins checks that whatever was read had been written, and not refused.
 func (j *judge) origins() {
 	for r := range j.all(history.Read) {
@@ -21,7 +19,8 @@ func (j *judge) origins() {
 }
 
 // places checks that every receipt and read agree on one place for each message,
-// and one message for each place.
+// and one message for each place. A message may come again only if it was lost
+// before it had been acknowledged.
 func (j *judge) places() {
 	byPlace, byID := make(map[place]*history.Event), make(map[history.ID]*history.Event)
 	for _, op := range []history.Op{history.Write, history.Read} {
@@ -31,36 +30,13 @@ func (j *judge) places() {
 			} else if first.ID != e.ID {
 				j.report(TwoValues, "%s and %s", describe(first), describe(e))
 			}
+			if j.remains[partitionOf(e)].lost(e.Offset) && !j.receipted(e) {
+				continue
+			}
 			if first := byID[e.ID]; first == nil {
 				byID[e.ID] = e
 			} else if placeOf(first) != placeOf(e) {
 				j.report(Duplicated, "%s and %s", describe(first), describe(e))
-			}
-		}
-	}
-}
-
-// survival checks that all that was acknowledged, or that anybody saw, is there at
-// the end. Retention excuses only what is older than something that it left.
-func (j *judge) survival() {
-	kept, oldest := make(map[history.ID]bool), make(map[partition]int64)
-	for i := range j.events {
-		switch e := &j.events[i]; {
-		case e.Actor != history.FinalReader:
-		case e.Op == history.Gap && e.Note == expired:
-			delete(oldest, partitionOf(e))
-		case e.Op == history.Read:
-			kept[e.ID] = true
-			if _, ok := oldest[partitionOf(e)]; !ok {
-				oldest[partitionOf(e)] = e.Offset
-			}
-		}
-	}
-	for _, op := range []history.Op{history.Write, history.Read} {
-		for e := range j.succeeded(op) {
-			if !kept[e.ID] && (e.Topic == j.rules.Topic || e.Offset >= oldest[partitionOf(e)]) {
-				j.report(Lost, "%s is not there at the end", describe(e))
-				kept[e.ID] = true
 			}
 		}
 	}
@@ -80,7 +56,7 @@ func (j *judge) streams() {
 			continue
 		}
 		switch want, begun := next[s]; {
-		case !begun && e.Topic != j.rules.Topic:
+		case !begun && j.rules.Topics[e.Topic].RetentionBytes > 0:
 		case e.Offset < want:
 			j.report(Reordered, "%s was given %v when it had reached %d", e.Actor, placeOf(e), want)
 		case e.Offset > want:
@@ -90,20 +66,14 @@ func (j *judge) streams() {
 	}
 }
 
-func (j *judge) gaps() {
-	for g := range j.all(history.Gap) {
-		if g.Topic == j.rules.Topic || g.Note != expired {
-			j.report(Gap, "%s was told that %v up to %d is %s", g.Actor, placeOf(g), g.Next, g.Note)
-		}
-	}
-}
-
-// copies checks that every ledger has its replicas, and that they are alike.
+// copies checks that every ledger has its replicas, and that they are sound and alike.
 func (j *judge) copies() {
 	audited := false
 	for a := range j.all(history.Audit) {
 		audited = true
-		if len(a.Copies) < j.rules.Replicas {
+		if a.Outcome == history.Failed {
+			j.report(HiddenDamage, "ledger %d of %v: %s", a.Ledger, partitionOf(a), a.Error)
+		} else if len(a.Copies) < j.rules.Topics[a.Topic].Replicas {
 			j.report(MissingCopies, "ledger %d of %v has %d whole copies: %s", a.Ledger, partitionOf(a), len(a.Copies), a.Note)
 		}
 		if len(slices.Compact(slices.Clone(a.Copies))) > 1 {

@@ -13,6 +13,11 @@ func (j *judge) acknowledged(id history.ID) bool {
 	return j.writes[id] != nil && j.writes[id].Outcome == history.Succeeded
 }
 
+// receipted reports whether a message was acknowledged at the place that an event has it.
+func (j *judge) receipted(e *history.Event) bool {
+	return j.acknowledged(e.ID) && placeOf(j.writes[e.ID]) == placeOf(e)
+}
+
 // producerOrder checks that each partition has a producer's messages in the order
 // sent. Those that a resize has routed again may pass each other, if their keys differ.
 func (j *judge) producerOrder() {
@@ -24,7 +29,7 @@ func (j *judge) producerOrder() {
 	newest, newestOfKey := make(map[stream]*history.Event), make(map[stream]*history.Event)
 	changeovers := j.changeovers()
 	for r := range j.all(history.Read) {
-		if r.Group != "" || !j.acknowledged(r.ID) {
+		if r.Group != "" || !j.receipted(r) {
 			continue
 		}
 		follow := func(newest map[stream]*history.Event, key string, excused bool) {

@@ -18,6 +18,8 @@ type Op string
 const (
 	// Write is a send, with its place if it succeeded.
 	Write Op = "write"
+	// Warning is a producer being told that acknowledged messages may have been lost.
+	Warning Op = "warning"
 	// Read is a message handed to a reader or a group's member.
 	Read Op = "read"
 	// Gap is a report that Offset up to Next holds nothing, for the reason in Note.
@@ -39,11 +41,14 @@ const (
 	// Fault is one of the kind in Actor, on the target in Key. It succeeded if it was
 	// confirmed, by the evidence in Note.
 	Fault Op = "fault"
+	// Repaired says that the cluster has got over all damage to disks so far.
+	Repaired Op = "repaired"
 	// Healed marks the end of all faults.
 	Healed Op = "healed"
 	// Await is a wait for what Note says, which a sound cluster brings about.
 	Await Op = "await"
-	// Audit gives the checksum of each copy of a ledger that could be read whole.
+	// Audit gives the checksum of each copy of a ledger that could be read whole. It
+	// failed if it met damage in a copy that the cluster took for whole.
 	Audit Op = "audit"
 )
 
@@ -84,8 +89,13 @@ type Event struct {
 
 	ID  ID     `json:"id,omitzero"`
 	Key string `json:"key,omitempty"`
-	// Sum is the checksum of a message's value.
-	Sum uint32 `json:"sum,omitempty"`
+	// Sum and Size are those of a message's value.
+	Sum  uint32 `json:"sum,omitempty"`
+	Size int    `json:"size,omitempty"`
+
+	// Bookies names those among a fault's nodes. It struck between Start and Confirmed.
+	Bookies   []string      `json:"bookies,omitempty"`
+	Confirmed time.Duration `json:"confirmed_ns,omitempty"`
 
 	Ledger int64    `json:"ledger,omitempty"`
 	Copies []uint32 `json:"copies,omitempty"`

@@ -11,14 +11,6 @@ import (
 
 	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
 	"github.com/quire-mq/quire/integration/internal/testcluster"
-	"github.com/quire-mq/quire/internal/disk/disktest"
-)
-
-const (
-	// maxHang bounds how long the disks hang before their power goes.
-	maxHang = 2 * time.Second
-	// roundTrips take longer than an acknowledgement does, however busy the machine.
-	roundTrips = 10
 )
 
 type effect struct {
@@ -84,59 +76,6 @@ func down(detail string, nodes ...*testcluster.Node) effect {
 			}
 			return err
 		},
-	}
-}
-
-// cutPower catches the disks in the middle of a sync. In memory one takes no time, so
-// a cut at a random moment would hardly ever find anything to lose. If total is set
-// the last writes are all lost; otherwise each disk keeps, tears or loses its own.
-func (c *Cluster) cutPower(ctx context.Context, nodes []*testcluster.Node, total bool) effect {
-	var syncing []<-chan struct{}
-	for _, n := range nodes {
-		if n.Disk == nil {
-			continue
-		}
-		var hold *disktest.Hold
-		if total {
-			hold = n.BrownOut()
-		} else {
-			hold = n.Disk.HoldSyncs("")
-		}
-		defer hold.Release()
-		syncing = append(syncing, hold.Reached())
-	}
-	if len(syncing) > 0 {
-		c.awaitLastWords(ctx, syncing)
-	}
-	c.real.CutPower(nodes...)
-	caught := 0
-	for _, reached := range syncing {
-		select {
-		case <-reached:
-			caught++
-		default:
-		}
-	}
-	detail := fmt.Sprintf("; %d of %d bookies were syncing", caught, len(syncing))
-	if total {
-		detail += ", and kept none of it"
-	}
-	return down(detail, nodes...)
-}
-
-// awaitLastWords waits until the bookies are syncing, and a confirmation that they
-// gave too early has had time to reach its producer. A stalled cluster gets to neither.
-func (c *Cluster) awaitLastWords(ctx context.Context, syncing []<-chan struct{}) {
-	ctx, cancel := context.WithTimeout(ctx, maxHang)
-	defer cancel()
-	for _, reached := range syncing {
-		select {
-		case <-reached:
-		case <-ctx.Done():
-		}
-	}
-	for range roundTrips {
-		_, _ = c.client.ListTopics(ctx)
 	}
 }
 

@@ -1,10 +1,10 @@
 // Package nemesis draws a schedule of faults from a seed, and carries it out on
 // any Cluster. Package trial runs that under a workload and judges the result.
 //
-// A schedule stays within what Quire promises to survive: one disk at a time is
-// damaged, until its repair is done. It never has two faults at once that stop
-// the same node or touch its disk, but network faults overlap freely, with each
-// other and with those.
+// A schedule stays within what a default topic is promised to survive: one disk
+// at a time is damaged, until its repair is done. It never has two faults at once
+// that stop the same node or touch its disk, but network faults overlap freely,
+// with each other and with those.
 package nemesis
 
 import (

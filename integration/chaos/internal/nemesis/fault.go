@@ -116,6 +116,10 @@ func (f Fault) Target() string {
 	return near + " / " + strings.Join(far, ",")
 }
 
+func (f Fault) bookies() []string {
+	return names(slices.DeleteFunc(slices.Clone(f.Nodes), func(n Node) bool { return n.Role != Bookie }))
+}
+
 func names(nodes []Node) []string {
 	list := make([]string, len(nodes))
 	for i, n := range nodes {

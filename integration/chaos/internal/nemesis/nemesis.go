@@ -33,6 +33,11 @@ type Config struct {
 	Patience time.Duration
 	// Topic is the one to resize.
 	Topic string
+	// Durable names the topics that must outlast the loss of a disk. Replicated returns
+	// nil if they have all their copies, which the cluster's health cannot tell while
+	// other topics lack theirs.
+	Durable    []string
+	Replicated func(context.Context) error
 	// Progress is given a line as each fault begins and ends, one at a time.
 	Progress func(line string)
 }
@@ -115,16 +120,23 @@ func (n *Nemesis) play(ctx context.Context, m move) (err error) {
 
 // strike injects a fault, holds it until its time is up and it is confirmed, and heals it.
 func (n *Nemesis) strike(ctx context.Context, m move) error {
-	effect, err := exclusively(n, func() (Effect, error) { return n.cluster.Inject(ctx, m.Fault) })
+	var began time.Duration
+	effect, err := exclusively(n, func() (Effect, error) {
+		began = n.log.Now()
+		return n.cluster.Inject(ctx, m.Fault)
+	})
 	if err != nil {
 		return err
 	}
 	e := n.begin(m.Kind, m.Target())
+	due := e.Start + m.hold
+	e.Start, e.Bookies = began, m.bookies()
 	unconfirmed := history.Retry(ctx, n.cfg.Patience, func(ctx context.Context) (err error) {
 		e.Note, err = exclusively(n, func() (string, error) { return effect.Confirm(ctx) })
 		return err
 	})
-	backoff.Sleep(ctx, e.Start+m.hold-n.log.Now())
+	e.Confirmed = n.log.Now()
+	backoff.Sleep(ctx, due-n.log.Now())
 	if m.Kind == Wipe && m.Nodes[0].Role == Metastore {
 		err = n.forget(ctx, m.Nodes[0])
 	}
@@ -135,7 +147,11 @@ func (n *Nemesis) strike(ctx context.Context, m move) error {
 	if err != nil || !m.Kind.onDisk() {
 		return err
 	}
-	return n.awaitRepair(ctx, m.Kind, m.Nodes[0])
+	if err := n.awaitRepair(ctx, m.Kind, m.Nodes[0]); err != nil {
+		return err
+	}
+	n.log.Record(history.Event{Op: history.Repaired, Start: n.log.Now(), Key: e.Key}, nil)
+	return nil
 }
 
 func (n *Nemesis) begin(kind Kind, target string) history.Event {

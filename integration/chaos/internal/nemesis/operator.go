@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/backoff"
@@ -60,7 +61,9 @@ func (n *Nemesis) awaitRepair(ctx context.Context, kind Kind, node Node) error {
 	repaired := func(ctx context.Context) error { return n.healthy(ctx, node) }
 	switch {
 	case kind == Wipe && node.Role == Bookie:
-		return n.forget(ctx, node)
+		if err := n.forget(ctx, node); err != nil {
+			return err
+		}
 	case kind == FlipBits || kind == Shorten:
 		if err := n.awaitScrub(ctx, node); err != nil {
 			return err
@@ -100,18 +103,20 @@ func (n *Nemesis) metric(ctx context.Context, node Node, name string) (float64, 
 	return exclusively(n, func() (float64, error) { return n.cluster.Metric(ctx, node, name) })
 }
 
-// forget gives up the node that a wiped disk was: a bookie, once its copies have been
-// made again.
+// forget gives up the node that a wiped disk was: a bookie, once its copies of the
+// durable topics have been made again. The checker judges what the others lose.
 func (n *Nemesis) forget(ctx context.Context, node Node) error {
 	var dead client.DeadNode
-	err := n.await(ctx, node.Name+" can be forgotten without loss", func(ctx context.Context) (err error) {
+	err := n.await(ctx, node.Name+" can be forgotten", func(ctx context.Context) (err error) {
 		if dead, err = n.admin.PreviewForget(ctx, node.Addr); err != nil || node.Role != Bookie {
 			return err
 		}
-		if len(dead.Losses) > 0 {
-			return fmt.Errorf("it alone holds %+v", dead.Losses)
+		for _, loss := range dead.Losses {
+			if slices.Contains(n.cfg.Durable, loss.Topic) {
+				return fmt.Errorf("it alone holds %+v", loss)
+			}
 		}
-		return n.healthy(ctx, node)
+		return n.cfg.Replicated(ctx)
 	})
 	if err != nil {
 		return err

@@ -28,6 +28,7 @@ const (
 type Page struct {
 	Summary    string
 	Violations []string
+	Notes      []string
 	Command    string
 	Events     []history.Event
 }

@@ -1,7 +1,6 @@
 package trial
 
 import (
-	"strings"
 	"time"
 
 	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
@@ -29,23 +28,4 @@ type Options struct {
 	Command string
 	// Progress, unless nil, is given a line as each fault begins and ends.
 	Progress func(line string)
-}
-
-// A Verdict is the result of a trial.
-type Verdict struct {
-	// Violations holds a line for each thing found wrong.
-	Violations []string
-	// Summary counts the operations and faults, in a line.
-	Summary string
-}
-
-// Passed reports whether nothing was found wrong.
-func (v Verdict) Passed() bool { return len(v.Violations) == 0 }
-
-// String gives PASS or FAIL with the summary, and then the violations.
-func (v Verdict) String() string {
-	if v.Passed() {
-		return "PASS: " + v.Summary
-	}
-	return "FAIL: " + v.Summary + "\n  " + strings.Join(v.Violations, "\n  ")
 }

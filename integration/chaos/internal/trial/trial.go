@@ -6,27 +6,20 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"os"
 	"path/filepath"
 	"time"
 
-	"github.com/quire-mq/quire/integration/chaos/internal/checker"
+	"github.com/quire-mq/quire/integration/chaos/internal/audit"
 	"github.com/quire-mq/quire/integration/chaos/internal/history"
 	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
 	"github.com/quire-mq/quire/integration/chaos/internal/report"
 	"github.com/quire-mq/quire/integration/chaos/internal/workload"
 )
 
-const (
-	// replicas is what a topic has by default.
-	replicas = 3
-	// minWriteRate is for each second of Options.Duration: a tenth of what is offered.
-	minWriteRate = 20
-	// saveTimeout bounds the fetching of logs, which is done even after an interrupt.
-	saveTimeout = 30 * time.Second
-)
+// saveTimeout bounds the fetching of logs, which is done even after an interrupt.
+const saveTimeout = 30 * time.Second
 
 // Run holds one trial on a cluster that has no topics. An error means that the trial
 // could not be held, or was interrupted; what there is of its evidence is still saved.
@@ -48,7 +41,7 @@ func Run(ctx context.Context, cluster nemesis.Cluster, opts Options) (Verdict, e
 	if err = cmp.Or(ctx.Err(), err); err != nil {
 		verdict.Violations = []string{"the trial was not completed: " + err.Error()}
 	} else {
-		verdict.Violations = judge(events, opts, mishap)
+		verdict.judge(events, opts, mishap)
 	}
 	return verdict, errors.Join(err, save(ctx, cluster, opts, verdict, events))
 }
@@ -56,9 +49,12 @@ func Run(ctx context.Context, cluster nemesis.Cluster, opts Options) (Verdict, e
 // hold fills the history. A mishap is what cut the faults short, such as a node that
 // would not start again: the trial fails, but is still finished and judged.
 func hold(ctx context.Context, cluster nemesis.Cluster, opts Options, log *history.Recorder) (mishap, err error) {
+	auditor := audit.New(cluster)
+	defer auditor.Close()
 	foe, err := nemesis.New(cluster, nemesis.Config{
 		Seed: opts.Seed, Duration: opts.Duration, Kinds: opts.Kinds, EachKind: opts.EachKind,
 		Hold: opts.Hold, Patience: opts.Patience, Topic: workload.Topic, Progress: opts.Progress,
+		Durable: durableTopics(), Replicated: func(ctx context.Context) error { return auditor.Replicated(ctx, durableTopics()) },
 	}, log)
 	if err != nil {
 		return nil, err
@@ -81,42 +77,24 @@ func hold(ctx context.Context, cluster nemesis.Cluster, opts Options, log *histo
 	log.Record(history.Event{Op: history.Healed, Start: log.Now()}, nil)
 	load.Finish(ctx)
 	_ = foe.AwaitHealthy(ctx) // The history has the outcome.
-	audit(ctx, cluster, opts.Patience, log)
+	auditor.Run(ctx, opts.Patience, log)
 	return mishap, nil
 }
 
-func judge(events []history.Event, opts Options, mishap error) (violations []string) {
-	if mishap != nil {
-		violations = append(violations, "the schedule broke off: "+mishap.Error())
-	}
-	for _, v := range checker.Judge(events, checker.Rules{
-		Topic: workload.Topic, Groups: workload.Groups(), Replicas: replicas,
-		MinAcknowledged: int(minWriteRate * opts.Duration.Seconds()),
-	}) {
-		violations = append(violations, v.String())
-	}
-	return violations
-}
-
-func summarise(seed uint64, events []history.Event) string {
-	writes, ops := make(map[history.Outcome]int), make(map[history.Op]int)
-	var end time.Duration
-	for _, e := range events {
-		if end = e.End; e.Op == history.Write {
-			writes[e.Outcome]++
-		} else if e.Outcome == history.Succeeded {
-			ops[e.Op]++
+// durableTopics names those that no schedule of faults may cost a message.
+func durableTopics() (names []string) {
+	for _, t := range workload.Topics() {
+		if t.Quorum > 1 && t.SyncInterval == 0 {
+			names = append(names, t.Name)
 		}
 	}
-	return fmt.Sprintf("seed %d, %v, %d faults; writes: %d succeeded, %d failed, %d unknown; %d reads, %d commits, %d ledgers audited",
-		seed, end.Round(100*time.Millisecond), ops[history.Fault], writes[history.Succeeded], writes[history.Failed], writes[history.Unknown],
-		ops[history.Read], ops[history.Commit], ops[history.Audit])
+	return names
 }
 
 func save(ctx context.Context, cluster nemesis.Cluster, opts Options, verdict Verdict, events []history.Event) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), saveTimeout)
 	defer cancel()
-	page := report.Page{Summary: verdict.Summary, Violations: verdict.Violations, Command: opts.Command, Events: events}
+	page := report.Page{Summary: verdict.Summary, Notes: verdict.Notes, Violations: verdict.Violations, Command: opts.Command, Events: events}
 	return errors.Join(
 		os.WriteFile(filepath.Join(opts.Dir, "verdict.txt"), []byte(verdict.String()+"\n"), 0o644),
 		os.WriteFile(filepath.Join(opts.Dir, "repeat.sh"), []byte("#!/bin/sh\n# Run this from the root of the repository.\n"+opts.Command+"\n"), 0o755),

@@ -37,10 +37,13 @@ func habits(patience time.Duration) []habit {
 		},
 		{name: "hasty", topic: Topic, timeout: 300 * time.Millisecond, interval: 40 * time.Millisecond, burst: 2, padding: 50},
 		{
-			name: "bulk", topic: ChurnTopic, timeout: patience, interval: 100 * time.Millisecond, burst: 1, padding: 64 << 10,
+			name: "bulk", topic: churnTopic, timeout: patience, interval: 100 * time.Millisecond, burst: 1, padding: 64 << 10,
 			// It waits out a stall, rather than swamp the cluster that is getting over it.
 			config: client.ProducerConfig{BufferBytes: 256 << 10, BatchBytes: 64 << 10},
 		},
+		{name: "cheap", topic: bufferedSingle, timeout: patience, interval: 35 * time.Millisecond, burst: 1, padding: 400},
+		{name: "lone", topic: syncedSingle, timeout: patience, interval: 110 * time.Millisecond, burst: 2, padding: 400},
+		{name: "eager", topic: bufferedTriple, timeout: patience, interval: 55 * time.Millisecond, burst: 1, padding: 400},
 	}
 }
 
@@ -85,7 +88,10 @@ func (p *producer) run(ctx context.Context) {
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), p.patience)
 	defer cancel()
-	_ = p.producer.Close(ctx) // It only repeats what a callback was told.
+	// Any other error only repeats what a callback was told.
+	if err := p.producer.Close(ctx); errors.Is(err, client.ErrLost) {
+		p.log.Record(history.Event{Op: history.Warning, Start: p.log.Now(), Actor: p.name, Topic: p.topic, Note: err.Error()}, nil)
+	}
 }
 
 // compose returns the next message, and what records its outcome.

@@ -35,7 +35,7 @@ func (w witness) observe(ctx context.Context, m client.Message, err error) (int6
 	case err == nil:
 		e := w.event(history.Read)
 		e.Topic, e.Partition, e.Offset = m.Topic, m.Partition, m.Offset
-		e.ID, e.Key, e.Sum = identify(m.Value), string(m.Key), checksum(m.Value)
+		e.ID, e.Key, e.Sum, e.Size = identify(m.Value), string(m.Key), checksum(m.Value), len(m.Value)
 		w.log.Record(e, nil)
 		return 1, nil
 	case ctx.Err() != nil:

@@ -4,6 +4,7 @@
 // Keyed producers write to a topic with the default settings, which a plain reader
 // and two groups follow while members come and go. Another producer pushes bulk
 // through a topic that retains little, so that space is reclaimed all the time.
+// Three more write to topics that may lose messages: buffered, single-copy or both.
 package workload
 
 import (
@@ -17,12 +18,6 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/integration/chaos/internal/history"
-)
-
-// The topics.
-const (
-	Topic      = "orders"
-	ChurnTopic = "churn"
 )
 
 const (
@@ -95,11 +90,15 @@ func (w *Workload) open(ctx context.Context) (err error) {
 	if w.admin, err = w.connect(w.cfg.Patience); err != nil {
 		return err
 	}
-	if _, err := w.admin.CreateTopic(ctx, Topic, client.TopicSettings{Partitions: 3}); err != nil {
-		return err
-	}
-	if _, err := w.admin.CreateTopic(ctx, ChurnTopic, client.TopicSettings{RetentionBytes: 256 << 10}); err != nil {
-		return err
+	for _, topic := range Topics() {
+		if _, err := w.admin.CreateTopic(ctx, topic.Name, topic.TopicSettings); err != nil {
+			return err
+		}
+		f, err := w.newFollower(ctx, "reader", client.ReaderConfig{Topics: []string{topic.Name}})
+		if err != nil {
+			return err
+		}
+		w.followers = append(w.followers, f)
 	}
 	for _, h := range habits(w.cfg.Patience) {
 		p, err := w.newProducer(ctx, h)
@@ -107,13 +106,6 @@ func (w *Workload) open(ctx context.Context) (err error) {
 			return err
 		}
 		w.producers = append(w.producers, p)
-	}
-	for _, topic := range []string{Topic, ChurnTopic} {
-		f, err := w.newFollower(ctx, "reader", client.ReaderConfig{Topics: []string{topic}})
-		if err != nil {
-			return err
-		}
-		w.followers = append(w.followers, f)
 	}
 	return nil
 }
@@ -164,8 +156,8 @@ func (w *Workload) Finish(ctx context.Context) {
 	}
 	w.stopReading()
 	w.reading.Wait()
-	for _, topic := range []string{Topic, ChurnTopic} {
-		w.readThrough(ctx, topic)
+	for _, topic := range Topics() {
+		w.readThrough(ctx, topic.Name)
 	}
 }
 

@@ -1,0 +1,108 @@
+// Package audit counts and reads the stored copies of ledgers, rather than take the
+// cluster's word for its health.
+package audit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/quire-mq/quire/integration/chaos/internal/history"
+	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/internal/rpc"
+)
+
+// stateTimeout has a call start afresh rather than wait on a dead link.
+const stateTimeout = 5 * time.Second
+
+// An Auditor looks into one cluster.
+type Auditor struct {
+	pool      *rpc.Pool
+	metastore *meta.Client
+}
+
+// New returns an auditor, which must be closed.
+func New(cluster nemesis.Cluster) *Auditor {
+	pool := node.Env{Dial: cluster.ClientConfig().Dial}.WithDefaults().NewPool()
+	var addrs []string
+	for _, n := range cluster.Nodes() {
+		if n.Role == nemesis.Metastore {
+			addrs = append(addrs, n.Addr)
+		}
+	}
+	return &Auditor{pool, meta.NewClient(pool, addrs, "")}
+}
+
+// Close releases the auditor's connections.
+func (a *Auditor) Close() { a.pool.Close() }
+
+func (a *Auditor) state(ctx context.Context) (*meta.State, error) {
+	ctx, cancel := context.WithTimeout(ctx, stateTimeout)
+	defer cancel()
+	update, err := meta.Call(ctx, a.metastore, func(api *metaapi.MetastoreClient, _ string) (*metaapi.Update, error) {
+		return api.Watch(ctx, "", 0, 0)
+	})
+	if err != nil {
+		return nil, err
+	}
+	state := meta.NewState()
+	state.Merge(update)
+	return state, nil
+}
+
+// Replicated returns nil if each ledger of some topics is on record as having its
+// replicas on live bookies. It reads no copy, since that would show them their damage.
+func (a *Auditor) Replicated(ctx context.Context, topics []string) error {
+	state, err := a.state(ctx)
+	if err != nil {
+		return err
+	}
+	for l := range state.Ledgers() {
+		topic := state.Topic(l.Topic)
+		if !slices.Contains(topics, topic.Name) || l.Extent != nil && l.Extent.Length == 0 {
+			continue
+		}
+		var held int32
+		for _, c := range l.Copies {
+			if bookie := state.Node(c.Bookie); bookie != nil && bookie.Live && (c.Whole || l.Extent == nil) {
+				held++
+			}
+		}
+		if held < topic.Replicas {
+			return fmt.Errorf("ledger %d of %s has %d copies", l.ID, topic.Name, held)
+		}
+	}
+	return nil
+}
+
+// Run reads every copy of every closed ledger from its bookie. Copies may be on the
+// move, so it records the first pass that finds enough of them, or else the last. A
+// pass that meets hidden damage is the last, since its own reads set off the repair.
+func (a *Auditor) Run(ctx context.Context, patience time.Duration, log *history.Recorder) {
+	var findings []finding
+	_ = history.Retry(ctx, patience, func(ctx context.Context) error {
+		state, err := a.state(ctx)
+		if err != nil {
+			return err
+		}
+		if pass := a.examineAll(ctx, state); ctx.Err() == nil {
+			findings = pass
+		}
+		if slices.ContainsFunc(findings, func(f finding) bool { return f.hidden != nil }) {
+			return nil
+		}
+		if len(findings) == 0 || slices.ContainsFunc(findings, func(f finding) bool { return f.short }) {
+			return errors.New("copies are missing")
+		}
+		return nil
+	})
+	for _, f := range findings {
+		f.Start, f.Outcome = log.Now(), history.Failed
+		log.Record(f.Event, f.hidden)
+	}
+}

@@ -1,0 +1,80 @@
+package trial
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/quire-mq/quire/integration/chaos/internal/checker"
+	"github.com/quire-mq/quire/integration/chaos/internal/history"
+	"github.com/quire-mq/quire/integration/chaos/internal/workload"
+)
+
+// minWriteRate is for each second of Options.Duration: a tenth of what is offered.
+const minWriteRate = 20
+
+// A Verdict is the result of a trial.
+type Verdict struct {
+	// Summary counts the operations and faults, in a line.
+	Summary string
+	// Violations holds a line for each thing found wrong.
+	Violations []string
+	// Notes are lines that help to read the rest.
+	Notes []string
+}
+
+// Passed reports whether nothing was found wrong.
+func (v Verdict) Passed() bool { return len(v.Violations) == 0 }
+
+// String gives PASS or FAIL with the summary, and then the violations and notes.
+func (v Verdict) String() string {
+	word := "FAIL"
+	if v.Passed() {
+		word = "PASS"
+	}
+	return strings.Join(slices.Concat([]string{word + ": " + v.Summary}, v.Violations, v.Notes), "\n  ")
+}
+
+func (v *Verdict) judge(events []history.Event, opts Options, mishap error) {
+	if mishap != nil {
+		v.Violations = append(v.Violations, "the schedule broke off: "+mishap.Error())
+	}
+	result := checker.Judge(events, rules(opts))
+	for _, violation := range result.Violations {
+		v.Violations = append(v.Violations, violation.String())
+	}
+	var losses []string
+	for _, t := range workload.Topics() {
+		if !slices.Contains(durableTopics(), t.Name) {
+			losses = append(losses, fmt.Sprintf("%d of %s", result.Excused[t.Name], t.Name))
+		}
+	}
+	v.Notes = append(v.Notes, "Acknowledged messages lost as their topic allows, in reported gaps: "+strings.Join(losses, ", ")+".")
+}
+
+func rules(opts Options) checker.Rules {
+	terms := make(map[string]checker.Terms)
+	for _, t := range workload.Topics() {
+		terms[t.Name] = checker.Terms{Replicas: t.Replicas, Quorum: t.Quorum, SyncWindow: t.SyncInterval, RetentionBytes: int(t.RetentionBytes)}
+	}
+	return checker.Rules{
+		Topics: terms, Topic: workload.Topic, Groups: workload.Groups(),
+		MinAcknowledged: int(minWriteRate * opts.Duration.Seconds()),
+	}
+}
+
+func summarise(seed uint64, events []history.Event) string {
+	writes, ops := make(map[history.Outcome]int), make(map[history.Op]int)
+	var end time.Duration
+	for _, e := range events {
+		if end = e.End; e.Op == history.Write {
+			writes[e.Outcome]++
+		} else if e.Outcome == history.Succeeded {
+			ops[e.Op]++
+		}
+	}
+	return fmt.Sprintf("seed %d, %v, %d faults; writes: %d succeeded, %d failed, %d unknown; %d reads, %d commits, %d ledgers audited",
+		seed, end.Round(100*time.Millisecond), ops[history.Fault], writes[history.Succeeded], writes[history.Failed], writes[history.Unknown],
+		ops[history.Read], ops[history.Commit], ops[history.Audit])
+}
