@@ -14,7 +14,6 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"syscall"
 	"time"
@@ -26,7 +25,7 @@ import (
 
 func main() {
 	seed := flag.String("seed", "", "chooses the faults (default: a random one)")
-	duration := flag.Duration("duration", 3*time.Minute, "how long new faults keep coming, or longer until each kind has come")
+	duration := flag.String("duration", "3m", "how long new faults keep coming, or longer until each kind has come")
 	faults := flag.String("faults", "all", fmt.Sprint("the kinds of fault, with commas, from ", containers.Kinds()))
 	image := flag.String("image", "quire:local", "the image to test")
 	out := flag.String("out", "bin/chaos-runs", "where each run makes a directory for its evidence")
@@ -46,24 +45,19 @@ func main() {
 	}
 }
 
-func options(seed string, duration time.Duration, faults string) (trial.Options, error) {
-	opts := trial.Options{Seed: rand.Uint64N(1e9), Duration: duration, EachKind: true}
+func options(seed, duration, faults string) (trial.Options, error) {
+	opts := trial.Options{Seed: rand.Uint64N(1e9), EachKind: true}
 	var err error
 	if seed != "" {
 		if opts.Seed, err = strconv.ParseUint(seed, 10, 64); err != nil {
 			return opts, fmt.Errorf("the seed %q is not a whole number", seed)
 		}
 	}
-	if duration <= 0 {
-		return opts, fmt.Errorf("the duration %s is not positive", duration)
+	if opts.Duration, err = time.ParseDuration(duration); err != nil || opts.Duration <= 0 {
+		return opts, fmt.Errorf("the duration %q is not a number above 0 with a unit, such as 30s or 5m", duration)
 	}
-	if opts.Kinds, err = nemesis.ParseKinds(faults); err != nil {
+	if opts.Kinds, err = nemesis.ParseKinds(faults, containers.Kinds()); err != nil {
 		return opts, err
-	}
-	for _, kind := range opts.Kinds {
-		if !slices.Contains(containers.Kinds(), kind) {
-			return opts, fmt.Errorf("containers cannot suffer %s: choose from %v", kind, containers.Kinds())
-		}
 	}
 	opts.Command = fmt.Sprintf("make chaos SEED=%d DURATION=%s FAULTS='%s'", opts.Seed, duration, faults)
 	opts.Progress = func(line string) { fmt.Println(line) }

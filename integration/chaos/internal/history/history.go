@@ -38,6 +38,10 @@ const (
 
 // What the trial does.
 const (
+	// Node says that the node named in Actor has the address in Key.
+	Node Op = "node"
+	// Build gives the servers' version in Note.
+	Build Op = "build"
 	// Fault is one of the kind in Actor, on the target in Key. It succeeded if it was
 	// confirmed, by the evidence in Note.
 	Fault Op = "fault"
@@ -112,6 +116,9 @@ type Recorder struct {
 
 // NewRecorder starts the trial's clock.
 func NewRecorder() *Recorder { return &Recorder{began: time.Now()} }
+
+// Began returns when the trial began.
+func (r *Recorder) Began() time.Time { return r.began }
 
 // Now returns the time since the trial began.
 func (r *Recorder) Now() time.Duration { return time.Since(r.began) }

@@ -86,11 +86,12 @@ func TestTrials(t *testing.T) {
 	for _, p := range plans(t) {
 		t.Run(fmt.Sprint("seed-", p.seed), func(t *testing.T) {
 			t.Parallel()
-			kinds, err := nemesis.ParseKinds(p.faults)
+			cluster := inprocess.Start(t, p.seed)
+			kinds, err := nemesis.ParseKinds(p.faults, cluster.Kinds())
 			if err != nil {
 				t.Fatal(err)
 			}
-			verdict, err := trial.Run(t.Context(), inprocess.Start(t, p.seed), trial.Options{
+			verdict, err := trial.Run(t.Context(), cluster, trial.Options{
 				Seed: p.seed, Duration: *duration, Kinds: kinds, EachKind: p.each,
 				Hold: 1400 * time.Millisecond, Patience: *patience,
 				Dir: directory(t, p.seed),

@@ -73,17 +73,17 @@ func Kinds() []Kind {
 	}
 }
 
-// ParseKinds reads a list with commas. For "" and "all" it returns nil, which
-// stands for all that a cluster supports.
-func ParseKinds(list string) ([]Kind, error) {
+// ParseKinds reads a list with commas, of kinds that a cluster supports. For "" and
+// "all" it returns nil, which stands for all of those.
+func ParseKinds(list string, supported []Kind) ([]Kind, error) {
 	if list == "" || list == "all" {
 		return nil, nil
 	}
 	var kinds []Kind
 	for name := range strings.SplitSeq(list, ",") {
 		kind := Kind(strings.TrimSpace(name))
-		if !slices.Contains(Kinds(), kind) {
-			return nil, fmt.Errorf("unknown fault %q: choose from %v", kind, Kinds())
+		if !slices.Contains(supported, kind) {
+			return nil, fmt.Errorf("this cluster has no fault %q: choose from %v", kind, supported)
 		}
 		if !slices.Contains(kinds, kind) {
 			kinds = append(kinds, kind)
@@ -112,6 +112,9 @@ func (f Fault) Target() string {
 	near := strings.Join(names(f.Nodes), ",")
 	if len(far) == 0 {
 		return near
+	}
+	if f.Kind == OneWay {
+		return near + " -> " + strings.Join(far, ",")
 	}
 	return near + " / " + strings.Join(far, ",")
 }

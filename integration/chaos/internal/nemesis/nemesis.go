@@ -55,14 +55,8 @@ type Nemesis struct {
 
 // New returns a nemesis, which must be closed.
 func New(cluster Cluster, cfg Config, log *history.Recorder) (*Nemesis, error) {
-	supported := cluster.Kinds()
 	if len(cfg.Kinds) == 0 {
-		cfg.Kinds = supported
-	}
-	for _, kind := range cfg.Kinds {
-		if !slices.Contains(supported, kind) {
-			return nil, fmt.Errorf("this cluster has no fault %q: choose from %v", kind, supported)
-		}
+		cfg.Kinds = cluster.Kinds()
 	}
 	reach := cluster.ClientConfig()
 	reach.Timeout = adminTimeout
@@ -70,7 +64,25 @@ func New(cluster Cluster, cfg Config, log *history.Recorder) (*Nemesis, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Nemesis{cfg: cfg, log: log, admin: admin, cluster: cluster}, nil
+	n := &Nemesis{cfg: cfg, log: log, admin: admin, cluster: cluster}
+	n.introduce(cluster.Nodes()...)
+	return n, nil
+}
+
+func (n *Nemesis) introduce(nodes ...Node) {
+	for _, node := range nodes {
+		n.log.Record(history.Event{Op: history.Node, Start: n.log.Now(), Actor: node.Name, Key: node.Addr}, nil)
+	}
+}
+
+// RecordBuild notes the version that a healthy cluster's brokers report.
+func (n *Nemesis) RecordBuild(ctx context.Context) error {
+	status, err := n.admin.ClusterStatus(ctx)
+	if err != nil {
+		return err
+	}
+	n.log.Record(history.Event{Op: history.Build, Start: n.log.Now(), Note: status.Brokers[0].Version}, nil)
+	return nil
 }
 
 // Close releases the nemesis's connections.
@@ -162,9 +174,10 @@ func (n *Nemesis) begin(kind Kind, target string) history.Event {
 func (n *Nemesis) end(e history.Event, unconfirmed error) {
 	n.log.Record(e, unconfirmed)
 	if unconfirmed != nil {
-		e.Note = "not confirmed: " + unconfirmed.Error()
+		n.say("%s %s is over, and was never confirmed: %v", e.Actor, e.Key, unconfirmed)
+	} else {
+		n.say("%s %s is over; it was confirmed by %q", e.Actor, e.Key, e.Note)
 	}
-	n.say("%s %s is over (%s)", e.Actor, e.Key, e.Note)
 }
 
 func (n *Nemesis) say(format string, args ...any) {

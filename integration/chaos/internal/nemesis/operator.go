@@ -18,6 +18,7 @@ func (n *Nemesis) scale(ctx context.Context, m move) error {
 	if err != nil {
 		return err
 	}
+	n.introduce(node)
 	e := n.begin(Scale, node.Name)
 	err = n.await(ctx, node.Name+" has joined", func(ctx context.Context) error {
 		_, err := n.serving(ctx, node)

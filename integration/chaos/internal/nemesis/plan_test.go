@@ -71,10 +71,10 @@ func TestRoundsOverlapButDamageOneDiskAndStopANodeOnce(t *testing.T) {
 }
 
 func TestParseKinds(t *testing.T) {
-	if kinds, err := ParseKinds("kill, wipe,kill"); err != nil || !slices.Equal(kinds, []Kind{Kill, Wipe}) {
+	if kinds, err := ParseKinds("kill, wipe,kill", Kinds()); err != nil || !slices.Equal(kinds, []Kind{Kill, Wipe}) {
 		t.Errorf("got %v, %v", kinds, err)
 	}
-	if _, err := ParseKinds("kill,flood"); err == nil || !strings.Contains(err.Error(), `"flood"`) {
+	if _, err := ParseKinds("kill,flood", []Kind{Kill, Wipe}); err == nil || !strings.Contains(err.Error(), `"flood": choose from [kill wipe]`) {
 		t.Errorf("got %v for an unknown kind", err)
 	}
 }

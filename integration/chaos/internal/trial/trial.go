@@ -43,6 +43,7 @@ func Run(ctx context.Context, cluster nemesis.Cluster, opts Options) (Verdict, e
 	} else {
 		verdict.judge(events, opts, mishap)
 	}
+	verdict.Notes = append(verdict.Notes, setting(log.Began(), events)...)
 	return verdict, errors.Join(err, save(ctx, cluster, opts, verdict, events))
 }
 
@@ -61,6 +62,9 @@ func hold(ctx context.Context, cluster nemesis.Cluster, opts Options, log *histo
 	}
 	defer foe.Close()
 	if err := foe.AwaitHealthy(ctx); err != nil {
+		return nil, err
+	}
+	if err := foe.RecordBuild(ctx); err != nil {
 		return nil, err
 	}
 	load, err := workload.Start(ctx, workload.Config{

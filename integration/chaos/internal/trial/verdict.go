@@ -44,6 +44,11 @@ func (v *Verdict) judge(events []history.Event, opts Options, mishap error) {
 	for _, violation := range result.Violations {
 		v.Violations = append(v.Violations, violation.String())
 	}
+	if v.Passed() {
+		v.Notes = append(v.Notes,
+			"Nothing was duplicated, reordered, invented or lost without cause; no cursor went back; all copies are whole; every client resumed.",
+			"Failed and unknown writes are expected under faults. No failed one was stored, and no unknown one twice.")
+	}
 	var losses []string
 	for _, t := range workload.Topics() {
 		if !slices.Contains(durableTopics(), t.Name) {
@@ -61,6 +66,24 @@ func rules(opts Options) checker.Rules {
 	return checker.Rules{
 		Topics: terms, Topic: workload.Topic, Groups: workload.Groups(),
 		MinAcknowledged: int(minWriteRate * opts.Duration.Seconds()),
+	}
+}
+
+// setting says what it takes to read the nodes' logs beside the history.
+func setting(began time.Time, events []history.Event) []string {
+	version := "unknown"
+	var nodes []string
+	for _, e := range events {
+		switch e.Op {
+		case history.Build:
+			version = e.Note
+		case history.Node:
+			nodes = append(nodes, e.Actor+" "+e.Key)
+		}
+	}
+	return []string{
+		fmt.Sprintf("Quire version: %s. Times count from %s.", version, began.UTC().Format("2006-01-02T15:04:05.000Z")),
+		"Nodes: " + strings.Join(nodes, ", ") + ".",
 	}
 }
 
