@@ -17,17 +17,18 @@ import (
 	"github.com/quire-mq/quire/internal/rpc"
 )
 
-// stateTimeout has a call start afresh rather than wait on a dead link.
-const stateTimeout = 5 * time.Second
+// callTimeout ends a wait on a dead link.
+const callTimeout = 5 * time.Second
 
 // An Auditor looks into one cluster.
 type Auditor struct {
 	pool      *rpc.Pool
 	metastore *meta.Client
+	log       *history.Recorder
 }
 
 // New returns an auditor, which must be closed.
-func New(cluster nemesis.Cluster) *Auditor {
+func New(cluster nemesis.Cluster, log *history.Recorder) *Auditor {
 	pool := node.Env{Dial: cluster.ClientConfig().Dial}.WithDefaults().NewPool()
 	var addrs []string
 	for _, n := range cluster.Nodes() {
@@ -35,14 +36,14 @@ func New(cluster nemesis.Cluster) *Auditor {
 			addrs = append(addrs, n.Addr)
 		}
 	}
-	return &Auditor{pool, meta.NewClient(pool, addrs, "")}
+	return &Auditor{pool, meta.NewClient(pool, addrs, ""), log}
 }
 
 // Close releases the auditor's connections.
 func (a *Auditor) Close() { a.pool.Close() }
 
 func (a *Auditor) state(ctx context.Context) (*meta.State, error) {
-	ctx, cancel := context.WithTimeout(ctx, stateTimeout)
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	update, err := meta.Call(ctx, a.metastore, func(api *metaapi.MetastoreClient, _ string) (*metaapi.Update, error) {
 		return api.Watch(ctx, "", 0, 0)
@@ -80,17 +81,34 @@ func (a *Auditor) Replicated(ctx context.Context, topics []string) error {
 	return nil
 }
 
+// Inspect reads a bookie's copies, and records only hidden damage. By the end of a trial,
+// compaction would have come upon what the scrub missed. Other faults may keep it from
+// reading anything.
+func (a *Auditor) Inspect(ctx context.Context, bookie nemesis.Node) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	state, err := a.state(ctx)
+	if err != nil {
+		return
+	}
+	for _, f := range a.examineAll(ctx, state, func(n *metaapi.Node) bool { return n != nil && n.Address == bookie.Addr }) {
+		if f.hidden != nil {
+			a.record(f)
+		}
+	}
+}
+
 // Run reads every copy of every closed ledger from its bookie. Copies may be on the
 // move, so it records the first pass that finds enough of them, or else the last. A
 // pass that meets hidden damage is the last, since its own reads set off the repair.
-func (a *Auditor) Run(ctx context.Context, patience time.Duration, log *history.Recorder) {
+func (a *Auditor) Run(ctx context.Context, patience time.Duration) {
 	var findings []finding
 	_ = history.Retry(ctx, patience, func(ctx context.Context) error {
 		state, err := a.state(ctx)
 		if err != nil {
 			return err
 		}
-		if pass := a.examineAll(ctx, state); ctx.Err() == nil {
+		if pass := a.examineAll(ctx, state, func(*metaapi.Node) bool { return true }); ctx.Err() == nil {
 			findings = pass
 		}
 		if slices.ContainsFunc(findings, func(f finding) bool { return f.hidden != nil }) {
@@ -102,7 +120,11 @@ func (a *Auditor) Run(ctx context.Context, patience time.Duration, log *history.
 		return nil
 	})
 	for _, f := range findings {
-		f.Start, f.Outcome = log.Now(), history.Failed
-		log.Record(f.Event, f.hidden)
+		a.record(f)
 	}
+}
+
+func (a *Auditor) record(f finding) {
+	f.Start, f.Outcome = a.log.Now(), history.Failed
+	a.log.Record(f.Event, f.hidden)
 }

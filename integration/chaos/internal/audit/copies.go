@@ -21,30 +21,35 @@ type finding struct {
 	hidden error
 }
 
-func (a *Auditor) examineAll(ctx context.Context, state *meta.State) (findings []finding) {
+// examineAll reads the copies of closed ledgers that the chosen bookies hold.
+func (a *Auditor) examineAll(ctx context.Context, state *meta.State, chosen func(*metaapi.Node) bool) (findings []finding) {
 	for l := range state.Ledgers() {
 		if l.Extent != nil && l.Extent.EndOffset > l.Extent.FirstOffset && len(surviving(l)) > 0 {
-			findings = append(findings, a.examine(ctx, state, l))
+			findings = append(findings, a.examine(ctx, state, l, chosen))
 		}
 	}
 	return findings
 }
 
-func (a *Auditor) examine(ctx context.Context, state *meta.State, l *metaapi.Ledger) finding {
+func (a *Auditor) examine(ctx context.Context, state *meta.State, l *metaapi.Ledger, chosen func(*metaapi.Node) bool) finding {
 	topic := state.Topic(l.Topic)
 	f := finding{Event: history.Event{
 		Op: history.Audit, Ledger: l.ID, Topic: topic.Name, Partition: int(l.Partition),
 		Offset: l.Extent.FirstOffset, Next: l.Extent.EndOffset,
 	}}
 	for _, c := range l.Copies {
-		sum, err := a.readCopy(ctx, state.Node(c.Bookie), l)
+		bookie := state.Node(c.Bookie)
+		if !chosen(bookie) {
+			continue
+		}
+		sum, err := a.readCopy(ctx, bookie, l)
 		if err == nil {
 			f.Copies = append(f.Copies, sum)
 			continue
 		}
 		f.Note += fmt.Sprintf("bookie %s: %v; ", c.Bookie, err)
 		if refusal, ok := errors.AsType[*bookieapi.BookieError](err); ok && refusal.Code == bookieapi.Code_DAMAGED && c.Whole {
-			f.hidden = fmt.Errorf("the copy at %s is on record as whole: %s", state.Node(c.Bookie).Address, refusal.Message)
+			f.hidden = fmt.Errorf("the copy at %s is on record as whole: %s", bookie.Address, refusal.Message)
 		}
 	}
 	f.short = len(f.Copies) < int(topic.Replicas)

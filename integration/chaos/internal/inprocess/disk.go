@@ -63,6 +63,20 @@ func readFile(fs disk.FS, path string) ([]byte, error) {
 	return data, err
 }
 
+// pickBit gives each group an equal chance. Most bytes are bulk that is about to
+// expire, and damage to those would seldom matter.
+func pickBit(held []byte, random *rand.Rand) int64 {
+	var bounds []int
+	for at := firstGroup; at < len(held); at++ {
+		if at == firstGroup || bytes.HasPrefix(held[at:], held[markStart:markEnd]) {
+			bounds = append(bounds, 8*at)
+		}
+	}
+	group := random.IntN(len(bounds))
+	bounds = append(bounds, 8*len(held))
+	return int64(bounds[group] + random.IntN(bounds[group+1]-bounds[group]))
+}
+
 // flipBits strikes as it confirms, and so tries again until there is something to damage.
 func flipBits(n *testcluster.Node, random *rand.Rand) effect {
 	return effect{
@@ -72,7 +86,7 @@ func flipBits(n *testcluster.Node, random *rand.Rand) effect {
 				return "", err
 			}
 			for range flips {
-				if err := n.Disk.FlipBit(path, 8*firstGroup+random.Int64N(8*int64(len(held)-firstGroup))); err != nil {
+				if err := n.Disk.FlipBit(path, pickBit(held, random)); err != nil {
 					return "", err
 				}
 			}

@@ -33,13 +33,19 @@ type Config struct {
 	Patience time.Duration
 	// Topic is the one to resize.
 	Topic string
-	// Durable names the topics that must outlast the loss of a disk. Replicated returns
-	// nil if they have all their copies, which the cluster's health cannot tell while
-	// other topics lack theirs.
-	Durable    []string
-	Replicated func(context.Context) error
+	// Durable names the topics that must outlast the loss of a disk.
+	Durable []string
+	Auditor Auditor
 	// Progress is given a line as each fault begins and ends, one at a time.
 	Progress func(line string)
+}
+
+// An Auditor knows more of the stored copies than the cluster's health tells.
+type Auditor interface {
+	// Replicated returns nil if some topics have all their copies, whatever others lack.
+	Replicated(ctx context.Context, topics []string) error
+	// Inspect records any damage on a bookie that the cluster does not know of.
+	Inspect(ctx context.Context, bookie Node)
 }
 
 // A Nemesis harms one cluster.
@@ -161,6 +167,9 @@ func (n *Nemesis) strike(ctx context.Context, m move) error {
 	}
 	if err := n.awaitRepair(ctx, m.Kind, m.Nodes[0]); err != nil {
 		return err
+	}
+	if m.Kind == FlipBits || m.Kind == Shorten {
+		n.cfg.Auditor.Inspect(ctx, m.Nodes[0])
 	}
 	n.log.Record(history.Event{Op: history.Repaired, Start: n.log.Now(), Key: e.Key}, nil)
 	return nil

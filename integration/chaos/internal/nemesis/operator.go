@@ -117,7 +117,7 @@ func (n *Nemesis) forget(ctx context.Context, node Node) error {
 				return fmt.Errorf("it alone holds %+v", loss)
 			}
 		}
-		return n.cfg.Replicated(ctx)
+		return n.cfg.Auditor.Replicated(ctx, n.cfg.Durable)
 	})
 	if err != nil {
 		return err

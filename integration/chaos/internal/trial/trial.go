@@ -50,12 +50,12 @@ func Run(ctx context.Context, cluster nemesis.Cluster, opts Options) (Verdict, e
 // hold fills the history. A mishap is what cut the faults short, such as a node that
 // would not start again: the trial fails, but is still finished and judged.
 func hold(ctx context.Context, cluster nemesis.Cluster, opts Options, log *history.Recorder) (mishap, err error) {
-	auditor := audit.New(cluster)
+	auditor := audit.New(cluster, log)
 	defer auditor.Close()
 	foe, err := nemesis.New(cluster, nemesis.Config{
 		Seed: opts.Seed, Duration: opts.Duration, Kinds: opts.Kinds, EachKind: opts.EachKind,
 		Hold: opts.Hold, Patience: opts.Patience, Topic: workload.Topic, Progress: opts.Progress,
-		Durable: durableTopics(), Replicated: func(ctx context.Context) error { return auditor.Replicated(ctx, durableTopics()) },
+		Durable: durableTopics(), Auditor: auditor,
 	}, log)
 	if err != nil {
 		return nil, err
@@ -81,7 +81,7 @@ func hold(ctx context.Context, cluster nemesis.Cluster, opts Options, log *histo
 	log.Record(history.Event{Op: history.Healed, Start: log.Now()}, nil)
 	load.Finish(ctx)
 	_ = foe.AwaitHealthy(ctx) // The history has the outcome.
-	auditor.Run(ctx, opts.Patience, log)
+	auditor.Run(ctx, opts.Patience)
 	return mishap, nil
 }
 
