@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 )
@@ -17,8 +18,23 @@ import (
 type mutant struct {
 	name           string
 	file, old, new string
-	// The test in this package must pass without the change, and fail with it.
-	pkg, test string
+	catcher        catcher
+}
+
+// A catcher is a run of "go test" that must pass without a change, and fail with it.
+type catcher struct {
+	args []string
+	// symptom is what its output has when it fails for the right reason.
+	symptom string
+}
+
+func named(pkg, test string) catcher { return catcher{[]string{pkg, "-run", test}, "--- FAIL"} }
+
+// trials are chaos trials in one process, of which one must fail a check. A seed does
+// not fix the timing, so there are several, each of which is likely to.
+func trials(faults, seeds, check string) catcher {
+	args := []string{"./integration/chaos/internal/inprocess", "-faults", faults, "-seeds", seeds, "-duration", "5s", "-patience", "20s"}
+	return catcher{args, "  " + check + " ("}
 }
 
 const guarantees = "./integration/guarantees"
@@ -28,77 +44,118 @@ func mutants() []mutant {
 		{
 			"no fence",
 			"bookie/service.go", "s.journal.Fence(req.Ledger)", "s.journal.Fence(req.Ledger + 1<<40)",
-			guarantees, "TestDelayedAppendIsNotAcknowledgedPastTheRecoveredEnd",
+			named(guarantees, "TestDelayedAppendIsNotAcknowledgedPastTheRecoveredEnd"),
 		},
 		{
 			"fence quorum one short",
 			"ledger/internal/quorum/verdict.go", "len(answers)-quorum+1", "len(answers)-quorum",
-			guarantees, "TestRecoveryWaitsForTheOtherHolderWhenOneIsWiped",
+			named(guarantees, "TestRecoveryWaitsForTheOtherHolderWhenOneIsWiped"),
 		},
 		{
 			"fence quorum one short, in simulation",
 			"ledger/internal/quorum/verdict.go", "len(answers)-quorum+1", "len(answers)-quorum",
-			"./ledger/internal/quorum", "TestNoScheduleLosesAnAcknowledgedEntryWithoutSayingSo",
+			named("./ledger/internal/quorum", "TestNoScheduleLosesAnAcknowledgedEntryWithoutSayingSo"),
 		},
 		{
 			"acknowledge after stopping",
 			"ledger/internal/quorum/tally.go", "t.stopped = true", "",
-			"./ledger/internal/quorum", "TestNoScheduleLosesAnAcknowledgedEntryWithoutSayingSo",
+			named("./ledger/internal/quorum", "TestNoScheduleLosesAnAcknowledgedEntryWithoutSayingSo"),
 		},
 		{
 			"confirm before sync",
 			"bookie/service.go", "err = commit.Wait(ctx)", "_ = commit",
-			guarantees, "TestNothingIsAcknowledgedBeforeItIsSynced",
+			named(guarantees, "TestNothingIsAcknowledgedBeforeItIsSynced"),
+		},
+		{
+			"confirm before sync, in trials",
+			"bookie/service.go", "err = commit.Wait(ctx)", "_ = commit",
+			trials("blackout", "1-4", "lost"),
+		},
+		{
+			"sure of buffered entries after a reboot",
+			"bookie/internal/journal/manifest.go", "return run > j.history.Rebooted", "return true",
+			named(guarantees, "TestPowerCutThatErasesABufferedLedgerIsAGapAndReusesNoOffset"),
+		},
+		{
+			"sure of buffered entries after a reboot, in trials",
+			"bookie/internal/journal/manifest.go", "return run > j.history.Rebooted", "return true",
+			trials("blackout", "1-8", "two values at one offset"),
+		},
+		{
+			"no sync at a fence",
+			"bookie/internal/journal/gate.go", "return j.flush(j.shut(ledger))", "return j.shut(ledger).last",
+			named(guarantees, "TestBufferedLedgerIsSyncedWhenItIsClosed"),
+		},
+		{
+			"a blind scrub, in trials",
+			"bookie/internal/journal/scrub.go", "c.confirm(r.ledger, entries)", "_ = entries",
+			trials("flip-bits", "1-10", "damage went unnoticed"),
+		},
+		{
+			"retention keeps too little, in trials",
+			"broker/internal/partition/retention.go", "p.log.bytes() - topic.RetentionBytes", "p.log.bytes() - topic.RetentionBytes/2",
+			trials("reset", "1-2", "lost"),
 		},
 		{
 			"no copy before close",
 			"ledger/recovery.go", "err := r.reachQuorum(ctx, short); err != nil", "_, err := short, error(nil); err != nil",
-			guarantees, "TestRecoveryCopiesAnEntryThatOneBookieHasBeforeServingIt",
+			named(guarantees, "TestRecoveryCopiesAnEntryThatOneBookieHasBeforeServingIt"),
 		},
 		{
 			"no floor",
 			"bookie/internal/journal/gate.go", "e.Ledger <= j.floor || j.table.dropped(e.Ledger)", "false",
-			guarantees, "TestOldOwnerIsRefusedAfterItsLedgerIsFencedAndDeleted",
+			named(guarantees, "TestOldOwnerIsRefusedAfterItsLedgerIsFencedAndDeleted"),
 		},
 		{
 			"unsure counted as sure",
 			"ledger/recovery.go", "Kind: quorum.Unsure", "Kind: quorum.Sure",
-			guarantees, "TestLossOfTheOnlyCopyIsAGapAndReusesNoOffset",
+			named(guarantees, "TestLossOfTheOnlyCopyIsAGapAndReusesNoOffset"),
 		},
 		{
 			"no offset limit after doubt",
 			"metastore/internal/machine/ledgers.go", "max(p.NextOffset, l.OffsetLimit)", "max(p.NextOffset, 0)",
-			guarantees, "TestLedgerRecoveredInDoubtChangesNoOffsetOfTheNext",
+			named(guarantees, "TestLedgerRecoveredInDoubtChangesNoOffsetOfTheNext"),
 		},
 		{
 			"any tombstone deletes any copy",
 			"bookie/internal/journal/copies.go", "g.stamp < t.Stamp", "true",
-			"./bookie/internal/journal", "Tombstone",
+			named("./bookie/internal/journal", "Tombstone"),
 		},
 		{
 			"a copy is dropped before its successor is whole",
 			"metastore/internal/control/jobs.go", "case j.result.err != nil:", "case false:",
-			"./metastore/internal/control", "TestNoScheduleDropsANeededCopyOrLeaksOne",
+			named("./metastore/internal/control", "TestNoScheduleDropsANeededCopyOrLeaksOne"),
 		},
 		{
 			"a lost tombstone goes unnoticed",
 			"bookie/internal/journal/manifest.go", "j.distrustAll()", "",
-			guarantees, "TestLedgersThatALostTombstoneBringsBackAreDeletedAgain",
+			named(guarantees, "TestLedgersThatALostTombstoneBringsBackAreDeletedAgain"),
 		},
 		{
 			"no deduplication after takeover",
 			"broker/internal/partition/takeover.go", "o.stored.producers, err = o.loadProducers(ctx, chain)", "o.stored.producers = dedup.NewTable(0)",
-			guarantees, "TestRetryAfterTheOwnerDiesBeforeAnsweringGetsTheFirstOffset",
+			named(guarantees, "TestRetryAfterTheOwnerDiesBeforeAnsweringGetsTheFirstOffset"),
+		},
+		{
+			"no deduplication after takeover, in trials",
+			"broker/internal/partition/takeover.go", "o.stored.producers, err = o.loadProducers(ctx, chain)", "o.stored.producers = dedup.NewTable(0)",
+			// Producers are told of a loss that never was.
+			trials("orphan,kill", "1-4", "gap"),
+		},
+		{
+			"a handover forgets a commit, in trials",
+			"metastore/internal/machine/cursors.go", "cursor.Released = c.Grant", "cursor.Released, cursor.Offset = c.Grant, cursor.Offset/2",
+			trials("reset", "1-2", "a cursor went back"),
 		},
 		{
 			"no grant check on commit",
 			"metastore/internal/machine/cursors.go", "case c.Grant != old.Grant:", "case false:",
-			guarantees, "TestGroupOutlivesKilledAndFrozenMembersAndCoordinators",
+			named(guarantees, "TestGroupOutlivesKilledAndFrozenMembersAndCoordinators"),
 		},
 		{
 			"a group passes a cut at once",
 			"broker/internal/group/survey.go", "return cut.Layout - 1", "return p.Layout",
-			guarantees, "TestKeysStayInOrderThroughResizesAndABrokersDeath",
+			named(guarantees, "TestKeysStayInOrderThroughResizesAndABrokersDeath"),
 		},
 	}
 }
@@ -112,20 +169,24 @@ func TestEachBreakIsCaught(t *testing.T) {
 		t.Run(m.name, func(t *testing.T) {
 			t.Parallel()
 			if output, err := m.run(t, root); err != nil || !strings.Contains(output, "--- PASS") {
-				t.Fatalf("%s does not pass on the product as it is: %v\n%s", m.test, err, output)
+				t.Fatalf("%q does not pass on the product as it is: %v\n%s", m.catcher.args, err, output)
 			}
 			// A mutant that does not compile fails too, and shows nothing.
-			if output, _ := m.run(t, root, "-overlay", m.overlay(t, root)); !strings.Contains(output, "--- FAIL") {
-				t.Fatalf("%s did not catch it:\n%s", m.test, output)
+			output, _ := m.run(t, root, "-overlay", m.overlay(t, root))
+			sightings := strings.Count(output, m.catcher.symptom)
+			if sightings == 0 {
+				t.Fatalf("%q did not catch it:\n%s", m.catcher.args, output)
 			}
+			t.Logf("sightings of %q: %d", m.catcher.symptom, sightings)
 		})
 	}
 }
 
 func (m mutant) run(t *testing.T, root string, flags ...string) (string, error) {
 	t.Helper()
-	test := exec.CommandContext(t.Context(), "go", append(append([]string{"test", "-count=1", "-v", "-run", m.test}, flags...), m.pkg)...)
-	test.Dir = root
+	test := exec.CommandContext(t.Context(), "go", slices.Concat([]string{"test", "-count=1", "-v"}, flags, m.catcher.args)...)
+	// A trial that fails leaves its evidence in the temporary directory.
+	test.Dir, test.Env = root, append(os.Environ(), "TMPDIR="+t.TempDir())
 	output, err := test.CombinedOutput()
 	return string(output), err
 }
