@@ -126,7 +126,8 @@ func dependsOn(s *meta.State, l *metaapi.Ledger, bookie string) bool {
 	}
 	var unsure int32
 	for _, m := range l.WriteSet {
-		if n := s.Node(m.Bookie); n == nil || !n.Live || n.ID == bookie || m.Run < n.SureSince {
+		// Only a bookie itself knows whether a restart has cost it its buffered entries.
+		if n := s.Node(m.Bookie); n == nil || !n.Live || n.ID == bookie || m.Run < n.SureSince || l.Buffered && m.Run < n.Run {
 			unsure++
 		}
 	}

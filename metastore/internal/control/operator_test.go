@@ -71,6 +71,25 @@ func TestWhatOnlyOneBookieHoldsIsListed(t *testing.T) {
 	w.want("with y1 forgotten", listed(), "t0 0-40", fmt.Sprint("t0 50-", 1<<30))
 }
 
+func TestAnOpenBufferedLedgerCannotCountOnABookieThatHasRestarted(t *testing.T) {
+	for _, buffered := range []bool{false, true} {
+		w := newWorkshop(t, 3, "x1", "y1", "z1")
+		if buffered {
+			w.apply(&metaapi.Command{AlterTopic: &metaapi.AlterTopic{Topic: w.topic, Buffered: new(true), SyncIntervalMs: new(int64(1000))}})
+		}
+		w.opening("x1", "y1", "z1")
+		if listed := losses(w.state, "x1"); len(listed) > 0 {
+			t.Errorf("buffered %t: %v is listed before the restart", buffered, listed)
+		}
+		restarted := bookie("y1", "y")
+		restarted.Run++
+		w.join(restarted)
+		if listed := losses(w.state, "x1"); (len(listed) > 0) != buffered {
+			t.Errorf("buffered %t: %v is listed after the restart", buffered, listed)
+		}
+	}
+}
+
 func TestAMetastoreNodeGoesOnlyIfTheRestHaveALiveMajority(t *testing.T) {
 	w := newWorld(t, peer("a", "a"), peer("b", "b"), peer("c", "c"))
 	all := voters("a", "b", "c")
