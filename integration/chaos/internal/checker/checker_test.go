@@ -38,9 +38,9 @@ func cursor(op history.Op, member string, offset int64) event {
 	return event{Op: op, Actor: member, Group: "g", Topic: "t", Offset: offset}
 }
 
-// held is a member gaining partition 0, and committing.
-func held(member string, from, to int64) []event {
-	return list(cursor(history.Gain, member, from), cursor(history.Commit, member, to))
+// held is m1 gaining partition 0 at an offset, and committing 5.
+func held(from int64) []event {
+	return list(cursor(history.Gain, "m1", from), cursor(history.Commit, "m1", 5))
 }
 
 // at is an event that succeeds at a time.
@@ -118,7 +118,7 @@ func TestWhatIsAllowedPasses(t *testing.T) {
 			list(ending(history.Unknown, write(0, "a", 0, -1))), stored(0, "a", 0, 1)[1:]),
 		"a group repeats what it had not committed": trial(stored(0, "a", 0, 0), stored(1, "a", 0, 1),
 			list(ending(history.Unknown, cursor(history.Commit, "m1", 2)), cursor(history.Gain, "m2", -1), read("m2", 0, "a", 0, 0))),
-		"a grant that arrives late": trial(held("m1", 3, 5), list(early(cursor(history.Gain, "m2", 3)), ending(history.Unknown, cursor(history.Commit, "m2", 4)))),
+		"a grant that arrives late": trial(held(3), list(early(cursor(history.Gain, "m2", 3)), ending(history.Unknown, cursor(history.Commit, "m2", 4)))),
 		"an unknown write that lands when the groups are done": append(
 			trial(list(ending(history.Unknown, write(0, "a", 9, -1)))), at(time.Hour, read(final, 0, "a", 9, 1))),
 		"keys pass each other in a resize": trial(list(resize), stored(1, "a", 0, 0), list(early(write(0, "b", 0, 1))), stored(0, "b", 0, 1)[1:]),
@@ -172,13 +172,13 @@ func TestEachCheckCatchesItsHistory(t *testing.T) {
 			read("reader", 0, "a", 0, 0), read(final, 1, "a", 0, 0), read(final, 0, "a", 1, 0)))},
 		{"copies disagree", TwoValues, trial(list(audit("t", 7, 8, 7)))},
 		{"a refused write is read", FailedWrite, trial(list(ending(history.Failed, write(0, "a", 0, -1)), read(final, 0, "a", 0, 0)))},
-		{"a confirmed commit is forgotten", CursorWentBack, trial(held("m1", 0, 5), list(cursor(history.Gain, "m2", 3)))},
-		{"it is forgotten at a handover to an old member", CursorWentBack, trial(held("m1", 0, 5),
+		{"a confirmed commit is forgotten", CursorWentBack, trial(held(0), list(cursor(history.Gain, "m2", 3)))},
+		{"it is forgotten at a handover to an old member", CursorWentBack, trial(held(0),
 			list(early(cursor(history.Gain, "m2", 3)), cursor(history.Commit, "m2", 6)))},
-		{"it is forgotten at a handover to a new member", CursorWentBack, trial(held("m1", 0, 5),
+		{"it is forgotten at a handover to a new member", CursorWentBack, trial(held(0),
 			list(event{Op: history.Gain, Actor: "m2", Group: "g", Topic: "t", Offset: 3, Start: 1500 * time.Millisecond}))},
 		{"a cursor that was seen is gone", CursorWentBack, trial(list(cursor(history.Gain, "m1", 5), cursor(history.Gain, "m2", -1)))},
-		{"a member's own commit is forgotten", CursorWentBack, trial(held("m1", 0, 5), list(early(cursor(history.Gain, "m1", 3))))},
+		{"a member's own commit is forgotten", CursorWentBack, trial(held(0), list(early(cursor(history.Gain, "m1", 3))))},
 		{"a ledger is a copy short", MissingCopies, trial(list(audit("t", 7, 7)))},
 		{"a single copy is gone", MissingCopies, trial(list(audit("synced-1")))},
 		{"a whole copy is damaged", HiddenDamage, trial(list(ending(history.Failed, audit("t", 7, 7, 7))))},
