@@ -33,8 +33,19 @@ type Config struct {
 	Patience time.Duration
 	// Topic is the one to resize.
 	Topic string
+	// Durable names the topics that must outlast the loss of a disk.
+	Durable []string
+	Auditor Auditor
 	// Progress is given a line as each fault begins and ends, one at a time.
 	Progress func(line string)
+}
+
+// An Auditor knows more of the stored copies than the cluster's health tells.
+type Auditor interface {
+	// Replicated returns nil if some topics have all their copies, whatever others lack.
+	Replicated(ctx context.Context, topics []string) error
+	// Inspect records any damage on a bookie that the cluster does not know of.
+	Inspect(ctx context.Context, bookie Node)
 }
 
 // A Nemesis harms one cluster.
@@ -50,14 +61,8 @@ type Nemesis struct {
 
 // New returns a nemesis, which must be closed.
 func New(cluster Cluster, cfg Config, log *history.Recorder) (*Nemesis, error) {
-	supported := cluster.Kinds()
 	if len(cfg.Kinds) == 0 {
-		cfg.Kinds = supported
-	}
-	for _, kind := range cfg.Kinds {
-		if !slices.Contains(supported, kind) {
-			return nil, fmt.Errorf("this cluster has no fault %q: choose from %v", kind, supported)
-		}
+		cfg.Kinds = cluster.Kinds()
 	}
 	reach := cluster.ClientConfig()
 	reach.Timeout = adminTimeout
@@ -65,7 +70,25 @@ func New(cluster Cluster, cfg Config, log *history.Recorder) (*Nemesis, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Nemesis{cfg: cfg, log: log, admin: admin, cluster: cluster}, nil
+	n := &Nemesis{cfg: cfg, log: log, admin: admin, cluster: cluster}
+	n.introduce(cluster.Nodes()...)
+	return n, nil
+}
+
+func (n *Nemesis) introduce(nodes ...Node) {
+	for _, node := range nodes {
+		n.log.Record(history.Event{Op: history.Node, Start: n.log.Now(), Actor: node.Name, Key: node.Addr}, nil)
+	}
+}
+
+// RecordBuild notes the version that a healthy cluster's brokers report.
+func (n *Nemesis) RecordBuild(ctx context.Context) error {
+	status, err := n.admin.ClusterStatus(ctx)
+	if err != nil {
+		return err
+	}
+	n.log.Record(history.Event{Op: history.Build, Start: n.log.Now(), Note: status.Brokers[0].Version}, nil)
+	return nil
 }
 
 // Close releases the nemesis's connections.
@@ -115,16 +138,23 @@ func (n *Nemesis) play(ctx context.Context, m move) (err error) {
 
 // strike injects a fault, holds it until its time is up and it is confirmed, and heals it.
 func (n *Nemesis) strike(ctx context.Context, m move) error {
-	effect, err := exclusively(n, func() (Effect, error) { return n.cluster.Inject(ctx, m.Fault) })
+	var began time.Duration
+	effect, err := exclusively(n, func() (Effect, error) {
+		began = n.log.Now()
+		return n.cluster.Inject(ctx, m.Fault)
+	})
 	if err != nil {
 		return err
 	}
 	e := n.begin(m.Kind, m.Target())
+	due := e.Start + m.hold
+	e.Start, e.Bookies = began, m.bookies()
 	unconfirmed := history.Retry(ctx, n.cfg.Patience, func(ctx context.Context) (err error) {
 		e.Note, err = exclusively(n, func() (string, error) { return effect.Confirm(ctx) })
 		return err
 	})
-	backoff.Sleep(ctx, e.Start+m.hold-n.log.Now())
+	e.Confirmed = n.log.Now()
+	backoff.Sleep(ctx, due-n.log.Now())
 	if m.Kind == Wipe && m.Nodes[0].Role == Metastore {
 		err = n.forget(ctx, m.Nodes[0])
 	}
@@ -135,7 +165,14 @@ func (n *Nemesis) strike(ctx context.Context, m move) error {
 	if err != nil || !m.Kind.onDisk() {
 		return err
 	}
-	return n.awaitRepair(ctx, m.Kind, m.Nodes[0])
+	if err := n.awaitRepair(ctx, m.Kind, m.Nodes[0]); err != nil {
+		return err
+	}
+	if m.Kind == FlipBits || m.Kind == Shorten {
+		n.cfg.Auditor.Inspect(ctx, m.Nodes[0])
+	}
+	n.log.Record(history.Event{Op: history.Repaired, Start: n.log.Now(), Key: e.Key}, nil)
+	return nil
 }
 
 func (n *Nemesis) begin(kind Kind, target string) history.Event {
@@ -146,9 +183,10 @@ func (n *Nemesis) begin(kind Kind, target string) history.Event {
 func (n *Nemesis) end(e history.Event, unconfirmed error) {
 	n.log.Record(e, unconfirmed)
 	if unconfirmed != nil {
-		e.Note = "not confirmed: " + unconfirmed.Error()
+		n.say("%s %s is over, and was never confirmed: %v", e.Actor, e.Key, unconfirmed)
+	} else {
+		n.say("%s %s is over; it was confirmed by %q", e.Actor, e.Key, e.Note)
 	}
-	n.say("%s %s is over (%s)", e.Actor, e.Key, e.Note)
 }
 
 func (n *Nemesis) say(format string, args ...any) {
