@@ -212,3 +212,28 @@ func TestBrokerThatMissedAResizeDoesNotDenyTheNewPartition(t *testing.T) {
 		t.Fatalf("after it, the answer is %v", code)
 	}
 }
+
+func TestDeposedOwnerOfARemovedPartitionDoesNotVouchForItsEnd(t *testing.T) {
+	f := start(t, config{Brokers: 1}, client.TopicSettings{Partitions: 2})
+	old := f.Brokers[0]
+	send := func(via *node) {
+		producer := must(f.Client(via).NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)
+		f.succeed(producer.SendToAsync(t.Context(), 1, client.Message{Value: []byte("a")}, nil))
+		f.succeed(producer.Close(t.Context()))
+	}
+	send(old)
+	f.resize(1)
+	must(f.Client(old).Offsets(t.Context(), f.topic.Name))(t)
+	f.Cut(old, f.Metastores...)
+	next := f.NewBroker()
+	next.Start().AwaitReady()
+	f.owner(old)
+	must(f.Client(next).ResizeTopic(t.Context(), f.topic.Name, 2))(t)
+	send(next)
+
+	request := &brokerapi.SeekRequest{Queries: []*brokerapi.SeekQuery{{Topic: f.topic.Name, Partition: 1}}}
+	if got := must(old.BrokerAPI().Seek(t.Context(), request))(t)[0]; got.Error == nil && got.EndOffset != 2 {
+		t.Errorf("the old owner says that the partition ends at %d, not 2", got.EndOffset)
+	}
+	f.Net.Heal()
+}

@@ -22,7 +22,8 @@ func (o *owner) turnAway() error {
 		for _, w := range o.intake.take() {
 			switch verdict := o.stored.producers.Check(w.batch); {
 			case w.entry == nil:
-				w.finish(outcome{})
+				// A later resize may have brought it back, and there is no fence to tell of that.
+				w.fail(fault.New(fault.Unavailable, "%s has been removed, so only the metastore can confirm its end", o.name))
 			case verdict.Kind == dedup.Repeat:
 				w.finish(w.stored(verdict.Offset))
 			case verdict.Kind == dedup.Expired:
