@@ -56,6 +56,8 @@ type File interface {
 	// Truncate sets the file's size.
 	Truncate(size int64) error
 	Sync() error
+	// WriteBack hints that some bytes are to be synced, so their writing may begin.
+	WriteBack(from, size int64)
 	// Evict hints that the file's pages are not worth keeping in the cache.
 	Evict()
 }

@@ -28,6 +28,11 @@ func (f osFile) Sync() error {
 	return f.syscall("fdatasync", unix.Fdatasync)
 }
 
+// WriteBack waits for no result, so the next sync is still the one to report an error.
+func (f osFile) WriteBack(from, size int64) {
+	_ = f.syscall("sync_file_range", func(fd int) error { return unix.SyncFileRange(fd, from, size, unix.SYNC_FILE_RANGE_WRITE) })
+}
+
 func (f osFile) Evict() {
 	_ = f.syscall("fadvise", func(fd int) error { return unix.Fadvise(fd, 0, 0, unix.FADV_DONTNEED) })
 }

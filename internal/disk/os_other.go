@@ -12,4 +12,6 @@ func (OS) Boot() string {
 
 func (f osFile) Allocate(size int64) error { return f.Truncate(size) }
 
+func (osFile) WriteBack(int64, int64) {}
+
 func (osFile) Evict() {}

@@ -7,9 +7,14 @@ import (
 	"github.com/quire-mq/quire/internal/disk"
 )
 
-// idleTime is how long the last sync waits for a group to vouch for it, before an
-// empty one is written to do so.
-const idleTime = 100 * time.Millisecond
+const (
+	// idleTime is how long the last sync waits for a group to vouch for it, before an
+	// empty one is written to do so.
+	idleTime = 100 * time.Millisecond
+	// Buffered entries go to the disk in steps of writeBackBytes. The sync that comes
+	// for them then has little to do, and holds up nobody for long.
+	writeBackBytes = 2 << 20
+)
 
 // The writer commits one group at a time, while the next gathers.
 type writer struct {
@@ -146,12 +151,22 @@ func (w *writer) write(g *group) error {
 		if err := w.syncTo(at + size); err != nil {
 			return err
 		}
-	} else if w.unsynced.Add(size); deadline != w.deadline {
-		w.deadline = deadline
-		w.due.Reset(time.Until(deadline))
+	} else {
+		w.postpone(at, size, deadline)
 	}
 	w.publish(g, at)
 	return nil
+}
+
+// postpone leaves a group that has been written to be synced by the deadline.
+func (w *writer) postpone(at, size int64, deadline time.Time) {
+	if w.unsynced.Add(size); deadline != w.deadline {
+		w.deadline = deadline
+		w.due.Reset(time.Until(deadline))
+	}
+	if from, to := at/writeBackBytes*writeBackBytes, (at+size)/writeBackBytes*writeBackBytes; from < to {
+		w.file.WriteBack(from, to-from)
+	}
 }
 
 // sync makes the buffered entries durable, if there are any.

@@ -87,6 +87,8 @@ func (f *file) Sync() error {
 	}), func(d *Disk) { f.inode.tear(d.luck()) })
 }
 
+func (*file) WriteBack(int64, int64) {}
+
 func (*file) Evict() {}
 
 func (f *file) Close() error {
