@@ -79,26 +79,23 @@ func produce(ctx context.Context, c *client.Client, cfg Config, first uint64) (R
 
 	var (
 		latency  histogram // The producer runs one callback at a time.
-		inFlight = make(chan struct{}, cmp.Or(cfg.InFlight, min(max((8<<20)/cfg.Size, 4), 1<<16)))
+		inFlight = newWindow(cmp.Or(cfg.InFlight, min(max((16<<20)/cfg.Size, 4), 1<<17)))
 		payload  = make([]byte, cfg.Size)
 		began    = time.Now()
 	)
 	for n := uint64(0); ctx.Err() == nil; n++ {
-		select {
-		case inFlight <- struct{}{}:
-		case <-ctx.Done():
-		}
+		inFlight.enter(ctx)
 		due, ok := cfg.awaitTurn(ctx, began, n)
 		if !ok {
 			break
 		}
 		fill(payload, first+n)
-		if err := p.SendAsync(ctx, client.Message{Value: payload}, func(_ client.Receipt, err error) {
+		if err := p.SendAsync(ctx, client.Message{Value: payload, Timestamp: began.Add(due)}, func(_ client.Receipt, err error) {
 			if err != nil {
 				fail(err)
 			}
 			latency.add(time.Since(began) - due)
-			<-inFlight
+			inFlight.leave()
 		}); err != nil {
 			fail(err)
 		}
