@@ -31,6 +31,9 @@ const (
 	// electionTimeout is how long a follower goes without its leader, and a
 	// leader without its quorum.
 	electionTimeout = 350 * time.Millisecond
+	// quietTime is how long it may be before the followers of an idle leader are told
+	// what it has committed. Telling them is half of what an idle metastore does.
+	quietTime = 150 * time.Millisecond
 	// patience bounds one exchange with a peer, and one wait on Raft.
 	patience = 5 * time.Second
 	// cachedEntries is how much of the log's tail is kept in memory.
@@ -86,6 +89,7 @@ func Open(cfg Config) (*Node, error) {
 	conf.LocalID = raft.ServerID(n.id)
 	conf.HeartbeatTimeout, conf.ElectionTimeout, conf.LeaderLeaseTimeout = electionTimeout, electionTimeout, electionTimeout
 	conf.SnapshotInterval, conf.SnapshotThreshold, conf.TrailingLogs = electionTimeout, cfg.SnapshotEvery, cfg.SnapshotEvery
+	conf.CommitTimeout = quietTime
 	conf.ShutdownOnRemove = false
 	conf.NoLegacyTelemetry = true
 	conf.Logger = logger
