@@ -24,9 +24,12 @@ type batch struct {
 	// serial orders a producer's batches by when their first messages were accepted.
 	serial uint64
 	opened time.Time
-	// The messages are in records until the batch is built, and then in data.
-	records   *record.Builder
-	data      record.Batch
+	// The messages are in records until the batch is built, and then in data. That
+	// may be lent by records, which is then kept.
+	records *record.Builder
+	data    record.Batch
+	// unwritten counts the requests from which a connection may yet read data.
+	unwritten *atomic.Int32
 	callbacks []func(Receipt, error)
 	// pinned lists, by index, the messages that were sent to this partition by name.
 	pinned []int32

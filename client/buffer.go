@@ -214,13 +214,21 @@ func (b *buffer) build(taken *batch) record.Batch {
 		taken.data = slices.Clone(taken.data)
 		return taken.data
 	}
-	taken.data = taken.records.Build(b.cfg.Compression == CompressionSnappy)
-	if taken.records.Size() <= b.cfg.BatchBytes+recordOverhead {
-		taken.records.Reset()
-		b.builders.Put(taken.records)
+	var lent bool
+	taken.unwritten = new(atomic.Int32)
+	if taken.data, lent = taken.records.Lend(b.cfg.Compression == CompressionSnappy); !lent {
+		b.recycle(taken)
 	}
-	taken.records = nil
 	return taken.data
+}
+
+// recycle takes a batch's builder for another, unless it is outsized.
+func (b *buffer) recycle(from *batch) {
+	if from.records.Size() <= b.cfg.BatchBytes+recordOverhead {
+		from.records.Reset()
+		b.builders.Put(from.records)
+	}
+	from.records = nil
 }
 
 // finish runs the callbacks of a batch that has its outcome, and forgets it.
@@ -235,7 +243,10 @@ func (b *buffer) finish(settled *batch) {
 		}
 	}
 	clear(settled.callbacks)
-	settled.data = nil
+	if settled.records != nil && settled.data != nil && settled.unwritten.Load() == 0 {
+		b.recycle(settled)
+	}
+	settled.data, settled.records = nil, nil
 	defer b.batches.Put(settled)
 	if settled.err != nil && settled.cost > 0 { // or else all its messages were shed
 		b.fail(settled.err)

@@ -29,7 +29,8 @@ const (
 type Compression int
 
 const (
-	// CompressionSnappy compresses each batch that shrinks by it.
+	// CompressionSnappy compresses each batch that shrinks by it. A large one is first
+	// sampled at both ends, and left alone if neither shrinks.
 	CompressionSnappy Compression = iota
 	// CompressionNone saves the time where messages are known not to shrink.
 	CompressionNone

@@ -2,6 +2,7 @@ package client
 
 import (
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/quire-mq/quire/client/internal/sequence"
@@ -39,6 +40,8 @@ type request struct {
 type part struct {
 	lane    *lane
 	attempt sequence.Attempt[*batch]
+	// unwritten is the batch's, which may itself have been used again by the time of the write.
+	unwritten *atomic.Int32
 }
 
 // requests packs a sender's attempts into produce calls.
@@ -93,7 +96,8 @@ func (q *requests) add(l *lane, a sequence.Attempt[*batch]) {
 	}
 	r.size += size
 	r.early = r.early || a.Payload.early && !key.retry
-	r.parts = append(r.parts, part{l, a})
+	a.Payload.unwritten.Add(1)
+	r.parts = append(r.parts, part{l, a, a.Payload.unwritten})
 	r.args.Batches = append(r.args.Batches, q.address(l.partition, a.Data))
 }
 
@@ -124,7 +128,13 @@ func (q *requests) send(r *request) {
 	if r.early {
 		q.unlisted = append(q.unlisted, r)
 	}
-	q.pool.Conn(r.via.addr).Go("produce", &brokerapi.BrokerProduceArgs{Request: &r.args}, &r.result, func(err error) { q.done(r, err) })
+	written := func() {
+		for _, p := range r.parts {
+			p.unwritten.Add(-1)
+		}
+	}
+	args := &brokerapi.BrokerProduceArgs{Request: &r.args}
+	q.pool.Conn(r.via.addr).Lend("produce", args, &r.result, written, func(err error) { q.done(r, err) })
 }
 
 // forget notes that a request has been answered.

@@ -9,6 +9,9 @@ import (
 	"github.com/golang/snappy"
 )
 
+// sampleSize is long enough for records to repeat each other within it.
+const sampleSize = 32 << 10
+
 // scratch recycles the buffers that batches are compressed into and checked in.
 var scratch = sync.Pool{New: func() any { return new([]byte) }}
 
@@ -22,7 +25,8 @@ func sized(buf *[]byte, size int) []byte {
 // A Builder gathers records into a batch. The zero value is ready. It enforces
 // no limits: see Record.Check and Size.
 type Builder struct {
-	records       []byte
+	// batch is room for the header, and then the records.
+	batch         []byte
 	count         int
 	first, latest int64
 }
@@ -41,11 +45,12 @@ func (b *Builder) Add(r Record) {
 	for _, h := range r.Headers {
 		length += fieldSize(len(h.Key)) + fieldSize(len(h.Value))
 	}
-	out := b.records
-	if need := len(out) + binary.MaxVarintLen32 + length; need > cap(out) {
+	out, at := b.batch, max(len(b.batch), HeaderSize)
+	if need := at + binary.MaxVarintLen32 + length; need > cap(out) {
 		// append would grow a large buffer by only a quarter each time.
 		out = append(make([]byte, 0, max(need, 2*cap(out))), out...)
 	}
+	out = out[:at]
 	out = binary.AppendVarint(out, int64(length))
 	out = append(out, 0) // attributes, of which a record has none
 	out = binary.AppendVarint(out, timeDelta)
@@ -57,7 +62,7 @@ func (b *Builder) Add(r Record) {
 		out = append(binary.AppendVarint(out, int64(len(h.Key))), h.Key...)
 		out = appendField(out, h.Value)
 	}
-	b.records = out
+	b.batch = out
 }
 
 // Count returns the number of records added.
@@ -65,25 +70,39 @@ func (b *Builder) Count() int { return b.count }
 
 // Size returns the bytes that the records take before compression: what
 // limits.BatchBytes bounds.
-func (b *Builder) Size() int { return len(b.records) }
+func (b *Builder) Size() int { return max(len(b.batch)-HeaderSize, 0) }
 
 // Reset empties the builder and keeps its memory.
-func (b *Builder) Reset() { *b = Builder{records: b.records[:0]} }
+func (b *Builder) Reset() { *b = Builder{batch: b.batch[:0]} }
 
 // Build returns the records, of which there must be at least one, as a new
 // batch with no producer. It is compressed if asked and if that shrinks it.
 func (b *Builder) Build(compress bool) Batch {
-	body, attributes := b.records, int16(uncompressed)
-	if compress {
-		buf := scratch.Get().(*[]byte)
-		defer scratch.Put(buf)
-		if block := snappy.Encode(sized(buf, snappy.MaxEncodedLen(len(body))), body); len(block) < len(body) {
-			body, attributes = block, snappyBlock
-		}
+	batch, lent := b.Lend(compress)
+	if lent {
+		return bytes.Clone(batch)
 	}
-	// Unlike make, Join does not clear the memory that it is about to fill.
-	var header [HeaderSize]byte
-	batch := Batch(bytes.Join([][]byte{header[:], body}, nil))
+	return batch
+}
+
+// Lend is Build, but saves a copy where it can. It then reports true, and the batch
+// lasts only until the builder is next changed. One that would leave most of the
+// builder's memory idle is not lent.
+func (b *Builder) Lend(compress bool) (batch Batch, lent bool) {
+	batch, attributes := b.batch, int16(uncompressed)
+	var packed Batch
+	if compress {
+		packed = pack(batch[HeaderSize:])
+	}
+	switch {
+	case packed != nil:
+		batch, attributes = packed, snappyBlock
+	case len(batch) < cap(batch)/3:
+		batch = bytes.Clone(batch)
+	default:
+		lent = true
+	}
+	batch.putInt64(atBaseOffset, 0)
 	batch.putInt32(atLength, int32(len(batch)-atLeaderEpoch))
 	batch.putInt32(atLeaderEpoch, -1)
 	batch[atMagic] = magic
@@ -93,7 +112,32 @@ func (b *Builder) Build(compress bool) Batch {
 	batch.putInt64(atMaxTimestamp, b.latest)
 	batch.putInt32(atCount, int32(b.count))
 	batch.SetProducer(-1, -1)
-	return batch
+	return batch, lent
+}
+
+// pack returns room for a header and then the compressed records, or nil if they do
+// not shrink. Many records are judged by a sample from each end.
+func pack(records []byte) Batch {
+	buf := scratch.Get().(*[]byte)
+	defer scratch.Put(buf)
+	encode := func(data []byte) (block []byte, shrunk bool) {
+		block = snappy.Encode(sized(buf, snappy.MaxEncodedLen(len(data))), data)
+		return block, len(block) < len(data)
+	}
+	if len(records) > 4*sampleSize {
+		if _, shrunk := encode(records[:sampleSize]); !shrunk {
+			if _, shrunk = encode(records[len(records)-sampleSize:]); !shrunk {
+				return nil
+			}
+		}
+	}
+	block, shrunk := encode(records)
+	if !shrunk {
+		return nil
+	}
+	// Unlike make, Join does not clear the memory that it is about to fill.
+	var header [HeaderSize]byte
+	return bytes.Join([][]byte{header[:], block}, nil)
 }
 
 func appendField(out, field []byte) []byte {

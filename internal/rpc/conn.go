@@ -60,7 +60,13 @@ type call struct {
 // filled in unless the error is set. done may run before Go returns, and holds
 // up the connection while it runs. A declared exception is part of the result.
 func (c *Conn) Go(method string, args, result thrift.TStruct, done func(error)) {
-	c.start(method, args, call{result, done})
+	c.start(method, args, nil, call{result, done})
+}
+
+// Lend is Go, but calls written once the arguments may be modified again. If the
+// call is never sent, it may never be called.
+func (c *Conn) Lend(method string, args, result thrift.TStruct, written func(), done func(error)) {
+	c.start(method, args, written, call{result, done})
 }
 
 // Call implements thrift.TClient. Generated clients are not safe to share, so
@@ -70,7 +76,7 @@ func (c *Conn) Call(ctx context.Context, method string, args, result thrift.TStr
 		return thrift.ResponseMeta{}, notSent{err}
 	}
 	done := make(chan error, 1)
-	seq := c.start(method, args, call{result, func(err error) { done <- err }})
+	seq := c.start(method, args, nil, call{result, func(err error) { done <- err }})
 	select {
 	case err := <-done:
 		return thrift.ResponseMeta{}, err
@@ -100,7 +106,7 @@ func (c *Conn) broken() bool {
 	return c.err != nil
 }
 
-func (c *Conn) start(method string, args thrift.TStruct, call call) int32 {
+func (c *Conn) start(method string, args thrift.TStruct, written func(), call call) int32 {
 	c.mu.Lock()
 	c.seq = max(c.seq+1, unasked+1)
 	seq := c.seq
@@ -119,7 +125,7 @@ func (c *Conn) start(method string, args thrift.TStruct, call call) int32 {
 	if err == nil {
 		c.pending[seq] = call
 		c.owed++
-		c.out.put(frame, nil)
+		c.out.put(frame, written)
 	}
 	c.mu.Unlock()
 	if err != nil {

@@ -19,11 +19,11 @@
 package entry
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"slices"
 
 	"github.com/quire-mq/quire/internal/record"
 )
@@ -72,7 +72,8 @@ type Entry []byte
 // New copies a payload into an entry that has yet to be stamped.
 func New(payload []byte) Entry {
 	var header [headerSize]byte
-	return slices.Concat(header[:], payload)
+	// Unlike Concat, Join does not clear the memory that it is about to fill.
+	return bytes.Join([][]byte{header[:], payload}, nil)
 }
 
 // Payload returns the entry's payload, in place.
