@@ -14,6 +14,11 @@ const (
 	// Buffered entries go to the disk in steps of writeBackBytes. The sync that comes
 	// for them then has little to do, and holds up nobody for long.
 	writeBackBytes = 2 << 20
+	// The first write to an allocated block changes the file system's own records, and
+	// a sync waits for those too. So a group under smallGroup that reaches such blocks
+	// writes zeros over the next primeBytes, and many that follow are spared that.
+	smallGroup = 32 << 10
+	primeBytes = 256 << 10
 )
 
 // The writer commits one group at a time, while the next gathers.
@@ -23,6 +28,8 @@ type writer struct {
 	segment *segment
 	file    disk.File
 	synced  position
+	// primed is how far zeros have been written ahead.
+	primed int64
 	// deadline is when the buffered entries must be synced; zero if there are none.
 	deadline time.Time
 	// unvouched says that no durable group records the last sync. Until one does,
@@ -145,6 +152,12 @@ func (w *writer) write(g *group) error {
 	if _, err := w.file.WriteAt(g.bytes, at); err != nil {
 		return err
 	}
+	if end := at + size; g.urgent && size < smallGroup && end > w.primed && end < w.segment.Size {
+		w.primed = min(end+primeBytes, w.segment.Size)
+		if _, err := w.file.WriteAt(make([]byte, w.primed-end), end); err != nil {
+			return err
+		}
+	}
 	deadline := sooner(w.deadline, g.deadline)
 	// A size goes in the manifest, so one that has grown must be durable.
 	if g.urgent || at+size > w.segment.Size || !time.Now().Before(deadline) {
@@ -265,7 +278,7 @@ func (w *writer) roll() error {
 			return errDiskFull
 		}
 		w.retire()
-		w.segment, w.file = next.segment, next.file
+		w.segment, w.file, w.primed = next.segment, next.file, 0
 		return nil
 	case <-w.failed:
 		return w.ReadOnly()
