@@ -230,7 +230,7 @@ func TestBadBatchesAreRefusedWithTheReason(t *testing.T) {
 		"impossible snappy":  {claim(1 << 20), ErrCorrupt, "snappy"},
 		"gzip":               {withBody(1, nil), ErrCorrupt, "attributes"},
 		"transactional":      {withBody(0x10, nil), ErrCorrupt, "attributes"},
-		"no records":         {new(Builder).Build(false), ErrCorrupt, "0 records"},
+		"no records":         {edit(func(b Batch) { b.putInt32(atCount, 0); b.putInt32(atLastDelta, -1) }), ErrCorrupt, "0 records"},
 		"missing records":    {edit(func(b Batch) { b.putInt32(atCount, 1<<30); b.putInt32(atLastDelta, 1<<30-1) }), ErrCorrupt, "record 1"},
 		"negative sequence":  {edit(func(b Batch) { b.SetProducer(1, -1) }), ErrCorrupt, "sequence -1"},
 		"wrong offset delta": {withBody(uncompressed, []byte{12, 0, 0, 2, 1, 1, 0}), ErrCorrupt, "offset delta 1"},
@@ -288,5 +288,29 @@ func BenchmarkValidate(b *testing.B) {
 		if _, err := Validate(batch, 1000); err != nil {
 			b.Fatal(err)
 		}
+	}
+}
+
+func TestLargeBatchIsCompressedIfEitherEndShrinks(t *testing.T) {
+	random := make([]byte, 8*sampleSize)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(random)
+	noise, zeros := Record{Value: random}, Record{Value: make([]byte, 2*sampleSize)}
+	for i, records := range [][]Record{{noise}, {zeros, noise}, {noise, zeros}} {
+		if got := build(true, records...).attributes() == snappyBlock; got != (i > 0) {
+			t.Errorf("batch %d is compressed: %t", i, got)
+		}
+	}
+}
+
+func TestOnlyALentBatchSharesItsBuildersMemory(t *testing.T) {
+	var b Builder
+	b.Add(Record{Value: make([]byte, 1000)})
+	built := b.Build(false)
+	borrowed, lent := b.Lend(false)
+	b.Reset()
+	b.Add(Record{Value: []byte("small")})
+	_, lentAgain := b.Lend(false)
+	if _, err := Validate(built, 1000); err != nil || !lent || lentAgain || bytes.Equal(built, borrowed) {
+		t.Errorf("the built batch gives %v; the large one was lent: %t, and the small one: %t", err, lent, lentAgain)
 	}
 }
