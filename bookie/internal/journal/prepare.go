@@ -137,7 +137,7 @@ func (j *Journal) format(file disk.File, l listing) error {
 	if err := j.makeWay(l.Size); err != nil {
 		return err
 	}
-	// A spare is never synced, so it may have its size and not its blocks.
+	// A spare that a crash caught growing may have its size and not its blocks.
 	if err := j.claim(0, func() error { return file.Allocate(l.Size) }); err != nil {
 		return err
 	}

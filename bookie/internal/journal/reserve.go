@@ -18,8 +18,8 @@ const (
 )
 
 // A reserve is the spare files from which segments are made. It is also the space
-// that is held back, where nothing else that fills the disk can take it. Its
-// files hold nothing that matters, so it never syncs.
+// that is held back, where nothing else that fills the disk can take it. It is
+// synced as it grows, since the start after a power cut may need it.
 type reserve struct {
 	*Options
 	// bytes is the sum of the spares' sizes.
@@ -30,6 +30,8 @@ type reserve struct {
 	// spares is in order of size and then of age.
 	spares []spare
 	last   int64
+	// grown says that a spare may have a name that is not yet durable.
+	grown bool
 }
 
 type spare struct{ number, size int64 }
@@ -77,7 +79,7 @@ func (r *reserve) keep(path string) error {
 	r.mu.Lock()
 	r.last++
 	if err = r.FS.Rename(path, r.pathOf(r.last, spareSuffix)); err == nil {
-		r.spares = append(r.spares, spare{r.last, size})
+		r.spares, r.grown = append(r.spares, spare{r.last, size}), true
 	}
 	r.unlock()
 	if isMissing(err) || disk.IsFull(err) {
@@ -146,7 +148,11 @@ func (r *reserve) fill(budget int64) error {
 		}
 		budget -= growth
 	}
-	return nil
+	if !r.grown {
+		return nil
+	}
+	r.grown = false
+	return r.FS.SyncDir(r.Dir)
 }
 
 func (r *reserve) resize(s *spare, size int64) error {
@@ -161,8 +167,12 @@ func (r *reserve) resize(s *spare, size int64) error {
 	if err := resize(file, size); err != nil {
 		return err
 	}
-	s.size = size
-	return nil
+	was := s.size
+	if s.size = size; size < was {
+		return nil
+	}
+	r.grown = true
+	return file.Sync()
 }
 
 // resize gives a file a size, and the blocks for all of it. If the disk is full,

@@ -73,6 +73,21 @@ func TestFullDiskStillFencesRecoversRestartsAndFreesSpace(t *testing.T) {
 	}
 }
 
+func TestSpaceThatIsHeldBackOutlastsAPowerCut(t *testing.T) {
+	for seed := range uint64(20) {
+		synctest.Test(t, func(t *testing.T) {
+			r := newStoppedRig(t, seed)
+			r.disk.SetCapacity(24 * testSegmentSize)
+			r.start()
+			length := r.exhaust(1, 2)
+			r.cutPower()
+			r.crowd()
+			r.start()
+			r.wantEntries(1, 0, length)
+		})
+	}
+}
+
 func TestRecoveryCopiesLeaveRoomToFreeSpace(t *testing.T) {
 	bubble(t, func(r *rig) {
 		r.interleave(1, 2, 60)
