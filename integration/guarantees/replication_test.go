@@ -120,7 +120,7 @@ func TestDelayedAppendIsNotAcknowledgedPastTheRecoveredEnd(t *testing.T) {
 }
 
 // depose gives the partition to a broker at once, as the controller would after
-// its owner's silence, and waits until it is served.
+// its owner's silence. It waits until that broker knows, and so forwards nothing to the old.
 func (f fixture) depose(next *node) {
 	f.t.Helper()
 	id := next.Record().ID
@@ -132,6 +132,9 @@ func (f fixture) depose(next *node) {
 			}
 		}
 		return nil
+	})
+	f.Until(next.Name+" knows that it is the owner", func() bool {
+		return must(next.BrokerAPI().Route(f.t.Context(), f.topic.Name, f.topic.ID))(f.t).Owners[0].Address == next.Addr()
 	})
 }
 

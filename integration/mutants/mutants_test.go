@@ -167,7 +167,10 @@ func TestEachBreakIsCaught(t *testing.T) {
 	}
 	for _, m := range mutants() {
 		t.Run(m.name, func(t *testing.T) {
-			t.Parallel()
+			// Trials take all the processors, and starved metastores keep no leader.
+			if !strings.Contains(m.catcher.args[0], "chaos") {
+				t.Parallel()
+			}
 			if output, err := m.run(t, root); err != nil || !strings.Contains(output, "--- PASS") {
 				t.Fatalf("%q does not pass on the product as it is: %v\n%s", m.catcher.args, err, output)
 			}
