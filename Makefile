@@ -6,6 +6,7 @@ BINARY   := bin/quire
 PYTHON   ?= python3
 FUZZTIME ?= 3s
 ROUNDS   ?= 3
+BENCH    ?= .
 BACKLOG  ?= 1GB
 VERSION  ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 
@@ -20,12 +21,15 @@ SEED     ?=
 DURATION ?= 3m
 FAULTS   ?= all
 
+# These keep their heavy dependencies out of the main module.
+MODULES := deploy/check integration/bench
+
 LINT_VERSION := 2.15.0
 # Tests that need more than Go are behind these build tags.
 TAGS := python,module,compose,containers,mutants
 
 .PHONY: build run demo image up scale-bookies scale-brokers down destroy chaos mutants \
-	test test-race test-python test-module test-compose test-containers test-kubernetes bench-failover bench-rebalance bench-durability \
+	test test-race test-python test-module test-compose test-containers test-kubernetes bench bench-failover bench-rebalance bench-durability \
 	fuzz vet lint check-tidy generate check-generated clean help need-thrift need-docker
 
 build: ## Build bin/quire, a static binary
@@ -92,6 +96,9 @@ test-containers: image ## Test the harness that chaos uses (needs what chaos doe
 test-kubernetes: ## Check the Kubernetes manifests against the API's types
 	$(GO) -C deploy/check test -count=1 ./...
 
+bench: build ## Compare with NATS JetStream, in ROUNDS turns of each measure that matches BENCH (needs Linux and 35 GB of disk)
+	$(GO) -C integration/bench test -run '^$$' -bench '$(BENCH)' -timeout 0 -rounds $(ROUNDS) -quire '$(CURDIR)/$(BINARY)' -chart '$(CURDIR)/bin/bench.svg'
+
 bench-failover: ## Measure the pauses that a producer sees, ROUNDS times each, with no backlog and with BACKLOG
 	$(GO) test -run '^$$' -bench . -benchtime $(ROUNDS)x -timeout 0 ./integration/failover -backlog $(BACKLOG)
 
@@ -114,7 +121,7 @@ fuzz: ## Run each fuzz target for FUZZTIME
 
 vet: ## Run go vet
 	$(GO) vet -tags $(TAGS) ./...
-	$(GO) -C deploy/check vet ./...
+	set -e; for module in $(MODULES); do $(GO) -C $$module vet ./...; done
 
 lint: ## Run golangci-lint, installing it into bin/ if need be
 	@set -e; export PATH="$(CURDIR)/bin:$$PATH"; \
@@ -124,11 +131,11 @@ lint: ## Run golangci-lint, installing it into bin/ if need be
 		hash -r; \
 	fi; \
 	golangci-lint run --build-tags $(TAGS) ./...; \
-	cd deploy/check && golangci-lint run ./...
+	for module in $(MODULES); do (cd $$module && golangci-lint run ./...); done
 
 check-tidy: ## Check that go.mod and go.sum are tidy
 	$(GO) mod tidy -diff
-	$(GO) -C deploy/check mod tidy -diff
+	set -e; for module in $(MODULES); do $(GO) -C $$module mod tidy -diff; done
 
 generate: need-thrift ## Regenerate internal/gen from the .thrift files (needs Thrift's compiler, 0.17)
 	internal/gen/generate.sh

@@ -128,6 +128,9 @@ type Process struct {
 	done           chan struct{}
 }
 
+// Pid returns the process's id.
+func (p *Process) Pid() int { return p.cmd.Process.Pid }
+
 // Stdout returns the standard output so far.
 func (p *Process) Stdout() string { return p.stdout.String() }
 

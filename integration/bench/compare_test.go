@@ -1,0 +1,79 @@
+package bench
+
+import (
+	"fmt"
+	"sync"
+	"testing"
+	"time"
+)
+
+const kibibyte payloads = 1024
+
+// BenchmarkThroughput floods each system, and then has a group read the backlog.
+func BenchmarkThroughput(b *testing.B) {
+	rivals := start(b, quire, ceiling, natsSynced, natsUnsynced)
+	for range *roundsFlag {
+		for _, p := range []payloads{kibibyte, 100} {
+			for _, r := range rivals {
+				// Which suits NATS better varies, so it gets both, and the better counts.
+				shapes := []int{1, 4}
+				if r.name == quire || r.name == ceiling {
+					shapes = shapes[1:]
+				}
+				for _, partitions := range shapes {
+					variant := fmt.Sprint("x", partitions)
+					t := r.create(partitions)
+					count, rate := saturate(t, p)
+					board.recordVariant(acknowledged(p), r.name, variant, rate)
+					if r.name != ceiling {
+						board.recordVariant(backlog(p), r.name, variant, readBack(b, t, p, count, nil))
+					}
+					t.remove()
+				}
+			}
+		}
+	}
+}
+
+func BenchmarkOneInFlight(b *testing.B) {
+	rivals := start(b, quire, ceiling, natsSynced, natsUnsynced)
+	for range *roundsFlag {
+		for _, r := range rivals {
+			t, acked := r.create(1), make(chan struct{})
+			var times []time.Duration
+			for end := time.Now().Add(*turnFlag / 2); time.Now().Before(end); {
+				payload := kibibyte.append(nil, int64(len(times)))
+				times = append(times, timed(func() {
+					t.send(payload, func() { acked <- struct{}{} })
+					<-acked
+				}))
+			}
+			board.record(oneInFlight, r.name, quantile(times, 0.5))
+			if r.name != ceiling {
+				readBack(b, t, kibibyte, int64(len(times)), nil)
+			}
+			t.remove()
+		}
+	}
+}
+
+// BenchmarkEndToEnd times a steady load from its schedule to a group's handler.
+func BenchmarkEndToEnd(b *testing.B) {
+	rivals := start(b, quire, natsSynced, natsUnsynced)
+	for range *roundsFlag {
+		for _, r := range rivals {
+			// The lead is for the group to join.
+			t, load := r.create(1), newSchedule(time.Second, 2**turnFlag)
+			times := make([]time.Duration, load.count)
+			var reading sync.WaitGroup
+			reading.Go(func() {
+				readBack(b, t, kibibyte, load.count, func(serial int64) { times[serial] = load.late(serial) })
+			})
+			load.run(t, kibibyte)
+			reading.Wait()
+			board.record(endToEndP50, r.name, quantile(times, 0.5))
+			board.record(endToEndP99, r.name, quantile(times, 0.99))
+			t.remove()
+		}
+	}
+}
