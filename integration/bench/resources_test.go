@@ -31,7 +31,9 @@ func BenchmarkColdBacklog(b *testing.B) {
 	for range *roundsFlag {
 		for _, name := range []string{alone, besideReader} {
 			t := c.createTopic(1)
+			// Giving back gigabytes of memory stalls a virtual machine for a while.
 			c.evict()
+			time.Sleep(*turnFlag)
 			ctx, stop := context.WithCancel(b.Context())
 			var reading sync.WaitGroup
 			var read atomic.Int64
