@@ -45,7 +45,11 @@ type FS interface {
 	Boot() string
 }
 
-// File is an open file, safe for concurrent use.
+// Block is what reads and writes that pass the cache by are aligned to.
+const Block = 4 << 10
+
+// File is an open file. It is safe for concurrent use, but for ReadAround and WriteAround,
+// which must have it to themselves.
 type File interface {
 	io.ReaderAt
 	io.WriterAt
@@ -60,4 +64,11 @@ type File interface {
 	WriteBack(from, size int64)
 	// Evict hints that the file's pages are not worth keeping in the cache.
 	Evict()
+
+	// WriteAround is WriteAt, but passes the cache by where it can: if the data's place,
+	// length and address are whole Blocks. It still needs a Sync.
+	WriteAround(data []byte, at int64) error
+	// ReadAround returns size bytes, or those that the file has. It leaves out of the
+	// cache, where it can, what is not already there.
+	ReadAround(at, size int64) ([]byte, error)
 }

@@ -47,3 +47,13 @@ func ReadFile(fsys FS, path string) ([]byte, error) {
 	_, err = io.ReadFull(io.NewSectionReader(f, 0, size), data)
 	return data, err
 }
+
+// ReadRange returns size bytes of a file, or those that it has.
+func ReadRange(file io.ReaderAt, at, size int64) ([]byte, error) {
+	data := make([]byte, size)
+	n, err := file.ReadAt(data, at)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	return data[:n], nil
+}

@@ -2,6 +2,7 @@ package disk
 
 import (
 	"errors"
+	"io"
 	"io/fs"
 	"os"
 	"strings"
@@ -35,6 +36,58 @@ func (f osFile) WriteBack(from, size int64) {
 
 func (f osFile) Evict() {
 	_ = f.syscall("fadvise", func(fd int) error { return unix.Fadvise(fd, 0, 0, unix.FADV_DONTNEED) })
+}
+
+func (f osFile) WriteAround(data []byte, at int64) error {
+	return f.around(data, at, f.WriteAt)
+}
+
+func (f osFile) ReadAround(at, size int64) ([]byte, error) {
+	if !f.cold(at, size) {
+		return ReadRange(f, at, size)
+	}
+	skip, n := at%Block, 0
+	// Go aligns an allocation of over 32 KiB. A smaller one may have to use the cache.
+	blocks := make([]byte, (skip+size+Block-1)/Block*Block)
+	err := f.around(blocks, at-skip, func(blocks []byte, at int64) (_ int, err error) {
+		n, err = f.ReadAt(blocks, at)
+		return n, err
+	})
+	if err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	return blocks[min(skip, int64(n)):min(skip+size, int64(n))], nil
+}
+
+// cold reports whether the cache is known to lack most of some bytes. Linux has told since 6.5.
+func (f osFile) cold(at, size int64) bool {
+	var stat unix.Cachestat_t
+	err := f.syscall("cachestat", func(fd int) error {
+		return unix.Cachestat(uint(fd), &unix.CachestatRange{Off: uint64(at), Len: uint64(size)}, &stat, 0)
+	})
+	return err == nil && int64(stat.Cache)*int64(os.Getpagesize()) < size/2
+}
+
+// around makes a transfer with direct I/O, or through the cache if the file system
+// refuses that. A refusal is not a failure of the disk, so trying again is sound.
+func (f osFile) around(data []byte, at int64, transfer func([]byte, int64) (int, error)) error {
+	setFlags := func(flags int) error {
+		return f.syscall("fcntl", func(fd int) error {
+			_, err := unix.FcntlInt(uintptr(fd), unix.F_SETFL, flags)
+			return err
+		})
+	}
+	if (at|int64(len(data)))%Block == 0 && setFlags(unix.O_DIRECT) == nil {
+		_, err := transfer(data, at)
+		if err := setFlags(0); err != nil {
+			return err
+		}
+		if !errors.Is(err, unix.EINVAL) {
+			return err
+		}
+	}
+	_, err := transfer(data, at)
+	return err
 }
 
 func (f osFile) syscall(op string, call func(fd int) error) error {

@@ -15,3 +15,10 @@ func (f osFile) Allocate(size int64) error { return f.Truncate(size) }
 func (osFile) WriteBack(int64, int64) {}
 
 func (osFile) Evict() {}
+
+func (f osFile) WriteAround(data []byte, at int64) error {
+	_, err := f.WriteAt(data, at)
+	return err
+}
+
+func (f osFile) ReadAround(at, size int64) ([]byte, error) { return ReadRange(f, at, size) }

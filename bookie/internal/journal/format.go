@@ -17,6 +17,9 @@ package journal
 // never searched for. The checksum of each header is salted with the segment's
 // number and mark and the header's own offset, so it holds in one place only.
 //
+// A large group ends with a record of padding, up to the next block, so that
+// the one after it can be written straight to the disk.
+//
 // A group says how far the journal had been synced when it was written, which
 // is what tells damage from a write that was never finished.
 
@@ -25,6 +28,7 @@ import (
 	"hash/crc32"
 	"math"
 
+	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/seal"
 )
 
@@ -131,6 +135,8 @@ const (
 	kindLoss
 	// kindExcuse says that damage to entries, given as for a loss, does not matter.
 	kindExcuse
+	// kindPadding says nothing.
+	kindPadding
 )
 
 type record struct {
@@ -169,6 +175,22 @@ func appendRecord(group []byte, r record, data []byte) []byte {
 	group = be.AppendUint32(group, crc32.Checksum(data, castagnoli))
 	group = be.AppendUint32(group, 0)
 	return append(group, data...)
+}
+
+// padding returns how many bytes a group of some size, at an offset, is to be padded by.
+func padding(at, size int64) int64 {
+	if size < largeGroup {
+		return 0
+	}
+	return recordHeaderSize + -(at+size+recordHeaderSize)&(disk.Block-1)
+}
+
+// pad appends a record of so many bytes, if any.
+func pad(group []byte, bytes int64) []byte {
+	if bytes == 0 {
+		return group
+	}
+	return appendRecord(group, record{kind: kindPadding}, make([]byte, bytes-recordHeaderSize))
 }
 
 // recordSize returns the size, with its header, of the record that b begins.

@@ -3,7 +3,6 @@ package journal
 import (
 	"errors"
 	"fmt"
-	"io"
 	"iter"
 	"math"
 	"slices"
@@ -17,6 +16,9 @@ const (
 	maxReadEntries = 16 << 10
 	// Records no further apart than readGap are fetched together.
 	readGap = 512
+	// A read of largeRead gains nothing from reading ahead, which would fetch other
+	// ledgers' entries, and push out of the page cache what is being used.
+	largeRead = 128 << 10
 )
 
 // Read returns one or more consecutive entries of a ledger, from first and below
@@ -229,22 +231,28 @@ func (r *reading) fetch(s *segment, slots []slot) (lost entrySet, err error) {
 }
 
 // readSlots fills in records, leaving short those that the file ends before.
-func readSlots(file io.ReaderAt, slots []slot, records [][]byte) error {
+func readSlots(file disk.File, slots []slot, records [][]byte) error {
 	for from, to := 0, 1; from < len(slots); from, to = to, to+1 {
 		for to < len(slots) && int64(slots[to].offset)-slots[to-1].end() <= readGap {
 			to++
 		}
 		start := int64(slots[from].offset)
-		b := make([]byte, slots[to-1].end()-start)
-		n, err := file.ReadAt(b, start)
-		if err != nil && !errors.Is(err, io.EOF) {
+		b, err := readRange(file, start, slots[to-1].end()-start)
+		if err != nil {
 			return err
 		}
 		for i := from; i < to; i++ {
-			records[i] = b[min(int64(slots[i].offset)-start, int64(n)):min(slots[i].end()-start, int64(n))]
+			records[i] = b[min(int64(slots[i].offset)-start, int64(len(b))):min(slots[i].end()-start, int64(len(b)))]
 		}
 	}
 	return nil
+}
+
+func readRange(file disk.File, at, size int64) ([]byte, error) {
+	if size >= largeRead {
+		return file.ReadAround(at, size)
+	}
+	return disk.ReadRange(file, at, size)
 }
 
 func (r *reading) verify(b []byte, salt salt, at slot, entry int64) ([]byte, bool) {

@@ -136,13 +136,15 @@ func (s *scanner) records(at int64, g groupHeader, visit func(record, slot)) boo
 		if !ok {
 			return false
 		}
-		if r.kind > kindExcuse {
+		if r.kind > kindPadding {
 			s.err = fmt.Errorf("a record of kind %d %w", r.kind, seal.ErrNewer)
 			return false
 		}
-		if _, ok := recordData(rest); ok {
+		switch _, ok := recordData(rest); {
+		case r.kind == kindPadding:
+		case ok:
 			visit(r, slot{uint32(at) + uint32(i), uint32(recordSize(rest))})
-		} else {
+		default:
 			visit(record{kind: kindStamp, ledger: r.ledger, stamp: r.stamp}, slot{})
 			visit(lossRecord(r.ledger, only(r.entry)), slot{})
 		}

@@ -19,6 +19,9 @@ const (
 	// writes zeros over the next primeBytes, and many that follow are spared that.
 	smallGroup = 32 << 10
 	primeBytes = 256 << 10
+	// Groups reach largeGroup under a flood, and then pass the page cache by. Copying
+	// them there would take more processor time than all the bookie's other work.
+	largeGroup = 256 << 10
 )
 
 // The writer commits one group at a time, while the next gathers.
@@ -141,22 +144,18 @@ func (w *writer) abandon(g *group) {
 }
 
 func (w *writer) write(g *group) error {
-	size := int64(len(g.bytes))
-	if err := w.makeRoom(size); err != nil {
+	if err := w.makeRoom(int64(len(g.bytes))); err != nil {
 		return err
 	}
 	at := w.segment.written
-	signGroup(g.bytes, w.segment.label, at, w.synced)
+	padded := pad(g.bytes, padding(at, int64(len(g.bytes))))
+	size := int64(len(padded))
+	g.bytes = padded[:len(g.bytes)]
+	signGroup(padded, w.segment.label, at, w.synced)
 	w.busySince.Store(new(time.Now()))
 	defer w.busySince.Store(nil)
-	if _, err := w.file.WriteAt(g.bytes, at); err != nil {
+	if err := w.put(padded, at, g.urgent); err != nil {
 		return err
-	}
-	if end := at + size; g.urgent && size < smallGroup && end > w.primed && end < w.segment.Size {
-		w.primed = min(end+primeBytes, w.segment.Size)
-		if _, err := w.file.WriteAt(make([]byte, w.primed-end), end); err != nil {
-			return err
-		}
 	}
 	deadline := sooner(w.deadline, g.deadline)
 	// A size goes in the manifest, so one that has grown must be durable.
@@ -167,8 +166,21 @@ func (w *writer) write(g *group) error {
 	} else {
 		w.postpone(at, size, deadline)
 	}
-	w.publish(g, at)
+	w.publish(g, at, size)
 	return nil
+}
+
+// put writes a group in the way that suits its size.
+func (w *writer) put(group []byte, at int64, urgent bool) error {
+	if len(group) >= largeGroup {
+		return w.file.WriteAround(group, at)
+	}
+	_, err := w.file.WriteAt(group, at)
+	if end := at + int64(len(group)); err == nil && urgent && len(group) < smallGroup && end > w.primed && end < w.segment.Size {
+		w.primed = min(end+primeBytes, w.segment.Size)
+		_, err = w.file.WriteAt(make([]byte, w.primed-end), end)
+	}
+	return err
 }
 
 // postpone leaves a group that has been written to be synced by the deadline.
@@ -221,7 +233,7 @@ func (w *writer) makeRoom(size int64) error {
 // grow lengthens the segment if a group would run past its end.
 func (w *writer) grow(size int64) error {
 	s := w.segment
-	end := s.written + size
+	end := s.written + size + padding(s.written, size)
 	if end <= s.Size {
 		return nil
 	}
@@ -236,13 +248,13 @@ func (w *writer) grow(size int64) error {
 }
 
 // publish shows readers a group that is committed.
-func (w *writer) publish(g *group, at int64) {
+func (w *writer) publish(g *group, at, size int64) {
 	s := w.segment
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	s.written, w.space.writing = at+int64(len(g.bytes)), 0
+	s.written, w.space.writing = at+size, 0
 	s.Size = max(s.Size, s.written)
 	moves := g.moves
 	for i, r := range g.records {

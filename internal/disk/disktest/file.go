@@ -4,6 +4,8 @@ import (
 	"io"
 	"io/fs"
 	"syscall"
+
+	"github.com/quire-mq/quire/internal/disk"
 )
 
 // A file is an open inode.
@@ -90,6 +92,13 @@ func (f *file) Sync() error {
 func (*file) WriteBack(int64, int64) {}
 
 func (*file) Evict() {}
+
+func (f *file) WriteAround(data []byte, at int64) error {
+	_, err := f.WriteAt(data, at)
+	return err
+}
+
+func (f *file) ReadAround(at, size int64) ([]byte, error) { return disk.ReadRange(f, at, size) }
 
 func (f *file) Close() error {
 	return f.do("close", f.path, f.whileOpen(func(*Disk) error {
