@@ -73,43 +73,64 @@ func (c *Client) Recover(ctx context.Context, claim *metaapi.Claim, ledger *meta
 
 func (c *Client) fenceOne(ctx context.Context, ledger *metaapi.Ledger, member metaapi.Member) (*bookieapi.FenceAnswer, error) {
 	return call(c, member.Bookie, func(api *bookieapi.BookieClient) (*bookieapi.FenceAnswer, error) {
-		return api.Fence(ctx, &bookieapi.FenceRequest{Bookie: member.Bookie, Run: member.Run, Ledger: ledger.ID, Buffered: ledger.Buffered})
+		return api.Fence(ctx, fenceRequest(ledger, member))
+	})
+}
+
+func fenceRequest(ledger *metaapi.Ledger, member metaapi.Member) *bookieapi.FenceRequest {
+	return &bookieapi.FenceRequest{Bookie: member.Bookie, Run: member.Run, Ledger: ledger.ID, Buffered: ledger.Buffered}
+}
+
+// startFence fences one member, and calls done with its answer. It takes no
+// goroutine, since a dead broker's ledgers are all recovered at once.
+func (c *Client) startFence(ledger *metaapi.Ledger, member metaapi.Member, done func(quorum.Answer)) {
+	addr, err := c.address(member.Bookie)
+	if errors.Is(err, errForgotten) {
+		done(quorum.Answer{Kind: quorum.Forgotten})
+		return
+	}
+	var result bookieapi.BookieFenceResult
+	c.others.Conn(addr).Go("fence", &bookieapi.BookieFenceArgs{Request: fenceRequest(ledger, member)}, &result, func(err error) {
+		switch answer := result.Success; {
+		case err != nil || answer == nil:
+			done(quorum.Answer{Kind: quorum.Silent})
+		case answer.Sure:
+			done(quorum.Answer{Kind: quorum.Sure, Length: answer.Length})
+		default:
+			done(quorum.Answer{Kind: quorum.Unsure, Length: answer.Length})
+		}
 	})
 }
 
 // fence fences the write set, and returns once the answers decide the end.
 func (c *Client) fence(ctx context.Context, ledger *metaapi.Ledger) ([]quorum.Answer, quorum.Verdict, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, quorum.Verdict{}, err
+	}
 	type reply struct {
 		member int
-		answer *bookieapi.FenceAnswer
-		err    error
+		answer quorum.Answer
 	}
-	fences := newFanOut[reply](ctx, fenceTime)
-	defer fences.close()
+	replies := make(chan reply, len(ledger.WriteSet))
 	for i, member := range ledger.WriteSet {
-		fences.start(func(ctx context.Context) reply {
-			answer, err := c.fenceOne(ctx, ledger, *member)
-			return reply{i, answer, err}
-		})
+		c.startFence(ledger, *member, func(answer quorum.Answer) { replies <- reply{i, answer} })
 	}
 
 	answers := make([]quorum.Answer, len(ledger.WriteSet))
-	var enough <-chan time.Time
-	for range answers {
-		r, ok := fences.next(enough)
-		if !ok {
-			break
+	timer := time.NewTimer(fenceTime)
+	defer timer.Stop()
+	for awaited, enough := len(answers), false; awaited > 0; awaited-- {
+		select {
+		case r := <-replies:
+			answers[r.member] = r.answer
+		case <-timer.C:
+			awaited = 0
+		case <-ctx.Done():
+			awaited = 0
 		}
-		switch {
-		case errors.Is(r.err, errForgotten):
-			answers[r.member].Kind = quorum.Forgotten
-		case r.err == nil && r.answer.Sure:
-			answers[r.member] = quorum.Answer{Kind: quorum.Sure, Length: r.answer.Length}
-		case r.err == nil:
-			answers[r.member] = quorum.Answer{Kind: quorum.Unsure, Length: r.answer.Length}
-		}
-		if _, decided := quorum.Decide(answers, int(ledger.Quorum)); decided && enough == nil {
-			enough = time.After(briefChance)
+		if _, decided := quorum.Decide(answers, int(ledger.Quorum)); decided && !enough {
+			enough = true
+			timer.Reset(briefChance)
 		}
 	}
 	verdict, decided := quorum.Decide(answers, int(ledger.Quorum))

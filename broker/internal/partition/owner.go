@@ -22,6 +22,8 @@ type owner struct {
 	// time is the latest append time.
 	time int64
 
+	// recovered saves the takeover from reading a ledger's last entry twice.
+	recovered ending
 	// stalled is set from when the owner has no ledger until one has worked.
 	stalled *stall
 	// lastLedger is the latest that this owner knows it has in the chain. It is

@@ -47,6 +47,9 @@ type Host struct {
 	// A ledger is rolled at this size, unless it is 0, or when its first message is this old.
 	LedgerSize int64
 	LedgerAge  time.Duration
+
+	// takeovers counts the epochs that have yet to get a ledger that works.
+	takeovers atomic.Int64
 }
 
 // A Partition is one epoch of a broker's ownership. Its exported methods are

@@ -11,12 +11,19 @@ import (
 // a takeover, a roll or an election, so those are only seen as a pause.
 const patience = 2 * time.Second
 
+// turnTime is how much longer they wait for a takeover, for each other one that is
+// still under way by then. To refuse writes that only wait their turn would have them
+// all sent again and again, when the broker is at its busiest.
+const turnTime = 500 * time.Microsecond
+
 // A stall is a stretch in which a partition has no ledger that works, however
 // many it tries. Once it has lasted too long, writes are refused with its latest
 // reason, and so are reads if the log has yet to open.
 type stall struct {
 	partition *Partition
 	timer     *time.Timer
+	// takeover marks an epoch's first stall.
+	takeover bool
 
 	mu      sync.Mutex
 	reason  *fault.Error
@@ -31,14 +38,25 @@ func (o *owner) stall(reason *fault.Error) {
 		return
 	}
 	s := &stall{partition: o.Partition, reason: reason}
-	s.timer = time.AfterFunc(patience, func() {
-		s.update(func() {
-			s.overdue = true
-			o.host.Metrics.stalled.Inc()
-			o.host.Logger.Warn("partition is stalled", "reason", s.reason.Message)
-		})
+	s.timer, o.stalled = time.AfterFunc(patience, s.expire), s
+}
+
+// stallForTakeover begins the stall that lasts until the epoch's first ledger works.
+func (o *owner) stallForTakeover() {
+	o.host.takeovers.Add(1)
+	s := &stall{partition: o.Partition, reason: fault.New(fault.Unavailable, "%s is being taken over", o.name), takeover: true}
+	s.timer, o.stalled = time.AfterFunc(patience, func() {
+		time.AfterFunc(time.Duration(o.host.takeovers.Load()-1)*turnTime, s.expire)
+	}), s
+}
+
+func (s *stall) expire() {
+	host := s.partition.host
+	s.update(func() {
+		s.overdue = true
+		host.Metrics.stalled.Inc()
+		host.Logger.Warn("partition is stalled", "reason", s.reason.Message)
 	})
-	o.stalled = s
 }
 
 func (s *stall) update(change func()) {
@@ -59,6 +77,9 @@ func (o *owner) resume() {
 		return
 	}
 	s.timer.Stop()
+	if s.takeover {
+		o.host.takeovers.Add(-1)
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.ended = true; s.overdue {

@@ -20,7 +20,7 @@ const replayBytes = 1 << 20
 // takeOver closes what earlier owners left open, opens the log to readers, and
 // rebuilds the producers' state. It reads a bounded amount, whatever is stored.
 func (o *owner) takeOver(ctx context.Context) error {
-	o.stall(fault.New(fault.Unavailable, "%s is being taken over", o.name))
+	o.stallForTakeover()
 	if err := o.insist(ctx, o.recoverChain); err != nil {
 		return err
 	}
@@ -103,6 +103,7 @@ func (o *owner) recoverLedger(ctx context.Context, l *metaapi.Ledger) error {
 		if last, err = entry.Entry(recovered.Last).Open(); err != nil {
 			return fmt.Errorf("ledger %d: %w", l.ID, err)
 		}
+		o.recovered = ending{l.ID, recovered.Length, last.LastSnapshot}
 	}
 	extent := extentOf(recovered.Length, last)
 	extent.Doubtful = recovered.Doubtful
@@ -114,6 +115,9 @@ func (o *owner) recoverLedger(ctx context.Context, l *metaapi.Ledger) error {
 	}
 	return err
 }
+
+// An ending says which is the last snapshot in a given length of a ledger.
+type ending struct{ ledger, length, snapshot int64 }
 
 // extentOf describes a ledger by its length and last entry.
 func extentOf(length int64, last entry.Header) *metaapi.Extent {
@@ -140,17 +144,22 @@ func (o *owner) loadProducers(ctx context.Context, chain []*metaapi.Ledger) (*de
 	}
 	l := chain[len(chain)-1]
 	length := l.Extent.Length
-	entries, err := o.host.readEntries(ctx, l.ID, length-1, length, 0)
-	if err != nil {
-		return nil, err
-	}
-	if len(entries) == 0 {
-		return o.forgetProducers(), nil
+	next := o.recovered.snapshot
+	if o.recovered.ledger != l.ID || o.recovered.length != length {
+		last, err := o.host.readEntries(ctx, l.ID, length-1, length, 0)
+		if err != nil {
+			return nil, err
+		}
+		if len(last) == 0 {
+			return o.forgetProducers(), nil
+		}
+		next = last[0].LastSnapshot
 	}
 
 	var producers *dedup.Table
-	for next := entries[0].LastSnapshot; next < length; next += int64(len(entries)) {
-		if entries, err = o.host.readEntries(ctx, l.ID, next, length, replayBytes); err != nil {
+	for next < length {
+		entries, err := o.host.readEntries(ctx, l.ID, next, length, replayBytes)
+		if err != nil {
 			return nil, err
 		}
 		if len(entries) == 0 || entries[0].id != next {
@@ -163,6 +172,7 @@ func (o *owner) loadProducers(ctx context.Context, chain []*metaapi.Ledger) (*de
 				return nil, fmt.Errorf("ledger %d: %w", l.ID, err)
 			}
 		}
+		next += int64(len(entries))
 	}
 	return producers, nil
 }
