@@ -4,12 +4,20 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"time"
 
+	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 )
 
-// batchSize bounds the commands in one Raft entry.
-const batchSize = 2048
+const (
+	// batchSize bounds the commands in one Raft entry.
+	batchSize = 2048
+	// A batch of crowd commands is a sign that more are coming, so unless it is full
+	// the next is given gatherTime to grow. A round of Raft costs as much as hundreds of them.
+	crowd      = 16
+	gatherTime = 25 * time.Millisecond
+)
 
 // proposals sends a node's commands in batches: those that gather during one
 // round of Raft go together in the next. Each has a caller waiting for it,
@@ -82,6 +90,9 @@ func (q *proposals) send(ctx context.Context, client *Client) {
 				p.settle(reply.Version, reply.Outcomes[i])
 			}
 			close(p.done)
+		}
+		if crowd <= len(batch) && len(batch) < batchSize {
+			backoff.Sleep(ctx, gatherTime)
 		}
 	}
 }
