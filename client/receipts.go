@@ -52,7 +52,7 @@ func (s *sender) failed(p part, via path, err error, now time.Time) {
 		s.router.doubt() // the topic's size limit may have been lowered
 		s.giveUp(l, f.Err)
 	} else if !l.window.Empty() {
-		l.cause, l.retryAt = f.Err, now.Add(l.pause.Next())
+		l.cause, l.retryAt = f.Err, now.Add(max(l.pause.Next(), s.router.leastPause()))
 	}
 	if e := refusal(err); e != nil && e.Code == brokerapi.ErrorCode_OUT_OF_SEQUENCE {
 		// All before this batch was acknowledged, yet the partition wants it again.

@@ -12,6 +12,9 @@ const (
 	// been wanted, within these bounds, so it adds little to any failover.
 	shortestRefresh = 5 * time.Millisecond
 	longestRefresh  = 200 * time.Millisecond
+	// A route names every partition, and all may fail at once, so the pauses before
+	// refreshes and retries are at least this for each.
+	pausePerPartition = 20 * time.Microsecond
 
 	// A partition whose owner's address fails this many times in a row is
 	// reached through another broker for the length of a detour.
@@ -129,6 +132,10 @@ func (r *router) report(c *course, via path, err error, now time.Time) {
 // doubt asks for a refresh. However many partitions doubt, there is one.
 func (r *router) doubt() { r.wanted = true }
 
+func (r *router) leastPause() time.Duration {
+	return min(time.Duration(len(r.owners))*pausePerPartition, longestRefresh)
+}
+
 // refresh asks for routes if they are wanted and it is time to. It returns when
 // to call it again.
 func (r *router) refresh(now time.Time) time.Time {
@@ -138,7 +145,7 @@ func (r *router) refresh(now time.Time) time.Time {
 	if now.Sub(r.lastRound) > 2*longestRefresh {
 		r.wantedSince = now
 	}
-	pause := min(max(now.Sub(r.wantedSince)/8, shortestRefresh), longestRefresh)
+	pause := min(max(now.Sub(r.wantedSince)/8, shortestRefresh, r.leastPause()), longestRefresh)
 	if due := r.lastRound.Add(pause); now.Before(due) {
 		return due
 	}
