@@ -57,7 +57,7 @@ func (s *Server) beat(ctx context.Context) error {
 			return err
 		}
 		s.registered.Store(true)
-		backoff.Sleep(ctx, meta.HeartbeatInterval)
+		backoff.Sleep(ctx, backoff.UntilBeat(meta.HeartbeatInterval))
 	}
 }
 
@@ -76,7 +76,7 @@ func (s *Server) report() *metaapi.Heartbeat {
 // since that is when a broker can be deposed without hearing of it.
 func (s *Server) watchIsolation(ctx context.Context) {
 	warned := false
-	for backoff.Sleep(ctx, probeInterval) {
+	for backoff.Sleep(ctx, backoff.UntilBeat(probeInterval)) {
 		switch isolated := !s.mirror.InTouch(); {
 		case isolated && !warned:
 			s.logger.Warn("waiting for the metastore", "error", s.metastore.Trouble(), "partitions_still_served", s.partitions.Len())

@@ -31,7 +31,7 @@ func (s *Server) heartbeats(ctx context.Context) {
 				s.logger.Debug("cannot save the metastore's addresses", "error", err)
 			}
 		}
-		pause := meta.HeartbeatInterval
+		pause := backoff.UntilBeat(meta.HeartbeatInterval)
 		if orders == nil || orders.Behind {
 			pause = retry.Next()
 		} else {
@@ -61,7 +61,7 @@ func (s *Server) heartbeat(ctx context.Context) *metaapi.Orders {
 		addr = *referral
 	}
 	if c := s.controller.Load(); c != nil {
-		orders, err = c.Heartbeat(call, beat, ctx.Done())
+		orders, err = c.Heartbeat(call, ctx, beat)
 	} else if addr != "" && addr != s.addr {
 		orders, err = metaapi.NewMetastoreClient(s.pool.Conn(addr)).Heartbeat(call, self.Cluster, beat)
 	}

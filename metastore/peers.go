@@ -36,7 +36,7 @@ func (s *Server) meetPeers(ctx context.Context) {
 		if s.orders.Load() != nil {
 			led, said = time.Now(), ""
 		}
-		wait := meta.HeartbeatInterval
+		wait := backoff.UntilBeat(meta.HeartbeatInterval)
 		if !s.confirmed.Load() || s.orders.Load() == nil {
 			v := s.lookAround(ctx)
 			s.referral.Store(&v.leader)

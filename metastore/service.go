@@ -143,7 +143,7 @@ func (s service) Heartbeat(ctx context.Context, cluster string, beat *metaapi.He
 		return nil, invalid("the heartbeat is missing")
 	}
 	// A handler's context ends when its connection closes.
-	orders, err := c.Heartbeat(ctx, beat, ctx.Done())
+	orders, err := c.Heartbeat(ctx, ctx, beat)
 	return orders, s.refusal(err)
 }
 

@@ -138,7 +138,7 @@ func (c *Client) Learn(addrs []string) {
 }
 
 // HeartbeatInterval is how often a node tells the controller that it lives.
-const HeartbeatInterval = 200 * time.Millisecond
+const HeartbeatInterval = 250 * time.Millisecond
 
 // heartbeatWait bounds one attempt. A new leader takes a node for dead after no
 // longer than a connection takes to give up, so a heartbeat that waited that long

@@ -31,9 +31,14 @@ const (
 	// electionTimeout is how long a follower goes without its leader, and a
 	// leader without its quorum.
 	electionTimeout = 350 * time.Millisecond
+	// leaderTimeout takes its place on the leader, where it only paces heartbeats: Raft
+	// sends one after a tenth to a fifth of it. They are much of what an idle cluster does.
+	leaderTimeout = 2 * electionTimeout
+	// snapshotCheck is how often a node sees whether a snapshot is due.
+	snapshotCheck = time.Second
 	// quietTime is how long it may be before the followers of an idle leader are told
-	// what it has committed. Telling them is half of what an idle metastore does.
-	quietTime = 150 * time.Millisecond
+	// what it has committed.
+	quietTime = 300 * time.Millisecond
 	// patience bounds one exchange with a peer, and one wait on Raft.
 	patience = 5 * time.Second
 	// cachedEntries is how much of the log's tail is kept in memory.
@@ -88,7 +93,7 @@ func Open(cfg Config) (*Node, error) {
 	conf := raft.DefaultConfig()
 	conf.LocalID = raft.ServerID(n.id)
 	conf.HeartbeatTimeout, conf.ElectionTimeout, conf.LeaderLeaseTimeout = electionTimeout, electionTimeout, electionTimeout
-	conf.SnapshotInterval, conf.SnapshotThreshold, conf.TrailingLogs = electionTimeout, cfg.SnapshotEvery, cfg.SnapshotEvery
+	conf.SnapshotInterval, conf.SnapshotThreshold, conf.TrailingLogs = snapshotCheck, cfg.SnapshotEvery, cfg.SnapshotEvery
 	conf.CommitTimeout = quietTime
 	conf.ShutdownOnRemove = false
 	conf.NoLegacyTelemetry = true
@@ -115,13 +120,15 @@ func Open(cfg Config) (*Node, error) {
 // campaign saves a node that cannot have a leader the wait for one. Raft has no
 // call for that, but a follower whose timeout is shortened checks it at once.
 func (n *Node) campaign() {
-	usual := n.raft.ReloadableConfig()
-	longer := usual
-	longer.HeartbeatTimeout++
-	longer.ElectionTimeout++
-	// If these fail, the election is merely later.
-	_ = n.raft.ReloadConfig(longer)
-	_ = n.raft.ReloadConfig(usual)
+	n.setTimeout(electionTimeout + 1)
+	n.setTimeout(electionTimeout)
+}
+
+func (n *Node) setTimeout(timeout time.Duration) {
+	conf := n.raft.ReloadableConfig()
+	conf.HeartbeatTimeout, conf.ElectionTimeout = timeout, timeout
+	// Raft refuses only a timeout that is shorter than the leader's lease.
+	_ = n.raft.ReloadConfig(conf)
 }
 
 // Accept takes over a connection that a peer has opened for Raft. ctx bounds

@@ -21,6 +21,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
@@ -29,8 +30,10 @@ import (
 )
 
 const (
-	// tick is how often the timers are looked at.
-	tick = 50 * time.Millisecond
+	// tick is how often the timers are looked at, and restTick how often while the
+	// metadata stands still and every node is well. Waking is most of what rest costs.
+	tick     = 50 * time.Millisecond
+	restTick = meta.HeartbeatInterval
 	// entryCommands bounds the commands that the controller puts in one entry.
 	entryCommands = 2048
 )
@@ -59,6 +62,9 @@ type Controller struct {
 	// over is closed when the tenure ends.
 	over <-chan struct{}
 
+	// hangUps is signalled when a connection that has carried heartbeats closes.
+	hangUps chan struct{}
+
 	// operating is held for one of an operator's calls.
 	operating sync.Mutex
 
@@ -83,7 +89,7 @@ func New(ctx context.Context, raft *consensus.Node, cfg Config) (*Controller, er
 	}
 	c := &Controller{
 		raft: raft, self: cfg.Self, grace: cfg.RepairGrace, pool: cfg.Pool, metrics: cfg.Metrics, logger: cfg.Logger,
-		over: ctx.Done(), buried: make(map[metaapi.Tombstone]bool),
+		over: ctx.Done(), hangUps: make(chan struct{}, 1), buried: make(map[metaapi.Tombstone]bool),
 	}
 	for {
 		raft.Read(func(s *meta.State) { c.cluster = s.Cluster().ID })
@@ -109,18 +115,31 @@ func (c *Controller) Run(ctx context.Context) {
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	wg.Go(func() { c.repair(ctx) })
-	ticker := time.NewTicker(tick)
-	defer ticker.Stop()
-	for chores := true; ; {
+	timer := time.NewTimer(tick)
+	defer timer.Stop()
+	for chores, resting := true, false; ; {
 		_, changed := c.raft.Version()
 		if err := c.step(ctx, chores); err != nil {
 			c.logger.Debug("the controller will try again", "error", err)
 			changed = nil
 		}
+		if chores {
+			c.view(func(s *meta.State) { resting = changed != nil && c.liveness.calm(allNodes(s), time.Now()) })
+			if resting {
+				timer.Reset(backoff.UntilBeat(restTick))
+			} else {
+				timer.Reset(tick)
+			}
+		}
 		select {
 		case <-changed:
-			chores = false
-		case <-ticker.C:
+			if chores = false; resting {
+				resting = false
+				timer.Reset(tick)
+			}
+		case <-c.hangUps:
+			chores = true
+		case <-timer.C:
 			chores = true
 		case <-ctx.Done():
 			return

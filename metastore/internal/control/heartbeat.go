@@ -13,9 +13,9 @@ import (
 const ordersTombstones = 1024
 
 // Heartbeat notes that a node lives, and answers once the metadata says so too.
-// link is closed when the connection that carried the heartbeat is. A refusal
+// link ends when the connection that carried the heartbeat closes. A refusal
 // is a *metaapi.MetaError.
-func (c *Controller) Heartbeat(ctx context.Context, beat *metaapi.Heartbeat, link <-chan struct{}) (*metaapi.Orders, error) {
+func (c *Controller) Heartbeat(ctx, link context.Context, beat *metaapi.Heartbeat) (*metaapi.Orders, error) {
 	var (
 		refusal    *metaapi.MetaError
 		registered bool
@@ -26,7 +26,10 @@ func (c *Controller) Heartbeat(ctx context.Context, beat *metaapi.Heartbeat, lin
 		if refusal = machine.CheckNode(s, beat.GetNode()); refusal != nil {
 			return
 		}
-		c.liveness.hear(beat, link, s.Version(), time.Now())
+		if !c.liveness.linked(beat.Node.ID, link.Done()) {
+			c.heedHangUp(link)
+		}
+		c.liveness.hear(beat, link.Done(), s.Version(), time.Now())
 		for _, t := range beat.Buried {
 			if t.Equals(s.Tombstone(beat.Node.ID, t.Ledger)) {
 				c.buried[*t] = true
@@ -50,6 +53,18 @@ func (c *Controller) Heartbeat(ctx context.Context, beat *metaapi.Heartbeat, lin
 		c.logger.Info("a node is up", describe(beat.Node)...)
 	}
 	return orders, nil
+}
+
+// heedHangUp has the controller woken when a link closes, so that rest delays no verdict.
+func (c *Controller) heedHangUp(link context.Context) {
+	// The link may outlast the tenure, and is not to keep the whole controller in memory.
+	hangUps := c.hangUps
+	context.AfterFunc(link, func() {
+		select {
+		case hangUps <- struct{}{}:
+		default:
+		}
+	})
 }
 
 func (c *Controller) orders(s *meta.State, n *metaapi.Node) *metaapi.Orders {

@@ -175,6 +175,18 @@ func (l *liveness) succeeded(n *metaapi.Node) bool {
 	return false
 }
 
+// calm reports whether no node that is recorded as live is near a verdict.
+func (l *liveness) calm(nodes []*metaapi.Node, now time.Time) bool {
+	return !slices.ContainsFunc(nodes, func(n *metaapi.Node) bool {
+		return n.Live && (!l.present(n.ID) || l.silence(n.ID, now) >= stumbleTime)
+	})
+}
+
+// linked reports whether a node's last heartbeat came over a connection.
+func (l *liveness) linked(id string, link <-chan struct{}) bool {
+	return l.pulses[id] != nil && l.pulses[id].link == link
+}
+
 // judge is given every node's record, and returns those that are recorded as
 // live but are dead. It must be called often, or it takes itself to have been paused.
 func (l *liveness) judge(nodes []*metaapi.Node, now time.Time) []*metaapi.Node {

@@ -20,6 +20,24 @@ func TestSilenceKillsSlowlyAndAClosedConnectionQuickly(t *testing.T) {
 	w.want("at the long limit", w.pass(tick), "frozen")
 }
 
+func TestTheControllerRestsOnlyWhileNoVerdictIsNear(t *testing.T) {
+	w := newWorld(t, broker("frozen"), broker("killed"))
+	want := func(when string, calm bool) {
+		t.Helper()
+		if w.live.calm(allNodes(w.state), w.now) != calm {
+			t.Errorf("%s, calm is not %v", when, calm)
+		}
+	}
+	want("at first", true)
+	w.kill("killed")
+	want("after a hang-up", false)
+	w.pass(hangUpLimit + tick)
+	want("after its verdict", true)
+	w.freeze("frozen")
+	w.pass(silenceLimit - restTick)
+	want("after a silence", false)
+}
+
 func TestANewOrPausedLeaderRestartsTheTimers(t *testing.T) {
 	w := newWorld(t, broker("frozen"), broker("killed"))
 	w.freeze("frozen")

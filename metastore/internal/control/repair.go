@@ -7,15 +7,12 @@ import (
 	"sync"
 	"time"
 
+	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 )
 
-const (
-	// repairTick is how often repair looks at its timers and the heartbeats.
-	repairTick = 100 * time.Millisecond
-	// complaintInterval spaces out the log lines about copies that keep failing.
-	complaintInterval = 10 * time.Second
-)
+// complaintInterval spaces out the log lines about copies that keep failing.
+const complaintInterval = 10 * time.Second
 
 // repairStatus is what the rest of the controller knows of repair.
 type repairStatus struct {
@@ -48,8 +45,6 @@ type ending struct {
 func (c *Controller) repair(ctx context.Context) {
 	r := &repairer{Controller: c, backlog: newBacklog(), ended: make(chan ending)}
 	defer r.workers.Wait()
-	ticker := time.NewTicker(repairTick)
-	defer ticker.Stop()
 	for {
 		_, changed := c.raft.Version()
 		if err := r.turn(ctx); err != nil {
@@ -59,7 +54,7 @@ func (c *Controller) repair(ctx context.Context) {
 		}
 		select {
 		case <-changed:
-		case <-ticker.C:
+		case <-time.After(backoff.UntilBeat(restTick)):
 		case e := <-r.ended:
 			r.collect(e)
 		case <-ctx.Done():
