@@ -17,7 +17,6 @@ func (n *Node) Lead(ctx context.Context, lead func(context.Context)) {
 		tenure, end := context.WithCancel(ctx)
 		var wg sync.WaitGroup
 		if leading {
-			n.setTimeout(leaderTimeout)
 			wg.Go(func() { lead(tenure) })
 		}
 		select {
@@ -25,7 +24,6 @@ func (n *Node) Lead(ctx context.Context, lead func(context.Context)) {
 		case <-ctx.Done():
 		}
 		end()
-		n.setTimeout(electionTimeout)
 		wg.Wait()
 	}
 }
@@ -79,8 +77,6 @@ func (n *Node) Barrier(ctx context.Context) error {
 func (n *Node) HandOver(heirs []string) {
 	ctx, cancel := context.WithTimeout(context.Background(), 2*electionTimeout)
 	defer cancel()
-	// The timeout is also how long Raft waits for each heir.
-	n.setTimeout(electionTimeout)
 	for _, id := range heirs {
 		err := n.await(ctx, func() raft.Future {
 			return n.raft.LeadershipTransferToServer(raft.ServerID(id), raft.ServerAddress(id))

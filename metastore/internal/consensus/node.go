@@ -29,11 +29,9 @@ import (
 
 const (
 	// electionTimeout is how long a follower goes without its leader, and a
-	// leader without its quorum.
-	electionTimeout = 350 * time.Millisecond
-	// leaderTimeout takes its place on the leader, where it only paces heartbeats: Raft
-	// sends one after a tenth to a fifth of it. They are much of what an idle cluster does.
-	leaderTimeout = 2 * electionTimeout
+	// leader without its quorum. It also paces heartbeats, which are much of what an
+	// idle cluster does.
+	electionTimeout = 500 * time.Millisecond
 	// snapshotCheck is how often a node sees whether a snapshot is due.
 	snapshotCheck = time.Second
 	// quietTime is how long it may be before the followers of an idle leader are told
@@ -120,15 +118,13 @@ func Open(cfg Config) (*Node, error) {
 // campaign saves a node that cannot have a leader the wait for one. Raft has no
 // call for that, but a follower whose timeout is shortened checks it at once.
 func (n *Node) campaign() {
-	n.setTimeout(electionTimeout + 1)
-	n.setTimeout(electionTimeout)
-}
-
-func (n *Node) setTimeout(timeout time.Duration) {
-	conf := n.raft.ReloadableConfig()
-	conf.HeartbeatTimeout, conf.ElectionTimeout = timeout, timeout
-	// Raft refuses only a timeout that is shorter than the leader's lease.
-	_ = n.raft.ReloadConfig(conf)
+	usual := n.raft.ReloadableConfig()
+	longer := usual
+	longer.HeartbeatTimeout++
+	longer.ElectionTimeout++
+	// If these fail, the election is merely later.
+	_ = n.raft.ReloadConfig(longer)
+	_ = n.raft.ReloadConfig(usual)
 }
 
 // Accept takes over a connection that a peer has opened for Raft. ctx bounds

@@ -93,22 +93,6 @@ func TestABarrierIsSharedOnlyByThoseWhoCameBeforeIt(t *testing.T) {
 	wg.Wait()
 }
 
-func TestOnlyALeaderHasTheLongerTimeout(t *testing.T) {
-	cfg, _ := newConfig(t)
-	n := open(t, cfg)
-	must(t, n.Bootstrap(t.Context(), []string{n.id}))
-	ctx, done := context.WithCancel(t.Context())
-	n.Lead(ctx, func(context.Context) {
-		defer done()
-		if got := n.raft.ReloadableConfig().HeartbeatTimeout; got != leaderTimeout {
-			t.Errorf("the leader's timeout is %v", got)
-		}
-	})
-	if got := n.raft.ReloadableConfig().HeartbeatTimeout; got != electionTimeout {
-		t.Errorf("after the tenure the timeout is %v", got)
-	}
-}
-
 func TestABootstrapThatWasCutShortCanBeRepeated(t *testing.T) {
 	cfg, _ := newConfig(t)
 	log, err := openLog(filepath.Join(cfg.Dir.Path, logFile), cfg.Fail)
