@@ -89,7 +89,8 @@ func (OS) Free(dir string) (int64, error) {
 type osFile struct{ *os.File }
 
 func open(path string, flag int) (File, error) {
-	f, err := os.OpenFile(path, os.O_RDWR|flag, 0o640)
+	// O_NONBLOCK means nothing to a file, but spares os the calls that set and clear it.
+	f, err := os.OpenFile(path, os.O_RDWR|unix.O_NONBLOCK|flag, 0o640)
 	if err != nil {
 		return nil, err
 	}

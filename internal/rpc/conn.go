@@ -14,6 +14,7 @@ import (
 
 	"github.com/apache/thrift/lib/go/thrift"
 
+	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/limits"
 )
 
@@ -178,14 +179,7 @@ func (c *Conn) finish(err error) {
 // process is not blamed on the peer.
 func (c *Conn) watch(ctx context.Context, silence time.Duration) {
 	const patience = 4
-	ticker := time.NewTicker(silence / patience)
-	defer ticker.Stop()
-	for quiet := 0; ; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-ticker.C:
-		}
+	for quiet := 0; backoff.Sleep(ctx, backoff.UntilBeat(silence/patience)); {
 		c.mu.Lock()
 		owed := c.owed
 		c.mu.Unlock()

@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"net"
+	"runtime"
 	"sync"
 )
 
@@ -53,6 +54,8 @@ func (o *outbox) drain(conn net.Conn, fail func(error)) {
 	var err error
 	for closed := false; !closed; {
 		<-o.wake
+		// Whoever else is about to send gets to join this write.
+		runtime.Gosched()
 		o.mu.Lock()
 		parts, after := o.parts, o.after
 		o.parts, o.after, closed = nil, nil, o.closed

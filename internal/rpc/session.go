@@ -88,7 +88,7 @@ func runSession(ctx context.Context, server *Server, conn net.Conn, first byte) 
 func (s *session) showLife(ctx context.Context) {
 	// One at a time, so that they do not pile up for a client that reads nothing.
 	var queued atomic.Bool
-	for backoff.Sleep(ctx, busyInterval) {
+	for backoff.Sleep(ctx, backoff.UntilBeat(busyInterval)) {
 		if s.pinged.Load() && s.busy.Load() && !queued.Swap(true) {
 			frame, _ := pong(unasked).frame()
 			s.out.put(frame, func() { queued.Store(false) })
