@@ -220,6 +220,9 @@ func (c *Conn) deliver(frame []byte) error {
 	ctx := context.Background()
 	reply := newDecoder(frame, len(frame))
 	_, kind, seq, err := reply.ReadMessageBegin(ctx)
+	if err == nil && seq == unasked && kind == thrift.EXCEPTION {
+		return c.farewell(readException(ctx, reply))
+	}
 	if err != nil || seq == unasked {
 		return err
 	}
@@ -234,12 +237,24 @@ func (c *Conn) deliver(frame []byte) error {
 		call.done(call.result.Read(ctx, reply))
 		return nil
 	}
-	exception := thrift.NewTApplicationException(thrift.UNKNOWN_APPLICATION_EXCEPTION, "")
-	if err = exception.Read(ctx, reply); err == nil {
-		err = exception
-	}
-	call.done(fmt.Errorf("%s: %w", c.addr, err))
+	call.done(fmt.Errorf("%s: %w", c.addr, readException(ctx, reply)))
 	return nil
+}
+
+// farewell takes in an exception that answers no call: the server's reason for hanging up.
+func (c *Conn) farewell(reason error) error {
+	if e, ok := errors.AsType[thrift.TApplicationException](reason); ok && e.TypeId() == thrift.INVALID_PROTOCOL {
+		c.Abort(notSent{fmt.Errorf("%s: %w", c.addr, ErrNeedsTLS)})
+	}
+	return reason
+}
+
+func readException(ctx context.Context, reply *decoder) error {
+	exception := thrift.NewTApplicationException(thrift.UNKNOWN_APPLICATION_EXCEPTION, "")
+	if err := exception.Read(ctx, reply); err != nil {
+		return err
+	}
+	return exception
 }
 
 // A listener notes that bytes have arrived, so that a large reply on a slow

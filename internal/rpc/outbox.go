@@ -62,7 +62,7 @@ func (o *outbox) drain(conn net.Conn, fail func(error)) {
 		o.mu.Unlock()
 
 		if err == nil && len(parts) > 0 {
-			if _, err = parts.WriteTo(conn); err != nil {
+			if err = writeBuffers(conn, parts); err != nil {
 				fail(err)
 			}
 		}
@@ -70,4 +70,13 @@ func (o *outbox) drain(conn net.Conn, fail func(error)) {
 			f()
 		}
 	}
+}
+
+// writeBuffers lets a connection that has no writev gather the parts in its own way.
+func writeBuffers(conn net.Conn, parts net.Buffers) error {
+	if gatherer, ok := conn.(interface{ WriteBuffers(net.Buffers) error }); ok {
+		return gatherer.WriteBuffers(parts)
+	}
+	_, err := parts.WriteTo(conn)
+	return err
 }

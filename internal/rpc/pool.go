@@ -6,6 +6,8 @@ import (
 	"net"
 	"sync"
 	"time"
+
+	"github.com/apache/thrift/lib/go/thrift"
 )
 
 // DialFunc has the shape of net.Dialer.DialContext.
@@ -19,6 +21,7 @@ type Pool struct {
 	dial    DialFunc
 	silence time.Duration
 	wg      sync.WaitGroup
+	greet   func(*Conn)
 
 	mu     sync.Mutex
 	conns  map[string]*Conn
@@ -34,6 +37,11 @@ func NewPool(dial DialFunc, silence time.Duration) *Pool {
 		dial = new(net.Dialer).DialContext
 	}
 	return &Pool{dial: dial, silence: silence, conns: make(map[string]*Conn)}
+}
+
+// Greet has each connection begin with a call whose reply is ignored. Call it before Conn.
+func (p *Pool) Greet(method string, args thrift.TStruct) {
+	p.greet = func(c *Conn) { c.Go(method, args, empty{}, func(error) {}) }
 }
 
 // Conn returns the connection to addr, replacing it if it has failed. It never
@@ -53,6 +61,9 @@ func (p *Pool) Conn(addr string) *Conn {
 	p.conns[addr] = c
 	// It tells the server that this client understands signs of life.
 	c.ping()
+	if p.greet != nil {
+		p.greet(c)
+	}
 	p.wg.Go(func() {
 		c.run(ctx, p.dial, p.silence)
 		p.mu.Lock()

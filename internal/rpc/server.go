@@ -3,7 +3,6 @@ package rpc
 import (
 	"context"
 	"errors"
-	"io"
 	"log/slog"
 	"net"
 	"sync"
@@ -32,6 +31,8 @@ type ServerConfig struct {
 	// Divert, if set, takes over each connection that begins with DivertByte,
 	// which has been consumed.
 	Divert func(net.Conn)
+	// Gate, if set, makes the port speak only TLS.
+	Gate   Gate
 	Logger *slog.Logger
 }
 
@@ -85,16 +86,23 @@ func (s *Server) accept(ctx context.Context) {
 	}
 }
 
-func (s *Server) serve(ctx context.Context, conn net.Conn) {
-	var first [1]byte
-	disarm := context.AfterFunc(ctx, func() { _ = conn.Close() })
-	_, err := io.ReadFull(conn, first[:])
+func (s *Server) serve(ctx context.Context, raw net.Conn) {
+	conn, caller := raw, new(Caller)
+	var err error
+	if s.cfg.Gate != nil {
+		conn, caller.Node, err = s.cfg.Gate.pass(ctx, raw)
+	}
+	var first byte
+	if err == nil {
+		first, err = firstByte(ctx, conn)
+	}
 	switch {
-	case !disarm() || err != nil:
-		_ = conn.Close()
-	case first[0] == DivertByte && s.cfg.Divert != nil:
+	case err != nil:
+		s.cfg.Logger.Debug("a connection ended before its first call", "from", raw.RemoteAddr(), "error", err)
+		_ = raw.Close()
+	case first == DivertByte && s.cfg.Divert != nil:
 		s.cfg.Divert(conn)
 	default:
-		runSession(ctx, s, conn, first[0])
+		runSession(WithCaller(ctx, caller), s, conn, first)
 	}
 }
