@@ -61,6 +61,9 @@ type Config struct {
 	// ScrubInterval is how often everything stored is read in search of damage;
 	// by default, every 24 hours.
 	ScrubInterval time.Duration
+	// TLSDir holds the node's certificates, as made by "quire security init". Without
+	// it nothing is encrypted, and whoever reaches the port has full access.
+	TLSDir string
 	// Logger may be nil, to discard the log.
 	Logger *slog.Logger
 	// Metrics may be nil, to report none.
@@ -102,8 +105,9 @@ func (c Config) withDefaults() (Config, error) {
 	if c.Logger == nil {
 		c.Logger = slog.New(slog.DiscardHandler)
 	}
-	c.Env = c.Env.WithDefaults()
-	return c, nil
+	var err error
+	c.Env, err = c.Env.WithDefaults().Secured(c.TLSDir, c.Logger)
+	return c, err
 }
 
 // A Server is a running bookie.
@@ -158,6 +162,7 @@ func Start(ctx context.Context, cfg Config) (_ *Server, err error) {
 	server := rpc.Serve(listener, rpc.ServerConfig{
 		Processor: bookieapi.NewBookieProcessor(service{s}),
 		Ordered:   []string{"append", "fence"},
+		Gate:      cfg.Env.Trust.Nodes(),
 		Logger:    cfg.Logger,
 	})
 	life, stop := context.WithCancel(context.WithoutCancel(ctx))

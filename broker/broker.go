@@ -53,6 +53,9 @@ type Config struct {
 	// LedgerAge is how long after its first message a ledger is rolled; by default an hour.
 	LedgerAge time.Duration
 
+	// TLSDir holds the node's certificates, as made by "quire security init". Without
+	// it nothing is encrypted, and whoever reaches the port has full access.
+	TLSDir string
 	// Logger may be nil, for no logs.
 	Logger *slog.Logger
 	// Metrics may be nil, for no metrics.
@@ -105,6 +108,11 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	if err := cfg.check(); err != nil {
 		return nil, err
 	}
+	logger := cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
+	var err error
+	if cfg.Env, err = cfg.Env.Secured(cfg.TLSDir, logger); err != nil {
+		return nil, err
+	}
 	listener, addr, err := cfg.Env.Bind(ctx, cfg.Listen, cfg.Advertise)
 	if err != nil {
 		return nil, err
@@ -112,7 +120,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	s := &Server{
 		id:     node.NewID(),
 		addr:   addr,
-		logger: cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler)),
+		logger: logger,
 		pool:   cfg.Env.NewPool(),
 		done:   make(chan struct{}),
 	}
@@ -143,6 +151,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 		Processor: brokerapi.NewBrokerProcessor(s.handler),
 		Ordered:   api.Ordered(),
 		Bulky:     api.Bulky(),
+		Gate:      cfg.Env.Trust.NodesAndClients(),
 		Logger:    s.logger,
 	})
 	ctx, s.stop = context.WithCancel(context.WithoutCancel(ctx))

@@ -40,6 +40,9 @@ type Config struct {
 	// RepairGrace is how long a bookie may be gone before its copies are made
 	// again on others. The default is a minute.
 	RepairGrace time.Duration
+	// TLSDir holds the node's certificates, as made by "quire security init". Without
+	// it nothing is encrypted, and whoever reaches the port has full access.
+	TLSDir string
 	// Logger, if nil, discards.
 	Logger *slog.Logger
 	// Metrics, if not nil, has the node's metrics for as long as it runs.
@@ -73,7 +76,10 @@ func (c Config) resolved() (Config, error) {
 	c.Listen = cmp.Or(c.Listen, c.Peers[c.ID])
 	c.Advertise = cmp.Or(c.Advertise, c.Peers[c.ID])
 	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler))
-	c.Env = c.Env.WithDefaults()
+	var err error
+	if c.Env, err = c.Env.WithDefaults().Secured(c.TLSDir, c.Logger); err != nil {
+		return c, err
+	}
 	return c, limits.CheckName("metastore node", c.ID)
 }
 

@@ -119,7 +119,7 @@ func start(ctx context.Context, cfg Config, snapshotEvery uint64) (_ *Server, er
 	}
 	s.pool = cfg.Env.NewPool()
 	s.control = control.Config{Self: s.id, RepairGrace: cfg.RepairGrace, Pool: s.pool, Metrics: s.metrics.control, Logger: cfg.Logger}
-	go s.run(listener)
+	go s.run(listener, cfg.Env.Trust.Nodes())
 	return s, nil
 }
 
@@ -144,13 +144,14 @@ func openDir(cfg Config) (*node.Dir, error) {
 }
 
 // run owns the node's goroutines, and takes it apart once it is told to stop.
-func (s *Server) run(listener net.Listener) {
+func (s *Server) run(listener net.Listener, gate rpc.Gate) {
 	defer close(s.done)
 	// Work goes on a little longer than running does, to hand over.
 	ctx, cancel := context.WithCancel(context.Background())
 	server := rpc.Serve(listener, rpc.ServerConfig{
 		Processor: metaapi.NewPeerProcessor(service{s}),
 		Divert:    func(conn net.Conn) { s.raft.Accept(ctx, conn) },
+		Gate:      gate,
 		Logger:    s.logger,
 	})
 	var wg sync.WaitGroup

@@ -4,11 +4,13 @@ package node
 
 import (
 	"context"
+	"log/slog"
 	"net"
 	"time"
 
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/trust"
 )
 
 // silence is how long one node waits on another that sends nothing.
@@ -21,6 +23,20 @@ type Env struct {
 	Dial rpc.DialFunc
 	// Listen opens the node's Thrift port.
 	Listen func(ctx context.Context, network, addr string) (net.Listener, error)
+	// Trust is set by Secured, and is nil for a node without TLS.
+	Trust *trust.Credentials
+}
+
+// Secured returns the world of a node that has its credentials in a directory, and so
+// dials with TLS. With no directory, nothing changes.
+func (e Env) Secured(dir string, logger *slog.Logger) (_ Env, err error) {
+	if dir == "" {
+		return e, nil
+	}
+	if e.Trust, err = trust.Load(dir, logger); err == nil {
+		e.Dial = e.Trust.Dial(e.Dial)
+	}
+	return e, err
 }
 
 // WithDefaults fills in what is nil.

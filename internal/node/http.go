@@ -2,7 +2,9 @@ package node
 
 import (
 	"context"
+	"crypto/tls"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/http"
 	"sync"
@@ -11,9 +13,11 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/quire-mq/quire/internal/trust"
 )
 
-// HTTP serves a process's /healthz, /readyz and /metrics.
+// HTTP serves a process's Endpoints.
 type HTTP struct {
 	addr   string
 	server *http.Server
@@ -33,27 +37,62 @@ func NewRegistry() *prometheus.Registry {
 	return registry
 }
 
-// ServeHTTP starts the endpoints. ready says why the process cannot do its job,
-// or returns nil.
-func ServeHTTP(ctx context.Context, addr string, metrics prometheus.Gatherer, ready func() error) (*HTTP, error) {
+// Endpoints is what a process serves over HTTP.
+type Endpoints struct {
+	Metrics *prometheus.Registry
+	// Ready says why the process cannot do its job, or returns nil.
+	Ready func() error
+	// Rest answers for every other path.
+	Rest http.Handler
+	// Trust, if set, makes the port speak only TLS, and keeps the metrics for monitors.
+	Trust *trust.Credentials
+}
+
+// Routes returns the handlers of the paths that every process has.
+func (e Endpoints) Routes() map[string]http.HandlerFunc {
+	metrics := promhttp.HandlerFor(e.Metrics, promhttp.HandlerOpts{})
+	return map[string]http.HandlerFunc{
+		"/healthz": func(w http.ResponseWriter, _ *http.Request) { _, _ = fmt.Fprintln(w, "ok") },
+		"/readyz": func(w http.ResponseWriter, _ *http.Request) {
+			if err := e.Ready(); err != nil {
+				http.Error(w, err.Error(), http.StatusServiceUnavailable)
+				return
+			}
+			_, _ = fmt.Fprintln(w, "ready")
+		},
+		"/metrics": func(w http.ResponseWriter, r *http.Request) {
+			if e.Trust != nil && !trust.MayMonitor(r.TLS) {
+				http.Error(w, "the metrics need the cluster's monitor certificate", http.StatusForbidden)
+				return
+			}
+			metrics.ServeHTTP(w, r)
+		},
+	}
+}
+
+// ServeHTTP starts the endpoints.
+func ServeHTTP(ctx context.Context, addr string, e Endpoints) (*HTTP, error) {
 	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", addr)
 	if err != nil {
 		return nil, listenError(addr, err)
 	}
-	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
-	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = fmt.Fprintln(w, "ok") })
-	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
-		if err := ready(); err != nil {
-			http.Error(w, err.Error(), http.StatusServiceUnavailable)
-			return
-		}
-		_, _ = fmt.Fprintln(w, "ready")
-	})
-	h := &HTTP{
-		addr:   listener.Addr().String(),
-		server: &http.Server{Handler: mux, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute},
+	if e.Trust != nil {
+		listener = tls.NewListener(listener, e.Trust.ServerConfig())
+		e.Metrics.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{
+			Name: "quire_tls_certificate_expiry_timestamp_seconds",
+			Help: "When the node's certificate, or one that vouches for it, expires.",
+		}, func() float64 { return float64(e.Trust.Expiry().Unix()) }))
 	}
+	mux := http.NewServeMux()
+	mux.Handle("/", e.Rest)
+	for path, handler := range e.Routes() {
+		mux.Handle("GET "+path, handler)
+	}
+	h := &HTTP{addr: listener.Addr().String(), server: &http.Server{
+		Handler: mux, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute,
+		// It would report every stranger's failed handshake.
+		ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelDebug),
+	}}
 	h.wg.Go(func() { _ = h.server.Serve(listener) })
 	return h, nil
 }

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/integration/internal/secrets"
 	"github.com/quire-mq/quire/internal/spawn"
 )
 
@@ -34,6 +36,8 @@ type Node struct {
 	Dir string
 	// Args is its command line, which a test may change between starts.
 	Args []string
+	// secrets is nil unless the node is secure.
+	secrets *secrets.Secrets
 
 	t      testing.TB
 	binary Binary
@@ -59,10 +63,10 @@ func (n *Node) Start() {
 	n.Process = n.binary.Command(n.t, n.Args...).Start()
 }
 
-// Get fetches a path from the HTTP port. The status is 0 if nothing answers.
+// Get fetches a path from the HTTP port, as a monitor. The status is 0 if nothing answers.
 func (n *Node) Get(path string) (status int, body string) {
-	client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}, Timeout: Patience}
-	response, err := client.Get("http://" + n.HTTP + path)
+	web := http.Client{Transport: &http.Transport{DisableKeepAlives: true, DialContext: n.secrets.Monitor(nil)}, Timeout: Patience}
+	response, err := web.Get("http://" + n.HTTP + path)
 	if err != nil {
 		return 0, err.Error()
 	}
@@ -86,6 +90,8 @@ func (n *Node) AwaitReady() {
 // A Cluster is a set of servers. An all-in-one server counts as a broker.
 type Cluster struct {
 	Metastore, Bookies, Brokers []*Node
+	// Secrets is nil unless the cluster is secure.
+	Secrets *secrets.Secrets
 
 	t      testing.TB
 	binary Binary
@@ -117,6 +123,21 @@ func (b Binary) NewCluster(tb testing.TB, metastore, bookies, brokers int) *Clus
 		c.Brokers = append(c.Brokers, b.NewNode(tb, "broker", "--metastore", Addrs(c.Metastore)))
 	}
 	return c
+}
+
+// Secure turns TLS and tokens on, for servers that have yet to start. Commands are then an admin's.
+func (c *Cluster) Secure() *Cluster {
+	c.t.Helper()
+	c.Secrets = secrets.New(c.t)
+	for _, n := range c.Nodes() {
+		n.Args, n.secrets = append(n.Args, "--tls-dir", c.Secrets.NodeDir()), c.Secrets
+	}
+	return c
+}
+
+// ClientConfig returns the settings of a client of this cluster.
+func (c *Cluster) ClientConfig() client.Config {
+	return c.Secrets.Admin(client.Config{Brokers: strings.Split(Addrs(c.Brokers), ",")})
 }
 
 // Addrs lists the nodes' Thrift addresses as a flag takes them.
@@ -160,5 +181,6 @@ func (c *Cluster) Command(tb testing.TB, args ...string) *Command {
 	tb.Helper()
 	cmd := c.binary.Command(tb, args...)
 	cmd.Env = append(cmd.Env, "QUIRE_BROKERS="+Addrs(c.Brokers), "QUIRE_TIMEOUT="+(Patience/2).String())
+	cmd.Env = append(cmd.Env, c.Secrets.Environ()...)
 	return cmd
 }

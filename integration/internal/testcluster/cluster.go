@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"log/slog"
 	"slices"
 	"sync"
 	"testing"
@@ -14,6 +15,7 @@ import (
 	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/integration/internal/faultnet"
+	"github.com/quire-mq/quire/integration/internal/secrets"
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
@@ -30,6 +32,8 @@ type Config struct {
 	Metastore metastore.Config
 	Bookie    bookie.Config
 	Broker    broker.Config
+	// Secure turns TLS and tokens on. Clients are then admins, and bare Thrift clients nodes.
+	Secure bool
 	// Seed decides what the disks lose.
 	Seed uint64
 	// Log returns where a node logs; by default, to the test's output.
@@ -46,6 +50,9 @@ type Cluster struct {
 	Clients *faultnet.Host
 	// The nodes ever added, running or not.
 	Metastores, Bookies, Brokers []*Node
+
+	// Secrets is nil unless the cluster is secure.
+	Secrets *secrets.Secrets
 
 	t    *testing.T
 	cfg  Config
@@ -65,7 +72,14 @@ func Start(t *testing.T, cfg Config) *Cluster {
 	t.TempDir() // Its removal is to come after the nodes have stopped.
 	c.Clients = c.addHost()
 	c.dial = c.Clients.Boot().Dial
-	c.pool = node.Env{Dial: c.dial}.NewPool()
+	if cfg.Secure {
+		c.Secrets = secrets.New(t)
+	}
+	dir := c.Secrets.NodeDir()
+	c.cfg.Metastore.TLSDir, c.cfg.Bookie.TLSDir, c.cfg.Broker.TLSDir = dir, dir, dir
+	env, err := node.Env{Dial: c.dial}.Secured(dir, slog.New(slog.DiscardHandler))
+	c.check(err)
+	c.pool = env.NewPool()
 	t.Cleanup(c.close)
 
 	for range cmp.Or(cfg.Metastores, 1) {
@@ -187,7 +201,7 @@ func (c *Cluster) Client(brokers ...*Node) *client.Client {
 
 func (c *Cluster) newClient(dial rpc.DialFunc, brokers []*Node) *client.Client {
 	c.t.Helper()
-	cl, err := client.New(client.Config{Brokers: Addrs(brokers), Dial: dial, Timeout: patience})
+	cl, err := client.New(c.Secrets.Admin(client.Config{Brokers: Addrs(brokers), Dial: dial, Timeout: patience}))
 	c.check(err)
 	c.t.Cleanup(cl.Close)
 	return cl

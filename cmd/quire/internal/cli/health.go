@@ -2,12 +2,14 @@ package cli
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"net/http"
 	"net/netip"
+	"path/filepath"
 	"strings"
 	"time"
 
@@ -15,16 +17,17 @@ import (
 
 	"github.com/quire-mq/quire/cmd/quire/internal/settings"
 	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/internal/trust"
 )
 
 const healthTimeout = 5 * time.Second
 
 func newHealth() *cobra.Command {
-	var addr string
+	var addr, ca, tlsDir string
 	cmd := &cobra.Command{
 		Use:   "health",
 		Short: "Exit 0 if a node is ready",
-		Long:  "Exit 0 if a node is ready. Beside a server, it reads the same QUIRE_HTTP as the server does.",
+		Long:  "Exit 0 if a node is ready. Beside a server, it reads the same QUIRE_HTTP and QUIRE_TLS_DIR as the server does.",
 		Args:  takes(),
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := settings.FromEnv(without(cmd.Flags(), "help")); err != nil {
@@ -34,10 +37,15 @@ func newHealth() *cobra.Command {
 			if err := node.CheckAddress(addr); err != nil {
 				return usagef("--http: %w", err)
 			}
-			return checkReady(cmd.Context(), addr)
+			if ca == "" && tlsDir != "" {
+				ca = filepath.Join(tlsDir, trust.CAFile)
+			}
+			return checkReady(cmd.Context(), addr, ca)
 		},
 	}
 	cmd.Flags().StringVar(&addr, "http", defaultBrokerHTTP, "the node's HTTP `ADDR`")
+	cmd.Flags().Var((*settings.Path)(&ca), "tls-ca", "speak TLS, and trust the certificates in `FILE`")
+	cmd.Flags().Var((*settings.Path)(&tlsDir), "tls-dir", "the same, with the "+trust.CAFile+" in a node's `DIR`")
 	return cmd
 }
 
@@ -50,15 +58,23 @@ func dialable(addr string) string {
 	return addr
 }
 
-func checkReady(ctx context.Context, addr string) error {
+func checkReady(ctx context.Context, addr, ca string) error {
+	// A bare transport takes no proxy from the environment and follows no redirect.
+	transport := &http.Transport{DisableKeepAlives: true}
+	if ca != "" {
+		roots, err := trust.Roots(ca)
+		if err != nil {
+			return usageError{err}
+		}
+		transport.DialContext = trust.Dial(nil, &tls.Config{RootCAs: roots})
+	}
 	ctx, cancel := context.WithTimeout(ctx, healthTimeout)
 	defer cancel()
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+addr+"/readyz", nil)
 	if err != nil {
 		return err
 	}
-	// A bare transport takes no proxy from the environment and follows no redirect.
-	response, err := (&http.Transport{DisableKeepAlives: true}).RoundTrip(request)
+	response, err := transport.RoundTrip(request)
 	if err != nil {
 		if op, ok := errors.AsType[*net.OpError](err); ok {
 			err = op.Err
@@ -73,6 +89,8 @@ func checkReady(ctx context.Context, addr string) error {
 	case http.StatusServiceUnavailable:
 		reason, _ := io.ReadAll(io.LimitReader(response.Body, 1024))
 		return fmt.Errorf("%s is not ready: %s", addr, strings.TrimSpace(string(reason)))
+	case http.StatusBadRequest:
+		return fmt.Errorf("%s answered %s; if it has TLS, give --tls-ca", addr, response.Status)
 	default:
 		return fmt.Errorf("%s answered %s; is it a Quire node's --http address?", addr, response.Status)
 	}

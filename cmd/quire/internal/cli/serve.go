@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"path/filepath"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -17,6 +18,7 @@ import (
 	"github.com/quire-mq/quire/cmd/quire/internal/settings"
 	"github.com/quire-mq/quire/cmd/quire/internal/units"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/trust"
 	"github.com/quire-mq/quire/metastore"
 )
 
@@ -46,7 +48,7 @@ func newServe() *cobra.Command {
 	s.check = func() error { return checkJournal(store) }
 	s.run = func(ctx context.Context, p serve.Process) error {
 		front.Listen, front.Advertise = s.listen, s.advertise
-		p.OnReady = printNextSteps
+		p.OnReady = func(addr string) { printNextSteps(addr, s.tlsDir) }
 		return p.AllInOne(ctx, dir, store, front)
 	}
 	cmd.Args = knownSubcommand
@@ -54,10 +56,13 @@ func newServe() *cobra.Command {
 	return cmd
 }
 
-func printNextSteps(addr string) {
+func printNextSteps(addr, tlsDir string) {
 	quire, brokers := os.Args[0], ""
 	if addr != defaultBroker {
 		brokers = " --brokers " + addr
+	}
+	if tlsDir != "" {
+		brokers += " --tls-ca " + filepath.Join(tlsDir, trust.CAFile) + " --token-file " + filepath.Join(tlsDir, "..", trust.AdminTokenFile)
 	}
 	fmt.Fprintf(os.Stderr, `
 Quire is ready on %[1]s. In another terminal, try:

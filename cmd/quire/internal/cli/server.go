@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net"
@@ -22,9 +23,9 @@ import (
 // A server is what the serve commands share: their common flags, and how
 // settings are gathered and checked.
 type server struct {
-	listen, advertise, http, config string
-	insecure                        bool
-	level                           slog.Level
+	listen, advertise, http, config, tlsDir string
+	insecure                                bool
+	level                                   slog.Level
 
 	required []string
 	// check, if set, vets a role's own settings, and may fill in defaults.
@@ -39,8 +40,9 @@ func newServer(cmd *cobra.Command, listen, http string, required ...string) *ser
 	flags := cmd.Flags()
 	flags.StringVar(&s.listen, "listen", listen, "serve Thrift on `ADDR`")
 	flags.StringVar(&s.advertise, "advertise", "", "the `ADDR` by which others reach this node, if not --listen")
-	flags.StringVar(&s.http, "http", http, "serve /healthz, /readyz and /metrics on `ADDR`")
+	flags.StringVar(&s.http, "http", http, "serve /healthz, /readyz, /metrics and a broker's console on `ADDR`")
 	flags.Var((*settings.Path)(&s.config), "config", "read settings from a YAML `FILE`, with keys named as these flags")
+	flags.Var((*settings.Path)(&s.tlsDir), "tls-dir", "use TLS and tokens, with the node's `DIR` that 'quire security init' makes")
 	flags.BoolVar(&s.insecure, "insecure", false, "allow listening beyond loopback, with no encryption or authentication")
 	choiceFlag(cmd, &s.level, "log-level", map[string]slog.Level{
 		"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "error": slog.LevelError,
@@ -53,7 +55,7 @@ func newServer(cmd *cobra.Command, listen, http string, required ...string) *ser
 			return usageError{err}
 		}
 		logger := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: s.level}))
-		return s.run(cmd.Context(), serve.Process{HTTP: s.http, Logger: logger})
+		return s.run(cmd.Context(), serve.Process{HTTP: s.http, TLSDir: s.tlsDir, Logger: logger})
 	}
 	return s
 }
@@ -87,10 +89,17 @@ func (s *server) settle(flags *pflag.FlagSet) error {
 			return fmt.Errorf("--advertise: %w", err)
 		}
 	}
-	if err := checkListen("--listen", s.listen, s.insecure); err != nil {
+	switch {
+	case flags.Changed("tls-dir") && s.tlsDir == "":
+		return errors.New("--tls-dir cannot be empty")
+	case s.tlsDir != "" && s.insecure:
+		return errors.New("give --tls-dir or --insecure, not both")
+	}
+	anywhere := s.insecure || s.tlsDir != ""
+	if err := checkListen("--listen", s.listen, anywhere); err != nil {
 		return err
 	}
-	return checkListen("--http", s.http, s.insecure)
+	return checkListen("--http", s.http, anywhere)
 }
 
 // without returns the flags other than those named.
@@ -106,14 +115,15 @@ func without(flags *pflag.FlagSet, names ...string) *pflag.FlagSet {
 
 // checkListen keeps a server from being exposed by accident. It looks up no
 // names, since what one means can change before it is used.
-func checkListen(flag, addr string, insecure bool) error {
+func checkListen(flag, addr string, anywhere bool) error {
 	host, port, err := net.SplitHostPort(addr)
 	if _, portErr := strconv.ParseUint(port, 10, 16); err != nil || portErr != nil {
 		return fmt.Errorf("%s: address %q is not HOST:PORT", flag, addr)
 	}
 	ip, _ := netip.ParseAddr(host)
-	if !insecure && !ip.IsLoopback() && !strings.EqualFold(host, "localhost") {
-		return fmt.Errorf("%s %s is beyond loopback, where anyone who reaches it has full access; add --insecure to allow that", flag, addr)
+	if !anywhere && !ip.IsLoopback() && !strings.EqualFold(host, "localhost") {
+		return fmt.Errorf("%s %s is beyond loopback, where anyone who reaches it has full access; "+
+			"give --tls-dir (see 'quire security init'), or else --insecure", flag, addr)
 	}
 	return nil
 }

@@ -11,6 +11,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/http"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -38,7 +39,9 @@ type server interface {
 // role runs until ctx ends, which is no error, or until a server fails.
 type Process struct {
 	// HTTP is where to serve /healthz, /readyz and /metrics.
-	HTTP   string
+	HTTP string
+	// TLSDir, if set, secures that port and every role's.
+	TLSDir string
 	Logger *slog.Logger
 	// OnReady, if set, is called once with the Thrift address that clients use.
 	OnReady func(addr string)
@@ -74,6 +77,17 @@ func (g *group) ready() error {
 	return nil
 }
 
+// console answers with the console, if the process has a broker.
+func (g *group) console(w http.ResponseWriter, r *http.Request) {
+	if !g.started.Load() {
+		http.Error(w, "starting", http.StatusServiceUnavailable)
+	} else if front, ok := g.last().(interface{ Console() http.Handler }); ok {
+		front.Console().ServeHTTP(w, r)
+	} else {
+		http.NotFound(w, r)
+	}
+}
+
 // close stops each server while those that it hands work to still run.
 func (g *group) close() error {
 	var first error
@@ -87,7 +101,11 @@ func (g *group) close() error {
 // must not look like death.
 func (p Process) run(ctx context.Context, start func(*group) error) error {
 	g := &group{metrics: node.NewRegistry()}
-	endpoints, err := node.ServeHTTP(ctx, p.HTTP, g.metrics, g.ready)
+	env, err := node.Env{}.Secured(p.TLSDir, p.Logger)
+	if err != nil {
+		return err
+	}
+	endpoints, err := node.ServeHTTP(ctx, p.HTTP, node.Endpoints{Metrics: g.metrics, Ready: g.ready, Rest: http.HandlerFunc(g.console), Trust: env.Trust})
 	if err != nil {
 		return fmt.Errorf("%w; give another --http", err)
 	}

@@ -24,7 +24,7 @@ func (p Process) Metastore(ctx context.Context, cfg metastore.Config) error {
 		return err
 	}
 	return p.run(ctx, func(g *group) error {
-		cfg.Logger, cfg.Metrics = p.Logger, g.metrics
+		cfg.TLSDir, cfg.Logger, cfg.Metrics = p.TLSDir, p.Logger, g.metrics
 		return g.add(metastore.Start(ctx, cfg))
 	})
 }
@@ -35,7 +35,7 @@ func (p Process) Bookie(ctx context.Context, cfg bookie.Config) error {
 		return err
 	}
 	return p.run(ctx, func(g *group) error {
-		cfg.Logger, cfg.Metrics = p.Logger, g.metrics
+		cfg.TLSDir, cfg.Logger, cfg.Metrics = p.TLSDir, p.Logger, g.metrics
 		return g.add(bookie.Start(ctx, cfg))
 	})
 }
@@ -43,7 +43,7 @@ func (p Process) Bookie(ctx context.Context, cfg bookie.Config) error {
 // Broker runs a broker.
 func (p Process) Broker(ctx context.Context, cfg broker.Config) error {
 	return p.run(ctx, func(g *group) error {
-		cfg.Logger, cfg.Metrics = p.Logger, g.metrics
+		cfg.TLSDir, cfg.Logger, cfg.Metrics = p.TLSDir, p.Logger, g.metrics
 		return g.add(broker.Start(ctx, cfg))
 	})
 }
@@ -69,6 +69,7 @@ func (p Process) AllInOne(ctx context.Context, path string, store bookie.Config,
 		if err := g.add(metastore.Start(ctx, metastore.Config{
 			Dir:     filepath.Join(path, "metastore"),
 			ID:      allInOneMetastoreID,
+			TLSDir:  p.TLSDir,
 			Logger:  p.Logger.With("role", "metastore"),
 			Metrics: g.metrics,
 		})); err != nil {
@@ -77,13 +78,13 @@ func (p Process) AllInOne(ctx context.Context, path string, store bookie.Config,
 		meta := []string{g.last().Addr()}
 
 		store.Dir, store.Metastore = filepath.Join(path, "bookie"), meta
-		store.Logger, store.Metrics = p.Logger.With("role", "bookie"), g.metrics
+		store.TLSDir, store.Logger, store.Metrics = p.TLSDir, p.Logger.With("role", "bookie"), g.metrics
 		if err := g.add(bookie.Start(ctx, store)); err != nil {
 			return err
 		}
 
 		front.Metastore, front.DefaultReplicas = meta, 1
-		front.Logger, front.Metrics = p.Logger.With("role", "broker"), g.metrics
+		front.TLSDir, front.Logger, front.Metrics = p.TLSDir, p.Logger.With("role", "broker"), g.metrics
 		return g.add(broker.Start(ctx, front))
 	})
 }
