@@ -52,6 +52,8 @@ type Config struct {
 	LedgerSize int64
 	// LedgerAge is how long after its first message a ledger is rolled; by default an hour.
 	LedgerAge time.Duration
+	// MaxConnections is how many connections are kept before idle ones make way; by default 4,096.
+	MaxConnections int
 
 	// TLSDir holds the node's certificates, as made by "quire security init". Without
 	// it nothing is encrypted, and whoever reaches the port has full access.
@@ -70,6 +72,8 @@ func (c Config) check() error {
 		return errors.New("a broker needs the address of the metastore")
 	case c.DefaultReplicas < 0 || c.DefaultReplicas > limits.Replicas:
 		return fmt.Errorf("the default replicas must be from 1 to %d", limits.Replicas)
+	case c.MaxConnections < 0:
+		return errors.New("the most connections cannot be negative")
 	case c.LedgerSize < 0 || c.LedgerAge < 0:
 		return errors.New("a ledger's size and age cannot be negative")
 	}
@@ -147,12 +151,14 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 		Peers:           s.pool,
 		DefaultReplicas: int32(cmp.Or(cfg.DefaultReplicas, 3)),
 	}
-	s.rpc = rpc.Serve(listener, rpc.ServerConfig{
+	s.rpc = serveCounting(listener, cfg.Metrics, rpc.ServerConfig{
 		Processor: brokerapi.NewBrokerProcessor(s.handler),
 		Ordered:   api.Ordered(),
 		Bulky:     api.Bulky(),
 		Gate:      cfg.Env.Trust.NodesAndClients(),
 		Logger:    s.logger,
+
+		MaxConnections: cfg.MaxConnections,
 	})
 	ctx, s.stop = context.WithCancel(context.WithoutCancel(ctx))
 	go s.run(ctx)

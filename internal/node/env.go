@@ -55,5 +55,5 @@ func (e Env) WithDefaults() Env {
 
 // NewPool returns a pool for calls to other nodes.
 func (e Env) NewPool() *rpc.Pool {
-	return rpc.NewPool(e.Dial, silence)
+	return rpc.NewPool(e.Dial, silence).AsPeer()
 }

@@ -89,7 +89,8 @@ func ServeHTTP(ctx context.Context, addr string, e Endpoints) (*HTTP, error) {
 		mux.Handle("GET "+path, handler)
 	}
 	h := &HTTP{addr: listener.Addr().String(), server: &http.Server{
-		Handler: mux, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute,
+		Handler: mux, ConnState: new(crowd).observe, MaxHeaderBytes: 16 << 10,
+		ReadTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 2 * time.Minute,
 		// It would report every stranger's failed handshake.
 		ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelDebug),
 	}}

@@ -154,7 +154,7 @@ func (c *Conn) run(ctx context.Context, dial DialFunc, silence time.Duration) {
 	}
 	lost := func(err error) { c.Abort(fmt.Errorf("connection to %s lost: %w", c.addr, rootCause(err))) }
 	var wg sync.WaitGroup
-	wg.Go(func() { c.out.drain(conn, lost) })
+	wg.Go(func() { c.out.drain(func(parts net.Buffers) error { return writeBuffers(conn, parts) }, lost) })
 	wg.Go(func() { lost(c.read(conn)) })
 	c.watch(ctx, silence)
 	_ = conn.Close()

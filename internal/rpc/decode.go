@@ -3,6 +3,7 @@ package rpc
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"math"
@@ -17,6 +18,8 @@ type decoder struct {
 	rest        thrift.TMemoryBuffer
 	elements    int
 	maxElements int
+	// loan, if set, pays for the elements.
+	loan *loan
 }
 
 func newDecoder(frame []byte, maxElements int) *decoder {
@@ -45,6 +48,11 @@ func (d *decoder) ReadListBegin(ctx context.Context) (thrift.TType, int, error) 
 	if d.elements += size; d.elements > d.maxElements {
 		return kind, 0, thrift.NewTProtocolExceptionWithType(thrift.SIZE_LIMIT,
 			fmt.Errorf("request is over the limit of %d list elements", d.maxElements))
+	}
+	// Waiting could deadlock, since each request may have more lists to come.
+	if d.loan != nil && !d.loan.tryRaise(int64(d.elements-freeElements)) {
+		return kind, 0, thrift.NewTProtocolExceptionWithType(thrift.SIZE_LIMIT,
+			errors.New("the server has too many long requests in progress; try again"))
 	}
 	return kind, size, nil
 }

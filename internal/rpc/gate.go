@@ -10,12 +10,8 @@ import (
 	"github.com/apache/thrift/lib/go/thrift"
 )
 
-const (
-	// handshakeTime is how long a connection has to get through a gate.
-	handshakeTime = 10 * time.Second
-	// handshakeByte begins every TLS connection.
-	handshakeByte = 0x16
-)
+// handshakeByte begins every TLS connection.
+const handshakeByte = 0x16
 
 // ErrNeedsTLS matches the error of a call that was made without TLS to a port that needs it.
 var ErrNeedsTLS = errors.New("the port needs TLS: give the cluster's CA certificate and a token")
@@ -26,8 +22,6 @@ type Gate func(ctx context.Context, raw net.Conn) (conn net.Conn, node bool, err
 
 // pass takes a connection through the gate. One that is not speaking TLS is told why it cannot.
 func (g Gate) pass(ctx context.Context, raw net.Conn) (net.Conn, bool, error) {
-	ctx, cancel := context.WithTimeout(ctx, handshakeTime)
-	defer cancel()
 	first, err := firstByte(ctx, raw)
 	if err != nil {
 		return nil, false, err
@@ -49,7 +43,7 @@ func firstByte(ctx context.Context, conn net.Conn) (byte, error) {
 	disarm := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	_, err := io.ReadFull(conn, first[:])
 	if !disarm() {
-		return 0, ctx.Err()
+		return 0, context.Cause(ctx)
 	}
 	return first[0], err
 }

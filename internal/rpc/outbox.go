@@ -50,7 +50,7 @@ func (o *outbox) signal() {
 
 // drain writes frames until the outbox is closed. It reports the first write
 // error to fail, and discards frames from then on.
-func (o *outbox) drain(conn net.Conn, fail func(error)) {
+func (o *outbox) drain(write func(net.Buffers) error, fail func(error)) {
 	var err error
 	for closed := false; !closed; {
 		<-o.wake
@@ -62,7 +62,7 @@ func (o *outbox) drain(conn net.Conn, fail func(error)) {
 		o.mu.Unlock()
 
 		if err == nil && len(parts) > 0 {
-			if err = writeBuffers(conn, parts); err != nil {
+			if err = write(parts); err != nil {
 				fail(err)
 			}
 		}

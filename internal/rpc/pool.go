@@ -44,6 +44,12 @@ func (p *Pool) Greet(method string, args thrift.TStruct) {
 	p.greet = func(c *Conn) { c.Go(method, args, empty{}, func(error) {}) }
 }
 
+// AsPeer has each connection say that it is a node's. Call it before Conn.
+func (p *Pool) AsPeer() *Pool {
+	p.Greet(peerMethod, empty{})
+	return p
+}
+
 // Conn returns the connection to addr, replacing it if it has failed. It never
 // waits: calls queue while the connection is being made, and fail if it cannot be.
 func (p *Pool) Conn(addr string) *Conn {

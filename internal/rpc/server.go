@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -32,8 +33,12 @@ type ServerConfig struct {
 	// which has been consumed.
 	Divert func(net.Conn)
 	// Gate, if set, makes the port speak only TLS.
-	Gate   Gate
-	Logger *slog.Logger
+	Gate Gate
+	// MaxConnections is DefaultConnections if it is 0.
+	MaxConnections int
+	// Dismissed, if set, is told in a word why the server has closed a connection.
+	Dismissed func(reason string)
+	Logger    *slog.Logger
 }
 
 // A Server answers calls from a listener until it is closed.
@@ -41,6 +46,8 @@ type Server struct {
 	cfg      ServerConfig
 	listener net.Listener
 	frames   framePool
+	budgets  budgets
+	guests   guests
 	stop     context.CancelFunc
 	wg       sync.WaitGroup
 }
@@ -53,7 +60,8 @@ var disablePolling = sync.OnceFunc(func() { thrift.ServerConnectivityCheckInterv
 func Serve(listener net.Listener, cfg ServerConfig) *Server {
 	disablePolling()
 	ctx, stop := context.WithCancel(context.Background())
-	s := &Server{cfg: cfg, listener: listener, stop: stop}
+	s := &Server{cfg: cfg, listener: listener, stop: stop, budgets: newBudgets()}
+	s.guests.most, s.guests.all = cmp.Or(cfg.MaxConnections, DefaultConnections), make(map[*guest]struct{})
 	s.wg.Go(func() { s.accept(ctx) })
 	return s
 }
@@ -70,7 +78,7 @@ func (s *Server) accept(ctx context.Context) {
 	for {
 		conn, err := s.listener.Accept()
 		if err == nil {
-			s.wg.Go(func() { s.serve(ctx, conn) })
+			s.welcome(ctx, conn)
 			continue
 		}
 		if errors.Is(err, net.ErrClosed) {
@@ -86,23 +94,61 @@ func (s *Server) accept(ctx context.Context) {
 	}
 }
 
-func (s *Server) serve(ctx context.Context, raw net.Conn) {
-	conn, caller := raw, new(Caller)
-	var err error
-	if s.cfg.Gate != nil {
-		conn, caller.Node, err = s.cfg.Gate.pass(ctx, raw)
+// welcome starts serving a connection, if there is room for it.
+func (s *Server) welcome(ctx context.Context, raw net.Conn) {
+	ctx, dismiss := context.WithCancelCause(ctx)
+	g := &guest{came: time.Now(), dismiss: dismiss}
+	if s.cfg.Gate == nil {
+		g.Admit()
 	}
-	var first byte
-	if err == nil {
-		first, err = firstByte(ctx, conn)
+	if !s.guests.enter(g) {
+		dismiss(crowded)
 	}
+	s.wg.Go(func() {
+		defer s.guests.leave(g)
+		defer dismiss(nil)
+		if diverted := s.serve(ctx, g, raw); !diverted {
+			_ = raw.Close()
+		}
+		if reason, ok := errors.AsType[dismissal](context.Cause(ctx)); ok && s.cfg.Dismissed != nil {
+			s.cfg.Dismissed(string(reason))
+		}
+	})
+}
+
+func (s *Server) serve(ctx context.Context, g *guest, raw net.Conn) (diverted bool) {
+	conn, first, err := s.open(ctx, g, raw)
 	switch {
 	case err != nil:
 		s.cfg.Logger.Debug("a connection ended before its first call", "from", raw.RemoteAddr(), "error", err)
-		_ = raw.Close()
 	case first == DivertByte && s.cfg.Divert != nil:
 		s.cfg.Divert(conn)
+		return true
 	default:
-		runSession(WithCaller(ctx, caller), s, conn, first)
+		runSession(ctx, s, g, conn, first)
 	}
+	return false
 }
+
+// open takes a connection through the gate, if there is one, and reads its first byte.
+func (s *Server) open(ctx context.Context, g *guest, conn net.Conn) (_ net.Conn, first byte, err error) {
+	patience, reason := idleTime, idle
+	if g.stranger() {
+		patience, reason = strangerTime, unadmitted
+	}
+	defer time.AfterFunc(patience, func() { g.dismiss(reason) }).Stop()
+	if s.cfg.Gate != nil {
+		if conn, g.Node, err = s.cfg.Gate.pass(ctx, conn); err != nil {
+			return nil, 0, err
+		}
+	}
+	if g.Node {
+		g.Admit()
+		g.peer.Store(true)
+	}
+	first, err = firstByte(ctx, conn)
+	return conn, first, err
+}
+
+// Connections returns how many connections are open.
+func (s *Server) Connections() int { return s.guests.count() }

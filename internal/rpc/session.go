@@ -2,11 +2,8 @@ package rpc
 
 import (
 	"bufio"
-	"bytes"
 	"context"
-	"encoding/binary"
 	"fmt"
-	"io"
 	"net"
 	"runtime/debug"
 	"slices"
@@ -17,7 +14,6 @@ import (
 	"github.com/apache/thrift/lib/go/thrift"
 	"golang.org/x/sync/semaphore"
 
-	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/limits"
 )
 
@@ -33,11 +29,12 @@ const (
 	readBuffer = 16 << 10
 
 	// Any session answers a ping. One whose client has pinged, and so is not a
-	// stock one, also sends a reply that nobody asked for at each busyInterval in
+	// stock one, also sends a reply that nobody asked for at each patrol in
 	// which it is too busy to read. Thus pushing back is not taken for silence.
-	pingMethod   = "ping"
-	unasked      = 0
-	busyInterval = 500 * time.Millisecond
+	pingMethod = "ping"
+	unasked    = 0
+	// peerMethod is how a node says that it is one, where no certificate does.
+	peerMethod = "peer"
 )
 
 // A session is the server's side of one connection.
@@ -46,6 +43,7 @@ const (
 // and starts a successor when the handler no longer needs to hold its place in
 // the order, so a call is never passed between goroutines.
 type session struct {
+	*guest
 	server *Server
 	conn   net.Conn
 	in     *bufio.Reader
@@ -53,47 +51,68 @@ type session struct {
 	room   *semaphore.Weighted
 	// bulky holds a token for each bulky call whose reply may take memory.
 	bulky chan struct{}
-	end   context.CancelFunc
 	calls sync.WaitGroup
-	// pinged is set for good. busy is set while the reader is not waiting for input.
-	pinged, busy atomic.Bool
+	// largest is the size of the largest frame yet. It is the reader's.
+	largest int
+	// pinged is set for good. busy is set while the reader is not waiting for input, and
+	// borrowing while it has some of the server's bytes for a frame that is not whole.
+	pinged, busy, borrowing atomic.Bool
+	arrival, departure      progress
 }
 
-func runSession(ctx context.Context, server *Server, conn net.Conn, first byte) {
-	ctx, end := context.WithCancel(ctx)
-	defer end()
+// runSession returns once ctx has ended, which dismissing the guest must make it do.
+func runSession(ctx context.Context, server *Server, g *guest, conn net.Conn, first byte) {
 	s := &session{
+		guest:  g,
 		server: server,
 		conn:   conn,
-		in:     bufio.NewReaderSize(io.MultiReader(bytes.NewReader([]byte{first}), conn), readBuffer),
+		in:     bufio.NewReaderSize(&rewound{conn, []byte{first}}, readBuffer),
 		out:    newOutbox(),
 		room:   semaphore.NewWeighted(sessionBytes),
 		bulky:  make(chan struct{}, bulkyCalls),
-		end:    end,
 	}
 	var writer sync.WaitGroup
-	writer.Go(func() { s.out.drain(conn, func(error) { end() }) })
-	s.calls.Go(func() { s.read(ctx) })
+	writer.Go(func() { s.out.drain(s.write, s.dismiss) })
+	s.calls.Go(func() { s.serve(WithCaller(ctx, &g.Caller)) })
 
-	s.showLife(ctx)
+	s.patrol(ctx)
 	_ = conn.SetReadDeadline(time.Now())
+	if context.Cause(ctx) == stalled {
+		_ = conn.Close()
+	}
 	s.calls.Wait()
 	_ = conn.SetWriteDeadline(time.Now().Add(flushTime))
 	s.out.close()
 	writer.Wait()
-	_ = conn.Close()
 }
 
-// showLife returns when ctx ends.
-func (s *session) showLife(ctx context.Context) {
-	// One at a time, so that they do not pile up for a client that reads nothing.
-	var queued atomic.Bool
-	for backoff.Sleep(ctx, backoff.UntilBeat(busyInterval)) {
-		if s.pinged.Load() && s.busy.Load() && !queued.Swap(true) {
-			frame, _ := pong(unasked).frame()
-			s.out.put(frame, func() { queued.Store(false) })
+// write writes replies a stride at a time, so that a slow client can be told from a stalled one.
+func (s *session) write(parts net.Buffers) error {
+	if s.peer.Load() {
+		return writeBuffers(s.conn, parts)
+	}
+	defer s.departure.end()
+	for len(parts) > 0 {
+		var some net.Buffers
+		some, parts = cut(parts, stride)
+		s.departure.begin()
+		if err := writeBuffers(s.conn, some); err != nil {
+			return err
 		}
 	}
+	return nil
+}
+
+// cut splits buffers after so many bytes. It may modify the list.
+func cut(parts net.Buffers, size int) (before, after net.Buffers) {
+	for i, part := range parts {
+		if len(part) > size {
+			parts[i] = part[size:]
+			return append(parts[:i:i], part[:size]), parts[i:]
+		}
+		size -= len(part)
+	}
+	return parts, nil
 }
 
 func pong(seq int32) *encoder {
@@ -102,77 +121,45 @@ func pong(seq int32) *encoder {
 	return e
 }
 
-func (s *session) read(ctx context.Context) {
-	t := &turn{pass: func() { s.calls.Go(func() { s.read(ctx) }) }}
+func (s *session) serve(ctx context.Context) {
+	t := &turn{pass: func() { s.calls.Go(func() { s.serve(ctx) }) }}
 	callCtx := context.WithValue(ctx, turnKey{}, t)
 	for !t.passed {
-		frame, err := s.next(ctx)
+		r, err := s.next(ctx)
 		if err != nil {
-			s.end()
+			s.dismiss(err)
 			return
 		}
-		reply, _ := s.handle(callCtx, t, frame).frame()
+		reply, size := s.handle(callCtx, t, r).frame()
+		if size <= smallFrame {
+			r.reply.repay()
+		}
 		bulky := t.bulky
 		s.out.put(reply, func() {
 			if bulky != nil {
 				<-bulky
 			}
-			s.room.Release(int64(len(frame) + callOverhead))
-			s.server.frames.put(frame)
+			r.repay()
+			s.active.Store(int64(time.Since(s.came)))
+			s.held.Add(-r.cost())
+			s.room.Release(r.cost())
+			s.server.frames.put(r.frame)
 		})
 	}
 }
 
-// next reads a frame, once there is room for it.
-func (s *session) next(ctx context.Context) ([]byte, error) {
-	var prefix [prefixSize]byte
-	if err := s.receive(prefix[:]); err != nil {
-		return nil, err
-	}
-	size := int64(binary.BigEndian.Uint32(prefix[:]))
-	if size > limits.FrameBytes {
-		return nil, s.refuse(prefix, size)
-	}
-	if err := s.room.Acquire(ctx, size+callOverhead); err != nil {
-		return nil, err
-	}
-	frame := s.server.frames.get(int(size))
-	return frame, s.receive(frame)
-}
-
-func (s *session) receive(into []byte) error {
-	s.busy.Store(false)
-	defer s.busy.Store(true)
-	_, err := io.ReadFull(s.in, into)
-	return err
-}
-
-const httpRefusal = "HTTP/1.0 400 Bad Request\r\nContent-Type: text/plain\r\n\r\n" +
-	"This is Quire's Thrift port. Health and metrics are on the node's HTTP port.\n"
-
-// refuse explains an impossible frame size in the terms the sender will most
-// likely understand.
-func (s *session) refuse(prefix [prefixSize]byte, size int64) error {
-	err := fmt.Errorf("frame of %d bytes is over the limit of %d MiB", size, limits.FrameBytes>>20)
-	reply := net.Buffers{[]byte(httpRefusal)}
-	if !slices.Contains([]string{"GET ", "HEAD", "POST", "PUT "}, string(prefix[:])) {
-		reply, _ = exception("", 0, thrift.PROTOCOL_ERROR, err.Error()).frame()
-	}
-	s.out.put(reply, nil)
-	// Closing with input unread would reset the connection and lose the reply.
-	_ = s.conn.SetReadDeadline(time.Now().Add(flushTime / 4))
-	_, _ = io.CopyN(io.Discard, s.in, size)
-	return err
-}
-
 // handle runs one call and returns its reply.
-func (s *session) handle(ctx context.Context, t *turn, frame []byte) (reply *encoder) {
-	request := newDecoder(frame, limits.FrameElements)
-	method, _, seq, err := request.ReadMessageBegin(ctx)
-	if err != nil {
-		return exception("", 0, thrift.PROTOCOL_ERROR, "not a message in Thrift's binary protocol: "+err.Error())
-	}
-	if method == pingMethod {
+func (s *session) handle(ctx context.Context, t *turn, r *request) (reply *encoder) {
+	args := newDecoder(r.frame, limits.FrameElements)
+	args.loan = &r.elements
+	method, _, seq, err := args.ReadMessageBegin(ctx)
+	switch {
+	case err != nil:
+		return exception("", unasked, thrift.PROTOCOL_ERROR, "not a message in Thrift's binary protocol: "+err.Error())
+	case method == peerMethod && s.server.cfg.Gate == nil:
+		s.peer.Store(true)
+		return pong(seq)
+	case method == pingMethod || method == peerMethod:
 		s.pinged.Store(true)
 		return pong(seq)
 	}
@@ -186,7 +173,9 @@ func (s *session) handle(ctx context.Context, t *turn, frame []byte) (reply *enc
 	}
 	if slices.Contains(s.server.cfg.Bulky, method) {
 		Release(ctx)
-		t.takeToken(ctx, s.bulky)
+		if t.reply = &r.reply; !t.takeToken(ctx, s.bulky) {
+			return exception(method, seq, thrift.INTERNAL_ERROR, "the connection is closing")
+		}
 	}
 
 	defer func() {
@@ -197,7 +186,7 @@ func (s *session) handle(ctx context.Context, t *turn, frame []byte) (reply *enc
 	}()
 	reply = newEncoder()
 	// Generated code encodes whatever goes wrong into the reply.
-	_, _ = handler.Process(ctx, seq, request, reply)
+	_, _ = handler.Process(ctx, seq, args, reply)
 	return reply
 }
 

@@ -12,14 +12,18 @@ type turn struct {
 	passed bool
 	// bulky is where the call has put a token, if it has.
 	bulky chan struct{}
+	// reply goes with the token, and is of all the server's.
+	reply *loan
 }
 
 // takeToken gives up when ctx ends, since the reply will then not be kept.
-func (t *turn) takeToken(ctx context.Context, bulky chan struct{}) {
+func (t *turn) takeToken(ctx context.Context, bulky chan struct{}) bool {
 	select {
 	case bulky <- struct{}{}:
 		t.bulky = bulky
+		return t.reply.raise(ctx, 1) == nil
 	case <-ctx.Done():
+		return false
 	}
 }
 
@@ -40,6 +44,7 @@ func Park(ctx context.Context, wait func()) {
 		bulky := t.bulky
 		<-bulky
 		t.bulky = nil
+		t.reply.repay()
 		defer t.takeToken(ctx, bulky)
 	}
 	wait()

@@ -18,6 +18,7 @@ import (
 	"github.com/quire-mq/quire/cmd/quire/internal/settings"
 	"github.com/quire-mq/quire/cmd/quire/internal/units"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/trust"
 	"github.com/quire-mq/quire/metastore"
 )
@@ -43,7 +44,7 @@ func newServe() *cobra.Command {
 	cmd := &cobra.Command{Use: "serve", Short: "Run the all-in-one server, or one role of a cluster"}
 	dataFlag(cmd, &dir)
 	journalFlags(cmd, &store)
-	ledgerFlags(cmd, &front)
+	brokerFlags(cmd, &front)
 	s := newServer(cmd, defaultBroker, defaultBrokerHTTP, "data")
 	s.check = func() error { return checkJournal(store) }
 	s.run = func(ctx context.Context, p serve.Process) error {
@@ -163,7 +164,7 @@ func newServeBroker() *cobra.Command {
 	var cfg broker.Config
 	cmd := &cobra.Command{Use: "broker --metastore ADDR,...", Short: "Run a broker, which serves clients and stores nothing"}
 	metastoreFlag(cmd, &cfg.Metastore)
-	ledgerFlags(cmd, &cfg)
+	brokerFlags(cmd, &cfg)
 	s := newServer(cmd, defaultBroker, defaultBrokerHTTP, "metastore")
 	s.run = func(ctx context.Context, p serve.Process) error {
 		cfg.Listen, cfg.Advertise = s.listen, s.advertise
@@ -193,7 +194,8 @@ func checkJournal(cfg bookie.Config) error {
 	return nil
 }
 
-func ledgerFlags(cmd *cobra.Command, cfg *broker.Config) {
+func brokerFlags(cmd *cobra.Command, cfg *broker.Config) {
 	cmd.Flags().Var((*units.Size)(&cfg.LedgerSize), "ledger-size", "roll a partition's ledger at this size (default 128MiB)")
 	cmd.Flags().Var((*units.Duration)(&cfg.LedgerAge), "ledger-age", "roll a partition's ledger this long after its first message (default 1h)")
+	cmd.Flags().IntVar(&cfg.MaxConnections, "max-connections", rpc.DefaultConnections, "beyond `N` connections, the idlest make way")
 }
