@@ -8,6 +8,8 @@ project=${PROJECT:-quire}
 port=${PORT:-7650}
 file=$(dirname "$0")/compose.yaml
 export QUIRE_IMAGE=${IMAGE:-quire:local}
+root=$(cd "$(dirname "$0")/.." && pwd)
+export QUIRE_SECRETS=$root/secrets/$project
 
 fail() {
 	echo "$*" >&2
@@ -16,7 +18,18 @@ fail() {
 
 compose() { "${tool[@]}" --file "$file" --project-name "$project" --profile spare "$@"; }
 
-quire() { compose exec -T broker-1 quire "$@" </dev/null; }
+quire() {
+	compose exec -T broker-1 quire "$@" --tls-ca /etc/quire/ca.crt --token-file /dev/stdin <"$QUIRE_SECRETS/admin.token"
+}
+
+# secure makes the cluster's secrets, unless it has them.
+secure() {
+	[[ -e $QUIRE_SECRETS ]] && return
+	[[ -z $(containers) ]] || fail "$QUIRE_SECRETS is missing, and containers still use it: run make down, and new secrets will be made"
+	"$root/bin/quire" security init "$QUIRE_SECRETS"
+	# The containers have a user of their own. The directory above keeps others out.
+	chmod -R a+rX "$QUIRE_SECRETS/node"
+}
 
 # most ROLE prints how many nodes of a role compose.yaml has room for.
 most() { sed '/^volumes:/,$d' "$file" | grep -c "^  $1-[0-9]*:"; }
@@ -47,7 +60,9 @@ start() {
 	for node in $(members broker); do
 		brokers+=${brokers:+,}$(docker port "$(container "$node")" 7650)
 	done
-	printf '\nFrom this machine:  export QUIRE_BROKERS=%s\n' "$brokers"
+	printf '\nFrom this machine:  export QUIRE_BROKERS=%s QUIRE_TLS_CA=%q QUIRE_TOKEN_FILE=%q\n' \
+		"$brokers" "$QUIRE_SECRETS/ca.crt" "$QUIRE_SECRETS/admin.token"
+	printf 'The console:        https://%s\n' "$(docker port "$(container broker-1)" 7680)"
 	printf 'From a container:   docker run --network %s_default --env QUIRE_BROKERS=%s ...\n' \
 		"$project" "$(members broker | sed 's/$/:7650/' | paste -sd, -)"
 }
@@ -100,14 +115,16 @@ else
 fi
 
 [[ $project =~ ^[a-z0-9][a-z0-9_-]*$ ]] || fail "PROJECT is '$project': use lower-case letters, digits, - and _"
-[[ $port =~ ^(0|[1-9][0-9]{0,4})$ ]] && ((port + $(most broker) <= 65536)) ||
+[[ $port =~ ^(0|[1-9][0-9]{0,4})$ ]] && ((port + 30 <= 65535)) ||
 	fail "PORT is '$port': give the first broker's port, or 0 for any that are free"
 for ((i = 1; i <= $(most broker); i++)); do
 	export "QUIRE_PORT_$i=$((port ? port + i - 1 : 0))"
 done
+export QUIRE_CONSOLE_PORT=$((port ? port + 30 : 0))
 
 case ${1:-}:${2:-} in
 up:)
+	secure
 	[[ $(members bookie) ]] || for i in 1 2 3; do enrol "bookie-$i"; done
 	[[ $(members broker) ]] || for i in 1 2; do enrol "broker-$i"; done
 	start
@@ -123,6 +140,7 @@ down:)
 destroy:)
 	compose down --volumes --timeout 0
 	for node in $(members); do dismiss "$node"; done
+	rm -rf "$QUIRE_SECRETS"
 	;;
 scale:bookie | scale:broker) scale "$2" "${3:-}" ;;
 *) fail 'usage: cluster.sh up | down | destroy | scale bookie|broker COUNT' ;;

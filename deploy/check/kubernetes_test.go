@@ -118,9 +118,15 @@ func TestEachRoleIsSelectedProbedAndSpread(t *testing.T) {
 			if listen := fmt.Sprint("--listen=:", ports[service.Ports[0].TargetPort.String()]); !slices.Contains(container.Args, listen) {
 				t.Errorf("the service needs %s, and the arguments are %v", listen, container.Args)
 			}
-			http := find[*corev1.ConfigMap](t, objects, container.EnvFrom[0].ConfigMapRef.Name).Data["QUIRE_HTTP"]
+			settings := find[*corev1.ConfigMap](t, objects, container.EnvFrom[0].ConfigMapRef.Name).Data
+			secret, mount := pod.Spec.Volumes[0], container.VolumeMounts[len(container.VolumeMounts)-1]
+			if mount.Name != secret.Name || mount.MountPath != settings["QUIRE_TLS_DIR"] || *secret.Secret.DefaultMode != 0o440 ||
+				*pod.Spec.SecurityContext.FSGroup != *pod.Spec.SecurityContext.RunAsGroup {
+				t.Errorf("it cannot read its certificates, with %v at %v", secret, mount)
+			}
+			http := settings["QUIRE_HTTP"]
 			for _, probe := range []*corev1.Probe{container.StartupProbe, container.LivenessProbe, container.ReadinessProbe} {
-				if probe == nil || fmt.Sprint(":", ports[probe.HTTPGet.Port.String()]) != http {
+				if probe == nil || fmt.Sprint(":", ports[probe.HTTPGet.Port.String()]) != http || probe.HTTPGet.Scheme != corev1.URISchemeHTTPS {
 					t.Errorf("a probe is missing, or is not of %s: %v", http, probe)
 				}
 			}

@@ -86,14 +86,14 @@ spec:
             - {name: thrift, containerPort: 7651}
             - {name: http, containerPort: 7680}
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: HTTPS}
             periodSeconds: 2
             failureThreshold: 150
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: HTTPS}
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, port: http, scheme: HTTPS}
             periodSeconds: 2
           resources:
             requests: {cpu: 500m, memory: 1Gi}
@@ -103,6 +103,10 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: data, mountPath: /var/lib/quire}
+            - {name: tls, mountPath: /etc/quire, readOnly: true}
+      volumes:
+        - name: tls
+          secret: {secretName: quire-tls, defaultMode: 0440}
   volumeClaimTemplates:
     - metadata:
         name: data

@@ -7,6 +7,7 @@ spec:
     app.kubernetes.io/component: broker
   ports:
     - {name: thrift, port: 7650, targetPort: thrift}
+    - {name: http, port: 7680, targetPort: http}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -40,6 +41,7 @@ spec:
         runAsNonRoot: true
         runAsUser: 65532
         runAsGroup: 65532
+        fsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - topologyKey: topology.kubernetes.io/zone
@@ -72,14 +74,14 @@ spec:
             - {name: thrift, containerPort: 7650}
             - {name: http, containerPort: 7680}
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: HTTPS}
             periodSeconds: 2
             failureThreshold: 150
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http, scheme: HTTPS}
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: {path: /readyz, port: http}
+            httpGet: {path: /readyz, port: http, scheme: HTTPS}
             periodSeconds: 2
           resources:
             requests: {cpu: 500m, memory: 1Gi}
@@ -87,3 +89,8 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: tls, mountPath: /etc/quire, readOnly: true}
+      volumes:
+        - name: tls
+          secret: {secretName: quire-tls, defaultMode: 0440}

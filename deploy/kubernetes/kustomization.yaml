@@ -25,7 +25,7 @@ labels:
 configMapGenerator:
   - name: quire
     literals:
-      - QUIRE_INSECURE=true
+      - QUIRE_TLS_DIR=/etc/quire
       - QUIRE_HTTP=:7680
       - QUIRE_METASTORE=metastore-0.metastore:7652,metastore-1.metastore:7652,metastore-2.metastore:7652
       - QUIRE_PEERS=metastore-0=metastore-0.metastore:7652,metastore-1=metastore-1.metastore:7652,metastore-2=metastore-2.metastore:7652

@@ -5,7 +5,7 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: restricted
 ---
-# Quire has no authentication, so other pods reach only the brokers' port and the metrics.
+# Other pods reach only the brokers' port and the HTTP port.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

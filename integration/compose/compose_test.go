@@ -15,6 +15,7 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -22,6 +23,7 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/integration/internal/secrets"
 )
 
 const (
@@ -75,6 +77,7 @@ type deployment struct {
 	project string
 	// brokers holds the published addresses.
 	brokers []string
+	secrets *secrets.Secrets
 }
 
 func newDeployment(t *testing.T) *deployment {
@@ -128,11 +131,14 @@ func (d *deployment) make(args ...string) string {
 func (d *deployment) start(args ...string) {
 	d.t.Helper()
 	out := d.make(args...)
-	found := regexp.MustCompile(`export QUIRE_BROKERS=(\S+)`).FindStringSubmatch(out)
+	found := regexp.MustCompile(`export QUIRE_BROKERS=(\S+) QUIRE_TLS_CA=(\S+)`).FindStringSubmatch(out)
 	if found == nil {
 		d.t.Fatalf("make %v gave no addresses:\n%s", args, out)
 	}
 	d.brokers = strings.Split(found[1], ",")
+	var err error
+	d.secrets, err = secrets.Open(filepath.Dir(found[2]))
+	d.must(err)
 }
 
 func (d *deployment) containers() []string {
@@ -146,6 +152,8 @@ func (d *deployment) inContainer(stdin string, args ...string) string {
 	d.t.Helper()
 	return d.run(stdin, "docker", append([]string{
 		"run", "--rm", "--interactive", "--network", d.project + "_default", "--dns", "127.0.0.1",
+		"--user", fmt.Sprint(os.Getuid()), "--volume", d.secrets.Dir + ":/secrets:ro",
+		"--env", "QUIRE_TLS_CA=/secrets/ca.crt", "--env", "QUIRE_TOKEN_FILE=/secrets/admin.token",
 		"--env", "QUIRE_BROKERS=broker-1:7650", d.project,
 	}, args...)...)
 }
@@ -155,7 +163,7 @@ func (d *deployment) inContainer(stdin string, args ...string) string {
 func (d *deployment) onHost() *client.Client {
 	d.t.Helper()
 	published := d.brokers[len(d.brokers)-1]
-	c, err := client.New(client.Config{
+	c, err := client.New(d.secrets.Admin(client.Config{
 		Brokers: []string{published},
 		Dial: func(ctx context.Context, network, addr string) (net.Conn, error) {
 			if addr != published {
@@ -163,7 +171,7 @@ func (d *deployment) onHost() *client.Client {
 			}
 			return new(net.Dialer).DialContext(ctx, network, addr)
 		},
-	})
+	}))
 	d.must(err)
 	d.t.Cleanup(c.Close)
 	return c
@@ -261,7 +269,7 @@ func (d *deployment) expectConfined() {
 	const format = `{{.Config.User}}{{range .NetworkSettings.Ports}}{{range .}} {{.HostIp}}{{end}}{{end}}`
 	out := d.run("", "docker", append([]string{"inspect", "--format", format}, d.containers()...)...)
 	for line := range strings.Lines(out) {
-		if line != "65532:65532\n" && line != "65532:65532 127.0.0.1\n" {
+		if strings.ReplaceAll(line, " 127.0.0.1", "") != "65532:65532\n" {
 			d.t.Errorf("a container's user and published addresses are %q", line)
 		}
 	}
