@@ -11,13 +11,13 @@ const kibibyte payloads = 1024
 
 // BenchmarkThroughput floods each system, and then has a group read the backlog.
 func BenchmarkThroughput(b *testing.B) {
-	rivals := start(b, quire, ceiling, natsSynced, natsUnsynced)
+	rivals := start(b, quire, quireTLS, ceiling, natsSynced, natsUnsynced)
 	for range *roundsFlag {
 		for _, p := range []payloads{kibibyte, 100} {
 			for _, r := range rivals {
 				// Which suits NATS better varies, so it gets both, and the better counts.
 				shapes := []int{1, 4}
-				if r.name == quire || r.name == ceiling {
+				if r.name != natsSynced && r.name != natsUnsynced {
 					shapes = shapes[1:]
 				}
 				for _, partitions := range shapes {
@@ -36,7 +36,7 @@ func BenchmarkThroughput(b *testing.B) {
 }
 
 func BenchmarkOneInFlight(b *testing.B) {
-	rivals := start(b, quire, ceiling, natsSynced, natsUnsynced)
+	rivals := start(b, quire, quireTLS, ceiling, natsSynced, natsUnsynced)
 	for range *roundsFlag {
 		for _, r := range rivals {
 			t, acked := r.create(1), make(chan struct{})
@@ -59,7 +59,7 @@ func BenchmarkOneInFlight(b *testing.B) {
 
 // BenchmarkEndToEnd times a steady load from its schedule to a group's handler.
 func BenchmarkEndToEnd(b *testing.B) {
-	rivals := start(b, quire, natsSynced, natsUnsynced)
+	rivals := start(b, quire, quireTLS, natsSynced, natsUnsynced)
 	for range *roundsFlag {
 		for _, r := range rivals {
 			// The lead is for the group to join.

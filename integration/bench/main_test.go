@@ -64,6 +64,7 @@ type rival struct {
 
 const (
 	quire        = "Quire"
+	quireTLS     = "Quire with TLS"
 	ceiling      = "ceiling"
 	natsSynced   = "NATS synced"
 	natsUnsynced = "NATS unsynced"
@@ -77,6 +78,10 @@ func start(b *testing.B, names ...string) (rivals []rival) {
 		case !regexp.MustCompile(*systemsFlag).MatchString(name):
 		case name == quire:
 			rivals = append(rivals, rival{startQuire(b), name})
+		case name == quireTLS:
+			c := newQuire(b)
+			c.Secure()
+			rivals = append(rivals, rival{c.start(), name})
 		case name == ceiling:
 			rivals = append(rivals, rival{startCeiling(b), name})
 		default:

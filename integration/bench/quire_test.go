@@ -22,16 +22,25 @@ type quireCluster struct {
 
 func startQuire(b *testing.B) *quireCluster {
 	b.Helper()
+	return newQuire(b).start()
+}
+
+func newQuire(b *testing.B) *quireCluster {
+	b.Helper()
 	path, err := filepath.Abs(*quireFlag)
 	check(b, err)
 	c := &quireCluster{Cluster: procs.Binary(path).NewCluster(b, 3, 3, 2), b: b}
 	for _, n := range c.Bookies {
 		n.Args = append(n.Args, "--segment-size", "64MiB") // the default, which tests lower
 	}
-	c.Start()
-	c.client, err = client.New(client.Config{Brokers: strings.Split(procs.Addrs(c.Brokers), ",")})
-	check(b, err)
-	b.Cleanup(c.client.Close)
+	return c
+}
+
+func (c *quireCluster) start() *quireCluster {
+	var err error
+	c.client, err = client.New(c.Start().ClientConfig())
+	check(c.b, err)
+	c.b.Cleanup(c.client.Close)
 	return c
 }
 

@@ -29,7 +29,7 @@ type Auditor struct {
 
 // New returns an auditor, which must be closed.
 func New(cluster nemesis.Cluster, log *history.Recorder) *Auditor {
-	pool := node.Env{Dial: cluster.ClientConfig().Dial}.WithDefaults().NewPool()
+	pool := node.Env{Dial: cluster.DialAsNode}.WithDefaults().NewPool()
 	var addrs []string
 	for _, n := range cluster.Nodes() {
 		if n.Role == nemesis.Metastore {

@@ -1,4 +1,4 @@
-// Package containers is a cluster of Docker containers that can be harmed.
+// Package containers is a cluster of Docker containers, with TLS and tokens on, that can be harmed.
 //
 // Each cluster has a network of its own with no route out, and a directory of its
 // own with a small file system for each bookie, so several can run side by side.
@@ -7,10 +7,13 @@
 package containers
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"io/fs"
+	"log/slog"
 	"net"
 	"net/http"
 	"net/netip"
@@ -22,6 +25,8 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
+	"github.com/quire-mq/quire/integration/internal/secrets"
+	"github.com/quire-mq/quire/internal/trust"
 )
 
 // label marks the containers and the network, with the cluster's name as its value.
@@ -39,6 +44,8 @@ type Cluster struct {
 	filters []*filter
 	tables  int
 	http    http.Client
+	secrets *secrets.Secrets
+	trust   *trust.Credentials
 
 	// mu guards changes to nodes against dial.
 	mu    sync.Mutex
@@ -53,7 +60,6 @@ func Start(ctx context.Context, image string) (_ *Cluster, err error) {
 		return nil, err
 	}
 	c := &Cluster{name: "quire-chaos-" + strings.ToLower(rand.Text()[:8])}
-	c.http.Transport = &http.Transport{DialContext: c.dial, DisableKeepAlives: true}
 	defer func() {
 		if err != nil {
 			err = errors.Join(err, c.Close())
@@ -67,6 +73,10 @@ func Start(ctx context.Context, image string) (_ *Cluster, err error) {
 		return nil, err
 	}
 	c.undo = append(c.undo, func(context.Context) error { return os.RemoveAll(c.dir) })
+	if err := c.createSecrets(); err != nil {
+		return nil, err
+	}
+	c.http.Transport = &http.Transport{DialContext: c.secrets.Monitor(c.dial), DisableKeepAlives: true}
 	if err := c.createNetwork(ctx); err != nil {
 		return nil, err
 	}
@@ -83,6 +93,19 @@ func Start(ctx context.Context, image string) (_ *Cluster, err error) {
 		}
 	}
 	return c, nil
+}
+
+// createSecrets makes the cluster's certificates, and lets the containers read the nodes'.
+func (c *Cluster) createSecrets() (err error) {
+	if c.secrets, err = secrets.Create(filepath.Join(c.dir, "secrets")); err != nil {
+		return err
+	}
+	if c.trust, err = trust.Load(c.secrets.NodeDir(), slog.New(slog.DiscardHandler)); err != nil {
+		return err
+	}
+	return filepath.WalkDir(c.secrets.NodeDir(), func(path string, _ fs.DirEntry, err error) error {
+		return cmp.Or(err, os.Chown(path, user, user))
+	})
 }
 
 // createNetwork makes a network on which addresses can be fixed. Docker allows
@@ -168,7 +191,12 @@ func (c *Cluster) lookup(nodes ...nemesis.Node) []*node {
 
 // ClientConfig implements nemesis.Cluster.
 func (c *Cluster) ClientConfig() client.Config {
-	return client.Config{Brokers: c.addrs(nemesis.Broker), Dial: c.dial}
+	return c.secrets.Admin(client.Config{Brokers: c.addrs(nemesis.Broker), Dial: c.dial})
+}
+
+// DialAsNode implements nemesis.Cluster.
+func (c *Cluster) DialAsNode(ctx context.Context, network, addr string) (net.Conn, error) {
+	return c.trust.Dial(c.dial)(ctx, network, addr)
 }
 
 // dial reaches the cluster's nodes and nothing else. It does so from the gateway's

@@ -65,8 +65,8 @@ func (c *Cluster) launch(ctx context.Context, n *node) error {
 	if _, err := docker(ctx, "create", "--name", n.container, "--label", label+"="+c.name,
 		"--hostname", n.Name, "--network", c.name, "--ip", n.ip.String(), "--no-healthcheck",
 		"--read-only", "--cap-drop", "ALL", "--log-driver", "json-file", "--volume", n.dir+":/node",
-		"--env", "QUIRE_DATA=/node/data",
-		c.image, "serve", string(n.Role), "--config", "/node/settings.yaml", "--insecure",
+		"--volume", c.secrets.NodeDir()+":/tls:ro", "--env", "QUIRE_DATA=/node/data",
+		c.image, "serve", string(n.Role), "--config", "/node/settings.yaml", "--tls-dir", "/tls",
 		"--listen", n.Addr, "--http", netip.AddrPortFrom(n.ip, httpPort).String(),
 	); err != nil {
 		return err

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"io"
 	"maps"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -153,4 +154,9 @@ func (c *Cluster) SaveLogs(_ context.Context, dir string) (failures error) {
 		failures = errors.Join(failures, err)
 	}
 	return failures
+}
+
+// DialAsNode implements nemesis.Cluster.
+func (c *Cluster) DialAsNode(ctx context.Context, network, addr string) (net.Conn, error) {
+	return c.reach.Dial(ctx, network, addr)
 }

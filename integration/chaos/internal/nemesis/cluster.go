@@ -9,6 +9,7 @@ package nemesis
 
 import (
 	"context"
+	"net"
 
 	"github.com/quire-mq/quire/client"
 )
@@ -36,16 +37,17 @@ type Node struct {
 // and segments should be small, and its repair grace and scrub interval a few
 // seconds at most.
 //
-// Calls to it and to its Effects come one at a time, but for ClientConfig's Dial.
+// Calls to it and to its Effects come one at a time, but for dialling.
 type Cluster interface {
 	// Kinds lists the faults that it supports. Scale needs only Add and Remove,
 	// and Resize nothing: neither is passed to Inject.
 	Kinds() []Kind
 	// Nodes lists the nodes that have not been removed, running or not, oldest first.
 	Nodes() []Node
-	// ClientConfig gives the brokers' addresses and, if need be, a way to dial.
-	// That must reach the Addr of every node, since stored copies are audited too.
+	// ClientConfig gives the brokers' addresses and, if need be, credentials and a way to dial.
 	ClientConfig() client.Config
+	// DialAsNode reaches the Addr of every node, since stored copies are audited too.
+	DialAsNode(ctx context.Context, network, addr string) (net.Conn, error)
 
 	// Inject begins a fault.
 	Inject(ctx context.Context, fault Fault) (Effect, error)
