@@ -227,6 +227,23 @@ struct Cursor {
   10: i64 time
 }
 
+/** What the bearer of a secret may do. It is never removed, so that a revoked hash stays so. */
+struct Token {
+  /** The SHA-256 of the secret, in hexadecimal. */
+  1: string hash
+  2: i64 id
+  /** Unique among those not revoked. */
+  3: string name
+  /** Prefixes of the names of topics and groups. */
+  4: list<string> produce
+  5: list<string> consume
+  6: list<string> admin
+  /** Bytes a second at each broker. 0 is no limit. */
+  7: i64 produce_rate
+  8: i64 consume_rate
+  9: bool revoked
+}
+
 /**
  * One record put or removed. Removing a topic removes its partitions and cursors,
  * and its ledgers go first. Removing a group removes its cursors.
@@ -245,6 +262,7 @@ union Change {
   11: Group group
   12: Cursor cursor
   13: i64 removed_group
+  14: Token token
 }
 
 /** Brings a copy of the metadata up to `version`. */
@@ -464,6 +482,24 @@ struct Seek {
   4: i64 after
 }
 
+/** Makes a token, unless the same one is there. The id given is ignored. */
+struct CreateToken {
+  1: Token token
+}
+
+/** Revokes a token, if it is there. */
+struct RevokeToken {
+  1: string hash
+}
+
+/**
+ * Makes the token "admin", with every right, and revokes the last of that name.
+ * If any token has ever had the hash, it changes nothing.
+ */
+struct SeedAdmin {
+  1: string hash
+}
+
 // The controller's own commands, which `propose` refuses.
 
 /** Gives the cluster its id, unless it has one. */
@@ -593,6 +629,9 @@ union Command {
   17: Plan plan
   18: Commit commit
   19: Seek seek
+  20: CreateToken create_token
+  21: RevokeToken revoke_token
+  22: SeedAdmin seed_admin
 
   101: Begin begin_cluster
   102: Register register_node
@@ -627,6 +666,7 @@ enum Code {
   /** The partition is not held under that grant. */
   STALE_GRANT = 8,
   GROUP_IN_USE = 9,
+  TOKEN_EXISTS = 10,
 }
 
 exception MetaError {

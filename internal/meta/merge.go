@@ -37,6 +37,8 @@ func (s *State) merge(c *metaapi.Change) {
 		s.putGroup(c.Group)
 	case c.Cursor != nil:
 		s.cursors[c.Cursor.Group][CursorKey(c.Cursor)] = c.Cursor
+	case c.Token != nil:
+		s.tokens[c.Token.Hash] = c.Token
 	case c.RemovedGroup != nil:
 		s.removeGroup(*c.RemovedGroup)
 	case c.RemovedNode != nil:

@@ -51,6 +51,7 @@ type State struct {
 	groups     map[int64]*metaapi.Group
 	groupIDs   map[string]int64
 	cursors    map[int64]map[PartitionKey]*metaapi.Cursor
+	tokens     map[string]*metaapi.Token
 }
 
 // NewState returns the metadata of a cluster that has not begun.
@@ -67,6 +68,7 @@ func NewState() *State {
 		groups:     make(map[int64]*metaapi.Group),
 		groupIDs:   make(map[string]int64),
 		cursors:    make(map[int64]map[PartitionKey]*metaapi.Cursor),
+		tokens:     make(map[string]*metaapi.Token),
 	}
 }
 
@@ -152,6 +154,26 @@ func (s *State) Cursors(group int64) []*metaapi.Cursor {
 	return slices.SortedFunc(maps.Values(s.cursors[group]), func(a, b *metaapi.Cursor) int { return CursorKey(a).Compare(CursorKey(b)) })
 }
 
+// Token returns the token that has a hash, in hexadecimal, or nil. It may be revoked.
+func (s *State) Token(hash string) *metaapi.Token { return s.tokens[hash] }
+
+// TokenNamed returns the latest token of a name, or nil. Any earlier one is revoked.
+func (s *State) TokenNamed(name string) (latest *metaapi.Token) {
+	for _, t := range s.tokens {
+		if t.Name == name && (latest == nil || t.ID > latest.ID) {
+			latest = t
+		}
+	}
+	return latest
+}
+
+// Tokens returns the tokens in order of name, then of id.
+func (s *State) Tokens() []*metaapi.Token {
+	return slices.SortedFunc(maps.Values(s.tokens), func(a, b *metaapi.Token) int {
+		return cmp.Or(strings.Compare(a.Name, b.Name), cmp.Compare(a.ID, b.ID))
+	})
+}
+
 // Export returns the full update that makes this state. Equal states give equal updates.
 func (s *State) Export() *metaapi.Update {
 	changes := []*metaapi.Change{{Cluster: s.cluster}}
@@ -177,6 +199,9 @@ func (s *State) Export() *metaapi.Update {
 		for _, c := range s.Cursors(g.ID) {
 			changes = append(changes, &metaapi.Change{Cursor: c})
 		}
+	}
+	for _, t := range s.Tokens() {
+		changes = append(changes, &metaapi.Change{Token: t})
 	}
 	return &metaapi.Update{Version: s.version, Full: true, Changes: changes}
 }

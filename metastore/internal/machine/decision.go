@@ -77,6 +77,12 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 		return d.commit(c.Commit)
 	case c.Seek != nil:
 		return d.seek(c.Seek)
+	case c.CreateToken != nil:
+		return d.createToken(c.CreateToken.Token)
+	case c.RevokeToken != nil:
+		d.revokeToken(d.state.Token(c.RevokeToken.Hash))
+	case c.SeedAdmin != nil:
+		return d.seedAdmin(c.SeedAdmin.Hash)
 	case c.AssignGroup != nil:
 		return d.assignGroup(c.AssignGroup)
 	case c.BeginCluster != nil:

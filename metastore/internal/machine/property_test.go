@@ -28,6 +28,7 @@ func randomCommand(r *rand.Rand, s *meta.State) command {
 	}
 	k, b := pick(r, "k1", "k2", "k3", "k4"), pick(r, "r1", "r2")
 	tombstones := slices.SortedFunc(s.Tombstones(k), func(a, b *metaapi.Tombstone) int { return int(a.Ledger - b.Ledger) })
+	digit := pick(r, "1", "2", "3", "4")
 	var stamp int64
 	var copies []*metaapi.Copy
 	if l := s.Ledger(ledger); l != nil && CopyOn(l, k) != nil {
@@ -37,7 +38,8 @@ func randomCommand(r *rand.Rand, s *meta.State) command {
 		pick(r, alter(p.Topic, 1+r.Int32N(3)), move(claim, b), drain(pick(r, b, k), r.IntN(3) > 0), settle(b), forget("k4")),
 		pick(r, order(ledger, k), confirm(ledger, k, stamp, r.Int64N(9)), dropCopy(ledger, k, stamp), damage(ledger, k),
 			lose(ledger, r.Int64N(9), r.Int64N(20), copies), register(unsure(k, r.Int64N(9)))),
-		pick(r, create(pick(r, "t", "u", "v"), 3, r.Int64N(2)), drop(p.Topic), lease(r.Int32N(5))),
+		pick(r, create(pick(r, "t", "u", "v"), 3, r.Int64N(2)), drop(p.Topic), lease(r.Int32N(5)),
+			mint(pick(r, "a", "b"), digit, "t"), revoke(digit), seedAdmin(digit)),
 		pick(r, register(broker(b)), register(bookie(k, r.Int64N(9))), markDead(pick(r, b, k)), remove(b)),
 		assign(claim, b),
 		open(claim, p.LastLedger, "k1", "k2", k),
@@ -119,7 +121,7 @@ func FuzzNoEntryPanics(f *testing.F) {
 		bury(&metaapi.Tombstone{Bookie: "k1", Ledger: 3, Stamp: 5}), assign(claim, "r2"), markDead("r2"), remove("r2"),
 		alter(1, 2), move(claim, "r1"), drain("k4", false), forget("k9"), settle("r1"), order(3, "k4"),
 		confirm(3, "k4", 5, 1), dropCopy(3, "k1", 3), damage(3, "k1"), lose(3, 0, 1, nil),
-		register(bookie("k5", 1)), create("u", 1, 1), drop(1), lease(1),
+		register(bookie("k5", 1)), create("u", 1, 1), drop(1), lease(1), mint("a", "1", "t"), revoke("1"), seedAdmin("2"),
 	})))))
 	f.Fuzz(func(t *testing.T, payload []byte) {
 		if commands, err := DecodeEntry(entryFormat.Seal(payload)); err == nil {

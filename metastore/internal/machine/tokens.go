@@ -1,0 +1,94 @@
+package machine
+
+import (
+	"crypto/sha256"
+	"slices"
+	"strings"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
+)
+
+const (
+	adminName = "admin"
+	// maxPrefixes bounds what a broker looks through at every call.
+	maxPrefixes = 100
+	// A rate below this is more likely a size without its unit.
+	leastRate = 1 << 10
+)
+
+func (d *decision) createToken(given *metaapi.Token) refusal {
+	if refusal := checkToken(given); refusal != nil {
+		return refusal
+	}
+	token := *given
+	token.Revoked = false
+	twin := d.state.Token(token.Hash)
+	if twin != nil {
+		token.ID = twin.ID
+	}
+	switch namesake := d.state.TokenNamed(token.Name); {
+	case token.Equals(twin):
+		return nil
+	case namesake != nil && !namesake.Revoked:
+		return refuse(metaapi.Code_TOKEN_EXISTS, "token %q already exists", token.Name)
+	case twin != nil:
+		return invalid("the secret has been used before; draw another")
+	case token.Name == adminName:
+		return invalid("the name %q is kept for the token that admin.sha256 stands for", adminName)
+	}
+	token.ID = d.draw()
+	d.change(metaapi.Change{Token: &token})
+	return nil
+}
+
+func checkToken(t *metaapi.Token) refusal {
+	if t == nil {
+		return invalid("the command has no token")
+	}
+	if err := limits.CheckName("token", t.Name); err != nil {
+		return invalid("%v", err)
+	}
+	prefixes := slices.Concat(t.Produce, t.Consume, t.Admin)
+	if len(prefixes) < 1 || len(prefixes) > maxPrefixes {
+		return invalid("a token has rights on 1 to %d prefixes, not %d", maxPrefixes, len(prefixes))
+	}
+	for _, prefix := range prefixes {
+		// Dots alone begin names, though they are not names.
+		if prefix != "" && prefix != "." && prefix != ".." && limits.CheckName("topic", prefix) != nil {
+			return invalid("no name can begin with %.64q; a prefix has no wildcards, and the empty one covers every name", prefix)
+		}
+	}
+	for _, rate := range []int64{t.ProduceRate, t.ConsumeRate} {
+		if rate != 0 && rate < leastRate {
+			return invalid("a token's rate is at least %d bytes a second, not %d", leastRate, rate)
+		}
+	}
+	return checkHash(t.Hash)
+}
+
+func checkHash(hash string) refusal {
+	if len(hash) != 2*sha256.Size || strings.Trim(hash, "0123456789abcdef") != "" {
+		return invalid("a token's hash is the %d bytes of a SHA-256", sha256.Size)
+	}
+	return nil
+}
+
+func (d *decision) revokeToken(t *metaapi.Token) {
+	if t != nil && !t.Revoked {
+		revoked := *t
+		revoked.Revoked = true
+		d.change(metaapi.Change{Token: &revoked})
+	}
+}
+
+// seedAdmin ignores a hash that it has seen, so that a broker with an old file
+// neither brings a revoked token back nor unseats a new one.
+func (d *decision) seedAdmin(hash string) refusal {
+	if refusal := checkHash(hash); refusal != nil || d.state.Token(hash) != nil {
+		return refusal
+	}
+	d.revokeToken(d.state.TokenNamed(adminName))
+	d.change(metaapi.Change{Token: &metaapi.Token{Hash: hash, ID: d.draw(), Name: adminName, Admin: []string{""}}})
+	return nil
+}

@@ -1,0 +1,81 @@
+package machine
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+)
+
+func hash(digit string) string { return strings.Repeat(digit, 64) }
+
+func mint(name, digit string, prefixes ...string) command {
+	return &metaapi.Command{CreateToken: &metaapi.CreateToken{Token: &metaapi.Token{Name: name, Hash: hash(digit), Produce: prefixes}}}
+}
+
+func revoke(digit string) command {
+	return &metaapi.Command{RevokeToken: &metaapi.RevokeToken{Hash: hash(digit)}}
+}
+
+func seedAdmin(digit string) command {
+	return &metaapi.Command{SeedAdmin: &metaapi.SeedAdmin{Hash: hash(digit)}}
+}
+
+func TestATokensNameIsFreedByRevokingAndItsSecretNever(t *testing.T) {
+	s := newScript(t)
+	s.twice(mint("app", "1", "a"))
+	s.refused(mint("app", "2", "a"), metaapi.Code_TOKEN_EXISTS, "app")
+	s.refused(mint("app", "1", "b"), metaapi.Code_TOKEN_EXISTS, "app")
+	s.refused(mint("other", "1", "a"), metaapi.Code_INVALID, "used before")
+	s.twice(revoke("1"))
+	s.refused(mint("app", "1", "a"), metaapi.Code_INVALID, "used before")
+	s.twice(mint("app", "2", "b"))
+	s.idle(revoke("1"))
+	s.idle(revoke("3"))
+	equal(s, "the name's token", s.TokenNamed("app"), s.Token(hash("2")))
+	equal(s, "its being revoked", s.Token(hash("2")).Revoked, false)
+}
+
+func TestBadTokensAreRefused(t *testing.T) {
+	s := newScript(t)
+	slow := mint("app", "1", "a")
+	slow.CreateToken.Token.ConsumeRate = 10
+	for words, c := range map[string]command{
+		"no token":    {CreateToken: &metaapi.CreateToken{}},
+		"token name":  mint("an app", "1", "a"),
+		"not 0":       mint("app", "1"),
+		"not 101":     mint("app", "1", make([]string, 101)...),
+		"wildcards":   mint("app", "1", "orders*"),
+		"at least":    slow,
+		"SHA-256":     mint("app", "x", "a"),
+		"bytes of a":  seedAdmin("12"),
+		"is kept for": mint("admin", "1", "a"),
+	} {
+		s.refused(c, metaapi.Code_INVALID, words)
+	}
+}
+
+func TestOnlyAHashNeverSeenBecomesTheAdminToken(t *testing.T) {
+	s := newScript(t)
+	s.twice(seedAdmin("1"))
+	s.twice(seedAdmin("2"))
+	equal(s, "the first one's being revoked", s.Token(hash("1")).Revoked, true)
+	s.idle(seedAdmin("1"))
+	s.do(revoke("2"))
+	s.idle(seedAdmin("2"))
+	s.do(mint("app", "3", "a"))
+	s.idle(seedAdmin("3"))
+}
+
+func TestARestoreKeepsTokensAndRevocations(t *testing.T) {
+	s := newScript(t)
+	s.do(mint("old", "1", "a"))
+	s.do(mint("new", "2", "a"))
+	s.do(revoke("1"))
+	restored := meta.NewState()
+	restored.Merge(Restored(must(meta.DecodeBackup(must(meta.EncodeBackup(s.Export())))), "lineage"))
+	for _, token := range []*metaapi.Token{s.TokenNamed("old"), s.TokenNamed("new")} {
+		equal(s, token.Name+"'s being kept", restored.Token(token.Hash).Equals(token), true)
+	}
+}
