@@ -18,6 +18,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/semaphore"
 
+	"github.com/quire-mq/quire/broker/internal/access"
 	"github.com/quire-mq/quire/broker/internal/api"
 	"github.com/quire-mq/quire/broker/internal/cache"
 	"github.com/quire-mq/quire/broker/internal/group"
@@ -94,6 +95,7 @@ type Server struct {
 	partitions *partition.Set
 	groups     *group.Set
 	handler    *api.Handler
+	guard      *access.Guard
 
 	registered, leaving atomic.Bool
 	leave               sync.Once
@@ -147,8 +149,9 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 		Peers:           s.pool,
 		DefaultReplicas: int32(cmp.Or(cfg.DefaultReplicas, 3)),
 	}
+	s.guard = access.NewGuard(s.handler, s.mirror, cfg.Env.Trust, s.logger, cfg.Metrics)
 	s.rpc = rpc.Serve(listener, rpc.ServerConfig{
-		Processor: brokerapi.NewBrokerProcessor(s.handler),
+		Processor: brokerapi.NewBrokerProcessor(s.guard),
 		Ordered:   api.Ordered(),
 		Bulky:     api.Bulky(),
 		Gate:      cfg.Env.Trust.NodesAndClients(),

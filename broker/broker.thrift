@@ -10,6 +10,12 @@
  *   in any order and carry the call's sequence id. `produce` calls on one
  *   connection reach each partition in the order sent.
  *
+ * Access
+ *   A secure cluster speaks TLS. Check its certificate against the cluster's CA
+ *   and the name "quire-node", then call `authenticate` on each connection. Any
+ *   call may be refused, whole, as UNAUTHENTICATED or FORBIDDEN. docs/tokens.md
+ *   lists the right that each takes.
+ *
  * Two ways to move messages
  *   `send` and `receive` take plain structs. They need no codec and no routing,
  *   and, like `seek`, wait up to 10 s for a partition that is moving. Start with those.
@@ -78,6 +84,14 @@ enum ErrorCode {
   MEMBER_REPLACED = 16,
   /** The partition has been granted again. Stop reading it under this grant. */
   STALE_GRANT = 17,
+  /** The connection has shown no token, or one that is unknown or revoked. */
+  UNAUTHENTICATED = 18,
+  /** The token lacks a right that the call takes. */
+  FORBIDDEN = 19,
+  TOKEN_EXISTS = 20,
+  TOKEN_NOT_FOUND = 21,
+  /** The token is over its rate, and the broker has no room to hold the write back. Retry in a second. */
+  OVER_RATE = 22,
 }
 
 exception QuireError {
@@ -219,6 +233,11 @@ struct Route {
   3: list<string> brokers
   /** This broker cannot reach the metastore, so others may know better. */
   4: bool out_of_touch
+  /**
+   * That of the caller's token. Unless it is 0, a live broker may hold a write
+   * back for any time, so a late answer is no sign of trouble.
+   */
+  5: i64 produce_rate
 }
 
 // Writing
@@ -628,7 +647,38 @@ struct Backup {
   2: bool out_of_touch
 }
 
+// Tokens
+
+/**
+ * What the bearer of a secret may do. A right covers the topics and groups whose
+ * names begin with one of its prefixes, so the empty prefix covers all.
+ */
+struct Token {
+  /** Named as topics are. No two tokens that are in force share a name. */
+  1: string name
+  /** Never reused. Later tokens have greater ones. */
+  2: i64 id
+  /** At most 100 prefixes in all, and at least one. Admin includes the other two. */
+  3: list<string> produce
+  4: list<string> consume
+  5: list<string> admin
+  /**
+   * Bytes a second at each broker: at least 1,024, or 0 for no limit. Over its rate,
+   * a write waits, and with `produce` so does the rest of its connection. A read
+   * waits too, and comes back empty if its `wait_ms`, or half a second, is not enough.
+   */
+  6: i64 produce_rate
+  7: i64 consume_rate
+  8: bool revoked
+}
+
 service Broker {
+  /**
+   * Makes the connection's later calls those of a token's bearer, whether or not
+   * the secret is accepted. A broker without TLS accepts any.
+   */
+  void authenticate(1: string token) throws (1: QuireError error)
+
   /** Returns the topic with its defaults filled in. */
   Topic createTopic(1: CreateTopicRequest request) throws (1: QuireError error)
 
@@ -728,4 +778,20 @@ service Broker {
 
   /** Returns the metadata, for `quire serve metastore --restore`. The reply may pass the frame limit. */
   Backup backup() throws (1: QuireError error)
+
+  /**
+   * Makes a token for a secret that the caller has drawn at random, and of which
+   * it sends only the 32 bytes of the SHA-256. `id` and `revoked` are ignored. A
+   * repeat succeeds.
+   */
+  Token createToken(1: Token token, 2: binary hash) throws (1: QuireError error)
+
+  /** In order of name, then of id, with those revoked. It needs the metastore. */
+  list<Token> listTokens() throws (1: QuireError error)
+
+  /**
+   * Revokes the latest token of a name, or the one that `id` pins, and returns once
+   * every live broker refuses it. A repeat succeeds.
+   */
+  void revokeToken(1: string name, 2: i64 id) throws (1: QuireError error)
 }

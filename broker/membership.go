@@ -39,6 +39,10 @@ func (s *Server) takePart(ctx context.Context) error {
 			s.handler.KeepLease(ctx)
 			return nil
 		})
+		group.Go(func() error {
+			s.guard.KeepAdmin(ctx)
+			return nil
+		})
 		return s.mirror.Run(ctx, func(state *meta.State, update *metaapi.Update) {
 			s.partitions.Observe(ctx, state, update)
 			s.groups.Observe(ctx, state, update)

@@ -50,6 +50,8 @@ func metastoreFault(err error) *fault.Error {
 	switch refusal.Code {
 	case metaapi.Code_TOPIC_EXISTS:
 		code = fault.TopicExists
+	case metaapi.Code_TOKEN_EXISTS:
+		code = fault.TokenExists
 	case metaapi.Code_STALE_EPOCH:
 		code = fault.Unavailable
 	case metaapi.Code_STALE_GRANT:

@@ -13,8 +13,10 @@ import (
 )
 
 const (
-	defaultFetchBytes = 1 << 20
-	maxWait           = 30 * time.Second
+	// DefaultFetchBytes is the budget of a fetch that gives none.
+	DefaultFetchBytes = 1 << 20
+	// MaxWait bounds how long a fetch waits.
+	MaxWait = 30 * time.Second
 	// resultOverhead stands for what a result takes in a reply beside its batches.
 	resultOverhead = 64
 )
@@ -38,11 +40,11 @@ func checkFetch(request *brokerapi.FetchRequest) *fault.Error {
 }
 
 func waitOf(request *brokerapi.FetchRequest) time.Duration {
-	return min(time.Duration(request.WaitMs)*time.Millisecond, maxWait)
+	return min(time.Duration(request.WaitMs)*time.Millisecond, MaxWait)
 }
 
 func budgetOf(request *brokerapi.FetchRequest) int {
-	return min(cmp.Or(int(request.MaxBytes), defaultFetchBytes), limits.FetchBytes)
+	return min(cmp.Or(int(request.MaxBytes), DefaultFetchBytes), limits.FetchBytes)
 }
 
 func (h *Handler) fetch(ctx context.Context, request *brokerapi.FetchRequest, deadline time.Time) *brokerapi.FetchResponse {

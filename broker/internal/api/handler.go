@@ -42,11 +42,11 @@ type Handler struct {
 var _ brokerapi.Broker = (*Handler)(nil)
 
 // Ordered names the calls that must keep their order on a connection.
-func Ordered() []string { return []string{"produce"} }
+func Ordered() []string { return []string{"authenticate", "produce"} }
 
 // Bulky names the calls whose replies may be large.
 func Bulky() []string {
-	return []string{"fetch", "receive", "route", "describeTopic", "listTopics", "describeGroup", "listGroups", "backup"}
+	return []string{"fetch", "receive", "route", "describeTopic", "listTopics", "describeGroup", "listGroups", "listTokens", "backup"}
 }
 
 func errNoRequest() *fault.Error { return fault.New(fault.Invalid, "the request is missing") }

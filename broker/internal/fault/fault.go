@@ -30,6 +30,11 @@ const (
 	MemberReplaced   = brokerapi.ErrorCode_MEMBER_REPLACED
 	StaleGrant       = brokerapi.ErrorCode_STALE_GRANT
 	WrongLayout      = brokerapi.ErrorCode_WRONG_LAYOUT
+	Unauthenticated  = brokerapi.ErrorCode_UNAUTHENTICATED
+	Forbidden        = brokerapi.ErrorCode_FORBIDDEN
+	TokenExists      = brokerapi.ErrorCode_TOKEN_EXISTS
+	TokenNotFound    = brokerapi.ErrorCode_TOKEN_NOT_FOUND
+	OverRate         = brokerapi.ErrorCode_OVER_RATE
 )
 
 // New returns the error of a call that changed nothing.

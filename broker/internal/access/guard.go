@@ -1,0 +1,148 @@
+// Package access decides who may make each call of the public protocol, and how fast.
+//
+// A connection keeps only the hash of its token, and every call looks that up in
+// the mirror, so a revocation needs no list of connections. A call is checked at
+// the broker that the client reached; what that forwards comes from a node, and
+// passes. A refusal comes before the call has any effect, and names nothing that
+// the caller did not.
+package access
+
+import (
+	"context"
+	"encoding/hex"
+	"log/slog"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/sync/semaphore"
+
+	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/trust"
+)
+
+// A Guard implements the Broker service in front of another implementation. It
+// does not embed that, so a new call does not compile until it has a rule here.
+type Guard struct {
+	next   brokerapi.Broker
+	mirror *meta.Mirror
+	// credentials is nil without TLS, and then everybody is let through.
+	credentials *trust.Credentials
+	logger      *slog.Logger
+	metrics     metrics
+
+	// trusted stands in for the token of a caller that needs none.
+	trusted *metaapi.Token
+	inquiry inquiry
+	meters  meters
+	// holding is the room for writes that wait for their rates.
+	holding *semaphore.Weighted
+}
+
+var _ brokerapi.Broker = (*Guard)(nil)
+
+// NewGuard returns a guard for next. The credentials and the registerer may be nil.
+func NewGuard(
+	next brokerapi.Broker, mirror *meta.Mirror, credentials *trust.Credentials, logger *slog.Logger, registerer prometheus.Registerer,
+) *Guard {
+	return &Guard{
+		next: next, mirror: mirror, credentials: credentials, logger: logger, metrics: newMetrics(registerer),
+		trusted: &metaapi.Token{Admin: []string{""}},
+		inquiry: inquiry{turn: make(chan struct{}, 1)},
+		meters:  meters{all: make(map[meterKey]meter)},
+		holding: semaphore.NewWeighted(holdingBytes),
+	}
+}
+
+// Present returns a context whose calls are those of a secret's bearer, or of a
+// stranger if it is empty. It is for callers that have no Thrift connection.
+func Present(ctx context.Context, secret string) context.Context {
+	caller := new(rpc.Caller)
+	show(caller, secret)
+	return rpc.WithCaller(ctx, caller)
+}
+
+func show(caller *rpc.Caller, secret string) {
+	var hash *[32]byte
+	if secret != "" {
+		hash = new([32]byte(trust.HashToken(secret)))
+	}
+	caller.Token.Store(hash)
+}
+
+// Authenticate ties a token to the connection even if it is refused, so that a
+// client which ignores the answer learns the reason from its next call.
+func (g *Guard) Authenticate(ctx context.Context, secret string) error {
+	if caller := rpc.CallerOf(ctx); caller != nil {
+		show(caller, secret)
+	}
+	if _, err := g.identify(ctx); err != nil {
+		return err
+	}
+	return g.next.Authenticate(ctx, secret)
+}
+
+// identify returns the caller's token, if that is in force.
+func (g *Guard) identify(ctx context.Context) (*metaapi.Token, error) {
+	caller := rpc.CallerOf(ctx)
+	if g.credentials == nil || caller != nil && caller.Node {
+		return g.trusted, nil
+	}
+	var hash *[32]byte
+	if caller != nil {
+		hash = caller.Token.Load()
+	}
+	if hash == nil {
+		g.metrics.noToken.Inc()
+		return nil, fault.New(fault.Unauthenticated, "the cluster needs a token, and none was given")
+	}
+	token := g.lookUp(*hash)
+	if token == nil {
+		sure := g.inquire(ctx, *hash)
+		if token = g.lookUp(*hash); token == nil && !sure {
+			return nil, fault.New(fault.Unavailable, "the broker does not know the token, and cannot reach the metastore")
+		}
+	}
+	switch {
+	case token == nil:
+		g.metrics.unknownToken.Inc()
+		return nil, fault.New(fault.Unauthenticated, "the token is not one of this cluster's")
+	case token.Revoked:
+		return nil, g.refuseRevoked()
+	}
+	caller.Admit()
+	return token, nil
+}
+
+func (g *Guard) lookUp(hash trust.Hash) (token *metaapi.Token) {
+	var text [2 * len(hash)]byte
+	hex.Encode(text[:], hash[:])
+	g.mirror.View(func(s *meta.State) { token = s.Token(string(text[:])) })
+	return token
+}
+
+// confirm is for the end of a wait: it fails if the token has been revoked since it was identified.
+func (g *Guard) confirm(token *metaapi.Token) (err error) {
+	if token == g.trusted {
+		return nil
+	}
+	g.mirror.View(func(s *meta.State) {
+		if revoked(s, token) {
+			err = g.refuseRevoked()
+		}
+	})
+	return err
+}
+
+func (g *Guard) refuseRevoked() error {
+	g.metrics.revokedToken.Inc()
+	return fault.New(fault.Unauthenticated, "the token has been revoked")
+}
+
+// revoked is also true of a token that a restore from backup has taken away.
+func revoked(s *meta.State, token *metaapi.Token) bool {
+	now := s.Token(token.Hash)
+	return now == nil || now.Revoked
+}

@@ -1,0 +1,113 @@
+package api
+
+import (
+	"context"
+	"encoding/hex"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+)
+
+// Authenticate accepts anybody. Callers are checked by the guard in front.
+func (h *Handler) Authenticate(context.Context, string) error { return nil }
+
+// CreateToken records a token. Other brokers look it up when they first meet it.
+func (h *Handler) CreateToken(ctx context.Context, t *brokerapi.Token, hash []byte) (*brokerapi.Token, error) {
+	if t == nil {
+		return nil, errNoRequest()
+	}
+	token := &metaapi.Token{
+		Hash: hex.EncodeToString(hash), Name: t.Name,
+		Produce: t.Produce, Consume: t.Consume, Admin: t.Admin, ProduceRate: t.ProduceRate, ConsumeRate: t.ConsumeRate,
+	}
+	if _, err := h.command(ctx, &metaapi.Command{CreateToken: &metaapi.CreateToken{Token: token}}); err != nil {
+		return nil, err
+	}
+	h.Mirror.View(func(s *meta.State) { token = s.Token(token.Hash) })
+	return publicToken(token), nil
+}
+
+func publicToken(t *metaapi.Token) *brokerapi.Token {
+	return &brokerapi.Token{
+		Name: t.Name, ID: t.ID, Revoked: t.Revoked,
+		Produce: t.Produce, Consume: t.Consume, Admin: t.Admin, ProduceRate: t.ProduceRate, ConsumeRate: t.ConsumeRate,
+	}
+}
+
+// ListTokens never answers from what the broker last knew: an operator would
+// revoke by that list, and miss a token.
+func (h *Handler) ListTokens(ctx context.Context) ([]*brokerapi.Token, error) {
+	if !h.sync(ctx) {
+		return nil, errNoMetastore()
+	}
+	tokens := []*brokerapi.Token{}
+	h.Mirror.View(func(s *meta.State) {
+		for _, t := range s.Tokens() {
+			tokens = append(tokens, publicToken(t))
+		}
+	})
+	return tokens, nil
+}
+
+// RevokeToken revokes a token, and waits until every live broker knows.
+func (h *Handler) RevokeToken(ctx context.Context, name string, id int64) error {
+	if !h.sync(ctx) {
+		return errNoMetastore()
+	}
+	var token *metaapi.Token
+	h.Mirror.View(func(s *meta.State) {
+		for _, t := range s.Tokens() {
+			if t.Name == name && (id == 0 || t.ID == id) {
+				token = t
+			}
+		}
+	})
+	if token == nil {
+		// What was given is not repeated, since it may be a secret in a name's place.
+		return fault.New(fault.TokenNotFound, "no token has that name")
+	}
+	if _, err := h.command(ctx, &metaapi.Command{RevokeToken: &metaapi.RevokeToken{Hash: token.Hash}}); err != nil {
+		return err
+	}
+	if behind := h.catchUp(ctx); len(behind) > 0 {
+		return fault.Unknown(fault.New(fault.Unavailable, "token %q is revoked, but %s may not know yet", name, strings.Join(behind, ", ")))
+	}
+	return nil
+}
+
+// catchUp has every live broker make a consistent reading, and returns the
+// addresses of those that have neither done so in time nor been taken for dead.
+func (h *Handler) catchUp(ctx context.Context) (behind []string) {
+	ctx, cancel := context.WithTimeout(ctx, commandTime)
+	defer cancel()
+	var brokers []*metaapi.Node
+	h.Mirror.View(func(s *meta.State) { brokers = s.Nodes(metaapi.Role_BROKER) })
+	behind = make([]string, len(brokers))
+	var calls sync.WaitGroup
+	for i, n := range brokers {
+		calls.Go(func() {
+			for pause := (backoff.Backoff{}); h.live(n.ID); {
+				if _, err := h.peer(n.Address).ListTokens(ctx); err == nil {
+					return
+				}
+				if !pause.Wait(ctx) {
+					behind[i] = n.Address
+					return
+				}
+			}
+		})
+	}
+	calls.Wait()
+	return slices.DeleteFunc(behind, func(addr string) bool { return addr == "" })
+}
+
+func (h *Handler) live(node string) (live bool) {
+	h.Mirror.View(func(s *meta.State) { live = s.Node(node) != nil && s.Node(node).Live })
+	return live
+}
