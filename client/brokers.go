@@ -32,6 +32,8 @@ type peer struct {
 	// Both are zero until the first call to the address ends.
 	up        bool
 	downSince time.Time
+	// mismatch says that the last call failed over TLS.
+	mismatch bool
 
 	probingSince time.Time
 	nextProbe    time.Time
@@ -108,6 +110,20 @@ func (b *brokers) suspect(addr string, now time.Time) {
 	b.probe(addr, b.peer(addr), now)
 }
 
+// mismatched reports whether err is a disagreement over TLS that trying elsewhere
+// will not cure. An advertised address may lead anywhere, so a given one must
+// disagree too, and none may work.
+func (b *brokers) mismatched(err error) bool {
+	if !tlsMismatch(err) {
+		return false
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	mayWork := func(addr string) bool { return b.peer(addr).downSince.IsZero() }
+	disagrees := func(addr string) bool { return b.peer(addr).mismatch }
+	return slices.ContainsFunc(b.given, disagrees) && !slices.ContainsFunc(slices.Concat(b.given, b.learned), mayWork)
+}
+
 // report notes how a call to addr ended. A refusal is a sign of life.
 func (b *brokers) report(addr string, err error) {
 	b.mu.Lock()
@@ -117,6 +133,7 @@ func (b *brokers) report(addr string, err error) {
 
 func (p *peer) note(err error) {
 	now := time.Now()
+	p.mismatch = tlsMismatch(err)
 	if err == nil || refusal(err) != nil {
 		p.up, p.downSince, p.nextProbe = true, time.Time{}, now.Add(tick)
 		return

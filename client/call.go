@@ -37,7 +37,7 @@ func (c *Client) call(ctx context.Context, f func(context.Context, *brokerapi.Br
 		if err == nil {
 			return nil
 		}
-		if !passing(err) {
+		if !passing(err) || c.brokers.mismatched(err) {
 			return public(err)
 		}
 		// An attempt that was cut short says less than an earlier one that ended.

@@ -15,13 +15,17 @@ package client
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
+	"fmt"
 	"math"
 	"net"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/trust"
 )
 
 // Forever is the timeout that never passes, and the retention that never ends.
@@ -53,9 +57,42 @@ type Config struct {
 	// is 30 seconds; Forever leaves the matter to contexts.
 	Timeout time.Duration
 
-	// Dial opens connections, and must return when its context ends. The default
-	// is a net.Dialer's DialContext.
+	// TLS is for a secure cluster. Put the cluster's ca.crt in its RootCAs. Unless
+	// it has a ServerName, brokers are checked for the name that every node's
+	// certificate has, so they may be reached at any address.
+	TLS *tls.Config
+
+	// Token is the secret of the token that the client acts under. It needs TLS.
+	// It is hidden when the Config is printed.
+	Token string
+
+	// Dial opens connections, beneath any TLS, and must return when its context
+	// ends. The default is a net.Dialer's DialContext.
 	Dial func(ctx context.Context, network, addr string) (net.Conn, error)
+}
+
+// Format prints the Config as package fmt would, but for its token.
+func (cfg Config) Format(f fmt.State, verb rune) {
+	type config Config // which lacks this method
+	if cfg.Token != "" {
+		cfg.Token = "(hidden)"
+	}
+	_, _ = fmt.Fprintf(f, fmt.FormatString(f, verb), config(cfg))
+}
+
+// pools returns a maker of pools whose connections are secured and authenticated.
+func (cfg Config) pools() func() *rpc.Pool {
+	dial := rpc.DialFunc(cfg.Dial)
+	if cfg.TLS != nil {
+		dial = trust.Dial(dial, cfg.TLS)
+	}
+	return func() *rpc.Pool {
+		pool := rpc.NewPool(dial, silence)
+		if cfg.Token != "" {
+			pool.Greet("authenticate", &brokerapi.BrokerAuthenticateArgs{Token: cfg.Token})
+		}
+		return pool
+	}
 }
 
 // A Client is a handle on one cluster, safe for concurrent use.
@@ -65,7 +102,7 @@ type Config struct {
 // the context's, or after Config.Timeout.
 type Client struct {
 	timeout time.Duration
-	dial    rpc.DialFunc
+	newPool func() *rpc.Pool
 	// pool carries only short calls. Producers and readers have pools of their
 	// own, so that a backlog of messages never delays news of a move.
 	pool    *rpc.Pool
@@ -87,12 +124,11 @@ func New(cfg Config) (*Client, error) {
 	if cfg.Timeout < 0 {
 		return nil, errorf(ErrInvalid, "timeout %v is negative", cfg.Timeout)
 	}
-	c := &Client{
-		timeout: cmp.Or(cfg.Timeout, defaultTimeout),
-		dial:    cfg.Dial,
-		pool:    rpc.NewPool(cfg.Dial, silence),
-		tasks:   newTasks(),
+	if err := cfg.checkToken(); err != nil {
+		return nil, err
 	}
+	c := &Client{timeout: cmp.Or(cfg.Timeout, defaultTimeout), newPool: cfg.pools(), tasks: newTasks()}
+	c.pool = c.newPool()
 	c.brokers = &brokers{given: given, pool: c.pool, tasks: c.tasks, peers: make(map[string]*peer)}
 	return c, nil
 }

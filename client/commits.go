@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/client/internal/group"
+	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
 
@@ -18,7 +19,9 @@ func (s *session) keepCommitting() {
 			ripe = time.After(time.Until(due))
 		} else if ok {
 			// The member keeps the cause of a failure, and is still due.
-			_ = s.client.call(s.life, s.commit)
+			if errors.Is(s.client.call(s.life, s.commit), ErrTLS) {
+				backoff.Sleep(s.life, stall)
+			}
 			continue
 		}
 		select {
@@ -53,6 +56,9 @@ func (s *session) commit(ctx context.Context, b *brokerapi.BrokerClient) error {
 			retry, cause = err, public(err)
 		default:
 			outcomes[i] = group.Refused
+			if denied(err) {
+				s.denial.Store(refusal(err))
+			}
 			if !refusedWith(err, brokerapi.ErrorCode_STALE_GRANT, brokerapi.ErrorCode_UNKNOWN_MEMBER, brokerapi.ErrorCode_GROUP_NOT_FOUND) {
 				s.member.Fail(public(err))
 			}
@@ -76,6 +82,8 @@ func (s *session) await(ctx context.Context, b *group.Barrier) error {
 		return err
 	case err != nil:
 		return fmt.Errorf("%w: %w", err, cause())
+	case len(b.Lost) > 0 && s.denial.Load() != nil:
+		return public(s.denial.Load())
 	case len(b.Lost) > 0:
 		return errorf(ErrNotHeld, "topic %q partition %d was lost before its commit was confirmed", b.Lost[0].Topic, b.Lost[0].Partition)
 	}

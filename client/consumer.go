@@ -123,11 +123,12 @@ func (c *Consumer) All(ctx context.Context) iter.Seq2[Message, error] {
 //   - the context's error, or a callback's;
 //   - ErrUnavailable, when a partition or the coordinator could not be reached
 //     for Config.Timeout;
+//   - ErrTLS, when no broker can be trusted;
 //   - ErrInvalid, when the coordinator refused the plan and made its own.
 //
 // Any other is returned again at every call: io.EOF at the end that UntilEnd set,
-// ErrMemberReplaced, ErrTopicNotFound, ErrClosed, or a partition's fault such as
-// ErrCorrupt, which lasts until the partition is sought or lost.
+// ErrMemberReplaced, ErrTopicNotFound, ErrUnauthenticated, ErrForbidden, ErrClosed,
+// or a partition's fault such as ErrCorrupt, which lasts until the partition is sought or lost.
 func (c *Consumer) Next(ctx context.Context) (Message, error) {
 	c.turn.Lock()
 	defer c.turn.Unlock()

@@ -8,6 +8,7 @@ import (
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/trust"
 )
 
 // Every failed send matches exactly one of these, as well as its reason.
@@ -55,6 +56,18 @@ var (
 	// ErrLost means that a partition no longer knows of messages that it had
 	// acknowledged, as AcksOne and AcksNone allow. The producer carries on.
 	ErrLost = errors.New("acknowledged messages lost")
+	// ErrUnauthenticated means that the cluster wants a token, and the client's is
+	// missing, unknown or revoked.
+	ErrUnauthenticated = errors.New("not authenticated")
+	// ErrForbidden means that the client's token lacks a right, which the error names.
+	ErrForbidden = errors.New("forbidden")
+	// ErrTLS means that no broker has a certificate that Config.TLS trusts, or that
+	// only one side speaks TLS.
+	ErrTLS = errors.New("TLS mismatch")
+	// ErrTokenExists means that a token in force has the name.
+	ErrTokenExists = errors.New("token exists")
+	// ErrTokenNotFound means that no token has ever had the name.
+	ErrTokenNotFound = errors.New("token not found")
 	// ErrClosed means that the client, producer, reader or consumer has been closed.
 	ErrClosed = errors.New("client is closed")
 )
@@ -103,6 +116,9 @@ func mayHaveWorked(err error) bool {
 // keeps only its text, lest a dial's deadline be taken for the caller's own.
 func public(err error) error {
 	e := refusal(err)
+	if tlsMismatch(err) {
+		return errorf(ErrTLS, "%v", err)
+	}
 	if e == nil {
 		return &failure{text: err.Error()}
 	}
@@ -130,6 +146,14 @@ func public(err error) error {
 		f.matches = []error{ErrMemberReplaced}
 	case brokerapi.ErrorCode_STALE_GRANT:
 		f.matches = []error{ErrNotHeld}
+	case brokerapi.ErrorCode_UNAUTHENTICATED:
+		f.matches = []error{ErrUnauthenticated}
+	case brokerapi.ErrorCode_FORBIDDEN:
+		f.matches = []error{ErrForbidden}
+	case brokerapi.ErrorCode_TOKEN_EXISTS:
+		f.matches = []error{ErrTokenExists}
+	case brokerapi.ErrorCode_TOKEN_NOT_FOUND:
+		f.matches = []error{ErrTokenNotFound}
 	}
 	return f
 }
@@ -148,10 +172,20 @@ func misrouted(err error) bool {
 	return e == nil || e.Code == brokerapi.ErrorCode_NOT_OWNER || e.Code == brokerapi.ErrorCode_TOPIC_NOT_FOUND
 }
 
+// denied reports whether a broker refused a call because of the client's token.
+func denied(err error) bool {
+	return refusedWith(err, brokerapi.ErrorCode_UNAUTHENTICATED, brokerapi.ErrorCode_FORBIDDEN)
+}
+
+// tlsMismatch reports whether a connection failed because its ends disagree over TLS.
+func tlsMismatch(err error) bool {
+	return errors.Is(err, trust.ErrUntrusted) || errors.Is(err, rpc.ErrNeedsTLS)
+}
+
 // hopeless reports whether err blames a partition's request itself, so that no
 // retry can help.
 func hopeless(err error) bool {
-	return refusedWith(err,
+	return denied(err) || refusedWith(err,
 		brokerapi.ErrorCode_INVALID,
 		brokerapi.ErrorCode_TOO_LARGE,
 		brokerapi.ErrorCode_CORRUPT_BATCH,

@@ -44,6 +44,8 @@ type fetcher struct {
 	due time.Time
 	// rerouted is when every router was last asked to refresh.
 	rerouted time.Time
+	// mismatch is an ErrTLS that the caller has yet to be told of.
+	mismatch error
 }
 
 // A source is a fetcher's state for one partition.
@@ -83,7 +85,7 @@ type chunk struct {
 func newFetcher(c *Client, limit int, onWait func(error)) *fetcher {
 	now := time.Now()
 	return &fetcher{
-		client: c, pool: rpc.NewPool(c.dial, silence), events: newMailbox[func()](), limit: limit, notices: newNotices(onWait),
+		client: c, pool: c.newPool(), events: newMailbox[func()](), limit: limit, notices: newNotices(onWait),
 		clock: now, lastStep: now, rerouted: now,
 	}
 }
@@ -122,7 +124,7 @@ func (f *fetcher) dequeue() (chunk, error) {
 func (f *fetcher) full() bool { return f.buffered > f.limit/2 }
 
 // step takes in answers and starts the fetches that are due. It returns an error
-// if a source has timed out.
+// if a source has timed out, or has found no broker to trust.
 func (f *fetcher) step() error {
 	now := time.Now()
 	if !f.full() {
@@ -147,6 +149,10 @@ func (f *fetcher) step() error {
 		f.wakeBy(r.refresh(now))
 	}
 	f.reportWaits(now)
+	if err := f.mismatch; err != nil {
+		f.mismatch = nil
+		return err
+	}
 	return f.checkTimeouts()
 }
 

@@ -207,6 +207,9 @@ func (f *fetcher) failed(s *source, via path, err error, now time.Time) {
 		f.stop(s, public(err))
 		return
 	}
+	if f.client.brokers.mismatched(err) {
+		f.mismatch = public(err)
+	}
 	s.router.report(&s.course, via, err, now)
 	if s.cause == nil {
 		s.failingSince = now

@@ -33,6 +33,9 @@ func (s *sender) probe(l *lane, now time.Time) {
 	var result brokerapi.BrokerProduceResult
 	s.out.pool.Conn(via.addr).Go("produce", &brokerapi.BrokerProduceArgs{Request: request}, &result, func(err error) {
 		s.client.brokers.report(via.addr, err)
+		if err == nil && result.Error != nil {
+			err = result.Error
+		}
 		if err == nil && len(result.Success) == 1 && result.Success[0].Error != nil {
 			err = result.Success[0].Error
 		}
@@ -49,7 +52,7 @@ func (s *sender) probed(l *lane, via path, sent time.Time, err error) {
 	s.router.report(&l.course, via, err, now)
 	if refusedWith(err, brokerapi.ErrorCode_OUT_OF_SEQUENCE, brokerapi.ErrorCode_PRODUCER_EXPIRED) {
 		s.health.Worked(l.partition, sent, now)
-	} else {
+	} else if !refusedWith(err, brokerapi.ErrorCode_OVER_RATE) {
 		s.health.Failed(l.partition, now)
 	}
 }

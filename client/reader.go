@@ -130,11 +130,12 @@ func (r *Reader) followResizes() {
 // After these errors, call Next again to go on; no message is lost:
 //   - a *Gap, for offsets that hold nothing to read;
 //   - the context's error, when it has ended;
-//   - ErrUnavailable, when a partition could not be read for Config.Timeout.
+//   - ErrUnavailable, when a partition could not be read for Config.Timeout;
+//   - ErrTLS, when no broker can be trusted.
 //
 // Any other is returned again at every call: io.EOF at the end that UntilEnd
-// set, ErrTopicNotFound, ErrClosed, or a fault such as ErrCorrupt. Seek clears a
-// partition's end or fault.
+// set, ErrTopicNotFound, ErrClosed, or a fault such as ErrCorrupt or
+// ErrUnauthenticated. Seek clears a partition's end or fault.
 func (r *Reader) Next(ctx context.Context) (Message, error) {
 	if r.life.Err() != nil {
 		return Message{}, errReaderClosed()

@@ -31,8 +31,10 @@ type router struct {
 	topic Topic
 	// owners is indexed by partition, includes those removed, and never shrinks.
 	owners []*brokerapi.Owner
-	// gone is set once the topic has been deleted.
+	// gone is set once the topic has been deleted, or the token revoked.
 	gone error
+	// paced says that the client's token has a rate for producing.
+	paced bool
 
 	wanted                 bool
 	wantedSince, lastRound time.Time
@@ -81,7 +83,9 @@ func (c *Client) newRouter(ctx context.Context, topic string, events *mailbox[fu
 	if err != nil {
 		return nil, err
 	}
-	r := &router{client: c, events: events, topic: topicFrom(route.Topic), owners: route.Owners, asking: make(map[string]bool)}
+	r := &router{
+		client: c, events: events, topic: topicFrom(route.Topic), owners: route.Owners, paced: route.ProduceRate > 0, asking: make(map[string]bool),
+	}
 	if err := checkRoute(r.topic, route); err != nil {
 		return nil, err
 	}
@@ -185,6 +189,9 @@ func (r *router) ask(addr string, trusted bool, now time.Time) {
 				r.merge(result.Success)
 			case trusted && result.Error != nil && result.Error.Code == brokerapi.ErrorCode_TOPIC_NOT_FOUND:
 				r.gone = errorf(ErrTopicNotFound, "topic %q has been deleted", r.topic.Name)
+			case trusted && result.Error != nil && denied(result.Error):
+				// A broker may hang up on a stranger's large request without a word.
+				r.gone = public(result.Error)
 			}
 		})
 	})

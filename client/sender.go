@@ -11,7 +11,6 @@ import (
 	"github.com/quire-mq/quire/client/internal/steer"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/record"
-	"github.com/quire-mq/quire/internal/rpc"
 )
 
 // lastChance is how long an attempt in flight may delay a timeout. Its answer
@@ -81,7 +80,7 @@ func newSender(c *Client, cfg ProducerConfig, router *router, buffer *buffer, id
 		health:     steer.Table{Patience: movePatience(cfg, c.timeout)},
 		probeBatch: newProbeBatch(probeID),
 	}
-	s.out = newRequests(rpc.NewPool(c.dial, silence), router.topic, cfg.Acks, func(r *request, err error) {
+	s.out = newRequests(c.newPool(), router.topic, cfg.Acks, func(r *request, err error) {
 		c.brokers.report(r.via.addr, err)
 		s.events.post(func() { s.answered(r, err) })
 	})
@@ -201,6 +200,7 @@ func (s *sender) advance(ctx context.Context, l *lane, now time.Time) bool {
 	if s.resizing() && s.recall(l) {
 		return false
 	}
+	s.excuse(l, now)
 	if !l.window.Empty() && now.Sub(l.progress) > s.client.timeout {
 		if l.window.InFlight() && now.Sub(l.heard) < lastChance {
 			return true
@@ -234,6 +234,21 @@ func (s *sender) advance(ctx context.Context, l *lane, now time.Time) bool {
 		s.out.add(l, attempt)
 	}
 	return waiting || !l.window.Empty()
+}
+
+// excuse stops a lane's clocks while it may be waiting for its token's rate, which
+// can take any time. A broker that answers probes will answer the lane too, if only
+// to refuse it, and a run of refusals times out as ever.
+func (s *sender) excuse(l *lane, now time.Time) {
+	if !s.router.paced || !l.window.InFlight() || now.Sub(l.heard) < tick {
+		return
+	}
+	s.client.brokers.suspect(l.via.addr, now)
+	if s.client.brokers.reach(l.via.addr, now) == reachable {
+		if l.heard = now; l.cause == nil {
+			l.progress = now
+		}
+	}
 }
 
 // choosePath chooses a lane's path, and reports whether it may send along it now.

@@ -9,6 +9,7 @@ import (
 	mathrand "math/rand/v2"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/quire-mq/quire/client/internal/group"
@@ -29,6 +30,8 @@ type session struct {
 	member *group.Member
 
 	commitDue chan struct{}
+	// denial is set once a commit has been refused because of the client's token.
+	denial atomic.Pointer[brokerapi.QuireError]
 	// planDue holds the latest request that the planner has not begun.
 	planDue chan *brokerapi.PlanRequest
 	planned int64

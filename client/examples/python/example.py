@@ -6,13 +6,16 @@ It needs Apache Thrift's library, and the code that this command generates:
 """
 
 import argparse
+import codecs
 import logging
 import os
+import ssl
 import sys
 import time
 
 from thrift.protocol.TBinaryProtocol import TBinaryProtocolAccelerated
 from thrift.transport.TSocket import TSocket
+from thrift.transport.TSSLSocket import TSSLSocket
 from thrift.transport.TTransport import TFramedTransport, TTransportException
 
 from quire import Broker
@@ -31,7 +34,9 @@ from quire.ttypes import (
 )
 
 PATIENCE_SECONDS = 30
-PASSING_FAULTS = {ErrorCode.NOT_OWNER, ErrorCode.UNAVAILABLE, ErrorCode.NOT_ENOUGH_BOOKIES}
+# Every node's certificate has this name, whatever its address.
+NODE_NAME = "quire-node"
+PASSING_FAULTS = {ErrorCode.NOT_OWNER, ErrorCode.UNAVAILABLE, ErrorCode.NOT_ENOUGH_BOOKIES, ErrorCode.OVER_RATE}
 
 
 def retry(call, repeatable=False):
@@ -56,11 +61,11 @@ def checked(results):
 
 
 def ensure_topic(broker, name):
-    """Returns a topic, made with the default settings if it is missing."""
+    """Returns a topic, made with the default settings if it is missing. Only that takes the admin right."""
     try:
         return retry(lambda: broker.createTopic(CreateTopicRequest(name=name, settings=TopicSettings())))
     except QuireError as error:
-        if error.code != ErrorCode.TOPIC_EXISTS:
+        if error.code not in (ErrorCode.TOPIC_EXISTS, ErrorCode.FORBIDDEN):
             raise
     return retry(lambda: broker.route(name, 0)).topic
 
@@ -112,7 +117,21 @@ def run(broker, name, messages):
             print(f"partition {partition} offset {stored.offset}: key {message.key!r}, value {message.value!r}")
 
 
-def add_broker_flag(parser):
+def read_token(path):
+    """Reads a token's file, which Windows may have saved with a byte-order mark or as UTF-16."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+    except OSError as error:
+        # The path is left out, since it may be the token itself.
+        raise argparse.ArgumentTypeError(error.strerror) from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", errors="replace").strip()
+
+
+def parse_arguments(parser):
+    """Adds the flags that say how to reach the cluster, and parses the command line."""
+
     def address(text):
         host, _, port = text.rpartition(":")
         if not host or not port.isdigit():
@@ -120,6 +139,12 @@ def add_broker_flag(parser):
         return text
 
     parser.add_argument("--broker", default="127.0.0.1:7650", type=address, metavar="HOST:PORT")
+    parser.add_argument("--tls-ca", metavar="FILE", help="a secure cluster's ca.crt")
+    parser.add_argument("--token-file", dest="token", type=read_token, metavar="FILE", help="holds a token for it")
+    args = parser.parse_args()
+    if args.token and not args.tls_ca:
+        parser.error("--token-file needs --tls-ca, since a token is sent only over TLS")
+    return args
 
 
 class Connection:
@@ -128,42 +153,52 @@ class Connection:
     contextlib.contextmanager will not do: it modifies exceptions, and Thrift's are immutable.
     """
 
-    def __init__(self, address):
-        host, _, port = address.rpartition(":")
-        socket = TSocket(host.strip("[]"), int(port))
+    def __init__(self, args):
+        host, _, port = args.broker.rpartition(":")
+        host, port, self.token = host.strip("[]"), int(port), args.token
+        if args.tls_ca:
+            context = ssl.create_default_context(cafile=args.tls_ca)
+            # The context checks the name. Thrift's own check of it fails on some versions of Python.
+            socket = TSSLSocket(
+                host, port, ssl_context=context, server_hostname=NODE_NAME, validate_callback=lambda *_: None
+            )
+        else:
+            socket = TSocket(host, port)
         socket.setTimeout(2 * PATIENCE_SECONDS * 1000)
         self.transport = TFramedTransport(socket)
 
     def __enter__(self):
         self.transport.open()
-        return Broker.Client(TBinaryProtocolAccelerated(self.transport))
+        broker = Broker.Client(TBinaryProtocolAccelerated(self.transport))
+        if self.token:
+            retry(lambda: broker.authenticate(self.token))
+        return broker
 
     def __exit__(self, *_):
         self.transport.close()
 
 
-def run_or_exit(address, work):
+def run_or_exit(args, work):
     """Calls work with a client, and ends the program with one line if that fails."""
     # Thrift logs each failure that it also raises.
     logging.getLogger("thrift").setLevel(logging.CRITICAL)
     try:
-        with Connection(address) as broker:
+        with Connection(args) as broker:
             work(broker)
     except QuireError as error:
         sys.exit(error.message + (" (it may have taken effect)" if error.outcome_unknown else ""))
     except TTransportException as error:
-        sys.exit(f"cannot talk to the broker at {address}: {error}")
+        sys.exit(f"cannot talk to the broker at {args.broker}: {error}")
     except OSError as error:
         sys.exit(str(error))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    add_broker_flag(parser)
     parser.add_argument("topic")
     parser.add_argument("messages", nargs="*", type=parse_message, metavar="[KEY=]VALUE")
-    args = parser.parse_args()
-    run_or_exit(args.broker, lambda broker: run(broker, args.topic, args.messages))
+    args = parse_arguments(parser)
+    run_or_exit(args, lambda broker: run(broker, args.topic, args.messages))
 
 
 if __name__ == "__main__":

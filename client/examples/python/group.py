@@ -13,7 +13,7 @@ import uuid
 
 from quire.ttypes import Commit, ErrorCode, FetchRequest, Heartbeat, Position, QuireError, SeekQuery, SeekRequest
 
-from example import Connection, add_broker_flag, checked, report_gap, retry, run_or_exit
+from example import Connection, checked, parse_arguments, report_gap, retry, run_or_exit
 
 SESSION_SECONDS = 10
 # The longest that a call waits for news, and so about the longest that a handover or a stop takes.
@@ -24,14 +24,14 @@ EXPELLED = {ErrorCode.UNKNOWN_MEMBER, ErrorCode.GROUP_NOT_FOUND}
 class Membership:
     """Keeps a place in a group. It has a thread of its own, so a message may take any time."""
 
-    def __init__(self, address, group, topics):
-        self.address = address
+    def __init__(self, args):
+        self.args = args
         self.heartbeat = Heartbeat(
-            group=group,
+            group=args.group,
             member=f"python-{uuid.uuid4().hex[:12]}",
             token=random.randrange(1, 2**63),
             version=0,
-            topics=topics,
+            topics=args.topics,
             session_ms=SESSION_SECONDS * 1000,
             wait_ms=WAIT_MS,
         )
@@ -52,12 +52,12 @@ class Membership:
         self.thread.join()
         if not self.failure:
             beat = self.heartbeat
-            with Connection(self.address) as broker:
+            with Connection(self.args) as broker:
                 retry(lambda: broker.leaveGroup(beat.group, beat.member, beat.token), repeatable=True)
 
     def keep_beating(self):
         try:
-            with Connection(self.address) as broker:
+            with Connection(self.args) as broker:
                 while not self.leaving:
                     self.beat(broker)
         except Exception as error:  # The main thread raises it.
@@ -169,11 +169,10 @@ def run(broker, membership):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    add_broker_flag(parser)
     parser.add_argument("group")
     parser.add_argument("topics", nargs="+", metavar="topic")
-    args = parser.parse_args()
-    run_or_exit(args.broker, lambda broker: run(broker, Membership(args.broker, args.group, args.topics)))
+    args = parse_arguments(parser)
+    run_or_exit(args, lambda broker: run(broker, Membership(args)))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,106 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"unicode"
+
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/trust"
+)
+
+// tokenBytes is far more than any secret takes, and less than a broker reads from a stranger.
+const tokenBytes = 512
+
+// TokenSettings says what the bearer of a token may do. They cannot be changed:
+// make another token, and revoke this one.
+type TokenSettings struct {
+	// Each right covers the topics and groups whose names begin with one of its
+	// prefixes, so "" covers all. Admin includes the other two. Operating the
+	// cluster and managing tokens take Admin on "".
+	Produce, Consume, Admin []string
+	// The rates are in bytes a second at each broker: at least 1,024, or 0 for no
+	// limit. A producer or reader that would go faster is slowed, and does not fail.
+	ProduceRate, ConsumeRate int64
+}
+
+// A Token is what a cluster knows of one. That does not include its secret.
+type Token struct {
+	Name string
+	// ID tells the token from any other that has had or will have its name.
+	ID int64
+	TokenSettings
+	Revoked bool
+}
+
+func (cfg Config) checkToken() error {
+	switch {
+	case cfg.Token != "" && cfg.TLS == nil:
+		return errorf(ErrInvalid, "a token needs TLS, or anybody on the network could read it")
+	case len(cfg.Token) > tokenBytes || strings.ContainsFunc(cfg.Token, unicode.IsSpace):
+		return errorf(ErrInvalid, "a token is one word of at most %d bytes; trim the line ending from a file's", tokenBytes)
+	}
+	return nil
+}
+
+// CreateToken makes a token, and returns the secret for Config.Token. The secret
+// is drawn here and only its hash is sent, so it cannot be had again. It works at
+// every broker at once. The error is ErrTokenExists only if the token is another's,
+// not because of the call's own retries.
+//
+// If the error matches ErrOutcomeUnknown the token may exist, and its secret is
+// returned all the same.
+func (c *Client) CreateToken(ctx context.Context, name string, settings TokenSettings) (secret string, err error) {
+	secret = trust.NewToken()
+	hash := trust.HashToken(secret)
+	token := &brokerapi.Token{
+		Name: name, Produce: settings.Produce, Consume: settings.Consume, Admin: settings.Admin,
+		ProduceRate: settings.ProduceRate, ConsumeRate: settings.ConsumeRate,
+	}
+	doubtful := false
+	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+		_, err := b.CreateToken(ctx, token, hash[:])
+		doubtful = doubtful || err != nil && mayHaveWorked(err)
+		return err
+	})
+	switch {
+	case err == nil:
+		return secret, nil
+	case doubtful && !errors.Is(err, ErrTokenExists) && !errors.Is(err, ErrInvalid):
+		return secret, unknown(err)
+	}
+	return "", err
+}
+
+// ListTokens returns the tokens, with those revoked, in order of name and then of age.
+func (c *Client) ListTokens(ctx context.Context) ([]Token, error) {
+	var tokens []*brokerapi.Token
+	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
+		tokens, err = b.ListTokens(ctx)
+		return err
+	})
+	return convert(tokens, func(t *brokerapi.Token) Token {
+		return Token{Name: t.Name, ID: t.ID, Revoked: t.Revoked, TokenSettings: TokenSettings{
+			Produce: t.Produce, Consume: t.Consume, Admin: t.Admin, ProduceRate: t.ProduceRate, ConsumeRate: t.ConsumeRate,
+		}}
+	}), err
+}
+
+// RevokeToken revokes a token for good, and frees its name. It returns once every
+// live broker refuses the token, on open connections too. After ErrUnavailable or
+// cancellation it may or may not be revoked; a repeat succeeds.
+func (c *Client) RevokeToken(ctx context.Context, name string) error {
+	tokens, err := c.ListTokens(ctx)
+	if err != nil {
+		return err
+	}
+	// The id keeps a retry from revoking a token that has taken the name since.
+	var id int64
+	for _, t := range tokens {
+		if t.Name == name {
+			id = t.ID
+		}
+	}
+	return c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error { return b.RevokeToken(ctx, name, id) })
+}
