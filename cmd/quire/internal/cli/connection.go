@@ -29,6 +29,7 @@ type connection struct {
 	flags   *pflag.FlagSet
 	brokers settings.Addresses
 	timeout units.Duration
+	files   credentials
 }
 
 // connect makes cmd a client command that does run. Unless cmd says otherwise,
@@ -37,6 +38,8 @@ func connect(cmd *cobra.Command, run func(ctx context.Context, c *connection, ar
 	c := &connection{flags: pflag.NewFlagSet("", pflag.ContinueOnError), timeout: units.Duration(30 * time.Second)}
 	c.flags.Var(&c.brokers, "brokers", "any of the cluster's brokers, also set by QUIRE_BROKERS (default "+defaultBroker+")")
 	c.flags.Var(&c.timeout, "timeout", "the longest to go without the cluster, or 0 for ever; also set by QUIRE_TIMEOUT")
+	c.flags.Var(&c.files.ca, "tls-ca", "a secure cluster's ca.crt; also set by QUIRE_TLS_CA")
+	c.flags.Var(&c.files.tokenFile, "token-file", "a file that holds a token for it; also set by QUIRE_TOKEN_FILE")
 	cmd.Flags().AddFlagSet(c.flags)
 
 	if cmd.Args == nil {
@@ -50,7 +53,7 @@ func connect(cmd *cobra.Command, run func(ctx context.Context, c *connection, ar
 			return usageError{err}
 		}
 		defer c.close()
-		return run(cmd.Context(), c, args)
+		return c.files.advise(run(cmd.Context(), c, args))
 	}
 	return c
 }
@@ -60,7 +63,11 @@ func (c *connection) open() (err error) {
 		return err
 	}
 	c.dialer = newDialer(c.patience())
-	c.Client, err = client.New(client.Config{Brokers: c.brokers, Timeout: c.patience(), Dial: c.dialer.dial})
+	cfg := client.Config{Brokers: c.brokers, Timeout: c.patience(), Dial: c.dialer.dial}
+	if err := c.files.load(&cfg); err != nil {
+		return err
+	}
+	c.Client, err = client.New(cfg)
 	return err
 }
 
@@ -155,6 +162,9 @@ func (c *connection) suggestCreate(ctx context.Context, err error, topics ...str
 	command := "quire topic create " + missing
 	if len(c.brokers) > 0 {
 		command += " --brokers " + c.brokers.String()
+	}
+	if c.files.ca != "" {
+		command += fmt.Sprintf(" --tls-ca %s --token-file %s", c.files.ca, c.files.tokenFile)
 	}
 	return fmt.Errorf("%w; create it with: %s", err, command)
 }
