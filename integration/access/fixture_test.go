@@ -1,0 +1,188 @@
+// Package access_test holds a secure cluster to what its tokens and certificates allow.
+package access_test
+
+import (
+	"crypto/tls"
+	"errors"
+	"flag"
+	"fmt"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"go.uber.org/goleak"
+
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/integration/internal/testcluster"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/trust"
+)
+
+func TestMain(m *testing.M) {
+	// These tests mostly wait, so more can run than there are cores.
+	_ = flag.Set("test.parallel", "8")
+	goleak.VerifyTestMain(m)
+}
+
+type (
+	rights = client.TokenSettings
+	node   = testcluster.Node
+	api    = *brokerapi.BrokerClient
+)
+
+func on(prefixes ...string) []string { return prefixes }
+
+func must[T any](value T, err error) func(*testing.T) T {
+	return func(t *testing.T) T {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+		return value
+	}
+}
+
+// A fixture is a secure cluster of two brokers, with the topics orders and payroll.
+type fixture struct {
+	*testcluster.Cluster
+	t               *testing.T
+	admin           *client.Client
+	orders, payroll client.Topic
+	// owner serves orders, and other forwards to it.
+	owner, other *node
+	minted       int
+}
+
+func start(t *testing.T) *fixture {
+	t.Helper()
+	t.Parallel()
+	c := testcluster.Start(t, testcluster.Config{Secure: true, Bookies: 1, Brokers: 2})
+	f := &fixture{Cluster: c, t: t}
+	f.admin = f.as(c.Secrets.Token)
+	f.orders = must(f.admin.CreateTopic(t.Context(), "orders", client.TopicSettings{Replicas: 1}))(t)
+	f.payroll = must(f.admin.CreateTopic(t.Context(), "payroll", client.TopicSettings{Replicas: 1}))(t)
+	f.owner, f.other = c.Brokers[0], c.Brokers[1]
+	f.check(f.admin.MovePartition(t.Context(), "orders", 0, f.owner.Addr()))
+	return f
+}
+
+func (f *fixture) check(err error) {
+	f.t.Helper()
+	if err != nil {
+		f.t.Fatal(err)
+	}
+}
+
+// want requires an error to match all the sentinels.
+func (f *fixture) want(err error, sentinels ...error) {
+	f.t.Helper()
+	for _, sentinel := range sentinels {
+		if !errors.Is(err, sentinel) {
+			f.t.Errorf("got %v, want %v", err, sentinel)
+		}
+	}
+}
+
+// A token is a name and its secret.
+type token struct{ name, secret string }
+
+func (f *fixture) mint(r rights) token {
+	f.t.Helper()
+	f.minted++
+	name := fmt.Sprint("token", f.minted)
+	return token{name, must(f.admin.CreateToken(f.t.Context(), name, r))(f.t)}
+}
+
+func (f *fixture) revoke(t token) {
+	f.t.Helper()
+	f.check(f.admin.RevokeToken(f.t.Context(), t.name))
+}
+
+// trusting returns the TLS of a client of the cluster whose files are in dir.
+func (f *fixture) trusting(dir string) *tls.Config {
+	f.t.Helper()
+	return &tls.Config{RootCAs: must(trust.Roots(filepath.Join(dir, "ca.crt")))(f.t)}
+}
+
+// elsewhere returns the directory of another cluster's files.
+func (f *fixture) elsewhere() string {
+	f.t.Helper()
+	dir := filepath.Join(f.t.TempDir(), "other")
+	f.check(trust.Create(dir, nil))
+	return dir
+}
+
+// as returns a client that has a secret. It never times out, so an error that it
+// ought to report at once cannot be mistaken for one that it gave up on.
+func (f *fixture) as(secret string) *client.Client {
+	f.t.Helper()
+	return f.connect(client.Config{TLS: f.trusting(f.Secrets.Dir), Token: secret, Timeout: client.Forever})
+}
+
+func (f *fixture) connect(cfg client.Config) *client.Client {
+	f.t.Helper()
+	if cfg.Dial = f.Clients.Boot().Dial; cfg.Brokers == nil {
+		cfg.Brokers = testcluster.Addrs(f.Brokers)
+	}
+	c := must(client.New(cfg))(f.t)
+	f.t.Cleanup(c.Close)
+	return c
+}
+
+func (f *fixture) dialer(cfg *tls.Config) rpc.DialFunc {
+	if cfg == nil {
+		return f.Clients.Boot().Dial
+	}
+	return trust.Dial(f.Clients.Boot().Dial, cfg)
+}
+
+// conn returns a new connection, which begins by showing the secret if there is one.
+func (f *fixture) conn(n *node, cfg *tls.Config, secret string) *rpc.Conn {
+	pool := rpc.NewPool(f.dialer(cfg), time.Minute)
+	f.t.Cleanup(pool.Close)
+	if secret != "" {
+		pool.Greet("authenticate", &brokerapi.BrokerAuthenticateArgs{Token: secret})
+	}
+	return pool.Conn(n.Addr())
+}
+
+// bare returns a Thrift client of a broker, each of whose calls is one attempt.
+func (f *fixture) bare(n *node, secret string) api {
+	f.t.Helper()
+	return brokerapi.NewBrokerClient(f.conn(n, f.trusting(f.Secrets.Dir), secret))
+}
+
+// codeOf is 0 unless a broker has refused a call.
+func codeOf(err error) brokerapi.ErrorCode {
+	if refusal, ok := errors.AsType[*brokerapi.QuireError](err); ok {
+		return refusal.Code
+	}
+	return 0
+}
+
+func (f *fixture) wantCode(err error, code brokerapi.ErrorCode) {
+	f.t.Helper()
+	if codeOf(err) != code {
+		f.t.Errorf("got %v, want %v", err, code)
+	}
+}
+
+func only[T any](_ T, err error) error { return err }
+
+func (f *fixture) producer(c *client.Client) *client.Producer {
+	f.t.Helper()
+	return must(c.NewProducer(f.t.Context(), "orders", client.ProducerConfig{Compression: client.CompressionNone}))(f.t)
+}
+
+func (f *fixture) send(p *client.Producer, size int) error {
+	return only(p.Send(f.t.Context(), client.Message{Value: make([]byte, size)}))
+}
+
+func fromStart(waitMs int32, topics ...string) *brokerapi.FetchRequest {
+	request := &brokerapi.FetchRequest{WaitMs: waitMs}
+	for _, topic := range topics {
+		request.Positions = append(request.Positions, &brokerapi.Position{Topic: topic})
+	}
+	return request
+}

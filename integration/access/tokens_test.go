@@ -1,0 +1,181 @@
+package access_test
+
+import (
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/integration/internal/secrets"
+	"github.com/quire-mq/quire/integration/internal/testcluster"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/trust"
+)
+
+func TestRevokingStopsThoseConnected(t *testing.T) {
+	f := start(t)
+	ctx, app := t.Context(), f.mint(rights{Produce: on("orders"), Consume: on("orders", "crew")})
+	c := f.as(app.secret)
+	p := f.producer(c)
+	r := must(c.NewReader(ctx, client.ReaderConfig{Topics: on("orders")}))(t)
+	member := must(c.NewConsumer(ctx, client.ConsumerConfig{Group: "crew", Topics: on("orders"), Commit: client.CommitManual}))(t)
+	f.check(f.send(p, 1))
+	must(r.Next(ctx))(t)
+	m := must(member.Next(ctx))(t)
+
+	f.revoke(app)
+	f.check(f.send(f.producer(f.admin), 2))
+	for _, size := range []int{3, 1 << 20} {
+		f.want(f.send(p, size), client.ErrUnauthenticated, client.ErrNotStored)
+	}
+	member.Mark(m)
+	f.want(member.Commit(ctx), client.ErrUnauthenticated)
+	f.want(only(r.Next(ctx)), client.ErrUnauthenticated)
+	f.want(only(member.Next(ctx)), client.ErrUnauthenticated)
+	f.want(member.Close(), client.ErrUnauthenticated)
+	f.want(only(c.ListTopics(ctx)), client.ErrUnauthenticated)
+	if end := must(f.admin.DescribeTopic(ctx, "orders"))(t).Partitions[0].End; end != 2 {
+		t.Errorf("%d messages are stored, not 2", end)
+	}
+}
+
+func TestAWaitingReadDeliversNothingOnceRevoked(t *testing.T) {
+	f := start(t)
+	app := f.mint(rights{Consume: on("orders")})
+	// These reads find the partition empty and wait. By the time that a later call on their
+	// connection has made a consistent reading, they have had ample time to pass the guard.
+	var reads sync.WaitGroup
+	var fetched [2]brokerapi.BrokerFetchResult
+	var received [2]brokerapi.BrokerReceiveResult
+	for i, n := range f.Brokers {
+		conn, done := f.conn(n, f.trusting(f.Secrets.Dir), app.secret), func(error) { reads.Done() }
+		reads.Add(2)
+		conn.Go("fetch", &brokerapi.BrokerFetchArgs{Request: fromStart(30_000, "orders")}, &fetched[i], done)
+		conn.Go("receive", &brokerapi.BrokerReceiveArgs{Request: fromStart(30_000, "orders")}, &received[i], done)
+		must(brokerapi.NewBrokerClient(conn).ListTopics(t.Context()))(t)
+	}
+	f.revoke(app)
+	f.check(f.send(f.producer(f.admin), 1))
+	reads.Wait()
+	for i := range f.Brokers {
+		for _, refusal := range []*brokerapi.QuireError{fetched[i].Error, received[i].Error} {
+			if refusal == nil || refusal.Code != brokerapi.ErrorCode_UNAUTHENTICATED {
+				t.Errorf("got %v and %v", &fetched[i], &received[i])
+			}
+		}
+	}
+}
+
+func TestABrokerThatLagsIsWaitedFor(t *testing.T) {
+	const lag = 200 * time.Millisecond
+	f := start(t)
+	ctx, near, secret := t.Context(), f.bare(f.owner, f.Secrets.Token), trust.NewToken()
+	far, hash := f.bare(f.other, ""), trust.HashToken(secret)
+	f.Net.Delay(f.Metastores[0].Host, f.other.Host, lag)
+	must(near.CreateToken(ctx, &brokerapi.Token{Name: "app", Consume: on("")}, hash[:]))(t)
+	f.check(far.Authenticate(ctx, secret))
+	f.check(near.RevokeToken(ctx, "app", 0))
+	f.wantCode(only(far.Fetch(ctx, fromStart(0))), brokerapi.ErrorCode_UNAUTHENTICATED)
+}
+
+func TestKnownTokensWorkWithoutTheMetastore(t *testing.T) {
+	f := start(t)
+	ctx, app, old := t.Context(), f.mint(rights{Admin: on("orders", "crew")}), f.mint(rights{Admin: on("")})
+	f.revoke(old)
+	member := f.bare(f.other, app.secret)
+	must(f.join(member, "ada", "orders"))(t)
+	f.Metastores[0].Kill()
+	f.wantCode(f.bare(f.owner, "").Authenticate(ctx, trust.NewToken()), brokerapi.ErrorCode_UNAVAILABLE)
+	f.wantCode(f.bare(f.owner, "").Authenticate(ctx, old.secret), brokerapi.ErrorCode_UNAUTHENTICATED)
+	for _, n := range f.Brokers {
+		b := f.bare(n, app.secret)
+		f.check(partFault(b.Send(ctx, &brokerapi.SendRequest{Topic: "orders", Messages: []*brokerapi.Message{{}}})))
+		f.check(partFault(b.Receive(ctx, fromStart(0, "orders"))))
+	}
+	must(member.Heartbeat(ctx, &brokerapi.Heartbeat{Group: "crew", Member: "ada", Token: 1, Version: 1}))(t)
+}
+
+func TestACreateWhoseAnswerIsLostStillGivesItsSecret(t *testing.T) {
+	f := start(t)
+	c := f.connect(client.Config{Brokers: on(f.owner.Addr()), TLS: f.trusting(f.Secrets.Dir), Token: f.Secrets.Token})
+	must(c.ListTokens(t.Context()))(t)
+	f.Net.Cut(f.owner.Host, f.Clients)
+	var secret string
+	created := make(chan error, 1)
+	go func() {
+		var err error
+		secret, err = c.CreateToken(t.Context(), "app", rights{Consume: on("")})
+		created <- err
+	}()
+	f.Until("the token is made", func() bool { return f.State().TokenNamed("app") != nil })
+	f.Net.Reset(f.owner.Host, f.Clients)
+	f.Net.Heal()
+	f.check(<-created)
+	must(f.as(secret).ListTopics(t.Context()))(t)
+	f.want(only(c.CreateToken(t.Context(), "app", rights{Consume: on("")})), client.ErrTokenExists)
+	f.want(c.RevokeToken(t.Context(), "absent"), client.ErrTokenNotFound)
+}
+
+func TestANewHashReplacesTheAdminToken(t *testing.T) {
+	f := start(t)
+	ctx, lost := t.Context(), f.admin
+	f.check(trust.ResetAdmin(f.Secrets.Dir))
+	secret := must(secrets.Open(f.Secrets.Dir))(t).Token
+	f.Until("the old token is refused", func() bool { return only(lost.ListTokens(ctx)) != nil })
+	f.want(only(lost.ListTokens(ctx)), client.ErrUnauthenticated)
+
+	f.check(f.bare(f.owner, secret).RevokeToken(ctx, "admin", 0))
+	f.other.Stop()
+	f.wantCode(f.bare(f.other.Start().AwaitReady(), "").Authenticate(ctx, secret), brokerapi.ErrorCode_UNAUTHENTICATED)
+}
+
+func TestAClientThatCannotGetInIsToldAtOnce(t *testing.T) {
+	f := start(t)
+	ctx := t.Context()
+	plain := testcluster.Start(t, testcluster.Config{Bookies: 1})
+	misplaced := must(client.New(client.Config{Brokers: testcluster.Addrs(plain.Brokers), TLS: f.trusting(f.Secrets.Dir), Dial: plain.Clients.Boot().Dial, Timeout: client.Forever}))(t)
+	defer misplaced.Close()
+	for c, sentinel := range map[*client.Client]error{
+		f.as(""):               client.ErrUnauthenticated,
+		f.as(trust.NewToken()): client.ErrUnauthenticated,
+		f.as(f.mint(rights{Admin: on("payroll")}).secret):                                 client.ErrForbidden,
+		f.connect(client.Config{TLS: f.trusting(f.elsewhere()), Timeout: client.Forever}): client.ErrTLS,
+		f.connect(client.Config{Timeout: client.Forever}):                                 client.ErrTLS,
+		misplaced: client.ErrTLS,
+	} {
+		f.want(only(c.DescribeTopic(ctx, "orders")), sentinel)
+		f.want(only(c.NewProducer(ctx, "orders", client.ProducerConfig{})), sentinel)
+		f.want(only(c.NewReader(ctx, client.ReaderConfig{Topics: on("orders")})), sentinel)
+		f.want(only(c.NewConsumer(ctx, client.ConsumerConfig{Group: "crew", Topics: on("orders")})), sentinel)
+	}
+	f.want(only(plain.Client().CreateToken(ctx, "planted", rights{Admin: on("")})), client.ErrInvalid)
+
+	// These tokens can find the topic, and fail only when messages are to move.
+	f.want(f.send(f.producer(f.as(f.mint(rights{Consume: on("orders"), Produce: on("payroll")}).secret)), 1), client.ErrForbidden, client.ErrNotStored)
+	r := must(f.as(f.mint(rights{Produce: on("orders")}).secret).NewReader(ctx, client.ReaderConfig{Topics: on("orders")}))(t)
+	f.want(only(r.Next(ctx)), client.ErrForbidden)
+}
+
+func TestACertificateThatGoesBadIsReportedUntilItIsMended(t *testing.T) {
+	f := start(t)
+	ctx, cfg := t.Context(), f.trusting(f.Secrets.Dir)
+	var expired atomic.Bool
+	cfg.Time = func() time.Time {
+		if expired.Load() {
+			return time.Now().AddDate(1000, 0, 0)
+		}
+		return time.Now()
+	}
+	c := f.connect(client.Config{TLS: cfg, Token: f.Secrets.Token, Timeout: client.Forever})
+	p, r := f.producer(c), must(c.NewReader(ctx, client.ReaderConfig{Topics: on("orders")}))(t)
+	expired.Store(true)
+	for _, n := range f.Brokers {
+		f.Net.Reset(f.Clients, n.Host)
+	}
+	f.want(f.send(p, 1), client.ErrTLS, client.ErrNotStored)
+	f.want(only(r.Next(ctx)), client.ErrTLS)
+	expired.Store(false)
+	f.Await("it can send", func() error { return f.send(p, 1) })
+	f.Await("it can read", func() error { return only(r.Next(ctx)) })
+}
