@@ -12,6 +12,8 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/integration/internal/procs"
+	"github.com/quire-mq/quire/integration/internal/secrets"
+	"github.com/quire-mq/quire/internal/trust"
 )
 
 // python sets the example up as its README says, in a directory of its own, and
@@ -58,6 +60,26 @@ func TestPythonExampleReportsErrorsInOneLine(t *testing.T) {
 	wantError(t, run("example.py", "--broker", nowhere, "t").Run(), 1, nowhere)
 	wantError(t, run("group.py", "--broker", nowhere, "g", "t").Run(), 1, nowhere)
 	wantError(t, run("group.py", broker, "g", "absent").Run(), 1, "absent")
+}
+
+func TestPythonExamplesTakeACAAndAToken(t *testing.T) {
+	run, c := python(t), quire.NewAllInOne(t).Secure().Start()
+	broker, ca := "--broker="+c.Brokers[0].Addr, "--tls-ca="+filepath.Join(c.Secrets.Dir, trust.CAFile)
+	c.Command(t, "topic", "create", "t").Output()
+	secret := c.Command(t, "token", "create", "py", "--produce", "t", "--consume", "t").Output()
+	for _, text := range fromWindows(secret) {
+		wantParts(t, run("example.py", broker, ca, tokenFile(t, text), "t", "hello").Output(), "sent to partition 0", "b'hello'")
+	}
+	token := tokenFile(t, secret)
+	wantError(t, run("example.py", broker, ca, token, "other").Run(), 1, "may not")
+	wantError(t, run("example.py", broker, ca, "t").Run(), 1, "needs a token")
+	wantError(t, run("example.py", broker, "t").Run(), 1, "needs TLS")
+	wantError(t, run("example.py", broker, "--tls-ca", filepath.Join(secrets.New(t).Dir, trust.CAFile), token, "t").Run(), 1, "certificate")
+
+	member := run("group.py", broker, ca, token, "team", "t").Start()
+	member.Await("it prints", func() bool { return member.Stdout() != "" })
+	c.Command(t, "token", "revoke", "py").Output()
+	wantError(t, member.Wait(), 1, "revoked")
 }
 
 // A healthy server reports no gap, so this gives the example's reader the

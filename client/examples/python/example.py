@@ -14,8 +14,8 @@ import sys
 import time
 
 from thrift.protocol.TBinaryProtocol import TBinaryProtocolAccelerated
+from thrift.Thrift import TApplicationException
 from thrift.transport.TSocket import TSocket
-from thrift.transport.TSSLSocket import TSSLSocket
 from thrift.transport.TTransport import TFramedTransport, TTransportException
 
 from quire import Broker
@@ -155,20 +155,17 @@ class Connection:
 
     def __init__(self, args):
         host, _, port = args.broker.rpartition(":")
-        host, port, self.token = host.strip("[]"), int(port), args.token
-        if args.tls_ca:
-            context = ssl.create_default_context(cafile=args.tls_ca)
-            # The context checks the name. Thrift's own check of it fails on some versions of Python.
-            socket = TSSLSocket(
-                host, port, ssl_context=context, server_hostname=NODE_NAME, validate_callback=lambda *_: None
-            )
-        else:
-            socket = TSocket(host, port)
-        socket.setTimeout(2 * PATIENCE_SECONDS * 1000)
-        self.transport = TFramedTransport(socket)
+        self.socket = TSocket(host.strip("[]"), int(port))
+        self.socket.setTimeout(2 * PATIENCE_SECONDS * 1000)
+        self.transport = TFramedTransport(self.socket)
+        self.tls_ca, self.token = args.tls_ca, args.token
 
     def __enter__(self):
         self.transport.open()
+        if self.tls_ca:
+            # Thrift's own TSSLSocket would not say why it refused a certificate.
+            context = ssl.create_default_context(cafile=self.tls_ca)
+            self.socket.setHandle(context.wrap_socket(self.socket.handle, server_hostname=NODE_NAME))
         broker = Broker.Client(TBinaryProtocolAccelerated(self.transport))
         if self.token:
             retry(lambda: broker.authenticate(self.token))
@@ -187,7 +184,7 @@ def run_or_exit(args, work):
             work(broker)
     except QuireError as error:
         sys.exit(error.message + (" (it may have taken effect)" if error.outcome_unknown else ""))
-    except TTransportException as error:
+    except (TTransportException, TApplicationException, ssl.SSLError) as error:
         sys.exit(f"cannot talk to the broker at {args.broker}: {error}")
     except OSError as error:
         sys.exit(str(error))
