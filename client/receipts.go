@@ -48,15 +48,16 @@ func (s *sender) failed(p part, via path, err error, now time.Time) {
 		return
 	}
 	s.router.report(&l.course, via, err, now)
-	if refusedWith(err, brokerapi.ErrorCode_OVER_RATE) {
+	switch {
+	case refusedWith(err, brokerapi.ErrorCode_OVER_RATE):
 		// The partition is not in trouble, and the wait does not count towards the timeout.
 		l.cause, l.retryAt, l.progress = nil, now.Add(stall), now.Add(stall)
-	} else if hopeless(err) {
+	case hopeless(err):
 		s.router.doubt() // the topic's size limit may have been lowered
 		s.giveUp(l, f.Err)
-	} else if s.client.brokers.mismatched(err) {
+	case s.client.brokers.mismatched(err):
 		s.giveUp(l, f.Err)
-	} else if !l.window.Empty() {
+	case !l.window.Empty():
 		l.cause, l.retryAt = f.Err, now.Add(max(l.pause.Next(), s.router.leastPause()))
 	}
 	if e := refusal(err); e != nil && e.Code == brokerapi.ErrorCode_OUT_OF_SEQUENCE {
