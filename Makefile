@@ -26,10 +26,10 @@ MODULES := deploy/check integration/bench
 
 LINT_VERSION := 2.15.0
 # Tests that need more than Go are behind these build tags.
-TAGS := python,module,compose,containers,mutants
+TAGS := python,module,compose,containers,mutants,overload,promtool
 
 .PHONY: build run demo image up scale-bookies scale-brokers down destroy chaos mutants \
-	test test-race test-python test-module test-compose test-containers test-kubernetes bench bench-failover bench-rebalance bench-durability \
+	test test-race test-python test-module test-compose test-containers test-kubernetes test-overload test-monitoring test-console bench bench-failover bench-rebalance bench-durability \
 	fuzz vet lint check-tidy generate check-generated clean help need-thrift need-docker
 
 build: ## Build bin/quire, a static binary
@@ -92,6 +92,9 @@ test-compose: need-docker ## Test up, scaling and down, on a cluster of its own 
 
 test-containers: image ## Test the harness that chaos uses (needs what chaos does)
 	$(GO) test -count=1 -tags containers ./integration/chaos/internal/containers -image '$(IMAGE)'
+
+test-overload: ## Crowd a server whose memory is capped with unruly clients (needs Linux)
+	$(GO) test -count=1 -tags overload ./integration/overload
 
 test-kubernetes: ## Check the Kubernetes manifests against the API's types
 	$(GO) -C deploy/check test -count=1 ./...

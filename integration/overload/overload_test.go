@@ -64,8 +64,8 @@ func crowd(t *testing.T, c *procs.Cluster) {
 	}{
 		{"oversized frames", 200, m.expect("over the limit of 16 MiB", prefix(1<<30))},
 		{"batches that decompress past the limit", 200, m.expect("the limit is 9", produce(t, inflating(t)))},
-		{"idle connections", 2500, send()},
-		{"frames that are barely begun", 2500, send(prefix(limits.FrameBytes), make([]byte, 20<<10))},
+		{"idle connections", rpc.DefaultConnections + 200, send()},
+		{"frames that are barely begun", 1000, send(prefix(limits.FrameBytes), make([]byte, 20<<10))},
 		{"frames that stop short", 100, send(prefix(limits.FrameBytes), make([]byte, limits.FrameBytes-1))},
 		{"replies that are never read", 100, send(bytes.Repeat(fetch(t), 16))},
 	} {

@@ -18,7 +18,7 @@ const (
 	// serverCalls bounds the calls beyond each connection's allowance.
 	serverCalls = 8192
 	// serverReplies bounds the bulky calls that are running, or have a large reply unsent.
-	serverReplies = 64
+	serverReplies = 32
 	// serverElements bounds the list elements beyond each call's freeElements, since a
 	// byte on the wire may take a hundred once decoded.
 	serverElements = 4 * limits.FrameElements

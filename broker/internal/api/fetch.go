@@ -10,6 +10,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/rpc"
 )
 
 const (
@@ -78,12 +79,12 @@ func (h *Handler) fetch(ctx context.Context, request *brokerapi.FetchRequest, de
 	switch {
 	case len(response.Results) > 0:
 		gather(ctx, response, sources, time.Time{})
-	case len(sources) == 1:
+	case len(elsewhere) == 0:
 		response = sources[0](ctx, deadline)
 	default:
 		// Hearing from all before waiting keeps a busy owner from starving the rest.
-		if gather(ctx, response, sources, time.Time{}); len(response.Results) == 0 {
-			gather(ctx, response, sources, deadline)
+		if gather(ctx, response, sources, time.Time{}); len(response.Results) == 0 && time.Now().Before(deadline) {
+			rpc.Park(ctx, func() { gather(ctx, response, sources, deadline) })
 		}
 	}
 	response.Results = within(budget, response.Results)

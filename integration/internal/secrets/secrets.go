@@ -60,6 +60,9 @@ func (s *Secrets) NodeDir() string {
 
 // Admin returns a client's settings with the admin's credentials added.
 func (s *Secrets) Admin(cfg client.Config) client.Config {
+	if s != nil {
+		cfg.TLS, cfg.Token = &tls.Config{RootCAs: s.Roots}, s.Token
+	}
 	return cfg
 }
 

@@ -21,7 +21,7 @@ func newSecurity() *cobra.Command {
 		certificateCommand("renew", "Replace the certificates of nodes and monitors with new ones", trust.Renew,
 			"Renewed. Copy %[2]s to every node, which needs no restart, and %[5]s to Prometheus.\n"),
 		secretsCommand("reset-admin", "Make a new admin token, in place of one that is lost", trust.ResetAdmin,
-			"Made %[4]s. It works once a broker has the new files of %[2]s. The old token works until it is revoked.\n"))
+			"Made %[4]s. It takes the old one's place once a broker has the new files of %[2]s.\n"))
 }
 
 func certificateCommand(verb, short string, do func(dir string, hosts []string) error, advice string) *cobra.Command {
