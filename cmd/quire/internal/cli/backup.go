@@ -51,8 +51,7 @@ func newClusterBackup() *cobra.Command {
 		if stale {
 			warnf("warning: the broker cannot reach the metastore, so this is what it last knew")
 		}
-		_, err = fmt.Printf("wrote %s: %s, %s\n", path, counted(len(state.Topics()), "topic"), humanize.IBytes(uint64(len(data))))
-		return err
+		return sayf("wrote %s: %s, %s", path, counted(len(state.Topics()), "topic"), humanize.IBytes(uint64(len(data))))
 	})
 	return cmd
 }

@@ -89,5 +89,5 @@ func newVersion() *cobra.Command {
 
 // warnf tells the user something that is not the command's data.
 func warnf(format string, args ...any) {
-	fmt.Fprintf(os.Stderr, "quire: "+format+"\n", args...)
+	fmt.Fprintln(os.Stderr, "quire:", printable(fmt.Sprintf(format, args...)))
 }

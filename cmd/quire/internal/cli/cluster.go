@@ -105,11 +105,12 @@ func (s clusterStatus) text(p *page) {
 	rows("broker", s.Brokers)
 	rows("bookie", s.Bookies)
 	rows("metastore", s.Metastore)
+	p.linef("")
 	if s.Healthy {
-		p.linef("\nhealthy")
+		p.linef("healthy")
 		return
 	}
-	p.linef("\nnot healthy")
+	p.linef("not healthy")
 	for _, problem := range s.Problems {
 		p.linef("  %s", problem)
 	}

@@ -18,7 +18,7 @@ func confirm(ctx context.Context, question string) error {
 	if !term.IsTerminal(int(os.Stdin.Fd())) {
 		return usagef("there is no terminal to ask at; add --yes to go ahead")
 	}
-	fmt.Fprint(os.Stderr, question, " [y/N] ")
+	fmt.Fprint(os.Stderr, printable(question), " [y/N] ")
 	answer, err := bufio.NewReader(stdio.NewReader(ctx, os.Stdin)).ReadString('\n')
 	if err != nil {
 		fmt.Fprintln(os.Stderr)

@@ -105,7 +105,8 @@ func (d groupDescription) text(p *page) {
 		held[part.Member]++
 		lag += max(part.Lag, 0)
 	}
-	p.linef("group %s: %s, %s behind, coordinator %s\n", d.Name, counted(len(d.Members), "member"), counted(lag, "message"), cmp.Or(d.Coordinator, "none"))
+	p.linef("group %s: %s, %s behind, coordinator %s", d.Name, counted(len(d.Members), "member"), counted(lag, "message"), cmp.Or(d.Coordinator, "none"))
+	p.linef("")
 	if len(d.Members) > 0 {
 		p.row("MEMBER", "PARTITIONS", "TOPICS")
 		for _, m := range d.Members {

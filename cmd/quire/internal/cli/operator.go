@@ -37,8 +37,7 @@ func newClusterMove() *cobra.Command {
 		if err := c.MovePartition(ctx, args[0], partition, *to); err != nil {
 			return err
 		}
-		_, err := fmt.Printf("partition %d of %s is served by %s\n", partition, args[0], *to)
-		return err
+		return sayf("partition %d of %s is served by %s", partition, args[0], *to)
 	})
 	return cmd
 }
@@ -56,8 +55,7 @@ func newClusterDrain() *cobra.Command {
 			if err := c.CancelDrain(ctx, args[0]); err != nil {
 				return err
 			}
-			_, err := fmt.Println(args[0], "is in service; any drain of it is cancelled")
-			return err
+			return sayf("%s is in service; any drain of it is cancelled", args[0])
 		}
 		return drain(ctx, c, args[0])
 	})
@@ -78,7 +76,7 @@ func drain(ctx context.Context, c *connection, node string) error {
 	})
 	switch {
 	case err == nil:
-		_, err = fmt.Printf("%s %s is drained, and safe to stop for good\n", last.Role, last.Address)
+		return sayf("%s %s is drained, and safe to stop for good", last.Role, last.Address)
 	case ctx.Err() != nil && last.ID != "":
 		return fmt.Errorf("interrupted, but %s goes on draining; run this again to wait, or with --cancel", node)
 	}
@@ -123,8 +121,7 @@ func newClusterForget() *cobra.Command {
 		if err := c.Forget(ctx, dead); err != nil {
 			return err
 		}
-		_, err = fmt.Println("forgot", dead.Role, dead.Address)
-		return err
+		return sayf("forgot %s %s", dead.Role, dead.Address)
 	})
 	return cmd
 }
@@ -136,7 +133,8 @@ func (l losses) text(p *page) {
 		p.linef("no messages would be lost with %s %s (id %s)", l.Role, l.Address, l.ID)
 		return
 	}
-	p.linef("at most these offsets would be lost with %s %s (id %s):\n", l.Role, l.Address, l.ID)
+	p.linef("at most these offsets would be lost with %s %s (id %s):", l.Role, l.Address, l.ID)
+	p.linef("")
 	p.row("TOPIC", "PARTITION", "FIRST", "LAST")
 	for _, gap := range l.Losses {
 		p.row(gap.Topic, gap.Partition, gap.First, gap.Next-1)

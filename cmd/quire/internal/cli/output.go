@@ -21,12 +21,21 @@ func jsonFlag(cmd *cobra.Command) func(report) error {
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
 	return func(r report) error {
 		if *asJSON {
-			encoder := json.NewEncoder(os.Stdout)
-			encoder.SetEscapeHTML(false)
-			return encoder.Encode(r)
+			return showJSON(r)
 		}
 		return showText(r)
 	}
+}
+
+func showJSON(r report) error {
+	var text strings.Builder
+	encoder := json.NewEncoder(&text)
+	encoder.SetEscapeHTML(false)
+	if err := encoder.Encode(r); err != nil {
+		return err
+	}
+	_, err := os.Stdout.WriteString(printableJSON(text.String()))
+	return err
 }
 
 func showText(r report) error {
@@ -40,17 +49,18 @@ func showText(r report) error {
 // A page is text in which consecutive rows line up as a table.
 type page struct{ columns *tabwriter.Writer }
 
+// linef writes exactly one line, whatever its arguments hold.
 func (p *page) linef(format string, args ...any) {
-	_, _ = fmt.Fprintf(p.columns, format+"\n", args...)
+	_, _ = fmt.Fprintln(p.columns, printable(fmt.Sprintf(format, args...)))
 }
 
 // row shows an empty cell as a dash, so that every row has as many fields.
 func (p *page) row(cells ...any) {
 	texts := make([]string, len(cells))
 	for i, cell := range cells {
-		texts[i] = cmp.Or(fmt.Sprint(cell), "-")
+		texts[i] = cmp.Or(printable(fmt.Sprint(cell)), "-")
 	}
-	p.linef("%s", strings.Join(texts, "\t"))
+	_, _ = fmt.Fprintln(p.columns, strings.Join(texts, "\t"))
 }
 
 // counted writes a number with its noun, which must have a regular plural.

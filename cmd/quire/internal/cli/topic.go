@@ -130,7 +130,8 @@ type gapDescription struct {
 }
 
 func (d topicDescription) text(p *page) {
-	p.linef("topic %s: %s\n", d.Name, d.settings())
+	p.linef("topic %s: %s", d.Name, d.settings())
+	p.linef("")
 	p.row("PARTITION", "OWNER", "START", "END", "BOOKIES", "STATE")
 	for _, part := range d.Partitions {
 		state := "active"

@@ -44,16 +44,21 @@ func appendField(out []byte, name string, data []byte) []byte {
 	}
 }
 
-// appendString quotes text that is valid UTF-8.
+// appendString quotes text that is valid UTF-8. It escapes DEL and the C1 controls
+// too, which JSON allows and a terminal may obey.
 func appendString(out, text []byte) []byte {
 	const hex = "0123456789abcdef"
 	out = append(out, '"')
 	plain := 0
 	for i, c := range text {
-		if c >= ' ' && c != '"' && c != '\\' {
+		start := i
+		switch {
+		case c > 0x7f && c < 0xa0 && text[i-1] == 0xc2:
+			start-- // A C1 control is 0xc2 and then its own number.
+		case c >= ' ' && c != '"' && c != '\\' && c != 0x7f:
 			continue
 		}
-		out, plain = append(out, text[plain:i]...), i+1
+		out, plain = append(out, text[plain:start]...), i+1
 		switch c {
 		case '"', '\\':
 			out = append(out, '\\', c)

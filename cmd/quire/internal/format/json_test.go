@@ -18,11 +18,11 @@ func TestJSONHasTheDocumentedFields(t *testing.T) {
 		Topic: "t", Partition: 1, Offset: 2,
 		Timestamp:  time.UnixMilli(1500).In(time.FixedZone("", 3600)),
 		AppendTime: time.UnixMilli(2000),
-		Value:      []byte("\"é\"\n\x01<"),
+		Value:      []byte("\"é\"\n\x01<\x7f\u009b©€"),
 		Headers:    []client.Header{{Key: "", Value: []byte{}}, {Key: "n"}, {Key: "\xff", Value: []byte{0xfe}}},
 	}
 	want := `{"topic":"t","partition":1,"offset":2,"timestamp":"1970-01-01T00:00:01.500Z","append_time":"1970-01-01T00:00:02.000Z",` +
-		`"key":null,"value":"\"é\"\n\u0001<",` +
+		`"key":null,"value":"\"é\"\n\u0001<\u007f\u009b©€",` +
 		`"headers":[{"key":"","value":""},{"key":"n","value":null},{"key_base64":"/w==","value_base64":"/g=="}]}`
 	if got := string(AppendJSON(nil, &m)); got != want {
 		t.Fatalf("got  %s\nwant %s", got, want)
