@@ -46,7 +46,9 @@ func newServe() *cobra.Command {
 	s.check = func() error { return checkJournal(store) }
 	s.run = func(ctx context.Context, p serve.Process) error {
 		front.Listen, front.Advertise = s.listen, s.advertise
-		p.OnReady = printNextSteps
+		if !s.jsonLogs {
+			p.OnReady = printNextSteps
+		}
 		return p.AllInOne(ctx, dir, store, front)
 	}
 	cmd.Args = knownSubcommand

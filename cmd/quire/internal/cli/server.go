@@ -25,6 +25,7 @@ type server struct {
 	listen, advertise, http, config string
 	insecure                        bool
 	level                           slog.Level
+	jsonLogs                        bool
 
 	required []string
 	// check, if set, vets a role's own settings, and may fill in defaults.
@@ -45,6 +46,7 @@ func newServer(cmd *cobra.Command, listen, http string, required ...string) *ser
 	choiceFlag(cmd, &s.level, "log-level", map[string]slog.Level{
 		"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "error": slog.LevelError,
 	}, "the least severe level to log")
+	choiceFlag(cmd, &s.jsonLogs, "log-format", map[string]bool{"text": false, "json": true}, "how to write the log")
 
 	cmd.Long = cmd.Short + ".\n\nEach flag has a variable, such as QUIRE_LOG_LEVEL for --log-level. A flag beats its\nvariable, which beats the --config file."
 	cmd.Args, cmd.ValidArgsFunction = takes(), cobra.NoFileCompletions
@@ -52,7 +54,11 @@ func newServer(cmd *cobra.Command, listen, http string, required ...string) *ser
 		if err := s.settle(cmd.Flags()); err != nil {
 			return usageError{err}
 		}
-		logger := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: s.level}))
+		options := &slog.HandlerOptions{Level: s.level}
+		logger := slog.New(slog.NewTextHandler(os.Stderr, options))
+		if s.jsonLogs {
+			logger = slog.New(slog.NewJSONHandler(os.Stderr, options))
+		}
 		return s.run(cmd.Context(), serve.Process{HTTP: s.http, Logger: logger})
 	}
 	return s
