@@ -20,6 +20,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/apache/thrift/lib/go/thrift"
 	"github.com/dustin/go-humanize"
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -156,7 +157,7 @@ func Start(ctx context.Context, cfg Config) (_ *Server, err error) {
 	s.addr, s.pool = addr, cfg.Env.NewPool()
 	s.meta = meta.NewClient(s.pool, cfg.Metastore, s.dir.Identity.Cluster)
 	server := rpc.Serve(listener, rpc.ServerConfig{
-		Processor: bookieapi.NewBookieProcessor(service{s}),
+		Processor: thrift.WrapProcessor(bookieapi.NewBookieProcessor(service{s}), s.metrics.requests.Time),
 		Ordered:   []string{"append", "fence"},
 		Logger:    cfg.Logger,
 	})

@@ -8,11 +8,13 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
+	"github.com/quire-mq/quire/internal/meter"
 )
 
 const metricPrefix = "quire_bookie_"
 
 type metrics struct {
+	requests                                                       meter.Requests
 	syncTime                                                       prometheus.Histogram
 	written, appended, copied, repaired, readBytes, damaged, ioErr prometheus.Counter
 
@@ -25,6 +27,7 @@ func newMetrics() *metrics {
 		return prometheus.NewCounter(prometheus.CounterOpts{Name: metricPrefix + name, Help: help})
 	}
 	return &metrics{
+		requests: meter.NewRequests(metricPrefix),
 		syncTime: prometheus.NewHistogram(prometheus.HistogramOpts{
 			Name:    metricPrefix + "sync_duration_seconds",
 			Help:    "Time for one sync of the journal.",
@@ -63,7 +66,7 @@ func (m *metrics) register(registry prometheus.Registerer, s *Server) error {
 	counts := &s.journal.Counts
 	m.registry = registry
 	for _, c := range []prometheus.Collector{
-		m.syncTime, m.written, m.appended, m.copied, m.repaired, m.readBytes, m.damaged, m.ioErr,
+		m.requests, m.syncTime, m.written, m.appended, m.copied, m.repaired, m.readBytes, m.damaged, m.ioErr,
 		total("compacted_bytes_total", "Bytes that compaction has rewritten.", &counts.Compacted),
 		total("freed_segments_total", "Segments freed.", &counts.Freed),
 		total("scrubbed_bytes_total", "Bytes that the scrub has read.", &counts.Scrubbed),

@@ -131,6 +131,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 		LedgerAge:  cmp.Or(cfg.LedgerAge, time.Hour),
 	})
 	s.groups = group.NewSet(group.Host{Broker: s.id, Address: addr, Mirror: s.mirror, Logger: s.logger}, cfg.Metrics)
+	s.export(cfg.Metrics)
 	s.handler = &api.Handler{
 		Metastore:       s.metastore,
 		Mirror:          s.mirror,
@@ -140,7 +141,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 		DefaultReplicas: int32(cmp.Or(cfg.DefaultReplicas, 3)),
 	}
 	s.rpc = rpc.Serve(listener, rpc.ServerConfig{
-		Processor: brokerapi.NewBrokerProcessor(s.handler),
+		Processor: api.Measured(brokerapi.NewBrokerProcessor(s.handler), cfg.Metrics),
 		Ordered:   api.Ordered(),
 		Bulky:     api.Bulky(),
 		Logger:    s.logger,

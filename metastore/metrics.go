@@ -8,6 +8,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/metastore/internal/control"
@@ -18,6 +19,7 @@ import (
 type metrics struct {
 	server     *Server
 	registerer prometheus.Registerer
+	disk       disk.FS
 
 	commands *prometheus.CounterVec
 	latency  prometheus.Histogram
@@ -27,9 +29,11 @@ type metrics struct {
 	topics, partitions, ledgers, tombstones *prometheus.Desc
 	healthy, nodes, unserved, short         *prometheus.Desc
 	draining, copying, waiting, gaps        *prometheus.Desc
+	committed, voters, free                 *prometheus.Desc
+	groups, members, unreadable             *prometheus.Desc
 }
 
-func registerMetrics(registerer prometheus.Registerer, server *Server) (*metrics, error) {
+func registerMetrics(registerer prometheus.Registerer, server *Server, fsys disk.FS) (*metrics, error) {
 	const prefix = "quire_metastore_"
 	gauge := func(name, help string, labels ...string) *prometheus.Desc {
 		return prometheus.NewDesc(prefix+name, help, labels, nil)
@@ -37,6 +41,7 @@ func registerMetrics(registerer prometheus.Registerer, server *Server) (*metrics
 	m := &metrics{
 		server:     server,
 		registerer: registerer,
+		disk:       fsys,
 		control:    control.NewMetrics(prefix),
 		commands: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: prefix + "commands_total",
@@ -47,19 +52,25 @@ func registerMetrics(registerer prometheus.Registerer, server *Server) (*metrics
 			Help:    "Time to commit and apply a batch of commands.",
 			Buckets: prometheus.ExponentialBuckets(0.0005, 2, 14),
 		}),
-		leader:     gauge("leader", "1 if this node is the leader."),
+		leader:     gauge("is_leader", "1 if this node is the leader."),
 		hasLeader:  gauge("has_leader", "1 if this node knows of a leader."),
 		term:       gauge("raft_term", "The Raft term, which grows with each election."),
 		index:      gauge("raft_last_index", "The index of the last entry in this node's Raft log."),
-		version:    gauge("version", "The version of this node's copy of the metadata."),
+		committed:  gauge("raft_commit_index", "The index of the last entry that this node knows a quorum to have."),
+		voters:     gauge("raft_voters", "The nodes that have a vote, as this node's log has it."),
+		free:       gauge("disk_free_bytes", "Bytes that the data directory's disk can still take."),
+		version:    gauge("metadata_version", "The version of this node's copy of the metadata."),
 		topics:     gauge("topics", "Topics in the metadata."),
 		partitions: gauge("partitions", "Partitions in the metadata."),
+		groups:     gauge("groups", "Groups in the metadata."),
+		members:    gauge("group_members", "Members of all groups."),
 		ledgers:    gauge("ledgers", "Ledgers in the metadata."),
 		tombstones: gauge("tombstones", "Copies of ledgers that bookies have yet to delete."),
 		healthy:    gauge("cluster_healthy", "1 if the cluster could lose one more node. Only on the leader."),
 		nodes:      gauge("nodes", "The cluster's nodes. Only on the leader.", "role", "live"),
 		unserved:   gauge("unserved_partitions", "Partitions without a live owner, moving or in recovery. Only on the leader."),
 		short:      gauge("under_replicated_ledgers", "Ledgers short of replicas on live bookies. Only on the leader."),
+		unreadable: gauge("unreadable_ledgers", "Ledgers of which no live bookie has a copy. Only on the leader."),
 		draining:   gauge("draining_nodes", "Nodes that an operator is emptying. Only on the leader."),
 		copying:    gauge("repairs_running", "Copies of ledgers that are being made whole. Only on the leader."),
 		waiting:    gauge("repairs_waiting", "Copies that have a target, and wait to be made or tried again. Only on the leader."),
@@ -97,6 +108,7 @@ func (m *metrics) Describe(out chan<- *prometheus.Desc) {
 	for _, desc := range []*prometheus.Desc{
 		m.leader, m.hasLeader, m.term, m.index, m.version, m.topics, m.partitions, m.ledgers, m.tombstones,
 		m.healthy, m.nodes, m.unserved, m.short, m.draining, m.copying, m.waiting, m.gaps,
+		m.committed, m.voters, m.free, m.groups, m.members, m.unreadable,
 	} {
 		out <- desc
 	}
@@ -111,8 +123,14 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 	term, index := raft.Progress()
 	gauges := map[*prometheus.Desc]float64{
 		m.leader: truth(controller != nil), m.hasLeader: truth(raft.Leader() != ""),
-		m.term: float64(term), m.index: float64(index),
-		m.partitions: 0, m.ledgers: 0, m.tombstones: 0, m.gaps: 0,
+		m.term: float64(term), m.index: float64(index), m.committed: float64(raft.Committed()),
+		m.partitions: 0, m.ledgers: 0, m.tombstones: 0, m.gaps: 0, m.voters: 0, m.groups: 0, m.members: 0,
+	}
+	for _, member := range raft.Members() {
+		gauges[m.voters] += truth(member.Voter)
+	}
+	if free, err := m.disk.Free(m.server.dir.Path); err == nil {
+		gauges[m.free] = float64(free)
 	}
 	raft.Read(func(s *meta.State) {
 		topics := s.Topics()
@@ -122,6 +140,10 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 		}
 		for p := range s.Partitions() {
 			gauges[m.gaps] += float64(len(meta.Gaps(p, s.Chain(meta.KeyOf(p)))))
+		}
+		for _, g := range s.Groups() {
+			gauges[m.groups]++
+			gauges[m.members] += float64(len(g.Members))
 		}
 		for range s.Ledgers() {
 			gauges[m.ledgers]++
@@ -136,6 +158,7 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 		report := controller.Report()
 		gauges[m.healthy] = truth(len(report.Problems) == 0)
 		gauges[m.unserved], gauges[m.short] = float64(report.Unserved), float64(report.UnderReplicated)
+		gauges[m.unreadable] = float64(report.Unreadable)
 		gauges[m.copying], gauges[m.waiting] = float64(report.Copying), float64(report.Waiting)
 		for _, n := range report.Nodes {
 			gauges[m.draining] += truth(n.Node.Draining)

@@ -114,7 +114,7 @@ func start(ctx context.Context, cfg Config, snapshotEvery uint64) (_ *Server, er
 		return nil, s.dirError(err)
 	}
 	undo = append(undo, func() { _ = s.raft.Close() })
-	if s.metrics, err = registerMetrics(cfg.Metrics, s); err != nil {
+	if s.metrics, err = registerMetrics(cfg.Metrics, s, cfg.Env.FS); err != nil {
 		return nil, err
 	}
 	s.pool = cfg.Env.NewPool()

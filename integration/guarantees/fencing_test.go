@@ -169,7 +169,7 @@ func TestSlowThirdBookieIsDroppedBeforeItsBacklogGrowsLarge(t *testing.T) {
 			t.Fatal("the slow bookie is still being written to")
 		}
 		f.store(b, value)
-		peak = max(peak, b.Metric("quire_broker_backlog_bytes"))
+		peak = max(peak, b.Metric("quire_broker_unconfirmed_bytes"))
 	}
 	// The other two owe at most one entry each.
 	if peak < 1<<20 || peak > 59<<20 {

@@ -35,6 +35,7 @@ const (
 // A Coordinator serves one group for one epoch.
 type Coordinator struct {
 	host      *Host
+	name      string
 	id, epoch int64
 	// stale is raised when the metadata of the group may have changed.
 	stale  chan struct{}
@@ -151,7 +152,7 @@ func (c *Coordinator) propose(ctx context.Context, command *metaapi.Command) {
 		backoff.Sleep(ctx, expiryTick)
 	case command.Leave != nil:
 		c.host.expired.Inc()
-		c.host.Logger.Info("a silent member has expired", "member", command.Leave.Member)
+		c.host.Logger.Info("a silent member has expired", "group", c.name, "member", command.Leave.Member)
 	default:
 		c.host.plans.Inc()
 	}

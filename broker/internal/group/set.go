@@ -86,7 +86,7 @@ func (s *Set) reconcile(ctx context.Context, state *meta.State, id int64) {
 	if mine {
 		ctx, depose := context.WithCancel(ctx)
 		c := &Coordinator{
-			host: &s.host, id: id, epoch: g.Epoch, depose: depose, done: ctx.Done(),
+			host: &s.host, name: g.Name, id: id, epoch: g.Epoch, depose: depose, done: ctx.Done(),
 			stale: make(chan struct{}, 1), changed: make(chan struct{}), pulses: make(map[string]Pulse),
 		}
 		s.coordinators[id] = c

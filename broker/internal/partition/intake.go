@@ -121,6 +121,9 @@ func (w *Write) fail(err *fault.Error) {
 	if w.exposed {
 		err = fault.Unknown(err)
 	}
+	if w.entry != nil {
+		w.host.Metrics.failures.WithLabelValues(fault.Label(err.Code)).Inc()
+	}
 	w.finish(outcome{err: err})
 }
 

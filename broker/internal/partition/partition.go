@@ -62,6 +62,7 @@ type Partition struct {
 	// cut is made by a takeover, when every earlier ledger is closed anyway.
 	layout  int32
 	removed bool
+	traffic *traffic
 
 	intake intake
 	log    log
@@ -124,6 +125,7 @@ func (p *Partition) run(ctx, tenure context.Context) {
 	}
 
 	if tenure.Err() == nil {
+		p.host.Metrics.abandoned.Inc()
 		p.host.Logger.Info("giving up an epoch", "partition", p.name, "reason", err)
 	}
 	// The metastore gives a broker that is leaving nothing, even if it names itself.

@@ -16,6 +16,18 @@ import (
 // returns nil if there is nothing to report yet, and waits only for bookies.
 // Unless layout is 0, batches of a later one are not reported.
 func (p *Partition) Read(ctx context.Context, offset int64, layout int32, maxBytes int) *brokerapi.Fetched {
+	result := p.read(ctx, offset, layout, maxBytes)
+	if result != nil {
+		for _, b := range result.Batches {
+			p.traffic.readMessages.Add(int64(record.Batch(b.Batch).Count()))
+			p.traffic.readBytes.Add(int64(len(b.Batch)))
+		}
+	}
+	return result
+}
+
+// read is Read for the broker's own use, which is no consumer's traffic.
+func (p *Partition) read(ctx context.Context, offset int64, layout int32, maxBytes int) *brokerapi.Fetched {
 	v := p.log.find(func(s span) bool { return s.EndOffset > offset })
 	if v.refusal == nil && (!v.ready || offset == v.end) {
 		return nil
@@ -79,7 +91,6 @@ func (p *Partition) readCache(s span, offset int64, maxBytes int) (batches []*br
 		size += len(item.Batch.Batch)
 		offset += int64(record.Batch(item.Batch.Batch).Count())
 		next = item.Entry + 1
-		p.host.Metrics.cacheBytes.Add(float64(len(item.Batch.Batch)))
 	}
 	// A reader who is behind may find its next batch evicted.
 	if batches != nil && offset < s.EndOffset {
@@ -112,7 +123,7 @@ func (p *Partition) readBookies(ctx context.Context, result *brokerapi.Fetched, 
 		for _, e := range entries {
 			if e.Kind == entry.Batch {
 				result.Batches = append(result.Batches, &brokerapi.StoredBatch{Batch: e.payload, AppendTime: e.Time, Layout: s.layout})
-				p.host.Metrics.bookieBytes.Add(float64(len(e.payload)))
+				p.host.Metrics.missedBytes.Add(float64(len(e.payload)))
 			}
 			next, offset = e.id+1, e.End()
 		}

@@ -50,7 +50,7 @@ func (p *Partition) awaitView(ctx context.Context, match func(span) bool) (view,
 // message cannot be read, the result has both the backlog and that error.
 func (p *Partition) measure(ctx context.Context, result *brokerapi.Offsets, from int64) {
 	for offset := from; offset < result.EndOffset; {
-		first := p.Read(ctx, offset, 0, 1)
+		first := p.read(ctx, offset, 0, 1)
 		if first.Gap != nil {
 			offset = first.Gap.NextOffset
 			continue

@@ -2,6 +2,8 @@ package partition
 
 import (
 	"context"
+	"maps"
+	"slices"
 	"sync"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
@@ -10,8 +12,9 @@ import (
 
 // A Set runs a Partition for each one that the metadata gives this broker.
 type Set struct {
-	host *Host
-	wg   sync.WaitGroup
+	host    *Host
+	wg      sync.WaitGroup
+	traffic topicTraffic
 
 	mu      sync.RWMutex
 	owned   map[meta.PartitionKey]*Partition
@@ -40,6 +43,12 @@ func (s *Set) Len() int {
 	return len(s.owned)
 }
 
+func (s *Set) all() []*Partition {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return slices.Collect(maps.Values(s.owned))
+}
+
 // Observe brings the set in line with an update that state has just merged.
 // The partitions that it starts run until ctx ends, at the latest.
 func (s *Set) Observe(ctx context.Context, state *meta.State, update *metaapi.Update) {
@@ -62,6 +71,9 @@ func (s *Set) Observe(ctx context.Context, state *meta.State, update *metaapi.Up
 		case change.RemovedNode != nil, change.Node != nil && change.Node.Role == metaapi.Role_BOOKIE:
 			review = true
 		}
+	}
+	if sweep {
+		s.traffic.prune(state)
 	}
 	if !sweep && !review {
 		return
@@ -95,6 +107,7 @@ func (s *Set) reconcile(ctx context.Context, state *meta.State, key meta.Partiti
 	if p == nil {
 		var run func()
 		p, run = newPartition(ctx, s.host, state.Topic(key.Topic), record)
+		p.traffic = s.traffic.of(state.Topic(key.Topic).Name)
 		s.owned[key] = p
 		s.wg.Go(run)
 	}

@@ -244,6 +244,6 @@ func (o *owner) land(l *openLedger, f flight) {
 	o.stored.offset = f.header.End()
 	batch := &brokerapi.StoredBatch{Batch: f.write.entry.Payload(), AppendTime: f.header.Time, Layout: l.Layout}
 	o.host.Cache.Put(cache.Key{Ledger: l.ID, Offset: f.header.Offset}, cache.Item{Batch: batch, Entry: f.length - 1})
-	o.host.Metrics.messagesIn.Add(float64(f.header.Count))
-	o.host.Metrics.bytesIn.Add(float64(len(batch.Batch)))
+	o.traffic.storedMessages.Add(int64(f.header.Count))
+	o.traffic.storedBytes.Add(int64(len(batch.Batch)))
 }

@@ -159,6 +159,9 @@ func (n *Node) Leader() string {
 // Progress returns the current term and the index of the log's last entry.
 func (n *Node) Progress() (term, index uint64) { return n.raft.CurrentTerm(), n.raft.LastIndex() }
 
+// Committed returns the index of the last entry that this node knows a quorum to have.
+func (n *Node) Committed() uint64 { return n.raft.CommitIndex() }
+
 // Close stops the node. No other call may be in progress.
 func (n *Node) Close() error {
 	// Raft may never answer a future that its shutdown overtakes.

@@ -201,6 +201,8 @@ func (c *Controller) judge(ctx context.Context) error {
 		level := slog.LevelWarn
 		if n.Leaving || n.Draining {
 			level = slog.LevelInfo
+		} else {
+			c.metrics.deaths.Inc()
 		}
 		c.logger.Log(ctx, level, "a node is down", describe(n)...)
 		commands = append(commands, &metaapi.Command{MarkDead: &metaapi.MarkDead{Node: n.ID}})

@@ -18,6 +18,8 @@ type Report struct {
 	// Unserved counts the partitions that are without a live owner, being handed
 	// over or being recovered.
 	Unserved int
+	// Unreadable counts the ledgers of which no live bookie has a copy.
+	Unreadable int
 	// Copying and Waiting count the copies that repair is making, and has yet to.
 	Copying, Waiting int
 }
@@ -205,6 +207,7 @@ func (r *Report) examineData(s *meta.State, up map[string]*metaapi.Node) {
 		}
 	}
 	r.UnderReplicated, r.Unserved = int64(short.count), ownerless.count+moving.count+recovering.count
+	r.Unreadable = unreadable.count
 	r.summarise(s, ownerless, "partition", "without a live owner")
 	r.summarise(s, moving, "partition", "being handed over")
 	r.summarise(s, recovering, "partition", "being recovered")

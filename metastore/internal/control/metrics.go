@@ -5,7 +5,7 @@ import "github.com/prometheus/client_golang/prometheus"
 // Metrics counts what a node's controllers have done, over all its tenures. It
 // is a prometheus.Collector.
 type Metrics struct {
-	moves, overruled                       prometheus.Counter
+	deaths, moves, overruled               prometheus.Counter
 	copied, copiedBytes, failures, dropped prometheus.Counter
 	damaged, lost                          prometheus.Counter
 
@@ -20,6 +20,7 @@ func NewMetrics(prefix string) *Metrics {
 		m.all = append(m.all, c)
 		return c
 	}
+	m.deaths = counter("node_failures_total", "Times that a node was taken for dead, and had not said that it was leaving.")
 	m.moves = counter("partition_moves_total", "Heirs that the controller has named, to balance or drain brokers.")
 	m.overruled = counter("overruled_owners_total", "Partitions taken from owners that did not hand over in time.")
 	m.copied = counter("repaired_copies_total", "Copies of ledgers made whole, by repair, draining or rebalancing.")
