@@ -1,0 +1,126 @@
+# Alert rules for Prometheus. docs/metrics.md says what to do about each.
+#
+# They take one job to be one cluster, and a job's name to begin with "quire".
+# Critical means that clients are affected, or that messages are lost.
+
+groups:
+  - name: quire-availability
+    rules:
+      - alert: QuireNodeDown
+        expr: up{job=~"quire.*"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} cannot be scraped."}
+
+      - alert: QuireNoLeader
+        expr: max by (job) (quire_metastore_is_leader) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "The metastore has no leader."}
+
+      - alert: QuireBrokerCutOff
+        expr: quire_broker_metastore_reachable == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "Broker {{ $labels.instance }} cannot reach the metastore."}
+
+      - alert: QuirePartitionsUnserved
+        expr: max by (job) (quire_metastore_unserved_partitions) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $value }} partitions are not being served."}
+
+      - alert: QuirePartitionsStalled
+        expr: sum by (job) (quire_broker_stalled_partitions) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $value }} partitions are refusing writes."}
+
+      - alert: QuireClusterDegraded
+        expr: max by (job) (quire_metastore_cluster_healthy) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "It is not safe to stop another node."}
+
+      - alert: QuireFrequentElections
+        expr: max by (job) (changes(quire_metastore_raft_term[30m])) > 5
+        labels: {severity: warning}
+        annotations: {summary: "The metastore keeps holding elections."}
+
+      - alert: QuireNodesFlapping
+        expr: sum by (job) (increase(quire_metastore_node_failures_total[30m])) > 5
+        labels: {severity: warning}
+        annotations: {summary: "Nodes keep being taken for dead."}
+
+      - alert: QuireCertificateExpiring
+        expr: quire_tls_certificate_expiry_timestamp_seconds - time() < 14 * 24 * 3600
+        labels: {severity: warning}
+        annotations: {summary: "The certificate of {{ $labels.instance }} expires within two weeks."}
+
+  - name: quire-data
+    rules:
+      # A gap stays until retention passes it, so only a new one is news. A node that
+      # does not lead may still be replaying its log.
+      - alert: QuireMessagesLost
+        expr: |
+          max by (job) (quire_metastore_gaps and quire_metastore_is_leader == 1)
+            > min_over_time(max by (job) (quire_metastore_gaps and quire_metastore_is_leader == 1)[1h:1m])
+        labels: {severity: critical}
+        annotations: {summary: "There is a new gap: messages have been lost, or may have."}
+
+      - alert: QuireLedgersUnreadable
+        expr: max by (job) (quire_metastore_unreadable_ledgers) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $value }} ledgers have no copy on a live bookie."}
+
+      - alert: QuireRepairStuck
+        expr: |
+          max by (job) (quire_metastore_under_replicated_ledgers) > 0
+            unless sum by (job) (increase(quire_metastore_repaired_copies_total[10m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $value }} ledgers are short of replicas, and none is being repaired."}
+
+      - alert: QuireBookieUnwritable
+        expr: quire_bookie_read_only == 1 or quire_bookie_offline == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations: {summary: "Bookie {{ $labels.instance }} takes no writes."}
+
+      - alert: QuireDiskDamage
+        expr: increase(quire_bookie_damaged_entries_total[1h]) > 0 or increase(quire_bookie_failed_reads_total[1h]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "Bookie {{ $labels.instance }} has met damage or read errors."}
+
+      - alert: QuireBookieDiskLow
+        expr: quire_bookie_disk_free_bytes / (quire_bookie_disk_free_bytes + quire_bookie_disk_used_bytes) < 0.2
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Bookie {{ $labels.instance }} has {{ $value | humanizePercentage }} of its space left."}
+
+      - alert: QuireMetastoreDiskLow
+        expr: quire_metastore_disk_free_bytes < 256 * 1024 * 1024
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Metastore node {{ $labels.instance }} has {{ $value | humanize1024 }}B of disk left."}
+
+  - name: quire-speed
+    rules:
+      - alert: QuireSlowSyncs
+        expr: histogram_quantile(0.99, rate(quire_bookie_sync_duration_seconds_bucket[5m])) > 0.256
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "The disk of bookie {{ $labels.instance }} is slow to sync."}
+
+      - alert: QuireSlowAcks
+        expr: histogram_quantile(0.99, rate(quire_broker_ack_duration_seconds_bucket[5m])) > 1.024
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Broker {{ $labels.instance }} is slow to acknowledge messages."}
+
+      - alert: QuireGroupLagging
+        expr: max by (job, group, topic) (quire_broker_group_lag_seconds) > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Group {{ $labels.group }} is {{ $value | humanizeDuration }} behind in topic {{ $labels.topic }}."}

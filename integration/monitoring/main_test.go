@@ -1,0 +1,70 @@
+// Package monitoring tests what an operator watches: the metrics and logs of real
+// processes, and the rules, dashboard and page that name them.
+package monitoring
+
+import (
+	"net/http"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/quire-mq/quire/integration/internal/procs"
+)
+
+const (
+	kit       = "../../deploy/monitoring/"
+	rules     = kit + "alerts.yaml"
+	ruleTests = kit + "alerts_test.yaml"
+	dashboard = kit + "dashboard.json"
+	manual    = "../../docs/metrics.md"
+)
+
+// quire is built once, outside the checkout, before any test runs.
+var quire procs.Binary
+
+func TestMain(m *testing.M) {
+	dir, err := os.MkdirTemp("", "quire-monitoring-")
+	if err == nil {
+		defer func() { _ = os.RemoveAll(dir) }()
+		quire, err = procs.Build(dir)
+	}
+	if err != nil {
+		panic(err)
+	}
+	m.Run()
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func read(t *testing.T, path string) string {
+	t.Helper()
+	data, err := os.ReadFile(path)
+	must(t, err)
+	return string(data)
+}
+
+func scrape(t *testing.T, n *procs.Node) string {
+	t.Helper()
+	status, page := n.Get("/metrics")
+	if status != http.StatusOK {
+		t.Fatalf("%v: status %d: %s", n.Args, status, page)
+	}
+	return page
+}
+
+// work makes a topic, and has a group read what is produced to it. It also makes
+// a request that fails, since a series of failures begins with the first.
+func work(t *testing.T, c *procs.Cluster, topic string) {
+	t.Helper()
+	c.Command(t, "topic", "create", topic, "--partitions", "4").Output()
+	c.Command(t, "bench", topic, "--duration", "300ms", "--rate", "5000").Output()
+	c.Command(t, "consume", topic, "--group", "billing", "--until-end").Output()
+	if got := c.Command(t, "topic", "describe", "missing").Run(); !strings.Contains(got.Stderr, "does not exist") {
+		t.Fatalf("describing a missing topic gave %+v", got)
+	}
+}
