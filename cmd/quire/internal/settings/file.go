@@ -1,7 +1,6 @@
 package settings
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"io"
@@ -38,7 +37,7 @@ func FromFile(flags *pflag.FlagSet, path string) error {
 }
 
 func fromYAML(flags *pflag.FlagSet, data []byte) error {
-	pairs, err := parse(data)
+	pairs, err := parse(decode(data))
 	if err != nil {
 		return err
 	}
@@ -57,19 +56,19 @@ func fromYAML(flags *pflag.FlagSet, data []byte) error {
 }
 
 // parse returns the keys and values of a file's one mapping, alternating.
-func parse(data []byte) ([]*yaml.Node, error) {
+func parse(text string) ([]*yaml.Node, error) {
 	var pairs []*yaml.Node
-	for decoder := yaml.NewDecoder(bytes.NewReader(data)); ; {
+	for decoder := yaml.NewDecoder(strings.NewReader(text)); ; {
 		var document yaml.Node
 		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
 			return pairs, nil
 		} else if err != nil {
-			return nil, fmt.Errorf("not valid YAML: %s", strings.TrimPrefix(err.Error(), "yaml: "))
+			return nil, fmt.Errorf("not valid YAML: %s%s", strings.TrimPrefix(err.Error(), "yaml: "), likelyCause(text))
 		}
 		switch root := document.Content[0]; {
 		case isNull(root):
 		case root.Kind != yaml.MappingNode:
-			return nil, fmt.Errorf("line %d: want one `key: value` a line", root.Line)
+			return nil, fmt.Errorf("line %d: want one `key: value` a line%s", root.Line, likelyCause(text))
 		case pairs != nil:
 			return nil, fmt.Errorf("line %d: a second YAML document begins; the settings must be in one", document.Line)
 		default:
@@ -88,6 +87,9 @@ func apply(flags *pflag.FlagSet, key string, value *yaml.Node) error {
 	text, err := flagText(flag, value)
 	if err != nil {
 		return fmt.Errorf("%s %w", key, err)
+	}
+	if strings.Contains(text, unreadable) {
+		return fmt.Errorf("%s is in an unknown encoding; save the file as UTF-8", key)
 	}
 	if flag.Changed {
 		return nil

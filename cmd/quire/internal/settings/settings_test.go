@@ -1,6 +1,7 @@
 package settings
 
 import (
+	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -8,6 +9,7 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+	"unicode/utf16"
 
 	"github.com/spf13/pflag"
 	"go.yaml.in/yaml/v3"
@@ -87,6 +89,35 @@ func TestFilesReadAsPeopleWriteThem(t *testing.T) {
 	}
 }
 
+func TestFilesSavedOnWindowsWorkAndTheirMistakesAreFound(t *testing.T) {
+	utf16In := func(order binary.ByteOrder, mark string) func(string) []byte {
+		return func(text string) []byte {
+			data, _ := binary.Append(nil, order, utf16.Encode([]rune(mark+text))) // Any slice of numbers will do.
+			return data
+		}
+	}
+	const good = "# Réglages\r\ndata: D:\\quire\r\nmetastore:\r\n  - a:1\r\n"
+	want := &sample{Data: `D:\quire`, Metastore: Addresses{"a:1"}, Peers: Peers{}}
+	for name, save := range map[string]func(string) []byte{
+		"UTF-8":            func(text string) []byte { return []byte(text) },
+		"UTF-8 with BOM":   func(text string) []byte { return []byte("\ufeff" + text) },
+		"Windows-1252":     func(text string) []byte { return []byte(strings.ReplaceAll(text, "é", "\xe9")) },
+		"UTF-16LE":         utf16In(binary.LittleEndian, "\ufeff"),
+		"UTF-16BE":         utf16In(binary.BigEndian, "\ufeff"),
+		"UTF-16LE, no BOM": utf16In(binary.LittleEndian, ""),
+		"UTF-16BE, no BOM": utf16In(binary.BigEndian, ""),
+	} {
+		got, flags := newSample()
+		if err := fromYAML(flags, save(good)); err != nil || !reflect.DeepEqual(got, want) {
+			t.Errorf("%s: got %+v, %v", name, got, err)
+		}
+		_, flags = newSample()
+		if err := fromYAML(flags, save(good+"rakc: r\r\n")); err == nil || !strings.HasPrefix(err.Error(), `line 5: unknown key "rakc"`) {
+			t.Errorf("%s, misspelt: got %v", name, err)
+		}
+	}
+}
+
 func TestBadFilesAreRefusedByLine(t *testing.T) {
 	for text, want := range map[string]string{
 		"data: d\n\nsegment_size: 1": `line 3: unknown key "segment_size"; the keys are data, insecure,`,
@@ -103,6 +134,11 @@ func TestBadFilesAreRefusedByLine(t *testing.T) {
 		"data=d":                     "line 1: want one `key: value` a line",
 		"data: d\n---\nrack: r":      "line 2: a second YAML document",
 		"data: d\n\track: r":         "not valid YAML: line 2",
+		"peers:\n\tx: a:1":           "line 2 is indented with a tab",
+		"data:\u00a0d\nrack: r":      "line 1 has a no-break space",
+		"data:\u00a0d":               "line 1 has a no-break space",
+		"```yaml\ndata: d\n```":      "line 1 is a Markdown fence",
+		"data: d\nrack: z\xfcrich":   "line 2: rack is in an unknown encoding",
 	} {
 		_, flags := newSample()
 		if err := fromYAML(flags, []byte(text)); err == nil || !strings.Contains(err.Error(), want) {
