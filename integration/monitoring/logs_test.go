@@ -11,12 +11,10 @@ import (
 	"github.com/quire-mq/quire/integration/internal/procs"
 )
 
-// logOf returns a node's log, once it has said that it is ready.
-func logOf(t *testing.T, n *procs.Node) string {
+// loggedSince requires a node's log to be all records, and returns those made after a time.
+func loggedSince(t *testing.T, n *procs.Node, since time.Time) (lines []string) {
 	t.Helper()
-	n.Await("it logs that it is ready", func() bool { return strings.Contains(n.Stderr(), `"msg":"ready"`) })
-	log := n.Stderr()
-	for line := range strings.Lines(log) {
+	for line := range strings.Lines(n.Stderr()) {
 		var record struct {
 			Time       time.Time
 			Level, Msg string
@@ -24,17 +22,37 @@ func logOf(t *testing.T, n *procs.Node) string {
 		if err := json.Unmarshal([]byte(line), &record); err != nil || record.Time.IsZero() || record.Level == "" || record.Msg == "" {
 			t.Errorf("%q is not a record: %v", line, err)
 		}
+		if record.Time.After(since) {
+			lines = append(lines, line)
+		}
 	}
-	return log
+	return lines
+}
+
+// awaitStartUp waits for all that starting in the worst order gives a node to say.
+func awaitStartUp(t *testing.T, c *procs.Cluster) {
+	t.Helper()
+	for _, n := range c.Nodes() {
+		n.Await("it logs that it is ready", func() bool { return strings.Contains(n.Stderr(), `"msg":"ready"`) })
+	}
+	for _, n := range c.Brokers {
+		// A broker learns the admin token when it is first used, if not before.
+		c.Command(t, "topic", "list", "--brokers", n.Addr).Output()
+		n.Await("it logs the end of any wait", func() bool {
+			log := n.Stderr()
+			return !strings.Contains(log, "partitions_still_served") || strings.Contains(log, "reached the metastore")
+		})
+	}
 }
 
 func TestAllInOneServerLogsNothingButJSONWhenAsked(t *testing.T) {
 	t.Parallel()
-	n := quire.NewAllInOne(t, "--log-format", "json").Start().Brokers[0]
-	logOf(t, n)
+	c := quire.NewAllInOne(t, "--log-format", "json").Start()
+	awaitStartUp(t, c)
+	n := c.Brokers[0]
 	n.Signal(syscall.SIGTERM)
 	n.Wait()
-	logOf(t, n)
+	loggedSince(t, n, time.Time{})
 }
 
 func TestHealthyClusterLogsNothingOnceItHasStarted(t *testing.T) {
@@ -46,13 +64,10 @@ func TestHealthyClusterLogsNothingOnceItHasStarted(t *testing.T) {
 	for _, n := range c.Brokers {
 		n.Args = append(n.Args, "--ledger-size", "64KiB")
 	}
-	c.Start()
-	started := make(map[*procs.Node]string)
-	for _, n := range c.Nodes() {
-		started[n] = logOf(t, n)
-	}
+	awaitStartUp(t, c.Start())
+	started := time.Now()
 
-	work(t, c, "orders")
+	work(t, c)
 	rolled := regexp.MustCompile(`(?m)^quire_broker_rolls_total [1-9]`)
 	for _, n := range c.Brokers {
 		n.Await("it has rolled", func() bool { return rolled.MatchString(scrape(t, n)) })
@@ -64,9 +79,9 @@ func TestHealthyClusterLogsNothingOnceItHasStarted(t *testing.T) {
 		n.Await("it has dropped the topic", func() bool { return strings.Contains(scrape(t, n), "\nquire_bookie_ledgers 0\n") })
 	}
 
-	for n, before := range started {
-		if since := strings.TrimPrefix(n.Stderr(), before); since != "" {
-			t.Errorf("%v logged:\n%s", n.Args[:2], since)
+	for _, n := range c.Nodes() {
+		if lines := loggedSince(t, n, started); len(lines) > 0 {
+			t.Errorf("%v logged:\n%s", n.Args[:2], strings.Join(lines, ""))
 		}
 	}
 }

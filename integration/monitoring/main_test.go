@@ -57,10 +57,11 @@ func scrape(t *testing.T, n *procs.Node) string {
 	return page
 }
 
-// work makes a topic, and has a group read what is produced to it. It also makes
+// work makes the topic "orders", and has a group read what is produced to it. It also makes
 // a request that fails, since a series of failures begins with the first.
-func work(t *testing.T, c *procs.Cluster, topic string) {
+func work(t *testing.T, c *procs.Cluster) {
 	t.Helper()
+	const topic = "orders"
 	c.Command(t, "topic", "create", topic, "--partitions", "4").Output()
 	c.Command(t, "bench", topic, "--duration", "300ms", "--rate", "5000").Output()
 	c.Command(t, "consume", topic, "--group", "billing", "--until-end").Output()

@@ -18,7 +18,7 @@ var (
 func TestEveryMetricNamedIsExportedAndEveryOneExportedIsDocumented(t *testing.T) {
 	t.Parallel()
 	c := quire.NewCluster(t, 1, 3, 1).Secure().Start()
-	work(t, c, "orders")
+	work(t, c)
 	// A query needs the name of a series, which a histogram's own name is not.
 	families, series := make(map[string]bool), make(map[string]bool)
 	for _, n := range c.Nodes() {

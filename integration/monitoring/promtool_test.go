@@ -36,7 +36,7 @@ func TestPromtoolPassesTheRules(t *testing.T) {
 func TestPromtoolPassesEachRolesMetrics(t *testing.T) {
 	t.Parallel()
 	c := quire.NewCluster(t, 1, 3, 1).Secure().Start()
-	work(t, c, "orders")
+	work(t, c)
 	for _, n := range slices.Concat(c.Nodes(), quire.NewAllInOne(t).Start().Nodes()) {
 		promtool(t, scrape(t, n), "check", "metrics")
 	}
@@ -75,7 +75,7 @@ func query(addr, expr string) (series int, ok bool) {
 func TestPrometheusFillsEveryPanelAndRaisesNoAlert(t *testing.T) {
 	t.Parallel()
 	c := quire.NewCluster(t, 3, 3, 2).Secure().Start()
-	work(t, c, "orders")
+	work(t, c)
 	config, addr := install(t, c), procs.ReserveAddr(t)
 	promtool(t, "", "check", "config", config)
 	prometheus := procs.Binary("prometheus").Command(t, "--config.file", config, "--web.listen-address", addr, "--storage.tsdb.path", t.TempDir()).Start()
