@@ -145,6 +145,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 		LedgerAge:  cmp.Or(cfg.LedgerAge, time.Hour),
 	})
 	s.groups = group.NewSet(group.Host{Broker: s.id, Address: addr, Mirror: s.mirror, Logger: s.logger}, cfg.Metrics)
+	s.export(cfg.Metrics)
 	s.handler = &api.Handler{
 		Metastore:       s.metastore,
 		Mirror:          s.mirror,
@@ -155,7 +156,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	}
 	s.guard = access.NewGuard(s.handler, s.mirror, cfg.Env.Trust, s.logger, cfg.Metrics)
 	s.rpc = serveCounting(listener, cfg.Metrics, rpc.ServerConfig{
-		Processor: brokerapi.NewBrokerProcessor(s.guard),
+		Processor: api.Measured(brokerapi.NewBrokerProcessor(s.guard), cfg.Metrics),
 		Ordered:   api.Ordered(),
 		Bulky:     api.Bulky(),
 		Gate:      cfg.Env.Trust.NodesAndClients(),

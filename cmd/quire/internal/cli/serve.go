@@ -49,7 +49,9 @@ func newServe() *cobra.Command {
 	s.check = func() error { return checkJournal(store) }
 	s.run = func(ctx context.Context, p serve.Process) error {
 		front.Listen, front.Advertise = s.listen, s.advertise
-		p.OnReady = func(addr string) { printNextSteps(addr, s.tlsDir) }
+		if !s.jsonLogs {
+			p.OnReady = func(addr string) { printNextSteps(addr, s.tlsDir) }
+		}
 		return p.AllInOne(ctx, dir, store, front)
 	}
 	cmd.Args = knownSubcommand
