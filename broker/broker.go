@@ -21,6 +21,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/access"
 	"github.com/quire-mq/quire/broker/internal/api"
 	"github.com/quire-mq/quire/broker/internal/cache"
+	"github.com/quire-mq/quire/broker/internal/console"
 	"github.com/quire-mq/quire/broker/internal/group"
 	"github.com/quire-mq/quire/broker/internal/partition"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
@@ -96,6 +97,7 @@ type Server struct {
 	groups     *group.Set
 	handler    *api.Handler
 	guard      *access.Guard
+	console    *console.Console
 
 	registered, leaving atomic.Bool
 	leave               sync.Once
@@ -150,6 +152,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 		DefaultReplicas: int32(cmp.Or(cfg.DefaultReplicas, 3)),
 	}
 	s.guard = access.NewGuard(s.handler, s.mirror, cfg.Env.Trust, s.logger, cfg.Metrics)
+	s.console = console.New(s.guard, s.mirror, s.partitions)
 	s.rpc = rpc.Serve(listener, rpc.ServerConfig{
 		Processor: brokerapi.NewBrokerProcessor(s.guard),
 		Ordered:   api.Ordered(),

@@ -1,0 +1,51 @@
+// The list of topics.
+
+import { linkTo, pathOf } from './address.js';
+import { spark } from './chart.js';
+import { live, poll } from './feed.js';
+import { count, plural, roughly } from './format.js';
+import { latest, recordRate } from './series.js';
+import { badges, card, empty, filters, heading, link, pager, quiet, table, toneOf } from './widgets.js';
+
+export const noTopics = () => empty('No topics yet', 'The console only reads. Make one from the command line:', 'quire topic create orders');
+
+export function topicState({ summary, error }) {
+  if (!summary) return [error ? ['bad', error] : ['plain', 'Open it to measure it']];
+  const troubles = [
+    ['bad', summary.unserved, 'not served'],
+    ['bad', summary.unwritable, 'taking no writes'],
+    ['warn', summary.short, 'short of replicas'],
+    ['warn', summary.with_gaps, 'with gaps'],
+  ].filter(([, n]) => n > 0).map(([tone, n, words]) => [tone, `${plural(n, 'partition')} ${words}`]);
+  return troubles.length > 0 ? troubles : [['good', 'Healthy']];
+}
+
+// held is a lower bound while some owner does not answer.
+export const held = ({ messages, unserved }) => `${unserved > 0 ? '≥ ' : ''}${count(messages)}`;
+
+function rate(topic) {
+  const now = latest(`topic ${topic.name}`);
+  return now === null ? quiet('–') : roughly(now);
+}
+
+export function topicTable(topics) {
+  return table([
+    ['Topic', (t) => link(linkTo(['topics', t.name]), t.name)],
+    ['State', (t) => badges(topicState(t))],
+    ['Partitions', (t) => count(t.partitions), 'number'],
+    ['Replicas', (t) => t.replicas, 'number'],
+    ['Messages', (t) => t.summary ? held(t.summary) : quiet('–'), 'number'],
+    ['Messages/s', rate, 'number'],
+    ['Trend', (t) => spark(`topic ${t.name}`), 'trend'],
+  ], topics, (t) => t.name, (t) => toneOf(topicState(t)));
+}
+
+export function topicsPage({ query, signal }) {
+  const feed = poll(pathOf(['topics'], query), signal, ({ rows }) => rows.forEach(recordRate));
+  return [
+    heading('Topics', [], filters('Name')),
+    live(feed, signal, (topics) => card(null, null,
+      topics.total > 0 ? topicTable(topics.rows) : query.filter ? empty('No topic matches') : noTopics(),
+      pager(topics, 'topic'))),
+  ];
+}

@@ -1,0 +1,72 @@
+package console
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"slices"
+
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/meta"
+)
+
+type clusterReply struct {
+	Healthy  bool     `json:"healthy"`
+	Problems []string `json:"problems,omitempty"`
+	// Stale says that the nodes are as this broker last knew them.
+	Stale     bool      `json:"stale"`
+	Brokers   []nodeRow `json:"brokers"`
+	Bookies   []nodeRow `json:"bookies"`
+	Metastore []nodeRow `json:"metastore"`
+}
+
+type nodeRow struct {
+	ID       string `json:"id"`
+	Address  string `json:"address"`
+	Version  string `json:"version"`
+	Live     bool   `json:"live"`
+	Writable bool   `json:"writable"`
+	Leader   bool   `json:"leader"`
+	Draining bool   `json:"draining"`
+	Note     string `json:"note"`
+	// Holds counts a broker's partitions, or a bookie's ledgers.
+	Holds int `json:"holds"`
+}
+
+func (c *Console) cluster(ctx context.Context, _ *http.Request) (*clusterReply, error) {
+	status, err := c.broker.ClusterStatus(ctx)
+	if err != nil {
+		return nil, err
+	}
+	holds := make(map[string]int)
+	c.mirror.View(func(s *meta.State) {
+		for p := range s.Partitions() {
+			holds[p.Owner]++
+		}
+		for l := range s.Ledgers() {
+			for _, held := range l.Copies {
+				holds[held.Bookie]++
+			}
+		}
+	})
+	return &clusterReply{
+		Healthy:   status.Healthy,
+		Problems:  status.Problems,
+		Stale:     !slices.ContainsFunc(status.Metastore, (*brokerapi.NodeStatus).GetLeader),
+		Brokers:   nodeRows(status.Brokers, holds),
+		Bookies:   nodeRows(status.Bookies, holds),
+		Metastore: nodeRows(status.Metastore, holds),
+	}, nil
+}
+
+func nodeRows(nodes []*brokerapi.NodeStatus, holds map[string]int) []nodeRow {
+	rows := make([]nodeRow, len(nodes))
+	for i, n := range nodes {
+		rows[i] = nodeRow{
+			ID: n.ID, Address: n.Address, Version: n.Version, Note: n.Note, Holds: holds[n.ID],
+			Live: n.Live, Writable: n.Writable, Leader: n.Leader, Draining: n.Draining,
+		}
+	}
+	slices.SortStableFunc(rows, func(a, b nodeRow) int { return cmp.Compare(a.Address, b.Address) })
+	return rows
+}

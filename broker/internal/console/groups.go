@@ -1,0 +1,116 @@
+package console
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"slices"
+
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+)
+
+const (
+	// groupsBudget is how many partitions are measured for one page of groups. It is
+	// less than for topics, since the age of a lag is read from a bookie.
+	groupsBudget = 2000
+	// namedTopics is how many of a group's topics its row names.
+	namedTopics = 5
+)
+
+type groupRow struct {
+	Name       string   `json:"name"`
+	Members    int      `json:"members"`
+	Topics     []string `json:"topics,omitempty"`
+	MoreTopics int      `json:"more_topics"`
+	// Summary and Error are as in a topicRow.
+	Summary *groupSummary `json:"summary,omitempty"`
+	Error   string        `json:"error,omitempty"`
+
+	allTopics []string
+}
+
+type groupSummary struct {
+	Lag   int64 `json:"lag,string"`
+	LagMs int64 `json:"lag_ms"`
+	// These count the partitions whose lag is not known, and those that are not advancing.
+	Unknown int `json:"unknown"`
+	Stalled int `json:"stalled"`
+}
+
+type groupReply struct {
+	Group       *groupRow       `json:"group"`
+	Coordinator string          `json:"coordinator"`
+	Partitions  page[cursorRow] `json:"partitions"`
+}
+
+type cursorRow struct {
+	Topic     string `json:"topic"`
+	Partition int32  `json:"partition"`
+	Member    string `json:"member"`
+	Committed int64  `json:"committed,string"`
+	End       int64  `json:"end,string"`
+	Lag       int64  `json:"lag,string"`
+	LagMs     int64  `json:"lag_ms"`
+	Note      string `json:"note"`
+}
+
+func newGroupRow(name string, members int, topics []string) *groupRow {
+	named := min(len(topics), namedTopics)
+	return &groupRow{Name: name, Members: members, Topics: topics[:named], MoreTopics: len(topics) - named, allTopics: topics}
+}
+
+func (c *Console) groups(ctx context.Context, r *http.Request) (*page[*groupRow], error) {
+	groups, err := c.broker.ListGroups(ctx)
+	if err != nil {
+		return nil, err
+	}
+	wanted := filterOf(r)
+	groups = slices.DeleteFunc(groups, func(g *brokerapi.GroupSummary) bool { return !wanted.matches(g.Name) && !wanted.matches(g.Topics...) })
+	reply := pageOf(r, groups, listRows, func(g *brokerapi.GroupSummary) *groupRow { return newGroupRow(g.Name, int(g.Members), g.Topics) })
+	measureWithin(groupsBudget, reply.Rows, func(row *groupRow) int { return c.width(row.allTopics...) }, func(row *groupRow) {
+		if d, err := c.broker.DescribeGroup(ctx, row.Name, false); err != nil {
+			row.Error = wordsOf(err)
+		} else {
+			row.Summary = summariseGroup(d.Partitions)
+		}
+	})
+	return &reply, nil
+}
+
+func summariseGroup(partitions []*brokerapi.GroupPartition) *groupSummary {
+	s := new(groupSummary)
+	for _, p := range partitions {
+		s.Lag, s.LagMs = s.Lag+max(p.Lag, 0), max(s.LagMs, p.LagMs)
+		if p.Lag < 0 {
+			s.Unknown++
+		} else if p.Note != "" {
+			s.Stalled++
+		}
+	}
+	return s
+}
+
+func (c *Console) group(ctx context.Context, r *http.Request) (*groupReply, error) {
+	d, err := c.broker.DescribeGroup(ctx, r.PathValue("group"), false)
+	if err != nil {
+		return nil, err
+	}
+	var topics []string
+	for _, p := range d.Partitions {
+		topics = append(topics, p.Topic)
+	}
+	group := newGroupRow(d.Name, len(d.Members), slices.Compact(topics))
+	group.Summary = summariseGroup(d.Partitions)
+
+	wanted, troubled := filterOf(r), troubledOnly(r)
+	partitions := slices.DeleteFunc(d.Partitions, func(p *brokerapi.GroupPartition) bool {
+		return troubled && p.Note == "" || !wanted.matchesPartition(p.Partition, p.Topic, p.Member)
+	})
+	if r.URL.Query().Has("by_lag") {
+		// As unsigned, an unknown lag comes first.
+		slices.SortStableFunc(partitions, func(a, b *brokerapi.GroupPartition) int { return cmp.Compare(uint64(b.Lag), uint64(a.Lag)) })
+	}
+	return &groupReply{group, d.Coordinator, pageOf(r, partitions, rows, func(p *brokerapi.GroupPartition) cursorRow {
+		return cursorRow{p.Topic, p.Partition, p.Member, p.Committed, p.EndOffset, p.Lag, p.LagMs, p.Note}
+	})}, nil
+}
