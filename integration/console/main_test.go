@@ -9,7 +9,7 @@ import (
 	"github.com/quire-mq/quire/integration/internal/procs"
 )
 
-var shots = flag.String("shots", "", "a directory to save screenshots in; the tests then wait for the charts to fill")
+var shots = flag.String("shots", "", "a directory, from the root of the checkout, to save screenshots in; the tests then wait for the charts to fill")
 
 // quire is built once, outside the checkout, before any test runs.
 var quire procs.Binary

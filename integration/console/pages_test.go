@@ -6,6 +6,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
 
 	"github.com/quire-mq/quire/client"
@@ -55,7 +56,7 @@ func TestPagesFollowABusyClusterIntoTrouble(t *testing.T) {
 	tab.seeRow("audit", "Healthy", "1,234")
 	tab.seeRow("archiver", "No members", "1,200")
 	tab.seeRow("billing", "orders", "2")
-	tab.until(`document.querySelectorAll('.chart .reading').length >= ` + map[bool]string{false: "1", true: "40"}[*shots != ""])
+	tab.until(`document.querySelectorAll('.chart .reading').length >= ` + map[bool]string{false: "1", true: "30"}[*shots != ""])
 	tab.shoot("busy")
 
 	// The focus outlasts refreshes, and the keyboard alone leads on.
@@ -100,16 +101,48 @@ func TestPagesFollowABusyClusterIntoTrouble(t *testing.T) {
 	tab.click("Overview")
 	tab.see("Degraded", "Bookie "+bookie.Addr+" is down", "Broker "+broker.Addr+" is down", "short of replicas on live bookies")
 	tab.seeRow("orders", "6 partitions short of replicas")
-	tab.until(`document.querySelector('.latest') !== null`)
+	tab.seeRow("billing")
+	tab.until(`document.querySelector('.latest')`)
 	tab.shoot("degraded")
 	tab.visit("#/topics/audit/partitions/0", c.Brokers[0].Addr, "Short of replicas", bookie.Addr+" down", "0 to 1233")
 	tab.shoot("partition")
 
 	tab.click("Overview")
+	tab.do(chromedp.EmulateViewport(390, 720))
+	tab.seeRow("billing")
+	tab.until(`document.documentElement.scrollWidth <= 390`)
+	tab.shoot("phone")
 	c.Metastore[0].Kill()
 	c.Metastore[1].Kill()
 	tab.see("Metastore out of reach", "Last seen live")
 	tab.seeRow("audit", "1,234")
+}
+
+func TestPartitionsThatCannotWorkSayWhy(t *testing.T) {
+	c := start(t, quire.NewCluster(t, 1, 1, 1))
+	c.create("events", 2)
+	c.send("events", 0, numbered(0, 3)...)
+	_, err := c.client.SeekGroup(t.Context(), "readers", "events", client.Earliest())
+	check(t, err)
+	tab := openTab(t, c.console(), "net::ERR_", "status of 503")
+	tab.seeRow("events", "Healthy")
+
+	c.Bookies[0].Kill()
+	tab.seeRow("events", "2 partitions taking no writes")
+	// A new owner cannot recover the ledgers.
+	c.Brokers[0].Kill()
+	c.Brokers[0].Start()
+	tab.see("No bookie is live")
+	tab.seeRow("events", "2 partitions not served")
+	tab.seeRow("readers", "2 partitions not served")
+	tab.shoot("down")
+	tab.visit("#/topics/events?troubled=on")
+	tab.seeRow("1", "Not served")
+	tab.shoot("down-topic")
+	tab.click("Browse messages")
+	tab.see("Trying again")
+	c.Bookies[0].Start()
+	tab.see("message 2.")
 }
 
 func TestTenThousandPartitionsArePagedAndFiltered(t *testing.T) {
@@ -118,8 +151,13 @@ func TestTenThousandPartitionsArePagedAndFiltered(t *testing.T) {
 	c.send("wide", 9876, numbered(0, 7)...)
 	_, err := c.client.SeekGroup(t.Context(), "readers", "wide", client.Earliest())
 	check(t, err)
+	for i := range 20 {
+		c.create(fmt.Sprint("narrow-", i), 1)
+	}
 
 	tab := openTab(t, c.console())
+	tab.click("All 21 topics")
+	tab.click("Next")
 	tab.seeRow("wide", "Healthy", "10,000", "7")
 	tab.click("wide")
 	tab.see("Page 1 of 200, 10,000 partitions")

@@ -16,8 +16,7 @@ func TestSigningInShowsWhatTheTokenAllows(t *testing.T) {
 	shop, err := c.client.CreateToken(t.Context(), "shop", client.TokenSettings{Produce: []string{"shop."}, Consume: []string{"shop.orders"}})
 	check(t, err)
 
-	tab := openTab(t, c.console()+"#/topics/bank.loans")
-	tab.allow("status of 401", "status of 403")
+	tab := openTab(t, c.console()+"#/topics/bank.loans", "status of 401", "status of 403")
 	tab.see("Sign in")
 	tab.submit("[type=password]", "quire_wrong")
 	tab.see("not one of this cluster's")

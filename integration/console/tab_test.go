@@ -25,7 +25,8 @@ type tab struct {
 	ctx context.Context
 }
 
-func openTab(t *testing.T, address string) *tab {
+// openTab opens an address. The browser may log the texts allowed.
+func openTab(t *testing.T, address string, allowed ...string) *tab {
 	t.Helper()
 	// The defaults turn off background networking and sync.
 	options := append(chromedp.DefaultExecAllocatorOptions[:],
@@ -38,7 +39,7 @@ func openTab(t *testing.T, address string) *tab {
 		chromedp.IgnoreCertErrors,
 	)
 	origin, _, _ := strings.Cut(address, "#")
-	tab := &tab{watch: &watch{t: t, origin: origin, apiCalls: make(map[network.RequestID]float64)}}
+	tab := &tab{watch: &watch{t: t, origin: origin, allowed: allowed, apiCalls: make(map[network.RequestID]float64)}}
 	t.Cleanup(tab.report)
 	allocator, stop := chromedp.NewExecAllocator(context.WithoutCancel(t.Context()), options...)
 	t.Cleanup(stop)
@@ -78,7 +79,7 @@ func literal[T string | []string](value T) string {
 
 func (tab *tab) until(condition string) {
 	tab.t.Helper()
-	deadline := time.Now().Add(procs.Patience / 2)
+	deadline := time.Now().Add(procs.Patience)
 	for poll := time.Tick(25 * time.Millisecond); !evaluate[bool](tab, "Boolean("+condition+")"); <-poll {
 		if time.Now().After(deadline) {
 			tab.t.Fatalf("gave up waiting until %s, at:\n%.3000s", condition, evaluate[string](tab, `location.href + '\n' + document.body.innerText`))

@@ -65,7 +65,8 @@ export function listing(feed, signal, title, controls, render) {
 }
 
 export function explainFailure(failure, answeredAt) {
-  const title = { 400: 'That cannot be shown', 403: 'Your token does not allow this', 404: 'Not found' }[failure.status] ?? 'No answer';
+  const title = { 400: 'That cannot be shown', 403: 'Your token does not allow this', 404: 'Not found' }[failure.status]
+    ?? (failure.status === 0 ? 'No answer' : 'The cluster cannot answer now');
   return notice(failure.passing ? 'bad' : 'plain', title, h('p', { role: 'alert' }, sentence(failure.message),
     failure.passing && ' Trying again.', answeredAt && ` What follows is from ${clock(answeredAt)}.`));
 }

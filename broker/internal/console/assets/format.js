@@ -8,6 +8,9 @@ export const roughly = (n) => compact.format(n);
 export const plural = (n, noun) => `${count(n)} ${noun}${BigInt(n) === 1n ? '' : 's'}`;
 export const sentence = (text) => `${text.charAt(0).toUpperCase()}${text.slice(1)}.`;
 
+// atLeast gives a count of which a part may be missing.
+export const atLeast = (n, partial) => !partial ? count(n) : BigInt(n) > 0n ? `≥ ${count(n)}` : 'Not known';
+
 // range names the offsets from first up to, not including, next.
 export const range = (first, next) => `${first} to ${BigInt(next) - 1n}`;
 

@@ -4,7 +4,7 @@ import { linkTo, pathOf } from './address.js';
 import { chart, spark } from './chart.js';
 import { h } from './dom.js';
 import { listing, live, poll } from './feed.js';
-import { count, duration, plural } from './format.js';
+import { atLeast, count, duration, plural } from './format.js';
 import { recordLag } from './series.js';
 import { badges, card, empty, facts, filters, heading, link, pager, quiet, table, toneOf } from './widgets.js';
 
@@ -18,8 +18,8 @@ function groupState({ summary, error, members }) {
   return [['good', summary.lag === '0' ? 'Caught up' : 'Reading']];
 }
 
-const lag = (summary) => `${summary.unknown > 0 ? '≥ ' : ''}${count(summary.lag)}`;
-const age = (ms) => ms > 0 ? duration(ms) : quiet('–');
+const lag = (summary) => atLeast(summary.lag, summary.unknown > 0);
+const age = ({ lag = 0, lag_ms: ms } = {}) => BigInt(lag) > 0n ? duration(ms) : quiet('–');
 
 function topicsOf({ topics = [], more_topics: more }) {
   return [topics.map((name, i) => [i > 0 && ', ', h('a', { href: linkTo(['topics', name]) }, name)]), more > 0 && ` and ${more} more`];
@@ -31,7 +31,7 @@ export function groupTable(groups) {
     ['State', (g) => badges(groupState(g))],
     ['Topics', topicsOf],
     ['Members', (g) => count(g.members), 'number'],
-    ['Oldest unread', (g) => age(g.summary?.lag_ms), 'number'],
+    ['Oldest unread', (g) => age(g.summary), 'number'],
     ['Lag', (g) => g.summary ? lag(g.summary) : quiet('–'), 'number'],
     ['Trend', (g) => spark(`group ${g.name}`), 'trend'],
   ], groups, (g) => g.name, (g) => toneOf(groupState(g)));
@@ -57,7 +57,7 @@ function cursorTable({ partitions }) {
       : h('a', { href: linkTo(at(p, 'messages'), { from: p.committed }), title: 'Browse from here' }, p.committed), 'number'],
     ['End', (p) => p.end, 'number'],
     ['Lag', (p) => known(p) ? count(p.lag) : quiet('Not known'), 'number'],
-    ['Oldest unread', (p) => age(p.lag_ms), 'number'],
+    ['Oldest unread', age, 'number'],
     ['Note', (p) => p.note],
   ], partitions.rows, (p) => `${p.topic}/${p.partition}`, (p) => known(p) ? p.note && 'warn' : 'bad'), pager(partitions, 'partition'));
 }
@@ -70,7 +70,7 @@ export function groupPage({ parts, query, signal }) {
       facts({
         State: badges(groupState(group)),
         Lag: lag(group.summary),
-        'Oldest unread': age(group.summary.lag_ms),
+        'Oldest unread': age(group.summary),
         Members: count(group.members),
         Coordinator: coordinator || 'None',
         Topics: topicsOf(group),

@@ -64,7 +64,9 @@ function restoreFocus(id, signal) {
   if (document.activeElement === document.body) main.focus({ preventScroll: true });
   if (!id) return;
   const attempt = () => {
-    if (document.activeElement === main) main.querySelector(`[data-id="${id}"]`)?.focus();
+    const control = document.activeElement === main ? main.querySelector(`[data-id="${id}"]`) : null;
+    control?.focus();
+    control?.select?.();
     if (document.activeElement !== main) observer.disconnect();
   };
   const observer = new MutationObserver(attempt);

@@ -24,11 +24,15 @@ function tailer(read) {
   let rows = [], last;
   return async () => {
     const behind = !last || BigInt(last.end) - BigInt(last.next) > pageRows;
-    const page = await read(behind ? newest : last.next);
-    const seen = BigInt(last?.next ?? page.first);
-    const skipped = BigInt(page.first) > seen ? [{ skipped: { first: last.next, next: page.first } }] : [];
-    const fresh = page.rows.filter(({ message, gap }) => BigInt(message?.offset ?? gap.first) >= seen);
-    rows = [...fresh.reverse(), ...skipped, ...rows].slice(0, tailRows);
+    let page = await read(behind ? newest : last.next).catch((failure) => {
+      // The topic may have been deleted, and made again.
+      if (!failure.passing) [rows, last] = [[], null];
+      throw failure;
+    });
+    // What looked like a backlog was a gap.
+    if (last && BigInt(page.first) < BigInt(last.next)) page = await read(last.next);
+    const skipped = last && page.first !== last.next ? [{ skipped: { first: last.next, next: page.first } }] : [];
+    rows = [...page.rows.toReversed(), ...skipped, ...rows].slice(0, tailRows);
     last = page;
     return { ...page, rows };
   };
@@ -73,6 +77,7 @@ export function messagesPage({ parts, query, signal }) {
       h('header.row.spread', {},
         quiet(page.start === page.end ? `The next offset is ${page.end}` : `The partition holds offsets ${range(page.start, page.end)}`),
         query.tail ? badge('good', 'Tailing, newest first') : steps(page)),
-      page.rows.length > 0 ? messageTable(page.rows, `quire consume ${topic} --partition ${id}`) : nothing(page))),
+      page.rows.length > 0 ? messageTable(page.rows, `quire consume ${topic} --partition ${id}`) : nothing(page),
+      !query.tail && page.rows.length > pageRows / 2 && h('footer.row.end', {}, steps(page)))),
   ];
 }

@@ -23,14 +23,14 @@ function traffic(topics) {
   if (topics.total === 0) return card('Topics', null, noTopics());
   const measured = topics.rows.filter((topic) => topic.summary).length;
   return [
-    chart('total', 'Throughput', 'messages/s', measured < topics.total ? `${measured} of ${count(topics.total)} topics` : 'all topics'),
+    chart('total', 'Throughput', 'messages/s', measured < topics.total ? `of ${measured} of the ${count(topics.total)} topics` : 'of the topics below'),
     card('Topics', more(topics, 'topic'), topicTable(topics.rows)),
   ];
 }
 
 export function overviewPage({ cluster, signal }) {
   // One notice is enough to say that the broker is gone.
-  const unlessSaid = (failure, answeredAt) => (failure.status !== 0 || cluster.failure?.status === 403) && explainFailure(failure, answeredAt);
+  const unlessSaid = (failure, answeredAt) => (failure.status !== 0 || cluster.failure?.status !== 0) && explainFailure(failure, answeredAt);
   return [
     live(cluster, signal, (c) => [health(c), rosters(c)], explainCluster),
     live(poll('topics', signal, recordTotal), signal, traffic, unlessSaid),

@@ -3,7 +3,7 @@
 import { linkTo, pathOf } from './address.js';
 import { h } from './dom.js';
 import { live, poll } from './feed.js';
-import { bytes, count, moment, plural, range, sentence } from './format.js';
+import { atLeast, bytes, moment, plural, range, sentence } from './format.js';
 import { badges, card, empty, facts, heading, notice, pager, quiet, step, table, toneOf } from './widgets.js';
 
 export const gapReasons = {
@@ -16,7 +16,7 @@ export function partitionState(p) {
   const state = [
     p.error && ['bad', 'Not served'],
     !p.error && p.unwritable && ['bad', 'Takes no writes'],
-    p.short_ledgers > 0 && ['warn', `${plural(p.short_ledgers, 'ledger')} short`],
+    p.short_ledgers > 0 && ['warn', `${plural(p.short_ledgers, 'ledger')} short of replicas`],
     p.gaps > 0 && ['warn', plural(p.gaps, 'gap')],
     p.removed && ['plain', 'Removed by a resize'],
   ].filter(Boolean);
@@ -57,7 +57,7 @@ export function partitionPage({ parts, query, signal }) {
     heading(`Partition ${id}`, [['#/topics', 'Topics'], [linkTo(['topics', topic]), topic]], step('Browse messages', linkTo([...parts, 'messages']))),
     live(poll(pathOf(parts, query), signal), signal, ({ partition: p, gaps, ledgers }) => [
       p.error && notice('bad', 'Not served', h('p', {}, sentence(p.error), ' The offsets are those last recorded.')),
-      facts({ State: badges(partitionState(p)), Owner: p.owner || 'None', Start: p.start, End: p.end, Messages: count(p.messages) }),
+      facts({ State: badges(partitionState(p)), Owner: p.owner || 'None', Start: p.start, End: p.end, Messages: atLeast(p.messages, p.error) }),
       gaps && card('Gaps', quiet(gaps.length < p.gaps ? `The newest ${gaps.length}` : 'Newest first'), table([
         ['Offsets', (g) => h('a', { href: linkTo([...parts, 'messages'], { from: g.first }) }, range(g.first, g.next)), 'nowrap'],
         ['Why', (g) => gapReasons[g.reason]],

@@ -36,7 +36,7 @@ function partitionTable({ topic, partitions }) {
     ['Owner', owner, 'nowrap'],
     ['Writing to', (p) => copies(p.write_set)],
     ['Start', (p) => p.start, 'number'],
-    ['End', (p) => p.error ? `≥ ${p.end}` : p.end, 'number'],
+    ['End', (p) => p.error ? quiet('Not known') : p.end, 'number'],
     ['Messages', (p) => h('a', { href: linkTo(at(p, 'messages')) }, p.error ? 'Browse' : count(p.messages)), 'number'],
   ], partitions.rows, (p) => p.id, (p) => toneOf(partitionState(p))), pager(partitions, 'partition'));
 }
@@ -45,7 +45,7 @@ export function topicPage({ parts, query, signal }) {
   const name = parts[1], feed = poll(pathOf(parts, query), signal, ({ topic }) => recordRate(topic));
   return [
     heading(name, [['#/topics', 'Topics']], h('div.row', {},
-      step('Groups', linkTo(['groups'], { filter: name })),
+      step('Its groups', linkTo(['groups'], { filter: name })),
       step('Browse messages', linkTo([...parts, 'partitions', 0, 'messages'])))),
     live(feed, signal, summary),
     listing(feed, signal, 'Partitions', filters('Partition, broker or bookie', { troubled: 'Only those in trouble' }), partitionTable),

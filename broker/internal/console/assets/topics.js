@@ -3,7 +3,7 @@
 import { linkTo, pathOf } from './address.js';
 import { spark } from './chart.js';
 import { live, poll } from './feed.js';
-import { count, plural, roughly } from './format.js';
+import { atLeast, count, plural, roughly } from './format.js';
 import { latest, recordRate } from './series.js';
 import { badges, card, empty, filters, heading, link, pager, quiet, table, toneOf } from './widgets.js';
 
@@ -20,8 +20,7 @@ export function topicState({ summary, error }) {
   return troubles.length > 0 ? troubles : [['good', 'Healthy']];
 }
 
-// held is a lower bound while some owner does not answer.
-export const held = ({ messages, unserved }) => `${unserved > 0 ? '≥ ' : ''}${count(messages)}`;
+export const held = ({ messages, unserved }) => atLeast(messages, unserved > 0);
 
 function rate(topic) {
   const now = latest(`topic ${topic.name}`);
