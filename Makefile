@@ -22,7 +22,7 @@ DURATION ?= 3m
 FAULTS   ?= all
 
 # These keep their heavy dependencies out of the main module.
-MODULES := deploy/check integration/bench
+MODULES := deploy/check integration/bench integration/console
 
 LINT_VERSION := 2.15.0
 # Tests that need more than Go are behind these build tags.
@@ -95,6 +95,13 @@ test-containers: image ## Test the harness that chaos uses (needs what chaos doe
 
 test-overload: ## Crowd a server whose memory is capped with unruly clients (needs Linux)
 	$(GO) test -count=1 -tags overload ./integration/overload
+
+test-monitoring: ## Check the metrics, alerts and dashboard with Prometheus (needs prometheus and promtool)
+	@command -v promtool >/dev/null || { echo 'this target needs Prometheus: apt-get install prometheus' >&2; exit 1; }
+	$(GO) test -count=1 -tags promtool -run Prom ./integration/monitoring
+
+test-console: ## Test the console in a headless browser (needs Chromium)
+	$(GO) -C integration/console test -count=1 ./...
 
 test-kubernetes: ## Check the Kubernetes manifests against the API's types
 	$(GO) -C deploy/check test -count=1 ./...

@@ -19,6 +19,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/node"
@@ -81,7 +82,7 @@ func (g *group) ready() error {
 func (g *group) console(w http.ResponseWriter, r *http.Request) {
 	if !g.started.Load() {
 		http.Error(w, "starting", http.StatusServiceUnavailable)
-	} else if front, ok := g.last().(interface{ Console() http.Handler }); ok {
+	} else if front, ok := g.last().(*broker.Server); ok {
 		front.Console().ServeHTTP(w, r)
 	} else {
 		http.NotFound(w, r)
