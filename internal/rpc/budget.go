@@ -37,6 +37,11 @@ func newBudgets() budgets {
 	return budgets{newBudget(serverBytes), newBudget(serverCalls), newBudget(serverReplies), newBudget(serverElements)}
 }
 
+// newStrangers has no bytes or calls to lend, since a stranger is kept within its allowance.
+func newStrangers() budgets {
+	return budgets{replies: newBudget(bulkyCalls), elements: newBudget(limits.FrameElements)}
+}
+
 // A budget is a semaphore that knows whether it is wanted.
 type budget struct {
 	room    *semaphore.Weighted

@@ -52,7 +52,11 @@ func (s *session) next(ctx context.Context) (*request, error) {
 		return nil, err
 	}
 	r := new(request)
-	if b := s.server.budgets; !s.peer.Load() {
+	b := s.server.budgets
+	if s.stranger() {
+		b = s.server.strangers
+	}
+	if !s.peer.Load() {
 		r.bytes.from, r.call.from, r.reply.from, r.elements.from = b.bytes, b.calls, b.replies, b.elements
 	}
 	var err error

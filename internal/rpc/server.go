@@ -47,9 +47,11 @@ type Server struct {
 	listener net.Listener
 	frames   framePool
 	budgets  budgets
-	guests   guests
-	stop     context.CancelFunc
-	wg       sync.WaitGroup
+	// strangers borrow apart, or anybody could keep clients waiting.
+	strangers budgets
+	guests    guests
+	stop      context.CancelFunc
+	wg        sync.WaitGroup
 }
 
 // Generated handlers each poll their transport, unless this global says not to.
@@ -60,7 +62,7 @@ var disablePolling = sync.OnceFunc(func() { thrift.ServerConnectivityCheckInterv
 func Serve(listener net.Listener, cfg ServerConfig) *Server {
 	disablePolling()
 	ctx, stop := context.WithCancel(context.Background())
-	s := &Server{cfg: cfg, listener: listener, stop: stop, budgets: newBudgets()}
+	s := &Server{cfg: cfg, listener: listener, stop: stop, budgets: newBudgets(), strangers: newStrangers()}
 	s.guests.most, s.guests.all = cmp.Or(cfg.MaxConnections, DefaultConnections), make(map[*guest]struct{})
 	s.wg.Go(func() { s.accept(ctx) })
 	return s
