@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"bytes"
 	"context"
 	"net"
 	"slices"
@@ -41,4 +42,25 @@ func TestStrangersTakeNothingThatClientsNeed(t *testing.T) {
 			})
 		})
 	}
+}
+
+// An answering connection writes as it reads, as TLS does to send an alert or change keys.
+type answering struct{ net.Conn }
+
+func (a answering) Read(p []byte) (int, error) {
+	n, err := a.Conn.Read(p)
+	if bytes.Contains(p[:n], []byte("?")) {
+		_, err = a.Write([]byte("!"))
+	}
+	return n, err
+}
+
+func TestADismissalEndsAReadThatIsWriting(t *testing.T) {
+	gate := func(ctx context.Context, raw net.Conn) (net.Conn, bool, error) {
+		return openGate(ctx, answering{raw})
+	}
+	inVenue(t, ServerConfig{Gate: gate}, func(v *venue) {
+		defer v.connect([]byte{handshakeByte, 0, '?'}).Close()
+		v.wantAfter(strangerTime+2*patrolTime+2*flushTime, map[string]int{"unauthenticated": 1})
+	})
 }

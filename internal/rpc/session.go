@@ -77,6 +77,8 @@ func runSession(ctx context.Context, server *Server, g *guest, conn net.Conn, fi
 
 	s.patrol(ctx)
 	_ = conn.SetReadDeadline(time.Now())
+	// With TLS a read may be writing, to send an alert or change keys.
+	_ = conn.SetWriteDeadline(time.Now().Add(flushTime))
 	if context.Cause(ctx) == stalled {
 		_ = conn.Close()
 	}
