@@ -31,10 +31,15 @@ const (
 )
 
 // budgets are a server's. Each is apart, so that parked calls delay no producer.
-type budgets struct{ bytes, calls, replies, elements *budget }
+type budgets struct {
+	bytes, calls, replies, elements *budget
+	// overdraft lets one request at a time go beyond bytes. Frames that are partly
+	// read could otherwise share all of those out, and each wait for the others.
+	overdraft *budget
+}
 
 func newBudgets() budgets {
-	return budgets{newBudget(serverBytes), newBudget(serverCalls), newBudget(serverReplies), newBudget(serverElements)}
+	return budgets{newBudget(serverBytes), newBudget(serverCalls), newBudget(serverReplies), newBudget(serverElements), newBudget(1)}
 }
 
 // newStrangers has no bytes or calls to lend, since a stranger is kept within its allowance.

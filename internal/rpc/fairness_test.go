@@ -3,11 +3,15 @@ package rpc
 import (
 	"bytes"
 	"context"
+	"io"
 	"net"
 	"slices"
+	"sync"
 	"testing"
+	"testing/synctest"
 
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
+	"github.com/quire-mq/quire/internal/limits"
 )
 
 func openGate(_ context.Context, raw net.Conn) (net.Conn, bool, error) {
@@ -62,5 +66,31 @@ func TestADismissalEndsAReadThatIsWriting(t *testing.T) {
 	inVenue(t, ServerConfig{Gate: gate}, func(v *venue) {
 		defer v.connect([]byte{handshakeByte, 0, '?'}).Close()
 		v.wantAfter(strangerTime+2*patrolTime+2*flushTime, map[string]int{"unauthenticated": 1})
+	})
+}
+
+func TestFramesThatHaveSharedOutAllTheRoomStillArrive(t *testing.T) {
+	inVenue(t, ServerConfig{}, func(v *venue) {
+		// Each is given room for share bytes, and needs more.
+		const share = growth * growth * growth * smallFrame
+		frame := frameOf("append", &bookieapi.BookieAppendArgs{
+			Request: &bookieapi.AppendRequest{Entries: []*bookieapi.Entry{{Data: make([]byte, limits.MessageBytes/4)}}},
+		})
+		var conns []net.Conn
+		for range serverBytes / share {
+			conns = append(conns, v.connect(frame[:share/2]))
+		}
+		var senders sync.WaitGroup
+		for _, conn := range conns {
+			senders.Go(func() {
+				if _, err := conn.Write(frame[share/2:]); err == nil {
+					_, _ = io.CopyN(io.Discard, conn, prefixSize)
+					go func() { _, _ = io.Copy(io.Discard, conn) }()
+				}
+			})
+		}
+		senders.Wait()
+		synctest.Wait()
+		v.wantAfter(0, map[string]int{})
 	})
 }

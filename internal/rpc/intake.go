@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/apache/thrift/lib/go/thrift"
@@ -19,16 +20,41 @@ const growth = 4
 
 // A request is a frame, and what has been borrowed for it.
 type request struct {
-	frame                        []byte
-	bytes, call, reply, elements loan
+	frame                                   []byte
+	bytes, overdraft, call, reply, elements loan
 }
 
 func (r *request) cost() int64 { return int64(len(r.frame) + callOverhead) }
 
 func (r *request) repay() {
-	for _, l := range [...]*loan{&r.bytes, &r.call, &r.reply, &r.elements} {
+	for _, l := range [...]*loan{&r.bytes, &r.overdraft, &r.call, &r.reply, &r.elements} {
 		l.repay()
 	}
+}
+
+// makeRoom waits until the frame may be of some size. One that already has room
+// takes the overdraft instead, if that comes first.
+func (r *request) makeRoom(ctx context.Context, size int64) error {
+	if r.overdraft.amount > 0 || r.bytes.tryRaise(size) {
+		return nil
+	}
+	if r.bytes.amount == 0 {
+		return r.bytes.raise(ctx, size)
+	}
+	either, stop := context.WithCancel(ctx)
+	var other sync.WaitGroup
+	other.Go(func() {
+		defer stop()
+		_ = r.overdraft.raise(either, 1)
+	})
+	err := r.bytes.raise(either, size)
+	stop()
+	other.Wait()
+	if r.overdraft.amount == 0 {
+		return err
+	}
+	r.bytes.repay()
+	return nil
 }
 
 // next reads a request, once there is room for it.
@@ -58,6 +84,7 @@ func (s *session) next(ctx context.Context) (*request, error) {
 	}
 	if !s.peer.Load() {
 		r.bytes.from, r.call.from, r.reply.from, r.elements.from = b.bytes, b.calls, b.replies, b.elements
+		r.overdraft.from = b.overdraft
 	}
 	var err error
 	if beyond && size <= smallFrame {
@@ -88,7 +115,7 @@ func (s *session) fill(ctx context.Context, r *request, size int) error {
 	for len(r.frame) < size {
 		room := min(size, growth*max(smallFrame, s.largest, len(r.frame)))
 		if size > smallFrame {
-			if err := r.bytes.raise(ctx, int64(room)); err != nil {
+			if err := r.makeRoom(ctx, int64(room)); err != nil {
 				return err
 			}
 			s.borrowing.Store(true)
