@@ -64,7 +64,8 @@ func TestADismissalEndsAReadThatIsWriting(t *testing.T) {
 		return openGate(ctx, answering{raw})
 	}
 	inVenue(t, ServerConfig{Gate: gate}, func(v *venue) {
-		defer v.connect([]byte{handshakeByte, 0, '?'}).Close()
+		conn := v.connect([]byte{handshakeByte, 0, '?'})
+		defer func() { _ = conn.Close() }()
 		v.wantAfter(strangerTime+2*patrolTime+2*flushTime, map[string]int{"unauthenticated": 1})
 	})
 }

@@ -3,6 +3,7 @@ package rpc
 import (
 	"bufio"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"runtime/debug"
@@ -79,7 +80,7 @@ func runSession(ctx context.Context, server *Server, g *guest, conn net.Conn, fi
 	_ = conn.SetReadDeadline(time.Now())
 	// With TLS a read may be writing, to send an alert or change keys.
 	_ = conn.SetWriteDeadline(time.Now().Add(flushTime))
-	if context.Cause(ctx) == stalled {
+	if errors.Is(context.Cause(ctx), stalled) {
 		_ = conn.Close()
 	}
 	s.calls.Wait()
