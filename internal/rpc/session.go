@@ -3,6 +3,7 @@ package rpc
 import (
 	"bufio"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"runtime/debug"
@@ -77,7 +78,9 @@ func runSession(ctx context.Context, server *Server, g *guest, conn net.Conn, fi
 
 	s.patrol(ctx)
 	_ = conn.SetReadDeadline(time.Now())
-	if context.Cause(ctx) == stalled {
+	// With TLS a read may be writing, to send an alert or change keys.
+	_ = conn.SetWriteDeadline(time.Now().Add(flushTime))
+	if errors.Is(context.Cause(ctx), stalled) {
 		_ = conn.Close()
 	}
 	s.calls.Wait()
