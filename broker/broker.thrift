@@ -348,6 +348,8 @@ struct FetchRequest {
   3: i32 wait_ms
   /** As in ProduceRequest. */
   4: bool direct
+  /** Leave the batches out, and stop at the first position that has any. It tells when there is something to read. */
+  5: bool peek
 }
 
 struct StoredBatch {

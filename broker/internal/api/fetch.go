@@ -45,6 +45,9 @@ func waitOf(request *brokerapi.FetchRequest) time.Duration {
 }
 
 func budgetOf(request *brokerapi.FetchRequest) int {
+	if request.Peek {
+		return 0
+	}
 	return min(cmp.Or(int(request.MaxBytes), DefaultFetchBytes), limits.FetchBytes)
 }
 
@@ -69,22 +72,24 @@ func (h *Handler) fetch(ctx context.Context, request *brokerapi.FetchRequest, de
 		}
 	}
 
-	var sources []source
-	if len(here) > 0 || len(elsewhere) == 0 {
-		sources = append(sources, locator.localSource(here, budget, len(elsewhere) == 0))
+	sources := func(budget int) (sources []source) {
+		if len(here) > 0 {
+			sources = append(sources, locator.localSource(here, budget, false))
+		}
+		for addr, share := range elsewhere {
+			sources = append(sources, h.remoteSource(addr, share, budget))
+		}
+		return sources
 	}
-	for addr, share := range elsewhere {
-		sources = append(sources, h.remoteSource(addr, share, budget))
-	}
-	switch {
-	case len(response.Results) > 0:
-		gather(ctx, response, sources, time.Time{})
-	case len(elsewhere) == 0:
-		response = sources[0](ctx, deadline)
-	default:
-		// Hearing from all before waiting keeps a busy owner from starving the rest.
-		if gather(ctx, response, sources, time.Time{}); len(response.Results) == 0 && time.Now().Before(deadline) {
-			rpc.Park(ctx, func() { gather(ctx, response, sources, deadline) })
+	if len(response.Results) == 0 && len(elsewhere) == 0 {
+		response = locator.localSource(here, budget, true)(ctx, deadline)
+	} else if gather(ctx, response, sources(budget), time.Time{}); len(response.Results) == 0 && time.Now().Before(deadline) {
+		// Hearing from all before waiting keeps a busy owner from starving the rest. A
+		// call that is parked may hold nothing large, so it only peeks.
+		news := new(brokerapi.FetchResponse)
+		rpc.Park(ctx, func() { gather(ctx, news, sources(0), deadline) })
+		if response.OutOfTouch = response.OutOfTouch || news.OutOfTouch; len(news.Results) > 0 {
+			gather(ctx, response, sources(budget), time.Time{})
 		}
 	}
 	response.Results = within(budget, response.Results)
@@ -118,7 +123,7 @@ func gather(ctx context.Context, response *brokerapi.FetchResponse, sources []so
 func within(budget int, results []*brokerapi.Fetched) []*brokerapi.Fetched {
 	slices.SortFunc(results, func(a, b *brokerapi.Fetched) int { return cmp.Compare(a.Position, b.Position) })
 	for i, result := range results {
-		if budget <= 0 {
+		if budget <= 0 && i > 0 {
 			return results[:i]
 		}
 		for n := range result.Batches {

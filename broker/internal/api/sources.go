@@ -105,7 +105,7 @@ func (h *Handler) remoteSource(addr string, share *share[*brokerapi.Position], b
 		for {
 			wait := min(max(time.Until(deadline), 0), forwardWait)
 			response, err := h.peer(addr).Fetch(ctx, &brokerapi.FetchRequest{
-				Positions: share.items, MaxBytes: int32(budget), WaitMs: int32(wait.Milliseconds()), Direct: true,
+				Positions: share.items, MaxBytes: int32(budget), WaitMs: int32(wait.Milliseconds()), Direct: true, Peek: budget == 0,
 			})
 			if err != nil {
 				response = new(brokerapi.FetchResponse)

@@ -14,6 +14,7 @@ import (
 // Read returns batches from the one that holds an offset, until they pass
 // maxBytes or their ledger ends; or the gap at that offset; or an error. It
 // returns nil if there is nothing to report yet, and waits only for bookies.
+// With maxBytes 0 it leaves the batches out.
 // Unless layout is 0, batches of a later one are not reported.
 func (p *Partition) Read(ctx context.Context, offset int64, layout int32, maxBytes int) *brokerapi.Fetched {
 	result := p.read(ctx, offset, layout, maxBytes)
@@ -46,6 +47,7 @@ func (p *Partition) read(ctx context.Context, offset int64, layout int32, maxByt
 		result.Gap = lost(offset, v.span.FirstOffset)
 	case layout != 0 && v.span.layout > layout:
 		return nil
+	case maxBytes == 0:
 	default:
 		if result.Batches = p.readCache(v.span, offset, maxBytes); result.Batches == nil {
 			if err := p.readBookies(ctx, result, v.span, offset, maxBytes); err != nil {

@@ -5201,11 +5201,13 @@ func (p *Position) String() string {
 //   - MaxBytes: Default 1 MiB, at most 4 MiB. The reply may pass it by one batch or message.
 //   - WaitMs: How long to wait when there is nothing to return, at most 30,000. Default: no wait.
 //   - Direct: As in ProduceRequest.
+//   - Peek: Leave the batches out, and stop at the first position that has any. It tells when there is something to read.
 type FetchRequest struct {
 	Positions []*Position `thrift:"positions,1" db:"positions" json:"positions"`
 	MaxBytes  int32       `thrift:"max_bytes,2" db:"max_bytes" json:"max_bytes"`
 	WaitMs    int32       `thrift:"wait_ms,3" db:"wait_ms" json:"wait_ms"`
 	Direct    bool        `thrift:"direct,4" db:"direct" json:"direct"`
+	Peek      bool        `thrift:"peek,5" db:"peek" json:"peek"`
 }
 
 func NewFetchRequest() *FetchRequest {
@@ -5226,6 +5228,10 @@ func (p *FetchRequest) GetWaitMs() int32 {
 
 func (p *FetchRequest) GetDirect() bool {
 	return p.Direct
+}
+
+func (p *FetchRequest) GetPeek() bool {
+	return p.Peek
 }
 func (p *FetchRequest) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -5274,6 +5280,16 @@ func (p *FetchRequest) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 4:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField5(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -5343,6 +5359,15 @@ func (p *FetchRequest) ReadField4(ctx context.Context, iprot thrift.TProtocol) e
 	return nil
 }
 
+func (p *FetchRequest) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.Peek = v
+	}
+	return nil
+}
+
 func (p *FetchRequest) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "FetchRequest"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -5358,6 +5383,9 @@ func (p *FetchRequest) Write(ctx context.Context, oprot thrift.TProtocol) error 
 			return err
 		}
 		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -5430,6 +5458,19 @@ func (p *FetchRequest) writeField4(ctx context.Context, oprot thrift.TProtocol) 
 	return err
 }
 
+func (p *FetchRequest) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "peek", thrift.BOOL, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:peek: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Peek)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.peek (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:peek: ", p), err)
+	}
+	return err
+}
+
 func (p *FetchRequest) Equals(other *FetchRequest) bool {
 	if p == other {
 		return true
@@ -5452,6 +5493,9 @@ func (p *FetchRequest) Equals(other *FetchRequest) bool {
 		return false
 	}
 	if p.Direct != other.Direct {
+		return false
+	}
+	if p.Peek != other.Peek {
 		return false
 	}
 	return true

@@ -1,0 +1,69 @@
+package guarantees_test
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"net"
+	"testing"
+	"time"
+
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/rpc"
+)
+
+// A deaf connection reads nothing until it is told to.
+type deaf struct {
+	net.Conn
+	until <-chan struct{}
+}
+
+func (d deaf) Read(p []byte) (int, error) {
+	<-d.until
+	return d.Conn.Read(p)
+}
+
+func TestForwardedPollsFetchNoMoreThanTheirClientReads(t *testing.T) {
+	t.Parallel()
+	const polls, size = 200, 1 << 20
+	f := startSteering(t, config{}, client.TopicSettings{})
+	owner, forwarder := f.good, f.bad
+	boot := f.Clients.Boot()
+	pool := rpc.NewPool(func(ctx context.Context, network, addr string) (net.Conn, error) {
+		conn, err := boot.Dial(ctx, network, addr)
+		return deaf{conn, t.Context().Done()}, err
+	}, time.Hour)
+	t.Cleanup(pool.Close)
+	request := &brokerapi.FetchRequest{Positions: []*brokerapi.Position{{Topic: f.topic.Name, Partition: 1}}, WaitMs: 30_000}
+	for range polls {
+		pool.Conn(forwarder.Addr()).Go("fetch", &brokerapi.BrokerFetchArgs{Request: request}, new(brokerapi.BrokerFetchResult), func(error) {})
+	}
+	answered := func(least float64) func() error {
+		return func() error {
+			if got := owner.Metric("quire_broker_request_duration_seconds"); got < least {
+				return fmt.Errorf("it has answered %v calls", got)
+			}
+			return nil
+		}
+	}
+	// Each poll looks once, and then waits in short polls of its own.
+	f.Await("the owner has had the polls", answered(owner.Metric("quire_broker_request_duration_seconds")+2*polls))
+
+	noise := make([]byte, size)
+	_, _ = rand.Read(noise)
+	if err := f.plainSend(&brokerapi.SendRequest{Partition: new(int32(1)), Messages: []*brokerapi.Message{{Value: noise}}}); err != nil {
+		t.Fatal(err)
+	}
+	f.Await("the forwarder has read for its client", func() error {
+		if owner.Metric("quire_broker_read_bytes_total") < 8*size {
+			return errors.New("it has yet to")
+		}
+		return nil
+	})
+	forwarder.Stop()
+	if read := owner.Metric("quire_broker_read_bytes_total"); read > polls/4*size {
+		t.Errorf("%.0f MiB were fetched for a client that reads nothing", read/size)
+	}
+}
