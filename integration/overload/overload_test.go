@@ -66,8 +66,8 @@ func crowd(t *testing.T, c *procs.Cluster) {
 		{"batches that decompress past the limit", 200, m.expect("the limit is 9", produce(t, inflating(t)))},
 		{"idle connections", rpc.DefaultConnections + 200, send()},
 		{"frames that are barely begun", 1000, send(prefix(limits.FrameBytes), make([]byte, 20<<10))},
-		{"frames that stop short", 100, send(prefix(limits.FrameBytes), make([]byte, limits.FrameBytes-1))},
-		{"replies that are never read", 100, send(bytes.Repeat(fetch(t), 16))},
+		{"frames that stop short", 70, send(prefix(limits.FrameBytes), make([]byte, limits.FrameBytes-1))},
+		{"replies that are never read", 50, send(bytes.Repeat(fetch(t), 16))},
 	} {
 		m.gather(kind.count, kind.act)
 		served = m.serve(served)

@@ -30,7 +30,7 @@ const (
 	allowance = 32 << 10
 )
 
-// budgets are a server's. Each is apart, so that parked calls delay no producer.
+// budgets are a server's. Each is apart, so that small parked calls delay no producer.
 type budgets struct {
 	bytes, calls, replies, elements *budget
 	// overdraft lets one request at a time go beyond bytes. Frames that are partly

@@ -131,7 +131,9 @@ func (s *session) fill(ctx context.Context, r *request, size int) error {
 			}
 		}
 	}
-	s.largest = max(s.largest, size)
+	if s.largest = max(s.largest, size); r.bytes.amount+r.overdraft.amount > 0 {
+		s.server.filled.Add(1)
+	}
 	return nil
 }
 

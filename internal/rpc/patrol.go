@@ -64,6 +64,7 @@ func (s *session) patrol(ctx context.Context) {
 	// One sign at a time, so that they do not pile up for a client that reads nothing.
 	var queued atomic.Bool
 	var age, quiet time.Duration
+	var filled int64
 	for active := int64(0); backoff.Sleep(ctx, backoff.UntilBeat(patrolTime)); age += patrolTime {
 		if s.pinged.Load() && s.busy.Load() && !queued.Swap(true) {
 			frame, _ := pong(unasked).frame()
@@ -71,6 +72,11 @@ func (s *session) patrol(ctx context.Context) {
 		}
 		if quiet += patrolTime; s.held.Load() > 0 || s.arrival.awaited.Load() || s.active.Load() != active {
 			quiet, active = 0, s.active.Load()
+		}
+		// A frame that waits for room is as good as moving while those ahead of it are.
+		if now := s.server.filled.Load(); now != filled && s.busy.Load() {
+			filled = now
+			s.arrival.move()
 		}
 		budgets := s.server.budgets
 		arriving, leaving := s.arrival.look(), s.departure.look()

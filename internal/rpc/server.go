@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/apache/thrift/lib/go/thrift"
@@ -45,6 +46,8 @@ type ServerConfig struct {
 type Server struct {
 	cfg      ServerConfig
 	listener net.Listener
+	// filled counts the large frames that have been read whole.
+	filled atomic.Int64
 	frames   framePool
 	budgets  budgets
 	// strangers borrow apart, or anybody could keep clients waiting.
