@@ -26,7 +26,6 @@ func (d deaf) Read(p []byte) (int, error) {
 }
 
 func TestForwardedPollsFetchNoMoreThanTheirClientReads(t *testing.T) {
-	t.Parallel()
 	const polls, size = 200, 1 << 20
 	f := startSteering(t, config{}, client.TopicSettings{})
 	owner, forwarder := f.good, f.bad
