@@ -244,9 +244,72 @@ struct Token {
   9: bool revoked
 }
 
+/** A durable subscription to a topic. The owner of the topic's partition 0 coordinates it. */
+struct Queue {
+  1: i64 id
+  2: string name
+  3: i64 topic
+  4: bool ordered
+  5: i64 lease_ms
+  6: i32 max_attempts
+  7: i64 backoff_ms
+  8: i64 max_backoff_ms
+  /** The topic whose partition 0 takes the dead letters. */
+  9: i64 dead_letter
+  /** Tells a repeat of the command that created the queue from a rival. */
+  10: i64 token
+  /** The dead letters below this offset have been redriven. */
+  11: i64 redriven
+  /** Those of the last AdvanceQueue. */
+  12: i64 epoch
+  13: i64 sequence
+  /** How many offsets it has passed over as gaps. */
+  14: i64 skipped
+}
+
+enum Fate {
+  /** Never tried. In a change, it takes the place of whatever was there. */
+  UNTRIED = 0,
+  RETRYING = 1,
+  LEASED = 2,
+  /** To be written to the dead-letter topic. */
+  DOOMED = 3,
+  /** Acked, dead-lettered or a gap. */
+  DONE = 4,
+}
+
+/** Offsets from `first` up to, not including, `limit`, which a queue has treated alike. */
+struct Span {
+  1: i64 first
+  2: i64 limit
+  3: Fate fate
+  /** How many attempts have failed, and why the last did. */
+  4: i32 failures
+  5: string reason
+  /** With LEASED, the lease's number. */
+  6: i64 lease
+  /** With RETRYING, when, by a broker's clock. */
+  7: i64 due
+  /** Its next attempt is to be a worker's only one. */
+  8: bool alone
+}
+
+/**
+ * A queue's place in a partition; that in its dead letters has partition -1. As a
+ * change, its spans are laid over those that are there.
+ */
+struct QueueCursor {
+  1: i64 queue
+  2: i32 partition
+  /** Everything below is done. It moves past a span that is, and never back. */
+  3: i64 offset
+  /** In order. What they leave out is untried. */
+  4: list<Span> spans
+}
+
 /**
  * One record put or removed. Removing a topic removes its partitions and cursors,
- * and its ledgers go first. Removing a group removes its cursors.
+ * and its ledgers and queues go first. Removing a group or queue removes its cursors.
  */
 union Change {
   1: Cluster cluster
@@ -263,6 +326,9 @@ union Change {
   12: Cursor cursor
   13: i64 removed_group
   14: Token token
+  15: Queue queue
+  16: QueueCursor queue_cursor
+  17: i64 removed_queue
 }
 
 /** Brings a copy of the metadata up to `version`. */
@@ -288,7 +354,7 @@ struct CreateTopic {
   1: Topic topic
 }
 
-/** Removes a topic, if it is there, and leaves a tombstone for every copy of its ledgers. */
+/** Removes a topic, if it is there, with its queues, and leaves a tombstone for every copy of its ledgers. */
 struct DeleteTopic {
   1: i64 topic
 }
@@ -500,6 +566,39 @@ struct SeedAdmin {
   1: string hash
 }
 
+/**
+ * Makes a queue that begins at its topic's start, and its dead-letter topic unless
+ * there is one of that name. Result: the queue's id.
+ */
+struct CreateQueue {
+  1: Queue queue
+  2: Topic dead_letter
+}
+
+/** Removes a queue, if it is there. */
+struct DeleteQueue {
+  1: i64 queue
+}
+
+/** Raises the offset below which a queue's dead letters are redriven. */
+struct Redrive {
+  1: i64 queue
+  2: i64 limit
+}
+
+/**
+ * Records what a queue's coordinator has done. The claim is to the topic's partition 0.
+ * Within an epoch, one whose sequence is not above the last is a repeat.
+ */
+struct AdvanceQueue {
+  1: Claim claim
+  2: i64 queue
+  3: i64 sequence
+  4: list<QueueCursor> changes
+  /** How many of the offsets that are done were gaps. */
+  5: i64 skipped
+}
+
 // The controller's own commands, which `propose` refuses.
 
 /** Gives the cluster its id, unless it has one. */
@@ -632,6 +731,10 @@ union Command {
   20: CreateToken create_token
   21: RevokeToken revoke_token
   22: SeedAdmin seed_admin
+  23: CreateQueue create_queue
+  24: DeleteQueue delete_queue
+  25: Redrive redrive
+  26: AdvanceQueue advance_queue
 
   101: Begin begin_cluster
   102: Register register_node
@@ -667,6 +770,7 @@ enum Code {
   STALE_GRANT = 8,
   GROUP_IN_USE = 9,
   TOKEN_EXISTS = 10,
+  QUEUE_EXISTS = 11,
 }
 
 exception MetaError {

@@ -12,6 +12,9 @@ const (
 	MessageBytes = 8 << 20
 	// Headers bounds the headers of one message.
 	Headers = 1024
+	// A dead letter may pass those two by this much, for the headers that are added to it.
+	DeadLetterBytes   = 4 << 10
+	DeadLetterHeaders = 16
 	// BatchBytes bounds a batch's records, before and after compression. It
 	// leaves room for the largest message and its framing.
 	BatchBytes = 9 << 20
@@ -32,6 +35,12 @@ const (
 	Members = 1000
 	// Subscriptions bounds the topics of one member.
 	Subscriptions = 1000
+	// Jobs bounds one lease.
+	Jobs = 4096
+	// ReasonBytes is how much is kept of why an attempt failed.
+	ReasonBytes = 256
+	// RetryDelay bounds the wait before a retry.
+	RetryDelay = 30 * 24 * time.Hour
 	// NameLength bounds a name.
 	NameLength = 249
 	// ProducerWindow is how many batches of each producer a partition

@@ -39,6 +39,12 @@ func (s *State) merge(c *metaapi.Change) {
 		s.cursors[c.Cursor.Group][CursorKey(c.Cursor)] = c.Cursor
 	case c.Token != nil:
 		s.tokens[c.Token.Hash] = c.Token
+	case c.Queue != nil:
+		s.putQueue(c.Queue)
+	case c.QueueCursor != nil:
+		s.advanceQueue(c.QueueCursor)
+	case c.RemovedQueue != nil:
+		s.removeQueue(*c.RemovedQueue)
 	case c.RemovedGroup != nil:
 		s.removeGroup(*c.RemovedGroup)
 	case c.RemovedNode != nil:

@@ -13,6 +13,8 @@ import (
 const (
 	// batchSize bounds the commands in one Raft entry.
 	batchSize = 2048
+	// batchSpans is where a batch is cut so that queues' spans keep it within a frame.
+	batchSpans = 16 << 10
 	// A batch of crowd commands is a sign that more are coming, so unless it is full
 	// the next is given gatherTime to grow. A round of Raft costs as much as hundreds of them.
 	crowd      = 16
@@ -39,6 +41,15 @@ type proposal struct {
 	err     error
 }
 
+func (p *proposal) spans() (n int) {
+	if advance := p.command.AdvanceQueue; advance != nil {
+		for _, c := range advance.Changes {
+			n += len(c.Spans)
+		}
+	}
+	return n
+}
+
 func (q *proposals) add(ctx context.Context, command *metaapi.Command) *proposal {
 	p := &proposal{command: command, abandoned: func() bool { return ctx.Err() != nil }, done: make(chan struct{})}
 	q.mu.Lock()
@@ -59,8 +70,13 @@ func (q *proposals) refill(batch []*proposal) []*proposal {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.queue = slices.DeleteFunc(q.queue, abandoned)
-	n := min(len(q.queue), batchSize-len(batch))
-	batch = append(batch, q.queue[:n]...)
+	n, spans := 0, 0
+	for _, p := range batch {
+		spans += p.spans()
+	}
+	for ; n < len(q.queue) && len(batch) < batchSize && spans < batchSpans; n++ {
+		batch, spans = append(batch, q.queue[n]), spans+q.queue[n].spans()
+	}
 	q.queue = slices.Delete(q.queue, 0, n)
 	return batch
 }

@@ -25,3 +25,15 @@ func MemberOf(g *metaapi.Group, id string) *metaapi.GroupMember {
 	}
 	return nil
 }
+
+// LayoutReached returns the latest layout before which a reader at an offset has had all
+// that a partition retains. A key may have gone from any partition to any other, so it
+// may read a layout only once it has reached that in every partition.
+func LayoutReached(p *metaapi.Partition, offset int64) int32 {
+	for _, cut := range p.Cuts {
+		if offset < cut.Offset {
+			return cut.Layout - 1
+		}
+	}
+	return p.Layout
+}

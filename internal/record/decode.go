@@ -23,6 +23,10 @@ func Validate(data []byte, maxMessage int) (Batch, error) {
 	if err != nil {
 		return nil, err
 	}
+	// Only a dead-letter topic's limit is higher.
+	if maxMessage <= limits.MessageBytes {
+		d.maxHeaders = limits.Headers
+	}
 	var r Record
 	for d.more() {
 		size, err := d.next(&r, false)
@@ -73,7 +77,10 @@ func (b Batch) open(alloc func(size int) []byte) (decoder, error) {
 			return decoder{}, corrupt("its records are not one raw snappy block")
 		}
 	}
-	return decoder{body: body, count: int64(b.Count()), offset: b.BaseOffset(), timestamp: b.int64(atBaseTimestamp)}, nil
+	return decoder{
+		body: body, count: int64(b.Count()), offset: b.BaseOffset(), timestamp: b.int64(atBaseTimestamp),
+		maxHeaders: limits.Headers + limits.DeadLetterHeaders,
+	}, nil
 }
 
 func (b Batch) checkHeader() error {
@@ -106,6 +113,7 @@ type decoder struct {
 	bad               bool
 	index, count      int64
 	offset, timestamp int64
+	maxHeaders        int64
 }
 
 func (d *decoder) more() bool { return d.index < d.count }
@@ -128,7 +136,7 @@ func (d *decoder) next(r *Record, keepHeaders bool) (int, error) {
 		d.bad = true
 	}
 	if headers != 0 && !d.bad {
-		if headers > limits.Headers {
+		if headers > d.maxHeaders {
 			return 0, tooManyHeaders(headers)
 		}
 		if keepHeaders {

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/quire-mq/quire/internal/meta"
 )
 
 // A cursor with a backlog is worth a note once it has stood still for stillTime,
@@ -45,7 +47,7 @@ func (v *Survey) Explain(p Place, oldest time.Time, pulses map[string]Pulse, now
 }
 
 // atCut reports whether all that is left to read is of a layout that the group may not read yet.
-func (p Place) atCut() bool { return layoutReached(p.Partition, p.Cursor) > p.layout }
+func (p Place) atCut() bool { return meta.LayoutReached(p.Partition, p.Cursor.Offset) > p.layout }
 
 func (v *Survey) planner() string {
 	if v.Members[0].Plans {

@@ -65,7 +65,7 @@ func (v *Survey) addTopic(s *meta.State, topic *metaapi.Topic, subscribed bool) 
 		if c == nil {
 			c = &metaapi.Cursor{Offset: -1}
 		}
-		if reached := layoutReached(p, c); reached < layout {
+		if reached := meta.LayoutReached(p, c.Offset); reached < layout {
 			layout, blocker = reached, id
 		}
 		// A partition that has gone is read once more by a group that had not
@@ -78,18 +78,6 @@ func (v *Survey) addTopic(s *meta.State, topic *metaapi.Topic, subscribed bool) 
 	for i := first; i < len(v.Places); i++ {
 		v.Places[i].layout, v.Places[i].blocker = layout, blocker
 	}
-}
-
-// layoutReached returns the latest layout before which a group has committed all
-// that a partition retains. A key may have gone from any partition to any other,
-// so the group may read a layout only once every partition has reached it.
-func layoutReached(p *metaapi.Partition, c *metaapi.Cursor) int32 {
-	for _, cut := range p.Cuts {
-		if c.Offset < cut.Offset {
-			return cut.Layout - 1
-		}
-	}
-	return p.Layout
 }
 
 // Roster lists the members, oldest first, with the names of their topics.

@@ -135,16 +135,19 @@ func (p *Partition) retained(ctx context.Context, closed []*metaapi.Ledger, star
 	if topic.RetentionBytes > 0 {
 		excess = p.log.bytes() - topic.RetentionBytes
 	}
+	// Age takes nothing that a queue has yet to finish.
+	var floor int64
+	p.host.Mirror.View(func(s *meta.State) { floor = s.QueueFloor(p.key()) })
 	for _, l := range closed {
 		e := l.Extent
 		switch {
 		case e.FirstOffset == e.EndOffset:
 			continue
-		case e.LastTime < oldest || e.Bytes <= excess:
+		case e.LastTime < oldest && e.EndOffset <= floor || e.Bytes <= excess:
 			start, excess = max(start, e.EndOffset), excess-e.Bytes
 			continue
-		case e.FirstTime < oldest || excess > 0:
-			kept := func(h entry.Header) bool { return h.Time >= oldest && h.LedgerBytes > excess }
+		case e.FirstTime < oldest && start < floor || excess > 0:
+			kept := func(h entry.Header) bool { return (h.Time >= oldest || h.End() > floor) && h.LedgerBytes > excess }
 			_, offset, err := p.search(ctx, span{ledger: l.ID, Extent: e}, kept)
 			if err != nil {
 				return start, expiryPace

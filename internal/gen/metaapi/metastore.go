@@ -146,6 +146,79 @@ func (p *LedgerState) Value() (driver.Value, error) {
 	return int64(*p), nil
 }
 
+type Fate int64
+
+const (
+	Fate_UNTRIED  Fate = 0
+	Fate_RETRYING Fate = 1
+	Fate_LEASED   Fate = 2
+	Fate_DOOMED   Fate = 3
+	Fate_DONE     Fate = 4
+)
+
+func (p Fate) String() string {
+	switch p {
+	case Fate_UNTRIED:
+		return "UNTRIED"
+	case Fate_RETRYING:
+		return "RETRYING"
+	case Fate_LEASED:
+		return "LEASED"
+	case Fate_DOOMED:
+		return "DOOMED"
+	case Fate_DONE:
+		return "DONE"
+	}
+	return "<UNSET>"
+}
+
+func FateFromString(s string) (Fate, error) {
+	switch s {
+	case "UNTRIED":
+		return Fate_UNTRIED, nil
+	case "RETRYING":
+		return Fate_RETRYING, nil
+	case "LEASED":
+		return Fate_LEASED, nil
+	case "DOOMED":
+		return Fate_DOOMED, nil
+	case "DONE":
+		return Fate_DONE, nil
+	}
+	return Fate(0), fmt.Errorf("not a valid Fate string")
+}
+
+func FatePtr(v Fate) *Fate { return &v }
+
+func (p Fate) MarshalText() ([]byte, error) {
+	return []byte(p.String()), nil
+}
+
+func (p *Fate) UnmarshalText(text []byte) error {
+	q, err := FateFromString(string(text))
+	if err != nil {
+		return err
+	}
+	*p = q
+	return nil
+}
+
+func (p *Fate) Scan(value interface{}) error {
+	v, ok := value.(int64)
+	if !ok {
+		return errors.New("Scan value is not int64")
+	}
+	*p = Fate(v)
+	return nil
+}
+
+func (p *Fate) Value() (driver.Value, error) {
+	if p == nil {
+		return nil, nil
+	}
+	return int64(*p), nil
+}
+
 type Code int64
 
 const (
@@ -159,6 +232,7 @@ const (
 	Code_STALE_GRANT        Code = 8
 	Code_GROUP_IN_USE       Code = 9
 	Code_TOKEN_EXISTS       Code = 10
+	Code_QUEUE_EXISTS       Code = 11
 )
 
 func (p Code) String() string {
@@ -183,6 +257,8 @@ func (p Code) String() string {
 		return "GROUP_IN_USE"
 	case Code_TOKEN_EXISTS:
 		return "TOKEN_EXISTS"
+	case Code_QUEUE_EXISTS:
+		return "QUEUE_EXISTS"
 	}
 	return "<UNSET>"
 }
@@ -209,6 +285,8 @@ func CodeFromString(s string) (Code, error) {
 		return Code_GROUP_IN_USE, nil
 	case "TOKEN_EXISTS":
 		return Code_TOKEN_EXISTS, nil
+	case "QUEUE_EXISTS":
+		return Code_QUEUE_EXISTS, nil
 	}
 	return Code(0), fmt.Errorf("not a valid Code string")
 }
@@ -6446,8 +6524,1386 @@ func (p *Token) String() string {
 	return fmt.Sprintf("Token(%+v)", *p)
 }
 
+// A durable subscription to a topic. The owner of the topic's partition 0 coordinates it.
+//
+// Attributes:
+//   - ID
+//   - Name
+//   - Topic
+//   - Ordered
+//   - LeaseMs
+//   - MaxAttempts
+//   - BackoffMs
+//   - MaxBackoffMs
+//   - DeadLetter: The topic whose partition 0 takes the dead letters.
+//   - Token: Tells a repeat of the command that created the queue from a rival.
+//   - Redriven: The dead letters below this offset have been redriven.
+//   - Epoch: Those of the last AdvanceQueue.
+//   - Sequence
+//   - Skipped: How many offsets it has passed over as gaps.
+type Queue struct {
+	ID           int64  `thrift:"id,1" db:"id" json:"id"`
+	Name         string `thrift:"name,2" db:"name" json:"name"`
+	Topic        int64  `thrift:"topic,3" db:"topic" json:"topic"`
+	Ordered      bool   `thrift:"ordered,4" db:"ordered" json:"ordered"`
+	LeaseMs      int64  `thrift:"lease_ms,5" db:"lease_ms" json:"lease_ms"`
+	MaxAttempts  int32  `thrift:"max_attempts,6" db:"max_attempts" json:"max_attempts"`
+	BackoffMs    int64  `thrift:"backoff_ms,7" db:"backoff_ms" json:"backoff_ms"`
+	MaxBackoffMs int64  `thrift:"max_backoff_ms,8" db:"max_backoff_ms" json:"max_backoff_ms"`
+	DeadLetter   int64  `thrift:"dead_letter,9" db:"dead_letter" json:"dead_letter"`
+	Token        int64  `thrift:"token,10" db:"token" json:"token"`
+	Redriven     int64  `thrift:"redriven,11" db:"redriven" json:"redriven"`
+	Epoch        int64  `thrift:"epoch,12" db:"epoch" json:"epoch"`
+	Sequence     int64  `thrift:"sequence,13" db:"sequence" json:"sequence"`
+	Skipped      int64  `thrift:"skipped,14" db:"skipped" json:"skipped"`
+}
+
+func NewQueue() *Queue {
+	return &Queue{}
+}
+
+func (p *Queue) GetID() int64 {
+	return p.ID
+}
+
+func (p *Queue) GetName() string {
+	return p.Name
+}
+
+func (p *Queue) GetTopic() int64 {
+	return p.Topic
+}
+
+func (p *Queue) GetOrdered() bool {
+	return p.Ordered
+}
+
+func (p *Queue) GetLeaseMs() int64 {
+	return p.LeaseMs
+}
+
+func (p *Queue) GetMaxAttempts() int32 {
+	return p.MaxAttempts
+}
+
+func (p *Queue) GetBackoffMs() int64 {
+	return p.BackoffMs
+}
+
+func (p *Queue) GetMaxBackoffMs() int64 {
+	return p.MaxBackoffMs
+}
+
+func (p *Queue) GetDeadLetter() int64 {
+	return p.DeadLetter
+}
+
+func (p *Queue) GetToken() int64 {
+	return p.Token
+}
+
+func (p *Queue) GetRedriven() int64 {
+	return p.Redriven
+}
+
+func (p *Queue) GetEpoch() int64 {
+	return p.Epoch
+}
+
+func (p *Queue) GetSequence() int64 {
+	return p.Sequence
+}
+
+func (p *Queue) GetSkipped() int64 {
+	return p.Skipped
+}
+func (p *Queue) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 8:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField8(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 9:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField9(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 10:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField10(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 11:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField11(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 12:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField12(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 13:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField13(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 14:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField14(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Queue) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.ID = v
+	}
+	return nil
+}
+
+func (p *Queue) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Name = v
+	}
+	return nil
+}
+
+func (p *Queue) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *Queue) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Ordered = v
+	}
+	return nil
+}
+
+func (p *Queue) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.LeaseMs = v
+	}
+	return nil
+}
+
+func (p *Queue) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.MaxAttempts = v
+	}
+	return nil
+}
+
+func (p *Queue) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.BackoffMs = v
+	}
+	return nil
+}
+
+func (p *Queue) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 8: ", err)
+	} else {
+		p.MaxBackoffMs = v
+	}
+	return nil
+}
+
+func (p *Queue) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 9: ", err)
+	} else {
+		p.DeadLetter = v
+	}
+	return nil
+}
+
+func (p *Queue) ReadField10(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 10: ", err)
+	} else {
+		p.Token = v
+	}
+	return nil
+}
+
+func (p *Queue) ReadField11(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 11: ", err)
+	} else {
+		p.Redriven = v
+	}
+	return nil
+}
+
+func (p *Queue) ReadField12(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 12: ", err)
+	} else {
+		p.Epoch = v
+	}
+	return nil
+}
+
+func (p *Queue) ReadField13(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 13: ", err)
+	} else {
+		p.Sequence = v
+	}
+	return nil
+}
+
+func (p *Queue) ReadField14(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 14: ", err)
+	} else {
+		p.Skipped = v
+	}
+	return nil
+}
+
+func (p *Queue) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Queue"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField9(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField10(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField11(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField12(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField13(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField14(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Queue) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "id", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.ID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.id (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:id: ", p), err)
+	}
+	return err
+}
+
+func (p *Queue) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "name", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:name: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Name)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.name (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:name: ", p), err)
+	}
+	return err
+}
+
+func (p *Queue) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:topic: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *Queue) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "ordered", thrift.BOOL, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:ordered: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Ordered)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.ordered (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:ordered: ", p), err)
+	}
+	return err
+}
+
+func (p *Queue) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "lease_ms", thrift.I64, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:lease_ms: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.LeaseMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.lease_ms (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:lease_ms: ", p), err)
+	}
+	return err
+}
+
+func (p *Queue) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "max_attempts", thrift.I32, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:max_attempts: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.MaxAttempts)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.max_attempts (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:max_attempts: ", p), err)
+	}
+	return err
+}
+
+func (p *Queue) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "backoff_ms", thrift.I64, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:backoff_ms: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.BackoffMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.backoff_ms (7) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:backoff_ms: ", p), err)
+	}
+	return err
+}
+
+func (p *Queue) writeField8(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "max_backoff_ms", thrift.I64, 8); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:max_backoff_ms: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.MaxBackoffMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.max_backoff_ms (8) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 8:max_backoff_ms: ", p), err)
+	}
+	return err
+}
+
+func (p *Queue) writeField9(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "dead_letter", thrift.I64, 9); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:dead_letter: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.DeadLetter)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.dead_letter (9) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 9:dead_letter: ", p), err)
+	}
+	return err
+}
+
+func (p *Queue) writeField10(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "token", thrift.I64, 10); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 10:token: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Token)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.token (10) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 10:token: ", p), err)
+	}
+	return err
+}
+
+func (p *Queue) writeField11(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "redriven", thrift.I64, 11); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 11:redriven: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Redriven)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.redriven (11) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 11:redriven: ", p), err)
+	}
+	return err
+}
+
+func (p *Queue) writeField12(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "epoch", thrift.I64, 12); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 12:epoch: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Epoch)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.epoch (12) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 12:epoch: ", p), err)
+	}
+	return err
+}
+
+func (p *Queue) writeField13(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "sequence", thrift.I64, 13); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 13:sequence: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Sequence)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.sequence (13) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 13:sequence: ", p), err)
+	}
+	return err
+}
+
+func (p *Queue) writeField14(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "skipped", thrift.I64, 14); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 14:skipped: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Skipped)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.skipped (14) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 14:skipped: ", p), err)
+	}
+	return err
+}
+
+func (p *Queue) Equals(other *Queue) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.ID != other.ID {
+		return false
+	}
+	if p.Name != other.Name {
+		return false
+	}
+	if p.Topic != other.Topic {
+		return false
+	}
+	if p.Ordered != other.Ordered {
+		return false
+	}
+	if p.LeaseMs != other.LeaseMs {
+		return false
+	}
+	if p.MaxAttempts != other.MaxAttempts {
+		return false
+	}
+	if p.BackoffMs != other.BackoffMs {
+		return false
+	}
+	if p.MaxBackoffMs != other.MaxBackoffMs {
+		return false
+	}
+	if p.DeadLetter != other.DeadLetter {
+		return false
+	}
+	if p.Token != other.Token {
+		return false
+	}
+	if p.Redriven != other.Redriven {
+		return false
+	}
+	if p.Epoch != other.Epoch {
+		return false
+	}
+	if p.Sequence != other.Sequence {
+		return false
+	}
+	if p.Skipped != other.Skipped {
+		return false
+	}
+	return true
+}
+
+func (p *Queue) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Queue(%+v)", *p)
+}
+
+// Offsets from `first` up to, not including, `limit`, which a queue has treated alike.
+//
+// Attributes:
+//   - First
+//   - Limit
+//   - Fate
+//   - Failures: How many attempts have failed, and why the last did.
+//   - Reason
+//   - Lease: With LEASED, the lease's number.
+//   - Due: With RETRYING, when, by a broker's clock.
+//   - Alone: Its next attempt is to be a worker's only one.
+type Span struct {
+	First    int64  `thrift:"first,1" db:"first" json:"first"`
+	Limit    int64  `thrift:"limit,2" db:"limit" json:"limit"`
+	Fate     Fate   `thrift:"fate,3" db:"fate" json:"fate"`
+	Failures int32  `thrift:"failures,4" db:"failures" json:"failures"`
+	Reason   string `thrift:"reason,5" db:"reason" json:"reason"`
+	Lease    int64  `thrift:"lease,6" db:"lease" json:"lease"`
+	Due      int64  `thrift:"due,7" db:"due" json:"due"`
+	Alone    bool   `thrift:"alone,8" db:"alone" json:"alone"`
+}
+
+func NewSpan() *Span {
+	return &Span{}
+}
+
+func (p *Span) GetFirst() int64 {
+	return p.First
+}
+
+func (p *Span) GetLimit() int64 {
+	return p.Limit
+}
+
+func (p *Span) GetFate() Fate {
+	return p.Fate
+}
+
+func (p *Span) GetFailures() int32 {
+	return p.Failures
+}
+
+func (p *Span) GetReason() string {
+	return p.Reason
+}
+
+func (p *Span) GetLease() int64 {
+	return p.Lease
+}
+
+func (p *Span) GetDue() int64 {
+	return p.Due
+}
+
+func (p *Span) GetAlone() bool {
+	return p.Alone
+}
+func (p *Span) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 8:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField8(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Span) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.First = v
+	}
+	return nil
+}
+
+func (p *Span) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Limit = v
+	}
+	return nil
+}
+
+func (p *Span) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		temp := Fate(v)
+		p.Fate = temp
+	}
+	return nil
+}
+
+func (p *Span) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Failures = v
+	}
+	return nil
+}
+
+func (p *Span) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.Reason = v
+	}
+	return nil
+}
+
+func (p *Span) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.Lease = v
+	}
+	return nil
+}
+
+func (p *Span) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.Due = v
+	}
+	return nil
+}
+
+func (p *Span) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 8: ", err)
+	} else {
+		p.Alone = v
+	}
+	return nil
+}
+
+func (p *Span) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Span"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Span) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "first", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:first: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.First)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.first (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:first: ", p), err)
+	}
+	return err
+}
+
+func (p *Span) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "limit", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:limit: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Limit)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.limit (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:limit: ", p), err)
+	}
+	return err
+}
+
+func (p *Span) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "fate", thrift.I32, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:fate: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Fate)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.fate (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:fate: ", p), err)
+	}
+	return err
+}
+
+func (p *Span) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "failures", thrift.I32, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:failures: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Failures)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.failures (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:failures: ", p), err)
+	}
+	return err
+}
+
+func (p *Span) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "reason", thrift.STRING, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:reason: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Reason)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.reason (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:reason: ", p), err)
+	}
+	return err
+}
+
+func (p *Span) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "lease", thrift.I64, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:lease: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Lease)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.lease (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:lease: ", p), err)
+	}
+	return err
+}
+
+func (p *Span) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "due", thrift.I64, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:due: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Due)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.due (7) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:due: ", p), err)
+	}
+	return err
+}
+
+func (p *Span) writeField8(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "alone", thrift.BOOL, 8); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:alone: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Alone)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.alone (8) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 8:alone: ", p), err)
+	}
+	return err
+}
+
+func (p *Span) Equals(other *Span) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.First != other.First {
+		return false
+	}
+	if p.Limit != other.Limit {
+		return false
+	}
+	if p.Fate != other.Fate {
+		return false
+	}
+	if p.Failures != other.Failures {
+		return false
+	}
+	if p.Reason != other.Reason {
+		return false
+	}
+	if p.Lease != other.Lease {
+		return false
+	}
+	if p.Due != other.Due {
+		return false
+	}
+	if p.Alone != other.Alone {
+		return false
+	}
+	return true
+}
+
+func (p *Span) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Span(%+v)", *p)
+}
+
+// A queue's place in a partition; that in its dead letters has partition -1. As a
+// change, its spans are laid over those that are there.
+//
+// Attributes:
+//   - Queue
+//   - Partition
+//   - Offset: Everything below is done. It moves past a span that is, and never back.
+//   - Spans: In order. What they leave out is untried.
+type QueueCursor struct {
+	Queue     int64   `thrift:"queue,1" db:"queue" json:"queue"`
+	Partition int32   `thrift:"partition,2" db:"partition" json:"partition"`
+	Offset    int64   `thrift:"offset,3" db:"offset" json:"offset"`
+	Spans     []*Span `thrift:"spans,4" db:"spans" json:"spans"`
+}
+
+func NewQueueCursor() *QueueCursor {
+	return &QueueCursor{}
+}
+
+func (p *QueueCursor) GetQueue() int64 {
+	return p.Queue
+}
+
+func (p *QueueCursor) GetPartition() int32 {
+	return p.Partition
+}
+
+func (p *QueueCursor) GetOffset() int64 {
+	return p.Offset
+}
+
+func (p *QueueCursor) GetSpans() []*Span {
+	return p.Spans
+}
+func (p *QueueCursor) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *QueueCursor) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *QueueCursor) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Partition = v
+	}
+	return nil
+}
+
+func (p *QueueCursor) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Offset = v
+	}
+	return nil
+}
+
+func (p *QueueCursor) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Span, 0, size)
+	p.Spans = tSlice
+	for i := 0; i < size; i++ {
+		_elem22 := &Span{}
+		if err := _elem22.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem22), err)
+		}
+		p.Spans = append(p.Spans, _elem22)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *QueueCursor) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "QueueCursor"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *QueueCursor) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *QueueCursor) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partition", thrift.I32, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:partition: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Partition)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.partition (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:partition: ", p), err)
+	}
+	return err
+}
+
+func (p *QueueCursor) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "offset", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:offset: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Offset)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.offset (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:offset: ", p), err)
+	}
+	return err
+}
+
+func (p *QueueCursor) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "spans", thrift.LIST, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:spans: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Spans)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Spans {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:spans: ", p), err)
+	}
+	return err
+}
+
+func (p *QueueCursor) Equals(other *QueueCursor) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Queue != other.Queue {
+		return false
+	}
+	if p.Partition != other.Partition {
+		return false
+	}
+	if p.Offset != other.Offset {
+		return false
+	}
+	if len(p.Spans) != len(other.Spans) {
+		return false
+	}
+	for i, _tgt := range p.Spans {
+		_src23 := other.Spans[i]
+		if !_tgt.Equals(_src23) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *QueueCursor) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("QueueCursor(%+v)", *p)
+}
+
 // One record put or removed. Removing a topic removes its partitions and cursors,
-// and its ledgers go first. Removing a group removes its cursors.
+// and its ledgers and queues go first. Removing a group or queue removes its cursors.
 //
 // Attributes:
 //   - Cluster
@@ -6464,21 +7920,27 @@ func (p *Token) String() string {
 //   - Cursor
 //   - RemovedGroup
 //   - Token
+//   - Queue
+//   - QueueCursor
+//   - RemovedQueue
 type Change struct {
-	Cluster          *Cluster   `thrift:"cluster,1" db:"cluster" json:"cluster,omitempty"`
-	Node             *Node      `thrift:"node,2" db:"node" json:"node,omitempty"`
-	Topic            *Topic     `thrift:"topic,3" db:"topic" json:"topic,omitempty"`
-	Partition        *Partition `thrift:"partition,4" db:"partition" json:"partition,omitempty"`
-	Ledger           *Ledger    `thrift:"ledger,5" db:"ledger" json:"ledger,omitempty"`
-	Tombstone        *Tombstone `thrift:"tombstone,6" db:"tombstone" json:"tombstone,omitempty"`
-	RemovedNode      *string    `thrift:"removed_node,7" db:"removed_node" json:"removed_node,omitempty"`
-	RemovedTopic     *int64     `thrift:"removed_topic,8" db:"removed_topic" json:"removed_topic,omitempty"`
-	RemovedLedger    *int64     `thrift:"removed_ledger,9" db:"removed_ledger" json:"removed_ledger,omitempty"`
-	RemovedTombstone *Tombstone `thrift:"removed_tombstone,10" db:"removed_tombstone" json:"removed_tombstone,omitempty"`
-	Group            *Group     `thrift:"group,11" db:"group" json:"group,omitempty"`
-	Cursor           *Cursor    `thrift:"cursor,12" db:"cursor" json:"cursor,omitempty"`
-	RemovedGroup     *int64     `thrift:"removed_group,13" db:"removed_group" json:"removed_group,omitempty"`
-	Token            *Token     `thrift:"token,14" db:"token" json:"token,omitempty"`
+	Cluster          *Cluster     `thrift:"cluster,1" db:"cluster" json:"cluster,omitempty"`
+	Node             *Node        `thrift:"node,2" db:"node" json:"node,omitempty"`
+	Topic            *Topic       `thrift:"topic,3" db:"topic" json:"topic,omitempty"`
+	Partition        *Partition   `thrift:"partition,4" db:"partition" json:"partition,omitempty"`
+	Ledger           *Ledger      `thrift:"ledger,5" db:"ledger" json:"ledger,omitempty"`
+	Tombstone        *Tombstone   `thrift:"tombstone,6" db:"tombstone" json:"tombstone,omitempty"`
+	RemovedNode      *string      `thrift:"removed_node,7" db:"removed_node" json:"removed_node,omitempty"`
+	RemovedTopic     *int64       `thrift:"removed_topic,8" db:"removed_topic" json:"removed_topic,omitempty"`
+	RemovedLedger    *int64       `thrift:"removed_ledger,9" db:"removed_ledger" json:"removed_ledger,omitempty"`
+	RemovedTombstone *Tombstone   `thrift:"removed_tombstone,10" db:"removed_tombstone" json:"removed_tombstone,omitempty"`
+	Group            *Group       `thrift:"group,11" db:"group" json:"group,omitempty"`
+	Cursor           *Cursor      `thrift:"cursor,12" db:"cursor" json:"cursor,omitempty"`
+	RemovedGroup     *int64       `thrift:"removed_group,13" db:"removed_group" json:"removed_group,omitempty"`
+	Token            *Token       `thrift:"token,14" db:"token" json:"token,omitempty"`
+	Queue            *Queue       `thrift:"queue,15" db:"queue" json:"queue,omitempty"`
+	QueueCursor      *QueueCursor `thrift:"queue_cursor,16" db:"queue_cursor" json:"queue_cursor,omitempty"`
+	RemovedQueue     *int64       `thrift:"removed_queue,17" db:"removed_queue" json:"removed_queue,omitempty"`
 }
 
 func NewChange() *Change {
@@ -6610,6 +8072,33 @@ func (p *Change) GetToken() *Token {
 	}
 	return p.Token
 }
+
+var Change_Queue_DEFAULT *Queue
+
+func (p *Change) GetQueue() *Queue {
+	if !p.IsSetQueue() {
+		return Change_Queue_DEFAULT
+	}
+	return p.Queue
+}
+
+var Change_QueueCursor_DEFAULT *QueueCursor
+
+func (p *Change) GetQueueCursor() *QueueCursor {
+	if !p.IsSetQueueCursor() {
+		return Change_QueueCursor_DEFAULT
+	}
+	return p.QueueCursor
+}
+
+var Change_RemovedQueue_DEFAULT int64
+
+func (p *Change) GetRemovedQueue() int64 {
+	if !p.IsSetRemovedQueue() {
+		return Change_RemovedQueue_DEFAULT
+	}
+	return *p.RemovedQueue
+}
 func (p *Change) CountSetFieldsChange() int {
 	count := 0
 	if p.IsSetCluster() {
@@ -6652,6 +8141,15 @@ func (p *Change) CountSetFieldsChange() int {
 		count++
 	}
 	if p.IsSetToken() {
+		count++
+	}
+	if p.IsSetQueue() {
+		count++
+	}
+	if p.IsSetQueueCursor() {
+		count++
+	}
+	if p.IsSetRemovedQueue() {
 		count++
 	}
 	return count
@@ -6712,6 +8210,18 @@ func (p *Change) IsSetRemovedGroup() bool {
 
 func (p *Change) IsSetToken() bool {
 	return p.Token != nil
+}
+
+func (p *Change) IsSetQueue() bool {
+	return p.Queue != nil
+}
+
+func (p *Change) IsSetQueueCursor() bool {
+	return p.QueueCursor != nil
+}
+
+func (p *Change) IsSetRemovedQueue() bool {
+	return p.RemovedQueue != nil
 }
 
 func (p *Change) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -6868,6 +8378,36 @@ func (p *Change) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 16:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField16(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 17:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField17(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -6999,6 +8539,31 @@ func (p *Change) ReadField14(ctx context.Context, iprot thrift.TProtocol) error 
 	return nil
 }
 
+func (p *Change) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Queue = &Queue{}
+	if err := p.Queue.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Queue), err)
+	}
+	return nil
+}
+
+func (p *Change) ReadField16(ctx context.Context, iprot thrift.TProtocol) error {
+	p.QueueCursor = &QueueCursor{}
+	if err := p.QueueCursor.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.QueueCursor), err)
+	}
+	return nil
+}
+
+func (p *Change) ReadField17(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 17: ", err)
+	} else {
+		p.RemovedQueue = &v
+	}
+	return nil
+}
+
 func (p *Change) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if c := p.CountSetFieldsChange(); c != 1 {
 		return fmt.Errorf("%T write union: exactly one field must be set (%d set)", p, c)
@@ -7047,6 +8612,15 @@ func (p *Change) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField14(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField16(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField17(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -7269,6 +8843,51 @@ func (p *Change) writeField14(ctx context.Context, oprot thrift.TProtocol) (err 
 	return err
 }
 
+func (p *Change) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetQueue() {
+		if err := oprot.WriteFieldBegin(ctx, "queue", thrift.STRUCT, 15); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:queue: ", p), err)
+		}
+		if err := p.Queue.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Queue), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 15:queue: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Change) writeField16(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetQueueCursor() {
+		if err := oprot.WriteFieldBegin(ctx, "queue_cursor", thrift.STRUCT, 16); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 16:queue_cursor: ", p), err)
+		}
+		if err := p.QueueCursor.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.QueueCursor), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 16:queue_cursor: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Change) writeField17(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRemovedQueue() {
+		if err := oprot.WriteFieldBegin(ctx, "removed_queue", thrift.I64, 17); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 17:removed_queue: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.RemovedQueue)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.removed_queue (17) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 17:removed_queue: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Change) Equals(other *Change) bool {
 	if p == other {
 		return true
@@ -7336,6 +8955,20 @@ func (p *Change) Equals(other *Change) bool {
 	}
 	if !p.Token.Equals(other.Token) {
 		return false
+	}
+	if !p.Queue.Equals(other.Queue) {
+		return false
+	}
+	if !p.QueueCursor.Equals(other.QueueCursor) {
+		return false
+	}
+	if p.RemovedQueue != other.RemovedQueue {
+		if p.RemovedQueue == nil || other.RemovedQueue == nil {
+			return false
+		}
+		if (*p.RemovedQueue) != (*other.RemovedQueue) {
+			return false
+		}
 	}
 	return true
 }
@@ -7459,11 +9092,11 @@ func (p *Update) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Change, 0, size)
 	p.Changes = tSlice
 	for i := 0; i < size; i++ {
-		_elem22 := &Change{}
-		if err := _elem22.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem22), err)
+		_elem24 := &Change{}
+		if err := _elem24.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem24), err)
 		}
-		p.Changes = append(p.Changes, _elem22)
+		p.Changes = append(p.Changes, _elem24)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -7558,8 +9191,8 @@ func (p *Update) Equals(other *Update) bool {
 		return false
 	}
 	for i, _tgt := range p.Changes {
-		_src23 := other.Changes[i]
-		if !_tgt.Equals(_src23) {
+		_src25 := other.Changes[i]
+		if !_tgt.Equals(_src25) {
 			return false
 		}
 	}
@@ -7895,7 +9528,7 @@ func (p *CreateTopic) String() string {
 	return fmt.Sprintf("CreateTopic(%+v)", *p)
 }
 
-// Removes a topic, if it is there, and leaves a tombstone for every copy of its ledgers.
+// Removes a topic, if it is there, with its queues, and leaves a tombstone for every copy of its ledgers.
 //
 // Attributes:
 //   - Topic
@@ -8340,11 +9973,11 @@ func (p *OpenLedger) ReadField4(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Member, 0, size)
 	p.Avoid = tSlice
 	for i := 0; i < size; i++ {
-		_elem24 := &Member{}
-		if err := _elem24.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem24), err)
+		_elem26 := &Member{}
+		if err := _elem26.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem26), err)
 		}
-		p.Avoid = append(p.Avoid, _elem24)
+		p.Avoid = append(p.Avoid, _elem26)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -8360,11 +9993,11 @@ func (p *OpenLedger) ReadField5(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Member, 0, size)
 	p.WriteSet = tSlice
 	for i := 0; i < size; i++ {
-		_elem25 := &Member{}
-		if err := _elem25.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem25), err)
+		_elem27 := &Member{}
+		if err := _elem27.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem27), err)
 		}
-		p.WriteSet = append(p.WriteSet, _elem25)
+		p.WriteSet = append(p.WriteSet, _elem27)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -8502,8 +10135,8 @@ func (p *OpenLedger) Equals(other *OpenLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.Avoid {
-		_src26 := other.Avoid[i]
-		if !_tgt.Equals(_src26) {
+		_src28 := other.Avoid[i]
+		if !_tgt.Equals(_src28) {
 			return false
 		}
 	}
@@ -8511,8 +10144,8 @@ func (p *OpenLedger) Equals(other *OpenLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.WriteSet {
-		_src27 := other.WriteSet[i]
-		if !_tgt.Equals(_src27) {
+		_src29 := other.WriteSet[i]
+		if !_tgt.Equals(_src29) {
 			return false
 		}
 	}
@@ -8890,13 +10523,13 @@ func (p *CloseLedger) ReadField4(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]string, 0, size)
 	p.Holders = tSlice
 	for i := 0; i < size; i++ {
-		var _elem28 string
+		var _elem30 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem28 = v
+			_elem30 = v
 		}
-		p.Holders = append(p.Holders, _elem28)
+		p.Holders = append(p.Holders, _elem30)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9010,8 +10643,8 @@ func (p *CloseLedger) Equals(other *CloseLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.Holders {
-		_src29 := other.Holders[i]
-		if _tgt != _src29 {
+		_src31 := other.Holders[i]
+		if _tgt != _src31 {
 			return false
 		}
 	}
@@ -9137,13 +10770,13 @@ func (p *Trim) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]int64, 0, size)
 	p.Ledgers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem30 int64
+		var _elem32 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem30 = v
+			_elem32 = v
 		}
-		p.Ledgers = append(p.Ledgers, _elem30)
+		p.Ledgers = append(p.Ledgers, _elem32)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9244,8 +10877,8 @@ func (p *Trim) Equals(other *Trim) bool {
 		return false
 	}
 	for i, _tgt := range p.Ledgers {
-		_src31 := other.Ledgers[i]
-		if _tgt != _src31 {
+		_src33 := other.Ledgers[i]
+		if _tgt != _src33 {
 			return false
 		}
 	}
@@ -11556,11 +13189,11 @@ func (p *Plan) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Share, 0, size)
 	p.Shares = tSlice
 	for i := 0; i < size; i++ {
-		_elem32 := &Share{}
-		if err := _elem32.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem32), err)
+		_elem34 := &Share{}
+		if err := _elem34.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem34), err)
 		}
-		p.Shares = append(p.Shares, _elem32)
+		p.Shares = append(p.Shares, _elem34)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11674,8 +13307,8 @@ func (p *Plan) Equals(other *Plan) bool {
 		return false
 	}
 	for i, _tgt := range p.Shares {
-		_src33 := other.Shares[i]
-		if !_tgt.Equals(_src33) {
+		_src35 := other.Shares[i]
+		if !_tgt.Equals(_src35) {
 			return false
 		}
 	}
@@ -12438,11 +14071,11 @@ func (p *Seek) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*CursorMove, 0, size)
 	p.Moves = tSlice
 	for i := 0; i < size; i++ {
-		_elem34 := &CursorMove{}
-		if err := _elem34.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem34), err)
+		_elem36 := &CursorMove{}
+		if err := _elem36.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem36), err)
 		}
-		p.Moves = append(p.Moves, _elem34)
+		p.Moves = append(p.Moves, _elem36)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -12562,8 +14195,8 @@ func (p *Seek) Equals(other *Seek) bool {
 		return false
 	}
 	for i, _tgt := range p.Moves {
-		_src35 := other.Moves[i]
-		if !_tgt.Equals(_src35) {
+		_src37 := other.Moves[i]
+		if !_tgt.Equals(_src37) {
 			return false
 		}
 	}
@@ -12926,6 +14559,773 @@ func (p *SeedAdmin) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("SeedAdmin(%+v)", *p)
+}
+
+// Makes a queue that begins at its topic's start, and its dead-letter topic unless
+// there is one of that name. Result: the queue's id.
+//
+// Attributes:
+//   - Queue
+//   - DeadLetter
+type CreateQueue struct {
+	Queue      *Queue `thrift:"queue,1" db:"queue" json:"queue"`
+	DeadLetter *Topic `thrift:"dead_letter,2" db:"dead_letter" json:"dead_letter"`
+}
+
+func NewCreateQueue() *CreateQueue {
+	return &CreateQueue{}
+}
+
+var CreateQueue_Queue_DEFAULT *Queue
+
+func (p *CreateQueue) GetQueue() *Queue {
+	if !p.IsSetQueue() {
+		return CreateQueue_Queue_DEFAULT
+	}
+	return p.Queue
+}
+
+var CreateQueue_DeadLetter_DEFAULT *Topic
+
+func (p *CreateQueue) GetDeadLetter() *Topic {
+	if !p.IsSetDeadLetter() {
+		return CreateQueue_DeadLetter_DEFAULT
+	}
+	return p.DeadLetter
+}
+func (p *CreateQueue) IsSetQueue() bool {
+	return p.Queue != nil
+}
+
+func (p *CreateQueue) IsSetDeadLetter() bool {
+	return p.DeadLetter != nil
+}
+
+func (p *CreateQueue) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *CreateQueue) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Queue = &Queue{}
+	if err := p.Queue.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Queue), err)
+	}
+	return nil
+}
+
+func (p *CreateQueue) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	p.DeadLetter = &Topic{}
+	if err := p.DeadLetter.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.DeadLetter), err)
+	}
+	return nil
+}
+
+func (p *CreateQueue) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "CreateQueue"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *CreateQueue) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := p.Queue.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Queue), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *CreateQueue) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "dead_letter", thrift.STRUCT, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:dead_letter: ", p), err)
+	}
+	if err := p.DeadLetter.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.DeadLetter), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:dead_letter: ", p), err)
+	}
+	return err
+}
+
+func (p *CreateQueue) Equals(other *CreateQueue) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if !p.Queue.Equals(other.Queue) {
+		return false
+	}
+	if !p.DeadLetter.Equals(other.DeadLetter) {
+		return false
+	}
+	return true
+}
+
+func (p *CreateQueue) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("CreateQueue(%+v)", *p)
+}
+
+// Removes a queue, if it is there.
+//
+// Attributes:
+//   - Queue
+type DeleteQueue struct {
+	Queue int64 `thrift:"queue,1" db:"queue" json:"queue"`
+}
+
+func NewDeleteQueue() *DeleteQueue {
+	return &DeleteQueue{}
+}
+
+func (p *DeleteQueue) GetQueue() int64 {
+	return p.Queue
+}
+func (p *DeleteQueue) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *DeleteQueue) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *DeleteQueue) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "DeleteQueue"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *DeleteQueue) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *DeleteQueue) Equals(other *DeleteQueue) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Queue != other.Queue {
+		return false
+	}
+	return true
+}
+
+func (p *DeleteQueue) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("DeleteQueue(%+v)", *p)
+}
+
+// Raises the offset below which a queue's dead letters are redriven.
+//
+// Attributes:
+//   - Queue
+//   - Limit
+type Redrive struct {
+	Queue int64 `thrift:"queue,1" db:"queue" json:"queue"`
+	Limit int64 `thrift:"limit,2" db:"limit" json:"limit"`
+}
+
+func NewRedrive() *Redrive {
+	return &Redrive{}
+}
+
+func (p *Redrive) GetQueue() int64 {
+	return p.Queue
+}
+
+func (p *Redrive) GetLimit() int64 {
+	return p.Limit
+}
+func (p *Redrive) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Redrive) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *Redrive) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Limit = v
+	}
+	return nil
+}
+
+func (p *Redrive) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Redrive"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Redrive) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *Redrive) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "limit", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:limit: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Limit)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.limit (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:limit: ", p), err)
+	}
+	return err
+}
+
+func (p *Redrive) Equals(other *Redrive) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Queue != other.Queue {
+		return false
+	}
+	if p.Limit != other.Limit {
+		return false
+	}
+	return true
+}
+
+func (p *Redrive) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Redrive(%+v)", *p)
+}
+
+// Records what a queue's coordinator has done. The claim is to the topic's partition 0.
+// Within an epoch, one whose sequence is not above the last is a repeat.
+//
+// Attributes:
+//   - Claim
+//   - Queue
+//   - Sequence
+//   - Changes
+//   - Skipped: How many of the offsets that are done were gaps.
+type AdvanceQueue struct {
+	Claim    *Claim         `thrift:"claim,1" db:"claim" json:"claim"`
+	Queue    int64          `thrift:"queue,2" db:"queue" json:"queue"`
+	Sequence int64          `thrift:"sequence,3" db:"sequence" json:"sequence"`
+	Changes  []*QueueCursor `thrift:"changes,4" db:"changes" json:"changes"`
+	Skipped  int64          `thrift:"skipped,5" db:"skipped" json:"skipped"`
+}
+
+func NewAdvanceQueue() *AdvanceQueue {
+	return &AdvanceQueue{}
+}
+
+var AdvanceQueue_Claim_DEFAULT *Claim
+
+func (p *AdvanceQueue) GetClaim() *Claim {
+	if !p.IsSetClaim() {
+		return AdvanceQueue_Claim_DEFAULT
+	}
+	return p.Claim
+}
+
+func (p *AdvanceQueue) GetQueue() int64 {
+	return p.Queue
+}
+
+func (p *AdvanceQueue) GetSequence() int64 {
+	return p.Sequence
+}
+
+func (p *AdvanceQueue) GetChanges() []*QueueCursor {
+	return p.Changes
+}
+
+func (p *AdvanceQueue) GetSkipped() int64 {
+	return p.Skipped
+}
+func (p *AdvanceQueue) IsSetClaim() bool {
+	return p.Claim != nil
+}
+
+func (p *AdvanceQueue) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdvanceQueue) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Claim = &Claim{}
+	if err := p.Claim.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Claim), err)
+	}
+	return nil
+}
+
+func (p *AdvanceQueue) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *AdvanceQueue) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Sequence = v
+	}
+	return nil
+}
+
+func (p *AdvanceQueue) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*QueueCursor, 0, size)
+	p.Changes = tSlice
+	for i := 0; i < size; i++ {
+		_elem38 := &QueueCursor{}
+		if err := _elem38.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem38), err)
+		}
+		p.Changes = append(p.Changes, _elem38)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *AdvanceQueue) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.Skipped = v
+	}
+	return nil
+}
+
+func (p *AdvanceQueue) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "AdvanceQueue"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdvanceQueue) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "claim", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:claim: ", p), err)
+	}
+	if err := p.Claim.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Claim), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:claim: ", p), err)
+	}
+	return err
+}
+
+func (p *AdvanceQueue) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:queue: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *AdvanceQueue) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "sequence", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:sequence: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Sequence)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.sequence (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:sequence: ", p), err)
+	}
+	return err
+}
+
+func (p *AdvanceQueue) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "changes", thrift.LIST, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:changes: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Changes)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Changes {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:changes: ", p), err)
+	}
+	return err
+}
+
+func (p *AdvanceQueue) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "skipped", thrift.I64, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:skipped: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Skipped)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.skipped (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:skipped: ", p), err)
+	}
+	return err
+}
+
+func (p *AdvanceQueue) Equals(other *AdvanceQueue) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if !p.Claim.Equals(other.Claim) {
+		return false
+	}
+	if p.Queue != other.Queue {
+		return false
+	}
+	if p.Sequence != other.Sequence {
+		return false
+	}
+	if len(p.Changes) != len(other.Changes) {
+		return false
+	}
+	for i, _tgt := range p.Changes {
+		_src39 := other.Changes[i]
+		if !_tgt.Equals(_src39) {
+			return false
+		}
+	}
+	if p.Skipped != other.Skipped {
+		return false
+	}
+	return true
+}
+
+func (p *AdvanceQueue) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdvanceQueue(%+v)", *p)
 }
 
 // Gives the cluster its id, unless it has one.
@@ -13452,11 +15852,11 @@ func (p *Bury) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Tombstone, 0, size)
 	p.Tombstones = tSlice
 	for i := 0; i < size; i++ {
-		_elem36 := &Tombstone{}
-		if err := _elem36.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem36), err)
+		_elem40 := &Tombstone{}
+		if err := _elem40.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem40), err)
 		}
-		p.Tombstones = append(p.Tombstones, _elem36)
+		p.Tombstones = append(p.Tombstones, _elem40)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -13513,8 +15913,8 @@ func (p *Bury) Equals(other *Bury) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src37 := other.Tombstones[i]
-		if !_tgt.Equals(_src37) {
+		_src41 := other.Tombstones[i]
+		if !_tgt.Equals(_src41) {
 			return false
 		}
 	}
@@ -14907,11 +17307,11 @@ func (p *DeclareLost) ReadField3(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Copy, 0, size)
 	p.Copies = tSlice
 	for i := 0; i < size; i++ {
-		_elem38 := &Copy{}
-		if err := _elem38.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem38), err)
+		_elem42 := &Copy{}
+		if err := _elem42.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem42), err)
 		}
-		p.Copies = append(p.Copies, _elem38)
+		p.Copies = append(p.Copies, _elem42)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -15006,8 +17406,8 @@ func (p *DeclareLost) Equals(other *DeclareLost) bool {
 		return false
 	}
 	for i, _tgt := range p.Copies {
-		_src39 := other.Copies[i]
-		if !_tgt.Equals(_src39) {
+		_src43 := other.Copies[i]
+		if !_tgt.Equals(_src43) {
 			return false
 		}
 	}
@@ -15311,6 +17711,10 @@ func (p *Milestone) String() string {
 //   - CreateToken
 //   - RevokeToken
 //   - SeedAdmin
+//   - CreateQueue
+//   - DeleteQueue
+//   - Redrive
+//   - AdvanceQueue
 //   - BeginCluster
 //   - RegisterNode
 //   - MarkDead
@@ -15350,7 +17754,11 @@ type Command struct {
 	CreateToken    *CreateToken    `thrift:"create_token,20" db:"create_token" json:"create_token,omitempty"`
 	RevokeToken    *RevokeToken    `thrift:"revoke_token,21" db:"revoke_token" json:"revoke_token,omitempty"`
 	SeedAdmin      *SeedAdmin      `thrift:"seed_admin,22" db:"seed_admin" json:"seed_admin,omitempty"`
-	// unused fields # 23 to 100
+	CreateQueue    *CreateQueue    `thrift:"create_queue,23" db:"create_queue" json:"create_queue,omitempty"`
+	DeleteQueue    *DeleteQueue    `thrift:"delete_queue,24" db:"delete_queue" json:"delete_queue,omitempty"`
+	Redrive        *Redrive        `thrift:"redrive,25" db:"redrive" json:"redrive,omitempty"`
+	AdvanceQueue   *AdvanceQueue   `thrift:"advance_queue,26" db:"advance_queue" json:"advance_queue,omitempty"`
+	// unused fields # 27 to 100
 	BeginCluster *Begin       `thrift:"begin_cluster,101" db:"begin_cluster" json:"begin_cluster,omitempty"`
 	RegisterNode *Register    `thrift:"register_node,102" db:"register_node" json:"register_node,omitempty"`
 	MarkDead     *MarkDead    `thrift:"mark_dead,103" db:"mark_dead" json:"mark_dead,omitempty"`
@@ -15571,6 +17979,42 @@ func (p *Command) GetSeedAdmin() *SeedAdmin {
 	return p.SeedAdmin
 }
 
+var Command_CreateQueue_DEFAULT *CreateQueue
+
+func (p *Command) GetCreateQueue() *CreateQueue {
+	if !p.IsSetCreateQueue() {
+		return Command_CreateQueue_DEFAULT
+	}
+	return p.CreateQueue
+}
+
+var Command_DeleteQueue_DEFAULT *DeleteQueue
+
+func (p *Command) GetDeleteQueue() *DeleteQueue {
+	if !p.IsSetDeleteQueue() {
+		return Command_DeleteQueue_DEFAULT
+	}
+	return p.DeleteQueue
+}
+
+var Command_Redrive_DEFAULT *Redrive
+
+func (p *Command) GetRedrive() *Redrive {
+	if !p.IsSetRedrive() {
+		return Command_Redrive_DEFAULT
+	}
+	return p.Redrive
+}
+
+var Command_AdvanceQueue_DEFAULT *AdvanceQueue
+
+func (p *Command) GetAdvanceQueue() *AdvanceQueue {
+	if !p.IsSetAdvanceQueue() {
+		return Command_AdvanceQueue_DEFAULT
+	}
+	return p.AdvanceQueue
+}
+
 var Command_BeginCluster_DEFAULT *Begin
 
 func (p *Command) GetBeginCluster() *Begin {
@@ -15782,6 +18226,18 @@ func (p *Command) CountSetFieldsCommand() int {
 	if p.IsSetSeedAdmin() {
 		count++
 	}
+	if p.IsSetCreateQueue() {
+		count++
+	}
+	if p.IsSetDeleteQueue() {
+		count++
+	}
+	if p.IsSetRedrive() {
+		count++
+	}
+	if p.IsSetAdvanceQueue() {
+		count++
+	}
 	if p.IsSetBeginCluster() {
 		count++
 	}
@@ -15920,6 +18376,22 @@ func (p *Command) IsSetRevokeToken() bool {
 
 func (p *Command) IsSetSeedAdmin() bool {
 	return p.SeedAdmin != nil
+}
+
+func (p *Command) IsSetCreateQueue() bool {
+	return p.CreateQueue != nil
+}
+
+func (p *Command) IsSetDeleteQueue() bool {
+	return p.DeleteQueue != nil
+}
+
+func (p *Command) IsSetRedrive() bool {
+	return p.Redrive != nil
+}
+
+func (p *Command) IsSetAdvanceQueue() bool {
+	return p.AdvanceQueue != nil
 }
 
 func (p *Command) IsSetBeginCluster() bool {
@@ -16213,6 +18685,46 @@ func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 22:
 			if fieldTypeId == thrift.STRUCT {
 				if err := p.ReadField22(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 23:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField23(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 24:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField24(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 25:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField25(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 26:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField26(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -16571,6 +19083,38 @@ func (p *Command) ReadField22(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
+func (p *Command) ReadField23(ctx context.Context, iprot thrift.TProtocol) error {
+	p.CreateQueue = &CreateQueue{}
+	if err := p.CreateQueue.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.CreateQueue), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField24(ctx context.Context, iprot thrift.TProtocol) error {
+	p.DeleteQueue = &DeleteQueue{}
+	if err := p.DeleteQueue.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.DeleteQueue), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField25(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Redrive = &Redrive{}
+	if err := p.Redrive.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Redrive), err)
+	}
+	return nil
+}
+
+func (p *Command) ReadField26(ctx context.Context, iprot thrift.TProtocol) error {
+	p.AdvanceQueue = &AdvanceQueue{}
+	if err := p.AdvanceQueue.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.AdvanceQueue), err)
+	}
+	return nil
+}
+
 func (p *Command) ReadField101(ctx context.Context, iprot thrift.TProtocol) error {
 	p.BeginCluster = &Begin{}
 	if err := p.BeginCluster.Read(ctx, iprot); err != nil {
@@ -16771,6 +19315,18 @@ func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField22(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField23(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField24(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField25(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField26(ctx, oprot); err != nil {
 			return err
 		}
 		if err := p.writeField101(ctx, oprot); err != nil {
@@ -17161,6 +19717,66 @@ func (p *Command) writeField22(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
+func (p *Command) writeField23(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetCreateQueue() {
+		if err := oprot.WriteFieldBegin(ctx, "create_queue", thrift.STRUCT, 23); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 23:create_queue: ", p), err)
+		}
+		if err := p.CreateQueue.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.CreateQueue), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 23:create_queue: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField24(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetDeleteQueue() {
+		if err := oprot.WriteFieldBegin(ctx, "delete_queue", thrift.STRUCT, 24); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 24:delete_queue: ", p), err)
+		}
+		if err := p.DeleteQueue.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.DeleteQueue), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 24:delete_queue: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField25(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRedrive() {
+		if err := oprot.WriteFieldBegin(ctx, "redrive", thrift.STRUCT, 25); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 25:redrive: ", p), err)
+		}
+		if err := p.Redrive.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Redrive), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 25:redrive: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Command) writeField26(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetAdvanceQueue() {
+		if err := oprot.WriteFieldBegin(ctx, "advance_queue", thrift.STRUCT, 26); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 26:advance_queue: ", p), err)
+		}
+		if err := p.AdvanceQueue.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.AdvanceQueue), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 26:advance_queue: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Command) writeField101(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if p.IsSetBeginCluster() {
 		if err := oprot.WriteFieldBegin(ctx, "begin_cluster", thrift.STRUCT, 101); err != nil {
@@ -17471,6 +20087,18 @@ func (p *Command) Equals(other *Command) bool {
 		return false
 	}
 	if !p.SeedAdmin.Equals(other.SeedAdmin) {
+		return false
+	}
+	if !p.CreateQueue.Equals(other.CreateQueue) {
+		return false
+	}
+	if !p.DeleteQueue.Equals(other.DeleteQueue) {
+		return false
+	}
+	if !p.Redrive.Equals(other.Redrive) {
+		return false
+	}
+	if !p.AdvanceQueue.Equals(other.AdvanceQueue) {
 		return false
 	}
 	if !p.BeginCluster.Equals(other.BeginCluster) {
@@ -17991,11 +20619,11 @@ func (p *Outcomes) ReadField2(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*Outcome, 0, size)
 	p.Outcomes = tSlice
 	for i := 0; i < size; i++ {
-		_elem40 := &Outcome{}
-		if err := _elem40.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem40), err)
+		_elem44 := &Outcome{}
+		if err := _elem44.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem44), err)
 		}
-		p.Outcomes = append(p.Outcomes, _elem40)
+		p.Outcomes = append(p.Outcomes, _elem44)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18071,8 +20699,8 @@ func (p *Outcomes) Equals(other *Outcomes) bool {
 		return false
 	}
 	for i, _tgt := range p.Outcomes {
-		_src41 := other.Outcomes[i]
-		if !_tgt.Equals(_src41) {
+		_src45 := other.Outcomes[i]
+		if !_tgt.Equals(_src45) {
 			return false
 		}
 	}
@@ -18277,11 +20905,11 @@ func (p *Heartbeat) ReadField4(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]*Tombstone, 0, size)
 	p.Buried = tSlice
 	for i := 0; i < size; i++ {
-		_elem42 := &Tombstone{}
-		if err := _elem42.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem42), err)
+		_elem46 := &Tombstone{}
+		if err := _elem46.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem46), err)
 		}
-		p.Buried = append(p.Buried, _elem42)
+		p.Buried = append(p.Buried, _elem46)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18306,13 +20934,13 @@ func (p *Heartbeat) ReadField6(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]int64, 0, size)
 	p.Damaged = tSlice
 	for i := 0; i < size; i++ {
-		var _elem43 int64
+		var _elem47 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem43 = v
+			_elem47 = v
 		}
-		p.Damaged = append(p.Damaged, _elem43)
+		p.Damaged = append(p.Damaged, _elem47)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18491,8 +21119,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Buried {
-		_src44 := other.Buried[i]
-		if !_tgt.Equals(_src44) {
+		_src48 := other.Buried[i]
+		if !_tgt.Equals(_src48) {
 			return false
 		}
 	}
@@ -18503,8 +21131,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Damaged {
-		_src45 := other.Damaged[i]
-		if _tgt != _src45 {
+		_src49 := other.Damaged[i]
+		if _tgt != _src49 {
 			return false
 		}
 	}
@@ -18629,11 +21257,11 @@ func (p *Orders) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Tombstone, 0, size)
 	p.Tombstones = tSlice
 	for i := 0; i < size; i++ {
-		_elem46 := &Tombstone{}
-		if err := _elem46.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem46), err)
+		_elem50 := &Tombstone{}
+		if err := _elem50.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem50), err)
 		}
-		p.Tombstones = append(p.Tombstones, _elem46)
+		p.Tombstones = append(p.Tombstones, _elem50)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18649,13 +21277,13 @@ func (p *Orders) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Metastore = tSlice
 	for i := 0; i < size; i++ {
-		var _elem47 string
+		var _elem51 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem47 = v
+			_elem51 = v
 		}
-		p.Metastore = append(p.Metastore, _elem47)
+		p.Metastore = append(p.Metastore, _elem51)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18786,8 +21414,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src48 := other.Tombstones[i]
-		if !_tgt.Equals(_src48) {
+		_src52 := other.Tombstones[i]
+		if !_tgt.Equals(_src52) {
 			return false
 		}
 	}
@@ -18795,8 +21423,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Metastore {
-		_src49 := other.Metastore[i]
-		if _tgt != _src49 {
+		_src53 := other.Metastore[i]
+		if _tgt != _src53 {
 			return false
 		}
 	}
@@ -19326,13 +21954,13 @@ func (p *Health) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Problems = tSlice
 	for i := 0; i < size; i++ {
-		var _elem50 string
+		var _elem54 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem50 = v
+			_elem54 = v
 		}
-		p.Problems = append(p.Problems, _elem50)
+		p.Problems = append(p.Problems, _elem54)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -19357,11 +21985,11 @@ func (p *Health) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*NodeHealth, 0, size)
 	p.Nodes = tSlice
 	for i := 0; i < size; i++ {
-		_elem51 := &NodeHealth{}
-		if err := _elem51.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem51), err)
+		_elem55 := &NodeHealth{}
+		if err := _elem55.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem55), err)
 		}
-		p.Nodes = append(p.Nodes, _elem51)
+		p.Nodes = append(p.Nodes, _elem55)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -19458,8 +22086,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Problems {
-		_src52 := other.Problems[i]
-		if _tgt != _src52 {
+		_src56 := other.Problems[i]
+		if _tgt != _src56 {
 			return false
 		}
 	}
@@ -19470,8 +22098,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Nodes {
-		_src53 := other.Nodes[i]
-		if !_tgt.Equals(_src53) {
+		_src57 := other.Nodes[i]
+		if !_tgt.Equals(_src57) {
 			return false
 		}
 	}
@@ -20120,11 +22748,11 @@ func (p *Forgetting) ReadField2(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Loss, 0, size)
 	p.Losses = tSlice
 	for i := 0; i < size; i++ {
-		_elem54 := &Loss{}
-		if err := _elem54.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem54), err)
+		_elem58 := &Loss{}
+		if err := _elem58.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem58), err)
 		}
-		p.Losses = append(p.Losses, _elem54)
+		p.Losses = append(p.Losses, _elem58)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -20200,8 +22828,8 @@ func (p *Forgetting) Equals(other *Forgetting) bool {
 		return false
 	}
 	for i, _tgt := range p.Losses {
-		_src55 := other.Losses[i]
-		if !_tgt.Equals(_src55) {
+		_src59 := other.Losses[i]
+		if !_tgt.Equals(_src59) {
 			return false
 		}
 	}
@@ -20277,11 +22905,11 @@ func (p *Entry) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem56 := &Command{}
-		if err := _elem56.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem56), err)
+		_elem60 := &Command{}
+		if err := _elem60.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem60), err)
 		}
-		p.Commands = append(p.Commands, _elem56)
+		p.Commands = append(p.Commands, _elem60)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -20338,8 +22966,8 @@ func (p *Entry) Equals(other *Entry) bool {
 		return false
 	}
 	for i, _tgt := range p.Commands {
-		_src57 := other.Commands[i]
-		if !_tgt.Equals(_src57) {
+		_src61 := other.Commands[i]
+		if !_tgt.Equals(_src61) {
 			return false
 		}
 	}
@@ -20513,13 +23141,13 @@ func (p *Snapshot) ReadField3(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Voters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem58 string
+		var _elem62 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem58 = v
+			_elem62 = v
 		}
-		p.Voters = append(p.Voters, _elem58)
+		p.Voters = append(p.Voters, _elem62)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -20535,13 +23163,13 @@ func (p *Snapshot) ReadField4(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Nonvoters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem59 string
+		var _elem63 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem59 = v
+			_elem63 = v
 		}
-		p.Nonvoters = append(p.Nonvoters, _elem59)
+		p.Nonvoters = append(p.Nonvoters, _elem63)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -20710,8 +23338,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Voters {
-		_src60 := other.Voters[i]
-		if _tgt != _src60 {
+		_src64 := other.Voters[i]
+		if _tgt != _src64 {
 			return false
 		}
 	}
@@ -20719,8 +23347,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Nonvoters {
-		_src61 := other.Nonvoters[i]
-		if _tgt != _src61 {
+		_src65 := other.Nonvoters[i]
+		if _tgt != _src65 {
 			return false
 		}
 	}
@@ -20952,13 +23580,13 @@ func (p *Greeting) ReadField7(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Peers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem62 string
+		var _elem66 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem62 = v
+			_elem66 = v
 		}
-		p.Peers = append(p.Peers, _elem62)
+		p.Peers = append(p.Peers, _elem66)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -21129,8 +23757,8 @@ func (p *Greeting) Equals(other *Greeting) bool {
 		return false
 	}
 	for i, _tgt := range p.Peers {
-		_src63 := other.Peers[i]
-		if _tgt != _src63 {
+		_src67 := other.Peers[i]
+		if _tgt != _src67 {
 			return false
 		}
 	}
@@ -21403,41 +24031,12 @@ func (p *MetastoreClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 //   - Cluster
 //   - Commands
 func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands []*Command) (_r *Outcomes, _err error) {
-	var _args64 MetastoreProposeArgs
-	_args64.Cluster = cluster
-	_args64.Commands = commands
-	var _result66 MetastoreProposeResult
-	var _meta65 thrift.ResponseMeta
-	_meta65, _err = p.Client_().Call(ctx, "propose", &_args64, &_result66)
-	p.SetLastResponseMeta_(_meta65)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result66.Error != nil:
-		return _r, _result66.Error
-	}
-
-	if _ret67 := _result66.GetSuccess(); _ret67 != nil {
-		return _ret67, nil
-	}
-	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "propose failed: unknown result")
-}
-
-// Returns the changes after a version, waiting up to `wait_ms` for one. Version 0 gets a full update.
-//
-// Parameters:
-//   - Cluster
-//   - After
-//   - WaitMs
-func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64, wait_ms int32) (_r *Update, _err error) {
-	var _args68 MetastoreWatchArgs
+	var _args68 MetastoreProposeArgs
 	_args68.Cluster = cluster
-	_args68.After = after
-	_args68.WaitMs = wait_ms
-	var _result70 MetastoreWatchResult
+	_args68.Commands = commands
+	var _result70 MetastoreProposeResult
 	var _meta69 thrift.ResponseMeta
-	_meta69, _err = p.Client_().Call(ctx, "watch", &_args68, &_result70)
+	_meta69, _err = p.Client_().Call(ctx, "propose", &_args68, &_result70)
 	p.SetLastResponseMeta_(_meta69)
 	if _err != nil {
 		return
@@ -21450,21 +24049,23 @@ func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64
 	if _ret71 := _result70.GetSuccess(); _ret71 != nil {
 		return _ret71, nil
 	}
-	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "watch failed: unknown result")
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "propose failed: unknown result")
 }
 
-// Reflects every command answered before the call began. `node` may be empty.
+// Returns the changes after a version, waiting up to `wait_ms` for one. Version 0 gets a full update.
 //
 // Parameters:
 //   - Cluster
-//   - Node
-func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node string) (_r *Standing, _err error) {
-	var _args72 MetastoreStandingArgs
+//   - After
+//   - WaitMs
+func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64, wait_ms int32) (_r *Update, _err error) {
+	var _args72 MetastoreWatchArgs
 	_args72.Cluster = cluster
-	_args72.Node = node
-	var _result74 MetastoreStandingResult
+	_args72.After = after
+	_args72.WaitMs = wait_ms
+	var _result74 MetastoreWatchResult
 	var _meta73 thrift.ResponseMeta
-	_meta73, _err = p.Client_().Call(ctx, "standing", &_args72, &_result74)
+	_meta73, _err = p.Client_().Call(ctx, "watch", &_args72, &_result74)
 	p.SetLastResponseMeta_(_meta73)
 	if _err != nil {
 		return
@@ -21477,21 +24078,21 @@ func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node str
 	if _ret75 := _result74.GetSuccess(); _ret75 != nil {
 		return _ret75, nil
 	}
-	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "standing failed: unknown result")
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "watch failed: unknown result")
 }
 
-// Answers once the metadata records the node as it describes itself, and as live.
+// Reflects every command answered before the call began. `node` may be empty.
 //
 // Parameters:
 //   - Cluster
-//   - Heartbeat
-func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *Orders, _err error) {
-	var _args76 MetastoreHeartbeatArgs
+//   - Node
+func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node string) (_r *Standing, _err error) {
+	var _args76 MetastoreStandingArgs
 	_args76.Cluster = cluster
-	_args76.Heartbeat = heartbeat
-	var _result78 MetastoreHeartbeatResult
+	_args76.Node = node
+	var _result78 MetastoreStandingResult
 	var _meta77 thrift.ResponseMeta
-	_meta77, _err = p.Client_().Call(ctx, "heartbeat", &_args76, &_result78)
+	_meta77, _err = p.Client_().Call(ctx, "standing", &_args76, &_result78)
 	p.SetLastResponseMeta_(_meta77)
 	if _err != nil {
 		return
@@ -21504,17 +24105,21 @@ func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbe
 	if _ret79 := _result78.GetSuccess(); _ret79 != nil {
 		return _ret79, nil
 	}
-	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "standing failed: unknown result")
 }
 
+// Answers once the metadata records the node as it describes itself, and as live.
+//
 // Parameters:
 //   - Cluster
-func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Health, _err error) {
-	var _args80 MetastoreHealthArgs
+//   - Heartbeat
+func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *Orders, _err error) {
+	var _args80 MetastoreHeartbeatArgs
 	_args80.Cluster = cluster
-	var _result82 MetastoreHealthResult
+	_args80.Heartbeat = heartbeat
+	var _result82 MetastoreHeartbeatResult
 	var _meta81 thrift.ResponseMeta
-	_meta81, _err = p.Client_().Call(ctx, "health", &_args80, &_result82)
+	_meta81, _err = p.Client_().Call(ctx, "heartbeat", &_args80, &_result82)
 	p.SetLastResponseMeta_(_meta81)
 	if _err != nil {
 		return
@@ -21526,6 +24131,29 @@ func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Healt
 
 	if _ret83 := _result82.GetSuccess(); _ret83 != nil {
 		return _ret83, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
+}
+
+// Parameters:
+//   - Cluster
+func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Health, _err error) {
+	var _args84 MetastoreHealthArgs
+	_args84.Cluster = cluster
+	var _result86 MetastoreHealthResult
+	var _meta85 thrift.ResponseMeta
+	_meta85, _err = p.Client_().Call(ctx, "health", &_args84, &_result86)
+	p.SetLastResponseMeta_(_meta85)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result86.Error != nil:
+		return _r, _result86.Error
+	}
+
+	if _ret87 := _result86.GetSuccess(); _ret87 != nil {
+		return _ret87, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "health failed: unknown result")
 }
@@ -21539,24 +24167,24 @@ func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Healt
 //   - Node
 //   - Cancel
 func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string, cancel bool) (_r *Draining, _err error) {
-	var _args84 MetastoreDrainArgs
-	_args84.Cluster = cluster
-	_args84.Node = node
-	_args84.Cancel = cancel
-	var _result86 MetastoreDrainResult
-	var _meta85 thrift.ResponseMeta
-	_meta85, _err = p.Client_().Call(ctx, "drain", &_args84, &_result86)
-	p.SetLastResponseMeta_(_meta85)
+	var _args88 MetastoreDrainArgs
+	_args88.Cluster = cluster
+	_args88.Node = node
+	_args88.Cancel = cancel
+	var _result90 MetastoreDrainResult
+	var _meta89 thrift.ResponseMeta
+	_meta89, _err = p.Client_().Call(ctx, "drain", &_args88, &_result90)
+	p.SetLastResponseMeta_(_meta89)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result86.Error != nil:
-		return _r, _result86.Error
+	case _result90.Error != nil:
+		return _r, _result90.Error
 	}
 
-	if _ret87 := _result86.GetSuccess(); _ret87 != nil {
-		return _ret87, nil
+	if _ret91 := _result90.GetSuccess(); _ret91 != nil {
+		return _ret91, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drain failed: unknown result")
 }
@@ -21570,24 +24198,24 @@ func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string
 //   - Node
 //   - Confirm
 func (p *MetastoreClient) Forget(ctx context.Context, cluster string, node string, confirm bool) (_r *Forgetting, _err error) {
-	var _args88 MetastoreForgetArgs
-	_args88.Cluster = cluster
-	_args88.Node = node
-	_args88.Confirm = confirm
-	var _result90 MetastoreForgetResult
-	var _meta89 thrift.ResponseMeta
-	_meta89, _err = p.Client_().Call(ctx, "forget", &_args88, &_result90)
-	p.SetLastResponseMeta_(_meta89)
+	var _args92 MetastoreForgetArgs
+	_args92.Cluster = cluster
+	_args92.Node = node
+	_args92.Confirm = confirm
+	var _result94 MetastoreForgetResult
+	var _meta93 thrift.ResponseMeta
+	_meta93, _err = p.Client_().Call(ctx, "forget", &_args92, &_result94)
+	p.SetLastResponseMeta_(_meta93)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result90.Error != nil:
-		return _r, _result90.Error
+	case _result94.Error != nil:
+		return _r, _result94.Error
 	}
 
-	if _ret91 := _result90.GetSuccess(); _ret91 != nil {
-		return _ret91, nil
+	if _ret95 := _result94.GetSuccess(); _ret95 != nil {
+		return _ret95, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forget failed: unknown result")
 }
@@ -21612,15 +24240,15 @@ func (p *MetastoreProcessor) ProcessorMap() map[string]thrift.TProcessorFunction
 
 func NewMetastoreProcessor(handler Metastore) *MetastoreProcessor {
 
-	self92 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self92.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
-	self92.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
-	self92.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
-	self92.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
-	self92.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
-	self92.processorMap["drain"] = &metastoreProcessorDrain{handler: handler}
-	self92.processorMap["forget"] = &metastoreProcessorForget{handler: handler}
-	return self92
+	self96 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self96.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
+	self96.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
+	self96.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
+	self96.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
+	self96.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
+	self96.processorMap["drain"] = &metastoreProcessorDrain{handler: handler}
+	self96.processorMap["forget"] = &metastoreProcessorForget{handler: handler}
+	return self96
 }
 
 func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -21633,12 +24261,12 @@ func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TP
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x93 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x97 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x93.Write(ctx, oprot)
+	x97.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x93
+	return false, x97
 
 }
 
@@ -21647,7 +24275,7 @@ type metastoreProcessorPropose struct {
 }
 
 func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err94 error
+	var _write_err98 error
 	args := MetastoreProposeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21697,21 +24325,21 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc95 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
+			_exc99 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err94 = thrift.WrapTException(err2)
+				_write_err98 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc95.Write(ctx, oprot); _write_err94 == nil && err2 != nil {
-				_write_err94 = thrift.WrapTException(err2)
+			if err2 := _exc99.Write(ctx, oprot); _write_err98 == nil && err2 != nil {
+				_write_err98 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err94 == nil && err2 != nil {
-				_write_err94 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err98 == nil && err2 != nil {
+				_write_err98 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err94 == nil && err2 != nil {
-				_write_err94 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err98 == nil && err2 != nil {
+				_write_err98 = thrift.WrapTException(err2)
 			}
-			if _write_err94 != nil {
-				return false, thrift.WrapTException(_write_err94)
+			if _write_err98 != nil {
+				return false, thrift.WrapTException(_write_err98)
 			}
 			return true, err
 		}
@@ -21720,19 +24348,19 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.REPLY, seqId); err2 != nil {
-		_write_err94 = thrift.WrapTException(err2)
+		_write_err98 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err94 == nil && err2 != nil {
-		_write_err94 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err98 == nil && err2 != nil {
+		_write_err98 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err94 == nil && err2 != nil {
-		_write_err94 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err98 == nil && err2 != nil {
+		_write_err98 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err94 == nil && err2 != nil {
-		_write_err94 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err98 == nil && err2 != nil {
+		_write_err98 = thrift.WrapTException(err2)
 	}
-	if _write_err94 != nil {
-		return false, thrift.WrapTException(_write_err94)
+	if _write_err98 != nil {
+		return false, thrift.WrapTException(_write_err98)
 	}
 	return true, err
 }
@@ -21742,7 +24370,7 @@ type metastoreProcessorWatch struct {
 }
 
 func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err96 error
+	var _write_err100 error
 	args := MetastoreWatchArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21792,21 +24420,21 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc97 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
+			_exc101 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err96 = thrift.WrapTException(err2)
+				_write_err100 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc97.Write(ctx, oprot); _write_err96 == nil && err2 != nil {
-				_write_err96 = thrift.WrapTException(err2)
+			if err2 := _exc101.Write(ctx, oprot); _write_err100 == nil && err2 != nil {
+				_write_err100 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err96 == nil && err2 != nil {
-				_write_err96 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err100 == nil && err2 != nil {
+				_write_err100 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err96 == nil && err2 != nil {
-				_write_err96 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err100 == nil && err2 != nil {
+				_write_err100 = thrift.WrapTException(err2)
 			}
-			if _write_err96 != nil {
-				return false, thrift.WrapTException(_write_err96)
+			if _write_err100 != nil {
+				return false, thrift.WrapTException(_write_err100)
 			}
 			return true, err
 		}
@@ -21815,19 +24443,19 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.REPLY, seqId); err2 != nil {
-		_write_err96 = thrift.WrapTException(err2)
+		_write_err100 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err96 == nil && err2 != nil {
-		_write_err96 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err100 == nil && err2 != nil {
+		_write_err100 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err96 == nil && err2 != nil {
-		_write_err96 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err100 == nil && err2 != nil {
+		_write_err100 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err96 == nil && err2 != nil {
-		_write_err96 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err100 == nil && err2 != nil {
+		_write_err100 = thrift.WrapTException(err2)
 	}
-	if _write_err96 != nil {
-		return false, thrift.WrapTException(_write_err96)
+	if _write_err100 != nil {
+		return false, thrift.WrapTException(_write_err100)
 	}
 	return true, err
 }
@@ -21837,7 +24465,7 @@ type metastoreProcessorStanding struct {
 }
 
 func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err98 error
+	var _write_err102 error
 	args := MetastoreStandingArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21887,21 +24515,21 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc99 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
+			_exc103 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err98 = thrift.WrapTException(err2)
+				_write_err102 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc99.Write(ctx, oprot); _write_err98 == nil && err2 != nil {
-				_write_err98 = thrift.WrapTException(err2)
+			if err2 := _exc103.Write(ctx, oprot); _write_err102 == nil && err2 != nil {
+				_write_err102 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err98 == nil && err2 != nil {
-				_write_err98 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err102 == nil && err2 != nil {
+				_write_err102 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err98 == nil && err2 != nil {
-				_write_err98 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err102 == nil && err2 != nil {
+				_write_err102 = thrift.WrapTException(err2)
 			}
-			if _write_err98 != nil {
-				return false, thrift.WrapTException(_write_err98)
+			if _write_err102 != nil {
+				return false, thrift.WrapTException(_write_err102)
 			}
 			return true, err
 		}
@@ -21910,19 +24538,19 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.REPLY, seqId); err2 != nil {
-		_write_err98 = thrift.WrapTException(err2)
+		_write_err102 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err98 == nil && err2 != nil {
-		_write_err98 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err102 == nil && err2 != nil {
+		_write_err102 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err98 == nil && err2 != nil {
-		_write_err98 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err102 == nil && err2 != nil {
+		_write_err102 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err98 == nil && err2 != nil {
-		_write_err98 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err102 == nil && err2 != nil {
+		_write_err102 = thrift.WrapTException(err2)
 	}
-	if _write_err98 != nil {
-		return false, thrift.WrapTException(_write_err98)
+	if _write_err102 != nil {
+		return false, thrift.WrapTException(_write_err102)
 	}
 	return true, err
 }
@@ -21932,7 +24560,7 @@ type metastoreProcessorHeartbeat struct {
 }
 
 func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err100 error
+	var _write_err104 error
 	args := MetastoreHeartbeatArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21982,21 +24610,21 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc101 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
+			_exc105 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err100 = thrift.WrapTException(err2)
+				_write_err104 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc101.Write(ctx, oprot); _write_err100 == nil && err2 != nil {
-				_write_err100 = thrift.WrapTException(err2)
+			if err2 := _exc105.Write(ctx, oprot); _write_err104 == nil && err2 != nil {
+				_write_err104 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err100 == nil && err2 != nil {
-				_write_err100 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err104 == nil && err2 != nil {
+				_write_err104 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err100 == nil && err2 != nil {
-				_write_err100 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err104 == nil && err2 != nil {
+				_write_err104 = thrift.WrapTException(err2)
 			}
-			if _write_err100 != nil {
-				return false, thrift.WrapTException(_write_err100)
+			if _write_err104 != nil {
+				return false, thrift.WrapTException(_write_err104)
 			}
 			return true, err
 		}
@@ -22005,19 +24633,19 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.REPLY, seqId); err2 != nil {
-		_write_err100 = thrift.WrapTException(err2)
+		_write_err104 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err100 == nil && err2 != nil {
-		_write_err100 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err104 == nil && err2 != nil {
+		_write_err104 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err100 == nil && err2 != nil {
-		_write_err100 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err104 == nil && err2 != nil {
+		_write_err104 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err100 == nil && err2 != nil {
-		_write_err100 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err104 == nil && err2 != nil {
+		_write_err104 = thrift.WrapTException(err2)
 	}
-	if _write_err100 != nil {
-		return false, thrift.WrapTException(_write_err100)
+	if _write_err104 != nil {
+		return false, thrift.WrapTException(_write_err104)
 	}
 	return true, err
 }
@@ -22027,7 +24655,7 @@ type metastoreProcessorHealth struct {
 }
 
 func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err102 error
+	var _write_err106 error
 	args := MetastoreHealthArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22077,21 +24705,21 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc103 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
+			_exc107 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err102 = thrift.WrapTException(err2)
+				_write_err106 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc103.Write(ctx, oprot); _write_err102 == nil && err2 != nil {
-				_write_err102 = thrift.WrapTException(err2)
+			if err2 := _exc107.Write(ctx, oprot); _write_err106 == nil && err2 != nil {
+				_write_err106 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err102 == nil && err2 != nil {
-				_write_err102 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err106 == nil && err2 != nil {
+				_write_err106 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err102 == nil && err2 != nil {
-				_write_err102 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err106 == nil && err2 != nil {
+				_write_err106 = thrift.WrapTException(err2)
 			}
-			if _write_err102 != nil {
-				return false, thrift.WrapTException(_write_err102)
+			if _write_err106 != nil {
+				return false, thrift.WrapTException(_write_err106)
 			}
 			return true, err
 		}
@@ -22100,19 +24728,19 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.REPLY, seqId); err2 != nil {
-		_write_err102 = thrift.WrapTException(err2)
+		_write_err106 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err102 == nil && err2 != nil {
-		_write_err102 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err106 == nil && err2 != nil {
+		_write_err106 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err102 == nil && err2 != nil {
-		_write_err102 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err106 == nil && err2 != nil {
+		_write_err106 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err102 == nil && err2 != nil {
-		_write_err102 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err106 == nil && err2 != nil {
+		_write_err106 = thrift.WrapTException(err2)
 	}
-	if _write_err102 != nil {
-		return false, thrift.WrapTException(_write_err102)
+	if _write_err106 != nil {
+		return false, thrift.WrapTException(_write_err106)
 	}
 	return true, err
 }
@@ -22122,7 +24750,7 @@ type metastoreProcessorDrain struct {
 }
 
 func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err104 error
+	var _write_err108 error
 	args := MetastoreDrainArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22172,21 +24800,21 @@ func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc105 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drain: "+err2.Error())
+			_exc109 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drain: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err104 = thrift.WrapTException(err2)
+				_write_err108 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc105.Write(ctx, oprot); _write_err104 == nil && err2 != nil {
-				_write_err104 = thrift.WrapTException(err2)
+			if err2 := _exc109.Write(ctx, oprot); _write_err108 == nil && err2 != nil {
+				_write_err108 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err104 == nil && err2 != nil {
-				_write_err104 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err108 == nil && err2 != nil {
+				_write_err108 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err104 == nil && err2 != nil {
-				_write_err104 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err108 == nil && err2 != nil {
+				_write_err108 = thrift.WrapTException(err2)
 			}
-			if _write_err104 != nil {
-				return false, thrift.WrapTException(_write_err104)
+			if _write_err108 != nil {
+				return false, thrift.WrapTException(_write_err108)
 			}
 			return true, err
 		}
@@ -22195,19 +24823,19 @@ func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.REPLY, seqId); err2 != nil {
-		_write_err104 = thrift.WrapTException(err2)
+		_write_err108 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err104 == nil && err2 != nil {
-		_write_err104 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err108 == nil && err2 != nil {
+		_write_err108 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err104 == nil && err2 != nil {
-		_write_err104 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err108 == nil && err2 != nil {
+		_write_err108 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err104 == nil && err2 != nil {
-		_write_err104 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err108 == nil && err2 != nil {
+		_write_err108 = thrift.WrapTException(err2)
 	}
-	if _write_err104 != nil {
-		return false, thrift.WrapTException(_write_err104)
+	if _write_err108 != nil {
+		return false, thrift.WrapTException(_write_err108)
 	}
 	return true, err
 }
@@ -22217,7 +24845,7 @@ type metastoreProcessorForget struct {
 }
 
 func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err106 error
+	var _write_err110 error
 	args := MetastoreForgetArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22267,21 +24895,21 @@ func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc107 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forget: "+err2.Error())
+			_exc111 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forget: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err106 = thrift.WrapTException(err2)
+				_write_err110 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc107.Write(ctx, oprot); _write_err106 == nil && err2 != nil {
-				_write_err106 = thrift.WrapTException(err2)
+			if err2 := _exc111.Write(ctx, oprot); _write_err110 == nil && err2 != nil {
+				_write_err110 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err106 == nil && err2 != nil {
-				_write_err106 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err110 == nil && err2 != nil {
+				_write_err110 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err106 == nil && err2 != nil {
-				_write_err106 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err110 == nil && err2 != nil {
+				_write_err110 = thrift.WrapTException(err2)
 			}
-			if _write_err106 != nil {
-				return false, thrift.WrapTException(_write_err106)
+			if _write_err110 != nil {
+				return false, thrift.WrapTException(_write_err110)
 			}
 			return true, err
 		}
@@ -22290,19 +24918,19 @@ func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.REPLY, seqId); err2 != nil {
-		_write_err106 = thrift.WrapTException(err2)
+		_write_err110 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err106 == nil && err2 != nil {
-		_write_err106 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err110 == nil && err2 != nil {
+		_write_err110 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err106 == nil && err2 != nil {
-		_write_err106 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err110 == nil && err2 != nil {
+		_write_err110 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err106 == nil && err2 != nil {
-		_write_err106 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err110 == nil && err2 != nil {
+		_write_err110 = thrift.WrapTException(err2)
 	}
-	if _write_err106 != nil {
-		return false, thrift.WrapTException(_write_err106)
+	if _write_err110 != nil {
+		return false, thrift.WrapTException(_write_err110)
 	}
 	return true, err
 }
@@ -22394,11 +25022,11 @@ func (p *MetastoreProposeArgs) ReadField2(ctx context.Context, iprot thrift.TPro
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem108 := &Command{}
-		if err := _elem108.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem108), err)
+		_elem112 := &Command{}
+		if err := _elem112.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem112), err)
 		}
-		p.Commands = append(p.Commands, _elem108)
+		p.Commands = append(p.Commands, _elem112)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -24551,17 +27179,17 @@ func NewPeerClient(c thrift.TClient) *PeerClient {
 // Parameters:
 //   - Caller
 func (p *PeerClient) Hello(ctx context.Context, caller *Greeting) (_r *Greeting, _err error) {
-	var _args109 PeerHelloArgs
-	_args109.Caller = caller
-	var _result111 PeerHelloResult
-	var _meta110 thrift.ResponseMeta
-	_meta110, _err = p.Client_().Call(ctx, "hello", &_args109, &_result111)
-	p.SetLastResponseMeta_(_meta110)
+	var _args113 PeerHelloArgs
+	_args113.Caller = caller
+	var _result115 PeerHelloResult
+	var _meta114 thrift.ResponseMeta
+	_meta114, _err = p.Client_().Call(ctx, "hello", &_args113, &_result115)
+	p.SetLastResponseMeta_(_meta114)
 	if _err != nil {
 		return
 	}
-	if _ret112 := _result111.GetSuccess(); _ret112 != nil {
-		return _ret112, nil
+	if _ret116 := _result115.GetSuccess(); _ret116 != nil {
+		return _ret116, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "hello failed: unknown result")
 }
@@ -24571,9 +27199,9 @@ type PeerProcessor struct {
 }
 
 func NewPeerProcessor(handler Peer) *PeerProcessor {
-	self113 := &PeerProcessor{NewMetastoreProcessor(handler)}
-	self113.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
-	return self113
+	self117 := &PeerProcessor{NewMetastoreProcessor(handler)}
+	self117.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
+	return self117
 }
 
 type peerProcessorHello struct {
@@ -24581,7 +27209,7 @@ type peerProcessorHello struct {
 }
 
 func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err114 error
+	var _write_err118 error
 	args := PeerHelloArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -24627,21 +27255,21 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 		if errors.Is(err2, thrift.ErrAbandonRequest) {
 			return false, thrift.WrapTException(err2)
 		}
-		_exc115 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
+		_exc119 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
 		if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.EXCEPTION, seqId); err2 != nil {
-			_write_err114 = thrift.WrapTException(err2)
+			_write_err118 = thrift.WrapTException(err2)
 		}
-		if err2 := _exc115.Write(ctx, oprot); _write_err114 == nil && err2 != nil {
-			_write_err114 = thrift.WrapTException(err2)
+		if err2 := _exc119.Write(ctx, oprot); _write_err118 == nil && err2 != nil {
+			_write_err118 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.WriteMessageEnd(ctx); _write_err114 == nil && err2 != nil {
-			_write_err114 = thrift.WrapTException(err2)
+		if err2 := oprot.WriteMessageEnd(ctx); _write_err118 == nil && err2 != nil {
+			_write_err118 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.Flush(ctx); _write_err114 == nil && err2 != nil {
-			_write_err114 = thrift.WrapTException(err2)
+		if err2 := oprot.Flush(ctx); _write_err118 == nil && err2 != nil {
+			_write_err118 = thrift.WrapTException(err2)
 		}
-		if _write_err114 != nil {
-			return false, thrift.WrapTException(_write_err114)
+		if _write_err118 != nil {
+			return false, thrift.WrapTException(_write_err118)
 		}
 		return true, err
 	} else {
@@ -24649,19 +27277,19 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.REPLY, seqId); err2 != nil {
-		_write_err114 = thrift.WrapTException(err2)
+		_write_err118 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err114 == nil && err2 != nil {
-		_write_err114 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err118 == nil && err2 != nil {
+		_write_err118 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err114 == nil && err2 != nil {
-		_write_err114 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err118 == nil && err2 != nil {
+		_write_err118 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err114 == nil && err2 != nil {
-		_write_err114 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err118 == nil && err2 != nil {
+		_write_err118 = thrift.WrapTException(err2)
 	}
-	if _write_err114 != nil {
-		return false, thrift.WrapTException(_write_err114)
+	if _write_err118 != nil {
+		return false, thrift.WrapTException(_write_err118)
 	}
 	return true, err
 }

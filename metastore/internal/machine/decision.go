@@ -42,7 +42,7 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 	case c.CreateTopic != nil:
 		return d.createTopic(c.CreateTopic.Topic)
 	case c.DeleteTopic != nil:
-		d.deleteTopic(c.DeleteTopic.Topic)
+		return d.deleteTopic(c.DeleteTopic.Topic)
 	case c.Assign != nil:
 		return d.assign(c.Assign)
 	case c.OpenLedger != nil:
@@ -83,6 +83,14 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 		d.revokeToken(d.state.Token(c.RevokeToken.Hash))
 	case c.SeedAdmin != nil:
 		return d.seedAdmin(c.SeedAdmin.Hash)
+	case c.CreateQueue != nil:
+		return d.createQueue(c.CreateQueue)
+	case c.DeleteQueue != nil:
+		d.deleteQueue(c.DeleteQueue.Queue)
+	case c.Redrive != nil:
+		return d.redrive(c.Redrive)
+	case c.AdvanceQueue != nil:
+		return d.advanceQueue(c.AdvanceQueue)
 	case c.AssignGroup != nil:
 		return d.assignGroup(c.AssignGroup)
 	case c.BeginCluster != nil:

@@ -41,12 +41,16 @@ func (d *decision) addPartitions(topic *metaapi.Topic, from int32) {
 	readers := slices.DeleteFunc(d.state.Groups(), func(g *metaapi.Group) bool {
 		return !slices.ContainsFunc(d.state.Cursors(g.ID), func(c *metaapi.Cursor) bool { return c.Topic == topic.ID })
 	})
+	queues := slices.DeleteFunc(d.state.Queues(), func(q *metaapi.Queue) bool { return q.Topic != topic.ID })
 	for id := from; id < topic.Partitions; id++ {
 		key := meta.PartitionKey{Topic: topic.ID, Partition: id}
 		p := d.state.Partition(key)
 		if p == nil {
 			p = &metaapi.Partition{Topic: topic.ID, ID: id, Layout: topic.Layout, StartOffset: first, NextOffset: first}
 			d.change(metaapi.Change{Partition: p})
+			for _, q := range queues {
+				d.beginQueue(q.ID, id, first)
+			}
 		} else if p.StartOffset < p.NextOffset {
 			// It had not gone, so groups have been given it.
 			continue

@@ -68,12 +68,23 @@ func (m *Machine) remember(update *metaapi.Update) {
 		return c.Cluster != nil && c.Cluster != m.state.Cluster()
 	})
 	m.history = append(m.history, update)
-	m.kept += len(update.Changes)
+	m.kept += weight(update)
 	for m.kept > historyChanges {
-		m.kept -= len(m.history[0].Changes)
+		m.kept -= weight(m.history[0])
 		m.history[0] = nil
 		m.history = m.history[1:]
 	}
+}
+
+// weight counts an update's changes, and more for those that have many spans.
+func weight(update *metaapi.Update) int {
+	spans := 0
+	for _, c := range update.Changes {
+		if c.QueueCursor != nil {
+			spans += len(c.QueueCursor.Spans)
+		}
+	}
+	return len(update.Changes) + spans/4
 }
 
 // Since returns the update that brings a copy at the given version up to date.

@@ -51,7 +51,7 @@ func checkTopic(t *metaapi.Topic) refusal {
 		return invalid("a topic has from 1 to %d replicas, not %d", limits.Replicas, t.Replicas)
 	case t.Quorum < 1 || t.Quorum > t.Replicas:
 		return invalid("a topic's quorum is from 1 to its replicas (%d), not %d", t.Replicas, t.Quorum)
-	case t.MaxMessageBytes < 0 || t.MaxMessageBytes > limits.MessageBytes:
+	case t.MaxMessageBytes < 0 || t.MaxMessageBytes > limits.MessageBytes+limits.DeadLetterBytes:
 		return invalid("a topic's largest message is at most %d bytes, not %d", limits.MessageBytes, t.MaxMessageBytes)
 	case t.RetentionMs < 0 || t.RetentionBytes < 0:
 		return invalid("a topic's retention cannot be negative")
@@ -112,10 +112,17 @@ func (d *decision) alterTopic(c *metaapi.AlterTopic) refusal {
 	return nil
 }
 
-func (d *decision) deleteTopic(id int64) {
+func (d *decision) deleteTopic(id int64) refusal {
 	topic := d.state.Topic(id)
 	if topic == nil {
-		return
+		return nil
+	}
+	for _, q := range d.state.Queues() {
+		if q.DeadLetter == id {
+			return invalid("topic %q takes the dead letters of queue %q; delete that first", topic.Name, q.Name)
+		} else if q.Topic == id {
+			d.deleteQueue(q.ID)
+		}
 	}
 	var ledgers []*metaapi.Ledger
 	for p := range topic.Width {
@@ -123,6 +130,7 @@ func (d *decision) deleteTopic(id int64) {
 	}
 	d.removeLedgers(ledgers)
 	d.change(metaapi.Change{RemovedTopic: &id})
+	return nil
 }
 
 func (d *decision) assign(c *metaapi.Assign) refusal {

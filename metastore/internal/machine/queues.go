@@ -1,0 +1,121 @@
+package machine
+
+import (
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/meta"
+)
+
+func (d *decision) createQueue(c *metaapi.CreateQueue) refusal {
+	if c.Queue == nil || c.DeadLetter == nil {
+		return invalid("the command has no queue, or no dead-letter topic")
+	}
+	q := *c.Queue
+	if err := limits.CheckName("queue", q.Name); err != nil {
+		return invalid("%v", err)
+	}
+	if existing := d.state.QueueNamed(q.Name); existing != nil {
+		if d.result = existing.ID; existing.Token != q.Token {
+			return refuse(metaapi.Code_QUEUE_EXISTS, "queue %q already exists", q.Name)
+		}
+		return nil
+	}
+	topic := d.state.Topic(q.Topic)
+	if topic == nil {
+		return refuse(metaapi.Code_STALE_EPOCH, "the queue's topic has been deleted")
+	}
+	start, refusal := d.claimDeadLetter(&q, c.DeadLetter)
+	if refusal != nil {
+		return refusal
+	}
+	q.ID, q.Redriven = d.draw(), start
+	d.change(metaapi.Change{Queue: &q})
+	d.beginQueue(q.ID, meta.DeadLetters, start)
+	for id := range topic.Width {
+		d.beginQueue(q.ID, id, d.state.Partition(meta.PartitionKey{Topic: topic.ID, Partition: id}).StartOffset)
+	}
+	d.result = q.ID
+	return nil
+}
+
+// claimDeadLetter gives a queue a dead-letter topic of its own, and returns where that starts.
+func (d *decision) claimDeadLetter(q *metaapi.Queue, wanted *metaapi.Topic) (start int64, _ refusal) {
+	topic := d.state.TopicNamed(wanted.Name)
+	if topic == nil {
+		refusal := d.createTopic(wanted)
+		q.DeadLetter = d.result
+		return 0, refusal
+	}
+	if q.DeadLetter = topic.ID; topic.ID == q.Topic {
+		return 0, invalid("a queue's dead letters cannot go to the topic that it reads")
+	}
+	for _, other := range d.state.Queues() {
+		if other.DeadLetter == topic.ID {
+			return 0, invalid("topic %q already takes another queue's dead letters", topic.Name)
+		}
+	}
+	return d.state.Partition(meta.PartitionKey{Topic: topic.ID}).StartOffset, nil
+}
+
+func (d *decision) beginQueue(queue int64, partition int32, offset int64) {
+	d.change(metaapi.Change{QueueCursor: &metaapi.QueueCursor{Queue: queue, Partition: partition, Offset: offset}})
+}
+
+func (d *decision) deleteQueue(id int64) {
+	if d.state.Queue(id) != nil {
+		d.change(metaapi.Change{RemovedQueue: &id})
+	}
+}
+
+// queue returns a copy of a queue, if it is there.
+func (d *decision) queue(id int64) (*metaapi.Queue, refusal) {
+	if q := d.state.Queue(id); q != nil {
+		return new(*q), nil
+	}
+	return nil, refuse(metaapi.Code_STALE_EPOCH, "the queue has been deleted")
+}
+
+func (d *decision) redrive(c *metaapi.Redrive) refusal {
+	q, refusal := d.queue(c.Queue)
+	if refusal == nil && c.Limit > q.Redriven {
+		q.Redriven = c.Limit
+		d.change(metaapi.Change{Queue: q})
+	}
+	return refusal
+}
+
+func (d *decision) advanceQueue(c *metaapi.AdvanceQueue) refusal {
+	p, refusal := d.claimed(c.Claim)
+	if refusal != nil {
+		return refusal
+	}
+	q, refusal := d.queue(c.Queue)
+	switch {
+	case refusal != nil:
+		return refusal
+	case meta.KeyOf(p) != meta.PartitionKey{Topic: q.Topic}:
+		return invalid("only the owner of its topic's partition 0 coordinates queue %q", q.Name)
+	case p.Epoch == q.Epoch && c.Sequence <= q.Sequence:
+		return nil
+	}
+	q.Epoch, q.Sequence, q.Skipped = p.Epoch, c.Sequence, q.Skipped+c.Skipped
+	d.change(metaapi.Change{Queue: q})
+	for _, change := range c.Changes {
+		if change.Queue != q.ID || d.state.QueueCursor(q.ID, change.Partition) == nil || !ascending(change.Spans) {
+			return invalid("a change to partition %d of queue %q is malformed", change.Partition, q.Name)
+		}
+		d.change(metaapi.Change{QueueCursor: change})
+	}
+	return nil
+}
+
+func ascending(spans []*metaapi.Span) bool {
+	var limit int64
+	for _, span := range spans {
+		if span.First < limit || span.Limit <= span.First {
+			return false
+		}
+		limit = span.Limit
+	}
+	return true
+}
