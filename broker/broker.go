@@ -24,6 +24,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/console"
 	"github.com/quire-mq/quire/broker/internal/group"
 	"github.com/quire-mq/quire/broker/internal/partition"
+	"github.com/quire-mq/quire/broker/internal/queue"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
@@ -99,6 +100,7 @@ type Server struct {
 	ledgers    *ledger.Client
 	partitions *partition.Set
 	groups     *group.Set
+	queues     *queue.Set
 	handler    *api.Handler
 	guard      *access.Guard
 	console    *console.Console
@@ -156,6 +158,8 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 		Peers:           s.pool,
 		DefaultReplicas: int32(cmp.Or(cfg.DefaultReplicas, 3)),
 	}
+	s.queues = queue.NewSet(queue.Host{Broker: s.id, Mirror: s.mirror, Topics: s.handler, Logger: s.logger})
+	s.handler.Queues = s.queues
 	s.guard = access.NewGuard(s.handler, s.mirror, cfg.Env.Trust, s.logger, cfg.Metrics)
 	s.console = console.New(s.guard, s.mirror, s.partitions)
 	s.rpc = serveCounting(listener, cfg.Metrics, rpc.ServerConfig{
@@ -179,6 +183,7 @@ func (s *Server) run(ctx context.Context) {
 	}
 	s.partitions.Wait()
 	s.groups.Wait()
+	s.queues.Wait()
 	// Forwarded calls end with the pool, and their handlers with them.
 	s.pool.Close()
 	s.rpc.Close()

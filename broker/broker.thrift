@@ -28,6 +28,10 @@
  *   A member calls `heartbeat` in a loop, reads the partitions that it is granted
  *   and commits what it has handled. See Heartbeat for the whole of it.
  *
+ * Queues
+ *   A worker calls `lease`, does each job, and calls `settle` for it. Nothing else
+ *   is needed: a worker that dies loses its leases, and others get its jobs.
+ *
  * Conventions
  *   Times are milliseconds since the Unix epoch. A number left at zero takes its
  *   default. An offset names one message of a partition for ever; offsets are
@@ -92,6 +96,10 @@ enum ErrorCode {
   TOKEN_NOT_FOUND = 21,
   /** The token is over its rate, and the broker has no room to hold the write back. Retry in a second. */
   OVER_RATE = 22,
+  QUEUE_NOT_FOUND = 23,
+  QUEUE_EXISTS = 24,
+  /** The message is not out under that lease: it has expired, or was settled before. */
+  LEASE_LOST = 25,
 }
 
 exception QuireError {
@@ -576,6 +584,154 @@ struct GroupDescription {
   5: list<GroupPartition> partitions
 }
 
+// Queues
+
+struct QueueSettings {
+  1: string topic
+  /** A key has one message out at a time, and its later ones wait for that one's retries. */
+  2: bool ordered
+  /** How long a worker has a message before that counts as a failed attempt: 1 s to 12 h. Default 30 s. */
+  3: i64 lease_ms
+  /** After so many failed attempts a message is dead-lettered. Default 10. */
+  4: i32 max_attempts
+  /** The wait before the first retry, which doubles for each later one up to the most. Default 1 s and 5 min; at most 30 days. */
+  5: i64 backoff_ms
+  6: i64 max_backoff_ms
+  /** It is made if it is missing, and then kept for ever. Default: the queue's name and ".dead". */
+  7: string dead_letter
+}
+
+struct Queue {
+  /** Named as topics are. */
+  1: string name
+  /** Never reused. */
+  2: i64 id
+  3: QueueSettings settings
+}
+
+struct LeaseRequest {
+  1: string queue
+  /** Unless 0, it pins the queue as `topic_id` does a topic. */
+  2: i64 queue_id
+  /** Names the process, as a group's member is named. One that is random will do. */
+  3: string worker
+  /** Default 1, at most 4,096. The reply stops at about 4 MiB. */
+  4: i32 max_jobs
+  /** How long to wait when there is no job, at most 30,000. Default: no wait. */
+  5: i32 wait_ms
+  /** As in ProduceRequest. */
+  6: bool direct
+}
+
+/** Names a job to `settle`. Give it back as it came. */
+struct Ticket {
+  1: i64 lease
+  2: i32 source
+  3: i64 position
+}
+
+struct Job {
+  1: Ticket ticket
+  /** Where the message is in the queue's topic, even if it has been redriven. */
+  2: i32 partition
+  3: i64 offset
+  4: i64 append_time
+  5: Message message
+  /** From 1. */
+  6: i32 attempt
+}
+
+struct Leased {
+  /** It may be unset if there are no jobs. */
+  1: optional Queue queue
+  2: list<Job> jobs
+  /** The address of the broker that the queue's calls are forwarded to. */
+  3: string coordinator
+}
+
+enum Action {
+  /** The job is done. */
+  ACK = 1,
+  /** The attempt has failed. If it was the last, the message is dead-lettered. */
+  RETRY = 2,
+  /** Dead-letter the message now. */
+  REJECT = 3,
+  /** Hand it back untried, which uses up no attempt. */
+  RELEASE = 4,
+  /** Keep it for another `lease_ms` from now. */
+  EXTEND = 5,
+}
+
+struct Settlement {
+  1: Ticket ticket
+  2: Action action
+  /** With RETRY and REJECT. The first 256 bytes are kept. */
+  3: optional string reason
+  /** With RETRY: how long to wait, in place of the queue's backoff. 0 is at once, and the most is 30 days. */
+  4: optional i64 delay_ms
+}
+
+struct SettleRequest {
+  1: string queue
+  2: i64 queue_id
+  3: list<Settlement> settlements
+  /** As in ProduceRequest. */
+  4: bool direct
+}
+
+struct SettleFailure {
+  /** Which of the request's settlements, from 0. */
+  1: i32 settlement
+  2: QuireError error
+}
+
+enum JobState {
+  LEASED = 1,
+  /** It waits for a retry. */
+  RETRYING = 2,
+  /** It is being written to the dead-letter topic. */
+  DYING = 3,
+}
+
+/** A key of an ordered queue, and the message that holds up its later ones. */
+struct BlockedKey {
+  /** Its first 128 bytes. */
+  1: binary key
+  2: i32 partition
+  3: i64 offset
+  4: JobState state
+  /** How many attempts have failed, and why the last did. */
+  5: i32 failures
+  6: string reason
+  /** With LEASED, its worker, if that is known; with RETRYING, how long until the retry. */
+  7: string worker
+  8: i64 retry_in_ms
+  /** How many of the key's later messages have been read, and wait. */
+  9: i64 waiting
+}
+
+struct QueueDescription {
+  1: Queue queue
+  /** A broker's address. */
+  2: string coordinator
+  /** Messages that no worker has and that are not known to wait. It includes those not yet read. */
+  3: i64 ready
+  4: i64 leased
+  /** Those that wait for a retry, behind their key, or to be dead-lettered. */
+  5: i64 waiting
+  /** Dead letters that have not been redriven. */
+  6: i64 dead
+  /** How long ago the oldest message that is not done was stored; 0 if there is none. */
+  7: i64 oldest_ms
+  /** An upper bound on the messages that were lost, or removed for their topic's size, before they were done. */
+  8: i64 skipped
+  /** How many keys are blocked, and the 100 with most waiting. */
+  9: i64 blocked_count
+  10: list<BlockedKey> blocked
+  /** Why delivery is paused or the counts are short, in words; empty if all is well. */
+  11: string note
+}
+
 // The cluster
 
 struct NodeStatus {
@@ -684,7 +840,7 @@ service Broker {
   /** Returns the topic with its defaults filled in. */
   Topic createTopic(1: CreateTopicRequest request) throws (1: QuireError error)
 
-  /** Deletes a topic and its messages. With `topic_id`, a repeat succeeds. */
+  /** Deletes a topic, its messages and its queues, unless it holds a queue's dead letters. With `topic_id`, a repeat succeeds. */
   void deleteTopic(1: string topic, 2: i64 topic_id) throws (1: QuireError error)
 
   /** Changes a live topic's settings. New replicas and retention apply to stored messages too. */
@@ -757,6 +913,32 @@ service Broker {
 
   /** Deletes a group that has no members, and its cursors. */
   void deleteGroup(1: string group) throws (1: QuireError error)
+
+  /**
+   * Makes a queue, which begins at its topic's earliest message, and returns it with its
+   * defaults filled in. `token` is as in CreateTopicRequest.
+   */
+  Queue createQueue(1: string name, 2: QueueSettings settings, 3: i64 token) throws (1: QuireError error)
+
+  /** Deletes a queue, and leaves its topic and its dead letters. With `queue_id`, a repeat succeeds. */
+  void deleteQueue(1: string queue, 2: i64 queue_id) throws (1: QuireError error)
+
+  /** In order of name. */
+  list<Queue> listQueues() throws (1: QuireError error)
+
+  QueueDescription describeQueue(1: string queue, 2: bool direct) throws (1: QuireError error)
+
+  /** Returns the dead letters to this queue alone, with all their attempts anew, and says how many. */
+  i64 redriveQueue(1: string queue, 2: i64 queue_id) throws (1: QuireError error)
+
+  /** Takes jobs. After NOT_OWNER or UNAVAILABLE, call again. */
+  Leased lease(1: LeaseRequest request) throws (1: QuireError error)
+
+  /**
+   * Says what became of jobs, and returns those settlements that failed. The others are
+   * in the metastore. Repeating one is safe; an ACK of a message that is done succeeds.
+   */
+  list<SettleFailure> settle(1: SettleRequest request) throws (1: QuireError error)
 
   /** Answers even while the metastore is down, from what the broker last knew. */
   ClusterStatus clusterStatus() throws (1: QuireError error)

@@ -46,6 +46,7 @@ func (s *Server) takePart(ctx context.Context) error {
 		return s.mirror.Run(ctx, func(state *meta.State, update *metaapi.Update) {
 			s.partitions.Observe(ctx, state, update)
 			s.groups.Observe(ctx, state, update)
+			s.queues.Observe(ctx, state, update)
 		})
 	})
 	err := group.Wait()

@@ -109,9 +109,7 @@ func paceWrite[Item any](ctx context.Context, g *Guard, t *metaapi.Token, items 
 	return g.hold(ctx, t, debt, g.metrics.produceWait)
 }
 
-// paceRead holds a read back for its token's rate, and then calls read, which
-// returns the bytes that it got. If the request's wait is over first it does not,
-// so to a client a spent rate looks like a quiet topic.
+// paceRead is pace for a fetch.
 func (g *Guard) paceRead(
 	ctx context.Context, t *metaapi.Token, request *brokerapi.FetchRequest, read func(*brokerapi.FetchRequest) (int, error),
 ) error {
@@ -119,19 +117,32 @@ func (g *Guard) paceRead(
 		_, err := read(request)
 		return err
 	}
+	return g.pace(ctx, t, request.WaitMs, func(waitMs int32) (int, error) {
+		paced := *request
+		// Small reads keep the flow even.
+		paced.WaitMs, paced.MaxBytes = waitMs, int32(min(int64(cmp.Or(paced.MaxBytes, api.DefaultFetchBytes)), t.ConsumeRate))
+		return read(&paced)
+	})
+}
+
+// pace holds a read back for its token's rate, and then calls read with what is left
+// of its wait; read returns the bytes that it got. If the wait is over first it does
+// not, so to a client a spent rate looks like a quiet topic.
+func (g *Guard) pace(ctx context.Context, t *metaapi.Token, waitMs int32, read func(waitMs int32) (int, error)) error {
+	if t.ConsumeRate == 0 {
+		_, err := read(waitMs)
+		return err
+	}
 	m := g.meters.of(t, consume, t.ConsumeRate)
-	debt := m.charge(time.Now(), 0)
-	patience := min(max(time.Duration(request.WaitMs)*time.Millisecond, leastHold), api.MaxWait)
+	debt, wait := m.charge(time.Now(), 0), min(time.Duration(waitMs)*time.Millisecond, api.MaxWait)
+	patience := max(wait, leastHold)
 	if err := g.hold(ctx, t, min(debt, patience), g.metrics.consumeWait); err != nil || debt > patience {
 		return err
 	}
-	paced := *request
-	if paced.WaitMs > 0 {
-		paced.WaitMs = int32(max(min(time.Duration(paced.WaitMs)*time.Millisecond, api.MaxWait)-debt, 0).Milliseconds())
+	if waitMs > 0 {
+		waitMs = int32(max(wait-debt, 0).Milliseconds())
 	}
-	// Small reads keep the flow even.
-	paced.MaxBytes = int32(min(int64(cmp.Or(paced.MaxBytes, api.DefaultFetchBytes)), t.ConsumeRate))
-	bytes, err := read(&paced)
+	bytes, err := read(waitMs)
 	m.charge(time.Now(), bytes)
 	return err
 }

@@ -56,6 +56,8 @@ func metastoreFault(err error) *fault.Error {
 		code = fault.Unavailable
 	case metaapi.Code_STALE_GRANT:
 		code = fault.StaleGrant
+	case metaapi.Code_QUEUE_EXISTS:
+		code = fault.QueueExists
 	case metaapi.Code_GROUP_IN_USE:
 		code = fault.GroupInUse
 	case metaapi.Code_NOT_ENOUGH_BOOKIES:

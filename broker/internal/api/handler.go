@@ -13,6 +13,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/broker/internal/group"
 	"github.com/quire-mq/quire/broker/internal/partition"
+	"github.com/quire-mq/quire/broker/internal/queue"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/meta"
@@ -32,6 +33,7 @@ type Handler struct {
 	Mirror     *meta.Mirror
 	Partitions *partition.Set
 	Groups     *group.Set
+	Queues     *queue.Set
 	// Peers reaches the other brokers.
 	Peers           *rpc.Pool
 	DefaultReplicas int32
@@ -46,7 +48,7 @@ func Ordered() []string { return []string{"authenticate", "produce"} }
 
 // Bulky names the calls whose replies may be large.
 func Bulky() []string {
-	return []string{"fetch", "receive", "route", "describeTopic", "listTopics", "describeGroup", "listGroups", "listTokens", "backup"}
+	return []string{"fetch", "receive", "route", "describeTopic", "listTopics", "describeGroup", "listGroups", "listTokens", "listQueues", "lease", "backup"}
 }
 
 func errNoRequest() *fault.Error { return fault.New(fault.Invalid, "the request is missing") }

@@ -115,7 +115,8 @@ func alteration(topic *metaapi.Topic, s *brokerapi.TopicSettings) (*metaapi.Alte
 	if s.Quorum != 0 {
 		alter.Quorum, altered.Quorum = &s.Quorum, s.Quorum
 	}
-	if s.MaxMessageBytes != 0 {
+	// That of a dead-letter topic is over what may be asked for.
+	if altered.MaxMessageBytes = min(altered.MaxMessageBytes, limits.MessageBytes); s.MaxMessageBytes != 0 {
 		alter.MaxMessageBytes, altered.MaxMessageBytes = &s.MaxMessageBytes, s.MaxMessageBytes
 	}
 	if s.RetentionMs != 0 {

@@ -29,6 +29,9 @@ const (
 	UnknownMember    = brokerapi.ErrorCode_UNKNOWN_MEMBER
 	MemberReplaced   = brokerapi.ErrorCode_MEMBER_REPLACED
 	StaleGrant       = brokerapi.ErrorCode_STALE_GRANT
+	QueueNotFound    = brokerapi.ErrorCode_QUEUE_NOT_FOUND
+	QueueExists      = brokerapi.ErrorCode_QUEUE_EXISTS
+	LeaseLost        = brokerapi.ErrorCode_LEASE_LOST
 	WrongLayout      = brokerapi.ErrorCode_WRONG_LAYOUT
 	Unauthenticated  = brokerapi.ErrorCode_UNAUTHENTICATED
 	Forbidden        = brokerapi.ErrorCode_FORBIDDEN

@@ -1,0 +1,37 @@
+package queue
+
+import (
+	"cmp"
+	"time"
+
+	"github.com/quire-mq/quire/broker/internal/queue/internal/board"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+)
+
+// A Reach is how far a queue has got in one partition.
+type Reach = board.Reach
+
+// Describe returns what the coordinator knows of its queue, and where in each partition
+// the messages begin that it has not read. The first reach is that of the dead letters.
+func (c *Coordinator) Describe() (*brokerapi.QueueDescription, []Reach) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	d, reaches := c.board.Describe(time.Now())
+	d.Note = cmp.Or(c.trouble(), d.Note)
+	return d, reaches
+}
+
+func (c *Coordinator) trouble() string {
+	switch {
+	case !c.host.Mirror.InTouch():
+		return "nothing is leased or settled while the metastore is out of reach"
+	case c.buryFault != nil:
+		return "dead letters cannot be written: " + c.buryFault.Message
+	}
+	for _, f := range c.feeds.all {
+		if f.fault != nil {
+			return "messages cannot be read: " + f.fault.Message
+		}
+	}
+	return ""
+}

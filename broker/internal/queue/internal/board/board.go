@@ -1,0 +1,230 @@
+// Package board holds the rules of one queue: which messages are out, which wait, and
+// for what. It does no I/O and reads no clock. Messages and workers' answers go in, and
+// jobs, reads to make and changes for the metastore come out.
+//
+//   - A message is open from when it is read until it is done. It then never opens again.
+//   - In an ordered queue a key's open messages stand in line, and only the first is
+//     ever leased. So at most one of them has a history, and a new board that puts those
+//     first, before it reads any other, has the lines that the last one had.
+//   - Every change is noted in order. Whoever acts on one, by handing out a job or
+//     confirming an ack, must first see it recorded: see Mark.
+package board
+
+import (
+	"math"
+	"time"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+)
+
+// A state is what an open message is waiting for, or that it is done.
+type state uint8
+
+const (
+	// behind waits for the messages before it in its key's line.
+	behind state = iota
+	ready
+	leased
+	delayed
+	// doomed is to be written to the dead-letter topic.
+	doomed
+	done
+)
+
+// An origin is a message's place in the queue's topic, even if it comes from the dead letters.
+type origin struct {
+	partition int32
+	offset    int64
+}
+
+type message struct {
+	source *source
+	offset int64
+	state  state
+
+	failures int32
+	reason   string
+	// alone says that its last attempt is to be a worker's only job.
+	alone bool
+	// due is when it is retried, or when its lease expires.
+	due   time.Time
+	lease *lease
+
+	// body is nil if it has been evicted, or not yet read by this board.
+	body *body
+	line *line
+	// origin is known once it has had its body.
+	origin origin
+	// unplaced says that it has a history, and a key that this board has yet to learn.
+	unplaced bool
+	// noted says that it is among the changes yet to be taken.
+	noted bool
+}
+
+// A source is one partition, or the dead letters.
+type source struct {
+	partition int32
+	open      map[int64]*message
+	// Everything below next is open or done. ahead is what earlier boards dealt with beyond it.
+	next  int64
+	ahead []*metaapi.Span
+	// end is where reading stops: for the dead letters, after those redriven.
+	end int64
+	// missing has the offsets, among others, whose bodies are wanted.
+	missing offsets
+}
+
+// A Board is not safe for concurrent use.
+type Board struct {
+	queue *metaapi.Queue
+	// sources has the dead letters, and then the partitions.
+	sources []*source
+	counts  [done]int
+	// These hold messages in their states that have bodies, in order of arrival.
+	ready, suspects, doomed []*message
+	// delayed is in order of when they are due.
+	delayed []*message
+
+	lines    lines
+	unplaced int
+	leases   leases
+	shelf    shelf
+	changes  changes
+}
+
+// New returns the board of a queue as the metastore has it. Leases begin afresh.
+func New(q *metaapi.Queue, cursors []*metaapi.QueueCursor, now time.Time) *Board {
+	b := &Board{lines: newLines(), leases: leases{workers: make(map[string]*worker)}}
+	b.Follow(q, cursors)
+	inherited := make(map[int64]*lease)
+	for _, s := range b.sources {
+		for _, span := range s.ahead {
+			for offset := span.First; span.Fate != metaapi.Fate_DONE && offset < span.Limit; offset++ {
+				b.inherit(s, offset, span, inherited, now)
+			}
+		}
+		s.skip()
+	}
+	return b
+}
+
+func (b *Board) inherit(s *source, offset int64, span *metaapi.Span, inherited map[int64]*lease, now time.Time) {
+	m := b.open(s, offset)
+	m.failures, m.reason, m.alone = span.Failures, span.Reason, span.Alone
+	if m.unplaced = b.queue.Ordered; m.unplaced {
+		b.unplaced++
+		s.missing.add(offset)
+	}
+	switch span.Fate {
+	case metaapi.Fate_LEASED:
+		if inherited[span.Lease] == nil {
+			inherited[span.Lease] = b.leases.begin(span.Lease, nil)
+		}
+		b.lend(m, inherited[span.Lease], now)
+	case metaapi.Fate_DOOMED:
+		b.move(m, doomed)
+	default:
+		// Another broker's clock may have been ahead.
+		b.delay(m, now.Add(min(time.UnixMilli(span.Due).Sub(now), maxDelay)))
+	}
+}
+
+// Follow takes in a queue's latest record, and the cursors of any partitions that are new.
+func (b *Board) Follow(q *metaapi.Queue, added []*metaapi.QueueCursor) {
+	for _, c := range added {
+		b.sources = append(b.sources, &source{partition: c.Partition, open: make(map[int64]*message), next: c.Offset, ahead: c.Spans, end: math.MaxInt64})
+	}
+	b.queue, b.source(meta.DeadLetters).end = q, q.Redriven
+}
+
+// Partitions returns how many of the topic's partitions the board knows.
+func (b *Board) Partitions() int32 { return int32(len(b.sources) - 1) }
+
+// source returns nil for a partition that there is not.
+func (b *Board) source(partition int32) *source {
+	if partition < meta.DeadLetters || partition >= b.Partitions() {
+		return nil
+	}
+	return b.sources[partition+1]
+}
+
+// skip moves next past what earlier boards dealt with.
+func (s *source) skip() {
+	for ; len(s.ahead) > 0 && s.ahead[0].First <= s.next; s.ahead = s.ahead[1:] {
+		s.next = max(s.next, s.ahead[0].Limit)
+	}
+}
+
+func (b *Board) open(s *source, offset int64) *message {
+	m := &message{source: s, offset: offset}
+	s.open[offset] = m
+	b.counts[behind]++
+	return m
+}
+
+func (b *Board) opened() (n int) {
+	for _, count := range b.counts {
+		n += count
+	}
+	return n
+}
+
+// move changes a message's state. It is in no list of its old one, unless that is
+// delayed or leased, whose lists pass over those that have left.
+func (b *Board) move(m *message, to state) {
+	if m.wanted() && m.body != nil {
+		b.shelf.unpin(m.body.chunk)
+	}
+	if m.state == leased {
+		b.leases.end(m)
+	}
+	b.counts[m.state]--
+	if m.state = to; to == done {
+		return
+	}
+	b.counts[to]++
+	if m.wanted() {
+		b.enlist(m)
+	}
+}
+
+// wanted reports whether a message's body is about to be used.
+func (m *message) wanted() bool { return m.state == ready || m.state == doomed }
+
+// enlist puts a message that is wanted where it will be found, or has its body read.
+func (b *Board) enlist(m *message) {
+	switch {
+	case m.body == nil:
+		m.source.missing.add(m.offset)
+		return
+	case m.state == doomed:
+		b.doomed = append(b.doomed, m)
+	case m.alone:
+		b.suspects = append(b.suspects, m)
+	default:
+		b.ready = append(b.ready, m)
+	}
+	b.shelf.pin(m.body.chunk)
+}
+
+// finish makes a message done, and lets the next of its key go.
+func (b *Board) finish(m *message) {
+	b.move(m, done)
+	b.changes.note(m)
+	delete(m.source.open, m.offset)
+	b.shelf.drop(m)
+	if m.unplaced {
+		b.unplaced--
+	}
+	if next := b.lines.leave(m); next != nil && next.state == behind {
+		b.move(next, ready)
+	}
+}
+
+// pop removes the first of a list, and lets go of it.
+func pop(list *[]*message) *message {
+	m := (*list)[0]
+	(*list)[0], *list = nil, (*list)[1:]
+	return m
+}

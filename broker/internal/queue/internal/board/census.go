@@ -1,0 +1,79 @@
+package board
+
+import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+)
+
+// keysShown bounds the blocked keys in a description.
+const keysShown = 100
+
+// A Reach is how far a board has got in one partition.
+type Reach struct {
+	Partition int32
+	// Oldest is the first offset that is not done, and Next the first not read.
+	Oldest, Next int64
+	// Ahead counts the offsets beyond Next that are open or done.
+	Ahead int64
+}
+
+// Describe returns what the board knows of its queue. What it has not read, it leaves
+// to the caller, who is told where that begins.
+func (b *Board) Describe(now time.Time) (*brokerapi.QueueDescription, []Reach) {
+	d := &brokerapi.QueueDescription{
+		Ready:   int64(b.counts[ready]),
+		Leased:  int64(b.counts[leased]),
+		Waiting: int64(b.counts[behind] + b.counts[delayed] + b.counts[doomed]),
+	}
+	var blocked []*line
+	for _, l := range b.lines.all {
+		if first := l.messages[0]; first.state != ready && (first.state != leased || len(l.messages) > 1) {
+			blocked = append(blocked, l)
+		}
+	}
+	slices.SortFunc(blocked, func(a, b *line) int {
+		return cmp.Or(cmp.Compare(len(b.messages), len(a.messages)), bytes.Compare(a.label, b.label))
+	})
+	d.BlockedCount = int64(len(blocked))
+	for _, l := range blocked[:min(len(blocked), keysShown)] {
+		d.Blocked = append(d.Blocked, l.describe(now))
+	}
+	if b.opened() >= OpenLimit {
+		d.Note = fmt.Sprintf("no more messages are read while %d are leased, or wait for retries or their keys; the limit is %d", b.opened(), OpenLimit)
+	}
+
+	reaches := make([]Reach, len(b.sources))
+	for i, s := range b.sources {
+		r := Reach{Partition: s.partition, Oldest: s.next, Next: s.next}
+		for offset := range s.open {
+			r.Oldest = min(r.Oldest, offset)
+		}
+		for _, span := range s.ahead {
+			r.Ahead += span.Limit - span.First
+		}
+		reaches[i] = r
+	}
+	return d, reaches
+}
+
+func (l *line) describe(now time.Time) *brokerapi.BlockedKey {
+	m := l.messages[0]
+	k := &brokerapi.BlockedKey{
+		Key: l.label, Partition: m.origin.partition, Offset: m.origin.offset, State: brokerapi.JobState_DYING,
+		Failures: m.failures, Reason: m.reason, Waiting: int64(len(l.messages) - 1),
+	}
+	switch m.state {
+	case leased:
+		if k.State = brokerapi.JobState_LEASED; m.lease.worker != nil {
+			k.Worker = m.lease.worker.name
+		}
+	case delayed:
+		k.State, k.RetryInMs = brokerapi.JobState_RETRYING, max(m.due.Sub(now).Milliseconds(), 0)
+	}
+	return k
+}

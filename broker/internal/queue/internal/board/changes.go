@@ -1,0 +1,109 @@
+package board
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+)
+
+// takenAtOnce keeps one command far inside a frame, even if no two changes make one span.
+const takenAtOnce = 8192
+
+// A change is to a message, or else makes a range of offsets done that were never open.
+// With no source it says nothing, and only has the metastore confirm the coordinator.
+type change struct {
+	source       *source
+	message      *message
+	first, limit int64
+}
+
+// changes holds, in order, what has yet to be taken for the metastore.
+type changes struct {
+	list  []change
+	taken int64
+	// skipped counts the offsets among them that were gaps.
+	skipped int64
+}
+
+func (c *changes) note(m *message) {
+	if !m.noted {
+		m.noted, c.list = true, append(c.list, change{m.source, m, m.offset, m.offset + 1})
+	}
+}
+
+func (c *changes) pass(s *source, first, limit int64) {
+	if last := len(c.list) - 1; last >= 0 && c.list[last] == (change{s, nil, c.list[last].first, first}) {
+		c.list[last].limit = limit
+		return
+	}
+	c.list = append(c.list, change{s, nil, first, limit})
+}
+
+// Touch sees to it that the metastore is asked about the next Mark, even if nothing has changed.
+func (b *Board) Touch() {
+	if len(b.changes.list) == 0 {
+		b.changes.list = append(b.changes.list, change{})
+	}
+}
+
+// Mark returns a number that stands for all the changes so far. They are recorded once
+// the metastore has the command that Changes returned with that number or a later one.
+func (b *Board) Mark() int64 { return b.changes.taken + int64(len(b.changes.list)) }
+
+// Changes takes the earliest changes, and returns nil if there are none. A message goes
+// as it is now, which may be later than its place in the list; but whatever it released
+// has a later place, so any prefix of the commands leaves each key one message out.
+func (b *Board) Changes() (_ *metaapi.AdvanceQueue, mark int64) {
+	c := &b.changes
+	n := min(len(c.list), takenAtOnce)
+	if n == 0 {
+		return nil, c.taken
+	}
+	taken := slices.DeleteFunc(c.list[:n:n], func(c change) bool { return c.source == nil })
+	if c.list, c.taken = c.list[n:], c.taken+int64(n); len(c.list) == 0 {
+		c.list = nil
+	}
+	slices.SortFunc(taken, func(a, b change) int {
+		return cmp.Or(cmp.Compare(a.source.partition, b.source.partition), cmp.Compare(a.first, b.first))
+	})
+	command := &metaapi.AdvanceQueue{Queue: b.queue.ID, Sequence: c.taken, Skipped: c.skipped}
+	c.skipped = 0
+	var cursor *metaapi.QueueCursor
+	for _, change := range taken {
+		if cursor == nil || cursor.Partition != change.source.partition {
+			cursor = &metaapi.QueueCursor{Queue: b.queue.ID, Partition: change.source.partition}
+			command.Changes = append(command.Changes, cursor)
+		}
+		span := change.take()
+		if last := len(cursor.Spans) - 1; last >= 0 && meta.Continues(cursor.Spans[last], &span) {
+			cursor.Spans[last].Limit = span.Limit
+		} else {
+			cursor.Spans = append(cursor.Spans, new(span))
+		}
+	}
+	return command, c.taken
+}
+
+func (c change) take() metaapi.Span {
+	span, m := metaapi.Span{First: c.first, Limit: c.limit, Fate: metaapi.Fate_DONE}, c.message
+	if m == nil {
+		return span
+	}
+	if m.noted = false; m.state == done {
+		return span
+	}
+	span.Fate, span.Failures, span.Reason, span.Alone = metaapi.Fate_RETRYING, m.failures, m.reason, m.alone
+	switch {
+	case m.state == leased:
+		span.Fate, span.Lease = metaapi.Fate_LEASED, m.lease.number
+	case m.state == doomed:
+		span.Fate = metaapi.Fate_DOOMED
+	case m.state == delayed:
+		span.Due = m.due.UnixMilli()
+	case m.failures == 0 && !m.alone:
+		span.Fate = metaapi.Fate_UNTRIED
+	}
+	return span
+}

@@ -1,0 +1,152 @@
+package board
+
+import (
+	"slices"
+	"time"
+
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/limits"
+)
+
+// A lease is the messages that one call gave to a worker.
+type lease struct {
+	number int64
+	// worker is nil for a lease of an earlier board's.
+	worker   *worker
+	messages []*message
+	out      int
+	// shared says that its worker has had more than one job during it.
+	shared bool
+}
+
+// A worker is remembered for as long as it has jobs.
+type worker struct {
+	name string
+	jobs int
+	// first is the lease that it took when it had no other job.
+	first *lease
+	// alone says that it gets no other job until it has settled the one it has.
+	alone bool
+}
+
+type leases struct {
+	all     []*lease
+	workers map[string]*worker
+	// emptying is a worker that gets no more jobs, so that it comes to have none.
+	emptying *worker
+}
+
+func (ls *leases) begin(number int64, w *worker) *lease {
+	l := &lease{number: number, worker: w, shared: w == nil}
+	ls.all = append(ls.all, l)
+	return l
+}
+
+// end takes a message out of its lease.
+func (ls *leases) end(m *message) {
+	l := m.lease
+	if m.lease, l.out = nil, l.out-1; l.out == 0 {
+		l.messages = nil
+	}
+	if w := l.worker; w != nil {
+		if w.jobs--; w.jobs == 0 {
+			delete(ls.workers, w.name)
+		}
+	}
+}
+
+func (b *Board) lend(m *message, l *lease, now time.Time) {
+	b.move(m, leased)
+	m.lease, m.due = l, now.Add(b.leaseTime())
+	l.messages, l.out = append(l.messages, m), l.out+1
+}
+
+func (b *Board) leaseTime() time.Duration { return time.Duration(b.queue.LeaseMs) * time.Millisecond }
+
+// HasJobs reports whether Lease might give any.
+func (b *Board) HasJobs() bool { return len(b.ready)+len(b.suspects) > 0 }
+
+// Lease gives a worker up to so many jobs, under a number that is never used again.
+func (b *Board) Lease(name string, most int, number int64, now time.Time) (jobs []*brokerapi.Job) {
+	ls, from := &b.leases, &b.ready
+	w := ls.workers[name]
+	switch {
+	case w != nil && w.alone:
+		return nil
+	case len(b.suspects) > 0 && w == nil:
+		from, most = &b.suspects, 1
+	case len(b.suspects) > 0 && (ls.emptying == nil || ls.emptying.jobs == 0 || ls.emptying == w):
+		ls.emptying = w
+		return nil
+	}
+	if len(*from) == 0 {
+		return nil
+	}
+	if w == nil {
+		w = &worker{name: name, alone: from == &b.suspects}
+		ls.workers[name] = w
+	}
+	l := ls.begin(number, w)
+	for size := 0; len(*from) > 0 && len(jobs) < most && size < limits.FetchBytes; {
+		m := pop(from)
+		b.lend(m, l, now)
+		b.changes.note(m)
+		jobs, size = append(jobs, m.job()), size+m.body.size()
+	}
+	if w.jobs += len(jobs); w.first == nil {
+		w.first = l
+	}
+	if w.jobs > 1 {
+		w.first.shared, l.shared = true, true
+	}
+	return jobs
+}
+
+func (m *message) job() *brokerapi.Job {
+	// One allocation does for the parts, since there is one of these for every message.
+	j := &struct {
+		brokerapi.Job
+		ticket  brokerapi.Ticket
+		message brokerapi.Message
+	}{}
+	j.ticket = brokerapi.Ticket{Lease: m.lease.number, Source: m.source.partition, Position: m.offset}
+	j.message = brokerapi.Message{Key: m.body.Key, Value: m.body.Value, Timestamp: &m.body.Timestamp}
+	for _, h := range m.body.Headers {
+		j.message.Headers = append(j.message.Headers, &brokerapi.Header{Key: h.Key, Value: h.Value})
+	}
+	j.Job = brokerapi.Job{
+		Ticket: &j.ticket, Message: &j.message, Attempt: m.failures + 1,
+		Partition: m.origin.partition, Offset: m.origin.offset, AppendTime: m.body.appendTime,
+	}
+	return &j.Job
+}
+
+// Expire fails the attempts whose leases have run out, but none before a whole lease
+// has passed since a given time.
+func (b *Board) Expire(since, now time.Time) {
+	for _, l := range b.leases.all {
+		for _, m := range l.messages {
+			if m.lease == l && now.After(m.due) && now.Sub(since) > b.leaseTime() {
+				b.lapse(m, now)
+			}
+		}
+	}
+	b.leases.all = slices.DeleteFunc(b.leases.all, func(l *lease) bool { return l.out == 0 })
+}
+
+// Leasing reports whether any message is out.
+func (b *Board) Leasing() bool { return b.counts[leased] > 0 }
+
+// lapse ends an attempt that its worker never answered for. A message that kills its
+// worker takes that one's other jobs with it, so none is given up on such evidence:
+// its last attempt is made again, alone.
+func (b *Board) lapse(m *message, now time.Time) {
+	const reason = "its lease expired"
+	if m.failures+1 >= b.queue.MaxAttempts && m.lease.shared && !m.alone {
+		m.alone, m.reason = true, reason
+		b.move(m, ready)
+		b.changes.note(m)
+		return
+	}
+	b.fail(m, reason, b.backoff(m), now)
+}

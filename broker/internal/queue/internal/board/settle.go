@@ -1,0 +1,98 @@
+package board
+
+import (
+	"slices"
+	"sort"
+	"strings"
+	"time"
+
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/limits"
+)
+
+const maxDelay = limits.RetryDelay
+
+// Settle carries out a valid settlement, and reports false if its lease does not hold.
+func (b *Board) Settle(settlement *brokerapi.Settlement, now time.Time) bool {
+	t := settlement.Ticket
+	s := b.source(t.Source)
+	if s == nil {
+		return false
+	}
+	m := s.open[t.Position]
+	if m == nil {
+		// The answer to an earlier ack may have been lost.
+		return settlement.Action == brokerapi.Action_ACK && s.dealtWith(t.Position)
+	}
+	if m.state != leased || m.lease.number != t.Lease {
+		return false
+	}
+	switch reason := settlement.GetReason(); settlement.Action {
+	case brokerapi.Action_ACK:
+		b.finish(m)
+	case brokerapi.Action_RETRY:
+		delay := b.backoff(m)
+		if settlement.DelayMs != nil {
+			delay = time.Duration(*settlement.DelayMs) * time.Millisecond
+		}
+		b.fail(m, reason, delay, now)
+	case brokerapi.Action_REJECT:
+		b.blame(m, reason)
+		b.move(m, doomed)
+	case brokerapi.Action_RELEASE:
+		b.move(m, ready)
+		b.changes.note(m)
+	case brokerapi.Action_EXTEND:
+		m.due = now.Add(b.leaseTime())
+	}
+	return true
+}
+
+// dealtWith reports whether an offset is open or done.
+func (s *source) dealtWith(offset int64) bool {
+	i := sort.Search(len(s.ahead), func(i int) bool { return s.ahead[i].Limit > offset })
+	return 0 <= offset && offset < s.next || i < len(s.ahead) && s.ahead[i].First <= offset
+}
+
+// backoff returns the wait if the present attempt fails.
+func (b *Board) backoff(m *message) time.Duration {
+	// The longest has 32 bits, so this is past it and has not overflowed.
+	return time.Duration(min(b.queue.BackoffMs<<min(m.failures, 31), b.queue.MaxBackoffMs)) * time.Millisecond
+}
+
+func (b *Board) blame(m *message, reason string) {
+	m.failures, m.alone = m.failures+1, false
+	m.reason = strings.Clone(strings.ToValidUTF8(reason[:min(len(reason), limits.ReasonBytes)], ""))
+	b.changes.note(m)
+}
+
+func (b *Board) fail(m *message, reason string, delay time.Duration, now time.Time) {
+	switch b.blame(m, reason); {
+	case m.failures >= b.queue.MaxAttempts:
+		b.move(m, doomed)
+	case delay == 0:
+		b.move(m, ready)
+	default:
+		b.delay(m, now.Add(delay))
+	}
+}
+
+func (b *Board) delay(m *message, until time.Time) {
+	b.move(m, delayed)
+	m.due = until
+	i := sort.Search(len(b.delayed), func(i int) bool { return b.delayed[i].due.After(until) })
+	b.delayed = slices.Insert(b.delayed, i, m)
+}
+
+// Ripen makes ready the retries that are due, and returns when the next is, if there is one.
+func (b *Board) Ripen(now time.Time) (next time.Time, ok bool) {
+	for len(b.delayed) > 0 {
+		if m := b.delayed[0]; m.state == delayed && m.due.After(now) {
+			return m.due, true
+		}
+		if m := pop(&b.delayed); m.state == delayed {
+			b.move(m, ready)
+		}
+	}
+	return time.Time{}, false
+}

@@ -1,0 +1,108 @@
+package queue
+
+import (
+	"context"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/rpc"
+)
+
+// A taker is a worker's call that waits for jobs.
+type taker struct {
+	worker string
+	most   int
+	// served is closed once jobs and mark are set.
+	served chan struct{}
+	jobs   []*brokerapi.Job
+	mark   int64
+}
+
+// dispatch serves the takers in the order that they came.
+func (c *Coordinator) dispatch(now time.Time) {
+	if !c.board.HasJobs() {
+		return
+	}
+	c.takers = slices.DeleteFunc(c.takers, func(t *taker) bool {
+		// A random number needs no memory of other coordinators' to be unlike theirs.
+		if t.jobs = c.board.Lease(t.worker, t.most, rand.Int64(), now); t.jobs == nil {
+			return false
+		}
+		t.mark = c.board.Mark()
+		close(t.served)
+		return true
+	})
+}
+
+// Lease gives a worker up to so many jobs, and waits a while for one if there is none.
+// Like rpc.Park, it is for the goroutine of the call.
+func (c *Coordinator) Lease(ctx context.Context, worker string, most int, wait time.Duration) ([]*brokerapi.Job, *fault.Error) {
+	if !c.host.Mirror.InTouch() {
+		return nil, errNoMetastore()
+	}
+	t := &taker{worker: worker, most: most, served: make(chan struct{})}
+	c.update(func() {
+		c.takers = append(c.takers, t)
+		c.dispatch(time.Now())
+	})
+	var err *fault.Error
+	rpc.Park(ctx, func() { err = c.serve(ctx, t, wait) })
+	if err == nil && ctx.Err() == nil {
+		return t.jobs, nil
+	}
+	// The worker will never see these.
+	c.update(func() {
+		for _, job := range t.jobs {
+			c.board.Settle(&brokerapi.Settlement{Ticket: job.Ticket, Action: brokerapi.Action_RELEASE}, time.Now())
+		}
+	})
+	return nil, err
+}
+
+// serve waits until a taker has jobs that the metastore knows of, or is to have none.
+func (c *Coordinator) serve(ctx context.Context, t *taker, wait time.Duration) (err *fault.Error) {
+	timer := time.NewTimer(wait)
+	defer timer.Stop()
+	select {
+	case <-t.served:
+	case <-timer.C:
+	case <-ctx.Done():
+	case <-c.done:
+		err = c.moving()
+	}
+	c.mu.Lock()
+	c.takers = slices.DeleteFunc(c.takers, func(other *taker) bool { return other == t })
+	c.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, recordTime)
+	defer cancel()
+	return c.await(ctx, t.mark)
+}
+
+// Settle carries out valid settlements, and returns those that failed once the metastore has the rest.
+func (c *Coordinator) Settle(ctx context.Context, settlements []*brokerapi.Settlement) ([]*brokerapi.SettleFailure, *fault.Error) {
+	if !c.host.Mirror.InTouch() {
+		return nil, errNoMetastore()
+	}
+	failures, lost := []*brokerapi.SettleFailure{}, fault.New(fault.LeaseLost, "the lease has expired, or the job has been settled")
+	var mark int64
+	c.update(func() {
+		now := time.Now()
+		for i, s := range settlements {
+			if !c.board.Settle(s, now) {
+				failures = append(failures, &brokerapi.SettleFailure{Settlement: int32(i), Error: lost})
+			}
+		}
+		// A deposed coordinator would refuse its successor's leases, and confirm extensions.
+		c.board.Touch()
+		mark = c.board.Mark()
+	})
+	ctx, cancel := context.WithTimeout(ctx, recordTime)
+	defer cancel()
+	return failures, c.await(ctx, mark)
+}
