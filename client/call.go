@@ -121,7 +121,7 @@ func (c impatient) Call(ctx context.Context, method string, args, result thrift.
 		c.brokers.report(c.addr, err)
 		done <- err
 	})
-	ticker := time.NewTicker(tick)
+	ticker := time.NewTicker(c.held + tick)
 	defer ticker.Stop()
 	for {
 		select {
@@ -130,6 +130,7 @@ func (c impatient) Call(ctx context.Context, method string, args, result thrift.
 		case <-ctx.Done():
 			return thrift.ResponseMeta{}, noAnswer(c.addr)
 		case now := <-ticker.C:
+			ticker.Reset(tick)
 			c.brokers.suspect(c.addr, now)
 			if c.brokers.reach(c.addr, now) == unreachable && c.brokers.reach(c.brokers.pick(0, now), now) == reachable {
 				return thrift.ResponseMeta{}, noAnswer(c.addr)

@@ -105,7 +105,9 @@ type Client struct {
 	newPool func() *rpc.Pool
 	// pool carries only short calls. Producers and readers have pools of their
 	// own, so that a backlog of messages never delays news of a move.
-	pool    *rpc.Pool
+	pool *rpc.Pool
+	// held is how long a broker may rightly keep one of the pool's calls waiting.
+	held    time.Duration
 	brokers *brokers
 	tasks   *tasks
 }

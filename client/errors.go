@@ -45,6 +45,13 @@ var (
 	ErrMemberReplaced = errors.New("member replaced")
 	// ErrNotHeld means that a partition is not this consumer's, or is no longer.
 	ErrNotHeld = errors.New("partition not held")
+	// ErrQueueNotFound means that the queue does not exist. A worker gets it once its
+	// queue is deleted, even if another has taken the name.
+	ErrQueueNotFound = errors.New("queue not found")
+	// ErrQueueExists means that the name is taken.
+	ErrQueueExists = errors.New("queue exists")
+	// ErrLeaseLost means that a job is no longer this worker's, or soon may not be.
+	ErrLeaseLost = errors.New("lease lost")
 	// ErrInvalid means that an argument or setting is wrong.
 	ErrInvalid = errors.New("invalid argument")
 	// ErrTooLarge means that something is over a limit, which the error names.
@@ -140,6 +147,12 @@ func public(err error) error {
 		f.matches = []error{ErrNotEnoughBookies}
 	case brokerapi.ErrorCode_GROUP_NOT_FOUND:
 		f.matches = []error{ErrGroupNotFound}
+	case brokerapi.ErrorCode_QUEUE_NOT_FOUND:
+		f.matches = []error{ErrQueueNotFound}
+	case brokerapi.ErrorCode_QUEUE_EXISTS:
+		f.matches = []error{ErrQueueExists}
+	case brokerapi.ErrorCode_LEASE_LOST:
+		f.matches = []error{ErrLeaseLost}
 	case brokerapi.ErrorCode_GROUP_IN_USE:
 		f.matches = []error{ErrGroupInUse}
 	case brokerapi.ErrorCode_MEMBER_REPLACED:

@@ -3,6 +3,7 @@ package client
 import (
 	"context"
 	"maps"
+	"sync"
 	"time"
 )
 
@@ -13,10 +14,12 @@ const (
 	reminder = time.Minute
 )
 
-// notices tells a reader's or consumer's user why it waits. Many partitions may
+// notices tells a reader's, consumer's or worker's user why it waits. Many partitions may
 // wait for one reason, and each meets it at every retry, so repeats are held back.
 type notices struct {
 	onWait func(reason error)
+
+	mu sync.Mutex
 	// told holds when each reason was given, and latest the last such time.
 	told   map[string]time.Time
 	latest time.Time
@@ -29,6 +32,8 @@ func newNotices(onWait func(error)) *notices {
 // waiting gives those of the reasons that are news. Callers repeat it for as long
 // as they wait, so it may pass over some to space out a reason whose wording varies.
 func (n *notices) waiting(now time.Time, reasons ...error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
 	if n.onWait == nil || now.Sub(n.latest) < noticeDelay {
 		return
 	}

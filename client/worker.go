@@ -1,0 +1,224 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/limits"
+)
+
+// leaseWait is how long a broker holds a call for jobs. A worker that is stopping sees
+// its call out, so that no job is leased to nobody.
+const leaseWait = time.Second
+
+// WorkerConfig tunes a worker. The zero value does one job at a time.
+type WorkerConfig struct {
+	// Concurrency is how many jobs run at once; by default 1.
+	Concurrency int
+	// Name tells this worker from others in a queue's description, and must be its own.
+	// The default is random.
+	Name string
+	// OnSettled, if set, is told of each job that the handler has finished: what that
+	// returned, and then nil once the metastore has it, or else why it may not. With
+	// ErrLeaseLost the job is, or will be, another worker's. Calls come one at a time.
+	OnSettled func(job Job, result, err error)
+	// OnWait, if set, is told why the queue has been out of reach for two seconds. Each
+	// reason is given at most once a minute.
+	OnWait func(error)
+}
+
+// Work runs a handler on a queue's jobs until ctx ends, and then returns its error. It
+// returns sooner if the queue is deleted, or the cluster cannot be used for Config.Timeout.
+//
+// A handler that returns nil acks its job. An error or a panic fails the attempt, and the
+// job is retried after the queue's backoff, or dead-lettered if that was its last; see
+// also RetryAfter, Reject and ErrUntried. A job may be done more than once, since an ack
+// can be lost. Once its ack is confirmed it never comes again.
+//
+// The lease is extended for as long as the handler runs. The handler's context ends when
+// ctx does, or with the cause ErrLeaseLost when the job may go to another worker; an error
+// after that uses up no attempt. Work waits for its handlers, and hands back the jobs that
+// they had not begun.
+func (c *Client) Work(ctx context.Context, queue string, cfg WorkerConfig, handle func(context.Context, Job) error) error {
+	cfg.Concurrency, cfg.Name = cmp.Or(cfg.Concurrency, 1), cmp.Or(cfg.Name, "worker-"+strings.ToLower(rand.Text()[:12]))
+	if err := limits.CheckName("worker", cfg.Name); err != nil {
+		return errorf(ErrInvalid, "%v", err)
+	}
+	if cfg.Concurrency < 1 || cfg.Concurrency > limits.Jobs || handle == nil {
+		return errorf(ErrInvalid, "a worker needs a handler, and a concurrency from 1 to %d; got %d", limits.Jobs, cfg.Concurrency)
+	}
+	notices := newNotices(cfg.OnWait)
+	q, err := c.findQueue(notices.attach(ctx), queue)
+	if err != nil {
+		return err
+	}
+	// Jobs have connections of their own, so that they delay none of the client's short calls.
+	own := *c
+	own.pool, own.held = c.newPool(), leaseWait
+	defer own.pool.Close()
+	w := &worker{client: &own, cfg: cfg, queue: q, notices: notices, desk: newDesk(cfg.Concurrency, q.Lease)}
+	return w.run(ctx, handle)
+}
+
+// A worker is one call of Work. Leasing, each handler, answering and extending have a goroutine each.
+type worker struct {
+	client  *Client
+	cfg     WorkerConfig
+	queue   Queue
+	notices *notices
+	desk    *desk
+
+	mu sync.Mutex
+	// coordinator is where calls go first, unless it is before detourUntil.
+	coordinator string
+	detourUntil time.Time
+}
+
+func (w *worker) run(parent context.Context, handle func(context.Context, Job) error) error {
+	ctx, fail := context.WithCancelCause(parent)
+	defer context.AfterFunc(w.client.tasks.ctx, func() { fail(ErrClosed) })()
+	// Calls outlast ctx, so that what has been done is not done again.
+	leasing, stopLeasing := context.WithCancel(context.WithoutCancel(ctx))
+	settling, stopSettling := context.WithCancel(context.WithoutCancel(ctx))
+	var working, answering sync.WaitGroup
+	working.Go(func() { fail(w.keepLeasing(ctx, leasing)) })
+	for range w.cfg.Concurrency {
+		working.Go(func() {
+			for t := w.desk.next(); t != nil; t = w.desk.next() {
+				began := time.Now()
+				w.desk.finish(t, attempt(t.bundle.ctx, handle, jobFrom(w.queue.Topic, t.job)), time.Since(began))
+			}
+		})
+	}
+	var unsettled error
+	answered := make(chan struct{})
+	answering.Go(func() {
+		defer close(answered)
+		unsettled = w.keepAnswering(settling, fail)
+	})
+	answering.Go(func() {
+		for backoff.Sleep(settling, backoff.UntilBeat(tick)) {
+			w.desk.tend(time.Now())
+		}
+	})
+
+	<-ctx.Done()
+	w.desk.close()
+	defer time.AfterFunc(leaseWait+stall, stopLeasing).Stop()
+	working.Wait()
+	stopLeasing()
+	w.desk.clear()
+	select {
+	case <-answered:
+	case <-time.After(min(closeWait, w.client.timeout)):
+	}
+	stopSettling()
+	answering.Wait()
+	if err := context.Cause(ctx); parent.Err() == nil {
+		return err
+	}
+	return cmp.Or(unsettled, parent.Err())
+}
+
+// keepLeasing takes jobs until ctx ends. Its calls end only with their own context.
+func (w *worker) keepLeasing(ctx, calls context.Context) error {
+	for most := w.desk.awaitRoom(); most > 0 && ctx.Err() == nil; most = w.desk.awaitRoom() {
+		err := w.call(calls, func(calls context.Context, b *brokerapi.BrokerClient, direct bool) error {
+			if ctx.Err() != nil {
+				return nil
+			}
+			leased, err := b.Lease(calls, &brokerapi.LeaseRequest{
+				Queue: w.queue.Name, QueueID: w.queue.ID, Worker: w.cfg.Name, MaxJobs: int32(most), WaitMs: int32(leaseWait.Milliseconds()), Direct: direct,
+			})
+			if err != nil {
+				return err
+			}
+			if len(leased.Jobs) > 0 {
+				w.desk.put(ctx, leased.Jobs, time.Now())
+			}
+			w.mu.Lock()
+			defer w.mu.Unlock()
+			w.coordinator = cmp.Or(leased.Coordinator, w.coordinator)
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// keepAnswering sends answers until the desk is cleared. After a failure it sends no more,
+// and returns that if it left a handler's result unconfirmed.
+func (w *worker) keepAnswering(ctx context.Context, fail func(error)) (unsettled error) {
+	var broken error
+	for answers := w.desk.takeAnswers(); len(answers) > 0; answers = w.desk.takeAnswers() {
+		var failures []*brokerapi.SettleFailure
+		if broken == nil {
+			if failures, broken = w.settle(ctx, answers); broken != nil {
+				fail(broken)
+			}
+		}
+		for i, a := range answers {
+			err := broken
+			if len(failures) > 0 && int(failures[0].Settlement) == i {
+				err, failures = public(failures[0].Error), failures[1:]
+			}
+			if a.Action == brokerapi.Action_EXTEND {
+				w.desk.extended(a.task, err == nil)
+			}
+			if a.ran && w.cfg.OnSettled != nil {
+				w.cfg.OnSettled(jobFrom(w.queue.Topic, a.task.job), a.result, err)
+			}
+			if a.ran {
+				unsettled = broken
+			}
+		}
+	}
+	return unsettled
+}
+
+func (w *worker) settle(ctx context.Context, answers []answer) (failures []*brokerapi.SettleFailure, _ error) {
+	settlements := convert(answers, func(a answer) *brokerapi.Settlement { return a.Settlement })
+	err := w.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient, direct bool) (err error) {
+		failures, err = b.Settle(ctx, &brokerapi.SettleRequest{Queue: w.queue.Name, QueueID: w.queue.ID, Settlements: settlements, Direct: direct})
+		return err
+	})
+	if err != nil && ctx.Err() != nil {
+		return nil, timedOut(min(closeWait, w.client.timeout), &failure{text: "finished jobs could not be settled, and will be done again"})
+	}
+	return failures, err
+}
+
+// call goes straight to the coordinator while that works. An advertised address may lead
+// anywhere, so only a refusal by way of another broker is believed. Unlike the client's
+// other calls, it waits out the metastore for the whole timeout.
+func (w *worker) call(ctx context.Context, f func(ctx context.Context, b *brokerapi.BrokerClient, direct bool) error) error {
+	began := time.Now()
+	w.mu.Lock()
+	addr, detouring := w.coordinator, began.Before(w.detourUntil)
+	w.mu.Unlock()
+	if addr != "" && !detouring && w.client.brokers.reach(addr, began) == reachable {
+		bounded, cancel := context.WithTimeout(ctx, silence)
+		defer cancel()
+		if f(bounded, brokerapi.NewBrokerClient(impatient{w.client, addr}), true) == nil {
+			return nil
+		}
+		w.mu.Lock()
+		w.detourUntil = time.Now().Add(detour)
+		w.mu.Unlock()
+	}
+	for {
+		err := w.client.call(w.notices.attach(ctx), func(ctx context.Context, b *brokerapi.BrokerClient) error { return f(ctx, b, false) })
+		if !errors.Is(err, ErrUnavailable) || time.Since(began) >= w.client.timeout {
+			return err
+		}
+	}
+}
