@@ -1,0 +1,150 @@
+// Package queues_test holds work queues to their promises, through faults.
+package queues_test
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"sync"
+	"testing"
+
+	"go.uber.org/goleak"
+
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/integration/internal/testcluster"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+)
+
+func TestMain(m *testing.M) {
+	// These tests mostly wait for leases and verdicts, so more can run than there are cores.
+	_ = flag.Set("test.parallel", "6")
+	goleak.VerifyTestMain(m)
+}
+
+const queue = "jobs"
+
+// A fixture is a cluster of two brokers, with one topic and a queue on it.
+type fixture struct {
+	*testcluster.Cluster
+	t        *testing.T
+	client   *client.Client
+	topic    client.Topic
+	producer *client.Producer
+}
+
+func start(t *testing.T, topic client.TopicSettings, settings client.QueueSettings) *fixture {
+	t.Helper()
+	t.Parallel()
+	f := &fixture{Cluster: testcluster.Start(t, testcluster.Config{Brokers: 2}), t: t}
+	f.client, f.topic = f.Client(), f.CreateTopic("orders", topic)
+	settings.Topic = f.topic.Name
+	_, err := f.client.CreateQueue(t.Context(), queue, settings)
+	f.must(err)
+	f.producer, err = f.client.NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{})
+	f.must(err)
+	return f
+}
+
+func (f *fixture) must(err error) {
+	f.t.Helper()
+	if err != nil {
+		f.t.Fatal(err)
+	}
+}
+
+// send stores a message for each number from first up to limit, with the key that it is given.
+func (f *fixture) send(first, limit int, key func(int) string) {
+	f.t.Helper()
+	for i := first; i < limit; i++ {
+		m := client.Message{Value: fmt.Append(nil, i)}
+		if key != nil {
+			m.Key = []byte(key(i))
+		}
+		f.must(f.producer.SendAsync(f.t.Context(), m, nil))
+	}
+	f.must(f.producer.Flush(f.t.Context()))
+}
+
+// work starts a worker, and returns what stops it.
+func (f *fixture) work(concurrency int, handle func(context.Context, client.Job) error) (stop func()) {
+	ctx, cancel := context.WithCancel(f.t.Context())
+	var wg sync.WaitGroup
+	wg.Go(func() {
+		if err := f.client.Work(ctx, queue, client.WorkerConfig{Concurrency: concurrency}, handle); !errors.Is(err, context.Canceled) {
+			f.t.Errorf("the worker ended with %v", err)
+		}
+	})
+	stop = func() { cancel(); wg.Wait() }
+	f.t.Cleanup(stop)
+	return stop
+}
+
+// counts is the part of a description that tests wait for.
+type counts struct{ ready, leased, waiting, dead int64 }
+
+func (f *fixture) awaitCounts(want counts) (d client.QueueDescription) {
+	f.t.Helper()
+	f.Await(fmt.Sprintf("the queue has %+v", want), func() (err error) {
+		d, err = f.client.DescribeQueue(f.t.Context(), queue)
+		if got := (counts{d.Ready, d.Leased, d.Waiting, d.Dead}); err == nil && got != want {
+			return fmt.Errorf("it has %+v (%s)", got, d.Note)
+		}
+		return err
+	})
+	return d
+}
+
+// api returns a bare client of a broker that is running.
+func (f *fixture) api() *brokerapi.BrokerClient {
+	if f.Brokers[0].Running() {
+		return f.Brokers[0].BrokerAPI()
+	}
+	return f.Brokers[1].BrokerAPI()
+}
+
+// lease waits until a bare worker has some jobs.
+func (f *fixture) lease(worker string, most int) (jobs []*brokerapi.Job) {
+	f.t.Helper()
+	f.Await(worker+" has jobs", func() error {
+		leased, err := f.api().Lease(f.t.Context(), &brokerapi.LeaseRequest{Queue: queue, Worker: worker, MaxJobs: int32(most), WaitMs: 200})
+		if err != nil {
+			return err
+		}
+		if jobs = leased.Jobs; len(jobs) == 0 {
+			return errors.New("there are none")
+		}
+		return nil
+	})
+	return jobs
+}
+
+// settle does the same with some jobs, and returns for how many the lease was lost.
+func (f *fixture) settle(action brokerapi.Action, jobs ...*brokerapi.Job) (lost int) {
+	f.t.Helper()
+	request := &brokerapi.SettleRequest{Queue: queue}
+	for _, job := range jobs {
+		request.Settlements = append(request.Settlements, &brokerapi.Settlement{Ticket: job.Ticket, Action: action})
+	}
+	f.Await("the jobs are settled", func() error {
+		failures, err := f.api().Settle(f.t.Context(), request)
+		lost = len(failures)
+		return err
+	})
+	return lost
+}
+
+// A journal records the values that handlers have done, by key.
+type journal struct {
+	mu   sync.Mutex
+	done map[string][]string
+}
+
+func (j *journal) add(job client.Job) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.done == nil {
+		j.done = make(map[string][]string)
+	}
+	j.done[string(job.Key)] = append(j.done[string(job.Key)], string(job.Value))
+}
