@@ -64,7 +64,7 @@ func TestNoConfirmedAckReturnsFromAmongManyHoles(t *testing.T) {
 func TestOtherKeysFlowPastAStuckOneThroughChurnResizesAndFailover(t *testing.T) {
 	const keys, rounds, perRound = 10, 4, 200
 	f := start(t, client.TopicSettings{Partitions: 3},
-		client.QueueSettings{Ordered: true, Lease: time.Second, MaxAttempts: 1 << 20, Backoff: 20 * time.Millisecond, MaxBackoff: 20 * time.Millisecond})
+		client.QueueSettings{Ordered: true, MaxAttempts: 1 << 20, Backoff: 20 * time.Millisecond, MaxBackoff: 20 * time.Millisecond})
 	key := func(i int) string { return fmt.Sprint("key-", i%keys) }
 	var done journal
 	var mended atomic.Bool
@@ -106,7 +106,7 @@ func TestOtherKeysFlowPastAStuckOneThroughChurnResizesAndFailover(t *testing.T) 
 
 func TestAMessageThatKillsItsWorkersIsDeadLetteredWithoutItsNeighbours(t *testing.T) {
 	const total, poison = 4, 2
-	f := start(t, client.TopicSettings{}, client.QueueSettings{Lease: time.Second, MaxAttempts: 2, Backoff: time.Millisecond})
+	f := start(t, client.TopicSettings{}, client.QueueSettings{Lease: 2 * time.Second, MaxAttempts: 2, Backoff: time.Millisecond})
 	f.send(0, total, nil)
 	// Each worker takes all that it can, and dies with all of it if the poison is there.
 	acked := 0
