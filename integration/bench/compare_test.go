@@ -1,6 +1,7 @@
 package bench
 
 import (
+	"context"
 	"fmt"
 	"sync"
 	"testing"
@@ -15,12 +16,7 @@ func BenchmarkThroughput(b *testing.B) {
 	for range *roundsFlag {
 		for _, p := range []payloads{kibibyte, 100} {
 			for _, r := range rivals {
-				// Which suits NATS better varies, so it gets both, and the better counts.
-				shapes := []int{1, 4}
-				if r.name != natsSynced && r.name != natsUnsynced {
-					shapes = shapes[1:]
-				}
-				for _, partitions := range shapes {
+				for _, partitions := range r.shapes() {
 					variant := fmt.Sprint("x", partitions)
 					t := r.create(partitions)
 					count, rate := saturate(t, p)
@@ -30,6 +26,27 @@ func BenchmarkThroughput(b *testing.B) {
 					}
 					t.remove()
 				}
+			}
+		}
+	}
+}
+
+// A workable is a topic that can be read as a queue: as consume does, but with an ack for each message.
+type workable interface {
+	topic
+	work(ctx context.Context, handle func(payload []byte))
+}
+
+// BenchmarkQueue floods each system, and then has one worker ack the backlog.
+func BenchmarkQueue(b *testing.B) {
+	rivals := start(b, quire, natsSynced, natsUnsynced)
+	for range *roundsFlag {
+		for _, r := range rivals {
+			for _, partitions := range r.shapes() {
+				t := r.create(partitions).(workable)
+				count, _ := saturate(t, kibibyte)
+				board.recordVariant(worked, r.name, fmt.Sprint("x", partitions), readWith(b, t.work, kibibyte, count, nil))
+				t.remove()
 			}
 		}
 	}

@@ -70,12 +70,18 @@ func saturate(t topic, p payloads) (int64, float64) {
 // to arrived, unless that is nil, and returns the rate at which they came.
 func readBack(b *testing.B, t topic, p payloads, count int64, arrived func(serial int64)) float64 {
 	b.Helper()
+	return readWith(b, t.consume, p, count, arrived)
+}
+
+// readWith is readBack by any way of reading.
+func readWith(b *testing.B, read func(context.Context, func([]byte)), p payloads, count int64, arrived func(serial int64)) (rate float64) {
+	b.Helper()
 	ctx, stop := context.WithTimeout(b.Context(), 5*procs.Patience)
 	defer stop()
 	seen := make([]atomic.Uint64, count/64+1)
 	var got atomic.Int64
 	began := time.Now()
-	t.consume(ctx, func(payload []byte) {
+	read(ctx, func(payload []byte) {
 		serial := p.serial(payload)
 		if serial < 0 || serial >= count || seen[serial/64].Or(1<<(serial%64))&(1<<(serial%64)) != 0 {
 			b.Errorf("message %d of %d is altered, invented or repeated", serial, count)
@@ -86,13 +92,14 @@ func readBack(b *testing.B, t topic, p payloads, count int64, arrived func(seria
 			arrived(serial)
 		}
 		if got.Add(1) == count {
+			rate = float64(count) / time.Since(began).Seconds()
 			stop()
 		}
 	})
 	if got.Load() != count {
 		b.Errorf("read %d of %d messages", got.Load(), count)
 	}
-	return float64(count) / time.Since(began).Seconds()
+	return rate
 }
 
 // A schedule is when each message of a steady load is due. Latency counts from then,

@@ -62,6 +62,15 @@ type rival struct {
 	name string
 }
 
+// shapes lists the numbers of partitions to flood. Which suits NATS better varies, so it
+// gets both, and the better counts.
+func (r rival) shapes() []int {
+	if r.name == natsSynced || r.name == natsUnsynced {
+		return []int{1, 4}
+	}
+	return []int{4}
+}
+
 const (
 	quire        = "Quire"
 	quireTLS     = "Quire with TLS"

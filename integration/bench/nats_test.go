@@ -162,11 +162,20 @@ func (t *natsTopic) send(payload []byte, done func()) {
 }
 
 func (t *natsTopic) consume(ctx context.Context, handle func([]byte)) {
+	t.pull(ctx, jetstream.AckAllPolicy, natsAckEvery, handle)
+}
+
+// work does not wait for its acks to be confirmed.
+func (t *natsTopic) work(ctx context.Context, handle func([]byte)) {
+	t.pull(ctx, jetstream.AckExplicitPolicy, 1, handle)
+}
+
+func (t *natsTopic) pull(ctx context.Context, policy jetstream.AckPolicy, ackEvery int, handle func([]byte)) {
 	var reading errgroup.Group
 	for _, s := range t.streams {
 		reading.Go(func() error {
 			consumer, err := s.js.CreateConsumer(ctx, s.name, jetstream.ConsumerConfig{
-				Durable: "group", AckPolicy: jetstream.AckAllPolicy, MaxAckPending: -1, AckWait: procs.Patience,
+				Durable: "group", AckPolicy: policy, MaxAckPending: -1, AckWait: procs.Patience,
 			})
 			if err != nil {
 				return err
@@ -174,7 +183,7 @@ func (t *natsTopic) consume(ctx context.Context, handle func([]byte)) {
 			handled := 0
 			session, err := consumer.Consume(func(m jetstream.Msg) {
 				handle(m.Data())
-				if handled++; handled%natsAckEvery == 0 {
+				if handled++; handled%ackEvery == 0 {
 					note(t.b, m.Ack())
 				}
 			}, jetstream.PullMaxMessages(natsPull/len(t.streams)), jetstream.PullExpiry(time.Second))

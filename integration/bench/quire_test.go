@@ -118,6 +118,24 @@ func (t *quireTopic) consume(ctx context.Context, handle func([]byte)) {
 	note(t.b, consumer.Close())
 }
 
+// work counts a message only once its ack is confirmed.
+func (t *quireTopic) work(ctx context.Context, handle func([]byte)) {
+	queue, err := t.client.CreateQueue(ctx, t.newName(), client.QueueSettings{Topic: t.Name})
+	if note(t.b, err); err != nil {
+		return
+	}
+	settled := func(job client.Job, _, err error) {
+		note(t.b, err)
+		handle(job.Value)
+	}
+	err = t.client.Work(ctx, queue.Name, client.WorkerConfig{OnSettled: settled}, func(context.Context, client.Job) error { return nil })
+	if ctx.Err() == nil {
+		note(t.b, err)
+	}
+	note(t.b, t.client.DeleteQueue(t.b.Context(), queue.Name))
+	note(t.b, t.client.DeleteTopic(t.b.Context(), queue.DeadLetter))
+}
+
 func (t *quireTopic) remove() {
 	check(t.b, t.producer.Close(t.b.Context()))
 	check(t.b, t.client.DeleteTopic(t.b.Context(), t.Name))

@@ -15,6 +15,7 @@ func backlog(p payloads) measure {
 }
 
 var (
+	worked       = measure{"A queue with an ack for each, 1 KiB", "/s", false}
 	oneInFlight  = measure{"One in flight, p50", "ms", true}
 	endToEndP50  = measure{"End to end at 5,000/s, p50", "ms", true}
 	endToEndP99  = measure{"End to end at 5,000/s, p99", "ms", true}
@@ -58,6 +59,7 @@ func targets() []target {
 		{endToEndP99, quire, natsSynced, 0.25},
 		{backlog(kibibyte), quire, natsSynced, 3},
 		{backlog(100), quire, natsSynced, 8},
+		{worked, quire, natsSynced, 2},
 		{scattered, "1000 partitions", "4 partitions", 0.7},
 		{creation, quire, natsUnsynced, 1},
 		{idleCores, quire, "", 0.05},
