@@ -67,7 +67,7 @@ type identity struct {
 func Load(dir string, logger *slog.Logger) (*Credentials, error) {
 	c := &Credentials{dir: dir, logger: logger, checked: time.Now()}
 	if err := c.reload(); err != nil {
-		return nil, fmt.Errorf("TLS directory %s: %w", dir, err)
+		return nil, fmt.Errorf("TLS directory %s: %w", dir, suggest(err, filepath.Join(dir, NodeDir), certFile))
 	}
 	return c, nil
 }

@@ -48,7 +48,7 @@ func Renew(dir string, hosts []string) error {
 	cert, certErr := readText(filepath.Join(dir, CAFile))
 	key, keyErr := readText(filepath.Join(dir, caKeyFile))
 	if err := cmp.Or(certErr, keyErr); err != nil {
-		return err
+		return suggest(err, filepath.Join(dir, ".."), caKeyFile)
 	}
 	authority := keyPair{cert, key}
 	old, _ := readText(filepath.Join(dir, NodeDir, certFile)) // A lost one is replaced too.
@@ -69,13 +69,22 @@ func Renew(dir string, hosts []string) error {
 // ResetAdmin makes a new admin token, and puts its hash among the nodes' files.
 func ResetAdmin(dir string) error {
 	if _, err := os.Stat(filepath.Join(dir, NodeDir)); err != nil {
-		return err
+		return suggest(err, filepath.Join(dir, ".."), filepath.Join(NodeDir, certFile))
 	}
 	token := NewToken()
 	if err := save(dir, AdminTokenFile, []byte(token+"\n"), private); err != nil {
 		return err
 	}
 	return save(filepath.Join(dir, NodeDir), adminHashFile, fmt.Appendf(nil, "%x\n", HashToken(token)), public)
+}
+
+// suggest adds to the error of a missing file the directory that was probably meant,
+// if that has the telltale file.
+func suggest(err error, dir, telltale string) error {
+	if _, absent := os.Stat(filepath.Join(dir, telltale)); absent != nil || !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return fmt.Errorf("%w; did you mean %s?", err, dir)
 }
 
 // save replaces a file at one stroke, since nodes may be reading it. A file keeps the
