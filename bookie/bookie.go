@@ -243,7 +243,7 @@ func (s *Server) Ready() error {
 		return fmt.Errorf("the bookie is %w", err)
 	}
 	if !s.known.Load() {
-		return errJoining
+		return fmt.Errorf("%w: %w", errJoining, s.meta.Trouble())
 	}
 	return nil
 }

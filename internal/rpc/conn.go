@@ -43,6 +43,8 @@ type Conn struct {
 	out   *outbox
 	fail  context.CancelCauseFunc
 	heard atomic.Bool
+	// node is set if the caller is one.
+	node bool
 
 	mu      sync.Mutex
 	seq     int32
@@ -244,7 +246,7 @@ func (c *Conn) deliver(frame []byte) error {
 // farewell takes in an exception that answers no call: the server's reason for hanging up.
 func (c *Conn) farewell(reason error) error {
 	if e, ok := errors.AsType[thrift.TApplicationException](reason); ok && e.TypeId() == thrift.INVALID_PROTOCOL {
-		c.Abort(notSent{fmt.Errorf("%s: %w", c.addr, ErrNeedsTLS)})
+		c.Abort(notSent{fmt.Errorf("%s: %w", c.addr, needsTLS(c.node))})
 	}
 	return reason
 }

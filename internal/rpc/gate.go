@@ -3,6 +3,7 @@ package rpc
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"time"
@@ -14,7 +15,15 @@ import (
 const handshakeByte = 0x16
 
 // ErrNeedsTLS matches the error of a call that was made without TLS to a port that needs it.
-var ErrNeedsTLS = errors.New("the port needs TLS: give the cluster's CA certificate and a token")
+var ErrNeedsTLS = errors.New("the port needs TLS")
+
+// needsTLS adds the remedy, which differs for a node and a client.
+func needsTLS(node bool) error {
+	if node {
+		return fmt.Errorf("%w: start every node with --tls-dir", ErrNeedsTLS)
+	}
+	return fmt.Errorf("%w: give the cluster's CA certificate and a token", ErrNeedsTLS)
+}
 
 // A Gate makes a TLS handshake with a new connection, and reports whether that is
 // a node's. It fails for a caller that may not come in.
@@ -30,7 +39,7 @@ func (g Gate) pass(ctx context.Context, raw net.Conn) (net.Conn, bool, error) {
 		return g(ctx, &rewound{raw, []byte{first}})
 	}
 	_ = raw.SetDeadline(time.Now().Add(flushTime))
-	reply, _ := exception("", unasked, thrift.INVALID_PROTOCOL, ErrNeedsTLS.Error()).frame()
+	reply, _ := exception("", unasked, thrift.INVALID_PROTOCOL, needsTLS(false).Error()).frame()
 	_, _ = reply.WriteTo(raw)
 	// Closing with input unread would reset the connection and lose the reply.
 	_, _ = io.Copy(io.Discard, raw)

@@ -22,6 +22,7 @@ type Pool struct {
 	silence time.Duration
 	wg      sync.WaitGroup
 	greet   func(*Conn)
+	node    bool
 
 	mu     sync.Mutex
 	conns  map[string]*Conn
@@ -47,6 +48,7 @@ func (p *Pool) Greet(method string, args thrift.TStruct) {
 // AsPeer has each connection say that it is a node's. Call it before Conn.
 func (p *Pool) AsPeer() *Pool {
 	p.Greet(peerMethod, empty{})
+	p.node = true
 	return p
 }
 
@@ -59,7 +61,7 @@ func (p *Pool) Conn(addr string) *Conn {
 		return c
 	}
 	ctx, fail := context.WithCancelCause(context.Background())
-	c := &Conn{addr: addr, out: newOutbox(), fail: fail, pending: make(map[int32]call)}
+	c := &Conn{addr: addr, out: newOutbox(), fail: fail, node: p.node, pending: make(map[int32]call)}
 	if p.closed {
 		c.Abort(ErrClosed)
 		return c

@@ -47,9 +47,9 @@ type Server struct {
 	cfg      ServerConfig
 	listener net.Listener
 	// filled counts the large frames that have been read whole.
-	filled atomic.Int64
-	frames   framePool
-	budgets  budgets
+	filled  atomic.Int64
+	frames  framePool
+	budgets budgets
 	// strangers borrow apart, or anybody could keep clients waiting.
 	strangers budgets
 	guests    guests
