@@ -3,6 +3,7 @@ package metastore
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -12,6 +13,8 @@ import (
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/trust"
 )
 
 // graceTime is how long a node is without a leader before that is worth a log line.
@@ -31,6 +34,8 @@ func (s *Server) meetPeers(ctx context.Context) {
 		pause backoff.Backoff
 		led   = time.Now()
 		said  string
+		// blamed is whether what was said had a mismatch, whose text may hold the time.
+		blamed bool
 	)
 	for {
 		if s.orders.Load() != nil {
@@ -51,9 +56,10 @@ func (s *Server) meetPeers(ctx context.Context) {
 					v.waiting = "to begin a new cluster: " + err.Error()
 				}
 			}
-			if v.waiting != said && time.Since(led) > graceTime && s.orders.Load() == nil && ctx.Err() == nil {
-				said = v.waiting
-				s.logger.Warn("the metastore has no leader", "waiting", said)
+			mismatch := s.mismatch.Load() != nil
+			if (v.waiting != said || mismatch && !blamed) && time.Since(led) > graceTime && s.orders.Load() == nil && ctx.Err() == nil {
+				said, blamed = v.waiting, mismatch
+				s.logger.Warn("the metastore has no leader", "waiting", s.withMismatch(said))
 			}
 		}
 		if !backoff.Sleep(ctx, wait) {
@@ -81,11 +87,20 @@ func (s *Server) lookAround(ctx context.Context) finding {
 	return found
 }
 
-// greet returns the answers of other nodes, by address.
+// withMismatch adds to a complaint the disagreement over TLS that may be its cause.
+func (s *Server) withMismatch(complaint string) string {
+	if mismatch := s.mismatch.Load(); mismatch != nil {
+		return complaint + ": " + *mismatch
+	}
+	return complaint
+}
+
+// greet returns the answers of other nodes, by address, and notes a mismatch with any.
 func (s *Server) greet(ctx context.Context, self *metaapi.Greeting, addrs []string) map[string]*metaapi.Greeting {
 	ctx, cancel := context.WithTimeout(ctx, callTime)
 	defer cancel()
 	answers := make(map[string]*metaapi.Greeting)
+	var mismatches []string
 	var mu sync.Mutex
 	var wg sync.WaitGroup
 	for _, addr := range slices.Compact(slices.Sorted(slices.Values(addrs))) {
@@ -93,15 +108,26 @@ func (s *Server) greet(ctx context.Context, self *metaapi.Greeting, addrs []stri
 			continue
 		}
 		wg.Go(func() {
-			if answer, err := metaapi.NewPeerClient(s.pool.Conn(addr)).Hello(ctx, self); err == nil && answer != nil && answer.ID != self.ID {
+			answer, err := metaapi.NewPeerClient(s.pool.Conn(addr)).Hello(ctx, self)
+			mu.Lock()
+			defer mu.Unlock()
+			switch {
+			case errors.Is(err, rpc.ErrNeedsTLS):
+				mismatches = append(mismatches, err.Error())
+			case errors.Is(err, trust.ErrUntrusted):
+				mismatches = append(mismatches, err.Error()+"; every node needs the same cluster's --tls-dir")
+			case err == nil && answer != nil && answer.ID != self.ID:
 				s.directory.Meet(answer)
-				mu.Lock()
-				defer mu.Unlock()
 				answers[addr] = answer
 			}
 		})
 	}
 	wg.Wait()
+	if len(mismatches) == 0 {
+		s.mismatch.Store(nil)
+	} else {
+		s.mismatch.Store(new(slices.Min(mismatches)))
+	}
 	return answers
 }
 

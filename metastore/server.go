@@ -54,6 +54,8 @@ type Server struct {
 	// referral is the leader's address according to the peers, for a node that
 	// Raft has not told.
 	referral atomic.Pointer[string]
+	// mismatch is how a peer and this node disagreed over TLS at the latest greeting, if they did.
+	mismatch atomic.Pointer[string]
 	// confirmed is set once most of the configured nodes are seen to be of this one's cluster.
 	confirmed atomic.Bool
 
@@ -214,9 +216,9 @@ func (s *Server) Ready() error {
 	case s.running.Err() != nil:
 		return context.Cause(s.running)
 	case !s.raft.Begun():
-		return errors.New("waiting for the other metastore nodes")
+		return errors.New(s.withMismatch("waiting for the other metastore nodes"))
 	case s.raft.Leader() == "":
-		return errors.New("the metastore has no leader that this node can reach")
+		return errors.New(s.withMismatch("the metastore has no leader that this node can reach"))
 	case orders == nil:
 		return errors.New("the metastore's leader has not answered this node")
 	case orders.Behind || !slices.Contains(s.raft.Members(), consensus.Member{ID: s.id, Voter: true}):

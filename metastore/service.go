@@ -49,7 +49,7 @@ func (s service) current(ctx context.Context, cluster string) (*control.Controll
 
 // notLeader sends the caller elsewhere. cause is why Raft failed it, if it did.
 func (s service) notLeader(cause error) error {
-	refusal := &metaapi.MetaError{Code: metaapi.Code_NOT_LEADER, Message: "this metastore node knows of no leader"}
+	refusal := &metaapi.MetaError{Code: metaapi.Code_NOT_LEADER, Message: s.withMismatch("this metastore node knows of no leader")}
 	if addr := s.leaderAddr(); addr != "" && addr != s.addr {
 		refusal.Leader, refusal.Message = addr, "the metastore's leader is at "+addr
 	} else if cause != nil {
