@@ -22,7 +22,7 @@ type Config struct {
 	Duration time.Duration
 	// Rate is in messages a second. Zero is as fast as possible.
 	Rate int
-	// InFlight bounds the unacknowledged messages. Zero is enough to saturate.
+	// InFlight bounds the unacknowledged messages. Zero grows until it saturates.
 	InFlight int
 }
 
@@ -79,7 +79,7 @@ func produce(ctx context.Context, c *client.Client, cfg Config, first uint64) (R
 
 	var (
 		latency  histogram // The producer runs one callback at a time.
-		inFlight = newWindow(cmp.Or(cfg.InFlight, min(max((16<<20)/cfg.Size, 4), 1<<17)))
+		inFlight = newWindow(cfg)
 		payload  = make([]byte, cfg.Size)
 		began    = time.Now()
 	)
@@ -89,13 +89,18 @@ func produce(ctx context.Context, c *client.Client, cfg Config, first uint64) (R
 		if !ok {
 			break
 		}
+		sent := due
+		if cfg.Rate != 0 {
+			sent = time.Since(began)
+		}
 		fill(payload, first+n)
 		if err := p.SendAsync(ctx, client.Message{Value: payload, Timestamp: began.Add(due)}, func(_ client.Receipt, err error) {
 			if err != nil {
 				fail(err)
 			}
-			latency.add(time.Since(began) - due)
-			inFlight.leave()
+			now := time.Since(began)
+			latency.add(now - due)
+			inFlight.leave(now - sent)
 		}); err != nil {
 			fail(err)
 		}

@@ -91,3 +91,26 @@ func TestLateMessageIsTimedFromWhenItWasDue(t *testing.T) {
 		t.Error("a message was due after the end")
 	}
 }
+
+func TestWindowGrowsOnlyWhileMessagesDoNotQueue(t *testing.T) {
+	for name, tc := range map[string]struct {
+		inFlight    int
+		first, rest time.Duration
+		want        int64
+	}{
+		"a quick topic":    {0, time.Millisecond, 20 * time.Millisecond, 16 << 10},
+		"a distant topic":  {0, 2 * time.Second, 2 * time.Second, 16 << 10},
+		"a token's rate":   {0, time.Millisecond, time.Second, 33},
+		"a window by flag": {7, time.Millisecond, time.Millisecond, 7},
+	} {
+		w, took := newWindow(Config{Size: 1 << 10, InFlight: tc.inFlight}), tc.first
+		for range 20_000 {
+			w.enter(t.Context())
+			w.leave(took)
+			took = tc.rest
+		}
+		if got := w.room.Load(); got != tc.want {
+			t.Errorf("%s: the window is %d, want %d", name, got, tc.want)
+		}
+	}
+}
