@@ -15,7 +15,7 @@ import (
 func TestAnEmptyClusterSaysWhatToDo(t *testing.T) {
 	c := start(t, quire.NewAllInOne(t))
 	tab := openTab(t, c.console())
-	tab.see("Healthy", c.Brokers[0].Addr, "No topics yet", "quire topic create", "No groups yet")
+	tab.see("Healthy", c.Brokers[0].Addr, "No topics to show", "quire topic create", "No groups to show")
 	tab.shoot("empty")
 	tab.seeNo("Sign out")
 

@@ -8,7 +8,7 @@ import { atLeast, count, duration, plural } from './format.js';
 import { recordLag } from './series.js';
 import { badges, card, empty, facts, filters, heading, link, pager, quiet, table, toneOf } from './widgets.js';
 
-export const noGroups = () => empty('No groups yet', 'A group appears when its first consumer joins:', 'quire consume orders --group billing');
+export const noGroups = () => empty('No groups to show', 'There are none, or none that you may see. A group appears when its first consumer joins:', 'quire consume orders --group billing');
 
 function groupState({ summary, error, members }) {
   if (!summary) return [error ? ['bad', error] : ['plain', 'Open it to measure it']];

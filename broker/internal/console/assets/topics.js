@@ -7,7 +7,7 @@ import { atLeast, count, plural, roughly } from './format.js';
 import { latest, recordRate } from './series.js';
 import { badges, card, empty, filters, heading, link, pager, quiet, table, toneOf } from './widgets.js';
 
-export const noTopics = () => empty('No topics yet', 'The console only reads. Make one from the command line:', 'quire topic create orders');
+export const noTopics = () => empty('No topics to show', 'There are none, or none that you may see. The console only reads, so make one from the command line:', 'quire topic create orders');
 
 export function topicState({ summary, error }) {
   if (!summary) return [error ? ['bad', error] : ['plain', 'Open it to measure it']];
