@@ -71,6 +71,11 @@ func TestPythonExamplesTakeACAAndAToken(t *testing.T) {
 		wantParts(t, run("example.py", broker, ca, tokenFile(t, text), "t", "hello").Output(), "sent to partition 0", "b'hello'")
 	}
 	token := tokenFile(t, secret)
+	for _, text := range fromWindows(read(t, filepath.Join(c.Secrets.Dir, trust.CAFile))) {
+		run("example.py", broker, caFile(t, text), token, "t").Output()
+	}
+	wantParts(t, run("example.py", broker, "--tls-ca=nope", "t").Run().Stderr, "--tls-ca: nope: No such file")
+	wantParts(t, run("example.py", broker, caFile(t, ""), "t").Run().Stderr, "holds no certificate")
 	wantError(t, run("example.py", broker, ca, token, "other").Run(), 1, "may not")
 	wantError(t, run("example.py", broker, ca, "t").Run(), 1, "needs a token")
 	wantError(t, run("example.py", broker, "t").Run(), 1, "needs TLS")

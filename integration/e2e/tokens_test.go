@@ -21,6 +21,14 @@ func tokenFile(t *testing.T, text string) string {
 	return "--token-file=" + path
 }
 
+// caFile is tokenFile for --tls-ca.
+func caFile(t *testing.T, text string) string {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), trust.CAFile)
+	write(t, path, text)
+	return "--tls-ca=" + path
+}
+
 // fromWindows returns a line as Notepad saves it, and as PowerShell does.
 func fromWindows(line string) []string {
 	line = strings.TrimSpace(line) + "\r\n"
@@ -45,10 +53,13 @@ func TestTokens(t *testing.T) {
 	for _, text := range fromWindows(secret) {
 		c.Command(t, "produce", "orders", tokenFile(t, text)).Input("lamp\n").Output()
 	}
+	for _, text := range fromWindows(read(t, filepath.Join(c.Secrets.Dir, trust.CAFile))) {
+		c.Command(t, "topic", "list", caFile(t, text)).Output()
+	}
 	wantText(t, run("consume", "orders", "--group", "g", "--until-end", shop).Stdout, "lamp\nlamp\n")
 	wantParts(t, run("token", "list", "--json").Stdout,
 		`{"name":"shop","produce":["orders","x"],"consume":[""],"admin":[],"produce_rate":1048576,"consume_rate":0,"revoked":false}`)
-	wantParts(t, run("token", "list").Stdout, "orders*,x*", "1MiB/s")
+	wantParts(t, run("token", "list").Stdout, "orders,x ", " '' ", "1MiB/s")
 
 	wantError(t, run("topic", "delete", "orders", "--yes", shop), 1, `token "shop" may not administer topic "orders"`)
 	wantError(t, run("topic", "list", tokenFile(t, wrong)), 1, "not one of this cluster's")

@@ -127,10 +127,18 @@ func readFiles(dir string) (f files, err error) {
 	return f, err
 }
 
-// readText drops the byte-order mark that some editors add.
 func readText(path string) ([]byte, error) {
 	data, err := os.ReadFile(path)
-	return bytes.TrimPrefix(data, []byte("\ufeff")), err
+	return ASCII(data), err
+}
+
+// ASCII undoes what Windows may have done to a file of certificates, a key or a token.
+func ASCII(data []byte) []byte {
+	// PowerShell's > writes UTF-16, in which ASCII differs only by a zero beside each byte.
+	if bytes.HasPrefix(data, []byte("\xff\xfe")) || bytes.HasPrefix(data, []byte("\xfe\xff")) {
+		return bytes.ReplaceAll(data[2:], []byte{0}, nil)
+	}
+	return bytes.TrimPrefix(data, []byte("\ufeff"))
 }
 
 func (f files) parse() (_ *identity, err error) {

@@ -117,16 +117,28 @@ def run(broker, name, messages):
             print(f"partition {partition} offset {stored.offset}: key {message.key!r}, value {message.value!r}")
 
 
-def read_token(path):
-    """Reads a token's file, which Windows may have saved with a byte-order mark or as UTF-16."""
+def read_text(path):
+    """Reads a file, which Windows may have saved with a byte-order mark or as UTF-16."""
     try:
         with open(path, "rb") as file:
             data = file.read()
     except OSError as error:
-        # The path is left out, since it may be the token itself.
+        # The path is left out, since it may be a token itself.
         raise argparse.ArgumentTypeError(error.strerror) from None
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if wide else "utf-8-sig", errors="replace").strip()
+
+
+def read_ca(path):
+    """Returns TLS settings that trust only the certificates in a file."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        context.load_verify_locations(cadata=read_text(path).encode("ascii", "ignore").decode())
+    except argparse.ArgumentTypeError as error:
+        raise argparse.ArgumentTypeError(f"{path}: {error}") from None
+    except (ssl.SSLError, ValueError):
+        raise argparse.ArgumentTypeError(f"{path} holds no certificate in PEM form") from None
+    return context
 
 
 def parse_arguments(parser):
@@ -139,10 +151,10 @@ def parse_arguments(parser):
         return text
 
     parser.add_argument("--broker", default="127.0.0.1:7650", type=address, metavar="HOST:PORT")
-    parser.add_argument("--tls-ca", metavar="FILE", help="a secure cluster's ca.crt")
-    parser.add_argument("--token-file", dest="token", type=read_token, metavar="FILE", help="holds a token for it")
+    parser.add_argument("--tls-ca", dest="tls", type=read_ca, metavar="FILE", help="a secure cluster's ca.crt")
+    parser.add_argument("--token-file", dest="token", type=read_text, metavar="FILE", help="holds a token for it")
     args = parser.parse_args()
-    if args.token and not args.tls_ca:
+    if args.token and not args.tls:
         parser.error("--token-file needs --tls-ca, since a token is sent only over TLS")
     return args
 
@@ -158,14 +170,13 @@ class Connection:
         self.socket = TSocket(host.strip("[]"), int(port))
         self.socket.setTimeout(2 * PATIENCE_SECONDS * 1000)
         self.transport = TFramedTransport(self.socket)
-        self.tls_ca, self.token = args.tls_ca, args.token
+        self.tls, self.token = args.tls, args.token
 
     def __enter__(self):
         self.transport.open()
-        if self.tls_ca:
+        if self.tls:
             # Thrift's own TSSLSocket would not say why it refused a certificate.
-            context = ssl.create_default_context(cafile=self.tls_ca)
-            self.socket.setHandle(context.wrap_socket(self.socket.handle, server_hostname=NODE_NAME))
+            self.socket.setHandle(self.tls.wrap_socket(self.socket.handle, server_hostname=NODE_NAME))
         broker = Broker.Client(TBinaryProtocolAccelerated(self.transport))
         if self.token:
             retry(lambda: broker.authenticate(self.token))

@@ -56,12 +56,7 @@ func readToken(path string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	text := strings.TrimPrefix(string(data), "\ufeff")
-	// PowerShell's > writes UTF-16, in which ASCII differs only by a zero beside each byte.
-	if strings.HasPrefix(text, "\xff\xfe") || strings.HasPrefix(text, "\xfe\xff") {
-		text = strings.ReplaceAll(text[2:], "\x00", "")
-	}
-	switch words := strings.Fields(text); len(words) {
+	switch words := strings.Fields(string(trust.ASCII(data))); len(words) {
 	case 0:
 		return "", errors.New("it is empty")
 	case 1:

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -109,12 +110,13 @@ type tokenSummary struct {
 }
 
 func (l tokenList) text(p *page) {
-	// The star makes the empty prefix visible.
-	patterns := func(prefixes []string) string {
-		if len(prefixes) == 0 {
-			return ""
+	// Each prefix is spelled as a shell would give it to create.
+	spell := func(prefixes []string) string {
+		words := make([]string, len(prefixes))
+		for i, prefix := range prefixes {
+			words[i] = cmp.Or(prefix, "''")
 		}
-		return strings.Join(prefixes, "*,") + "*"
+		return strings.Join(words, ",")
 	}
 	rate := func(bytes int64) string {
 		if bytes == 0 {
@@ -128,7 +130,7 @@ func (l tokenList) text(p *page) {
 		if t.Revoked {
 			state = "revoked"
 		}
-		p.row(t.Name, state, patterns(t.Produce), patterns(t.Consume), patterns(t.Admin), rate(t.ProduceRate), rate(t.ConsumeRate))
+		p.row(t.Name, state, spell(t.Produce), spell(t.Consume), spell(t.Admin), rate(t.ProduceRate), rate(t.ConsumeRate))
 	}
 }
 
