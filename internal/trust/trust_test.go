@@ -180,7 +180,9 @@ func TestABadDirectoryIsRefusedWithTheReason(t *testing.T) {
 		"holds no certificate": func(string) map[string][]byte { return map[string][]byte{CAFile: []byte("text")} },
 		"unknown authority":    func(string) map[string][]byte { return map[string][]byte{CAFile: read(t, other.dir, CAFile)} },
 		"does not match":       func(dir string) map[string][]byte { return map[string][]byte{keyFile: read(t, dir, caKeyFile)} },
-		"64 hexadecimal":       func(dir string) map[string][]byte { return map[string][]byte{adminHashFile: read(t, dir, AdminTokenFile)} },
+		"64 hexadecimal": func(dir string) map[string][]byte {
+			return map[string][]byte{adminHashFile: read(t, dir, AdminTokenFile)}
+		},
 		"lacks the DNS name": func(dir string) map[string][]byte {
 			return map[string][]byte{certFile: read(t, dir, MonitorDir, certFile), keyFile: read(t, dir, MonitorDir, keyFile)}
 		},
