@@ -19,7 +19,7 @@ func randomSend(r *rand.Rand) *brokerapi.SendRequest {
 		return bytes.Repeat([]byte{byte(r.Int())}, []int{0, 1, spliceSize - 1, spliceSize, 3 * spliceSize}[r.IntN(5)])
 	}
 	request := &brokerapi.SendRequest{Topic: "orders", TopicID: r.Int64(), Messages: []*brokerapi.Message{}}
-	for range r.IntN(6) {
+	for range r.IntN(1 << r.IntN(9)) {
 		request.Messages = append(request.Messages, &brokerapi.Message{
 			Key: field(), Value: field(), Headers: []*brokerapi.Header{{Key: "h", Value: field()}},
 		})

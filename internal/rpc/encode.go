@@ -14,19 +14,16 @@ const (
 	prefixSize = 4
 	// spliceSize is where copying a field starts to cost more than another iovec.
 	spliceSize = 4 << 10
+	// A frame of many small fields is made in pieces of pieceSize, which spares growing it.
+	pieceSize = 256 << 10
 )
 
 // An encoder is a Thrift protocol that builds one frame.
 type encoder struct {
 	*thrift.TBinaryProtocol
-	small   thrift.TMemoryBuffer
-	splices []splice
-}
-
-// A splice is a field that belongs at a position among the small ones.
-type splice struct {
-	at   int
-	data []byte
+	// parts is the frame so far, but for what is in small.
+	parts net.Buffers
+	small thrift.TMemoryBuffer
 }
 
 func newEncoder() *encoder {
@@ -36,12 +33,23 @@ func newEncoder() *encoder {
 }
 
 func (e *encoder) WriteBinary(ctx context.Context, data []byte) error {
-	if len(data) < spliceSize {
-		return e.TBinaryProtocol.WriteBinary(ctx, data)
-	}
 	err := e.WriteI32(ctx, int32(len(data)))
-	e.splices = append(e.splices, splice{e.small.Len(), data})
+	if len(data) >= spliceSize {
+		e.cut(e.small.AvailableBuffer())
+		e.parts = append(e.parts, data)
+		return err
+	}
+	if e.small.Available() < spliceSize+len(data) && e.small.Len() >= pieceSize/8 {
+		e.cut(make([]byte, 0, pieceSize))
+	}
+	_, _ = e.small.Write(data) // A buffer takes any bytes.
 	return err
+}
+
+// cut ends a part, and goes on in other room.
+func (e *encoder) cut(room []byte) {
+	e.parts = append(e.parts, e.small.Bytes())
+	*e.small.Buffer = *bytes.NewBuffer(room)
 }
 
 func (e *encoder) message(method string, kind thrift.TMessageType, seq int32, body thrift.TStruct) error {
@@ -54,17 +62,13 @@ func (e *encoder) message(method string, kind thrift.TMessageType, seq int32, bo
 
 // frame returns what has been encoded, and its size without the prefix.
 func (e *encoder) frame() (parts net.Buffers, size int) {
-	small := e.small.Bytes()
-	parts = make(net.Buffers, 0, 2*len(e.splices)+1)
-	size = len(small) - prefixSize
-	from := 0
-	for _, s := range e.splices {
-		parts = append(parts, small[from:s.at], s.data)
-		size += len(s.data)
-		from = s.at
+	parts = append(e.parts, e.small.Bytes())
+	for _, part := range parts {
+		size += len(part)
 	}
-	binary.BigEndian.PutUint32(small, uint32(size))
-	return append(parts, small[from:]), size
+	size -= prefixSize
+	binary.BigEndian.PutUint32(parts[0], uint32(size))
+	return parts, size
 }
 
 // Marshal encodes a struct in the binary protocol.
