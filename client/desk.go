@@ -15,6 +15,8 @@ const (
 	// within aheadBytes. So slow jobs are left for other workers, and quick ones come in batches.
 	aheadTime  = 25 * time.Millisecond
 	aheadBytes = 16 << 20
+	// A second call for jobs is made beside the first only for at least secondCall of them.
+	secondCall = limits.Jobs / 4
 	// staleTime is how long a job may wait for a handler before it is handed back.
 	staleTime = time.Second
 	// answersAtOnce bounds one call's settlements.
@@ -59,6 +61,8 @@ type desk struct {
 	answers          []answer
 	// held and bytes count the tasks that have not finished.
 	held, bytes int
+	// asked counts the jobs that calls under way may bring.
+	asked int
 	// pace is how long a job has lately taken, and done is how many have been.
 	pace time.Duration
 	done int
@@ -74,9 +78,12 @@ func newDesk(handlers int, lease time.Duration) *desk {
 
 // wanted returns how many jobs to ask for now.
 func (d *desk) wanted() int {
-	ahead := min(d.handlers*int(aheadTime/max(d.pace, time.Microsecond)), d.done, 2*limits.Jobs)
-	room := d.handlers + ahead - d.held
-	if d.held >= d.handlers && (room < ahead/2 || d.bytes >= aheadBytes) || len(d.answers) >= 2*answersAtOnce {
+	ahead := min(d.handlers*int(aheadTime/max(d.pace, time.Microsecond)), d.done, 3*limits.Jobs)
+	room := d.handlers + ahead - d.held - d.asked
+	switch {
+	case d.held >= d.handlers && (room < ahead/3 || d.bytes >= aheadBytes),
+		d.asked > 0 && room < secondCall,
+		len(d.answers) >= 2*answersAtOnce:
 		return 0
 	}
 	return min(room, limits.Jobs)
@@ -88,10 +95,20 @@ func (d *desk) awaitRoom() int {
 	defer d.mu.Unlock()
 	for ; !d.closed; d.room.Wait() {
 		if n := d.wanted(); n > 0 {
+			if d.asked += n; d.wanted() > 0 {
+				d.room.Signal()
+			}
 			return n
 		}
 	}
 	return 0
+}
+
+// answered ends a call that awaitRoom allowed.
+func (d *desk) answered(asked int) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.asked -= asked
 }
 
 // put takes in the jobs of a lease. Their handlers' contexts derive from ctx.
@@ -225,7 +242,7 @@ func (d *desk) close() {
 	d.closed = true
 	d.handBack(len(d.waiting))
 	d.work.Broadcast()
-	d.room.Signal()
+	d.room.Broadcast()
 }
 
 func (d *desk) clear() {

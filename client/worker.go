@@ -67,7 +67,7 @@ func (c *Client) Work(ctx context.Context, queue string, cfg WorkerConfig, handl
 	return w.run(ctx, handle)
 }
 
-// A worker is one call of Work. Leasing, each handler, answering and extending have a goroutine each.
+// A worker is one call of Work. Leasing, handlers, answering and extending have goroutines of their own.
 type worker struct {
 	client  *Client
 	cfg     WorkerConfig
@@ -88,7 +88,10 @@ func (w *worker) run(parent context.Context, handle func(context.Context, Job) e
 	leasing, stopLeasing := context.WithCancel(context.WithoutCancel(ctx))
 	settling, stopSettling := context.WithCancel(context.WithoutCancel(ctx))
 	var working, answering sync.WaitGroup
-	working.Go(func() { fail(w.keepLeasing(ctx, leasing)) })
+	// One call for jobs can wait for the metastore while the other's are on their way.
+	for range 2 {
+		working.Go(func() { fail(w.keepLeasing(ctx, leasing)) })
+	}
 	for range w.cfg.Concurrency {
 		working.Go(func() {
 			for t := w.desk.next(); t != nil; t = w.desk.next() {
@@ -148,7 +151,7 @@ func (w *worker) keepLeasing(ctx, calls context.Context) error {
 			w.coordinator = cmp.Or(leased.Coordinator, w.coordinator)
 			return nil
 		})
-		if err != nil {
+		if w.desk.answered(most); err != nil {
 			return err
 		}
 	}
