@@ -25,6 +25,9 @@ type WorkerConfig struct {
 	// Name tells this worker from others in a queue's description, and must be its own.
 	// The default is random.
 	Name string
+	// Drain lets running handlers finish once Work's context has ended: theirs then end
+	// only with their leases, and their errors count as at any other time.
+	Drain bool
 	// OnSettled, if set, is told of each job that the handler has finished: what that
 	// returned, and then nil once the metastore has it, or else why it may not. With
 	// ErrLeaseLost the job is, or will be, another worker's. Calls come one at a time.
@@ -129,6 +132,10 @@ func (w *worker) run(parent context.Context, handle func(context.Context, Job) e
 
 // keepLeasing takes jobs until ctx ends. Its calls end only with their own context.
 func (w *worker) keepLeasing(ctx, calls context.Context) error {
+	handling := ctx
+	if w.cfg.Drain {
+		handling = context.WithoutCancel(ctx)
+	}
 	for most := w.desk.awaitRoom(); most > 0 && ctx.Err() == nil; most = w.desk.awaitRoom() {
 		err := w.call(calls, func(calls context.Context, b *brokerapi.BrokerClient, direct bool) error {
 			if ctx.Err() != nil {
@@ -141,7 +148,7 @@ func (w *worker) keepLeasing(ctx, calls context.Context) error {
 				return err
 			}
 			if len(leased.Jobs) > 0 {
-				w.desk.put(ctx, leased.Jobs, time.Now())
+				w.desk.put(handling, leased.Jobs, time.Now())
 			}
 			w.mu.Lock()
 			defer w.mu.Unlock()
