@@ -52,7 +52,7 @@ func Run(ctx context.Context, args []string) int {
 
 func newRoot() *cobra.Command {
 	root := family("quire", "Quire is a replicated message queue",
-		newServe(), newTopic(), newProduce(), newConsume(), newGroup(), newCluster(), newToken(), newSecurity(), newBench(), newDemo(), newHealth(), newVersion())
+		newServe(), newTopic(), newProduce(), newConsume(), newGroup(), newQueue(), newCluster(), newToken(), newSecurity(), newBench(), newDemo(), newHealth(), newVersion())
 	root.Example = `  quire serve
   quire topic create greetings
   echo hello | quire produce greetings
