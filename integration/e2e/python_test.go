@@ -25,7 +25,7 @@ func python(t *testing.T) func(args ...string) *procs.Command {
 		t.Fatal(err)
 	}
 	dir := t.TempDir()
-	for _, name := range []string{"example.py", "group.py"} {
+	for _, name := range []string{"example.py", "group.py", "worker.py"} {
 		write(t, filepath.Join(dir, name), read(t, "../../client/examples/python/"+name))
 	}
 	tool(t, "../..", "thrift", "--gen", "py", "-out", dir, "broker/broker.thrift")
@@ -102,6 +102,19 @@ print([stored.offset for stored in example.read(broker, Topic(name="t", id=1), 0
 `).Run()
 	wantError(t, got, 0, "offsets 0 to 6 may have been lost")
 	wantText(t, got.Stdout, "[7]\n")
+}
+
+func TestPythonWorkerAcksAndRetries(t *testing.T) {
+	run, c := python(t), quire.NewAllInOne(t).Start()
+	broker := "--broker=" + c.Brokers[0].Addr
+	wantError(t, run("worker.py", broker, "absent").Run(), 1, "absent")
+
+	p := newQueue(t, c, "--ordered", "--max-attempts", "2", "--backoff", "1ms")
+	p.produce("one\n\xff\nthree\n", "--key", "k").Output()
+	py := run("worker.py", broker, p.name).Start()
+	p.awaitCounts(0, 0, 0, 1)
+	wantText(t, stopQuietly(t, py, syscall.SIGTERM), "partition 0 offset 0 attempt 1: 'one'\npartition 0 offset 2 attempt 1: 'three'\n")
+	wantParts(t, p.deadLetters(), `{"key":"quire-dead-attempts","value":"2"}`, "UnicodeDecodeError")
 }
 
 // pythonMember starts group.py in the topic's group.
