@@ -33,12 +33,16 @@ func (f *fixture) rules() []rule {
 		consumer = rights{Consume: on("orders")}
 		member   = rights{Consume: on("orders", "crew")}
 		manager  = rights{Admin: on("new")}
+		taker    = rights{Consume: on("jobs")}
+		foreman  = rights{Admin: on("jobs")}
 		operator = rights{Admin: on("")}
 
 		worker       = rights{Produce: on(""), Consume: on("")}
 		notProducers = []rights{stranger, {Consume: on("")}}
 		notConsumers = []rights{stranger, {Produce: on("")}}
 		notMembers   = []rights{consumer, {Admin: on("crew"), Produce: on("")}}
+		notTakers    = []rights{{Admin: on("orders")}, {Produce: on("")}}
+		notForemen   = []rights{{Admin: on("orders", "jobs.dead")}, worker}
 		notManagers  = []rights{stranger, worker}
 		notOperators = []rights{worker, {Admin: on("orders", "new", "token", "made")}}
 	)
@@ -46,6 +50,7 @@ func (f *fixture) rules() []rule {
 	builder.Add(record.Record{Value: []byte("lamp")})
 	batch, hash := builder.Build(false), trust.HashToken(trust.NewToken())
 	var grant int64
+	var ticket *brokerapi.Ticket
 
 	return []rule{
 		{method: "authenticate", enough: producer}, // Its call depends on the secret.
@@ -94,6 +99,32 @@ func (f *fixture) rules() []rule {
 		{"leaveGroup", func(b api) error { return b.LeaveGroup(ctx, "crew", "ada", 1) }, member, notMembers, 0},
 		{"deleteGroup", func(b api) error { return b.DeleteGroup(ctx, "crew") },
 			rights{Admin: on("crew"), Consume: on("orders")}, []rights{worker, notMembers[1]}, 0},
+		{"createQueue", func(b api) error {
+			return only(b.CreateQueue(ctx, "jobs", &brokerapi.QueueSettings{Topic: "orders", DeadLetter: "failed"}, 0))
+		}, rights{Admin: on("jobs", "failed"), Consume: on("orders")}, []rights{
+			{Admin: on("failed"), Consume: on("")}, {Admin: on("jobs"), Produce: on(""), Consume: on("")}, {Admin: on("jobs", "failed"), Produce: on("")},
+		}, 0},
+		{"listQueues", func(b api) error {
+			queues, err := b.ListQueues(ctx)
+			if len(queues) > 0 {
+				return fmt.Errorf("a producer sees %v", queues)
+			}
+			return err
+		}, producer, nil, 0},
+		{"lease", func(b api) (err error) {
+			ticket, err = f.lease(b)
+			return err
+		}, taker, notTakers, 0},
+		{"settle", func(b api) error {
+			failures, err := b.Settle(ctx, &brokerapi.SettleRequest{Queue: "jobs", Settlements: []*brokerapi.Settlement{{Ticket: ticket, Action: brokerapi.Action_ACK}}})
+			if len(failures) > 0 {
+				return failures[0].Error
+			}
+			return err
+		}, taker, notTakers, 0},
+		{"describeQueue", func(b api) error { return only(b.DescribeQueue(ctx, "jobs", false)) }, taker, notTakers, 0},
+		{"redriveQueue", func(b api) error { return only(b.RedriveQueue(ctx, "jobs", 0)) }, foreman, notForemen, 0},
+		{"deleteQueue", func(b api) error { return b.DeleteQueue(ctx, "jobs", 0) }, foreman, notForemen, 0},
 		{"clusterStatus", func(b api) error { return only(b.ClusterStatus(ctx)) }, rights{Consume: on("")}, []rights{stranger}, 0},
 		{"movePartition", func(b api) error { return b.MovePartition(ctx, "orders", 0, 0, f.other.Addr()) }, operator, notOperators, 0},
 		{"drainNode", func(b api) error { return only(b.DrainNode(ctx, f.owner.Addr(), true)) }, operator, notOperators, 0},
@@ -133,6 +164,22 @@ func (f *fixture) join(b api, member, topic string) (int64, error) {
 			beat.Version = a.Version
 		}
 	}
+}
+
+// lease takes a job of the queue jobs, once that has a coordinator.
+func (f *fixture) lease(b api) (ticket *brokerapi.Ticket, err error) {
+	f.Until("a job is leased or refused", func() bool {
+		var leased *brokerapi.Leased
+		leased, err = b.Lease(f.t.Context(), &brokerapi.LeaseRequest{Queue: "jobs", Worker: "ada", WaitMs: 1000})
+		if err != nil {
+			return codeOf(err) != brokerapi.ErrorCode_NOT_OWNER
+		}
+		for _, job := range leased.Jobs {
+			ticket = job.Ticket
+		}
+		return ticket != nil
+	})
+	return ticket, err
 }
 
 // A witness notes the last method called, so that a rule cannot stand in for another.
