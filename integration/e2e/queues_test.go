@@ -109,14 +109,9 @@ func TestQueueCommands(t *testing.T) {
 func TestQueueWork(t *testing.T) {
 	t.Parallel()
 	c := quire.NewAllInOne(t).Start()
-	scenario := func(name string, test func(*testing.T)) {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			test(t)
-		})
-	}
 
-	scenario("retries in order then dead-letters and redrives", func(t *testing.T) {
+	t.Run("retries in order then dead-letters and redrives", func(t *testing.T) {
+		t.Parallel()
 		p := newQueue(t, c, "--ordered", "--max-attempts", "2", "--backoff", "1ms")
 		p.produce("bad\ngood\n", "--key", "k").Output()
 		const show = `v=$(cat); echo "$v $QUIRE_KEY $QUIRE_PARTITION $QUIRE_OFFSET $QUIRE_ATTEMPT"; `
@@ -129,23 +124,24 @@ func TestQueueWork(t *testing.T) {
 		wantParts(t, p.deadLetters(), `"value":"exit status 3: no `+p.name+`"`)
 
 		wantParts(t, p.command("queue redrive").Output(), "returned 1 dead letter to")
-		w = p.worker(show).Start()
+		awaitOutput(p.worker(show).Start(), "bad k 0 0 1\n")
 		p.awaitCounts(0, 0, 0, 0)
-		wantText(t, stopQuietly(t, w, syscall.SIGTERM), "bad k 0 0 1\n")
 	})
 
-	scenario("takes awkward keys and unread input", func(t *testing.T) {
+	t.Run("takes awkward keys and unread input", func(t *testing.T) {
+		t.Parallel()
 		p, large := newQueue(t, c), strings.Repeat("x", 200_000)
 		p.produce(`{"key":"a\u0000b","value":""}`+"\n"+`{"key":"`+large+`","value":""}`+"\n"+`{"value":"`+large+`"}`, "--format", "json").Output()
 		cmd := p.worker(`echo "[${QUIRE_KEY-unset}]"`)
 		cmd.Env = append(cmd.Env, "QUIRE_KEY=inherited")
 		w := cmd.Start()
 		p.awaitCounts(0, 0, 0, 0)
-		wantText(t, w.Stdout(), "[unset]\n[unset]\n[]\n")
+		awaitOutput(w, "[unset]\n[unset]\n[]\n")
 		wantParts(t, w.Stderr(), "offset 1: QUIRE_KEY is unset")
 	})
 
-	scenario("shows blocked keys as text", func(t *testing.T) {
+	t.Run("shows blocked keys as text", func(t *testing.T) {
+		t.Parallel()
 		p := newQueue(t, c, "--ordered", "--backoff", "1h")
 		p.produce("\x1b[2J\xff=1\n\x1b[2J\xff=2\n", "--key-separator", "=").Output()
 		p.worker(`printf '\033[1m\tno' >&2; exit 1`).Start()
@@ -156,7 +152,8 @@ func TestQueueWork(t *testing.T) {
 		}
 	})
 
-	scenario("uses no attempt when no command can work", func(t *testing.T) {
+	t.Run("uses no attempt when no command can work", func(t *testing.T) {
+		t.Parallel()
 		p, script := newQueue(t, c, "--max-attempts", "1"), filepath.Join(t.TempDir(), "script")
 		p.produce("job\n").Output()
 		wantError(t, p.command("queue work", "--", script).Run(), 1, "cannot run", script)
@@ -171,7 +168,8 @@ func TestQueueWork(t *testing.T) {
 		p.awaitCounts(1, 0, 0, 0)
 	})
 
-	scenario("lets a command finish when it is stopped", func(t *testing.T) {
+	t.Run("lets a command finish when it is stopped", func(t *testing.T) {
+		t.Parallel()
 		p, g := newQueue(t, c), gate(t)
 		p.produce("1\n").Output()
 		w := p.worker(`cat; read line < ` + g.Name() + `; echo " $line"`).Start()
@@ -184,7 +182,8 @@ func TestQueueWork(t *testing.T) {
 		p.awaitCounts(2, 0, 0, 0)
 	})
 
-	scenario("gives the job of a killed worker to another", func(t *testing.T) {
+	t.Run("gives the job of a killed worker to another", func(t *testing.T) {
+		t.Parallel()
 		if runtime.GOOS != "linux" {
 			t.Skip("only Linux ends a command with its worker")
 		}
@@ -198,7 +197,8 @@ func TestQueueWork(t *testing.T) {
 		awaitOutput(p.worker(`echo $(cat) $QUIRE_ATTEMPT`).Start(), "a 2\nb 1\n")
 	})
 
-	scenario("kills a command and its child at a lost lease even while stopping", func(t *testing.T) {
+	t.Run("kills a command and its child at a lost lease even while stopping", func(t *testing.T) {
+		t.Parallel()
 		p := newQueue(t, c, "--lease", "1s", "--max-attempts", "1")
 		p.produce("a\n").Output()
 		r, out := pipe(t)
