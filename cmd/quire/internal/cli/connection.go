@@ -159,7 +159,11 @@ func (c *connection) suggestCreate(ctx context.Context, err error, topics ...str
 		existing := c.existingTopics(ctx)
 		missing = topics[max(0, slices.IndexFunc(topics, func(name string) bool { return !slices.Contains(existing, name) }))]
 	}
-	command := "quire topic create " + missing
+	return c.suggest(err, "quire topic create "+missing)
+}
+
+// suggest adds to an error the command that creates what is missing, as this cluster takes it.
+func (c *connection) suggest(err error, command string) error {
 	if len(c.brokers) > 0 {
 		command += " --brokers " + c.brokers.String()
 	}

@@ -3,7 +3,6 @@ package cli
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math"
 
 	"github.com/spf13/cobra"
@@ -52,14 +51,7 @@ func (c *connection) suggestQueue(err error, queue string) error {
 	if !errors.Is(err, client.ErrQueueNotFound) {
 		return err
 	}
-	command := "quire queue create " + queue + " --topic TOPIC"
-	if len(c.brokers) > 0 {
-		command += " --brokers " + c.brokers.String()
-	}
-	if c.files.ca != "" {
-		command += fmt.Sprintf(" --tls-ca %s --token-file %s", c.files.ca, c.files.tokenFile)
-	}
-	return fmt.Errorf("%w; create it with: %s", err, command)
+	return c.suggest(err, "quire queue create "+queue+" --topic TOPIC")
 }
 
 func newQueueCreate() *cobra.Command {

@@ -34,7 +34,7 @@ func newTokenCreate() *cobra.Command {
 		Short: "Make a token, and print its secret this once",
 		Long: `Make a token, and print its secret this once.
 
-A right covers the topics and groups whose names begin with its prefix, so '' covers all.`,
+A right covers the topics, groups and queues whose names begin with its prefix, so '' covers all.`,
 		Example: `  quire token create shop --produce orders --produce-rate 10MiB > shop.token
   quire token create billing --consume orders --consume billing > billing.token`,
 		Args:              takesTokenName,
@@ -43,7 +43,7 @@ A right covers the topics and groups whose names begin with its prefix, so '' co
 	var settings client.TokenSettings
 	flags := cmd.Flags()
 	flags.StringArrayVar(&settings.Produce, "produce", nil, "may write to the topics that begin with `PREFIX`; repeatable")
-	flags.StringArrayVar(&settings.Consume, "consume", nil, "may read the topics, and join the groups, that begin with `PREFIX`; repeatable")
+	flags.StringArrayVar(&settings.Consume, "consume", nil, "may read the topics, join the groups and work on the queues that begin with `PREFIX`; repeatable")
 	flags.StringArrayVar(&settings.Admin, "admin", nil, "may also create, change and delete what begins with `PREFIX`; repeatable")
 	flags.Var(positive{(*units.Size)(&settings.ProduceRate)}, "produce-rate", "the most that it writes in a second at each broker (default no limit)")
 	flags.Var(positive{(*units.Size)(&settings.ConsumeRate)}, "consume-rate", "the most that it reads in a second at each broker (default no limit)")

@@ -210,7 +210,7 @@ func newTopicDelete() *cobra.Command {
 	yes := cmd.Flags().BoolP("yes", "y", false, "do not ask first")
 	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
 		if !*yes {
-			if err := confirm(ctx, fmt.Sprintf("Delete topic %s and all its messages?", args[0])); err != nil {
+			if err := confirm(ctx, fmt.Sprintf("Delete topic %s and all its messages, with any queues on it?", args[0])); err != nil {
 				return err
 			}
 		}
