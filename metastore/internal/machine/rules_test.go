@@ -213,7 +213,7 @@ func TestMalformedCommandsAreRefused(t *testing.T) {
 		"partitions":         topic(func(t *metaapi.Topic) { t.Partitions = limits.Partitions + 1 }),
 		"replicas":           create("u", 0, 1),
 		"quorum":             topic(func(t *metaapi.Topic) { t.Quorum = 4 }),
-		"largest message":    topic(func(t *metaapi.Topic) { t.MaxMessageBytes = limits.MessageBytes + 1 }),
+		"largest message":    topic(func(t *metaapi.Topic) { t.MaxMessageBytes = limits.MessageBytes + limits.DeadLetterBytes + 1 }),
 		"names no partition": assign(nil, "r1"),
 		"offset limit":       {OpenLedger: &metaapi.OpenLedger{Claim: s.claim(), After: ledger}},
 		"twice":              open(s.claim(), ledger, "k1", "k1"),
