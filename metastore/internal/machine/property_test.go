@@ -41,6 +41,8 @@ func randomCommand(r *rand.Rand, s *meta.State) command {
 		pick(r, create(pick(r, "t", "u", "v"), 3, r.Int64N(2)), drop(p.Topic), lease(r.Int32N(5)),
 			mint(pick(r, "a", "b"), digit, "t"), revoke(digit), seedAdmin(digit)),
 		pick(r, register(broker(b)), register(bookie(k, r.Int64N(9))), markDead(pick(r, b, k)), remove(b)),
+		randomQueueCommand(r, s),
+		randomQueueCommand(r, s),
 		assign(claim, b),
 		open(claim, p.LastLedger, "k1", "k2", k),
 		addCopy(claim, ledger, k),
@@ -121,6 +123,7 @@ func FuzzNoEntryPanics(f *testing.F) {
 		bury(&metaapi.Tombstone{Bookie: "k1", Ledger: 3, Stamp: 5}), assign(claim, "r2"), markDead("r2"), remove("r2"),
 		alter(1, 2), move(claim, "r1"), drain("k4", false), forget("k9"), settle("r1"), order(3, "k4"),
 		confirm(3, "k4", 5, 1), dropCopy(3, "k1", 3), damage(3, "k1"), lose(3, 0, 1, nil),
+		createQueue("q", 1, "dead", 1), advance(&metaapi.Claim{Topic: 1}, 9, 1, 0, acked(0, 1)), redrive(9, 1), dropQueue(9),
 		register(bookie("k5", 1)), create("u", 1, 1), drop(1), lease(1), mint("a", "1", "t"), revoke("1"), seedAdmin("2"),
 	})))))
 	f.Fuzz(func(t *testing.T, payload []byte) {
