@@ -58,6 +58,8 @@ type message struct {
 	origin origin
 	// unplaced says that it has a history, and a key that this board has yet to learn.
 	unplaced bool
+	// gone says that a gap was found in its place during its lease, which it is left to see out.
+	gone bool
 	// noted says that it is among the changes yet to be taken.
 	noted bool
 }
@@ -178,6 +180,10 @@ func (b *Board) move(m *message, to state) {
 	}
 	if m.state == leased {
 		b.leases.end(m)
+	}
+	if m.gone {
+		m.gone = false
+		m.source.missing.add(m.offset)
 	}
 	b.counts[m.state]--
 	if m.state = to; to == done {

@@ -45,6 +45,8 @@ func (b *Board) Describe(now time.Time) (*brokerapi.QueueDescription, []Reach) {
 	}
 	if b.opened() >= OpenLimit {
 		d.Note = fmt.Sprintf("no more messages are read while %d are leased, or wait for retries or their keys; the limit is %d", b.opened(), OpenLimit)
+	} else if b.unplaced > 0 {
+		d.Note = fmt.Sprintf("no more messages are read until the %d that the last coordinator had tried are read again, or settled", b.unplaced)
 	}
 
 	reaches := make([]Reach, len(b.sources))

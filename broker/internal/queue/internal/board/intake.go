@@ -22,7 +22,7 @@ func (b *Board) Reread(partition int32) (offset int64, ok bool) {
 	}
 	return s.missing.least(func(offset int64) bool {
 		m := s.open[offset]
-		return m != nil && m.body == nil && (m.wanted() || m.unplaced)
+		return m != nil && m.body == nil && !m.gone && (m.wanted() || m.unplaced)
 	})
 }
 
@@ -115,7 +115,12 @@ func (b *Board) Pass(partition int32, gap *brokerapi.Gap, fresh bool) (skipped i
 	defer func() { b.changes.skipped += skipped }()
 	if !fresh {
 		for offset, m := range s.open {
-			if m.body == nil && gap.FirstOffset <= offset && offset < gap.NextOffset {
+			switch {
+			case m.body != nil || offset < gap.FirstOffset || offset >= gap.NextOffset:
+			case m.state == leased:
+				// Its worker has a copy, so its key is not free.
+				m.gone = true
+			default:
 				b.finish(m)
 				skipped++
 			}

@@ -8,6 +8,10 @@ import (
 	"github.com/quire-mq/quire/internal/limits"
 )
 
+// graceTime is the most that a stall adds to a lease. If it added a whole one, a stall
+// every hour would keep a dead worker's lease of an hour for ever.
+const graceTime = 30 * time.Second
+
 // A lease is the messages that one call gave to a worker.
 type lease struct {
 	number int64
@@ -121,12 +125,12 @@ func (m *message) job() *brokerapi.Job {
 	return &j.Job
 }
 
-// Expire fails the attempts whose leases have run out, but none before a whole lease
-// has passed since a given time.
+// Expire fails the attempts whose leases have run out, but none until workers have had
+// a chance to extend them since a given time.
 func (b *Board) Expire(since, now time.Time) {
 	for _, l := range b.leases.all {
 		for _, m := range l.messages {
-			if m.lease == l && now.After(m.due) && now.Sub(since) > b.leaseTime() {
+			if m.lease == l && now.After(m.due) && now.Sub(since) > min(b.leaseTime(), graceTime) {
 				b.lapse(m, now)
 			}
 		}

@@ -1,0 +1,353 @@
+package board
+
+import (
+	"bytes"
+	"fmt"
+	"slices"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/record"
+)
+
+// An item is the model of one offset.
+type item struct {
+	at, from origin
+	key      string
+	size     int
+	batch    *brokerapi.StoredBatch
+	// lost says that a read of it finds a gap.
+	lost bool
+
+	standing
+	due time.Time
+	// mark is the board's when its standing last changed.
+	mark int64
+}
+
+// A standing is what must outlast a failover, once it is recorded.
+type standing struct {
+	done     bool
+	lease    int64
+	failures int32
+}
+
+// A world plays the topics, the metastore and the clock for a board, and checks what
+// it does against the items. Its topic has two partitions.
+type world struct {
+	*testing.T
+	*Board
+	state *meta.State
+	now   time.Time
+	// logs has the dead letters, and then the partitions.
+	logs     [3][]*item
+	recorded int64
+	numbers  int64
+}
+
+func newWorld(t *testing.T, q metaapi.Queue) *world {
+	w := &world{T: t, state: meta.NewState(), now: time.UnixMilli(1e12)}
+	q.ID, q.Name = 1, "q"
+	w.merge(&metaapi.Change{Queue: &q})
+	for i := range w.logs {
+		w.merge(&metaapi.Change{QueueCursor: &metaapi.QueueCursor{Queue: 1, Partition: int32(i) - 1}})
+	}
+	w.failOver()
+	return w
+}
+
+func (w *world) merge(c *metaapi.Change) {
+	w.state.Merge(&metaapi.Update{Changes: []*metaapi.Change{c}})
+}
+
+func (w *world) items() []*item { return slices.Concat(w.logs[:]...) }
+
+// batchOf has a message of a size for each key, where "" is none.
+func batchOf(size int, keys ...string) record.Batch {
+	var builder record.Builder
+	for _, key := range keys {
+		r := record.Record{Value: make([]byte, size)}
+		if key != "" {
+			r.Key = []byte(key)
+		}
+		builder.Add(r)
+	}
+	return builder.Build(false)
+}
+
+// store appends a batch, which may be stored elsewhere too.
+func (w *world) store(partition int32, batch record.Batch) {
+	stored, log := &brokerapi.StoredBatch{Batch: batch}, &w.logs[partition+1]
+	for r, err := range batch.Records() {
+		if err != nil {
+			w.Fatal(err)
+		}
+		it := &item{at: origin{partition, int64(len(*log))}, key: string(r.Key), size: len(r.Value), batch: stored}
+		if it.from = it.at; partition == meta.DeadLetters {
+			p, _ := strconv.Atoi(string(r.Headers[2].Value))
+			offset, _ := strconv.Atoi(string(r.Headers[3].Value))
+			it.from = origin{int32(p), int64(offset)}
+		}
+		*log = append(*log, it)
+	}
+}
+
+// lose makes a gap of the batch that has an offset.
+func (w *world) lose(partition int32, offset int) {
+	log := w.logs[partition+1]
+	for _, it := range log {
+		it.lost = it.lost || it.batch == log[offset].batch
+	}
+}
+
+// fetch gives the board the gap or the batch at an offset, and reports whether there is one.
+func (w *world) fetch(partition int32, offset int64, fresh bool) bool {
+	log := w.logs[partition+1]
+	if offset >= int64(len(log)) {
+		return false
+	}
+	first, limit := offset, offset
+	if !log[offset].lost {
+		for first > 0 && log[first-1].batch == log[offset].batch {
+			first--
+		}
+		record.Batch(log[offset].batch.Batch).SetBaseOffset(first)
+		if err := w.Take(partition, []*brokerapi.StoredBatch{log[offset].batch}, fresh); err != nil {
+			w.Fatal(err)
+		}
+		return true
+	}
+	for limit < int64(len(log)) && log[limit].lost {
+		limit++
+	}
+	w.Pass(partition, &brokerapi.Gap{FirstOffset: first, NextOffset: limit}, fresh)
+	for _, it := range log[first:limit] {
+		if !it.done && w.finished(it) {
+			if it.lease != 0 && w.queue.Ordered {
+				w.Fatalf("a gap took %v, and so freed its key, while a worker has it", it.at)
+			}
+			w.set(it, standing{done: true})
+		}
+	}
+	return true
+}
+
+// read makes one read that the board wants of a partition, and reports whether there was one.
+func (w *world) read(partition int32) bool {
+	if offset, ok := w.Reread(partition); ok {
+		w.fetch(partition, offset, false)
+		if again, ok := w.Reread(partition); ok && again == offset {
+			w.Fatalf("offset %d of partition %d is read again and again", offset, partition)
+		}
+		return true
+	}
+	offset, ok := w.Next(partition)
+	return ok && w.Hungry() && w.fetch(partition, offset, true)
+}
+
+func (w *world) readAll() {
+	for w.read(meta.DeadLetters) || w.read(0) || w.read(1) {
+	}
+}
+
+func (w *world) finished(it *item) bool {
+	s := w.source(it.at.partition)
+	return s.open[it.at.offset] == nil && s.dealtWith(it.at.offset)
+}
+
+func (w *world) set(it *item, to standing) { it.standing, it.mark = to, w.Mark() }
+
+func (w *world) item(t *brokerapi.Ticket) *item { return w.logs[t.Source+1][t.Position] }
+
+func (w *world) lease(worker string, most int) []*brokerapi.Job {
+	w.numbers++
+	jobs := w.Lease(worker, most, w.numbers, w.now)
+	for _, job := range jobs {
+		it := w.item(job.Ticket)
+		if it.done || it.lease != 0 || job.Attempt != it.failures+1 || job.Attempt > w.queue.MaxAttempts {
+			w.Fatalf("%v is leased for attempt %d, and was %+v", it.at, job.Attempt, it.standing)
+		}
+		if m := job.Message; (origin{job.Partition, job.Offset}) != it.from || !bytes.Equal(m.Key, []byte(it.key)) || len(m.Value) != it.size || m.Headers != nil {
+			w.Fatalf("the job of %v is not its message", it.at)
+		}
+		if w.queue.Ordered && it.key != "" {
+			w.checkTurn(it)
+		}
+		w.set(it, standing{lease: w.numbers, failures: it.failures})
+		it.due = w.now.Add(w.leaseTime())
+	}
+	return jobs
+}
+
+func (w *world) checkTurn(it *item) {
+	for _, other := range w.items() {
+		earlier := other.at.partition == it.at.partition && other.at.offset < it.at.offset
+		if other.key == it.key && !other.done && (other.lease != 0 || earlier) {
+			w.Fatalf("%v is leased while %v of its key is %+v", it.at, other.at, other.standing)
+		}
+	}
+}
+
+func (w *world) settle(t *brokerapi.Ticket, action brokerapi.Action) {
+	it := w.item(t)
+	holds := it.lease == t.Lease
+	if got := w.Settle(&brokerapi.Settlement{Ticket: t, Action: action}, w.now); got != (holds || it.done && action == brokerapi.Action_ACK) {
+		w.Fatalf("%v under lease %d gave %v for %v, which is %+v", action, t.Lease, got, it.at, it.standing)
+	}
+	switch {
+	case !holds:
+	case action == brokerapi.Action_ACK:
+		w.set(it, standing{done: true})
+	case action == brokerapi.Action_RELEASE:
+		w.set(it, standing{failures: it.failures})
+	case action == brokerapi.Action_EXTEND:
+		it.due = w.now.Add(w.leaseTime())
+	default:
+		w.set(it, standing{failures: it.failures + 1})
+	}
+}
+
+func (w *world) wait(d time.Duration) {
+	w.now = w.now.Add(d)
+	w.Expire(time.Time{}, w.now)
+	w.Ripen(w.now)
+	for _, it := range w.items() {
+		if it.lease == 0 || !w.now.After(it.due) {
+			continue
+		}
+		if m := w.source(it.at.partition).open[it.at.offset]; !m.alone || it.failures+1 < w.queue.MaxAttempts {
+			it.failures++
+		}
+		w.set(it, standing{failures: it.failures})
+	}
+}
+
+// record has the metastore merge one command of up to so many changes.
+func (w *world) record(most int) {
+	n := min(most, takenAtOnce, len(w.changes.list))
+	rest := w.changes.list[n:]
+	w.changes.list = w.changes.list[:n]
+	command, mark := w.Changes()
+	if w.changes.list, w.recorded = rest, mark; command == nil {
+		return
+	}
+	for _, c := range command.Changes {
+		var limit int64
+		for _, span := range c.Spans {
+			if span.First < limit || span.Limit <= span.First {
+				w.Fatalf("the metastore would refuse %v", c)
+			}
+			limit = span.Limit
+		}
+		w.merge(&metaapi.Change{QueueCursor: c})
+	}
+}
+
+func (w *world) recordAll() {
+	for w.recorded < w.Mark() {
+		w.record(takenAtOnce)
+	}
+}
+
+// bury writes a batch of dead letters. The board hears of that only if told.
+func (w *world) bury(tell bool) {
+	burial := w.Burial("t")
+	if burial == nil {
+		return
+	}
+	w.recordAll()
+	first := len(w.logs[0])
+	if w.store(meta.DeadLetters, burial.Batch); !tell {
+		return
+	}
+	w.Buried(burial)
+	for i, m := range burial.messages {
+		it, letter := w.logs[m.source.partition+1][m.offset], w.logs[0][first+i]
+		if it.failures == 0 || it.lease != 0 || letter.from != it.from || letter.key != it.key || letter.size != it.size {
+			w.Fatalf("%v, which is %+v, was buried as %v", it.at, it.standing, letter.from)
+		}
+		w.set(it, standing{done: true})
+	}
+}
+
+func (w *world) redrive() {
+	q := *w.queue
+	q.Redriven = int64(len(w.logs[0]))
+	w.merge(&metaapi.Change{Queue: &q})
+	w.Follow(&q, nil)
+}
+
+func (w *world) stored(it *item) standing {
+	c := w.state.QueueCursor(1, it.at.partition)
+	for _, span := range c.Spans {
+		if span.First <= it.at.offset && it.at.offset < span.Limit {
+			return standing{span.Fate == metaapi.Fate_DONE, span.Lease, span.Failures}
+		}
+	}
+	return standing{done: it.at.offset < c.Offset}
+}
+
+// failOver begins a new board. What was not recorded was never confirmed, and may be undone.
+func (w *world) failOver() {
+	w.Board = New(w.state.Queue(1), w.state.QueueCursors(1), w.now)
+	for _, it := range w.items() {
+		stored := w.stored(it)
+		if it.mark <= w.recorded && stored != it.standing || stored.done && !it.done {
+			w.Fatalf("%v is recorded as %+v, not %+v", it.at, stored, it.standing)
+		}
+		it.standing, it.mark, it.due = stored, 0, w.now.Add(w.leaseTime())
+	}
+	w.recorded = 0
+}
+
+// check compares the board with the items, and its counters with what they count.
+func (w *world) check() {
+	for _, it := range w.items() {
+		got := standing{done: w.finished(it)}
+		if m := w.source(it.at.partition).open[it.at.offset]; m != nil {
+			if got.failures = m.failures; m.state == leased {
+				got.lease = m.lease.number
+			}
+		}
+		if got != it.standing {
+			w.Fatalf("%v is %+v, not %+v", it.at, got, it.standing)
+		}
+	}
+	var counts [done]int
+	var unplaced, listed, held, pinned int
+	chunks, pins, workers := make(map[*chunk]bool), make(map[*chunk]bool), make(map[*worker]bool)
+	for _, s := range w.sources {
+		for _, m := range s.open {
+			if counts[m.state]++; m.unplaced {
+				unplaced++
+			}
+			if m.state == leased && m.lease.worker != nil {
+				workers[m.lease.worker] = true
+			}
+			if m.body == nil {
+				continue
+			}
+			c := m.body.chunk
+			if !chunks[c] {
+				chunks[c], held = true, held+c.bytes
+			}
+			if m.wanted() {
+				if listed++; !pins[c] {
+					pins[c], pinned = true, pinned+c.bytes
+				}
+			}
+		}
+	}
+	got := fmt.Sprint(w.counts, w.unplaced, len(w.ready)+len(w.suspects)+len(w.doomed), w.shelf.bytes, w.shelf.pinned, len(w.leases.workers))
+	if want := fmt.Sprint(counts, unplaced, listed, held, pinned, len(workers)); got != want {
+		w.Fatalf("the counters are %s, not %s", got, want)
+	}
+	if held > shelfBytes+readyBytes {
+		w.Fatalf("the bodies take %d bytes", held)
+	}
+	w.Describe(w.now)
+}

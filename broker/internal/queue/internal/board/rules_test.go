@@ -1,0 +1,132 @@
+package board
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+)
+
+// ordered returns a queue that has read one message for each key.
+func ordered(t *testing.T, attempts int32, keys ...string) *world {
+	w := newWorld(t, metaapi.Queue{Ordered: true, LeaseMs: 1000, MaxAttempts: attempts, BackoffMs: 100, MaxBackoffMs: 500})
+	for _, key := range keys {
+		w.store(0, batchOf(1, key))
+	}
+	w.readAll()
+	return w
+}
+
+// gets checks the offsets that a worker is given when it asks for all it can have.
+func (w *world) gets(worker string, want ...int64) (tickets []*brokerapi.Ticket) {
+	w.Helper()
+	w.readAll()
+	var got []int64
+	for _, job := range w.lease(worker, 100) {
+		got, tickets = append(got, job.Offset), append(tickets, job.Ticket)
+	}
+	if !slices.Equal(got, want) {
+		w.Fatalf("%s got %v, not %v", worker, got, want)
+	}
+	return tickets
+}
+
+func TestRetriesBackOffAndHoldTheirKey(t *testing.T) {
+	w := ordered(t, 5, "a", "a")
+	for _, ms := range []time.Duration{100, 200, 400, 500} {
+		w.settle(w.gets("x", 0)[0], brokerapi.Action_RETRY)
+		w.recordAll()
+		w.failOver()
+		w.wait((ms - 1) * time.Millisecond)
+		w.gets("x")
+		w.wait(time.Millisecond)
+	}
+	w.settle(w.gets("x", 0)[0], brokerapi.Action_RETRY)
+	w.gets("x")
+	w.bury(true)
+	w.gets("x", 1)
+}
+
+func TestALastAttemptThatExpiredBesideOthersIsMadeAgainAlone(t *testing.T) {
+	w := ordered(t, 1, "poison", "b")
+	w.gets("x", 0, 1)
+	w.wait(2 * time.Second)
+	w.gets("y", 0)
+	w.gets("y")
+	w.settle(w.gets("z", 1)[0], brokerapi.Action_ACK)
+	w.wait(2 * time.Second)
+	if w.bury(true); len(w.logs[0]) != 1 || w.logs[0][0].key != "poison" {
+		t.Errorf("there are %d dead letters, and should be only the poison", len(w.logs[0]))
+	}
+}
+
+func TestALateAckReleasesNoNewerLease(t *testing.T) {
+	w := ordered(t, 5, "a", "a")
+	late := w.gets("x", 0)[0]
+	w.wait(2 * time.Second)
+	w.wait(time.Second)
+	newer := w.gets("y", 0)[0]
+	w.settle(late, brokerapi.Action_ACK)
+	w.gets("x")
+	w.settle(newer, brokerapi.Action_ACK)
+	w.gets("x", 1)
+}
+
+func TestAGapFreesNoKeyThatAWorkerHas(t *testing.T) {
+	for _, action := range []brokerapi.Action{brokerapi.Action_ACK, brokerapi.Action_RETRY} {
+		w := ordered(t, 5, "a", "a")
+		ticket := w.gets("x", 0)[0]
+		w.recordAll()
+		w.lose(0, 0)
+		w.failOver()
+		w.gets("y")
+		if d, _ := w.Describe(w.now); !strings.Contains(d.Note, "no more messages are read") {
+			t.Errorf("the note is %q", d.Note)
+		}
+		w.settle(ticket, action)
+		w.gets("y", 1)
+	}
+}
+
+func TestStallsDoNotKeepALongLeaseForEver(t *testing.T) {
+	w := newWorld(t, metaapi.Queue{LeaseMs: time.Hour.Milliseconds(), MaxAttempts: 2})
+	w.store(0, batchOf(1, ""))
+	w.gets("x", 0)
+	stall := w.now.Add(2 * time.Hour)
+	if w.Expire(stall, stall.Add(time.Second)); !w.Leasing() {
+		t.Error("the worker had no time to extend its lease after the stall")
+	}
+	if w.Expire(stall, stall.Add(time.Minute)); w.Leasing() {
+		t.Error("the stall began the whole lease again")
+	}
+}
+
+func TestReadingPausesAtTheLimitAndSaysSo(t *testing.T) {
+	w := ordered(t, 1)
+	w.store(0, batchOf(0, slices.Repeat([]string{"a"}, OpenLimit)...))
+	w.store(0, batchOf(0, "b"))
+	first := w.gets("x", 0)[0]
+	w.gets("y")
+	if d, _ := w.Describe(w.now); !strings.Contains(d.Note, fmt.Sprint("the limit is ", OpenLimit)) || d.Blocked[0].Waiting != OpenLimit-1 {
+		t.Errorf("the description is %v", d)
+	}
+	w.settle(first, brokerapi.Action_ACK)
+	w.gets("y", 1, OpenLimit)
+}
+
+func TestWhatWaitsBehindAKeyIsEvictedAndReadAgain(t *testing.T) {
+	w, large := ordered(t, 1), batchOf(3<<20, "a")
+	for range 20 {
+		w.store(0, large)
+	}
+	w.gets("x", 0)
+	w.gets("x")
+	if next, _ := w.Next(0); next != 20 || w.source(0).open[1].body != nil {
+		t.Fatalf("%d messages are read, in %d bytes", next, w.shelf.bytes)
+	}
+	w.drain()
+}
