@@ -123,7 +123,7 @@ func (c *Coordinator) record(ctx context.Context, now time.Time) {
 	}
 	command.Claim, c.recording = c.claim, now
 	c.chores.Go(func() {
-		if _, err := c.host.Mirror.Propose(ctx, &metaapi.Command{AdvanceQueue: command}); err != nil {
+		if c.host.advance(ctx, command) != nil {
 			// The epoch has passed, or the queue is gone.
 			c.depose()
 			return
@@ -134,6 +134,18 @@ func (c *Coordinator) record(ctx context.Context, now time.Time) {
 			c.progress = make(chan struct{})
 		})
 	})
+}
+
+// advance proposes a command until it is applied or stale. One may be refused for another
+// in its batch, and a coordinator that gave up would have no successor in its epoch.
+func (h *Host) advance(ctx context.Context, command *metaapi.AdvanceQueue) error {
+	for pause := (backoff.Backoff{}); ; {
+		_, err := h.Mirror.Propose(ctx, &metaapi.Command{AdvanceQueue: command})
+		if err == nil || meta.Refused(err, metaapi.Code_STALE_EPOCH) || !pause.Wait(ctx) {
+			return err
+		}
+		h.Logger.Warn("the metastore refused a queue's changes", "queue_id", command.Queue, "error", err)
+	}
 }
 
 // update changes the coordinator from another goroutine than its own.
