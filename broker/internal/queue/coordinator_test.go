@@ -30,7 +30,7 @@ func TestAnotherCommandsRefusalDeposesNoCoordinator(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer store.Close()
+	defer func() { _ = store.Close() }()
 	pool := rpc.NewPool(new(net.Dialer).DialContext, time.Minute)
 	defer pool.Close()
 	host := &Host{Mirror: meta.NewMirror(meta.NewClient(pool, []string{store.Addr()}, "")), Logger: slog.New(slog.DiscardHandler)}

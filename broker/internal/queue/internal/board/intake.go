@@ -7,7 +7,7 @@ import (
 )
 
 const (
-	// No more is read while OpenLimit messages are open. Reads already begun may go on to
+	// OpenLimit is how many open messages pause reading. Reads already begun may go on to
 	// twice that, which bounds the board and what the metastore holds of it.
 	OpenLimit = 50_000
 	// chunkBytes is where the rest of a read is left, since batches may decompress to much.

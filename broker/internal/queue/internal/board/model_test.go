@@ -50,6 +50,7 @@ type world struct {
 }
 
 func newWorld(t *testing.T, q metaapi.Queue) *world {
+	t.Helper()
 	w := &world{T: t, state: meta.NewState(), now: time.UnixMilli(1e12)}
 	q.ID, q.Name = 1, "q"
 	w.merge(&metaapi.Change{Queue: &q})
@@ -150,7 +151,8 @@ func (w *world) read(partition int32) bool {
 }
 
 func (w *world) readAll() {
-	for w.read(meta.DeadLetters) || w.read(0) || w.read(1) {
+	for more := true; more; {
+		more = w.read(meta.DeadLetters) || w.read(0) || w.read(1)
 	}
 }
 

@@ -13,6 +13,7 @@ import (
 
 // ordered returns a queue that has read one message for each key.
 func ordered(t *testing.T, attempts int32, keys ...string) *world {
+	t.Helper()
 	w := newWorld(t, metaapi.Queue{Ordered: true, LeaseMs: 1000, MaxAttempts: attempts, BackoffMs: 100, MaxBackoffMs: 500})
 	for _, key := range keys {
 		w.store(0, batchOf(1, key))
