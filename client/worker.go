@@ -30,7 +30,8 @@ type WorkerConfig struct {
 	Drain bool
 	// OnSettled, if set, is told of each job that the handler has finished: what that
 	// returned, and then nil once the metastore has it, or else why it may not. With
-	// ErrLeaseLost the job is, or will be, another worker's. Calls come one at a time.
+	// ErrLeaseLost the job may be another worker's, or an earlier try may have got through.
+	// Calls come one at a time, and leases are not extended during one, so keep it quick.
 	OnSettled func(job Job, result, err error)
 	// OnWait, if set, is told why the queue has been out of reach for two seconds. Each
 	// reason is given at most once a minute.
@@ -43,7 +44,8 @@ type WorkerConfig struct {
 // A handler that returns nil acks its job. An error or a panic fails the attempt, and the
 // job is retried after the queue's backoff, or dead-lettered if that was its last; see
 // also RetryAfter, Reject and ErrUntried. A job may be done more than once, since an ack
-// can be lost. Once its ack is confirmed it never comes again.
+// can be lost. Once its ack is confirmed it never comes again, unless it had been
+// dead-lettered by then and is redriven.
 //
 // The lease is extended for as long as the handler runs. The handler's context ends when
 // ctx does, or with the cause ErrLeaseLost when the job may go to another worker; an error
