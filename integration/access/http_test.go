@@ -18,7 +18,7 @@ import (
 	"github.com/quire-mq/quire/internal/trust"
 )
 
-// An httpRule says who gets what from a route. The topic and the group are both named shop.orders.
+// An httpRule says who gets what from a route. The topic, the group and the queue are all named shop.orders.
 type httpRule struct {
 	path string
 	// shows is in the answer to those allowed, and in no other.
@@ -41,6 +41,8 @@ var (
 		"GET /api/topics/{topic}": {path: "/api/topics/shop.orders", shows: "127.0.0.1", allowed: seers},
 		"GET /api/groups":         {path: "/api/groups", shows: "shop.orders", allowed: readers, filtered: true},
 		"GET /api/groups/{group}": {path: "/api/groups/shop.orders", shows: "committed", allowed: readers},
+		"GET /api/queues":         {path: "/api/queues", shows: "shop.orders", allowed: readers, filtered: true},
+		"GET /api/queues/{queue}": {path: "/api/queues/shop.orders", shows: "127.0.0.1", allowed: readers},
 
 		"GET /api/topics/{topic}/partitions/{partition}":          {path: "/api/topics/shop.orders/partitions/0", shows: "127.0.0.1", allowed: seers},
 		"GET /api/topics/{topic}/partitions/{partition}/messages": {path: "/api/topics/shop.orders/partitions/0/messages", shows: "the contents", allowed: readers},
@@ -153,6 +155,14 @@ func TestHTTPRoutesObeyCredentials(t *testing.T) {
 	c.Command(t, "topic", "create", "shop.orders", "--replicas", "1").Output()
 	c.Command(t, "produce", "shop.orders").Input("the contents\n").Output()
 	c.Command(t, "group", "seek", "shop.orders", "shop.orders", "--to", "earliest", "--create").Output()
+	owner, err := client.New(c.ClientConfig())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer owner.Close()
+	if _, err := owner.CreateQueue(t.Context(), "shop.orders", client.QueueSettings{Topic: "shop.orders"}); err != nil {
+		t.Fatal(err)
+	}
 
 	for name, v := range webClientsOf(t, c) {
 		try := func(n *procs.Node, rule httpRule, refusal int) {

@@ -68,7 +68,7 @@ func statusOf(err error) int {
 			return http.StatusUnauthorized
 		case fault.Forbidden:
 			return http.StatusForbidden
-		case fault.TopicNotFound, fault.GroupNotFound:
+		case fault.TopicNotFound, fault.GroupNotFound, fault.QueueNotFound:
 			return http.StatusNotFound
 		case fault.Invalid, fault.OffsetOutOfRange:
 			return http.StatusBadRequest

@@ -49,6 +49,8 @@ func (c *Console) routes() map[string]http.HandlerFunc {
 		"GET /api/topics/{topic}": answer(c, c.topic),
 		"GET /api/groups":         answer(c, c.groups),
 		"GET /api/groups/{group}": answer(c, c.group),
+		"GET /api/queues":         answer(c, c.queues),
+		"GET /api/queues/{queue}": answer(c, c.queue),
 
 		"GET /api/topics/{topic}/partitions/{partition}":          answer(c, c.partition),
 		"GET /api/topics/{topic}/partitions/{partition}/messages": answer(c, c.messages),

@@ -9,7 +9,7 @@ import (
 )
 
 const (
-	// listRows is for topics and groups, each of which costs a call.
+	// listRows is for topics, groups and queues, each of which costs a call.
 	listRows = 20
 	rows     = 50
 )

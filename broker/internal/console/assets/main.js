@@ -10,6 +10,7 @@ import { messagesPage } from './messages.js';
 import { nodesPage } from './nodes.js';
 import { overviewPage } from './overview.js';
 import { partitionPage } from './partition.js';
+import { queuePage, queuesPage } from './queues.js';
 import { forgetSeries } from './series.js';
 import { signInForm } from './signin.js';
 import { topicPage } from './topic.js';
@@ -26,6 +27,8 @@ const pages = new Map([
   ['topics/*/partitions/*/messages', messagesPage],
   ['groups', groupsPage],
   ['groups/*', groupPage],
+  ['queues', queuesPage],
+  ['queues/*', queuePage],
 ]);
 const noPage = () => [notice('plain', 'There is no such page', h('a', { href: '#/' }, 'Go to the overview'))];
 

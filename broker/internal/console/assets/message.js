@@ -9,14 +9,14 @@ import { badge, quiet } from './widgets.js';
 const unseen = /[\p{Cc}\p{Bidi_Control}\u200b\u2028\u2029\ufeff]/gu;
 const previewLength = 200;
 
-function visible(text, keep = '') {
+export function visible(text, keep = '') {
   const escape = (c) => ({ '\n': '\\n', '\r': '\\r', '\t': '\\t' })[c] ?? `\\u${c.charCodeAt(0).toString(16).padStart(4, '0')}`;
   return text.replace(unseen, (c) => keep.includes(c) ? c : escape(c));
 }
 
 const textOf = (content, keep) => content.binary ? content.text.replace(/..(?!$)/g, '$& ') : visible(content.text, keep);
 
-function preview(content) {
+export function preview(content) {
   if (!content?.bytes) return h('em.quiet', {}, content ? 'empty' : 'null');
   const text = textOf(content), cut = text.length > previewLength || content.shown < content.bytes;
   return [content.binary && [badge('plain', 'hex'), ' '], h('code.content', {}, text.slice(0, previewLength), cut && '…')];
