@@ -149,7 +149,6 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 		LedgerAge:  cmp.Or(cfg.LedgerAge, time.Hour),
 	})
 	s.groups = group.NewSet(group.Host{Broker: s.id, Address: addr, Mirror: s.mirror, Logger: s.logger}, cfg.Metrics)
-	s.export(cfg.Metrics)
 	s.handler = &api.Handler{
 		Metastore:       s.metastore,
 		Mirror:          s.mirror,
@@ -160,6 +159,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	}
 	s.queues = queue.NewSet(queue.Host{Broker: s.id, Mirror: s.mirror, Topics: s.handler, Logger: s.logger})
 	s.handler.Queues = s.queues
+	s.export(cfg.Metrics)
 	s.guard = access.NewGuard(s.handler, s.mirror, cfg.Env.Trust, s.logger, cfg.Metrics)
 	s.console = console.New(s.guard, s.mirror, s.partitions)
 	s.rpc = serveCounting(listener, cfg.Metrics, rpc.ServerConfig{

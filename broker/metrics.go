@@ -3,6 +3,7 @@ package broker
 import (
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/quire-mq/quire/broker/internal/depth"
 	"github.com/quire-mq/quire/broker/internal/lag"
 )
 
@@ -21,5 +22,5 @@ func (s *Server) export(registerer prometheus.Registerer) {
 		}
 		return 0
 	})
-	registerer.MustRegister(reachable, s.partitions.Collector(), lag.NewCollector(s.mirror, s.partitions))
+	registerer.MustRegister(reachable, s.partitions.Collector(), lag.NewCollector(s.mirror, s.partitions), depth.NewCollector(s.handler))
 }

@@ -124,3 +124,27 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "Group {{ $labels.group }} is {{ $value | humanizeDuration }} behind in topic {{ $labels.topic }}."}
+
+  # A queue's series move from broker to broker with its coordinator.
+  - name: quire-queues
+    rules:
+      - alert: QuireQueueTroubled
+        expr: max by (job, queue) (quire_broker_queue_troubled) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Queue {{ $labels.queue }} is paused, or cannot be counted."}
+
+      - alert: QuireQueueBehind
+        expr: max by (job, queue) (quire_broker_queue_oldest_seconds) > 1800
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "The oldest message of queue {{ $labels.queue }} is {{ $value | humanizeDuration }} old."}
+
+      # The count dips while the dead-letter topic changes owner, so it is compared with the
+      # most over some minutes. That of "(other)" changes with the queues that it stands for.
+      - alert: QuireDeadLettersGrowing
+        expr: |
+          max by (job, queue) (quire_broker_queue_dead_messages{queue!="(other)"})
+            > max by (job, queue) (max_over_time(quire_broker_queue_dead_messages[5m] offset 10m))
+        labels: {severity: warning}
+        annotations: {summary: "Queue {{ $labels.queue }} has new dead letters, and {{ $value }} in all."}

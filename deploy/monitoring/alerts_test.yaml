@@ -312,3 +312,54 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: quire, group: billing, topic: orders}
             exp_annotations: {summary: "Group billing is 12m 0s behind in topic orders."}
+
+  - name: a queue that stays troubled, not one that is so for a failover
+    interval: 1m
+    input_series:
+      - series: 'quire_broker_queue_troubled{job="quire", instance="a", queue="emails"}'
+        values: 0 1 1 0 1x6
+    alert_rule_test:
+      - {alertname: QuireQueueTroubled, eval_time: 2m, exp_alerts: []}
+      - {alertname: QuireQueueTroubled, eval_time: 8m, exp_alerts: []}
+      - alertname: QuireQueueTroubled
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: quire, queue: emails}
+            exp_annotations: {summary: "Queue emails is paused, or cannot be counted."}
+
+  - name: an old message under any coordinator, not one that goes through the default retries
+    interval: 1m
+    input_series:
+      - series: 'quire_broker_queue_oldest_seconds{job="quire", instance="a", queue="emails"}'
+        values: 1740+60x3 stale
+      - series: 'quire_broker_queue_oldest_seconds{job="quire", instance="b", queue="emails"}'
+        values: _x4 1980+60x4
+      - series: 'quire_broker_queue_oldest_seconds{job="quire", instance="a", queue="invoices"}'
+        values: 400+60x8
+    alert_rule_test:
+      - {alertname: QuireQueueBehind, eval_time: 6m, exp_alerts: []}
+      - alertname: QuireQueueBehind
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: quire, queue: emails}
+            exp_annotations: {summary: "The oldest message of queue emails is 36m 0s old."}
+
+  - name: new dead letters, not old ones, a dip, a new coordinator or a redrive
+    interval: 1m
+    input_series:
+      - series: 'quire_broker_queue_dead_messages{job="quire", instance="a", queue="emails"}'
+        values: 7x4 0 7x4 stale
+      - series: 'quire_broker_queue_dead_messages{job="quire", instance="b", queue="emails"}'
+        values: _x11 7x8 9x20
+      - series: 'quire_broker_queue_dead_messages{job="quire", instance="a", queue="invoices"}'
+        values: 5x11 0x28
+      - series: 'quire_broker_queue_dead_messages{job="quire", instance="a", queue="(other)"}'
+        values: 0+1x40
+    alert_rule_test:
+      - {alertname: QuireDeadLettersGrowing, eval_time: 15m, exp_alerts: []}
+      - alertname: QuireDeadLettersGrowing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: quire, queue: emails}
+            exp_annotations: {summary: "Queue emails has new dead letters, and 9 in all."}
+      - {alertname: QuireDeadLettersGrowing, eval_time: 31m, exp_alerts: []}

@@ -75,6 +75,7 @@ func TestHealthyClusterLogsNothingOnceItHasStarted(t *testing.T) {
 	c.Command(t, "topic", "resize", "orders", "--partitions", "6").Output()
 	c.Command(t, "consume", "orders", "--group", "audit", "--until-end").Output()
 	c.Command(t, "topic", "delete", "orders", "--yes").Output()
+	c.Command(t, "topic", "delete", "emails.dead", "--yes").Output()
 	for _, n := range c.Bookies {
 		n.Await("it has dropped the topic", func() bool { return strings.Contains(scrape(t, n), "\nquire_bookie_ledgers 0\n") })
 	}

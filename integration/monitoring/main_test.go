@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/integration/internal/procs"
 )
 
@@ -57,12 +58,17 @@ func scrape(t *testing.T, n *procs.Node) string {
 	return page
 }
 
-// work makes the topic "orders", and has a group read what is produced to it. It also makes
-// a request that fails, since a series of failures begins with the first.
+// work makes the topic "orders", with a queue, and has a group read what is produced to it. It
+// also makes a request that fails, since a series of failures begins with the first.
 func work(t *testing.T, c *procs.Cluster) {
 	t.Helper()
 	const topic = "orders"
 	c.Command(t, "topic", "create", topic, "--partitions", "4").Output()
+	admin, err := client.New(c.ClientConfig())
+	must(t, err)
+	defer admin.Close()
+	_, err = admin.CreateQueue(t.Context(), "emails", client.QueueSettings{Topic: topic})
+	must(t, err)
 	c.Command(t, "bench", topic, "--duration", "300ms", "--rate", "5000").Output()
 	c.Command(t, "consume", topic, "--group", "billing", "--until-end").Output()
 	if got := c.Command(t, "topic", "describe", "missing").Run(); !strings.Contains(got.Stderr, "does not exist") {

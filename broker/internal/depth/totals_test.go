@@ -1,0 +1,30 @@
+package depth
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/meter"
+)
+
+func TestQueuesBeyondTheCapShareOneTotal(t *testing.T) {
+	described := func(name string, oldestMs int64, note string) total {
+		return totalOf(&brokerapi.QueueDescription{
+			Queue: &brokerapi.Queue{Name: name}, Ready: 1, Leased: 2, Waiting: 3, Dead: 4, Skipped: 5, BlockedCount: 6, OldestMs: oldestMs, Note: note,
+		})
+	}
+	all := []total{described("a", 1000, "paused"), described("b", 2000, ""), {queue: "c", troubled: 1}}
+	for i := range meter.Named {
+		all = append(all, described(fmt.Sprint("old-", i), 9000, ""))
+	}
+	got := capped(all)
+	want := total{
+		queue: meter.Other, troubled: 2, measured: true,
+		ready: 2, leased: 4, waiting: 6, dead: 8, skipped: 10, blocked: 12, oldest: 2 * time.Second,
+	}
+	if len(got) != meter.Named+1 || got[meter.Named] != want {
+		t.Errorf("got %d totals, the last %+v; want it to be %+v", len(got), got[len(got)-1], want)
+	}
+}
