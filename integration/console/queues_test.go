@@ -73,11 +73,11 @@ func TestAQueueShowsWhatBlocksItsKeysAsText(t *testing.T) {
 
 	tab.visit("#/queues/emails")
 	c.Metastore[0].Kill()
-	tab.see("This queue is held up", "while the metastore is out of reach")
-	tab.shoot("queue-held-up")
+	tab.see("This queue is in trouble", "while the metastore is out of reach")
+	tab.shoot("queue-paused")
 	tab.do(chromedp.EmulateViewport(390, 720))
 	tab.until(`document.documentElement.scrollWidth <= 390`)
 	// The worker has a job to hand back as the test ends.
 	c.Metastore[0].Start()
-	tab.seeNo("This queue is held up")
+	tab.seeNo("This queue is in trouble")
 }

@@ -20,7 +20,7 @@ const topicLink = (name) => h('a', { href: linkTo(['topics', name]) }, name);
 function queueState({ summary: s, error }) {
   if (!s) return [error ? ['bad', error] : ['plain', 'Open it to measure it']];
   const troubles = [
-    s.note && ['bad', 'Held up'],
+    s.note && ['bad', 'In trouble'],
     s.blocked > 0 && ['warn', `${plural(s.blocked, 'key')} blocked`],
     s.dead !== '0' && ['warn', 'Dead letters'],
     s.skipped !== '0' && ['warn', `${plural(s.skipped, 'offset')} skipped`],
@@ -68,7 +68,7 @@ function keyTable(queue, keys) {
     ['Key', (k) => preview(k.key), 'words'],
     ['Blocked by', (k) => h('a', { href: at(k), title: 'Browse from this partition and offset' }, `${k.partition} / ${k.offset}`), 'nowrap'],
     ['State', (k) => badge(...keyState(k))],
-    ['Worker', (k) => k.worker ? h('code', {}, k.worker) : quiet(k.state === 'LEASED' ? 'Not known' : '–')],
+    ['Worker', (k) => k.worker ? h('code', {}, k.worker) : quiet(k.state === 'LEASED' ? 'Not known' : '–'), 'words'],
     ['Failed attempts', (k) => `${count(k.failures)} of ${count(queue.max_attempts)}`, 'number'],
     ['Last reason', (k) => k.reason ? h('code.content', {}, visible(k.reason)) : quiet('–'), 'words'],
     ['Behind it', (k) => count(k.waiting), 'number'],
@@ -78,7 +78,7 @@ function keyTable(queue, keys) {
 function queueView({ queue, coordinator, keys }) {
   const s = queue.summary;
   return [
-    s.note && notice('bad', 'This queue is held up', h('p', {}, sentence(s.note))),
+    s.note && notice('bad', 'This queue is in trouble', h('p', {}, sentence(s.note))),
     facts({
       State: badges(queueState(queue)),
       Ready: count(s.ready),
