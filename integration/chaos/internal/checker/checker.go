@@ -5,6 +5,7 @@ package checker
 import (
 	"fmt"
 	"iter"
+	"slices"
 	"time"
 
 	"github.com/quire-mq/quire/integration/chaos/internal/history"
@@ -29,14 +30,19 @@ const (
 	Gap            Check = "gap"
 	TooFewWrites   Check = "too few acknowledged writes"
 	Unconfirmed    Check = "a fault was not confirmed"
+	Unfinished     Check = "neither acked nor dead-lettered"
+	WrongLetter    Check = "dead-lettered without cause"
+	AckUndone      Check = "a confirmed ack did not hold"
+	KeyOvertaken   Check = "a key was worked out of order"
 )
 
 // Rules say what was asked of the cluster.
 type Rules struct {
 	Topics map[string]Terms
-	// Each of Groups reads all of Topic.
+	// Each of Groups and Queues reads all of Topic.
 	Topic  string
 	Groups []string
+	Queues []Queue
 	// MinAcknowledged is the fewest acknowledged writes to Topic that prove anything.
 	MinAcknowledged int
 }
@@ -83,6 +89,7 @@ func Judge(events []history.Event, rules Rules) Result {
 	j.reuse()
 	j.groupDelivery()
 	j.cursors()
+	j.queues()
 	j.copies()
 	j.progress()
 	j.substance()
@@ -100,10 +107,10 @@ type judge struct {
 	excused    map[string]int
 }
 
-func (j *judge) all(op history.Op) iter.Seq[*history.Event] {
+func (j *judge) all(ops ...history.Op) iter.Seq[*history.Event] {
 	return func(yield func(*history.Event) bool) {
 		for i := range j.events {
-			if e := &j.events[i]; e.Op == op && !yield(e) {
+			if e := &j.events[i]; slices.Contains(ops, e.Op) && !yield(e) {
 				return
 			}
 		}

@@ -12,9 +12,7 @@ import (
 // group may repeat what it had not committed, so only first deliveries count.
 func (j *judge) groupDelivery() {
 	type stream struct{ producer, key string }
-	// A trial that got stuck fails for that. Its groups have not lost what they never reached.
-	finished := !slices.ContainsFunc(j.events, func(e history.Event) bool { return e.Op == history.Await && e.Outcome == history.Failed })
-	owed := j.owedToGroups()
+	finished, owed := !j.stuck(), j.owed()
 	for _, group := range j.rules.Groups {
 		given, last := make(map[history.ID]bool), make(map[stream]*history.Event)
 		for r := range j.all(history.Read) {
@@ -39,10 +37,16 @@ func (j *judge) groupDelivery() {
 	}
 }
 
-// owedToGroups returns the writes and reads of messages that were stored when the
-// groups were told to catch up. A write whose outcome is unknown may land after that,
+// stuck reports whether a wait never ended. The trial fails for that, and its groups
+// and queues have not lost what they never reached.
+func (j *judge) stuck() bool {
+	return slices.ContainsFunc(j.events, func(e history.Event) bool { return e.Op == history.Await && e.Outcome == history.Failed })
+}
+
+// owed returns the writes and reads of messages that were stored when the groups and
+// queues were told to catch up. A write whose outcome is unknown may land after that,
 // but not if it lies before an acknowledged one or was read before the last of those.
-func (j *judge) owedToGroups() (owed []*history.Event) {
+func (j *judge) owed() (owed []*history.Event) {
 	var latest time.Duration
 	highest := make(map[partition]int64)
 	for w := range j.succeeded(history.Write) {

@@ -8,7 +8,7 @@ import (
 
 // origins checks that whatever was read had been written, and not refused.
 func (j *judge) origins() {
-	for r := range j.all(history.Read) {
+	for r := range j.all(history.Read, history.Work, history.Letter) {
 		switch w := j.writes[r.ID]; {
 		case w == nil || w.Topic != r.Topic || w.Key != r.Key || w.Sum != r.Sum:
 			j.report(Invented, "nobody wrote %s", describe(r))
@@ -23,7 +23,7 @@ func (j *judge) origins() {
 // before it had been acknowledged.
 func (j *judge) places() {
 	byPlace, byID := make(map[place]*history.Event), make(map[history.ID]*history.Event)
-	for _, op := range []history.Op{history.Write, history.Read} {
+	for _, op := range []history.Op{history.Write, history.Read, history.Work, history.Letter} {
 		for e := range j.succeeded(op) {
 			if first := byPlace[placeOf(e)]; first == nil {
 				byPlace[placeOf(e)] = e

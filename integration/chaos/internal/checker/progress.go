@@ -7,17 +7,17 @@ import (
 	"github.com/quire-mq/quire/integration/chaos/internal/history"
 )
 
-// progress checks that every wait ended, that no reader broke down, and that each
-// producer got a write through after the faults.
+// progress checks that every wait ended, that no reader or worker broke down, and that
+// each producer got a write through after the faults.
 func (j *judge) progress() {
 	for a := range j.all(history.Await) {
 		if a.Outcome == history.Failed {
 			j.report(NoProgress, "gave up at %.3fs waiting until %s: %s", a.End.Seconds(), a.Note, a.Error)
 		}
 	}
-	for p := range j.all(history.Poll) {
+	for p := range j.all(history.Poll, history.Quit) {
 		if p.Outcome == history.Failed {
-			j.report(NoProgress, "%s could read no further at %.3fs: %s", p.Actor, p.End.Seconds(), p.Error)
+			j.report(NoProgress, "%s could go no further at %.3fs: %s", p.Actor, p.End.Seconds(), p.Error)
 		}
 	}
 	healed := slices.Collect(j.all(history.Healed))

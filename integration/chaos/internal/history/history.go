@@ -34,6 +34,22 @@ const (
 	Gain Op = "gain"
 	// Commit moves a group's cursor to Offset.
 	Commit Op = "commit"
+	// Work is a handler beginning a job, at End. The lease was taken some time after Start.
+	Work Op = "work"
+	// Settle is a handler's verdict, in Note, which it gave no sooner than Start.
+	Settle Op = "settle"
+	// Quit ends a worker. It failed if the worker met an error that is there to stay.
+	Quit Op = "quit"
+	// Letter is a dead letter that was read, with the place, attempts and reason in its headers.
+	Letter Op = "letter"
+)
+
+// A handler's verdicts. The client makes HandBack of a Fail if the worker is stopping.
+const (
+	Ack      = "ack"
+	Fail     = "fail"
+	Reject   = "reject"
+	HandBack = "hand back"
 )
 
 // What the trial does.
@@ -85,6 +101,8 @@ type Event struct {
 	Error   string        `json:"error,omitempty"`
 	Actor   string        `json:"actor,omitempty"`
 	Group   string        `json:"group,omitempty"`
+	Queue   string        `json:"queue,omitempty"`
+	Attempt int           `json:"attempt,omitempty"`
 
 	Topic     string `json:"topic,omitempty"`
 	Partition int    `json:"partition"`
@@ -93,7 +111,7 @@ type Event struct {
 
 	ID  ID     `json:"id,omitzero"`
 	Key string `json:"key,omitempty"`
-	// Sum and Size are those of a message's value.
+	// Sum is that of a message's value and own headers, and Size that of its value.
 	Sum  uint32 `json:"sum,omitempty"`
 	Size int    `json:"size,omitempty"`
 

@@ -47,6 +47,7 @@ func (v *Verdict) judge(events []history.Event, opts Options, mishap error) {
 	if v.Passed() {
 		v.Notes = append(v.Notes,
 			"Nothing was duplicated, reordered, invented or lost without cause; no cursor went back; all copies are whole; every client resumed.",
+			"The queues acked or dead-lettered every message, kept each confirmed ack, and kept ordered keys in order.",
 			"Failed and unknown writes are expected under faults. No failed one was stored, and no unknown one twice.")
 	}
 	var losses []string
@@ -63,8 +64,12 @@ func rules(opts Options) checker.Rules {
 	for _, t := range workload.Topics() {
 		terms[t.Name] = checker.Terms{Replicas: t.Replicas, Quorum: t.Quorum, SyncWindow: t.SyncInterval, RetentionBytes: int(t.RetentionBytes)}
 	}
+	var queues []checker.Queue
+	for _, q := range workload.Queues() {
+		queues = append(queues, checker.Queue{Name: q.Name, Ordered: q.Ordered, Lease: q.Lease, MaxAttempts: q.MaxAttempts})
+	}
 	return checker.Rules{
-		Topics: terms, Topic: workload.Topic, Groups: workload.Groups(),
+		Topics: terms, Topic: workload.Topic, Groups: workload.Groups(), Queues: queues,
 		MinAcknowledged: int(minWriteRate * opts.Duration.Seconds()),
 	}
 }
@@ -97,7 +102,7 @@ func summarise(seed uint64, events []history.Event) string {
 			ops[e.Op]++
 		}
 	}
-	return fmt.Sprintf("seed %d, %v, %d faults; writes: %d succeeded, %d failed, %d unknown; %d reads, %d commits, %d ledgers audited",
+	return fmt.Sprintf("seed %d, %v, %d faults; writes: %d succeeded, %d failed, %d unknown; %d reads, %d commits, %d jobs, %d ledgers audited",
 		seed, end.Round(100*time.Millisecond), ops[history.Fault], writes[history.Succeeded], writes[history.Failed], writes[history.Unknown],
-		ops[history.Read], ops[history.Commit], ops[history.Audit])
+		ops[history.Read], ops[history.Commit], ops[history.Work], ops[history.Audit])
 }

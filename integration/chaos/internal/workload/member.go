@@ -46,7 +46,7 @@ func (w *Workload) live(ctx context.Context, m *member, stay time.Duration, vani
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	timer := time.AfterFunc(stay, func() {
-		if !w.healed.Load() {
+		if w.faulty.Err() == nil {
 			cancel()
 		}
 	})

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"hash/crc32"
 	"math/rand/v2"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -103,8 +104,9 @@ func (p *producer) compose(key string) (client.Message, func(client.Receipt, err
 	for range words {
 		value = binary.LittleEndian.AppendUint64(value, p.random.Uint64())
 	}
-	e := history.Event{Op: history.Write, Start: p.log.Now(), Actor: p.name, Topic: p.topic, ID: id, Key: key, Sum: checksum(value)}
-	return client.Message{Key: []byte(key), Value: value}, func(r client.Receipt, err error) {
+	m := client.Message{Key: []byte(key), Value: value, Headers: []client.Header{{Key: "from", Value: []byte(p.name)}}}
+	e := history.Event{Op: history.Write, Start: p.log.Now(), Actor: p.name, Topic: p.topic, ID: id, Key: key, Sum: digest(m)}
+	return m, func(r client.Receipt, err error) {
 		e.Partition, e.Offset = r.Partition, r.Offset
 		if errors.Is(err, client.ErrNotStored) {
 			e.Outcome = history.Failed
@@ -133,6 +135,17 @@ func (w *Workload) newProbe() func(context.Context) error {
 		}
 		return sender.Close(ctx)
 	}
+}
+
+// digest leaves out the headers that make a message a dead letter.
+func digest(m client.Message) uint32 {
+	sum := checksum(m.Value)
+	for _, h := range m.Headers {
+		if !strings.HasPrefix(h.Key, letterPrefix) {
+			sum = crc32.Update(sum, crc32.IEEETable, append([]byte(h.Key), h.Value...))
+		}
+	}
+	return sum
 }
 
 func checksum(value []byte) uint32 { return crc32.ChecksumIEEE(value) }

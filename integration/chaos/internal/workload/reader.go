@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"strconv"
+	"strings"
 	"sync/atomic"
 
 	"github.com/quire-mq/quire/client"
@@ -33,9 +34,10 @@ func (w witness) observe(ctx context.Context, m client.Message, err error) (int6
 	}
 	switch {
 	case err == nil:
-		e := w.event(history.Read)
-		e.Topic, e.Partition, e.Offset = m.Topic, m.Partition, m.Offset
-		e.ID, e.Key, e.Sum, e.Size = identify(m.Value), string(m.Key), checksum(m.Value), len(m.Value)
+		e := about(w.event(history.Read), m)
+		if strings.HasSuffix(m.Topic, deadSuffix) {
+			e = asLetter(e, m)
+		}
 		w.log.Record(e, nil)
 		return 1, nil
 	case ctx.Err() != nil:
@@ -49,6 +51,13 @@ func (w witness) observe(ctx context.Context, m client.Message, err error) (int6
 		w.log.Record(e, err)
 	}
 	return 0, err
+}
+
+// about returns an event with a message's place and contents.
+func about(e history.Event, m client.Message) history.Event {
+	e.Topic, e.Partition, e.Offset = m.Topic, m.Partition, m.Offset
+	e.ID, e.Key, e.Sum, e.Size = identify(m.Value), string(m.Key), digest(m), len(m.Value)
+	return e
 }
 
 // identify returns the id that a value begins with, or one that nobody has.

@@ -6,7 +6,7 @@ import (
 	"github.com/quire-mq/quire/client"
 )
 
-// Topic has the default settings, and is the one that groups read.
+// Topic has the default settings, and is the one that groups and queues read.
 const Topic = "orders"
 
 const (
@@ -28,11 +28,15 @@ func Topics() []client.Topic {
 		return client.Topic{Name: name, TopicSettings: s}
 	}
 	buffered := client.TopicSettings{Durability: client.DurabilityBuffered, SyncInterval: syncInterval}
-	return []client.Topic{
+	topics := []client.Topic{
 		topic(Topic, 3, client.TopicSettings{Partitions: 3}),
 		topic(churnTopic, 3, client.TopicSettings{RetentionBytes: 256 << 10}),
 		topic(bufferedSingle, 1, buffered),
 		topic(syncedSingle, 1, client.TopicSettings{}),
 		topic(bufferedTriple, 3, buffered),
 	}
+	for _, q := range Queues() {
+		topics = append(topics, topic(q.DeadLetter, 3, client.TopicSettings{}))
+	}
+	return topics
 }

@@ -1,9 +1,9 @@
 // Package workload uses a cluster as applications would, through the public client
 // alone, and records each operation. It judges nothing.
 //
-// Keyed producers write to a topic with the default settings, which a plain reader
-// and two groups follow while members come and go. Another producer pushes bulk
-// through a topic that retains little, so that space is reclaimed all the time.
+// Keyed producers write to a topic with the default settings, which a plain reader,
+// two groups and two queues follow while members and workers come and go. Another producer
+// pushes bulk through a topic that retains little, so that space is reclaimed all the time.
 // Three more write to topics that may lose messages: buffered, single-copy or both.
 package workload
 
@@ -13,7 +13,6 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/quire-mq/quire/client"
@@ -32,9 +31,10 @@ func Groups() []string { return []string{manualGroup, autoGroup} }
 
 // Config says where and how to run a workload.
 type Config struct {
+	// Client must have a Dial.
 	Client client.Config
 	Seed   uint64
-	// Pace is about how long a member stays in its group.
+	// Pace is about how long a member stays in its group, and a worker on its queue.
 	Pace time.Duration
 	// Patience bounds each wait for something that a healed cluster must do.
 	Patience time.Duration
@@ -48,21 +48,23 @@ type Workload struct {
 
 	producers []*producer
 	followers []*follower
-	// healed has members stay, so that their groups can finish.
-	healed atomic.Bool
+	// faulty ends with the faults. Members and workers then stay, so that they can finish.
+	faulty context.Context
+	heal   context.CancelFunc
 
 	stopWriting, stopReading context.CancelFunc
 	writing, reading         sync.WaitGroup
 	clients                  []*client.Client
 }
 
-// Start makes the topics and returns once every producer is under way. The clients
+// Start makes the topics and queues, and returns once every producer is under way. The clients
 // run until Close.
 func Start(ctx context.Context, cfg Config, log *history.Recorder) (*Workload, error) {
 	w := &Workload{cfg: cfg, log: log}
 	writing, stopWriting := context.WithCancel(ctx)
 	reading, stopReading := context.WithCancel(ctx)
 	w.stopWriting, w.stopReading = stopWriting, stopReading
+	w.faulty, w.heal = context.WithCancel(reading)
 	if err := w.open(ctx); err != nil {
 		w.Close()
 		return nil, err
@@ -77,6 +79,13 @@ func Start(ctx context.Context, cfg Config, log *history.Recorder) (*Workload, e
 		for seat := range membersPerGroup {
 			random := w.random(fmt.Sprint(group, seat))
 			w.reading.Go(func() { w.fillSeat(reading, group, seat, random) })
+		}
+	}
+	for _, q := range Queues() {
+		s := &script{queue: q.Name, seed: cfg.Seed, faulty: w.faulty}
+		for seat := range workersPerQueue {
+			random := w.random(fmt.Sprint(q.Name, seat))
+			w.reading.Go(func() { w.fillBench(reading, s, seat, random) })
 		}
 	}
 	if err := w.awaitWrites(ctx, "every producer is under way"); err != nil {
@@ -99,6 +108,11 @@ func (w *Workload) open(ctx context.Context) (err error) {
 			return err
 		}
 		w.followers = append(w.followers, f)
+	}
+	for _, q := range Queues() {
+		if _, err := w.admin.CreateQueue(ctx, q.Name, q.QueueSettings); err != nil {
+			return err
+		}
 	}
 	for _, h := range habits(w.cfg.Patience) {
 		p, err := w.newProducer(ctx, h)
@@ -143,16 +157,17 @@ func (w *Workload) awaitWrites(ctx context.Context, what string) error {
 }
 
 // Finish is for once the faults have ended. It has every producer and partition show
-// that it works, ends the writes, lets the readers catch up and reads each topic
-// through. What goes wrong is in the history.
+// that it works, ends the writes, lets the readers and queues catch up and reads each
+// topic through. What goes wrong is in the history.
 func (w *Workload) Finish(ctx context.Context) {
-	w.healed.Store(true)
+	w.heal()
 	err := w.awaitWrites(ctx, "every producer has resumed")
 	w.stopWriting()
 	w.writing.Wait()
 	// A cluster that is stuck would use up the patience of every wait in turn.
-	if err == nil && w.log.Await(ctx, w.cfg.Patience, "every partition takes a write", w.newProbe()) == nil {
-		_ = w.log.Await(ctx, w.cfg.Patience, "the reader and the groups have caught up", w.caughtUp)
+	if err == nil && w.log.Await(ctx, w.cfg.Patience, "every partition takes a write", w.newProbe()) == nil &&
+		w.log.Await(ctx, w.cfg.Patience, "the reader and the groups have caught up", w.caughtUp) == nil {
+		_ = w.log.Await(ctx, w.cfg.Patience, "the queues have drained", w.drained)
 	}
 	w.stopReading()
 	w.reading.Wait()

@@ -1,0 +1,131 @@
+package checker
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/quire-mq/quire/integration/chaos/internal/history"
+)
+
+// leaseExpired is the reason in a dead letter whose last attempt nobody answered for.
+const leaseExpired = "its lease expired"
+
+// A Queue reads all of Rules.Topic.
+type Queue struct {
+	Name        string
+	Ordered     bool
+	Lease       time.Duration
+	MaxAttempts int
+}
+
+func (j *judge) queues() {
+	for _, q := range j.rules.Queues {
+		all := j.findJobs(q.Name)
+		j.endings(q, all)
+		j.letters(q, all)
+		j.acks(q, all)
+		if q.Ordered {
+			j.keyOrder(q, all)
+		}
+	}
+}
+
+// endings checks that every message was acked or dead-lettered. An ack whose outcome
+// is unknown will do, since the queue has drained.
+func (j *judge) endings(q Queue, all jobs) {
+	if j.stuck() {
+		return
+	}
+	seen := make(map[history.ID]bool)
+	for _, e := range j.owed() {
+		if b := all[e.ID]; !seen[e.ID] && b.letter == nil && b.openUntil() == never {
+			j.report(Unfinished, "queue %s dropped %s, of which handlers saw up to attempt %d", q.Name, describe(e), b.top)
+		}
+		seen[e.ID] = true
+	}
+}
+
+// letters checks that each dead letter was rejected, or had all its attempts. One may be
+// written twice. That it is whole is checked as for any message that is read.
+func (j *judge) letters(q Queue, all jobs) {
+	for l := range j.all(history.Letter) {
+		if l.Queue != q.Name || j.writes[l.ID] == nil {
+			continue
+		}
+		b := all[l.ID]
+		// An attempt that no handler ended can only have expired, and that takes a lease.
+		var unanswered time.Duration
+		for attempt := 1; attempt <= min(l.Attempt, q.MaxAttempts); attempt++ {
+			if min(b.answered(attempt, history.Fail), b.answered(attempt, history.Reject)) == never {
+				unanswered += q.Lease
+			}
+		}
+		var wrong string
+		switch {
+		case l.Attempt > q.MaxAttempts || l.Attempt < b.top:
+			wrong = "it had more attempts than it says, or than it may"
+		case l.Note != history.Reject && l.Attempt < q.MaxAttempts:
+			wrong = "it had attempts left"
+		case l.Note != leaseExpired && (l.Note != history.Fail && l.Note != history.Reject || b.answered(l.Attempt, l.Note) > l.End):
+			wrong = "no handler had said so"
+		case l.End-j.writes[l.ID].Start < unanswered:
+			wrong = "not all its attempts had failed, or had time to expire"
+		default:
+			continue
+		}
+		j.report(WrongLetter, "queue %s gave up %s at attempt %d with %q, but %s", q.Name, describe(l), l.Attempt, l.Note, wrong)
+	}
+}
+
+// acks checks that a message is done by the time that an ack is confirmed, and that a
+// handler gets it after that only under an earlier lease, which has expired.
+func (j *judge) acks(q Queue, all jobs) {
+	for ack := range j.succeeded(history.Settle) {
+		b := all[ack.ID]
+		if ack.Queue != q.Name || ack != b.confirmed(history.Ack) {
+			continue
+		}
+		if ack.End < b.openUntil() {
+			j.report(AckUndone, "queue %s confirmed %s at attempt %d, but went on with it, up to attempt %d", q.Name, describe(ack), ack.Attempt, b.top)
+			continue
+		}
+		for _, r := range b.runs {
+			mayHaveExpired := b.letter != nil || r.Attempt < b.top || r.Attempt == q.MaxAttempts
+			if r.End > ack.End && (r.Start > ack.End || !mayHaveExpired) {
+				j.report(AckUndone, "queue %s gave out %s after %s", q.Name, describe(r), describe(ack))
+			}
+		}
+	}
+}
+
+// keyOrder checks that no message begins while an earlier one of its key is open. Earlier
+// is by offset within a partition, and across resizes by what one producer had acknowledged.
+func (j *judge) keyOrder(q Queue, all jobs) {
+	type line struct {
+		key, producer string
+		partition     int
+	}
+	// latest holds for each line the message so far that was open the longest.
+	latest := make(map[line]*history.Event)
+	follow := func(l line, e *history.Event) {
+		b, before := all[e.ID], latest[l]
+		if before != nil && len(b.runs) > 0 && b.runs[0].End < all[before.ID].openUntil() {
+			j.report(KeyOvertaken, "for key %s, queue %s began %s before it was done with %s", e.Key, q.Name, describe(b.runs[0]), describe(before))
+		}
+		if before == nil || b.openUntil() > all[before.ID].openUntil() {
+			latest[l] = e
+		}
+	}
+	for r := range j.all(history.Read) {
+		if r.Actor == history.FinalReader && r.Topic == j.rules.Topic {
+			follow(line{key: r.Key, partition: r.Partition}, r)
+		}
+	}
+	bySequence := func(a, b *history.Event) int { return cmp.Compare(a.ID.Sequence, b.ID.Sequence) }
+	for _, w := range slices.SortedStableFunc(j.succeeded(history.Write), bySequence) {
+		if w.Topic == j.rules.Topic {
+			follow(line{key: w.Key, producer: w.ID.Producer}, w)
+		}
+	}
+}
