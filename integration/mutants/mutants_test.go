@@ -37,7 +37,10 @@ func trials(faults, seeds, check string) catcher {
 	return catcher{args, "  " + check + " ("}
 }
 
-const guarantees = "./integration/guarantees"
+const (
+	guarantees = "./integration/guarantees"
+	board      = "broker/internal/queue/internal/board/"
+)
 
 func mutants() []mutant {
 	return []mutant{
@@ -156,6 +159,26 @@ func mutants() []mutant {
 			"a group passes a cut at once",
 			"broker/internal/group/survey.go", "return cut.Layout - 1", "return p.Layout",
 			named(guarantees, "TestKeysStayInOrderThroughResizesAndABrokersDeath"),
+		},
+		{
+			"a queue accepts a late ack, in trials",
+			board + "settle.go", "m.state != leased || m.lease.number != t.Lease", "m.state != leased",
+			trials("reset", "1-4", "a confirmed ack did not hold"),
+		},
+		{
+			"a queue confirms an ack before it is recorded, in trials",
+			"broker/internal/queue/workers.go", "return failures, c.await(ctx, mark)", "return failures, c.await(ctx, min(mark, 0))",
+			trials("orphan,kill", "1-6", "a confirmed ack did not hold"),
+		},
+		{
+			"a queue ignores a key's line, in trials",
+			board + "intake.go", "b.queue.Ordered && m.body.Key != nil", "false",
+			trials("reset", "1", "a key was worked out of order"),
+		},
+		{
+			"a queue gives up an attempt early, in trials",
+			board + "settle.go", "m.failures >= b.queue.MaxAttempts", "m.failures+1 >= b.queue.MaxAttempts",
+			trials("reset", "1", "dead-lettered without cause"),
 		},
 	}
 }

@@ -15,7 +15,8 @@ import (
 	"github.com/quire-mq/quire/integration/chaos/internal/history"
 )
 
-const keys = 12
+// keys bounds how many jobs the ordered queue has out, and so how soon it drains.
+const keys = 48
 
 // A habit is how one producer behaves.
 type habit struct {

@@ -34,7 +34,7 @@ func (s *script) perform(id history.ID, attempt int) error {
 		if _, again := s.handedBack.LoadOrStore(id, true); !again {
 			return client.ErrUntried
 		}
-	case attempt > 1:
+	case attempt > 1 && lot%2 == 0:
 		// A lease has expired. If its worker has stalled, that one's ack comes during this attempt.
 		backoff.Sleep(s.faulty, 3*(stallTime-lease)/2)
 	}

@@ -50,7 +50,7 @@ func (w *Workload) fillBench(ctx context.Context, s *script, seat int, random *r
 		}
 		stay := w.cfg.Pace/4 + time.Duration(random.Int64N(int64(2*w.cfg.Pace)))
 		exit := []string{stopped, stopped, vanished, stalled}[random.IntN(4)]
-		err := w.employ(ctx, k, 1<<random.IntN(4), stay, exit)
+		err := w.employ(ctx, k, 1<<(2*random.IntN(3)+1), stay, exit)
 		e := history.Event{Op: history.Quit, Start: k.born, Actor: k.name, Queue: k.queue, Note: exit}
 		if errors.Is(err, context.Canceled) {
 			err = nil
