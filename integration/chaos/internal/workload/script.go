@@ -36,7 +36,7 @@ func (s *script) perform(id history.ID, attempt int) error {
 		}
 	case attempt > 1 && lot%2 == 0:
 		// A lease has expired. If its worker has stalled, that one's ack comes during this attempt.
-		backoff.Sleep(s.faulty, 3*(stallTime-lease)/2)
+		backoff.Sleep(s.faulty, stallTime-lease+lease/4)
 	}
 	return nil
 }

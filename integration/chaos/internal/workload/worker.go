@@ -20,7 +20,7 @@ const (
 	vanished = "vanished"
 	// One that has stalled answers for its jobs after their leases have expired.
 	stalled   = "stalled"
-	stallTime = lease + lease/4
+	stallTime = lease + lease/2
 )
 
 // A worker is one call of Work.
