@@ -32,8 +32,9 @@ func try(sequence, attempt int, verdict string) []event {
 	return list(begin(sequence, attempt), answer(sequence, attempt, verdict))
 }
 
-func letter(sequence, attempts int, reason string) []event {
-	e := queued(history.Letter, sequence, attempts, reason)
+// letter is that of message 0.
+func letter(attempts int, reason string) []event {
+	e := queued(history.Letter, 0, attempts, reason)
 	e.Actor = final
 	return list(e)
 }
@@ -73,14 +74,14 @@ func TestWhatAQueueMayDoPasses(t *testing.T) {
 		"an ack's reply is lost":           thenTheNext(unanswered(try(0, 1, ack))),
 		"an ack is lost":                   thenTheNext(unanswered(try(0, 1, ack)), try(0, 2, ack)),
 		"a rejection is lost":              thenTheNext(unanswered(try(0, 1, reject)), try(0, 2, ack)),
-		"a rejection is written twice":     thenTheNext(try(0, 1, reject), letter(0, 1, reject), letter(0, 1, reject)),
-		"every attempt fails":              thenTheNext(try(0, 1, fail), try(0, 2, fail), try(0, 3, fail), letter(0, 3, fail)),
-		"every lease expires unseen":       thenTheNext(letter(0, 3, leaseExpired)),
+		"a rejection is written twice":     thenTheNext(try(0, 1, reject), letter(1, reject), letter(1, reject)),
+		"every attempt fails":              thenTheNext(try(0, 1, fail), try(0, 2, fail), try(0, 3, fail), letter(3, fail)),
+		"every lease expires unseen":       thenTheNext(letter(3, leaseExpired)),
 		"a late ack of what is done":       thenTheNext(list(begin(0, 1)), try(0, 2, ack), list(answer(0, 1, ack))),
-		"a late ack of a dead letter":      thenTheNext(list(begin(0, 1)), try(0, 2, reject), letter(0, 2, reject), list(answer(0, 1, ack))),
+		"a late ack of a dead letter":      thenTheNext(list(begin(0, 1)), try(0, 2, reject), letter(2, reject), list(answer(0, 1, ack))),
 		"an expired job begins late":       worked(try(0, 2, ack), try(1, 1, ack), try(0, 1, ack)),
 		"an expired last attempt does":     thenTheNext(try(0, 3, ack), list(begin(0, 3))),
-		"a dead letter first begins late":  worked(try(1, 1, ack), try(0, 3, ack), letter(0, 3, leaseExpired)),
+		"a dead letter first begins late":  worked(try(1, 1, ack), try(0, 3, ack), letter(3, leaseExpired)),
 		"the next begins before the reply": worked(list(begin(0, 1), begin(1, 1), early(answer(0, 1, ack)), answer(1, 1, ack))),
 	} {
 		if violations := judgedAs(ordered(), events); len(violations) > 0 {
@@ -104,7 +105,7 @@ func TestEachQueueRuleCatchesItsHistory(t *testing.T) {
 		})
 	}
 	rejected := func(change func(*event)) []event {
-		return thenTheNext(try(0, 1, reject), changed(letter(0, 1, reject), change))
+		return thenTheNext(try(0, 1, reject), changed(letter(1, reject), change))
 	}
 	for _, c := range []struct {
 		name   string
@@ -119,23 +120,23 @@ func TestEachQueueRuleCatchesItsHistory(t *testing.T) {
 		{"a letter is not whole", Invented, rejected(func(e *event) { e.Sum++ })},
 		{"a letter has the wrong origin", Duplicated, rejected(func(e *event) { e.Offset = 7 })},
 		{"a job is not whole", Invented, thenTheNext(changed(try(0, 1, ack), func(e *event) { e.Sum++ }))},
-		{"attempts were left", WrongLetter, thenTheNext(try(0, 1, fail), letter(0, 1, fail))},
-		{"there were too many", WrongLetter, thenTheNext(try(0, 4, fail), letter(0, 4, fail))},
-		{"a dead letter is tried again", WrongLetter, thenTheNext(try(0, 1, reject), letter(0, 1, reject), try(0, 2, ack))},
-		{"nobody rejected it", WrongLetter, thenTheNext(try(0, 1, fail), letter(0, 1, reject))},
-		{"an ack is taken for a failure", WrongLetter, thenTheNext(try(0, 3, ack), letter(0, 3, ack))},
-		{"leases had no time to expire", WrongLetter, append(thenTheNext(), at(2*time.Second, letter(0, 3, leaseExpired)[0]))},
+		{"attempts were left", WrongLetter, thenTheNext(try(0, 1, fail), letter(1, fail))},
+		{"there were too many", WrongLetter, thenTheNext(try(0, 4, fail), letter(4, fail))},
+		{"a dead letter is tried again", WrongLetter, thenTheNext(try(0, 1, reject), letter(1, reject), try(0, 2, ack))},
+		{"nobody rejected it", WrongLetter, thenTheNext(try(0, 1, fail), letter(1, reject))},
+		{"an ack is taken for a failure", WrongLetter, thenTheNext(try(0, 3, ack), letter(3, ack))},
+		{"leases had no time to expire", WrongLetter, append(thenTheNext(), at(2*time.Second, letter(3, leaseExpired)[0]))},
 		{"an acked message comes again", AckUndone, thenTheNext(try(0, 1, ack), try(0, 2, ack))},
 		{"it comes as the same attempt", AckUndone, thenTheNext(try(0, 1, ack), try(0, 1, ack))},
 		{"it comes to a new worker", AckUndone, thenTheNext(try(0, 2, ack), list(queued(history.Work, 0, 1, "")))},
-		{"it comes and is rejected", AckUndone, thenTheNext(try(0, 1, ack), try(0, 2, reject), letter(0, 2, reject))},
+		{"it comes and is rejected", AckUndone, thenTheNext(try(0, 1, ack), try(0, 2, reject), letter(2, reject))},
 		{"a late ack ends a newer lease", AckUndone, thenTheNext(list(begin(0, 1), begin(0, 2), answer(0, 1, ack), answer(0, 2, ack)))},
 		{"a key's messages swap across a resize", KeyOvertaken, second(func(e *event) { e.Partition, e.Offset = 1, 0 })},
 		{"two producers' messages swap", KeyOvertaken, second(func(e *event) { e.ID.Producer = "other" })},
 		{"two of a key are out at once", KeyOvertaken, worked(list(begin(0, 1), begin(1, 1), answer(0, 1, ack), answer(1, 1, ack)))},
 		{"a retry is overtaken", KeyOvertaken, worked(try(0, 1, fail), try(1, 1, ack), try(0, 2, ack))},
 		{"a lost ack lets the next go", KeyOvertaken, worked(unanswered(try(0, 1, ack)), try(1, 1, ack), try(0, 2, ack))},
-		{"one that will expire is overtaken", KeyOvertaken, worked(try(1, 1, ack), try(0, 1, fail), letter(0, 3, leaseExpired))},
+		{"one that will expire is overtaken", KeyOvertaken, worked(try(1, 1, ack), try(0, 1, fail), letter(3, leaseExpired))},
 		{"a worker breaks down", NoProgress, thenTheNext(try(0, 1, ack), list(ending(history.Failed, event{Op: history.Quit})))},
 		{"a queue never drains", NoProgress, worked(list(ending(history.Failed, event{Op: history.Await})))},
 	} {
