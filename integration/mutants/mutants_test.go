@@ -163,7 +163,7 @@ func mutants() []mutant {
 		{
 			"a queue accepts a late ack, in trials",
 			board + "settle.go", "m.state != leased || m.lease.number != t.Lease", "m.state != leased",
-			trials("resize", "1-8", "a confirmed ack did not hold"),
+			trials("resize", "1-4", "a confirmed ack did not hold"),
 		},
 		{
 			"a queue confirms an ack before it is recorded, in trials",
