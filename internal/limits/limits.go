@@ -12,8 +12,9 @@ const (
 	MessageBytes = 8 << 20
 	// Headers bounds the headers of one message.
 	Headers = 1024
-	// A dead letter may pass those two by this much, for the headers that are added to it.
-	DeadLetterBytes   = 4 << 10
+	// DeadLetterBytes is how far a dead letter may pass MessageBytes, for its added headers.
+	DeadLetterBytes = 4 << 10
+	// DeadLetterHeaders is how far it may pass Headers.
 	DeadLetterHeaders = 16
 	// BatchBytes bounds a batch's records, before and after compression. It
 	// leaves room for the largest message and its framing.

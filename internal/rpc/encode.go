@@ -62,7 +62,8 @@ func (e *encoder) message(method string, kind thrift.TMessageType, seq int32, bo
 
 // frame returns what has been encoded, and its size without the prefix.
 func (e *encoder) frame() (parts net.Buffers, size int) {
-	parts = append(e.parts, e.small.Bytes())
+	e.cut(nil)
+	parts = e.parts
 	for _, part := range parts {
 		size += len(part)
 	}
