@@ -258,7 +258,7 @@ struct Queue {
   9: i64 dead_letter
   /** Tells a repeat of the command that created the queue from a rival. */
   10: i64 token
-  /** The dead letters below this offset have been redriven. */
+  /** The dead letters below this offset have been redriven, or were there before the queue. */
   11: i64 redriven
   /** Those of the last AdvanceQueue. */
   12: i64 epoch

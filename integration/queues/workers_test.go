@@ -229,3 +229,17 @@ func TestQueuesAreRefusedAndRemovedClearly(t *testing.T) {
 		t.Errorf("with its topic deleted the worker ended with %v, and the queues are %v", err, queues)
 	}
 }
+
+func TestANewQueueInheritsNoDeadLettersFromItsNamesake(t *testing.T) {
+	f := start(t, client.TopicSettings{}, client.QueueSettings{})
+	f.send(0, 1, nil)
+	f.settle(brokerapi.Action_REJECT, f.lease("worker", 1)...)
+	f.awaitCounts(counts{dead: 1})
+	f.must(f.client.DeleteQueue(t.Context(), queue))
+	_, err := f.client.CreateQueue(t.Context(), queue, client.QueueSettings{Topic: f.topic.Name})
+	f.must(err)
+	if count, err := f.client.RedriveQueue(t.Context(), queue); count != 0 || err != nil {
+		t.Fatalf("redrove %d, with %v", count, err)
+	}
+	f.awaitCounts(counts{ready: 1})
+}

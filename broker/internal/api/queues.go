@@ -45,6 +45,13 @@ func (h *Handler) CreateQueue(ctx context.Context, name string, settings *broker
 		return nil, err
 	}
 	q.Topic = topic.ID
+	// What is there already is not this queue's, even if it bears its name.
+	if existing, _ := locator.lookUp(deadLetter, 0); existing != nil {
+		found := h.seekPatiently(ctx, []*brokerapi.SeekQuery{{Topic: deadLetter}}, settleTime)[0]
+		if q.Redriven = found.EndOffset; found.Error != nil {
+			return nil, found.Error
+		}
+	}
 	id, err := h.command(ctx, &metaapi.Command{CreateQueue: &metaapi.CreateQueue{Queue: q, DeadLetter: &metaapi.Topic{
 		Name: deadLetter, Partitions: 1, Replicas: topic.Replicas, Quorum: topic.Quorum,
 		MaxMessageBytes: limits.MessageBytes + limits.DeadLetterBytes, Token: q.Token,

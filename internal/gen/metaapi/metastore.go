@@ -6537,7 +6537,7 @@ func (p *Token) String() string {
 //   - MaxBackoffMs
 //   - DeadLetter: The topic whose partition 0 takes the dead letters.
 //   - Token: Tells a repeat of the command that created the queue from a rival.
-//   - Redriven: The dead letters below this offset have been redriven.
+//   - Redriven: The dead letters below this offset have been redriven, or were there before the queue.
 //   - Epoch: Those of the last AdvanceQueue.
 //   - Sequence
 //   - Skipped: How many offsets it has passed over as gaps.

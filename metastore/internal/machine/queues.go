@@ -28,9 +28,9 @@ func (d *decision) createQueue(c *metaapi.CreateQueue) refusal {
 	if refusal != nil {
 		return refusal
 	}
-	q.ID, q.Redriven = d.draw(), start
+	q.ID, q.Redriven = d.draw(), max(q.Redriven, start)
 	d.change(metaapi.Change{Queue: &q})
-	d.beginQueue(q.ID, meta.DeadLetters, start)
+	d.beginQueue(q.ID, meta.DeadLetters, q.Redriven)
 	for id := range topic.Width {
 		d.beginQueue(q.ID, id, d.state.Partition(meta.PartitionKey{Topic: topic.ID, Partition: id}).StartOffset)
 	}
