@@ -2,7 +2,6 @@ package rpc
 
 import (
 	"net"
-	"runtime"
 	"sync"
 )
 
@@ -54,8 +53,6 @@ func (o *outbox) drain(write func(net.Buffers) error, fail func(error)) {
 	var err error
 	for closed := false; !closed; {
 		<-o.wake
-		// Whoever else is about to send gets to join this write.
-		runtime.Gosched()
 		o.mu.Lock()
 		parts, after := o.parts, o.after
 		o.parts, o.after, closed = nil, nil, o.closed
