@@ -81,6 +81,8 @@ func (s *Server) report() *metaapi.Heartbeat {
 // since that is when a broker can be deposed without hearing of it.
 func (s *Server) watchIsolation(ctx context.Context) {
 	warned := false
+	// The first beat may come before the metastore has had time to answer.
+	backoff.Sleep(ctx, probeInterval)
 	for backoff.Sleep(ctx, backoff.UntilBeat(probeInterval)) {
 		switch isolated := !s.mirror.InTouch(); {
 		case isolated && !warned:
