@@ -157,7 +157,7 @@ func TestLedgerRecoveredInDoubtChangesNoOffsetOfTheNext(t *testing.T) {
 }
 
 func TestSlowThirdBookieIsDroppedBeforeItsBacklogGrowsLarge(t *testing.T) {
-	f := start(t, config{}, client.TopicSettings{})
+	f := startAlone(t, config{}, client.TopicSettings{})
 	b, slow := f.Brokers[0], f.Bookies[2]
 	f.awaitLength(1, slow)
 	hold := slow.Disk.HoldSyncs("")

@@ -2,7 +2,6 @@ package guarantees_test
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"net"
@@ -27,15 +26,16 @@ func (d deaf) Read(p []byte) (int, error) {
 
 func TestForwardedPollsFetchNoMoreThanTheirClientReads(t *testing.T) {
 	const polls, size = 200, 1 << 20
-	f := startSteering(t, config{}, client.TopicSettings{})
-	owner, forwarder := f.good, f.bad
+	f := startAlone(t, config{Brokers: 2}, client.TopicSettings{})
+	owner := f.owner()
+	forwarder := f.otherBroker(owner)
 	boot := f.Clients.Boot()
 	pool := rpc.NewPool(func(ctx context.Context, network, addr string) (net.Conn, error) {
 		conn, err := boot.Dial(ctx, network, addr)
 		return deaf{conn, t.Context().Done()}, err
 	}, time.Hour)
 	t.Cleanup(pool.Close)
-	request := &brokerapi.FetchRequest{Positions: []*brokerapi.Position{{Topic: f.topic.Name, Partition: 1}}, WaitMs: 30_000}
+	request := &brokerapi.FetchRequest{Positions: []*brokerapi.Position{{Topic: f.topic.Name}}, WaitMs: 30_000}
 	for range polls {
 		pool.Conn(forwarder.Addr()).Go("fetch", &brokerapi.BrokerFetchArgs{Request: request}, new(brokerapi.BrokerFetchResult), func(error) {})
 	}
@@ -50,11 +50,7 @@ func TestForwardedPollsFetchNoMoreThanTheirClientReads(t *testing.T) {
 	// Each poll looks once, and then waits in short polls of its own.
 	f.Await("the owner has had the polls", answered(owner.Metric("quire_broker_request_duration_seconds")+2*polls))
 
-	noise := make([]byte, size)
-	_, _ = rand.Read(noise)
-	if err := f.plainSend(&brokerapi.SendRequest{Partition: new(int32(1)), Messages: []*brokerapi.Message{{Value: noise}}}); err != nil {
-		t.Fatal(err)
-	}
+	f.store(owner, batch(0, 0, string(noise(size))))
 	f.Await("the forwarder has read for its client", func() error {
 		if owner.Metric("quire_broker_read_bytes_total") < 8*size {
 			return errors.New("it has yet to")

@@ -41,6 +41,13 @@ type fixture struct {
 func start(t *testing.T, cfg config, settings client.TopicSettings) fixture {
 	t.Helper()
 	t.Parallel()
+	return startAlone(t, cfg, settings)
+}
+
+// startAlone is for tests that move tens of megabytes. Under the race detector that takes
+// the processors for seconds, and other tests' nodes would rightly take each other for dead.
+func startAlone(t *testing.T, cfg config, settings client.TopicSettings) fixture {
+	t.Helper()
 	c := testcluster.Start(t, cfg)
 	return fixture{c, t, c.CreateTopic("orders", settings)}
 }

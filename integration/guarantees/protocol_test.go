@@ -192,7 +192,7 @@ func TestTopicLimitsAreNamed(t *testing.T) {
 }
 
 func TestLargestMessageMakesTheWholeTrip(t *testing.T) {
-	f := start(t, config{Brokers: 2}, client.TopicSettings{})
+	f := startAlone(t, config{Brokers: 2}, client.TopicSettings{})
 	owner := f.owner()
 	other := f.otherBroker(owner)
 	value := noise(limits.MessageBytes)

@@ -61,7 +61,7 @@ func (f fixture) carried() (bytes int64) {
 }
 
 func TestBytesMovedDoNotGrowWithTheBacklog(t *testing.T) {
-	f := start(t, config{Brokers: 2}, client.TopicSettings{})
+	f := startAlone(t, config{Brokers: 2}, client.TopicSettings{})
 	value, cl := batch(0, 0, string(noise(1<<20))), f.Client()
 	move := func(mebibytes int) int64 {
 		owner := f.owner()

@@ -39,7 +39,7 @@ func TestRecoveryWaitsForADistantBookieThatItNeeds(t *testing.T) {
 }
 
 func TestPartitionWhoseLedgersKeepFailingRefusesWritesAndSparesItsNeighbours(t *testing.T) {
-	f := start(t, config{}, client.TopicSettings{})
+	f := startAlone(t, config{}, client.TopicSettings{})
 	b, strict := f.Brokers[0], f
 	strict.topic = f.CreateTopic("strict", client.TopicSettings{Quorum: 3})
 	strict.store(b, batch(0, 0, "a"))
