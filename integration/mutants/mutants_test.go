@@ -157,13 +157,13 @@ func mutants() []mutant {
 		},
 		{
 			"a group passes a cut at once",
-			"broker/internal/group/survey.go", "return cut.Layout - 1", "return p.Layout",
+			"internal/meta/records.go", "return cut.Layout - 1", "return p.Layout",
 			named(guarantees, "TestKeysStayInOrderThroughResizesAndABrokersDeath"),
 		},
 		{
-			"a queue accepts a late ack, in trials",
+			"a queue accepts a late ack",
 			board + "settle.go", "m.state != leased || m.lease.number != t.Lease", "m.state != leased",
-			trials("resize", "1-4", "a confirmed ack did not hold"),
+			named("./integration/queues", "TestALateAckCannotReleaseANewerLease"),
 		},
 		{
 			"a queue confirms an ack before it is recorded, in trials",
