@@ -10,6 +10,7 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 )
@@ -120,7 +121,8 @@ func (c *Cluster) Chain(topic client.Topic, partition int) []*metaapi.Ledger {
 }
 
 // Owner waits until a running broker other than those given has taken a
-// partition over and opened a ledger, and returns it.
+// partition over and begun a ledger, and returns it. From then on it takes
+// writes without the metastore.
 func (c *Cluster) Owner(topic client.Topic, partition int, not ...*Node) (owner *Node) {
 	c.t.Helper()
 	c.Await(fmt.Sprintf("partition %d of %s is served", partition, topic.Name), func() error {
@@ -130,15 +132,46 @@ func (c *Cluster) Owner(topic client.Topic, partition int, not ...*Node) (owner 
 			return errors.New("it has no owner")
 		}
 		owner = c.at(s.Node(p.Owner).Address)
-		if l := s.Ledger(p.LastLedger); l == nil || l.State != metaapi.LedgerState_OPEN {
-			return fmt.Errorf("%s has no open ledger", owner.Name)
-		}
 		if !owner.Running() || slices.Contains(not, owner) {
 			return fmt.Errorf("its owner is %s", owner.Name)
+		}
+		// Ids and epochs come from one sequence, so a lower id is an earlier owner's.
+		l := s.Ledger(p.LastLedger)
+		if l == nil || l.State != metaapi.LedgerState_OPEN || l.ID < p.Epoch {
+			return fmt.Errorf("%s has no open ledger", owner.Name)
+		}
+		if !c.begun(s, l) {
+			return fmt.Errorf("%s has not begun ledger %d", owner.Name, l.ID)
 		}
 		return nil
 	})
 	return owner
+}
+
+// begun reports whether a bookie holds a ledger's first entry. The metastore lists
+// a ledger before its owner has heard of it.
+func (c *Cluster) begun(s *meta.State, l *metaapi.Ledger) bool {
+	ctx, cancel := context.WithCancel(c.t.Context())
+	defer cancel()
+	held := make(chan bool, len(l.WriteSet))
+	for _, member := range l.WriteSet {
+		go func() { held <- c.holdsFirstEntry(ctx, s.Node(member.Bookie), l) }()
+	}
+	for range l.WriteSet {
+		if <-held {
+			return true
+		}
+	}
+	return false
+}
+
+func (c *Cluster) holdsFirstEntry(ctx context.Context, bookie *metaapi.Node, l *metaapi.Ledger) bool {
+	if bookie == nil {
+		return false
+	}
+	api := bookieapi.NewBookieClient(c.pool.Conn(bookie.Address))
+	_, err := api.Read(ctx, &bookieapi.ReadRequest{Bookie: bookie.ID, Ledger: l.ID, Limit: 1})
+	return err == nil
 }
 
 // Coordinator waits until a running broker coordinates a group, and returns it.
