@@ -29,16 +29,17 @@ func (o operator) status() status {
 	return decode[status](o.t, o.cluster("status", "--json").Run().Stdout)
 }
 
-// listed returns what the cluster says of a node, or nothing.
-func (o operator) listed(n *procs.Node) nodeStatus {
+// listed returns what the cluster says of a node, or nothing. A broker that has been
+// restarted shares its address for a moment with the record of its former self.
+func (o operator) listed(n *procs.Node) (found nodeStatus) {
 	o.t.Helper()
 	s := o.status()
 	for _, listed := range slices.Concat(s.Brokers, s.Bookies, s.Metastore) {
-		if listed.Address == n.Addr {
-			return listed
+		if listed.Address == n.Addr && !found.Live {
+			found = listed
 		}
 	}
-	return nodeStatus{}
+	return found
 }
 
 // add starts a node, and waits until the cluster is healthy with it.
