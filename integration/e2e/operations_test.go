@@ -134,6 +134,10 @@ func TestBookiesAreReplacedAndForgotten(t *testing.T) {
 	wantParts(t, p.command("topic alter", "--replicas", "2", "--quorum", "1").Output(), "2 replicas", "quorum 1")
 	o.cluster("status", "--wait").Output()
 	o.kill(replacement)
+	// With a quorum of 1, the dead bookie may be alone in holding the open ledger's end.
+	o.Brokers[0].Await("the owner has closed the open ledger", func() bool {
+		return strings.Contains(o.cluster("forget", replacement.Addr).Run().Stdout, "no messages would be lost")
+	})
 	wantParts(t, o.cluster("forget", replacement.Addr, "--yes").Output(), "no messages would be lost", "forgot bookie")
 	wantText(t, p.contents(), numbers(0, 100))
 	wantError(t, fail(t, replacement, "--log-level", "warn"), 1, "forgotten", "empty its data directory")
