@@ -26,6 +26,16 @@ func (b *testBookie) repair(ledger, stamp, length int64, lost []*bookieapi.Range
 	})
 }
 
+// addScrubbing adds a bookie that makes one pass after another. Any other makes
+// only one, soon after its start, which may be over before the damage is done.
+func (c *cluster) addScrubbing() *testBookie {
+	c.t.Helper()
+	d := disktest.New(1)
+	cfg := c.config(d)
+	cfg.ScrubInterval = time.Millisecond
+	return c.launch(d, cfg).ready()
+}
+
 // flip damages an entry in the first segment.
 func (b *testBookie) flip(ledger, entry int64) {
 	b.t.Helper()
@@ -72,7 +82,7 @@ func TestRepairReadsBackWhatIsHeld(t *testing.T) {
 func TestRepairReplacesWhatTheDiskFailsToRead(t *testing.T) {
 	t.Parallel()
 	c := newCluster(t)
-	target, source := c.add(), c.add()
+	target, source := c.addScrubbing(), c.add()
 	must(t, errors.Join(target.append(1, 1, 0, 40), source.append(1, 1, 0, 40)))
 	target.disk.Inject(func(op disktest.Op) error {
 		if op.Kind == disktest.Read && op.Path == firstSegment {
@@ -137,10 +147,8 @@ func TestOnlyRepairsAreThrottled(t *testing.T) {
 
 func TestScrubReportsDamageUntilItIsRepaired(t *testing.T) {
 	t.Parallel()
-	c, d := newCluster(t), disktest.New(1)
-	cfg := c.config(d)
-	cfg.ScrubInterval = time.Millisecond
-	target, source := c.launch(d, cfg).ready(), c.add()
+	c := newCluster(t)
+	target, source := c.addScrubbing(), c.add()
 	must(t, errors.Join(target.append(1, 1, 0, 5), source.append(1, 1, 0, 5)))
 	eventually(t, "a pass has ended", func() bool { return target.journal.Counts.Scrubs.Load() > 0 })
 	target.flip(1, 3)
