@@ -10,27 +10,34 @@ import (
 	"github.com/quire-mq/quire/client"
 )
 
+// closedPort returns an address that refuses connections. It is the near end of a
+// connection, so the kernel gives the port to no listener while the test lasts.
 func closedPort(t *testing.T) string {
 	t.Helper()
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer func() { _ = l.Close() }()
-	return l.Addr().String()
+	t.Cleanup(func() { _ = l.Close() })
+	conn, err := net.Dial("tcp", l.Addr().String())
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = conn.Close() })
+	return conn.LocalAddr().String()
 }
 
-// Not parallel, lest another test's cluster take the port.
 func TestUnreachableClusterGivesTheAddressAndCause(t *testing.T) {
+	t.Parallel()
 	addr := closedPort(t)
-	c, err := client.New(client.Config{Brokers: []string{addr}, Timeout: 300 * time.Millisecond})
+	c, err := client.New(client.Config{Brokers: []string{addr}, Timeout: shortTimeout})
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer c.Close()
 	_, err = c.ListTopics(t.Context())
 	wantError(t, err, client.ErrUnavailable)
-	if want := "gave up after 300ms: cannot reach " + addr + ": connection refused"; err.Error() != want {
+	if want := "gave up after 2s: cannot reach " + addr + ": connection refused"; err.Error() != want {
 		t.Errorf("got %q, want %q", err, want)
 	}
 }
