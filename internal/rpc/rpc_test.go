@@ -313,9 +313,16 @@ func TestCallToClosedPortIsNotSent(t *testing.T) {
 }
 
 func TestSilentPeerIsGivenUpOn(t *testing.T) {
-	// The kernel accepts the connection, and nobody reads it.
+	// The kernel accepts the connection, and nobody reads it. It is made beforehand,
+	// since the pool would allow a dial no longer than the silence.
 	addr := listen(t).Addr().String()
-	_, err := bookieapi.NewBookieClient(newPool(t, 200*time.Millisecond).Conn(addr)).Probe(t.Context(), "", nil)
+	conn, err := net.Dial("tcp", addr)
+	if err != nil {
+		t.Fatal(err)
+	}
+	pool := rpc.NewPool(func(context.Context, string, string) (net.Conn, error) { return conn, nil }, 200*time.Millisecond)
+	defer pool.Close()
+	_, err = bookieapi.NewBookieClient(pool.Conn(addr)).Probe(t.Context(), "", nil)
 	wantError(t, err, "has been silent")
 	if errors.Is(err, rpc.ErrNotSent) {
 		t.Error("a call that was written counts as not sent")
