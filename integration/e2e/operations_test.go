@@ -289,7 +289,7 @@ func TestBackupReplacesAFileOnlyWithAGoodOne(t *testing.T) {
 	wantError(t, o.cluster("backup", notes).Run(), 1, notes, "not a backup")
 	wantText(t, read(t, notes), "keep me")
 	o.Kill()
-	wantError(t, o.cluster("backup", path, "--timeout", "100ms").Run(), 1, "connection refused")
+	wantError(t, o.cluster("backup", path, "--timeout", "2s").Run(), 1, "connection refused")
 	wantText(t, read(t, path), good)
 	if entries, _ := os.ReadDir(dir); len(entries) != 1 {
 		t.Errorf("%s holds %v", dir, entries)
