@@ -126,15 +126,17 @@ func control(text string) string {
 	return `[...document.querySelectorAll('a, button, label, summary')].find((e) => e.checkVisibility() && e.innerText === ` + literal(text) + `)`
 }
 
+// click waits until a pointer could reach a control, and clicks it. One script does
+// both, since each reply to the page may move what is on it.
 func (tab *tab) click(text string) {
 	tab.t.Helper()
-	tab.until(control(text))
-	at := evaluate[[2]float64](tab, `((e) => {
+	tab.until(`((e) => {
+		if (!e) return false;
 		e.scrollIntoView({block: 'nearest'});
 		const box = e.getBoundingClientRect();
-		return [box.x + box.width / 2, box.y + box.height / 2];
-	})(`+control(text)+`)`)
-	tab.do(chromedp.MouseClickXY(at[0], at[1]))
+		const hit = document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2);
+		return e.contains(hit) && (hit.click(), true);
+	})(` + control(text) + `)`)
 	tab.settle()
 }
 
