@@ -936,7 +936,8 @@ service Broker {
 
   /**
    * Says what became of jobs, and returns those settlements that failed. The others are
-   * in the metastore. Repeating one is safe; an ACK of a message that is done succeeds.
+   * in the metastore. Repeating one is safe, but gives LEASE_LOST if it got through before.
+   * The exception is an ACK among the last 50,000 that the same coordinator took, which succeeds.
    */
   list<SettleFailure> settle(1: SettleRequest request) throws (1: QuireError error)
 

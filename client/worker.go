@@ -30,7 +30,8 @@ type WorkerConfig struct {
 	Drain bool
 	// OnSettled, if set, is told of each job that the handler has finished: what that
 	// returned, and then nil once the metastore has it, or else why it may not. With
-	// ErrLeaseLost the job may be another worker's, or an earlier try may have got through.
+	// ErrLeaseLost the result did not count, unless the error is also ErrOutcomeUnknown:
+	// then it had to be sent again, and an earlier try may have got through.
 	// Calls come one at a time, and leases are not extended during one, so keep it quick.
 	OnSettled func(job Job, result, err error)
 	// OnWait, if set, is told why the queue has been out of reach for two seconds. Each
@@ -44,8 +45,8 @@ type WorkerConfig struct {
 // A handler that returns nil acks its job. An error or a panic fails the attempt, and the
 // job is retried after the queue's backoff, or dead-lettered if that was its last; see
 // also RetryAfter, Reject and ErrUntried. A job may be done more than once, since an ack
-// can be lost. Once its ack is confirmed it never comes again, unless it had been
-// dead-lettered by then and is redriven.
+// can be lost. Once its ack is confirmed it never comes again, except as the second
+// copy of a redriven dead letter that was stored twice.
 //
 // The lease is extended for as long as the handler runs. The handler's context ends when
 // ctx does, or with the cause ErrLeaseLost when the job may go to another worker; an error
@@ -172,17 +173,14 @@ func (w *worker) keepLeasing(ctx, calls context.Context) error {
 func (w *worker) keepAnswering(ctx context.Context, fail func(error)) (unsettled error) {
 	var broken error
 	for answers := w.desk.takeAnswers(); len(answers) > 0; answers = w.desk.takeAnswers() {
-		var failures []*brokerapi.SettleFailure
+		var refusals map[int]error
 		if broken == nil {
-			if failures, broken = w.settle(ctx, answers); broken != nil {
+			if refusals, broken = w.settle(ctx, answers); broken != nil {
 				fail(broken)
 			}
 		}
 		for i, a := range answers {
-			err := broken
-			if len(failures) > 0 && int(failures[0].Settlement) == i {
-				err, failures = public(failures[0].Error), failures[1:]
-			}
+			err := cmp.Or(broken, refusals[i])
 			if a.Action == brokerapi.Action_EXTEND {
 				w.desk.extended(a.task, err == nil)
 			}
@@ -197,16 +195,28 @@ func (w *worker) keepAnswering(ctx context.Context, fail func(error)) (unsettled
 	return unsettled
 }
 
-func (w *worker) settle(ctx context.Context, answers []answer) (failures []*brokerapi.SettleFailure, _ error) {
+// settle sends answers, and returns by index the errors of those that were refused.
+func (w *worker) settle(ctx context.Context, answers []answer) (map[int]error, error) {
 	settlements := convert(answers, func(a answer) *brokerapi.Settlement { return a.Settlement })
+	var failures []*brokerapi.SettleFailure
+	doubtful := false
 	err := w.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient, direct bool) (err error) {
 		failures, err = b.Settle(ctx, &brokerapi.SettleRequest{Queue: w.queue.Name, QueueID: w.queue.ID, Settlements: settlements, Direct: direct})
+		doubtful = doubtful || err != nil && mayHaveWorked(err)
 		return err
 	})
 	if err != nil && ctx.Err() != nil {
 		return nil, timedOut(min(closeWait, w.client.timeout), &failure{text: "finished jobs could not be settled, and will be done again"})
 	}
-	return failures, err
+	refusals := make(map[int]error, len(failures))
+	for _, f := range failures {
+		reason := public(f.Error)
+		if doubtful {
+			reason = unknown(reason)
+		}
+		refusals[int(f.Settlement)] = reason
+	}
+	return refusals, err
 }
 
 // call goes straight to the coordinator while that works. An advertised address may lead

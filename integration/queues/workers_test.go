@@ -117,6 +117,24 @@ func TestALateAckCannotReleaseANewerLease(t *testing.T) {
 	}
 }
 
+func TestALateAckOfADeadLetterIsRefusedAndARepeatedAckIsNot(t *testing.T) {
+	f := start(t, client.TopicSettings{}, client.QueueSettings{Lease: time.Hour})
+	f.send(0, 1, nil)
+	late := f.lease("late", 1)
+	f.settle(brokerapi.Action_RELEASE, late...)
+	f.settle(brokerapi.Action_REJECT, f.lease("newer", 1)...)
+	f.awaitCounts(counts{dead: 1})
+	if f.settle(brokerapi.Action_ACK, late...) != 1 {
+		t.Error("the late ack was confirmed")
+	}
+	_, err := f.client.RedriveQueue(t.Context(), queue)
+	f.must(err)
+	redriven := f.lease("newer", 1)
+	if lost := f.settle(brokerapi.Action_ACK, redriven[0], redriven[0]); lost > 0 {
+		t.Errorf("%d of an ack and its repeat were refused", lost)
+	}
+}
+
 func TestAWorkerThatIsCutOffStopsItsHandler(t *testing.T) {
 	f := start(t, client.TopicSettings{}, client.QueueSettings{Lease: time.Second})
 	f.send(0, 1, nil)

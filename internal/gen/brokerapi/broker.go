@@ -17446,7 +17446,8 @@ type Broker interface {
 	//  - Request
 	Lease(ctx context.Context, request *LeaseRequest) (_r *Leased, _err error)
 	// Says what became of jobs, and returns those settlements that failed. The others are
-	// in the metastore. Repeating one is safe; an ACK of a message that is done succeeds.
+	// in the metastore. Repeating one is safe, but gives LEASE_LOST if it got through before.
+	// The exception is an ACK among the last 50,000 that the same coordinator took, which succeeds.
 	//
 	// Parameters:
 	//  - Request
@@ -18211,7 +18212,8 @@ func (p *BrokerClient) Lease(ctx context.Context, request *LeaseRequest) (_r *Le
 }
 
 // Says what became of jobs, and returns those settlements that failed. The others are
-// in the metastore. Repeating one is safe; an ACK of a message that is done succeeds.
+// in the metastore. Repeating one is safe, but gives LEASE_LOST if it got through before.
+// The exception is an ACK among the last 50,000 that the same coordinator took, which succeeds.
 //
 // Parameters:
 //   - Request

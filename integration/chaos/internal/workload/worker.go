@@ -123,8 +123,7 @@ func (k *worker) settled(job client.Job, result, err error) {
 	k.mu.Lock()
 	e.Start = k.given[answer{e.ID, job.Attempt, e.Note}]
 	k.mu.Unlock()
-	// Any other answer is refused also when it is sent again, after its reply was lost.
-	if result == nil && errors.Is(err, client.ErrLeaseLost) {
+	if errors.Is(err, client.ErrLeaseLost) && !errors.Is(err, client.ErrOutcomeUnknown) {
 		e.Outcome = history.Failed
 	}
 	k.log.Record(e, err)

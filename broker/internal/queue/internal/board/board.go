@@ -91,6 +91,7 @@ type Board struct {
 	lines    lines
 	unplaced int
 	leases   leases
+	acks     acks
 	shelf    shelf
 	changes  changes
 }

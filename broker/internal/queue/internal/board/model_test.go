@@ -25,6 +25,8 @@ type item struct {
 
 	standing
 	due time.Time
+	// acked is the lease under which the present board took its ack.
+	acked int64
 	// mark is the board's when its standing last changed.
 	mark int64
 }
@@ -157,8 +159,9 @@ func (w *world) readAll() {
 }
 
 func (w *world) finished(it *item) bool {
-	s := w.source(it.at.partition)
-	return s.open[it.at.offset] == nil && s.dealtWith(it.at.offset)
+	s, offset := w.source(it.at.partition), it.at.offset
+	holds := func(span *metaapi.Span) bool { return span.First <= offset && offset < span.Limit }
+	return s.open[offset] == nil && (offset < s.next || slices.ContainsFunc(s.ahead, holds))
 }
 
 func (w *world) set(it *item, to standing) { it.standing, it.mark = to, w.Mark() }
@@ -197,13 +200,14 @@ func (w *world) checkTurn(it *item) {
 func (w *world) settle(t *brokerapi.Ticket, action brokerapi.Action) {
 	it := w.item(t)
 	holds := it.lease == t.Lease
-	if got := w.Settle(&brokerapi.Settlement{Ticket: t, Action: action}, w.now); got != (holds || it.done && action == brokerapi.Action_ACK) {
+	if got := w.Settle(&brokerapi.Settlement{Ticket: t, Action: action}, w.now); got != (holds || it.acked == t.Lease && action == brokerapi.Action_ACK) {
 		w.Fatalf("%v under lease %d gave %v for %v, which is %+v", action, t.Lease, got, it.at, it.standing)
 	}
 	switch {
 	case !holds:
 	case action == brokerapi.Action_ACK:
 		w.set(it, standing{done: true})
+		it.acked = t.Lease
 	case action == brokerapi.Action_RELEASE:
 		w.set(it, standing{failures: it.failures})
 	case action == brokerapi.Action_EXTEND:
@@ -301,7 +305,7 @@ func (w *world) failOver() {
 		if it.mark <= w.recorded && stored != it.standing || stored.done && !it.done {
 			w.Fatalf("%v is recorded as %+v, not %+v", it.at, stored, it.standing)
 		}
-		it.standing, it.mark, it.due = stored, 0, w.now.Add(w.leaseTime())
+		it.standing, it.mark, it.acked, it.due = stored, 0, 0, w.now.Add(w.leaseTime())
 	}
 	w.recorded = 0
 }

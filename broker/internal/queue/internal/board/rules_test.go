@@ -77,6 +77,35 @@ func TestALateAckReleasesNoNewerLease(t *testing.T) {
 	w.gets("x", 1)
 }
 
+func TestOnlyTheLeaseThatAckedAMessageHasItsAckConfirmed(t *testing.T) {
+	for _, action := range []brokerapi.Action{brokerapi.Action_ACK, brokerapi.Action_REJECT} {
+		w := ordered(t, 5, "a")
+		late := w.gets("x", 0)[0]
+		w.wait(2 * time.Second)
+		w.wait(time.Second)
+		newer := w.gets("y", 0)[0]
+		w.settle(newer, action)
+		w.bury(true)
+		w.recordAll()
+		for range 2 {
+			w.settle(late, brokerapi.Action_ACK)
+			w.settle(newer, brokerapi.Action_ACK)
+			w.failOver()
+		}
+	}
+}
+
+func TestTheLatestAcksAreKeptAndNoMore(t *testing.T) {
+	var a acks
+	const total = 3*acksKept + 1
+	for i := range int64(total) {
+		a.add(brokerapi.Ticket{Position: i})
+	}
+	if !a.has(brokerapi.Ticket{Position: total - acksKept}) || a.has(brokerapi.Ticket{Position: total - 2*acksKept - 1}) {
+		t.Errorf("%d and %d are kept", len(a.newer), len(a.older))
+	}
+}
+
 func TestAGapFreesNoKeyThatAWorkerHas(t *testing.T) {
 	for _, action := range []brokerapi.Action{brokerapi.Action_ACK, brokerapi.Action_RETRY} {
 		w := ordered(t, 5, "a", "a")

@@ -21,8 +21,9 @@ func (b *Board) Settle(settlement *brokerapi.Settlement, now time.Time) bool {
 	}
 	m := s.open[t.Position]
 	if m == nil {
-		// The answer to an earlier ack may have been lost.
-		return settlement.Action == brokerapi.Action_ACK && s.dealtWith(t.Position)
+		// The answer to an earlier ack may have been lost. That the message is done does
+		// not show that there was one: it may be a dead letter, and so come again.
+		return settlement.Action == brokerapi.Action_ACK && b.acks.has(*t)
 	}
 	if m.state != leased || m.lease.number != t.Lease {
 		return false
@@ -30,6 +31,7 @@ func (b *Board) Settle(settlement *brokerapi.Settlement, now time.Time) bool {
 	switch reason := settlement.GetReason(); settlement.Action {
 	case brokerapi.Action_ACK:
 		b.finish(m)
+		b.acks.add(*t)
 	case brokerapi.Action_RETRY:
 		delay := b.backoff(m)
 		if settlement.DelayMs != nil {
@@ -46,12 +48,6 @@ func (b *Board) Settle(settlement *brokerapi.Settlement, now time.Time) bool {
 		m.due = now.Add(b.leaseTime())
 	}
 	return true
-}
-
-// dealtWith reports whether an offset is open or done.
-func (s *source) dealtWith(offset int64) bool {
-	i := sort.Search(len(s.ahead), func(i int) bool { return s.ahead[i].Limit > offset })
-	return 0 <= offset && offset < s.next || i < len(s.ahead) && s.ahead[i].First <= offset
 }
 
 // backoff returns the wait if the present attempt fails.
