@@ -78,8 +78,8 @@ func (b job) openUntil() (until time.Duration) {
 		until = b.answered(b.letter.Attempt, b.letter.Note)
 	}
 	for _, a := range b.answers {
-		// An ack is confirmed for any message that is done, but the rest only under a lease that holds.
-		if a.Note != history.Ack && a.Outcome == history.Succeeded {
+		// An answer is confirmed only if it came under a lease that held.
+		if a.Outcome == history.Succeeded {
 			until = max(until, a.Start)
 		}
 	}

@@ -78,20 +78,29 @@ func (j *judge) letters(q Queue, all jobs) {
 	}
 }
 
-// acks checks that a message is done by the time that an ack is confirmed, and that a
-// handler gets it after that only under an earlier lease, which has expired.
+// acks checks that a confirmed ack is what ended its message, and that a handler gets
+// the message after that only under an earlier lease, which has expired.
 func (j *judge) acks(q Queue, all jobs) {
 	for ack := range j.succeeded(history.Settle) {
 		b := all[ack.ID]
-		if ack.Queue != q.Name || ack != b.confirmed(history.Ack) {
+		if ack.Queue != q.Name || ack.Note != history.Ack {
 			continue
 		}
-		if ack.End < b.openUntil() {
-			j.report(AckUndone, "queue %s confirmed %s at attempt %d, but went on with it, up to attempt %d", q.Name, describe(ack), ack.Attempt, b.top)
+		var wrong string
+		switch {
+		case b.letter != nil:
+			wrong = "it is a dead letter, which a redrive would hand out"
+		case ack.Attempt < b.top || ack.End < b.openUntil():
+			wrong = "went on with it"
+		case ack != b.confirmed(history.Ack):
+			wrong = "had confirmed another ack of it"
+		}
+		if wrong != "" {
+			j.report(AckUndone, "queue %s confirmed %s at attempt %d of %d, but %s", q.Name, describe(ack), ack.Attempt, b.top, wrong)
 			continue
 		}
 		for _, r := range b.runs {
-			mayHaveExpired := b.letter != nil || r.Attempt < b.top || r.Attempt == q.MaxAttempts
+			mayHaveExpired := r.Attempt < b.top || r.Attempt == q.MaxAttempts
 			if r.End > ack.End && (r.Start > ack.End || !mayHaveExpired) {
 				j.report(AckUndone, "queue %s gave out %s after %s", q.Name, describe(r), describe(ack))
 			}

@@ -51,6 +51,11 @@ func unanswered(events []event) []event {
 	return events
 }
 
+func refused(events []event) []event {
+	events[len(events)-1].Outcome = history.Failed
+	return events
+}
+
 // worked is a trial in which a queue has messages 0 and 1 to do.
 func worked(parts ...[]event) []event {
 	last := changed(try(99, 1, ack), func(e *event) { e.Key, e.Partition, e.Offset = "z", 9, 0 })
@@ -77,11 +82,10 @@ func TestWhatAQueueMayDoPasses(t *testing.T) {
 		"a rejection is written twice":     thenTheNext(try(0, 1, reject), letter(1, reject), letter(1, reject)),
 		"every attempt fails":              thenTheNext(try(0, 1, fail), try(0, 2, fail), try(0, 3, fail), letter(3, fail)),
 		"every lease expires unseen":       thenTheNext(letter(3, leaseExpired)),
-		"a late ack of what is done":       thenTheNext(list(begin(0, 1)), try(0, 2, ack), list(answer(0, 1, ack))),
-		"a late ack of a dead letter":      thenTheNext(list(begin(0, 1)), try(0, 2, reject), letter(2, reject), list(answer(0, 1, ack))),
-		"an expired job begins late":       worked(try(0, 2, ack), try(1, 1, ack), try(0, 1, ack)),
+		"a late ack is refused":            thenTheNext(list(begin(0, 1)), try(0, 2, ack), refused(list(answer(0, 1, ack)))),
+		"an expired job begins late":       worked(try(0, 2, ack), try(1, 1, ack), refused(try(0, 1, ack))),
 		"an expired last attempt does":     thenTheNext(try(0, 3, ack), list(begin(0, 3))),
-		"a dead letter first begins late":  worked(try(1, 1, ack), try(0, 3, ack), letter(3, leaseExpired)),
+		"a dead letter first begins late":  worked(try(1, 1, ack), refused(try(0, 3, ack)), letter(3, leaseExpired)),
 		"the next begins before the reply": worked(list(begin(0, 1), begin(1, 1), early(answer(0, 1, ack)), answer(1, 1, ack))),
 	} {
 		if violations := judgedAs(ordered(), events); len(violations) > 0 {
@@ -114,7 +118,7 @@ func TestEachQueueRuleCatchesItsHistory(t *testing.T) {
 	}{
 		{"a message is never handed out", Unfinished, worked(try(0, 1, ack))},
 		{"a failure is never retried", Unfinished, worked(try(0, 1, ack), try(1, 1, fail))},
-		{"its only ack was refused", Unfinished, worked(try(0, 1, ack), list(begin(1, 1), ending(history.Failed, answer(1, 1, ack))))},
+		{"its only ack was refused", Unfinished, worked(try(0, 1, ack), refused(try(1, 1, ack)))},
 		{"a rejection leaves no letter", Unfinished, thenTheNext(try(0, 1, reject), try(0, 2, ack))},
 		{"a letter is gone at the end", Unfinished, rejected(func(e *event) { e.Actor = "reader" })},
 		{"a letter is not whole", Invented, rejected(func(e *event) { e.Sum++ })},
@@ -131,6 +135,10 @@ func TestEachQueueRuleCatchesItsHistory(t *testing.T) {
 		{"it comes to a new worker", AckUndone, thenTheNext(try(0, 2, ack), list(queued(history.Work, 0, 1, "")))},
 		{"it comes and is rejected", AckUndone, thenTheNext(try(0, 1, ack), try(0, 2, reject), letter(2, reject))},
 		{"a late ack ends a newer lease", AckUndone, thenTheNext(list(begin(0, 1), begin(0, 2), answer(0, 1, ack), answer(0, 2, ack)))},
+		{"a late ack of what is done", AckUndone, thenTheNext(list(begin(0, 1)), try(0, 2, ack), list(answer(0, 1, ack)))},
+		{"a late ack of a dead letter", AckUndone, thenTheNext(list(begin(0, 1)), try(0, 2, reject), letter(2, reject), list(answer(0, 1, ack)))},
+		{"a last attempt is both acked and given up", AckUndone, thenTheNext(try(0, 3, ack), letter(3, leaseExpired))},
+		{"two leases of a last attempt are acked", AckUndone, thenTheNext(list(begin(0, 3)), try(0, 3, ack), list(answer(0, 3, ack)))},
 		{"a key's messages swap across a resize", KeyOvertaken, second(func(e *event) { e.Partition, e.Offset = 1, 0 })},
 		{"two producers' messages swap", KeyOvertaken, second(func(e *event) { e.ID.Producer = "other" })},
 		{"two of a key are out at once", KeyOvertaken, worked(list(begin(0, 1), begin(1, 1), answer(0, 1, ack), answer(1, 1, ack)))},
