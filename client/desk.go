@@ -21,6 +21,9 @@ const (
 	staleTime = time.Second
 	// answersAtOnce bounds one call's settlements.
 	answersAtOnce = 2 * limits.Jobs
+	// No jobs are taken while untoldBytes of them wait for OnSettled, each with its overhead.
+	untoldBytes    = 16 << 20
+	untoldOverhead = 1 << 10
 )
 
 // A bundle is the jobs of one lease.
@@ -61,6 +64,8 @@ type desk struct {
 	answers          []answer
 	// held and bytes count the tasks that have not finished.
 	held, bytes int
+	// untold is the size of the jobs that wait for OnSettled.
+	untold int
 	// asked counts the jobs that calls under way may bring.
 	asked int
 	// pace is how long a job has lately taken, and done is how many have been.
@@ -83,7 +88,8 @@ func (d *desk) wanted() int {
 	switch {
 	case d.held >= d.handlers && (room < ahead/3 || d.bytes >= aheadBytes),
 		d.asked > 0 && room < secondCall,
-		len(d.answers) >= 2*answersAtOnce:
+		len(d.answers) >= 2*answersAtOnce,
+		d.untold >= untoldBytes:
 		return 0
 	}
 	return min(room, limits.Jobs)
@@ -232,6 +238,14 @@ func (d *desk) extended(t *task, held bool) {
 		b.confirmed = b.extended
 	} else if !t.finished {
 		b.lose(ErrLeaseLost)
+	}
+}
+
+func (d *desk) addUntold(bytes int) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.untold += bytes; bytes < 0 && d.wanted() > 0 {
+		d.room.Signal()
 	}
 }
 

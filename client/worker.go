@@ -32,7 +32,8 @@ type WorkerConfig struct {
 	// returned, and then nil once the metastore has it, or else why it may not. With
 	// ErrLeaseLost the result did not count, unless the error is also ErrOutcomeUnknown:
 	// then it had to be sent again, and an earlier try may have got through.
-	// Calls come one at a time, and leases are not extended during one, so keep it quick.
+	// Calls come one at a time, and all before Work returns. Slow ones cost no lease, but
+	// the worker takes no more jobs while they are far behind.
 	OnSettled func(job Job, result, err error)
 	// OnWait, if set, is told why the queue has been out of reach for two seconds. Each
 	// reason is given at most once a minute.
@@ -60,7 +61,13 @@ func (c *Client) Work(ctx context.Context, queue string, cfg WorkerConfig, handl
 	if cfg.Concurrency < 1 || cfg.Concurrency > limits.Jobs || handle == nil {
 		return errorf(ErrInvalid, "a worker needs a handler, and a concurrency from 1 to %d; got %d", limits.Jobs, cfg.Concurrency)
 	}
-	notices := newNotices(cfg.OnWait)
+	callbacks := newMailbox[func()]()
+	defer runCallbacks(callbacks)()
+	notices := newNotices(func(reason error) {
+		if cfg.OnWait != nil {
+			callbacks.post(func() { cfg.OnWait(reason) })
+		}
+	})
 	q, err := c.findQueue(notices.attach(ctx), queue)
 	if err != nil {
 		return err
@@ -69,17 +76,36 @@ func (c *Client) Work(ctx context.Context, queue string, cfg WorkerConfig, handl
 	own := *c
 	own.pool, own.held = c.newPool(), leaseWait
 	defer own.pool.Close()
-	w := &worker{client: &own, cfg: cfg, queue: q, notices: notices, desk: newDesk(cfg.Concurrency, q.Lease)}
+	w := &worker{client: &own, cfg: cfg, queue: q, notices: notices, callbacks: callbacks, desk: newDesk(cfg.Concurrency, q.Lease)}
 	return w.run(ctx, handle)
 }
 
-// A worker is one call of Work. Leasing, handlers, answering and extending have goroutines of their own.
+// runCallbacks calls what is posted, in order. It returns what waits for the last of them.
+func runCallbacks(callbacks *mailbox[func()]) (finish func()) {
+	var running sync.WaitGroup
+	more := true
+	running.Go(func() {
+		for more {
+			<-callbacks.wake
+			for _, call := range callbacks.take() {
+				call()
+			}
+		}
+	})
+	return func() {
+		callbacks.post(func() { more = false })
+		running.Wait()
+	}
+}
+
+// A worker is one call of Work. Leasing, handlers, answering, extending and callbacks have goroutines of their own.
 type worker struct {
-	client  *Client
-	cfg     WorkerConfig
-	queue   Queue
-	notices *notices
-	desk    *desk
+	client    *Client
+	cfg       WorkerConfig
+	queue     Queue
+	notices   *notices
+	desk      *desk
+	callbacks *mailbox[func()]
 
 	mu sync.Mutex
 	// coordinator is where calls go first, unless it is before detourUntil.
@@ -185,7 +211,7 @@ func (w *worker) keepAnswering(ctx context.Context, fail func(error)) (unsettled
 				w.desk.extended(a.task, err == nil)
 			}
 			if a.ran && w.cfg.OnSettled != nil {
-				w.cfg.OnSettled(jobFrom(w.queue.Topic, a.task.job), a.result, err)
+				w.tell(a.task.job, a.result, err)
 			}
 			if a.ran {
 				unsettled = broken
@@ -193,6 +219,16 @@ func (w *worker) keepAnswering(ctx context.Context, fail func(error)) (unsettled
 		}
 	}
 	return unsettled
+}
+
+// tell has OnSettled called, and does not wait for it.
+func (w *worker) tell(job *brokerapi.Job, result, err error) {
+	cost := len(job.Message.Value) + untoldOverhead
+	w.desk.addUntold(cost)
+	w.callbacks.post(func() {
+		w.cfg.OnSettled(jobFrom(w.queue.Topic, job), result, err)
+		w.desk.addUntold(-cost)
+	})
 }
 
 // settle sends answers, and returns by index the errors of those that were refused.

@@ -8,6 +8,7 @@ import (
 	"reflect"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -132,6 +133,54 @@ func TestALateAckOfADeadLetterIsRefusedAndARepeatedAckIsNot(t *testing.T) {
 	redriven := f.lease("newer", 1)
 	if lost := f.settle(brokerapi.Action_ACK, redriven[0], redriven[0]); lost > 0 {
 		t.Errorf("%d of an ack and its repeat were refused", lost)
+	}
+}
+
+func TestASlowCallbackCostsNoLease(t *testing.T) {
+	f := start(t, client.TopicSettings{}, client.QueueSettings{Lease: 2 * time.Second, Backoff: time.Millisecond})
+	f.send(0, 3, nil)
+	ctx, cancel := context.WithCancel(t.Context())
+	var working sync.WaitGroup
+	defer working.Wait()
+	defer cancel()
+	busy, finish := make(chan struct{}, 3), make(chan struct{})
+	release := sync.OnceFunc(func() { close(finish) })
+	defer release()
+	occupy := func() {
+		busy <- struct{}{}
+		<-finish
+	}
+	var told []error
+	cfg := client.WorkerConfig{Concurrency: 2, OnSettled: func(_ client.Job, _, err error) {
+		if told = append(told, err); len(told) == 1 {
+			occupy()
+		}
+	}}
+	working.Go(func() {
+		// The first job is done at once, and the next two keep both handlers.
+		var begun atomic.Int32
+		_ = f.client.Work(ctx, queue, cfg, func(context.Context, client.Job) error {
+			if n := begun.Add(1); n == 2 || n == 3 {
+				occupy()
+			}
+			return nil
+		})
+	})
+	for range cap(busy) {
+		<-busy
+	}
+	// The clock is a lease that nobody extends, and that runs out twice.
+	f.send(3, 4, nil)
+	for attempt := int32(1); attempt < 3; {
+		job := f.lease("idler", 1)[0]
+		if attempt = job.Attempt; number(job) != 3 {
+			t.Fatalf("the worker has lost message %d", number(job))
+		}
+	}
+	release()
+	cancel()
+	if working.Wait(); len(told) < 3 || errors.Join(told...) != nil {
+		t.Errorf("by the end of Work the callback was told %v", told)
 	}
 }
 
