@@ -140,11 +140,11 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "The oldest message of queue {{ $labels.queue }} is {{ $value | humanizeDuration }} old."}
 
-      # The count dips while the dead-letter topic changes owner, so it is compared with the
-      # most over some minutes. That of "(other)" changes with the queues that it stands for.
+      # The count is missing while the dead-letter topic is out of reach, so it is compared with
+      # the last that was known. That of "(other)" changes with the queues that it stands for.
       - alert: QuireDeadLettersGrowing
         expr: |
           max by (job, queue) (quire_broker_queue_dead_messages{queue!="(other)"})
-            > max by (job, queue) (max_over_time(quire_broker_queue_dead_messages[5m] offset 10m))
+            > last_over_time(max by (job, queue) (quire_broker_queue_dead_messages)[6h:1m] offset 10m)
         labels: {severity: warning}
         annotations: {summary: "Queue {{ $labels.queue }} has new dead letters, and {{ $value }} in all."}

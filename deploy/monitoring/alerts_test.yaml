@@ -344,11 +344,11 @@ tests:
           - exp_labels: {severity: warning, job: quire, queue: emails}
             exp_annotations: {summary: "The oldest message of queue emails is 36m 0s old."}
 
-  - name: new dead letters, not old ones, a dip, a new coordinator or a redrive
+  - name: new dead letters, not old ones, a missed count, a new coordinator or a redrive
     interval: 1m
     input_series:
       - series: 'quire_broker_queue_dead_messages{job="quire", instance="a", queue="emails"}'
-        values: 7x4 0 7x4 stale
+        values: 7x4 stale 7x4 stale
       - series: 'quire_broker_queue_dead_messages{job="quire", instance="b", queue="emails"}'
         values: _x11 7x8 9x20
       - series: 'quire_broker_queue_dead_messages{job="quire", instance="a", queue="invoices"}'
@@ -363,3 +363,19 @@ tests:
           - exp_labels: {severity: warning, job: quire, queue: emails}
             exp_annotations: {summary: "Queue emails has new dead letters, and 9 in all."}
       - {alertname: QuireDeadLettersGrowing, eval_time: 31m, exp_alerts: []}
+
+  - name: after an outage of the dead-letter topic, only the letters that are new
+    interval: 1m
+    input_series:
+      - series: 'quire_broker_queue_dead_messages{job="quire", instance="a", queue="emails"}'
+        values: 7x9 stale _x29 9x20
+      - series: 'quire_broker_queue_dead_messages{job="quire", instance="a", queue="invoices"}'
+        values: 5x9 stale _x29 5x20
+    alert_rule_test:
+      - {alertname: QuireDeadLettersGrowing, eval_time: 30m, exp_alerts: []}
+      - alertname: QuireDeadLettersGrowing
+        eval_time: 42m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: quire, queue: emails}
+            exp_annotations: {summary: "Queue emails has new dead letters, and 9 in all."}
+      - {alertname: QuireDeadLettersGrowing, eval_time: 52m, exp_alerts: []}

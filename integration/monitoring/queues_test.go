@@ -2,6 +2,7 @@ package monitoring
 
 import (
 	"math"
+	"slices"
 	"testing"
 	"time"
 
@@ -62,5 +63,23 @@ func TestAQueueCountsOnceAndSaysWhenItIsTroubled(t *testing.T) {
 
 	c.Kill(c.Metastores...)
 	awaitTotal(c, queueMetric+"troubled", 1)
+	awaitTotal(c, queueMetric+"waiting_messages", 4)
+}
+
+func TestDeadLettersThatCannotBeCountedAreNotReportedAsNone(t *testing.T) {
+	t.Parallel()
+	c := testcluster.Start(t, testcluster.Config{Brokers: 2})
+	topic, dead := c.CreateTopic("orders", client.TopicSettings{}), c.CreateTopic("emails.dead", client.TopicSettings{})
+	holdUp(t, c, topic)
+	coordinator := c.Owner(topic, 0)
+	other := c.Brokers[1-slices.Index(c.Brokers, coordinator)]
+	must(t, c.Client().MovePartition(t.Context(), dead.Name, 0, other.Addr()))
+	awaitTotal(c, queueMetric+"dead_messages", 2)
+
+	c.Cut(coordinator, other)
+	c.Until("the queue is troubled", func() bool { return coordinator.Metric(queueMetric+"troubled") == 1 })
+	if got, err := coordinator.TryMetric(queueMetric + "dead_messages"); err == nil {
+		t.Errorf("%v dead letters are reported", got)
+	}
 	awaitTotal(c, queueMetric+"waiting_messages", 4)
 }

@@ -128,7 +128,7 @@ func checkSettle(request *brokerapi.SettleRequest) *fault.Error {
 	return nil
 }
 
-// DescribeQueue adds, to what the coordinator knows, the messages that it has yet to read.
+// DescribeQueue asks the coordinator.
 func (h *Handler) DescribeQueue(ctx context.Context, name string, direct bool) (*brokerapi.QueueDescription, error) {
 	locator := locator{Handler: h, direct: direct}
 	locator.fresh(ctx)
@@ -139,6 +139,25 @@ func (h *Handler) DescribeQueue(ctx context.Context, name string, direct bool) (
 	if s.local == nil {
 		return forwarded(h.peer(s.addr).DescribeQueue(ctx, name, true))
 	}
+	d, _ := h.describeSeat(ctx, s)
+	return d, nil
+}
+
+// MeasureQueue describes a queue that this broker coordinates, and reports whether
+// its dead letters could be counted.
+func (h *Handler) MeasureQueue(ctx context.Context, name string) (d *brokerapi.QueueDescription, deadCounted bool, _ *fault.Error) {
+	locator := locator{Handler: h, direct: true}
+	locator.fresh(ctx)
+	s, err := locator.seat(ctx, name, 0)
+	if err != nil {
+		return nil, false, err
+	}
+	d, deadCounted = h.describeSeat(ctx, s)
+	return d, deadCounted, nil
+}
+
+// describeSeat adds, to what the coordinator knows, the messages that it has yet to read.
+func (h *Handler) describeSeat(ctx context.Context, s seat) (_ *brokerapi.QueueDescription, deadCounted bool) {
 	d, reaches := s.local.Describe()
 	d.Queue, d.Coordinator, d.Skipped = s.public, s.addr, s.Skipped
 
@@ -165,5 +184,5 @@ func (h *Handler) DescribeQueue(ctx context.Context, name string, direct bool) (
 			d.OldestMs = max(d.OldestMs, time.Now().UnixMilli()-unfinished.BacklogTime)
 		}
 	}
-	return d, nil
+	return d, found[0].Error == nil
 }

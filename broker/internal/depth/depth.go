@@ -68,11 +68,14 @@ func (c *Collector) Collect(out chan<- prometheus.Metric) {
 			out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, t.queue)
 		}
 		send(c.troubled, float64(t.troubled))
+		// A count that fell to 0 in an outage would seem to grow when that ended.
+		if t.deadCounted {
+			send(c.dead, float64(t.dead))
+		}
 		if t.measured {
 			send(c.ready, float64(t.ready))
 			send(c.leased, float64(t.leased))
 			send(c.waiting, float64(t.waiting))
-			send(c.dead, float64(t.dead))
 			send(c.oldest, t.oldest.Seconds())
 			send(c.skipped, float64(t.skipped))
 			send(c.blocked, float64(t.blocked))
@@ -101,8 +104,8 @@ func (c *Collector) measure(ctx context.Context) []total {
 
 func (c *Collector) describe(ctx context.Context, queue string) total {
 	if ctx.Err() == nil {
-		if d, err := c.broker.DescribeQueue(ctx, queue, true); err == nil {
-			return totalOf(d)
+		if d, deadCounted, err := c.broker.MeasureQueue(ctx, queue); err == nil {
+			return totalOf(d, deadCounted)
 		}
 	}
 	return total{queue: queue, troubled: 1}

@@ -13,15 +13,15 @@ import (
 type total struct {
 	queue    string
 	troubled int64
-	// measured says that what follows is known.
-	measured                                       bool
+	// deadCounted says that dead is known, and measured that the rest of what follows is.
+	measured, deadCounted                          bool
 	ready, leased, waiting, dead, skipped, blocked int64
 	oldest                                         time.Duration
 }
 
-func totalOf(d *brokerapi.QueueDescription) total {
+func totalOf(d *brokerapi.QueueDescription, deadCounted bool) total {
 	t := total{
-		queue: d.Queue.Name, measured: true, ready: d.Ready, leased: d.Leased, waiting: d.Waiting, dead: d.Dead,
+		queue: d.Queue.Name, measured: true, ready: d.Ready, leased: d.Leased, waiting: d.Waiting, dead: d.Dead, deadCounted: deadCounted,
 		skipped: d.Skipped, blocked: d.BlockedCount, oldest: time.Duration(d.OldestMs) * time.Millisecond,
 	}
 	if d.Note != "" {
@@ -33,6 +33,7 @@ func totalOf(d *brokerapi.QueueDescription) total {
 func (t *total) add(other total) {
 	t.troubled += other.troubled
 	t.measured = t.measured || other.measured
+	t.deadCounted = t.deadCounted || other.deadCounted
 	t.ready += other.ready
 	t.leased += other.leased
 	t.waiting += other.waiting

@@ -13,7 +13,7 @@ func TestQueuesBeyondTheCapShareOneTotal(t *testing.T) {
 	described := func(name string, oldestMs int64, note string) total {
 		return totalOf(&brokerapi.QueueDescription{
 			Queue: &brokerapi.Queue{Name: name}, Ready: 1, Leased: 2, Waiting: 3, Dead: 4, Skipped: 5, BlockedCount: 6, OldestMs: oldestMs, Note: note,
-		})
+		}, true)
 	}
 	all := []total{described("a", 1000, "paused"), described("b", 2000, ""), {queue: "c", troubled: 1}}
 	for i := range meter.Named {
@@ -21,7 +21,7 @@ func TestQueuesBeyondTheCapShareOneTotal(t *testing.T) {
 	}
 	got := capped(all)
 	want := total{
-		queue: meter.Other, troubled: 2, measured: true,
+		queue: meter.Other, troubled: 2, measured: true, deadCounted: true,
 		ready: 2, leased: 4, waiting: 6, dead: 8, skipped: 10, blocked: 12, oldest: 2 * time.Second,
 	}
 	if len(got) != meter.Named+1 || got[meter.Named] != want {
