@@ -112,7 +112,16 @@ func TestWhatMayFollowALoss(t *testing.T) {
 			slices.Concat(seen, list(cut, early(write(0, "a", 0, 10)), early(write(1, "a", 0, 11))), again), nil,
 		},
 		{
-			"an acknowledged one is",
+			"one is stored again, whose successor was answered and lost",
+			slices.Concat(seen, list(cut, early(write(0, "a", 0, 10)), early(write(1, "a", 0, 1))), again[:2], again[3:5]), nil,
+		},
+		{
+			"two are stored again the wrong way round",
+			slices.Concat(seen, list(cut, early(write(0, "a", 0, 11)), early(write(1, "a", 0, 10)),
+				told, read(final, 1, "a", 0, 10), read(final, 0, "a", 0, 11))), []Check{Reordered},
+		},
+		{
+			"an acknowledged one is stored again",
 			slices.Concat(seen, list(early(write(0, "a", 0, 0)), cut, early(write(1, "a", 0, 11))), again), []Check{Duplicated},
 		},
 	} {

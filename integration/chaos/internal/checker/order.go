@@ -20,6 +20,9 @@ func (j *judge) receipted(e *history.Event) bool {
 
 // producerOrder checks that each partition has a producer's messages in the order
 // sent. Those that a resize has routed again may pass each other, if their keys differ.
+//
+// Only a reader's first sight of a message counts. One that is lost before it is
+// acknowledged is stored again, but not its successor whose answer came first.
 func (j *judge) producerOrder() {
 	type stream struct {
 		reader, producer string
@@ -27,9 +30,16 @@ func (j *judge) producerOrder() {
 		key              string
 	}
 	newest, newestOfKey := make(map[stream]*history.Event), make(map[stream]*history.Event)
-	changeovers := j.changeovers()
+	type sight struct {
+		reader string
+		id     history.ID
+	}
+	changeovers, seen := j.changeovers(), make(map[sight]bool)
 	for r := range j.all(history.Read) {
-		if r.Group != "" || !j.receipted(r) {
+		if r.Group != "" || seen[sight{r.Actor, r.ID}] {
+			continue
+		}
+		if seen[sight{r.Actor, r.ID}] = true; !j.receipted(r) {
 			continue
 		}
 		follow := func(newest map[stream]*history.Event, key string, excused bool) {
