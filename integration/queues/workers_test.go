@@ -238,6 +238,22 @@ func TestTheLargestMessageIsDeadLetteredWholeAndRedrivenToItsQueueAlone(t *testi
 	}
 }
 
+func TestADeadLetterTopicThatWasThereTakesAnyLetter(t *testing.T) {
+	f := start(t, client.TopicSettings{}, client.QueueSettings{})
+	f.must(f.client.DeleteQueue(t.Context(), queue))
+	small := client.TopicSettings{MaxMessageBytes: 1 << 10}
+	graves := f.CreateTopic("graves", small)
+	_, err := f.client.CreateQueue(t.Context(), queue, client.QueueSettings{Topic: f.topic.Name, DeadLetter: graves.Name})
+	f.must(err)
+	if _, err := f.client.AlterTopic(t.Context(), graves.Name, small); !errors.Is(err, client.ErrInvalid) {
+		t.Errorf("lowering its limit gave %v", err)
+	}
+	_, err = f.producer.Send(t.Context(), client.Message{Value: make([]byte, limits.MessageBytes)})
+	f.must(err)
+	f.settle(brokerapi.Action_REJECT, f.lease("worker", 1)...)
+	f.awaitCounts(counts{dead: 1})
+}
+
 func TestAgeRemovesOnlyWhatTheQueueIsDoneWith(t *testing.T) {
 	f := start(t, client.TopicSettings{Retention: time.Second}, client.QueueSettings{})
 	startsAt := func(want int64) {

@@ -1,6 +1,8 @@
 package machine
 
 import (
+	"slices"
+
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
@@ -49,12 +51,23 @@ func (d *decision) claimDeadLetter(q *metaapi.Queue, wanted *metaapi.Topic) (sta
 	if q.DeadLetter = topic.ID; topic.ID == q.Topic {
 		return 0, invalid("a queue's dead letters cannot go to the topic that it reads")
 	}
-	for _, other := range d.state.Queues() {
-		if other.DeadLetter == topic.ID {
-			return 0, invalid("topic %q already takes another queue's dead letters", topic.Name)
+	if d.takesDeadLetters(topic.ID) {
+		return 0, invalid("topic %q already takes another queue's dead letters", topic.Name)
+	}
+	// A letter that did not fit would hold up all that came after it.
+	if topic.MaxMessageBytes < wanted.MaxMessageBytes {
+		roomy := *topic
+		roomy.MaxMessageBytes = wanted.MaxMessageBytes
+		if refusal := checkTopic(&roomy); refusal != nil {
+			return 0, refusal
 		}
+		d.change(metaapi.Change{Topic: &roomy})
 	}
 	return d.state.Partition(meta.PartitionKey{Topic: topic.ID}).StartOffset, nil
+}
+
+func (d *decision) takesDeadLetters(topic int64) bool {
+	return slices.ContainsFunc(d.state.Queues(), func(q *metaapi.Queue) bool { return q.DeadLetter == topic })
 }
 
 func (d *decision) beginQueue(queue int64, partition int32, offset int64) {

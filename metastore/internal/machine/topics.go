@@ -100,6 +100,9 @@ func (d *decision) alterTopic(c *metaapi.AlterTopic) refusal {
 	if refusal := checkTopic(&topic); refusal != nil {
 		return refusal
 	}
+	if topic.MaxMessageBytes < old.MaxMessageBytes && d.takesDeadLetters(topic.ID) {
+		return invalid("topic %q takes a queue's dead letters, so its largest message size cannot be lowered", topic.Name)
+	}
 	// A topic that is short of bookies may still have its other settings changed.
 	if topic.Replicas != old.Replicas {
 		if refusal := d.checkReplicas(&topic); refusal != nil {
