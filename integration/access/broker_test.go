@@ -216,7 +216,8 @@ func TestEveryCallOfTheBrokerTakesItsRight(t *testing.T) {
 	for _, r := range rules {
 		// Calls go to the broker that must forward them.
 		try := func(who, secret string, want brokerapi.ErrorCode) {
-			if conns[secret] == nil {
+			// One without a valid token is soon closed, so it serves one call.
+			if conns[secret] == nil || want == brokerapi.ErrorCode_UNAUTHENTICATED {
 				conns[secret] = &witness{TClient: f.conn(f.other, f.trusting(f.Secrets.Dir), secret)}
 			}
 			call := r.call

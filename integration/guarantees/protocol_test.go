@@ -103,13 +103,13 @@ func TestSeeksFindEveryOffsetAndTimeAcrossLedgers(t *testing.T) {
 	b := f.Brokers[0]
 	for i := range 40 {
 		f.store(b, batch(0, 0, bulky(fmt.Sprint(3*i)), fmt.Sprint(3*i+1), fmt.Sprint(3*i+2)))
+		if i == 15 || i == 30 {
+			f.Until("the ledger has rolled by size", func() bool { return len(f.stocked()) >= i/15 })
+		}
 	}
 	// A new broker has no cache, and no hints if the offsets are asked for backwards.
 	b.Stop()
 	b.Start().AwaitReady()
-	if n := len(f.Chain(f.topic, 0)); n < 3 {
-		t.Fatalf("the chain has %d ledgers; it was to roll by size", n)
-	}
 	times := make([]int64, 120)
 	for offset := int64(119); offset >= 0; offset-- {
 		request := f.fetchRequest(offset, 0)

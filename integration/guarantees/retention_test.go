@@ -123,6 +123,17 @@ func (f fixture) metadataSize() (records int) {
 	return records
 }
 
+// closedUpTo returns the offset at which a topic's closed ledgers end.
+func (f fixture) closedUpTo(topic client.Topic) (offset int64) {
+	f.t.Helper()
+	for _, l := range f.Chain(topic, 0) {
+		if l.Extent != nil {
+			offset = max(offset, l.Extent.EndOffset)
+		}
+	}
+	return offset
+}
+
 func TestDiskAndMetadataFollowTheLiveData(t *testing.T) {
 	const (
 		retained = 1 << 20
@@ -132,20 +143,25 @@ func TestDiskAndMetadataFollowTheLiveData(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{Retention: client.Forever})
 	cl := f.Client()
 	producers := make(map[string]*client.Producer)
+	var short []client.Topic
 	for _, name := range []string{"short-1", "short-2", "deleted"} {
-		f.CreateTopic(name, client.TopicSettings{RetentionBytes: retained})
+		short = append(short, f.CreateTopic(name, client.TopicSettings{RetentionBytes: retained}))
 	}
 	for _, name := range []string{"orders", "short-1", "short-2", "deleted"} {
 		producers[name] = must(cl.NewProducer(t.Context(), name, client.ProducerConfig{}))(t)
 	}
 	// Every segment gets a little of the long-lived topic, which pins it.
-	for range rounds {
+	for round := range int64(rounds) {
 		for name, producer := range producers {
 			value := noise(message)
 			if name == "orders" {
 				value = value[:100]
 			}
 			must(producer.Send(t.Context(), client.Message{Value: value}))(t)
+		}
+		// A ledger grows while the metastore registers the next, and is retained whole.
+		for _, topic := range short {
+			f.Until("the open ledger is small", func() bool { return round-f.closedUpTo(topic) < retained/4/message })
 		}
 	}
 	if err := cl.DeleteTopic(t.Context(), "deleted"); err != nil {
