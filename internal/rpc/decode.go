@@ -3,6 +3,7 @@ package rpc
 import (
 	"bytes"
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
@@ -28,13 +29,44 @@ func newDecoder(frame []byte, maxElements int) *decoder {
 	return d
 }
 
+// ReadFieldBegin and the two below spare the stock protocol's calls through a transport,
+// which are most of the cost of a long list of small structs.
+func (d *decoder) ReadFieldBegin(context.Context) (_ string, kind thrift.TType, id int16, _ error) {
+	switch b := d.rest.Bytes(); {
+	case len(b) > 0 && b[0] == thrift.STOP:
+		d.rest.Next(1)
+		return "", thrift.STOP, 0, nil
+	case len(b) < 3:
+		return "", thrift.STOP, 0, errCutShort()
+	default:
+		d.rest.Next(3)
+		return "", thrift.TType(b[0]), int16(binary.BigEndian.Uint16(b[1:])), nil
+	}
+}
+
+func (d *decoder) ReadI32(context.Context) (int32, error) {
+	if b := d.rest.Next(4); len(b) == 4 {
+		return int32(binary.BigEndian.Uint32(b)), nil
+	}
+	return 0, errCutShort()
+}
+
+func (d *decoder) ReadI64(context.Context) (int64, error) {
+	if b := d.rest.Next(8); len(b) == 8 {
+		return int64(binary.BigEndian.Uint64(b)), nil
+	}
+	return 0, errCutShort()
+}
+
+func errCutShort() error { return thrift.NewTProtocolException(io.ErrUnexpectedEOF) }
+
 func (d *decoder) ReadBinary(ctx context.Context) ([]byte, error) {
 	size, err := d.ReadI32(ctx)
 	if err != nil {
 		return nil, err
 	}
 	if size < 0 || int(size) > d.rest.Len() {
-		return nil, thrift.NewTProtocolException(io.ErrUnexpectedEOF)
+		return nil, errCutShort()
 	}
 	// The capacity is clipped so that an append cannot reach the next field.
 	return d.rest.Next(int(size))[:size:size], nil

@@ -32,6 +32,22 @@ func newEncoder() *encoder {
 	return e
 }
 
+// WriteFieldBegin and the two below are shortcuts, as in the decoder.
+func (e *encoder) WriteFieldBegin(_ context.Context, _ string, kind thrift.TType, id int16) error {
+	_, err := e.small.Write([]byte{byte(kind), byte(id >> 8), byte(id)})
+	return err
+}
+
+func (e *encoder) WriteI32(_ context.Context, value int32) error {
+	_, err := e.small.Write(binary.BigEndian.AppendUint32(make([]byte, 0, 4), uint32(value)))
+	return err
+}
+
+func (e *encoder) WriteI64(_ context.Context, value int64) error {
+	_, err := e.small.Write(binary.BigEndian.AppendUint64(make([]byte, 0, 8), uint64(value)))
+	return err
+}
+
 func (e *encoder) WriteBinary(ctx context.Context, data []byte) error {
 	err := e.WriteI32(ctx, int32(len(data)))
 	if len(data) >= spliceSize {
