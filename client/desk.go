@@ -49,6 +49,8 @@ type answer struct {
 	task   *task
 	ran    bool
 	result error
+	// err is why the settlement failed, once it has been sent.
+	err error
 }
 
 // A desk holds a worker's jobs, from their lease until their answers are taken.
@@ -158,7 +160,7 @@ func (d *desk) pop() *task {
 
 // finish takes in a handler's result.
 func (d *desk) finish(t *task, result error, took time.Duration) {
-	a := answer{settlementOf(t.job.Ticket, result, t.bundle.ctx.Err() != nil), t, true, result}
+	a := answer{Settlement: settlementOf(t.job.Ticket, result, t.bundle.ctx.Err() != nil), task: t, ran: true, result: result}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.done++; d.done == 1 {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -205,28 +206,36 @@ func (w *worker) keepAnswering(ctx context.Context, fail func(error)) (unsettled
 				fail(broken)
 			}
 		}
-		for i, a := range answers {
-			err := cmp.Or(broken, refusals[i])
-			if a.Action == brokerapi.Action_EXTEND {
-				w.desk.extended(a.task, err == nil)
-			}
-			if a.ran && w.cfg.OnSettled != nil {
-				w.tell(a.task.job, a.result, err)
+		for i := range answers {
+			a := &answers[i]
+			if a.err = cmp.Or(broken, refusals[i]); a.Action == brokerapi.Action_EXTEND {
+				w.desk.extended(a.task, a.err == nil)
 			}
 			if a.ran {
 				unsettled = broken
 			}
 		}
+		if w.cfg.OnSettled != nil {
+			w.tell(slices.DeleteFunc(answers, func(a answer) bool { return !a.ran }))
+		}
 	}
 	return unsettled
 }
 
-// tell has OnSettled called, and does not wait for it.
-func (w *worker) tell(job *brokerapi.Job, result, err error) {
-	cost := len(job.Message.Value) + untoldOverhead
+// tell has OnSettled called for some answers, and does not wait for it.
+func (w *worker) tell(answers []answer) {
+	cost := 0
+	for _, a := range answers {
+		cost += len(a.task.job.Message.Value) + untoldOverhead
+	}
+	if cost == 0 {
+		return
+	}
 	w.desk.addUntold(cost)
 	w.callbacks.post(func() {
-		w.cfg.OnSettled(jobFrom(w.queue.Topic, job), result, err)
+		for _, a := range answers {
+			w.cfg.OnSettled(jobFrom(w.queue.Topic, a.task.job), a.result, a.err)
+		}
 		w.desk.addUntold(-cost)
 	})
 }
