@@ -67,7 +67,7 @@ type message struct {
 // A source is one partition, or the dead letters.
 type source struct {
 	partition int32
-	open      map[int64]*message
+	open      roster
 	// Everything below next is open or done. ahead is what earlier boards dealt with beyond it.
 	next  int64
 	ahead []*metaapi.Span
@@ -136,7 +136,7 @@ func (b *Board) inherit(s *source, offset int64, span *metaapi.Span, inherited m
 // Follow takes in a queue's latest record, and the cursors of any partitions that are new.
 func (b *Board) Follow(q *metaapi.Queue, added []*metaapi.QueueCursor) {
 	for _, c := range added {
-		b.sources = append(b.sources, &source{partition: c.Partition, open: make(map[int64]*message), next: c.Offset, ahead: c.Spans, end: math.MaxInt64})
+		b.sources = append(b.sources, &source{partition: c.Partition, open: roster{pages: make(map[int64]*page)}, next: c.Offset, ahead: c.Spans, end: math.MaxInt64})
 	}
 	b.queue, b.source(meta.DeadLetters).end = q, q.Redriven
 }
@@ -161,7 +161,7 @@ func (s *source) skip() {
 
 func (b *Board) open(s *source, offset int64) *message {
 	m := &message{source: s, offset: offset}
-	s.open[offset] = m
+	s.open.add(m)
 	b.counts[behind]++
 	return m
 }
@@ -219,7 +219,7 @@ func (b *Board) enlist(m *message) {
 func (b *Board) finish(m *message) {
 	b.move(m, done)
 	b.changes.note(m)
-	delete(m.source.open, m.offset)
+	m.source.open.remove(m)
 	b.shelf.drop(m)
 	if m.unplaced {
 		b.unplaced--

@@ -52,8 +52,8 @@ func (b *Board) Describe(now time.Time) (*brokerapi.QueueDescription, []Reach) {
 	reaches := make([]Reach, len(b.sources))
 	for i, s := range b.sources {
 		r := Reach{Partition: s.partition, Oldest: s.next, Next: s.next}
-		for offset := range s.open {
-			r.Oldest = min(r.Oldest, offset)
+		for m := range s.open.all() {
+			r.Oldest = min(r.Oldest, m.offset)
 		}
 		for _, span := range s.ahead {
 			r.Ahead += span.Limit - span.First

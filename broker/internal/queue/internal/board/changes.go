@@ -8,8 +8,9 @@ import (
 	"github.com/quire-mq/quire/internal/meta"
 )
 
-// takenAtOnce keeps one command far inside a frame, even if no two changes make one span.
-const takenAtOnce = 8192
+// spansAtOnce keeps one command far inside a frame. Changes are not counted, since
+// only one command is out at a time, and so that would cap a queue's rate.
+const spansAtOnce = 8192
 
 // A change is to a message, or else makes a range of offsets done that were never open.
 // With no source it says nothing, and only has the metastore confirm the coordinator.
@@ -57,33 +58,54 @@ func (b *Board) Mark() int64 { return b.changes.taken + int64(len(b.changes.list
 // has a later place, so any prefix of the commands leaves each key one message out.
 func (b *Board) Changes() (_ *metaapi.AdvanceQueue, mark int64) {
 	c := &b.changes
-	n := min(len(c.list), takenAtOnce)
-	if n == 0 {
+	if len(c.list) == 0 {
 		return nil, c.taken
 	}
-	taken := slices.DeleteFunc(c.list[:n:n], func(c change) bool { return c.source == nil })
-	if c.list, c.taken = c.list[n:], c.taken+int64(n); len(c.list) == 0 {
+	var taken []stretch
+	for ; len(c.list) > 0 && len(taken) < spansAtOnce; c.list, c.taken = c.list[1:], c.taken+1 {
+		if change := c.list[0]; change.source != nil {
+			taken = extend(taken, stretch{change.source.partition, change.take()})
+		}
+	}
+	if len(c.list) == 0 {
 		c.list = nil
 	}
-	slices.SortFunc(taken, func(a, b change) int {
-		return cmp.Or(cmp.Compare(a.source.partition, b.source.partition), cmp.Compare(a.first, b.first))
-	})
-	command := &metaapi.AdvanceQueue{Queue: b.queue.ID, Sequence: c.taken, Skipped: c.skipped}
+	command := &metaapi.AdvanceQueue{Queue: b.queue.ID, Sequence: c.taken, Skipped: c.skipped, Changes: cursorsOf(b.queue.ID, taken)}
 	c.skipped = 0
-	var cursor *metaapi.QueueCursor
-	for _, change := range taken {
-		if cursor == nil || cursor.Partition != change.source.partition {
-			cursor = &metaapi.QueueCursor{Queue: b.queue.ID, Partition: change.source.partition}
-			command.Changes = append(command.Changes, cursor)
-		}
-		span := change.take()
-		if last := len(cursor.Spans) - 1; last >= 0 && meta.Continues(cursor.Spans[last], &span) {
-			cursor.Spans[last].Limit = span.Limit
-		} else {
-			cursor.Spans = append(cursor.Spans, new(span))
-		}
-	}
 	return command, c.taken
+}
+
+// A stretch is a span of one partition.
+type stretch struct {
+	partition int32
+	span      metaapi.Span
+}
+
+// extend adds a stretch to a list, as part of the last if it continues that.
+func extend(list []stretch, s stretch) []stretch {
+	if last := len(list) - 1; last >= 0 && list[last].partition == s.partition && meta.Continues(&list[last].span, &s.span) {
+		list[last].span.Limit = s.span.Limit
+		return list
+	}
+	return append(list, s)
+}
+
+func cursorsOf(queue int64, stretches []stretch) (cursors []*metaapi.QueueCursor) {
+	slices.SortFunc(stretches, func(a, b stretch) int {
+		return cmp.Or(cmp.Compare(a.partition, b.partition), cmp.Compare(a.span.First, b.span.First))
+	})
+	var joined []stretch
+	for _, s := range stretches {
+		joined = extend(joined, s)
+	}
+	for i, s := range joined {
+		if i == 0 || s.partition != joined[i-1].partition {
+			cursors = append(cursors, &metaapi.QueueCursor{Queue: queue, Partition: s.partition})
+		}
+		cursor := cursors[len(cursors)-1]
+		cursor.Spans = append(cursor.Spans, new(s.span))
+	}
+	return cursors
 }
 
 func (c change) take() metaapi.Span {

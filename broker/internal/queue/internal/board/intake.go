@@ -21,7 +21,7 @@ func (b *Board) Reread(partition int32) (offset int64, ok bool) {
 		return 0, false
 	}
 	return s.missing.least(func(offset int64) bool {
-		m := s.open[offset]
+		m := s.open.at(offset)
 		return m != nil && m.body == nil && !m.gone && (m.wanted() || m.unplaced)
 	})
 }
@@ -78,7 +78,7 @@ func (b *Board) unpack(s *source, batch *brokerapi.StoredBatch, c *chunk, fresh 
 		var m *message
 		switch {
 		case !isNew:
-			m = s.open[offset]
+			m = s.open.at(offset)
 		case ours:
 			m = b.open(s, offset)
 		default:
@@ -114,9 +114,9 @@ func (b *Board) Pass(partition int32, gap *brokerapi.Gap, fresh bool) (skipped i
 	s := b.source(partition)
 	defer func() { b.changes.skipped += skipped }()
 	if !fresh {
-		for offset, m := range s.open {
+		for m := range s.open.all() {
 			switch {
-			case m.body != nil || offset < gap.FirstOffset || offset >= gap.NextOffset:
+			case m.body != nil || m.offset < gap.FirstOffset || m.offset >= gap.NextOffset:
 			case m.state == leased:
 				// Its worker has a copy, so its key is not free.
 				m.gone = true

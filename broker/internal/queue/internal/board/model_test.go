@@ -161,7 +161,7 @@ func (w *world) readAll() {
 func (w *world) finished(it *item) bool {
 	s, offset := w.source(it.at.partition), it.at.offset
 	holds := func(span *metaapi.Span) bool { return span.First <= offset && offset < span.Limit }
-	return s.open[offset] == nil && (offset < s.next || slices.ContainsFunc(s.ahead, holds))
+	return s.open.at(offset) == nil && (offset < s.next || slices.ContainsFunc(s.ahead, holds))
 }
 
 func (w *world) set(it *item, to standing) { it.standing, it.mark = to, w.Mark() }
@@ -225,7 +225,7 @@ func (w *world) wait(d time.Duration) {
 		if it.lease == 0 || !w.now.After(it.due) {
 			continue
 		}
-		if m := w.source(it.at.partition).open[it.at.offset]; !m.alone || it.failures+1 < w.queue.MaxAttempts {
+		if m := w.source(it.at.partition).open.at(it.at.offset); !m.alone || it.failures+1 < w.queue.MaxAttempts {
 			it.failures++
 		}
 		w.set(it, standing{failures: it.failures})
@@ -234,7 +234,7 @@ func (w *world) wait(d time.Duration) {
 
 // record has the metastore merge one command of up to so many changes.
 func (w *world) record(most int) {
-	n := min(most, takenAtOnce, len(w.changes.list))
+	n := min(most, spansAtOnce, len(w.changes.list))
 	rest := w.changes.list[n:]
 	w.changes.list = w.changes.list[:n]
 	command, mark := w.Changes()
@@ -255,7 +255,7 @@ func (w *world) record(most int) {
 
 func (w *world) recordAll() {
 	for w.recorded < w.Mark() {
-		w.record(takenAtOnce)
+		w.record(spansAtOnce)
 	}
 }
 
@@ -314,7 +314,7 @@ func (w *world) failOver() {
 func (w *world) check() {
 	for _, it := range w.items() {
 		got := standing{done: w.finished(it)}
-		if m := w.source(it.at.partition).open[it.at.offset]; m != nil {
+		if m := w.source(it.at.partition).open.at(it.at.offset); m != nil {
 			if got.failures = m.failures; m.state == leased {
 				got.lease = m.lease.number
 			}
@@ -327,7 +327,7 @@ func (w *world) check() {
 	var unplaced, listed, held, pinned int
 	chunks, pins, workers := make(map[*chunk]bool), make(map[*chunk]bool), make(map[*worker]bool)
 	for _, s := range w.sources {
-		for _, m := range s.open {
+		for m := range s.open.all() {
 			if counts[m.state]++; m.unplaced {
 				unplaced++
 			}

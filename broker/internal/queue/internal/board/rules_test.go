@@ -155,8 +155,28 @@ func TestWhatWaitsBehindAKeyIsEvictedAndReadAgain(t *testing.T) {
 	}
 	w.gets("x", 0)
 	w.gets("x")
-	if next, _ := w.Next(0); next != 20 || w.source(0).open[1].body != nil {
+	if next, _ := w.Next(0); next != 20 || w.source(0).open.at(1).body != nil {
 		t.Fatalf("%d messages are read, in %d bytes", next, w.shelf.bytes)
 	}
 	w.drain()
+}
+
+func TestACommandIsBoundedBySpansAndNotByChanges(t *testing.T) {
+	w := ordered(t, 1)
+	w.recordAll()
+	s := w.source(0)
+	for offset := range int64(3 * spansAtOnce) {
+		w.finish(w.open(s, offset))
+	}
+	for n := range int64(spansAtOnce) {
+		w.finish(w.open(s, 4*spansAtOnce+2*n))
+	}
+	first, _ := w.Changes()
+	second, mark := w.Changes()
+	if spans := first.Changes[0].Spans; len(spans) != spansAtOnce || spans[0].First != 0 || spans[0].Limit != 3*spansAtOnce {
+		t.Errorf("the first command has %d spans, from %v", len(spans), spans[0])
+	}
+	if spans := second.Changes[0].Spans; len(spans) != 1 || spans[0].First != 6*spansAtOnce-2 || mark != w.Mark() {
+		t.Errorf("the second has %v, and reaches mark %d of %d", spans, mark, w.Mark())
+	}
 }

@@ -19,7 +19,7 @@ func (b *Board) Settle(settlement *brokerapi.Settlement, now time.Time) bool {
 	if s == nil {
 		return false
 	}
-	m := s.open[t.Position]
+	m := s.open.at(t.Position)
 	if m == nil {
 		// The answer to an earlier ack may have been lost. That the message is done does
 		// not show that there was one: it may be a dead letter, and so come again.

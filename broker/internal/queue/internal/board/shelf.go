@@ -8,7 +8,7 @@ import (
 
 const (
 	// Reading pauses while readyBytes hold bodies that are about to be used.
-	readyBytes = 8 << 20
+	readyBytes = 14 << 20
 	// Other bodies are let go beyond shelfBytes, and read again when they are wanted. So
 	// what waits behind a stuck key takes little room, however large it is.
 	shelfBytes = 24 << 20
