@@ -15,15 +15,19 @@ const (
 	// within aheadBytes. So slow jobs are left for other workers, and quick ones come in batches.
 	aheadTime  = 25 * time.Millisecond
 	aheadBytes = 16 << 20
-	// A second call for jobs is made beside the first only for at least secondCall of them.
-	secondCall = limits.Jobs / 4
+	// The pace of a few jobs says little, so each that is done allows only aheadGrowth more.
+	aheadGrowth = 4
+	// Each call for jobs waits for the metastore, so up to leaseCalls overlap. One is made
+	// beside another only for at least extraCall jobs.
+	leaseCalls = 4
+	extraCall  = limits.Jobs / 4
 	// staleTime is how long a job may wait for a handler before it is handed back.
 	staleTime = time.Second
 	// answersAtOnce bounds one call's settlements.
-	answersAtOnce = 2 * limits.Jobs
+	answersAtOnce = 4 * limits.Jobs
 	// No jobs are taken while untoldBytes of them wait for OnSettled, each with its overhead.
-	untoldBytes    = 16 << 20
-	untoldOverhead = 1 << 10
+	untoldBytes    = 32 << 20
+	untoldOverhead = 256
 )
 
 // A bundle is the jobs of one lease.
@@ -85,11 +89,11 @@ func newDesk(handlers int, lease time.Duration) *desk {
 
 // wanted returns how many jobs to ask for now.
 func (d *desk) wanted() int {
-	ahead := min(d.handlers*int(aheadTime/max(d.pace, time.Microsecond)), d.done, 3*limits.Jobs)
+	ahead := min(d.handlers*int(aheadTime/max(d.pace, time.Microsecond)), aheadGrowth*d.done, (leaseCalls+1)*limits.Jobs)
 	room := d.handlers + ahead - d.held - d.asked
 	switch {
 	case d.held >= d.handlers && (room < ahead/3 || d.bytes >= aheadBytes),
-		d.asked > 0 && room < secondCall,
+		d.asked > 0 && room < extraCall,
 		len(d.answers) >= 2*answersAtOnce,
 		d.untold >= untoldBytes:
 		return 0

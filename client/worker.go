@@ -121,8 +121,7 @@ func (w *worker) run(parent context.Context, handle func(context.Context, Job) e
 	leasing, stopLeasing := context.WithCancel(context.WithoutCancel(ctx))
 	settling, stopSettling := context.WithCancel(context.WithoutCancel(ctx))
 	var working, answering sync.WaitGroup
-	// One call for jobs can wait for the metastore while the other's are on their way.
-	for range 2 {
+	for range leaseCalls {
 		working.Go(func() { fail(w.keepLeasing(ctx, leasing)) })
 	}
 	for range w.cfg.Concurrency {
