@@ -51,7 +51,7 @@ func TestAFrameCutAnywhereIsRefused(t *testing.T) {
 	whole, _ := Marshal(&brokerapi.SendRequest{
 		Topic: "orders", TopicID: 7, Partition: new(int32(3)), Messages: []*brokerapi.Message{{Value: []byte("v"), Timestamp: new(int64(1))}},
 	})
-	for size := range len(whole) {
+	for size := range whole {
 		if Unmarshal(whole[:size], new(brokerapi.SendRequest)) == nil {
 			t.Errorf("%d bytes of %d were decoded", size, len(whole))
 		}
