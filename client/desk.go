@@ -25,9 +25,12 @@ const (
 	staleTime = time.Second
 	// answersAtOnce bounds one call's settlements.
 	answersAtOnce = 4 * limits.Jobs
-	// No jobs are taken while untoldBytes of them wait for OnSettled, each with its overhead.
-	untoldBytes    = 32 << 20
-	untoldOverhead = 256
+	// No jobs are taken while spentBytes of finished ones wait to be settled, or for OnSettled.
+	// Each counts as spentOverhead more than its size.
+	spentBytes    = 64 << 20
+	spentOverhead = 256
+	// heldHeader is what a header takes in memory, even if it is empty.
+	heldHeader = 48
 )
 
 // A bundle is the jobs of one lease.
@@ -44,7 +47,26 @@ type bundle struct {
 type task struct {
 	bundle   *bundle
 	job      *brokerapi.Job
+	size     int
 	finished bool
+}
+
+func sizeOf(m *brokerapi.Message) int {
+	size := len(m.Key) + len(m.Value)
+	for _, h := range m.Headers {
+		size += len(h.Key) + len(h.Value) + heldHeader
+	}
+	return size
+}
+
+// spentOn returns how much of a desk's spent is for some answers.
+func spentOn(answers []answer) (bytes int) {
+	for _, a := range answers {
+		if a.Action != brokerapi.Action_EXTEND {
+			bytes += a.task.size + spentOverhead
+		}
+	}
+	return bytes
 }
 
 // An answer is a settlement on its way. result is the handler's, if that ran.
@@ -70,8 +92,8 @@ type desk struct {
 	answers          []answer
 	// held and bytes count the tasks that have not finished.
 	held, bytes int
-	// untold is the size of the jobs that wait for OnSettled.
-	untold int
+	// spent is the size of those that have, until the worker lets go of them.
+	spent int
 	// asked counts the jobs that calls under way may bring.
 	asked int
 	// pace is how long a job has lately taken, and done is how many have been.
@@ -95,7 +117,7 @@ func (d *desk) wanted() int {
 	case d.held >= d.handlers && (room < ahead/3 || d.bytes >= aheadBytes),
 		d.asked > 0 && room < extraCall,
 		len(d.answers) >= 2*answersAtOnce,
-		d.untold >= untoldBytes:
+		d.spent >= spentBytes:
 		return 0
 	}
 	return min(room, limits.Jobs)
@@ -131,8 +153,8 @@ func (d *desk) put(ctx context.Context, jobs []*brokerapi.Job, now time.Time) {
 	defer d.mu.Unlock()
 	d.bundles = append(d.bundles, b)
 	for i, job := range jobs {
-		b.tasks[i] = task{bundle: b, job: job}
-		d.waiting, d.held, d.bytes = append(d.waiting, &b.tasks[i]), d.held+1, d.bytes+len(job.Message.Value)
+		b.tasks[i] = task{bundle: b, job: job, size: sizeOf(job.Message)}
+		d.waiting, d.held, d.bytes = append(d.waiting, &b.tasks[i]), d.held+1, d.bytes+b.tasks[i].size
 	}
 	if d.work.Broadcast(); d.closed {
 		d.handBack(len(d.waiting))
@@ -184,7 +206,8 @@ func (d *desk) handBack(n int) {
 
 func (d *desk) conclude(a answer) {
 	t, b := a.task, a.task.bundle
-	t.finished, d.held, d.bytes = true, d.held-1, d.bytes-len(t.job.Message.Value)
+	t.finished, d.held, d.bytes = true, d.held-1, d.bytes-t.size
+	d.spent += t.size + spentOverhead
 	if b.unfinished--; b.unfinished == 0 {
 		b.lose(nil)
 		d.bundles = slices.DeleteFunc(d.bundles, func(other *bundle) bool { return other == b })
@@ -247,10 +270,11 @@ func (d *desk) extended(t *task, held bool) {
 	}
 }
 
-func (d *desk) addUntold(bytes int) {
+// letGo takes in that the worker no longer holds some finished jobs.
+func (d *desk) letGo(bytes int) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.untold += bytes; bytes < 0 && d.wanted() > 0 {
+	if d.spent -= bytes; d.wanted() > 0 {
 		d.room.Signal()
 	}
 }

@@ -214,28 +214,24 @@ func (w *worker) keepAnswering(ctx context.Context, fail func(error)) (unsettled
 				unsettled = broken
 			}
 		}
-		if w.cfg.OnSettled != nil {
-			w.tell(slices.DeleteFunc(answers, func(a answer) bool { return !a.ran }))
-		}
+		w.tell(answers)
 	}
 	return unsettled
 }
 
-// tell has OnSettled called for some answers, and does not wait for it.
+// tell has OnSettled called for some answers and then lets go of their jobs. It does not wait.
 func (w *worker) tell(answers []answer) {
-	cost := 0
-	for _, a := range answers {
-		cost += len(a.task.job.Message.Value) + untoldOverhead
-	}
-	if cost == 0 {
+	spent := spentOn(answers)
+	answers = slices.DeleteFunc(answers, func(a answer) bool { return !a.ran || w.cfg.OnSettled == nil })
+	if len(answers) == 0 {
+		w.desk.letGo(spent)
 		return
 	}
-	w.desk.addUntold(cost)
 	w.callbacks.post(func() {
 		for _, a := range answers {
 			w.cfg.OnSettled(jobFrom(w.queue.Topic, a.task.job), a.result, a.err)
 		}
-		w.desk.addUntold(-cost)
+		w.desk.letGo(spent)
 	})
 }
 
