@@ -254,6 +254,25 @@ func TestADeadLetterTopicThatWasThereTakesAnyLetter(t *testing.T) {
 	f.awaitCounts(counts{dead: 1})
 }
 
+func TestATopicWithRoomForLettersTakesNoMessageTooLargeToBecomeOne(t *testing.T) {
+	f := start(t, client.TopicSettings{}, client.QueueSettings{})
+	f.CreateTopic("upstream", client.TopicSettings{})
+	_, err := f.client.CreateQueue(t.Context(), "first", client.QueueSettings{Topic: "upstream", DeadLetter: f.topic.Name})
+	f.must(err)
+	// The fixture's producer knows only the old limit.
+	producer, err := f.client.NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{})
+	f.must(err)
+	defer func() { f.must(producer.Close(t.Context())) }()
+	_, err = producer.Send(t.Context(), client.Message{Value: make([]byte, limits.MessageBytes+limits.DeadLetterBytes)})
+	if !errors.Is(err, client.ErrTooLarge) {
+		t.Errorf("a message whose own letter would fit nowhere gave %v", err)
+	}
+	_, err = producer.Send(t.Context(), client.Message{Value: make([]byte, limits.MessageBytes)})
+	f.must(err)
+	f.settle(brokerapi.Action_REJECT, f.lease("worker", 1)...)
+	f.awaitCounts(counts{dead: 1})
+}
+
 func TestAgeRemovesOnlyWhatTheQueueIsDoneWith(t *testing.T) {
 	f := start(t, client.TopicSettings{Retention: time.Second}, client.QueueSettings{})
 	startsAt := func(want int64) {

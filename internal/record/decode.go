@@ -24,17 +24,23 @@ func Validate(data []byte, maxMessage int) (Batch, error) {
 		return nil, err
 	}
 	// Only a dead-letter topic's limit is higher.
-	if maxMessage <= limits.MessageBytes {
+	roomy := maxMessage > limits.MessageBytes
+	if !roomy {
 		d.maxHeaders = limits.Headers
 	}
-	var r Record
 	for d.more() {
-		size, err := d.next(&r, false)
+		var r Record
+		size, err := d.next(&r, roomy)
 		if err != nil {
 			return nil, err
 		}
 		if size > maxMessage {
 			return nil, messageTooLarge(size, maxMessage)
+		}
+		if roomy {
+			if err := r.checkOwn(); err != nil {
+				return nil, err
+			}
 		}
 	}
 	return b, nil

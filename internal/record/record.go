@@ -31,13 +31,17 @@ func (r Record) Size() int {
 }
 
 // Check returns an error that matches ErrTooLarge if the record is over
-// maxMessage bytes or has too many headers.
+// maxMessage bytes or has too many headers. Only a dead letter's added headers
+// may take it past limits.MessageBytes.
 func (r Record) Check(maxMessage int) error {
 	if len(r.Headers) > limits.Headers {
 		return tooManyHeaders(int64(len(r.Headers)))
 	}
 	if size := r.Size(); size > maxMessage {
 		return messageTooLarge(size, maxMessage)
+	}
+	if maxMessage > limits.MessageBytes {
+		return r.checkOwn()
 	}
 	return nil
 }

@@ -244,6 +244,29 @@ func TestBadBatchesAreRefusedWithTheReason(t *testing.T) {
 	}
 }
 
+func TestOnlyALettersHeadersMayPassTheLimits(t *testing.T) {
+	const roomy = limits.MessageBytes + limits.DeadLetterBytes
+	added := slices.Repeat([]Header{{Key: LetterQueueHeader}}, letterHeaders)
+	large := make([]byte, limits.MessageBytes+1)
+	for name, c := range map[string]struct {
+		record Record
+		want   error
+	}{
+		"the largest letter":         {Record{Value: large[1:], Headers: append(make([]Header, limits.Headers), added...)}, nil},
+		"a large message":            {Record{Value: large}, ErrTooLarge},
+		"a large letter":             {Record{Value: large, Headers: added}, ErrTooLarge},
+		"a message of many headers":  {Record{Headers: make([]Header, limits.Headers+1)}, ErrTooLarge},
+		"a letter with many headers": {Record{Headers: append(make([]Header, limits.Headers+1), added...)}, ErrTooLarge},
+	} {
+		if _, err := Validate(build(false, c.record), roomy); !errors.Is(err, c.want) {
+			t.Errorf("%s: Validate gave %v", name, err)
+		}
+		if err := c.record.Check(roomy); c.want != nil && !errors.Is(err, c.want) {
+			t.Errorf("%s: Check gave %v", name, err)
+		}
+	}
+}
+
 func TestValidateAllocatesNothingPerRecord(t *testing.T) {
 	records := slices.Repeat([]Record{{Value: make([]byte, 100), Headers: []Header{{"header", []byte("v")}}}}, 1000)
 	batch := build(true, records...)
@@ -270,7 +293,8 @@ func FuzzBatch(f *testing.F) {
 		}
 		_, invalid := Validate(batch, math.MaxInt)
 		records, err := collect(batch)
-		if (invalid == nil) != (err == nil) {
+		// Only Validate asks whether a record's extra headers are a dead letter's.
+		if (invalid == nil) != (err == nil) && !errors.Is(invalid, ErrTooLarge) {
 			t.Fatalf("Validate says %v and Records says %v", invalid, err)
 		}
 		if err == nil {

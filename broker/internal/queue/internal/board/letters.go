@@ -3,21 +3,18 @@ package board
 import (
 	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/quire-mq/quire/internal/record"
 )
 
 // A dead letter is its message with these headers added, in this order.
 const (
-	headerPrefix    = "quire-dead-"
-	queueHeader     = headerPrefix + "queue"
-	topicHeader     = headerPrefix + "topic"
-	partitionHeader = headerPrefix + "partition"
-	offsetHeader    = headerPrefix + "offset"
-	attemptsHeader  = headerPrefix + "attempts"
-	reasonHeader    = headerPrefix + "reason"
-	addedHeaders    = 6
+	queueHeader     = record.LetterQueueHeader
+	topicHeader     = record.LetterPrefix + "topic"
+	partitionHeader = record.LetterPrefix + "partition"
+	offsetHeader    = record.LetterPrefix + "offset"
+	attemptsHeader  = record.LetterPrefix + "attempts"
+	reasonHeader    = record.LetterPrefix + "reason"
 
 	// burialBytes is where a batch of dead letters is cut.
 	burialBytes = 512 << 10
@@ -56,7 +53,7 @@ func (b *Board) Buried(burial *Burial) {
 func (m *message) letter(queue, topic string) record.Record {
 	letter := m.body.Record
 	// One that is another queue's dead letter must not grow without bound.
-	own, _ := splitHeaders(letter.Headers)
+	own, _ := record.SplitHeaders(letter.Headers)
 	letter.Headers = append(slices.Clip(own),
 		record.Header{Key: queueHeader, Value: []byte(queue)},
 		record.Header{Key: topicHeader, Value: []byte(topic)},
@@ -67,19 +64,9 @@ func (m *message) letter(queue, topic string) record.Record {
 	return letter
 }
 
-// splitHeaders returns a message's own headers, and those that made it a dead letter, if it is one.
-func splitHeaders(headers []record.Header) (own, added []record.Header) {
-	at := len(headers) - addedHeaders
-	foreign := func(h record.Header) bool { return !strings.HasPrefix(h.Key, headerPrefix) }
-	if at < 0 || headers[at].Key != queueHeader || slices.ContainsFunc(headers[at:], foreign) {
-		return headers, nil
-	}
-	return headers[:at], headers[at:]
-}
-
 // unseal turns a dead letter back into its message, and reports false if it is not one of a queue's.
 func (b *body) unseal(queue string) (origin, bool) {
-	own, added := splitHeaders(b.Headers)
+	own, added := record.SplitHeaders(b.Headers)
 	if added == nil || string(added[0].Value) != queue {
 		return origin{}, false
 	}
