@@ -47,6 +47,8 @@ type message struct {
 	reason   string
 	// alone says that its last attempt is to be a worker's only job.
 	alone bool
+	// urgent says that its retry has fallen due since it was last leased.
+	urgent bool
 	// due is when it is retried, or when its lease expires.
 	due   time.Time
 	lease *lease
@@ -84,7 +86,9 @@ type Board struct {
 	sources []*source
 	counts  [done]int
 	// These hold messages in their states that have bodies, in order of arrival.
-	ready, suspects, doomed []*message
+	retries, ready, suspects, doomed []*message
+	// retried says that the last job was one of the retries.
+	retried bool
 	// delayed is in order of when they are due.
 	delayed []*message
 
@@ -209,6 +213,8 @@ func (b *Board) enlist(m *message) {
 		b.doomed = append(b.doomed, m)
 	case m.alone:
 		b.suspects = append(b.suspects, m)
+	case m.urgent:
+		b.retries = append(b.retries, m)
 	default:
 		b.ready = append(b.ready, m)
 	}

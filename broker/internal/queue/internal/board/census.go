@@ -32,7 +32,7 @@ func (b *Board) Describe(now time.Time) (*brokerapi.QueueDescription, []Reach) {
 	}
 	var blocked []*line
 	for _, l := range b.lines.all {
-		if first := l.messages[0]; first.state != ready && (first.state != leased || len(l.messages) > 1) {
+		if l.blocked() {
 			blocked = append(blocked, l)
 		}
 	}
@@ -63,6 +63,17 @@ func (b *Board) Describe(now time.Time) (*brokerapi.QueueDescription, []Reach) {
 	return d, reaches
 }
 
+// blocked reports whether a key waits for more than its turn.
+func (l *line) blocked() bool {
+	switch first := l.messages[0]; first.state {
+	case ready:
+		return first.failures > 0
+	case leased:
+		return len(l.messages) > 1
+	}
+	return true
+}
+
 func (l *line) describe(now time.Time) *brokerapi.BlockedKey {
 	m := l.messages[0]
 	k := &brokerapi.BlockedKey{
@@ -74,6 +85,8 @@ func (l *line) describe(now time.Time) *brokerapi.BlockedKey {
 		if k.State = brokerapi.JobState_LEASED; m.lease.worker != nil {
 			k.Worker = m.lease.worker.name
 		}
+	case ready:
+		k.State = brokerapi.JobState_RETRYING
 	case delayed:
 		k.State, k.RetryInMs = brokerapi.JobState_RETRYING, max(m.due.Sub(now).Milliseconds(), 0)
 	}

@@ -61,38 +61,39 @@ func (ls *leases) end(m *message) {
 
 func (b *Board) lend(m *message, l *lease, now time.Time) {
 	b.move(m, leased)
-	m.lease, m.due = l, now.Add(b.leaseTime())
+	m.lease, m.due, m.urgent = l, now.Add(b.leaseTime()), false
 	l.messages, l.out = append(l.messages, m), l.out+1
 }
 
 func (b *Board) leaseTime() time.Duration { return time.Duration(b.queue.LeaseMs) * time.Millisecond }
 
 // HasJobs reports whether Lease might give any.
-func (b *Board) HasJobs() bool { return len(b.ready)+len(b.suspects) > 0 }
+func (b *Board) HasJobs() bool { return len(b.retries)+len(b.ready)+len(b.suspects) > 0 }
 
 // Lease gives a worker up to so many jobs, under a number that is never used again.
 func (b *Board) Lease(name string, most int, number int64, now time.Time) (jobs []*brokerapi.Job) {
-	ls, from := &b.leases, &b.ready
-	w := ls.workers[name]
+	ls := &b.leases
+	w, alone := ls.workers[name], false
 	switch {
 	case w != nil && w.alone:
 		return nil
 	case len(b.suspects) > 0 && w == nil:
-		from, most = &b.suspects, 1
+		most, alone = 1, true
 	case len(b.suspects) > 0 && (ls.emptying == nil || ls.emptying.jobs == 0 || ls.emptying == w):
 		ls.emptying = w
 		return nil
 	}
-	if len(*from) == 0 {
+	if len(*b.nextList(alone)) == 0 {
 		return nil
 	}
 	if w == nil {
-		w = &worker{name: name, alone: from == &b.suspects}
+		w = &worker{name: name, alone: alone}
 		ls.workers[name] = w
 	}
 	l := ls.begin(number, w)
-	for size := 0; len(*from) > 0 && len(jobs) < most && size < limits.FetchBytes; {
-		m := pop(from)
+	for size := 0; len(*b.nextList(alone)) > 0 && len(jobs) < most && size < limits.FetchBytes; {
+		m := pop(b.nextList(alone))
+		b.retried = m.urgent
 		b.lend(m, l, now)
 		b.changes.note(m)
 		jobs, size = append(jobs, m.job()), size+m.body.size()
@@ -104,6 +105,18 @@ func (b *Board) Lease(name string, most int, number int64, now time.Time) (jobs 
 		w.first.shared, l.shared = true, true
 	}
 	return jobs
+}
+
+// nextList returns where the next job comes from. Retries take turns with the others, so
+// that they neither wait behind a backlog nor, if they keep failing, keep it waiting.
+func (b *Board) nextList(alone bool) *[]*message {
+	switch {
+	case alone:
+		return &b.suspects
+	case len(b.retries) > 0 && (!b.retried || len(b.ready) == 0):
+		return &b.retries
+	}
+	return &b.ready
 }
 
 func (m *message) job() *brokerapi.Job {

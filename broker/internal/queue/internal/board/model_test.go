@@ -348,7 +348,7 @@ func (w *world) check() {
 			}
 		}
 	}
-	got := fmt.Sprint(w.counts, w.unplaced, len(w.ready)+len(w.suspects)+len(w.doomed), w.shelf.bytes, w.shelf.pinned, len(w.leases.workers))
+	got := fmt.Sprint(w.counts, w.unplaced, len(w.retries)+len(w.ready)+len(w.suspects)+len(w.doomed), w.shelf.bytes, w.shelf.pinned, len(w.leases.workers))
 	if want := fmt.Sprint(counts, unplaced, listed, held, pinned, len(workers)); got != want {
 		w.Fatalf("the counters are %s, not %s", got, want)
 	}

@@ -52,6 +52,26 @@ func TestRetriesBackOffAndHoldTheirKey(t *testing.T) {
 	w.gets("x", 1)
 }
 
+func TestDueRetriesTakeTurnsWithTheBacklogAndAJobHandedBackJoinsIt(t *testing.T) {
+	w := ordered(t, 5, "a", "b", "c", "d", "e", "f")
+	jobs := w.lease("x", 3)
+	w.settle(jobs[0].Ticket, brokerapi.Action_RELEASE)
+	w.settle(jobs[1].Ticket, brokerapi.Action_RETRY)
+	w.settle(jobs[2].Ticket, brokerapi.Action_RETRY)
+	w.wait(time.Second)
+	w.gets("x", 1, 3, 2, 4, 5, 0)
+}
+
+func TestAKeyIsStillBlockedOnceItsRetryIsDue(t *testing.T) {
+	w := ordered(t, 5, "a", "a", "b")
+	w.settle(w.lease("x", 1)[0].Ticket, brokerapi.Action_RETRY)
+	w.wait(time.Second)
+	d, _ := w.Describe(w.now)
+	if len(d.Blocked) != 1 || string(d.Blocked[0].Key) != "a" || d.Blocked[0].State != brokerapi.JobState_RETRYING || d.Blocked[0].Waiting != 1 {
+		t.Errorf("the blocked keys are %v", d.Blocked)
+	}
+}
+
 func TestALastAttemptThatExpiredBesideOthersIsMadeAgainAlone(t *testing.T) {
 	w := ordered(t, 1, "poison", "b")
 	w.gets("x", 0, 1)

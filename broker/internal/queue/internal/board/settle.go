@@ -67,10 +67,15 @@ func (b *Board) fail(m *message, reason string, delay time.Duration, now time.Ti
 	case m.failures >= b.queue.MaxAttempts:
 		b.move(m, doomed)
 	case delay == 0:
-		b.move(m, ready)
+		b.retry(m)
 	default:
 		b.delay(m, now.Add(delay))
 	}
+}
+
+func (b *Board) retry(m *message) {
+	m.urgent = true
+	b.move(m, ready)
 }
 
 func (b *Board) delay(m *message, until time.Time) {
@@ -87,7 +92,7 @@ func (b *Board) Ripen(now time.Time) (next time.Time, ok bool) {
 			return m.due, true
 		}
 		if m := pop(&b.delayed); m.state == delayed {
-			b.move(m, ready)
+			b.retry(m)
 		}
 	}
 	return time.Time{}, false
