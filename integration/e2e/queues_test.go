@@ -89,6 +89,8 @@ func TestQueueCommands(t *testing.T) {
 	for line, complaint := range map[string]string{
 		"create mail": "--topic", "create mail --topic orders --lease 1ms": "lease", "create mail --topic orders --backoff 0": "more than 0",
 		"describe a/b": "queue name", "work -- cat": "QUEUE", "work mail --": "COMMAND", "work mail cat": "after --",
+		"work mail sh -c cat": "after --", "work mail --bad -- cat": "--bad",
+		"create mail --topic orders --backoff 10s --max-backoff 1s": "over the max backoff", "create mail --topic orders --backoff 31d": "over 30 days",
 	} {
 		wantError(t, run("queue "+line), 2, complaint)
 	}

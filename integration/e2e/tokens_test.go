@@ -72,7 +72,7 @@ func TestTokens(t *testing.T) {
 	wantError(t, run("topic", "list", tokenFile(t, secret+wrong)), 2, "more than a token")
 	wantError(t, run("token", "create", "idle"), 2, "--produce")
 	wantError(t, run("token", "create", "shop", "--admin", "x"), 1, "already exists")
-	wantError(t, run("token", "create", "wild", "--admin", "*"), 1, "no wildcards")
+	wantError(t, run("token", "create", "wild", "--admin", "*"), 2, "no wildcards")
 	wantError(t, run("token", "revoke", wrong), 1, "no token has that name")
 
 	unwritable, err := os.Open(os.DevNull)

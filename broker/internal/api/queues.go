@@ -82,8 +82,12 @@ func checkQueue(q *metaapi.Queue, deadLetter string) *fault.Error {
 		return fault.New(fault.Invalid, "a lease must be from 1 s to 12 hours; got %d ms", q.LeaseMs)
 	case q.MaxAttempts < 1:
 		return fault.New(fault.Invalid, "a message needs at least 1 attempt; got %d", q.MaxAttempts)
-	case q.BackoffMs < 1 || q.BackoffMs > q.MaxBackoffMs || q.MaxBackoffMs > limits.RetryDelay.Milliseconds():
-		return fault.New(fault.Invalid, "the backoff must be from 1 ms to its most, and that at most 30 days; got %d and %d ms", q.BackoffMs, q.MaxBackoffMs)
+	case min(q.BackoffMs, q.MaxBackoffMs) < 1:
+		return fault.New(fault.Invalid, "a backoff cannot be negative")
+	case max(q.BackoffMs, q.MaxBackoffMs) > limits.RetryDelay.Milliseconds():
+		return fault.New(fault.Invalid, "a backoff cannot be over 30 days")
+	case q.BackoffMs > q.MaxBackoffMs:
+		return fault.New(fault.Invalid, "the backoff, %d ms, is over the max backoff, %d ms", q.BackoffMs, q.MaxBackoffMs)
 	}
 	return nil
 }

@@ -7,6 +7,7 @@ import (
 	"os/exec"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/limits"
@@ -25,6 +26,12 @@ func newQueueWork() *cobra.Command {
 The command gets the value on its standard input, and QUIRE_KEY, QUIRE_TOPIC,
 QUIRE_PARTITION, QUIRE_OFFSET and QUIRE_ATTEMPT. Exit 0 acks the job, and anything
 else retries it. SIGINT or SIGTERM lets the running commands finish.`
+	cmd.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		if _, unknown := errors.AsType[*pflag.NotExistError](err); unknown && cmd.Flags().NArg() > 1 {
+			return queueAndCommand(cmd, cmd.Flags().Args())
+		}
+		return err
+	})
 	concurrency := 1
 	cmd.Flags().Var(number{&concurrency, 1, limits.Jobs}, "concurrency", "how many commands run at once")
 	connectQueue(cmd, func(ctx context.Context, c *connection, args []string) error {

@@ -60,7 +60,7 @@ A right covers the topics, groups and queues whose names begin with its prefix, 
 func createToken(ctx context.Context, c *connection, name string, settings client.TokenSettings) error {
 	secret, err := c.CreateToken(ctx, name, settings)
 	if secret == "" {
-		return err
+		return blameUsage(err)
 	}
 	_, unprinted := fmt.Println(secret)
 	switch {
