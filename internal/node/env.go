@@ -17,12 +17,14 @@ import (
 const silence = 3 * time.Second
 
 // Env is the world that a node runs in. What is left nil is the operating
-// system's; tests fill it in to cut power and links.
+// system's; tests fill it in to cut power and links, and to set clocks wrong.
 type Env struct {
 	FS   disk.FS
 	Dial rpc.DialFunc
 	// Listen opens the node's Thrift port.
 	Listen func(ctx context.Context, network, addr string) (net.Listener, error)
+	// WallClock reads the machine's date and time, which may be wrong and may jump.
+	WallClock func() time.Time
 	// Trust is set by Secured, and is nil for a node without TLS.
 	Trust *trust.Credentials
 }
@@ -49,6 +51,9 @@ func (e Env) WithDefaults() Env {
 	}
 	if e.Listen == nil {
 		e.Listen = new(net.ListenConfig).Listen
+	}
+	if e.WallClock == nil {
+		e.WallClock = time.Now
 	}
 	return e
 }

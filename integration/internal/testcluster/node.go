@@ -33,6 +33,7 @@ type Node struct {
 	cluster *Cluster
 	role    metaapi.Role
 	boot    *faultnet.Boot
+	clock   wallClock
 	supply  *supply
 	server  server
 	metrics *prometheus.Registry
@@ -79,7 +80,7 @@ func (n *Node) TryStart() error {
 	if c.cfg.Log != nil {
 		log = c.cfg.Log(n.Name)
 	}
-	started, err := n.launch(node.Env{Dial: n.boot.Dial, Listen: n.boot.Listen},
+	started, err := n.launch(node.Env{Dial: n.boot.Dial, Listen: n.boot.Listen, WallClock: n.clock.now},
 		slog.New(slog.NewTextHandler(log, nil)).With("node", n.Name))
 	if err == nil {
 		n.server = started
