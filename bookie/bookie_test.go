@@ -14,6 +14,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
 )
 
 func TestRestartKeepsWhatWasConfirmedAndFencesEverything(t *testing.T) {
@@ -205,7 +206,7 @@ func (c *cluster) openLedger() (topic, ledger int64) {
 		Topic: &metaapi.Topic{Name: "t", Partitions: 1, Replicas: 1, Quorum: 1, MaxMessageBytes: 1 << 20},
 	}})
 	must(c.t, err)
-	broker := &metaapi.Node{ID: "broker", Role: metaapi.Role_BROKER, Address: c.metastore.Addr(), Format: 1}
+	broker := &metaapi.Node{ID: "broker", Role: metaapi.Role_BROKER, Address: c.metastore.Addr(), Format: node.Format}
 	eventually(c.t, "a ledger is open", func() bool {
 		_, err := c.meta.Heartbeat(c.t.Context(), func() *metaapi.Heartbeat { return &metaapi.Heartbeat{Node: broker} })
 		must(c.t, err)

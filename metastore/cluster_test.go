@@ -304,11 +304,11 @@ func (c *cluster) join(n *metaapi.Node) (kill func()) {
 }
 
 func broker(id string) *metaapi.Node {
-	return &metaapi.Node{ID: id, Role: metaapi.Role_BROKER, Address: id + ".test:1"}
+	return &metaapi.Node{ID: id, Role: metaapi.Role_BROKER, Address: id + ".test:1", Format: node.Format}
 }
 
 func bookie(id string) *metaapi.Node {
-	return &metaapi.Node{ID: id, Role: metaapi.Role_BOOKIE, Address: id + ".test:1", Run: 1}
+	return &metaapi.Node{ID: id, Role: metaapi.Role_BOOKIE, Address: id + ".test:1", Run: 1, Format: node.Format}
 }
 
 func must(t *testing.T, err error) {

@@ -3,6 +3,11 @@
  * both. This protocol is internal to a cluster. Commands are stored in the Raft
  * log and records in its snapshots, so a field's number is never reused.
  *
+ * A field's number tells the cluster format that added it: format 2 has 200 to
+ * 299, format 3 will have 300 to 399, and those below 200 are of format 1. The
+ * state machine drops the fields of a later format than the cluster's, and the
+ * leader refuses its commands, so replicas of two releases stay equal.
+ *
  * Topic ids, ledger ids, epochs and stamps are all drawn from one sequence, so
  * each is unique and later ones are greater. The bits of such a number from the
  * 50th up are its era.
@@ -32,6 +37,8 @@ struct Cluster {
   6: string lineage
   /** The numbers that may have been drawn between a backup and its restore. */
   7: list<Range> unknown
+  /** Every node supports this format, and an older one is refused. Unset, it is 1. */
+  200: i32 format
 }
 
 enum Role {
@@ -708,6 +715,11 @@ struct AssignGroup {
  */
 struct Milestone {}
 
+/** Raises the cluster's format. It is refused while a known node does not support the new one. */
+struct RaiseFormat {
+  1: i32 format
+}
+
 union Command {
   1: CreateTopic create_topic
   2: DeleteTopic delete_topic
@@ -752,6 +764,8 @@ union Command {
   114: DeclareLost declare_lost
   115: Milestone milestone
   116: AssignGroup assign_group
+  /** It ends format 1, so it is numbered as one of its commands. No node that lacks it is sent it. */
+  117: RaiseFormat raise_format
 }
 
 enum Code {

@@ -82,7 +82,7 @@ func (s service) Propose(ctx context.Context, cluster string, commands []*metaap
 	began := time.Now()
 	outcomes, err := s.raft.Propose(ctx, commands)
 	if err != nil {
-		return nil, s.notLeader(err)
+		return nil, s.refusal(err)
 	}
 	s.metrics.proposed(outcomes, time.Since(began))
 	return outcomes, nil

@@ -4,16 +4,17 @@ import (
 	"fmt"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/seal"
 )
 
-var backupFormat = seal.Format{Name: "backup", Magic: [4]byte{'Q', 'B', 'A', 'K'}, Version: 1}
+var backupFormat = seal.Format{Name: "backup", Magic: [4]byte{'Q', 'B', 'A', 'K'}, Version: node.Format}
 
 // EncodeBackup returns the contents of a backup file, given a State's export.
 func EncodeBackup(export *metaapi.Update) ([]byte, error) {
 	payload, err := rpc.Marshal(export)
-	return backupFormat.Seal(payload), err
+	return backupFormat.At(FormatOf(export)).Seal(payload), err
 }
 
 // DecodeBackup returns the state in a backup file.

@@ -9,7 +9,7 @@ import (
 // Format is the newest level of stored and replicated formats that this build
 // understands. Nodes report it, so that a later level is used only once every
 // node has it.
-const Format = 1
+const Format = 2
 
 // version is set by the linker.
 var version string

@@ -35,6 +35,12 @@ type Format struct {
 	Version uint16
 }
 
+// At returns the same kind of data at a cluster's format, for what other nodes must read.
+func (f Format) At(format int32) Format {
+	f.Version = uint16(format)
+	return f
+}
+
 // Seal wraps a payload.
 func (f Format) Seal(payload []byte) []byte {
 	data := make([]byte, 0, headerSize+len(payload)+sumSize)

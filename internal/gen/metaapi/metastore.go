@@ -487,6 +487,7 @@ func (p *Range) String() string {
 //   - Restoring: The metadata has come from a backup, and nothing is drawn until its era begins.
 //   - Lineage: Random at each restore, and empty before any. It keeps earlier metastore nodes out.
 //   - Unknown: The numbers that may have been drawn between a backup and its restore.
+//   - Format: Every node supports this format, and an older one is refused. Unset, it is 1.
 type Cluster struct {
 	ID        string   `thrift:"id,1" db:"id" json:"id"`
 	Sequence  int64    `thrift:"sequence,2" db:"sequence" json:"sequence"`
@@ -495,6 +496,8 @@ type Cluster struct {
 	Restoring bool     `thrift:"restoring,5" db:"restoring" json:"restoring"`
 	Lineage   string   `thrift:"lineage,6" db:"lineage" json:"lineage"`
 	Unknown   []*Range `thrift:"unknown,7" db:"unknown" json:"unknown"`
+	// unused fields # 8 to 199
+	Format int32 `thrift:"format,200" db:"format" json:"format"`
 }
 
 func NewCluster() *Cluster {
@@ -527,6 +530,10 @@ func (p *Cluster) GetLineage() string {
 
 func (p *Cluster) GetUnknown() []*Range {
 	return p.Unknown
+}
+
+func (p *Cluster) GetFormat() int32 {
+	return p.Format
 }
 func (p *Cluster) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -605,6 +612,16 @@ func (p *Cluster) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 7:
 			if fieldTypeId == thrift.LIST {
 				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 200:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField200(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -714,6 +731,15 @@ func (p *Cluster) ReadField7(ctx context.Context, iprot thrift.TProtocol) error 
 	return nil
 }
 
+func (p *Cluster) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 200: ", err)
+	} else {
+		p.Format = v
+	}
+	return nil
+}
+
 func (p *Cluster) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Cluster"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -738,6 +764,9 @@ func (p *Cluster) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -857,6 +886,19 @@ func (p *Cluster) writeField7(ctx context.Context, oprot thrift.TProtocol) (err 
 	return err
 }
 
+func (p *Cluster) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "format", thrift.I32, 200); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:format: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Format)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.format (200) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 200:format: ", p), err)
+	}
+	return err
+}
+
 func (p *Cluster) Equals(other *Cluster) bool {
 	if p == other {
 		return true
@@ -895,6 +937,9 @@ func (p *Cluster) Equals(other *Cluster) bool {
 		if !_tgt.Equals(_src3) {
 			return false
 		}
+	}
+	if p.Format != other.Format {
+		return false
 	}
 	return true
 }
@@ -17688,6 +17733,119 @@ func (p *Milestone) String() string {
 	return fmt.Sprintf("Milestone(%+v)", *p)
 }
 
+// Raises the cluster's format. It is refused while a known node does not support the new one.
+//
+// Attributes:
+//   - Format
+type RaiseFormat struct {
+	Format int32 `thrift:"format,1" db:"format" json:"format"`
+}
+
+func NewRaiseFormat() *RaiseFormat {
+	return &RaiseFormat{}
+}
+
+func (p *RaiseFormat) GetFormat() int32 {
+	return p.Format
+}
+func (p *RaiseFormat) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *RaiseFormat) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Format = v
+	}
+	return nil
+}
+
+func (p *RaiseFormat) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "RaiseFormat"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *RaiseFormat) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "format", thrift.I32, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:format: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Format)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.format (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:format: ", p), err)
+	}
+	return err
+}
+
+func (p *RaiseFormat) Equals(other *RaiseFormat) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Format != other.Format {
+		return false
+	}
+	return true
+}
+
+func (p *RaiseFormat) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("RaiseFormat(%+v)", *p)
+}
+
 // Attributes:
 //   - CreateTopic
 //   - DeleteTopic
@@ -17731,6 +17889,7 @@ func (p *Milestone) String() string {
 //   - DeclareLost
 //   - Milestone
 //   - AssignGroup
+//   - RaiseFormat: It ends format 1, so it is numbered as one of its commands. No node that lacks it is sent it.
 type Command struct {
 	CreateTopic    *CreateTopic    `thrift:"create_topic,1" db:"create_topic" json:"create_topic,omitempty"`
 	DeleteTopic    *DeleteTopic    `thrift:"delete_topic,2" db:"delete_topic" json:"delete_topic,omitempty"`
@@ -17775,6 +17934,7 @@ type Command struct {
 	DeclareLost  *DeclareLost `thrift:"declare_lost,114" db:"declare_lost" json:"declare_lost,omitempty"`
 	Milestone    *Milestone   `thrift:"milestone,115" db:"milestone" json:"milestone,omitempty"`
 	AssignGroup  *AssignGroup `thrift:"assign_group,116" db:"assign_group" json:"assign_group,omitempty"`
+	RaiseFormat  *RaiseFormat `thrift:"raise_format,117" db:"raise_format" json:"raise_format,omitempty"`
 }
 
 func NewCommand() *Command {
@@ -18158,6 +18318,15 @@ func (p *Command) GetAssignGroup() *AssignGroup {
 	}
 	return p.AssignGroup
 }
+
+var Command_RaiseFormat_DEFAULT *RaiseFormat
+
+func (p *Command) GetRaiseFormat() *RaiseFormat {
+	if !p.IsSetRaiseFormat() {
+		return Command_RaiseFormat_DEFAULT
+	}
+	return p.RaiseFormat
+}
 func (p *Command) CountSetFieldsCommand() int {
 	count := 0
 	if p.IsSetCreateTopic() {
@@ -18284,6 +18453,9 @@ func (p *Command) CountSetFieldsCommand() int {
 		count++
 	}
 	if p.IsSetAssignGroup() {
+		count++
+	}
+	if p.IsSetRaiseFormat() {
 		count++
 	}
 	return count
@@ -18456,6 +18628,10 @@ func (p *Command) IsSetMilestone() bool {
 
 func (p *Command) IsSetAssignGroup() bool {
 	return p.AssignGroup != nil
+}
+
+func (p *Command) IsSetRaiseFormat() bool {
+	return p.RaiseFormat != nil
 }
 
 func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -18892,6 +19068,16 @@ func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 117:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField117(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -19243,6 +19429,14 @@ func (p *Command) ReadField116(ctx context.Context, iprot thrift.TProtocol) erro
 	return nil
 }
 
+func (p *Command) ReadField117(ctx context.Context, iprot thrift.TProtocol) error {
+	p.RaiseFormat = &RaiseFormat{}
+	if err := p.RaiseFormat.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.RaiseFormat), err)
+	}
+	return nil
+}
+
 func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if c := p.CountSetFieldsCommand(); c != 1 {
 		return fmt.Errorf("%T write union: exactly one field must be set (%d set)", p, c)
@@ -19375,6 +19569,9 @@ func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField116(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField117(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -20017,6 +20214,21 @@ func (p *Command) writeField116(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
+func (p *Command) writeField117(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRaiseFormat() {
+		if err := oprot.WriteFieldBegin(ctx, "raise_format", thrift.STRUCT, 117); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 117:raise_format: ", p), err)
+		}
+		if err := p.RaiseFormat.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.RaiseFormat), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 117:raise_format: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Command) Equals(other *Command) bool {
 	if p == other {
 		return true
@@ -20147,6 +20359,9 @@ func (p *Command) Equals(other *Command) bool {
 		return false
 	}
 	if !p.AssignGroup.Equals(other.AssignGroup) {
+		return false
+	}
+	if !p.RaiseFormat.Equals(other.RaiseFormat) {
 		return false
 	}
 	return true

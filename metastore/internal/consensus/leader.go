@@ -7,6 +7,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/metastore/internal/machine"
 )
 
@@ -28,10 +29,12 @@ func (n *Node) Lead(ctx context.Context, lead func(context.Context)) {
 	}
 }
 
-// Propose applies commands as one entry. After an error they may or may not
-// have been applied.
+// Propose applies commands as one entry. A *metaapi.MetaError refuses them all.
+// After any other error they may or may not have been applied.
 func (n *Node) Propose(ctx context.Context, commands []*metaapi.Command) (*metaapi.Outcomes, error) {
-	entry, err := machine.EncodeEntry(commands)
+	var format int32
+	n.Read(func(s *meta.State) { format = s.Format() })
+	entry, err := machine.EncodeEntry(commands, format)
 	if err != nil {
 		return nil, err
 	}

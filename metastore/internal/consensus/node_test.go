@@ -63,7 +63,7 @@ func TestAnEntryFromANewerReleaseStopsTheNode(t *testing.T) {
 	cfg, running := newConfig(t)
 	n := open(t, cfg)
 	lead(t, n)
-	newer := seal.Format{Magic: [4]byte{'Q', 'C', 'M', 'D'}, Version: 2}
+	newer := seal.Format{Magic: [4]byte{'Q', 'C', 'M', 'D'}, Version: node.Format + 1}
 	must(t, n.raft.Apply(newer.Seal(nil), 0).Error())
 
 	_, proposal := n.Propose(t.Context(), []*metaapi.Command{{LeaseProducers: &metaapi.LeaseProducers{Count: 1}}})

@@ -97,7 +97,8 @@ func New(ctx context.Context, raft *consensus.Node, cfg Config) (*Controller, er
 			c.liveness = newLiveness(time.Now())
 			return c, nil
 		}
-		if err := c.propose(ctx, &metaapi.Command{BeginCluster: &metaapi.Begin{Cluster: node.NewID()}}); err != nil {
+		begin := &metaapi.Command{BeginCluster: &metaapi.Begin{Cluster: node.NewID()}}
+		if err := c.propose(ctx, begin, raiseFormat()); err != nil {
 			return nil, err
 		}
 	}
@@ -151,7 +152,7 @@ func (c *Controller) Run(ctx context.Context) {
 func (c *Controller) step(ctx context.Context, chores bool) error {
 	steps := []func(context.Context) error{c.judge, c.assign}
 	if chores {
-		steps = append(steps, c.balance, c.bury, c.regroup, c.prune)
+		steps = append(steps, c.balance, c.bury, c.regroup, c.prune, c.upgrade)
 	}
 	for _, step := range steps {
 		if err := step(ctx); err != nil {

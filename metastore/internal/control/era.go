@@ -26,7 +26,7 @@ func (c *Controller) finishRestore(ctx context.Context) {
 		var silent []string
 		c.view(func(s *meta.State) { era, silent = nextEra(s, c.liveness) })
 		// Whatever fails is tried again at the next tick.
-		_, _ = c.judge(ctx), c.regroup(ctx)
+		_, _, _ = c.judge(ctx), c.regroup(ctx), c.upgrade(ctx)
 		if len(silent) == 0 && time.Since(began) >= gatherTime &&
 			c.command(ctx, &metaapi.Command{BeginEra: &metaapi.BeginEra{Era: era}}) == nil {
 			c.logger.Info("the restore is complete", "era", era)

@@ -4,7 +4,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/metastore/internal/consensus"
 )
 
@@ -57,7 +56,9 @@ func TestASuccessorAtANodesAddressSettlesItAtOnce(t *testing.T) {
 	w.freeze("disk")
 	w.live = newLiveness(w.now)
 	for _, addr := range []string{"old", "twin", "disk"} {
-		w.join(&metaapi.Node{ID: "new " + addr, Role: metaapi.Role_BROKER, Address: addr})
+		successor := broker("new " + addr)
+		successor.Address = addr
+		w.join(successor)
 	}
 	w.want("dead", w.pass(tick), "old")
 	w.want("obsolete", obsolete(w.state, nil, w.live, w.now), "old")

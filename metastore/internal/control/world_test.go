@@ -8,6 +8,7 @@ import (
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/metastore/internal/machine"
 )
 
@@ -27,20 +28,21 @@ func newWorld(tb testing.TB, nodes ...*metaapi.Node) *world {
 	tb.Helper()
 	w := &world{TB: tb, machine: machine.New(), now: time.Unix(0, 0), beating: map[string]*metaapi.Heartbeat{}, links: map[string]chan struct{}{}}
 	w.state, w.live = w.machine.State(), newLiveness(w.now)
+	w.apply(raiseFormat())
 	w.join(nodes...)
 	return w
 }
 
 func broker(id string) *metaapi.Node {
-	return &metaapi.Node{ID: id, Role: metaapi.Role_BROKER, Address: id}
+	return &metaapi.Node{ID: id, Role: metaapi.Role_BROKER, Address: id, Format: node.Format}
 }
 
 func bookie(id, rack string) *metaapi.Node {
-	return &metaapi.Node{ID: id, Role: metaapi.Role_BOOKIE, Address: id, Rack: rack, Run: 1}
+	return &metaapi.Node{ID: id, Role: metaapi.Role_BOOKIE, Address: id, Rack: rack, Run: 1, Format: node.Format}
 }
 
 func peer(id, name string) *metaapi.Node {
-	return &metaapi.Node{ID: id, Role: metaapi.Role_METASTORE, Address: id, Name: name}
+	return &metaapi.Node{ID: id, Role: metaapi.Role_METASTORE, Address: id, Name: name, Format: node.Format}
 }
 
 // apply returns the result of the last of some commands, which must all be accepted.

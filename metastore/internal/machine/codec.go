@@ -6,20 +6,27 @@ import (
 	"github.com/apache/thrift/lib/go/thrift"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/seal"
 )
 
-// Thrift passes over fields that it does not know, so a release that adds a
-// field with a meaning must raise these versions when it first writes one.
+// Thrift passes over fields that it does not know, so entries and snapshots are
+// sealed with the cluster's format, and an older node stops rather than misread them.
 var (
-	entryFormat    = seal.Format{Name: "Raft entry", Magic: [4]byte{'Q', 'C', 'M', 'D'}, Version: 1}
-	snapshotFormat = seal.Format{Name: "metadata snapshot", Magic: [4]byte{'Q', 'M', 'E', 'T'}, Version: 1}
+	entryFormat    = seal.Format{Name: "Raft entry", Magic: [4]byte{'Q', 'C', 'M', 'D'}, Version: node.Format}
+	snapshotFormat = seal.Format{Name: "metadata snapshot", Magic: [4]byte{'Q', 'M', 'E', 'T'}, Version: node.Format}
 )
 
-// EncodeEntry makes a Raft entry of commands.
-func EncodeEntry(commands []*metaapi.Command) ([]byte, error) {
-	return encode(entryFormat, &metaapi.Entry{Commands: commands})
+// EncodeEntry makes a Raft entry of commands, for a cluster of the given format.
+func EncodeEntry(commands []*metaapi.Command, format int32) ([]byte, error) {
+	for _, c := range commands {
+		if format < node.Format && meta.CommandFormat(c) > format {
+			return nil, invalid("a command is not one that a cluster of format %d knows", format)
+		}
+	}
+	return encode(entryFormat.At(format), &metaapi.Entry{Commands: commands})
 }
 
 // DecodeEntry returns an entry's commands. A node that cannot read an entry must
@@ -38,7 +45,9 @@ func DecodeEntry(data []byte) ([]*metaapi.Command, error) {
 }
 
 // EncodeSnapshot makes a snapshot of an exported state.
-func EncodeSnapshot(export *metaapi.Update) ([]byte, error) { return encode(snapshotFormat, export) }
+func EncodeSnapshot(export *metaapi.Update) ([]byte, error) {
+	return encode(snapshotFormat.At(meta.FormatOf(export)), export)
+}
 
 // DecodeSnapshot returns what EncodeSnapshot was given.
 func DecodeSnapshot(data []byte) (*metaapi.Update, error) {

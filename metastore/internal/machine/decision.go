@@ -33,7 +33,7 @@ func Known(c *metaapi.Command) bool { return c != nil && c.CountSetFieldsCommand
 // Reserved reports whether a command is one that only the controller may give.
 func Reserved(c *metaapi.Command) bool {
 	return c.BeginCluster != nil || c.RegisterNode != nil || c.MarkDead != nil || c.RemoveNode != nil || c.Bury != nil || c.BeginEra != nil ||
-		c.Drain != nil || c.Forget != nil || c.Settle != nil || c.Milestone != nil || c.AssignGroup != nil ||
+		c.Drain != nil || c.Forget != nil || c.Settle != nil || c.Milestone != nil || c.AssignGroup != nil || c.RaiseFormat != nil ||
 		c.OrderCopy != nil || c.ConfirmCopy != nil || c.DropCopy != nil || c.MarkDamaged != nil || c.DeclareLost != nil
 }
 
@@ -113,6 +113,8 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 		d.settle(c.Settle.Node)
 	case c.Milestone != nil:
 		d.draw()
+	case c.RaiseFormat != nil:
+		return d.raiseFormat(c.RaiseFormat.Format)
 	case c.OrderCopy != nil:
 		return d.orderCopy(c.OrderCopy)
 	case c.ConfirmCopy != nil:

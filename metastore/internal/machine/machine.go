@@ -42,7 +42,7 @@ func (m *Machine) Apply(commands []*metaapi.Command) *metaapi.Outcomes {
 	outcomes := make([]*metaapi.Outcome, len(commands))
 	for i, command := range commands {
 		d := decision{state: m.state}
-		if refusal := d.decide(command); refusal != nil {
+		if refusal := d.decideInFormat(command); refusal != nil {
 			outcomes[i] = &metaapi.Outcome{Refusal: refusal}
 			continue
 		}

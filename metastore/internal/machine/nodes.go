@@ -5,6 +5,7 @@ import (
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
 )
 
 // CheckNode returns why a node may not be recorded as it describes itself, or nil.
@@ -16,6 +17,9 @@ func CheckNode(state *meta.State, n *metaapi.Node) *metaapi.MetaError {
 		return invalid("node %s has the unknown role %d", n.ID, int64(n.Role))
 	}
 	switch old := state.Node(n.ID); {
+	case n.Format < state.Cluster().Format:
+		return refuse(metaapi.Code_REJECTED, "the cluster has format %d, and this node's release, %s, supports up to %d; upgrade it",
+			state.Format(), n.Version, n.Format)
 	case old == nil && Forgotten(state, n.ID):
 		advice := "empty its data directory, and it will join as a new one"
 		if n.Role == metaapi.Role_BROKER {
@@ -39,7 +43,14 @@ func Forgotten(state *meta.State, id string) bool {
 // Registered reports whether a node is recorded as it describes itself, and as live unless it is offline.
 func Registered(state *meta.State, n *metaapi.Node) bool {
 	old := state.Node(n.ID)
-	return old != nil && recordOf(n, old).Equals(old)
+	if old == nil {
+		return false
+	}
+	record := recordOf(n, old)
+	if state.Format() < node.Format {
+		meta.Restrict(record, state.Format())
+	}
+	return record.Equals(old)
 }
 
 // recordOf joins what a node says of itself to what is not its to say.

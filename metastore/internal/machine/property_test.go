@@ -8,6 +8,7 @@ import (
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/seal"
 )
 
@@ -76,7 +77,7 @@ func TestEveryCopyOfTheMetadataAgrees(t *testing.T) {
 			for i := range commands {
 				commands[i] = randomCommand(r, leader.State())
 			}
-			decoded := must(DecodeEntry(must(EncodeEntry(commands))))
+			decoded := must(DecodeEntry(must(EncodeEntry(commands, node.Format))))
 			if !slices.EqualFunc(commands, decoded, command.Equals) {
 				t.Fatalf("seed %d, step %d: %v was decoded as %v", seed, step, commands, decoded)
 			}
@@ -125,7 +126,7 @@ func FuzzNoEntryPanics(f *testing.F) {
 		confirm(3, "k4", 5, 1), dropCopy(3, "k1", 3), damage(3, "k1"), lose(3, 0, 1, nil),
 		createQueue("q", 1, "dead", 1), advance(&metaapi.Claim{Topic: 1}, 9, 1, 0, acked(0, 1)), redrive(9, 1), dropQueue(9),
 		register(bookie("k5", 1)), create("u", 1, 1), drop(1), lease(1), mint("a", "1", "t"), revoke("1"), seedAdmin("2"),
-	})))))
+	}, node.Format)))))
 	f.Fuzz(func(t *testing.T, payload []byte) {
 		if commands, err := DecodeEntry(entryFormat.Seal(payload)); err == nil {
 			newScript(t).machine.Apply(commands)

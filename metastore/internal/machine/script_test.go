@@ -6,6 +6,7 @@ import (
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
 )
 
 type command = *metaapi.Command
@@ -24,6 +25,7 @@ func newScript(t *testing.T) *script {
 	m := New()
 	s := &script{T: t, State: m.State(), machine: m}
 	s.do(begin("cluster"))
+	s.do(raise(node.Format))
 	for _, n := range []*metaapi.Node{broker("r1"), broker("r2"), bookie("k1", 1), bookie("k2", 1), bookie("k3", 1), bookie("k4", 1)} {
 		s.do(register(n))
 	}
@@ -103,11 +105,11 @@ func equal[T comparable](s *script, what string, got, want T) {
 }
 
 func broker(id string) *metaapi.Node {
-	return &metaapi.Node{ID: id, Role: metaapi.Role_BROKER, Address: id + ":1"}
+	return &metaapi.Node{ID: id, Role: metaapi.Role_BROKER, Address: id + ":1", Format: node.Format}
 }
 
 func bookie(id string, run int64) *metaapi.Node {
-	return &metaapi.Node{ID: id, Role: metaapi.Role_BOOKIE, Address: id + ":1", Run: run}
+	return &metaapi.Node{ID: id, Role: metaapi.Role_BOOKIE, Address: id + ":1", Run: run, Format: node.Format}
 }
 
 func begin(id string) command { return &metaapi.Command{BeginCluster: &metaapi.Begin{Cluster: id}} }

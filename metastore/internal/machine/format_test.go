@@ -1,0 +1,86 @@
+package machine
+
+import (
+	"errors"
+	"strings"
+	"testing"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/internal/seal"
+)
+
+func raise(format int32) command {
+	return &metaapi.Command{RaiseFormat: &metaapi.RaiseFormat{Format: format}}
+}
+
+func ofFormat1(n *metaapi.Node) *metaapi.Node {
+	n.Format, n.Version = 1, "v1"
+	return n
+}
+
+// upgrading returns a cluster of format 1 whose broker has been upgraded, and whose bookie has not.
+func upgrading(t *testing.T) *script {
+	t.Helper()
+	m := New()
+	s := &script{T: t, State: m.State(), machine: m}
+	s.do(begin("cluster"))
+	s.do(register(broker("r1")))
+	s.do(register(ofFormat1(bookie("k1", 1))))
+	return s
+}
+
+func TestTheFormatWaitsForEveryKnownNode(t *testing.T) {
+	s := upgrading(t)
+	s.do(markDead("k1"))
+	s.refused(raise(2), metaapi.Code_INVALID, "k1:1 does not support format 2")
+	want := "teleporting needs cluster format 2, and the format is 1; " +
+		"it is raised once every node has been upgraded, and the bookie at k1:1 has not"
+	if refusal := s.Require(2, "teleporting"); refusal == nil || refusal.Message != want {
+		t.Errorf("the feature got %v", refusal)
+	}
+
+	s.do(register(bookie("k1", 2)))
+	s.twice(raise(2))
+	s.idle(raise(1))
+	equal(s, "the format", s.Format(), 2)
+	equal(s, "the feature's refusal", s.Require(2, "teleporting"), nil)
+	for _, n := range []*metaapi.Node{bookie("k1", 3), broker("r2")} {
+		s.refused(register(ofFormat1(n)), metaapi.Code_REJECTED, "the cluster has format 2, and this node's release, v1, supports up to 1")
+	}
+}
+
+func TestEntriesAndSnapshotsCarryTheClustersFormat(t *testing.T) {
+	s := upgrading(t)
+	readByFormat1 := func() error {
+		_, entryErr := entryFormat.At(1).Open(must(EncodeEntry([]command{lease(1)}, s.Format())))
+		_, snapshotErr := snapshotFormat.At(1).Open(must(EncodeSnapshot(s.Export())))
+		if errors.Is(entryErr, seal.ErrNewer) != errors.Is(snapshotErr, seal.ErrNewer) {
+			t.Errorf("the entry got %v, but the snapshot %v", entryErr, snapshotErr)
+		}
+		return errors.Join(entryErr, snapshotErr)
+	}
+	if err := readByFormat1(); err != nil {
+		t.Errorf("before the raise: %v", err)
+	}
+	s.do(register(bookie("k1", 2)))
+	s.do(raise(node.Format))
+	if err := readByFormat1(); err == nil || !strings.Contains(err.Error(), "newer release") {
+		t.Errorf("after the raise: %v", err)
+	}
+}
+
+func TestRestrictClearsOnlyTheFieldsOfLaterFormats(t *testing.T) {
+	update := func(format int32) *metaapi.Update {
+		cluster := &metaapi.Cluster{ID: "c", Forgotten: []string{"k"}, Format: format}
+		return &metaapi.Update{Version: 7, Changes: []*metaapi.Change{{Cluster: cluster}}}
+	}
+	for format, want := range map[int32]*metaapi.Update{1: update(0), 2: update(2)} {
+		got := update(2)
+		meta.Restrict(got, format)
+		if !got.Equals(want) {
+			t.Errorf("format %d: got %v", format, got)
+		}
+	}
+}
