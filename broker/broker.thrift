@@ -222,6 +222,8 @@ struct PartitionDescription {
 struct TopicDescription {
   1: Topic topic
   2: list<PartitionDescription> partitions
+  /** Which partitions cannot be written and why, in words; empty if all can. */
+  3: string unwritable
 }
 
 // Routing
@@ -435,6 +437,10 @@ struct Offsets {
    */
   5: i64 backlog
   6: i64 backlog_time
+  /** About how many stored bytes those messages take. */
+  7: i64 backlog_bytes
+  /** Why the partition refuses writes; empty if it takes them. */
+  8: string stall
 }
 
 // Groups
@@ -570,8 +576,12 @@ struct GroupPartition {
   /** How many messages are not committed, and how long ago the first was stored. -1 if its owner did not answer. */
   6: i64 lag
   7: i64 lag_ms
-  /** Why it is not advancing, in words; empty if it is, or has nothing to read. */
+  /** Why it is not advancing, or that it has missed messages or soon will, in words; empty if all is well. */
   8: string note
+  /** An upper bound on the messages that expired or were lost before the group read them. A seek sets it to 0. */
+  9: i64 skipped
+  /** No member subscribes to the topic or, if there is none, the last one did not. */
+  10: bool unsubscribed
 }
 
 struct GroupDescription {
@@ -746,6 +756,8 @@ struct NodeStatus {
   /** What an operator should know of the node, such as why it is read-only. */
   7: string note
   8: bool draining
+  /** The highest cluster format that its release supports. */
+  9: i32 format
 }
 
 struct ClusterStatus {
@@ -761,6 +773,8 @@ struct ClusterStatus {
   4: list<NodeStatus> brokers
   5: list<NodeStatus> bookies
   6: list<NodeStatus> metastore
+  /** The cluster's format. It rises by itself once every node supports the next. */
+  7: i32 format
 }
 
 enum Role {

@@ -213,6 +213,8 @@ struct Group {
   /** Drawn at each change of members and each plan. The plan is current if the two are equal. */
   6: i64 generation
   7: i64 planned
+  /** While it has no members, the topics of the last one. Empty if that is not known. */
+  200: list<i64> last_topics
 }
 
 /** A group's place in a partition, and who may move it. */
@@ -232,6 +234,10 @@ struct Cursor {
   9: i64 sought
   /** When it was last committed, by a broker's clock. It is for people only. */
   10: i64 time
+  /** How many offsets it has passed over as gaps since the last seek. */
+  200: i64 skipped
+  /** The partition's start when the cursor was made. Until there is an offset, gaps count from here. */
+  201: optional i64 origin
 }
 
 /** What the bearer of a secret may do. It is never removed, so that a revoked hash stays so. */
@@ -314,6 +320,12 @@ struct QueueCursor {
   4: list<Span> spans
 }
 
+/** All of a group's cursors in one topic. */
+struct TopicCursors {
+  1: i64 group
+  2: i64 topic
+}
+
 /**
  * One record put or removed. Removing a topic removes its partitions and cursors,
  * and its ledgers and queues go first. Removing a group or queue removes its cursors.
@@ -336,6 +348,7 @@ union Change {
   15: Queue queue
   16: QueueCursor queue_cursor
   17: i64 removed_queue
+  200: TopicCursors removed_cursors
 }
 
 /** Brings a copy of the metadata up to `version`. */
@@ -535,6 +548,8 @@ struct Commit {
   5: i64 offset
   6: bool release
   7: i64 time
+  /** The lost offsets that it may pass, in order. Only a broker can read their bounds from a ledger. */
+  200: list<Range> lost
 }
 
 struct CursorMove {
@@ -766,6 +781,9 @@ union Command {
   116: AssignGroup assign_group
   /** It ends format 1, so it is numbered as one of its commands. No node that lacks it is sent it. */
   117: RaiseFormat raise_format
+
+  /** Removes a group's cursors in a topic, unless a member subscribes to it. */
+  200: TopicCursors delete_cursors
 }
 
 enum Code {
@@ -809,6 +827,13 @@ struct Outcomes {
 
 // Nodes
 
+/** Partitions of one topic that refuse writes, and the reason of one of them. */
+struct Stall {
+  1: i64 topic
+  2: i32 partitions
+  3: string reason
+}
+
 struct Heartbeat {
   /** The node as it sees itself; `live`, `draining` and `owed_share` are ignored. */
   1: Node node
@@ -823,6 +848,8 @@ struct Heartbeat {
   6: list<i64> damaged
   /** The highest era that a bookie has ever seen. */
   7: i64 era
+  /** Some of the topics in which a broker's partitions refuse writes. */
+  200: list<Stall> stalls
 }
 
 struct Orders {

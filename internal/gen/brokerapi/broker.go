@@ -2749,9 +2749,11 @@ func (p *PartitionDescription) String() string {
 // Attributes:
 //   - Topic
 //   - Partitions
+//   - Unwritable: Which partitions cannot be written and why, in words; empty if all can.
 type TopicDescription struct {
 	Topic      *Topic                  `thrift:"topic,1" db:"topic" json:"topic"`
 	Partitions []*PartitionDescription `thrift:"partitions,2" db:"partitions" json:"partitions"`
+	Unwritable string                  `thrift:"unwritable,3" db:"unwritable" json:"unwritable"`
 }
 
 func NewTopicDescription() *TopicDescription {
@@ -2769,6 +2771,10 @@ func (p *TopicDescription) GetTopic() *Topic {
 
 func (p *TopicDescription) GetPartitions() []*PartitionDescription {
 	return p.Partitions
+}
+
+func (p *TopicDescription) GetUnwritable() string {
+	return p.Unwritable
 }
 func (p *TopicDescription) IsSetTopic() bool {
 	return p.Topic != nil
@@ -2801,6 +2807,16 @@ func (p *TopicDescription) Read(ctx context.Context, iprot thrift.TProtocol) err
 		case 2:
 			if fieldTypeId == thrift.LIST {
 				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField3(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -2851,6 +2867,15 @@ func (p *TopicDescription) ReadField2(ctx context.Context, iprot thrift.TProtoco
 	return nil
 }
 
+func (p *TopicDescription) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Unwritable = v
+	}
+	return nil
+}
+
 func (p *TopicDescription) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "TopicDescription"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -2860,6 +2885,9 @@ func (p *TopicDescription) Write(ctx context.Context, oprot thrift.TProtocol) er
 			return err
 		}
 		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -2906,6 +2934,19 @@ func (p *TopicDescription) writeField2(ctx context.Context, oprot thrift.TProtoc
 	return err
 }
 
+func (p *TopicDescription) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "unwritable", thrift.STRING, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:unwritable: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Unwritable)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.unwritable (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:unwritable: ", p), err)
+	}
+	return err
+}
+
 func (p *TopicDescription) Equals(other *TopicDescription) bool {
 	if p == other {
 		return true
@@ -2923,6 +2964,9 @@ func (p *TopicDescription) Equals(other *TopicDescription) bool {
 		if !_tgt.Equals(_src5) {
 			return false
 		}
+	}
+	if p.Unwritable != other.Unwritable {
+		return false
 	}
 	return true
 }
@@ -7465,13 +7509,17 @@ func (p *SeekRequest) String() string {
 //
 // Gaps do not count. They are set beside `error` if that message cannot be read.
 //   - BacklogTime
+//   - BacklogBytes: About how many stored bytes those messages take.
+//   - Stall: Why the partition refuses writes; empty if it takes them.
 type Offsets struct {
-	StartOffset int64       `thrift:"start_offset,1" db:"start_offset" json:"start_offset"`
-	EndOffset   int64       `thrift:"end_offset,2" db:"end_offset" json:"end_offset"`
-	Offset      int64       `thrift:"offset,3" db:"offset" json:"offset"`
-	Error       *QuireError `thrift:"error,4" db:"error" json:"error,omitempty"`
-	Backlog     int64       `thrift:"backlog,5" db:"backlog" json:"backlog"`
-	BacklogTime int64       `thrift:"backlog_time,6" db:"backlog_time" json:"backlog_time"`
+	StartOffset  int64       `thrift:"start_offset,1" db:"start_offset" json:"start_offset"`
+	EndOffset    int64       `thrift:"end_offset,2" db:"end_offset" json:"end_offset"`
+	Offset       int64       `thrift:"offset,3" db:"offset" json:"offset"`
+	Error        *QuireError `thrift:"error,4" db:"error" json:"error,omitempty"`
+	Backlog      int64       `thrift:"backlog,5" db:"backlog" json:"backlog"`
+	BacklogTime  int64       `thrift:"backlog_time,6" db:"backlog_time" json:"backlog_time"`
+	BacklogBytes int64       `thrift:"backlog_bytes,7" db:"backlog_bytes" json:"backlog_bytes"`
+	Stall        string      `thrift:"stall,8" db:"stall" json:"stall"`
 }
 
 func NewOffsets() *Offsets {
@@ -7505,6 +7553,14 @@ func (p *Offsets) GetBacklog() int64 {
 
 func (p *Offsets) GetBacklogTime() int64 {
 	return p.BacklogTime
+}
+
+func (p *Offsets) GetBacklogBytes() int64 {
+	return p.BacklogBytes
+}
+
+func (p *Offsets) GetStall() string {
+	return p.Stall
 }
 func (p *Offsets) IsSetError() bool {
 	return p.Error != nil
@@ -7584,6 +7640,26 @@ func (p *Offsets) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 7:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 8:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField8(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -7652,6 +7728,24 @@ func (p *Offsets) ReadField6(ctx context.Context, iprot thrift.TProtocol) error 
 	return nil
 }
 
+func (p *Offsets) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.BacklogBytes = v
+	}
+	return nil
+}
+
+func (p *Offsets) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 8: ", err)
+	} else {
+		p.Stall = v
+	}
+	return nil
+}
+
 func (p *Offsets) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Offsets"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -7673,6 +7767,12 @@ func (p *Offsets) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField8(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -7765,6 +7865,32 @@ func (p *Offsets) writeField6(ctx context.Context, oprot thrift.TProtocol) (err 
 	return err
 }
 
+func (p *Offsets) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "backlog_bytes", thrift.I64, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:backlog_bytes: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.BacklogBytes)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.backlog_bytes (7) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:backlog_bytes: ", p), err)
+	}
+	return err
+}
+
+func (p *Offsets) writeField8(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "stall", thrift.STRING, 8); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:stall: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Stall)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.stall (8) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 8:stall: ", p), err)
+	}
+	return err
+}
+
 func (p *Offsets) Equals(other *Offsets) bool {
 	if p == other {
 		return true
@@ -7787,6 +7913,12 @@ func (p *Offsets) Equals(other *Offsets) bool {
 		return false
 	}
 	if p.BacklogTime != other.BacklogTime {
+		return false
+	}
+	if p.BacklogBytes != other.BacklogBytes {
+		return false
+	}
+	if p.Stall != other.Stall {
 		return false
 	}
 	return true
@@ -10677,16 +10809,20 @@ func (p *GroupSummary) String() string {
 //   - EndOffset
 //   - Lag: How many messages are not committed, and how long ago the first was stored. -1 if its owner did not answer.
 //   - LagMs
-//   - Note: Why it is not advancing, in words; empty if it is, or has nothing to read.
+//   - Note: Why it is not advancing, or that it has missed messages or soon will, in words; empty if all is well.
+//   - Skipped: An upper bound on the messages that expired or were lost before the group read them. A seek sets it to 0.
+//   - Unsubscribed: No member subscribes to the topic or, if there is none, the last one did not.
 type GroupPartition struct {
-	Topic     string `thrift:"topic,1" db:"topic" json:"topic"`
-	Partition int32  `thrift:"partition,2" db:"partition" json:"partition"`
-	Member    string `thrift:"member,3" db:"member" json:"member"`
-	Committed int64  `thrift:"committed,4" db:"committed" json:"committed"`
-	EndOffset int64  `thrift:"end_offset,5" db:"end_offset" json:"end_offset"`
-	Lag       int64  `thrift:"lag,6" db:"lag" json:"lag"`
-	LagMs     int64  `thrift:"lag_ms,7" db:"lag_ms" json:"lag_ms"`
-	Note      string `thrift:"note,8" db:"note" json:"note"`
+	Topic        string `thrift:"topic,1" db:"topic" json:"topic"`
+	Partition    int32  `thrift:"partition,2" db:"partition" json:"partition"`
+	Member       string `thrift:"member,3" db:"member" json:"member"`
+	Committed    int64  `thrift:"committed,4" db:"committed" json:"committed"`
+	EndOffset    int64  `thrift:"end_offset,5" db:"end_offset" json:"end_offset"`
+	Lag          int64  `thrift:"lag,6" db:"lag" json:"lag"`
+	LagMs        int64  `thrift:"lag_ms,7" db:"lag_ms" json:"lag_ms"`
+	Note         string `thrift:"note,8" db:"note" json:"note"`
+	Skipped      int64  `thrift:"skipped,9" db:"skipped" json:"skipped"`
+	Unsubscribed bool   `thrift:"unsubscribed,10" db:"unsubscribed" json:"unsubscribed"`
 }
 
 func NewGroupPartition() *GroupPartition {
@@ -10723,6 +10859,14 @@ func (p *GroupPartition) GetLagMs() int64 {
 
 func (p *GroupPartition) GetNote() string {
 	return p.Note
+}
+
+func (p *GroupPartition) GetSkipped() int64 {
+	return p.Skipped
+}
+
+func (p *GroupPartition) GetUnsubscribed() bool {
+	return p.Unsubscribed
 }
 func (p *GroupPartition) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -10818,6 +10962,26 @@ func (p *GroupPartition) Read(ctx context.Context, iprot thrift.TProtocol) error
 					return err
 				}
 			}
+		case 9:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField9(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 10:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField10(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -10905,6 +11069,24 @@ func (p *GroupPartition) ReadField8(ctx context.Context, iprot thrift.TProtocol)
 	return nil
 }
 
+func (p *GroupPartition) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 9: ", err)
+	} else {
+		p.Skipped = v
+	}
+	return nil
+}
+
+func (p *GroupPartition) ReadField10(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 10: ", err)
+	} else {
+		p.Unsubscribed = v
+	}
+	return nil
+}
+
 func (p *GroupPartition) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "GroupPartition"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -10932,6 +11114,12 @@ func (p *GroupPartition) Write(ctx context.Context, oprot thrift.TProtocol) erro
 			return err
 		}
 		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField9(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField10(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -11048,6 +11236,32 @@ func (p *GroupPartition) writeField8(ctx context.Context, oprot thrift.TProtocol
 	return err
 }
 
+func (p *GroupPartition) writeField9(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "skipped", thrift.I64, 9); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:skipped: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Skipped)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.skipped (9) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 9:skipped: ", p), err)
+	}
+	return err
+}
+
+func (p *GroupPartition) writeField10(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "unsubscribed", thrift.BOOL, 10); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 10:unsubscribed: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Unsubscribed)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.unsubscribed (10) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 10:unsubscribed: ", p), err)
+	}
+	return err
+}
+
 func (p *GroupPartition) Equals(other *GroupPartition) bool {
 	if p == other {
 		return true
@@ -11076,6 +11290,12 @@ func (p *GroupPartition) Equals(other *GroupPartition) bool {
 		return false
 	}
 	if p.Note != other.Note {
+		return false
+	}
+	if p.Skipped != other.Skipped {
+		return false
+	}
+	if p.Unsubscribed != other.Unsubscribed {
 		return false
 	}
 	return true
@@ -14894,6 +15114,7 @@ func (p *QueueDescription) String() string {
 //   - Leader: Metastore nodes only.
 //   - Note: What an operator should know of the node, such as why it is read-only.
 //   - Draining
+//   - Format: The highest cluster format that its release supports.
 type NodeStatus struct {
 	ID       string `thrift:"id,1" db:"id" json:"id"`
 	Address  string `thrift:"address,2" db:"address" json:"address"`
@@ -14903,6 +15124,7 @@ type NodeStatus struct {
 	Leader   bool   `thrift:"leader,6" db:"leader" json:"leader"`
 	Note     string `thrift:"note,7" db:"note" json:"note"`
 	Draining bool   `thrift:"draining,8" db:"draining" json:"draining"`
+	Format   int32  `thrift:"format,9" db:"format" json:"format"`
 }
 
 func NewNodeStatus() *NodeStatus {
@@ -14939,6 +15161,10 @@ func (p *NodeStatus) GetNote() string {
 
 func (p *NodeStatus) GetDraining() bool {
 	return p.Draining
+}
+
+func (p *NodeStatus) GetFormat() int32 {
+	return p.Format
 }
 func (p *NodeStatus) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -15034,6 +15260,16 @@ func (p *NodeStatus) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 9:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField9(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -15121,6 +15357,15 @@ func (p *NodeStatus) ReadField8(ctx context.Context, iprot thrift.TProtocol) err
 	return nil
 }
 
+func (p *NodeStatus) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 9: ", err)
+	} else {
+		p.Format = v
+	}
+	return nil
+}
+
 func (p *NodeStatus) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "NodeStatus"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -15148,6 +15393,9 @@ func (p *NodeStatus) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField9(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -15264,6 +15512,19 @@ func (p *NodeStatus) writeField8(ctx context.Context, oprot thrift.TProtocol) (e
 	return err
 }
 
+func (p *NodeStatus) writeField9(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "format", thrift.I32, 9); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:format: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Format)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.format (9) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 9:format: ", p), err)
+	}
+	return err
+}
+
 func (p *NodeStatus) Equals(other *NodeStatus) bool {
 	if p == other {
 		return true
@@ -15294,6 +15555,9 @@ func (p *NodeStatus) Equals(other *NodeStatus) bool {
 	if p.Draining != other.Draining {
 		return false
 	}
+	if p.Format != other.Format {
+		return false
+	}
 	return true
 }
 
@@ -15313,6 +15577,7 @@ func (p *NodeStatus) String() string {
 //   - Brokers
 //   - Bookies
 //   - Metastore
+//   - Format: The cluster's format. It rises by itself once every node supports the next.
 type ClusterStatus struct {
 	Healthy         bool          `thrift:"healthy,1" db:"healthy" json:"healthy"`
 	Problems        []string      `thrift:"problems,2" db:"problems" json:"problems"`
@@ -15320,6 +15585,7 @@ type ClusterStatus struct {
 	Brokers         []*NodeStatus `thrift:"brokers,4" db:"brokers" json:"brokers"`
 	Bookies         []*NodeStatus `thrift:"bookies,5" db:"bookies" json:"bookies"`
 	Metastore       []*NodeStatus `thrift:"metastore,6" db:"metastore" json:"metastore"`
+	Format          int32         `thrift:"format,7" db:"format" json:"format"`
 }
 
 func NewClusterStatus() *ClusterStatus {
@@ -15348,6 +15614,10 @@ func (p *ClusterStatus) GetBookies() []*NodeStatus {
 
 func (p *ClusterStatus) GetMetastore() []*NodeStatus {
 	return p.Metastore
+}
+
+func (p *ClusterStatus) GetFormat() int32 {
+	return p.Format
 }
 func (p *ClusterStatus) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -15416,6 +15686,16 @@ func (p *ClusterStatus) Read(ctx context.Context, iprot thrift.TProtocol) error 
 		case 6:
 			if fieldTypeId == thrift.LIST {
 				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField7(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -15538,6 +15818,15 @@ func (p *ClusterStatus) ReadField6(ctx context.Context, iprot thrift.TProtocol) 
 	return nil
 }
 
+func (p *ClusterStatus) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.Format = v
+	}
+	return nil
+}
+
 func (p *ClusterStatus) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "ClusterStatus"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -15559,6 +15848,9 @@ func (p *ClusterStatus) Write(ctx context.Context, oprot thrift.TProtocol) error
 			return err
 		}
 		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -15681,6 +15973,19 @@ func (p *ClusterStatus) writeField6(ctx context.Context, oprot thrift.TProtocol)
 	return err
 }
 
+func (p *ClusterStatus) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "format", thrift.I32, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:format: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Format)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.format (7) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:format: ", p), err)
+	}
+	return err
+}
+
 func (p *ClusterStatus) Equals(other *ClusterStatus) bool {
 	if p == other {
 		return true
@@ -15728,6 +16033,9 @@ func (p *ClusterStatus) Equals(other *ClusterStatus) bool {
 		if !_tgt.Equals(_src57) {
 			return false
 		}
+	}
+	if p.Format != other.Format {
+		return false
 	}
 	return true
 }

@@ -5122,6 +5122,7 @@ func (p *GroupMember) String() string {
 //   - Members: Oldest first. The first is the leader.
 //   - Generation: Drawn at each change of members and each plan. The plan is current if the two are equal.
 //   - Planned
+//   - LastTopics: While it has no members, the topics of the last one. Empty if that is not known.
 type Group struct {
 	ID          int64          `thrift:"id,1" db:"id" json:"id"`
 	Name        string         `thrift:"name,2" db:"name" json:"name"`
@@ -5130,6 +5131,8 @@ type Group struct {
 	Members     []*GroupMember `thrift:"members,5" db:"members" json:"members"`
 	Generation  int64          `thrift:"generation,6" db:"generation" json:"generation"`
 	Planned     int64          `thrift:"planned,7" db:"planned" json:"planned"`
+	// unused fields # 8 to 199
+	LastTopics []int64 `thrift:"last_topics,200" db:"last_topics" json:"last_topics"`
 }
 
 func NewGroup() *Group {
@@ -5162,6 +5165,10 @@ func (p *Group) GetGeneration() int64 {
 
 func (p *Group) GetPlanned() int64 {
 	return p.Planned
+}
+
+func (p *Group) GetLastTopics() []int64 {
+	return p.LastTopics
 }
 func (p *Group) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -5240,6 +5247,16 @@ func (p *Group) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 7:
 			if fieldTypeId == thrift.I64 {
 				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 200:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField200(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -5336,6 +5353,28 @@ func (p *Group) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Group) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]int64, 0, size)
+	p.LastTopics = tSlice
+	for i := 0; i < size; i++ {
+		var _elem15 int64
+		if v, err := iprot.ReadI64(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem15 = v
+		}
+		p.LastTopics = append(p.LastTopics, _elem15)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
 func (p *Group) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Group"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -5360,6 +5399,9 @@ func (p *Group) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -5471,6 +5513,27 @@ func (p *Group) writeField7(ctx context.Context, oprot thrift.TProtocol) (err er
 	return err
 }
 
+func (p *Group) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "last_topics", thrift.LIST, 200); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:last_topics: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.I64, len(p.LastTopics)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.LastTopics {
+		if err := oprot.WriteI64(ctx, int64(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 200:last_topics: ", p), err)
+	}
+	return err
+}
+
 func (p *Group) Equals(other *Group) bool {
 	if p == other {
 		return true
@@ -5493,8 +5556,8 @@ func (p *Group) Equals(other *Group) bool {
 		return false
 	}
 	for i, _tgt := range p.Members {
-		_src15 := other.Members[i]
-		if !_tgt.Equals(_src15) {
+		_src16 := other.Members[i]
+		if !_tgt.Equals(_src16) {
 			return false
 		}
 	}
@@ -5503,6 +5566,15 @@ func (p *Group) Equals(other *Group) bool {
 	}
 	if p.Planned != other.Planned {
 		return false
+	}
+	if len(p.LastTopics) != len(other.LastTopics) {
+		return false
+	}
+	for i, _tgt := range p.LastTopics {
+		_src17 := other.LastTopics[i]
+		if _tgt != _src17 {
+			return false
+		}
 	}
 	return true
 }
@@ -5527,6 +5599,8 @@ func (p *Group) String() string {
 //   - Released
 //   - Sought: Drawn at the last seek.
 //   - Time: When it was last committed, by a broker's clock. It is for people only.
+//   - Skipped: How many offsets it has passed over as gaps since the last seek.
+//   - Origin: The partition's start when the cursor was made. Until there is an offset, gaps count from here.
 type Cursor struct {
 	Group     int64  `thrift:"group,1" db:"group" json:"group"`
 	Topic     int64  `thrift:"topic,2" db:"topic" json:"topic"`
@@ -5538,6 +5612,9 @@ type Cursor struct {
 	Released  int64  `thrift:"released,8" db:"released" json:"released"`
 	Sought    int64  `thrift:"sought,9" db:"sought" json:"sought"`
 	Time      int64  `thrift:"time,10" db:"time" json:"time"`
+	// unused fields # 11 to 199
+	Skipped int64  `thrift:"skipped,200" db:"skipped" json:"skipped"`
+	Origin  *int64 `thrift:"origin,201" db:"origin" json:"origin,omitempty"`
 }
 
 func NewCursor() *Cursor {
@@ -5583,6 +5660,23 @@ func (p *Cursor) GetSought() int64 {
 func (p *Cursor) GetTime() int64 {
 	return p.Time
 }
+
+func (p *Cursor) GetSkipped() int64 {
+	return p.Skipped
+}
+
+var Cursor_Origin_DEFAULT int64
+
+func (p *Cursor) GetOrigin() int64 {
+	if !p.IsSetOrigin() {
+		return Cursor_Origin_DEFAULT
+	}
+	return *p.Origin
+}
+func (p *Cursor) IsSetOrigin() bool {
+	return p.Origin != nil
+}
+
 func (p *Cursor) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -5697,6 +5791,26 @@ func (p *Cursor) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 200:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 201:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField201(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -5802,6 +5916,24 @@ func (p *Cursor) ReadField10(ctx context.Context, iprot thrift.TProtocol) error 
 	return nil
 }
 
+func (p *Cursor) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 200: ", err)
+	} else {
+		p.Skipped = v
+	}
+	return nil
+}
+
+func (p *Cursor) ReadField201(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 201: ", err)
+	} else {
+		p.Origin = &v
+	}
+	return nil
+}
+
 func (p *Cursor) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Cursor"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -5835,6 +5967,12 @@ func (p *Cursor) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField10(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField201(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -5977,6 +6115,34 @@ func (p *Cursor) writeField10(ctx context.Context, oprot thrift.TProtocol) (err 
 	return err
 }
 
+func (p *Cursor) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "skipped", thrift.I64, 200); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:skipped: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Skipped)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.skipped (200) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 200:skipped: ", p), err)
+	}
+	return err
+}
+
+func (p *Cursor) writeField201(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetOrigin() {
+		if err := oprot.WriteFieldBegin(ctx, "origin", thrift.I64, 201); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 201:origin: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.Origin)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.origin (201) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 201:origin: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Cursor) Equals(other *Cursor) bool {
 	if p == other {
 		return true
@@ -6012,6 +6178,17 @@ func (p *Cursor) Equals(other *Cursor) bool {
 	}
 	if p.Time != other.Time {
 		return false
+	}
+	if p.Skipped != other.Skipped {
+		return false
+	}
+	if p.Origin != other.Origin {
+		if p.Origin == nil || other.Origin == nil {
+			return false
+		}
+		if (*p.Origin) != (*other.Origin) {
+			return false
+		}
 	}
 	return true
 }
@@ -6240,13 +6417,13 @@ func (p *Token) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Produce = tSlice
 	for i := 0; i < size; i++ {
-		var _elem16 string
+		var _elem18 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem16 = v
+			_elem18 = v
 		}
-		p.Produce = append(p.Produce, _elem16)
+		p.Produce = append(p.Produce, _elem18)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6262,13 +6439,13 @@ func (p *Token) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Consume = tSlice
 	for i := 0; i < size; i++ {
-		var _elem17 string
+		var _elem19 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem17 = v
+			_elem19 = v
 		}
-		p.Consume = append(p.Consume, _elem17)
+		p.Consume = append(p.Consume, _elem19)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6284,13 +6461,13 @@ func (p *Token) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Admin = tSlice
 	for i := 0; i < size; i++ {
-		var _elem18 string
+		var _elem20 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem18 = v
+			_elem20 = v
 		}
-		p.Admin = append(p.Admin, _elem18)
+		p.Admin = append(p.Admin, _elem20)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6527,8 +6704,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Produce {
-		_src19 := other.Produce[i]
-		if _tgt != _src19 {
+		_src21 := other.Produce[i]
+		if _tgt != _src21 {
 			return false
 		}
 	}
@@ -6536,8 +6713,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Consume {
-		_src20 := other.Consume[i]
-		if _tgt != _src20 {
+		_src22 := other.Consume[i]
+		if _tgt != _src22 {
 			return false
 		}
 	}
@@ -6545,8 +6722,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Admin {
-		_src21 := other.Admin[i]
-		if _tgt != _src21 {
+		_src23 := other.Admin[i]
+		if _tgt != _src23 {
 			return false
 		}
 	}
@@ -7814,11 +7991,11 @@ func (p *QueueCursor) ReadField4(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Span, 0, size)
 	p.Spans = tSlice
 	for i := 0; i < size; i++ {
-		_elem22 := &Span{}
-		if err := _elem22.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem22), err)
+		_elem24 := &Span{}
+		if err := _elem24.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem24), err)
 		}
-		p.Spans = append(p.Spans, _elem22)
+		p.Spans = append(p.Spans, _elem24)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -7932,8 +8109,8 @@ func (p *QueueCursor) Equals(other *QueueCursor) bool {
 		return false
 	}
 	for i, _tgt := range p.Spans {
-		_src23 := other.Spans[i]
-		if !_tgt.Equals(_src23) {
+		_src25 := other.Spans[i]
+		if !_tgt.Equals(_src25) {
 			return false
 		}
 	}
@@ -7945,6 +8122,163 @@ func (p *QueueCursor) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("QueueCursor(%+v)", *p)
+}
+
+// All of a group's cursors in one topic.
+//
+// Attributes:
+//   - Group
+//   - Topic
+type TopicCursors struct {
+	Group int64 `thrift:"group,1" db:"group" json:"group"`
+	Topic int64 `thrift:"topic,2" db:"topic" json:"topic"`
+}
+
+func NewTopicCursors() *TopicCursors {
+	return &TopicCursors{}
+}
+
+func (p *TopicCursors) GetGroup() int64 {
+	return p.Group
+}
+
+func (p *TopicCursors) GetTopic() int64 {
+	return p.Topic
+}
+func (p *TopicCursors) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *TopicCursors) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Group = v
+	}
+	return nil
+}
+
+func (p *TopicCursors) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *TopicCursors) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "TopicCursors"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *TopicCursors) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:group: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Group)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:group: ", p), err)
+	}
+	return err
+}
+
+func (p *TopicCursors) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:topic: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *TopicCursors) Equals(other *TopicCursors) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Group != other.Group {
+		return false
+	}
+	if p.Topic != other.Topic {
+		return false
+	}
+	return true
+}
+
+func (p *TopicCursors) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("TopicCursors(%+v)", *p)
 }
 
 // One record put or removed. Removing a topic removes its partitions and cursors,
@@ -7968,6 +8302,7 @@ func (p *QueueCursor) String() string {
 //   - Queue
 //   - QueueCursor
 //   - RemovedQueue
+//   - RemovedCursors
 type Change struct {
 	Cluster          *Cluster     `thrift:"cluster,1" db:"cluster" json:"cluster,omitempty"`
 	Node             *Node        `thrift:"node,2" db:"node" json:"node,omitempty"`
@@ -7986,6 +8321,8 @@ type Change struct {
 	Queue            *Queue       `thrift:"queue,15" db:"queue" json:"queue,omitempty"`
 	QueueCursor      *QueueCursor `thrift:"queue_cursor,16" db:"queue_cursor" json:"queue_cursor,omitempty"`
 	RemovedQueue     *int64       `thrift:"removed_queue,17" db:"removed_queue" json:"removed_queue,omitempty"`
+	// unused fields # 18 to 199
+	RemovedCursors *TopicCursors `thrift:"removed_cursors,200" db:"removed_cursors" json:"removed_cursors,omitempty"`
 }
 
 func NewChange() *Change {
@@ -8144,6 +8481,15 @@ func (p *Change) GetRemovedQueue() int64 {
 	}
 	return *p.RemovedQueue
 }
+
+var Change_RemovedCursors_DEFAULT *TopicCursors
+
+func (p *Change) GetRemovedCursors() *TopicCursors {
+	if !p.IsSetRemovedCursors() {
+		return Change_RemovedCursors_DEFAULT
+	}
+	return p.RemovedCursors
+}
 func (p *Change) CountSetFieldsChange() int {
 	count := 0
 	if p.IsSetCluster() {
@@ -8195,6 +8541,9 @@ func (p *Change) CountSetFieldsChange() int {
 		count++
 	}
 	if p.IsSetRemovedQueue() {
+		count++
+	}
+	if p.IsSetRemovedCursors() {
 		count++
 	}
 	return count
@@ -8267,6 +8616,10 @@ func (p *Change) IsSetQueueCursor() bool {
 
 func (p *Change) IsSetRemovedQueue() bool {
 	return p.RemovedQueue != nil
+}
+
+func (p *Change) IsSetRemovedCursors() bool {
+	return p.RemovedCursors != nil
 }
 
 func (p *Change) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -8453,6 +8806,16 @@ func (p *Change) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 200:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -8609,6 +8972,14 @@ func (p *Change) ReadField17(ctx context.Context, iprot thrift.TProtocol) error 
 	return nil
 }
 
+func (p *Change) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	p.RemovedCursors = &TopicCursors{}
+	if err := p.RemovedCursors.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.RemovedCursors), err)
+	}
+	return nil
+}
+
 func (p *Change) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if c := p.CountSetFieldsChange(); c != 1 {
 		return fmt.Errorf("%T write union: exactly one field must be set (%d set)", p, c)
@@ -8666,6 +9037,9 @@ func (p *Change) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField17(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -8933,6 +9307,21 @@ func (p *Change) writeField17(ctx context.Context, oprot thrift.TProtocol) (err 
 	return err
 }
 
+func (p *Change) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRemovedCursors() {
+		if err := oprot.WriteFieldBegin(ctx, "removed_cursors", thrift.STRUCT, 200); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:removed_cursors: ", p), err)
+		}
+		if err := p.RemovedCursors.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.RemovedCursors), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 200:removed_cursors: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Change) Equals(other *Change) bool {
 	if p == other {
 		return true
@@ -9014,6 +9403,9 @@ func (p *Change) Equals(other *Change) bool {
 		if (*p.RemovedQueue) != (*other.RemovedQueue) {
 			return false
 		}
+	}
+	if !p.RemovedCursors.Equals(other.RemovedCursors) {
+		return false
 	}
 	return true
 }
@@ -9137,11 +9529,11 @@ func (p *Update) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Change, 0, size)
 	p.Changes = tSlice
 	for i := 0; i < size; i++ {
-		_elem24 := &Change{}
-		if err := _elem24.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem24), err)
+		_elem26 := &Change{}
+		if err := _elem26.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem26), err)
 		}
-		p.Changes = append(p.Changes, _elem24)
+		p.Changes = append(p.Changes, _elem26)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9236,8 +9628,8 @@ func (p *Update) Equals(other *Update) bool {
 		return false
 	}
 	for i, _tgt := range p.Changes {
-		_src25 := other.Changes[i]
-		if !_tgt.Equals(_src25) {
+		_src27 := other.Changes[i]
+		if !_tgt.Equals(_src27) {
 			return false
 		}
 	}
@@ -10018,11 +10410,11 @@ func (p *OpenLedger) ReadField4(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Member, 0, size)
 	p.Avoid = tSlice
 	for i := 0; i < size; i++ {
-		_elem26 := &Member{}
-		if err := _elem26.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem26), err)
+		_elem28 := &Member{}
+		if err := _elem28.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem28), err)
 		}
-		p.Avoid = append(p.Avoid, _elem26)
+		p.Avoid = append(p.Avoid, _elem28)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10038,11 +10430,11 @@ func (p *OpenLedger) ReadField5(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Member, 0, size)
 	p.WriteSet = tSlice
 	for i := 0; i < size; i++ {
-		_elem27 := &Member{}
-		if err := _elem27.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem27), err)
+		_elem29 := &Member{}
+		if err := _elem29.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem29), err)
 		}
-		p.WriteSet = append(p.WriteSet, _elem27)
+		p.WriteSet = append(p.WriteSet, _elem29)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10180,8 +10572,8 @@ func (p *OpenLedger) Equals(other *OpenLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.Avoid {
-		_src28 := other.Avoid[i]
-		if !_tgt.Equals(_src28) {
+		_src30 := other.Avoid[i]
+		if !_tgt.Equals(_src30) {
 			return false
 		}
 	}
@@ -10189,8 +10581,8 @@ func (p *OpenLedger) Equals(other *OpenLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.WriteSet {
-		_src29 := other.WriteSet[i]
-		if !_tgt.Equals(_src29) {
+		_src31 := other.WriteSet[i]
+		if !_tgt.Equals(_src31) {
 			return false
 		}
 	}
@@ -10568,13 +10960,13 @@ func (p *CloseLedger) ReadField4(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]string, 0, size)
 	p.Holders = tSlice
 	for i := 0; i < size; i++ {
-		var _elem30 string
+		var _elem32 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem30 = v
+			_elem32 = v
 		}
-		p.Holders = append(p.Holders, _elem30)
+		p.Holders = append(p.Holders, _elem32)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10688,8 +11080,8 @@ func (p *CloseLedger) Equals(other *CloseLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.Holders {
-		_src31 := other.Holders[i]
-		if _tgt != _src31 {
+		_src33 := other.Holders[i]
+		if _tgt != _src33 {
 			return false
 		}
 	}
@@ -10815,13 +11207,13 @@ func (p *Trim) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]int64, 0, size)
 	p.Ledgers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem32 int64
+		var _elem34 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem32 = v
+			_elem34 = v
 		}
-		p.Ledgers = append(p.Ledgers, _elem32)
+		p.Ledgers = append(p.Ledgers, _elem34)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10922,8 +11314,8 @@ func (p *Trim) Equals(other *Trim) bool {
 		return false
 	}
 	for i, _tgt := range p.Ledgers {
-		_src33 := other.Ledgers[i]
-		if _tgt != _src33 {
+		_src35 := other.Ledgers[i]
+		if _tgt != _src35 {
 			return false
 		}
 	}
@@ -13234,11 +13626,11 @@ func (p *Plan) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Share, 0, size)
 	p.Shares = tSlice
 	for i := 0; i < size; i++ {
-		_elem34 := &Share{}
-		if err := _elem34.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem34), err)
+		_elem36 := &Share{}
+		if err := _elem36.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem36), err)
 		}
-		p.Shares = append(p.Shares, _elem34)
+		p.Shares = append(p.Shares, _elem36)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -13352,8 +13744,8 @@ func (p *Plan) Equals(other *Plan) bool {
 		return false
 	}
 	for i, _tgt := range p.Shares {
-		_src35 := other.Shares[i]
-		if !_tgt.Equals(_src35) {
+		_src37 := other.Shares[i]
+		if !_tgt.Equals(_src37) {
 			return false
 		}
 	}
@@ -13378,6 +13770,7 @@ func (p *Plan) String() string {
 //   - Offset
 //   - Release
 //   - Time
+//   - Lost: The lost offsets that it may pass, in order. Only a broker can read their bounds from a ledger.
 type Commit struct {
 	Group     int64 `thrift:"group,1" db:"group" json:"group"`
 	Topic     int64 `thrift:"topic,2" db:"topic" json:"topic"`
@@ -13386,6 +13779,8 @@ type Commit struct {
 	Offset    int64 `thrift:"offset,5" db:"offset" json:"offset"`
 	Release   bool  `thrift:"release,6" db:"release" json:"release"`
 	Time      int64 `thrift:"time,7" db:"time" json:"time"`
+	// unused fields # 8 to 199
+	Lost []*Range `thrift:"lost,200" db:"lost" json:"lost"`
 }
 
 func NewCommit() *Commit {
@@ -13418,6 +13813,10 @@ func (p *Commit) GetRelease() bool {
 
 func (p *Commit) GetTime() int64 {
 	return p.Time
+}
+
+func (p *Commit) GetLost() []*Range {
+	return p.Lost
 }
 func (p *Commit) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -13503,6 +13902,16 @@ func (p *Commit) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 200:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -13581,6 +13990,26 @@ func (p *Commit) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Commit) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Range, 0, size)
+	p.Lost = tSlice
+	for i := 0; i < size; i++ {
+		_elem38 := &Range{}
+		if err := _elem38.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem38), err)
+		}
+		p.Lost = append(p.Lost, _elem38)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
 func (p *Commit) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Commit"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -13605,6 +14034,9 @@ func (p *Commit) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -13708,6 +14140,27 @@ func (p *Commit) writeField7(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
+func (p *Commit) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "lost", thrift.LIST, 200); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:lost: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Lost)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Lost {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 200:lost: ", p), err)
+	}
+	return err
+}
+
 func (p *Commit) Equals(other *Commit) bool {
 	if p == other {
 		return true
@@ -13734,6 +14187,15 @@ func (p *Commit) Equals(other *Commit) bool {
 	}
 	if p.Time != other.Time {
 		return false
+	}
+	if len(p.Lost) != len(other.Lost) {
+		return false
+	}
+	for i, _tgt := range p.Lost {
+		_src39 := other.Lost[i]
+		if !_tgt.Equals(_src39) {
+			return false
+		}
 	}
 	return true
 }
@@ -14116,11 +14578,11 @@ func (p *Seek) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*CursorMove, 0, size)
 	p.Moves = tSlice
 	for i := 0; i < size; i++ {
-		_elem36 := &CursorMove{}
-		if err := _elem36.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem36), err)
+		_elem40 := &CursorMove{}
+		if err := _elem40.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem40), err)
 		}
-		p.Moves = append(p.Moves, _elem36)
+		p.Moves = append(p.Moves, _elem40)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -14240,8 +14702,8 @@ func (p *Seek) Equals(other *Seek) bool {
 		return false
 	}
 	for i, _tgt := range p.Moves {
-		_src37 := other.Moves[i]
-		if !_tgt.Equals(_src37) {
+		_src41 := other.Moves[i]
+		if !_tgt.Equals(_src41) {
 			return false
 		}
 	}
@@ -15212,11 +15674,11 @@ func (p *AdvanceQueue) ReadField4(ctx context.Context, iprot thrift.TProtocol) e
 	tSlice := make([]*QueueCursor, 0, size)
 	p.Changes = tSlice
 	for i := 0; i < size; i++ {
-		_elem38 := &QueueCursor{}
-		if err := _elem38.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem38), err)
+		_elem42 := &QueueCursor{}
+		if err := _elem42.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem42), err)
 		}
-		p.Changes = append(p.Changes, _elem38)
+		p.Changes = append(p.Changes, _elem42)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -15355,8 +15817,8 @@ func (p *AdvanceQueue) Equals(other *AdvanceQueue) bool {
 		return false
 	}
 	for i, _tgt := range p.Changes {
-		_src39 := other.Changes[i]
-		if !_tgt.Equals(_src39) {
+		_src43 := other.Changes[i]
+		if !_tgt.Equals(_src43) {
 			return false
 		}
 	}
@@ -15897,11 +16359,11 @@ func (p *Bury) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Tombstone, 0, size)
 	p.Tombstones = tSlice
 	for i := 0; i < size; i++ {
-		_elem40 := &Tombstone{}
-		if err := _elem40.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem40), err)
+		_elem44 := &Tombstone{}
+		if err := _elem44.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem44), err)
 		}
-		p.Tombstones = append(p.Tombstones, _elem40)
+		p.Tombstones = append(p.Tombstones, _elem44)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -15958,8 +16420,8 @@ func (p *Bury) Equals(other *Bury) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src41 := other.Tombstones[i]
-		if !_tgt.Equals(_src41) {
+		_src45 := other.Tombstones[i]
+		if !_tgt.Equals(_src45) {
 			return false
 		}
 	}
@@ -17352,11 +17814,11 @@ func (p *DeclareLost) ReadField3(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Copy, 0, size)
 	p.Copies = tSlice
 	for i := 0; i < size; i++ {
-		_elem42 := &Copy{}
-		if err := _elem42.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem42), err)
+		_elem46 := &Copy{}
+		if err := _elem46.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem46), err)
 		}
-		p.Copies = append(p.Copies, _elem42)
+		p.Copies = append(p.Copies, _elem46)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -17451,8 +17913,8 @@ func (p *DeclareLost) Equals(other *DeclareLost) bool {
 		return false
 	}
 	for i, _tgt := range p.Copies {
-		_src43 := other.Copies[i]
-		if !_tgt.Equals(_src43) {
+		_src47 := other.Copies[i]
+		if !_tgt.Equals(_src47) {
 			return false
 		}
 	}
@@ -17890,6 +18352,7 @@ func (p *RaiseFormat) String() string {
 //   - Milestone
 //   - AssignGroup
 //   - RaiseFormat: It ends format 1, so it is numbered as one of its commands. No node that lacks it is sent it.
+//   - DeleteCursors: Removes a group's cursors in a topic, unless a member subscribes to it.
 type Command struct {
 	CreateTopic    *CreateTopic    `thrift:"create_topic,1" db:"create_topic" json:"create_topic,omitempty"`
 	DeleteTopic    *DeleteTopic    `thrift:"delete_topic,2" db:"delete_topic" json:"delete_topic,omitempty"`
@@ -17935,6 +18398,8 @@ type Command struct {
 	Milestone    *Milestone   `thrift:"milestone,115" db:"milestone" json:"milestone,omitempty"`
 	AssignGroup  *AssignGroup `thrift:"assign_group,116" db:"assign_group" json:"assign_group,omitempty"`
 	RaiseFormat  *RaiseFormat `thrift:"raise_format,117" db:"raise_format" json:"raise_format,omitempty"`
+	// unused fields # 118 to 199
+	DeleteCursors *TopicCursors `thrift:"delete_cursors,200" db:"delete_cursors" json:"delete_cursors,omitempty"`
 }
 
 func NewCommand() *Command {
@@ -18327,6 +18792,15 @@ func (p *Command) GetRaiseFormat() *RaiseFormat {
 	}
 	return p.RaiseFormat
 }
+
+var Command_DeleteCursors_DEFAULT *TopicCursors
+
+func (p *Command) GetDeleteCursors() *TopicCursors {
+	if !p.IsSetDeleteCursors() {
+		return Command_DeleteCursors_DEFAULT
+	}
+	return p.DeleteCursors
+}
 func (p *Command) CountSetFieldsCommand() int {
 	count := 0
 	if p.IsSetCreateTopic() {
@@ -18456,6 +18930,9 @@ func (p *Command) CountSetFieldsCommand() int {
 		count++
 	}
 	if p.IsSetRaiseFormat() {
+		count++
+	}
+	if p.IsSetDeleteCursors() {
 		count++
 	}
 	return count
@@ -18632,6 +19109,10 @@ func (p *Command) IsSetAssignGroup() bool {
 
 func (p *Command) IsSetRaiseFormat() bool {
 	return p.RaiseFormat != nil
+}
+
+func (p *Command) IsSetDeleteCursors() bool {
+	return p.DeleteCursors != nil
 }
 
 func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -19078,6 +19559,16 @@ func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 200:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -19437,6 +19928,14 @@ func (p *Command) ReadField117(ctx context.Context, iprot thrift.TProtocol) erro
 	return nil
 }
 
+func (p *Command) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	p.DeleteCursors = &TopicCursors{}
+	if err := p.DeleteCursors.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.DeleteCursors), err)
+	}
+	return nil
+}
+
 func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if c := p.CountSetFieldsCommand(); c != 1 {
 		return fmt.Errorf("%T write union: exactly one field must be set (%d set)", p, c)
@@ -19572,6 +20071,9 @@ func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField117(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -20229,6 +20731,21 @@ func (p *Command) writeField117(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
+func (p *Command) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetDeleteCursors() {
+		if err := oprot.WriteFieldBegin(ctx, "delete_cursors", thrift.STRUCT, 200); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:delete_cursors: ", p), err)
+		}
+		if err := p.DeleteCursors.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.DeleteCursors), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 200:delete_cursors: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Command) Equals(other *Command) bool {
 	if p == other {
 		return true
@@ -20362,6 +20879,9 @@ func (p *Command) Equals(other *Command) bool {
 		return false
 	}
 	if !p.RaiseFormat.Equals(other.RaiseFormat) {
+		return false
+	}
+	if !p.DeleteCursors.Equals(other.DeleteCursors) {
 		return false
 	}
 	return true
@@ -20834,11 +21354,11 @@ func (p *Outcomes) ReadField2(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*Outcome, 0, size)
 	p.Outcomes = tSlice
 	for i := 0; i < size; i++ {
-		_elem44 := &Outcome{}
-		if err := _elem44.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem44), err)
+		_elem48 := &Outcome{}
+		if err := _elem48.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem48), err)
 		}
-		p.Outcomes = append(p.Outcomes, _elem44)
+		p.Outcomes = append(p.Outcomes, _elem48)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -20914,8 +21434,8 @@ func (p *Outcomes) Equals(other *Outcomes) bool {
 		return false
 	}
 	for i, _tgt := range p.Outcomes {
-		_src45 := other.Outcomes[i]
-		if !_tgt.Equals(_src45) {
+		_src49 := other.Outcomes[i]
+		if !_tgt.Equals(_src49) {
 			return false
 		}
 	}
@@ -20929,6 +21449,207 @@ func (p *Outcomes) String() string {
 	return fmt.Sprintf("Outcomes(%+v)", *p)
 }
 
+// Partitions of one topic that refuse writes, and the reason of one of them.
+//
+// Attributes:
+//   - Topic
+//   - Partitions
+//   - Reason
+type Stall struct {
+	Topic      int64  `thrift:"topic,1" db:"topic" json:"topic"`
+	Partitions int32  `thrift:"partitions,2" db:"partitions" json:"partitions"`
+	Reason     string `thrift:"reason,3" db:"reason" json:"reason"`
+}
+
+func NewStall() *Stall {
+	return &Stall{}
+}
+
+func (p *Stall) GetTopic() int64 {
+	return p.Topic
+}
+
+func (p *Stall) GetPartitions() int32 {
+	return p.Partitions
+}
+
+func (p *Stall) GetReason() string {
+	return p.Reason
+}
+func (p *Stall) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Stall) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *Stall) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Partitions = v
+	}
+	return nil
+}
+
+func (p *Stall) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Reason = v
+	}
+	return nil
+}
+
+func (p *Stall) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Stall"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Stall) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:topic: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *Stall) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partitions", thrift.I32, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:partitions: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Partitions)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.partitions (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:partitions: ", p), err)
+	}
+	return err
+}
+
+func (p *Stall) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "reason", thrift.STRING, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:reason: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Reason)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.reason (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:reason: ", p), err)
+	}
+	return err
+}
+
+func (p *Stall) Equals(other *Stall) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Topic != other.Topic {
+		return false
+	}
+	if p.Partitions != other.Partitions {
+		return false
+	}
+	if p.Reason != other.Reason {
+		return false
+	}
+	return true
+}
+
+func (p *Stall) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Stall(%+v)", *p)
+}
+
 // Attributes:
 //   - Node: The node as it sees itself; `live`, `draining` and `owed_share` are ignored.
 //   - UsedBytes: A bookie's disk.
@@ -20937,6 +21658,7 @@ func (p *Outcomes) String() string {
 //   - Applied: The version of a metastore node's own copy of the metadata.
 //   - Damaged: Some of the ledgers in which a bookie knows of damage. Each is repeated until it is mended or deleted.
 //   - Era: The highest era that a bookie has ever seen.
+//   - Stalls: Some of the topics in which a broker's partitions refuse writes.
 type Heartbeat struct {
 	Node      *Node        `thrift:"node,1" db:"node" json:"node"`
 	UsedBytes int64        `thrift:"used_bytes,2" db:"used_bytes" json:"used_bytes"`
@@ -20945,6 +21667,8 @@ type Heartbeat struct {
 	Applied   int64        `thrift:"applied,5" db:"applied" json:"applied"`
 	Damaged   []int64      `thrift:"damaged,6" db:"damaged" json:"damaged"`
 	Era       int64        `thrift:"era,7" db:"era" json:"era"`
+	// unused fields # 8 to 199
+	Stalls []*Stall `thrift:"stalls,200" db:"stalls" json:"stalls"`
 }
 
 func NewHeartbeat() *Heartbeat {
@@ -20982,6 +21706,10 @@ func (p *Heartbeat) GetDamaged() []int64 {
 
 func (p *Heartbeat) GetEra() int64 {
 	return p.Era
+}
+
+func (p *Heartbeat) GetStalls() []*Stall {
+	return p.Stalls
 }
 func (p *Heartbeat) IsSetNode() bool {
 	return p.Node != nil
@@ -21071,6 +21799,16 @@ func (p *Heartbeat) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 200:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -21120,11 +21858,11 @@ func (p *Heartbeat) ReadField4(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]*Tombstone, 0, size)
 	p.Buried = tSlice
 	for i := 0; i < size; i++ {
-		_elem46 := &Tombstone{}
-		if err := _elem46.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem46), err)
+		_elem50 := &Tombstone{}
+		if err := _elem50.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem50), err)
 		}
-		p.Buried = append(p.Buried, _elem46)
+		p.Buried = append(p.Buried, _elem50)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -21149,13 +21887,13 @@ func (p *Heartbeat) ReadField6(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]int64, 0, size)
 	p.Damaged = tSlice
 	for i := 0; i < size; i++ {
-		var _elem47 int64
+		var _elem51 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem47 = v
+			_elem51 = v
 		}
-		p.Damaged = append(p.Damaged, _elem47)
+		p.Damaged = append(p.Damaged, _elem51)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -21168,6 +21906,26 @@ func (p *Heartbeat) ReadField7(ctx context.Context, iprot thrift.TProtocol) erro
 		return thrift.PrependError("error reading field 7: ", err)
 	} else {
 		p.Era = v
+	}
+	return nil
+}
+
+func (p *Heartbeat) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Stall, 0, size)
+	p.Stalls = tSlice
+	for i := 0; i < size; i++ {
+		_elem52 := &Stall{}
+		if err := _elem52.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem52), err)
+		}
+		p.Stalls = append(p.Stalls, _elem52)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
 	}
 	return nil
 }
@@ -21196,6 +21954,9 @@ func (p *Heartbeat) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -21315,6 +22076,27 @@ func (p *Heartbeat) writeField7(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
+func (p *Heartbeat) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "stalls", thrift.LIST, 200); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:stalls: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Stalls)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Stalls {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 200:stalls: ", p), err)
+	}
+	return err
+}
+
 func (p *Heartbeat) Equals(other *Heartbeat) bool {
 	if p == other {
 		return true
@@ -21334,8 +22116,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Buried {
-		_src48 := other.Buried[i]
-		if !_tgt.Equals(_src48) {
+		_src53 := other.Buried[i]
+		if !_tgt.Equals(_src53) {
 			return false
 		}
 	}
@@ -21346,13 +22128,22 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Damaged {
-		_src49 := other.Damaged[i]
-		if _tgt != _src49 {
+		_src54 := other.Damaged[i]
+		if _tgt != _src54 {
 			return false
 		}
 	}
 	if p.Era != other.Era {
 		return false
+	}
+	if len(p.Stalls) != len(other.Stalls) {
+		return false
+	}
+	for i, _tgt := range p.Stalls {
+		_src55 := other.Stalls[i]
+		if !_tgt.Equals(_src55) {
+			return false
+		}
 	}
 	return true
 }
@@ -21472,11 +22263,11 @@ func (p *Orders) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Tombstone, 0, size)
 	p.Tombstones = tSlice
 	for i := 0; i < size; i++ {
-		_elem50 := &Tombstone{}
-		if err := _elem50.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem50), err)
+		_elem56 := &Tombstone{}
+		if err := _elem56.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem56), err)
 		}
-		p.Tombstones = append(p.Tombstones, _elem50)
+		p.Tombstones = append(p.Tombstones, _elem56)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -21492,13 +22283,13 @@ func (p *Orders) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Metastore = tSlice
 	for i := 0; i < size; i++ {
-		var _elem51 string
+		var _elem57 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem51 = v
+			_elem57 = v
 		}
-		p.Metastore = append(p.Metastore, _elem51)
+		p.Metastore = append(p.Metastore, _elem57)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -21629,8 +22420,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src52 := other.Tombstones[i]
-		if !_tgt.Equals(_src52) {
+		_src58 := other.Tombstones[i]
+		if !_tgt.Equals(_src58) {
 			return false
 		}
 	}
@@ -21638,8 +22429,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Metastore {
-		_src53 := other.Metastore[i]
-		if _tgt != _src53 {
+		_src59 := other.Metastore[i]
+		if _tgt != _src59 {
 			return false
 		}
 	}
@@ -22169,13 +22960,13 @@ func (p *Health) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Problems = tSlice
 	for i := 0; i < size; i++ {
-		var _elem54 string
+		var _elem60 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem54 = v
+			_elem60 = v
 		}
-		p.Problems = append(p.Problems, _elem54)
+		p.Problems = append(p.Problems, _elem60)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -22200,11 +22991,11 @@ func (p *Health) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*NodeHealth, 0, size)
 	p.Nodes = tSlice
 	for i := 0; i < size; i++ {
-		_elem55 := &NodeHealth{}
-		if err := _elem55.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem55), err)
+		_elem61 := &NodeHealth{}
+		if err := _elem61.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem61), err)
 		}
-		p.Nodes = append(p.Nodes, _elem55)
+		p.Nodes = append(p.Nodes, _elem61)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -22301,8 +23092,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Problems {
-		_src56 := other.Problems[i]
-		if _tgt != _src56 {
+		_src62 := other.Problems[i]
+		if _tgt != _src62 {
 			return false
 		}
 	}
@@ -22313,8 +23104,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Nodes {
-		_src57 := other.Nodes[i]
-		if !_tgt.Equals(_src57) {
+		_src63 := other.Nodes[i]
+		if !_tgt.Equals(_src63) {
 			return false
 		}
 	}
@@ -22963,11 +23754,11 @@ func (p *Forgetting) ReadField2(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Loss, 0, size)
 	p.Losses = tSlice
 	for i := 0; i < size; i++ {
-		_elem58 := &Loss{}
-		if err := _elem58.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem58), err)
+		_elem64 := &Loss{}
+		if err := _elem64.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem64), err)
 		}
-		p.Losses = append(p.Losses, _elem58)
+		p.Losses = append(p.Losses, _elem64)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -23043,8 +23834,8 @@ func (p *Forgetting) Equals(other *Forgetting) bool {
 		return false
 	}
 	for i, _tgt := range p.Losses {
-		_src59 := other.Losses[i]
-		if !_tgt.Equals(_src59) {
+		_src65 := other.Losses[i]
+		if !_tgt.Equals(_src65) {
 			return false
 		}
 	}
@@ -23120,11 +23911,11 @@ func (p *Entry) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem60 := &Command{}
-		if err := _elem60.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem60), err)
+		_elem66 := &Command{}
+		if err := _elem66.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem66), err)
 		}
-		p.Commands = append(p.Commands, _elem60)
+		p.Commands = append(p.Commands, _elem66)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -23181,8 +23972,8 @@ func (p *Entry) Equals(other *Entry) bool {
 		return false
 	}
 	for i, _tgt := range p.Commands {
-		_src61 := other.Commands[i]
-		if !_tgt.Equals(_src61) {
+		_src67 := other.Commands[i]
+		if !_tgt.Equals(_src67) {
 			return false
 		}
 	}
@@ -23356,13 +24147,13 @@ func (p *Snapshot) ReadField3(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Voters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem62 string
+		var _elem68 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem62 = v
+			_elem68 = v
 		}
-		p.Voters = append(p.Voters, _elem62)
+		p.Voters = append(p.Voters, _elem68)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -23378,13 +24169,13 @@ func (p *Snapshot) ReadField4(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Nonvoters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem63 string
+		var _elem69 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem63 = v
+			_elem69 = v
 		}
-		p.Nonvoters = append(p.Nonvoters, _elem63)
+		p.Nonvoters = append(p.Nonvoters, _elem69)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -23553,8 +24344,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Voters {
-		_src64 := other.Voters[i]
-		if _tgt != _src64 {
+		_src70 := other.Voters[i]
+		if _tgt != _src70 {
 			return false
 		}
 	}
@@ -23562,8 +24353,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Nonvoters {
-		_src65 := other.Nonvoters[i]
-		if _tgt != _src65 {
+		_src71 := other.Nonvoters[i]
+		if _tgt != _src71 {
 			return false
 		}
 	}
@@ -23795,13 +24586,13 @@ func (p *Greeting) ReadField7(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Peers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem66 string
+		var _elem72 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem66 = v
+			_elem72 = v
 		}
-		p.Peers = append(p.Peers, _elem66)
+		p.Peers = append(p.Peers, _elem72)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -23972,8 +24763,8 @@ func (p *Greeting) Equals(other *Greeting) bool {
 		return false
 	}
 	for i, _tgt := range p.Peers {
-		_src67 := other.Peers[i]
-		if _tgt != _src67 {
+		_src73 := other.Peers[i]
+		if _tgt != _src73 {
 			return false
 		}
 	}
@@ -24246,23 +25037,23 @@ func (p *MetastoreClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 //   - Cluster
 //   - Commands
 func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands []*Command) (_r *Outcomes, _err error) {
-	var _args68 MetastoreProposeArgs
-	_args68.Cluster = cluster
-	_args68.Commands = commands
-	var _result70 MetastoreProposeResult
-	var _meta69 thrift.ResponseMeta
-	_meta69, _err = p.Client_().Call(ctx, "propose", &_args68, &_result70)
-	p.SetLastResponseMeta_(_meta69)
+	var _args74 MetastoreProposeArgs
+	_args74.Cluster = cluster
+	_args74.Commands = commands
+	var _result76 MetastoreProposeResult
+	var _meta75 thrift.ResponseMeta
+	_meta75, _err = p.Client_().Call(ctx, "propose", &_args74, &_result76)
+	p.SetLastResponseMeta_(_meta75)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result70.Error != nil:
-		return _r, _result70.Error
+	case _result76.Error != nil:
+		return _r, _result76.Error
 	}
 
-	if _ret71 := _result70.GetSuccess(); _ret71 != nil {
-		return _ret71, nil
+	if _ret77 := _result76.GetSuccess(); _ret77 != nil {
+		return _ret77, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "propose failed: unknown result")
 }
@@ -24274,24 +25065,24 @@ func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands 
 //   - After
 //   - WaitMs
 func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64, wait_ms int32) (_r *Update, _err error) {
-	var _args72 MetastoreWatchArgs
-	_args72.Cluster = cluster
-	_args72.After = after
-	_args72.WaitMs = wait_ms
-	var _result74 MetastoreWatchResult
-	var _meta73 thrift.ResponseMeta
-	_meta73, _err = p.Client_().Call(ctx, "watch", &_args72, &_result74)
-	p.SetLastResponseMeta_(_meta73)
+	var _args78 MetastoreWatchArgs
+	_args78.Cluster = cluster
+	_args78.After = after
+	_args78.WaitMs = wait_ms
+	var _result80 MetastoreWatchResult
+	var _meta79 thrift.ResponseMeta
+	_meta79, _err = p.Client_().Call(ctx, "watch", &_args78, &_result80)
+	p.SetLastResponseMeta_(_meta79)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result74.Error != nil:
-		return _r, _result74.Error
+	case _result80.Error != nil:
+		return _r, _result80.Error
 	}
 
-	if _ret75 := _result74.GetSuccess(); _ret75 != nil {
-		return _ret75, nil
+	if _ret81 := _result80.GetSuccess(); _ret81 != nil {
+		return _ret81, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "watch failed: unknown result")
 }
@@ -24302,23 +25093,23 @@ func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64
 //   - Cluster
 //   - Node
 func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node string) (_r *Standing, _err error) {
-	var _args76 MetastoreStandingArgs
-	_args76.Cluster = cluster
-	_args76.Node = node
-	var _result78 MetastoreStandingResult
-	var _meta77 thrift.ResponseMeta
-	_meta77, _err = p.Client_().Call(ctx, "standing", &_args76, &_result78)
-	p.SetLastResponseMeta_(_meta77)
+	var _args82 MetastoreStandingArgs
+	_args82.Cluster = cluster
+	_args82.Node = node
+	var _result84 MetastoreStandingResult
+	var _meta83 thrift.ResponseMeta
+	_meta83, _err = p.Client_().Call(ctx, "standing", &_args82, &_result84)
+	p.SetLastResponseMeta_(_meta83)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result78.Error != nil:
-		return _r, _result78.Error
+	case _result84.Error != nil:
+		return _r, _result84.Error
 	}
 
-	if _ret79 := _result78.GetSuccess(); _ret79 != nil {
-		return _ret79, nil
+	if _ret85 := _result84.GetSuccess(); _ret85 != nil {
+		return _ret85, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "standing failed: unknown result")
 }
@@ -24329,23 +25120,23 @@ func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node str
 //   - Cluster
 //   - Heartbeat
 func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *Orders, _err error) {
-	var _args80 MetastoreHeartbeatArgs
-	_args80.Cluster = cluster
-	_args80.Heartbeat = heartbeat
-	var _result82 MetastoreHeartbeatResult
-	var _meta81 thrift.ResponseMeta
-	_meta81, _err = p.Client_().Call(ctx, "heartbeat", &_args80, &_result82)
-	p.SetLastResponseMeta_(_meta81)
+	var _args86 MetastoreHeartbeatArgs
+	_args86.Cluster = cluster
+	_args86.Heartbeat = heartbeat
+	var _result88 MetastoreHeartbeatResult
+	var _meta87 thrift.ResponseMeta
+	_meta87, _err = p.Client_().Call(ctx, "heartbeat", &_args86, &_result88)
+	p.SetLastResponseMeta_(_meta87)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result82.Error != nil:
-		return _r, _result82.Error
+	case _result88.Error != nil:
+		return _r, _result88.Error
 	}
 
-	if _ret83 := _result82.GetSuccess(); _ret83 != nil {
-		return _ret83, nil
+	if _ret89 := _result88.GetSuccess(); _ret89 != nil {
+		return _ret89, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
 }
@@ -24353,22 +25144,22 @@ func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbe
 // Parameters:
 //   - Cluster
 func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Health, _err error) {
-	var _args84 MetastoreHealthArgs
-	_args84.Cluster = cluster
-	var _result86 MetastoreHealthResult
-	var _meta85 thrift.ResponseMeta
-	_meta85, _err = p.Client_().Call(ctx, "health", &_args84, &_result86)
-	p.SetLastResponseMeta_(_meta85)
+	var _args90 MetastoreHealthArgs
+	_args90.Cluster = cluster
+	var _result92 MetastoreHealthResult
+	var _meta91 thrift.ResponseMeta
+	_meta91, _err = p.Client_().Call(ctx, "health", &_args90, &_result92)
+	p.SetLastResponseMeta_(_meta91)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result86.Error != nil:
-		return _r, _result86.Error
+	case _result92.Error != nil:
+		return _r, _result92.Error
 	}
 
-	if _ret87 := _result86.GetSuccess(); _ret87 != nil {
-		return _ret87, nil
+	if _ret93 := _result92.GetSuccess(); _ret93 != nil {
+		return _ret93, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "health failed: unknown result")
 }
@@ -24382,24 +25173,24 @@ func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Healt
 //   - Node
 //   - Cancel
 func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string, cancel bool) (_r *Draining, _err error) {
-	var _args88 MetastoreDrainArgs
-	_args88.Cluster = cluster
-	_args88.Node = node
-	_args88.Cancel = cancel
-	var _result90 MetastoreDrainResult
-	var _meta89 thrift.ResponseMeta
-	_meta89, _err = p.Client_().Call(ctx, "drain", &_args88, &_result90)
-	p.SetLastResponseMeta_(_meta89)
+	var _args94 MetastoreDrainArgs
+	_args94.Cluster = cluster
+	_args94.Node = node
+	_args94.Cancel = cancel
+	var _result96 MetastoreDrainResult
+	var _meta95 thrift.ResponseMeta
+	_meta95, _err = p.Client_().Call(ctx, "drain", &_args94, &_result96)
+	p.SetLastResponseMeta_(_meta95)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result90.Error != nil:
-		return _r, _result90.Error
+	case _result96.Error != nil:
+		return _r, _result96.Error
 	}
 
-	if _ret91 := _result90.GetSuccess(); _ret91 != nil {
-		return _ret91, nil
+	if _ret97 := _result96.GetSuccess(); _ret97 != nil {
+		return _ret97, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drain failed: unknown result")
 }
@@ -24413,24 +25204,24 @@ func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string
 //   - Node
 //   - Confirm
 func (p *MetastoreClient) Forget(ctx context.Context, cluster string, node string, confirm bool) (_r *Forgetting, _err error) {
-	var _args92 MetastoreForgetArgs
-	_args92.Cluster = cluster
-	_args92.Node = node
-	_args92.Confirm = confirm
-	var _result94 MetastoreForgetResult
-	var _meta93 thrift.ResponseMeta
-	_meta93, _err = p.Client_().Call(ctx, "forget", &_args92, &_result94)
-	p.SetLastResponseMeta_(_meta93)
+	var _args98 MetastoreForgetArgs
+	_args98.Cluster = cluster
+	_args98.Node = node
+	_args98.Confirm = confirm
+	var _result100 MetastoreForgetResult
+	var _meta99 thrift.ResponseMeta
+	_meta99, _err = p.Client_().Call(ctx, "forget", &_args98, &_result100)
+	p.SetLastResponseMeta_(_meta99)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result94.Error != nil:
-		return _r, _result94.Error
+	case _result100.Error != nil:
+		return _r, _result100.Error
 	}
 
-	if _ret95 := _result94.GetSuccess(); _ret95 != nil {
-		return _ret95, nil
+	if _ret101 := _result100.GetSuccess(); _ret101 != nil {
+		return _ret101, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forget failed: unknown result")
 }
@@ -24455,15 +25246,15 @@ func (p *MetastoreProcessor) ProcessorMap() map[string]thrift.TProcessorFunction
 
 func NewMetastoreProcessor(handler Metastore) *MetastoreProcessor {
 
-	self96 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self96.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
-	self96.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
-	self96.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
-	self96.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
-	self96.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
-	self96.processorMap["drain"] = &metastoreProcessorDrain{handler: handler}
-	self96.processorMap["forget"] = &metastoreProcessorForget{handler: handler}
-	return self96
+	self102 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self102.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
+	self102.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
+	self102.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
+	self102.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
+	self102.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
+	self102.processorMap["drain"] = &metastoreProcessorDrain{handler: handler}
+	self102.processorMap["forget"] = &metastoreProcessorForget{handler: handler}
+	return self102
 }
 
 func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -24476,12 +25267,12 @@ func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TP
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x97 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x103 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x97.Write(ctx, oprot)
+	x103.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x97
+	return false, x103
 
 }
 
@@ -24490,7 +25281,7 @@ type metastoreProcessorPropose struct {
 }
 
 func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err98 error
+	var _write_err104 error
 	args := MetastoreProposeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -24540,21 +25331,21 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc99 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
+			_exc105 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err98 = thrift.WrapTException(err2)
+				_write_err104 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc99.Write(ctx, oprot); _write_err98 == nil && err2 != nil {
-				_write_err98 = thrift.WrapTException(err2)
+			if err2 := _exc105.Write(ctx, oprot); _write_err104 == nil && err2 != nil {
+				_write_err104 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err98 == nil && err2 != nil {
-				_write_err98 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err104 == nil && err2 != nil {
+				_write_err104 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err98 == nil && err2 != nil {
-				_write_err98 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err104 == nil && err2 != nil {
+				_write_err104 = thrift.WrapTException(err2)
 			}
-			if _write_err98 != nil {
-				return false, thrift.WrapTException(_write_err98)
+			if _write_err104 != nil {
+				return false, thrift.WrapTException(_write_err104)
 			}
 			return true, err
 		}
@@ -24563,19 +25354,19 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.REPLY, seqId); err2 != nil {
-		_write_err98 = thrift.WrapTException(err2)
+		_write_err104 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err98 == nil && err2 != nil {
-		_write_err98 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err104 == nil && err2 != nil {
+		_write_err104 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err98 == nil && err2 != nil {
-		_write_err98 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err104 == nil && err2 != nil {
+		_write_err104 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err98 == nil && err2 != nil {
-		_write_err98 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err104 == nil && err2 != nil {
+		_write_err104 = thrift.WrapTException(err2)
 	}
-	if _write_err98 != nil {
-		return false, thrift.WrapTException(_write_err98)
+	if _write_err104 != nil {
+		return false, thrift.WrapTException(_write_err104)
 	}
 	return true, err
 }
@@ -24585,7 +25376,7 @@ type metastoreProcessorWatch struct {
 }
 
 func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err100 error
+	var _write_err106 error
 	args := MetastoreWatchArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -24635,21 +25426,21 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc101 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
+			_exc107 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err100 = thrift.WrapTException(err2)
+				_write_err106 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc101.Write(ctx, oprot); _write_err100 == nil && err2 != nil {
-				_write_err100 = thrift.WrapTException(err2)
+			if err2 := _exc107.Write(ctx, oprot); _write_err106 == nil && err2 != nil {
+				_write_err106 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err100 == nil && err2 != nil {
-				_write_err100 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err106 == nil && err2 != nil {
+				_write_err106 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err100 == nil && err2 != nil {
-				_write_err100 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err106 == nil && err2 != nil {
+				_write_err106 = thrift.WrapTException(err2)
 			}
-			if _write_err100 != nil {
-				return false, thrift.WrapTException(_write_err100)
+			if _write_err106 != nil {
+				return false, thrift.WrapTException(_write_err106)
 			}
 			return true, err
 		}
@@ -24658,19 +25449,19 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.REPLY, seqId); err2 != nil {
-		_write_err100 = thrift.WrapTException(err2)
+		_write_err106 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err100 == nil && err2 != nil {
-		_write_err100 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err106 == nil && err2 != nil {
+		_write_err106 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err100 == nil && err2 != nil {
-		_write_err100 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err106 == nil && err2 != nil {
+		_write_err106 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err100 == nil && err2 != nil {
-		_write_err100 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err106 == nil && err2 != nil {
+		_write_err106 = thrift.WrapTException(err2)
 	}
-	if _write_err100 != nil {
-		return false, thrift.WrapTException(_write_err100)
+	if _write_err106 != nil {
+		return false, thrift.WrapTException(_write_err106)
 	}
 	return true, err
 }
@@ -24680,7 +25471,7 @@ type metastoreProcessorStanding struct {
 }
 
 func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err102 error
+	var _write_err108 error
 	args := MetastoreStandingArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -24730,21 +25521,21 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc103 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
+			_exc109 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err102 = thrift.WrapTException(err2)
+				_write_err108 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc103.Write(ctx, oprot); _write_err102 == nil && err2 != nil {
-				_write_err102 = thrift.WrapTException(err2)
+			if err2 := _exc109.Write(ctx, oprot); _write_err108 == nil && err2 != nil {
+				_write_err108 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err102 == nil && err2 != nil {
-				_write_err102 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err108 == nil && err2 != nil {
+				_write_err108 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err102 == nil && err2 != nil {
-				_write_err102 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err108 == nil && err2 != nil {
+				_write_err108 = thrift.WrapTException(err2)
 			}
-			if _write_err102 != nil {
-				return false, thrift.WrapTException(_write_err102)
+			if _write_err108 != nil {
+				return false, thrift.WrapTException(_write_err108)
 			}
 			return true, err
 		}
@@ -24753,19 +25544,19 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.REPLY, seqId); err2 != nil {
-		_write_err102 = thrift.WrapTException(err2)
+		_write_err108 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err102 == nil && err2 != nil {
-		_write_err102 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err108 == nil && err2 != nil {
+		_write_err108 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err102 == nil && err2 != nil {
-		_write_err102 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err108 == nil && err2 != nil {
+		_write_err108 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err102 == nil && err2 != nil {
-		_write_err102 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err108 == nil && err2 != nil {
+		_write_err108 = thrift.WrapTException(err2)
 	}
-	if _write_err102 != nil {
-		return false, thrift.WrapTException(_write_err102)
+	if _write_err108 != nil {
+		return false, thrift.WrapTException(_write_err108)
 	}
 	return true, err
 }
@@ -24775,7 +25566,7 @@ type metastoreProcessorHeartbeat struct {
 }
 
 func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err104 error
+	var _write_err110 error
 	args := MetastoreHeartbeatArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -24825,21 +25616,21 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc105 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
+			_exc111 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err104 = thrift.WrapTException(err2)
+				_write_err110 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc105.Write(ctx, oprot); _write_err104 == nil && err2 != nil {
-				_write_err104 = thrift.WrapTException(err2)
+			if err2 := _exc111.Write(ctx, oprot); _write_err110 == nil && err2 != nil {
+				_write_err110 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err104 == nil && err2 != nil {
-				_write_err104 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err110 == nil && err2 != nil {
+				_write_err110 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err104 == nil && err2 != nil {
-				_write_err104 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err110 == nil && err2 != nil {
+				_write_err110 = thrift.WrapTException(err2)
 			}
-			if _write_err104 != nil {
-				return false, thrift.WrapTException(_write_err104)
+			if _write_err110 != nil {
+				return false, thrift.WrapTException(_write_err110)
 			}
 			return true, err
 		}
@@ -24848,19 +25639,19 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.REPLY, seqId); err2 != nil {
-		_write_err104 = thrift.WrapTException(err2)
+		_write_err110 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err104 == nil && err2 != nil {
-		_write_err104 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err110 == nil && err2 != nil {
+		_write_err110 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err104 == nil && err2 != nil {
-		_write_err104 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err110 == nil && err2 != nil {
+		_write_err110 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err104 == nil && err2 != nil {
-		_write_err104 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err110 == nil && err2 != nil {
+		_write_err110 = thrift.WrapTException(err2)
 	}
-	if _write_err104 != nil {
-		return false, thrift.WrapTException(_write_err104)
+	if _write_err110 != nil {
+		return false, thrift.WrapTException(_write_err110)
 	}
 	return true, err
 }
@@ -24870,7 +25661,7 @@ type metastoreProcessorHealth struct {
 }
 
 func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err106 error
+	var _write_err112 error
 	args := MetastoreHealthArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -24920,21 +25711,21 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc107 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
+			_exc113 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err106 = thrift.WrapTException(err2)
+				_write_err112 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc107.Write(ctx, oprot); _write_err106 == nil && err2 != nil {
-				_write_err106 = thrift.WrapTException(err2)
+			if err2 := _exc113.Write(ctx, oprot); _write_err112 == nil && err2 != nil {
+				_write_err112 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err106 == nil && err2 != nil {
-				_write_err106 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err112 == nil && err2 != nil {
+				_write_err112 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err106 == nil && err2 != nil {
-				_write_err106 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err112 == nil && err2 != nil {
+				_write_err112 = thrift.WrapTException(err2)
 			}
-			if _write_err106 != nil {
-				return false, thrift.WrapTException(_write_err106)
+			if _write_err112 != nil {
+				return false, thrift.WrapTException(_write_err112)
 			}
 			return true, err
 		}
@@ -24943,19 +25734,19 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.REPLY, seqId); err2 != nil {
-		_write_err106 = thrift.WrapTException(err2)
+		_write_err112 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err106 == nil && err2 != nil {
-		_write_err106 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err112 == nil && err2 != nil {
+		_write_err112 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err106 == nil && err2 != nil {
-		_write_err106 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err112 == nil && err2 != nil {
+		_write_err112 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err106 == nil && err2 != nil {
-		_write_err106 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err112 == nil && err2 != nil {
+		_write_err112 = thrift.WrapTException(err2)
 	}
-	if _write_err106 != nil {
-		return false, thrift.WrapTException(_write_err106)
+	if _write_err112 != nil {
+		return false, thrift.WrapTException(_write_err112)
 	}
 	return true, err
 }
@@ -24965,7 +25756,7 @@ type metastoreProcessorDrain struct {
 }
 
 func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err108 error
+	var _write_err114 error
 	args := MetastoreDrainArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -25015,21 +25806,21 @@ func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc109 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drain: "+err2.Error())
+			_exc115 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drain: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err108 = thrift.WrapTException(err2)
+				_write_err114 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc109.Write(ctx, oprot); _write_err108 == nil && err2 != nil {
-				_write_err108 = thrift.WrapTException(err2)
+			if err2 := _exc115.Write(ctx, oprot); _write_err114 == nil && err2 != nil {
+				_write_err114 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err108 == nil && err2 != nil {
-				_write_err108 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err114 == nil && err2 != nil {
+				_write_err114 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err108 == nil && err2 != nil {
-				_write_err108 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err114 == nil && err2 != nil {
+				_write_err114 = thrift.WrapTException(err2)
 			}
-			if _write_err108 != nil {
-				return false, thrift.WrapTException(_write_err108)
+			if _write_err114 != nil {
+				return false, thrift.WrapTException(_write_err114)
 			}
 			return true, err
 		}
@@ -25038,19 +25829,19 @@ func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.REPLY, seqId); err2 != nil {
-		_write_err108 = thrift.WrapTException(err2)
+		_write_err114 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err108 == nil && err2 != nil {
-		_write_err108 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err114 == nil && err2 != nil {
+		_write_err114 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err108 == nil && err2 != nil {
-		_write_err108 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err114 == nil && err2 != nil {
+		_write_err114 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err108 == nil && err2 != nil {
-		_write_err108 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err114 == nil && err2 != nil {
+		_write_err114 = thrift.WrapTException(err2)
 	}
-	if _write_err108 != nil {
-		return false, thrift.WrapTException(_write_err108)
+	if _write_err114 != nil {
+		return false, thrift.WrapTException(_write_err114)
 	}
 	return true, err
 }
@@ -25060,7 +25851,7 @@ type metastoreProcessorForget struct {
 }
 
 func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err110 error
+	var _write_err116 error
 	args := MetastoreForgetArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -25110,21 +25901,21 @@ func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc111 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forget: "+err2.Error())
+			_exc117 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forget: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err110 = thrift.WrapTException(err2)
+				_write_err116 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc111.Write(ctx, oprot); _write_err110 == nil && err2 != nil {
-				_write_err110 = thrift.WrapTException(err2)
+			if err2 := _exc117.Write(ctx, oprot); _write_err116 == nil && err2 != nil {
+				_write_err116 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err110 == nil && err2 != nil {
-				_write_err110 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err116 == nil && err2 != nil {
+				_write_err116 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err110 == nil && err2 != nil {
-				_write_err110 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err116 == nil && err2 != nil {
+				_write_err116 = thrift.WrapTException(err2)
 			}
-			if _write_err110 != nil {
-				return false, thrift.WrapTException(_write_err110)
+			if _write_err116 != nil {
+				return false, thrift.WrapTException(_write_err116)
 			}
 			return true, err
 		}
@@ -25133,19 +25924,19 @@ func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.REPLY, seqId); err2 != nil {
-		_write_err110 = thrift.WrapTException(err2)
+		_write_err116 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err110 == nil && err2 != nil {
-		_write_err110 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err116 == nil && err2 != nil {
+		_write_err116 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err110 == nil && err2 != nil {
-		_write_err110 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err116 == nil && err2 != nil {
+		_write_err116 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err110 == nil && err2 != nil {
-		_write_err110 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err116 == nil && err2 != nil {
+		_write_err116 = thrift.WrapTException(err2)
 	}
-	if _write_err110 != nil {
-		return false, thrift.WrapTException(_write_err110)
+	if _write_err116 != nil {
+		return false, thrift.WrapTException(_write_err116)
 	}
 	return true, err
 }
@@ -25237,11 +26028,11 @@ func (p *MetastoreProposeArgs) ReadField2(ctx context.Context, iprot thrift.TPro
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem112 := &Command{}
-		if err := _elem112.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem112), err)
+		_elem118 := &Command{}
+		if err := _elem118.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem118), err)
 		}
-		p.Commands = append(p.Commands, _elem112)
+		p.Commands = append(p.Commands, _elem118)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27394,17 +28185,17 @@ func NewPeerClient(c thrift.TClient) *PeerClient {
 // Parameters:
 //   - Caller
 func (p *PeerClient) Hello(ctx context.Context, caller *Greeting) (_r *Greeting, _err error) {
-	var _args113 PeerHelloArgs
-	_args113.Caller = caller
-	var _result115 PeerHelloResult
-	var _meta114 thrift.ResponseMeta
-	_meta114, _err = p.Client_().Call(ctx, "hello", &_args113, &_result115)
-	p.SetLastResponseMeta_(_meta114)
+	var _args119 PeerHelloArgs
+	_args119.Caller = caller
+	var _result121 PeerHelloResult
+	var _meta120 thrift.ResponseMeta
+	_meta120, _err = p.Client_().Call(ctx, "hello", &_args119, &_result121)
+	p.SetLastResponseMeta_(_meta120)
 	if _err != nil {
 		return
 	}
-	if _ret116 := _result115.GetSuccess(); _ret116 != nil {
-		return _ret116, nil
+	if _ret122 := _result121.GetSuccess(); _ret122 != nil {
+		return _ret122, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "hello failed: unknown result")
 }
@@ -27414,9 +28205,9 @@ type PeerProcessor struct {
 }
 
 func NewPeerProcessor(handler Peer) *PeerProcessor {
-	self117 := &PeerProcessor{NewMetastoreProcessor(handler)}
-	self117.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
-	return self117
+	self123 := &PeerProcessor{NewMetastoreProcessor(handler)}
+	self123.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
+	return self123
 }
 
 type peerProcessorHello struct {
@@ -27424,7 +28215,7 @@ type peerProcessorHello struct {
 }
 
 func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err118 error
+	var _write_err124 error
 	args := PeerHelloArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -27470,21 +28261,21 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 		if errors.Is(err2, thrift.ErrAbandonRequest) {
 			return false, thrift.WrapTException(err2)
 		}
-		_exc119 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
+		_exc125 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
 		if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.EXCEPTION, seqId); err2 != nil {
-			_write_err118 = thrift.WrapTException(err2)
+			_write_err124 = thrift.WrapTException(err2)
 		}
-		if err2 := _exc119.Write(ctx, oprot); _write_err118 == nil && err2 != nil {
-			_write_err118 = thrift.WrapTException(err2)
+		if err2 := _exc125.Write(ctx, oprot); _write_err124 == nil && err2 != nil {
+			_write_err124 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.WriteMessageEnd(ctx); _write_err118 == nil && err2 != nil {
-			_write_err118 = thrift.WrapTException(err2)
+		if err2 := oprot.WriteMessageEnd(ctx); _write_err124 == nil && err2 != nil {
+			_write_err124 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.Flush(ctx); _write_err118 == nil && err2 != nil {
-			_write_err118 = thrift.WrapTException(err2)
+		if err2 := oprot.Flush(ctx); _write_err124 == nil && err2 != nil {
+			_write_err124 = thrift.WrapTException(err2)
 		}
-		if _write_err118 != nil {
-			return false, thrift.WrapTException(_write_err118)
+		if _write_err124 != nil {
+			return false, thrift.WrapTException(_write_err124)
 		}
 		return true, err
 	} else {
@@ -27492,19 +28283,19 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.REPLY, seqId); err2 != nil {
-		_write_err118 = thrift.WrapTException(err2)
+		_write_err124 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err118 == nil && err2 != nil {
-		_write_err118 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err124 == nil && err2 != nil {
+		_write_err124 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err118 == nil && err2 != nil {
-		_write_err118 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err124 == nil && err2 != nil {
+		_write_err124 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err118 == nil && err2 != nil {
-		_write_err118 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err124 == nil && err2 != nil {
+		_write_err124 = thrift.WrapTException(err2)
 	}
-	if _write_err118 != nil {
-		return false, thrift.WrapTException(_write_err118)
+	if _write_err124 != nil {
+		return false, thrift.WrapTException(_write_err124)
 	}
 	return true, err
 }
