@@ -13,7 +13,7 @@ import (
 )
 
 // callTime bounds a heartbeat or a greeting.
-const callTime = time.Second
+func (s *Server) callTime() time.Duration { return 1500*time.Millisecond + s.raft.Slack() }
 
 // heartbeats tells the leader that this node lives and how far it has got, as
 // every other node does. That is also how a node that is not a member asks to be one.
@@ -51,7 +51,7 @@ func (s *Server) heartbeat(ctx context.Context) *metaapi.Orders {
 		ID: self.ID, Role: metaapi.Role_METASTORE, Name: self.Name, Address: self.Address,
 		Version: node.Version(), Format: node.Format,
 	}}
-	call, cancel := context.WithTimeout(ctx, callTime)
+	call, cancel := context.WithTimeout(ctx, s.callTime())
 	defer cancel()
 
 	var orders *metaapi.Orders

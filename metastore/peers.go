@@ -97,7 +97,7 @@ func (s *Server) withMismatch(complaint string) string {
 
 // greet returns the answers of other nodes, by address, and notes a mismatch with any.
 func (s *Server) greet(ctx context.Context, self *metaapi.Greeting, addrs []string) map[string]*metaapi.Greeting {
-	ctx, cancel := context.WithTimeout(ctx, callTime)
+	ctx, cancel := context.WithTimeout(ctx, s.callTime())
 	defer cancel()
 	answers := make(map[string]*metaapi.Greeting)
 	var mismatches []string

@@ -22,6 +22,8 @@ var ErrUnreachable = errors.New("the metastore is out of reach")
 // *metaapi.MetaError.
 type Client struct {
 	pool *rpc.Pool
+	// heartbeatWait bounds one attempt at a heartbeat.
+	heartbeatWait backoff.Timeout
 
 	mu      sync.Mutex
 	cluster string
@@ -40,7 +42,10 @@ type Client struct {
 // NewClient returns a client for the metastore that has a node at any of addrs.
 // If cluster is empty, it is that of the first metastore to answer Standing.
 func NewClient(pool *rpc.Pool, addrs []string, cluster string) *Client {
-	return &Client{pool: pool, cluster: cluster, addrs: slices.Clone(addrs), given: len(addrs), leader: addrs[0]}
+	return &Client{
+		pool: pool, cluster: cluster, addrs: slices.Clone(addrs), given: len(addrs), leader: addrs[0],
+		heartbeatWait: backoff.Timeout{Least: usualHeartbeatWait, Most: longestHeartbeatWait},
+	}
 }
 
 // Refused reports whether err is the metastore's refusal with the given code.
@@ -140,21 +145,45 @@ func (c *Client) Learn(addrs []string) {
 // HeartbeatInterval is how often a node tells the controller that it lives.
 const HeartbeatInterval = 250 * time.Millisecond
 
-// heartbeatWait bounds one attempt. A new leader takes a node for dead after no
-// longer than a connection takes to give up, so a heartbeat that waited that long
-// on a metastore node that is still down would reach the leader too late.
-const heartbeatWait = 1500 * time.Millisecond
+// A new leader takes a node for dead after no longer than a connection takes to give up, so
+// a heartbeat that waited that long on a metastore node that is still down would reach the
+// leader too late. It waits longer only while answers are slow, when the leader does too.
+const (
+	usualHeartbeatWait   = 1500 * time.Millisecond
+	longestHeartbeatWait = 5 * time.Second
+)
 
 // Heartbeat sends one heartbeat. It calls report for each attempt, so that what
 // arrives is fresh.
 func (c *Client) Heartbeat(ctx context.Context, report func() *metaapi.Heartbeat) (*metaapi.Orders, error) {
 	orders, err := Call(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Orders, error) {
-		attempt, cancel := context.WithTimeout(ctx, heartbeatWait)
-		defer cancel()
-		return api.Heartbeat(attempt, cluster, report())
+		beat := report()
+		return c.attempt(func() (*metaapi.Orders, error) { return api.Heartbeat(ctx, cluster, beat) })
 	})
 	if err == nil {
 		c.Learn(orders.Metastore)
 	}
 	return orders, err
+}
+
+// attempt waits for one heartbeat's answer, for a bounded time. The call goes on until it is
+// answered or its connection fails, since a late answer shows how long to wait for the next.
+func (c *Client) attempt(call func() (*metaapi.Orders, error)) (*metaapi.Orders, error) {
+	var orders *metaapi.Orders
+	began, done := time.Now(), make(chan error, 1)
+	wait := c.heartbeatWait.Get(began)
+	go func() {
+		var err error
+		orders, err = call()
+		if err == nil {
+			c.heartbeatWait.Observe(began, time.Now())
+		}
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return orders, err
+	case <-time.After(wait):
+		return nil, fmt.Errorf("no answer to a heartbeat in %v", wait)
+	}
 }

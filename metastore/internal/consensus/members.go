@@ -29,7 +29,7 @@ func (n *Node) Bootstrap(ctx context.Context, voters []string) error {
 	if err := n.await(ctx, func() raft.Future { return n.raft.BootstrapCluster(group) }); err != nil {
 		return err
 	}
-	n.campaign()
+	n.timing.campaign()
 	return nil
 }
 

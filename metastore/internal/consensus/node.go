@@ -29,8 +29,8 @@ import (
 
 const (
 	// electionTimeout is how long a follower goes without its leader, and a
-	// leader without its quorum. It also paces heartbeats, which are much of what an
-	// idle cluster does.
+	// leader without its quorum, unless the cluster has lately been slow. It also paces
+	// heartbeats, which are much of what an idle cluster does.
 	electionTimeout = 500 * time.Millisecond
 	// snapshotCheck is how often a node sees whether a snapshot is due.
 	snapshotCheck = time.Second
@@ -66,6 +66,7 @@ type Node struct {
 	log       *logStore
 	stream    *stream
 	transport *transport
+	timing    *timing
 	// futures counts the goroutines that wait on Raft for a caller.
 	futures sync.WaitGroup
 
@@ -86,7 +87,8 @@ func Open(cfg Config) (*Node, error) {
 	n := &Node{id: cfg.Dir.Identity.ID, replica: newReplica(cfg.Fail), log: log, barrierTurn: make(chan struct{}, 1)}
 	n.stream = newStream(cfg.Directory, cfg.Env.Dial, n.Record)
 	logger := newLogger(cfg.Logger)
-	n.transport = newTransport(n.stream, logger)
+	n.timing = newTiming()
+	n.transport = newTransport(n.stream, n.timing, logger)
 
 	conf := raft.DefaultConfig()
 	conf.LocalID = raft.ServerID(n.id)
@@ -109,22 +111,11 @@ func Open(cfg Config) (*Node, error) {
 		return nil, errors.Join(err, n.transport.Close(), log.Close())
 	}
 	n.transport.raft.Store(n.raft)
+	n.timing.start(n.raft)
 	if members := n.Members(); len(members) == 1 && members[0].ID == n.id {
-		n.campaign()
+		n.timing.campaign()
 	}
 	return n, nil
-}
-
-// campaign saves a node that cannot have a leader the wait for one. Raft has no
-// call for that, but a follower whose timeout is shortened checks it at once.
-func (n *Node) campaign() {
-	usual := n.raft.ReloadableConfig()
-	longer := usual
-	longer.HeartbeatTimeout++
-	longer.ElectionTimeout++
-	// If these fail, the election is merely later.
-	_ = n.raft.ReloadConfig(longer)
-	_ = n.raft.ReloadConfig(usual)
 }
 
 // Accept takes over a connection that a peer has opened for Raft. ctx bounds
@@ -155,6 +146,10 @@ func (n *Node) Leader() string {
 	_, id := n.raft.LeaderWithID()
 	return string(id)
 }
+
+// Slack returns how much longer than usual an answer should be awaited, because the
+// metastore has lately been slow. It is 0 in a healthy cluster.
+func (n *Node) Slack() time.Duration { return n.timing.timeout(time.Now()) - electionTimeout }
 
 // Progress returns the current term and the index of the log's last entry.
 func (n *Node) Progress() (term, index uint64) { return n.raft.CurrentTerm(), n.raft.LastIndex() }

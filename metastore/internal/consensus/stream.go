@@ -13,8 +13,8 @@ import (
 	"github.com/quire-mq/quire/internal/rpc"
 )
 
-// handshakeTime bounds dialling one address and shaking hands there.
-const handshakeTime = time.Second
+// handshakeTime bounds dialling one address and shaking hands there, which with TLS is three round trips.
+const handshakeTime = 4 * time.Second
 
 // A stream gives Raft its connections, by node id, over the Thrift port. Closing
 // it closes them all, so that Raft's shutdown waits for no peer.

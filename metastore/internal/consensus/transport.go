@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
@@ -16,12 +17,14 @@ import (
 // that had just returned would count for nothing meanwhile.
 type transport struct {
 	*raft.NetworkTransport
-	open context.Context
-	raft atomic.Pointer[raft.Raft]
+	open   context.Context
+	raft   atomic.Pointer[raft.Raft]
+	timing *timing
+	lease  *lease
 }
 
-func newTransport(s *stream, logger hclog.Logger) *transport {
-	return &transport{open: s.open, NetworkTransport: raft.NewNetworkTransportWithConfig(&raft.NetworkTransportConfig{
+func newTransport(s *stream, timing *timing, logger hclog.Logger) *transport {
+	network := raft.NewNetworkTransportWithConfig(&raft.NetworkTransportConfig{
 		Stream:  s,
 		Logger:  logger,
 		MaxPool: 3,
@@ -29,17 +32,64 @@ func newTransport(s *stream, logger hclog.Logger) *transport {
 		// With more, one write error can deadlock replication and shutdown.
 		MaxRPCsInFlight:         1,
 		MsgpackUseNewTimeFormat: true,
-	})}
+	})
+	return &transport{NetworkTransport: network, open: s.open, timing: timing, lease: &lease{timing: timing}}
 }
 
-// AppendEntries implements raft.Transport. To Raft, a repeat is a message that
-// the network delayed.
+// timed makes a call, and notes how long it took if it was answered.
+func (t *transport) timed(call func() error) error {
+	began := time.Now()
+	err := call()
+	if err == nil {
+		t.timing.answered(began)
+	}
+	return err
+}
+
+// RequestPreVote implements raft.WithPreVote.
+func (t *transport) RequestPreVote(id raft.ServerID, target raft.ServerAddress,
+	request *raft.RequestPreVoteRequest, response *raft.RequestPreVoteResponse,
+) error {
+	return t.timed(func() error { return t.NetworkTransport.RequestPreVote(id, target, request, response) })
+}
+
+// RequestVote implements raft.Transport.
+func (t *transport) RequestVote(id raft.ServerID, target raft.ServerAddress,
+	request *raft.RequestVoteRequest, response *raft.RequestVoteResponse,
+) error {
+	return t.timed(func() error { return t.NetworkTransport.RequestVote(id, target, request, response) })
+}
+
+// SetHeartbeatHandler implements raft.Transport.
+func (t *transport) SetHeartbeatHandler(handle func(raft.RPC)) {
+	t.NetworkTransport.SetHeartbeatHandler(func(call raft.RPC) {
+		handle(call)
+		if request, ok := call.Command.(*raft.AppendEntriesRequest); ok {
+			t.timing.heard(request.Term)
+		}
+	})
+}
+
+// AppendEntries implements raft.Transport.
 func (t *transport) AppendEntries(id raft.ServerID, target raft.ServerAddress,
+	request *raft.AppendEntriesRequest, response *raft.AppendEntriesResponse,
+) error {
+	if request.PrevLogEntry > 0 || len(request.Entries) > 0 || request.LeaderCommitIndex > 0 {
+		return t.insist(id, target, request, response)
+	}
+	// Raft reads a heartbeat's response only for VerifyLeader, which is never called.
+	return t.lease.heartbeat(id, request.Term, func() error {
+		return t.insist(id, target, request, new(raft.AppendEntriesResponse))
+	})
+}
+
+// insist repeats a request until it is answered. To Raft, a repeat is a message that the network delayed.
+func (t *transport) insist(id raft.ServerID, target raft.ServerAddress,
 	request *raft.AppendEntriesRequest, response *raft.AppendEntriesResponse,
 ) error {
 	var pause backoff.Backoff
 	for {
-		err := t.NetworkTransport.AppendEntries(id, target, request, response)
+		err := t.timed(func() error { return t.NetworkTransport.AppendEntries(id, target, request, response) })
 		if err == nil || !pause.Wait(t.open) || !t.leads(id, request.Term) {
 			return err
 		}

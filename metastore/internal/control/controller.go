@@ -193,7 +193,10 @@ func (c *Controller) command(ctx context.Context, command *metaapi.Command) erro
 
 func (c *Controller) judge(ctx context.Context) error {
 	var dead []*metaapi.Node
-	c.view(func(s *meta.State) { dead = c.liveness.judge(allNodes(s), time.Now()) })
+	c.view(func(s *meta.State) {
+		c.liveness.slack = c.raft.Slack()
+		dead = c.liveness.judge(allNodes(s), time.Now())
+	})
 	var commands []*metaapi.Command
 	for _, n := range dead {
 		if n.ID == c.self {

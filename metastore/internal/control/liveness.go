@@ -37,7 +37,9 @@ type liveness struct {
 	// began is when the tenure did, start is when the timers last started, and
 	// looked is when they were last read.
 	began, start, looked time.Time
-	pulses               map[string]*pulse
+	// slack is added to the limits while the metastore is slow, since heartbeats then are too.
+	slack  time.Duration
+	pulses map[string]*pulse
 	// deaths are by address, since a broker that is started again has another id.
 	deaths map[string]deaths
 	// asked holds when an operator last asked after a drain that was not done.
@@ -92,10 +94,11 @@ func closed(link <-chan struct{}) bool {
 
 // hear notes a heartbeat, which came when the leader was at the given version.
 func (l *liveness) hear(beat *metaapi.Heartbeat, link <-chan struct{}, version int64, now time.Time) {
+	l.look(now)
 	owed, lag, since := version, lagLimit, now
 	if last := l.pulses[beat.Node.ID]; last != nil && last.link == link {
 		owed, lag = last.version, last.lag+1
-		if now.Sub(last.at) < stumbleTime {
+		if now.Sub(last.at) < stumbleTime+l.slack {
 			since = last.since
 		}
 	}
@@ -126,7 +129,7 @@ func (l *liveness) knowsGroup(id string) bool {
 // steady reports whether a node has been live for long enough to be given a share.
 func (l *liveness) steady(id string, now time.Time) bool {
 	p := l.pulses[id]
-	return l.present(id) && now.Sub(p.at) < stumbleTime &&
+	return l.present(id) && now.Sub(p.at) < stumbleTime+l.slack &&
 		p.at.Sub(p.since) >= doubling(steadyTime, longestProbation, l.deaths[p.node.Address].count)
 }
 
@@ -187,15 +190,21 @@ func (l *liveness) linked(id string, link <-chan struct{}) bool {
 	return l.pulses[id] != nil && l.pulses[id].link == link
 }
 
-// judge is given every node's record, and returns those that are recorded as
-// live but are dead. It must be called often, or it takes itself to have been paused.
-func (l *liveness) judge(nodes []*metaapi.Node, now time.Time) []*metaapi.Node {
-	paused := now.Sub(l.looked) > pauseLimit
-	if l.looked = now; paused {
+// look notes that this process is running, and starts the timers again if it has not been.
+// A heartbeat shows that too, while the controller waits on a slow round of Raft.
+func (l *liveness) look(now time.Time) {
+	if now.Sub(l.looked) > pauseLimit+l.slack {
 		l.start = now
 	}
+	l.looked = now
+}
+
+// judge is given every node's record, and returns those that are recorded as
+// live but are dead.
+func (l *liveness) judge(nodes []*metaapi.Node, now time.Time) []*metaapi.Node {
+	l.look(now)
 	for _, p := range l.pulses {
-		if closed(p.link) && (paused || p.hungUp.IsZero()) {
+		if closed(p.link) && (p.hungUp.IsZero() || p.hungUp.Before(l.start)) {
 			p.hungUp = now
 		}
 	}
@@ -208,8 +217,8 @@ func (l *liveness) judge(nodes []*metaapi.Node, now time.Time) []*metaapi.Node {
 	var dead []*metaapi.Node
 	for _, n := range nodes {
 		p := l.pulses[n.ID]
-		gone := p != nil && !p.hungUp.IsZero() && now.Sub(p.hungUp) >= hangUpLimit
-		if n.Live && (gone || l.silence(n.ID, now) >= silenceLimit || l.succeeded(n)) {
+		gone := p != nil && !p.hungUp.IsZero() && now.Sub(p.hungUp) >= hangUpLimit+l.slack
+		if n.Live && (gone || l.silence(n.ID, now) >= silenceLimit+l.slack || l.succeeded(n)) {
 			dead = append(dead, n)
 			if p != nil && !p.mourned && !n.Leaving && !n.Draining {
 				p.mourned, l.deaths[n.Address] = true, deaths{l.deaths[n.Address].count + 1, now}

@@ -1,0 +1,24 @@
+package guarantees_test
+
+import (
+	"testing"
+	"time"
+
+	"github.com/quire-mq/quire/client"
+)
+
+func TestAMetastoreThatAnswersIn800msElectsALeaderAndReplacesABroker(t *testing.T) {
+	f := start(t, config{Metastores: 3, Brokers: 2}, client.TopicSettings{})
+	owner, leader := f.owner(), f.Leader()
+	f.store(owner, batch(0, 0, "before"))
+	for _, m := range f.Metastores {
+		for _, n := range f.Nodes() {
+			f.Net.Delay(m.Host, n.Host, 400*time.Millisecond)
+			f.Net.Delay(n.Host, m.Host, 400*time.Millisecond)
+		}
+	}
+	f.Kill(leader, owner)
+	f.store(f.otherBroker(owner), batch(0, 0, "after"))
+	f.Net.Heal()
+	f.wantValues("before", "after")
+}
