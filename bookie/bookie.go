@@ -123,6 +123,7 @@ type Server struct {
 	metrics *metrics
 	// repairs is the rate that all repairs share.
 	repairs throttle.Throttle
+	revoked revokedList
 
 	// run is zero until one has been taken, durably.
 	run atomic.Int64
@@ -177,6 +178,9 @@ func (s *Server) open() (err error) {
 		return err
 	}
 	s.id, s.metrics = s.dir.Identity.ID, newMetrics()
+	if err := s.revoked.open(s.cfg); err != nil {
+		return s.dirError(err)
+	}
 	s.journal, err = journal.Open(journal.Options{
 		FS:          s.cfg.Env.FS,
 		Dir:         s.cfg.Dir,

@@ -144,4 +144,13 @@ service Bookie {
    * them all, synced. What an interrupted copy has fetched is kept.
    */
   void copy(1: CopyRequest request) throws (1: BookieError error)
+
+  /**
+   * Adds to the hashes of revoked tokens that the bookie keeps, and answers once
+   * they are synced. Each is as in the metastore. Bookies of format 1 lack this call and the next.
+   */
+  void keepRevoked(1: string bookie, 2: list<string> hashes) throws (1: BookieError error)
+
+  /** Returns all of those hashes, or none if there are exactly `known` of them. */
+  list<string> listRevoked(1: string bookie, 2: i64 known) throws (1: BookieError error)
 }
