@@ -29,6 +29,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 // service borrows the bookie's protocol: append records its order, read returns
 // as many bytes as it is asked for, fence panics, and copy waits for its context.
 type service struct {
+	bookieapi.Bookie
 	mu      sync.Mutex
 	order   []int64
 	parked  chan struct{}
