@@ -67,7 +67,7 @@ func (s *Server) beat(ctx context.Context) error {
 }
 
 func (s *Server) report() *metaapi.Heartbeat {
-	return &metaapi.Heartbeat{Node: &metaapi.Node{
+	return &metaapi.Heartbeat{Stalls: s.partitions.Stalls(), Node: &metaapi.Node{
 		ID:      s.id,
 		Role:    metaapi.Role_BROKER,
 		Address: s.addr,

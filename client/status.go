@@ -16,6 +16,8 @@ type ClusterStatus struct {
 	Problems []string
 	// UnderReplicated counts the ledgers that lack a replica.
 	UnderReplicated int64
+	// Format is the cluster's format. It rises by itself once every node supports the next.
+	Format int
 
 	Brokers, Bookies, Metastore []NodeStatus
 }
@@ -30,6 +32,8 @@ type NodeStatus struct {
 	Draining bool
 	// Note is what an operator should know, such as why the node is read-only.
 	Note string
+	// Format is the highest cluster format that the node supports.
+	Format int
 }
 
 // ClusterStatus returns the state of the cluster. Ill health is not an error:
@@ -45,6 +49,7 @@ func (c *Client) ClusterStatus(ctx context.Context) (ClusterStatus, error) {
 			Healthy:         s.Healthy,
 			Problems:        s.Problems,
 			UnderReplicated: s.UnderReplicated,
+			Format:          int(s.Format),
 			Brokers:         convert(s.Brokers, nodeFrom),
 			Bookies:         convert(s.Bookies, nodeFrom),
 			Metastore:       convert(s.Metastore, nodeFrom),
@@ -56,7 +61,7 @@ func (c *Client) ClusterStatus(ctx context.Context) (ClusterStatus, error) {
 
 func nodeFrom(n *brokerapi.NodeStatus) NodeStatus {
 	return NodeStatus{
-		ID: n.ID, Address: n.Address, Version: n.Version,
+		ID: n.ID, Address: n.Address, Version: n.Version, Format: int(n.Format),
 		Live: n.Live, Writable: n.Writable, Leader: n.Leader, Draining: n.Draining, Note: n.Note,
 	}
 }

@@ -25,6 +25,8 @@ type Topic struct {
 type TopicDescription struct {
 	Topic      Topic
 	Partitions []PartitionDescription
+	// Unwritable says which partitions cannot be written and why. It is empty if all can.
+	Unwritable string
 }
 
 // A PartitionDescription is the state of one partition.
@@ -151,9 +153,10 @@ func (c *Client) DescribeTopic(ctx context.Context, name string) (TopicDescripti
 	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
 		d, err := b.DescribeTopic(ctx, name)
 		if err == nil {
-			description = TopicDescription{topicFrom(d.Topic), convert(d.Partitions, func(p *brokerapi.PartitionDescription) PartitionDescription {
+			description = TopicDescription{Topic: topicFrom(d.Topic), Unwritable: d.Unwritable}
+			description.Partitions = convert(d.Partitions, func(p *brokerapi.PartitionDescription) PartitionDescription {
 				return partitionFrom(name, p)
-			})}
+			})
 		}
 		return err
 	})

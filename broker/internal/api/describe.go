@@ -1,7 +1,10 @@
 package api
 
 import (
+	"cmp"
 	"context"
+	"fmt"
+	"math"
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
@@ -59,6 +62,7 @@ func (h *Handler) DescribeTopic(ctx context.Context, name string) (*brokerapi.To
 
 	description := &brokerapi.TopicDescription{Topic: publicTopic(topic)}
 	h.Mirror.View(func(s *meta.State) {
+		description.Unwritable = unwritable(s.Shortage(topic.Quorum), offsets[:topic.Partitions])
 		for i, o := range offsets {
 			d := &brokerapi.PartitionDescription{ID: int32(i), StartOffset: o.StartOffset, EndOffset: o.EndOffset, Error: o.Error}
 			if p := s.Partition(meta.PartitionKey{Topic: topic.ID, Partition: d.ID}); p != nil {
@@ -76,9 +80,30 @@ func (h *Handler) DescribeTopic(ctx context.Context, name string) (*brokerapi.To
 	ctx, cancel := context.WithTimeout(ctx, settleTime)
 	defer cancel()
 	for _, d := range description.Partitions {
-		d.Gaps = h.Partitions.Gaps(ctx, meta.PartitionKey{Topic: topic.ID, Partition: d.ID})
+		d.Gaps = h.Partitions.Gaps(ctx, meta.PartitionKey{Topic: topic.ID, Partition: d.ID}, 0, math.MaxInt64)
 	}
 	return description, nil
+}
+
+// unwritable says which partitions cannot be written and why, given their owners' answers.
+func unwritable(shortage string, answers []*brokerapi.Offsets) string {
+	if shortage != "" {
+		return "no partition can take writes: " + shortage
+	}
+	count, first := 0, ""
+	for _, o := range answers {
+		why := o.Stall
+		if why == "" && o.Error != nil {
+			why = o.Error.Message
+		}
+		if why != "" {
+			count, first = count+1, cmp.Or(first, why)
+		}
+	}
+	if count == 0 {
+		return ""
+	}
+	return fmt.Sprintf("%d of %d partitions cannot take writes: %s", count, len(answers), first)
 }
 
 func writtenTo(s *meta.State, l *metaapi.Ledger) (addrs []string) {

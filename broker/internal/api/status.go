@@ -14,9 +14,11 @@ func (h *Handler) ClusterStatus(ctx context.Context) (*brokerapi.ClusterStatus, 
 	status := &brokerapi.ClusterStatus{
 		Healthy: len(health.Problems) == 0, Problems: health.Problems, UnderReplicated: health.UnderReplicated,
 	}
+	h.Mirror.View(func(s *meta.State) { status.Format = s.Format() })
 	for _, n := range health.Nodes {
 		node := &brokerapi.NodeStatus{
 			ID: n.Node.ID, Address: n.Node.Address, Version: n.Node.Version, Live: n.Node.Live, Draining: n.Node.Draining, Note: n.Note,
+			Format: n.Node.Format,
 		}
 		switch n.Node.Role {
 		case metaapi.Role_BROKER:

@@ -2,6 +2,7 @@ package console
 
 import (
 	"context"
+	"math"
 	"net/http"
 	"slices"
 	"strconv"
@@ -140,5 +141,5 @@ func (c *Console) partition(ctx context.Context, r *http.Request) (*partitionRep
 func (c *Console) gaps(ctx context.Context, key meta.PartitionKey) []*brokerapi.Gap {
 	ctx, cancel := context.WithTimeout(ctx, ownerTime)
 	defer cancel()
-	return c.partitions.Gaps(ctx, key)
+	return c.partitions.Gaps(ctx, key, 0, math.MaxInt64)
 }

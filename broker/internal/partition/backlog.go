@@ -11,6 +11,8 @@ import (
 type Backlog struct {
 	// Messages leaves out gaps.
 	Messages int64
+	// Bytes is about how much they take.
+	Bytes int64
 	// The messages lie from First up to End.
 	First, End int64
 	// Earliest is an append time that none of them is older than.
@@ -35,8 +37,15 @@ func (p *Partition) Backlog(ctx context.Context, from int64) (Backlog, bool) {
 			b.First, b.Earliest = first, s.FirstTime
 		}
 		b.Messages += p.count(ctx, s, first, min(s.EndOffset, v.end))
+		b.Bytes += s.bytesFrom(first)
 	}
 	return b, true
+}
+
+// bytesFrom estimates the size of a span from an offset on, taking its messages to be alike.
+func (s span) bytesFrom(offset int64) int64 {
+	share := float64(s.EndOffset-max(offset, s.FirstOffset)) / float64(s.EndOffset-s.FirstOffset)
+	return int64(share * float64(s.Bytes))
 }
 
 // AppendTime returns that of a backlog's first message, which may take a search

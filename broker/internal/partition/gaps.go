@@ -18,15 +18,19 @@ func (h *Host) lossy(ledger int64) (record *metaapi.Ledger) {
 	return record
 }
 
-// Gaps returns what any partition has lost, in order, whoever owns it.
-func (s *Set) Gaps(ctx context.Context, key meta.PartitionKey) (gaps []*brokerapi.Gap) {
+// Gaps returns what any partition has lost, in order, whoever owns it. It may leave out
+// the gaps that have no offset from one offset up to another.
+func (s *Set) Gaps(ctx context.Context, key meta.PartitionKey, from, to int64) (gaps []*brokerapi.Gap) {
 	var recorded []meta.Gap
 	s.host.Mirror.View(func(state *meta.State) {
-		if p := state.Partition(key); p != nil {
+		if p := state.Partition(key); p != nil && from < p.NextOffset {
 			recorded = meta.Gaps(p, state.Chain(key))
 		}
 	})
 	for _, g := range recorded {
+		if g.Next <= from || g.First >= to {
+			continue
+		}
 		first, next := s.host.narrow(ctx, g)
 		switch last := len(gaps) - 1; {
 		case first >= next:

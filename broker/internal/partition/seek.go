@@ -15,6 +15,7 @@ func (p *Partition) Seek(ctx context.Context, query *brokerapi.SeekQuery) *broke
 		return &brokerapi.Offsets{Error: p.moving()}
 	}
 	result := &brokerapi.Offsets{StartOffset: v.start, EndOffset: v.end, Offset: v.end, Error: v.refusal}
+	result.Stall = p.host.stalls.reason(p)
 	if v.refusal == nil && v.span.Extent != nil {
 		id, offset, err := p.search(ctx, v.span, func(h entry.Header) bool { return h.Time >= *query.Time })
 		if err != nil {
@@ -58,6 +59,7 @@ func (p *Partition) measure(ctx context.Context, result *brokerapi.Offsets, from
 		spans := p.log.between(offset, result.EndOffset)
 		for _, s := range spans {
 			result.Backlog += p.count(ctx, s, max(s.FirstOffset, offset), min(s.EndOffset, result.EndOffset))
+			result.BacklogBytes += s.bytesFrom(offset)
 		}
 		if result.Error = first.Error; first.Error == nil {
 			result.BacklogTime = first.Batches[0].AppendTime

@@ -68,6 +68,7 @@ func (s *stall) update(change func()) {
 	if change(); s.overdue {
 		s.partition.intake.refuse(s.reason)
 		s.partition.log.delay(s.reason)
+		s.partition.host.stalls.put(s.partition, s.reason.Message)
 	}
 }
 
@@ -84,6 +85,7 @@ func (o *owner) resume() {
 	defer s.mu.Unlock()
 	if s.ended = true; s.overdue {
 		o.host.Metrics.stalled.Dec()
+		o.host.stalls.remove(o.Partition)
 		o.intake.accept()
 	}
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/metastore/internal/consensus"
 	"github.com/quire-mq/quire/metastore/internal/machine"
 )
@@ -42,10 +43,10 @@ func examine(s *meta.State, members []consensus.Member, leader string, live *liv
 	} else if s.Cluster().Restoring {
 		r.problem("the restore is about to finish")
 	}
+	r.examineWrites(s, live)
 	up := r.examineNodes(s, leader, live)
 	r.examineGroup(s, members, up, live)
 	r.examineData(s, up)
-	r.examineRoom(s, up)
 	return r
 }
 
@@ -59,6 +60,9 @@ func (r *Report) annotate(live *liveness, drained func(*metaapi.Node) bool, repa
 		notes := []string{n.Note}
 		if !n.Node.Live && n.Note == "" {
 			notes[0] = obituary(n.Node, live, grace, now)
+		}
+		if n.Node.Format < node.Format {
+			notes = append(notes, fmt.Sprintf("cluster format %d waits for its upgrade", node.Format))
 		}
 		switch {
 		case n.Node.Draining && drained(n.Node):
@@ -159,24 +163,6 @@ func (r *Report) examineGroup(s *meta.State, members []consensus.Member, up map[
 			r.problem("metastore node %s at %s is joining, and has no vote yet", n.Name, n.Address)
 		case !live.caughtUp(n.ID) || !live.knowsGroup(n.ID):
 			r.problem("metastore node %s at %s is catching up", n.Name, n.Address)
-		}
-	}
-}
-
-// examineRoom reports bookies that hold their copies, but are too few to take more.
-func (r *Report) examineRoom(s *meta.State, up map[string]*metaapi.Node) {
-	var writable, readOnly int32
-	for _, n := range s.Nodes(metaapi.Role_BOOKIE) {
-		if up[n.ID] != nil && n.ReadOnly != "" {
-			readOnly++
-		} else if up[n.ID] != nil && meta.TakesWrites(n) {
-			writable++
-		}
-	}
-	for _, t := range s.Topics() {
-		if readOnly > 0 && writable < t.Quorum {
-			r.problem("topic %s cannot take writes: its quorum is %d, and only %d of the bookies are not down or read-only", t.Name, t.Quorum, writable)
-			return
 		}
 	}
 }

@@ -57,6 +57,7 @@ type clusterStatus struct {
 	Healthy         bool         `json:"healthy"`
 	Problems        []string     `json:"problems"`
 	UnderReplicated int64        `json:"under_replicated"`
+	Format          int          `json:"format"`
 	Brokers         []nodeStatus `json:"brokers"`
 	Bookies         []nodeStatus `json:"bookies"`
 	Metastore       []nodeStatus `json:"metastore"`
@@ -66,6 +67,7 @@ type nodeStatus struct {
 	ID       string `json:"id"`
 	Address  string `json:"address"`
 	Version  string `json:"version"`
+	Format   int    `json:"format"`
 	Live     bool   `json:"live"`
 	Draining bool   `json:"draining"`
 	Writable *bool  `json:"writable,omitempty"`
@@ -75,7 +77,7 @@ type nodeStatus struct {
 
 func describeCluster(s client.ClusterStatus) clusterStatus {
 	status := clusterStatus{
-		Healthy: s.Healthy, Problems: orEmpty(s.Problems), UnderReplicated: s.UnderReplicated,
+		Healthy: s.Healthy, Problems: orEmpty(s.Problems), UnderReplicated: s.UnderReplicated, Format: s.Format,
 		Brokers: describeNodes(s.Brokers), Bookies: describeNodes(s.Bookies), Metastore: describeNodes(s.Metastore),
 	}
 	for i, n := range s.Bookies {
@@ -90,12 +92,22 @@ func describeCluster(s client.ClusterStatus) clusterStatus {
 func describeNodes(nodes []client.NodeStatus) []nodeStatus {
 	list := make([]nodeStatus, len(nodes))
 	for i, n := range nodes {
-		list[i] = nodeStatus{ID: n.ID, Address: n.Address, Version: n.Version, Live: n.Live, Draining: n.Draining, Note: n.Note}
+		list[i] = nodeStatus{
+			ID: n.ID, Address: n.Address, Version: n.Version, Format: n.Format,
+			Live: n.Live, Draining: n.Draining, Note: n.Note,
+		}
 	}
 	return list
 }
 
 func (s clusterStatus) text(p *page) {
+	if !s.Healthy {
+		p.linef("not healthy")
+		for _, problem := range s.Problems {
+			p.linef("  %s", problem)
+		}
+		p.linef("")
+	}
 	p.row("ROLE", "ID", "ADDRESS", "VERSION", "STATE")
 	rows := func(role string, nodes []nodeStatus) {
 		for _, n := range nodes {
@@ -106,13 +118,9 @@ func (s clusterStatus) text(p *page) {
 	rows("bookie", s.Bookies)
 	rows("metastore", s.Metastore)
 	p.linef("")
+	p.linef("cluster format %d", s.Format)
 	if s.Healthy {
 		p.linef("healthy")
-		return
-	}
-	p.linef("not healthy")
-	for _, problem := range s.Problems {
-		p.linef("  %s", problem)
 	}
 }
 

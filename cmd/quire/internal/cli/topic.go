@@ -89,7 +89,7 @@ func newTopicDescribe() *cobra.Command {
 		if err != nil {
 			return c.suggestCreate(ctx, err, args[0])
 		}
-		d := topicDescription{topicSummary: summarize(found.Topic)}
+		d := topicDescription{topicSummary: summarize(found.Topic), Unwritable: found.Unwritable}
 		for _, p := range found.Partitions {
 			partition := partitionDescription{ID: p.ID, Owner: p.Owner, Start: p.Start, End: p.End, Bookies: orEmpty(p.Bookies), Removed: p.Removed}
 			partition.Gaps = make([]gapDescription, len(p.Gaps))
@@ -108,6 +108,7 @@ func newTopicDescribe() *cobra.Command {
 
 type topicDescription struct {
 	topicSummary
+	Unwritable string                 `json:"unwritable"`
 	Partitions []partitionDescription `json:"partitions"`
 }
 
@@ -130,6 +131,10 @@ type gapDescription struct {
 }
 
 func (d topicDescription) text(p *page) {
+	if d.Unwritable != "" {
+		p.linef("%s", d.Unwritable)
+		p.linef("")
+	}
 	p.linef("topic %s: %s", d.Name, d.settings())
 	p.linef("")
 	p.row("PARTITION", "OWNER", "START", "END", "BOOKIES", "STATE")
