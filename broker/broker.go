@@ -25,7 +25,6 @@ import (
 	"github.com/quire-mq/quire/broker/internal/group"
 	"github.com/quire-mq/quire/broker/internal/partition"
 	"github.com/quire-mq/quire/broker/internal/queue"
-	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
@@ -163,7 +162,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	s.guard = access.NewGuard(s.handler, s.mirror, cfg.Env.Trust, s.logger, cfg.Metrics)
 	s.console = console.New(s.guard, s.mirror, s.partitions)
 	s.rpc = serveCounting(listener, cfg.Metrics, rpc.ServerConfig{
-		Processor: api.Measured(brokerapi.NewBrokerProcessor(s.guard), cfg.Metrics),
+		Processor: api.Measured(api.NewProcessor(s.guard), cfg.Metrics),
 		Ordered:   api.Ordered(),
 		Bulky:     api.Bulky(),
 		Gate:      cfg.Env.Trust.NodesAndClients(),

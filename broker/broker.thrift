@@ -32,6 +32,11 @@
  *   A worker calls `lease`, does each job, and calls `settle` for it. Nothing else
  *   is needed: a worker that dies loses its leases, and others get its jobs.
  *
+ * Changes that arrive late, or twice
+ *   A call that you have given up on may still arrive, after a later one. To have a
+ *   change applied at most once, and never after a later change of the same thing,
+ *   make it through the service Admin, with a Call.
+ *
  * Conventions
  *   Times are milliseconds since the Unix epoch. A number left at zero takes its
  *   default. An offset names one message of a partition for ever; offsets are
@@ -100,6 +105,12 @@ enum ErrorCode {
   QUEUE_EXISTS = 24,
   /** The message is not out under that lease: it has expired, or was settled before. */
   LEASE_LOST = 25,
+  /**
+   * The Call can no longer be applied, as when another has changed the same thing since
+   * its index. Unless the outcome is unknown, none of its tries is in effect or will be,
+   * so the change may be made again with a new Call.
+   */
+  STALE_CALL = 40,
 }
 
 exception QuireError {
@@ -116,6 +127,17 @@ exception QuireError {
   4: i32 expected_sequence
   /** With PRODUCER_EXPIRED. */
   5: i64 producer_floor
+}
+
+/**
+ * Names one change, through all of its tries. A try that follows one which was applied gets
+ * that one's result. The cluster remembers its last 8,192 changes.
+ */
+struct Call {
+  /** Random, and not 0. */
+  1: i64 id
+  /** What `changeIndex` returned just before the first try. */
+  2: i64 index
 }
 
 // Topics
@@ -422,6 +444,8 @@ struct SeekRequest {
   1: list<SeekQuery> queries
   /** As in ProduceRequest; a move is then reported at once. */
   2: bool direct
+  /** Do not make sure that the owner is still in charge. That is quicker, but an end may then be too low. */
+  3: bool unconfirmed
 }
 
 struct Offsets {
@@ -481,6 +505,11 @@ struct Heartbeat {
   9: list<i64> paused
   /** As in ProduceRequest. */
   10: bool direct
+  /**
+   * When joining, what `changeIndex` has just returned, or 0. A join that arrives after a later
+   * join or leave of the same member is then refused as UNAVAILABLE, and displaces nobody.
+   */
+  11: i64 index
 }
 
 struct Grant {
@@ -539,10 +568,18 @@ struct Commit {
   2: i32 partition
   /** The grant's number. */
   3: i64 grant
-  /** The next offset to handle. One below the cursor changes nothing. It is not checked against the partition's end. */
+  /**
+   * The next offset to handle. One below the cursor changes nothing, and one past the partition's
+   * end is OFFSET_OUT_OF_RANGE. If only the owner can tell, and is away, the error is UNAVAILABLE.
+   */
   4: i64 offset
   /** Also give the partition up. */
   5: bool release
+  /**
+   * The caller has compared `offset` with an `end_offset` of this partition, or has read up to
+   * it. The owner is then not asked, so the commit is quicker and works while that is away.
+   */
+  6: bool checked
 }
 
 struct CommitOutcome {
@@ -795,6 +832,8 @@ struct Drain {
   6: i64 remaining_bytes
   /** Why it is not advancing, if it is not. */
   7: string note
+  /** The node is not being drained: this call, or a later one, has cancelled that. */
+  8: bool cancelled
 }
 
 /** An upper bound on the messages of a partition that only a dead node holds. */
@@ -850,6 +889,9 @@ service Broker {
    * the secret is accepted. A broker without TLS accepts any.
    */
   void authenticate(1: string token) throws (1: QuireError error)
+
+  /** Returns the index for a Call. It is 0 until the cluster has format 2. Any token may ask. */
+  i64 changeIndex() throws (1: QuireError error)
 
   /** Returns the topic with its defaults filled in. */
   Topic createTopic(1: CreateTopicRequest request) throws (1: QuireError error)
@@ -993,4 +1035,35 @@ service Broker {
    * every live broker refuses it. A repeat succeeds.
    */
   void revokeToken(1: string name, 2: i64 id) throws (1: QuireError error)
+}
+
+/**
+ * The calls of Broker that change something, each with a Call as one more argument. On the
+ * wire they are the same calls, so both services' clients can take turns on a connection.
+ *
+ * Without a Call, the broker makes one when the request reaches it. That guards against
+ * delays inside the cluster, but not against those on the way to it, or against a retry.
+ * What would be STALE_CALL is then UNAVAILABLE.
+ */
+service Admin {
+  Topic createTopic(1: CreateTopicRequest request, 15: Call call) throws (1: QuireError error)
+  void deleteTopic(1: string topic, 2: i64 topic_id, 15: Call call) throws (1: QuireError error)
+  Topic alterTopic(1: AlterTopicRequest request, 15: Call call) throws (1: QuireError error)
+  Topic resizeTopic(1: string topic, 2: i64 topic_id, 3: i32 partitions, 15: Call call) throws (1: QuireError error)
+
+  void leaveGroup(1: string group, 2: string member, 3: i64 token, 15: Call call) throws (1: QuireError error)
+  void seekGroup(1: string group, 2: string topic, 3: i64 topic_id, 4: list<CursorMove> moves, 15: Call call) throws (1: QuireError error)
+  void deleteGroup(1: string group, 15: Call call) throws (1: QuireError error)
+
+  Queue createQueue(1: string name, 2: QueueSettings settings, 3: i64 token, 15: Call call) throws (1: QuireError error)
+  void deleteQueue(1: string queue, 2: i64 queue_id, 15: Call call) throws (1: QuireError error)
+  i64 redriveQueue(1: string queue, 2: i64 queue_id, 15: Call call) throws (1: QuireError error)
+
+  void movePartition(1: string topic, 2: i64 topic_id, 3: i32 partition, 4: string broker, 15: Call call) throws (1: QuireError error)
+  /** Repeat it with the same Call to follow the drain, without starting it again if it has been cancelled. */
+  Drain drainNode(1: string node, 2: bool cancel, 15: Call call) throws (1: QuireError error)
+  Forgetting forgetNode(1: string node, 2: bool confirm, 15: Call call) throws (1: QuireError error)
+
+  Token createToken(1: Token token, 2: binary hash, 15: Call call) throws (1: QuireError error)
+  void revokeToken(1: string name, 2: i64 id, 15: Call call) throws (1: QuireError error)
 }

@@ -15,6 +15,36 @@
 
 namespace go metaapi
 
+enum Code {
+  /** Ask the leader. A command may or may not have been applied. */
+  NOT_LEADER = 1,
+  /** The caller belongs to another cluster. */
+  WRONG_CLUSTER = 2,
+  INVALID = 3,
+  /** The claim's epoch has moved on, or its topic is gone. */
+  STALE_EPOCH = 4,
+  TOPIC_EXISTS = 5,
+  NOT_ENOUGH_BOOKIES = 6,
+  /** The node may not be part of the cluster, for the reason in the message. */
+  REJECTED = 7,
+  /** The partition is not held under that grant. */
+  STALE_GRANT = 8,
+  GROUP_IN_USE = 9,
+  TOKEN_EXISTS = 10,
+  QUEUE_EXISTS = 11,
+  /** The call's subject has been changed since its index. No try with that index has been applied, or will be. */
+  CALL_OVERTAKEN = 200,
+  /** The call's index is below the floor of the receipts, so nobody can tell whether it has been applied. */
+  CALL_FORGOTTEN = 201,
+}
+
+exception MetaError {
+  1: Code code
+  2: string message
+  /** With NOT_LEADER, the leader's address if it is known. */
+  3: string leader
+}
+
 // Records. Once published, a record is never modified, only replaced.
 
 /** Entries or ids from `first` up to, not including, `limit`. */
@@ -326,6 +356,23 @@ struct TopicCursors {
   2: i64 topic
 }
 
+/** What became of a Call. Only the latest are kept. */
+struct Receipt {
+  /** One more than that of the receipt before, or than the base of its era. */
+  1: i64 index
+  /** The receipts up to this index are removed when this one is put. */
+  2: i64 floor
+  /** Those of the call. */
+  3: i64 id
+  4: string subject
+  /** The command's outcome. */
+  5: i64 value
+  6: optional MetaError refusal
+  /** The topic as the command left it, or the node as the command found it. */
+  7: optional Topic topic
+  8: optional Node node
+}
+
 /**
  * One record put or removed. Removing a topic removes its partitions and cursors,
  * and its ledgers and queues go first. Removing a group or queue removes its cursors.
@@ -349,6 +396,7 @@ union Change {
   16: QueueCursor queue_cursor
   17: i64 removed_queue
   200: TopicCursors removed_cursors
+  210: Receipt receipt
 }
 
 /** Brings a copy of the metadata up to `version`. */
@@ -606,6 +654,8 @@ struct DeleteQueue {
 struct Redrive {
   1: i64 queue
   2: i64 limit
+  /** How many letters that is. It is the command's result. */
+  200: i64 count
 }
 
 /**
@@ -735,6 +785,21 @@ struct RaiseFormat {
   1: i32 format
 }
 
+/**
+ * Carries the command of a client's call. A call that has a receipt gets that receipt's
+ * outcome. Any other is refused if it would change something, and a call with an
+ * overlapping subject has been accepted since its index.
+ */
+struct Call {
+  1: i64 id
+  /** That of the latest receipt when the call began. */
+  2: i64 index
+  /** What it changes, as a path: "group/billing" overlaps "group/billing/topic/orders". */
+  3: string subject
+  /** Unset if the call finds nothing to do. It must still overtake earlier calls. */
+  4: optional Command command
+}
+
 union Command {
   1: CreateTopic create_topic
   2: DeleteTopic delete_topic
@@ -784,32 +849,7 @@ union Command {
 
   /** Removes a group's cursors in a topic, unless a member subscribes to it. */
   200: TopicCursors delete_cursors
-}
-
-enum Code {
-  /** Ask the leader. A command may or may not have been applied. */
-  NOT_LEADER = 1,
-  /** The caller belongs to another cluster. */
-  WRONG_CLUSTER = 2,
-  INVALID = 3,
-  /** The claim's epoch has moved on, or its topic is gone. */
-  STALE_EPOCH = 4,
-  TOPIC_EXISTS = 5,
-  NOT_ENOUGH_BOOKIES = 6,
-  /** The node may not be part of the cluster, for the reason in the message. */
-  REJECTED = 7,
-  /** The partition is not held under that grant. */
-  STALE_GRANT = 8,
-  GROUP_IN_USE = 9,
-  TOKEN_EXISTS = 10,
-  QUEUE_EXISTS = 11,
-}
-
-exception MetaError {
-  1: Code code
-  2: string message
-  /** With NOT_LEADER, the leader's address if it is known. */
-  3: string leader
+  210: Call call
 }
 
 struct Outcome {
@@ -931,16 +971,17 @@ service Metastore {
   /**
    * Starts to empty a node, or cancels that, and says at once how far it has got.
    * Repeat it until it is done. `node` is an id, an address or a metastore node's
-   * name; of several nodes, it means the live one.
+   * name; of several nodes, it means the live one. `call`, which has no command, is
+   * unset at format 1.
    */
-  Draining drain(1: string cluster, 2: string node, 3: bool cancel) throws (1: MetaError error)
+  Draining drain(1: string cluster, 2: string node, 3: bool cancel, 200: Call call) throws (1: MetaError error)
 
   /**
    * Lists what would be lost with a dead node and, if `confirm` is set, gives the
    * node up for good. Of several nodes, `node` means the dead one. A repeat that
-   * names the id succeeds, and its answer has nothing but the id.
+   * names the id succeeds, and lists no losses. `call` is as in `drain`.
    */
-  Forgetting forget(1: string cluster, 2: string node, 3: bool confirm) throws (1: MetaError error)
+  Forgetting forget(1: string cluster, 2: string node, 3: bool confirm, 200: Call call) throws (1: MetaError error)
 }
 
 // Among the metastore's own nodes

@@ -163,21 +163,25 @@ func (s service) Health(ctx context.Context, cluster string) (*metaapi.Health, e
 	return &c.Report().Health, nil
 }
 
-func (s service) Drain(ctx context.Context, cluster, node string, cancel bool) (*metaapi.Draining, error) {
+func (s service) Drain(
+	ctx context.Context, cluster, node string, cancel bool, call *metaapi.Call,
+) (*metaapi.Draining, error) {
 	c, err := s.current(ctx, cluster)
 	if err != nil {
 		return nil, err
 	}
-	draining, err := c.Drain(ctx, node, cancel)
+	draining, err := c.Drain(ctx, node, cancel, call)
 	return draining, s.refusal(err)
 }
 
-func (s service) Forget(ctx context.Context, cluster, node string, confirm bool) (*metaapi.Forgetting, error) {
+func (s service) Forget(
+	ctx context.Context, cluster, node string, confirm bool, call *metaapi.Call,
+) (*metaapi.Forgetting, error) {
 	c, err := s.current(ctx, cluster)
 	if err != nil {
 		return nil, err
 	}
-	forgetting, err := c.Forget(ctx, node, confirm)
+	forgetting, err := c.Forget(ctx, node, confirm, call)
 	return forgetting, s.refusal(err)
 }
 

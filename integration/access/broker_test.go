@@ -54,6 +54,7 @@ func (f *fixture) rules() []rule {
 
 	return []rule{
 		{method: "authenticate", enough: producer}, // Its call depends on the secret.
+		{"changeIndex", func(b api) error { return only(b.ChangeIndex(ctx)) }, producer, nil, 0},
 		{"createTopic", func(b api) error {
 			return only(b.CreateTopic(ctx, &brokerapi.CreateTopicRequest{Name: "news", Settings: &brokerapi.TopicSettings{Replicas: 1}}))
 		}, manager, notManagers, 0},

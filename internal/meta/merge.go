@@ -43,6 +43,8 @@ func (s *State) merge(c *metaapi.Change) {
 		s.putQueue(c.Queue)
 	case c.QueueCursor != nil:
 		s.advanceQueue(c.QueueCursor)
+	case c.Receipt != nil:
+		s.putReceipt(c.Receipt)
 	case c.RemovedQueue != nil:
 		s.removeQueue(*c.RemovedQueue)
 	case c.RemovedGroup != nil:

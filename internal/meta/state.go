@@ -55,6 +55,7 @@ type State struct {
 	queues       map[int64]*metaapi.Queue
 	queueIDs     map[string]int64
 	queueCursors map[int64]map[int32]*metaapi.QueueCursor
+	receipts     []*metaapi.Receipt
 }
 
 // NewState returns the metadata of a cluster that has not begun.
@@ -214,6 +215,9 @@ func (s *State) Export() *metaapi.Update {
 	}
 	for _, t := range s.Tokens() {
 		changes = append(changes, &metaapi.Change{Token: t})
+	}
+	for _, r := range s.receipts {
+		changes = append(changes, &metaapi.Change{Receipt: r})
 	}
 	return &metaapi.Update{Version: s.version, Full: true, Changes: changes}
 }

@@ -48,6 +48,10 @@ func metastoreFault(err error) *fault.Error {
 	}
 	code := fault.Invalid
 	switch refusal.Code {
+	case metaapi.Code_CALL_FORGOTTEN:
+		return fault.Unknown(fault.New(fault.StaleCall, "%s", refusal.Message))
+	case metaapi.Code_CALL_OVERTAKEN:
+		code = fault.StaleCall
 	case metaapi.Code_TOPIC_EXISTS:
 		code = fault.TopicExists
 	case metaapi.Code_TOKEN_EXISTS:

@@ -17,6 +17,8 @@ type locator struct {
 	direct bool
 	// A request consults the metastore at most once, however much it gets wrong.
 	tried, synced bool
+	// index is the change index that stands in for a client's, once one has been needed.
+	index int64
 }
 
 // A target is where a partition is served: here, or at an address.

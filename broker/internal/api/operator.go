@@ -60,7 +60,7 @@ func brokerAt(s *meta.State, addr string) (string, *fault.Error) {
 // DrainNode passes a drain on to the controller.
 func (h *Handler) DrainNode(ctx context.Context, node string, cancel bool) (*brokerapi.Drain, error) {
 	d, err := askController(ctx, h, func(ctx context.Context, api *metaapi.MetastoreClient, cluster string) (*metaapi.Draining, error) {
-		return api.Drain(ctx, cluster, node, cancel)
+		return api.Drain(ctx, cluster, node, cancel, nil)
 	})
 	if err != nil {
 		return nil, err
@@ -74,7 +74,7 @@ func (h *Handler) DrainNode(ctx context.Context, node string, cancel bool) (*bro
 // ForgetNode passes a forgetting on to the controller.
 func (h *Handler) ForgetNode(ctx context.Context, node string, confirm bool) (*brokerapi.Forgetting, error) {
 	f, err := askController(ctx, h, func(ctx context.Context, api *metaapi.MetastoreClient, cluster string) (*metaapi.Forgetting, error) {
-		return api.Forget(ctx, cluster, node, confirm)
+		return api.Forget(ctx, cluster, node, confirm, nil)
 	})
 	if err != nil {
 		return nil, err

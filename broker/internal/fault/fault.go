@@ -37,6 +37,7 @@ const (
 	Forbidden        = brokerapi.ErrorCode_FORBIDDEN
 	TokenExists      = brokerapi.ErrorCode_TOKEN_EXISTS
 	TokenNotFound    = brokerapi.ErrorCode_TOKEN_NOT_FOUND
+	StaleCall        = brokerapi.ErrorCode_STALE_CALL
 	OverRate         = brokerapi.ErrorCode_OVER_RATE
 )
 

@@ -48,6 +48,7 @@ const (
 	ErrorCode_QUEUE_NOT_FOUND     ErrorCode = 23
 	ErrorCode_QUEUE_EXISTS        ErrorCode = 24
 	ErrorCode_LEASE_LOST          ErrorCode = 25
+	ErrorCode_STALE_CALL          ErrorCode = 40
 )
 
 func (p ErrorCode) String() string {
@@ -102,6 +103,8 @@ func (p ErrorCode) String() string {
 		return "QUEUE_EXISTS"
 	case ErrorCode_LEASE_LOST:
 		return "LEASE_LOST"
+	case ErrorCode_STALE_CALL:
+		return "STALE_CALL"
 	}
 	return "<UNSET>"
 }
@@ -158,6 +161,8 @@ func ErrorCodeFromString(s string) (ErrorCode, error) {
 		return ErrorCode_QUEUE_EXISTS, nil
 	case "LEASE_LOST":
 		return ErrorCode_LEASE_LOST, nil
+	case "STALE_CALL":
+		return ErrorCode_STALE_CALL, nil
 	}
 	return ErrorCode(0), fmt.Errorf("not a valid ErrorCode string")
 }
@@ -881,6 +886,164 @@ func (QuireError) TExceptionType() thrift.TExceptionType {
 }
 
 var _ thrift.TException = (*QuireError)(nil)
+
+// Names one change, through all of its tries. A try that follows one which was applied gets
+// that one's result. The cluster remembers its last 8,192 changes.
+//
+// Attributes:
+//   - ID: Random, and not 0.
+//   - Index: What `changeIndex` returned just before the first try.
+type Call struct {
+	ID    int64 `thrift:"id,1" db:"id" json:"id"`
+	Index int64 `thrift:"index,2" db:"index" json:"index"`
+}
+
+func NewCall() *Call {
+	return &Call{}
+}
+
+func (p *Call) GetID() int64 {
+	return p.ID
+}
+
+func (p *Call) GetIndex() int64 {
+	return p.Index
+}
+func (p *Call) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Call) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.ID = v
+	}
+	return nil
+}
+
+func (p *Call) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Index = v
+	}
+	return nil
+}
+
+func (p *Call) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Call"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Call) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "id", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.ID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.id (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:id: ", p), err)
+	}
+	return err
+}
+
+func (p *Call) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "index", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:index: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Index)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.index (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:index: ", p), err)
+	}
+	return err
+}
+
+func (p *Call) Equals(other *Call) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.ID != other.ID {
+		return false
+	}
+	if p.Index != other.Index {
+		return false
+	}
+	return true
+}
+
+func (p *Call) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Call(%+v)", *p)
+}
 
 // Attributes:
 //   - Partitions: How many take writes, 1 to 10,000. Default 1.
@@ -7323,9 +7486,11 @@ func (p *SeekQuery) String() string {
 // Attributes:
 //   - Queries
 //   - Direct: As in ProduceRequest; a move is then reported at once.
+//   - Unconfirmed: Do not make sure that the owner is still in charge. That is quicker, but an end may then be too low.
 type SeekRequest struct {
-	Queries []*SeekQuery `thrift:"queries,1" db:"queries" json:"queries"`
-	Direct  bool         `thrift:"direct,2" db:"direct" json:"direct"`
+	Queries     []*SeekQuery `thrift:"queries,1" db:"queries" json:"queries"`
+	Direct      bool         `thrift:"direct,2" db:"direct" json:"direct"`
+	Unconfirmed bool         `thrift:"unconfirmed,3" db:"unconfirmed" json:"unconfirmed"`
 }
 
 func NewSeekRequest() *SeekRequest {
@@ -7338,6 +7503,10 @@ func (p *SeekRequest) GetQueries() []*SeekQuery {
 
 func (p *SeekRequest) GetDirect() bool {
 	return p.Direct
+}
+
+func (p *SeekRequest) GetUnconfirmed() bool {
+	return p.Unconfirmed
 }
 func (p *SeekRequest) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -7366,6 +7535,16 @@ func (p *SeekRequest) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 2:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField3(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -7417,6 +7596,15 @@ func (p *SeekRequest) ReadField2(ctx context.Context, iprot thrift.TProtocol) er
 	return nil
 }
 
+func (p *SeekRequest) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Unconfirmed = v
+	}
+	return nil
+}
+
 func (p *SeekRequest) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "SeekRequest"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -7426,6 +7614,9 @@ func (p *SeekRequest) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -7472,6 +7663,19 @@ func (p *SeekRequest) writeField2(ctx context.Context, oprot thrift.TProtocol) (
 	return err
 }
 
+func (p *SeekRequest) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "unconfirmed", thrift.BOOL, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:unconfirmed: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Unconfirmed)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.unconfirmed (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:unconfirmed: ", p), err)
+	}
+	return err
+}
+
 func (p *SeekRequest) Equals(other *SeekRequest) bool {
 	if p == other {
 		return true
@@ -7488,6 +7692,9 @@ func (p *SeekRequest) Equals(other *SeekRequest) bool {
 		}
 	}
 	if p.Direct != other.Direct {
+		return false
+	}
+	if p.Unconfirmed != other.Unconfirmed {
 		return false
 	}
 	return true
@@ -7955,6 +8162,9 @@ func (p *Offsets) String() string {
 //   - WaitMs: How long to wait for an assignment of another version. It is cut to a third of the session.
 //   - Paused: The grants that the member has paused, for `describeGroup` to tell.
 //   - Direct: As in ProduceRequest.
+//   - Index: When joining, what `changeIndex` has just returned, or 0. A join that arrives after a later
+//
+// join or leave of the same member is then refused as UNAVAILABLE, and displaces nobody.
 type Heartbeat struct {
 	Group     string   `thrift:"group,1" db:"group" json:"group"`
 	Member    string   `thrift:"member,2" db:"member" json:"member"`
@@ -7966,6 +8176,7 @@ type Heartbeat struct {
 	WaitMs    int32    `thrift:"wait_ms,8" db:"wait_ms" json:"wait_ms"`
 	Paused    []int64  `thrift:"paused,9" db:"paused" json:"paused"`
 	Direct    bool     `thrift:"direct,10" db:"direct" json:"direct"`
+	Index     int64    `thrift:"index,11" db:"index" json:"index"`
 }
 
 func NewHeartbeat() *Heartbeat {
@@ -8010,6 +8221,10 @@ func (p *Heartbeat) GetPaused() []int64 {
 
 func (p *Heartbeat) GetDirect() bool {
 	return p.Direct
+}
+
+func (p *Heartbeat) GetIndex() int64 {
+	return p.Index
 }
 func (p *Heartbeat) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -8118,6 +8333,16 @@ func (p *Heartbeat) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 10:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField10(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 11:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField11(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -8256,6 +8481,15 @@ func (p *Heartbeat) ReadField10(ctx context.Context, iprot thrift.TProtocol) err
 	return nil
 }
 
+func (p *Heartbeat) ReadField11(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 11: ", err)
+	} else {
+		p.Index = v
+	}
+	return nil
+}
+
 func (p *Heartbeat) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Heartbeat"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -8289,6 +8523,9 @@ func (p *Heartbeat) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField10(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField11(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -8447,6 +8684,19 @@ func (p *Heartbeat) writeField10(ctx context.Context, oprot thrift.TProtocol) (e
 	return err
 }
 
+func (p *Heartbeat) writeField11(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "index", thrift.I64, 11); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 11:index: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Index)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.index (11) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 11:index: ", p), err)
+	}
+	return err
+}
+
 func (p *Heartbeat) Equals(other *Heartbeat) bool {
 	if p == other {
 		return true
@@ -8493,6 +8743,9 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		}
 	}
 	if p.Direct != other.Direct {
+		return false
+	}
+	if p.Index != other.Index {
 		return false
 	}
 	return true
@@ -9928,14 +10181,20 @@ func (p *Assignment) String() string {
 //   - TopicID
 //   - Partition
 //   - Grant: The grant's number.
-//   - Offset: The next offset to handle. One below the cursor changes nothing. It is not checked against the partition's end.
+//   - Offset: The next offset to handle. One below the cursor changes nothing, and one past the partition's
+//
+// end is OFFSET_OUT_OF_RANGE. If only the owner can tell, and is away, the error is UNAVAILABLE.
 //   - Release: Also give the partition up.
+//   - Checked: The caller has compared `offset` with an `end_offset` of this partition, or has read up to
+//
+// it. The owner is then not asked, so the commit is quicker and works while that is away.
 type Commit struct {
 	TopicID   int64 `thrift:"topic_id,1" db:"topic_id" json:"topic_id"`
 	Partition int32 `thrift:"partition,2" db:"partition" json:"partition"`
 	Grant     int64 `thrift:"grant,3" db:"grant" json:"grant"`
 	Offset    int64 `thrift:"offset,4" db:"offset" json:"offset"`
 	Release   bool  `thrift:"release,5" db:"release" json:"release"`
+	Checked   bool  `thrift:"checked,6" db:"checked" json:"checked"`
 }
 
 func NewCommit() *Commit {
@@ -9960,6 +10219,10 @@ func (p *Commit) GetOffset() int64 {
 
 func (p *Commit) GetRelease() bool {
 	return p.Release
+}
+
+func (p *Commit) GetChecked() bool {
+	return p.Checked
 }
 func (p *Commit) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -10018,6 +10281,16 @@ func (p *Commit) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 5:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField6(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -10085,6 +10358,15 @@ func (p *Commit) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Commit) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.Checked = v
+	}
+	return nil
+}
+
 func (p *Commit) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Commit"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -10103,6 +10385,9 @@ func (p *Commit) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -10180,6 +10465,19 @@ func (p *Commit) writeField5(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
+func (p *Commit) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "checked", thrift.BOOL, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:checked: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Checked)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.checked (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:checked: ", p), err)
+	}
+	return err
+}
+
 func (p *Commit) Equals(other *Commit) bool {
 	if p == other {
 		return true
@@ -10199,6 +10497,9 @@ func (p *Commit) Equals(other *Commit) bool {
 		return false
 	}
 	if p.Release != other.Release {
+		return false
+	}
+	if p.Checked != other.Checked {
 		return false
 	}
 	return true
@@ -16057,6 +16358,7 @@ func (p *ClusterStatus) String() string {
 //   - Remaining: The partitions that a broker still owns, or the ledgers that a bookie still holds.
 //   - RemainingBytes
 //   - Note: Why it is not advancing, if it is not.
+//   - Cancelled: The node is not being drained: this call, or a later one, has cancelled that.
 type Drain struct {
 	Role           Role   `thrift:"role,1" db:"role" json:"role"`
 	ID             string `thrift:"id,2" db:"id" json:"id"`
@@ -16065,6 +16367,7 @@ type Drain struct {
 	Remaining      int64  `thrift:"remaining,5" db:"remaining" json:"remaining"`
 	RemainingBytes int64  `thrift:"remaining_bytes,6" db:"remaining_bytes" json:"remaining_bytes"`
 	Note           string `thrift:"note,7" db:"note" json:"note"`
+	Cancelled      bool   `thrift:"cancelled,8" db:"cancelled" json:"cancelled"`
 }
 
 func NewDrain() *Drain {
@@ -16097,6 +16400,10 @@ func (p *Drain) GetRemainingBytes() int64 {
 
 func (p *Drain) GetNote() string {
 	return p.Note
+}
+
+func (p *Drain) GetCancelled() bool {
+	return p.Cancelled
 }
 func (p *Drain) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -16175,6 +16482,16 @@ func (p *Drain) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 7:
 			if fieldTypeId == thrift.STRING {
 				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 8:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField8(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -16261,6 +16578,15 @@ func (p *Drain) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Drain) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 8: ", err)
+	} else {
+		p.Cancelled = v
+	}
+	return nil
+}
+
 func (p *Drain) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Drain"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -16285,6 +16611,9 @@ func (p *Drain) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField8(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -16388,6 +16717,19 @@ func (p *Drain) writeField7(ctx context.Context, oprot thrift.TProtocol) (err er
 	return err
 }
 
+func (p *Drain) writeField8(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "cancelled", thrift.BOOL, 8); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:cancelled: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Cancelled)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.cancelled (8) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 8:cancelled: ", p), err)
+	}
+	return err
+}
+
 func (p *Drain) Equals(other *Drain) bool {
 	if p == other {
 		return true
@@ -16413,6 +16755,9 @@ func (p *Drain) Equals(other *Drain) bool {
 		return false
 	}
 	if p.Note != other.Note {
+		return false
+	}
+	if p.Cancelled != other.Cancelled {
 		return false
 	}
 	return true
@@ -17607,6 +17952,8 @@ type Broker interface {
 	// Parameters:
 	//  - Token
 	Authenticate(ctx context.Context, token string) (_err error)
+	// Returns the index for a Call. It is 0 until the cluster has format 2. Any token may ask.
+	ChangeIndex(ctx context.Context) (_r int64, _err error)
 	// Returns the topic with its defaults filled in.
 	//
 	// Parameters:
@@ -17865,16 +18212,12 @@ func (p *BrokerClient) Authenticate(ctx context.Context, token string) (_err err
 	return nil
 }
 
-// Returns the topic with its defaults filled in.
-//
-// Parameters:
-//   - Request
-func (p *BrokerClient) CreateTopic(ctx context.Context, request *CreateTopicRequest) (_r *Topic, _err error) {
-	var _args69 BrokerCreateTopicArgs
-	_args69.Request = request
-	var _result71 BrokerCreateTopicResult
+// Returns the index for a Call. It is 0 until the cluster has format 2. Any token may ask.
+func (p *BrokerClient) ChangeIndex(ctx context.Context) (_r int64, _err error) {
+	var _args69 BrokerChangeIndexArgs
+	var _result71 BrokerChangeIndexResult
 	var _meta70 thrift.ResponseMeta
-	_meta70, _err = p.Client_().Call(ctx, "createTopic", &_args69, &_result71)
+	_meta70, _err = p.Client_().Call(ctx, "changeIndex", &_args69, &_result71)
 	p.SetLastResponseMeta_(_meta70)
 	if _err != nil {
 		return
@@ -17884,8 +18227,30 @@ func (p *BrokerClient) CreateTopic(ctx context.Context, request *CreateTopicRequ
 		return _r, _result71.Error
 	}
 
-	if _ret72 := _result71.GetSuccess(); _ret72 != nil {
-		return _ret72, nil
+	return _result71.GetSuccess(), nil
+}
+
+// Returns the topic with its defaults filled in.
+//
+// Parameters:
+//   - Request
+func (p *BrokerClient) CreateTopic(ctx context.Context, request *CreateTopicRequest) (_r *Topic, _err error) {
+	var _args72 BrokerCreateTopicArgs
+	_args72.Request = request
+	var _result74 BrokerCreateTopicResult
+	var _meta73 thrift.ResponseMeta
+	_meta73, _err = p.Client_().Call(ctx, "createTopic", &_args72, &_result74)
+	p.SetLastResponseMeta_(_meta73)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result74.Error != nil:
+		return _r, _result74.Error
+	}
+
+	if _ret75 := _result74.GetSuccess(); _ret75 != nil {
+		return _ret75, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createTopic failed: unknown result")
 }
@@ -17896,19 +18261,19 @@ func (p *BrokerClient) CreateTopic(ctx context.Context, request *CreateTopicRequ
 //   - Topic
 //   - TopicID
 func (p *BrokerClient) DeleteTopic(ctx context.Context, topic string, topic_id int64) (_err error) {
-	var _args73 BrokerDeleteTopicArgs
-	_args73.Topic = topic
-	_args73.TopicID = topic_id
-	var _result75 BrokerDeleteTopicResult
-	var _meta74 thrift.ResponseMeta
-	_meta74, _err = p.Client_().Call(ctx, "deleteTopic", &_args73, &_result75)
-	p.SetLastResponseMeta_(_meta74)
+	var _args76 BrokerDeleteTopicArgs
+	_args76.Topic = topic
+	_args76.TopicID = topic_id
+	var _result78 BrokerDeleteTopicResult
+	var _meta77 thrift.ResponseMeta
+	_meta77, _err = p.Client_().Call(ctx, "deleteTopic", &_args76, &_result78)
+	p.SetLastResponseMeta_(_meta77)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result75.Error != nil:
-		return _result75.Error
+	case _result78.Error != nil:
+		return _result78.Error
 	}
 
 	return nil
@@ -17919,22 +18284,22 @@ func (p *BrokerClient) DeleteTopic(ctx context.Context, topic string, topic_id i
 // Parameters:
 //   - Request
 func (p *BrokerClient) AlterTopic(ctx context.Context, request *AlterTopicRequest) (_r *Topic, _err error) {
-	var _args76 BrokerAlterTopicArgs
-	_args76.Request = request
-	var _result78 BrokerAlterTopicResult
-	var _meta77 thrift.ResponseMeta
-	_meta77, _err = p.Client_().Call(ctx, "alterTopic", &_args76, &_result78)
-	p.SetLastResponseMeta_(_meta77)
+	var _args79 BrokerAlterTopicArgs
+	_args79.Request = request
+	var _result81 BrokerAlterTopicResult
+	var _meta80 thrift.ResponseMeta
+	_meta80, _err = p.Client_().Call(ctx, "alterTopic", &_args79, &_result81)
+	p.SetLastResponseMeta_(_meta80)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result78.Error != nil:
-		return _r, _result78.Error
+	case _result81.Error != nil:
+		return _r, _result81.Error
 	}
 
-	if _ret79 := _result78.GetSuccess(); _ret79 != nil {
-		return _ret79, nil
+	if _ret82 := _result81.GetSuccess(); _ret82 != nil {
+		return _ret82, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "alterTopic failed: unknown result")
 }
@@ -17947,54 +18312,34 @@ func (p *BrokerClient) AlterTopic(ctx context.Context, request *AlterTopicReques
 //   - TopicID
 //   - Partitions
 func (p *BrokerClient) ResizeTopic(ctx context.Context, topic string, topic_id int64, partitions int32) (_r *Topic, _err error) {
-	var _args80 BrokerResizeTopicArgs
-	_args80.Topic = topic
-	_args80.TopicID = topic_id
-	_args80.Partitions = partitions
-	var _result82 BrokerResizeTopicResult
-	var _meta81 thrift.ResponseMeta
-	_meta81, _err = p.Client_().Call(ctx, "resizeTopic", &_args80, &_result82)
-	p.SetLastResponseMeta_(_meta81)
+	var _args83 BrokerResizeTopicArgs
+	_args83.Topic = topic
+	_args83.TopicID = topic_id
+	_args83.Partitions = partitions
+	var _result85 BrokerResizeTopicResult
+	var _meta84 thrift.ResponseMeta
+	_meta84, _err = p.Client_().Call(ctx, "resizeTopic", &_args83, &_result85)
+	p.SetLastResponseMeta_(_meta84)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result82.Error != nil:
-		return _r, _result82.Error
+	case _result85.Error != nil:
+		return _r, _result85.Error
 	}
 
-	if _ret83 := _result82.GetSuccess(); _ret83 != nil {
-		return _ret83, nil
+	if _ret86 := _result85.GetSuccess(); _ret86 != nil {
+		return _ret86, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "resizeTopic failed: unknown result")
 }
 
 // In order of name.
 func (p *BrokerClient) ListTopics(ctx context.Context) (_r []*Topic, _err error) {
-	var _args84 BrokerListTopicsArgs
-	var _result86 BrokerListTopicsResult
-	var _meta85 thrift.ResponseMeta
-	_meta85, _err = p.Client_().Call(ctx, "listTopics", &_args84, &_result86)
-	p.SetLastResponseMeta_(_meta85)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result86.Error != nil:
-		return _r, _result86.Error
-	}
-
-	return _result86.GetSuccess(), nil
-}
-
-// Parameters:
-//   - Topic
-func (p *BrokerClient) DescribeTopic(ctx context.Context, topic string) (_r *TopicDescription, _err error) {
-	var _args87 BrokerDescribeTopicArgs
-	_args87.Topic = topic
-	var _result89 BrokerDescribeTopicResult
+	var _args87 BrokerListTopicsArgs
+	var _result89 BrokerListTopicsResult
 	var _meta88 thrift.ResponseMeta
-	_meta88, _err = p.Client_().Call(ctx, "describeTopic", &_args87, &_result89)
+	_meta88, _err = p.Client_().Call(ctx, "listTopics", &_args87, &_result89)
 	p.SetLastResponseMeta_(_meta88)
 	if _err != nil {
 		return
@@ -18004,8 +18349,28 @@ func (p *BrokerClient) DescribeTopic(ctx context.Context, topic string) (_r *Top
 		return _r, _result89.Error
 	}
 
-	if _ret90 := _result89.GetSuccess(); _ret90 != nil {
-		return _ret90, nil
+	return _result89.GetSuccess(), nil
+}
+
+// Parameters:
+//   - Topic
+func (p *BrokerClient) DescribeTopic(ctx context.Context, topic string) (_r *TopicDescription, _err error) {
+	var _args90 BrokerDescribeTopicArgs
+	_args90.Topic = topic
+	var _result92 BrokerDescribeTopicResult
+	var _meta91 thrift.ResponseMeta
+	_meta91, _err = p.Client_().Call(ctx, "describeTopic", &_args90, &_result92)
+	p.SetLastResponseMeta_(_meta91)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result92.Error != nil:
+		return _r, _result92.Error
+	}
+
+	if _ret93 := _result92.GetSuccess(); _ret93 != nil {
+		return _ret93, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "describeTopic failed: unknown result")
 }
@@ -18015,34 +18380,11 @@ func (p *BrokerClient) DescribeTopic(ctx context.Context, topic string) (_r *Top
 // Parameters:
 //   - Request
 func (p *BrokerClient) Send(ctx context.Context, request *SendRequest) (_r []*Receipt, _err error) {
-	var _args91 BrokerSendArgs
-	_args91.Request = request
-	var _result93 BrokerSendResult
-	var _meta92 thrift.ResponseMeta
-	_meta92, _err = p.Client_().Call(ctx, "send", &_args91, &_result93)
-	p.SetLastResponseMeta_(_meta92)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result93.Error != nil:
-		return _r, _result93.Error
-	}
-
-	return _result93.GetSuccess(), nil
-}
-
-// Reads plain messages. Only acknowledged messages are ever read. Positions
-// with nothing to report are left out.
-//
-// Parameters:
-//   - Request
-func (p *BrokerClient) Receive(ctx context.Context, request *FetchRequest) (_r []*Received, _err error) {
-	var _args94 BrokerReceiveArgs
+	var _args94 BrokerSendArgs
 	_args94.Request = request
-	var _result96 BrokerReceiveResult
+	var _result96 BrokerSendResult
 	var _meta95 thrift.ResponseMeta
-	_meta95, _err = p.Client_().Call(ctx, "receive", &_args94, &_result96)
+	_meta95, _err = p.Client_().Call(ctx, "send", &_args94, &_result96)
 	p.SetLastResponseMeta_(_meta95)
 	if _err != nil {
 		return
@@ -18055,16 +18397,17 @@ func (p *BrokerClient) Receive(ctx context.Context, request *FetchRequest) (_r [
 	return _result96.GetSuccess(), nil
 }
 
-// Finds offsets. There is one answer for each query, in order.
+// Reads plain messages. Only acknowledged messages are ever read. Positions
+// with nothing to report are left out.
 //
 // Parameters:
 //   - Request
-func (p *BrokerClient) Seek(ctx context.Context, request *SeekRequest) (_r []*Offsets, _err error) {
-	var _args97 BrokerSeekArgs
+func (p *BrokerClient) Receive(ctx context.Context, request *FetchRequest) (_r []*Received, _err error) {
+	var _args97 BrokerReceiveArgs
 	_args97.Request = request
-	var _result99 BrokerSeekResult
+	var _result99 BrokerReceiveResult
 	var _meta98 thrift.ResponseMeta
-	_meta98, _err = p.Client_().Call(ctx, "seek", &_args97, &_result99)
+	_meta98, _err = p.Client_().Call(ctx, "receive", &_args97, &_result99)
 	p.SetLastResponseMeta_(_meta98)
 	if _err != nil {
 		return
@@ -18077,16 +18420,16 @@ func (p *BrokerClient) Seek(ctx context.Context, request *SeekRequest) (_r []*Of
 	return _result99.GetSuccess(), nil
 }
 
-// Issues a producer id that is greater than `floor` and was never issued before.
+// Finds offsets. There is one answer for each query, in order.
 //
 // Parameters:
-//   - Floor
-func (p *BrokerClient) IssueProducer(ctx context.Context, floor int64) (_r int64, _err error) {
-	var _args100 BrokerIssueProducerArgs
-	_args100.Floor = floor
-	var _result102 BrokerIssueProducerResult
+//   - Request
+func (p *BrokerClient) Seek(ctx context.Context, request *SeekRequest) (_r []*Offsets, _err error) {
+	var _args100 BrokerSeekArgs
+	_args100.Request = request
+	var _result102 BrokerSeekResult
 	var _meta101 thrift.ResponseMeta
-	_meta101, _err = p.Client_().Call(ctx, "issueProducer", &_args100, &_result102)
+	_meta101, _err = p.Client_().Call(ctx, "seek", &_args100, &_result102)
 	p.SetLastResponseMeta_(_meta101)
 	if _err != nil {
 		return
@@ -18099,18 +18442,16 @@ func (p *BrokerClient) IssueProducer(ctx context.Context, floor int64) (_r int64
 	return _result102.GetSuccess(), nil
 }
 
-// Says who owns each partition, as far as this broker knows.
+// Issues a producer id that is greater than `floor` and was never issued before.
 //
 // Parameters:
-//   - Topic
-//   - TopicID
-func (p *BrokerClient) Route(ctx context.Context, topic string, topic_id int64) (_r *Route, _err error) {
-	var _args103 BrokerRouteArgs
-	_args103.Topic = topic
-	_args103.TopicID = topic_id
-	var _result105 BrokerRouteResult
+//   - Floor
+func (p *BrokerClient) IssueProducer(ctx context.Context, floor int64) (_r int64, _err error) {
+	var _args103 BrokerIssueProducerArgs
+	_args103.Floor = floor
+	var _result105 BrokerIssueProducerResult
 	var _meta104 thrift.ResponseMeta
-	_meta104, _err = p.Client_().Call(ctx, "route", &_args103, &_result105)
+	_meta104, _err = p.Client_().Call(ctx, "issueProducer", &_args103, &_result105)
 	p.SetLastResponseMeta_(_meta104)
 	if _err != nil {
 		return
@@ -18120,8 +18461,32 @@ func (p *BrokerClient) Route(ctx context.Context, topic string, topic_id int64) 
 		return _r, _result105.Error
 	}
 
-	if _ret106 := _result105.GetSuccess(); _ret106 != nil {
-		return _ret106, nil
+	return _result105.GetSuccess(), nil
+}
+
+// Says who owns each partition, as far as this broker knows.
+//
+// Parameters:
+//   - Topic
+//   - TopicID
+func (p *BrokerClient) Route(ctx context.Context, topic string, topic_id int64) (_r *Route, _err error) {
+	var _args106 BrokerRouteArgs
+	_args106.Topic = topic
+	_args106.TopicID = topic_id
+	var _result108 BrokerRouteResult
+	var _meta107 thrift.ResponseMeta
+	_meta107, _err = p.Client_().Call(ctx, "route", &_args106, &_result108)
+	p.SetLastResponseMeta_(_meta107)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result108.Error != nil:
+		return _r, _result108.Error
+	}
+
+	if _ret109 := _result108.GetSuccess(); _ret109 != nil {
+		return _ret109, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "route failed: unknown result")
 }
@@ -18131,33 +18496,11 @@ func (p *BrokerClient) Route(ctx context.Context, topic string, topic_id int64) 
 // Parameters:
 //   - Request
 func (p *BrokerClient) Produce(ctx context.Context, request *ProduceRequest) (_r []*Receipt, _err error) {
-	var _args107 BrokerProduceArgs
-	_args107.Request = request
-	var _result109 BrokerProduceResult
-	var _meta108 thrift.ResponseMeta
-	_meta108, _err = p.Client_().Call(ctx, "produce", &_args107, &_result109)
-	p.SetLastResponseMeta_(_meta108)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result109.Error != nil:
-		return _r, _result109.Error
-	}
-
-	return _result109.GetSuccess(), nil
-}
-
-// Reads batches. Only acknowledged messages are ever read.
-//
-// Parameters:
-//   - Request
-func (p *BrokerClient) Fetch(ctx context.Context, request *FetchRequest) (_r *FetchResponse, _err error) {
-	var _args110 BrokerFetchArgs
+	var _args110 BrokerProduceArgs
 	_args110.Request = request
-	var _result112 BrokerFetchResult
+	var _result112 BrokerProduceResult
 	var _meta111 thrift.ResponseMeta
-	_meta111, _err = p.Client_().Call(ctx, "fetch", &_args110, &_result112)
+	_meta111, _err = p.Client_().Call(ctx, "produce", &_args110, &_result112)
 	p.SetLastResponseMeta_(_meta111)
 	if _err != nil {
 		return
@@ -18167,8 +18510,30 @@ func (p *BrokerClient) Fetch(ctx context.Context, request *FetchRequest) (_r *Fe
 		return _r, _result112.Error
 	}
 
-	if _ret113 := _result112.GetSuccess(); _ret113 != nil {
-		return _ret113, nil
+	return _result112.GetSuccess(), nil
+}
+
+// Reads batches. Only acknowledged messages are ever read.
+//
+// Parameters:
+//   - Request
+func (p *BrokerClient) Fetch(ctx context.Context, request *FetchRequest) (_r *FetchResponse, _err error) {
+	var _args113 BrokerFetchArgs
+	_args113.Request = request
+	var _result115 BrokerFetchResult
+	var _meta114 thrift.ResponseMeta
+	_meta114, _err = p.Client_().Call(ctx, "fetch", &_args113, &_result115)
+	p.SetLastResponseMeta_(_meta114)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result115.Error != nil:
+		return _r, _result115.Error
+	}
+
+	if _ret116 := _result115.GetSuccess(); _ret116 != nil {
+		return _ret116, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "fetch failed: unknown result")
 }
@@ -18178,22 +18543,22 @@ func (p *BrokerClient) Fetch(ctx context.Context, request *FetchRequest) (_r *Fe
 // Parameters:
 //   - Heartbeat
 func (p *BrokerClient) Heartbeat(ctx context.Context, heartbeat *Heartbeat) (_r *Assignment, _err error) {
-	var _args114 BrokerHeartbeatArgs
-	_args114.Heartbeat = heartbeat
-	var _result116 BrokerHeartbeatResult
-	var _meta115 thrift.ResponseMeta
-	_meta115, _err = p.Client_().Call(ctx, "heartbeat", &_args114, &_result116)
-	p.SetLastResponseMeta_(_meta115)
+	var _args117 BrokerHeartbeatArgs
+	_args117.Heartbeat = heartbeat
+	var _result119 BrokerHeartbeatResult
+	var _meta118 thrift.ResponseMeta
+	_meta118, _err = p.Client_().Call(ctx, "heartbeat", &_args117, &_result119)
+	p.SetLastResponseMeta_(_meta118)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result116.Error != nil:
-		return _r, _result116.Error
+	case _result119.Error != nil:
+		return _r, _result119.Error
 	}
 
-	if _ret117 := _result116.GetSuccess(); _ret117 != nil {
-		return _ret117, nil
+	if _ret120 := _result119.GetSuccess(); _ret120 != nil {
+		return _ret120, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
 }
@@ -18208,21 +18573,21 @@ func (p *BrokerClient) Heartbeat(ctx context.Context, heartbeat *Heartbeat) (_r 
 //   - Shares
 //   - Direct
 func (p *BrokerClient) SubmitPlan(ctx context.Context, group string, request int64, shares []*Share, direct bool) (_err error) {
-	var _args118 BrokerSubmitPlanArgs
-	_args118.Group = group
-	_args118.Request = request
-	_args118.Shares = shares
-	_args118.Direct = direct
-	var _result120 BrokerSubmitPlanResult
-	var _meta119 thrift.ResponseMeta
-	_meta119, _err = p.Client_().Call(ctx, "submitPlan", &_args118, &_result120)
-	p.SetLastResponseMeta_(_meta119)
+	var _args121 BrokerSubmitPlanArgs
+	_args121.Group = group
+	_args121.Request = request
+	_args121.Shares = shares
+	_args121.Direct = direct
+	var _result123 BrokerSubmitPlanResult
+	var _meta122 thrift.ResponseMeta
+	_meta122, _err = p.Client_().Call(ctx, "submitPlan", &_args121, &_result123)
+	p.SetLastResponseMeta_(_meta122)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result120.Error != nil:
-		return _result120.Error
+	case _result123.Error != nil:
+		return _result123.Error
 	}
 
 	return nil
@@ -18235,22 +18600,22 @@ func (p *BrokerClient) SubmitPlan(ctx context.Context, group string, request int
 //   - Group
 //   - Commits
 func (p *BrokerClient) Commit(ctx context.Context, group string, commits []*Commit) (_r []*CommitOutcome, _err error) {
-	var _args121 BrokerCommitArgs
-	_args121.Group = group
-	_args121.Commits = commits
-	var _result123 BrokerCommitResult
-	var _meta122 thrift.ResponseMeta
-	_meta122, _err = p.Client_().Call(ctx, "commit", &_args121, &_result123)
-	p.SetLastResponseMeta_(_meta122)
+	var _args124 BrokerCommitArgs
+	_args124.Group = group
+	_args124.Commits = commits
+	var _result126 BrokerCommitResult
+	var _meta125 thrift.ResponseMeta
+	_meta125, _err = p.Client_().Call(ctx, "commit", &_args124, &_result126)
+	p.SetLastResponseMeta_(_meta125)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result123.Error != nil:
-		return _r, _result123.Error
+	case _result126.Error != nil:
+		return _r, _result126.Error
 	}
 
-	return _result123.GetSuccess(), nil
+	return _result126.GetSuccess(), nil
 }
 
 // Gives up all of a member's partitions at once. Commit first. A repeat succeeds.
@@ -18260,20 +18625,20 @@ func (p *BrokerClient) Commit(ctx context.Context, group string, commits []*Comm
 //   - Member
 //   - Token
 func (p *BrokerClient) LeaveGroup(ctx context.Context, group string, member string, token int64) (_err error) {
-	var _args124 BrokerLeaveGroupArgs
-	_args124.Group = group
-	_args124.Member = member
-	_args124.Token = token
-	var _result126 BrokerLeaveGroupResult
-	var _meta125 thrift.ResponseMeta
-	_meta125, _err = p.Client_().Call(ctx, "leaveGroup", &_args124, &_result126)
-	p.SetLastResponseMeta_(_meta125)
+	var _args127 BrokerLeaveGroupArgs
+	_args127.Group = group
+	_args127.Member = member
+	_args127.Token = token
+	var _result129 BrokerLeaveGroupResult
+	var _meta128 thrift.ResponseMeta
+	_meta128, _err = p.Client_().Call(ctx, "leaveGroup", &_args127, &_result129)
+	p.SetLastResponseMeta_(_meta128)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result126.Error != nil:
-		return _result126.Error
+	case _result129.Error != nil:
+		return _result129.Error
 	}
 
 	return nil
@@ -18288,21 +18653,21 @@ func (p *BrokerClient) LeaveGroup(ctx context.Context, group string, member stri
 //   - TopicID
 //   - Moves
 func (p *BrokerClient) SeekGroup(ctx context.Context, group string, topic string, topic_id int64, moves []*CursorMove) (_err error) {
-	var _args127 BrokerSeekGroupArgs
-	_args127.Group = group
-	_args127.Topic = topic
-	_args127.TopicID = topic_id
-	_args127.Moves = moves
-	var _result129 BrokerSeekGroupResult
-	var _meta128 thrift.ResponseMeta
-	_meta128, _err = p.Client_().Call(ctx, "seekGroup", &_args127, &_result129)
-	p.SetLastResponseMeta_(_meta128)
+	var _args130 BrokerSeekGroupArgs
+	_args130.Group = group
+	_args130.Topic = topic
+	_args130.TopicID = topic_id
+	_args130.Moves = moves
+	var _result132 BrokerSeekGroupResult
+	var _meta131 thrift.ResponseMeta
+	_meta131, _err = p.Client_().Call(ctx, "seekGroup", &_args130, &_result132)
+	p.SetLastResponseMeta_(_meta131)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result129.Error != nil:
-		return _result129.Error
+	case _result132.Error != nil:
+		return _result132.Error
 	}
 
 	return nil
@@ -18310,32 +18675,10 @@ func (p *BrokerClient) SeekGroup(ctx context.Context, group string, topic string
 
 // In order of name.
 func (p *BrokerClient) ListGroups(ctx context.Context) (_r []*GroupSummary, _err error) {
-	var _args130 BrokerListGroupsArgs
-	var _result132 BrokerListGroupsResult
-	var _meta131 thrift.ResponseMeta
-	_meta131, _err = p.Client_().Call(ctx, "listGroups", &_args130, &_result132)
-	p.SetLastResponseMeta_(_meta131)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result132.Error != nil:
-		return _r, _result132.Error
-	}
-
-	return _result132.GetSuccess(), nil
-}
-
-// Parameters:
-//   - Group
-//   - Direct
-func (p *BrokerClient) DescribeGroup(ctx context.Context, group string, direct bool) (_r *GroupDescription, _err error) {
-	var _args133 BrokerDescribeGroupArgs
-	_args133.Group = group
-	_args133.Direct = direct
-	var _result135 BrokerDescribeGroupResult
+	var _args133 BrokerListGroupsArgs
+	var _result135 BrokerListGroupsResult
 	var _meta134 thrift.ResponseMeta
-	_meta134, _err = p.Client_().Call(ctx, "describeGroup", &_args133, &_result135)
+	_meta134, _err = p.Client_().Call(ctx, "listGroups", &_args133, &_result135)
 	p.SetLastResponseMeta_(_meta134)
 	if _err != nil {
 		return
@@ -18345,8 +18688,30 @@ func (p *BrokerClient) DescribeGroup(ctx context.Context, group string, direct b
 		return _r, _result135.Error
 	}
 
-	if _ret136 := _result135.GetSuccess(); _ret136 != nil {
-		return _ret136, nil
+	return _result135.GetSuccess(), nil
+}
+
+// Parameters:
+//   - Group
+//   - Direct
+func (p *BrokerClient) DescribeGroup(ctx context.Context, group string, direct bool) (_r *GroupDescription, _err error) {
+	var _args136 BrokerDescribeGroupArgs
+	_args136.Group = group
+	_args136.Direct = direct
+	var _result138 BrokerDescribeGroupResult
+	var _meta137 thrift.ResponseMeta
+	_meta137, _err = p.Client_().Call(ctx, "describeGroup", &_args136, &_result138)
+	p.SetLastResponseMeta_(_meta137)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result138.Error != nil:
+		return _r, _result138.Error
+	}
+
+	if _ret139 := _result138.GetSuccess(); _ret139 != nil {
+		return _ret139, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "describeGroup failed: unknown result")
 }
@@ -18356,18 +18721,18 @@ func (p *BrokerClient) DescribeGroup(ctx context.Context, group string, direct b
 // Parameters:
 //   - Group
 func (p *BrokerClient) DeleteGroup(ctx context.Context, group string) (_err error) {
-	var _args137 BrokerDeleteGroupArgs
-	_args137.Group = group
-	var _result139 BrokerDeleteGroupResult
-	var _meta138 thrift.ResponseMeta
-	_meta138, _err = p.Client_().Call(ctx, "deleteGroup", &_args137, &_result139)
-	p.SetLastResponseMeta_(_meta138)
+	var _args140 BrokerDeleteGroupArgs
+	_args140.Group = group
+	var _result142 BrokerDeleteGroupResult
+	var _meta141 thrift.ResponseMeta
+	_meta141, _err = p.Client_().Call(ctx, "deleteGroup", &_args140, &_result142)
+	p.SetLastResponseMeta_(_meta141)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result139.Error != nil:
-		return _result139.Error
+	case _result142.Error != nil:
+		return _result142.Error
 	}
 
 	return nil
@@ -18381,24 +18746,24 @@ func (p *BrokerClient) DeleteGroup(ctx context.Context, group string) (_err erro
 //   - Settings
 //   - Token
 func (p *BrokerClient) CreateQueue(ctx context.Context, name string, settings *QueueSettings, token int64) (_r *Queue, _err error) {
-	var _args140 BrokerCreateQueueArgs
-	_args140.Name = name
-	_args140.Settings = settings
-	_args140.Token = token
-	var _result142 BrokerCreateQueueResult
-	var _meta141 thrift.ResponseMeta
-	_meta141, _err = p.Client_().Call(ctx, "createQueue", &_args140, &_result142)
-	p.SetLastResponseMeta_(_meta141)
+	var _args143 BrokerCreateQueueArgs
+	_args143.Name = name
+	_args143.Settings = settings
+	_args143.Token = token
+	var _result145 BrokerCreateQueueResult
+	var _meta144 thrift.ResponseMeta
+	_meta144, _err = p.Client_().Call(ctx, "createQueue", &_args143, &_result145)
+	p.SetLastResponseMeta_(_meta144)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result142.Error != nil:
-		return _r, _result142.Error
+	case _result145.Error != nil:
+		return _r, _result145.Error
 	}
 
-	if _ret143 := _result142.GetSuccess(); _ret143 != nil {
-		return _ret143, nil
+	if _ret146 := _result145.GetSuccess(); _ret146 != nil {
+		return _ret146, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createQueue failed: unknown result")
 }
@@ -18409,19 +18774,19 @@ func (p *BrokerClient) CreateQueue(ctx context.Context, name string, settings *Q
 //   - Queue
 //   - QueueID
 func (p *BrokerClient) DeleteQueue(ctx context.Context, queue string, queue_id int64) (_err error) {
-	var _args144 BrokerDeleteQueueArgs
-	_args144.Queue = queue
-	_args144.QueueID = queue_id
-	var _result146 BrokerDeleteQueueResult
-	var _meta145 thrift.ResponseMeta
-	_meta145, _err = p.Client_().Call(ctx, "deleteQueue", &_args144, &_result146)
-	p.SetLastResponseMeta_(_meta145)
+	var _args147 BrokerDeleteQueueArgs
+	_args147.Queue = queue
+	_args147.QueueID = queue_id
+	var _result149 BrokerDeleteQueueResult
+	var _meta148 thrift.ResponseMeta
+	_meta148, _err = p.Client_().Call(ctx, "deleteQueue", &_args147, &_result149)
+	p.SetLastResponseMeta_(_meta148)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result146.Error != nil:
-		return _result146.Error
+	case _result149.Error != nil:
+		return _result149.Error
 	}
 
 	return nil
@@ -18429,32 +18794,10 @@ func (p *BrokerClient) DeleteQueue(ctx context.Context, queue string, queue_id i
 
 // In order of name.
 func (p *BrokerClient) ListQueues(ctx context.Context) (_r []*Queue, _err error) {
-	var _args147 BrokerListQueuesArgs
-	var _result149 BrokerListQueuesResult
-	var _meta148 thrift.ResponseMeta
-	_meta148, _err = p.Client_().Call(ctx, "listQueues", &_args147, &_result149)
-	p.SetLastResponseMeta_(_meta148)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result149.Error != nil:
-		return _r, _result149.Error
-	}
-
-	return _result149.GetSuccess(), nil
-}
-
-// Parameters:
-//   - Queue
-//   - Direct
-func (p *BrokerClient) DescribeQueue(ctx context.Context, queue string, direct bool) (_r *QueueDescription, _err error) {
-	var _args150 BrokerDescribeQueueArgs
-	_args150.Queue = queue
-	_args150.Direct = direct
-	var _result152 BrokerDescribeQueueResult
+	var _args150 BrokerListQueuesArgs
+	var _result152 BrokerListQueuesResult
 	var _meta151 thrift.ResponseMeta
-	_meta151, _err = p.Client_().Call(ctx, "describeQueue", &_args150, &_result152)
+	_meta151, _err = p.Client_().Call(ctx, "listQueues", &_args150, &_result152)
 	p.SetLastResponseMeta_(_meta151)
 	if _err != nil {
 		return
@@ -18464,8 +18807,30 @@ func (p *BrokerClient) DescribeQueue(ctx context.Context, queue string, direct b
 		return _r, _result152.Error
 	}
 
-	if _ret153 := _result152.GetSuccess(); _ret153 != nil {
-		return _ret153, nil
+	return _result152.GetSuccess(), nil
+}
+
+// Parameters:
+//   - Queue
+//   - Direct
+func (p *BrokerClient) DescribeQueue(ctx context.Context, queue string, direct bool) (_r *QueueDescription, _err error) {
+	var _args153 BrokerDescribeQueueArgs
+	_args153.Queue = queue
+	_args153.Direct = direct
+	var _result155 BrokerDescribeQueueResult
+	var _meta154 thrift.ResponseMeta
+	_meta154, _err = p.Client_().Call(ctx, "describeQueue", &_args153, &_result155)
+	p.SetLastResponseMeta_(_meta154)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result155.Error != nil:
+		return _r, _result155.Error
+	}
+
+	if _ret156 := _result155.GetSuccess(); _ret156 != nil {
+		return _ret156, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "describeQueue failed: unknown result")
 }
@@ -18476,34 +18841,12 @@ func (p *BrokerClient) DescribeQueue(ctx context.Context, queue string, direct b
 //   - Queue
 //   - QueueID
 func (p *BrokerClient) RedriveQueue(ctx context.Context, queue string, queue_id int64) (_r int64, _err error) {
-	var _args154 BrokerRedriveQueueArgs
-	_args154.Queue = queue
-	_args154.QueueID = queue_id
-	var _result156 BrokerRedriveQueueResult
-	var _meta155 thrift.ResponseMeta
-	_meta155, _err = p.Client_().Call(ctx, "redriveQueue", &_args154, &_result156)
-	p.SetLastResponseMeta_(_meta155)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result156.Error != nil:
-		return _r, _result156.Error
-	}
-
-	return _result156.GetSuccess(), nil
-}
-
-// Takes jobs. After NOT_OWNER or UNAVAILABLE, call again.
-//
-// Parameters:
-//   - Request
-func (p *BrokerClient) Lease(ctx context.Context, request *LeaseRequest) (_r *Leased, _err error) {
-	var _args157 BrokerLeaseArgs
-	_args157.Request = request
-	var _result159 BrokerLeaseResult
+	var _args157 BrokerRedriveQueueArgs
+	_args157.Queue = queue
+	_args157.QueueID = queue_id
+	var _result159 BrokerRedriveQueueResult
 	var _meta158 thrift.ResponseMeta
-	_meta158, _err = p.Client_().Call(ctx, "lease", &_args157, &_result159)
+	_meta158, _err = p.Client_().Call(ctx, "redriveQueue", &_args157, &_result159)
 	p.SetLastResponseMeta_(_meta158)
 	if _err != nil {
 		return
@@ -18513,8 +18856,30 @@ func (p *BrokerClient) Lease(ctx context.Context, request *LeaseRequest) (_r *Le
 		return _r, _result159.Error
 	}
 
-	if _ret160 := _result159.GetSuccess(); _ret160 != nil {
-		return _ret160, nil
+	return _result159.GetSuccess(), nil
+}
+
+// Takes jobs. After NOT_OWNER or UNAVAILABLE, call again.
+//
+// Parameters:
+//   - Request
+func (p *BrokerClient) Lease(ctx context.Context, request *LeaseRequest) (_r *Leased, _err error) {
+	var _args160 BrokerLeaseArgs
+	_args160.Request = request
+	var _result162 BrokerLeaseResult
+	var _meta161 thrift.ResponseMeta
+	_meta161, _err = p.Client_().Call(ctx, "lease", &_args160, &_result162)
+	p.SetLastResponseMeta_(_meta161)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result162.Error != nil:
+		return _r, _result162.Error
+	}
+
+	if _ret163 := _result162.GetSuccess(); _ret163 != nil {
+		return _ret163, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "lease failed: unknown result")
 }
@@ -18526,29 +18891,11 @@ func (p *BrokerClient) Lease(ctx context.Context, request *LeaseRequest) (_r *Le
 // Parameters:
 //   - Request
 func (p *BrokerClient) Settle(ctx context.Context, request *SettleRequest) (_r []*SettleFailure, _err error) {
-	var _args161 BrokerSettleArgs
-	_args161.Request = request
-	var _result163 BrokerSettleResult
-	var _meta162 thrift.ResponseMeta
-	_meta162, _err = p.Client_().Call(ctx, "settle", &_args161, &_result163)
-	p.SetLastResponseMeta_(_meta162)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result163.Error != nil:
-		return _r, _result163.Error
-	}
-
-	return _result163.GetSuccess(), nil
-}
-
-// Answers even while the metastore is down, from what the broker last knew.
-func (p *BrokerClient) ClusterStatus(ctx context.Context) (_r *ClusterStatus, _err error) {
-	var _args164 BrokerClusterStatusArgs
-	var _result166 BrokerClusterStatusResult
+	var _args164 BrokerSettleArgs
+	_args164.Request = request
+	var _result166 BrokerSettleResult
 	var _meta165 thrift.ResponseMeta
-	_meta165, _err = p.Client_().Call(ctx, "clusterStatus", &_args164, &_result166)
+	_meta165, _err = p.Client_().Call(ctx, "settle", &_args164, &_result166)
 	p.SetLastResponseMeta_(_meta165)
 	if _err != nil {
 		return
@@ -18558,8 +18905,26 @@ func (p *BrokerClient) ClusterStatus(ctx context.Context) (_r *ClusterStatus, _e
 		return _r, _result166.Error
 	}
 
-	if _ret167 := _result166.GetSuccess(); _ret167 != nil {
-		return _ret167, nil
+	return _result166.GetSuccess(), nil
+}
+
+// Answers even while the metastore is down, from what the broker last knew.
+func (p *BrokerClient) ClusterStatus(ctx context.Context) (_r *ClusterStatus, _err error) {
+	var _args167 BrokerClusterStatusArgs
+	var _result169 BrokerClusterStatusResult
+	var _meta168 thrift.ResponseMeta
+	_meta168, _err = p.Client_().Call(ctx, "clusterStatus", &_args167, &_result169)
+	p.SetLastResponseMeta_(_meta168)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result169.Error != nil:
+		return _r, _result169.Error
+	}
+
+	if _ret170 := _result169.GetSuccess(); _ret170 != nil {
+		return _ret170, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "clusterStatus failed: unknown result")
 }
@@ -18572,21 +18937,21 @@ func (p *BrokerClient) ClusterStatus(ctx context.Context) (_r *ClusterStatus, _e
 //   - Partition
 //   - Broker
 func (p *BrokerClient) MovePartition(ctx context.Context, topic string, topic_id int64, partition int32, broker string) (_err error) {
-	var _args168 BrokerMovePartitionArgs
-	_args168.Topic = topic
-	_args168.TopicID = topic_id
-	_args168.Partition = partition
-	_args168.Broker = broker
-	var _result170 BrokerMovePartitionResult
-	var _meta169 thrift.ResponseMeta
-	_meta169, _err = p.Client_().Call(ctx, "movePartition", &_args168, &_result170)
-	p.SetLastResponseMeta_(_meta169)
+	var _args171 BrokerMovePartitionArgs
+	_args171.Topic = topic
+	_args171.TopicID = topic_id
+	_args171.Partition = partition
+	_args171.Broker = broker
+	var _result173 BrokerMovePartitionResult
+	var _meta172 thrift.ResponseMeta
+	_meta172, _err = p.Client_().Call(ctx, "movePartition", &_args171, &_result173)
+	p.SetLastResponseMeta_(_meta172)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result170.Error != nil:
-		return _result170.Error
+	case _result173.Error != nil:
+		return _result173.Error
 	}
 
 	return nil
@@ -18600,23 +18965,23 @@ func (p *BrokerClient) MovePartition(ctx context.Context, topic string, topic_id
 //   - Node
 //   - Cancel
 func (p *BrokerClient) DrainNode(ctx context.Context, node string, cancel bool) (_r *Drain, _err error) {
-	var _args171 BrokerDrainNodeArgs
-	_args171.Node = node
-	_args171.Cancel = cancel
-	var _result173 BrokerDrainNodeResult
-	var _meta172 thrift.ResponseMeta
-	_meta172, _err = p.Client_().Call(ctx, "drainNode", &_args171, &_result173)
-	p.SetLastResponseMeta_(_meta172)
+	var _args174 BrokerDrainNodeArgs
+	_args174.Node = node
+	_args174.Cancel = cancel
+	var _result176 BrokerDrainNodeResult
+	var _meta175 thrift.ResponseMeta
+	_meta175, _err = p.Client_().Call(ctx, "drainNode", &_args174, &_result176)
+	p.SetLastResponseMeta_(_meta175)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result173.Error != nil:
-		return _r, _result173.Error
+	case _result176.Error != nil:
+		return _r, _result176.Error
 	}
 
-	if _ret174 := _result173.GetSuccess(); _ret174 != nil {
-		return _ret174, nil
+	if _ret177 := _result176.GetSuccess(); _ret177 != nil {
+		return _ret177, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drainNode failed: unknown result")
 }
@@ -18629,44 +18994,44 @@ func (p *BrokerClient) DrainNode(ctx context.Context, node string, cancel bool) 
 //   - Node
 //   - Confirm
 func (p *BrokerClient) ForgetNode(ctx context.Context, node string, confirm bool) (_r *Forgetting, _err error) {
-	var _args175 BrokerForgetNodeArgs
-	_args175.Node = node
-	_args175.Confirm = confirm
-	var _result177 BrokerForgetNodeResult
-	var _meta176 thrift.ResponseMeta
-	_meta176, _err = p.Client_().Call(ctx, "forgetNode", &_args175, &_result177)
-	p.SetLastResponseMeta_(_meta176)
+	var _args178 BrokerForgetNodeArgs
+	_args178.Node = node
+	_args178.Confirm = confirm
+	var _result180 BrokerForgetNodeResult
+	var _meta179 thrift.ResponseMeta
+	_meta179, _err = p.Client_().Call(ctx, "forgetNode", &_args178, &_result180)
+	p.SetLastResponseMeta_(_meta179)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result177.Error != nil:
-		return _r, _result177.Error
+	case _result180.Error != nil:
+		return _r, _result180.Error
 	}
 
-	if _ret178 := _result177.GetSuccess(); _ret178 != nil {
-		return _ret178, nil
+	if _ret181 := _result180.GetSuccess(); _ret181 != nil {
+		return _ret181, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forgetNode failed: unknown result")
 }
 
 // Returns the metadata, for `quire serve metastore --restore`. The reply may pass the frame limit.
 func (p *BrokerClient) Backup(ctx context.Context) (_r *Backup, _err error) {
-	var _args179 BrokerBackupArgs
-	var _result181 BrokerBackupResult
-	var _meta180 thrift.ResponseMeta
-	_meta180, _err = p.Client_().Call(ctx, "backup", &_args179, &_result181)
-	p.SetLastResponseMeta_(_meta180)
+	var _args182 BrokerBackupArgs
+	var _result184 BrokerBackupResult
+	var _meta183 thrift.ResponseMeta
+	_meta183, _err = p.Client_().Call(ctx, "backup", &_args182, &_result184)
+	p.SetLastResponseMeta_(_meta183)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result181.Error != nil:
-		return _r, _result181.Error
+	case _result184.Error != nil:
+		return _r, _result184.Error
 	}
 
-	if _ret182 := _result181.GetSuccess(); _ret182 != nil {
-		return _ret182, nil
+	if _ret185 := _result184.GetSuccess(); _ret185 != nil {
+		return _ret185, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "backup failed: unknown result")
 }
@@ -18679,43 +19044,43 @@ func (p *BrokerClient) Backup(ctx context.Context) (_r *Backup, _err error) {
 //   - Token
 //   - Hash
 func (p *BrokerClient) CreateToken(ctx context.Context, token *Token, hash []byte) (_r *Token, _err error) {
-	var _args183 BrokerCreateTokenArgs
-	_args183.Token = token
-	_args183.Hash = hash
-	var _result185 BrokerCreateTokenResult
-	var _meta184 thrift.ResponseMeta
-	_meta184, _err = p.Client_().Call(ctx, "createToken", &_args183, &_result185)
-	p.SetLastResponseMeta_(_meta184)
+	var _args186 BrokerCreateTokenArgs
+	_args186.Token = token
+	_args186.Hash = hash
+	var _result188 BrokerCreateTokenResult
+	var _meta187 thrift.ResponseMeta
+	_meta187, _err = p.Client_().Call(ctx, "createToken", &_args186, &_result188)
+	p.SetLastResponseMeta_(_meta187)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result185.Error != nil:
-		return _r, _result185.Error
+	case _result188.Error != nil:
+		return _r, _result188.Error
 	}
 
-	if _ret186 := _result185.GetSuccess(); _ret186 != nil {
-		return _ret186, nil
+	if _ret189 := _result188.GetSuccess(); _ret189 != nil {
+		return _ret189, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createToken failed: unknown result")
 }
 
 // In order of name, then of id, with those revoked. It needs the metastore.
 func (p *BrokerClient) ListTokens(ctx context.Context) (_r []*Token, _err error) {
-	var _args187 BrokerListTokensArgs
-	var _result189 BrokerListTokensResult
-	var _meta188 thrift.ResponseMeta
-	_meta188, _err = p.Client_().Call(ctx, "listTokens", &_args187, &_result189)
-	p.SetLastResponseMeta_(_meta188)
+	var _args190 BrokerListTokensArgs
+	var _result192 BrokerListTokensResult
+	var _meta191 thrift.ResponseMeta
+	_meta191, _err = p.Client_().Call(ctx, "listTokens", &_args190, &_result192)
+	p.SetLastResponseMeta_(_meta191)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result189.Error != nil:
-		return _r, _result189.Error
+	case _result192.Error != nil:
+		return _r, _result192.Error
 	}
 
-	return _result189.GetSuccess(), nil
+	return _result192.GetSuccess(), nil
 }
 
 // Revokes the latest token of a name, or the one that `id` pins, and returns once
@@ -18725,19 +19090,19 @@ func (p *BrokerClient) ListTokens(ctx context.Context) (_r []*Token, _err error)
 //   - Name
 //   - ID
 func (p *BrokerClient) RevokeToken(ctx context.Context, name string, id int64) (_err error) {
-	var _args190 BrokerRevokeTokenArgs
-	_args190.Name = name
-	_args190.ID = id
-	var _result192 BrokerRevokeTokenResult
-	var _meta191 thrift.ResponseMeta
-	_meta191, _err = p.Client_().Call(ctx, "revokeToken", &_args190, &_result192)
-	p.SetLastResponseMeta_(_meta191)
+	var _args193 BrokerRevokeTokenArgs
+	_args193.Name = name
+	_args193.ID = id
+	var _result195 BrokerRevokeTokenResult
+	var _meta194 thrift.ResponseMeta
+	_meta194, _err = p.Client_().Call(ctx, "revokeToken", &_args193, &_result195)
+	p.SetLastResponseMeta_(_meta194)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result192.Error != nil:
-		return _result192.Error
+	case _result195.Error != nil:
+		return _result195.Error
 	}
 
 	return nil
@@ -18763,45 +19128,46 @@ func (p *BrokerProcessor) ProcessorMap() map[string]thrift.TProcessorFunction {
 
 func NewBrokerProcessor(handler Broker) *BrokerProcessor {
 
-	self193 := &BrokerProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self193.processorMap["authenticate"] = &brokerProcessorAuthenticate{handler: handler}
-	self193.processorMap["createTopic"] = &brokerProcessorCreateTopic{handler: handler}
-	self193.processorMap["deleteTopic"] = &brokerProcessorDeleteTopic{handler: handler}
-	self193.processorMap["alterTopic"] = &brokerProcessorAlterTopic{handler: handler}
-	self193.processorMap["resizeTopic"] = &brokerProcessorResizeTopic{handler: handler}
-	self193.processorMap["listTopics"] = &brokerProcessorListTopics{handler: handler}
-	self193.processorMap["describeTopic"] = &brokerProcessorDescribeTopic{handler: handler}
-	self193.processorMap["send"] = &brokerProcessorSend{handler: handler}
-	self193.processorMap["receive"] = &brokerProcessorReceive{handler: handler}
-	self193.processorMap["seek"] = &brokerProcessorSeek{handler: handler}
-	self193.processorMap["issueProducer"] = &brokerProcessorIssueProducer{handler: handler}
-	self193.processorMap["route"] = &brokerProcessorRoute{handler: handler}
-	self193.processorMap["produce"] = &brokerProcessorProduce{handler: handler}
-	self193.processorMap["fetch"] = &brokerProcessorFetch{handler: handler}
-	self193.processorMap["heartbeat"] = &brokerProcessorHeartbeat{handler: handler}
-	self193.processorMap["submitPlan"] = &brokerProcessorSubmitPlan{handler: handler}
-	self193.processorMap["commit"] = &brokerProcessorCommit{handler: handler}
-	self193.processorMap["leaveGroup"] = &brokerProcessorLeaveGroup{handler: handler}
-	self193.processorMap["seekGroup"] = &brokerProcessorSeekGroup{handler: handler}
-	self193.processorMap["listGroups"] = &brokerProcessorListGroups{handler: handler}
-	self193.processorMap["describeGroup"] = &brokerProcessorDescribeGroup{handler: handler}
-	self193.processorMap["deleteGroup"] = &brokerProcessorDeleteGroup{handler: handler}
-	self193.processorMap["createQueue"] = &brokerProcessorCreateQueue{handler: handler}
-	self193.processorMap["deleteQueue"] = &brokerProcessorDeleteQueue{handler: handler}
-	self193.processorMap["listQueues"] = &brokerProcessorListQueues{handler: handler}
-	self193.processorMap["describeQueue"] = &brokerProcessorDescribeQueue{handler: handler}
-	self193.processorMap["redriveQueue"] = &brokerProcessorRedriveQueue{handler: handler}
-	self193.processorMap["lease"] = &brokerProcessorLease{handler: handler}
-	self193.processorMap["settle"] = &brokerProcessorSettle{handler: handler}
-	self193.processorMap["clusterStatus"] = &brokerProcessorClusterStatus{handler: handler}
-	self193.processorMap["movePartition"] = &brokerProcessorMovePartition{handler: handler}
-	self193.processorMap["drainNode"] = &brokerProcessorDrainNode{handler: handler}
-	self193.processorMap["forgetNode"] = &brokerProcessorForgetNode{handler: handler}
-	self193.processorMap["backup"] = &brokerProcessorBackup{handler: handler}
-	self193.processorMap["createToken"] = &brokerProcessorCreateToken{handler: handler}
-	self193.processorMap["listTokens"] = &brokerProcessorListTokens{handler: handler}
-	self193.processorMap["revokeToken"] = &brokerProcessorRevokeToken{handler: handler}
-	return self193
+	self196 := &BrokerProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self196.processorMap["authenticate"] = &brokerProcessorAuthenticate{handler: handler}
+	self196.processorMap["changeIndex"] = &brokerProcessorChangeIndex{handler: handler}
+	self196.processorMap["createTopic"] = &brokerProcessorCreateTopic{handler: handler}
+	self196.processorMap["deleteTopic"] = &brokerProcessorDeleteTopic{handler: handler}
+	self196.processorMap["alterTopic"] = &brokerProcessorAlterTopic{handler: handler}
+	self196.processorMap["resizeTopic"] = &brokerProcessorResizeTopic{handler: handler}
+	self196.processorMap["listTopics"] = &brokerProcessorListTopics{handler: handler}
+	self196.processorMap["describeTopic"] = &brokerProcessorDescribeTopic{handler: handler}
+	self196.processorMap["send"] = &brokerProcessorSend{handler: handler}
+	self196.processorMap["receive"] = &brokerProcessorReceive{handler: handler}
+	self196.processorMap["seek"] = &brokerProcessorSeek{handler: handler}
+	self196.processorMap["issueProducer"] = &brokerProcessorIssueProducer{handler: handler}
+	self196.processorMap["route"] = &brokerProcessorRoute{handler: handler}
+	self196.processorMap["produce"] = &brokerProcessorProduce{handler: handler}
+	self196.processorMap["fetch"] = &brokerProcessorFetch{handler: handler}
+	self196.processorMap["heartbeat"] = &brokerProcessorHeartbeat{handler: handler}
+	self196.processorMap["submitPlan"] = &brokerProcessorSubmitPlan{handler: handler}
+	self196.processorMap["commit"] = &brokerProcessorCommit{handler: handler}
+	self196.processorMap["leaveGroup"] = &brokerProcessorLeaveGroup{handler: handler}
+	self196.processorMap["seekGroup"] = &brokerProcessorSeekGroup{handler: handler}
+	self196.processorMap["listGroups"] = &brokerProcessorListGroups{handler: handler}
+	self196.processorMap["describeGroup"] = &brokerProcessorDescribeGroup{handler: handler}
+	self196.processorMap["deleteGroup"] = &brokerProcessorDeleteGroup{handler: handler}
+	self196.processorMap["createQueue"] = &brokerProcessorCreateQueue{handler: handler}
+	self196.processorMap["deleteQueue"] = &brokerProcessorDeleteQueue{handler: handler}
+	self196.processorMap["listQueues"] = &brokerProcessorListQueues{handler: handler}
+	self196.processorMap["describeQueue"] = &brokerProcessorDescribeQueue{handler: handler}
+	self196.processorMap["redriveQueue"] = &brokerProcessorRedriveQueue{handler: handler}
+	self196.processorMap["lease"] = &brokerProcessorLease{handler: handler}
+	self196.processorMap["settle"] = &brokerProcessorSettle{handler: handler}
+	self196.processorMap["clusterStatus"] = &brokerProcessorClusterStatus{handler: handler}
+	self196.processorMap["movePartition"] = &brokerProcessorMovePartition{handler: handler}
+	self196.processorMap["drainNode"] = &brokerProcessorDrainNode{handler: handler}
+	self196.processorMap["forgetNode"] = &brokerProcessorForgetNode{handler: handler}
+	self196.processorMap["backup"] = &brokerProcessorBackup{handler: handler}
+	self196.processorMap["createToken"] = &brokerProcessorCreateToken{handler: handler}
+	self196.processorMap["listTokens"] = &brokerProcessorListTokens{handler: handler}
+	self196.processorMap["revokeToken"] = &brokerProcessorRevokeToken{handler: handler}
+	return self196
 }
 
 func (p *BrokerProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -18814,12 +19180,12 @@ func (p *BrokerProcessor) Process(ctx context.Context, iprot, oprot thrift.TProt
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x194 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x197 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x194.Write(ctx, oprot)
+	x197.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x194
+	return false, x197
 
 }
 
@@ -18828,7 +19194,7 @@ type brokerProcessorAuthenticate struct {
 }
 
 func (p *brokerProcessorAuthenticate) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err195 error
+	var _write_err198 error
 	args := BrokerAuthenticateArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -18878,40 +19244,135 @@ func (p *brokerProcessorAuthenticate) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc196 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing authenticate: "+err2.Error())
+			_exc199 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing authenticate: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "authenticate", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err195 = thrift.WrapTException(err2)
+				_write_err198 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc196.Write(ctx, oprot); _write_err195 == nil && err2 != nil {
-				_write_err195 = thrift.WrapTException(err2)
+			if err2 := _exc199.Write(ctx, oprot); _write_err198 == nil && err2 != nil {
+				_write_err198 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err195 == nil && err2 != nil {
-				_write_err195 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err198 == nil && err2 != nil {
+				_write_err198 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err195 == nil && err2 != nil {
-				_write_err195 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err198 == nil && err2 != nil {
+				_write_err198 = thrift.WrapTException(err2)
 			}
-			if _write_err195 != nil {
-				return false, thrift.WrapTException(_write_err195)
+			if _write_err198 != nil {
+				return false, thrift.WrapTException(_write_err198)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "authenticate", thrift.REPLY, seqId); err2 != nil {
-		_write_err195 = thrift.WrapTException(err2)
+		_write_err198 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err195 == nil && err2 != nil {
-		_write_err195 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err198 == nil && err2 != nil {
+		_write_err198 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err195 == nil && err2 != nil {
-		_write_err195 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err198 == nil && err2 != nil {
+		_write_err198 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err195 == nil && err2 != nil {
-		_write_err195 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err198 == nil && err2 != nil {
+		_write_err198 = thrift.WrapTException(err2)
 	}
-	if _write_err195 != nil {
-		return false, thrift.WrapTException(_write_err195)
+	if _write_err198 != nil {
+		return false, thrift.WrapTException(_write_err198)
+	}
+	return true, err
+}
+
+type brokerProcessorChangeIndex struct {
+	handler Broker
+}
+
+func (p *brokerProcessorChangeIndex) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err200 error
+	args := BrokerChangeIndexArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "changeIndex", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := BrokerChangeIndexResult{}
+	if retval, err2 := p.handler.ChangeIndex(ctx); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc201 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing changeIndex: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "changeIndex", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err200 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc201.Write(ctx, oprot); _write_err200 == nil && err2 != nil {
+				_write_err200 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err200 == nil && err2 != nil {
+				_write_err200 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err200 == nil && err2 != nil {
+				_write_err200 = thrift.WrapTException(err2)
+			}
+			if _write_err200 != nil {
+				return false, thrift.WrapTException(_write_err200)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = &retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "changeIndex", thrift.REPLY, seqId); err2 != nil {
+		_write_err200 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err200 == nil && err2 != nil {
+		_write_err200 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err200 == nil && err2 != nil {
+		_write_err200 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err200 == nil && err2 != nil {
+		_write_err200 = thrift.WrapTException(err2)
+	}
+	if _write_err200 != nil {
+		return false, thrift.WrapTException(_write_err200)
 	}
 	return true, err
 }
@@ -18921,7 +19382,7 @@ type brokerProcessorCreateTopic struct {
 }
 
 func (p *brokerProcessorCreateTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err197 error
+	var _write_err202 error
 	args := BrokerCreateTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -18971,21 +19432,21 @@ func (p *brokerProcessorCreateTopic) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc198 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
+			_exc203 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err197 = thrift.WrapTException(err2)
+				_write_err202 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc198.Write(ctx, oprot); _write_err197 == nil && err2 != nil {
-				_write_err197 = thrift.WrapTException(err2)
+			if err2 := _exc203.Write(ctx, oprot); _write_err202 == nil && err2 != nil {
+				_write_err202 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err197 == nil && err2 != nil {
-				_write_err197 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err202 == nil && err2 != nil {
+				_write_err202 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err197 == nil && err2 != nil {
-				_write_err197 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err202 == nil && err2 != nil {
+				_write_err202 = thrift.WrapTException(err2)
 			}
-			if _write_err197 != nil {
-				return false, thrift.WrapTException(_write_err197)
+			if _write_err202 != nil {
+				return false, thrift.WrapTException(_write_err202)
 			}
 			return true, err
 		}
@@ -18994,19 +19455,19 @@ func (p *brokerProcessorCreateTopic) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err197 = thrift.WrapTException(err2)
+		_write_err202 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err197 == nil && err2 != nil {
-		_write_err197 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err202 == nil && err2 != nil {
+		_write_err202 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err197 == nil && err2 != nil {
-		_write_err197 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err202 == nil && err2 != nil {
+		_write_err202 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err197 == nil && err2 != nil {
-		_write_err197 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err202 == nil && err2 != nil {
+		_write_err202 = thrift.WrapTException(err2)
 	}
-	if _write_err197 != nil {
-		return false, thrift.WrapTException(_write_err197)
+	if _write_err202 != nil {
+		return false, thrift.WrapTException(_write_err202)
 	}
 	return true, err
 }
@@ -19016,7 +19477,7 @@ type brokerProcessorDeleteTopic struct {
 }
 
 func (p *brokerProcessorDeleteTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err199 error
+	var _write_err204 error
 	args := BrokerDeleteTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19066,40 +19527,40 @@ func (p *brokerProcessorDeleteTopic) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc200 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
+			_exc205 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err199 = thrift.WrapTException(err2)
+				_write_err204 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc200.Write(ctx, oprot); _write_err199 == nil && err2 != nil {
-				_write_err199 = thrift.WrapTException(err2)
+			if err2 := _exc205.Write(ctx, oprot); _write_err204 == nil && err2 != nil {
+				_write_err204 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err199 == nil && err2 != nil {
-				_write_err199 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err204 == nil && err2 != nil {
+				_write_err204 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err199 == nil && err2 != nil {
-				_write_err199 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err204 == nil && err2 != nil {
+				_write_err204 = thrift.WrapTException(err2)
 			}
-			if _write_err199 != nil {
-				return false, thrift.WrapTException(_write_err199)
+			if _write_err204 != nil {
+				return false, thrift.WrapTException(_write_err204)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err199 = thrift.WrapTException(err2)
+		_write_err204 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err199 == nil && err2 != nil {
-		_write_err199 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err204 == nil && err2 != nil {
+		_write_err204 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err199 == nil && err2 != nil {
-		_write_err199 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err204 == nil && err2 != nil {
+		_write_err204 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err199 == nil && err2 != nil {
-		_write_err199 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err204 == nil && err2 != nil {
+		_write_err204 = thrift.WrapTException(err2)
 	}
-	if _write_err199 != nil {
-		return false, thrift.WrapTException(_write_err199)
+	if _write_err204 != nil {
+		return false, thrift.WrapTException(_write_err204)
 	}
 	return true, err
 }
@@ -19109,7 +19570,7 @@ type brokerProcessorAlterTopic struct {
 }
 
 func (p *brokerProcessorAlterTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err201 error
+	var _write_err206 error
 	args := BrokerAlterTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19159,21 +19620,21 @@ func (p *brokerProcessorAlterTopic) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc202 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
+			_exc207 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err201 = thrift.WrapTException(err2)
+				_write_err206 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc202.Write(ctx, oprot); _write_err201 == nil && err2 != nil {
-				_write_err201 = thrift.WrapTException(err2)
+			if err2 := _exc207.Write(ctx, oprot); _write_err206 == nil && err2 != nil {
+				_write_err206 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err201 == nil && err2 != nil {
-				_write_err201 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err206 == nil && err2 != nil {
+				_write_err206 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err201 == nil && err2 != nil {
-				_write_err201 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err206 == nil && err2 != nil {
+				_write_err206 = thrift.WrapTException(err2)
 			}
-			if _write_err201 != nil {
-				return false, thrift.WrapTException(_write_err201)
+			if _write_err206 != nil {
+				return false, thrift.WrapTException(_write_err206)
 			}
 			return true, err
 		}
@@ -19182,19 +19643,19 @@ func (p *brokerProcessorAlterTopic) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err201 = thrift.WrapTException(err2)
+		_write_err206 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err201 == nil && err2 != nil {
-		_write_err201 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err206 == nil && err2 != nil {
+		_write_err206 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err201 == nil && err2 != nil {
-		_write_err201 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err206 == nil && err2 != nil {
+		_write_err206 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err201 == nil && err2 != nil {
-		_write_err201 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err206 == nil && err2 != nil {
+		_write_err206 = thrift.WrapTException(err2)
 	}
-	if _write_err201 != nil {
-		return false, thrift.WrapTException(_write_err201)
+	if _write_err206 != nil {
+		return false, thrift.WrapTException(_write_err206)
 	}
 	return true, err
 }
@@ -19204,7 +19665,7 @@ type brokerProcessorResizeTopic struct {
 }
 
 func (p *brokerProcessorResizeTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err203 error
+	var _write_err208 error
 	args := BrokerResizeTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19254,21 +19715,21 @@ func (p *brokerProcessorResizeTopic) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc204 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
+			_exc209 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err203 = thrift.WrapTException(err2)
+				_write_err208 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc204.Write(ctx, oprot); _write_err203 == nil && err2 != nil {
-				_write_err203 = thrift.WrapTException(err2)
+			if err2 := _exc209.Write(ctx, oprot); _write_err208 == nil && err2 != nil {
+				_write_err208 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err203 == nil && err2 != nil {
-				_write_err203 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err208 == nil && err2 != nil {
+				_write_err208 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err203 == nil && err2 != nil {
-				_write_err203 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err208 == nil && err2 != nil {
+				_write_err208 = thrift.WrapTException(err2)
 			}
-			if _write_err203 != nil {
-				return false, thrift.WrapTException(_write_err203)
+			if _write_err208 != nil {
+				return false, thrift.WrapTException(_write_err208)
 			}
 			return true, err
 		}
@@ -19277,19 +19738,19 @@ func (p *brokerProcessorResizeTopic) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err203 = thrift.WrapTException(err2)
+		_write_err208 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err203 == nil && err2 != nil {
-		_write_err203 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err208 == nil && err2 != nil {
+		_write_err208 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err203 == nil && err2 != nil {
-		_write_err203 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err208 == nil && err2 != nil {
+		_write_err208 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err203 == nil && err2 != nil {
-		_write_err203 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err208 == nil && err2 != nil {
+		_write_err208 = thrift.WrapTException(err2)
 	}
-	if _write_err203 != nil {
-		return false, thrift.WrapTException(_write_err203)
+	if _write_err208 != nil {
+		return false, thrift.WrapTException(_write_err208)
 	}
 	return true, err
 }
@@ -19299,7 +19760,7 @@ type brokerProcessorListTopics struct {
 }
 
 func (p *brokerProcessorListTopics) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err205 error
+	var _write_err210 error
 	args := BrokerListTopicsArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19349,21 +19810,21 @@ func (p *brokerProcessorListTopics) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc206 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTopics: "+err2.Error())
+			_exc211 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTopics: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listTopics", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err205 = thrift.WrapTException(err2)
+				_write_err210 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc206.Write(ctx, oprot); _write_err205 == nil && err2 != nil {
-				_write_err205 = thrift.WrapTException(err2)
+			if err2 := _exc211.Write(ctx, oprot); _write_err210 == nil && err2 != nil {
+				_write_err210 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err205 == nil && err2 != nil {
-				_write_err205 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err210 == nil && err2 != nil {
+				_write_err210 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err205 == nil && err2 != nil {
-				_write_err205 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err210 == nil && err2 != nil {
+				_write_err210 = thrift.WrapTException(err2)
 			}
-			if _write_err205 != nil {
-				return false, thrift.WrapTException(_write_err205)
+			if _write_err210 != nil {
+				return false, thrift.WrapTException(_write_err210)
 			}
 			return true, err
 		}
@@ -19372,19 +19833,19 @@ func (p *brokerProcessorListTopics) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listTopics", thrift.REPLY, seqId); err2 != nil {
-		_write_err205 = thrift.WrapTException(err2)
+		_write_err210 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err205 == nil && err2 != nil {
-		_write_err205 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err210 == nil && err2 != nil {
+		_write_err210 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err205 == nil && err2 != nil {
-		_write_err205 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err210 == nil && err2 != nil {
+		_write_err210 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err205 == nil && err2 != nil {
-		_write_err205 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err210 == nil && err2 != nil {
+		_write_err210 = thrift.WrapTException(err2)
 	}
-	if _write_err205 != nil {
-		return false, thrift.WrapTException(_write_err205)
+	if _write_err210 != nil {
+		return false, thrift.WrapTException(_write_err210)
 	}
 	return true, err
 }
@@ -19394,7 +19855,7 @@ type brokerProcessorDescribeTopic struct {
 }
 
 func (p *brokerProcessorDescribeTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err207 error
+	var _write_err212 error
 	args := BrokerDescribeTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19444,21 +19905,21 @@ func (p *brokerProcessorDescribeTopic) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc208 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeTopic: "+err2.Error())
+			_exc213 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "describeTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err207 = thrift.WrapTException(err2)
+				_write_err212 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc208.Write(ctx, oprot); _write_err207 == nil && err2 != nil {
-				_write_err207 = thrift.WrapTException(err2)
+			if err2 := _exc213.Write(ctx, oprot); _write_err212 == nil && err2 != nil {
+				_write_err212 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err207 == nil && err2 != nil {
-				_write_err207 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err212 == nil && err2 != nil {
+				_write_err212 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err207 == nil && err2 != nil {
-				_write_err207 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err212 == nil && err2 != nil {
+				_write_err212 = thrift.WrapTException(err2)
 			}
-			if _write_err207 != nil {
-				return false, thrift.WrapTException(_write_err207)
+			if _write_err212 != nil {
+				return false, thrift.WrapTException(_write_err212)
 			}
 			return true, err
 		}
@@ -19467,19 +19928,19 @@ func (p *brokerProcessorDescribeTopic) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "describeTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err207 = thrift.WrapTException(err2)
+		_write_err212 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err207 == nil && err2 != nil {
-		_write_err207 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err212 == nil && err2 != nil {
+		_write_err212 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err207 == nil && err2 != nil {
-		_write_err207 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err212 == nil && err2 != nil {
+		_write_err212 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err207 == nil && err2 != nil {
-		_write_err207 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err212 == nil && err2 != nil {
+		_write_err212 = thrift.WrapTException(err2)
 	}
-	if _write_err207 != nil {
-		return false, thrift.WrapTException(_write_err207)
+	if _write_err212 != nil {
+		return false, thrift.WrapTException(_write_err212)
 	}
 	return true, err
 }
@@ -19489,7 +19950,7 @@ type brokerProcessorSend struct {
 }
 
 func (p *brokerProcessorSend) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err209 error
+	var _write_err214 error
 	args := BrokerSendArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19539,21 +20000,21 @@ func (p *brokerProcessorSend) Process(ctx context.Context, seqId int32, iprot, o
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc210 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing send: "+err2.Error())
+			_exc215 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing send: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "send", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err209 = thrift.WrapTException(err2)
+				_write_err214 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc210.Write(ctx, oprot); _write_err209 == nil && err2 != nil {
-				_write_err209 = thrift.WrapTException(err2)
+			if err2 := _exc215.Write(ctx, oprot); _write_err214 == nil && err2 != nil {
+				_write_err214 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err209 == nil && err2 != nil {
-				_write_err209 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err214 == nil && err2 != nil {
+				_write_err214 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err209 == nil && err2 != nil {
-				_write_err209 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err214 == nil && err2 != nil {
+				_write_err214 = thrift.WrapTException(err2)
 			}
-			if _write_err209 != nil {
-				return false, thrift.WrapTException(_write_err209)
+			if _write_err214 != nil {
+				return false, thrift.WrapTException(_write_err214)
 			}
 			return true, err
 		}
@@ -19562,19 +20023,19 @@ func (p *brokerProcessorSend) Process(ctx context.Context, seqId int32, iprot, o
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "send", thrift.REPLY, seqId); err2 != nil {
-		_write_err209 = thrift.WrapTException(err2)
+		_write_err214 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err209 == nil && err2 != nil {
-		_write_err209 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err214 == nil && err2 != nil {
+		_write_err214 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err209 == nil && err2 != nil {
-		_write_err209 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err214 == nil && err2 != nil {
+		_write_err214 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err209 == nil && err2 != nil {
-		_write_err209 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err214 == nil && err2 != nil {
+		_write_err214 = thrift.WrapTException(err2)
 	}
-	if _write_err209 != nil {
-		return false, thrift.WrapTException(_write_err209)
+	if _write_err214 != nil {
+		return false, thrift.WrapTException(_write_err214)
 	}
 	return true, err
 }
@@ -19584,7 +20045,7 @@ type brokerProcessorReceive struct {
 }
 
 func (p *brokerProcessorReceive) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err211 error
+	var _write_err216 error
 	args := BrokerReceiveArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19634,21 +20095,21 @@ func (p *brokerProcessorReceive) Process(ctx context.Context, seqId int32, iprot
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc212 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing receive: "+err2.Error())
+			_exc217 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing receive: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "receive", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err211 = thrift.WrapTException(err2)
+				_write_err216 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc212.Write(ctx, oprot); _write_err211 == nil && err2 != nil {
-				_write_err211 = thrift.WrapTException(err2)
+			if err2 := _exc217.Write(ctx, oprot); _write_err216 == nil && err2 != nil {
+				_write_err216 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err211 == nil && err2 != nil {
-				_write_err211 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err216 == nil && err2 != nil {
+				_write_err216 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err211 == nil && err2 != nil {
-				_write_err211 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err216 == nil && err2 != nil {
+				_write_err216 = thrift.WrapTException(err2)
 			}
-			if _write_err211 != nil {
-				return false, thrift.WrapTException(_write_err211)
+			if _write_err216 != nil {
+				return false, thrift.WrapTException(_write_err216)
 			}
 			return true, err
 		}
@@ -19657,19 +20118,19 @@ func (p *brokerProcessorReceive) Process(ctx context.Context, seqId int32, iprot
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "receive", thrift.REPLY, seqId); err2 != nil {
-		_write_err211 = thrift.WrapTException(err2)
+		_write_err216 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err211 == nil && err2 != nil {
-		_write_err211 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err216 == nil && err2 != nil {
+		_write_err216 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err211 == nil && err2 != nil {
-		_write_err211 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err216 == nil && err2 != nil {
+		_write_err216 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err211 == nil && err2 != nil {
-		_write_err211 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err216 == nil && err2 != nil {
+		_write_err216 = thrift.WrapTException(err2)
 	}
-	if _write_err211 != nil {
-		return false, thrift.WrapTException(_write_err211)
+	if _write_err216 != nil {
+		return false, thrift.WrapTException(_write_err216)
 	}
 	return true, err
 }
@@ -19679,7 +20140,7 @@ type brokerProcessorSeek struct {
 }
 
 func (p *brokerProcessorSeek) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err213 error
+	var _write_err218 error
 	args := BrokerSeekArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19729,21 +20190,21 @@ func (p *brokerProcessorSeek) Process(ctx context.Context, seqId int32, iprot, o
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc214 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seek: "+err2.Error())
+			_exc219 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seek: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "seek", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err213 = thrift.WrapTException(err2)
+				_write_err218 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc214.Write(ctx, oprot); _write_err213 == nil && err2 != nil {
-				_write_err213 = thrift.WrapTException(err2)
+			if err2 := _exc219.Write(ctx, oprot); _write_err218 == nil && err2 != nil {
+				_write_err218 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err213 == nil && err2 != nil {
-				_write_err213 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err218 == nil && err2 != nil {
+				_write_err218 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err213 == nil && err2 != nil {
-				_write_err213 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err218 == nil && err2 != nil {
+				_write_err218 = thrift.WrapTException(err2)
 			}
-			if _write_err213 != nil {
-				return false, thrift.WrapTException(_write_err213)
+			if _write_err218 != nil {
+				return false, thrift.WrapTException(_write_err218)
 			}
 			return true, err
 		}
@@ -19752,19 +20213,19 @@ func (p *brokerProcessorSeek) Process(ctx context.Context, seqId int32, iprot, o
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "seek", thrift.REPLY, seqId); err2 != nil {
-		_write_err213 = thrift.WrapTException(err2)
+		_write_err218 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err213 == nil && err2 != nil {
-		_write_err213 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err218 == nil && err2 != nil {
+		_write_err218 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err213 == nil && err2 != nil {
-		_write_err213 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err218 == nil && err2 != nil {
+		_write_err218 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err213 == nil && err2 != nil {
-		_write_err213 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err218 == nil && err2 != nil {
+		_write_err218 = thrift.WrapTException(err2)
 	}
-	if _write_err213 != nil {
-		return false, thrift.WrapTException(_write_err213)
+	if _write_err218 != nil {
+		return false, thrift.WrapTException(_write_err218)
 	}
 	return true, err
 }
@@ -19774,7 +20235,7 @@ type brokerProcessorIssueProducer struct {
 }
 
 func (p *brokerProcessorIssueProducer) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err215 error
+	var _write_err220 error
 	args := BrokerIssueProducerArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19824,21 +20285,21 @@ func (p *brokerProcessorIssueProducer) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc216 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing issueProducer: "+err2.Error())
+			_exc221 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing issueProducer: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "issueProducer", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err215 = thrift.WrapTException(err2)
+				_write_err220 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc216.Write(ctx, oprot); _write_err215 == nil && err2 != nil {
-				_write_err215 = thrift.WrapTException(err2)
+			if err2 := _exc221.Write(ctx, oprot); _write_err220 == nil && err2 != nil {
+				_write_err220 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err215 == nil && err2 != nil {
-				_write_err215 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err220 == nil && err2 != nil {
+				_write_err220 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err215 == nil && err2 != nil {
-				_write_err215 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err220 == nil && err2 != nil {
+				_write_err220 = thrift.WrapTException(err2)
 			}
-			if _write_err215 != nil {
-				return false, thrift.WrapTException(_write_err215)
+			if _write_err220 != nil {
+				return false, thrift.WrapTException(_write_err220)
 			}
 			return true, err
 		}
@@ -19847,19 +20308,19 @@ func (p *brokerProcessorIssueProducer) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "issueProducer", thrift.REPLY, seqId); err2 != nil {
-		_write_err215 = thrift.WrapTException(err2)
+		_write_err220 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err215 == nil && err2 != nil {
-		_write_err215 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err220 == nil && err2 != nil {
+		_write_err220 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err215 == nil && err2 != nil {
-		_write_err215 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err220 == nil && err2 != nil {
+		_write_err220 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err215 == nil && err2 != nil {
-		_write_err215 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err220 == nil && err2 != nil {
+		_write_err220 = thrift.WrapTException(err2)
 	}
-	if _write_err215 != nil {
-		return false, thrift.WrapTException(_write_err215)
+	if _write_err220 != nil {
+		return false, thrift.WrapTException(_write_err220)
 	}
 	return true, err
 }
@@ -19869,7 +20330,7 @@ type brokerProcessorRoute struct {
 }
 
 func (p *brokerProcessorRoute) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err217 error
+	var _write_err222 error
 	args := BrokerRouteArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19919,21 +20380,21 @@ func (p *brokerProcessorRoute) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc218 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing route: "+err2.Error())
+			_exc223 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing route: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "route", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err217 = thrift.WrapTException(err2)
+				_write_err222 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc218.Write(ctx, oprot); _write_err217 == nil && err2 != nil {
-				_write_err217 = thrift.WrapTException(err2)
+			if err2 := _exc223.Write(ctx, oprot); _write_err222 == nil && err2 != nil {
+				_write_err222 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err217 == nil && err2 != nil {
-				_write_err217 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err222 == nil && err2 != nil {
+				_write_err222 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err217 == nil && err2 != nil {
-				_write_err217 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err222 == nil && err2 != nil {
+				_write_err222 = thrift.WrapTException(err2)
 			}
-			if _write_err217 != nil {
-				return false, thrift.WrapTException(_write_err217)
+			if _write_err222 != nil {
+				return false, thrift.WrapTException(_write_err222)
 			}
 			return true, err
 		}
@@ -19942,19 +20403,19 @@ func (p *brokerProcessorRoute) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "route", thrift.REPLY, seqId); err2 != nil {
-		_write_err217 = thrift.WrapTException(err2)
+		_write_err222 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err217 == nil && err2 != nil {
-		_write_err217 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err222 == nil && err2 != nil {
+		_write_err222 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err217 == nil && err2 != nil {
-		_write_err217 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err222 == nil && err2 != nil {
+		_write_err222 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err217 == nil && err2 != nil {
-		_write_err217 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err222 == nil && err2 != nil {
+		_write_err222 = thrift.WrapTException(err2)
 	}
-	if _write_err217 != nil {
-		return false, thrift.WrapTException(_write_err217)
+	if _write_err222 != nil {
+		return false, thrift.WrapTException(_write_err222)
 	}
 	return true, err
 }
@@ -19964,7 +20425,7 @@ type brokerProcessorProduce struct {
 }
 
 func (p *brokerProcessorProduce) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err219 error
+	var _write_err224 error
 	args := BrokerProduceArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20014,21 +20475,21 @@ func (p *brokerProcessorProduce) Process(ctx context.Context, seqId int32, iprot
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc220 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing produce: "+err2.Error())
+			_exc225 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing produce: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "produce", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err219 = thrift.WrapTException(err2)
+				_write_err224 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc220.Write(ctx, oprot); _write_err219 == nil && err2 != nil {
-				_write_err219 = thrift.WrapTException(err2)
+			if err2 := _exc225.Write(ctx, oprot); _write_err224 == nil && err2 != nil {
+				_write_err224 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err219 == nil && err2 != nil {
-				_write_err219 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err224 == nil && err2 != nil {
+				_write_err224 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err219 == nil && err2 != nil {
-				_write_err219 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err224 == nil && err2 != nil {
+				_write_err224 = thrift.WrapTException(err2)
 			}
-			if _write_err219 != nil {
-				return false, thrift.WrapTException(_write_err219)
+			if _write_err224 != nil {
+				return false, thrift.WrapTException(_write_err224)
 			}
 			return true, err
 		}
@@ -20037,19 +20498,19 @@ func (p *brokerProcessorProduce) Process(ctx context.Context, seqId int32, iprot
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "produce", thrift.REPLY, seqId); err2 != nil {
-		_write_err219 = thrift.WrapTException(err2)
+		_write_err224 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err219 == nil && err2 != nil {
-		_write_err219 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err224 == nil && err2 != nil {
+		_write_err224 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err219 == nil && err2 != nil {
-		_write_err219 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err224 == nil && err2 != nil {
+		_write_err224 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err219 == nil && err2 != nil {
-		_write_err219 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err224 == nil && err2 != nil {
+		_write_err224 = thrift.WrapTException(err2)
 	}
-	if _write_err219 != nil {
-		return false, thrift.WrapTException(_write_err219)
+	if _write_err224 != nil {
+		return false, thrift.WrapTException(_write_err224)
 	}
 	return true, err
 }
@@ -20059,7 +20520,7 @@ type brokerProcessorFetch struct {
 }
 
 func (p *brokerProcessorFetch) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err221 error
+	var _write_err226 error
 	args := BrokerFetchArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20109,21 +20570,21 @@ func (p *brokerProcessorFetch) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc222 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing fetch: "+err2.Error())
+			_exc227 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing fetch: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "fetch", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err221 = thrift.WrapTException(err2)
+				_write_err226 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc222.Write(ctx, oprot); _write_err221 == nil && err2 != nil {
-				_write_err221 = thrift.WrapTException(err2)
+			if err2 := _exc227.Write(ctx, oprot); _write_err226 == nil && err2 != nil {
+				_write_err226 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err221 == nil && err2 != nil {
-				_write_err221 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err226 == nil && err2 != nil {
+				_write_err226 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err221 == nil && err2 != nil {
-				_write_err221 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err226 == nil && err2 != nil {
+				_write_err226 = thrift.WrapTException(err2)
 			}
-			if _write_err221 != nil {
-				return false, thrift.WrapTException(_write_err221)
+			if _write_err226 != nil {
+				return false, thrift.WrapTException(_write_err226)
 			}
 			return true, err
 		}
@@ -20132,19 +20593,19 @@ func (p *brokerProcessorFetch) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "fetch", thrift.REPLY, seqId); err2 != nil {
-		_write_err221 = thrift.WrapTException(err2)
+		_write_err226 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err221 == nil && err2 != nil {
-		_write_err221 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err226 == nil && err2 != nil {
+		_write_err226 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err221 == nil && err2 != nil {
-		_write_err221 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err226 == nil && err2 != nil {
+		_write_err226 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err221 == nil && err2 != nil {
-		_write_err221 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err226 == nil && err2 != nil {
+		_write_err226 = thrift.WrapTException(err2)
 	}
-	if _write_err221 != nil {
-		return false, thrift.WrapTException(_write_err221)
+	if _write_err226 != nil {
+		return false, thrift.WrapTException(_write_err226)
 	}
 	return true, err
 }
@@ -20154,7 +20615,7 @@ type brokerProcessorHeartbeat struct {
 }
 
 func (p *brokerProcessorHeartbeat) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err223 error
+	var _write_err228 error
 	args := BrokerHeartbeatArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20204,21 +20665,21 @@ func (p *brokerProcessorHeartbeat) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc224 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
+			_exc229 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err223 = thrift.WrapTException(err2)
+				_write_err228 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc224.Write(ctx, oprot); _write_err223 == nil && err2 != nil {
-				_write_err223 = thrift.WrapTException(err2)
+			if err2 := _exc229.Write(ctx, oprot); _write_err228 == nil && err2 != nil {
+				_write_err228 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err223 == nil && err2 != nil {
-				_write_err223 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err228 == nil && err2 != nil {
+				_write_err228 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err223 == nil && err2 != nil {
-				_write_err223 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err228 == nil && err2 != nil {
+				_write_err228 = thrift.WrapTException(err2)
 			}
-			if _write_err223 != nil {
-				return false, thrift.WrapTException(_write_err223)
+			if _write_err228 != nil {
+				return false, thrift.WrapTException(_write_err228)
 			}
 			return true, err
 		}
@@ -20227,19 +20688,19 @@ func (p *brokerProcessorHeartbeat) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.REPLY, seqId); err2 != nil {
-		_write_err223 = thrift.WrapTException(err2)
+		_write_err228 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err223 == nil && err2 != nil {
-		_write_err223 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err228 == nil && err2 != nil {
+		_write_err228 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err223 == nil && err2 != nil {
-		_write_err223 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err228 == nil && err2 != nil {
+		_write_err228 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err223 == nil && err2 != nil {
-		_write_err223 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err228 == nil && err2 != nil {
+		_write_err228 = thrift.WrapTException(err2)
 	}
-	if _write_err223 != nil {
-		return false, thrift.WrapTException(_write_err223)
+	if _write_err228 != nil {
+		return false, thrift.WrapTException(_write_err228)
 	}
 	return true, err
 }
@@ -20249,7 +20710,7 @@ type brokerProcessorSubmitPlan struct {
 }
 
 func (p *brokerProcessorSubmitPlan) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err225 error
+	var _write_err230 error
 	args := BrokerSubmitPlanArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20299,40 +20760,40 @@ func (p *brokerProcessorSubmitPlan) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc226 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing submitPlan: "+err2.Error())
+			_exc231 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing submitPlan: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "submitPlan", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err225 = thrift.WrapTException(err2)
+				_write_err230 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc226.Write(ctx, oprot); _write_err225 == nil && err2 != nil {
-				_write_err225 = thrift.WrapTException(err2)
+			if err2 := _exc231.Write(ctx, oprot); _write_err230 == nil && err2 != nil {
+				_write_err230 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err225 == nil && err2 != nil {
-				_write_err225 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err230 == nil && err2 != nil {
+				_write_err230 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err225 == nil && err2 != nil {
-				_write_err225 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err230 == nil && err2 != nil {
+				_write_err230 = thrift.WrapTException(err2)
 			}
-			if _write_err225 != nil {
-				return false, thrift.WrapTException(_write_err225)
+			if _write_err230 != nil {
+				return false, thrift.WrapTException(_write_err230)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "submitPlan", thrift.REPLY, seqId); err2 != nil {
-		_write_err225 = thrift.WrapTException(err2)
+		_write_err230 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err225 == nil && err2 != nil {
-		_write_err225 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err230 == nil && err2 != nil {
+		_write_err230 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err225 == nil && err2 != nil {
-		_write_err225 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err230 == nil && err2 != nil {
+		_write_err230 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err225 == nil && err2 != nil {
-		_write_err225 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err230 == nil && err2 != nil {
+		_write_err230 = thrift.WrapTException(err2)
 	}
-	if _write_err225 != nil {
-		return false, thrift.WrapTException(_write_err225)
+	if _write_err230 != nil {
+		return false, thrift.WrapTException(_write_err230)
 	}
 	return true, err
 }
@@ -20342,7 +20803,7 @@ type brokerProcessorCommit struct {
 }
 
 func (p *brokerProcessorCommit) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err227 error
+	var _write_err232 error
 	args := BrokerCommitArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20392,21 +20853,21 @@ func (p *brokerProcessorCommit) Process(ctx context.Context, seqId int32, iprot,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc228 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing commit: "+err2.Error())
+			_exc233 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing commit: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "commit", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err227 = thrift.WrapTException(err2)
+				_write_err232 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc228.Write(ctx, oprot); _write_err227 == nil && err2 != nil {
-				_write_err227 = thrift.WrapTException(err2)
+			if err2 := _exc233.Write(ctx, oprot); _write_err232 == nil && err2 != nil {
+				_write_err232 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err227 == nil && err2 != nil {
-				_write_err227 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err232 == nil && err2 != nil {
+				_write_err232 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err227 == nil && err2 != nil {
-				_write_err227 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err232 == nil && err2 != nil {
+				_write_err232 = thrift.WrapTException(err2)
 			}
-			if _write_err227 != nil {
-				return false, thrift.WrapTException(_write_err227)
+			if _write_err232 != nil {
+				return false, thrift.WrapTException(_write_err232)
 			}
 			return true, err
 		}
@@ -20415,19 +20876,19 @@ func (p *brokerProcessorCommit) Process(ctx context.Context, seqId int32, iprot,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "commit", thrift.REPLY, seqId); err2 != nil {
-		_write_err227 = thrift.WrapTException(err2)
+		_write_err232 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err227 == nil && err2 != nil {
-		_write_err227 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err232 == nil && err2 != nil {
+		_write_err232 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err227 == nil && err2 != nil {
-		_write_err227 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err232 == nil && err2 != nil {
+		_write_err232 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err227 == nil && err2 != nil {
-		_write_err227 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err232 == nil && err2 != nil {
+		_write_err232 = thrift.WrapTException(err2)
 	}
-	if _write_err227 != nil {
-		return false, thrift.WrapTException(_write_err227)
+	if _write_err232 != nil {
+		return false, thrift.WrapTException(_write_err232)
 	}
 	return true, err
 }
@@ -20437,7 +20898,7 @@ type brokerProcessorLeaveGroup struct {
 }
 
 func (p *brokerProcessorLeaveGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err229 error
+	var _write_err234 error
 	args := BrokerLeaveGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20487,40 +20948,40 @@ func (p *brokerProcessorLeaveGroup) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc230 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
+			_exc235 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err229 = thrift.WrapTException(err2)
+				_write_err234 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc230.Write(ctx, oprot); _write_err229 == nil && err2 != nil {
-				_write_err229 = thrift.WrapTException(err2)
+			if err2 := _exc235.Write(ctx, oprot); _write_err234 == nil && err2 != nil {
+				_write_err234 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err229 == nil && err2 != nil {
-				_write_err229 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err234 == nil && err2 != nil {
+				_write_err234 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err229 == nil && err2 != nil {
-				_write_err229 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err234 == nil && err2 != nil {
+				_write_err234 = thrift.WrapTException(err2)
 			}
-			if _write_err229 != nil {
-				return false, thrift.WrapTException(_write_err229)
+			if _write_err234 != nil {
+				return false, thrift.WrapTException(_write_err234)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err229 = thrift.WrapTException(err2)
+		_write_err234 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err229 == nil && err2 != nil {
-		_write_err229 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err234 == nil && err2 != nil {
+		_write_err234 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err229 == nil && err2 != nil {
-		_write_err229 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err234 == nil && err2 != nil {
+		_write_err234 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err229 == nil && err2 != nil {
-		_write_err229 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err234 == nil && err2 != nil {
+		_write_err234 = thrift.WrapTException(err2)
 	}
-	if _write_err229 != nil {
-		return false, thrift.WrapTException(_write_err229)
+	if _write_err234 != nil {
+		return false, thrift.WrapTException(_write_err234)
 	}
 	return true, err
 }
@@ -20530,7 +20991,7 @@ type brokerProcessorSeekGroup struct {
 }
 
 func (p *brokerProcessorSeekGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err231 error
+	var _write_err236 error
 	args := BrokerSeekGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20580,40 +21041,40 @@ func (p *brokerProcessorSeekGroup) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc232 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
+			_exc237 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err231 = thrift.WrapTException(err2)
+				_write_err236 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc232.Write(ctx, oprot); _write_err231 == nil && err2 != nil {
-				_write_err231 = thrift.WrapTException(err2)
+			if err2 := _exc237.Write(ctx, oprot); _write_err236 == nil && err2 != nil {
+				_write_err236 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err231 == nil && err2 != nil {
-				_write_err231 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err236 == nil && err2 != nil {
+				_write_err236 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err231 == nil && err2 != nil {
-				_write_err231 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err236 == nil && err2 != nil {
+				_write_err236 = thrift.WrapTException(err2)
 			}
-			if _write_err231 != nil {
-				return false, thrift.WrapTException(_write_err231)
+			if _write_err236 != nil {
+				return false, thrift.WrapTException(_write_err236)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err231 = thrift.WrapTException(err2)
+		_write_err236 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err231 == nil && err2 != nil {
-		_write_err231 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err236 == nil && err2 != nil {
+		_write_err236 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err231 == nil && err2 != nil {
-		_write_err231 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err236 == nil && err2 != nil {
+		_write_err236 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err231 == nil && err2 != nil {
-		_write_err231 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err236 == nil && err2 != nil {
+		_write_err236 = thrift.WrapTException(err2)
 	}
-	if _write_err231 != nil {
-		return false, thrift.WrapTException(_write_err231)
+	if _write_err236 != nil {
+		return false, thrift.WrapTException(_write_err236)
 	}
 	return true, err
 }
@@ -20623,7 +21084,7 @@ type brokerProcessorListGroups struct {
 }
 
 func (p *brokerProcessorListGroups) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err233 error
+	var _write_err238 error
 	args := BrokerListGroupsArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20673,21 +21134,21 @@ func (p *brokerProcessorListGroups) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc234 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listGroups: "+err2.Error())
+			_exc239 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listGroups: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listGroups", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err233 = thrift.WrapTException(err2)
+				_write_err238 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc234.Write(ctx, oprot); _write_err233 == nil && err2 != nil {
-				_write_err233 = thrift.WrapTException(err2)
+			if err2 := _exc239.Write(ctx, oprot); _write_err238 == nil && err2 != nil {
+				_write_err238 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err233 == nil && err2 != nil {
-				_write_err233 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err238 == nil && err2 != nil {
+				_write_err238 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err233 == nil && err2 != nil {
-				_write_err233 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err238 == nil && err2 != nil {
+				_write_err238 = thrift.WrapTException(err2)
 			}
-			if _write_err233 != nil {
-				return false, thrift.WrapTException(_write_err233)
+			if _write_err238 != nil {
+				return false, thrift.WrapTException(_write_err238)
 			}
 			return true, err
 		}
@@ -20696,19 +21157,19 @@ func (p *brokerProcessorListGroups) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listGroups", thrift.REPLY, seqId); err2 != nil {
-		_write_err233 = thrift.WrapTException(err2)
+		_write_err238 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err233 == nil && err2 != nil {
-		_write_err233 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err238 == nil && err2 != nil {
+		_write_err238 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err233 == nil && err2 != nil {
-		_write_err233 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err238 == nil && err2 != nil {
+		_write_err238 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err233 == nil && err2 != nil {
-		_write_err233 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err238 == nil && err2 != nil {
+		_write_err238 = thrift.WrapTException(err2)
 	}
-	if _write_err233 != nil {
-		return false, thrift.WrapTException(_write_err233)
+	if _write_err238 != nil {
+		return false, thrift.WrapTException(_write_err238)
 	}
 	return true, err
 }
@@ -20718,7 +21179,7 @@ type brokerProcessorDescribeGroup struct {
 }
 
 func (p *brokerProcessorDescribeGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err235 error
+	var _write_err240 error
 	args := BrokerDescribeGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20768,21 +21229,21 @@ func (p *brokerProcessorDescribeGroup) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc236 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeGroup: "+err2.Error())
+			_exc241 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "describeGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err235 = thrift.WrapTException(err2)
+				_write_err240 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc236.Write(ctx, oprot); _write_err235 == nil && err2 != nil {
-				_write_err235 = thrift.WrapTException(err2)
+			if err2 := _exc241.Write(ctx, oprot); _write_err240 == nil && err2 != nil {
+				_write_err240 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err235 == nil && err2 != nil {
-				_write_err235 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err240 == nil && err2 != nil {
+				_write_err240 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err235 == nil && err2 != nil {
-				_write_err235 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err240 == nil && err2 != nil {
+				_write_err240 = thrift.WrapTException(err2)
 			}
-			if _write_err235 != nil {
-				return false, thrift.WrapTException(_write_err235)
+			if _write_err240 != nil {
+				return false, thrift.WrapTException(_write_err240)
 			}
 			return true, err
 		}
@@ -20791,19 +21252,19 @@ func (p *brokerProcessorDescribeGroup) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "describeGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err235 = thrift.WrapTException(err2)
+		_write_err240 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err235 == nil && err2 != nil {
-		_write_err235 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err240 == nil && err2 != nil {
+		_write_err240 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err235 == nil && err2 != nil {
-		_write_err235 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err240 == nil && err2 != nil {
+		_write_err240 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err235 == nil && err2 != nil {
-		_write_err235 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err240 == nil && err2 != nil {
+		_write_err240 = thrift.WrapTException(err2)
 	}
-	if _write_err235 != nil {
-		return false, thrift.WrapTException(_write_err235)
+	if _write_err240 != nil {
+		return false, thrift.WrapTException(_write_err240)
 	}
 	return true, err
 }
@@ -20813,7 +21274,7 @@ type brokerProcessorDeleteGroup struct {
 }
 
 func (p *brokerProcessorDeleteGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err237 error
+	var _write_err242 error
 	args := BrokerDeleteGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20863,40 +21324,40 @@ func (p *brokerProcessorDeleteGroup) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc238 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
+			_exc243 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err237 = thrift.WrapTException(err2)
+				_write_err242 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc238.Write(ctx, oprot); _write_err237 == nil && err2 != nil {
-				_write_err237 = thrift.WrapTException(err2)
+			if err2 := _exc243.Write(ctx, oprot); _write_err242 == nil && err2 != nil {
+				_write_err242 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err237 == nil && err2 != nil {
-				_write_err237 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err242 == nil && err2 != nil {
+				_write_err242 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err237 == nil && err2 != nil {
-				_write_err237 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err242 == nil && err2 != nil {
+				_write_err242 = thrift.WrapTException(err2)
 			}
-			if _write_err237 != nil {
-				return false, thrift.WrapTException(_write_err237)
+			if _write_err242 != nil {
+				return false, thrift.WrapTException(_write_err242)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err237 = thrift.WrapTException(err2)
+		_write_err242 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err237 == nil && err2 != nil {
-		_write_err237 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err242 == nil && err2 != nil {
+		_write_err242 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err237 == nil && err2 != nil {
-		_write_err237 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err242 == nil && err2 != nil {
+		_write_err242 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err237 == nil && err2 != nil {
-		_write_err237 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err242 == nil && err2 != nil {
+		_write_err242 = thrift.WrapTException(err2)
 	}
-	if _write_err237 != nil {
-		return false, thrift.WrapTException(_write_err237)
+	if _write_err242 != nil {
+		return false, thrift.WrapTException(_write_err242)
 	}
 	return true, err
 }
@@ -20906,7 +21367,7 @@ type brokerProcessorCreateQueue struct {
 }
 
 func (p *brokerProcessorCreateQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err239 error
+	var _write_err244 error
 	args := BrokerCreateQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20956,21 +21417,21 @@ func (p *brokerProcessorCreateQueue) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc240 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
+			_exc245 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err239 = thrift.WrapTException(err2)
+				_write_err244 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc240.Write(ctx, oprot); _write_err239 == nil && err2 != nil {
-				_write_err239 = thrift.WrapTException(err2)
+			if err2 := _exc245.Write(ctx, oprot); _write_err244 == nil && err2 != nil {
+				_write_err244 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err239 == nil && err2 != nil {
-				_write_err239 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err244 == nil && err2 != nil {
+				_write_err244 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err239 == nil && err2 != nil {
-				_write_err239 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err244 == nil && err2 != nil {
+				_write_err244 = thrift.WrapTException(err2)
 			}
-			if _write_err239 != nil {
-				return false, thrift.WrapTException(_write_err239)
+			if _write_err244 != nil {
+				return false, thrift.WrapTException(_write_err244)
 			}
 			return true, err
 		}
@@ -20979,19 +21440,19 @@ func (p *brokerProcessorCreateQueue) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err239 = thrift.WrapTException(err2)
+		_write_err244 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err239 == nil && err2 != nil {
-		_write_err239 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err244 == nil && err2 != nil {
+		_write_err244 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err239 == nil && err2 != nil {
-		_write_err239 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err244 == nil && err2 != nil {
+		_write_err244 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err239 == nil && err2 != nil {
-		_write_err239 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err244 == nil && err2 != nil {
+		_write_err244 = thrift.WrapTException(err2)
 	}
-	if _write_err239 != nil {
-		return false, thrift.WrapTException(_write_err239)
+	if _write_err244 != nil {
+		return false, thrift.WrapTException(_write_err244)
 	}
 	return true, err
 }
@@ -21001,7 +21462,7 @@ type brokerProcessorDeleteQueue struct {
 }
 
 func (p *brokerProcessorDeleteQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err241 error
+	var _write_err246 error
 	args := BrokerDeleteQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21051,40 +21512,40 @@ func (p *brokerProcessorDeleteQueue) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc242 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
+			_exc247 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err241 = thrift.WrapTException(err2)
+				_write_err246 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc242.Write(ctx, oprot); _write_err241 == nil && err2 != nil {
-				_write_err241 = thrift.WrapTException(err2)
+			if err2 := _exc247.Write(ctx, oprot); _write_err246 == nil && err2 != nil {
+				_write_err246 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err241 == nil && err2 != nil {
-				_write_err241 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err246 == nil && err2 != nil {
+				_write_err246 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err241 == nil && err2 != nil {
-				_write_err241 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err246 == nil && err2 != nil {
+				_write_err246 = thrift.WrapTException(err2)
 			}
-			if _write_err241 != nil {
-				return false, thrift.WrapTException(_write_err241)
+			if _write_err246 != nil {
+				return false, thrift.WrapTException(_write_err246)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err241 = thrift.WrapTException(err2)
+		_write_err246 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err241 == nil && err2 != nil {
-		_write_err241 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err246 == nil && err2 != nil {
+		_write_err246 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err241 == nil && err2 != nil {
-		_write_err241 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err246 == nil && err2 != nil {
+		_write_err246 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err241 == nil && err2 != nil {
-		_write_err241 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err246 == nil && err2 != nil {
+		_write_err246 = thrift.WrapTException(err2)
 	}
-	if _write_err241 != nil {
-		return false, thrift.WrapTException(_write_err241)
+	if _write_err246 != nil {
+		return false, thrift.WrapTException(_write_err246)
 	}
 	return true, err
 }
@@ -21094,7 +21555,7 @@ type brokerProcessorListQueues struct {
 }
 
 func (p *brokerProcessorListQueues) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err243 error
+	var _write_err248 error
 	args := BrokerListQueuesArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21144,21 +21605,21 @@ func (p *brokerProcessorListQueues) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc244 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listQueues: "+err2.Error())
+			_exc249 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listQueues: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listQueues", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err243 = thrift.WrapTException(err2)
+				_write_err248 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc244.Write(ctx, oprot); _write_err243 == nil && err2 != nil {
-				_write_err243 = thrift.WrapTException(err2)
+			if err2 := _exc249.Write(ctx, oprot); _write_err248 == nil && err2 != nil {
+				_write_err248 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err243 == nil && err2 != nil {
-				_write_err243 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err248 == nil && err2 != nil {
+				_write_err248 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err243 == nil && err2 != nil {
-				_write_err243 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err248 == nil && err2 != nil {
+				_write_err248 = thrift.WrapTException(err2)
 			}
-			if _write_err243 != nil {
-				return false, thrift.WrapTException(_write_err243)
+			if _write_err248 != nil {
+				return false, thrift.WrapTException(_write_err248)
 			}
 			return true, err
 		}
@@ -21167,19 +21628,19 @@ func (p *brokerProcessorListQueues) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listQueues", thrift.REPLY, seqId); err2 != nil {
-		_write_err243 = thrift.WrapTException(err2)
+		_write_err248 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err243 == nil && err2 != nil {
-		_write_err243 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err248 == nil && err2 != nil {
+		_write_err248 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err243 == nil && err2 != nil {
-		_write_err243 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err248 == nil && err2 != nil {
+		_write_err248 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err243 == nil && err2 != nil {
-		_write_err243 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err248 == nil && err2 != nil {
+		_write_err248 = thrift.WrapTException(err2)
 	}
-	if _write_err243 != nil {
-		return false, thrift.WrapTException(_write_err243)
+	if _write_err248 != nil {
+		return false, thrift.WrapTException(_write_err248)
 	}
 	return true, err
 }
@@ -21189,7 +21650,7 @@ type brokerProcessorDescribeQueue struct {
 }
 
 func (p *brokerProcessorDescribeQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err245 error
+	var _write_err250 error
 	args := BrokerDescribeQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21239,21 +21700,21 @@ func (p *brokerProcessorDescribeQueue) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc246 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeQueue: "+err2.Error())
+			_exc251 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "describeQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err245 = thrift.WrapTException(err2)
+				_write_err250 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc246.Write(ctx, oprot); _write_err245 == nil && err2 != nil {
-				_write_err245 = thrift.WrapTException(err2)
+			if err2 := _exc251.Write(ctx, oprot); _write_err250 == nil && err2 != nil {
+				_write_err250 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err245 == nil && err2 != nil {
-				_write_err245 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err250 == nil && err2 != nil {
+				_write_err250 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err245 == nil && err2 != nil {
-				_write_err245 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err250 == nil && err2 != nil {
+				_write_err250 = thrift.WrapTException(err2)
 			}
-			if _write_err245 != nil {
-				return false, thrift.WrapTException(_write_err245)
+			if _write_err250 != nil {
+				return false, thrift.WrapTException(_write_err250)
 			}
 			return true, err
 		}
@@ -21262,19 +21723,19 @@ func (p *brokerProcessorDescribeQueue) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "describeQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err245 = thrift.WrapTException(err2)
+		_write_err250 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err245 == nil && err2 != nil {
-		_write_err245 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err250 == nil && err2 != nil {
+		_write_err250 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err245 == nil && err2 != nil {
-		_write_err245 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err250 == nil && err2 != nil {
+		_write_err250 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err245 == nil && err2 != nil {
-		_write_err245 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err250 == nil && err2 != nil {
+		_write_err250 = thrift.WrapTException(err2)
 	}
-	if _write_err245 != nil {
-		return false, thrift.WrapTException(_write_err245)
+	if _write_err250 != nil {
+		return false, thrift.WrapTException(_write_err250)
 	}
 	return true, err
 }
@@ -21284,7 +21745,7 @@ type brokerProcessorRedriveQueue struct {
 }
 
 func (p *brokerProcessorRedriveQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err247 error
+	var _write_err252 error
 	args := BrokerRedriveQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21334,21 +21795,21 @@ func (p *brokerProcessorRedriveQueue) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc248 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
+			_exc253 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err247 = thrift.WrapTException(err2)
+				_write_err252 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc248.Write(ctx, oprot); _write_err247 == nil && err2 != nil {
-				_write_err247 = thrift.WrapTException(err2)
+			if err2 := _exc253.Write(ctx, oprot); _write_err252 == nil && err2 != nil {
+				_write_err252 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err247 == nil && err2 != nil {
-				_write_err247 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err252 == nil && err2 != nil {
+				_write_err252 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err247 == nil && err2 != nil {
-				_write_err247 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err252 == nil && err2 != nil {
+				_write_err252 = thrift.WrapTException(err2)
 			}
-			if _write_err247 != nil {
-				return false, thrift.WrapTException(_write_err247)
+			if _write_err252 != nil {
+				return false, thrift.WrapTException(_write_err252)
 			}
 			return true, err
 		}
@@ -21357,19 +21818,19 @@ func (p *brokerProcessorRedriveQueue) Process(ctx context.Context, seqId int32, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err247 = thrift.WrapTException(err2)
+		_write_err252 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err247 == nil && err2 != nil {
-		_write_err247 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err252 == nil && err2 != nil {
+		_write_err252 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err247 == nil && err2 != nil {
-		_write_err247 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err252 == nil && err2 != nil {
+		_write_err252 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err247 == nil && err2 != nil {
-		_write_err247 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err252 == nil && err2 != nil {
+		_write_err252 = thrift.WrapTException(err2)
 	}
-	if _write_err247 != nil {
-		return false, thrift.WrapTException(_write_err247)
+	if _write_err252 != nil {
+		return false, thrift.WrapTException(_write_err252)
 	}
 	return true, err
 }
@@ -21379,7 +21840,7 @@ type brokerProcessorLease struct {
 }
 
 func (p *brokerProcessorLease) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err249 error
+	var _write_err254 error
 	args := BrokerLeaseArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21429,21 +21890,21 @@ func (p *brokerProcessorLease) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc250 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing lease: "+err2.Error())
+			_exc255 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing lease: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "lease", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err249 = thrift.WrapTException(err2)
+				_write_err254 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc250.Write(ctx, oprot); _write_err249 == nil && err2 != nil {
-				_write_err249 = thrift.WrapTException(err2)
+			if err2 := _exc255.Write(ctx, oprot); _write_err254 == nil && err2 != nil {
+				_write_err254 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err249 == nil && err2 != nil {
-				_write_err249 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err254 == nil && err2 != nil {
+				_write_err254 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err249 == nil && err2 != nil {
-				_write_err249 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err254 == nil && err2 != nil {
+				_write_err254 = thrift.WrapTException(err2)
 			}
-			if _write_err249 != nil {
-				return false, thrift.WrapTException(_write_err249)
+			if _write_err254 != nil {
+				return false, thrift.WrapTException(_write_err254)
 			}
 			return true, err
 		}
@@ -21452,19 +21913,19 @@ func (p *brokerProcessorLease) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "lease", thrift.REPLY, seqId); err2 != nil {
-		_write_err249 = thrift.WrapTException(err2)
+		_write_err254 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err249 == nil && err2 != nil {
-		_write_err249 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err254 == nil && err2 != nil {
+		_write_err254 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err249 == nil && err2 != nil {
-		_write_err249 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err254 == nil && err2 != nil {
+		_write_err254 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err249 == nil && err2 != nil {
-		_write_err249 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err254 == nil && err2 != nil {
+		_write_err254 = thrift.WrapTException(err2)
 	}
-	if _write_err249 != nil {
-		return false, thrift.WrapTException(_write_err249)
+	if _write_err254 != nil {
+		return false, thrift.WrapTException(_write_err254)
 	}
 	return true, err
 }
@@ -21474,7 +21935,7 @@ type brokerProcessorSettle struct {
 }
 
 func (p *brokerProcessorSettle) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err251 error
+	var _write_err256 error
 	args := BrokerSettleArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21524,21 +21985,21 @@ func (p *brokerProcessorSettle) Process(ctx context.Context, seqId int32, iprot,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc252 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing settle: "+err2.Error())
+			_exc257 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing settle: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "settle", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err251 = thrift.WrapTException(err2)
+				_write_err256 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc252.Write(ctx, oprot); _write_err251 == nil && err2 != nil {
-				_write_err251 = thrift.WrapTException(err2)
+			if err2 := _exc257.Write(ctx, oprot); _write_err256 == nil && err2 != nil {
+				_write_err256 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err251 == nil && err2 != nil {
-				_write_err251 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err256 == nil && err2 != nil {
+				_write_err256 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err251 == nil && err2 != nil {
-				_write_err251 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err256 == nil && err2 != nil {
+				_write_err256 = thrift.WrapTException(err2)
 			}
-			if _write_err251 != nil {
-				return false, thrift.WrapTException(_write_err251)
+			if _write_err256 != nil {
+				return false, thrift.WrapTException(_write_err256)
 			}
 			return true, err
 		}
@@ -21547,19 +22008,19 @@ func (p *brokerProcessorSettle) Process(ctx context.Context, seqId int32, iprot,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "settle", thrift.REPLY, seqId); err2 != nil {
-		_write_err251 = thrift.WrapTException(err2)
+		_write_err256 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err251 == nil && err2 != nil {
-		_write_err251 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err256 == nil && err2 != nil {
+		_write_err256 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err251 == nil && err2 != nil {
-		_write_err251 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err256 == nil && err2 != nil {
+		_write_err256 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err251 == nil && err2 != nil {
-		_write_err251 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err256 == nil && err2 != nil {
+		_write_err256 = thrift.WrapTException(err2)
 	}
-	if _write_err251 != nil {
-		return false, thrift.WrapTException(_write_err251)
+	if _write_err256 != nil {
+		return false, thrift.WrapTException(_write_err256)
 	}
 	return true, err
 }
@@ -21569,7 +22030,7 @@ type brokerProcessorClusterStatus struct {
 }
 
 func (p *brokerProcessorClusterStatus) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err253 error
+	var _write_err258 error
 	args := BrokerClusterStatusArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21619,21 +22080,21 @@ func (p *brokerProcessorClusterStatus) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc254 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing clusterStatus: "+err2.Error())
+			_exc259 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing clusterStatus: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "clusterStatus", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err253 = thrift.WrapTException(err2)
+				_write_err258 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc254.Write(ctx, oprot); _write_err253 == nil && err2 != nil {
-				_write_err253 = thrift.WrapTException(err2)
+			if err2 := _exc259.Write(ctx, oprot); _write_err258 == nil && err2 != nil {
+				_write_err258 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err253 == nil && err2 != nil {
-				_write_err253 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err258 == nil && err2 != nil {
+				_write_err258 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err253 == nil && err2 != nil {
-				_write_err253 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err258 == nil && err2 != nil {
+				_write_err258 = thrift.WrapTException(err2)
 			}
-			if _write_err253 != nil {
-				return false, thrift.WrapTException(_write_err253)
+			if _write_err258 != nil {
+				return false, thrift.WrapTException(_write_err258)
 			}
 			return true, err
 		}
@@ -21642,19 +22103,19 @@ func (p *brokerProcessorClusterStatus) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "clusterStatus", thrift.REPLY, seqId); err2 != nil {
-		_write_err253 = thrift.WrapTException(err2)
+		_write_err258 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err253 == nil && err2 != nil {
-		_write_err253 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err258 == nil && err2 != nil {
+		_write_err258 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err253 == nil && err2 != nil {
-		_write_err253 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err258 == nil && err2 != nil {
+		_write_err258 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err253 == nil && err2 != nil {
-		_write_err253 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err258 == nil && err2 != nil {
+		_write_err258 = thrift.WrapTException(err2)
 	}
-	if _write_err253 != nil {
-		return false, thrift.WrapTException(_write_err253)
+	if _write_err258 != nil {
+		return false, thrift.WrapTException(_write_err258)
 	}
 	return true, err
 }
@@ -21664,7 +22125,7 @@ type brokerProcessorMovePartition struct {
 }
 
 func (p *brokerProcessorMovePartition) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err255 error
+	var _write_err260 error
 	args := BrokerMovePartitionArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21714,40 +22175,40 @@ func (p *brokerProcessorMovePartition) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc256 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
+			_exc261 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err255 = thrift.WrapTException(err2)
+				_write_err260 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc256.Write(ctx, oprot); _write_err255 == nil && err2 != nil {
-				_write_err255 = thrift.WrapTException(err2)
+			if err2 := _exc261.Write(ctx, oprot); _write_err260 == nil && err2 != nil {
+				_write_err260 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err255 == nil && err2 != nil {
-				_write_err255 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err260 == nil && err2 != nil {
+				_write_err260 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err255 == nil && err2 != nil {
-				_write_err255 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err260 == nil && err2 != nil {
+				_write_err260 = thrift.WrapTException(err2)
 			}
-			if _write_err255 != nil {
-				return false, thrift.WrapTException(_write_err255)
+			if _write_err260 != nil {
+				return false, thrift.WrapTException(_write_err260)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.REPLY, seqId); err2 != nil {
-		_write_err255 = thrift.WrapTException(err2)
+		_write_err260 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err255 == nil && err2 != nil {
-		_write_err255 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err260 == nil && err2 != nil {
+		_write_err260 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err255 == nil && err2 != nil {
-		_write_err255 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err260 == nil && err2 != nil {
+		_write_err260 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err255 == nil && err2 != nil {
-		_write_err255 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err260 == nil && err2 != nil {
+		_write_err260 = thrift.WrapTException(err2)
 	}
-	if _write_err255 != nil {
-		return false, thrift.WrapTException(_write_err255)
+	if _write_err260 != nil {
+		return false, thrift.WrapTException(_write_err260)
 	}
 	return true, err
 }
@@ -21757,7 +22218,7 @@ type brokerProcessorDrainNode struct {
 }
 
 func (p *brokerProcessorDrainNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err257 error
+	var _write_err262 error
 	args := BrokerDrainNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21807,21 +22268,21 @@ func (p *brokerProcessorDrainNode) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc258 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
+			_exc263 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err257 = thrift.WrapTException(err2)
+				_write_err262 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc258.Write(ctx, oprot); _write_err257 == nil && err2 != nil {
-				_write_err257 = thrift.WrapTException(err2)
+			if err2 := _exc263.Write(ctx, oprot); _write_err262 == nil && err2 != nil {
+				_write_err262 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err257 == nil && err2 != nil {
-				_write_err257 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err262 == nil && err2 != nil {
+				_write_err262 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err257 == nil && err2 != nil {
-				_write_err257 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err262 == nil && err2 != nil {
+				_write_err262 = thrift.WrapTException(err2)
 			}
-			if _write_err257 != nil {
-				return false, thrift.WrapTException(_write_err257)
+			if _write_err262 != nil {
+				return false, thrift.WrapTException(_write_err262)
 			}
 			return true, err
 		}
@@ -21830,19 +22291,19 @@ func (p *brokerProcessorDrainNode) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err257 = thrift.WrapTException(err2)
+		_write_err262 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err257 == nil && err2 != nil {
-		_write_err257 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err262 == nil && err2 != nil {
+		_write_err262 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err257 == nil && err2 != nil {
-		_write_err257 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err262 == nil && err2 != nil {
+		_write_err262 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err257 == nil && err2 != nil {
-		_write_err257 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err262 == nil && err2 != nil {
+		_write_err262 = thrift.WrapTException(err2)
 	}
-	if _write_err257 != nil {
-		return false, thrift.WrapTException(_write_err257)
+	if _write_err262 != nil {
+		return false, thrift.WrapTException(_write_err262)
 	}
 	return true, err
 }
@@ -21852,7 +22313,7 @@ type brokerProcessorForgetNode struct {
 }
 
 func (p *brokerProcessorForgetNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err259 error
+	var _write_err264 error
 	args := BrokerForgetNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21902,21 +22363,21 @@ func (p *brokerProcessorForgetNode) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc260 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
+			_exc265 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err259 = thrift.WrapTException(err2)
+				_write_err264 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc260.Write(ctx, oprot); _write_err259 == nil && err2 != nil {
-				_write_err259 = thrift.WrapTException(err2)
+			if err2 := _exc265.Write(ctx, oprot); _write_err264 == nil && err2 != nil {
+				_write_err264 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err259 == nil && err2 != nil {
-				_write_err259 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err264 == nil && err2 != nil {
+				_write_err264 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err259 == nil && err2 != nil {
-				_write_err259 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err264 == nil && err2 != nil {
+				_write_err264 = thrift.WrapTException(err2)
 			}
-			if _write_err259 != nil {
-				return false, thrift.WrapTException(_write_err259)
+			if _write_err264 != nil {
+				return false, thrift.WrapTException(_write_err264)
 			}
 			return true, err
 		}
@@ -21925,19 +22386,19 @@ func (p *brokerProcessorForgetNode) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err259 = thrift.WrapTException(err2)
+		_write_err264 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err259 == nil && err2 != nil {
-		_write_err259 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err264 == nil && err2 != nil {
+		_write_err264 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err259 == nil && err2 != nil {
-		_write_err259 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err264 == nil && err2 != nil {
+		_write_err264 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err259 == nil && err2 != nil {
-		_write_err259 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err264 == nil && err2 != nil {
+		_write_err264 = thrift.WrapTException(err2)
 	}
-	if _write_err259 != nil {
-		return false, thrift.WrapTException(_write_err259)
+	if _write_err264 != nil {
+		return false, thrift.WrapTException(_write_err264)
 	}
 	return true, err
 }
@@ -21947,7 +22408,7 @@ type brokerProcessorBackup struct {
 }
 
 func (p *brokerProcessorBackup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err261 error
+	var _write_err266 error
 	args := BrokerBackupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21997,21 +22458,21 @@ func (p *brokerProcessorBackup) Process(ctx context.Context, seqId int32, iprot,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc262 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing backup: "+err2.Error())
+			_exc267 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing backup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "backup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err261 = thrift.WrapTException(err2)
+				_write_err266 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc262.Write(ctx, oprot); _write_err261 == nil && err2 != nil {
-				_write_err261 = thrift.WrapTException(err2)
+			if err2 := _exc267.Write(ctx, oprot); _write_err266 == nil && err2 != nil {
+				_write_err266 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err261 == nil && err2 != nil {
-				_write_err261 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err266 == nil && err2 != nil {
+				_write_err266 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err261 == nil && err2 != nil {
-				_write_err261 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err266 == nil && err2 != nil {
+				_write_err266 = thrift.WrapTException(err2)
 			}
-			if _write_err261 != nil {
-				return false, thrift.WrapTException(_write_err261)
+			if _write_err266 != nil {
+				return false, thrift.WrapTException(_write_err266)
 			}
 			return true, err
 		}
@@ -22020,19 +22481,19 @@ func (p *brokerProcessorBackup) Process(ctx context.Context, seqId int32, iprot,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "backup", thrift.REPLY, seqId); err2 != nil {
-		_write_err261 = thrift.WrapTException(err2)
+		_write_err266 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err261 == nil && err2 != nil {
-		_write_err261 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err266 == nil && err2 != nil {
+		_write_err266 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err261 == nil && err2 != nil {
-		_write_err261 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err266 == nil && err2 != nil {
+		_write_err266 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err261 == nil && err2 != nil {
-		_write_err261 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err266 == nil && err2 != nil {
+		_write_err266 = thrift.WrapTException(err2)
 	}
-	if _write_err261 != nil {
-		return false, thrift.WrapTException(_write_err261)
+	if _write_err266 != nil {
+		return false, thrift.WrapTException(_write_err266)
 	}
 	return true, err
 }
@@ -22042,7 +22503,7 @@ type brokerProcessorCreateToken struct {
 }
 
 func (p *brokerProcessorCreateToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err263 error
+	var _write_err268 error
 	args := BrokerCreateTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22092,21 +22553,21 @@ func (p *brokerProcessorCreateToken) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc264 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
+			_exc269 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err263 = thrift.WrapTException(err2)
+				_write_err268 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc264.Write(ctx, oprot); _write_err263 == nil && err2 != nil {
-				_write_err263 = thrift.WrapTException(err2)
+			if err2 := _exc269.Write(ctx, oprot); _write_err268 == nil && err2 != nil {
+				_write_err268 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err263 == nil && err2 != nil {
-				_write_err263 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err268 == nil && err2 != nil {
+				_write_err268 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err263 == nil && err2 != nil {
-				_write_err263 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err268 == nil && err2 != nil {
+				_write_err268 = thrift.WrapTException(err2)
 			}
-			if _write_err263 != nil {
-				return false, thrift.WrapTException(_write_err263)
+			if _write_err268 != nil {
+				return false, thrift.WrapTException(_write_err268)
 			}
 			return true, err
 		}
@@ -22115,19 +22576,19 @@ func (p *brokerProcessorCreateToken) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err263 = thrift.WrapTException(err2)
+		_write_err268 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err263 == nil && err2 != nil {
-		_write_err263 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err268 == nil && err2 != nil {
+		_write_err268 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err263 == nil && err2 != nil {
-		_write_err263 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err268 == nil && err2 != nil {
+		_write_err268 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err263 == nil && err2 != nil {
-		_write_err263 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err268 == nil && err2 != nil {
+		_write_err268 = thrift.WrapTException(err2)
 	}
-	if _write_err263 != nil {
-		return false, thrift.WrapTException(_write_err263)
+	if _write_err268 != nil {
+		return false, thrift.WrapTException(_write_err268)
 	}
 	return true, err
 }
@@ -22137,7 +22598,7 @@ type brokerProcessorListTokens struct {
 }
 
 func (p *brokerProcessorListTokens) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err265 error
+	var _write_err270 error
 	args := BrokerListTokensArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22187,21 +22648,21 @@ func (p *brokerProcessorListTokens) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc266 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTokens: "+err2.Error())
+			_exc271 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTokens: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listTokens", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err265 = thrift.WrapTException(err2)
+				_write_err270 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc266.Write(ctx, oprot); _write_err265 == nil && err2 != nil {
-				_write_err265 = thrift.WrapTException(err2)
+			if err2 := _exc271.Write(ctx, oprot); _write_err270 == nil && err2 != nil {
+				_write_err270 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err265 == nil && err2 != nil {
-				_write_err265 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err270 == nil && err2 != nil {
+				_write_err270 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err265 == nil && err2 != nil {
-				_write_err265 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err270 == nil && err2 != nil {
+				_write_err270 = thrift.WrapTException(err2)
 			}
-			if _write_err265 != nil {
-				return false, thrift.WrapTException(_write_err265)
+			if _write_err270 != nil {
+				return false, thrift.WrapTException(_write_err270)
 			}
 			return true, err
 		}
@@ -22210,19 +22671,19 @@ func (p *brokerProcessorListTokens) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listTokens", thrift.REPLY, seqId); err2 != nil {
-		_write_err265 = thrift.WrapTException(err2)
+		_write_err270 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err265 == nil && err2 != nil {
-		_write_err265 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err270 == nil && err2 != nil {
+		_write_err270 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err265 == nil && err2 != nil {
-		_write_err265 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err270 == nil && err2 != nil {
+		_write_err270 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err265 == nil && err2 != nil {
-		_write_err265 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err270 == nil && err2 != nil {
+		_write_err270 = thrift.WrapTException(err2)
 	}
-	if _write_err265 != nil {
-		return false, thrift.WrapTException(_write_err265)
+	if _write_err270 != nil {
+		return false, thrift.WrapTException(_write_err270)
 	}
 	return true, err
 }
@@ -22232,7 +22693,7 @@ type brokerProcessorRevokeToken struct {
 }
 
 func (p *brokerProcessorRevokeToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err267 error
+	var _write_err272 error
 	args := BrokerRevokeTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22282,40 +22743,40 @@ func (p *brokerProcessorRevokeToken) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc268 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
+			_exc273 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err267 = thrift.WrapTException(err2)
+				_write_err272 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc268.Write(ctx, oprot); _write_err267 == nil && err2 != nil {
-				_write_err267 = thrift.WrapTException(err2)
+			if err2 := _exc273.Write(ctx, oprot); _write_err272 == nil && err2 != nil {
+				_write_err272 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err267 == nil && err2 != nil {
-				_write_err267 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err272 == nil && err2 != nil {
+				_write_err272 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err267 == nil && err2 != nil {
-				_write_err267 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err272 == nil && err2 != nil {
+				_write_err272 = thrift.WrapTException(err2)
 			}
-			if _write_err267 != nil {
-				return false, thrift.WrapTException(_write_err267)
+			if _write_err272 != nil {
+				return false, thrift.WrapTException(_write_err272)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err267 = thrift.WrapTException(err2)
+		_write_err272 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err267 == nil && err2 != nil {
-		_write_err267 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err272 == nil && err2 != nil {
+		_write_err272 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err267 == nil && err2 != nil {
-		_write_err267 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err272 == nil && err2 != nil {
+		_write_err272 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err267 == nil && err2 != nil {
-		_write_err267 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err272 == nil && err2 != nil {
+		_write_err272 = thrift.WrapTException(err2)
 	}
-	if _write_err267 != nil {
-		return false, thrift.WrapTException(_write_err267)
+	if _write_err272 != nil {
+		return false, thrift.WrapTException(_write_err272)
 	}
 	return true, err
 }
@@ -22528,6 +22989,222 @@ func (p *BrokerAuthenticateResult) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("BrokerAuthenticateResult(%+v)", *p)
+}
+
+type BrokerChangeIndexArgs struct {
+}
+
+func NewBrokerChangeIndexArgs() *BrokerChangeIndexArgs {
+	return &BrokerChangeIndexArgs{}
+}
+
+func (p *BrokerChangeIndexArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+			return err
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerChangeIndexArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "changeIndex_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerChangeIndexArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerChangeIndexArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type BrokerChangeIndexResult struct {
+	Success *int64      `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewBrokerChangeIndexResult() *BrokerChangeIndexResult {
+	return &BrokerChangeIndexResult{}
+}
+
+var BrokerChangeIndexResult_Success_DEFAULT int64
+
+func (p *BrokerChangeIndexResult) GetSuccess() int64 {
+	if !p.IsSetSuccess() {
+		return BrokerChangeIndexResult_Success_DEFAULT
+	}
+	return *p.Success
+}
+
+var BrokerChangeIndexResult_Error_DEFAULT *QuireError
+
+func (p *BrokerChangeIndexResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return BrokerChangeIndexResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *BrokerChangeIndexResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *BrokerChangeIndexResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *BrokerChangeIndexResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BrokerChangeIndexResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 0: ", err)
+	} else {
+		p.Success = &v
+	}
+	return nil
+}
+
+func (p *BrokerChangeIndexResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *BrokerChangeIndexResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "changeIndex_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BrokerChangeIndexResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.I64, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.Success)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.success (0) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerChangeIndexResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BrokerChangeIndexResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BrokerChangeIndexResult(%+v)", *p)
 }
 
 // Attributes:
@@ -23800,11 +24477,11 @@ func (p *BrokerListTopicsResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*Topic, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem269 := &Topic{}
-		if err := _elem269.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem269), err)
+		_elem274 := &Topic{}
+		if err := _elem274.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem274), err)
 		}
-		p.Success = append(p.Success, _elem269)
+		p.Success = append(p.Success, _elem274)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -24343,11 +25020,11 @@ func (p *BrokerSendResult) ReadField0(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Receipt, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem270 := &Receipt{}
-		if err := _elem270.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem270), err)
+		_elem275 := &Receipt{}
+		if err := _elem275.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem275), err)
 		}
-		p.Success = append(p.Success, _elem270)
+		p.Success = append(p.Success, _elem275)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -24627,11 +25304,11 @@ func (p *BrokerReceiveResult) ReadField0(ctx context.Context, iprot thrift.TProt
 	tSlice := make([]*Received, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem271 := &Received{}
-		if err := _elem271.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem271), err)
+		_elem276 := &Received{}
+		if err := _elem276.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem276), err)
 		}
-		p.Success = append(p.Success, _elem271)
+		p.Success = append(p.Success, _elem276)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -24911,11 +25588,11 @@ func (p *BrokerSeekResult) ReadField0(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Offsets, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem272 := &Offsets{}
-		if err := _elem272.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem272), err)
+		_elem277 := &Offsets{}
+		if err := _elem277.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem277), err)
 		}
-		p.Success = append(p.Success, _elem272)
+		p.Success = append(p.Success, _elem277)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25755,11 +26432,11 @@ func (p *BrokerProduceResult) ReadField0(ctx context.Context, iprot thrift.TProt
 	tSlice := make([]*Receipt, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem273 := &Receipt{}
-		if err := _elem273.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem273), err)
+		_elem278 := &Receipt{}
+		if err := _elem278.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem278), err)
 		}
-		p.Success = append(p.Success, _elem273)
+		p.Success = append(p.Success, _elem278)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -26501,11 +27178,11 @@ func (p *BrokerSubmitPlanArgs) ReadField3(ctx context.Context, iprot thrift.TPro
 	tSlice := make([]*Share, 0, size)
 	p.Shares = tSlice
 	for i := 0; i < size; i++ {
-		_elem274 := &Share{}
-		if err := _elem274.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem274), err)
+		_elem279 := &Share{}
+		if err := _elem279.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem279), err)
 		}
-		p.Shares = append(p.Shares, _elem274)
+		p.Shares = append(p.Shares, _elem279)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -26810,11 +27487,11 @@ func (p *BrokerCommitArgs) ReadField2(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Commit, 0, size)
 	p.Commits = tSlice
 	for i := 0; i < size; i++ {
-		_elem275 := &Commit{}
-		if err := _elem275.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem275), err)
+		_elem280 := &Commit{}
+		if err := _elem280.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem280), err)
 		}
-		p.Commits = append(p.Commits, _elem275)
+		p.Commits = append(p.Commits, _elem280)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -26975,11 +27652,11 @@ func (p *BrokerCommitResult) ReadField0(ctx context.Context, iprot thrift.TProto
 	tSlice := make([]*CommitOutcome, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem276 := &CommitOutcome{}
-		if err := _elem276.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem276), err)
+		_elem281 := &CommitOutcome{}
+		if err := _elem281.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem281), err)
 		}
-		p.Success = append(p.Success, _elem276)
+		p.Success = append(p.Success, _elem281)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27486,11 +28163,11 @@ func (p *BrokerSeekGroupArgs) ReadField4(ctx context.Context, iprot thrift.TProt
 	tSlice := make([]*CursorMove, 0, size)
 	p.Moves = tSlice
 	for i := 0; i < size; i++ {
-		_elem277 := &CursorMove{}
-		if err := _elem277.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem277), err)
+		_elem282 := &CursorMove{}
+		if err := _elem282.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem282), err)
 		}
-		p.Moves = append(p.Moves, _elem277)
+		p.Moves = append(p.Moves, _elem282)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27847,11 +28524,11 @@ func (p *BrokerListGroupsResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*GroupSummary, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem278 := &GroupSummary{}
-		if err := _elem278.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem278), err)
+		_elem283 := &GroupSummary{}
+		if err := _elem283.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem283), err)
 		}
-		p.Success = append(p.Success, _elem278)
+		p.Success = append(p.Success, _elem283)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -29185,11 +29862,11 @@ func (p *BrokerListQueuesResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*Queue, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem279 := &Queue{}
-		if err := _elem279.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem279), err)
+		_elem284 := &Queue{}
+		if err := _elem284.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem284), err)
 		}
-		p.Success = append(p.Success, _elem279)
+		p.Success = append(p.Success, _elem284)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -30337,11 +31014,11 @@ func (p *BrokerSettleResult) ReadField0(ctx context.Context, iprot thrift.TProto
 	tSlice := make([]*SettleFailure, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem280 := &SettleFailure{}
-		if err := _elem280.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem280), err)
+		_elem285 := &SettleFailure{}
+		if err := _elem285.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem285), err)
 		}
-		p.Success = append(p.Success, _elem280)
+		p.Success = append(p.Success, _elem285)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -32238,11 +32915,11 @@ func (p *BrokerListTokensResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*Token, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem281 := &Token{}
-		if err := _elem281.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem281), err)
+		_elem286 := &Token{}
+		if err := _elem286.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem286), err)
 		}
-		p.Success = append(p.Success, _elem281)
+		p.Success = append(p.Success, _elem286)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -32571,4 +33248,7106 @@ func (p *BrokerRevokeTokenResult) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("BrokerRevokeTokenResult(%+v)", *p)
+}
+
+type Admin interface { //The calls of Broker that change something, each with a Call as one more argument. On the
+	//wire they are the same calls, so both services' clients can take turns on a connection.
+	//
+	//Without a Call, the broker makes one when the request reaches it. That guards against
+	//delays inside the cluster, but not against those on the way to it, or against a retry.
+	//What would be STALE_CALL is then UNAVAILABLE.
+
+	// Parameters:
+	//  - Request
+	//  - Call
+	CreateTopic(ctx context.Context, request *CreateTopicRequest, call *Call) (_r *Topic, _err error)
+	// Parameters:
+	//  - Topic
+	//  - TopicID
+	//  - Call
+	DeleteTopic(ctx context.Context, topic string, topic_id int64, call *Call) (_err error)
+	// Parameters:
+	//  - Request
+	//  - Call
+	AlterTopic(ctx context.Context, request *AlterTopicRequest, call *Call) (_r *Topic, _err error)
+	// Parameters:
+	//  - Topic
+	//  - TopicID
+	//  - Partitions
+	//  - Call
+	ResizeTopic(ctx context.Context, topic string, topic_id int64, partitions int32, call *Call) (_r *Topic, _err error)
+	// Parameters:
+	//  - Group
+	//  - Member
+	//  - Token
+	//  - Call
+	LeaveGroup(ctx context.Context, group string, member string, token int64, call *Call) (_err error)
+	// Parameters:
+	//  - Group
+	//  - Topic
+	//  - TopicID
+	//  - Moves
+	//  - Call
+	SeekGroup(ctx context.Context, group string, topic string, topic_id int64, moves []*CursorMove, call *Call) (_err error)
+	// Parameters:
+	//  - Group
+	//  - Call
+	DeleteGroup(ctx context.Context, group string, call *Call) (_err error)
+	// Parameters:
+	//  - Name
+	//  - Settings
+	//  - Token
+	//  - Call
+	CreateQueue(ctx context.Context, name string, settings *QueueSettings, token int64, call *Call) (_r *Queue, _err error)
+	// Parameters:
+	//  - Queue
+	//  - QueueID
+	//  - Call
+	DeleteQueue(ctx context.Context, queue string, queue_id int64, call *Call) (_err error)
+	// Parameters:
+	//  - Queue
+	//  - QueueID
+	//  - Call
+	RedriveQueue(ctx context.Context, queue string, queue_id int64, call *Call) (_r int64, _err error)
+	// Parameters:
+	//  - Topic
+	//  - TopicID
+	//  - Partition
+	//  - Broker
+	//  - Call
+	MovePartition(ctx context.Context, topic string, topic_id int64, partition int32, broker string, call *Call) (_err error)
+	// Repeat it with the same Call to follow the drain, without starting it again if it has been cancelled.
+	//
+	// Parameters:
+	//  - Node
+	//  - Cancel
+	//  - Call
+	DrainNode(ctx context.Context, node string, cancel bool, call *Call) (_r *Drain, _err error)
+	// Parameters:
+	//  - Node
+	//  - Confirm
+	//  - Call
+	ForgetNode(ctx context.Context, node string, confirm bool, call *Call) (_r *Forgetting, _err error)
+	// Parameters:
+	//  - Token
+	//  - Hash
+	//  - Call
+	CreateToken(ctx context.Context, token *Token, hash []byte, call *Call) (_r *Token, _err error)
+	// Parameters:
+	//  - Name
+	//  - ID
+	//  - Call
+	RevokeToken(ctx context.Context, name string, id int64, call *Call) (_err error)
+}
+
+// The calls of Broker that change something, each with a Call as one more argument. On the
+// wire they are the same calls, so both services' clients can take turns on a connection.
+//
+// Without a Call, the broker makes one when the request reaches it. That guards against
+// delays inside the cluster, but not against those on the way to it, or against a retry.
+// What would be STALE_CALL is then UNAVAILABLE.
+type AdminClient struct {
+	c    thrift.TClient
+	meta thrift.ResponseMeta
+}
+
+func NewAdminClientFactory(t thrift.TTransport, f thrift.TProtocolFactory) *AdminClient {
+	return &AdminClient{
+		c: thrift.NewTStandardClient(f.GetProtocol(t), f.GetProtocol(t)),
+	}
+}
+
+func NewAdminClientProtocol(t thrift.TTransport, iprot thrift.TProtocol, oprot thrift.TProtocol) *AdminClient {
+	return &AdminClient{
+		c: thrift.NewTStandardClient(iprot, oprot),
+	}
+}
+
+func NewAdminClient(c thrift.TClient) *AdminClient {
+	return &AdminClient{
+		c: c,
+	}
+}
+
+func (p *AdminClient) Client_() thrift.TClient {
+	return p.c
+}
+
+func (p *AdminClient) LastResponseMeta_() thrift.ResponseMeta {
+	return p.meta
+}
+
+func (p *AdminClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
+	p.meta = meta
+}
+
+// Parameters:
+//   - Request
+//   - Call
+func (p *AdminClient) CreateTopic(ctx context.Context, request *CreateTopicRequest, call *Call) (_r *Topic, _err error) {
+	var _args287 AdminCreateTopicArgs
+	_args287.Request = request
+	_args287.Call = call
+	var _result289 AdminCreateTopicResult
+	var _meta288 thrift.ResponseMeta
+	_meta288, _err = p.Client_().Call(ctx, "createTopic", &_args287, &_result289)
+	p.SetLastResponseMeta_(_meta288)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result289.Error != nil:
+		return _r, _result289.Error
+	}
+
+	if _ret290 := _result289.GetSuccess(); _ret290 != nil {
+		return _ret290, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createTopic failed: unknown result")
+}
+
+// Parameters:
+//   - Topic
+//   - TopicID
+//   - Call
+func (p *AdminClient) DeleteTopic(ctx context.Context, topic string, topic_id int64, call *Call) (_err error) {
+	var _args291 AdminDeleteTopicArgs
+	_args291.Topic = topic
+	_args291.TopicID = topic_id
+	_args291.Call = call
+	var _result293 AdminDeleteTopicResult
+	var _meta292 thrift.ResponseMeta
+	_meta292, _err = p.Client_().Call(ctx, "deleteTopic", &_args291, &_result293)
+	p.SetLastResponseMeta_(_meta292)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result293.Error != nil:
+		return _result293.Error
+	}
+
+	return nil
+}
+
+// Parameters:
+//   - Request
+//   - Call
+func (p *AdminClient) AlterTopic(ctx context.Context, request *AlterTopicRequest, call *Call) (_r *Topic, _err error) {
+	var _args294 AdminAlterTopicArgs
+	_args294.Request = request
+	_args294.Call = call
+	var _result296 AdminAlterTopicResult
+	var _meta295 thrift.ResponseMeta
+	_meta295, _err = p.Client_().Call(ctx, "alterTopic", &_args294, &_result296)
+	p.SetLastResponseMeta_(_meta295)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result296.Error != nil:
+		return _r, _result296.Error
+	}
+
+	if _ret297 := _result296.GetSuccess(); _ret297 != nil {
+		return _ret297, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "alterTopic failed: unknown result")
+}
+
+// Parameters:
+//   - Topic
+//   - TopicID
+//   - Partitions
+//   - Call
+func (p *AdminClient) ResizeTopic(ctx context.Context, topic string, topic_id int64, partitions int32, call *Call) (_r *Topic, _err error) {
+	var _args298 AdminResizeTopicArgs
+	_args298.Topic = topic
+	_args298.TopicID = topic_id
+	_args298.Partitions = partitions
+	_args298.Call = call
+	var _result300 AdminResizeTopicResult
+	var _meta299 thrift.ResponseMeta
+	_meta299, _err = p.Client_().Call(ctx, "resizeTopic", &_args298, &_result300)
+	p.SetLastResponseMeta_(_meta299)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result300.Error != nil:
+		return _r, _result300.Error
+	}
+
+	if _ret301 := _result300.GetSuccess(); _ret301 != nil {
+		return _ret301, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "resizeTopic failed: unknown result")
+}
+
+// Parameters:
+//   - Group
+//   - Member
+//   - Token
+//   - Call
+func (p *AdminClient) LeaveGroup(ctx context.Context, group string, member string, token int64, call *Call) (_err error) {
+	var _args302 AdminLeaveGroupArgs
+	_args302.Group = group
+	_args302.Member = member
+	_args302.Token = token
+	_args302.Call = call
+	var _result304 AdminLeaveGroupResult
+	var _meta303 thrift.ResponseMeta
+	_meta303, _err = p.Client_().Call(ctx, "leaveGroup", &_args302, &_result304)
+	p.SetLastResponseMeta_(_meta303)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result304.Error != nil:
+		return _result304.Error
+	}
+
+	return nil
+}
+
+// Parameters:
+//   - Group
+//   - Topic
+//   - TopicID
+//   - Moves
+//   - Call
+func (p *AdminClient) SeekGroup(ctx context.Context, group string, topic string, topic_id int64, moves []*CursorMove, call *Call) (_err error) {
+	var _args305 AdminSeekGroupArgs
+	_args305.Group = group
+	_args305.Topic = topic
+	_args305.TopicID = topic_id
+	_args305.Moves = moves
+	_args305.Call = call
+	var _result307 AdminSeekGroupResult
+	var _meta306 thrift.ResponseMeta
+	_meta306, _err = p.Client_().Call(ctx, "seekGroup", &_args305, &_result307)
+	p.SetLastResponseMeta_(_meta306)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result307.Error != nil:
+		return _result307.Error
+	}
+
+	return nil
+}
+
+// Parameters:
+//   - Group
+//   - Call
+func (p *AdminClient) DeleteGroup(ctx context.Context, group string, call *Call) (_err error) {
+	var _args308 AdminDeleteGroupArgs
+	_args308.Group = group
+	_args308.Call = call
+	var _result310 AdminDeleteGroupResult
+	var _meta309 thrift.ResponseMeta
+	_meta309, _err = p.Client_().Call(ctx, "deleteGroup", &_args308, &_result310)
+	p.SetLastResponseMeta_(_meta309)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result310.Error != nil:
+		return _result310.Error
+	}
+
+	return nil
+}
+
+// Parameters:
+//   - Name
+//   - Settings
+//   - Token
+//   - Call
+func (p *AdminClient) CreateQueue(ctx context.Context, name string, settings *QueueSettings, token int64, call *Call) (_r *Queue, _err error) {
+	var _args311 AdminCreateQueueArgs
+	_args311.Name = name
+	_args311.Settings = settings
+	_args311.Token = token
+	_args311.Call = call
+	var _result313 AdminCreateQueueResult
+	var _meta312 thrift.ResponseMeta
+	_meta312, _err = p.Client_().Call(ctx, "createQueue", &_args311, &_result313)
+	p.SetLastResponseMeta_(_meta312)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result313.Error != nil:
+		return _r, _result313.Error
+	}
+
+	if _ret314 := _result313.GetSuccess(); _ret314 != nil {
+		return _ret314, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createQueue failed: unknown result")
+}
+
+// Parameters:
+//   - Queue
+//   - QueueID
+//   - Call
+func (p *AdminClient) DeleteQueue(ctx context.Context, queue string, queue_id int64, call *Call) (_err error) {
+	var _args315 AdminDeleteQueueArgs
+	_args315.Queue = queue
+	_args315.QueueID = queue_id
+	_args315.Call = call
+	var _result317 AdminDeleteQueueResult
+	var _meta316 thrift.ResponseMeta
+	_meta316, _err = p.Client_().Call(ctx, "deleteQueue", &_args315, &_result317)
+	p.SetLastResponseMeta_(_meta316)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result317.Error != nil:
+		return _result317.Error
+	}
+
+	return nil
+}
+
+// Parameters:
+//   - Queue
+//   - QueueID
+//   - Call
+func (p *AdminClient) RedriveQueue(ctx context.Context, queue string, queue_id int64, call *Call) (_r int64, _err error) {
+	var _args318 AdminRedriveQueueArgs
+	_args318.Queue = queue
+	_args318.QueueID = queue_id
+	_args318.Call = call
+	var _result320 AdminRedriveQueueResult
+	var _meta319 thrift.ResponseMeta
+	_meta319, _err = p.Client_().Call(ctx, "redriveQueue", &_args318, &_result320)
+	p.SetLastResponseMeta_(_meta319)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result320.Error != nil:
+		return _r, _result320.Error
+	}
+
+	return _result320.GetSuccess(), nil
+}
+
+// Parameters:
+//   - Topic
+//   - TopicID
+//   - Partition
+//   - Broker
+//   - Call
+func (p *AdminClient) MovePartition(ctx context.Context, topic string, topic_id int64, partition int32, broker string, call *Call) (_err error) {
+	var _args321 AdminMovePartitionArgs
+	_args321.Topic = topic
+	_args321.TopicID = topic_id
+	_args321.Partition = partition
+	_args321.Broker = broker
+	_args321.Call = call
+	var _result323 AdminMovePartitionResult
+	var _meta322 thrift.ResponseMeta
+	_meta322, _err = p.Client_().Call(ctx, "movePartition", &_args321, &_result323)
+	p.SetLastResponseMeta_(_meta322)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result323.Error != nil:
+		return _result323.Error
+	}
+
+	return nil
+}
+
+// Repeat it with the same Call to follow the drain, without starting it again if it has been cancelled.
+//
+// Parameters:
+//   - Node
+//   - Cancel
+//   - Call
+func (p *AdminClient) DrainNode(ctx context.Context, node string, cancel bool, call *Call) (_r *Drain, _err error) {
+	var _args324 AdminDrainNodeArgs
+	_args324.Node = node
+	_args324.Cancel = cancel
+	_args324.Call = call
+	var _result326 AdminDrainNodeResult
+	var _meta325 thrift.ResponseMeta
+	_meta325, _err = p.Client_().Call(ctx, "drainNode", &_args324, &_result326)
+	p.SetLastResponseMeta_(_meta325)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result326.Error != nil:
+		return _r, _result326.Error
+	}
+
+	if _ret327 := _result326.GetSuccess(); _ret327 != nil {
+		return _ret327, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drainNode failed: unknown result")
+}
+
+// Parameters:
+//   - Node
+//   - Confirm
+//   - Call
+func (p *AdminClient) ForgetNode(ctx context.Context, node string, confirm bool, call *Call) (_r *Forgetting, _err error) {
+	var _args328 AdminForgetNodeArgs
+	_args328.Node = node
+	_args328.Confirm = confirm
+	_args328.Call = call
+	var _result330 AdminForgetNodeResult
+	var _meta329 thrift.ResponseMeta
+	_meta329, _err = p.Client_().Call(ctx, "forgetNode", &_args328, &_result330)
+	p.SetLastResponseMeta_(_meta329)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result330.Error != nil:
+		return _r, _result330.Error
+	}
+
+	if _ret331 := _result330.GetSuccess(); _ret331 != nil {
+		return _ret331, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forgetNode failed: unknown result")
+}
+
+// Parameters:
+//   - Token
+//   - Hash
+//   - Call
+func (p *AdminClient) CreateToken(ctx context.Context, token *Token, hash []byte, call *Call) (_r *Token, _err error) {
+	var _args332 AdminCreateTokenArgs
+	_args332.Token = token
+	_args332.Hash = hash
+	_args332.Call = call
+	var _result334 AdminCreateTokenResult
+	var _meta333 thrift.ResponseMeta
+	_meta333, _err = p.Client_().Call(ctx, "createToken", &_args332, &_result334)
+	p.SetLastResponseMeta_(_meta333)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result334.Error != nil:
+		return _r, _result334.Error
+	}
+
+	if _ret335 := _result334.GetSuccess(); _ret335 != nil {
+		return _ret335, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createToken failed: unknown result")
+}
+
+// Parameters:
+//   - Name
+//   - ID
+//   - Call
+func (p *AdminClient) RevokeToken(ctx context.Context, name string, id int64, call *Call) (_err error) {
+	var _args336 AdminRevokeTokenArgs
+	_args336.Name = name
+	_args336.ID = id
+	_args336.Call = call
+	var _result338 AdminRevokeTokenResult
+	var _meta337 thrift.ResponseMeta
+	_meta337, _err = p.Client_().Call(ctx, "revokeToken", &_args336, &_result338)
+	p.SetLastResponseMeta_(_meta337)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result338.Error != nil:
+		return _result338.Error
+	}
+
+	return nil
+}
+
+type AdminProcessor struct {
+	processorMap map[string]thrift.TProcessorFunction
+	handler      Admin
+}
+
+func (p *AdminProcessor) AddToProcessorMap(key string, processor thrift.TProcessorFunction) {
+	p.processorMap[key] = processor
+}
+
+func (p *AdminProcessor) GetProcessorFunction(key string) (processor thrift.TProcessorFunction, ok bool) {
+	processor, ok = p.processorMap[key]
+	return processor, ok
+}
+
+func (p *AdminProcessor) ProcessorMap() map[string]thrift.TProcessorFunction {
+	return p.processorMap
+}
+
+func NewAdminProcessor(handler Admin) *AdminProcessor {
+
+	self339 := &AdminProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self339.processorMap["createTopic"] = &adminProcessorCreateTopic{handler: handler}
+	self339.processorMap["deleteTopic"] = &adminProcessorDeleteTopic{handler: handler}
+	self339.processorMap["alterTopic"] = &adminProcessorAlterTopic{handler: handler}
+	self339.processorMap["resizeTopic"] = &adminProcessorResizeTopic{handler: handler}
+	self339.processorMap["leaveGroup"] = &adminProcessorLeaveGroup{handler: handler}
+	self339.processorMap["seekGroup"] = &adminProcessorSeekGroup{handler: handler}
+	self339.processorMap["deleteGroup"] = &adminProcessorDeleteGroup{handler: handler}
+	self339.processorMap["createQueue"] = &adminProcessorCreateQueue{handler: handler}
+	self339.processorMap["deleteQueue"] = &adminProcessorDeleteQueue{handler: handler}
+	self339.processorMap["redriveQueue"] = &adminProcessorRedriveQueue{handler: handler}
+	self339.processorMap["movePartition"] = &adminProcessorMovePartition{handler: handler}
+	self339.processorMap["drainNode"] = &adminProcessorDrainNode{handler: handler}
+	self339.processorMap["forgetNode"] = &adminProcessorForgetNode{handler: handler}
+	self339.processorMap["createToken"] = &adminProcessorCreateToken{handler: handler}
+	self339.processorMap["revokeToken"] = &adminProcessorRevokeToken{handler: handler}
+	return self339
+}
+
+func (p *AdminProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	name, _, seqId, err2 := iprot.ReadMessageBegin(ctx)
+	if err2 != nil {
+		return false, thrift.WrapTException(err2)
+	}
+	if processor, ok := p.GetProcessorFunction(name); ok {
+		return processor.Process(ctx, seqId, iprot, oprot)
+	}
+	iprot.Skip(ctx, thrift.STRUCT)
+	iprot.ReadMessageEnd(ctx)
+	x340 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
+	x340.Write(ctx, oprot)
+	oprot.WriteMessageEnd(ctx)
+	oprot.Flush(ctx)
+	return false, x340
+
+}
+
+type adminProcessorCreateTopic struct {
+	handler Admin
+}
+
+func (p *adminProcessorCreateTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err341 error
+	args := AdminCreateTopicArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "createTopic", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminCreateTopicResult{}
+	if retval, err2 := p.handler.CreateTopic(ctx, args.Request, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc342 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err341 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc342.Write(ctx, oprot); _write_err341 == nil && err2 != nil {
+				_write_err341 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err341 == nil && err2 != nil {
+				_write_err341 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err341 == nil && err2 != nil {
+				_write_err341 = thrift.WrapTException(err2)
+			}
+			if _write_err341 != nil {
+				return false, thrift.WrapTException(_write_err341)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.REPLY, seqId); err2 != nil {
+		_write_err341 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err341 == nil && err2 != nil {
+		_write_err341 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err341 == nil && err2 != nil {
+		_write_err341 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err341 == nil && err2 != nil {
+		_write_err341 = thrift.WrapTException(err2)
+	}
+	if _write_err341 != nil {
+		return false, thrift.WrapTException(_write_err341)
+	}
+	return true, err
+}
+
+type adminProcessorDeleteTopic struct {
+	handler Admin
+}
+
+func (p *adminProcessorDeleteTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err343 error
+	args := AdminDeleteTopicArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminDeleteTopicResult{}
+	if err2 := p.handler.DeleteTopic(ctx, args.Topic, args.TopicID, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc344 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err343 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc344.Write(ctx, oprot); _write_err343 == nil && err2 != nil {
+				_write_err343 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err343 == nil && err2 != nil {
+				_write_err343 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err343 == nil && err2 != nil {
+				_write_err343 = thrift.WrapTException(err2)
+			}
+			if _write_err343 != nil {
+				return false, thrift.WrapTException(_write_err343)
+			}
+			return true, err
+		}
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.REPLY, seqId); err2 != nil {
+		_write_err343 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err343 == nil && err2 != nil {
+		_write_err343 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err343 == nil && err2 != nil {
+		_write_err343 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err343 == nil && err2 != nil {
+		_write_err343 = thrift.WrapTException(err2)
+	}
+	if _write_err343 != nil {
+		return false, thrift.WrapTException(_write_err343)
+	}
+	return true, err
+}
+
+type adminProcessorAlterTopic struct {
+	handler Admin
+}
+
+func (p *adminProcessorAlterTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err345 error
+	args := AdminAlterTopicArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "alterTopic", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminAlterTopicResult{}
+	if retval, err2 := p.handler.AlterTopic(ctx, args.Request, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc346 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err345 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc346.Write(ctx, oprot); _write_err345 == nil && err2 != nil {
+				_write_err345 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err345 == nil && err2 != nil {
+				_write_err345 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err345 == nil && err2 != nil {
+				_write_err345 = thrift.WrapTException(err2)
+			}
+			if _write_err345 != nil {
+				return false, thrift.WrapTException(_write_err345)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.REPLY, seqId); err2 != nil {
+		_write_err345 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err345 == nil && err2 != nil {
+		_write_err345 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err345 == nil && err2 != nil {
+		_write_err345 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err345 == nil && err2 != nil {
+		_write_err345 = thrift.WrapTException(err2)
+	}
+	if _write_err345 != nil {
+		return false, thrift.WrapTException(_write_err345)
+	}
+	return true, err
+}
+
+type adminProcessorResizeTopic struct {
+	handler Admin
+}
+
+func (p *adminProcessorResizeTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err347 error
+	args := AdminResizeTopicArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminResizeTopicResult{}
+	if retval, err2 := p.handler.ResizeTopic(ctx, args.Topic, args.TopicID, args.Partitions, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc348 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err347 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc348.Write(ctx, oprot); _write_err347 == nil && err2 != nil {
+				_write_err347 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err347 == nil && err2 != nil {
+				_write_err347 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err347 == nil && err2 != nil {
+				_write_err347 = thrift.WrapTException(err2)
+			}
+			if _write_err347 != nil {
+				return false, thrift.WrapTException(_write_err347)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.REPLY, seqId); err2 != nil {
+		_write_err347 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err347 == nil && err2 != nil {
+		_write_err347 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err347 == nil && err2 != nil {
+		_write_err347 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err347 == nil && err2 != nil {
+		_write_err347 = thrift.WrapTException(err2)
+	}
+	if _write_err347 != nil {
+		return false, thrift.WrapTException(_write_err347)
+	}
+	return true, err
+}
+
+type adminProcessorLeaveGroup struct {
+	handler Admin
+}
+
+func (p *adminProcessorLeaveGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err349 error
+	args := AdminLeaveGroupArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminLeaveGroupResult{}
+	if err2 := p.handler.LeaveGroup(ctx, args.Group, args.Member, args.Token, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc350 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err349 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc350.Write(ctx, oprot); _write_err349 == nil && err2 != nil {
+				_write_err349 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err349 == nil && err2 != nil {
+				_write_err349 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err349 == nil && err2 != nil {
+				_write_err349 = thrift.WrapTException(err2)
+			}
+			if _write_err349 != nil {
+				return false, thrift.WrapTException(_write_err349)
+			}
+			return true, err
+		}
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.REPLY, seqId); err2 != nil {
+		_write_err349 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err349 == nil && err2 != nil {
+		_write_err349 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err349 == nil && err2 != nil {
+		_write_err349 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err349 == nil && err2 != nil {
+		_write_err349 = thrift.WrapTException(err2)
+	}
+	if _write_err349 != nil {
+		return false, thrift.WrapTException(_write_err349)
+	}
+	return true, err
+}
+
+type adminProcessorSeekGroup struct {
+	handler Admin
+}
+
+func (p *adminProcessorSeekGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err351 error
+	args := AdminSeekGroupArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "seekGroup", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminSeekGroupResult{}
+	if err2 := p.handler.SeekGroup(ctx, args.Group, args.Topic, args.TopicID, args.Moves, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc352 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err351 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc352.Write(ctx, oprot); _write_err351 == nil && err2 != nil {
+				_write_err351 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err351 == nil && err2 != nil {
+				_write_err351 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err351 == nil && err2 != nil {
+				_write_err351 = thrift.WrapTException(err2)
+			}
+			if _write_err351 != nil {
+				return false, thrift.WrapTException(_write_err351)
+			}
+			return true, err
+		}
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.REPLY, seqId); err2 != nil {
+		_write_err351 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err351 == nil && err2 != nil {
+		_write_err351 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err351 == nil && err2 != nil {
+		_write_err351 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err351 == nil && err2 != nil {
+		_write_err351 = thrift.WrapTException(err2)
+	}
+	if _write_err351 != nil {
+		return false, thrift.WrapTException(_write_err351)
+	}
+	return true, err
+}
+
+type adminProcessorDeleteGroup struct {
+	handler Admin
+}
+
+func (p *adminProcessorDeleteGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err353 error
+	args := AdminDeleteGroupArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminDeleteGroupResult{}
+	if err2 := p.handler.DeleteGroup(ctx, args.Group, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc354 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err353 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc354.Write(ctx, oprot); _write_err353 == nil && err2 != nil {
+				_write_err353 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err353 == nil && err2 != nil {
+				_write_err353 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err353 == nil && err2 != nil {
+				_write_err353 = thrift.WrapTException(err2)
+			}
+			if _write_err353 != nil {
+				return false, thrift.WrapTException(_write_err353)
+			}
+			return true, err
+		}
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.REPLY, seqId); err2 != nil {
+		_write_err353 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err353 == nil && err2 != nil {
+		_write_err353 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err353 == nil && err2 != nil {
+		_write_err353 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err353 == nil && err2 != nil {
+		_write_err353 = thrift.WrapTException(err2)
+	}
+	if _write_err353 != nil {
+		return false, thrift.WrapTException(_write_err353)
+	}
+	return true, err
+}
+
+type adminProcessorCreateQueue struct {
+	handler Admin
+}
+
+func (p *adminProcessorCreateQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err355 error
+	args := AdminCreateQueueArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "createQueue", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminCreateQueueResult{}
+	if retval, err2 := p.handler.CreateQueue(ctx, args.Name, args.Settings, args.Token, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc356 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err355 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc356.Write(ctx, oprot); _write_err355 == nil && err2 != nil {
+				_write_err355 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err355 == nil && err2 != nil {
+				_write_err355 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err355 == nil && err2 != nil {
+				_write_err355 = thrift.WrapTException(err2)
+			}
+			if _write_err355 != nil {
+				return false, thrift.WrapTException(_write_err355)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.REPLY, seqId); err2 != nil {
+		_write_err355 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err355 == nil && err2 != nil {
+		_write_err355 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err355 == nil && err2 != nil {
+		_write_err355 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err355 == nil && err2 != nil {
+		_write_err355 = thrift.WrapTException(err2)
+	}
+	if _write_err355 != nil {
+		return false, thrift.WrapTException(_write_err355)
+	}
+	return true, err
+}
+
+type adminProcessorDeleteQueue struct {
+	handler Admin
+}
+
+func (p *adminProcessorDeleteQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err357 error
+	args := AdminDeleteQueueArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminDeleteQueueResult{}
+	if err2 := p.handler.DeleteQueue(ctx, args.Queue, args.QueueID, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc358 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err357 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc358.Write(ctx, oprot); _write_err357 == nil && err2 != nil {
+				_write_err357 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err357 == nil && err2 != nil {
+				_write_err357 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err357 == nil && err2 != nil {
+				_write_err357 = thrift.WrapTException(err2)
+			}
+			if _write_err357 != nil {
+				return false, thrift.WrapTException(_write_err357)
+			}
+			return true, err
+		}
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.REPLY, seqId); err2 != nil {
+		_write_err357 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err357 == nil && err2 != nil {
+		_write_err357 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err357 == nil && err2 != nil {
+		_write_err357 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err357 == nil && err2 != nil {
+		_write_err357 = thrift.WrapTException(err2)
+	}
+	if _write_err357 != nil {
+		return false, thrift.WrapTException(_write_err357)
+	}
+	return true, err
+}
+
+type adminProcessorRedriveQueue struct {
+	handler Admin
+}
+
+func (p *adminProcessorRedriveQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err359 error
+	args := AdminRedriveQueueArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminRedriveQueueResult{}
+	if retval, err2 := p.handler.RedriveQueue(ctx, args.Queue, args.QueueID, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc360 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err359 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc360.Write(ctx, oprot); _write_err359 == nil && err2 != nil {
+				_write_err359 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err359 == nil && err2 != nil {
+				_write_err359 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err359 == nil && err2 != nil {
+				_write_err359 = thrift.WrapTException(err2)
+			}
+			if _write_err359 != nil {
+				return false, thrift.WrapTException(_write_err359)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = &retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.REPLY, seqId); err2 != nil {
+		_write_err359 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err359 == nil && err2 != nil {
+		_write_err359 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err359 == nil && err2 != nil {
+		_write_err359 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err359 == nil && err2 != nil {
+		_write_err359 = thrift.WrapTException(err2)
+	}
+	if _write_err359 != nil {
+		return false, thrift.WrapTException(_write_err359)
+	}
+	return true, err
+}
+
+type adminProcessorMovePartition struct {
+	handler Admin
+}
+
+func (p *adminProcessorMovePartition) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err361 error
+	args := AdminMovePartitionArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "movePartition", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminMovePartitionResult{}
+	if err2 := p.handler.MovePartition(ctx, args.Topic, args.TopicID, args.Partition, args.Broker, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc362 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err361 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc362.Write(ctx, oprot); _write_err361 == nil && err2 != nil {
+				_write_err361 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err361 == nil && err2 != nil {
+				_write_err361 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err361 == nil && err2 != nil {
+				_write_err361 = thrift.WrapTException(err2)
+			}
+			if _write_err361 != nil {
+				return false, thrift.WrapTException(_write_err361)
+			}
+			return true, err
+		}
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.REPLY, seqId); err2 != nil {
+		_write_err361 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err361 == nil && err2 != nil {
+		_write_err361 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err361 == nil && err2 != nil {
+		_write_err361 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err361 == nil && err2 != nil {
+		_write_err361 = thrift.WrapTException(err2)
+	}
+	if _write_err361 != nil {
+		return false, thrift.WrapTException(_write_err361)
+	}
+	return true, err
+}
+
+type adminProcessorDrainNode struct {
+	handler Admin
+}
+
+func (p *adminProcessorDrainNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err363 error
+	args := AdminDrainNodeArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "drainNode", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminDrainNodeResult{}
+	if retval, err2 := p.handler.DrainNode(ctx, args.Node, args.Cancel, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc364 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err363 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc364.Write(ctx, oprot); _write_err363 == nil && err2 != nil {
+				_write_err363 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err363 == nil && err2 != nil {
+				_write_err363 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err363 == nil && err2 != nil {
+				_write_err363 = thrift.WrapTException(err2)
+			}
+			if _write_err363 != nil {
+				return false, thrift.WrapTException(_write_err363)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.REPLY, seqId); err2 != nil {
+		_write_err363 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err363 == nil && err2 != nil {
+		_write_err363 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err363 == nil && err2 != nil {
+		_write_err363 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err363 == nil && err2 != nil {
+		_write_err363 = thrift.WrapTException(err2)
+	}
+	if _write_err363 != nil {
+		return false, thrift.WrapTException(_write_err363)
+	}
+	return true, err
+}
+
+type adminProcessorForgetNode struct {
+	handler Admin
+}
+
+func (p *adminProcessorForgetNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err365 error
+	args := AdminForgetNodeArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "forgetNode", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminForgetNodeResult{}
+	if retval, err2 := p.handler.ForgetNode(ctx, args.Node, args.Confirm, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc366 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err365 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc366.Write(ctx, oprot); _write_err365 == nil && err2 != nil {
+				_write_err365 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err365 == nil && err2 != nil {
+				_write_err365 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err365 == nil && err2 != nil {
+				_write_err365 = thrift.WrapTException(err2)
+			}
+			if _write_err365 != nil {
+				return false, thrift.WrapTException(_write_err365)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.REPLY, seqId); err2 != nil {
+		_write_err365 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err365 == nil && err2 != nil {
+		_write_err365 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err365 == nil && err2 != nil {
+		_write_err365 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err365 == nil && err2 != nil {
+		_write_err365 = thrift.WrapTException(err2)
+	}
+	if _write_err365 != nil {
+		return false, thrift.WrapTException(_write_err365)
+	}
+	return true, err
+}
+
+type adminProcessorCreateToken struct {
+	handler Admin
+}
+
+func (p *adminProcessorCreateToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err367 error
+	args := AdminCreateTokenArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "createToken", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminCreateTokenResult{}
+	if retval, err2 := p.handler.CreateToken(ctx, args.Token, args.Hash, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc368 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err367 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc368.Write(ctx, oprot); _write_err367 == nil && err2 != nil {
+				_write_err367 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err367 == nil && err2 != nil {
+				_write_err367 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err367 == nil && err2 != nil {
+				_write_err367 = thrift.WrapTException(err2)
+			}
+			if _write_err367 != nil {
+				return false, thrift.WrapTException(_write_err367)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.REPLY, seqId); err2 != nil {
+		_write_err367 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err367 == nil && err2 != nil {
+		_write_err367 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err367 == nil && err2 != nil {
+		_write_err367 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err367 == nil && err2 != nil {
+		_write_err367 = thrift.WrapTException(err2)
+	}
+	if _write_err367 != nil {
+		return false, thrift.WrapTException(_write_err367)
+	}
+	return true, err
+}
+
+type adminProcessorRevokeToken struct {
+	handler Admin
+}
+
+func (p *adminProcessorRevokeToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err369 error
+	args := AdminRevokeTokenArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "revokeToken", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := AdminRevokeTokenResult{}
+	if err2 := p.handler.RevokeToken(ctx, args.Name, args.ID, args.Call); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *QuireError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc370 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err369 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc370.Write(ctx, oprot); _write_err369 == nil && err2 != nil {
+				_write_err369 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err369 == nil && err2 != nil {
+				_write_err369 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err369 == nil && err2 != nil {
+				_write_err369 = thrift.WrapTException(err2)
+			}
+			if _write_err369 != nil {
+				return false, thrift.WrapTException(_write_err369)
+			}
+			return true, err
+		}
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.REPLY, seqId); err2 != nil {
+		_write_err369 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err369 == nil && err2 != nil {
+		_write_err369 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err369 == nil && err2 != nil {
+		_write_err369 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err369 == nil && err2 != nil {
+		_write_err369 = thrift.WrapTException(err2)
+	}
+	if _write_err369 != nil {
+		return false, thrift.WrapTException(_write_err369)
+	}
+	return true, err
+}
+
+// HELPER FUNCTIONS AND STRUCTURES
+
+// Attributes:
+//   - Request
+//   - Call
+type AdminCreateTopicArgs struct {
+	Request *CreateTopicRequest `thrift:"request,1" db:"request" json:"request"`
+	// unused fields # 2 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminCreateTopicArgs() *AdminCreateTopicArgs {
+	return &AdminCreateTopicArgs{}
+}
+
+var AdminCreateTopicArgs_Request_DEFAULT *CreateTopicRequest
+
+func (p *AdminCreateTopicArgs) GetRequest() *CreateTopicRequest {
+	if !p.IsSetRequest() {
+		return AdminCreateTopicArgs_Request_DEFAULT
+	}
+	return p.Request
+}
+
+var AdminCreateTopicArgs_Call_DEFAULT *Call
+
+func (p *AdminCreateTopicArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminCreateTopicArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminCreateTopicArgs) IsSetRequest() bool {
+	return p.Request != nil
+}
+
+func (p *AdminCreateTopicArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminCreateTopicArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateTopicArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Request = &CreateTopicRequest{}
+	if err := p.Request.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Request), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateTopicArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateTopicArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "createTopic_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminCreateTopicArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "request", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:request: ", p), err)
+	}
+	if err := p.Request.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Request), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:request: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminCreateTopicArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminCreateTopicArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminCreateTopicArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type AdminCreateTopicResult struct {
+	Success *Topic      `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminCreateTopicResult() *AdminCreateTopicResult {
+	return &AdminCreateTopicResult{}
+}
+
+var AdminCreateTopicResult_Success_DEFAULT *Topic
+
+func (p *AdminCreateTopicResult) GetSuccess() *Topic {
+	if !p.IsSetSuccess() {
+		return AdminCreateTopicResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var AdminCreateTopicResult_Error_DEFAULT *QuireError
+
+func (p *AdminCreateTopicResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminCreateTopicResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminCreateTopicResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *AdminCreateTopicResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminCreateTopicResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateTopicResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Success = &Topic{}
+	if err := p.Success.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateTopicResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateTopicResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "createTopic_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminCreateTopicResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.STRUCT, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := p.Success.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Success), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminCreateTopicResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminCreateTopicResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminCreateTopicResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Topic
+//   - TopicID
+//   - Call
+type AdminDeleteTopicArgs struct {
+	Topic   string `thrift:"topic,1" db:"topic" json:"topic"`
+	TopicID int64  `thrift:"topic_id,2" db:"topic_id" json:"topic_id"`
+	// unused fields # 3 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminDeleteTopicArgs() *AdminDeleteTopicArgs {
+	return &AdminDeleteTopicArgs{}
+}
+
+func (p *AdminDeleteTopicArgs) GetTopic() string {
+	return p.Topic
+}
+
+func (p *AdminDeleteTopicArgs) GetTopicID() int64 {
+	return p.TopicID
+}
+
+var AdminDeleteTopicArgs_Call_DEFAULT *Call
+
+func (p *AdminDeleteTopicArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminDeleteTopicArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminDeleteTopicArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminDeleteTopicArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteTopicArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *AdminDeleteTopicArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.TopicID = v
+	}
+	return nil
+}
+
+func (p *AdminDeleteTopicArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteTopicArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "deleteTopic_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteTopicArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:topic: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminDeleteTopicArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic_id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:topic_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.TopicID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:topic_id: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminDeleteTopicArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminDeleteTopicArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminDeleteTopicArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Error
+type AdminDeleteTopicResult struct {
+	Error *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminDeleteTopicResult() *AdminDeleteTopicResult {
+	return &AdminDeleteTopicResult{}
+}
+
+var AdminDeleteTopicResult_Error_DEFAULT *QuireError
+
+func (p *AdminDeleteTopicResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminDeleteTopicResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminDeleteTopicResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminDeleteTopicResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteTopicResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteTopicResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "deleteTopic_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteTopicResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminDeleteTopicResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminDeleteTopicResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Request
+//   - Call
+type AdminAlterTopicArgs struct {
+	Request *AlterTopicRequest `thrift:"request,1" db:"request" json:"request"`
+	// unused fields # 2 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminAlterTopicArgs() *AdminAlterTopicArgs {
+	return &AdminAlterTopicArgs{}
+}
+
+var AdminAlterTopicArgs_Request_DEFAULT *AlterTopicRequest
+
+func (p *AdminAlterTopicArgs) GetRequest() *AlterTopicRequest {
+	if !p.IsSetRequest() {
+		return AdminAlterTopicArgs_Request_DEFAULT
+	}
+	return p.Request
+}
+
+var AdminAlterTopicArgs_Call_DEFAULT *Call
+
+func (p *AdminAlterTopicArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminAlterTopicArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminAlterTopicArgs) IsSetRequest() bool {
+	return p.Request != nil
+}
+
+func (p *AdminAlterTopicArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminAlterTopicArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminAlterTopicArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Request = &AlterTopicRequest{}
+	if err := p.Request.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Request), err)
+	}
+	return nil
+}
+
+func (p *AdminAlterTopicArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminAlterTopicArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "alterTopic_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminAlterTopicArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "request", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:request: ", p), err)
+	}
+	if err := p.Request.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Request), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:request: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminAlterTopicArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminAlterTopicArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminAlterTopicArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type AdminAlterTopicResult struct {
+	Success *Topic      `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminAlterTopicResult() *AdminAlterTopicResult {
+	return &AdminAlterTopicResult{}
+}
+
+var AdminAlterTopicResult_Success_DEFAULT *Topic
+
+func (p *AdminAlterTopicResult) GetSuccess() *Topic {
+	if !p.IsSetSuccess() {
+		return AdminAlterTopicResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var AdminAlterTopicResult_Error_DEFAULT *QuireError
+
+func (p *AdminAlterTopicResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminAlterTopicResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminAlterTopicResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *AdminAlterTopicResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminAlterTopicResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminAlterTopicResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Success = &Topic{}
+	if err := p.Success.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
+	}
+	return nil
+}
+
+func (p *AdminAlterTopicResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminAlterTopicResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "alterTopic_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminAlterTopicResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.STRUCT, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := p.Success.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Success), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminAlterTopicResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminAlterTopicResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminAlterTopicResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Topic
+//   - TopicID
+//   - Partitions
+//   - Call
+type AdminResizeTopicArgs struct {
+	Topic      string `thrift:"topic,1" db:"topic" json:"topic"`
+	TopicID    int64  `thrift:"topic_id,2" db:"topic_id" json:"topic_id"`
+	Partitions int32  `thrift:"partitions,3" db:"partitions" json:"partitions"`
+	// unused fields # 4 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminResizeTopicArgs() *AdminResizeTopicArgs {
+	return &AdminResizeTopicArgs{}
+}
+
+func (p *AdminResizeTopicArgs) GetTopic() string {
+	return p.Topic
+}
+
+func (p *AdminResizeTopicArgs) GetTopicID() int64 {
+	return p.TopicID
+}
+
+func (p *AdminResizeTopicArgs) GetPartitions() int32 {
+	return p.Partitions
+}
+
+var AdminResizeTopicArgs_Call_DEFAULT *Call
+
+func (p *AdminResizeTopicArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminResizeTopicArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminResizeTopicArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminResizeTopicArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminResizeTopicArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *AdminResizeTopicArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.TopicID = v
+	}
+	return nil
+}
+
+func (p *AdminResizeTopicArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Partitions = v
+	}
+	return nil
+}
+
+func (p *AdminResizeTopicArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminResizeTopicArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "resizeTopic_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminResizeTopicArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:topic: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminResizeTopicArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic_id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:topic_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.TopicID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:topic_id: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminResizeTopicArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partitions", thrift.I32, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:partitions: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Partitions)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.partitions (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:partitions: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminResizeTopicArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminResizeTopicArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminResizeTopicArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type AdminResizeTopicResult struct {
+	Success *Topic      `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminResizeTopicResult() *AdminResizeTopicResult {
+	return &AdminResizeTopicResult{}
+}
+
+var AdminResizeTopicResult_Success_DEFAULT *Topic
+
+func (p *AdminResizeTopicResult) GetSuccess() *Topic {
+	if !p.IsSetSuccess() {
+		return AdminResizeTopicResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var AdminResizeTopicResult_Error_DEFAULT *QuireError
+
+func (p *AdminResizeTopicResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminResizeTopicResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminResizeTopicResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *AdminResizeTopicResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminResizeTopicResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminResizeTopicResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Success = &Topic{}
+	if err := p.Success.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
+	}
+	return nil
+}
+
+func (p *AdminResizeTopicResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminResizeTopicResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "resizeTopic_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminResizeTopicResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.STRUCT, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := p.Success.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Success), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminResizeTopicResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminResizeTopicResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminResizeTopicResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Group
+//   - Member
+//   - Token
+//   - Call
+type AdminLeaveGroupArgs struct {
+	Group  string `thrift:"group,1" db:"group" json:"group"`
+	Member string `thrift:"member,2" db:"member" json:"member"`
+	Token  int64  `thrift:"token,3" db:"token" json:"token"`
+	// unused fields # 4 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminLeaveGroupArgs() *AdminLeaveGroupArgs {
+	return &AdminLeaveGroupArgs{}
+}
+
+func (p *AdminLeaveGroupArgs) GetGroup() string {
+	return p.Group
+}
+
+func (p *AdminLeaveGroupArgs) GetMember() string {
+	return p.Member
+}
+
+func (p *AdminLeaveGroupArgs) GetToken() int64 {
+	return p.Token
+}
+
+var AdminLeaveGroupArgs_Call_DEFAULT *Call
+
+func (p *AdminLeaveGroupArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminLeaveGroupArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminLeaveGroupArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminLeaveGroupArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminLeaveGroupArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Group = v
+	}
+	return nil
+}
+
+func (p *AdminLeaveGroupArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Member = v
+	}
+	return nil
+}
+
+func (p *AdminLeaveGroupArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Token = v
+	}
+	return nil
+}
+
+func (p *AdminLeaveGroupArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminLeaveGroupArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "leaveGroup_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminLeaveGroupArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:group: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Group)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:group: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminLeaveGroupArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "member", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:member: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Member)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.member (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:member: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminLeaveGroupArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "token", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:token: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Token)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.token (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:token: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminLeaveGroupArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminLeaveGroupArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminLeaveGroupArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Error
+type AdminLeaveGroupResult struct {
+	Error *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminLeaveGroupResult() *AdminLeaveGroupResult {
+	return &AdminLeaveGroupResult{}
+}
+
+var AdminLeaveGroupResult_Error_DEFAULT *QuireError
+
+func (p *AdminLeaveGroupResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminLeaveGroupResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminLeaveGroupResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminLeaveGroupResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminLeaveGroupResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminLeaveGroupResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "leaveGroup_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminLeaveGroupResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminLeaveGroupResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminLeaveGroupResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Group
+//   - Topic
+//   - TopicID
+//   - Moves
+//   - Call
+type AdminSeekGroupArgs struct {
+	Group   string        `thrift:"group,1" db:"group" json:"group"`
+	Topic   string        `thrift:"topic,2" db:"topic" json:"topic"`
+	TopicID int64         `thrift:"topic_id,3" db:"topic_id" json:"topic_id"`
+	Moves   []*CursorMove `thrift:"moves,4" db:"moves" json:"moves"`
+	// unused fields # 5 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminSeekGroupArgs() *AdminSeekGroupArgs {
+	return &AdminSeekGroupArgs{}
+}
+
+func (p *AdminSeekGroupArgs) GetGroup() string {
+	return p.Group
+}
+
+func (p *AdminSeekGroupArgs) GetTopic() string {
+	return p.Topic
+}
+
+func (p *AdminSeekGroupArgs) GetTopicID() int64 {
+	return p.TopicID
+}
+
+func (p *AdminSeekGroupArgs) GetMoves() []*CursorMove {
+	return p.Moves
+}
+
+var AdminSeekGroupArgs_Call_DEFAULT *Call
+
+func (p *AdminSeekGroupArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminSeekGroupArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminSeekGroupArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminSeekGroupArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminSeekGroupArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Group = v
+	}
+	return nil
+}
+
+func (p *AdminSeekGroupArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *AdminSeekGroupArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.TopicID = v
+	}
+	return nil
+}
+
+func (p *AdminSeekGroupArgs) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*CursorMove, 0, size)
+	p.Moves = tSlice
+	for i := 0; i < size; i++ {
+		_elem371 := &CursorMove{}
+		if err := _elem371.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem371), err)
+		}
+		p.Moves = append(p.Moves, _elem371)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *AdminSeekGroupArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminSeekGroupArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "seekGroup_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminSeekGroupArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:group: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Group)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:group: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminSeekGroupArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:topic: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminSeekGroupArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic_id", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:topic_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.TopicID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic_id (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:topic_id: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminSeekGroupArgs) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "moves", thrift.LIST, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:moves: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Moves)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Moves {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:moves: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminSeekGroupArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminSeekGroupArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminSeekGroupArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Error
+type AdminSeekGroupResult struct {
+	Error *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminSeekGroupResult() *AdminSeekGroupResult {
+	return &AdminSeekGroupResult{}
+}
+
+var AdminSeekGroupResult_Error_DEFAULT *QuireError
+
+func (p *AdminSeekGroupResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminSeekGroupResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminSeekGroupResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminSeekGroupResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminSeekGroupResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminSeekGroupResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "seekGroup_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminSeekGroupResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminSeekGroupResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminSeekGroupResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Group
+//   - Call
+type AdminDeleteGroupArgs struct {
+	Group string `thrift:"group,1" db:"group" json:"group"`
+	// unused fields # 2 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminDeleteGroupArgs() *AdminDeleteGroupArgs {
+	return &AdminDeleteGroupArgs{}
+}
+
+func (p *AdminDeleteGroupArgs) GetGroup() string {
+	return p.Group
+}
+
+var AdminDeleteGroupArgs_Call_DEFAULT *Call
+
+func (p *AdminDeleteGroupArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminDeleteGroupArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminDeleteGroupArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminDeleteGroupArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteGroupArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Group = v
+	}
+	return nil
+}
+
+func (p *AdminDeleteGroupArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteGroupArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "deleteGroup_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteGroupArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:group: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Group)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:group: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminDeleteGroupArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminDeleteGroupArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminDeleteGroupArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Error
+type AdminDeleteGroupResult struct {
+	Error *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminDeleteGroupResult() *AdminDeleteGroupResult {
+	return &AdminDeleteGroupResult{}
+}
+
+var AdminDeleteGroupResult_Error_DEFAULT *QuireError
+
+func (p *AdminDeleteGroupResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminDeleteGroupResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminDeleteGroupResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminDeleteGroupResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteGroupResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteGroupResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "deleteGroup_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteGroupResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminDeleteGroupResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminDeleteGroupResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Name
+//   - Settings
+//   - Token
+//   - Call
+type AdminCreateQueueArgs struct {
+	Name     string         `thrift:"name,1" db:"name" json:"name"`
+	Settings *QueueSettings `thrift:"settings,2" db:"settings" json:"settings"`
+	Token    int64          `thrift:"token,3" db:"token" json:"token"`
+	// unused fields # 4 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminCreateQueueArgs() *AdminCreateQueueArgs {
+	return &AdminCreateQueueArgs{}
+}
+
+func (p *AdminCreateQueueArgs) GetName() string {
+	return p.Name
+}
+
+var AdminCreateQueueArgs_Settings_DEFAULT *QueueSettings
+
+func (p *AdminCreateQueueArgs) GetSettings() *QueueSettings {
+	if !p.IsSetSettings() {
+		return AdminCreateQueueArgs_Settings_DEFAULT
+	}
+	return p.Settings
+}
+
+func (p *AdminCreateQueueArgs) GetToken() int64 {
+	return p.Token
+}
+
+var AdminCreateQueueArgs_Call_DEFAULT *Call
+
+func (p *AdminCreateQueueArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminCreateQueueArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminCreateQueueArgs) IsSetSettings() bool {
+	return p.Settings != nil
+}
+
+func (p *AdminCreateQueueArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminCreateQueueArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateQueueArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Name = v
+	}
+	return nil
+}
+
+func (p *AdminCreateQueueArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Settings = &QueueSettings{}
+	if err := p.Settings.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Settings), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateQueueArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Token = v
+	}
+	return nil
+}
+
+func (p *AdminCreateQueueArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateQueueArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "createQueue_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminCreateQueueArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "name", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:name: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Name)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.name (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:name: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminCreateQueueArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "settings", thrift.STRUCT, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:settings: ", p), err)
+	}
+	if err := p.Settings.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Settings), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:settings: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminCreateQueueArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "token", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:token: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Token)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.token (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:token: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminCreateQueueArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminCreateQueueArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminCreateQueueArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type AdminCreateQueueResult struct {
+	Success *Queue      `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminCreateQueueResult() *AdminCreateQueueResult {
+	return &AdminCreateQueueResult{}
+}
+
+var AdminCreateQueueResult_Success_DEFAULT *Queue
+
+func (p *AdminCreateQueueResult) GetSuccess() *Queue {
+	if !p.IsSetSuccess() {
+		return AdminCreateQueueResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var AdminCreateQueueResult_Error_DEFAULT *QuireError
+
+func (p *AdminCreateQueueResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminCreateQueueResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminCreateQueueResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *AdminCreateQueueResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminCreateQueueResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateQueueResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Success = &Queue{}
+	if err := p.Success.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateQueueResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateQueueResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "createQueue_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminCreateQueueResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.STRUCT, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := p.Success.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Success), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminCreateQueueResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminCreateQueueResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminCreateQueueResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Queue
+//   - QueueID
+//   - Call
+type AdminDeleteQueueArgs struct {
+	Queue   string `thrift:"queue,1" db:"queue" json:"queue"`
+	QueueID int64  `thrift:"queue_id,2" db:"queue_id" json:"queue_id"`
+	// unused fields # 3 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminDeleteQueueArgs() *AdminDeleteQueueArgs {
+	return &AdminDeleteQueueArgs{}
+}
+
+func (p *AdminDeleteQueueArgs) GetQueue() string {
+	return p.Queue
+}
+
+func (p *AdminDeleteQueueArgs) GetQueueID() int64 {
+	return p.QueueID
+}
+
+var AdminDeleteQueueArgs_Call_DEFAULT *Call
+
+func (p *AdminDeleteQueueArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminDeleteQueueArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminDeleteQueueArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminDeleteQueueArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteQueueArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *AdminDeleteQueueArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.QueueID = v
+	}
+	return nil
+}
+
+func (p *AdminDeleteQueueArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteQueueArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "deleteQueue_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteQueueArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminDeleteQueueArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue_id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:queue_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.QueueID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:queue_id: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminDeleteQueueArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminDeleteQueueArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminDeleteQueueArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Error
+type AdminDeleteQueueResult struct {
+	Error *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminDeleteQueueResult() *AdminDeleteQueueResult {
+	return &AdminDeleteQueueResult{}
+}
+
+var AdminDeleteQueueResult_Error_DEFAULT *QuireError
+
+func (p *AdminDeleteQueueResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminDeleteQueueResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminDeleteQueueResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminDeleteQueueResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteQueueResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteQueueResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "deleteQueue_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminDeleteQueueResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminDeleteQueueResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminDeleteQueueResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Queue
+//   - QueueID
+//   - Call
+type AdminRedriveQueueArgs struct {
+	Queue   string `thrift:"queue,1" db:"queue" json:"queue"`
+	QueueID int64  `thrift:"queue_id,2" db:"queue_id" json:"queue_id"`
+	// unused fields # 3 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminRedriveQueueArgs() *AdminRedriveQueueArgs {
+	return &AdminRedriveQueueArgs{}
+}
+
+func (p *AdminRedriveQueueArgs) GetQueue() string {
+	return p.Queue
+}
+
+func (p *AdminRedriveQueueArgs) GetQueueID() int64 {
+	return p.QueueID
+}
+
+var AdminRedriveQueueArgs_Call_DEFAULT *Call
+
+func (p *AdminRedriveQueueArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminRedriveQueueArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminRedriveQueueArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminRedriveQueueArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminRedriveQueueArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *AdminRedriveQueueArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.QueueID = v
+	}
+	return nil
+}
+
+func (p *AdminRedriveQueueArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminRedriveQueueArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "redriveQueue_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminRedriveQueueArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminRedriveQueueArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue_id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:queue_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.QueueID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:queue_id: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminRedriveQueueArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminRedriveQueueArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminRedriveQueueArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type AdminRedriveQueueResult struct {
+	Success *int64      `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminRedriveQueueResult() *AdminRedriveQueueResult {
+	return &AdminRedriveQueueResult{}
+}
+
+var AdminRedriveQueueResult_Success_DEFAULT int64
+
+func (p *AdminRedriveQueueResult) GetSuccess() int64 {
+	if !p.IsSetSuccess() {
+		return AdminRedriveQueueResult_Success_DEFAULT
+	}
+	return *p.Success
+}
+
+var AdminRedriveQueueResult_Error_DEFAULT *QuireError
+
+func (p *AdminRedriveQueueResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminRedriveQueueResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminRedriveQueueResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *AdminRedriveQueueResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminRedriveQueueResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminRedriveQueueResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 0: ", err)
+	} else {
+		p.Success = &v
+	}
+	return nil
+}
+
+func (p *AdminRedriveQueueResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminRedriveQueueResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "redriveQueue_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminRedriveQueueResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.I64, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.Success)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.success (0) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminRedriveQueueResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminRedriveQueueResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminRedriveQueueResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Topic
+//   - TopicID
+//   - Partition
+//   - Broker
+//   - Call
+type AdminMovePartitionArgs struct {
+	Topic     string `thrift:"topic,1" db:"topic" json:"topic"`
+	TopicID   int64  `thrift:"topic_id,2" db:"topic_id" json:"topic_id"`
+	Partition int32  `thrift:"partition,3" db:"partition" json:"partition"`
+	Broker    string `thrift:"broker,4" db:"broker" json:"broker"`
+	// unused fields # 5 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminMovePartitionArgs() *AdminMovePartitionArgs {
+	return &AdminMovePartitionArgs{}
+}
+
+func (p *AdminMovePartitionArgs) GetTopic() string {
+	return p.Topic
+}
+
+func (p *AdminMovePartitionArgs) GetTopicID() int64 {
+	return p.TopicID
+}
+
+func (p *AdminMovePartitionArgs) GetPartition() int32 {
+	return p.Partition
+}
+
+func (p *AdminMovePartitionArgs) GetBroker() string {
+	return p.Broker
+}
+
+var AdminMovePartitionArgs_Call_DEFAULT *Call
+
+func (p *AdminMovePartitionArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminMovePartitionArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminMovePartitionArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminMovePartitionArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminMovePartitionArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Topic = v
+	}
+	return nil
+}
+
+func (p *AdminMovePartitionArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.TopicID = v
+	}
+	return nil
+}
+
+func (p *AdminMovePartitionArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Partition = v
+	}
+	return nil
+}
+
+func (p *AdminMovePartitionArgs) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Broker = v
+	}
+	return nil
+}
+
+func (p *AdminMovePartitionArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminMovePartitionArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "movePartition_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminMovePartitionArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:topic: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Topic)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:topic: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminMovePartitionArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "topic_id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:topic_id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.TopicID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.topic_id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:topic_id: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminMovePartitionArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "partition", thrift.I32, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:partition: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Partition)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.partition (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:partition: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminMovePartitionArgs) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "broker", thrift.STRING, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:broker: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Broker)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.broker (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:broker: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminMovePartitionArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminMovePartitionArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminMovePartitionArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Error
+type AdminMovePartitionResult struct {
+	Error *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminMovePartitionResult() *AdminMovePartitionResult {
+	return &AdminMovePartitionResult{}
+}
+
+var AdminMovePartitionResult_Error_DEFAULT *QuireError
+
+func (p *AdminMovePartitionResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminMovePartitionResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminMovePartitionResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminMovePartitionResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminMovePartitionResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminMovePartitionResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "movePartition_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminMovePartitionResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminMovePartitionResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminMovePartitionResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Node
+//   - Cancel
+//   - Call
+type AdminDrainNodeArgs struct {
+	Node   string `thrift:"node,1" db:"node" json:"node"`
+	Cancel bool   `thrift:"cancel,2" db:"cancel" json:"cancel"`
+	// unused fields # 3 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminDrainNodeArgs() *AdminDrainNodeArgs {
+	return &AdminDrainNodeArgs{}
+}
+
+func (p *AdminDrainNodeArgs) GetNode() string {
+	return p.Node
+}
+
+func (p *AdminDrainNodeArgs) GetCancel() bool {
+	return p.Cancel
+}
+
+var AdminDrainNodeArgs_Call_DEFAULT *Call
+
+func (p *AdminDrainNodeArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminDrainNodeArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminDrainNodeArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminDrainNodeArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminDrainNodeArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Node = v
+	}
+	return nil
+}
+
+func (p *AdminDrainNodeArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Cancel = v
+	}
+	return nil
+}
+
+func (p *AdminDrainNodeArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminDrainNodeArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "drainNode_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminDrainNodeArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:node: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Node)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.node (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:node: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminDrainNodeArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "cancel", thrift.BOOL, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:cancel: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Cancel)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.cancel (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:cancel: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminDrainNodeArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminDrainNodeArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminDrainNodeArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type AdminDrainNodeResult struct {
+	Success *Drain      `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminDrainNodeResult() *AdminDrainNodeResult {
+	return &AdminDrainNodeResult{}
+}
+
+var AdminDrainNodeResult_Success_DEFAULT *Drain
+
+func (p *AdminDrainNodeResult) GetSuccess() *Drain {
+	if !p.IsSetSuccess() {
+		return AdminDrainNodeResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var AdminDrainNodeResult_Error_DEFAULT *QuireError
+
+func (p *AdminDrainNodeResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminDrainNodeResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminDrainNodeResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *AdminDrainNodeResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminDrainNodeResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminDrainNodeResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Success = &Drain{}
+	if err := p.Success.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
+	}
+	return nil
+}
+
+func (p *AdminDrainNodeResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminDrainNodeResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "drainNode_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminDrainNodeResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.STRUCT, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := p.Success.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Success), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminDrainNodeResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminDrainNodeResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminDrainNodeResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Node
+//   - Confirm
+//   - Call
+type AdminForgetNodeArgs struct {
+	Node    string `thrift:"node,1" db:"node" json:"node"`
+	Confirm bool   `thrift:"confirm,2" db:"confirm" json:"confirm"`
+	// unused fields # 3 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminForgetNodeArgs() *AdminForgetNodeArgs {
+	return &AdminForgetNodeArgs{}
+}
+
+func (p *AdminForgetNodeArgs) GetNode() string {
+	return p.Node
+}
+
+func (p *AdminForgetNodeArgs) GetConfirm() bool {
+	return p.Confirm
+}
+
+var AdminForgetNodeArgs_Call_DEFAULT *Call
+
+func (p *AdminForgetNodeArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminForgetNodeArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminForgetNodeArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminForgetNodeArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminForgetNodeArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Node = v
+	}
+	return nil
+}
+
+func (p *AdminForgetNodeArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Confirm = v
+	}
+	return nil
+}
+
+func (p *AdminForgetNodeArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminForgetNodeArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "forgetNode_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminForgetNodeArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:node: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Node)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.node (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:node: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminForgetNodeArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "confirm", thrift.BOOL, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:confirm: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Confirm)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.confirm (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:confirm: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminForgetNodeArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminForgetNodeArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminForgetNodeArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type AdminForgetNodeResult struct {
+	Success *Forgetting `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminForgetNodeResult() *AdminForgetNodeResult {
+	return &AdminForgetNodeResult{}
+}
+
+var AdminForgetNodeResult_Success_DEFAULT *Forgetting
+
+func (p *AdminForgetNodeResult) GetSuccess() *Forgetting {
+	if !p.IsSetSuccess() {
+		return AdminForgetNodeResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var AdminForgetNodeResult_Error_DEFAULT *QuireError
+
+func (p *AdminForgetNodeResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminForgetNodeResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminForgetNodeResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *AdminForgetNodeResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminForgetNodeResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminForgetNodeResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Success = &Forgetting{}
+	if err := p.Success.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
+	}
+	return nil
+}
+
+func (p *AdminForgetNodeResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminForgetNodeResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "forgetNode_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminForgetNodeResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.STRUCT, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := p.Success.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Success), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminForgetNodeResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminForgetNodeResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminForgetNodeResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Token
+//   - Hash
+//   - Call
+type AdminCreateTokenArgs struct {
+	Token *Token `thrift:"token,1" db:"token" json:"token"`
+	Hash  []byte `thrift:"hash,2" db:"hash" json:"hash"`
+	// unused fields # 3 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminCreateTokenArgs() *AdminCreateTokenArgs {
+	return &AdminCreateTokenArgs{}
+}
+
+var AdminCreateTokenArgs_Token_DEFAULT *Token
+
+func (p *AdminCreateTokenArgs) GetToken() *Token {
+	if !p.IsSetToken() {
+		return AdminCreateTokenArgs_Token_DEFAULT
+	}
+	return p.Token
+}
+
+func (p *AdminCreateTokenArgs) GetHash() []byte {
+	return p.Hash
+}
+
+var AdminCreateTokenArgs_Call_DEFAULT *Call
+
+func (p *AdminCreateTokenArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminCreateTokenArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminCreateTokenArgs) IsSetToken() bool {
+	return p.Token != nil
+}
+
+func (p *AdminCreateTokenArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminCreateTokenArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateTokenArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Token = &Token{}
+	if err := p.Token.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Token), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateTokenArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBinary(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Hash = v
+	}
+	return nil
+}
+
+func (p *AdminCreateTokenArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateTokenArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "createToken_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminCreateTokenArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "token", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:token: ", p), err)
+	}
+	if err := p.Token.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Token), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:token: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminCreateTokenArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "hash", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:hash: ", p), err)
+	}
+	if err := oprot.WriteBinary(ctx, p.Hash); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.hash (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:hash: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminCreateTokenArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminCreateTokenArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminCreateTokenArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type AdminCreateTokenResult struct {
+	Success *Token      `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminCreateTokenResult() *AdminCreateTokenResult {
+	return &AdminCreateTokenResult{}
+}
+
+var AdminCreateTokenResult_Success_DEFAULT *Token
+
+func (p *AdminCreateTokenResult) GetSuccess() *Token {
+	if !p.IsSetSuccess() {
+		return AdminCreateTokenResult_Success_DEFAULT
+	}
+	return p.Success
+}
+
+var AdminCreateTokenResult_Error_DEFAULT *QuireError
+
+func (p *AdminCreateTokenResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminCreateTokenResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminCreateTokenResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *AdminCreateTokenResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminCreateTokenResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateTokenResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Success = &Token{}
+	if err := p.Success.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateTokenResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminCreateTokenResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "createToken_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminCreateTokenResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.STRUCT, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := p.Success.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Success), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminCreateTokenResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminCreateTokenResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminCreateTokenResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Name
+//   - ID
+//   - Call
+type AdminRevokeTokenArgs struct {
+	Name string `thrift:"name,1" db:"name" json:"name"`
+	ID   int64  `thrift:"id,2" db:"id" json:"id"`
+	// unused fields # 3 to 14
+	Call *Call `thrift:"call,15" db:"call" json:"call"`
+}
+
+func NewAdminRevokeTokenArgs() *AdminRevokeTokenArgs {
+	return &AdminRevokeTokenArgs{}
+}
+
+func (p *AdminRevokeTokenArgs) GetName() string {
+	return p.Name
+}
+
+func (p *AdminRevokeTokenArgs) GetID() int64 {
+	return p.ID
+}
+
+var AdminRevokeTokenArgs_Call_DEFAULT *Call
+
+func (p *AdminRevokeTokenArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return AdminRevokeTokenArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *AdminRevokeTokenArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
+func (p *AdminRevokeTokenArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 15:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField15(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminRevokeTokenArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Name = v
+	}
+	return nil
+}
+
+func (p *AdminRevokeTokenArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.ID = v
+	}
+	return nil
+}
+
+func (p *AdminRevokeTokenArgs) ReadField15(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
+func (p *AdminRevokeTokenArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "revokeToken_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField15(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminRevokeTokenArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "name", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:name: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Name)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.name (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:name: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminRevokeTokenArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "id", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.ID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.id (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:id: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminRevokeTokenArgs) writeField15(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 15); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 15:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 15:call: ", p), err)
+	}
+	return err
+}
+
+func (p *AdminRevokeTokenArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminRevokeTokenArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Error
+type AdminRevokeTokenResult struct {
+	Error *QuireError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewAdminRevokeTokenResult() *AdminRevokeTokenResult {
+	return &AdminRevokeTokenResult{}
+}
+
+var AdminRevokeTokenResult_Error_DEFAULT *QuireError
+
+func (p *AdminRevokeTokenResult) GetError() *QuireError {
+	if !p.IsSetError() {
+		return AdminRevokeTokenResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *AdminRevokeTokenResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *AdminRevokeTokenResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *AdminRevokeTokenResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &QuireError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *AdminRevokeTokenResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "revokeToken_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *AdminRevokeTokenResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *AdminRevokeTokenResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("AdminRevokeTokenResult(%+v)", *p)
 }

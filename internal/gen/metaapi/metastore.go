@@ -20,6 +20,119 @@ var _ = context.Background
 var _ = time.Now
 var _ = bytes.Equal
 
+type Code int64
+
+const (
+	Code_NOT_LEADER         Code = 1
+	Code_WRONG_CLUSTER      Code = 2
+	Code_INVALID            Code = 3
+	Code_STALE_EPOCH        Code = 4
+	Code_TOPIC_EXISTS       Code = 5
+	Code_NOT_ENOUGH_BOOKIES Code = 6
+	Code_REJECTED           Code = 7
+	Code_STALE_GRANT        Code = 8
+	Code_GROUP_IN_USE       Code = 9
+	Code_TOKEN_EXISTS       Code = 10
+	Code_QUEUE_EXISTS       Code = 11
+	Code_CALL_OVERTAKEN     Code = 200
+	Code_CALL_FORGOTTEN     Code = 201
+)
+
+func (p Code) String() string {
+	switch p {
+	case Code_NOT_LEADER:
+		return "NOT_LEADER"
+	case Code_WRONG_CLUSTER:
+		return "WRONG_CLUSTER"
+	case Code_INVALID:
+		return "INVALID"
+	case Code_STALE_EPOCH:
+		return "STALE_EPOCH"
+	case Code_TOPIC_EXISTS:
+		return "TOPIC_EXISTS"
+	case Code_NOT_ENOUGH_BOOKIES:
+		return "NOT_ENOUGH_BOOKIES"
+	case Code_REJECTED:
+		return "REJECTED"
+	case Code_STALE_GRANT:
+		return "STALE_GRANT"
+	case Code_GROUP_IN_USE:
+		return "GROUP_IN_USE"
+	case Code_TOKEN_EXISTS:
+		return "TOKEN_EXISTS"
+	case Code_QUEUE_EXISTS:
+		return "QUEUE_EXISTS"
+	case Code_CALL_OVERTAKEN:
+		return "CALL_OVERTAKEN"
+	case Code_CALL_FORGOTTEN:
+		return "CALL_FORGOTTEN"
+	}
+	return "<UNSET>"
+}
+
+func CodeFromString(s string) (Code, error) {
+	switch s {
+	case "NOT_LEADER":
+		return Code_NOT_LEADER, nil
+	case "WRONG_CLUSTER":
+		return Code_WRONG_CLUSTER, nil
+	case "INVALID":
+		return Code_INVALID, nil
+	case "STALE_EPOCH":
+		return Code_STALE_EPOCH, nil
+	case "TOPIC_EXISTS":
+		return Code_TOPIC_EXISTS, nil
+	case "NOT_ENOUGH_BOOKIES":
+		return Code_NOT_ENOUGH_BOOKIES, nil
+	case "REJECTED":
+		return Code_REJECTED, nil
+	case "STALE_GRANT":
+		return Code_STALE_GRANT, nil
+	case "GROUP_IN_USE":
+		return Code_GROUP_IN_USE, nil
+	case "TOKEN_EXISTS":
+		return Code_TOKEN_EXISTS, nil
+	case "QUEUE_EXISTS":
+		return Code_QUEUE_EXISTS, nil
+	case "CALL_OVERTAKEN":
+		return Code_CALL_OVERTAKEN, nil
+	case "CALL_FORGOTTEN":
+		return Code_CALL_FORGOTTEN, nil
+	}
+	return Code(0), fmt.Errorf("not a valid Code string")
+}
+
+func CodePtr(v Code) *Code { return &v }
+
+func (p Code) MarshalText() ([]byte, error) {
+	return []byte(p.String()), nil
+}
+
+func (p *Code) UnmarshalText(text []byte) error {
+	q, err := CodeFromString(string(text))
+	if err != nil {
+		return err
+	}
+	*p = q
+	return nil
+}
+
+func (p *Code) Scan(value interface{}) error {
+	v, ok := value.(int64)
+	if !ok {
+		return errors.New("Scan value is not int64")
+	}
+	*p = Code(v)
+	return nil
+}
+
+func (p *Code) Value() (driver.Value, error) {
+	if p == nil {
+		return nil, nil
+	}
+	return int64(*p), nil
+}
+
 type Role int64
 
 const (
@@ -219,108 +332,215 @@ func (p *Fate) Value() (driver.Value, error) {
 	return int64(*p), nil
 }
 
-type Code int64
-
-const (
-	Code_NOT_LEADER         Code = 1
-	Code_WRONG_CLUSTER      Code = 2
-	Code_INVALID            Code = 3
-	Code_STALE_EPOCH        Code = 4
-	Code_TOPIC_EXISTS       Code = 5
-	Code_NOT_ENOUGH_BOOKIES Code = 6
-	Code_REJECTED           Code = 7
-	Code_STALE_GRANT        Code = 8
-	Code_GROUP_IN_USE       Code = 9
-	Code_TOKEN_EXISTS       Code = 10
-	Code_QUEUE_EXISTS       Code = 11
-)
-
-func (p Code) String() string {
-	switch p {
-	case Code_NOT_LEADER:
-		return "NOT_LEADER"
-	case Code_WRONG_CLUSTER:
-		return "WRONG_CLUSTER"
-	case Code_INVALID:
-		return "INVALID"
-	case Code_STALE_EPOCH:
-		return "STALE_EPOCH"
-	case Code_TOPIC_EXISTS:
-		return "TOPIC_EXISTS"
-	case Code_NOT_ENOUGH_BOOKIES:
-		return "NOT_ENOUGH_BOOKIES"
-	case Code_REJECTED:
-		return "REJECTED"
-	case Code_STALE_GRANT:
-		return "STALE_GRANT"
-	case Code_GROUP_IN_USE:
-		return "GROUP_IN_USE"
-	case Code_TOKEN_EXISTS:
-		return "TOKEN_EXISTS"
-	case Code_QUEUE_EXISTS:
-		return "QUEUE_EXISTS"
-	}
-	return "<UNSET>"
+// Attributes:
+//   - Code
+//   - Message
+//   - Leader: With NOT_LEADER, the leader's address if it is known.
+type MetaError struct {
+	Code    Code   `thrift:"code,1" db:"code" json:"code"`
+	Message string `thrift:"message,2" db:"message" json:"message"`
+	Leader  string `thrift:"leader,3" db:"leader" json:"leader"`
 }
 
-func CodeFromString(s string) (Code, error) {
-	switch s {
-	case "NOT_LEADER":
-		return Code_NOT_LEADER, nil
-	case "WRONG_CLUSTER":
-		return Code_WRONG_CLUSTER, nil
-	case "INVALID":
-		return Code_INVALID, nil
-	case "STALE_EPOCH":
-		return Code_STALE_EPOCH, nil
-	case "TOPIC_EXISTS":
-		return Code_TOPIC_EXISTS, nil
-	case "NOT_ENOUGH_BOOKIES":
-		return Code_NOT_ENOUGH_BOOKIES, nil
-	case "REJECTED":
-		return Code_REJECTED, nil
-	case "STALE_GRANT":
-		return Code_STALE_GRANT, nil
-	case "GROUP_IN_USE":
-		return Code_GROUP_IN_USE, nil
-	case "TOKEN_EXISTS":
-		return Code_TOKEN_EXISTS, nil
-	case "QUEUE_EXISTS":
-		return Code_QUEUE_EXISTS, nil
-	}
-	return Code(0), fmt.Errorf("not a valid Code string")
+func NewMetaError() *MetaError {
+	return &MetaError{}
 }
 
-func CodePtr(v Code) *Code { return &v }
-
-func (p Code) MarshalText() ([]byte, error) {
-	return []byte(p.String()), nil
+func (p *MetaError) GetCode() Code {
+	return p.Code
 }
 
-func (p *Code) UnmarshalText(text []byte) error {
-	q, err := CodeFromString(string(text))
-	if err != nil {
-		return err
+func (p *MetaError) GetMessage() string {
+	return p.Message
+}
+
+func (p *MetaError) GetLeader() string {
+	return p.Leader
+}
+func (p *MetaError) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
 	}
-	*p = q
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
 	return nil
 }
 
-func (p *Code) Scan(value interface{}) error {
-	v, ok := value.(int64)
-	if !ok {
-		return errors.New("Scan value is not int64")
+func (p *MetaError) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		temp := Code(v)
+		p.Code = temp
 	}
-	*p = Code(v)
 	return nil
 }
 
-func (p *Code) Value() (driver.Value, error) {
+func (p *MetaError) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Message = v
+	}
+	return nil
+}
+
+func (p *MetaError) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Leader = v
+	}
+	return nil
+}
+
+func (p *MetaError) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "MetaError"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *MetaError) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "code", thrift.I32, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:code: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Code)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.code (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:code: ", p), err)
+	}
+	return err
+}
+
+func (p *MetaError) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "message", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:message: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Message)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.message (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:message: ", p), err)
+	}
+	return err
+}
+
+func (p *MetaError) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "leader", thrift.STRING, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:leader: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Leader)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.leader (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:leader: ", p), err)
+	}
+	return err
+}
+
+func (p *MetaError) Equals(other *MetaError) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Code != other.Code {
+		return false
+	}
+	if p.Message != other.Message {
+		return false
+	}
+	if p.Leader != other.Leader {
+		return false
+	}
+	return true
+}
+
+func (p *MetaError) String() string {
 	if p == nil {
-		return nil, nil
+		return "<nil>"
 	}
-	return int64(*p), nil
+	return fmt.Sprintf("MetaError(%+v)", *p)
 }
+
+func (p *MetaError) Error() string {
+	return p.String()
+}
+
+func (MetaError) TExceptionType() thrift.TExceptionType {
+	return thrift.TExceptionTypeCompiled
+}
+
+var _ thrift.TException = (*MetaError)(nil)
 
 // Entries or ids from `first` up to, not including, `limit`.
 //
@@ -8281,6 +8501,457 @@ func (p *TopicCursors) String() string {
 	return fmt.Sprintf("TopicCursors(%+v)", *p)
 }
 
+// What became of a Call. Only the latest are kept.
+//
+// Attributes:
+//   - Index: One more than that of the receipt before, or than the base of its era.
+//   - Floor: The receipts up to this index are removed when this one is put.
+//   - ID: Those of the call.
+//   - Subject
+//   - Value: The command's outcome.
+//   - Refusal
+//   - Topic: The topic as the command left it, or the node as the command found it.
+//   - Node
+type Receipt struct {
+	Index   int64      `thrift:"index,1" db:"index" json:"index"`
+	Floor   int64      `thrift:"floor,2" db:"floor" json:"floor"`
+	ID      int64      `thrift:"id,3" db:"id" json:"id"`
+	Subject string     `thrift:"subject,4" db:"subject" json:"subject"`
+	Value   int64      `thrift:"value,5" db:"value" json:"value"`
+	Refusal *MetaError `thrift:"refusal,6" db:"refusal" json:"refusal,omitempty"`
+	Topic   *Topic     `thrift:"topic,7" db:"topic" json:"topic,omitempty"`
+	Node    *Node      `thrift:"node,8" db:"node" json:"node,omitempty"`
+}
+
+func NewReceipt() *Receipt {
+	return &Receipt{}
+}
+
+func (p *Receipt) GetIndex() int64 {
+	return p.Index
+}
+
+func (p *Receipt) GetFloor() int64 {
+	return p.Floor
+}
+
+func (p *Receipt) GetID() int64 {
+	return p.ID
+}
+
+func (p *Receipt) GetSubject() string {
+	return p.Subject
+}
+
+func (p *Receipt) GetValue() int64 {
+	return p.Value
+}
+
+var Receipt_Refusal_DEFAULT *MetaError
+
+func (p *Receipt) GetRefusal() *MetaError {
+	if !p.IsSetRefusal() {
+		return Receipt_Refusal_DEFAULT
+	}
+	return p.Refusal
+}
+
+var Receipt_Topic_DEFAULT *Topic
+
+func (p *Receipt) GetTopic() *Topic {
+	if !p.IsSetTopic() {
+		return Receipt_Topic_DEFAULT
+	}
+	return p.Topic
+}
+
+var Receipt_Node_DEFAULT *Node
+
+func (p *Receipt) GetNode() *Node {
+	if !p.IsSetNode() {
+		return Receipt_Node_DEFAULT
+	}
+	return p.Node
+}
+func (p *Receipt) IsSetRefusal() bool {
+	return p.Refusal != nil
+}
+
+func (p *Receipt) IsSetTopic() bool {
+	return p.Topic != nil
+}
+
+func (p *Receipt) IsSetNode() bool {
+	return p.Node != nil
+}
+
+func (p *Receipt) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 8:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField8(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Receipt) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Index = v
+	}
+	return nil
+}
+
+func (p *Receipt) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Floor = v
+	}
+	return nil
+}
+
+func (p *Receipt) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.ID = v
+	}
+	return nil
+}
+
+func (p *Receipt) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Subject = v
+	}
+	return nil
+}
+
+func (p *Receipt) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 5: ", err)
+	} else {
+		p.Value = v
+	}
+	return nil
+}
+
+func (p *Receipt) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Refusal = &MetaError{}
+	if err := p.Refusal.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Refusal), err)
+	}
+	return nil
+}
+
+func (p *Receipt) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Topic = &Topic{}
+	if err := p.Topic.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Topic), err)
+	}
+	return nil
+}
+
+func (p *Receipt) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Node = &Node{}
+	if err := p.Node.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Node), err)
+	}
+	return nil
+}
+
+func (p *Receipt) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Receipt"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Receipt) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "index", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:index: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Index)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.index (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:index: ", p), err)
+	}
+	return err
+}
+
+func (p *Receipt) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "floor", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:floor: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Floor)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.floor (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:floor: ", p), err)
+	}
+	return err
+}
+
+func (p *Receipt) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "id", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.ID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.id (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:id: ", p), err)
+	}
+	return err
+}
+
+func (p *Receipt) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "subject", thrift.STRING, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:subject: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Subject)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.subject (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:subject: ", p), err)
+	}
+	return err
+}
+
+func (p *Receipt) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "value", thrift.I64, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:value: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Value)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.value (5) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:value: ", p), err)
+	}
+	return err
+}
+
+func (p *Receipt) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRefusal() {
+		if err := oprot.WriteFieldBegin(ctx, "refusal", thrift.STRUCT, 6); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:refusal: ", p), err)
+		}
+		if err := p.Refusal.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Refusal), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 6:refusal: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Receipt) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetTopic() {
+		if err := oprot.WriteFieldBegin(ctx, "topic", thrift.STRUCT, 7); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:topic: ", p), err)
+		}
+		if err := p.Topic.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Topic), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 7:topic: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Receipt) writeField8(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetNode() {
+		if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRUCT, 8); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:node: ", p), err)
+		}
+		if err := p.Node.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Node), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 8:node: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Receipt) Equals(other *Receipt) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Index != other.Index {
+		return false
+	}
+	if p.Floor != other.Floor {
+		return false
+	}
+	if p.ID != other.ID {
+		return false
+	}
+	if p.Subject != other.Subject {
+		return false
+	}
+	if p.Value != other.Value {
+		return false
+	}
+	if !p.Refusal.Equals(other.Refusal) {
+		return false
+	}
+	if !p.Topic.Equals(other.Topic) {
+		return false
+	}
+	if !p.Node.Equals(other.Node) {
+		return false
+	}
+	return true
+}
+
+func (p *Receipt) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Receipt(%+v)", *p)
+}
+
 // One record put or removed. Removing a topic removes its partitions and cursors,
 // and its ledgers and queues go first. Removing a group or queue removes its cursors.
 //
@@ -8303,6 +8974,7 @@ func (p *TopicCursors) String() string {
 //   - QueueCursor
 //   - RemovedQueue
 //   - RemovedCursors
+//   - Receipt
 type Change struct {
 	Cluster          *Cluster     `thrift:"cluster,1" db:"cluster" json:"cluster,omitempty"`
 	Node             *Node        `thrift:"node,2" db:"node" json:"node,omitempty"`
@@ -8323,6 +8995,8 @@ type Change struct {
 	RemovedQueue     *int64       `thrift:"removed_queue,17" db:"removed_queue" json:"removed_queue,omitempty"`
 	// unused fields # 18 to 199
 	RemovedCursors *TopicCursors `thrift:"removed_cursors,200" db:"removed_cursors" json:"removed_cursors,omitempty"`
+	// unused fields # 201 to 209
+	Receipt *Receipt `thrift:"receipt,210" db:"receipt" json:"receipt,omitempty"`
 }
 
 func NewChange() *Change {
@@ -8490,6 +9164,15 @@ func (p *Change) GetRemovedCursors() *TopicCursors {
 	}
 	return p.RemovedCursors
 }
+
+var Change_Receipt_DEFAULT *Receipt
+
+func (p *Change) GetReceipt() *Receipt {
+	if !p.IsSetReceipt() {
+		return Change_Receipt_DEFAULT
+	}
+	return p.Receipt
+}
 func (p *Change) CountSetFieldsChange() int {
 	count := 0
 	if p.IsSetCluster() {
@@ -8544,6 +9227,9 @@ func (p *Change) CountSetFieldsChange() int {
 		count++
 	}
 	if p.IsSetRemovedCursors() {
+		count++
+	}
+	if p.IsSetReceipt() {
 		count++
 	}
 	return count
@@ -8620,6 +9306,10 @@ func (p *Change) IsSetRemovedQueue() bool {
 
 func (p *Change) IsSetRemovedCursors() bool {
 	return p.RemovedCursors != nil
+}
+
+func (p *Change) IsSetReceipt() bool {
+	return p.Receipt != nil
 }
 
 func (p *Change) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -8816,6 +9506,16 @@ func (p *Change) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 210:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField210(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -8980,6 +9680,14 @@ func (p *Change) ReadField200(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
+func (p *Change) ReadField210(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Receipt = &Receipt{}
+	if err := p.Receipt.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Receipt), err)
+	}
+	return nil
+}
+
 func (p *Change) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if c := p.CountSetFieldsChange(); c != 1 {
 		return fmt.Errorf("%T write union: exactly one field must be set (%d set)", p, c)
@@ -9040,6 +9748,9 @@ func (p *Change) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField200(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField210(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -9322,6 +10033,21 @@ func (p *Change) writeField200(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
+func (p *Change) writeField210(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetReceipt() {
+		if err := oprot.WriteFieldBegin(ctx, "receipt", thrift.STRUCT, 210); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 210:receipt: ", p), err)
+		}
+		if err := p.Receipt.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Receipt), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 210:receipt: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Change) Equals(other *Change) bool {
 	if p == other {
 		return true
@@ -9405,6 +10131,9 @@ func (p *Change) Equals(other *Change) bool {
 		}
 	}
 	if !p.RemovedCursors.Equals(other.RemovedCursors) {
+		return false
+	}
+	if !p.Receipt.Equals(other.Receipt) {
 		return false
 	}
 	return true
@@ -15360,9 +16089,12 @@ func (p *DeleteQueue) String() string {
 // Attributes:
 //   - Queue
 //   - Limit
+//   - Count: How many letters that is. It is the command's result.
 type Redrive struct {
 	Queue int64 `thrift:"queue,1" db:"queue" json:"queue"`
 	Limit int64 `thrift:"limit,2" db:"limit" json:"limit"`
+	// unused fields # 3 to 199
+	Count int64 `thrift:"count,200" db:"count" json:"count"`
 }
 
 func NewRedrive() *Redrive {
@@ -15375,6 +16107,10 @@ func (p *Redrive) GetQueue() int64 {
 
 func (p *Redrive) GetLimit() int64 {
 	return p.Limit
+}
+
+func (p *Redrive) GetCount() int64 {
+	return p.Count
 }
 func (p *Redrive) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -15403,6 +16139,16 @@ func (p *Redrive) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 2:
 			if fieldTypeId == thrift.I64 {
 				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 200:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField200(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -15443,6 +16189,15 @@ func (p *Redrive) ReadField2(ctx context.Context, iprot thrift.TProtocol) error 
 	return nil
 }
 
+func (p *Redrive) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 200: ", err)
+	} else {
+		p.Count = v
+	}
+	return nil
+}
+
 func (p *Redrive) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Redrive"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -15452,6 +16207,9 @@ func (p *Redrive) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -15490,6 +16248,19 @@ func (p *Redrive) writeField2(ctx context.Context, oprot thrift.TProtocol) (err 
 	return err
 }
 
+func (p *Redrive) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "count", thrift.I64, 200); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:count: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Count)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.count (200) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 200:count: ", p), err)
+	}
+	return err
+}
+
 func (p *Redrive) Equals(other *Redrive) bool {
 	if p == other {
 		return true
@@ -15500,6 +16271,9 @@ func (p *Redrive) Equals(other *Redrive) bool {
 		return false
 	}
 	if p.Limit != other.Limit {
+		return false
+	}
+	if p.Count != other.Count {
 		return false
 	}
 	return true
@@ -18308,6 +19082,263 @@ func (p *RaiseFormat) String() string {
 	return fmt.Sprintf("RaiseFormat(%+v)", *p)
 }
 
+// Carries the command of a client's call. A call that has a receipt gets that receipt's
+// outcome. Any other is refused if it would change something, and a call with an
+// overlapping subject has been accepted since its index.
+//
+// Attributes:
+//   - ID
+//   - Index: That of the latest receipt when the call began.
+//   - Subject: What it changes, as a path: "group/billing" overlaps "group/billing/topic/orders".
+//   - Command: Unset if the call finds nothing to do. It must still overtake earlier calls.
+type Call struct {
+	ID      int64    `thrift:"id,1" db:"id" json:"id"`
+	Index   int64    `thrift:"index,2" db:"index" json:"index"`
+	Subject string   `thrift:"subject,3" db:"subject" json:"subject"`
+	Command *Command `thrift:"command,4" db:"command" json:"command,omitempty"`
+}
+
+func NewCall() *Call {
+	return &Call{}
+}
+
+func (p *Call) GetID() int64 {
+	return p.ID
+}
+
+func (p *Call) GetIndex() int64 {
+	return p.Index
+}
+
+func (p *Call) GetSubject() string {
+	return p.Subject
+}
+
+var Call_Command_DEFAULT *Command
+
+func (p *Call) GetCommand() *Command {
+	if !p.IsSetCommand() {
+		return Call_Command_DEFAULT
+	}
+	return p.Command
+}
+func (p *Call) IsSetCommand() bool {
+	return p.Command != nil
+}
+
+func (p *Call) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *Call) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.ID = v
+	}
+	return nil
+}
+
+func (p *Call) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Index = v
+	}
+	return nil
+}
+
+func (p *Call) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Subject = v
+	}
+	return nil
+}
+
+func (p *Call) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Command = &Command{}
+	if err := p.Command.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Command), err)
+	}
+	return nil
+}
+
+func (p *Call) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "Call"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *Call) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "id", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:id: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.ID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.id (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:id: ", p), err)
+	}
+	return err
+}
+
+func (p *Call) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "index", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:index: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Index)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.index (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:index: ", p), err)
+	}
+	return err
+}
+
+func (p *Call) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "subject", thrift.STRING, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:subject: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Subject)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.subject (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:subject: ", p), err)
+	}
+	return err
+}
+
+func (p *Call) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetCommand() {
+		if err := oprot.WriteFieldBegin(ctx, "command", thrift.STRUCT, 4); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:command: ", p), err)
+		}
+		if err := p.Command.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Command), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 4:command: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Call) Equals(other *Call) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.ID != other.ID {
+		return false
+	}
+	if p.Index != other.Index {
+		return false
+	}
+	if p.Subject != other.Subject {
+		return false
+	}
+	if !p.Command.Equals(other.Command) {
+		return false
+	}
+	return true
+}
+
+func (p *Call) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("Call(%+v)", *p)
+}
+
 // Attributes:
 //   - CreateTopic
 //   - DeleteTopic
@@ -18353,6 +19384,7 @@ func (p *RaiseFormat) String() string {
 //   - AssignGroup
 //   - RaiseFormat: It ends format 1, so it is numbered as one of its commands. No node that lacks it is sent it.
 //   - DeleteCursors: Removes a group's cursors in a topic, unless a member subscribes to it.
+//   - Call
 type Command struct {
 	CreateTopic    *CreateTopic    `thrift:"create_topic,1" db:"create_topic" json:"create_topic,omitempty"`
 	DeleteTopic    *DeleteTopic    `thrift:"delete_topic,2" db:"delete_topic" json:"delete_topic,omitempty"`
@@ -18400,6 +19432,8 @@ type Command struct {
 	RaiseFormat  *RaiseFormat `thrift:"raise_format,117" db:"raise_format" json:"raise_format,omitempty"`
 	// unused fields # 118 to 199
 	DeleteCursors *TopicCursors `thrift:"delete_cursors,200" db:"delete_cursors" json:"delete_cursors,omitempty"`
+	// unused fields # 201 to 209
+	Call *Call `thrift:"call,210" db:"call" json:"call,omitempty"`
 }
 
 func NewCommand() *Command {
@@ -18801,6 +19835,15 @@ func (p *Command) GetDeleteCursors() *TopicCursors {
 	}
 	return p.DeleteCursors
 }
+
+var Command_Call_DEFAULT *Call
+
+func (p *Command) GetCall() *Call {
+	if !p.IsSetCall() {
+		return Command_Call_DEFAULT
+	}
+	return p.Call
+}
 func (p *Command) CountSetFieldsCommand() int {
 	count := 0
 	if p.IsSetCreateTopic() {
@@ -18933,6 +19976,9 @@ func (p *Command) CountSetFieldsCommand() int {
 		count++
 	}
 	if p.IsSetDeleteCursors() {
+		count++
+	}
+	if p.IsSetCall() {
 		count++
 	}
 	return count
@@ -19113,6 +20159,10 @@ func (p *Command) IsSetRaiseFormat() bool {
 
 func (p *Command) IsSetDeleteCursors() bool {
 	return p.DeleteCursors != nil
+}
+
+func (p *Command) IsSetCall() bool {
+	return p.Call != nil
 }
 
 func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -19569,6 +20619,16 @@ func (p *Command) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 210:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField210(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -19936,6 +20996,14 @@ func (p *Command) ReadField200(ctx context.Context, iprot thrift.TProtocol) erro
 	return nil
 }
 
+func (p *Command) ReadField210(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
 func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if c := p.CountSetFieldsCommand(); c != 1 {
 		return fmt.Errorf("%T write union: exactly one field must be set (%d set)", p, c)
@@ -20074,6 +21142,9 @@ func (p *Command) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField200(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField210(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -20746,6 +21817,21 @@ func (p *Command) writeField200(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
+func (p *Command) writeField210(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetCall() {
+		if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 210); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 210:call: ", p), err)
+		}
+		if err := p.Call.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 210:call: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Command) Equals(other *Command) bool {
 	if p == other {
 		return true
@@ -20884,6 +21970,9 @@ func (p *Command) Equals(other *Command) bool {
 	if !p.DeleteCursors.Equals(other.DeleteCursors) {
 		return false
 	}
+	if !p.Call.Equals(other.Call) {
+		return false
+	}
 	return true
 }
 
@@ -20893,216 +21982,6 @@ func (p *Command) String() string {
 	}
 	return fmt.Sprintf("Command(%+v)", *p)
 }
-
-// Attributes:
-//   - Code
-//   - Message
-//   - Leader: With NOT_LEADER, the leader's address if it is known.
-type MetaError struct {
-	Code    Code   `thrift:"code,1" db:"code" json:"code"`
-	Message string `thrift:"message,2" db:"message" json:"message"`
-	Leader  string `thrift:"leader,3" db:"leader" json:"leader"`
-}
-
-func NewMetaError() *MetaError {
-	return &MetaError{}
-}
-
-func (p *MetaError) GetCode() Code {
-	return p.Code
-}
-
-func (p *MetaError) GetMessage() string {
-	return p.Message
-}
-
-func (p *MetaError) GetLeader() string {
-	return p.Leader
-}
-func (p *MetaError) Read(ctx context.Context, iprot thrift.TProtocol) error {
-	if _, err := iprot.ReadStructBegin(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
-	}
-
-	for {
-		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
-		if err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
-		}
-		if fieldTypeId == thrift.STOP {
-			break
-		}
-		switch fieldId {
-		case 1:
-			if fieldTypeId == thrift.I32 {
-				if err := p.ReadField1(ctx, iprot); err != nil {
-					return err
-				}
-			} else {
-				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
-					return err
-				}
-			}
-		case 2:
-			if fieldTypeId == thrift.STRING {
-				if err := p.ReadField2(ctx, iprot); err != nil {
-					return err
-				}
-			} else {
-				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
-					return err
-				}
-			}
-		case 3:
-			if fieldTypeId == thrift.STRING {
-				if err := p.ReadField3(ctx, iprot); err != nil {
-					return err
-				}
-			} else {
-				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
-					return err
-				}
-			}
-		default:
-			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
-				return err
-			}
-		}
-		if err := iprot.ReadFieldEnd(ctx); err != nil {
-			return err
-		}
-	}
-	if err := iprot.ReadStructEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
-	}
-	return nil
-}
-
-func (p *MetaError) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
-	if v, err := iprot.ReadI32(ctx); err != nil {
-		return thrift.PrependError("error reading field 1: ", err)
-	} else {
-		temp := Code(v)
-		p.Code = temp
-	}
-	return nil
-}
-
-func (p *MetaError) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
-	if v, err := iprot.ReadString(ctx); err != nil {
-		return thrift.PrependError("error reading field 2: ", err)
-	} else {
-		p.Message = v
-	}
-	return nil
-}
-
-func (p *MetaError) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
-	if v, err := iprot.ReadString(ctx); err != nil {
-		return thrift.PrependError("error reading field 3: ", err)
-	} else {
-		p.Leader = v
-	}
-	return nil
-}
-
-func (p *MetaError) Write(ctx context.Context, oprot thrift.TProtocol) error {
-	if err := oprot.WriteStructBegin(ctx, "MetaError"); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
-	}
-	if p != nil {
-		if err := p.writeField1(ctx, oprot); err != nil {
-			return err
-		}
-		if err := p.writeField2(ctx, oprot); err != nil {
-			return err
-		}
-		if err := p.writeField3(ctx, oprot); err != nil {
-			return err
-		}
-	}
-	if err := oprot.WriteFieldStop(ctx); err != nil {
-		return thrift.PrependError("write field stop error: ", err)
-	}
-	if err := oprot.WriteStructEnd(ctx); err != nil {
-		return thrift.PrependError("write struct stop error: ", err)
-	}
-	return nil
-}
-
-func (p *MetaError) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "code", thrift.I32, 1); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:code: ", p), err)
-	}
-	if err := oprot.WriteI32(ctx, int32(p.Code)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.code (1) field write error: ", p), err)
-	}
-	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:code: ", p), err)
-	}
-	return err
-}
-
-func (p *MetaError) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "message", thrift.STRING, 2); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:message: ", p), err)
-	}
-	if err := oprot.WriteString(ctx, string(p.Message)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.message (2) field write error: ", p), err)
-	}
-	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:message: ", p), err)
-	}
-	return err
-}
-
-func (p *MetaError) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "leader", thrift.STRING, 3); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:leader: ", p), err)
-	}
-	if err := oprot.WriteString(ctx, string(p.Leader)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.leader (3) field write error: ", p), err)
-	}
-	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:leader: ", p), err)
-	}
-	return err
-}
-
-func (p *MetaError) Equals(other *MetaError) bool {
-	if p == other {
-		return true
-	} else if p == nil || other == nil {
-		return false
-	}
-	if p.Code != other.Code {
-		return false
-	}
-	if p.Message != other.Message {
-		return false
-	}
-	if p.Leader != other.Leader {
-		return false
-	}
-	return true
-}
-
-func (p *MetaError) String() string {
-	if p == nil {
-		return "<nil>"
-	}
-	return fmt.Sprintf("MetaError(%+v)", *p)
-}
-
-func (p *MetaError) Error() string {
-	return p.String()
-}
-
-func (MetaError) TExceptionType() thrift.TExceptionType {
-	return thrift.TExceptionTypeCompiled
-}
-
-var _ thrift.TException = (*MetaError)(nil)
 
 // Attributes:
 //   - Value: The command's result, for those that have one.
@@ -24976,22 +25855,25 @@ type Metastore interface { //Only the leader answers these, once it has applied 
 	Health(ctx context.Context, cluster string) (_r *Health, _err error)
 	// Starts to empty a node, or cancels that, and says at once how far it has got.
 	// Repeat it until it is done. `node` is an id, an address or a metastore node's
-	// name; of several nodes, it means the live one.
+	// name; of several nodes, it means the live one. `call`, which has no command, is
+	// unset at format 1.
 	//
 	// Parameters:
 	//  - Cluster
 	//  - Node
 	//  - Cancel
-	Drain(ctx context.Context, cluster string, node string, cancel bool) (_r *Draining, _err error)
+	//  - Call
+	Drain(ctx context.Context, cluster string, node string, cancel bool, call *Call) (_r *Draining, _err error)
 	// Lists what would be lost with a dead node and, if `confirm` is set, gives the
 	// node up for good. Of several nodes, `node` means the dead one. A repeat that
-	// names the id succeeds, and its answer has nothing but the id.
+	// names the id succeeds, and lists no losses. `call` is as in `drain`.
 	//
 	// Parameters:
 	//  - Cluster
 	//  - Node
 	//  - Confirm
-	Forget(ctx context.Context, cluster string, node string, confirm bool) (_r *Forgetting, _err error)
+	//  - Call
+	Forget(ctx context.Context, cluster string, node string, confirm bool, call *Call) (_r *Forgetting, _err error)
 }
 
 // Only the leader answers these, once it has applied everything from earlier
@@ -25166,17 +26048,20 @@ func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Healt
 
 // Starts to empty a node, or cancels that, and says at once how far it has got.
 // Repeat it until it is done. `node` is an id, an address or a metastore node's
-// name; of several nodes, it means the live one.
+// name; of several nodes, it means the live one. `call`, which has no command, is
+// unset at format 1.
 //
 // Parameters:
 //   - Cluster
 //   - Node
 //   - Cancel
-func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string, cancel bool) (_r *Draining, _err error) {
+//   - Call
+func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string, cancel bool, call *Call) (_r *Draining, _err error) {
 	var _args94 MetastoreDrainArgs
 	_args94.Cluster = cluster
 	_args94.Node = node
 	_args94.Cancel = cancel
+	_args94.Call = call
 	var _result96 MetastoreDrainResult
 	var _meta95 thrift.ResponseMeta
 	_meta95, _err = p.Client_().Call(ctx, "drain", &_args94, &_result96)
@@ -25197,17 +26082,19 @@ func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string
 
 // Lists what would be lost with a dead node and, if `confirm` is set, gives the
 // node up for good. Of several nodes, `node` means the dead one. A repeat that
-// names the id succeeds, and its answer has nothing but the id.
+// names the id succeeds, and lists no losses. `call` is as in `drain`.
 //
 // Parameters:
 //   - Cluster
 //   - Node
 //   - Confirm
-func (p *MetastoreClient) Forget(ctx context.Context, cluster string, node string, confirm bool) (_r *Forgetting, _err error) {
+//   - Call
+func (p *MetastoreClient) Forget(ctx context.Context, cluster string, node string, confirm bool, call *Call) (_r *Forgetting, _err error) {
 	var _args98 MetastoreForgetArgs
 	_args98.Cluster = cluster
 	_args98.Node = node
 	_args98.Confirm = confirm
+	_args98.Call = call
 	var _result100 MetastoreForgetResult
 	var _meta99 thrift.ResponseMeta
 	_meta99, _err = p.Client_().Call(ctx, "forget", &_args98, &_result100)
@@ -25796,7 +26683,7 @@ func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, ipro
 	}
 
 	result := MetastoreDrainResult{}
-	if retval, err2 := p.handler.Drain(ctx, args.Cluster, args.Node, args.Cancel); err2 != nil {
+	if retval, err2 := p.handler.Drain(ctx, args.Cluster, args.Node, args.Cancel, args.Call); err2 != nil {
 		tickerCancel()
 		err = thrift.WrapTException(err2)
 		switch v := err2.(type) {
@@ -25891,7 +26778,7 @@ func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, ipr
 	}
 
 	result := MetastoreForgetResult{}
-	if retval, err2 := p.handler.Forget(ctx, args.Cluster, args.Node, args.Confirm); err2 != nil {
+	if retval, err2 := p.handler.Forget(ctx, args.Cluster, args.Node, args.Confirm, args.Call); err2 != nil {
 		tickerCancel()
 		err = thrift.WrapTException(err2)
 		switch v := err2.(type) {
@@ -27474,10 +28361,13 @@ func (p *MetastoreHealthResult) String() string {
 //   - Cluster
 //   - Node
 //   - Cancel
+//   - Call
 type MetastoreDrainArgs struct {
 	Cluster string `thrift:"cluster,1" db:"cluster" json:"cluster"`
 	Node    string `thrift:"node,2" db:"node" json:"node"`
 	Cancel  bool   `thrift:"cancel,3" db:"cancel" json:"cancel"`
+	// unused fields # 4 to 199
+	Call *Call `thrift:"call,200" db:"call" json:"call"`
 }
 
 func NewMetastoreDrainArgs() *MetastoreDrainArgs {
@@ -27495,6 +28385,19 @@ func (p *MetastoreDrainArgs) GetNode() string {
 func (p *MetastoreDrainArgs) GetCancel() bool {
 	return p.Cancel
 }
+
+var MetastoreDrainArgs_Call_DEFAULT *Call
+
+func (p *MetastoreDrainArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return MetastoreDrainArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *MetastoreDrainArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
 func (p *MetastoreDrainArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -27532,6 +28435,16 @@ func (p *MetastoreDrainArgs) Read(ctx context.Context, iprot thrift.TProtocol) e
 		case 3:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 200:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField200(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -27581,6 +28494,14 @@ func (p *MetastoreDrainArgs) ReadField3(ctx context.Context, iprot thrift.TProto
 	return nil
 }
 
+func (p *MetastoreDrainArgs) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
 func (p *MetastoreDrainArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "drain_args"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -27593,6 +28514,9 @@ func (p *MetastoreDrainArgs) Write(ctx context.Context, oprot thrift.TProtocol) 
 			return err
 		}
 		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -27640,6 +28564,19 @@ func (p *MetastoreDrainArgs) writeField3(ctx context.Context, oprot thrift.TProt
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:cancel: ", p), err)
+	}
+	return err
+}
+
+func (p *MetastoreDrainArgs) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 200); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 200:call: ", p), err)
 	}
 	return err
 }
@@ -27815,10 +28752,13 @@ func (p *MetastoreDrainResult) String() string {
 //   - Cluster
 //   - Node
 //   - Confirm
+//   - Call
 type MetastoreForgetArgs struct {
 	Cluster string `thrift:"cluster,1" db:"cluster" json:"cluster"`
 	Node    string `thrift:"node,2" db:"node" json:"node"`
 	Confirm bool   `thrift:"confirm,3" db:"confirm" json:"confirm"`
+	// unused fields # 4 to 199
+	Call *Call `thrift:"call,200" db:"call" json:"call"`
 }
 
 func NewMetastoreForgetArgs() *MetastoreForgetArgs {
@@ -27836,6 +28776,19 @@ func (p *MetastoreForgetArgs) GetNode() string {
 func (p *MetastoreForgetArgs) GetConfirm() bool {
 	return p.Confirm
 }
+
+var MetastoreForgetArgs_Call_DEFAULT *Call
+
+func (p *MetastoreForgetArgs) GetCall() *Call {
+	if !p.IsSetCall() {
+		return MetastoreForgetArgs_Call_DEFAULT
+	}
+	return p.Call
+}
+func (p *MetastoreForgetArgs) IsSetCall() bool {
+	return p.Call != nil
+}
+
 func (p *MetastoreForgetArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -27873,6 +28826,16 @@ func (p *MetastoreForgetArgs) Read(ctx context.Context, iprot thrift.TProtocol) 
 		case 3:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 200:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField200(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -27922,6 +28885,14 @@ func (p *MetastoreForgetArgs) ReadField3(ctx context.Context, iprot thrift.TProt
 	return nil
 }
 
+func (p *MetastoreForgetArgs) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Call = &Call{}
+	if err := p.Call.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Call), err)
+	}
+	return nil
+}
+
 func (p *MetastoreForgetArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "forget_args"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -27934,6 +28905,9 @@ func (p *MetastoreForgetArgs) Write(ctx context.Context, oprot thrift.TProtocol)
 			return err
 		}
 		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -27981,6 +28955,19 @@ func (p *MetastoreForgetArgs) writeField3(ctx context.Context, oprot thrift.TPro
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:confirm: ", p), err)
+	}
+	return err
+}
+
+func (p *MetastoreForgetArgs) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.STRUCT, 200); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:call: ", p), err)
+	}
+	if err := p.Call.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Call), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 200:call: ", p), err)
 	}
 	return err
 }

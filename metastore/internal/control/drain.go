@@ -14,32 +14,46 @@ import (
 
 // Drain starts or cancels the emptying of a node, and says how far it has got.
 // A refusal is a *metaapi.MetaError.
-func (c *Controller) Drain(ctx context.Context, name string, cancel bool) (*metaapi.Draining, error) {
+func (c *Controller) Drain(
+	ctx context.Context, name string, cancel bool, call *metaapi.Call,
+) (*metaapi.Draining, error) {
 	// Two metastore nodes that could each be spared might not both be.
 	c.operating.Lock()
 	defer c.operating.Unlock()
 
 	var (
-		n   *metaapi.Node
-		err error
+		n       *metaapi.Node
+		receipt *metaapi.Receipt
+		err     error
 	)
 	members := c.raft.Members()
 	c.view(func(s *meta.State) {
-		if n, err = resolve(s, name, true); err != nil || cancel {
+		call = admitted(s, call)
+		if receipt = s.Receipt(call); receipt != nil {
+			n, err = firstOutcome(receipt)
+		} else {
+			n, err = resolve(s, name, true)
+		}
+		if err != nil || cancel {
 			return
 		}
 		c.liveness.watch(n.ID, time.Now())
-		if why := indispensable(s, members, n.ID, c.liveness); why != "" && !n.Draining {
+		if why := indispensable(s, members, n.ID, c.liveness); why != "" && !n.Draining && receipt == nil {
 			err = invalid("cannot drain %s: %s", title(n), why)
 		}
 	})
 	if err != nil {
 		return nil, err
 	}
-	if n.Draining == cancel {
-		if err := c.command(ctx, &metaapi.Command{Drain: &metaapi.Drain{Node: n.ID, Cancel: cancel}}); err != nil {
+	changes := receipt == nil && n.Draining == cancel
+	// A call that changes nothing must still leave a receipt, to overtake earlier ones.
+	if changes || receipt == nil && call != nil {
+		drain := &metaapi.Command{Drain: &metaapi.Drain{Node: n.ID, Cancel: cancel}}
+		if err := c.command(ctx, meta.Enclose(call, drain)); err != nil {
 			return nil, err
 		}
+	}
+	if changes {
 		c.logger.Info("an operator has started or cancelled a drain", append(describe(n), "draining", !cancel)...)
 	}
 

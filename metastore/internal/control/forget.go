@@ -14,7 +14,9 @@ import (
 
 // Forget lists what would be lost with a dead node and, if confirm is set, gives
 // the node up for good. A refusal is a *metaapi.MetaError.
-func (c *Controller) Forget(ctx context.Context, name string, confirm bool) (*metaapi.Forgetting, error) {
+func (c *Controller) Forget(
+	ctx context.Context, name string, confirm bool, call *metaapi.Call,
+) (*metaapi.Forgetting, error) {
 	c.awaitVerdict(ctx, name)
 	c.operating.Lock()
 	defer c.operating.Unlock()
@@ -26,7 +28,13 @@ func (c *Controller) Forget(ctx context.Context, name string, confirm bool) (*me
 	)
 	members := c.raft.Members()
 	c.view(func(s *meta.State) {
-		if f.Node, err = forgettable(s, members, name, c.self, c.liveness); err == nil {
+		call = admitted(s, call)
+		if receipt := s.Receipt(call); receipt != nil {
+			f.Node, err = firstOutcome(receipt)
+		} else {
+			f.Node, err = forgettable(s, members, name, c.self, c.liveness)
+		}
+		if err == nil {
 			f.Losses, repeat = losses(s, f.Node.ID), machine.Forgotten(s, f.Node.ID)
 		}
 	})
@@ -34,7 +42,8 @@ func (c *Controller) Forget(ctx context.Context, name string, confirm bool) (*me
 		return &f, err
 	}
 	if !repeat {
-		if err := c.command(ctx, &metaapi.Command{Forget: &metaapi.Forget{Node: f.Node.ID}}); err != nil {
+		forget := &metaapi.Command{Forget: &metaapi.Forget{Node: f.Node.ID}}
+		if err := c.command(ctx, meta.Enclose(call, forget)); err != nil {
 			return nil, err
 		}
 		c.logger.Warn("an operator has given a node up for good", describe(f.Node)...)

@@ -13,6 +13,8 @@ type decision struct {
 	state   *meta.State
 	changes []*metaapi.Change
 	result  int64
+	// refusal is the outcome of a call whose command is refused. Its receipt is put all the same.
+	refusal refusal
 	drawn   int64
 }
 
@@ -28,10 +30,18 @@ func invalid(format string, args ...any) refusal {
 }
 
 // Known reports whether a command is exactly one of those in this release.
-func Known(c *metaapi.Command) bool { return c != nil && c.CountSetFieldsCommand() == 1 }
+func Known(c *metaapi.Command) bool {
+	if c == nil || c.CountSetFieldsCommand() != 1 {
+		return false
+	}
+	return c.Call == nil || c.Call.Command == nil || c.Call.Command.Call == nil && Known(c.Call.Command)
+}
 
 // Reserved reports whether a command is one that only the controller may give.
 func Reserved(c *metaapi.Command) bool {
+	if c.Call != nil && c.Call.Command != nil {
+		return Reserved(c.Call.Command)
+	}
 	return c.BeginCluster != nil || c.RegisterNode != nil || c.MarkDead != nil || c.RemoveNode != nil || c.Bury != nil || c.BeginEra != nil ||
 		c.Drain != nil || c.Forget != nil || c.Settle != nil || c.Milestone != nil || c.AssignGroup != nil || c.RaiseFormat != nil ||
 		c.OrderCopy != nil || c.ConfirmCopy != nil || c.DropCopy != nil || c.MarkDamaged != nil || c.DeclareLost != nil
@@ -39,6 +49,8 @@ func Reserved(c *metaapi.Command) bool {
 
 func (d *decision) decide(c *metaapi.Command) refusal {
 	switch {
+	case c.Call != nil:
+		return d.call(c.Call)
 	case c.CreateTopic != nil:
 		return d.createTopic(c.CreateTopic.Topic)
 	case c.DeleteTopic != nil:

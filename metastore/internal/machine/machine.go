@@ -4,8 +4,8 @@
 //
 // A command is decided against the state, which gives its outcome and a list of
 // changes, and those are merged before the next command is decided. A refused
-// command changes nothing. Records are copied and never modified, because
-// watchers and snapshots share them.
+// command changes nothing, though a client's call may leave a receipt that says so.
+// Records are copied and never modified, because watchers and snapshots share them.
 package machine
 
 import (
@@ -46,7 +46,7 @@ func (m *Machine) Apply(commands []*metaapi.Command) *metaapi.Outcomes {
 			outcomes[i] = &metaapi.Outcome{Refusal: refusal}
 			continue
 		}
-		outcomes[i] = &metaapi.Outcome{Value: d.result}
+		outcomes[i] = &metaapi.Outcome{Value: d.result, Refusal: d.refusal}
 		if len(d.changes) > 0 {
 			m.state.Merge(&metaapi.Update{Version: update.Version, Changes: d.changes})
 			update.Changes = append(update.Changes, d.changes...)

@@ -89,6 +89,7 @@ func (d *decision) queue(id int64) (*metaapi.Queue, refusal) {
 }
 
 func (d *decision) redrive(c *metaapi.Redrive) refusal {
+	d.result = c.Count
 	q, refusal := d.queue(c.Queue)
 	if refusal == nil && c.Limit > q.Redriven {
 		q.Redriven = c.Limit
