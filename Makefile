@@ -26,10 +26,10 @@ MODULES := deploy/check integration/bench integration/console
 
 LINT_VERSION := 2.15.0
 # Tests that need more than Go are behind these build tags.
-TAGS := python,module,compose,containers,mutants,overload,promtool
+TAGS := python,module,compose,containers,mutants,overload,promtool,upgrade
 
 .PHONY: build run demo image up scale-bookies scale-brokers down destroy chaos mutants \
-	test test-race test-python test-module test-compose test-containers test-kubernetes test-overload test-monitoring test-console bench bench-failover bench-rebalance bench-durability \
+	test test-race test-python test-module test-upgrade test-compose test-containers test-kubernetes test-overload test-monitoring test-console bench bench-failover bench-rebalance bench-durability \
 	fuzz vet lint check-tidy generate check-generated clean help need-thrift need-docker
 
 build: ## Build bin/quire, a static binary
@@ -86,6 +86,9 @@ test-module: ## Test that another module can use client and quiretest (needs git
 	@command -v git >/dev/null || { echo 'this target needs git' >&2; exit 1; }
 	$(GO) mod download
 	$(GO) test -count=1 -tags module -run '^TestAnotherModule' ./integration/e2e
+
+test-upgrade: ## Upgrade a cluster of the last release, node by node under load (needs git, and the repository's history)
+	$(GO) test -count=1 -tags upgrade ./integration/upgrade
 
 test-compose: need-docker ## Test up, scaling and down, on a cluster of its own (needs Docker and Compose)
 	$(GO) test -count=1 -tags compose ./integration/compose

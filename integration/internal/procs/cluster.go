@@ -36,18 +36,19 @@ type Node struct {
 	Dir string
 	// Args is its command line, which a test may change between starts.
 	Args []string
+	// Binary is what it runs, which a test may change too.
+	Binary Binary
 	// secrets is nil unless the node is secure.
 	secrets *secrets.Secrets
 
-	t      testing.TB
-	binary Binary
+	t testing.TB
 }
 
 // NewNode prepares a server without starting it. The role is "metastore",
 // "bookie" or "broker", or empty for the all-in-one server.
 func (b Binary) NewNode(tb testing.TB, role string, flags ...string) *Node {
 	tb.Helper()
-	n := &Node{Addr: ReserveAddr(tb), HTTP: ReserveAddr(tb), t: tb, binary: b}
+	n := &Node{Addr: ReserveAddr(tb), HTTP: ReserveAddr(tb), Binary: b, t: tb}
 	n.Args = append(strings.Fields("serve "+role), "--listen", n.Addr, "--http", n.HTTP)
 	if role != "broker" {
 		n.Dir = tb.TempDir()
@@ -60,7 +61,7 @@ func (b Binary) NewNode(tb testing.TB, role string, flags ...string) *Node {
 // Start starts the server, for the first time or after it has ended.
 func (n *Node) Start() {
 	n.t.Helper()
-	n.Process = n.binary.Command(n.t, n.Args...).Start()
+	n.Process = n.Binary.Command(n.t, n.Args...).Start()
 }
 
 // Get fetches a path from the HTTP port, as a monitor. The status is 0 if nothing answers.
