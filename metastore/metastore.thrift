@@ -874,6 +874,15 @@ struct Stall {
   3: string reason
 }
 
+/** How far a metastore node's disk had got. A disk that is found short of it has gone back in time. */
+struct DiskProgress {
+  1: string node
+  /** A random name for the process that reported it. */
+  2: string process
+  /** How many times the node had ever stored entries or a vote. */
+  3: i64 writes
+}
+
 struct Heartbeat {
   /** The node as it sees itself; `live`, `draining` and `owed_share` are ignored. */
   1: Node node
@@ -882,7 +891,7 @@ struct Heartbeat {
   3: i64 free_bytes
   /** Tombstones that a bookie has durably carried out since its last answered heartbeat. */
   4: list<Tombstone> buried
-  /** The version of a metastore node's own copy of the metadata. */
+  /** The version of a metastore node's or a broker's own copy of the metadata. */
   5: i64 applied
   /** Some of the ledgers in which a bookie knows of damage. Each is repeated until it is mended or deleted. */
   6: list<i64> damaged
@@ -890,6 +899,10 @@ struct Heartbeat {
   7: i64 era
   /** Some of the topics in which a broker's partitions refuse writes. */
   200: list<Stall> stalls
+  /** A metastore node's own. */
+  240: optional DiskProgress progress
+  /** The highest ledger id that a bookie holds. */
+  241: i64 last_ledger
 }
 
 struct Orders {
@@ -901,6 +914,8 @@ struct Orders {
   3: i64 era
   /** A metastore node has yet to catch up with the leader. */
   4: bool behind
+  /** For a metastore node, the progress of each of them. */
+  240: optional list<DiskProgress> progress
 }
 
 /** A consistent reading. */
@@ -991,6 +1006,35 @@ struct Entry {
   1: list<Command> commands
 }
 
+/** A Raft entry, as it is stored. */
+struct LogEntry {
+  1: i64 index
+  2: i64 term
+  3: i8 kind
+  4: binary data
+}
+
+/** What a metastore node keeps beside its entries. */
+struct LogState {
+  1: i64 term
+  2: i64 vote_term
+  3: string vote
+  /** As in DiskProgress. */
+  4: i64 writes
+  /** The furthest that it has seen each other node get. */
+  5: list<DiskProgress> peers
+  /** Why the log may lack what the node has acknowledged, until a leader has caught it up. */
+  6: string doubt
+  /** How the metastore as a whole was found to have lost confirmed changes. The node does not start again. */
+  7: string loss
+}
+
+/** One write to a metastore node's log file. Its entries replace any from their first index on. */
+struct LogRecord {
+  1: LogState state
+  2: list<LogEntry> entries
+}
+
 /** What a snapshot's file holds: the metadata, and where in the Raft log it stands. */
 struct Snapshot {
   1: i64 index
@@ -1015,6 +1059,17 @@ struct Greeting {
   6: string leader
   /** The names of the peers that it was started with, its own included, in order. */
   7: list<string> peers
+  /** As in DiskProgress, and how long that process has run. */
+  240: string process
+  241: i64 uptime_ms
+  /** Its Raft term, and the term and index of its last entry. */
+  242: i64 term
+  243: i64 last_term
+  244: i64 last_index
+  /** It has a vote, and no reason to doubt its log. */
+  245: bool electable
+  /** The furthest that it has seen each metastore node get. */
+  246: optional list<DiskProgress> progress
 }
 
 /** Opens a connection that then carries Raft's own protocol. */

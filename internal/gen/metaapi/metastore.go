@@ -22529,15 +22529,218 @@ func (p *Stall) String() string {
 	return fmt.Sprintf("Stall(%+v)", *p)
 }
 
+// How far a metastore node's disk had got. A disk that is found short of it has gone back in time.
+//
+// Attributes:
+//   - Node
+//   - Process: A random name for the process that reported it.
+//   - Writes: How many times the node had ever stored entries or a vote.
+type DiskProgress struct {
+	Node    string `thrift:"node,1" db:"node" json:"node"`
+	Process string `thrift:"process,2" db:"process" json:"process"`
+	Writes  int64  `thrift:"writes,3" db:"writes" json:"writes"`
+}
+
+func NewDiskProgress() *DiskProgress {
+	return &DiskProgress{}
+}
+
+func (p *DiskProgress) GetNode() string {
+	return p.Node
+}
+
+func (p *DiskProgress) GetProcess() string {
+	return p.Process
+}
+
+func (p *DiskProgress) GetWrites() int64 {
+	return p.Writes
+}
+func (p *DiskProgress) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *DiskProgress) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Node = v
+	}
+	return nil
+}
+
+func (p *DiskProgress) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Process = v
+	}
+	return nil
+}
+
+func (p *DiskProgress) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Writes = v
+	}
+	return nil
+}
+
+func (p *DiskProgress) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "DiskProgress"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *DiskProgress) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:node: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Node)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.node (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:node: ", p), err)
+	}
+	return err
+}
+
+func (p *DiskProgress) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "process", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:process: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Process)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.process (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:process: ", p), err)
+	}
+	return err
+}
+
+func (p *DiskProgress) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "writes", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:writes: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Writes)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.writes (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:writes: ", p), err)
+	}
+	return err
+}
+
+func (p *DiskProgress) Equals(other *DiskProgress) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Node != other.Node {
+		return false
+	}
+	if p.Process != other.Process {
+		return false
+	}
+	if p.Writes != other.Writes {
+		return false
+	}
+	return true
+}
+
+func (p *DiskProgress) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("DiskProgress(%+v)", *p)
+}
+
 // Attributes:
 //   - Node: The node as it sees itself; `live`, `draining` and `owed_share` are ignored.
 //   - UsedBytes: A bookie's disk.
 //   - FreeBytes
 //   - Buried: Tombstones that a bookie has durably carried out since its last answered heartbeat.
-//   - Applied: The version of a metastore node's own copy of the metadata.
+//   - Applied: The version of a metastore node's or a broker's own copy of the metadata.
 //   - Damaged: Some of the ledgers in which a bookie knows of damage. Each is repeated until it is mended or deleted.
 //   - Era: The highest era that a bookie has ever seen.
 //   - Stalls: Some of the topics in which a broker's partitions refuse writes.
+//   - Progress: A metastore node's own.
+//   - LastLedger: The highest ledger id that a bookie holds.
 type Heartbeat struct {
 	Node      *Node        `thrift:"node,1" db:"node" json:"node"`
 	UsedBytes int64        `thrift:"used_bytes,2" db:"used_bytes" json:"used_bytes"`
@@ -22548,6 +22751,9 @@ type Heartbeat struct {
 	Era       int64        `thrift:"era,7" db:"era" json:"era"`
 	// unused fields # 8 to 199
 	Stalls []*Stall `thrift:"stalls,200" db:"stalls" json:"stalls"`
+	// unused fields # 201 to 239
+	Progress   *DiskProgress `thrift:"progress,240" db:"progress" json:"progress,omitempty"`
+	LastLedger int64         `thrift:"last_ledger,241" db:"last_ledger" json:"last_ledger"`
 }
 
 func NewHeartbeat() *Heartbeat {
@@ -22590,8 +22796,25 @@ func (p *Heartbeat) GetEra() int64 {
 func (p *Heartbeat) GetStalls() []*Stall {
 	return p.Stalls
 }
+
+var Heartbeat_Progress_DEFAULT *DiskProgress
+
+func (p *Heartbeat) GetProgress() *DiskProgress {
+	if !p.IsSetProgress() {
+		return Heartbeat_Progress_DEFAULT
+	}
+	return p.Progress
+}
+
+func (p *Heartbeat) GetLastLedger() int64 {
+	return p.LastLedger
+}
 func (p *Heartbeat) IsSetNode() bool {
 	return p.Node != nil
+}
+
+func (p *Heartbeat) IsSetProgress() bool {
+	return p.Progress != nil
 }
 
 func (p *Heartbeat) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -22681,6 +22904,26 @@ func (p *Heartbeat) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 200:
 			if fieldTypeId == thrift.LIST {
 				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 240:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField240(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 241:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField241(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -22809,6 +23052,23 @@ func (p *Heartbeat) ReadField200(ctx context.Context, iprot thrift.TProtocol) er
 	return nil
 }
 
+func (p *Heartbeat) ReadField240(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Progress = &DiskProgress{}
+	if err := p.Progress.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Progress), err)
+	}
+	return nil
+}
+
+func (p *Heartbeat) ReadField241(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 241: ", err)
+	} else {
+		p.LastLedger = v
+	}
+	return nil
+}
+
 func (p *Heartbeat) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Heartbeat"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -22836,6 +23096,12 @@ func (p *Heartbeat) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField200(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField240(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField241(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -22976,6 +23242,34 @@ func (p *Heartbeat) writeField200(ctx context.Context, oprot thrift.TProtocol) (
 	return err
 }
 
+func (p *Heartbeat) writeField240(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetProgress() {
+		if err := oprot.WriteFieldBegin(ctx, "progress", thrift.STRUCT, 240); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 240:progress: ", p), err)
+		}
+		if err := p.Progress.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Progress), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 240:progress: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Heartbeat) writeField241(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "last_ledger", thrift.I64, 241); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 241:last_ledger: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.LastLedger)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.last_ledger (241) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 241:last_ledger: ", p), err)
+	}
+	return err
+}
+
 func (p *Heartbeat) Equals(other *Heartbeat) bool {
 	if p == other {
 		return true
@@ -23024,6 +23318,12 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 			return false
 		}
 	}
+	if !p.Progress.Equals(other.Progress) {
+		return false
+	}
+	if p.LastLedger != other.LastLedger {
+		return false
+	}
 	return true
 }
 
@@ -23039,11 +23339,14 @@ func (p *Heartbeat) String() string {
 //   - Metastore: The addresses of the metastore's nodes.
 //   - Era: The cluster's era. A bookie takes no appends or orders of an earlier one.
 //   - Behind: A metastore node has yet to catch up with the leader.
+//   - Progress: For a metastore node, the progress of each of them.
 type Orders struct {
 	Tombstones []*Tombstone `thrift:"tombstones,1" db:"tombstones" json:"tombstones"`
 	Metastore  []string     `thrift:"metastore,2" db:"metastore" json:"metastore"`
 	Era        int64        `thrift:"era,3" db:"era" json:"era"`
 	Behind     bool         `thrift:"behind,4" db:"behind" json:"behind"`
+	// unused fields # 5 to 239
+	Progress []*DiskProgress `thrift:"progress,240" db:"progress" json:"progress,omitempty"`
 }
 
 func NewOrders() *Orders {
@@ -23065,6 +23368,16 @@ func (p *Orders) GetEra() int64 {
 func (p *Orders) GetBehind() bool {
 	return p.Behind
 }
+
+var Orders_Progress_DEFAULT []*DiskProgress
+
+func (p *Orders) GetProgress() []*DiskProgress {
+	return p.Progress
+}
+func (p *Orders) IsSetProgress() bool {
+	return p.Progress != nil
+}
+
 func (p *Orders) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -23112,6 +23425,16 @@ func (p *Orders) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 4:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 240:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField240(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -23194,6 +23517,26 @@ func (p *Orders) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Orders) ReadField240(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*DiskProgress, 0, size)
+	p.Progress = tSlice
+	for i := 0; i < size; i++ {
+		_elem58 := &DiskProgress{}
+		if err := _elem58.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem58), err)
+		}
+		p.Progress = append(p.Progress, _elem58)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
 func (p *Orders) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Orders"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -23209,6 +23552,9 @@ func (p *Orders) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField240(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -23289,6 +23635,29 @@ func (p *Orders) writeField4(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
+func (p *Orders) writeField240(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetProgress() {
+		if err := oprot.WriteFieldBegin(ctx, "progress", thrift.LIST, 240); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 240:progress: ", p), err)
+		}
+		if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Progress)); err != nil {
+			return thrift.PrependError("error writing list begin: ", err)
+		}
+		for _, v := range p.Progress {
+			if err := v.Write(ctx, oprot); err != nil {
+				return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+			}
+		}
+		if err := oprot.WriteListEnd(ctx); err != nil {
+			return thrift.PrependError("error writing list end: ", err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 240:progress: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Orders) Equals(other *Orders) bool {
 	if p == other {
 		return true
@@ -23299,8 +23668,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src58 := other.Tombstones[i]
-		if !_tgt.Equals(_src58) {
+		_src59 := other.Tombstones[i]
+		if !_tgt.Equals(_src59) {
 			return false
 		}
 	}
@@ -23308,8 +23677,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Metastore {
-		_src59 := other.Metastore[i]
-		if _tgt != _src59 {
+		_src60 := other.Metastore[i]
+		if _tgt != _src60 {
 			return false
 		}
 	}
@@ -23318,6 +23687,15 @@ func (p *Orders) Equals(other *Orders) bool {
 	}
 	if p.Behind != other.Behind {
 		return false
+	}
+	if len(p.Progress) != len(other.Progress) {
+		return false
+	}
+	for i, _tgt := range p.Progress {
+		_src61 := other.Progress[i]
+		if !_tgt.Equals(_src61) {
+			return false
+		}
 	}
 	return true
 }
@@ -23839,13 +24217,13 @@ func (p *Health) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Problems = tSlice
 	for i := 0; i < size; i++ {
-		var _elem60 string
+		var _elem62 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem60 = v
+			_elem62 = v
 		}
-		p.Problems = append(p.Problems, _elem60)
+		p.Problems = append(p.Problems, _elem62)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -23870,11 +24248,11 @@ func (p *Health) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*NodeHealth, 0, size)
 	p.Nodes = tSlice
 	for i := 0; i < size; i++ {
-		_elem61 := &NodeHealth{}
-		if err := _elem61.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem61), err)
+		_elem63 := &NodeHealth{}
+		if err := _elem63.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem63), err)
 		}
-		p.Nodes = append(p.Nodes, _elem61)
+		p.Nodes = append(p.Nodes, _elem63)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -23971,8 +24349,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Problems {
-		_src62 := other.Problems[i]
-		if _tgt != _src62 {
+		_src64 := other.Problems[i]
+		if _tgt != _src64 {
 			return false
 		}
 	}
@@ -23983,8 +24361,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Nodes {
-		_src63 := other.Nodes[i]
-		if !_tgt.Equals(_src63) {
+		_src65 := other.Nodes[i]
+		if !_tgt.Equals(_src65) {
 			return false
 		}
 	}
@@ -24633,11 +25011,11 @@ func (p *Forgetting) ReadField2(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Loss, 0, size)
 	p.Losses = tSlice
 	for i := 0; i < size; i++ {
-		_elem64 := &Loss{}
-		if err := _elem64.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem64), err)
+		_elem66 := &Loss{}
+		if err := _elem66.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem66), err)
 		}
-		p.Losses = append(p.Losses, _elem64)
+		p.Losses = append(p.Losses, _elem66)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -24713,8 +25091,8 @@ func (p *Forgetting) Equals(other *Forgetting) bool {
 		return false
 	}
 	for i, _tgt := range p.Losses {
-		_src65 := other.Losses[i]
-		if !_tgt.Equals(_src65) {
+		_src67 := other.Losses[i]
+		if !_tgt.Equals(_src67) {
 			return false
 		}
 	}
@@ -24790,11 +25168,11 @@ func (p *Entry) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem66 := &Command{}
-		if err := _elem66.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem66), err)
+		_elem68 := &Command{}
+		if err := _elem68.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem68), err)
 		}
-		p.Commands = append(p.Commands, _elem66)
+		p.Commands = append(p.Commands, _elem68)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -24851,8 +25229,8 @@ func (p *Entry) Equals(other *Entry) bool {
 		return false
 	}
 	for i, _tgt := range p.Commands {
-		_src67 := other.Commands[i]
-		if !_tgt.Equals(_src67) {
+		_src69 := other.Commands[i]
+		if !_tgt.Equals(_src69) {
 			return false
 		}
 	}
@@ -24864,6 +25242,844 @@ func (p *Entry) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("Entry(%+v)", *p)
+}
+
+// A Raft entry, as it is stored.
+//
+// Attributes:
+//   - Index
+//   - Term
+//   - Kind
+//   - Data
+type LogEntry struct {
+	Index int64  `thrift:"index,1" db:"index" json:"index"`
+	Term  int64  `thrift:"term,2" db:"term" json:"term"`
+	Kind  int8   `thrift:"kind,3" db:"kind" json:"kind"`
+	Data  []byte `thrift:"data,4" db:"data" json:"data"`
+}
+
+func NewLogEntry() *LogEntry {
+	return &LogEntry{}
+}
+
+func (p *LogEntry) GetIndex() int64 {
+	return p.Index
+}
+
+func (p *LogEntry) GetTerm() int64 {
+	return p.Term
+}
+
+func (p *LogEntry) GetKind() int8 {
+	return p.Kind
+}
+
+func (p *LogEntry) GetData() []byte {
+	return p.Data
+}
+func (p *LogEntry) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.BYTE {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *LogEntry) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Index = v
+	}
+	return nil
+}
+
+func (p *LogEntry) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Term = v
+	}
+	return nil
+}
+
+func (p *LogEntry) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadByte(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		temp := int8(v)
+		p.Kind = temp
+	}
+	return nil
+}
+
+func (p *LogEntry) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBinary(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Data = v
+	}
+	return nil
+}
+
+func (p *LogEntry) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "LogEntry"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *LogEntry) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "index", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:index: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Index)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.index (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:index: ", p), err)
+	}
+	return err
+}
+
+func (p *LogEntry) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "term", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:term: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Term)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.term (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:term: ", p), err)
+	}
+	return err
+}
+
+func (p *LogEntry) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "kind", thrift.BYTE, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:kind: ", p), err)
+	}
+	if err := oprot.WriteByte(ctx, int8(p.Kind)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.kind (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:kind: ", p), err)
+	}
+	return err
+}
+
+func (p *LogEntry) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "data", thrift.STRING, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:data: ", p), err)
+	}
+	if err := oprot.WriteBinary(ctx, p.Data); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.data (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:data: ", p), err)
+	}
+	return err
+}
+
+func (p *LogEntry) Equals(other *LogEntry) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Index != other.Index {
+		return false
+	}
+	if p.Term != other.Term {
+		return false
+	}
+	if p.Kind != other.Kind {
+		return false
+	}
+	if bytes.Compare(p.Data, other.Data) != 0 {
+		return false
+	}
+	return true
+}
+
+func (p *LogEntry) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("LogEntry(%+v)", *p)
+}
+
+// What a metastore node keeps beside its entries.
+//
+// Attributes:
+//   - Term
+//   - VoteTerm
+//   - Vote
+//   - Writes: As in DiskProgress.
+//   - Peers: The furthest that it has seen each other node get.
+//   - Doubt: Why the log may lack what the node has acknowledged, until a leader has caught it up.
+//   - Loss: How the metastore as a whole was found to have lost confirmed changes. The node does not start again.
+type LogState struct {
+	Term     int64           `thrift:"term,1" db:"term" json:"term"`
+	VoteTerm int64           `thrift:"vote_term,2" db:"vote_term" json:"vote_term"`
+	Vote     string          `thrift:"vote,3" db:"vote" json:"vote"`
+	Writes   int64           `thrift:"writes,4" db:"writes" json:"writes"`
+	Peers    []*DiskProgress `thrift:"peers,5" db:"peers" json:"peers"`
+	Doubt    string          `thrift:"doubt,6" db:"doubt" json:"doubt"`
+	Loss     string          `thrift:"loss,7" db:"loss" json:"loss"`
+}
+
+func NewLogState() *LogState {
+	return &LogState{}
+}
+
+func (p *LogState) GetTerm() int64 {
+	return p.Term
+}
+
+func (p *LogState) GetVoteTerm() int64 {
+	return p.VoteTerm
+}
+
+func (p *LogState) GetVote() string {
+	return p.Vote
+}
+
+func (p *LogState) GetWrites() int64 {
+	return p.Writes
+}
+
+func (p *LogState) GetPeers() []*DiskProgress {
+	return p.Peers
+}
+
+func (p *LogState) GetDoubt() string {
+	return p.Doubt
+}
+
+func (p *LogState) GetLoss() string {
+	return p.Loss
+}
+func (p *LogState) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 5:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *LogState) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Term = v
+	}
+	return nil
+}
+
+func (p *LogState) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.VoteTerm = v
+	}
+	return nil
+}
+
+func (p *LogState) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Vote = v
+	}
+	return nil
+}
+
+func (p *LogState) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.Writes = v
+	}
+	return nil
+}
+
+func (p *LogState) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*DiskProgress, 0, size)
+	p.Peers = tSlice
+	for i := 0; i < size; i++ {
+		_elem70 := &DiskProgress{}
+		if err := _elem70.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem70), err)
+		}
+		p.Peers = append(p.Peers, _elem70)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *LogState) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.Doubt = v
+	}
+	return nil
+}
+
+func (p *LogState) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.Loss = v
+	}
+	return nil
+}
+
+func (p *LogState) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "LogState"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *LogState) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "term", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:term: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Term)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.term (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:term: ", p), err)
+	}
+	return err
+}
+
+func (p *LogState) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "vote_term", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:vote_term: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.VoteTerm)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.vote_term (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:vote_term: ", p), err)
+	}
+	return err
+}
+
+func (p *LogState) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "vote", thrift.STRING, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:vote: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Vote)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.vote (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:vote: ", p), err)
+	}
+	return err
+}
+
+func (p *LogState) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "writes", thrift.I64, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:writes: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Writes)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.writes (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:writes: ", p), err)
+	}
+	return err
+}
+
+func (p *LogState) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "peers", thrift.LIST, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:peers: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Peers)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Peers {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:peers: ", p), err)
+	}
+	return err
+}
+
+func (p *LogState) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "doubt", thrift.STRING, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:doubt: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Doubt)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.doubt (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:doubt: ", p), err)
+	}
+	return err
+}
+
+func (p *LogState) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "loss", thrift.STRING, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:loss: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Loss)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.loss (7) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:loss: ", p), err)
+	}
+	return err
+}
+
+func (p *LogState) Equals(other *LogState) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Term != other.Term {
+		return false
+	}
+	if p.VoteTerm != other.VoteTerm {
+		return false
+	}
+	if p.Vote != other.Vote {
+		return false
+	}
+	if p.Writes != other.Writes {
+		return false
+	}
+	if len(p.Peers) != len(other.Peers) {
+		return false
+	}
+	for i, _tgt := range p.Peers {
+		_src71 := other.Peers[i]
+		if !_tgt.Equals(_src71) {
+			return false
+		}
+	}
+	if p.Doubt != other.Doubt {
+		return false
+	}
+	if p.Loss != other.Loss {
+		return false
+	}
+	return true
+}
+
+func (p *LogState) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("LogState(%+v)", *p)
+}
+
+// One write to a metastore node's log file. Its entries replace any from their first index on.
+//
+// Attributes:
+//   - State
+//   - Entries
+type LogRecord struct {
+	State   *LogState   `thrift:"state,1" db:"state" json:"state"`
+	Entries []*LogEntry `thrift:"entries,2" db:"entries" json:"entries"`
+}
+
+func NewLogRecord() *LogRecord {
+	return &LogRecord{}
+}
+
+var LogRecord_State_DEFAULT *LogState
+
+func (p *LogRecord) GetState() *LogState {
+	if !p.IsSetState() {
+		return LogRecord_State_DEFAULT
+	}
+	return p.State
+}
+
+func (p *LogRecord) GetEntries() []*LogEntry {
+	return p.Entries
+}
+func (p *LogRecord) IsSetState() bool {
+	return p.State != nil
+}
+
+func (p *LogRecord) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *LogRecord) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.State = &LogState{}
+	if err := p.State.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.State), err)
+	}
+	return nil
+}
+
+func (p *LogRecord) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*LogEntry, 0, size)
+	p.Entries = tSlice
+	for i := 0; i < size; i++ {
+		_elem72 := &LogEntry{}
+		if err := _elem72.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem72), err)
+		}
+		p.Entries = append(p.Entries, _elem72)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *LogRecord) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "LogRecord"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *LogRecord) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "state", thrift.STRUCT, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:state: ", p), err)
+	}
+	if err := p.State.Write(ctx, oprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.State), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:state: ", p), err)
+	}
+	return err
+}
+
+func (p *LogRecord) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "entries", thrift.LIST, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:entries: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Entries)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Entries {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:entries: ", p), err)
+	}
+	return err
+}
+
+func (p *LogRecord) Equals(other *LogRecord) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if !p.State.Equals(other.State) {
+		return false
+	}
+	if len(p.Entries) != len(other.Entries) {
+		return false
+	}
+	for i, _tgt := range p.Entries {
+		_src73 := other.Entries[i]
+		if !_tgt.Equals(_src73) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *LogRecord) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("LogRecord(%+v)", *p)
 }
 
 // What a snapshot's file holds: the metadata, and where in the Raft log it stands.
@@ -25026,13 +26242,13 @@ func (p *Snapshot) ReadField3(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Voters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem68 string
+		var _elem74 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem68 = v
+			_elem74 = v
 		}
-		p.Voters = append(p.Voters, _elem68)
+		p.Voters = append(p.Voters, _elem74)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25048,13 +26264,13 @@ func (p *Snapshot) ReadField4(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Nonvoters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem69 string
+		var _elem75 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem69 = v
+			_elem75 = v
 		}
-		p.Nonvoters = append(p.Nonvoters, _elem69)
+		p.Nonvoters = append(p.Nonvoters, _elem75)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25223,8 +26439,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Voters {
-		_src70 := other.Voters[i]
-		if _tgt != _src70 {
+		_src76 := other.Voters[i]
+		if _tgt != _src76 {
 			return false
 		}
 	}
@@ -25232,8 +26448,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Nonvoters {
-		_src71 := other.Nonvoters[i]
-		if _tgt != _src71 {
+		_src77 := other.Nonvoters[i]
+		if _tgt != _src77 {
 			return false
 		}
 	}
@@ -25263,6 +26479,13 @@ func (p *Snapshot) String() string {
 //   - Begun: It holds some of a Raft log.
 //   - Leader: The leader's address, if it is known.
 //   - Peers: The names of the peers that it was started with, its own included, in order.
+//   - Process: As in DiskProgress, and how long that process has run.
+//   - UptimeMs
+//   - Term: Its Raft term, and the term and index of its last entry.
+//   - LastTerm
+//   - LastIndex
+//   - Electable: It has a vote, and no reason to doubt its log.
+//   - Progress: The furthest that it has seen each metastore node get.
 type Greeting struct {
 	Cluster string   `thrift:"cluster,1" db:"cluster" json:"cluster"`
 	ID      string   `thrift:"id,2" db:"id" json:"id"`
@@ -25271,6 +26494,14 @@ type Greeting struct {
 	Begun   bool     `thrift:"begun,5" db:"begun" json:"begun"`
 	Leader  string   `thrift:"leader,6" db:"leader" json:"leader"`
 	Peers   []string `thrift:"peers,7" db:"peers" json:"peers"`
+	// unused fields # 8 to 239
+	Process   string          `thrift:"process,240" db:"process" json:"process"`
+	UptimeMs  int64           `thrift:"uptime_ms,241" db:"uptime_ms" json:"uptime_ms"`
+	Term      int64           `thrift:"term,242" db:"term" json:"term"`
+	LastTerm  int64           `thrift:"last_term,243" db:"last_term" json:"last_term"`
+	LastIndex int64           `thrift:"last_index,244" db:"last_index" json:"last_index"`
+	Electable bool            `thrift:"electable,245" db:"electable" json:"electable"`
+	Progress  []*DiskProgress `thrift:"progress,246" db:"progress" json:"progress,omitempty"`
 }
 
 func NewGreeting() *Greeting {
@@ -25304,6 +26535,40 @@ func (p *Greeting) GetLeader() string {
 func (p *Greeting) GetPeers() []string {
 	return p.Peers
 }
+
+func (p *Greeting) GetProcess() string {
+	return p.Process
+}
+
+func (p *Greeting) GetUptimeMs() int64 {
+	return p.UptimeMs
+}
+
+func (p *Greeting) GetTerm() int64 {
+	return p.Term
+}
+
+func (p *Greeting) GetLastTerm() int64 {
+	return p.LastTerm
+}
+
+func (p *Greeting) GetLastIndex() int64 {
+	return p.LastIndex
+}
+
+func (p *Greeting) GetElectable() bool {
+	return p.Electable
+}
+
+var Greeting_Progress_DEFAULT []*DiskProgress
+
+func (p *Greeting) GetProgress() []*DiskProgress {
+	return p.Progress
+}
+func (p *Greeting) IsSetProgress() bool {
+	return p.Progress != nil
+}
+
 func (p *Greeting) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -25388,6 +26653,76 @@ func (p *Greeting) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 240:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField240(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 241:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField241(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 242:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField242(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 243:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField243(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 244:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField244(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 245:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField245(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 246:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField246(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -25465,13 +26800,87 @@ func (p *Greeting) ReadField7(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Peers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem72 string
+		var _elem78 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem72 = v
+			_elem78 = v
 		}
-		p.Peers = append(p.Peers, _elem72)
+		p.Peers = append(p.Peers, _elem78)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Greeting) ReadField240(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 240: ", err)
+	} else {
+		p.Process = v
+	}
+	return nil
+}
+
+func (p *Greeting) ReadField241(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 241: ", err)
+	} else {
+		p.UptimeMs = v
+	}
+	return nil
+}
+
+func (p *Greeting) ReadField242(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 242: ", err)
+	} else {
+		p.Term = v
+	}
+	return nil
+}
+
+func (p *Greeting) ReadField243(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 243: ", err)
+	} else {
+		p.LastTerm = v
+	}
+	return nil
+}
+
+func (p *Greeting) ReadField244(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 244: ", err)
+	} else {
+		p.LastIndex = v
+	}
+	return nil
+}
+
+func (p *Greeting) ReadField245(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 245: ", err)
+	} else {
+		p.Electable = v
+	}
+	return nil
+}
+
+func (p *Greeting) ReadField246(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*DiskProgress, 0, size)
+	p.Progress = tSlice
+	for i := 0; i < size; i++ {
+		_elem79 := &DiskProgress{}
+		if err := _elem79.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem79), err)
+		}
+		p.Progress = append(p.Progress, _elem79)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25503,6 +26912,27 @@ func (p *Greeting) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField240(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField241(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField242(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField243(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField244(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField245(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField246(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -25614,6 +27044,107 @@ func (p *Greeting) writeField7(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
+func (p *Greeting) writeField240(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "process", thrift.STRING, 240); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 240:process: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Process)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.process (240) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 240:process: ", p), err)
+	}
+	return err
+}
+
+func (p *Greeting) writeField241(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "uptime_ms", thrift.I64, 241); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 241:uptime_ms: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.UptimeMs)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.uptime_ms (241) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 241:uptime_ms: ", p), err)
+	}
+	return err
+}
+
+func (p *Greeting) writeField242(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "term", thrift.I64, 242); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 242:term: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Term)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.term (242) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 242:term: ", p), err)
+	}
+	return err
+}
+
+func (p *Greeting) writeField243(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "last_term", thrift.I64, 243); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 243:last_term: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.LastTerm)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.last_term (243) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 243:last_term: ", p), err)
+	}
+	return err
+}
+
+func (p *Greeting) writeField244(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "last_index", thrift.I64, 244); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 244:last_index: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.LastIndex)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.last_index (244) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 244:last_index: ", p), err)
+	}
+	return err
+}
+
+func (p *Greeting) writeField245(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "electable", thrift.BOOL, 245); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 245:electable: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Electable)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.electable (245) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 245:electable: ", p), err)
+	}
+	return err
+}
+
+func (p *Greeting) writeField246(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetProgress() {
+		if err := oprot.WriteFieldBegin(ctx, "progress", thrift.LIST, 246); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 246:progress: ", p), err)
+		}
+		if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Progress)); err != nil {
+			return thrift.PrependError("error writing list begin: ", err)
+		}
+		for _, v := range p.Progress {
+			if err := v.Write(ctx, oprot); err != nil {
+				return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+			}
+		}
+		if err := oprot.WriteListEnd(ctx); err != nil {
+			return thrift.PrependError("error writing list end: ", err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 246:progress: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Greeting) Equals(other *Greeting) bool {
 	if p == other {
 		return true
@@ -25642,8 +27173,35 @@ func (p *Greeting) Equals(other *Greeting) bool {
 		return false
 	}
 	for i, _tgt := range p.Peers {
-		_src73 := other.Peers[i]
-		if _tgt != _src73 {
+		_src80 := other.Peers[i]
+		if _tgt != _src80 {
+			return false
+		}
+	}
+	if p.Process != other.Process {
+		return false
+	}
+	if p.UptimeMs != other.UptimeMs {
+		return false
+	}
+	if p.Term != other.Term {
+		return false
+	}
+	if p.LastTerm != other.LastTerm {
+		return false
+	}
+	if p.LastIndex != other.LastIndex {
+		return false
+	}
+	if p.Electable != other.Electable {
+		return false
+	}
+	if len(p.Progress) != len(other.Progress) {
+		return false
+	}
+	for i, _tgt := range p.Progress {
+		_src81 := other.Progress[i]
+		if !_tgt.Equals(_src81) {
 			return false
 		}
 	}
@@ -25919,68 +27477,12 @@ func (p *MetastoreClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 //   - Cluster
 //   - Commands
 func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands []*Command) (_r *Outcomes, _err error) {
-	var _args74 MetastoreProposeArgs
-	_args74.Cluster = cluster
-	_args74.Commands = commands
-	var _result76 MetastoreProposeResult
-	var _meta75 thrift.ResponseMeta
-	_meta75, _err = p.Client_().Call(ctx, "propose", &_args74, &_result76)
-	p.SetLastResponseMeta_(_meta75)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result76.Error != nil:
-		return _r, _result76.Error
-	}
-
-	if _ret77 := _result76.GetSuccess(); _ret77 != nil {
-		return _ret77, nil
-	}
-	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "propose failed: unknown result")
-}
-
-// Returns the changes after a version, waiting up to `wait_ms` for one. Version 0 gets a full update.
-//
-// Parameters:
-//   - Cluster
-//   - After
-//   - WaitMs
-func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64, wait_ms int32) (_r *Update, _err error) {
-	var _args78 MetastoreWatchArgs
-	_args78.Cluster = cluster
-	_args78.After = after
-	_args78.WaitMs = wait_ms
-	var _result80 MetastoreWatchResult
-	var _meta79 thrift.ResponseMeta
-	_meta79, _err = p.Client_().Call(ctx, "watch", &_args78, &_result80)
-	p.SetLastResponseMeta_(_meta79)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result80.Error != nil:
-		return _r, _result80.Error
-	}
-
-	if _ret81 := _result80.GetSuccess(); _ret81 != nil {
-		return _ret81, nil
-	}
-	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "watch failed: unknown result")
-}
-
-// Reflects every command answered before the call began. `node` may be empty.
-//
-// Parameters:
-//   - Cluster
-//   - Node
-func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node string) (_r *Standing, _err error) {
-	var _args82 MetastoreStandingArgs
+	var _args82 MetastoreProposeArgs
 	_args82.Cluster = cluster
-	_args82.Node = node
-	var _result84 MetastoreStandingResult
+	_args82.Commands = commands
+	var _result84 MetastoreProposeResult
 	var _meta83 thrift.ResponseMeta
-	_meta83, _err = p.Client_().Call(ctx, "standing", &_args82, &_result84)
+	_meta83, _err = p.Client_().Call(ctx, "propose", &_args82, &_result84)
 	p.SetLastResponseMeta_(_meta83)
 	if _err != nil {
 		return
@@ -25993,21 +27495,23 @@ func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node str
 	if _ret85 := _result84.GetSuccess(); _ret85 != nil {
 		return _ret85, nil
 	}
-	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "standing failed: unknown result")
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "propose failed: unknown result")
 }
 
-// Answers once the metadata records the node as it describes itself, and as live.
+// Returns the changes after a version, waiting up to `wait_ms` for one. Version 0 gets a full update.
 //
 // Parameters:
 //   - Cluster
-//   - Heartbeat
-func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *Orders, _err error) {
-	var _args86 MetastoreHeartbeatArgs
+//   - After
+//   - WaitMs
+func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64, wait_ms int32) (_r *Update, _err error) {
+	var _args86 MetastoreWatchArgs
 	_args86.Cluster = cluster
-	_args86.Heartbeat = heartbeat
-	var _result88 MetastoreHeartbeatResult
+	_args86.After = after
+	_args86.WaitMs = wait_ms
+	var _result88 MetastoreWatchResult
 	var _meta87 thrift.ResponseMeta
-	_meta87, _err = p.Client_().Call(ctx, "heartbeat", &_args86, &_result88)
+	_meta87, _err = p.Client_().Call(ctx, "watch", &_args86, &_result88)
 	p.SetLastResponseMeta_(_meta87)
 	if _err != nil {
 		return
@@ -26020,17 +27524,21 @@ func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbe
 	if _ret89 := _result88.GetSuccess(); _ret89 != nil {
 		return _ret89, nil
 	}
-	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "watch failed: unknown result")
 }
 
+// Reflects every command answered before the call began. `node` may be empty.
+//
 // Parameters:
 //   - Cluster
-func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Health, _err error) {
-	var _args90 MetastoreHealthArgs
+//   - Node
+func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node string) (_r *Standing, _err error) {
+	var _args90 MetastoreStandingArgs
 	_args90.Cluster = cluster
-	var _result92 MetastoreHealthResult
+	_args90.Node = node
+	var _result92 MetastoreStandingResult
 	var _meta91 thrift.ResponseMeta
-	_meta91, _err = p.Client_().Call(ctx, "health", &_args90, &_result92)
+	_meta91, _err = p.Client_().Call(ctx, "standing", &_args90, &_result92)
 	p.SetLastResponseMeta_(_meta91)
 	if _err != nil {
 		return
@@ -26042,6 +27550,56 @@ func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Healt
 
 	if _ret93 := _result92.GetSuccess(); _ret93 != nil {
 		return _ret93, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "standing failed: unknown result")
+}
+
+// Answers once the metadata records the node as it describes itself, and as live.
+//
+// Parameters:
+//   - Cluster
+//   - Heartbeat
+func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *Orders, _err error) {
+	var _args94 MetastoreHeartbeatArgs
+	_args94.Cluster = cluster
+	_args94.Heartbeat = heartbeat
+	var _result96 MetastoreHeartbeatResult
+	var _meta95 thrift.ResponseMeta
+	_meta95, _err = p.Client_().Call(ctx, "heartbeat", &_args94, &_result96)
+	p.SetLastResponseMeta_(_meta95)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result96.Error != nil:
+		return _r, _result96.Error
+	}
+
+	if _ret97 := _result96.GetSuccess(); _ret97 != nil {
+		return _ret97, nil
+	}
+	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
+}
+
+// Parameters:
+//   - Cluster
+func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Health, _err error) {
+	var _args98 MetastoreHealthArgs
+	_args98.Cluster = cluster
+	var _result100 MetastoreHealthResult
+	var _meta99 thrift.ResponseMeta
+	_meta99, _err = p.Client_().Call(ctx, "health", &_args98, &_result100)
+	p.SetLastResponseMeta_(_meta99)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result100.Error != nil:
+		return _r, _result100.Error
+	}
+
+	if _ret101 := _result100.GetSuccess(); _ret101 != nil {
+		return _ret101, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "health failed: unknown result")
 }
@@ -26057,25 +27615,25 @@ func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Healt
 //   - Cancel
 //   - Call
 func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string, cancel bool, call *Call) (_r *Draining, _err error) {
-	var _args94 MetastoreDrainArgs
-	_args94.Cluster = cluster
-	_args94.Node = node
-	_args94.Cancel = cancel
-	_args94.Call = call
-	var _result96 MetastoreDrainResult
-	var _meta95 thrift.ResponseMeta
-	_meta95, _err = p.Client_().Call(ctx, "drain", &_args94, &_result96)
-	p.SetLastResponseMeta_(_meta95)
+	var _args102 MetastoreDrainArgs
+	_args102.Cluster = cluster
+	_args102.Node = node
+	_args102.Cancel = cancel
+	_args102.Call = call
+	var _result104 MetastoreDrainResult
+	var _meta103 thrift.ResponseMeta
+	_meta103, _err = p.Client_().Call(ctx, "drain", &_args102, &_result104)
+	p.SetLastResponseMeta_(_meta103)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result96.Error != nil:
-		return _r, _result96.Error
+	case _result104.Error != nil:
+		return _r, _result104.Error
 	}
 
-	if _ret97 := _result96.GetSuccess(); _ret97 != nil {
-		return _ret97, nil
+	if _ret105 := _result104.GetSuccess(); _ret105 != nil {
+		return _ret105, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drain failed: unknown result")
 }
@@ -26090,25 +27648,25 @@ func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string
 //   - Confirm
 //   - Call
 func (p *MetastoreClient) Forget(ctx context.Context, cluster string, node string, confirm bool, call *Call) (_r *Forgetting, _err error) {
-	var _args98 MetastoreForgetArgs
-	_args98.Cluster = cluster
-	_args98.Node = node
-	_args98.Confirm = confirm
-	_args98.Call = call
-	var _result100 MetastoreForgetResult
-	var _meta99 thrift.ResponseMeta
-	_meta99, _err = p.Client_().Call(ctx, "forget", &_args98, &_result100)
-	p.SetLastResponseMeta_(_meta99)
+	var _args106 MetastoreForgetArgs
+	_args106.Cluster = cluster
+	_args106.Node = node
+	_args106.Confirm = confirm
+	_args106.Call = call
+	var _result108 MetastoreForgetResult
+	var _meta107 thrift.ResponseMeta
+	_meta107, _err = p.Client_().Call(ctx, "forget", &_args106, &_result108)
+	p.SetLastResponseMeta_(_meta107)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result100.Error != nil:
-		return _r, _result100.Error
+	case _result108.Error != nil:
+		return _r, _result108.Error
 	}
 
-	if _ret101 := _result100.GetSuccess(); _ret101 != nil {
-		return _ret101, nil
+	if _ret109 := _result108.GetSuccess(); _ret109 != nil {
+		return _ret109, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forget failed: unknown result")
 }
@@ -26133,15 +27691,15 @@ func (p *MetastoreProcessor) ProcessorMap() map[string]thrift.TProcessorFunction
 
 func NewMetastoreProcessor(handler Metastore) *MetastoreProcessor {
 
-	self102 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self102.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
-	self102.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
-	self102.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
-	self102.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
-	self102.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
-	self102.processorMap["drain"] = &metastoreProcessorDrain{handler: handler}
-	self102.processorMap["forget"] = &metastoreProcessorForget{handler: handler}
-	return self102
+	self110 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self110.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
+	self110.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
+	self110.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
+	self110.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
+	self110.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
+	self110.processorMap["drain"] = &metastoreProcessorDrain{handler: handler}
+	self110.processorMap["forget"] = &metastoreProcessorForget{handler: handler}
+	return self110
 }
 
 func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -26154,12 +27712,12 @@ func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TP
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x103 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x111 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x103.Write(ctx, oprot)
+	x111.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x103
+	return false, x111
 
 }
 
@@ -26168,7 +27726,7 @@ type metastoreProcessorPropose struct {
 }
 
 func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err104 error
+	var _write_err112 error
 	args := MetastoreProposeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -26218,21 +27776,21 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc105 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
+			_exc113 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err104 = thrift.WrapTException(err2)
+				_write_err112 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc105.Write(ctx, oprot); _write_err104 == nil && err2 != nil {
-				_write_err104 = thrift.WrapTException(err2)
+			if err2 := _exc113.Write(ctx, oprot); _write_err112 == nil && err2 != nil {
+				_write_err112 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err104 == nil && err2 != nil {
-				_write_err104 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err112 == nil && err2 != nil {
+				_write_err112 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err104 == nil && err2 != nil {
-				_write_err104 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err112 == nil && err2 != nil {
+				_write_err112 = thrift.WrapTException(err2)
 			}
-			if _write_err104 != nil {
-				return false, thrift.WrapTException(_write_err104)
+			if _write_err112 != nil {
+				return false, thrift.WrapTException(_write_err112)
 			}
 			return true, err
 		}
@@ -26241,19 +27799,19 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.REPLY, seqId); err2 != nil {
-		_write_err104 = thrift.WrapTException(err2)
+		_write_err112 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err104 == nil && err2 != nil {
-		_write_err104 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err112 == nil && err2 != nil {
+		_write_err112 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err104 == nil && err2 != nil {
-		_write_err104 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err112 == nil && err2 != nil {
+		_write_err112 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err104 == nil && err2 != nil {
-		_write_err104 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err112 == nil && err2 != nil {
+		_write_err112 = thrift.WrapTException(err2)
 	}
-	if _write_err104 != nil {
-		return false, thrift.WrapTException(_write_err104)
+	if _write_err112 != nil {
+		return false, thrift.WrapTException(_write_err112)
 	}
 	return true, err
 }
@@ -26263,7 +27821,7 @@ type metastoreProcessorWatch struct {
 }
 
 func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err106 error
+	var _write_err114 error
 	args := MetastoreWatchArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -26313,21 +27871,21 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc107 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
+			_exc115 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err106 = thrift.WrapTException(err2)
+				_write_err114 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc107.Write(ctx, oprot); _write_err106 == nil && err2 != nil {
-				_write_err106 = thrift.WrapTException(err2)
+			if err2 := _exc115.Write(ctx, oprot); _write_err114 == nil && err2 != nil {
+				_write_err114 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err106 == nil && err2 != nil {
-				_write_err106 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err114 == nil && err2 != nil {
+				_write_err114 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err106 == nil && err2 != nil {
-				_write_err106 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err114 == nil && err2 != nil {
+				_write_err114 = thrift.WrapTException(err2)
 			}
-			if _write_err106 != nil {
-				return false, thrift.WrapTException(_write_err106)
+			if _write_err114 != nil {
+				return false, thrift.WrapTException(_write_err114)
 			}
 			return true, err
 		}
@@ -26336,19 +27894,19 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.REPLY, seqId); err2 != nil {
-		_write_err106 = thrift.WrapTException(err2)
+		_write_err114 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err106 == nil && err2 != nil {
-		_write_err106 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err114 == nil && err2 != nil {
+		_write_err114 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err106 == nil && err2 != nil {
-		_write_err106 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err114 == nil && err2 != nil {
+		_write_err114 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err106 == nil && err2 != nil {
-		_write_err106 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err114 == nil && err2 != nil {
+		_write_err114 = thrift.WrapTException(err2)
 	}
-	if _write_err106 != nil {
-		return false, thrift.WrapTException(_write_err106)
+	if _write_err114 != nil {
+		return false, thrift.WrapTException(_write_err114)
 	}
 	return true, err
 }
@@ -26358,7 +27916,7 @@ type metastoreProcessorStanding struct {
 }
 
 func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err108 error
+	var _write_err116 error
 	args := MetastoreStandingArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -26408,21 +27966,21 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc109 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
+			_exc117 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err108 = thrift.WrapTException(err2)
+				_write_err116 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc109.Write(ctx, oprot); _write_err108 == nil && err2 != nil {
-				_write_err108 = thrift.WrapTException(err2)
+			if err2 := _exc117.Write(ctx, oprot); _write_err116 == nil && err2 != nil {
+				_write_err116 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err108 == nil && err2 != nil {
-				_write_err108 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err116 == nil && err2 != nil {
+				_write_err116 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err108 == nil && err2 != nil {
-				_write_err108 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err116 == nil && err2 != nil {
+				_write_err116 = thrift.WrapTException(err2)
 			}
-			if _write_err108 != nil {
-				return false, thrift.WrapTException(_write_err108)
+			if _write_err116 != nil {
+				return false, thrift.WrapTException(_write_err116)
 			}
 			return true, err
 		}
@@ -26431,19 +27989,19 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.REPLY, seqId); err2 != nil {
-		_write_err108 = thrift.WrapTException(err2)
+		_write_err116 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err108 == nil && err2 != nil {
-		_write_err108 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err116 == nil && err2 != nil {
+		_write_err116 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err108 == nil && err2 != nil {
-		_write_err108 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err116 == nil && err2 != nil {
+		_write_err116 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err108 == nil && err2 != nil {
-		_write_err108 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err116 == nil && err2 != nil {
+		_write_err116 = thrift.WrapTException(err2)
 	}
-	if _write_err108 != nil {
-		return false, thrift.WrapTException(_write_err108)
+	if _write_err116 != nil {
+		return false, thrift.WrapTException(_write_err116)
 	}
 	return true, err
 }
@@ -26453,7 +28011,7 @@ type metastoreProcessorHeartbeat struct {
 }
 
 func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err110 error
+	var _write_err118 error
 	args := MetastoreHeartbeatArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -26503,21 +28061,21 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc111 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
+			_exc119 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err110 = thrift.WrapTException(err2)
+				_write_err118 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc111.Write(ctx, oprot); _write_err110 == nil && err2 != nil {
-				_write_err110 = thrift.WrapTException(err2)
+			if err2 := _exc119.Write(ctx, oprot); _write_err118 == nil && err2 != nil {
+				_write_err118 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err110 == nil && err2 != nil {
-				_write_err110 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err118 == nil && err2 != nil {
+				_write_err118 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err110 == nil && err2 != nil {
-				_write_err110 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err118 == nil && err2 != nil {
+				_write_err118 = thrift.WrapTException(err2)
 			}
-			if _write_err110 != nil {
-				return false, thrift.WrapTException(_write_err110)
+			if _write_err118 != nil {
+				return false, thrift.WrapTException(_write_err118)
 			}
 			return true, err
 		}
@@ -26526,19 +28084,19 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.REPLY, seqId); err2 != nil {
-		_write_err110 = thrift.WrapTException(err2)
+		_write_err118 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err110 == nil && err2 != nil {
-		_write_err110 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err118 == nil && err2 != nil {
+		_write_err118 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err110 == nil && err2 != nil {
-		_write_err110 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err118 == nil && err2 != nil {
+		_write_err118 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err110 == nil && err2 != nil {
-		_write_err110 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err118 == nil && err2 != nil {
+		_write_err118 = thrift.WrapTException(err2)
 	}
-	if _write_err110 != nil {
-		return false, thrift.WrapTException(_write_err110)
+	if _write_err118 != nil {
+		return false, thrift.WrapTException(_write_err118)
 	}
 	return true, err
 }
@@ -26548,7 +28106,7 @@ type metastoreProcessorHealth struct {
 }
 
 func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err112 error
+	var _write_err120 error
 	args := MetastoreHealthArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -26598,21 +28156,21 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc113 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
+			_exc121 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err112 = thrift.WrapTException(err2)
+				_write_err120 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc113.Write(ctx, oprot); _write_err112 == nil && err2 != nil {
-				_write_err112 = thrift.WrapTException(err2)
+			if err2 := _exc121.Write(ctx, oprot); _write_err120 == nil && err2 != nil {
+				_write_err120 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err112 == nil && err2 != nil {
-				_write_err112 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err120 == nil && err2 != nil {
+				_write_err120 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err112 == nil && err2 != nil {
-				_write_err112 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err120 == nil && err2 != nil {
+				_write_err120 = thrift.WrapTException(err2)
 			}
-			if _write_err112 != nil {
-				return false, thrift.WrapTException(_write_err112)
+			if _write_err120 != nil {
+				return false, thrift.WrapTException(_write_err120)
 			}
 			return true, err
 		}
@@ -26621,19 +28179,19 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.REPLY, seqId); err2 != nil {
-		_write_err112 = thrift.WrapTException(err2)
+		_write_err120 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err112 == nil && err2 != nil {
-		_write_err112 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err120 == nil && err2 != nil {
+		_write_err120 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err112 == nil && err2 != nil {
-		_write_err112 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err120 == nil && err2 != nil {
+		_write_err120 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err112 == nil && err2 != nil {
-		_write_err112 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err120 == nil && err2 != nil {
+		_write_err120 = thrift.WrapTException(err2)
 	}
-	if _write_err112 != nil {
-		return false, thrift.WrapTException(_write_err112)
+	if _write_err120 != nil {
+		return false, thrift.WrapTException(_write_err120)
 	}
 	return true, err
 }
@@ -26643,7 +28201,7 @@ type metastoreProcessorDrain struct {
 }
 
 func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err114 error
+	var _write_err122 error
 	args := MetastoreDrainArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -26693,21 +28251,21 @@ func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc115 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drain: "+err2.Error())
+			_exc123 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drain: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err114 = thrift.WrapTException(err2)
+				_write_err122 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc115.Write(ctx, oprot); _write_err114 == nil && err2 != nil {
-				_write_err114 = thrift.WrapTException(err2)
+			if err2 := _exc123.Write(ctx, oprot); _write_err122 == nil && err2 != nil {
+				_write_err122 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err114 == nil && err2 != nil {
-				_write_err114 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err122 == nil && err2 != nil {
+				_write_err122 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err114 == nil && err2 != nil {
-				_write_err114 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err122 == nil && err2 != nil {
+				_write_err122 = thrift.WrapTException(err2)
 			}
-			if _write_err114 != nil {
-				return false, thrift.WrapTException(_write_err114)
+			if _write_err122 != nil {
+				return false, thrift.WrapTException(_write_err122)
 			}
 			return true, err
 		}
@@ -26716,19 +28274,19 @@ func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.REPLY, seqId); err2 != nil {
-		_write_err114 = thrift.WrapTException(err2)
+		_write_err122 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err114 == nil && err2 != nil {
-		_write_err114 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err122 == nil && err2 != nil {
+		_write_err122 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err114 == nil && err2 != nil {
-		_write_err114 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err122 == nil && err2 != nil {
+		_write_err122 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err114 == nil && err2 != nil {
-		_write_err114 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err122 == nil && err2 != nil {
+		_write_err122 = thrift.WrapTException(err2)
 	}
-	if _write_err114 != nil {
-		return false, thrift.WrapTException(_write_err114)
+	if _write_err122 != nil {
+		return false, thrift.WrapTException(_write_err122)
 	}
 	return true, err
 }
@@ -26738,7 +28296,7 @@ type metastoreProcessorForget struct {
 }
 
 func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err116 error
+	var _write_err124 error
 	args := MetastoreForgetArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -26788,21 +28346,21 @@ func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc117 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forget: "+err2.Error())
+			_exc125 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forget: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err116 = thrift.WrapTException(err2)
+				_write_err124 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc117.Write(ctx, oprot); _write_err116 == nil && err2 != nil {
-				_write_err116 = thrift.WrapTException(err2)
+			if err2 := _exc125.Write(ctx, oprot); _write_err124 == nil && err2 != nil {
+				_write_err124 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err116 == nil && err2 != nil {
-				_write_err116 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err124 == nil && err2 != nil {
+				_write_err124 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err116 == nil && err2 != nil {
-				_write_err116 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err124 == nil && err2 != nil {
+				_write_err124 = thrift.WrapTException(err2)
 			}
-			if _write_err116 != nil {
-				return false, thrift.WrapTException(_write_err116)
+			if _write_err124 != nil {
+				return false, thrift.WrapTException(_write_err124)
 			}
 			return true, err
 		}
@@ -26811,19 +28369,19 @@ func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.REPLY, seqId); err2 != nil {
-		_write_err116 = thrift.WrapTException(err2)
+		_write_err124 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err116 == nil && err2 != nil {
-		_write_err116 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err124 == nil && err2 != nil {
+		_write_err124 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err116 == nil && err2 != nil {
-		_write_err116 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err124 == nil && err2 != nil {
+		_write_err124 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err116 == nil && err2 != nil {
-		_write_err116 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err124 == nil && err2 != nil {
+		_write_err124 = thrift.WrapTException(err2)
 	}
-	if _write_err116 != nil {
-		return false, thrift.WrapTException(_write_err116)
+	if _write_err124 != nil {
+		return false, thrift.WrapTException(_write_err124)
 	}
 	return true, err
 }
@@ -26915,11 +28473,11 @@ func (p *MetastoreProposeArgs) ReadField2(ctx context.Context, iprot thrift.TPro
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem118 := &Command{}
-		if err := _elem118.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem118), err)
+		_elem126 := &Command{}
+		if err := _elem126.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem126), err)
 		}
-		p.Commands = append(p.Commands, _elem118)
+		p.Commands = append(p.Commands, _elem126)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -29172,17 +30730,17 @@ func NewPeerClient(c thrift.TClient) *PeerClient {
 // Parameters:
 //   - Caller
 func (p *PeerClient) Hello(ctx context.Context, caller *Greeting) (_r *Greeting, _err error) {
-	var _args119 PeerHelloArgs
-	_args119.Caller = caller
-	var _result121 PeerHelloResult
-	var _meta120 thrift.ResponseMeta
-	_meta120, _err = p.Client_().Call(ctx, "hello", &_args119, &_result121)
-	p.SetLastResponseMeta_(_meta120)
+	var _args127 PeerHelloArgs
+	_args127.Caller = caller
+	var _result129 PeerHelloResult
+	var _meta128 thrift.ResponseMeta
+	_meta128, _err = p.Client_().Call(ctx, "hello", &_args127, &_result129)
+	p.SetLastResponseMeta_(_meta128)
 	if _err != nil {
 		return
 	}
-	if _ret122 := _result121.GetSuccess(); _ret122 != nil {
-		return _ret122, nil
+	if _ret130 := _result129.GetSuccess(); _ret130 != nil {
+		return _ret130, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "hello failed: unknown result")
 }
@@ -29192,9 +30750,9 @@ type PeerProcessor struct {
 }
 
 func NewPeerProcessor(handler Peer) *PeerProcessor {
-	self123 := &PeerProcessor{NewMetastoreProcessor(handler)}
-	self123.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
-	return self123
+	self131 := &PeerProcessor{NewMetastoreProcessor(handler)}
+	self131.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
+	return self131
 }
 
 type peerProcessorHello struct {
@@ -29202,7 +30760,7 @@ type peerProcessorHello struct {
 }
 
 func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err124 error
+	var _write_err132 error
 	args := PeerHelloArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -29248,21 +30806,21 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 		if errors.Is(err2, thrift.ErrAbandonRequest) {
 			return false, thrift.WrapTException(err2)
 		}
-		_exc125 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
+		_exc133 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
 		if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.EXCEPTION, seqId); err2 != nil {
-			_write_err124 = thrift.WrapTException(err2)
+			_write_err132 = thrift.WrapTException(err2)
 		}
-		if err2 := _exc125.Write(ctx, oprot); _write_err124 == nil && err2 != nil {
-			_write_err124 = thrift.WrapTException(err2)
+		if err2 := _exc133.Write(ctx, oprot); _write_err132 == nil && err2 != nil {
+			_write_err132 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.WriteMessageEnd(ctx); _write_err124 == nil && err2 != nil {
-			_write_err124 = thrift.WrapTException(err2)
+		if err2 := oprot.WriteMessageEnd(ctx); _write_err132 == nil && err2 != nil {
+			_write_err132 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.Flush(ctx); _write_err124 == nil && err2 != nil {
-			_write_err124 = thrift.WrapTException(err2)
+		if err2 := oprot.Flush(ctx); _write_err132 == nil && err2 != nil {
+			_write_err132 = thrift.WrapTException(err2)
 		}
-		if _write_err124 != nil {
-			return false, thrift.WrapTException(_write_err124)
+		if _write_err132 != nil {
+			return false, thrift.WrapTException(_write_err132)
 		}
 		return true, err
 	} else {
@@ -29270,19 +30828,19 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.REPLY, seqId); err2 != nil {
-		_write_err124 = thrift.WrapTException(err2)
+		_write_err132 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err124 == nil && err2 != nil {
-		_write_err124 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err132 == nil && err2 != nil {
+		_write_err132 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err124 == nil && err2 != nil {
-		_write_err124 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err132 == nil && err2 != nil {
+		_write_err132 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err124 == nil && err2 != nil {
-		_write_err124 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err132 == nil && err2 != nil {
+		_write_err132 = thrift.WrapTException(err2)
 	}
-	if _write_err124 != nil {
-		return false, thrift.WrapTException(_write_err124)
+	if _write_err132 != nil {
+		return false, thrift.WrapTException(_write_err132)
 	}
 	return true, err
 }
