@@ -3,10 +3,10 @@
 //
 // A bookie is its disk: a wiped directory is another bookie, whatever its
 // address. Each start takes a new run, and appends meant for any other are
-// refused. It answers nothing until the metastore has told it the last run on
-// record, since only that shows whether the disk has gone back in time. From
-// then on it needs the metastore only to learn what it may delete, and to have
-// the damage that it finds repaired.
+// refused. It answers nothing until the metastore has told it the last run and
+// the copies on record, since only they show whether the disk has gone back in
+// time. From then on it needs the metastore only to learn what it may delete, and
+// to have the damage that it finds repaired.
 package bookie
 
 import (
@@ -129,6 +129,8 @@ type Server struct {
 	run atomic.Int64
 	// known says that the metastore has recorded the run.
 	known atomic.Bool
+	// duplicate is set while the start waits to learn whether another process has this id.
+	duplicate atomic.Pointer[error]
 
 	stop context.CancelFunc
 	done chan struct{}
@@ -210,6 +212,9 @@ func (s *Server) live(ctx context.Context, server *rpc.Server) {
 	if s.err = s.attend(ctx, graveyard); s.err == nil {
 		s.leave(ctx, graveyard)
 	}
+	if s.run.Load() != 0 && !s.known.Load() {
+		s.journal.AbandonRun()
+	}
 	s.stop()
 	server.Close()
 	s.pool.Close()
@@ -245,6 +250,9 @@ func (s *Server) Ready() error {
 	}
 	if err := s.journal.ReadOnly(); err != nil {
 		return fmt.Errorf("the bookie is %w", err)
+	}
+	if reason := s.duplicate.Load(); reason != nil {
+		return *reason
 	}
 	if !s.known.Load() {
 		return fmt.Errorf("%w: %w", errJoining, s.meta.Trouble())

@@ -40,6 +40,8 @@ exception BookieError {
    * there is none. With NO_SOURCE, the entry that was not supplied.
    */
   3: i64 entry
+  /** With UNAVAILABLE from a read, the disk itself gave the error. */
+  200: bool disk_failed
 }
 
 struct Entry {
@@ -78,6 +80,11 @@ struct FenceAnswer {
   1: i64 length
   /** The bookie never confirmed an entry at or past `length`. */
   2: bool sure
+  /**
+   * The run that was named, or a later one, did not end cleanly. The bookie cannot
+   * tell that from a disk that was put back to some moment of that run.
+   */
+  200: bool crashed
 }
 
 struct ReadRequest {
@@ -153,4 +160,11 @@ service Bookie {
 
   /** Returns all of those hashes, or none if there are exactly `known` of them. */
   list<string> listRevoked(1: string bookie, 2: i64 known) throws (1: BookieError error)
+
+  /**
+   * Returns the first ids above `after` of the ledgers that the bookie holds from
+   * before `era`, in order; none if there are no more. From then on it refuses
+   * appends to the earlier eras. Bookies of format 1 lack this call.
+   */
+  list<i64> listLedgers(1: string bookie, 2: i64 era, 3: i64 after) throws (1: BookieError error)
 }

@@ -156,8 +156,8 @@ func (b *testBookie) copy(ledger, stamp, length int64, sources ...*bookieapi.Sou
 func (b *testBookie) wantFence(run, ledger, length int64, sure bool) {
 	b.t.Helper()
 	got, err := b.api().Fence(b.t.Context(), &bookieapi.FenceRequest{Bookie: b.id, Run: run, Ledger: ledger})
-	if want := (&bookieapi.FenceAnswer{Length: length, Sure: sure}); !want.Equals(got) {
-		b.t.Fatalf("fence of ledger %d gave %v, %v; want %v", ledger, got, err, want)
+	if err != nil || got.Length != length || got.Sure != sure {
+		b.t.Fatalf("fence of ledger %d gave %v, %v; want length %d and sure %v", ledger, got, err, length, sure)
 	}
 }
 

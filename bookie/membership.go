@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/quire-mq/quire/bookie/internal/journal"
@@ -32,11 +33,14 @@ var errJoining = errors.New("the bookie is waiting for the metastore")
 // attend joins the cluster and sends heartbeats. It returns a fatal error, or nil
 // once ctx has ended.
 func (s *Server) attend(ctx context.Context, graveyard *graveyard) error {
-	standing, err := insist(ctx, s, func(ctx context.Context) (*metaapi.Standing, error) {
-		return s.meta.Standing(ctx, s.id)
-	})
+	var auditing sync.WaitGroup
+	defer auditing.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+
+	audit, err := s.join(ctx)
 	if err == nil {
-		err = s.join(standing)
+		auditing.Go(func() { audit.finish(ctx) })
 	}
 	for err == nil {
 		last := s.offline() != nil
@@ -48,7 +52,7 @@ func (s *Server) attend(ctx context.Context, graveyard *graveyard) error {
 			return nil
 		}
 	}
-	if errors.Is(err, context.Canceled) {
+	if errors.Is(err, context.Canceled) || errors.Is(err, meta.ErrUnreachable) {
 		return nil
 	}
 	return s.dirError(err)
@@ -84,12 +88,31 @@ func insist[T any](ctx context.Context, s *Server, call func(context.Context) (*
 	}
 }
 
-// join binds the disk to the cluster and takes a run.
-func (s *Server) join(standing *metaapi.Standing) error {
+// join binds the disk to the cluster and takes a run. It returns the audit that it has begun.
+func (s *Server) join(ctx context.Context) (*audit, error) {
+	standing, err := s.awaitSoleUse(ctx)
+	if err != nil {
+		return nil, err
+	}
+	audit, err := s.newAudit(ctx, standing)
+	if err != nil {
+		return nil, err
+	}
+	run, err := s.beginRun(standing)
+	if err != nil {
+		return nil, err
+	}
+	audit.begin(run)
+	// A write set may name the run before the heartbeat that records it is answered.
+	s.run.Store(run)
+	return audit, nil
+}
+
+func (s *Server) beginRun(standing *metaapi.Standing) (int64, error) {
 	if identity := s.dir.Identity; identity.Cluster == "" {
 		identity.Cluster = standing.Cluster
 		if err := s.dir.Save(identity); err != nil {
-			return err
+			return 0, err
 		}
 	}
 	var recorded int64
@@ -99,15 +122,9 @@ func (s *Server) join(standing *metaapi.Standing) error {
 		}
 	}
 	if err := s.journal.EnterEra(meta.Era(standing.Version)); err != nil {
-		return err
+		return 0, err
 	}
-	run, err := s.journal.BeginRun(recorded)
-	if err != nil {
-		return err
-	}
-	// A write set may name the run before the heartbeat that records it is answered.
-	s.run.Store(run)
-	return nil
+	return s.journal.BeginRun(recorded)
 }
 
 func (s *Server) heartbeat(ctx context.Context, graveyard *graveyard) error {

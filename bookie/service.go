@@ -4,12 +4,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/quire-mq/quire/bookie/internal/journal"
+	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
+	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/rpc"
 )
+
+// listedLedgers bounds the answer of one ListLedgers.
+const listedLedgers = 64 << 10
 
 // service answers the calls of bookie.thrift.
 type service struct{ *Server }
@@ -105,7 +111,11 @@ func (s service) Fence(ctx context.Context, req *bookieapi.FenceRequest) (*booki
 		return nil, refusal(err)
 	}
 	length, sure := s.journal.Length(req.Ledger, req.Run)
-	return &bookieapi.FenceAnswer{Length: length, Sure: sure && (!req.Buffered || s.journal.KeptBuffered(req.Run))}, nil
+	return &bookieapi.FenceAnswer{
+		Length:  length,
+		Sure:    sure && (!req.Buffered || s.journal.KeptBuffered(req.Run)),
+		Crashed: s.journal.CrashedSince(req.Run),
+	}, nil
 }
 
 func (s service) Probe(_ context.Context, bookie string, ledgers []int64) ([]int64, error) {
@@ -125,9 +135,20 @@ func (s service) Read(_ context.Context, req *bookieapi.ReadRequest) ([][]byte, 
 	entries, err := s.journal.Read(req.Ledger, req.First, req.Limit, int(req.MaxBytes))
 	if err != nil {
 		refused := refusal(err)
+		refused.DiskFailed = refused.Code == bookieapi.Code_UNAVAILABLE && !disk.IsExhausted(err)
 		s.metrics.failedRead(refused.Code)
 		return nil, refused
 	}
 	s.metrics.readBytes.Add(float64(size(entries)))
 	return entries, nil
+}
+
+func (s service) ListLedgers(_ context.Context, bookie string, era, after int64) ([]int64, error) {
+	if err := s.admit(bookie); err != nil {
+		return nil, err
+	}
+	// A journal that cannot save the era says so itself, and keeps to it all the same.
+	_ = s.journal.EnterEra(era)
+	ids := slices.DeleteFunc(s.journal.Ledgers(), func(id int64) bool { return id <= after || meta.Era(id) >= era })
+	return ids[:min(len(ids), listedLedgers)], nil
 }

@@ -1,6 +1,10 @@
 package meta
 
-import "github.com/quire-mq/quire/internal/gen/metaapi"
+import (
+	"slices"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+)
 
 // TakesWrites reports whether a bookie may be put in a new write set.
 func TakesWrites(n *metaapi.Node) bool {
@@ -36,4 +40,11 @@ func LayoutReached(p *metaapi.Partition, offset int64) int32 {
 		}
 	}
 	return p.Layout
+}
+
+// Drawn reports whether this metadata has drawn an id. A ledger with such an id can be
+// missing only because it was removed, unlike one that was opened after a backup.
+func Drawn(c *metaapi.Cluster, id int64) bool {
+	unknown := func(r *metaapi.Range) bool { return r.First <= id && id < r.Limit }
+	return id < c.Sequence && !slices.ContainsFunc(c.Unknown, unknown)
 }

@@ -150,7 +150,9 @@ func TestEntryCannotPassForAGroup(t *testing.T) {
 		// And real groups, as in a backup of this very directory.
 		r.must(r.tryAppend(Entry{Ledger: 1, ID: 1, Data: append(forged, r.contents(path)[:at]...)}))
 		r.cutPower()
+		// Two wrong bits pass for a torn write.
 		r.must(r.disk.FlipBit(path, 8*(at+inGroupHeader)))
+		r.must(r.disk.FlipBit(path, 8*(at+inGroupHeader)+1))
 		r.start()
 		r.wantLength(1, 1, 1, true)
 		r.wantLength(9, 1, 0, true)

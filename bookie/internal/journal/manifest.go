@@ -31,6 +31,8 @@ type history struct {
 	Boot *string `json:"boot,omitempty"`
 	// Crashed says that the last run did not end by Close, until the next begins.
 	Crashed bool `json:"crashed,omitempty"`
+	// Unclean is the last run that did not end by Close, or that the metastore never recorded.
+	Unclean int64 `json:"unclean,omitempty"`
 	// Last is the highest number that a segment has had.
 	Last int64 `json:"last"`
 	// Era is the highest that the bookie has seen.
@@ -110,6 +112,9 @@ func (j *Journal) BeginRun(recorded int64) (int64, error) {
 	if was < recorded {
 		j.history.Doubted = recorded
 	}
+	if j.history.Crashed {
+		j.history.Unclean = was
+	}
 	run := max(was, recorded) + 1
 	if j.history.Doubted == run-1 {
 		j.distrustAll()
@@ -128,6 +133,21 @@ func (j *Journal) endRun() {
 	j.history.Boot = nil
 	j.mu.Unlock()
 	_ = j.saveManifest() // If it fails, the next run is merely less sure.
+}
+
+// AbandonRun is for a run that ends before the metastore has recorded it. A copy of
+// this directory may have been given the same number, so its end proves nothing.
+func (j *Journal) AbandonRun() {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.history.Unclean = j.history.Run
+}
+
+// CrashedSince reports whether a run, or a later one, has ended uncleanly.
+func (j *Journal) CrashedSince(run int64) bool {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return run <= j.history.Unclean
 }
 
 // DoubtBuffered is for a last run that had trouble with its disk. After a failed

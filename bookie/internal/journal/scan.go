@@ -87,7 +87,7 @@ type replay struct {
 // replay visits a segment's records in order. Bad bytes before synced are
 // damage, and it goes on past them; an entry that it can name but not read is
 // visited as a loss. From synced on, the first group that is not whole ends the
-// segment. A sealed segment ends at synced.
+// segment, and is damage only if one bit of it is wrong. A sealed segment ends at synced.
 func (s *scanner) replay(synced int64, sealed bool, visit func(record, slot)) (replay, error) {
 	if _, err := parseSegmentHeader(s.read(0, segmentHeaderSize)); errors.Is(err, seal.ErrNewer) {
 		return replay{}, err
@@ -97,6 +97,7 @@ func (s *scanner) replay(synced int64, sealed bool, visit func(record, slot)) (r
 		at := r.end
 		g, ok := s.group(at)
 		if at >= synced && (!ok || !s.whole(at, g)) {
+			r.blind = r.blind || s.flipped(at)
 			break
 		}
 		if ok {

@@ -129,10 +129,13 @@ func (p *Code) Value() (driver.Value, error) {
 //   - Entry: With DAMAGED, the next entry that the bookie may be able to supply, or 0 if
 //
 // there is none. With NO_SOURCE, the entry that was not supplied.
+//   - DiskFailed: With UNAVAILABLE from a read, the disk itself gave the error.
 type BookieError struct {
 	Code    Code   `thrift:"code,1" db:"code" json:"code"`
 	Message string `thrift:"message,2" db:"message" json:"message"`
 	Entry   int64  `thrift:"entry,3" db:"entry" json:"entry"`
+	// unused fields # 4 to 199
+	DiskFailed bool `thrift:"disk_failed,200" db:"disk_failed" json:"disk_failed"`
 }
 
 func NewBookieError() *BookieError {
@@ -149,6 +152,10 @@ func (p *BookieError) GetMessage() string {
 
 func (p *BookieError) GetEntry() int64 {
 	return p.Entry
+}
+
+func (p *BookieError) GetDiskFailed() bool {
+	return p.DiskFailed
 }
 func (p *BookieError) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -187,6 +194,16 @@ func (p *BookieError) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 3:
 			if fieldTypeId == thrift.I64 {
 				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 200:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField200(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -237,6 +254,15 @@ func (p *BookieError) ReadField3(ctx context.Context, iprot thrift.TProtocol) er
 	return nil
 }
 
+func (p *BookieError) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 200: ", err)
+	} else {
+		p.DiskFailed = v
+	}
+	return nil
+}
+
 func (p *BookieError) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "BookieError"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -249,6 +275,9 @@ func (p *BookieError) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -300,6 +329,19 @@ func (p *BookieError) writeField3(ctx context.Context, oprot thrift.TProtocol) (
 	return err
 }
 
+func (p *BookieError) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "disk_failed", thrift.BOOL, 200); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:disk_failed: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.DiskFailed)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.disk_failed (200) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 200:disk_failed: ", p), err)
+	}
+	return err
+}
+
 func (p *BookieError) Equals(other *BookieError) bool {
 	if p == other {
 		return true
@@ -313,6 +355,9 @@ func (p *BookieError) Equals(other *BookieError) bool {
 		return false
 	}
 	if p.Entry != other.Entry {
+		return false
+	}
+	if p.DiskFailed != other.DiskFailed {
 		return false
 	}
 	return true
@@ -1211,9 +1256,14 @@ func (p *FenceRequest) String() string {
 // Attributes:
 //   - Length: How many entries the bookie holds, synced and not known to be unreadable.
 //   - Sure: The bookie never confirmed an entry at or past `length`.
+//   - Crashed: The run that was named, or a later one, did not end cleanly. The bookie cannot
+//
+// tell that from a disk that was put back to some moment of that run.
 type FenceAnswer struct {
 	Length int64 `thrift:"length,1" db:"length" json:"length"`
 	Sure   bool  `thrift:"sure,2" db:"sure" json:"sure"`
+	// unused fields # 3 to 199
+	Crashed bool `thrift:"crashed,200" db:"crashed" json:"crashed"`
 }
 
 func NewFenceAnswer() *FenceAnswer {
@@ -1226,6 +1276,10 @@ func (p *FenceAnswer) GetLength() int64 {
 
 func (p *FenceAnswer) GetSure() bool {
 	return p.Sure
+}
+
+func (p *FenceAnswer) GetCrashed() bool {
+	return p.Crashed
 }
 func (p *FenceAnswer) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -1254,6 +1308,16 @@ func (p *FenceAnswer) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 2:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 200:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField200(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -1294,6 +1358,15 @@ func (p *FenceAnswer) ReadField2(ctx context.Context, iprot thrift.TProtocol) er
 	return nil
 }
 
+func (p *FenceAnswer) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 200: ", err)
+	} else {
+		p.Crashed = v
+	}
+	return nil
+}
+
 func (p *FenceAnswer) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "FenceAnswer"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -1303,6 +1376,9 @@ func (p *FenceAnswer) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -1341,6 +1417,19 @@ func (p *FenceAnswer) writeField2(ctx context.Context, oprot thrift.TProtocol) (
 	return err
 }
 
+func (p *FenceAnswer) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "crashed", thrift.BOOL, 200); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:crashed: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Crashed)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.crashed (200) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 200:crashed: ", p), err)
+	}
+	return err
+}
+
 func (p *FenceAnswer) Equals(other *FenceAnswer) bool {
 	if p == other {
 		return true
@@ -1351,6 +1440,9 @@ func (p *FenceAnswer) Equals(other *FenceAnswer) bool {
 		return false
 	}
 	if p.Sure != other.Sure {
+		return false
+	}
+	if p.Crashed != other.Crashed {
 		return false
 	}
 	return true
@@ -2434,6 +2526,15 @@ type Bookie interface {
 	//  - Bookie
 	//  - Known
 	ListRevoked(ctx context.Context, bookie string, known int64) (_r []string, _err error)
+	// Returns the first ids above `after` of the ledgers that the bookie holds from
+	// before `era`, in order; none if there are no more. From then on it refuses
+	// appends to the earlier eras. Bookies of format 1 lack this call.
+	//
+	// Parameters:
+	//  - Bookie
+	//  - Era
+	//  - After
+	ListLedgers(ctx context.Context, bookie string, era int64, after int64) (_r []int64, _err error)
 }
 
 type BookieClient struct {
@@ -2640,6 +2741,34 @@ func (p *BookieClient) ListRevoked(ctx context.Context, bookie string, known int
 	return _result27.GetSuccess(), nil
 }
 
+// Returns the first ids above `after` of the ledgers that the bookie holds from
+// before `era`, in order; none if there are no more. From then on it refuses
+// appends to the earlier eras. Bookies of format 1 lack this call.
+//
+// Parameters:
+//   - Bookie
+//   - Era
+//   - After
+func (p *BookieClient) ListLedgers(ctx context.Context, bookie string, era int64, after int64) (_r []int64, _err error) {
+	var _args28 BookieListLedgersArgs
+	_args28.Bookie = bookie
+	_args28.Era = era
+	_args28.After = after
+	var _result30 BookieListLedgersResult
+	var _meta29 thrift.ResponseMeta
+	_meta29, _err = p.Client_().Call(ctx, "listLedgers", &_args28, &_result30)
+	p.SetLastResponseMeta_(_meta29)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result30.Error != nil:
+		return _r, _result30.Error
+	}
+
+	return _result30.GetSuccess(), nil
+}
+
 type BookieProcessor struct {
 	processorMap map[string]thrift.TProcessorFunction
 	handler      Bookie
@@ -2660,15 +2789,16 @@ func (p *BookieProcessor) ProcessorMap() map[string]thrift.TProcessorFunction {
 
 func NewBookieProcessor(handler Bookie) *BookieProcessor {
 
-	self28 := &BookieProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self28.processorMap["append"] = &bookieProcessorAppend{handler: handler}
-	self28.processorMap["fence"] = &bookieProcessorFence{handler: handler}
-	self28.processorMap["probe"] = &bookieProcessorProbe{handler: handler}
-	self28.processorMap["read"] = &bookieProcessorRead{handler: handler}
-	self28.processorMap["copy"] = &bookieProcessorCopy{handler: handler}
-	self28.processorMap["keepRevoked"] = &bookieProcessorKeepRevoked{handler: handler}
-	self28.processorMap["listRevoked"] = &bookieProcessorListRevoked{handler: handler}
-	return self28
+	self31 := &BookieProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self31.processorMap["append"] = &bookieProcessorAppend{handler: handler}
+	self31.processorMap["fence"] = &bookieProcessorFence{handler: handler}
+	self31.processorMap["probe"] = &bookieProcessorProbe{handler: handler}
+	self31.processorMap["read"] = &bookieProcessorRead{handler: handler}
+	self31.processorMap["copy"] = &bookieProcessorCopy{handler: handler}
+	self31.processorMap["keepRevoked"] = &bookieProcessorKeepRevoked{handler: handler}
+	self31.processorMap["listRevoked"] = &bookieProcessorListRevoked{handler: handler}
+	self31.processorMap["listLedgers"] = &bookieProcessorListLedgers{handler: handler}
+	return self31
 }
 
 func (p *BookieProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -2681,12 +2811,12 @@ func (p *BookieProcessor) Process(ctx context.Context, iprot, oprot thrift.TProt
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x29 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x32 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x29.Write(ctx, oprot)
+	x32.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x29
+	return false, x32
 
 }
 
@@ -2695,7 +2825,7 @@ type bookieProcessorAppend struct {
 }
 
 func (p *bookieProcessorAppend) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err30 error
+	var _write_err33 error
 	args := BookieAppendArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -2745,21 +2875,21 @@ func (p *bookieProcessorAppend) Process(ctx context.Context, seqId int32, iprot,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc31 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing append: "+err2.Error())
+			_exc34 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing append: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "append", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err30 = thrift.WrapTException(err2)
+				_write_err33 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc31.Write(ctx, oprot); _write_err30 == nil && err2 != nil {
-				_write_err30 = thrift.WrapTException(err2)
+			if err2 := _exc34.Write(ctx, oprot); _write_err33 == nil && err2 != nil {
+				_write_err33 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err30 == nil && err2 != nil {
-				_write_err30 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err33 == nil && err2 != nil {
+				_write_err33 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err30 == nil && err2 != nil {
-				_write_err30 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err33 == nil && err2 != nil {
+				_write_err33 = thrift.WrapTException(err2)
 			}
-			if _write_err30 != nil {
-				return false, thrift.WrapTException(_write_err30)
+			if _write_err33 != nil {
+				return false, thrift.WrapTException(_write_err33)
 			}
 			return true, err
 		}
@@ -2768,19 +2898,19 @@ func (p *bookieProcessorAppend) Process(ctx context.Context, seqId int32, iprot,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "append", thrift.REPLY, seqId); err2 != nil {
-		_write_err30 = thrift.WrapTException(err2)
+		_write_err33 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err30 == nil && err2 != nil {
-		_write_err30 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err33 == nil && err2 != nil {
+		_write_err33 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err30 == nil && err2 != nil {
-		_write_err30 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err33 == nil && err2 != nil {
+		_write_err33 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err30 == nil && err2 != nil {
-		_write_err30 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err33 == nil && err2 != nil {
+		_write_err33 = thrift.WrapTException(err2)
 	}
-	if _write_err30 != nil {
-		return false, thrift.WrapTException(_write_err30)
+	if _write_err33 != nil {
+		return false, thrift.WrapTException(_write_err33)
 	}
 	return true, err
 }
@@ -2790,7 +2920,7 @@ type bookieProcessorFence struct {
 }
 
 func (p *bookieProcessorFence) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err32 error
+	var _write_err35 error
 	args := BookieFenceArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -2840,21 +2970,21 @@ func (p *bookieProcessorFence) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc33 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing fence: "+err2.Error())
+			_exc36 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing fence: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "fence", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err32 = thrift.WrapTException(err2)
+				_write_err35 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc33.Write(ctx, oprot); _write_err32 == nil && err2 != nil {
-				_write_err32 = thrift.WrapTException(err2)
+			if err2 := _exc36.Write(ctx, oprot); _write_err35 == nil && err2 != nil {
+				_write_err35 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err32 == nil && err2 != nil {
-				_write_err32 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err35 == nil && err2 != nil {
+				_write_err35 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err32 == nil && err2 != nil {
-				_write_err32 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err35 == nil && err2 != nil {
+				_write_err35 = thrift.WrapTException(err2)
 			}
-			if _write_err32 != nil {
-				return false, thrift.WrapTException(_write_err32)
+			if _write_err35 != nil {
+				return false, thrift.WrapTException(_write_err35)
 			}
 			return true, err
 		}
@@ -2863,19 +2993,19 @@ func (p *bookieProcessorFence) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "fence", thrift.REPLY, seqId); err2 != nil {
-		_write_err32 = thrift.WrapTException(err2)
+		_write_err35 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err32 == nil && err2 != nil {
-		_write_err32 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err35 == nil && err2 != nil {
+		_write_err35 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err32 == nil && err2 != nil {
-		_write_err32 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err35 == nil && err2 != nil {
+		_write_err35 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err32 == nil && err2 != nil {
-		_write_err32 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err35 == nil && err2 != nil {
+		_write_err35 = thrift.WrapTException(err2)
 	}
-	if _write_err32 != nil {
-		return false, thrift.WrapTException(_write_err32)
+	if _write_err35 != nil {
+		return false, thrift.WrapTException(_write_err35)
 	}
 	return true, err
 }
@@ -2885,7 +3015,7 @@ type bookieProcessorProbe struct {
 }
 
 func (p *bookieProcessorProbe) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err34 error
+	var _write_err37 error
 	args := BookieProbeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -2935,21 +3065,21 @@ func (p *bookieProcessorProbe) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc35 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing probe: "+err2.Error())
+			_exc38 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing probe: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "probe", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err34 = thrift.WrapTException(err2)
+				_write_err37 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc35.Write(ctx, oprot); _write_err34 == nil && err2 != nil {
-				_write_err34 = thrift.WrapTException(err2)
+			if err2 := _exc38.Write(ctx, oprot); _write_err37 == nil && err2 != nil {
+				_write_err37 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err34 == nil && err2 != nil {
-				_write_err34 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err37 == nil && err2 != nil {
+				_write_err37 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err34 == nil && err2 != nil {
-				_write_err34 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err37 == nil && err2 != nil {
+				_write_err37 = thrift.WrapTException(err2)
 			}
-			if _write_err34 != nil {
-				return false, thrift.WrapTException(_write_err34)
+			if _write_err37 != nil {
+				return false, thrift.WrapTException(_write_err37)
 			}
 			return true, err
 		}
@@ -2958,19 +3088,19 @@ func (p *bookieProcessorProbe) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "probe", thrift.REPLY, seqId); err2 != nil {
-		_write_err34 = thrift.WrapTException(err2)
+		_write_err37 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err34 == nil && err2 != nil {
-		_write_err34 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err37 == nil && err2 != nil {
+		_write_err37 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err34 == nil && err2 != nil {
-		_write_err34 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err37 == nil && err2 != nil {
+		_write_err37 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err34 == nil && err2 != nil {
-		_write_err34 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err37 == nil && err2 != nil {
+		_write_err37 = thrift.WrapTException(err2)
 	}
-	if _write_err34 != nil {
-		return false, thrift.WrapTException(_write_err34)
+	if _write_err37 != nil {
+		return false, thrift.WrapTException(_write_err37)
 	}
 	return true, err
 }
@@ -2980,7 +3110,7 @@ type bookieProcessorRead struct {
 }
 
 func (p *bookieProcessorRead) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err36 error
+	var _write_err39 error
 	args := BookieReadArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -3030,21 +3160,21 @@ func (p *bookieProcessorRead) Process(ctx context.Context, seqId int32, iprot, o
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc37 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing read: "+err2.Error())
+			_exc40 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing read: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "read", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err36 = thrift.WrapTException(err2)
+				_write_err39 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc37.Write(ctx, oprot); _write_err36 == nil && err2 != nil {
-				_write_err36 = thrift.WrapTException(err2)
+			if err2 := _exc40.Write(ctx, oprot); _write_err39 == nil && err2 != nil {
+				_write_err39 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err36 == nil && err2 != nil {
-				_write_err36 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err39 == nil && err2 != nil {
+				_write_err39 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err36 == nil && err2 != nil {
-				_write_err36 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err39 == nil && err2 != nil {
+				_write_err39 = thrift.WrapTException(err2)
 			}
-			if _write_err36 != nil {
-				return false, thrift.WrapTException(_write_err36)
+			if _write_err39 != nil {
+				return false, thrift.WrapTException(_write_err39)
 			}
 			return true, err
 		}
@@ -3053,19 +3183,19 @@ func (p *bookieProcessorRead) Process(ctx context.Context, seqId int32, iprot, o
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "read", thrift.REPLY, seqId); err2 != nil {
-		_write_err36 = thrift.WrapTException(err2)
+		_write_err39 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err36 == nil && err2 != nil {
-		_write_err36 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err39 == nil && err2 != nil {
+		_write_err39 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err36 == nil && err2 != nil {
-		_write_err36 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err39 == nil && err2 != nil {
+		_write_err39 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err36 == nil && err2 != nil {
-		_write_err36 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err39 == nil && err2 != nil {
+		_write_err39 = thrift.WrapTException(err2)
 	}
-	if _write_err36 != nil {
-		return false, thrift.WrapTException(_write_err36)
+	if _write_err39 != nil {
+		return false, thrift.WrapTException(_write_err39)
 	}
 	return true, err
 }
@@ -3075,7 +3205,7 @@ type bookieProcessorCopy struct {
 }
 
 func (p *bookieProcessorCopy) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err38 error
+	var _write_err41 error
 	args := BookieCopyArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -3125,40 +3255,40 @@ func (p *bookieProcessorCopy) Process(ctx context.Context, seqId int32, iprot, o
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc39 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing copy: "+err2.Error())
+			_exc42 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing copy: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "copy", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err38 = thrift.WrapTException(err2)
+				_write_err41 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc39.Write(ctx, oprot); _write_err38 == nil && err2 != nil {
-				_write_err38 = thrift.WrapTException(err2)
+			if err2 := _exc42.Write(ctx, oprot); _write_err41 == nil && err2 != nil {
+				_write_err41 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err38 == nil && err2 != nil {
-				_write_err38 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err41 == nil && err2 != nil {
+				_write_err41 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err38 == nil && err2 != nil {
-				_write_err38 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err41 == nil && err2 != nil {
+				_write_err41 = thrift.WrapTException(err2)
 			}
-			if _write_err38 != nil {
-				return false, thrift.WrapTException(_write_err38)
+			if _write_err41 != nil {
+				return false, thrift.WrapTException(_write_err41)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "copy", thrift.REPLY, seqId); err2 != nil {
-		_write_err38 = thrift.WrapTException(err2)
+		_write_err41 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err38 == nil && err2 != nil {
-		_write_err38 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err41 == nil && err2 != nil {
+		_write_err41 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err38 == nil && err2 != nil {
-		_write_err38 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err41 == nil && err2 != nil {
+		_write_err41 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err38 == nil && err2 != nil {
-		_write_err38 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err41 == nil && err2 != nil {
+		_write_err41 = thrift.WrapTException(err2)
 	}
-	if _write_err38 != nil {
-		return false, thrift.WrapTException(_write_err38)
+	if _write_err41 != nil {
+		return false, thrift.WrapTException(_write_err41)
 	}
 	return true, err
 }
@@ -3168,7 +3298,7 @@ type bookieProcessorKeepRevoked struct {
 }
 
 func (p *bookieProcessorKeepRevoked) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err40 error
+	var _write_err43 error
 	args := BookieKeepRevokedArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -3218,40 +3348,40 @@ func (p *bookieProcessorKeepRevoked) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc41 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing keepRevoked: "+err2.Error())
+			_exc44 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing keepRevoked: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "keepRevoked", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err40 = thrift.WrapTException(err2)
+				_write_err43 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc41.Write(ctx, oprot); _write_err40 == nil && err2 != nil {
-				_write_err40 = thrift.WrapTException(err2)
+			if err2 := _exc44.Write(ctx, oprot); _write_err43 == nil && err2 != nil {
+				_write_err43 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err40 == nil && err2 != nil {
-				_write_err40 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err43 == nil && err2 != nil {
+				_write_err43 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err40 == nil && err2 != nil {
-				_write_err40 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err43 == nil && err2 != nil {
+				_write_err43 = thrift.WrapTException(err2)
 			}
-			if _write_err40 != nil {
-				return false, thrift.WrapTException(_write_err40)
+			if _write_err43 != nil {
+				return false, thrift.WrapTException(_write_err43)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "keepRevoked", thrift.REPLY, seqId); err2 != nil {
-		_write_err40 = thrift.WrapTException(err2)
+		_write_err43 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err40 == nil && err2 != nil {
-		_write_err40 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err43 == nil && err2 != nil {
+		_write_err43 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err40 == nil && err2 != nil {
-		_write_err40 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err43 == nil && err2 != nil {
+		_write_err43 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err40 == nil && err2 != nil {
-		_write_err40 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err43 == nil && err2 != nil {
+		_write_err43 = thrift.WrapTException(err2)
 	}
-	if _write_err40 != nil {
-		return false, thrift.WrapTException(_write_err40)
+	if _write_err43 != nil {
+		return false, thrift.WrapTException(_write_err43)
 	}
 	return true, err
 }
@@ -3261,7 +3391,7 @@ type bookieProcessorListRevoked struct {
 }
 
 func (p *bookieProcessorListRevoked) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err42 error
+	var _write_err45 error
 	args := BookieListRevokedArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -3311,21 +3441,21 @@ func (p *bookieProcessorListRevoked) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc43 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listRevoked: "+err2.Error())
+			_exc46 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listRevoked: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listRevoked", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err42 = thrift.WrapTException(err2)
+				_write_err45 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc43.Write(ctx, oprot); _write_err42 == nil && err2 != nil {
-				_write_err42 = thrift.WrapTException(err2)
+			if err2 := _exc46.Write(ctx, oprot); _write_err45 == nil && err2 != nil {
+				_write_err45 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err42 == nil && err2 != nil {
-				_write_err42 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err45 == nil && err2 != nil {
+				_write_err45 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err42 == nil && err2 != nil {
-				_write_err42 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err45 == nil && err2 != nil {
+				_write_err45 = thrift.WrapTException(err2)
 			}
-			if _write_err42 != nil {
-				return false, thrift.WrapTException(_write_err42)
+			if _write_err45 != nil {
+				return false, thrift.WrapTException(_write_err45)
 			}
 			return true, err
 		}
@@ -3334,19 +3464,114 @@ func (p *bookieProcessorListRevoked) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listRevoked", thrift.REPLY, seqId); err2 != nil {
-		_write_err42 = thrift.WrapTException(err2)
+		_write_err45 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err42 == nil && err2 != nil {
-		_write_err42 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err45 == nil && err2 != nil {
+		_write_err45 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err42 == nil && err2 != nil {
-		_write_err42 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err45 == nil && err2 != nil {
+		_write_err45 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err42 == nil && err2 != nil {
-		_write_err42 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err45 == nil && err2 != nil {
+		_write_err45 = thrift.WrapTException(err2)
 	}
-	if _write_err42 != nil {
-		return false, thrift.WrapTException(_write_err42)
+	if _write_err45 != nil {
+		return false, thrift.WrapTException(_write_err45)
+	}
+	return true, err
+}
+
+type bookieProcessorListLedgers struct {
+	handler Bookie
+}
+
+func (p *bookieProcessorListLedgers) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
+	var _write_err47 error
+	args := BookieListLedgersArgs{}
+	if err2 := args.Read(ctx, iprot); err2 != nil {
+		iprot.ReadMessageEnd(ctx)
+		x := thrift.NewTApplicationException(thrift.PROTOCOL_ERROR, err2.Error())
+		oprot.WriteMessageBegin(ctx, "listLedgers", thrift.EXCEPTION, seqId)
+		x.Write(ctx, oprot)
+		oprot.WriteMessageEnd(ctx)
+		oprot.Flush(ctx)
+		return false, thrift.WrapTException(err2)
+	}
+	iprot.ReadMessageEnd(ctx)
+
+	tickerCancel := func() {}
+	// Start a goroutine to do server side connectivity check.
+	if thrift.ServerConnectivityCheckInterval > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		var tickerCtx context.Context
+		tickerCtx, tickerCancel = context.WithCancel(context.Background())
+		defer tickerCancel()
+		go func(ctx context.Context, cancel context.CancelFunc) {
+			ticker := time.NewTicker(thrift.ServerConnectivityCheckInterval)
+			defer ticker.Stop()
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case <-ticker.C:
+					if !iprot.Transport().IsOpen() {
+						cancel()
+						return
+					}
+				}
+			}
+		}(tickerCtx, cancel)
+	}
+
+	result := BookieListLedgersResult{}
+	if retval, err2 := p.handler.ListLedgers(ctx, args.Bookie, args.Era, args.After); err2 != nil {
+		tickerCancel()
+		err = thrift.WrapTException(err2)
+		switch v := err2.(type) {
+		case *BookieError:
+			result.Error = v
+		default:
+			if errors.Is(err2, thrift.ErrAbandonRequest) {
+				return false, thrift.WrapTException(err2)
+			}
+			_exc48 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listLedgers: "+err2.Error())
+			if err2 := oprot.WriteMessageBegin(ctx, "listLedgers", thrift.EXCEPTION, seqId); err2 != nil {
+				_write_err47 = thrift.WrapTException(err2)
+			}
+			if err2 := _exc48.Write(ctx, oprot); _write_err47 == nil && err2 != nil {
+				_write_err47 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err47 == nil && err2 != nil {
+				_write_err47 = thrift.WrapTException(err2)
+			}
+			if err2 := oprot.Flush(ctx); _write_err47 == nil && err2 != nil {
+				_write_err47 = thrift.WrapTException(err2)
+			}
+			if _write_err47 != nil {
+				return false, thrift.WrapTException(_write_err47)
+			}
+			return true, err
+		}
+	} else {
+		result.Success = retval
+	}
+	tickerCancel()
+	if err2 := oprot.WriteMessageBegin(ctx, "listLedgers", thrift.REPLY, seqId); err2 != nil {
+		_write_err47 = thrift.WrapTException(err2)
+	}
+	if err2 := result.Write(ctx, oprot); _write_err47 == nil && err2 != nil {
+		_write_err47 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err47 == nil && err2 != nil {
+		_write_err47 = thrift.WrapTException(err2)
+	}
+	if err2 := oprot.Flush(ctx); _write_err47 == nil && err2 != nil {
+		_write_err47 = thrift.WrapTException(err2)
+	}
+	if _write_err47 != nil {
+		return false, thrift.WrapTException(_write_err47)
 	}
 	return true, err
 }
@@ -3551,11 +3776,11 @@ func (p *BookieAppendResult) ReadField0(ctx context.Context, iprot thrift.TProto
 	tSlice := make([]*Refusal, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem44 := &Refusal{}
-		if err := _elem44.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem44), err)
+		_elem49 := &Refusal{}
+		if err := _elem49.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem49), err)
 		}
-		p.Success = append(p.Success, _elem44)
+		p.Success = append(p.Success, _elem49)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -3989,13 +4214,13 @@ func (p *BookieProbeArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol
 	tSlice := make([]int64, 0, size)
 	p.Ledgers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem45 int64
+		var _elem50 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem45 = v
+			_elem50 = v
 		}
-		p.Ledgers = append(p.Ledgers, _elem45)
+		p.Ledgers = append(p.Ledgers, _elem50)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -4156,13 +4381,13 @@ func (p *BookieProbeResult) ReadField0(ctx context.Context, iprot thrift.TProtoc
 	tSlice := make([]int64, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		var _elem46 int64
+		var _elem51 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem46 = v
+			_elem51 = v
 		}
-		p.Success = append(p.Success, _elem46)
+		p.Success = append(p.Success, _elem51)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -4442,13 +4667,13 @@ func (p *BookieReadResult) ReadField0(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([][]byte, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		var _elem47 []byte
+		var _elem52 []byte
 		if v, err := iprot.ReadBinary(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem47 = v
+			_elem52 = v
 		}
-		p.Success = append(p.Success, _elem47)
+		p.Success = append(p.Success, _elem52)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -4831,13 +5056,13 @@ func (p *BookieKeepRevokedArgs) ReadField2(ctx context.Context, iprot thrift.TPr
 	tSlice := make([]string, 0, size)
 	p.Hashes = tSlice
 	for i := 0; i < size; i++ {
-		var _elem48 string
+		var _elem53 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem48 = v
+			_elem53 = v
 		}
-		p.Hashes = append(p.Hashes, _elem48)
+		p.Hashes = append(p.Hashes, _elem53)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -5247,13 +5472,13 @@ func (p *BookieListRevokedResult) ReadField0(ctx context.Context, iprot thrift.T
 	tSlice := make([]string, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		var _elem49 string
+		var _elem54 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem49 = v
+			_elem54 = v
 		}
-		p.Success = append(p.Success, _elem49)
+		p.Success = append(p.Success, _elem54)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -5333,4 +5558,364 @@ func (p *BookieListRevokedResult) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("BookieListRevokedResult(%+v)", *p)
+}
+
+// Attributes:
+//   - Bookie
+//   - Era
+//   - After
+type BookieListLedgersArgs struct {
+	Bookie string `thrift:"bookie,1" db:"bookie" json:"bookie"`
+	Era    int64  `thrift:"era,2" db:"era" json:"era"`
+	After  int64  `thrift:"after,3" db:"after" json:"after"`
+}
+
+func NewBookieListLedgersArgs() *BookieListLedgersArgs {
+	return &BookieListLedgersArgs{}
+}
+
+func (p *BookieListLedgersArgs) GetBookie() string {
+	return p.Bookie
+}
+
+func (p *BookieListLedgersArgs) GetEra() int64 {
+	return p.Era
+}
+
+func (p *BookieListLedgersArgs) GetAfter() int64 {
+	return p.After
+}
+func (p *BookieListLedgersArgs) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BookieListLedgersArgs) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Bookie = v
+	}
+	return nil
+}
+
+func (p *BookieListLedgersArgs) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Era = v
+	}
+	return nil
+}
+
+func (p *BookieListLedgersArgs) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.After = v
+	}
+	return nil
+}
+
+func (p *BookieListLedgersArgs) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "listLedgers_args"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BookieListLedgersArgs) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "bookie", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:bookie: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Bookie)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.bookie (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:bookie: ", p), err)
+	}
+	return err
+}
+
+func (p *BookieListLedgersArgs) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "era", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:era: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Era)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.era (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:era: ", p), err)
+	}
+	return err
+}
+
+func (p *BookieListLedgersArgs) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "after", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:after: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.After)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.after (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:after: ", p), err)
+	}
+	return err
+}
+
+func (p *BookieListLedgersArgs) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BookieListLedgersArgs(%+v)", *p)
+}
+
+// Attributes:
+//   - Success
+//   - Error
+type BookieListLedgersResult struct {
+	Success []int64      `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *BookieError `thrift:"error,1" db:"error" json:"error,omitempty"`
+}
+
+func NewBookieListLedgersResult() *BookieListLedgersResult {
+	return &BookieListLedgersResult{}
+}
+
+var BookieListLedgersResult_Success_DEFAULT []int64
+
+func (p *BookieListLedgersResult) GetSuccess() []int64 {
+	return p.Success
+}
+
+var BookieListLedgersResult_Error_DEFAULT *BookieError
+
+func (p *BookieListLedgersResult) GetError() *BookieError {
+	if !p.IsSetError() {
+		return BookieListLedgersResult_Error_DEFAULT
+	}
+	return p.Error
+}
+func (p *BookieListLedgersResult) IsSetSuccess() bool {
+	return p.Success != nil
+}
+
+func (p *BookieListLedgersResult) IsSetError() bool {
+	return p.Error != nil
+}
+
+func (p *BookieListLedgersResult) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 0:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField0(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 1:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *BookieListLedgersResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]int64, 0, size)
+	p.Success = tSlice
+	for i := 0; i < size; i++ {
+		var _elem55 int64
+		if v, err := iprot.ReadI64(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem55 = v
+		}
+		p.Success = append(p.Success, _elem55)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *BookieListLedgersResult) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Error = &BookieError{}
+	if err := p.Error.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Error), err)
+	}
+	return nil
+}
+
+func (p *BookieListLedgersResult) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "listLedgers_result"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField0(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *BookieListLedgersResult) writeField0(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetSuccess() {
+		if err := oprot.WriteFieldBegin(ctx, "success", thrift.LIST, 0); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 0:success: ", p), err)
+		}
+		if err := oprot.WriteListBegin(ctx, thrift.I64, len(p.Success)); err != nil {
+			return thrift.PrependError("error writing list begin: ", err)
+		}
+		for _, v := range p.Success {
+			if err := oprot.WriteI64(ctx, int64(v)); err != nil {
+				return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+			}
+		}
+		if err := oprot.WriteListEnd(ctx); err != nil {
+			return thrift.PrependError("error writing list end: ", err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 0:success: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BookieListLedgersResult) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetError() {
+		if err := oprot.WriteFieldBegin(ctx, "error", thrift.STRUCT, 1); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:error: ", p), err)
+		}
+		if err := p.Error.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Error), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 1:error: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *BookieListLedgersResult) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("BookieListLedgersResult(%+v)", *p)
 }

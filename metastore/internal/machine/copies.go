@@ -163,10 +163,8 @@ func Unaware(state *meta.State, ledger int64, bookie string) bool {
 	if l != nil {
 		return l.State == metaapi.LedgerState_CLOSED
 	}
-	// An id that this metadata has drawn can be missing only because its ledger was
-	// removed. One that was opened after a backup is for the operator.
-	unknown := func(r *metaapi.Range) bool { return r.First <= ledger && ledger < r.Limit }
-	return ledger < state.Cluster().Sequence && !slices.ContainsFunc(state.Cluster().Unknown, unknown)
+	// A ledger that was opened after a backup is for the operator.
+	return meta.Drawn(state.Cluster(), ledger)
 }
 
 // doubtCopies has every copy on a bookie checked again.

@@ -31,6 +31,9 @@ func CheckNode(state *meta.State, n *metaapi.Node) *metaapi.MetaError {
 		return refuse(metaapi.Code_REJECTED, "id %s belongs to a node of another role", n.ID)
 	case old.Run > n.Run:
 		return refuse(metaapi.Code_REJECTED, "bookie %s is at run %d, but has already been at run %d", n.ID, n.Run, old.Run)
+	case state.Format() >= 2 && n.Role == metaapi.Role_BOOKIE && old.Run == n.Run && old.Address != n.Address:
+		return refuse(metaapi.Code_REJECTED, "bookie %s has begun run %d at %s, from another copy of its directory",
+			n.ID, n.Run, old.Address)
 	}
 	return nil
 }
