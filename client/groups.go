@@ -49,9 +49,14 @@ type GroupPartition struct {
 	// first was stored. Both are negative if the partition's owner did not answer.
 	Lag     int64
 	LagTime time.Duration
-	// Note says why the cursor is not advancing. It is empty if it is, or if there
-	// is nothing to read.
+	// Note says why the cursor is not advancing, or that the group has missed
+	// messages or soon will. It is empty if all is well.
 	Note string
+	// Skipped is an upper bound on the messages that expired or were lost before
+	// the group read them. A seek sets it to 0.
+	Skipped int64
+	// Subscribed is false once the group's members no longer read the topic.
+	Subscribed bool
 }
 
 // ListGroups returns every group, in order of name.
@@ -154,5 +159,6 @@ func progressFrom(p *brokerapi.GroupPartition) GroupPartition {
 	return GroupPartition{
 		Topic: p.Topic, Partition: int(p.Partition), Member: p.Member, Committed: p.Committed, End: p.EndOffset,
 		Lag: p.Lag, LagTime: time.Duration(p.LagMs) * time.Millisecond, Note: p.Note,
+		Skipped: p.Skipped, Subscribed: !p.Unsubscribed,
 	}
 }

@@ -45,6 +45,8 @@ func (s *State) merge(c *metaapi.Change) {
 		s.advanceQueue(c.QueueCursor)
 	case c.Receipt != nil:
 		s.putReceipt(c.Receipt)
+	case c.RemovedCursors != nil:
+		s.removeCursors(c.RemovedCursors.Group, c.RemovedCursors.Topic)
 	case c.RemovedQueue != nil:
 		s.removeQueue(*c.RemovedQueue)
 	case c.RemovedGroup != nil:
@@ -68,11 +70,15 @@ func (s *State) removeTopic(id int64) {
 	for p := range topic.Width {
 		delete(s.partitions, PartitionKey{id, p})
 	}
-	for _, cursors := range s.cursors {
-		maps.DeleteFunc(cursors, func(key PartitionKey, _ *metaapi.Cursor) bool { return key.Topic == id })
+	for group := range s.cursors {
+		s.removeCursors(group, id)
 	}
 	delete(s.named, topic.Name)
 	delete(s.topics, id)
+}
+
+func (s *State) removeCursors(group, topic int64) {
+	maps.DeleteFunc(s.cursors[group], func(key PartitionKey, _ *metaapi.Cursor) bool { return key.Topic == topic })
 }
 
 func (s *State) putLedger(l *metaapi.Ledger) {

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/broker/internal/group"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
@@ -32,6 +33,7 @@ func (h *Handler) Commit(ctx context.Context, name string, commits []*brokerapi.
 	for i, c := range commits {
 		commands[i] = &metaapi.Command{Commit: &metaapi.Commit{
 			Group: g.ID, Topic: c.TopicID, Partition: c.Partition, Grant: c.Grant, Offset: c.Offset, Release: c.Release, Time: now,
+			Lost: h.lostBefore(ctx, g.ID, c),
 		}}
 	}
 	ctx, cancel := context.WithTimeout(ctx, commandTime)
@@ -43,6 +45,18 @@ func (h *Handler) Commit(ctx context.Context, name string, commits []*brokerapi.
 		}
 	}
 	return results, nil
+}
+
+// lostBefore returns the lost ranges that a commit may pass, for the group to count as skipped.
+func (h *Handler) lostBefore(ctx context.Context, groupID int64, c *brokerapi.Commit) []*metaapi.Range {
+	var cursor *metaapi.Cursor
+	h.Mirror.View(func(s *meta.State) {
+		cursor = s.Cursor(groupID, meta.PartitionKey{Topic: c.TopicID, Partition: c.Partition})
+	})
+	if cursor == nil {
+		return nil
+	}
+	return group.Lost(ctx, h.Partitions, cursor, c.Offset)
 }
 
 // SeekGroup sets cursors, to offsets that their partitions have reached.

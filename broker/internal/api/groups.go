@@ -3,6 +3,7 @@ package api
 import (
 	"context"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
@@ -123,10 +124,13 @@ func (h *Handler) lags(ctx context.Context, survey *group.Survey, pulses map[str
 		p, oldest := survey.Places[i], time.UnixMilli(found.BacklogTime)
 		d := &brokerapi.GroupPartition{
 			Topic: p.Topic.Name, Partition: p.Partition.ID, Member: p.Cursor.Holder, Committed: p.Cursor.Offset, EndOffset: found.EndOffset,
+			Unsubscribed: p.Unsubscribed,
 		}
 		switch {
 		case found.Error != nil:
 			d.EndOffset, d.Lag, d.LagMs, d.Note = max(found.EndOffset, p.Partition.NextOffset), -1, -1, found.Error.Message
+		case p.Unsubscribed:
+			d.Note = "unsubscribed: the group no longer reads this topic"
 		case p.Cursor.Offset > found.EndOffset:
 			d.Note = "a member has committed an offset past the end; seek the group back"
 		case found.Backlog > 0 && !h.Mirror.InTouch():
@@ -136,6 +140,12 @@ func (h *Handler) lags(ctx context.Context, survey *group.Survey, pulses map[str
 		}
 		if found.Backlog > 0 {
 			d.Lag, d.LagMs = found.Backlog, max(now.Sub(oldest).Milliseconds(), 0)
+		}
+		d.Skipped = p.Skipped(ctx, h.Partitions, d.EndOffset)
+		if !p.Unsubscribed {
+			used := group.RetentionUsed(p.Topic, time.Duration(d.LagMs)*time.Millisecond, found.BacklogBytes)
+			notes := append(group.ExplainMisses(d.Skipped, used), d.Note)
+			d.Note = strings.TrimSuffix(strings.Join(notes, "; "), "; ")
 		}
 		partitions[i] = d
 	}

@@ -32,7 +32,7 @@ type groupRow struct {
 type groupSummary struct {
 	Lag   int64 `json:"lag,string"`
 	LagMs int64 `json:"lag_ms"`
-	// These count the partitions whose lag is not known, and those that are not advancing.
+	// These count the partitions whose lag is not known, and those that have a note.
 	Unknown int `json:"unknown"`
 	Stalled int `json:"stalled"`
 }
@@ -80,6 +80,9 @@ func (c *Console) groups(ctx context.Context, r *http.Request) (*page[*groupRow]
 func summariseGroup(partitions []*brokerapi.GroupPartition) *groupSummary {
 	s := new(groupSummary)
 	for _, p := range partitions {
+		if p.Unsubscribed {
+			continue
+		}
 		s.Lag, s.LagMs = s.Lag+max(p.Lag, 0), max(s.LagMs, p.LagMs)
 		if p.Lag < 0 {
 			s.Unknown++

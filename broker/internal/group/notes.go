@@ -28,8 +28,6 @@ func (v *Survey) Explain(p Place, oldest time.Time, pulses map[string]Pulse, now
 	switch {
 	case len(v.Members) == 0:
 		return "the group has no members"
-	case !p.wanted:
-		return "no member subscribes to the topic"
 	case c.Holder == "":
 		return "waiting for a plan from " + v.planner()
 	case heard && now.Sub(pulse.At) > v.session(c.Holder)/2:

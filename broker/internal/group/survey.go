@@ -28,6 +28,8 @@ type Place struct {
 	Partition *metaapi.Partition
 	// Cursor is blank, with an offset of -1, if the group has none there yet.
 	Cursor *metaapi.Cursor
+	// Unsubscribed says that the group keeps its cursor here, but no longer reads the topic.
+	Unsubscribed bool
 	// wanted says that the plan should give it to somebody.
 	wanted bool
 	// layout is the latest that the group may read of the topic, and blocker is a
@@ -63,7 +65,7 @@ func (v *Survey) addTopic(s *meta.State, topic *metaapi.Topic, subscribed bool) 
 		key := meta.PartitionKey{Topic: topic.ID, Partition: id}
 		p, c := s.Partition(key), s.Cursor(v.ID, key)
 		if c == nil {
-			c = &metaapi.Cursor{Offset: -1}
+			c = &metaapi.Cursor{Topic: topic.ID, Partition: id, Offset: -1}
 		}
 		if reached := meta.LayoutReached(p, c.Offset); reached < layout {
 			layout, blocker = reached, id
@@ -75,8 +77,9 @@ func (v *Survey) addTopic(s *meta.State, topic *metaapi.Topic, subscribed bool) 
 			v.Places = append(v.Places, Place{Topic: topic, Partition: p, Cursor: c, wanted: subscribed && !finished})
 		}
 	}
+	unsubscribed := !subscribed && (len(v.Members) > 0 || len(v.LastTopics) > 0 && !slices.Contains(v.LastTopics, topic.ID))
 	for i := first; i < len(v.Places); i++ {
-		v.Places[i].layout, v.Places[i].blocker = layout, blocker
+		v.Places[i].layout, v.Places[i].blocker, v.Places[i].Unsubscribed = layout, blocker, unsubscribed
 	}
 }
 

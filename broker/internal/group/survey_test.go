@@ -83,7 +83,6 @@ func TestStandstillIsExplained(t *testing.T) {
 	now := time.Now()
 	for text, arrange := range map[string]func(*world, *Pulse){
 		"no members":                          func(w *world, _ *Pulse) { w.group.Members = nil },
-		"no member subscribes":                func(w *world, _ *Pulse) { w.group.Members[0].Topics = nil },
 		"plan from the coordinator":           func(w *world, _ *Pulse) { w.cursors[0].Holder = "" },
 		"m has been silent for 6s":            func(_ *world, p *Pulse) { p.At = now.Add(-6 * time.Second) },
 		"hand the partition over":             func(w *world, _ *Pulse) { w.cursors[0].Planned = "other" },

@@ -27,9 +27,10 @@ const searchTime = time.Second
 
 // A Collector is a prometheus.Collector.
 type Collector struct {
-	mirror            *meta.Mirror
-	partitions        *partition.Set
-	messages, seconds *prometheus.Desc
+	mirror             *meta.Mirror
+	partitions         *partition.Set
+	messages, seconds  *prometheus.Desc
+	skipped, retention *prometheus.Desc
 
 	mu   sync.Mutex
 	last map[place]*reading
@@ -45,6 +46,10 @@ func NewCollector(mirror *meta.Mirror, partitions *partition.Set) *Collector {
 			"Messages that a group has yet to commit, in the partitions that this broker owns.", labels, nil),
 		seconds: prometheus.NewDesc("quire_broker_group_lag_seconds",
 			"The age of the oldest message that a group has yet to commit, in the partitions that this broker owns.", labels, nil),
+		skipped: prometheus.NewDesc("quire_broker_group_skipped_messages",
+			"An upper bound on the messages that expired or were lost before a group read them, since its last seek.", labels, nil),
+		retention: prometheus.NewDesc("quire_broker_group_retention_used_ratio",
+			"How much of the topic's retention, by age or size, a group's backlog takes. At 1, unread messages expire.", labels, nil),
 	}
 }
 
@@ -52,6 +57,8 @@ func NewCollector(mirror *meta.Mirror, partitions *partition.Set) *Collector {
 func (c *Collector) Describe(out chan<- *prometheus.Desc) {
 	out <- c.messages
 	out <- c.seconds
+	out <- c.skipped
+	out <- c.retention
 }
 
 // Collect implements prometheus.Collector.
@@ -62,6 +69,8 @@ func (c *Collector) Collect(out chan<- prometheus.Metric) {
 	for _, t := range capped(c.measure(ctx)) {
 		out <- prometheus.MustNewConstMetric(c.messages, prometheus.GaugeValue, float64(t.messages), t.group, t.topic)
 		out <- prometheus.MustNewConstMetric(c.seconds, prometheus.GaugeValue, t.age.Seconds(), t.group, t.topic)
+		out <- prometheus.MustNewConstMetric(c.skipped, prometheus.GaugeValue, float64(t.skipped), t.group, t.topic)
+		out <- prometheus.MustNewConstMetric(c.retention, prometheus.GaugeValue, t.retentionUsed, t.group, t.topic)
 	}
 }
 
@@ -76,11 +85,12 @@ func (c *Collector) measure(ctx context.Context) []total {
 		for _, at := range c.places(g.ID) {
 			key := place{g.ID, meta.KeyOf(at.Partition)}
 			p := c.partitions.Get(key.partition)
-			if p == nil {
+			if p == nil || at.Unsubscribed {
 				continue
 			}
 			if backlog, served := p.Backlog(ctx, at.Cursor.Offset); served {
 				r := &reading{series: series{g.Name, at.Topic.Name}, Backlog: backlog, taken: now, lookUp: p.AppendTime}
+				r.settings, r.skipped = at.Topic, at.Skipped(ctx, c.partitions, backlog.End)
 				r.follow(c.last[key])
 				latest[key], readings = r, append(readings, r)
 			}

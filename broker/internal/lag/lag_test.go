@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/partition"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meter"
 )
 
@@ -21,6 +22,7 @@ type shelf struct {
 
 func (s *shelf) reading(first, end int64, last *reading) *reading {
 	r := &reading{Backlog: partition.Backlog{Messages: end - first, First: first, End: end}, taken: end * 1000}
+	r.settings = new(metaapi.Topic)
 	r.lookUp = func(_ context.Context, b partition.Backlog) (int64, error) {
 		if s.searches = append(s.searches, b.First); s.broken {
 			return 0, errors.New("no bookie answers")
@@ -101,11 +103,11 @@ func TestCapKeepsTheWorstAndTheSum(t *testing.T) {
 	const count = 10 * meter.Named
 	var all []total
 	for i := range count {
-		all = append(all, total{series{fmt.Sprint("g", i), "t"}, 2, time.Duration(i)})
+		all = append(all, total{series{fmt.Sprint("g", i), "t"}, 2, time.Duration(i), 1, float64(i)})
 	}
 	got := capped(all)
-	worst := total{series{fmt.Sprint("g", count-1), "t"}, 2, count - 1}
-	rest := total{series{meter.Other, meter.Other}, 2 * (count - meter.Named), count - meter.Named - 1}
+	worst := total{series{fmt.Sprint("g", count-1), "t"}, 2, count - 1, 1, count - 1}
+	rest := total{series{meter.Other, meter.Other}, 2 * (count - meter.Named), count - meter.Named - 1, count - meter.Named, count - meter.Named - 1}
 	if len(got) != meter.Named+1 || got[0] != worst || got[meter.Named] != rest {
 		t.Fatalf("%d series, from %v to %v", len(got), got[0], got[len(got)-1])
 	}

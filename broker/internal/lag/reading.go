@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/quire-mq/quire/broker/internal/partition"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 )
 
@@ -20,6 +21,8 @@ type place struct {
 type reading struct {
 	series
 	partition.Backlog
+	settings *metaapi.Topic
+	skipped  int64
 	// exact says that Earliest is the first message's own append time.
 	exact bool
 	// taken is when the backlog was measured, in the milliseconds of an append time.

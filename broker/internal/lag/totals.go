@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/quire-mq/quire/broker/internal/group"
 	"github.com/quire-mq/quire/internal/meter"
 )
 
@@ -15,20 +16,26 @@ type series struct{ group, topic string }
 // A total is the lag of a series.
 type total struct {
 	series
-	messages int64
-	age      time.Duration
+	messages      int64
+	age           time.Duration
+	skipped       int64
+	retentionUsed float64
 }
 
 func (t total) plus(other total) total {
-	return total{t.series, t.messages + other.messages, max(t.age, other.age)}
+	return total{
+		t.series, t.messages + other.messages, max(t.age, other.age),
+		t.skipped + other.skipped, max(t.retentionUsed, other.retentionUsed),
+	}
 }
 
 func totals(readings []*reading, now int64) []total {
 	sums := make(map[series]total)
 	for _, r := range readings {
-		t := total{series: r.series, messages: r.Messages}
+		t := total{series: r.series, messages: r.Messages, skipped: r.skipped}
 		if r.Messages > 0 {
 			t.age = time.Duration(now-r.Earliest) * time.Millisecond
+			t.retentionUsed = group.RetentionUsed(r.settings, t.age, r.Bytes)
 		}
 		sums[r.series] = t.plus(sums[r.series])
 	}

@@ -10,10 +10,11 @@ func (d *decision) cursor(group int64, key meta.PartitionKey) *metaapi.Cursor {
 	if c := d.state.Cursor(group, key); c != nil {
 		return new(*c)
 	}
-	if d.state.Partition(key) == nil {
+	p := d.state.Partition(key)
+	if p == nil {
 		return nil
 	}
-	return &metaapi.Cursor{Group: group, Topic: key.Topic, Partition: key.Partition, Offset: -1}
+	return &metaapi.Cursor{Group: group, Topic: key.Topic, Partition: key.Partition, Offset: -1, Origin: new(p.StartOffset)}
 }
 
 func (d *decision) putCursor(c *metaapi.Cursor) {
@@ -45,6 +46,7 @@ func (d *decision) commit(c *metaapi.Commit) refusal {
 	}
 	cursor := *old
 	if c.Offset > cursor.Offset {
+		cursor.Skipped += meta.Missed(old, d.state.Partition(meta.CursorKey(old)).StartOffset, c.Offset, c.Lost)
 		cursor.Offset, cursor.Time = c.Offset, c.Time
 	}
 	if c.Release {
@@ -69,7 +71,7 @@ func (d *decision) seek(c *metaapi.Seek) refusal {
 		case move.Grant != 0 && move.Grant != cursor.Grant:
 			return staleGrant(move.Partition)
 		}
-		cursor.Offset, cursor.Sought = move.Offset, d.draw()
+		cursor.Offset, cursor.Sought, cursor.Skipped = move.Offset, d.draw(), 0
 		d.grant(cursor, cursor.Holder)
 		d.putCursor(cursor)
 	}

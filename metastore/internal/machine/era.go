@@ -32,7 +32,7 @@ func Restored(backup *meta.State, lineage string) *metaapi.Update {
 			c.Partition = new(*c.Partition)
 			c.Partition.Owner, c.Partition.Heir = "", ""
 		case c.Group != nil:
-			c.Group = &metaapi.Group{ID: c.Group.ID, Name: c.Group.Name}
+			c.Group = &metaapi.Group{ID: c.Group.ID, Name: c.Group.Name, LastTopics: meta.Subscriptions(c.Group)}
 		case c.Cursor != nil:
 			c.Cursor = new(*c.Cursor)
 			c.Cursor.Planned, c.Cursor.Holder, c.Cursor.Grant = "", "", 0

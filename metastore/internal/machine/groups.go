@@ -97,6 +97,9 @@ func (d *decision) leave(c *metaapi.Leave) refusal {
 	}
 	if m := meta.MemberOf(g, c.Member); m != nil && m.Token == c.Token {
 		g.Members = slices.DeleteFunc(slices.Clone(g.Members), m.Equals)
+		if len(g.Members) == 0 {
+			g.LastTopics = m.Topics
+		}
 		g.Generation = d.draw()
 		d.change(metaapi.Change{Group: g})
 		d.evict(g, m.ID, nil)

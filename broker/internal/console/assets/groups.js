@@ -14,7 +14,7 @@ function groupState({ summary, error, members }) {
   if (!summary) return [error ? ['bad', error] : ['plain', 'Open it to measure it']];
   if (summary.unknown > 0) return [['bad', `${plural(summary.unknown, 'partition')} not served`]];
   if (members === 0) return [[summary.stalled > 0 ? 'warn' : 'plain', 'No members']];
-  if (summary.stalled > 0) return [['warn', `${plural(summary.stalled, 'partition')} stalled`]];
+  if (summary.stalled > 0) return [['warn', `${plural(summary.stalled, 'partition')} stalled or missing messages`]];
   return [['good', summary.lag === '0' ? 'Caught up' : 'Reading']];
 }
 

@@ -53,6 +53,8 @@ type progress struct {
 	LagSeconds float64 `json:"lag_seconds"`
 	Member     string  `json:"member"`
 	Note       string  `json:"note"`
+	Skipped    int64   `json:"skipped"`
+	Subscribed bool    `json:"subscribed"`
 }
 
 func describeGroup(g client.GroupDescription) groupDescription {
@@ -64,6 +66,7 @@ func describeGroup(g client.GroupDescription) groupDescription {
 		d.Partitions[i] = progress{
 			cursor: cursor{p.Topic, p.Partition, p.Committed}, HasCursor: p.Committed != client.NoOffset,
 			End: p.End, Lag: p.Lag, LagSeconds: float64(p.LagTime.Milliseconds()) / 1000, Member: p.Member, Note: p.Note,
+			Skipped: p.Skipped, Subscribed: p.Subscribed,
 		}
 		if p.Lag < 0 {
 			d.Partitions[i].Lag, d.Partitions[i].LagSeconds = unknownLag, unknownLag
@@ -103,7 +106,9 @@ func (d groupDescription) text(p *page) {
 	held, lag := make(map[string]int), int64(0)
 	for _, part := range d.Partitions {
 		held[part.Member]++
-		lag += max(part.Lag, 0)
+		if part.Subscribed {
+			lag += max(part.Lag, 0)
+		}
 	}
 	p.linef("group %s: %s, %s behind, coordinator %s", d.Name, counted(len(d.Members), "member"), counted(lag, "message"), cmp.Or(d.Coordinator, "none"))
 	p.linef("")
