@@ -54,6 +54,9 @@ type Config struct {
 	LedgerSize int64
 	// LedgerAge is how long after its first message a ledger is rolled; by default an hour.
 	LedgerAge time.Duration
+	// RecoveryWait is how long a takeover waits for a bookie that is down, if another of the
+	// ledger's bookies has crashed too; by default 30 seconds. It then goes on with a gap.
+	RecoveryWait time.Duration
 	// MaxConnections is how many connections are kept before idle ones make way; by default 4,096.
 	MaxConnections int
 
@@ -78,6 +81,8 @@ func (c Config) check() error {
 		return errors.New("the most connections cannot be negative")
 	case c.LedgerSize < 0 || c.LedgerAge < 0:
 		return errors.New("a ledger's size and age cannot be negative")
+	case c.RecoveryWait < 0:
+		return errors.New("the recovery wait cannot be negative")
 	}
 	for _, addr := range c.Metastore {
 		if err := node.CheckAddress(addr); err != nil {
@@ -135,7 +140,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	}
 	s.metastore = meta.NewClient(s.pool, cfg.Metastore, "")
 	s.mirror = meta.NewMirror(s.metastore)
-	s.ledgers = ledger.NewClient(cfg.Env, s.mirror)
+	s.ledgers = ledger.NewClient(cfg.Env, s.mirror, cmp.Or(cfg.RecoveryWait, 30*time.Second))
 	s.partitions = partition.NewSet(&partition.Host{
 		Broker:     s.id,
 		Mirror:     s.mirror,

@@ -14,7 +14,7 @@
 //     bookies holds the ledger up to that end.
 //   - A bookie is named as a holder only of what it has synced.
 //
-// Timeouts decide only which bookies are asked, never what is true.
+// Timeouts decide only which bookies are asked and waited for, never what is true.
 package ledger
 
 import (
@@ -38,6 +38,9 @@ const concurrentReads = 32
 // A Client is a broker's access to the bookies, which it finds in its mirror.
 type Client struct {
 	mirror *meta.Mirror
+	// recoveryWait is how long recovery waits for a member that is down, when the
+	// answers of the others are enough but for their crashes.
+	recoveryWait time.Duration
 	// Appends have connections of their own, so that no confirmation waits
 	// behind a large read.
 	appends, others *rpc.Pool
@@ -52,15 +55,16 @@ type Client struct {
 }
 
 // NewClient returns a client.
-func NewClient(env node.Env, mirror *meta.Mirror) *Client {
+func NewClient(env node.Env, mirror *meta.Mirror, recoveryWait time.Duration) *Client {
 	return &Client{
-		mirror:  mirror,
-		appends: env.NewPool(),
-		others:  env.NewPool(),
-		reads:   semaphore.NewWeighted(concurrentReads),
-		links:   make(map[string]*link),
-		writers: make(map[*Writer]struct{}),
-		failed:  make(map[metaapi.Member]time.Time),
+		recoveryWait: recoveryWait,
+		mirror:       mirror,
+		appends:      env.NewPool(),
+		others:       env.NewPool(),
+		reads:        semaphore.NewWeighted(concurrentReads),
+		links:        make(map[string]*link),
+		writers:      make(map[*Writer]struct{}),
+		failed:       make(map[metaapi.Member]time.Time),
 	}
 }
 

@@ -1,14 +1,17 @@
 package ledger
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/ledger/internal/quorum"
 )
 
@@ -32,43 +35,76 @@ type Recovered struct {
 	Last []byte
 }
 
-// Recover makes one attempt to fence a recovering ledger, find its end and copy
-// it to a quorum. After an error, try again from the start: a bookie that could
-// not supply an entry gives a shorter answer the next time.
-func (c *Client) Recover(ctx context.Context, claim *metaapi.Claim, ledger *metaapi.Ledger) (Recovered, error) {
-	answers, verdict, err := c.fence(ctx, ledger)
-	if err != nil {
+// A Recovery ends the ledgers that a partition's earlier owners left open. One goroutine uses it.
+type Recovery struct {
+	*Client
+	claim *metaapi.Claim
+	// waitingSince is when the members that are down were first all that held it up.
+	waitingSince time.Time
+}
+
+// NewRecovery returns the recovery for one epoch of a partition.
+func (c *Client) NewRecovery(claim *metaapi.Claim) *Recovery {
+	return &Recovery{Client: c, claim: claim}
+}
+
+// Recover makes one attempt to fence a recovering ledger, find its end and copy it to a quorum.
+// The caller may know that no entry from limit on was acknowledged. After an error, try again
+// from the start: a bookie that has found an entry damaged gives a shorter answer the next time.
+func (r *Recovery) Recover(ctx context.Context, ledger *metaapi.Ledger, limit int64) (Recovered, error) {
+	answers := r.fence(ctx, ledger, nil)
+	verdict, err := r.decide(ledger, answers)
+	if err = cmp.Or(ctx.Err(), err); err != nil {
 		return Recovered{}, err
 	}
-	r := replication{client: c, claim: claim, ledger: ledger, length: verdict.Length}
-	if verdict.Doubtful {
-		if err := r.searchElsewhere(ctx); err != nil {
-			return Recovered{}, err
-		}
-	}
-	recovered := Recovered{Length: r.length, Doubtful: verdict.Doubtful}
-	if r.length == 0 {
-		return recovered, nil
+	longest := r.newReplication(ledger, limit)
+	recovered, err := longest.run(ctx, answers, verdict)
+	if _, refused := errors.AsType[*metaapi.MetaError](err); err == nil || refused || verdict.Doubtful {
+		return recovered, err
 	}
 
-	var short []string
-	for i, answer := range answers {
-		if bookie := ledger.WriteSet[i].Bookie; answer.Fenced() && answer.Length == r.length {
-			r.holders = append(r.holders, bookie)
-		} else if answer.Fenced() {
-			short = append(short, bookie)
+	// If the other members end the ledger by themselves, the entries that could not be
+	// had were never acknowledged, and it is as if their holders had not answered.
+	if len(longest.holders) >= int(ledger.Quorum) {
+		return Recovered{}, err
+	}
+	answers = r.fence(ctx, ledger, longest.suppliers(ctx))
+	if verdict, decided := quorum.Decide(answers, int(ledger.Quorum)); decided && !verdict.Doubtful {
+		return r.newReplication(ledger, limit).run(ctx, answers, verdict)
+	}
+	return Recovered{}, err
+}
+
+// decide returns the verdict on some answers, or says which members it waits for. It goes on
+// without those that stay down only if the others are enough and none knows of a loss.
+func (r *Recovery) decide(ledger *metaapi.Ledger, answers []quorum.Answer) (quorum.Verdict, error) {
+	if verdict, decided := quorum.Decide(answers, int(ledger.Quorum)); decided {
+		return verdict, nil
+	}
+	var awaited []string
+	answers = slices.Clone(answers)
+	r.mirror.View(func(s *meta.State) {
+		for i, answer := range answers {
+			n := s.Node(ledger.WriteSet[i].Bookie)
+			if n == nil || answer.Fenced() {
+				continue
+			}
+			awaited = append(awaited, fmt.Sprintf("%s at %s", n.ID, n.Address))
+			if !n.Live && answer.Kind == quorum.Silent {
+				answers[i].Kind = quorum.Overdue
+			}
 		}
+	})
+	switch verdict, decided := quorum.Decide(answers, int(ledger.Quorum)); {
+	case !decided:
+		r.waitingSince = time.Time{}
+	case r.waitingSince.IsZero():
+		r.waitingSince = time.Now()
+	case time.Since(r.waitingSince) >= r.recoveryWait:
+		return verdict, nil
 	}
-	if err := r.reachQuorum(ctx, short); err != nil {
-		return recovered, err
-	}
-	recovered.Holders = r.holders
-	last, err := c.readFrom(ctx, r.holders, bookieapi.ReadRequest{Ledger: ledger.ID, First: r.length - 1, Limit: r.length})
-	if err != nil {
-		return recovered, err
-	}
-	recovered.Last = last[0]
-	return recovered, nil
+	return quorum.Verdict{}, fmt.Errorf("waiting for bookie %s, which may hold acknowledged messages",
+		strings.Join(awaited, " or "))
 }
 
 func (c *Client) fenceOne(ctx context.Context, ledger *metaapi.Ledger, member metaapi.Member) (*bookieapi.FenceAnswer, error) {
@@ -94,6 +130,8 @@ func (c *Client) startFence(ledger *metaapi.Ledger, member metaapi.Member, done 
 		switch answer := result.Success; {
 		case err != nil || answer == nil:
 			done(quorum.Answer{Kind: quorum.Silent})
+		case answer.Sure && answer.Crashed:
+			done(quorum.Answer{Kind: quorum.Crashed, Length: answer.Length})
 		case answer.Sure:
 			done(quorum.Answer{Kind: quorum.Sure, Length: answer.Length})
 		default:
@@ -102,27 +140,48 @@ func (c *Client) startFence(ledger *metaapi.Ledger, member metaapi.Member, done 
 	})
 }
 
-// fence fences the write set, and returns once the answers decide the end.
-func (c *Client) fence(ctx context.Context, ledger *metaapi.Ledger) ([]quorum.Answer, quorum.Verdict, error) {
-	if err := ctx.Err(); err != nil {
-		return nil, quorum.Verdict{}, err
-	}
+// diskFailed reports whether a bookie has gone offline, or an empty disk has taken its place.
+func (c *Client) diskFailed(bookie string) (failed bool) {
+	c.mirror.View(func(s *meta.State) {
+		if n := s.Node(bookie); n != nil && !n.Live {
+			// An older bookie at the address may only have been given it, as after a restart of both.
+			replaces := func(other *metaapi.Node) bool { return other.Live && other.Address == n.Address && other.Run == 1 }
+			failed = n.Offline != "" || slices.ContainsFunc(s.Nodes(metaapi.Role_BOOKIE), replaces)
+		}
+	})
+	return failed
+}
+
+// fence fences the write set, and returns once the answers decide the end or no more are coming.
+// The bookies in setAside are not asked, and count as the kind given there.
+func (c *Client) fence(ctx context.Context, ledger *metaapi.Ledger, setAside map[string]quorum.Kind) []quorum.Answer {
 	type reply struct {
 		member int
 		answer quorum.Answer
 	}
 	replies := make(chan reply, len(ledger.WriteSet))
+	answers := make([]quorum.Answer, len(ledger.WriteSet))
+	awaited := 0
 	for i, member := range ledger.WriteSet {
+		if kind, aside := setAside[member.Bookie]; aside || ctx.Err() != nil {
+			answers[i].Kind = kind
+			continue
+		}
+		if c.diskFailed(member.Bookie) {
+			answers[i].Kind = quorum.Failed
+		}
+		awaited++
 		c.startFence(ledger, *member, func(answer quorum.Answer) { replies <- reply{i, answer} })
 	}
 
-	answers := make([]quorum.Answer, len(ledger.WriteSet))
 	timer := time.NewTimer(fenceTime)
 	defer timer.Stop()
-	for awaited, enough := len(answers), false; awaited > 0; awaited-- {
+	for enough := false; awaited > 0; awaited-- {
 		select {
 		case r := <-replies:
-			answers[r.member] = r.answer
+			if r.answer.Kind != quorum.Silent {
+				answers[r.member] = r.answer
+			}
 		case <-timer.C:
 			awaited = 0
 		case <-ctx.Done():
@@ -133,16 +192,5 @@ func (c *Client) fence(ctx context.Context, ledger *metaapi.Ledger) ([]quorum.An
 			timer.Reset(briefChance)
 		}
 	}
-	verdict, decided := quorum.Decide(answers, int(ledger.Quorum))
-	if decided {
-		return answers, verdict, nil
-	}
-	var silent []string
-	for i, answer := range answers {
-		if answer.Kind == quorum.Silent {
-			addr, _ := c.address(ledger.WriteSet[i].Bookie)
-			silent = append(silent, fmt.Sprintf("%s at %s", ledger.WriteSet[i].Bookie, addr))
-		}
-	}
-	return nil, verdict, fmt.Errorf("waiting for bookie %s, which may hold acknowledged messages", strings.Join(silent, " or "))
+	return answers
 }

@@ -11,16 +11,77 @@ import (
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/ledger/internal/quorum"
 )
 
 // A replication brings a recovered ledger to a quorum of bookies.
 type replication struct {
-	client  *Client
-	claim   *metaapi.Claim
-	ledger  *metaapi.Ledger
-	length  int64
-	holders []string
-	faults  []string
+	client *Client
+	claim  *metaapi.Claim
+	ledger *metaapi.Ledger
+	// limit is the most that length may be.
+	limit, length int64
+	holders       []string
+	faults        []string
+	// unsupplied is an entry that a copy could not fetch from the holders, if there was one.
+	unsupplied *int64
+}
+
+func (r *Recovery) newReplication(ledger *metaapi.Ledger, limit int64) *replication {
+	return &replication{client: r.Client, claim: r.claim, ledger: ledger, limit: limit}
+}
+
+// run has a quorum hold the ledger as far as a verdict on some answers says.
+func (r *replication) run(ctx context.Context, answers []quorum.Answer, verdict quorum.Verdict) (Recovered, error) {
+	r.length = min(verdict.Length, r.limit)
+	if verdict.Doubtful {
+		if err := r.searchElsewhere(ctx); err != nil {
+			return Recovered{}, err
+		}
+	}
+	if r.length == 0 {
+		return Recovered{Doubtful: verdict.Doubtful}, nil
+	}
+
+	var short []string
+	for i, answer := range answers {
+		if bookie := r.ledger.WriteSet[i].Bookie; answer.Fenced() && answer.Length >= r.length {
+			r.holders = append(r.holders, bookie)
+		} else if answer.Fenced() {
+			short = append(short, bookie)
+		}
+	}
+	if err := r.reachQuorum(ctx, short); err != nil {
+		return Recovered{}, err
+	}
+	request := bookieapi.ReadRequest{Ledger: r.ledger.ID, First: r.length - 1, Limit: r.length}
+	last, err := r.client.readFrom(ctx, r.holders, request)
+	if err != nil {
+		return Recovered{}, err
+	}
+	return Recovered{Length: r.length, Doubtful: verdict.Doubtful, Holders: r.holders, Last: last[0]}, nil
+}
+
+// suppliers returns the holders of a replication that has failed, each as what it is to count
+// for without its answer. One whose disk cannot read the entry that was wanted has failed.
+func (r *replication) suppliers(ctx context.Context) map[string]quorum.Kind {
+	ctx, cancel := context.WithTimeout(ctx, fenceTime)
+	defer cancel()
+	kinds := make(map[string]quorum.Kind)
+	for _, holder := range r.holders {
+		kinds[holder] = quorum.Silent
+		if r.unsupplied == nil {
+			continue
+		}
+		_, err := call(r.client, holder, func(api *bookieapi.BookieClient) ([][]byte, error) {
+			entry := *r.unsupplied
+			return api.Read(ctx, &bookieapi.ReadRequest{Bookie: holder, Ledger: r.ledger.ID, First: entry, Limit: entry + 1})
+		})
+		if refusal, ok := errors.AsType[*bookieapi.BookieError](err); ok && refusal.DiskFailed {
+			kinds[holder] = quorum.Failed
+		}
+	}
+	return kinds
 }
 
 func (r *replication) lacking() int { return int(r.ledger.Quorum) - len(r.holders) }
@@ -47,11 +108,11 @@ func (r *replication) searchElsewhere(ctx context.Context) error {
 		if err != nil {
 			return errors.New(r.client.explain(n.ID, err))
 		}
-		if answer.Length > r.length {
+		if length := min(answer.Length, r.limit); length > r.length {
 			if _, err := r.record(ctx, n.ID); err != nil {
 				return err
 			}
-			r.length, r.holders = answer.Length, []string{n.ID}
+			r.length, r.holders = length, []string{n.ID}
 		}
 	}
 	return nil
@@ -134,12 +195,14 @@ func (r *replication) copyTo(ctx context.Context, stamps map[string]int64) error
 			enough = time.After(briefChance)
 		}
 		result, ok := copies.next(enough)
+		refusal, _ := errors.AsType[*bookieapi.BookieError](result.err)
 		switch {
 		case !ok:
 			return nil
 		case result.err == nil:
 			r.holders = append(r.holders, result.bookie)
-		case refused(result.err, bookieapi.Code_NO_SOURCE):
+		case refusal != nil && refusal.Code == bookieapi.Code_NO_SOURCE:
+			r.unsupplied = &refusal.Entry
 			noSource = errors.New(r.client.explain(result.bookie, result.err))
 		default:
 			r.faults = append(r.faults, r.client.explain(result.bookie, result.err))

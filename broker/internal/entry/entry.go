@@ -13,6 +13,15 @@
 //	50  ledger's latest snapshot      8
 //	58  payload
 //
+// That is version 1. A ledger's first entry is a snapshot of version 2, once the
+// cluster's format allows, which has the ledger's origin before its payload:
+//
+//	58  topic                         8
+//	66  partition                     4
+//	70  previous ledger               8
+//	78  previous ledger's length      8
+//	86  payload
+//
 // Integers are big-endian. Offsets and times never go back along a ledger, so
 // it can be searched by either. The last four fields sum the ledger up, so its
 // last entry is all that a new owner needs to close it and find its producers.
@@ -29,8 +38,10 @@ import (
 )
 
 const (
-	version    = 1
-	headerSize = 58
+	plainVersion  = 1
+	originVersion = 2
+	headerSize    = 58
+	originSize    = 28
 )
 
 var (
@@ -77,14 +88,56 @@ func New(payload []byte) Entry {
 }
 
 // Payload returns the entry's payload, in place.
-func (e Entry) Payload() []byte { return e[headerSize:] }
+func (e Entry) Payload() []byte { return e[e.payloadStart():] }
+
+func (e Entry) payloadStart() int {
+	if e[4] == originVersion {
+		return headerSize + originSize
+	}
+	return headerSize
+}
+
+// An Origin says where in which partition a ledger was begun, for metadata that does not know.
+type Origin struct {
+	Topic     int64
+	Partition int32
+	// Previous is the last earlier ledger whose messages were still retained, or 0.
+	// PreviousLength is how many entries it takes to hold them.
+	Previous, PreviousLength int64
+}
+
+// NewFirst is New for the snapshot that begins a ledger.
+func NewFirst(o Origin, snapshot []byte) Entry {
+	e := make(Entry, headerSize, headerSize+originSize+len(snapshot))
+	e[4] = originVersion
+	e = binary.BigEndian.AppendUint64(e, uint64(o.Topic))
+	e = binary.BigEndian.AppendUint32(e, uint32(o.Partition))
+	e = binary.BigEndian.AppendUint64(e, uint64(o.Previous))
+	e = binary.BigEndian.AppendUint64(e, uint64(o.PreviousLength))
+	return append(e, snapshot...)
+}
+
+// Origin returns that of an entry which has been opened, if it has one.
+func (e Entry) Origin() (Origin, bool) {
+	if e[4] != originVersion {
+		return Origin{}, false
+	}
+	return Origin{
+		Topic:          e.field(58),
+		Partition:      int32(binary.BigEndian.Uint32(e[66:])),
+		Previous:       e.field(70),
+		PreviousLength: e.field(78),
+	}, true
+}
+
+func (e Entry) field(at int) int64 { return int64(binary.BigEndian.Uint64(e[at:])) }
 
 // Stamp writes the header, and a batch's base offset.
 func (e Entry) Stamp(h Header) {
 	if h.Kind == Batch {
 		record.Batch(e.Payload()).SetBaseOffset(h.Offset)
 	}
-	e[4], e[5] = version, byte(h.Kind)
+	e[4], e[5] = max(e[4], plainVersion), byte(h.Kind)
 	b := binary.BigEndian.AppendUint32(e[:6], uint32(h.Count))
 	for _, field := range [...]int64{h.Offset, h.Time, h.LedgerOffset, h.LedgerTime, h.LedgerBytes, h.LastSnapshot} {
 		b = binary.BigEndian.AppendUint64(b, uint64(field))
@@ -94,23 +147,22 @@ func (e Entry) Stamp(h Header) {
 
 // Open checks the entry and returns its header.
 func (e Entry) Open() (Header, error) {
-	if len(e) < headerSize || binary.BigEndian.Uint32(e) != crc32.Checksum(e[4:], castagnoli) {
+	if len(e) < headerSize || len(e) < e.payloadStart() || binary.BigEndian.Uint32(e) != crc32.Checksum(e[4:], castagnoli) {
 		return Header{}, errDamaged
 	}
 	kind := Kind(e[5])
-	if e[4] != version || kind != Batch && kind != Snapshot {
-		return Header{}, fmt.Errorf("entry of format %d and kind %d was written by a newer release of Quire; this one reads format %d",
-			e[4], kind, version)
+	if e[4] != plainVersion && e[4] != originVersion || kind != Batch && kind != Snapshot {
+		return Header{}, fmt.Errorf("entry of format %d and kind %d was written by a newer release of Quire; this one reads up to %d",
+			e[4], kind, originVersion)
 	}
-	field := func(at int) int64 { return int64(binary.BigEndian.Uint64(e[at:])) }
 	return Header{
 		Kind:         kind,
 		Count:        int32(binary.BigEndian.Uint32(e[6:])),
-		Offset:       field(10),
-		Time:         field(18),
-		LedgerOffset: field(26),
-		LedgerTime:   field(34),
-		LedgerBytes:  field(42),
-		LastSnapshot: field(50),
+		Offset:       e.field(10),
+		Time:         e.field(18),
+		LedgerOffset: e.field(26),
+		LedgerTime:   e.field(34),
+		LedgerBytes:  e.field(42),
+		LastSnapshot: e.field(50),
 	}, nil
 }

@@ -43,12 +43,26 @@ func TestStoredLayoutDoesNotChange(t *testing.T) {
 	}
 }
 
+func TestFirstEntryHasItsOriginBeforeItsPayload(t *testing.T) {
+	origin := Origin{Topic: 1, Partition: 2, Previous: 3, PreviousLength: 4}
+	e := NewFirst(origin, []byte{0xAB})
+	e.Stamp(Header{Kind: Snapshot})
+	const want = "0000000000000001" + "00000002" + "0000000000000003" + "0000000000000004" + "ab"
+	if got := hex.EncodeToString(e[headerSize:]); got != want || e[4] != 2 {
+		t.Fatalf("got %s in version %d", got, e[4])
+	}
+	_, err := e.Open()
+	if got, _ := e.Origin(); err != nil || got != origin || !bytes.Equal(e.Payload(), []byte{0xAB}) {
+		t.Fatalf("got %+v and the payload %x, with error %v", got, e.Payload(), err)
+	}
+}
+
 func TestNewerEntryIsRefusedByName(t *testing.T) {
 	e := New(nil)
 	e.Stamp(Header{Kind: Snapshot})
-	e[4] = version + 1
+	e[4] = originVersion + 1
 	binary.BigEndian.PutUint32(e, crc32.Checksum(e[4:], castagnoli))
-	if _, err := e.Open(); err == nil || !strings.Contains(err.Error(), "format 2") {
+	if _, err := e.Open(); err == nil || !strings.Contains(err.Error(), "format 3") {
 		t.Fatalf("got %v", err)
 	}
 }
@@ -65,6 +79,9 @@ func FuzzOpen(f *testing.F) {
 			return
 		}
 		again := New(e.Payload())
+		if origin, ok := e.Origin(); ok {
+			again = NewFirst(origin, e.Payload())
+		}
 		if again.Stamp(h); !bytes.Equal(again, e) {
 			t.Fatal("opened what Stamp would not have made")
 		}

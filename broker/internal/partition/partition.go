@@ -51,6 +51,7 @@ type Host struct {
 	// takeovers counts the epochs that have yet to get a ledger that works.
 	takeovers atomic.Int64
 	stalls    stalls
+	origins   originIndex
 }
 
 // A Partition is one epoch of a broker's ownership. Its exported methods are

@@ -12,6 +12,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/ledger"
 )
 
 // replayBytes is how much of a ledger a takeover reads at a time.
@@ -21,7 +22,11 @@ const replayBytes = 1 << 20
 // rebuilds the producers' state. It reads a bounded amount, whatever is stored.
 func (o *owner) takeOver(ctx context.Context) error {
 	o.stallForTakeover()
-	if err := o.insist(ctx, o.recoverChain); err != nil {
+	recovery := o.host.Ledgers.NewRecovery(o.claim)
+	err := o.insist(ctx, func(ctx context.Context, chain []*metaapi.Ledger) error {
+		return o.recoverChain(ctx, recovery, chain)
+	})
+	if err != nil {
 		return err
 	}
 	partition, chain, err := o.ownChain()
@@ -82,10 +87,10 @@ func (o *owner) insist(ctx context.Context, step func(context.Context, []*metaap
 	}
 }
 
-func (o *owner) recoverChain(ctx context.Context, chain []*metaapi.Ledger) error {
+func (o *owner) recoverChain(ctx context.Context, recovery *ledger.Recovery, chain []*metaapi.Ledger) error {
 	for _, l := range chain {
 		if l.State != metaapi.LedgerState_CLOSED {
-			if err := o.recoverLedger(ctx, l); err != nil {
+			if err := o.recoverLedger(ctx, recovery, l); err != nil {
 				return err
 			}
 		}
@@ -93,8 +98,12 @@ func (o *owner) recoverChain(ctx context.Context, chain []*metaapi.Ledger) error
 	return nil
 }
 
-func (o *owner) recoverLedger(ctx context.Context, l *metaapi.Ledger) error {
-	recovered, err := o.host.Ledgers.Recover(ctx, o.claim, l)
+func (o *owner) recoverLedger(ctx context.Context, recovery *ledger.Recovery, l *metaapi.Ledger) error {
+	limit, err := o.lengthLimit(ctx, l)
+	if err != nil {
+		return err
+	}
+	recovered, err := recovery.Recover(ctx, l, limit)
 	if err != nil {
 		return err
 	}

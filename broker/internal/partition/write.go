@@ -167,7 +167,7 @@ func (o *owner) store(l *openLedger, w *Write) {
 func (o *owner) snapshot(l *openLedger) {
 	o.tick()
 	o.sent.producers.Expire(o.time)
-	e := entry.New(o.sent.producers.Snapshot())
+	e := o.snapshotEntry(l, o.sent.producers.Snapshot())
 	l.lastSent.LastSnapshot = l.length
 	header := o.send(l, entry.Snapshot, 0, e, nil)
 	l.snapshotDue = header.LedgerBytes + max(snapshotBytes, snapshotShare*int64(len(e)))

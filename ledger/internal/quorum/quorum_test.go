@@ -47,7 +47,9 @@ func TestSettlingWaitsForEveryMemberNotDropped(t *testing.T) {
 func TestRecoveryDecides(t *testing.T) {
 	sure := func(n int64) Answer { return Answer{Sure, n} }
 	unsure := func(n int64) Answer { return Answer{Unsure, n} }
+	crashed := func(n int64) Answer { return Answer{Crashed, n} }
 	silent, forgotten := Answer{}, Answer{Kind: Forgotten}
+	failed, overdue := Answer{Kind: Failed}, Answer{Kind: Overdue}
 	for name, c := range map[string]struct {
 		answers []Answer
 		quorum  int
@@ -61,6 +63,15 @@ func TestRecoveryDecides(t *testing.T) {
 		"in doubt once the rest are forgotten":    {[]Answer{forgotten, forgotten, sure(4)}, 2, &Verdict{4, true}},
 		"on one answer when all had to confirm":   {[]Answer{silent, sure(4)}, 2, &Verdict{Length: 4}},
 		"nothing short of all when one would do":  {[]Answer{sure(1), sure(1), silent}, 1, nil},
+
+		"nothing on a crashed member's word alone":  {[]Answer{crashed(3), silent, sure(3)}, 2, nil},
+		"once all have answered after a power cut":  {[]Answer{crashed(3), crashed(4), crashed(3)}, 2, &Verdict{Length: 4}},
+		"without the disk that is the bad one":      {[]Answer{crashed(3), failed, crashed(4)}, 2, &Verdict{Length: 4}},
+		"in doubt without one that is overdue":      {[]Answer{crashed(3), overdue, crashed(3)}, 2, &Verdict{3, true}},
+		"in doubt without one that is forgotten":    {[]Answer{crashed(3), forgotten, sure(3)}, 2, &Verdict{3, true}},
+		"nothing without one after a known loss":    {[]Answer{unsure(3), overdue, crashed(3)}, 2, nil},
+		"nothing on one answer beside failed disks": {[]Answer{failed, failed, sure(3)}, 2, nil},
+		"on the only copy, though it has crashed":   {[]Answer{crashed(3)}, 1, &Verdict{Length: 3}},
 	} {
 		if got, ok := Decide(c.answers, c.quorum); ok != (c.want != nil) || ok && got != *c.want {
 			t.Errorf("%s: got %+v, %v", name, got, ok)

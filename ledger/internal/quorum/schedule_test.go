@@ -37,6 +37,8 @@ type simBookie struct {
 	length int64
 	// fenced stands for a fence, a later run and the floor alike.
 	fenced, unsure, forgotten bool
+	// crashed says that it has stopped uncleanly, and older that it lost entries then without knowing.
+	crashed, older bool
 }
 
 func newSim(seed uint64) *sim {
@@ -100,6 +102,9 @@ func (s *sim) recover() {
 			if !b.forgotten {
 				b.fenced, answer = true, Answer{Sure, b.length}
 			}
+			if b.crashed && !b.forgotten {
+				answer.Kind = Crashed
+			}
 			if b.unsure && !b.forgotten {
 				answer.Kind = Unsure
 			}
@@ -147,17 +152,30 @@ func (s *sim) close(verdict Verdict) {
 	if held := s.holders(verdict.Length); held < s.quorum-s.harmed {
 		s.fault = fmt.Errorf("closed at %d with %d holders", verdict.Length, held)
 	}
-	if verdict.Doubtful && s.harmed < s.quorum {
+	// A member that was never heard cannot confirm the word of one that has crashed.
+	unheard := slices.ContainsFunc(s.bookies, func(b *simBookie) bool { return b.forgotten }) &&
+		slices.ContainsFunc(s.bookies, func(b *simBookie) bool { return b.crashed })
+	if verdict.Doubtful && s.harmed < s.quorum && !unheard {
 		s.fault = fmt.Errorf("closed in doubt after the loss of only %d disks", s.harmed)
 	}
 }
 
 func (s *sim) harm(b *simBookie) {
-	if !b.unsure {
+	if !b.unsure && !b.older {
 		s.harmed++
 	}
 	b.fenced, b.unsure, b.forgotten = true, true, b.forgotten || s.IntN(3) == 0
 	b.length = s.Int64N(b.length + 1)
+}
+
+// crash restarts a bookie, perhaps on an older disk.
+func (s *sim) crash(b *simBookie) {
+	b.fenced, b.crashed = true, true
+	if b.unsure || b.older || s.harmed+1 >= s.quorum || s.IntN(2) == 0 {
+		return
+	}
+	s.harmed++
+	b.older, b.length = true, s.Int64N(b.length+1)
 }
 
 func (s *sim) step() {
@@ -172,10 +190,14 @@ func (s *sim) step() {
 		b.fenced = true // It restarts.
 	case roll < 27:
 		s.harm(b)
+	case roll < 29:
+		s.crash(b)
 	default:
-		s.deliver(roll < 31)
+		s.deliver(roll < 33)
 	}
-	if s.closed != nil && !s.closed.Doubtful && s.tally.Acked() > s.closed.Length {
+	// A loss that nobody knows of is outvoted only while fewer than a quorum of disks are bad.
+	outvoted := s.harmed < s.quorum || !slices.ContainsFunc(s.bookies, func(b *simBookie) bool { return b.older })
+	if s.closed != nil && !s.closed.Doubtful && outvoted && s.tally.Acked() > s.closed.Length {
 		s.fault = fmt.Errorf("closed at %d, and %d entries are acknowledged", s.closed.Length, s.tally.Acked())
 	}
 }

@@ -3,7 +3,7 @@ package quorum
 // An Answer is what recovery has learned of one member of the write set.
 type Answer struct {
 	Kind Kind
-	// Length is the member's readable prefix, if it is Sure or Unsure.
+	// Length is the member's readable prefix, if it was fenced.
 	Length int64
 }
 
@@ -19,10 +19,19 @@ const (
 	Unsure
 	// Forgotten is a member whose disk an operator has declared lost.
 	Forgotten
+	// Crashed is a fenced member that knows of no loss, but has stopped uncleanly since the
+	// ledger was opened. Its disk may be an older one, or its last write may be damaged.
+	Crashed
+	// Failed is a member without an answer whose disk is known to be bad, or has been replaced.
+	Failed
+	// Overdue is a member without an answer that has been down for as long as recovery waits.
+	Overdue
+
+	kinds
 )
 
 // Fenced reports whether the member answered the fence.
-func (a Answer) Fenced() bool { return a.Kind == Sure || a.Kind == Unsure }
+func (a Answer) Fenced() bool { return a.Kind == Sure || a.Kind == Unsure || a.Kind == Crashed }
 
 // A Verdict says where a ledger ends.
 type Verdict struct {
@@ -32,21 +41,26 @@ type Verdict struct {
 }
 
 // Decide ends a ledger at the longest answer, given one answer for each member
-// of its write set. It reports false while a silent member may yet matter.
+// of its write set. It reports false while a member without an answer may yet matter.
+//
+// The end is certain if fewer than a quorum can have confirmed an entry past it. A ledger is
+// meant to survive quorum-1 bad disks, and any that are not known to be bad may be among the
+// crashed members.
 func Decide(answers []Answer, quorum int) (Verdict, bool) {
 	var verdict Verdict
-	sure, silent := 0, 0
+	var count [kinds]int
 	for _, a := range answers {
-		switch a.Kind {
-		case Sure:
-			sure++
-		case Silent:
-			silent++
-		}
+		count[a.Kind]++
 		if a.Fenced() {
 			verdict.Length = max(verdict.Length, a.Length)
 		}
 	}
-	verdict.Doubtful = sure < len(answers)-quorum+1
-	return verdict, !verdict.Doubtful || silent == 0
+	sure := count[Sure] + count[Crashed]
+	if sure < len(answers)-quorum+1 {
+		verdict.Doubtful = true
+		return verdict, count[Silent]+count[Failed]+count[Overdue] == 0
+	}
+	hidden := min(count[Crashed], max(0, quorum-1-count[Unsure]-count[Failed]))
+	verdict.Doubtful = len(answers)-sure+hidden >= quorum
+	return verdict, !verdict.Doubtful || count[Silent] == 0
 }

@@ -199,5 +199,7 @@ func checkJournal(cfg bookie.Config) error {
 func brokerFlags(cmd *cobra.Command, cfg *broker.Config) {
 	cmd.Flags().Var((*units.Size)(&cfg.LedgerSize), "ledger-size", "roll a partition's ledger at this size (default 128MiB)")
 	cmd.Flags().Var((*units.Duration)(&cfg.LedgerAge), "ledger-age", "roll a partition's ledger this long after its first message (default 1h)")
+	cmd.Flags().Var((*units.Duration)(&cfg.RecoveryWait), "recovery-wait",
+		"after bookies crash, wait this long for one that is still down, then go on with a gap (default 30s)")
 	cmd.Flags().IntVar(&cfg.MaxConnections, "max-connections", rpc.DefaultConnections, "beyond `N` connections, the idlest make way")
 }
