@@ -11,10 +11,11 @@
  *   connection reach each partition in the order sent.
  *
  * Access
- *   A secure cluster speaks TLS. Check its certificate against the cluster's CA
- *   and the name "quire-node", then call `authenticate` on each connection. Any
- *   call may be refused, whole, as UNAUTHENTICATED or FORBIDDEN. docs/tokens.md
- *   lists the right that each takes.
+ *   A secure cluster speaks TLS 1.3 and no earlier version. Some Thrift libraries
+ *   choose an earlier one unless they are told. Check the certificate against the
+ *   cluster's CA and the name "quire-node", then call `authenticate` on each
+ *   connection. Any call may be refused, whole, as UNAUTHENTICATED or FORBIDDEN.
+ *   docs/tokens.md lists the right that each takes.
  *
  * Two ways to move messages
  *   `send` and `receive` take plain structs. They need no codec and no routing,
@@ -45,10 +46,30 @@
  *
  *   Wherever a topic is named, `topic_id` may pin it. If the topic has been
  *   deleted the call then fails, even if another has been made under its name.
+ *
+ *   Every string in a reply is valid UTF-8.
+ *
+ * Later releases
+ *   Error codes may be added, and so may calls, fields and the values of other
+ *   enums. Generated code shows a code that it does not know as a bare number, or
+ *   as null in Java. Treat it as a failure: report `message`, and heed
+ *   `outcome_unknown`.
  */
 
+namespace c_glib Quire
+namespace cpp quire
+namespace d quire
+namespace dart quire
+namespace delphi Quire
 namespace go brokerapi
+namespace haxe quire
+namespace java io.github.quiremq
+namespace kotlin io.github.quiremq
+namespace netstd Quire
+namespace perl Quire
+namespace php Quire
 namespace py quire
+namespace rb Quire
 
 enum ErrorCode {
   /** The request is malformed, or names a partition that does not exist. */
@@ -286,6 +307,10 @@ enum Acks {
 }
 
 struct Header {
+  /**
+   * A write whose key is not UTF-8 is INVALID, in a batch too. In a key that an
+   * earlier release stored, each run of invalid bytes is read as "?".
+   */
   1: string key
   2: optional binary value
 }
@@ -861,15 +886,16 @@ struct Backup {
 // Tokens
 
 /**
- * What the bearer of a secret may do. A right covers the topics and groups whose
- * names begin with one of its prefixes, so the empty prefix covers all.
+ * What the bearer of a secret may do. A right covers the topics, groups and queues
+ * that have one of its exact names, or whose names begin with one of its prefixes.
+ * A token has 1 to 100 names and prefixes in all. Admin includes the other two rights.
  */
 struct Token {
   /** Named as topics are. No two tokens that are in force share a name. */
   1: string name
   /** Never reused. Later tokens have greater ones. */
   2: i64 id
-  /** At most 100 prefixes in all, and at least one. Admin includes the other two. */
+  /** Prefixes, without a "*": "orders" covers "orders-eu" too, and "" covers everything. */
   3: list<string> produce
   4: list<string> consume
   5: list<string> admin
@@ -881,6 +907,10 @@ struct Token {
   6: i64 produce_rate
   7: i64 consume_rate
   8: bool revoked
+  /** Exact names. They need cluster format 2. */
+  9: list<string> produce_names
+  10: list<string> consume_names
+  11: list<string> admin_names
 }
 
 service Broker {

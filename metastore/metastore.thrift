@@ -284,7 +284,12 @@ struct Token {
   /** Bytes a second at each broker. 0 is no limit. */
   7: i64 produce_rate
   8: i64 consume_rate
+  /** A revoked token has only a hash if it was made after the backup that the metadata comes from. */
   9: bool revoked
+  /** Exact names. They have fields of their own so that no node of format 1 takes them for prefixes. */
+  200: list<string> produce_names
+  201: list<string> consume_names
+  202: list<string> admin_names
 }
 
 /** A durable subscription to a topic. The owner of the topic's partition 0 coordinates it. */
@@ -903,6 +908,8 @@ struct Heartbeat {
   240: optional DiskProgress progress
   /** The highest ledger id that a bookie holds. */
   241: i64 last_ledger
+  /** No call has yet reached this run of a bookie at its advertised address. */
+  250: bool unreached
 }
 
 struct Orders {
@@ -916,6 +923,8 @@ struct Orders {
   4: bool behind
   /** For a metastore node, the progress of each of them. */
   240: optional list<DiskProgress> progress
+  /** The leader is calling an unreached bookie, which is not ready until a call arrives. */
+  250: bool probing
 }
 
 /** A consistent reading. */

@@ -3646,7 +3646,9 @@ func (p *Route) String() string {
 }
 
 // Attributes:
-//   - Key
+//   - Key: A write whose key is not UTF-8 is INVALID, in a batch too. In a key that an
+//
+// earlier release stored, each run of invalid bytes is read as "?".
 //   - Value
 type Header struct {
 	Key   string `thrift:"key,1" db:"key" json:"key"`
@@ -17439,13 +17441,14 @@ func (p *Backup) String() string {
 	return fmt.Sprintf("Backup(%+v)", *p)
 }
 
-// What the bearer of a secret may do. A right covers the topics and groups whose
-// names begin with one of its prefixes, so the empty prefix covers all.
+// What the bearer of a secret may do. A right covers the topics, groups and queues
+// that have one of its exact names, or whose names begin with one of its prefixes.
+// A token has 1 to 100 names and prefixes in all. Admin includes the other two rights.
 //
 // Attributes:
 //   - Name: Named as topics are. No two tokens that are in force share a name.
 //   - ID: Never reused. Later tokens have greater ones.
-//   - Produce: At most 100 prefixes in all, and at least one. Admin includes the other two.
+//   - Produce: Prefixes, without a "*": "orders" covers "orders-eu" too, and "" covers everything.
 //   - Consume
 //   - Admin
 //   - ProduceRate: Bytes a second at each broker: at least 1,024, or 0 for no limit. Over its rate,
@@ -17454,15 +17457,21 @@ func (p *Backup) String() string {
 // waits too, and comes back empty if its `wait_ms`, or half a second, is not enough.
 //   - ConsumeRate
 //   - Revoked
+//   - ProduceNames: Exact names. They need cluster format 2.
+//   - ConsumeNames
+//   - AdminNames
 type Token struct {
-	Name        string   `thrift:"name,1" db:"name" json:"name"`
-	ID          int64    `thrift:"id,2" db:"id" json:"id"`
-	Produce     []string `thrift:"produce,3" db:"produce" json:"produce"`
-	Consume     []string `thrift:"consume,4" db:"consume" json:"consume"`
-	Admin       []string `thrift:"admin,5" db:"admin" json:"admin"`
-	ProduceRate int64    `thrift:"produce_rate,6" db:"produce_rate" json:"produce_rate"`
-	ConsumeRate int64    `thrift:"consume_rate,7" db:"consume_rate" json:"consume_rate"`
-	Revoked     bool     `thrift:"revoked,8" db:"revoked" json:"revoked"`
+	Name         string   `thrift:"name,1" db:"name" json:"name"`
+	ID           int64    `thrift:"id,2" db:"id" json:"id"`
+	Produce      []string `thrift:"produce,3" db:"produce" json:"produce"`
+	Consume      []string `thrift:"consume,4" db:"consume" json:"consume"`
+	Admin        []string `thrift:"admin,5" db:"admin" json:"admin"`
+	ProduceRate  int64    `thrift:"produce_rate,6" db:"produce_rate" json:"produce_rate"`
+	ConsumeRate  int64    `thrift:"consume_rate,7" db:"consume_rate" json:"consume_rate"`
+	Revoked      bool     `thrift:"revoked,8" db:"revoked" json:"revoked"`
+	ProduceNames []string `thrift:"produce_names,9" db:"produce_names" json:"produce_names"`
+	ConsumeNames []string `thrift:"consume_names,10" db:"consume_names" json:"consume_names"`
+	AdminNames   []string `thrift:"admin_names,11" db:"admin_names" json:"admin_names"`
 }
 
 func NewToken() *Token {
@@ -17499,6 +17508,18 @@ func (p *Token) GetConsumeRate() int64 {
 
 func (p *Token) GetRevoked() bool {
 	return p.Revoked
+}
+
+func (p *Token) GetProduceNames() []string {
+	return p.ProduceNames
+}
+
+func (p *Token) GetConsumeNames() []string {
+	return p.ConsumeNames
+}
+
+func (p *Token) GetAdminNames() []string {
+	return p.AdminNames
 }
 func (p *Token) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -17587,6 +17608,36 @@ func (p *Token) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 8:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField8(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 9:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField9(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 10:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField10(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 11:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField11(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -17720,6 +17771,72 @@ func (p *Token) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Token) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]string, 0, size)
+	p.ProduceNames = tSlice
+	for i := 0; i < size; i++ {
+		var _elem63 string
+		if v, err := iprot.ReadString(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem63 = v
+		}
+		p.ProduceNames = append(p.ProduceNames, _elem63)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Token) ReadField10(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]string, 0, size)
+	p.ConsumeNames = tSlice
+	for i := 0; i < size; i++ {
+		var _elem64 string
+		if v, err := iprot.ReadString(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem64 = v
+		}
+		p.ConsumeNames = append(p.ConsumeNames, _elem64)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Token) ReadField11(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]string, 0, size)
+	p.AdminNames = tSlice
+	for i := 0; i < size; i++ {
+		var _elem65 string
+		if v, err := iprot.ReadString(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem65 = v
+		}
+		p.AdminNames = append(p.AdminNames, _elem65)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
 func (p *Token) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Token"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -17747,6 +17864,15 @@ func (p *Token) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField9(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField10(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField11(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -17887,6 +18013,69 @@ func (p *Token) writeField8(ctx context.Context, oprot thrift.TProtocol) (err er
 	return err
 }
 
+func (p *Token) writeField9(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "produce_names", thrift.LIST, 9); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:produce_names: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRING, len(p.ProduceNames)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.ProduceNames {
+		if err := oprot.WriteString(ctx, string(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 9:produce_names: ", p), err)
+	}
+	return err
+}
+
+func (p *Token) writeField10(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "consume_names", thrift.LIST, 10); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 10:consume_names: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRING, len(p.ConsumeNames)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.ConsumeNames {
+		if err := oprot.WriteString(ctx, string(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 10:consume_names: ", p), err)
+	}
+	return err
+}
+
+func (p *Token) writeField11(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "admin_names", thrift.LIST, 11); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 11:admin_names: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRING, len(p.AdminNames)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.AdminNames {
+		if err := oprot.WriteString(ctx, string(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 11:admin_names: ", p), err)
+	}
+	return err
+}
+
 func (p *Token) Equals(other *Token) bool {
 	if p == other {
 		return true
@@ -17903,8 +18092,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Produce {
-		_src63 := other.Produce[i]
-		if _tgt != _src63 {
+		_src66 := other.Produce[i]
+		if _tgt != _src66 {
 			return false
 		}
 	}
@@ -17912,8 +18101,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Consume {
-		_src64 := other.Consume[i]
-		if _tgt != _src64 {
+		_src67 := other.Consume[i]
+		if _tgt != _src67 {
 			return false
 		}
 	}
@@ -17921,8 +18110,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Admin {
-		_src65 := other.Admin[i]
-		if _tgt != _src65 {
+		_src68 := other.Admin[i]
+		if _tgt != _src68 {
 			return false
 		}
 	}
@@ -17934,6 +18123,33 @@ func (p *Token) Equals(other *Token) bool {
 	}
 	if p.Revoked != other.Revoked {
 		return false
+	}
+	if len(p.ProduceNames) != len(other.ProduceNames) {
+		return false
+	}
+	for i, _tgt := range p.ProduceNames {
+		_src69 := other.ProduceNames[i]
+		if _tgt != _src69 {
+			return false
+		}
+	}
+	if len(p.ConsumeNames) != len(other.ConsumeNames) {
+		return false
+	}
+	for i, _tgt := range p.ConsumeNames {
+		_src70 := other.ConsumeNames[i]
+		if _tgt != _src70 {
+			return false
+		}
+	}
+	if len(p.AdminNames) != len(other.AdminNames) {
+		return false
+	}
+	for i, _tgt := range p.AdminNames {
+		_src71 := other.AdminNames[i]
+		if _tgt != _src71 {
+			return false
+		}
 	}
 	return true
 }
@@ -18195,18 +18411,18 @@ func (p *BrokerClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 // Parameters:
 //   - Token
 func (p *BrokerClient) Authenticate(ctx context.Context, token string) (_err error) {
-	var _args66 BrokerAuthenticateArgs
-	_args66.Token = token
-	var _result68 BrokerAuthenticateResult
-	var _meta67 thrift.ResponseMeta
-	_meta67, _err = p.Client_().Call(ctx, "authenticate", &_args66, &_result68)
-	p.SetLastResponseMeta_(_meta67)
+	var _args72 BrokerAuthenticateArgs
+	_args72.Token = token
+	var _result74 BrokerAuthenticateResult
+	var _meta73 thrift.ResponseMeta
+	_meta73, _err = p.Client_().Call(ctx, "authenticate", &_args72, &_result74)
+	p.SetLastResponseMeta_(_meta73)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result68.Error != nil:
-		return _result68.Error
+	case _result74.Error != nil:
+		return _result74.Error
 	}
 
 	return nil
@@ -18214,20 +18430,20 @@ func (p *BrokerClient) Authenticate(ctx context.Context, token string) (_err err
 
 // Returns the index for a Call. It is 0 until the cluster has format 2. Any token may ask.
 func (p *BrokerClient) ChangeIndex(ctx context.Context) (_r int64, _err error) {
-	var _args69 BrokerChangeIndexArgs
-	var _result71 BrokerChangeIndexResult
-	var _meta70 thrift.ResponseMeta
-	_meta70, _err = p.Client_().Call(ctx, "changeIndex", &_args69, &_result71)
-	p.SetLastResponseMeta_(_meta70)
+	var _args75 BrokerChangeIndexArgs
+	var _result77 BrokerChangeIndexResult
+	var _meta76 thrift.ResponseMeta
+	_meta76, _err = p.Client_().Call(ctx, "changeIndex", &_args75, &_result77)
+	p.SetLastResponseMeta_(_meta76)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result71.Error != nil:
-		return _r, _result71.Error
+	case _result77.Error != nil:
+		return _r, _result77.Error
 	}
 
-	return _result71.GetSuccess(), nil
+	return _result77.GetSuccess(), nil
 }
 
 // Returns the topic with its defaults filled in.
@@ -18235,22 +18451,22 @@ func (p *BrokerClient) ChangeIndex(ctx context.Context) (_r int64, _err error) {
 // Parameters:
 //   - Request
 func (p *BrokerClient) CreateTopic(ctx context.Context, request *CreateTopicRequest) (_r *Topic, _err error) {
-	var _args72 BrokerCreateTopicArgs
-	_args72.Request = request
-	var _result74 BrokerCreateTopicResult
-	var _meta73 thrift.ResponseMeta
-	_meta73, _err = p.Client_().Call(ctx, "createTopic", &_args72, &_result74)
-	p.SetLastResponseMeta_(_meta73)
+	var _args78 BrokerCreateTopicArgs
+	_args78.Request = request
+	var _result80 BrokerCreateTopicResult
+	var _meta79 thrift.ResponseMeta
+	_meta79, _err = p.Client_().Call(ctx, "createTopic", &_args78, &_result80)
+	p.SetLastResponseMeta_(_meta79)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result74.Error != nil:
-		return _r, _result74.Error
+	case _result80.Error != nil:
+		return _r, _result80.Error
 	}
 
-	if _ret75 := _result74.GetSuccess(); _ret75 != nil {
-		return _ret75, nil
+	if _ret81 := _result80.GetSuccess(); _ret81 != nil {
+		return _ret81, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createTopic failed: unknown result")
 }
@@ -18261,19 +18477,19 @@ func (p *BrokerClient) CreateTopic(ctx context.Context, request *CreateTopicRequ
 //   - Topic
 //   - TopicID
 func (p *BrokerClient) DeleteTopic(ctx context.Context, topic string, topic_id int64) (_err error) {
-	var _args76 BrokerDeleteTopicArgs
-	_args76.Topic = topic
-	_args76.TopicID = topic_id
-	var _result78 BrokerDeleteTopicResult
-	var _meta77 thrift.ResponseMeta
-	_meta77, _err = p.Client_().Call(ctx, "deleteTopic", &_args76, &_result78)
-	p.SetLastResponseMeta_(_meta77)
+	var _args82 BrokerDeleteTopicArgs
+	_args82.Topic = topic
+	_args82.TopicID = topic_id
+	var _result84 BrokerDeleteTopicResult
+	var _meta83 thrift.ResponseMeta
+	_meta83, _err = p.Client_().Call(ctx, "deleteTopic", &_args82, &_result84)
+	p.SetLastResponseMeta_(_meta83)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result78.Error != nil:
-		return _result78.Error
+	case _result84.Error != nil:
+		return _result84.Error
 	}
 
 	return nil
@@ -18284,22 +18500,22 @@ func (p *BrokerClient) DeleteTopic(ctx context.Context, topic string, topic_id i
 // Parameters:
 //   - Request
 func (p *BrokerClient) AlterTopic(ctx context.Context, request *AlterTopicRequest) (_r *Topic, _err error) {
-	var _args79 BrokerAlterTopicArgs
-	_args79.Request = request
-	var _result81 BrokerAlterTopicResult
-	var _meta80 thrift.ResponseMeta
-	_meta80, _err = p.Client_().Call(ctx, "alterTopic", &_args79, &_result81)
-	p.SetLastResponseMeta_(_meta80)
+	var _args85 BrokerAlterTopicArgs
+	_args85.Request = request
+	var _result87 BrokerAlterTopicResult
+	var _meta86 thrift.ResponseMeta
+	_meta86, _err = p.Client_().Call(ctx, "alterTopic", &_args85, &_result87)
+	p.SetLastResponseMeta_(_meta86)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result81.Error != nil:
-		return _r, _result81.Error
+	case _result87.Error != nil:
+		return _r, _result87.Error
 	}
 
-	if _ret82 := _result81.GetSuccess(); _ret82 != nil {
-		return _ret82, nil
+	if _ret88 := _result87.GetSuccess(); _ret88 != nil {
+		return _ret88, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "alterTopic failed: unknown result")
 }
@@ -18312,65 +18528,65 @@ func (p *BrokerClient) AlterTopic(ctx context.Context, request *AlterTopicReques
 //   - TopicID
 //   - Partitions
 func (p *BrokerClient) ResizeTopic(ctx context.Context, topic string, topic_id int64, partitions int32) (_r *Topic, _err error) {
-	var _args83 BrokerResizeTopicArgs
-	_args83.Topic = topic
-	_args83.TopicID = topic_id
-	_args83.Partitions = partitions
-	var _result85 BrokerResizeTopicResult
-	var _meta84 thrift.ResponseMeta
-	_meta84, _err = p.Client_().Call(ctx, "resizeTopic", &_args83, &_result85)
-	p.SetLastResponseMeta_(_meta84)
+	var _args89 BrokerResizeTopicArgs
+	_args89.Topic = topic
+	_args89.TopicID = topic_id
+	_args89.Partitions = partitions
+	var _result91 BrokerResizeTopicResult
+	var _meta90 thrift.ResponseMeta
+	_meta90, _err = p.Client_().Call(ctx, "resizeTopic", &_args89, &_result91)
+	p.SetLastResponseMeta_(_meta90)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result85.Error != nil:
-		return _r, _result85.Error
+	case _result91.Error != nil:
+		return _r, _result91.Error
 	}
 
-	if _ret86 := _result85.GetSuccess(); _ret86 != nil {
-		return _ret86, nil
+	if _ret92 := _result91.GetSuccess(); _ret92 != nil {
+		return _ret92, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "resizeTopic failed: unknown result")
 }
 
 // In order of name.
 func (p *BrokerClient) ListTopics(ctx context.Context) (_r []*Topic, _err error) {
-	var _args87 BrokerListTopicsArgs
-	var _result89 BrokerListTopicsResult
-	var _meta88 thrift.ResponseMeta
-	_meta88, _err = p.Client_().Call(ctx, "listTopics", &_args87, &_result89)
-	p.SetLastResponseMeta_(_meta88)
+	var _args93 BrokerListTopicsArgs
+	var _result95 BrokerListTopicsResult
+	var _meta94 thrift.ResponseMeta
+	_meta94, _err = p.Client_().Call(ctx, "listTopics", &_args93, &_result95)
+	p.SetLastResponseMeta_(_meta94)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result89.Error != nil:
-		return _r, _result89.Error
+	case _result95.Error != nil:
+		return _r, _result95.Error
 	}
 
-	return _result89.GetSuccess(), nil
+	return _result95.GetSuccess(), nil
 }
 
 // Parameters:
 //   - Topic
 func (p *BrokerClient) DescribeTopic(ctx context.Context, topic string) (_r *TopicDescription, _err error) {
-	var _args90 BrokerDescribeTopicArgs
-	_args90.Topic = topic
-	var _result92 BrokerDescribeTopicResult
-	var _meta91 thrift.ResponseMeta
-	_meta91, _err = p.Client_().Call(ctx, "describeTopic", &_args90, &_result92)
-	p.SetLastResponseMeta_(_meta91)
+	var _args96 BrokerDescribeTopicArgs
+	_args96.Topic = topic
+	var _result98 BrokerDescribeTopicResult
+	var _meta97 thrift.ResponseMeta
+	_meta97, _err = p.Client_().Call(ctx, "describeTopic", &_args96, &_result98)
+	p.SetLastResponseMeta_(_meta97)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result92.Error != nil:
-		return _r, _result92.Error
+	case _result98.Error != nil:
+		return _r, _result98.Error
 	}
 
-	if _ret93 := _result92.GetSuccess(); _ret93 != nil {
-		return _ret93, nil
+	if _ret99 := _result98.GetSuccess(); _ret99 != nil {
+		return _ret99, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "describeTopic failed: unknown result")
 }
@@ -18380,56 +18596,11 @@ func (p *BrokerClient) DescribeTopic(ctx context.Context, topic string) (_r *Top
 // Parameters:
 //   - Request
 func (p *BrokerClient) Send(ctx context.Context, request *SendRequest) (_r []*Receipt, _err error) {
-	var _args94 BrokerSendArgs
-	_args94.Request = request
-	var _result96 BrokerSendResult
-	var _meta95 thrift.ResponseMeta
-	_meta95, _err = p.Client_().Call(ctx, "send", &_args94, &_result96)
-	p.SetLastResponseMeta_(_meta95)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result96.Error != nil:
-		return _r, _result96.Error
-	}
-
-	return _result96.GetSuccess(), nil
-}
-
-// Reads plain messages. Only acknowledged messages are ever read. Positions
-// with nothing to report are left out.
-//
-// Parameters:
-//   - Request
-func (p *BrokerClient) Receive(ctx context.Context, request *FetchRequest) (_r []*Received, _err error) {
-	var _args97 BrokerReceiveArgs
-	_args97.Request = request
-	var _result99 BrokerReceiveResult
-	var _meta98 thrift.ResponseMeta
-	_meta98, _err = p.Client_().Call(ctx, "receive", &_args97, &_result99)
-	p.SetLastResponseMeta_(_meta98)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result99.Error != nil:
-		return _r, _result99.Error
-	}
-
-	return _result99.GetSuccess(), nil
-}
-
-// Finds offsets. There is one answer for each query, in order.
-//
-// Parameters:
-//   - Request
-func (p *BrokerClient) Seek(ctx context.Context, request *SeekRequest) (_r []*Offsets, _err error) {
-	var _args100 BrokerSeekArgs
+	var _args100 BrokerSendArgs
 	_args100.Request = request
-	var _result102 BrokerSeekResult
+	var _result102 BrokerSendResult
 	var _meta101 thrift.ResponseMeta
-	_meta101, _err = p.Client_().Call(ctx, "seek", &_args100, &_result102)
+	_meta101, _err = p.Client_().Call(ctx, "send", &_args100, &_result102)
 	p.SetLastResponseMeta_(_meta101)
 	if _err != nil {
 		return
@@ -18442,16 +18613,17 @@ func (p *BrokerClient) Seek(ctx context.Context, request *SeekRequest) (_r []*Of
 	return _result102.GetSuccess(), nil
 }
 
-// Issues a producer id that is greater than `floor` and was never issued before.
+// Reads plain messages. Only acknowledged messages are ever read. Positions
+// with nothing to report are left out.
 //
 // Parameters:
-//   - Floor
-func (p *BrokerClient) IssueProducer(ctx context.Context, floor int64) (_r int64, _err error) {
-	var _args103 BrokerIssueProducerArgs
-	_args103.Floor = floor
-	var _result105 BrokerIssueProducerResult
+//   - Request
+func (p *BrokerClient) Receive(ctx context.Context, request *FetchRequest) (_r []*Received, _err error) {
+	var _args103 BrokerReceiveArgs
+	_args103.Request = request
+	var _result105 BrokerReceiveResult
 	var _meta104 thrift.ResponseMeta
-	_meta104, _err = p.Client_().Call(ctx, "issueProducer", &_args103, &_result105)
+	_meta104, _err = p.Client_().Call(ctx, "receive", &_args103, &_result105)
 	p.SetLastResponseMeta_(_meta104)
 	if _err != nil {
 		return
@@ -18464,18 +18636,16 @@ func (p *BrokerClient) IssueProducer(ctx context.Context, floor int64) (_r int64
 	return _result105.GetSuccess(), nil
 }
 
-// Says who owns each partition, as far as this broker knows.
+// Finds offsets. There is one answer for each query, in order.
 //
 // Parameters:
-//   - Topic
-//   - TopicID
-func (p *BrokerClient) Route(ctx context.Context, topic string, topic_id int64) (_r *Route, _err error) {
-	var _args106 BrokerRouteArgs
-	_args106.Topic = topic
-	_args106.TopicID = topic_id
-	var _result108 BrokerRouteResult
+//   - Request
+func (p *BrokerClient) Seek(ctx context.Context, request *SeekRequest) (_r []*Offsets, _err error) {
+	var _args106 BrokerSeekArgs
+	_args106.Request = request
+	var _result108 BrokerSeekResult
 	var _meta107 thrift.ResponseMeta
-	_meta107, _err = p.Client_().Call(ctx, "route", &_args106, &_result108)
+	_meta107, _err = p.Client_().Call(ctx, "seek", &_args106, &_result108)
 	p.SetLastResponseMeta_(_meta107)
 	if _err != nil {
 		return
@@ -18485,8 +18655,54 @@ func (p *BrokerClient) Route(ctx context.Context, topic string, topic_id int64) 
 		return _r, _result108.Error
 	}
 
-	if _ret109 := _result108.GetSuccess(); _ret109 != nil {
-		return _ret109, nil
+	return _result108.GetSuccess(), nil
+}
+
+// Issues a producer id that is greater than `floor` and was never issued before.
+//
+// Parameters:
+//   - Floor
+func (p *BrokerClient) IssueProducer(ctx context.Context, floor int64) (_r int64, _err error) {
+	var _args109 BrokerIssueProducerArgs
+	_args109.Floor = floor
+	var _result111 BrokerIssueProducerResult
+	var _meta110 thrift.ResponseMeta
+	_meta110, _err = p.Client_().Call(ctx, "issueProducer", &_args109, &_result111)
+	p.SetLastResponseMeta_(_meta110)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result111.Error != nil:
+		return _r, _result111.Error
+	}
+
+	return _result111.GetSuccess(), nil
+}
+
+// Says who owns each partition, as far as this broker knows.
+//
+// Parameters:
+//   - Topic
+//   - TopicID
+func (p *BrokerClient) Route(ctx context.Context, topic string, topic_id int64) (_r *Route, _err error) {
+	var _args112 BrokerRouteArgs
+	_args112.Topic = topic
+	_args112.TopicID = topic_id
+	var _result114 BrokerRouteResult
+	var _meta113 thrift.ResponseMeta
+	_meta113, _err = p.Client_().Call(ctx, "route", &_args112, &_result114)
+	p.SetLastResponseMeta_(_meta113)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result114.Error != nil:
+		return _r, _result114.Error
+	}
+
+	if _ret115 := _result114.GetSuccess(); _ret115 != nil {
+		return _ret115, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "route failed: unknown result")
 }
@@ -18496,21 +18712,21 @@ func (p *BrokerClient) Route(ctx context.Context, topic string, topic_id int64) 
 // Parameters:
 //   - Request
 func (p *BrokerClient) Produce(ctx context.Context, request *ProduceRequest) (_r []*Receipt, _err error) {
-	var _args110 BrokerProduceArgs
-	_args110.Request = request
-	var _result112 BrokerProduceResult
-	var _meta111 thrift.ResponseMeta
-	_meta111, _err = p.Client_().Call(ctx, "produce", &_args110, &_result112)
-	p.SetLastResponseMeta_(_meta111)
+	var _args116 BrokerProduceArgs
+	_args116.Request = request
+	var _result118 BrokerProduceResult
+	var _meta117 thrift.ResponseMeta
+	_meta117, _err = p.Client_().Call(ctx, "produce", &_args116, &_result118)
+	p.SetLastResponseMeta_(_meta117)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result112.Error != nil:
-		return _r, _result112.Error
+	case _result118.Error != nil:
+		return _r, _result118.Error
 	}
 
-	return _result112.GetSuccess(), nil
+	return _result118.GetSuccess(), nil
 }
 
 // Reads batches. Only acknowledged messages are ever read.
@@ -18518,22 +18734,22 @@ func (p *BrokerClient) Produce(ctx context.Context, request *ProduceRequest) (_r
 // Parameters:
 //   - Request
 func (p *BrokerClient) Fetch(ctx context.Context, request *FetchRequest) (_r *FetchResponse, _err error) {
-	var _args113 BrokerFetchArgs
-	_args113.Request = request
-	var _result115 BrokerFetchResult
-	var _meta114 thrift.ResponseMeta
-	_meta114, _err = p.Client_().Call(ctx, "fetch", &_args113, &_result115)
-	p.SetLastResponseMeta_(_meta114)
+	var _args119 BrokerFetchArgs
+	_args119.Request = request
+	var _result121 BrokerFetchResult
+	var _meta120 thrift.ResponseMeta
+	_meta120, _err = p.Client_().Call(ctx, "fetch", &_args119, &_result121)
+	p.SetLastResponseMeta_(_meta120)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result115.Error != nil:
-		return _r, _result115.Error
+	case _result121.Error != nil:
+		return _r, _result121.Error
 	}
 
-	if _ret116 := _result115.GetSuccess(); _ret116 != nil {
-		return _ret116, nil
+	if _ret122 := _result121.GetSuccess(); _ret122 != nil {
+		return _ret122, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "fetch failed: unknown result")
 }
@@ -18543,22 +18759,22 @@ func (p *BrokerClient) Fetch(ctx context.Context, request *FetchRequest) (_r *Fe
 // Parameters:
 //   - Heartbeat
 func (p *BrokerClient) Heartbeat(ctx context.Context, heartbeat *Heartbeat) (_r *Assignment, _err error) {
-	var _args117 BrokerHeartbeatArgs
-	_args117.Heartbeat = heartbeat
-	var _result119 BrokerHeartbeatResult
-	var _meta118 thrift.ResponseMeta
-	_meta118, _err = p.Client_().Call(ctx, "heartbeat", &_args117, &_result119)
-	p.SetLastResponseMeta_(_meta118)
+	var _args123 BrokerHeartbeatArgs
+	_args123.Heartbeat = heartbeat
+	var _result125 BrokerHeartbeatResult
+	var _meta124 thrift.ResponseMeta
+	_meta124, _err = p.Client_().Call(ctx, "heartbeat", &_args123, &_result125)
+	p.SetLastResponseMeta_(_meta124)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result119.Error != nil:
-		return _r, _result119.Error
+	case _result125.Error != nil:
+		return _r, _result125.Error
 	}
 
-	if _ret120 := _result119.GetSuccess(); _ret120 != nil {
-		return _ret120, nil
+	if _ret126 := _result125.GetSuccess(); _ret126 != nil {
+		return _ret126, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
 }
@@ -18573,21 +18789,21 @@ func (p *BrokerClient) Heartbeat(ctx context.Context, heartbeat *Heartbeat) (_r 
 //   - Shares
 //   - Direct
 func (p *BrokerClient) SubmitPlan(ctx context.Context, group string, request int64, shares []*Share, direct bool) (_err error) {
-	var _args121 BrokerSubmitPlanArgs
-	_args121.Group = group
-	_args121.Request = request
-	_args121.Shares = shares
-	_args121.Direct = direct
-	var _result123 BrokerSubmitPlanResult
-	var _meta122 thrift.ResponseMeta
-	_meta122, _err = p.Client_().Call(ctx, "submitPlan", &_args121, &_result123)
-	p.SetLastResponseMeta_(_meta122)
+	var _args127 BrokerSubmitPlanArgs
+	_args127.Group = group
+	_args127.Request = request
+	_args127.Shares = shares
+	_args127.Direct = direct
+	var _result129 BrokerSubmitPlanResult
+	var _meta128 thrift.ResponseMeta
+	_meta128, _err = p.Client_().Call(ctx, "submitPlan", &_args127, &_result129)
+	p.SetLastResponseMeta_(_meta128)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result123.Error != nil:
-		return _result123.Error
+	case _result129.Error != nil:
+		return _result129.Error
 	}
 
 	return nil
@@ -18600,22 +18816,22 @@ func (p *BrokerClient) SubmitPlan(ctx context.Context, group string, request int
 //   - Group
 //   - Commits
 func (p *BrokerClient) Commit(ctx context.Context, group string, commits []*Commit) (_r []*CommitOutcome, _err error) {
-	var _args124 BrokerCommitArgs
-	_args124.Group = group
-	_args124.Commits = commits
-	var _result126 BrokerCommitResult
-	var _meta125 thrift.ResponseMeta
-	_meta125, _err = p.Client_().Call(ctx, "commit", &_args124, &_result126)
-	p.SetLastResponseMeta_(_meta125)
+	var _args130 BrokerCommitArgs
+	_args130.Group = group
+	_args130.Commits = commits
+	var _result132 BrokerCommitResult
+	var _meta131 thrift.ResponseMeta
+	_meta131, _err = p.Client_().Call(ctx, "commit", &_args130, &_result132)
+	p.SetLastResponseMeta_(_meta131)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result126.Error != nil:
-		return _r, _result126.Error
+	case _result132.Error != nil:
+		return _r, _result132.Error
 	}
 
-	return _result126.GetSuccess(), nil
+	return _result132.GetSuccess(), nil
 }
 
 // Gives up all of a member's partitions at once. Commit first. A repeat succeeds.
@@ -18625,20 +18841,20 @@ func (p *BrokerClient) Commit(ctx context.Context, group string, commits []*Comm
 //   - Member
 //   - Token
 func (p *BrokerClient) LeaveGroup(ctx context.Context, group string, member string, token int64) (_err error) {
-	var _args127 BrokerLeaveGroupArgs
-	_args127.Group = group
-	_args127.Member = member
-	_args127.Token = token
-	var _result129 BrokerLeaveGroupResult
-	var _meta128 thrift.ResponseMeta
-	_meta128, _err = p.Client_().Call(ctx, "leaveGroup", &_args127, &_result129)
-	p.SetLastResponseMeta_(_meta128)
+	var _args133 BrokerLeaveGroupArgs
+	_args133.Group = group
+	_args133.Member = member
+	_args133.Token = token
+	var _result135 BrokerLeaveGroupResult
+	var _meta134 thrift.ResponseMeta
+	_meta134, _err = p.Client_().Call(ctx, "leaveGroup", &_args133, &_result135)
+	p.SetLastResponseMeta_(_meta134)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result129.Error != nil:
-		return _result129.Error
+	case _result135.Error != nil:
+		return _result135.Error
 	}
 
 	return nil
@@ -18653,21 +18869,21 @@ func (p *BrokerClient) LeaveGroup(ctx context.Context, group string, member stri
 //   - TopicID
 //   - Moves
 func (p *BrokerClient) SeekGroup(ctx context.Context, group string, topic string, topic_id int64, moves []*CursorMove) (_err error) {
-	var _args130 BrokerSeekGroupArgs
-	_args130.Group = group
-	_args130.Topic = topic
-	_args130.TopicID = topic_id
-	_args130.Moves = moves
-	var _result132 BrokerSeekGroupResult
-	var _meta131 thrift.ResponseMeta
-	_meta131, _err = p.Client_().Call(ctx, "seekGroup", &_args130, &_result132)
-	p.SetLastResponseMeta_(_meta131)
+	var _args136 BrokerSeekGroupArgs
+	_args136.Group = group
+	_args136.Topic = topic
+	_args136.TopicID = topic_id
+	_args136.Moves = moves
+	var _result138 BrokerSeekGroupResult
+	var _meta137 thrift.ResponseMeta
+	_meta137, _err = p.Client_().Call(ctx, "seekGroup", &_args136, &_result138)
+	p.SetLastResponseMeta_(_meta137)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result132.Error != nil:
-		return _result132.Error
+	case _result138.Error != nil:
+		return _result138.Error
 	}
 
 	return nil
@@ -18675,43 +18891,43 @@ func (p *BrokerClient) SeekGroup(ctx context.Context, group string, topic string
 
 // In order of name.
 func (p *BrokerClient) ListGroups(ctx context.Context) (_r []*GroupSummary, _err error) {
-	var _args133 BrokerListGroupsArgs
-	var _result135 BrokerListGroupsResult
-	var _meta134 thrift.ResponseMeta
-	_meta134, _err = p.Client_().Call(ctx, "listGroups", &_args133, &_result135)
-	p.SetLastResponseMeta_(_meta134)
+	var _args139 BrokerListGroupsArgs
+	var _result141 BrokerListGroupsResult
+	var _meta140 thrift.ResponseMeta
+	_meta140, _err = p.Client_().Call(ctx, "listGroups", &_args139, &_result141)
+	p.SetLastResponseMeta_(_meta140)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result135.Error != nil:
-		return _r, _result135.Error
+	case _result141.Error != nil:
+		return _r, _result141.Error
 	}
 
-	return _result135.GetSuccess(), nil
+	return _result141.GetSuccess(), nil
 }
 
 // Parameters:
 //   - Group
 //   - Direct
 func (p *BrokerClient) DescribeGroup(ctx context.Context, group string, direct bool) (_r *GroupDescription, _err error) {
-	var _args136 BrokerDescribeGroupArgs
-	_args136.Group = group
-	_args136.Direct = direct
-	var _result138 BrokerDescribeGroupResult
-	var _meta137 thrift.ResponseMeta
-	_meta137, _err = p.Client_().Call(ctx, "describeGroup", &_args136, &_result138)
-	p.SetLastResponseMeta_(_meta137)
+	var _args142 BrokerDescribeGroupArgs
+	_args142.Group = group
+	_args142.Direct = direct
+	var _result144 BrokerDescribeGroupResult
+	var _meta143 thrift.ResponseMeta
+	_meta143, _err = p.Client_().Call(ctx, "describeGroup", &_args142, &_result144)
+	p.SetLastResponseMeta_(_meta143)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result138.Error != nil:
-		return _r, _result138.Error
+	case _result144.Error != nil:
+		return _r, _result144.Error
 	}
 
-	if _ret139 := _result138.GetSuccess(); _ret139 != nil {
-		return _ret139, nil
+	if _ret145 := _result144.GetSuccess(); _ret145 != nil {
+		return _ret145, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "describeGroup failed: unknown result")
 }
@@ -18721,18 +18937,18 @@ func (p *BrokerClient) DescribeGroup(ctx context.Context, group string, direct b
 // Parameters:
 //   - Group
 func (p *BrokerClient) DeleteGroup(ctx context.Context, group string) (_err error) {
-	var _args140 BrokerDeleteGroupArgs
-	_args140.Group = group
-	var _result142 BrokerDeleteGroupResult
-	var _meta141 thrift.ResponseMeta
-	_meta141, _err = p.Client_().Call(ctx, "deleteGroup", &_args140, &_result142)
-	p.SetLastResponseMeta_(_meta141)
+	var _args146 BrokerDeleteGroupArgs
+	_args146.Group = group
+	var _result148 BrokerDeleteGroupResult
+	var _meta147 thrift.ResponseMeta
+	_meta147, _err = p.Client_().Call(ctx, "deleteGroup", &_args146, &_result148)
+	p.SetLastResponseMeta_(_meta147)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result142.Error != nil:
-		return _result142.Error
+	case _result148.Error != nil:
+		return _result148.Error
 	}
 
 	return nil
@@ -18746,24 +18962,24 @@ func (p *BrokerClient) DeleteGroup(ctx context.Context, group string) (_err erro
 //   - Settings
 //   - Token
 func (p *BrokerClient) CreateQueue(ctx context.Context, name string, settings *QueueSettings, token int64) (_r *Queue, _err error) {
-	var _args143 BrokerCreateQueueArgs
-	_args143.Name = name
-	_args143.Settings = settings
-	_args143.Token = token
-	var _result145 BrokerCreateQueueResult
-	var _meta144 thrift.ResponseMeta
-	_meta144, _err = p.Client_().Call(ctx, "createQueue", &_args143, &_result145)
-	p.SetLastResponseMeta_(_meta144)
+	var _args149 BrokerCreateQueueArgs
+	_args149.Name = name
+	_args149.Settings = settings
+	_args149.Token = token
+	var _result151 BrokerCreateQueueResult
+	var _meta150 thrift.ResponseMeta
+	_meta150, _err = p.Client_().Call(ctx, "createQueue", &_args149, &_result151)
+	p.SetLastResponseMeta_(_meta150)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result145.Error != nil:
-		return _r, _result145.Error
+	case _result151.Error != nil:
+		return _r, _result151.Error
 	}
 
-	if _ret146 := _result145.GetSuccess(); _ret146 != nil {
-		return _ret146, nil
+	if _ret152 := _result151.GetSuccess(); _ret152 != nil {
+		return _ret152, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createQueue failed: unknown result")
 }
@@ -18774,19 +18990,19 @@ func (p *BrokerClient) CreateQueue(ctx context.Context, name string, settings *Q
 //   - Queue
 //   - QueueID
 func (p *BrokerClient) DeleteQueue(ctx context.Context, queue string, queue_id int64) (_err error) {
-	var _args147 BrokerDeleteQueueArgs
-	_args147.Queue = queue
-	_args147.QueueID = queue_id
-	var _result149 BrokerDeleteQueueResult
-	var _meta148 thrift.ResponseMeta
-	_meta148, _err = p.Client_().Call(ctx, "deleteQueue", &_args147, &_result149)
-	p.SetLastResponseMeta_(_meta148)
+	var _args153 BrokerDeleteQueueArgs
+	_args153.Queue = queue
+	_args153.QueueID = queue_id
+	var _result155 BrokerDeleteQueueResult
+	var _meta154 thrift.ResponseMeta
+	_meta154, _err = p.Client_().Call(ctx, "deleteQueue", &_args153, &_result155)
+	p.SetLastResponseMeta_(_meta154)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result149.Error != nil:
-		return _result149.Error
+	case _result155.Error != nil:
+		return _result155.Error
 	}
 
 	return nil
@@ -18794,43 +19010,43 @@ func (p *BrokerClient) DeleteQueue(ctx context.Context, queue string, queue_id i
 
 // In order of name.
 func (p *BrokerClient) ListQueues(ctx context.Context) (_r []*Queue, _err error) {
-	var _args150 BrokerListQueuesArgs
-	var _result152 BrokerListQueuesResult
-	var _meta151 thrift.ResponseMeta
-	_meta151, _err = p.Client_().Call(ctx, "listQueues", &_args150, &_result152)
-	p.SetLastResponseMeta_(_meta151)
+	var _args156 BrokerListQueuesArgs
+	var _result158 BrokerListQueuesResult
+	var _meta157 thrift.ResponseMeta
+	_meta157, _err = p.Client_().Call(ctx, "listQueues", &_args156, &_result158)
+	p.SetLastResponseMeta_(_meta157)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result152.Error != nil:
-		return _r, _result152.Error
+	case _result158.Error != nil:
+		return _r, _result158.Error
 	}
 
-	return _result152.GetSuccess(), nil
+	return _result158.GetSuccess(), nil
 }
 
 // Parameters:
 //   - Queue
 //   - Direct
 func (p *BrokerClient) DescribeQueue(ctx context.Context, queue string, direct bool) (_r *QueueDescription, _err error) {
-	var _args153 BrokerDescribeQueueArgs
-	_args153.Queue = queue
-	_args153.Direct = direct
-	var _result155 BrokerDescribeQueueResult
-	var _meta154 thrift.ResponseMeta
-	_meta154, _err = p.Client_().Call(ctx, "describeQueue", &_args153, &_result155)
-	p.SetLastResponseMeta_(_meta154)
+	var _args159 BrokerDescribeQueueArgs
+	_args159.Queue = queue
+	_args159.Direct = direct
+	var _result161 BrokerDescribeQueueResult
+	var _meta160 thrift.ResponseMeta
+	_meta160, _err = p.Client_().Call(ctx, "describeQueue", &_args159, &_result161)
+	p.SetLastResponseMeta_(_meta160)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result155.Error != nil:
-		return _r, _result155.Error
+	case _result161.Error != nil:
+		return _r, _result161.Error
 	}
 
-	if _ret156 := _result155.GetSuccess(); _ret156 != nil {
-		return _ret156, nil
+	if _ret162 := _result161.GetSuccess(); _ret162 != nil {
+		return _ret162, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "describeQueue failed: unknown result")
 }
@@ -18841,22 +19057,22 @@ func (p *BrokerClient) DescribeQueue(ctx context.Context, queue string, direct b
 //   - Queue
 //   - QueueID
 func (p *BrokerClient) RedriveQueue(ctx context.Context, queue string, queue_id int64) (_r int64, _err error) {
-	var _args157 BrokerRedriveQueueArgs
-	_args157.Queue = queue
-	_args157.QueueID = queue_id
-	var _result159 BrokerRedriveQueueResult
-	var _meta158 thrift.ResponseMeta
-	_meta158, _err = p.Client_().Call(ctx, "redriveQueue", &_args157, &_result159)
-	p.SetLastResponseMeta_(_meta158)
+	var _args163 BrokerRedriveQueueArgs
+	_args163.Queue = queue
+	_args163.QueueID = queue_id
+	var _result165 BrokerRedriveQueueResult
+	var _meta164 thrift.ResponseMeta
+	_meta164, _err = p.Client_().Call(ctx, "redriveQueue", &_args163, &_result165)
+	p.SetLastResponseMeta_(_meta164)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result159.Error != nil:
-		return _r, _result159.Error
+	case _result165.Error != nil:
+		return _r, _result165.Error
 	}
 
-	return _result159.GetSuccess(), nil
+	return _result165.GetSuccess(), nil
 }
 
 // Takes jobs. After NOT_OWNER or UNAVAILABLE, call again.
@@ -18864,22 +19080,22 @@ func (p *BrokerClient) RedriveQueue(ctx context.Context, queue string, queue_id 
 // Parameters:
 //   - Request
 func (p *BrokerClient) Lease(ctx context.Context, request *LeaseRequest) (_r *Leased, _err error) {
-	var _args160 BrokerLeaseArgs
-	_args160.Request = request
-	var _result162 BrokerLeaseResult
-	var _meta161 thrift.ResponseMeta
-	_meta161, _err = p.Client_().Call(ctx, "lease", &_args160, &_result162)
-	p.SetLastResponseMeta_(_meta161)
+	var _args166 BrokerLeaseArgs
+	_args166.Request = request
+	var _result168 BrokerLeaseResult
+	var _meta167 thrift.ResponseMeta
+	_meta167, _err = p.Client_().Call(ctx, "lease", &_args166, &_result168)
+	p.SetLastResponseMeta_(_meta167)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result162.Error != nil:
-		return _r, _result162.Error
+	case _result168.Error != nil:
+		return _r, _result168.Error
 	}
 
-	if _ret163 := _result162.GetSuccess(); _ret163 != nil {
-		return _ret163, nil
+	if _ret169 := _result168.GetSuccess(); _ret169 != nil {
+		return _ret169, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "lease failed: unknown result")
 }
@@ -18891,40 +19107,40 @@ func (p *BrokerClient) Lease(ctx context.Context, request *LeaseRequest) (_r *Le
 // Parameters:
 //   - Request
 func (p *BrokerClient) Settle(ctx context.Context, request *SettleRequest) (_r []*SettleFailure, _err error) {
-	var _args164 BrokerSettleArgs
-	_args164.Request = request
-	var _result166 BrokerSettleResult
-	var _meta165 thrift.ResponseMeta
-	_meta165, _err = p.Client_().Call(ctx, "settle", &_args164, &_result166)
-	p.SetLastResponseMeta_(_meta165)
+	var _args170 BrokerSettleArgs
+	_args170.Request = request
+	var _result172 BrokerSettleResult
+	var _meta171 thrift.ResponseMeta
+	_meta171, _err = p.Client_().Call(ctx, "settle", &_args170, &_result172)
+	p.SetLastResponseMeta_(_meta171)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result166.Error != nil:
-		return _r, _result166.Error
+	case _result172.Error != nil:
+		return _r, _result172.Error
 	}
 
-	return _result166.GetSuccess(), nil
+	return _result172.GetSuccess(), nil
 }
 
 // Answers even while the metastore is down, from what the broker last knew.
 func (p *BrokerClient) ClusterStatus(ctx context.Context) (_r *ClusterStatus, _err error) {
-	var _args167 BrokerClusterStatusArgs
-	var _result169 BrokerClusterStatusResult
-	var _meta168 thrift.ResponseMeta
-	_meta168, _err = p.Client_().Call(ctx, "clusterStatus", &_args167, &_result169)
-	p.SetLastResponseMeta_(_meta168)
+	var _args173 BrokerClusterStatusArgs
+	var _result175 BrokerClusterStatusResult
+	var _meta174 thrift.ResponseMeta
+	_meta174, _err = p.Client_().Call(ctx, "clusterStatus", &_args173, &_result175)
+	p.SetLastResponseMeta_(_meta174)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result169.Error != nil:
-		return _r, _result169.Error
+	case _result175.Error != nil:
+		return _r, _result175.Error
 	}
 
-	if _ret170 := _result169.GetSuccess(); _ret170 != nil {
-		return _ret170, nil
+	if _ret176 := _result175.GetSuccess(); _ret176 != nil {
+		return _ret176, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "clusterStatus failed: unknown result")
 }
@@ -18937,21 +19153,21 @@ func (p *BrokerClient) ClusterStatus(ctx context.Context) (_r *ClusterStatus, _e
 //   - Partition
 //   - Broker
 func (p *BrokerClient) MovePartition(ctx context.Context, topic string, topic_id int64, partition int32, broker string) (_err error) {
-	var _args171 BrokerMovePartitionArgs
-	_args171.Topic = topic
-	_args171.TopicID = topic_id
-	_args171.Partition = partition
-	_args171.Broker = broker
-	var _result173 BrokerMovePartitionResult
-	var _meta172 thrift.ResponseMeta
-	_meta172, _err = p.Client_().Call(ctx, "movePartition", &_args171, &_result173)
-	p.SetLastResponseMeta_(_meta172)
+	var _args177 BrokerMovePartitionArgs
+	_args177.Topic = topic
+	_args177.TopicID = topic_id
+	_args177.Partition = partition
+	_args177.Broker = broker
+	var _result179 BrokerMovePartitionResult
+	var _meta178 thrift.ResponseMeta
+	_meta178, _err = p.Client_().Call(ctx, "movePartition", &_args177, &_result179)
+	p.SetLastResponseMeta_(_meta178)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result173.Error != nil:
-		return _result173.Error
+	case _result179.Error != nil:
+		return _result179.Error
 	}
 
 	return nil
@@ -18965,23 +19181,23 @@ func (p *BrokerClient) MovePartition(ctx context.Context, topic string, topic_id
 //   - Node
 //   - Cancel
 func (p *BrokerClient) DrainNode(ctx context.Context, node string, cancel bool) (_r *Drain, _err error) {
-	var _args174 BrokerDrainNodeArgs
-	_args174.Node = node
-	_args174.Cancel = cancel
-	var _result176 BrokerDrainNodeResult
-	var _meta175 thrift.ResponseMeta
-	_meta175, _err = p.Client_().Call(ctx, "drainNode", &_args174, &_result176)
-	p.SetLastResponseMeta_(_meta175)
+	var _args180 BrokerDrainNodeArgs
+	_args180.Node = node
+	_args180.Cancel = cancel
+	var _result182 BrokerDrainNodeResult
+	var _meta181 thrift.ResponseMeta
+	_meta181, _err = p.Client_().Call(ctx, "drainNode", &_args180, &_result182)
+	p.SetLastResponseMeta_(_meta181)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result176.Error != nil:
-		return _r, _result176.Error
+	case _result182.Error != nil:
+		return _r, _result182.Error
 	}
 
-	if _ret177 := _result176.GetSuccess(); _ret177 != nil {
-		return _ret177, nil
+	if _ret183 := _result182.GetSuccess(); _ret183 != nil {
+		return _ret183, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drainNode failed: unknown result")
 }
@@ -18994,44 +19210,44 @@ func (p *BrokerClient) DrainNode(ctx context.Context, node string, cancel bool) 
 //   - Node
 //   - Confirm
 func (p *BrokerClient) ForgetNode(ctx context.Context, node string, confirm bool) (_r *Forgetting, _err error) {
-	var _args178 BrokerForgetNodeArgs
-	_args178.Node = node
-	_args178.Confirm = confirm
-	var _result180 BrokerForgetNodeResult
-	var _meta179 thrift.ResponseMeta
-	_meta179, _err = p.Client_().Call(ctx, "forgetNode", &_args178, &_result180)
-	p.SetLastResponseMeta_(_meta179)
+	var _args184 BrokerForgetNodeArgs
+	_args184.Node = node
+	_args184.Confirm = confirm
+	var _result186 BrokerForgetNodeResult
+	var _meta185 thrift.ResponseMeta
+	_meta185, _err = p.Client_().Call(ctx, "forgetNode", &_args184, &_result186)
+	p.SetLastResponseMeta_(_meta185)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result180.Error != nil:
-		return _r, _result180.Error
+	case _result186.Error != nil:
+		return _r, _result186.Error
 	}
 
-	if _ret181 := _result180.GetSuccess(); _ret181 != nil {
-		return _ret181, nil
+	if _ret187 := _result186.GetSuccess(); _ret187 != nil {
+		return _ret187, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forgetNode failed: unknown result")
 }
 
 // Returns the metadata, for `quire serve metastore --restore`. The reply may pass the frame limit.
 func (p *BrokerClient) Backup(ctx context.Context) (_r *Backup, _err error) {
-	var _args182 BrokerBackupArgs
-	var _result184 BrokerBackupResult
-	var _meta183 thrift.ResponseMeta
-	_meta183, _err = p.Client_().Call(ctx, "backup", &_args182, &_result184)
-	p.SetLastResponseMeta_(_meta183)
+	var _args188 BrokerBackupArgs
+	var _result190 BrokerBackupResult
+	var _meta189 thrift.ResponseMeta
+	_meta189, _err = p.Client_().Call(ctx, "backup", &_args188, &_result190)
+	p.SetLastResponseMeta_(_meta189)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result184.Error != nil:
-		return _r, _result184.Error
+	case _result190.Error != nil:
+		return _r, _result190.Error
 	}
 
-	if _ret185 := _result184.GetSuccess(); _ret185 != nil {
-		return _ret185, nil
+	if _ret191 := _result190.GetSuccess(); _ret191 != nil {
+		return _ret191, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "backup failed: unknown result")
 }
@@ -19044,43 +19260,43 @@ func (p *BrokerClient) Backup(ctx context.Context) (_r *Backup, _err error) {
 //   - Token
 //   - Hash
 func (p *BrokerClient) CreateToken(ctx context.Context, token *Token, hash []byte) (_r *Token, _err error) {
-	var _args186 BrokerCreateTokenArgs
-	_args186.Token = token
-	_args186.Hash = hash
-	var _result188 BrokerCreateTokenResult
-	var _meta187 thrift.ResponseMeta
-	_meta187, _err = p.Client_().Call(ctx, "createToken", &_args186, &_result188)
-	p.SetLastResponseMeta_(_meta187)
+	var _args192 BrokerCreateTokenArgs
+	_args192.Token = token
+	_args192.Hash = hash
+	var _result194 BrokerCreateTokenResult
+	var _meta193 thrift.ResponseMeta
+	_meta193, _err = p.Client_().Call(ctx, "createToken", &_args192, &_result194)
+	p.SetLastResponseMeta_(_meta193)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result188.Error != nil:
-		return _r, _result188.Error
+	case _result194.Error != nil:
+		return _r, _result194.Error
 	}
 
-	if _ret189 := _result188.GetSuccess(); _ret189 != nil {
-		return _ret189, nil
+	if _ret195 := _result194.GetSuccess(); _ret195 != nil {
+		return _ret195, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createToken failed: unknown result")
 }
 
 // In order of name, then of id, with those revoked. It needs the metastore.
 func (p *BrokerClient) ListTokens(ctx context.Context) (_r []*Token, _err error) {
-	var _args190 BrokerListTokensArgs
-	var _result192 BrokerListTokensResult
-	var _meta191 thrift.ResponseMeta
-	_meta191, _err = p.Client_().Call(ctx, "listTokens", &_args190, &_result192)
-	p.SetLastResponseMeta_(_meta191)
+	var _args196 BrokerListTokensArgs
+	var _result198 BrokerListTokensResult
+	var _meta197 thrift.ResponseMeta
+	_meta197, _err = p.Client_().Call(ctx, "listTokens", &_args196, &_result198)
+	p.SetLastResponseMeta_(_meta197)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result192.Error != nil:
-		return _r, _result192.Error
+	case _result198.Error != nil:
+		return _r, _result198.Error
 	}
 
-	return _result192.GetSuccess(), nil
+	return _result198.GetSuccess(), nil
 }
 
 // Revokes the latest token of a name, or the one that `id` pins, and returns once
@@ -19090,19 +19306,19 @@ func (p *BrokerClient) ListTokens(ctx context.Context) (_r []*Token, _err error)
 //   - Name
 //   - ID
 func (p *BrokerClient) RevokeToken(ctx context.Context, name string, id int64) (_err error) {
-	var _args193 BrokerRevokeTokenArgs
-	_args193.Name = name
-	_args193.ID = id
-	var _result195 BrokerRevokeTokenResult
-	var _meta194 thrift.ResponseMeta
-	_meta194, _err = p.Client_().Call(ctx, "revokeToken", &_args193, &_result195)
-	p.SetLastResponseMeta_(_meta194)
+	var _args199 BrokerRevokeTokenArgs
+	_args199.Name = name
+	_args199.ID = id
+	var _result201 BrokerRevokeTokenResult
+	var _meta200 thrift.ResponseMeta
+	_meta200, _err = p.Client_().Call(ctx, "revokeToken", &_args199, &_result201)
+	p.SetLastResponseMeta_(_meta200)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result195.Error != nil:
-		return _result195.Error
+	case _result201.Error != nil:
+		return _result201.Error
 	}
 
 	return nil
@@ -19128,46 +19344,46 @@ func (p *BrokerProcessor) ProcessorMap() map[string]thrift.TProcessorFunction {
 
 func NewBrokerProcessor(handler Broker) *BrokerProcessor {
 
-	self196 := &BrokerProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self196.processorMap["authenticate"] = &brokerProcessorAuthenticate{handler: handler}
-	self196.processorMap["changeIndex"] = &brokerProcessorChangeIndex{handler: handler}
-	self196.processorMap["createTopic"] = &brokerProcessorCreateTopic{handler: handler}
-	self196.processorMap["deleteTopic"] = &brokerProcessorDeleteTopic{handler: handler}
-	self196.processorMap["alterTopic"] = &brokerProcessorAlterTopic{handler: handler}
-	self196.processorMap["resizeTopic"] = &brokerProcessorResizeTopic{handler: handler}
-	self196.processorMap["listTopics"] = &brokerProcessorListTopics{handler: handler}
-	self196.processorMap["describeTopic"] = &brokerProcessorDescribeTopic{handler: handler}
-	self196.processorMap["send"] = &brokerProcessorSend{handler: handler}
-	self196.processorMap["receive"] = &brokerProcessorReceive{handler: handler}
-	self196.processorMap["seek"] = &brokerProcessorSeek{handler: handler}
-	self196.processorMap["issueProducer"] = &brokerProcessorIssueProducer{handler: handler}
-	self196.processorMap["route"] = &brokerProcessorRoute{handler: handler}
-	self196.processorMap["produce"] = &brokerProcessorProduce{handler: handler}
-	self196.processorMap["fetch"] = &brokerProcessorFetch{handler: handler}
-	self196.processorMap["heartbeat"] = &brokerProcessorHeartbeat{handler: handler}
-	self196.processorMap["submitPlan"] = &brokerProcessorSubmitPlan{handler: handler}
-	self196.processorMap["commit"] = &brokerProcessorCommit{handler: handler}
-	self196.processorMap["leaveGroup"] = &brokerProcessorLeaveGroup{handler: handler}
-	self196.processorMap["seekGroup"] = &brokerProcessorSeekGroup{handler: handler}
-	self196.processorMap["listGroups"] = &brokerProcessorListGroups{handler: handler}
-	self196.processorMap["describeGroup"] = &brokerProcessorDescribeGroup{handler: handler}
-	self196.processorMap["deleteGroup"] = &brokerProcessorDeleteGroup{handler: handler}
-	self196.processorMap["createQueue"] = &brokerProcessorCreateQueue{handler: handler}
-	self196.processorMap["deleteQueue"] = &brokerProcessorDeleteQueue{handler: handler}
-	self196.processorMap["listQueues"] = &brokerProcessorListQueues{handler: handler}
-	self196.processorMap["describeQueue"] = &brokerProcessorDescribeQueue{handler: handler}
-	self196.processorMap["redriveQueue"] = &brokerProcessorRedriveQueue{handler: handler}
-	self196.processorMap["lease"] = &brokerProcessorLease{handler: handler}
-	self196.processorMap["settle"] = &brokerProcessorSettle{handler: handler}
-	self196.processorMap["clusterStatus"] = &brokerProcessorClusterStatus{handler: handler}
-	self196.processorMap["movePartition"] = &brokerProcessorMovePartition{handler: handler}
-	self196.processorMap["drainNode"] = &brokerProcessorDrainNode{handler: handler}
-	self196.processorMap["forgetNode"] = &brokerProcessorForgetNode{handler: handler}
-	self196.processorMap["backup"] = &brokerProcessorBackup{handler: handler}
-	self196.processorMap["createToken"] = &brokerProcessorCreateToken{handler: handler}
-	self196.processorMap["listTokens"] = &brokerProcessorListTokens{handler: handler}
-	self196.processorMap["revokeToken"] = &brokerProcessorRevokeToken{handler: handler}
-	return self196
+	self202 := &BrokerProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self202.processorMap["authenticate"] = &brokerProcessorAuthenticate{handler: handler}
+	self202.processorMap["changeIndex"] = &brokerProcessorChangeIndex{handler: handler}
+	self202.processorMap["createTopic"] = &brokerProcessorCreateTopic{handler: handler}
+	self202.processorMap["deleteTopic"] = &brokerProcessorDeleteTopic{handler: handler}
+	self202.processorMap["alterTopic"] = &brokerProcessorAlterTopic{handler: handler}
+	self202.processorMap["resizeTopic"] = &brokerProcessorResizeTopic{handler: handler}
+	self202.processorMap["listTopics"] = &brokerProcessorListTopics{handler: handler}
+	self202.processorMap["describeTopic"] = &brokerProcessorDescribeTopic{handler: handler}
+	self202.processorMap["send"] = &brokerProcessorSend{handler: handler}
+	self202.processorMap["receive"] = &brokerProcessorReceive{handler: handler}
+	self202.processorMap["seek"] = &brokerProcessorSeek{handler: handler}
+	self202.processorMap["issueProducer"] = &brokerProcessorIssueProducer{handler: handler}
+	self202.processorMap["route"] = &brokerProcessorRoute{handler: handler}
+	self202.processorMap["produce"] = &brokerProcessorProduce{handler: handler}
+	self202.processorMap["fetch"] = &brokerProcessorFetch{handler: handler}
+	self202.processorMap["heartbeat"] = &brokerProcessorHeartbeat{handler: handler}
+	self202.processorMap["submitPlan"] = &brokerProcessorSubmitPlan{handler: handler}
+	self202.processorMap["commit"] = &brokerProcessorCommit{handler: handler}
+	self202.processorMap["leaveGroup"] = &brokerProcessorLeaveGroup{handler: handler}
+	self202.processorMap["seekGroup"] = &brokerProcessorSeekGroup{handler: handler}
+	self202.processorMap["listGroups"] = &brokerProcessorListGroups{handler: handler}
+	self202.processorMap["describeGroup"] = &brokerProcessorDescribeGroup{handler: handler}
+	self202.processorMap["deleteGroup"] = &brokerProcessorDeleteGroup{handler: handler}
+	self202.processorMap["createQueue"] = &brokerProcessorCreateQueue{handler: handler}
+	self202.processorMap["deleteQueue"] = &brokerProcessorDeleteQueue{handler: handler}
+	self202.processorMap["listQueues"] = &brokerProcessorListQueues{handler: handler}
+	self202.processorMap["describeQueue"] = &brokerProcessorDescribeQueue{handler: handler}
+	self202.processorMap["redriveQueue"] = &brokerProcessorRedriveQueue{handler: handler}
+	self202.processorMap["lease"] = &brokerProcessorLease{handler: handler}
+	self202.processorMap["settle"] = &brokerProcessorSettle{handler: handler}
+	self202.processorMap["clusterStatus"] = &brokerProcessorClusterStatus{handler: handler}
+	self202.processorMap["movePartition"] = &brokerProcessorMovePartition{handler: handler}
+	self202.processorMap["drainNode"] = &brokerProcessorDrainNode{handler: handler}
+	self202.processorMap["forgetNode"] = &brokerProcessorForgetNode{handler: handler}
+	self202.processorMap["backup"] = &brokerProcessorBackup{handler: handler}
+	self202.processorMap["createToken"] = &brokerProcessorCreateToken{handler: handler}
+	self202.processorMap["listTokens"] = &brokerProcessorListTokens{handler: handler}
+	self202.processorMap["revokeToken"] = &brokerProcessorRevokeToken{handler: handler}
+	return self202
 }
 
 func (p *BrokerProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -19180,12 +19396,12 @@ func (p *BrokerProcessor) Process(ctx context.Context, iprot, oprot thrift.TProt
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x197 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x203 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x197.Write(ctx, oprot)
+	x203.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x197
+	return false, x203
 
 }
 
@@ -19194,7 +19410,7 @@ type brokerProcessorAuthenticate struct {
 }
 
 func (p *brokerProcessorAuthenticate) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err198 error
+	var _write_err204 error
 	args := BrokerAuthenticateArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19244,40 +19460,40 @@ func (p *brokerProcessorAuthenticate) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc199 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing authenticate: "+err2.Error())
+			_exc205 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing authenticate: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "authenticate", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err198 = thrift.WrapTException(err2)
+				_write_err204 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc199.Write(ctx, oprot); _write_err198 == nil && err2 != nil {
-				_write_err198 = thrift.WrapTException(err2)
+			if err2 := _exc205.Write(ctx, oprot); _write_err204 == nil && err2 != nil {
+				_write_err204 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err198 == nil && err2 != nil {
-				_write_err198 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err204 == nil && err2 != nil {
+				_write_err204 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err198 == nil && err2 != nil {
-				_write_err198 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err204 == nil && err2 != nil {
+				_write_err204 = thrift.WrapTException(err2)
 			}
-			if _write_err198 != nil {
-				return false, thrift.WrapTException(_write_err198)
+			if _write_err204 != nil {
+				return false, thrift.WrapTException(_write_err204)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "authenticate", thrift.REPLY, seqId); err2 != nil {
-		_write_err198 = thrift.WrapTException(err2)
+		_write_err204 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err198 == nil && err2 != nil {
-		_write_err198 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err204 == nil && err2 != nil {
+		_write_err204 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err198 == nil && err2 != nil {
-		_write_err198 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err204 == nil && err2 != nil {
+		_write_err204 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err198 == nil && err2 != nil {
-		_write_err198 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err204 == nil && err2 != nil {
+		_write_err204 = thrift.WrapTException(err2)
 	}
-	if _write_err198 != nil {
-		return false, thrift.WrapTException(_write_err198)
+	if _write_err204 != nil {
+		return false, thrift.WrapTException(_write_err204)
 	}
 	return true, err
 }
@@ -19287,7 +19503,7 @@ type brokerProcessorChangeIndex struct {
 }
 
 func (p *brokerProcessorChangeIndex) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err200 error
+	var _write_err206 error
 	args := BrokerChangeIndexArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19337,21 +19553,21 @@ func (p *brokerProcessorChangeIndex) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc201 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing changeIndex: "+err2.Error())
+			_exc207 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing changeIndex: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "changeIndex", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err200 = thrift.WrapTException(err2)
+				_write_err206 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc201.Write(ctx, oprot); _write_err200 == nil && err2 != nil {
-				_write_err200 = thrift.WrapTException(err2)
+			if err2 := _exc207.Write(ctx, oprot); _write_err206 == nil && err2 != nil {
+				_write_err206 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err200 == nil && err2 != nil {
-				_write_err200 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err206 == nil && err2 != nil {
+				_write_err206 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err200 == nil && err2 != nil {
-				_write_err200 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err206 == nil && err2 != nil {
+				_write_err206 = thrift.WrapTException(err2)
 			}
-			if _write_err200 != nil {
-				return false, thrift.WrapTException(_write_err200)
+			if _write_err206 != nil {
+				return false, thrift.WrapTException(_write_err206)
 			}
 			return true, err
 		}
@@ -19360,19 +19576,19 @@ func (p *brokerProcessorChangeIndex) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "changeIndex", thrift.REPLY, seqId); err2 != nil {
-		_write_err200 = thrift.WrapTException(err2)
+		_write_err206 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err200 == nil && err2 != nil {
-		_write_err200 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err206 == nil && err2 != nil {
+		_write_err206 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err200 == nil && err2 != nil {
-		_write_err200 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err206 == nil && err2 != nil {
+		_write_err206 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err200 == nil && err2 != nil {
-		_write_err200 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err206 == nil && err2 != nil {
+		_write_err206 = thrift.WrapTException(err2)
 	}
-	if _write_err200 != nil {
-		return false, thrift.WrapTException(_write_err200)
+	if _write_err206 != nil {
+		return false, thrift.WrapTException(_write_err206)
 	}
 	return true, err
 }
@@ -19382,7 +19598,7 @@ type brokerProcessorCreateTopic struct {
 }
 
 func (p *brokerProcessorCreateTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err202 error
+	var _write_err208 error
 	args := BrokerCreateTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19432,21 +19648,21 @@ func (p *brokerProcessorCreateTopic) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc203 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
+			_exc209 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err202 = thrift.WrapTException(err2)
+				_write_err208 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc203.Write(ctx, oprot); _write_err202 == nil && err2 != nil {
-				_write_err202 = thrift.WrapTException(err2)
+			if err2 := _exc209.Write(ctx, oprot); _write_err208 == nil && err2 != nil {
+				_write_err208 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err202 == nil && err2 != nil {
-				_write_err202 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err208 == nil && err2 != nil {
+				_write_err208 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err202 == nil && err2 != nil {
-				_write_err202 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err208 == nil && err2 != nil {
+				_write_err208 = thrift.WrapTException(err2)
 			}
-			if _write_err202 != nil {
-				return false, thrift.WrapTException(_write_err202)
+			if _write_err208 != nil {
+				return false, thrift.WrapTException(_write_err208)
 			}
 			return true, err
 		}
@@ -19455,19 +19671,19 @@ func (p *brokerProcessorCreateTopic) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err202 = thrift.WrapTException(err2)
+		_write_err208 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err202 == nil && err2 != nil {
-		_write_err202 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err208 == nil && err2 != nil {
+		_write_err208 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err202 == nil && err2 != nil {
-		_write_err202 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err208 == nil && err2 != nil {
+		_write_err208 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err202 == nil && err2 != nil {
-		_write_err202 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err208 == nil && err2 != nil {
+		_write_err208 = thrift.WrapTException(err2)
 	}
-	if _write_err202 != nil {
-		return false, thrift.WrapTException(_write_err202)
+	if _write_err208 != nil {
+		return false, thrift.WrapTException(_write_err208)
 	}
 	return true, err
 }
@@ -19477,7 +19693,7 @@ type brokerProcessorDeleteTopic struct {
 }
 
 func (p *brokerProcessorDeleteTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err204 error
+	var _write_err210 error
 	args := BrokerDeleteTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19527,40 +19743,40 @@ func (p *brokerProcessorDeleteTopic) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc205 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
+			_exc211 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err204 = thrift.WrapTException(err2)
+				_write_err210 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc205.Write(ctx, oprot); _write_err204 == nil && err2 != nil {
-				_write_err204 = thrift.WrapTException(err2)
+			if err2 := _exc211.Write(ctx, oprot); _write_err210 == nil && err2 != nil {
+				_write_err210 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err204 == nil && err2 != nil {
-				_write_err204 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err210 == nil && err2 != nil {
+				_write_err210 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err204 == nil && err2 != nil {
-				_write_err204 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err210 == nil && err2 != nil {
+				_write_err210 = thrift.WrapTException(err2)
 			}
-			if _write_err204 != nil {
-				return false, thrift.WrapTException(_write_err204)
+			if _write_err210 != nil {
+				return false, thrift.WrapTException(_write_err210)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err204 = thrift.WrapTException(err2)
+		_write_err210 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err204 == nil && err2 != nil {
-		_write_err204 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err210 == nil && err2 != nil {
+		_write_err210 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err204 == nil && err2 != nil {
-		_write_err204 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err210 == nil && err2 != nil {
+		_write_err210 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err204 == nil && err2 != nil {
-		_write_err204 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err210 == nil && err2 != nil {
+		_write_err210 = thrift.WrapTException(err2)
 	}
-	if _write_err204 != nil {
-		return false, thrift.WrapTException(_write_err204)
+	if _write_err210 != nil {
+		return false, thrift.WrapTException(_write_err210)
 	}
 	return true, err
 }
@@ -19570,7 +19786,7 @@ type brokerProcessorAlterTopic struct {
 }
 
 func (p *brokerProcessorAlterTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err206 error
+	var _write_err212 error
 	args := BrokerAlterTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19620,21 +19836,21 @@ func (p *brokerProcessorAlterTopic) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc207 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
+			_exc213 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err206 = thrift.WrapTException(err2)
+				_write_err212 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc207.Write(ctx, oprot); _write_err206 == nil && err2 != nil {
-				_write_err206 = thrift.WrapTException(err2)
+			if err2 := _exc213.Write(ctx, oprot); _write_err212 == nil && err2 != nil {
+				_write_err212 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err206 == nil && err2 != nil {
-				_write_err206 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err212 == nil && err2 != nil {
+				_write_err212 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err206 == nil && err2 != nil {
-				_write_err206 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err212 == nil && err2 != nil {
+				_write_err212 = thrift.WrapTException(err2)
 			}
-			if _write_err206 != nil {
-				return false, thrift.WrapTException(_write_err206)
+			if _write_err212 != nil {
+				return false, thrift.WrapTException(_write_err212)
 			}
 			return true, err
 		}
@@ -19643,19 +19859,19 @@ func (p *brokerProcessorAlterTopic) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err206 = thrift.WrapTException(err2)
+		_write_err212 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err206 == nil && err2 != nil {
-		_write_err206 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err212 == nil && err2 != nil {
+		_write_err212 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err206 == nil && err2 != nil {
-		_write_err206 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err212 == nil && err2 != nil {
+		_write_err212 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err206 == nil && err2 != nil {
-		_write_err206 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err212 == nil && err2 != nil {
+		_write_err212 = thrift.WrapTException(err2)
 	}
-	if _write_err206 != nil {
-		return false, thrift.WrapTException(_write_err206)
+	if _write_err212 != nil {
+		return false, thrift.WrapTException(_write_err212)
 	}
 	return true, err
 }
@@ -19665,7 +19881,7 @@ type brokerProcessorResizeTopic struct {
 }
 
 func (p *brokerProcessorResizeTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err208 error
+	var _write_err214 error
 	args := BrokerResizeTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19715,21 +19931,21 @@ func (p *brokerProcessorResizeTopic) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc209 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
+			_exc215 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err208 = thrift.WrapTException(err2)
+				_write_err214 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc209.Write(ctx, oprot); _write_err208 == nil && err2 != nil {
-				_write_err208 = thrift.WrapTException(err2)
+			if err2 := _exc215.Write(ctx, oprot); _write_err214 == nil && err2 != nil {
+				_write_err214 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err208 == nil && err2 != nil {
-				_write_err208 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err214 == nil && err2 != nil {
+				_write_err214 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err208 == nil && err2 != nil {
-				_write_err208 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err214 == nil && err2 != nil {
+				_write_err214 = thrift.WrapTException(err2)
 			}
-			if _write_err208 != nil {
-				return false, thrift.WrapTException(_write_err208)
+			if _write_err214 != nil {
+				return false, thrift.WrapTException(_write_err214)
 			}
 			return true, err
 		}
@@ -19738,19 +19954,19 @@ func (p *brokerProcessorResizeTopic) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err208 = thrift.WrapTException(err2)
+		_write_err214 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err208 == nil && err2 != nil {
-		_write_err208 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err214 == nil && err2 != nil {
+		_write_err214 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err208 == nil && err2 != nil {
-		_write_err208 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err214 == nil && err2 != nil {
+		_write_err214 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err208 == nil && err2 != nil {
-		_write_err208 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err214 == nil && err2 != nil {
+		_write_err214 = thrift.WrapTException(err2)
 	}
-	if _write_err208 != nil {
-		return false, thrift.WrapTException(_write_err208)
+	if _write_err214 != nil {
+		return false, thrift.WrapTException(_write_err214)
 	}
 	return true, err
 }
@@ -19760,7 +19976,7 @@ type brokerProcessorListTopics struct {
 }
 
 func (p *brokerProcessorListTopics) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err210 error
+	var _write_err216 error
 	args := BrokerListTopicsArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19810,21 +20026,21 @@ func (p *brokerProcessorListTopics) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc211 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTopics: "+err2.Error())
+			_exc217 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTopics: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listTopics", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err210 = thrift.WrapTException(err2)
+				_write_err216 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc211.Write(ctx, oprot); _write_err210 == nil && err2 != nil {
-				_write_err210 = thrift.WrapTException(err2)
+			if err2 := _exc217.Write(ctx, oprot); _write_err216 == nil && err2 != nil {
+				_write_err216 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err210 == nil && err2 != nil {
-				_write_err210 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err216 == nil && err2 != nil {
+				_write_err216 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err210 == nil && err2 != nil {
-				_write_err210 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err216 == nil && err2 != nil {
+				_write_err216 = thrift.WrapTException(err2)
 			}
-			if _write_err210 != nil {
-				return false, thrift.WrapTException(_write_err210)
+			if _write_err216 != nil {
+				return false, thrift.WrapTException(_write_err216)
 			}
 			return true, err
 		}
@@ -19833,19 +20049,19 @@ func (p *brokerProcessorListTopics) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listTopics", thrift.REPLY, seqId); err2 != nil {
-		_write_err210 = thrift.WrapTException(err2)
+		_write_err216 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err210 == nil && err2 != nil {
-		_write_err210 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err216 == nil && err2 != nil {
+		_write_err216 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err210 == nil && err2 != nil {
-		_write_err210 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err216 == nil && err2 != nil {
+		_write_err216 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err210 == nil && err2 != nil {
-		_write_err210 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err216 == nil && err2 != nil {
+		_write_err216 = thrift.WrapTException(err2)
 	}
-	if _write_err210 != nil {
-		return false, thrift.WrapTException(_write_err210)
+	if _write_err216 != nil {
+		return false, thrift.WrapTException(_write_err216)
 	}
 	return true, err
 }
@@ -19855,7 +20071,7 @@ type brokerProcessorDescribeTopic struct {
 }
 
 func (p *brokerProcessorDescribeTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err212 error
+	var _write_err218 error
 	args := BrokerDescribeTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19905,21 +20121,21 @@ func (p *brokerProcessorDescribeTopic) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc213 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeTopic: "+err2.Error())
+			_exc219 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "describeTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err212 = thrift.WrapTException(err2)
+				_write_err218 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc213.Write(ctx, oprot); _write_err212 == nil && err2 != nil {
-				_write_err212 = thrift.WrapTException(err2)
+			if err2 := _exc219.Write(ctx, oprot); _write_err218 == nil && err2 != nil {
+				_write_err218 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err212 == nil && err2 != nil {
-				_write_err212 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err218 == nil && err2 != nil {
+				_write_err218 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err212 == nil && err2 != nil {
-				_write_err212 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err218 == nil && err2 != nil {
+				_write_err218 = thrift.WrapTException(err2)
 			}
-			if _write_err212 != nil {
-				return false, thrift.WrapTException(_write_err212)
+			if _write_err218 != nil {
+				return false, thrift.WrapTException(_write_err218)
 			}
 			return true, err
 		}
@@ -19928,19 +20144,19 @@ func (p *brokerProcessorDescribeTopic) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "describeTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err212 = thrift.WrapTException(err2)
+		_write_err218 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err212 == nil && err2 != nil {
-		_write_err212 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err218 == nil && err2 != nil {
+		_write_err218 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err212 == nil && err2 != nil {
-		_write_err212 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err218 == nil && err2 != nil {
+		_write_err218 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err212 == nil && err2 != nil {
-		_write_err212 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err218 == nil && err2 != nil {
+		_write_err218 = thrift.WrapTException(err2)
 	}
-	if _write_err212 != nil {
-		return false, thrift.WrapTException(_write_err212)
+	if _write_err218 != nil {
+		return false, thrift.WrapTException(_write_err218)
 	}
 	return true, err
 }
@@ -19950,7 +20166,7 @@ type brokerProcessorSend struct {
 }
 
 func (p *brokerProcessorSend) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err214 error
+	var _write_err220 error
 	args := BrokerSendArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20000,21 +20216,21 @@ func (p *brokerProcessorSend) Process(ctx context.Context, seqId int32, iprot, o
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc215 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing send: "+err2.Error())
+			_exc221 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing send: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "send", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err214 = thrift.WrapTException(err2)
+				_write_err220 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc215.Write(ctx, oprot); _write_err214 == nil && err2 != nil {
-				_write_err214 = thrift.WrapTException(err2)
+			if err2 := _exc221.Write(ctx, oprot); _write_err220 == nil && err2 != nil {
+				_write_err220 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err214 == nil && err2 != nil {
-				_write_err214 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err220 == nil && err2 != nil {
+				_write_err220 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err214 == nil && err2 != nil {
-				_write_err214 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err220 == nil && err2 != nil {
+				_write_err220 = thrift.WrapTException(err2)
 			}
-			if _write_err214 != nil {
-				return false, thrift.WrapTException(_write_err214)
+			if _write_err220 != nil {
+				return false, thrift.WrapTException(_write_err220)
 			}
 			return true, err
 		}
@@ -20023,19 +20239,19 @@ func (p *brokerProcessorSend) Process(ctx context.Context, seqId int32, iprot, o
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "send", thrift.REPLY, seqId); err2 != nil {
-		_write_err214 = thrift.WrapTException(err2)
+		_write_err220 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err214 == nil && err2 != nil {
-		_write_err214 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err220 == nil && err2 != nil {
+		_write_err220 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err214 == nil && err2 != nil {
-		_write_err214 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err220 == nil && err2 != nil {
+		_write_err220 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err214 == nil && err2 != nil {
-		_write_err214 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err220 == nil && err2 != nil {
+		_write_err220 = thrift.WrapTException(err2)
 	}
-	if _write_err214 != nil {
-		return false, thrift.WrapTException(_write_err214)
+	if _write_err220 != nil {
+		return false, thrift.WrapTException(_write_err220)
 	}
 	return true, err
 }
@@ -20045,7 +20261,7 @@ type brokerProcessorReceive struct {
 }
 
 func (p *brokerProcessorReceive) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err216 error
+	var _write_err222 error
 	args := BrokerReceiveArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20095,21 +20311,21 @@ func (p *brokerProcessorReceive) Process(ctx context.Context, seqId int32, iprot
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc217 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing receive: "+err2.Error())
+			_exc223 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing receive: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "receive", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err216 = thrift.WrapTException(err2)
+				_write_err222 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc217.Write(ctx, oprot); _write_err216 == nil && err2 != nil {
-				_write_err216 = thrift.WrapTException(err2)
+			if err2 := _exc223.Write(ctx, oprot); _write_err222 == nil && err2 != nil {
+				_write_err222 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err216 == nil && err2 != nil {
-				_write_err216 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err222 == nil && err2 != nil {
+				_write_err222 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err216 == nil && err2 != nil {
-				_write_err216 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err222 == nil && err2 != nil {
+				_write_err222 = thrift.WrapTException(err2)
 			}
-			if _write_err216 != nil {
-				return false, thrift.WrapTException(_write_err216)
+			if _write_err222 != nil {
+				return false, thrift.WrapTException(_write_err222)
 			}
 			return true, err
 		}
@@ -20118,19 +20334,19 @@ func (p *brokerProcessorReceive) Process(ctx context.Context, seqId int32, iprot
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "receive", thrift.REPLY, seqId); err2 != nil {
-		_write_err216 = thrift.WrapTException(err2)
+		_write_err222 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err216 == nil && err2 != nil {
-		_write_err216 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err222 == nil && err2 != nil {
+		_write_err222 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err216 == nil && err2 != nil {
-		_write_err216 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err222 == nil && err2 != nil {
+		_write_err222 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err216 == nil && err2 != nil {
-		_write_err216 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err222 == nil && err2 != nil {
+		_write_err222 = thrift.WrapTException(err2)
 	}
-	if _write_err216 != nil {
-		return false, thrift.WrapTException(_write_err216)
+	if _write_err222 != nil {
+		return false, thrift.WrapTException(_write_err222)
 	}
 	return true, err
 }
@@ -20140,7 +20356,7 @@ type brokerProcessorSeek struct {
 }
 
 func (p *brokerProcessorSeek) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err218 error
+	var _write_err224 error
 	args := BrokerSeekArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20190,21 +20406,21 @@ func (p *brokerProcessorSeek) Process(ctx context.Context, seqId int32, iprot, o
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc219 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seek: "+err2.Error())
+			_exc225 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seek: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "seek", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err218 = thrift.WrapTException(err2)
+				_write_err224 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc219.Write(ctx, oprot); _write_err218 == nil && err2 != nil {
-				_write_err218 = thrift.WrapTException(err2)
+			if err2 := _exc225.Write(ctx, oprot); _write_err224 == nil && err2 != nil {
+				_write_err224 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err218 == nil && err2 != nil {
-				_write_err218 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err224 == nil && err2 != nil {
+				_write_err224 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err218 == nil && err2 != nil {
-				_write_err218 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err224 == nil && err2 != nil {
+				_write_err224 = thrift.WrapTException(err2)
 			}
-			if _write_err218 != nil {
-				return false, thrift.WrapTException(_write_err218)
+			if _write_err224 != nil {
+				return false, thrift.WrapTException(_write_err224)
 			}
 			return true, err
 		}
@@ -20213,19 +20429,19 @@ func (p *brokerProcessorSeek) Process(ctx context.Context, seqId int32, iprot, o
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "seek", thrift.REPLY, seqId); err2 != nil {
-		_write_err218 = thrift.WrapTException(err2)
+		_write_err224 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err218 == nil && err2 != nil {
-		_write_err218 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err224 == nil && err2 != nil {
+		_write_err224 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err218 == nil && err2 != nil {
-		_write_err218 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err224 == nil && err2 != nil {
+		_write_err224 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err218 == nil && err2 != nil {
-		_write_err218 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err224 == nil && err2 != nil {
+		_write_err224 = thrift.WrapTException(err2)
 	}
-	if _write_err218 != nil {
-		return false, thrift.WrapTException(_write_err218)
+	if _write_err224 != nil {
+		return false, thrift.WrapTException(_write_err224)
 	}
 	return true, err
 }
@@ -20235,7 +20451,7 @@ type brokerProcessorIssueProducer struct {
 }
 
 func (p *brokerProcessorIssueProducer) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err220 error
+	var _write_err226 error
 	args := BrokerIssueProducerArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20285,21 +20501,21 @@ func (p *brokerProcessorIssueProducer) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc221 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing issueProducer: "+err2.Error())
+			_exc227 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing issueProducer: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "issueProducer", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err220 = thrift.WrapTException(err2)
+				_write_err226 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc221.Write(ctx, oprot); _write_err220 == nil && err2 != nil {
-				_write_err220 = thrift.WrapTException(err2)
+			if err2 := _exc227.Write(ctx, oprot); _write_err226 == nil && err2 != nil {
+				_write_err226 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err220 == nil && err2 != nil {
-				_write_err220 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err226 == nil && err2 != nil {
+				_write_err226 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err220 == nil && err2 != nil {
-				_write_err220 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err226 == nil && err2 != nil {
+				_write_err226 = thrift.WrapTException(err2)
 			}
-			if _write_err220 != nil {
-				return false, thrift.WrapTException(_write_err220)
+			if _write_err226 != nil {
+				return false, thrift.WrapTException(_write_err226)
 			}
 			return true, err
 		}
@@ -20308,19 +20524,19 @@ func (p *brokerProcessorIssueProducer) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "issueProducer", thrift.REPLY, seqId); err2 != nil {
-		_write_err220 = thrift.WrapTException(err2)
+		_write_err226 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err220 == nil && err2 != nil {
-		_write_err220 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err226 == nil && err2 != nil {
+		_write_err226 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err220 == nil && err2 != nil {
-		_write_err220 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err226 == nil && err2 != nil {
+		_write_err226 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err220 == nil && err2 != nil {
-		_write_err220 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err226 == nil && err2 != nil {
+		_write_err226 = thrift.WrapTException(err2)
 	}
-	if _write_err220 != nil {
-		return false, thrift.WrapTException(_write_err220)
+	if _write_err226 != nil {
+		return false, thrift.WrapTException(_write_err226)
 	}
 	return true, err
 }
@@ -20330,7 +20546,7 @@ type brokerProcessorRoute struct {
 }
 
 func (p *brokerProcessorRoute) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err222 error
+	var _write_err228 error
 	args := BrokerRouteArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20380,21 +20596,21 @@ func (p *brokerProcessorRoute) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc223 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing route: "+err2.Error())
+			_exc229 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing route: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "route", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err222 = thrift.WrapTException(err2)
+				_write_err228 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc223.Write(ctx, oprot); _write_err222 == nil && err2 != nil {
-				_write_err222 = thrift.WrapTException(err2)
+			if err2 := _exc229.Write(ctx, oprot); _write_err228 == nil && err2 != nil {
+				_write_err228 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err222 == nil && err2 != nil {
-				_write_err222 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err228 == nil && err2 != nil {
+				_write_err228 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err222 == nil && err2 != nil {
-				_write_err222 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err228 == nil && err2 != nil {
+				_write_err228 = thrift.WrapTException(err2)
 			}
-			if _write_err222 != nil {
-				return false, thrift.WrapTException(_write_err222)
+			if _write_err228 != nil {
+				return false, thrift.WrapTException(_write_err228)
 			}
 			return true, err
 		}
@@ -20403,19 +20619,19 @@ func (p *brokerProcessorRoute) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "route", thrift.REPLY, seqId); err2 != nil {
-		_write_err222 = thrift.WrapTException(err2)
+		_write_err228 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err222 == nil && err2 != nil {
-		_write_err222 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err228 == nil && err2 != nil {
+		_write_err228 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err222 == nil && err2 != nil {
-		_write_err222 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err228 == nil && err2 != nil {
+		_write_err228 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err222 == nil && err2 != nil {
-		_write_err222 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err228 == nil && err2 != nil {
+		_write_err228 = thrift.WrapTException(err2)
 	}
-	if _write_err222 != nil {
-		return false, thrift.WrapTException(_write_err222)
+	if _write_err228 != nil {
+		return false, thrift.WrapTException(_write_err228)
 	}
 	return true, err
 }
@@ -20425,7 +20641,7 @@ type brokerProcessorProduce struct {
 }
 
 func (p *brokerProcessorProduce) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err224 error
+	var _write_err230 error
 	args := BrokerProduceArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20475,21 +20691,21 @@ func (p *brokerProcessorProduce) Process(ctx context.Context, seqId int32, iprot
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc225 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing produce: "+err2.Error())
+			_exc231 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing produce: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "produce", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err224 = thrift.WrapTException(err2)
+				_write_err230 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc225.Write(ctx, oprot); _write_err224 == nil && err2 != nil {
-				_write_err224 = thrift.WrapTException(err2)
+			if err2 := _exc231.Write(ctx, oprot); _write_err230 == nil && err2 != nil {
+				_write_err230 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err224 == nil && err2 != nil {
-				_write_err224 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err230 == nil && err2 != nil {
+				_write_err230 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err224 == nil && err2 != nil {
-				_write_err224 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err230 == nil && err2 != nil {
+				_write_err230 = thrift.WrapTException(err2)
 			}
-			if _write_err224 != nil {
-				return false, thrift.WrapTException(_write_err224)
+			if _write_err230 != nil {
+				return false, thrift.WrapTException(_write_err230)
 			}
 			return true, err
 		}
@@ -20498,19 +20714,19 @@ func (p *brokerProcessorProduce) Process(ctx context.Context, seqId int32, iprot
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "produce", thrift.REPLY, seqId); err2 != nil {
-		_write_err224 = thrift.WrapTException(err2)
+		_write_err230 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err224 == nil && err2 != nil {
-		_write_err224 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err230 == nil && err2 != nil {
+		_write_err230 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err224 == nil && err2 != nil {
-		_write_err224 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err230 == nil && err2 != nil {
+		_write_err230 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err224 == nil && err2 != nil {
-		_write_err224 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err230 == nil && err2 != nil {
+		_write_err230 = thrift.WrapTException(err2)
 	}
-	if _write_err224 != nil {
-		return false, thrift.WrapTException(_write_err224)
+	if _write_err230 != nil {
+		return false, thrift.WrapTException(_write_err230)
 	}
 	return true, err
 }
@@ -20520,7 +20736,7 @@ type brokerProcessorFetch struct {
 }
 
 func (p *brokerProcessorFetch) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err226 error
+	var _write_err232 error
 	args := BrokerFetchArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20570,21 +20786,21 @@ func (p *brokerProcessorFetch) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc227 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing fetch: "+err2.Error())
+			_exc233 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing fetch: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "fetch", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err226 = thrift.WrapTException(err2)
+				_write_err232 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc227.Write(ctx, oprot); _write_err226 == nil && err2 != nil {
-				_write_err226 = thrift.WrapTException(err2)
+			if err2 := _exc233.Write(ctx, oprot); _write_err232 == nil && err2 != nil {
+				_write_err232 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err226 == nil && err2 != nil {
-				_write_err226 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err232 == nil && err2 != nil {
+				_write_err232 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err226 == nil && err2 != nil {
-				_write_err226 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err232 == nil && err2 != nil {
+				_write_err232 = thrift.WrapTException(err2)
 			}
-			if _write_err226 != nil {
-				return false, thrift.WrapTException(_write_err226)
+			if _write_err232 != nil {
+				return false, thrift.WrapTException(_write_err232)
 			}
 			return true, err
 		}
@@ -20593,19 +20809,19 @@ func (p *brokerProcessorFetch) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "fetch", thrift.REPLY, seqId); err2 != nil {
-		_write_err226 = thrift.WrapTException(err2)
+		_write_err232 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err226 == nil && err2 != nil {
-		_write_err226 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err232 == nil && err2 != nil {
+		_write_err232 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err226 == nil && err2 != nil {
-		_write_err226 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err232 == nil && err2 != nil {
+		_write_err232 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err226 == nil && err2 != nil {
-		_write_err226 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err232 == nil && err2 != nil {
+		_write_err232 = thrift.WrapTException(err2)
 	}
-	if _write_err226 != nil {
-		return false, thrift.WrapTException(_write_err226)
+	if _write_err232 != nil {
+		return false, thrift.WrapTException(_write_err232)
 	}
 	return true, err
 }
@@ -20615,7 +20831,7 @@ type brokerProcessorHeartbeat struct {
 }
 
 func (p *brokerProcessorHeartbeat) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err228 error
+	var _write_err234 error
 	args := BrokerHeartbeatArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20665,21 +20881,21 @@ func (p *brokerProcessorHeartbeat) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc229 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
+			_exc235 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err228 = thrift.WrapTException(err2)
+				_write_err234 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc229.Write(ctx, oprot); _write_err228 == nil && err2 != nil {
-				_write_err228 = thrift.WrapTException(err2)
+			if err2 := _exc235.Write(ctx, oprot); _write_err234 == nil && err2 != nil {
+				_write_err234 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err228 == nil && err2 != nil {
-				_write_err228 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err234 == nil && err2 != nil {
+				_write_err234 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err228 == nil && err2 != nil {
-				_write_err228 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err234 == nil && err2 != nil {
+				_write_err234 = thrift.WrapTException(err2)
 			}
-			if _write_err228 != nil {
-				return false, thrift.WrapTException(_write_err228)
+			if _write_err234 != nil {
+				return false, thrift.WrapTException(_write_err234)
 			}
 			return true, err
 		}
@@ -20688,19 +20904,19 @@ func (p *brokerProcessorHeartbeat) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.REPLY, seqId); err2 != nil {
-		_write_err228 = thrift.WrapTException(err2)
+		_write_err234 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err228 == nil && err2 != nil {
-		_write_err228 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err234 == nil && err2 != nil {
+		_write_err234 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err228 == nil && err2 != nil {
-		_write_err228 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err234 == nil && err2 != nil {
+		_write_err234 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err228 == nil && err2 != nil {
-		_write_err228 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err234 == nil && err2 != nil {
+		_write_err234 = thrift.WrapTException(err2)
 	}
-	if _write_err228 != nil {
-		return false, thrift.WrapTException(_write_err228)
+	if _write_err234 != nil {
+		return false, thrift.WrapTException(_write_err234)
 	}
 	return true, err
 }
@@ -20710,7 +20926,7 @@ type brokerProcessorSubmitPlan struct {
 }
 
 func (p *brokerProcessorSubmitPlan) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err230 error
+	var _write_err236 error
 	args := BrokerSubmitPlanArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20760,40 +20976,40 @@ func (p *brokerProcessorSubmitPlan) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc231 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing submitPlan: "+err2.Error())
+			_exc237 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing submitPlan: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "submitPlan", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err230 = thrift.WrapTException(err2)
+				_write_err236 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc231.Write(ctx, oprot); _write_err230 == nil && err2 != nil {
-				_write_err230 = thrift.WrapTException(err2)
+			if err2 := _exc237.Write(ctx, oprot); _write_err236 == nil && err2 != nil {
+				_write_err236 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err230 == nil && err2 != nil {
-				_write_err230 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err236 == nil && err2 != nil {
+				_write_err236 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err230 == nil && err2 != nil {
-				_write_err230 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err236 == nil && err2 != nil {
+				_write_err236 = thrift.WrapTException(err2)
 			}
-			if _write_err230 != nil {
-				return false, thrift.WrapTException(_write_err230)
+			if _write_err236 != nil {
+				return false, thrift.WrapTException(_write_err236)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "submitPlan", thrift.REPLY, seqId); err2 != nil {
-		_write_err230 = thrift.WrapTException(err2)
+		_write_err236 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err230 == nil && err2 != nil {
-		_write_err230 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err236 == nil && err2 != nil {
+		_write_err236 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err230 == nil && err2 != nil {
-		_write_err230 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err236 == nil && err2 != nil {
+		_write_err236 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err230 == nil && err2 != nil {
-		_write_err230 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err236 == nil && err2 != nil {
+		_write_err236 = thrift.WrapTException(err2)
 	}
-	if _write_err230 != nil {
-		return false, thrift.WrapTException(_write_err230)
+	if _write_err236 != nil {
+		return false, thrift.WrapTException(_write_err236)
 	}
 	return true, err
 }
@@ -20803,7 +21019,7 @@ type brokerProcessorCommit struct {
 }
 
 func (p *brokerProcessorCommit) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err232 error
+	var _write_err238 error
 	args := BrokerCommitArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20853,21 +21069,21 @@ func (p *brokerProcessorCommit) Process(ctx context.Context, seqId int32, iprot,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc233 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing commit: "+err2.Error())
+			_exc239 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing commit: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "commit", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err232 = thrift.WrapTException(err2)
+				_write_err238 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc233.Write(ctx, oprot); _write_err232 == nil && err2 != nil {
-				_write_err232 = thrift.WrapTException(err2)
+			if err2 := _exc239.Write(ctx, oprot); _write_err238 == nil && err2 != nil {
+				_write_err238 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err232 == nil && err2 != nil {
-				_write_err232 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err238 == nil && err2 != nil {
+				_write_err238 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err232 == nil && err2 != nil {
-				_write_err232 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err238 == nil && err2 != nil {
+				_write_err238 = thrift.WrapTException(err2)
 			}
-			if _write_err232 != nil {
-				return false, thrift.WrapTException(_write_err232)
+			if _write_err238 != nil {
+				return false, thrift.WrapTException(_write_err238)
 			}
 			return true, err
 		}
@@ -20876,19 +21092,19 @@ func (p *brokerProcessorCommit) Process(ctx context.Context, seqId int32, iprot,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "commit", thrift.REPLY, seqId); err2 != nil {
-		_write_err232 = thrift.WrapTException(err2)
+		_write_err238 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err232 == nil && err2 != nil {
-		_write_err232 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err238 == nil && err2 != nil {
+		_write_err238 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err232 == nil && err2 != nil {
-		_write_err232 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err238 == nil && err2 != nil {
+		_write_err238 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err232 == nil && err2 != nil {
-		_write_err232 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err238 == nil && err2 != nil {
+		_write_err238 = thrift.WrapTException(err2)
 	}
-	if _write_err232 != nil {
-		return false, thrift.WrapTException(_write_err232)
+	if _write_err238 != nil {
+		return false, thrift.WrapTException(_write_err238)
 	}
 	return true, err
 }
@@ -20898,7 +21114,7 @@ type brokerProcessorLeaveGroup struct {
 }
 
 func (p *brokerProcessorLeaveGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err234 error
+	var _write_err240 error
 	args := BrokerLeaveGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20948,40 +21164,40 @@ func (p *brokerProcessorLeaveGroup) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc235 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
+			_exc241 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err234 = thrift.WrapTException(err2)
+				_write_err240 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc235.Write(ctx, oprot); _write_err234 == nil && err2 != nil {
-				_write_err234 = thrift.WrapTException(err2)
+			if err2 := _exc241.Write(ctx, oprot); _write_err240 == nil && err2 != nil {
+				_write_err240 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err234 == nil && err2 != nil {
-				_write_err234 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err240 == nil && err2 != nil {
+				_write_err240 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err234 == nil && err2 != nil {
-				_write_err234 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err240 == nil && err2 != nil {
+				_write_err240 = thrift.WrapTException(err2)
 			}
-			if _write_err234 != nil {
-				return false, thrift.WrapTException(_write_err234)
+			if _write_err240 != nil {
+				return false, thrift.WrapTException(_write_err240)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err234 = thrift.WrapTException(err2)
+		_write_err240 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err234 == nil && err2 != nil {
-		_write_err234 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err240 == nil && err2 != nil {
+		_write_err240 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err234 == nil && err2 != nil {
-		_write_err234 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err240 == nil && err2 != nil {
+		_write_err240 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err234 == nil && err2 != nil {
-		_write_err234 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err240 == nil && err2 != nil {
+		_write_err240 = thrift.WrapTException(err2)
 	}
-	if _write_err234 != nil {
-		return false, thrift.WrapTException(_write_err234)
+	if _write_err240 != nil {
+		return false, thrift.WrapTException(_write_err240)
 	}
 	return true, err
 }
@@ -20991,7 +21207,7 @@ type brokerProcessorSeekGroup struct {
 }
 
 func (p *brokerProcessorSeekGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err236 error
+	var _write_err242 error
 	args := BrokerSeekGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21041,40 +21257,40 @@ func (p *brokerProcessorSeekGroup) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc237 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
+			_exc243 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err236 = thrift.WrapTException(err2)
+				_write_err242 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc237.Write(ctx, oprot); _write_err236 == nil && err2 != nil {
-				_write_err236 = thrift.WrapTException(err2)
+			if err2 := _exc243.Write(ctx, oprot); _write_err242 == nil && err2 != nil {
+				_write_err242 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err236 == nil && err2 != nil {
-				_write_err236 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err242 == nil && err2 != nil {
+				_write_err242 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err236 == nil && err2 != nil {
-				_write_err236 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err242 == nil && err2 != nil {
+				_write_err242 = thrift.WrapTException(err2)
 			}
-			if _write_err236 != nil {
-				return false, thrift.WrapTException(_write_err236)
+			if _write_err242 != nil {
+				return false, thrift.WrapTException(_write_err242)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err236 = thrift.WrapTException(err2)
+		_write_err242 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err236 == nil && err2 != nil {
-		_write_err236 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err242 == nil && err2 != nil {
+		_write_err242 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err236 == nil && err2 != nil {
-		_write_err236 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err242 == nil && err2 != nil {
+		_write_err242 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err236 == nil && err2 != nil {
-		_write_err236 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err242 == nil && err2 != nil {
+		_write_err242 = thrift.WrapTException(err2)
 	}
-	if _write_err236 != nil {
-		return false, thrift.WrapTException(_write_err236)
+	if _write_err242 != nil {
+		return false, thrift.WrapTException(_write_err242)
 	}
 	return true, err
 }
@@ -21084,7 +21300,7 @@ type brokerProcessorListGroups struct {
 }
 
 func (p *brokerProcessorListGroups) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err238 error
+	var _write_err244 error
 	args := BrokerListGroupsArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21134,21 +21350,21 @@ func (p *brokerProcessorListGroups) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc239 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listGroups: "+err2.Error())
+			_exc245 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listGroups: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listGroups", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err238 = thrift.WrapTException(err2)
+				_write_err244 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc239.Write(ctx, oprot); _write_err238 == nil && err2 != nil {
-				_write_err238 = thrift.WrapTException(err2)
+			if err2 := _exc245.Write(ctx, oprot); _write_err244 == nil && err2 != nil {
+				_write_err244 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err238 == nil && err2 != nil {
-				_write_err238 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err244 == nil && err2 != nil {
+				_write_err244 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err238 == nil && err2 != nil {
-				_write_err238 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err244 == nil && err2 != nil {
+				_write_err244 = thrift.WrapTException(err2)
 			}
-			if _write_err238 != nil {
-				return false, thrift.WrapTException(_write_err238)
+			if _write_err244 != nil {
+				return false, thrift.WrapTException(_write_err244)
 			}
 			return true, err
 		}
@@ -21157,19 +21373,19 @@ func (p *brokerProcessorListGroups) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listGroups", thrift.REPLY, seqId); err2 != nil {
-		_write_err238 = thrift.WrapTException(err2)
+		_write_err244 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err238 == nil && err2 != nil {
-		_write_err238 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err244 == nil && err2 != nil {
+		_write_err244 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err238 == nil && err2 != nil {
-		_write_err238 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err244 == nil && err2 != nil {
+		_write_err244 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err238 == nil && err2 != nil {
-		_write_err238 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err244 == nil && err2 != nil {
+		_write_err244 = thrift.WrapTException(err2)
 	}
-	if _write_err238 != nil {
-		return false, thrift.WrapTException(_write_err238)
+	if _write_err244 != nil {
+		return false, thrift.WrapTException(_write_err244)
 	}
 	return true, err
 }
@@ -21179,7 +21395,7 @@ type brokerProcessorDescribeGroup struct {
 }
 
 func (p *brokerProcessorDescribeGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err240 error
+	var _write_err246 error
 	args := BrokerDescribeGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21229,21 +21445,21 @@ func (p *brokerProcessorDescribeGroup) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc241 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeGroup: "+err2.Error())
+			_exc247 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "describeGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err240 = thrift.WrapTException(err2)
+				_write_err246 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc241.Write(ctx, oprot); _write_err240 == nil && err2 != nil {
-				_write_err240 = thrift.WrapTException(err2)
+			if err2 := _exc247.Write(ctx, oprot); _write_err246 == nil && err2 != nil {
+				_write_err246 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err240 == nil && err2 != nil {
-				_write_err240 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err246 == nil && err2 != nil {
+				_write_err246 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err240 == nil && err2 != nil {
-				_write_err240 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err246 == nil && err2 != nil {
+				_write_err246 = thrift.WrapTException(err2)
 			}
-			if _write_err240 != nil {
-				return false, thrift.WrapTException(_write_err240)
+			if _write_err246 != nil {
+				return false, thrift.WrapTException(_write_err246)
 			}
 			return true, err
 		}
@@ -21252,19 +21468,19 @@ func (p *brokerProcessorDescribeGroup) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "describeGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err240 = thrift.WrapTException(err2)
+		_write_err246 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err240 == nil && err2 != nil {
-		_write_err240 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err246 == nil && err2 != nil {
+		_write_err246 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err240 == nil && err2 != nil {
-		_write_err240 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err246 == nil && err2 != nil {
+		_write_err246 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err240 == nil && err2 != nil {
-		_write_err240 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err246 == nil && err2 != nil {
+		_write_err246 = thrift.WrapTException(err2)
 	}
-	if _write_err240 != nil {
-		return false, thrift.WrapTException(_write_err240)
+	if _write_err246 != nil {
+		return false, thrift.WrapTException(_write_err246)
 	}
 	return true, err
 }
@@ -21274,7 +21490,7 @@ type brokerProcessorDeleteGroup struct {
 }
 
 func (p *brokerProcessorDeleteGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err242 error
+	var _write_err248 error
 	args := BrokerDeleteGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21324,40 +21540,40 @@ func (p *brokerProcessorDeleteGroup) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc243 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
+			_exc249 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err242 = thrift.WrapTException(err2)
+				_write_err248 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc243.Write(ctx, oprot); _write_err242 == nil && err2 != nil {
-				_write_err242 = thrift.WrapTException(err2)
+			if err2 := _exc249.Write(ctx, oprot); _write_err248 == nil && err2 != nil {
+				_write_err248 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err242 == nil && err2 != nil {
-				_write_err242 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err248 == nil && err2 != nil {
+				_write_err248 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err242 == nil && err2 != nil {
-				_write_err242 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err248 == nil && err2 != nil {
+				_write_err248 = thrift.WrapTException(err2)
 			}
-			if _write_err242 != nil {
-				return false, thrift.WrapTException(_write_err242)
+			if _write_err248 != nil {
+				return false, thrift.WrapTException(_write_err248)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err242 = thrift.WrapTException(err2)
+		_write_err248 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err242 == nil && err2 != nil {
-		_write_err242 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err248 == nil && err2 != nil {
+		_write_err248 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err242 == nil && err2 != nil {
-		_write_err242 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err248 == nil && err2 != nil {
+		_write_err248 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err242 == nil && err2 != nil {
-		_write_err242 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err248 == nil && err2 != nil {
+		_write_err248 = thrift.WrapTException(err2)
 	}
-	if _write_err242 != nil {
-		return false, thrift.WrapTException(_write_err242)
+	if _write_err248 != nil {
+		return false, thrift.WrapTException(_write_err248)
 	}
 	return true, err
 }
@@ -21367,7 +21583,7 @@ type brokerProcessorCreateQueue struct {
 }
 
 func (p *brokerProcessorCreateQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err244 error
+	var _write_err250 error
 	args := BrokerCreateQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21417,21 +21633,21 @@ func (p *brokerProcessorCreateQueue) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc245 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
+			_exc251 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err244 = thrift.WrapTException(err2)
+				_write_err250 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc245.Write(ctx, oprot); _write_err244 == nil && err2 != nil {
-				_write_err244 = thrift.WrapTException(err2)
+			if err2 := _exc251.Write(ctx, oprot); _write_err250 == nil && err2 != nil {
+				_write_err250 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err244 == nil && err2 != nil {
-				_write_err244 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err250 == nil && err2 != nil {
+				_write_err250 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err244 == nil && err2 != nil {
-				_write_err244 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err250 == nil && err2 != nil {
+				_write_err250 = thrift.WrapTException(err2)
 			}
-			if _write_err244 != nil {
-				return false, thrift.WrapTException(_write_err244)
+			if _write_err250 != nil {
+				return false, thrift.WrapTException(_write_err250)
 			}
 			return true, err
 		}
@@ -21440,19 +21656,19 @@ func (p *brokerProcessorCreateQueue) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err244 = thrift.WrapTException(err2)
+		_write_err250 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err244 == nil && err2 != nil {
-		_write_err244 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err250 == nil && err2 != nil {
+		_write_err250 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err244 == nil && err2 != nil {
-		_write_err244 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err250 == nil && err2 != nil {
+		_write_err250 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err244 == nil && err2 != nil {
-		_write_err244 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err250 == nil && err2 != nil {
+		_write_err250 = thrift.WrapTException(err2)
 	}
-	if _write_err244 != nil {
-		return false, thrift.WrapTException(_write_err244)
+	if _write_err250 != nil {
+		return false, thrift.WrapTException(_write_err250)
 	}
 	return true, err
 }
@@ -21462,7 +21678,7 @@ type brokerProcessorDeleteQueue struct {
 }
 
 func (p *brokerProcessorDeleteQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err246 error
+	var _write_err252 error
 	args := BrokerDeleteQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21512,40 +21728,40 @@ func (p *brokerProcessorDeleteQueue) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc247 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
+			_exc253 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err246 = thrift.WrapTException(err2)
+				_write_err252 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc247.Write(ctx, oprot); _write_err246 == nil && err2 != nil {
-				_write_err246 = thrift.WrapTException(err2)
+			if err2 := _exc253.Write(ctx, oprot); _write_err252 == nil && err2 != nil {
+				_write_err252 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err246 == nil && err2 != nil {
-				_write_err246 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err252 == nil && err2 != nil {
+				_write_err252 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err246 == nil && err2 != nil {
-				_write_err246 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err252 == nil && err2 != nil {
+				_write_err252 = thrift.WrapTException(err2)
 			}
-			if _write_err246 != nil {
-				return false, thrift.WrapTException(_write_err246)
+			if _write_err252 != nil {
+				return false, thrift.WrapTException(_write_err252)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err246 = thrift.WrapTException(err2)
+		_write_err252 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err246 == nil && err2 != nil {
-		_write_err246 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err252 == nil && err2 != nil {
+		_write_err252 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err246 == nil && err2 != nil {
-		_write_err246 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err252 == nil && err2 != nil {
+		_write_err252 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err246 == nil && err2 != nil {
-		_write_err246 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err252 == nil && err2 != nil {
+		_write_err252 = thrift.WrapTException(err2)
 	}
-	if _write_err246 != nil {
-		return false, thrift.WrapTException(_write_err246)
+	if _write_err252 != nil {
+		return false, thrift.WrapTException(_write_err252)
 	}
 	return true, err
 }
@@ -21555,7 +21771,7 @@ type brokerProcessorListQueues struct {
 }
 
 func (p *brokerProcessorListQueues) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err248 error
+	var _write_err254 error
 	args := BrokerListQueuesArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21605,21 +21821,21 @@ func (p *brokerProcessorListQueues) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc249 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listQueues: "+err2.Error())
+			_exc255 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listQueues: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listQueues", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err248 = thrift.WrapTException(err2)
+				_write_err254 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc249.Write(ctx, oprot); _write_err248 == nil && err2 != nil {
-				_write_err248 = thrift.WrapTException(err2)
+			if err2 := _exc255.Write(ctx, oprot); _write_err254 == nil && err2 != nil {
+				_write_err254 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err248 == nil && err2 != nil {
-				_write_err248 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err254 == nil && err2 != nil {
+				_write_err254 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err248 == nil && err2 != nil {
-				_write_err248 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err254 == nil && err2 != nil {
+				_write_err254 = thrift.WrapTException(err2)
 			}
-			if _write_err248 != nil {
-				return false, thrift.WrapTException(_write_err248)
+			if _write_err254 != nil {
+				return false, thrift.WrapTException(_write_err254)
 			}
 			return true, err
 		}
@@ -21628,19 +21844,19 @@ func (p *brokerProcessorListQueues) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listQueues", thrift.REPLY, seqId); err2 != nil {
-		_write_err248 = thrift.WrapTException(err2)
+		_write_err254 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err248 == nil && err2 != nil {
-		_write_err248 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err254 == nil && err2 != nil {
+		_write_err254 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err248 == nil && err2 != nil {
-		_write_err248 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err254 == nil && err2 != nil {
+		_write_err254 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err248 == nil && err2 != nil {
-		_write_err248 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err254 == nil && err2 != nil {
+		_write_err254 = thrift.WrapTException(err2)
 	}
-	if _write_err248 != nil {
-		return false, thrift.WrapTException(_write_err248)
+	if _write_err254 != nil {
+		return false, thrift.WrapTException(_write_err254)
 	}
 	return true, err
 }
@@ -21650,7 +21866,7 @@ type brokerProcessorDescribeQueue struct {
 }
 
 func (p *brokerProcessorDescribeQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err250 error
+	var _write_err256 error
 	args := BrokerDescribeQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21700,21 +21916,21 @@ func (p *brokerProcessorDescribeQueue) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc251 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeQueue: "+err2.Error())
+			_exc257 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "describeQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err250 = thrift.WrapTException(err2)
+				_write_err256 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc251.Write(ctx, oprot); _write_err250 == nil && err2 != nil {
-				_write_err250 = thrift.WrapTException(err2)
+			if err2 := _exc257.Write(ctx, oprot); _write_err256 == nil && err2 != nil {
+				_write_err256 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err250 == nil && err2 != nil {
-				_write_err250 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err256 == nil && err2 != nil {
+				_write_err256 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err250 == nil && err2 != nil {
-				_write_err250 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err256 == nil && err2 != nil {
+				_write_err256 = thrift.WrapTException(err2)
 			}
-			if _write_err250 != nil {
-				return false, thrift.WrapTException(_write_err250)
+			if _write_err256 != nil {
+				return false, thrift.WrapTException(_write_err256)
 			}
 			return true, err
 		}
@@ -21723,19 +21939,19 @@ func (p *brokerProcessorDescribeQueue) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "describeQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err250 = thrift.WrapTException(err2)
+		_write_err256 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err250 == nil && err2 != nil {
-		_write_err250 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err256 == nil && err2 != nil {
+		_write_err256 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err250 == nil && err2 != nil {
-		_write_err250 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err256 == nil && err2 != nil {
+		_write_err256 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err250 == nil && err2 != nil {
-		_write_err250 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err256 == nil && err2 != nil {
+		_write_err256 = thrift.WrapTException(err2)
 	}
-	if _write_err250 != nil {
-		return false, thrift.WrapTException(_write_err250)
+	if _write_err256 != nil {
+		return false, thrift.WrapTException(_write_err256)
 	}
 	return true, err
 }
@@ -21745,7 +21961,7 @@ type brokerProcessorRedriveQueue struct {
 }
 
 func (p *brokerProcessorRedriveQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err252 error
+	var _write_err258 error
 	args := BrokerRedriveQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21795,21 +22011,21 @@ func (p *brokerProcessorRedriveQueue) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc253 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
+			_exc259 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err252 = thrift.WrapTException(err2)
+				_write_err258 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc253.Write(ctx, oprot); _write_err252 == nil && err2 != nil {
-				_write_err252 = thrift.WrapTException(err2)
+			if err2 := _exc259.Write(ctx, oprot); _write_err258 == nil && err2 != nil {
+				_write_err258 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err252 == nil && err2 != nil {
-				_write_err252 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err258 == nil && err2 != nil {
+				_write_err258 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err252 == nil && err2 != nil {
-				_write_err252 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err258 == nil && err2 != nil {
+				_write_err258 = thrift.WrapTException(err2)
 			}
-			if _write_err252 != nil {
-				return false, thrift.WrapTException(_write_err252)
+			if _write_err258 != nil {
+				return false, thrift.WrapTException(_write_err258)
 			}
 			return true, err
 		}
@@ -21818,19 +22034,19 @@ func (p *brokerProcessorRedriveQueue) Process(ctx context.Context, seqId int32, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err252 = thrift.WrapTException(err2)
+		_write_err258 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err252 == nil && err2 != nil {
-		_write_err252 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err258 == nil && err2 != nil {
+		_write_err258 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err252 == nil && err2 != nil {
-		_write_err252 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err258 == nil && err2 != nil {
+		_write_err258 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err252 == nil && err2 != nil {
-		_write_err252 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err258 == nil && err2 != nil {
+		_write_err258 = thrift.WrapTException(err2)
 	}
-	if _write_err252 != nil {
-		return false, thrift.WrapTException(_write_err252)
+	if _write_err258 != nil {
+		return false, thrift.WrapTException(_write_err258)
 	}
 	return true, err
 }
@@ -21840,7 +22056,7 @@ type brokerProcessorLease struct {
 }
 
 func (p *brokerProcessorLease) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err254 error
+	var _write_err260 error
 	args := BrokerLeaseArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21890,21 +22106,21 @@ func (p *brokerProcessorLease) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc255 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing lease: "+err2.Error())
+			_exc261 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing lease: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "lease", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err254 = thrift.WrapTException(err2)
+				_write_err260 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc255.Write(ctx, oprot); _write_err254 == nil && err2 != nil {
-				_write_err254 = thrift.WrapTException(err2)
+			if err2 := _exc261.Write(ctx, oprot); _write_err260 == nil && err2 != nil {
+				_write_err260 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err254 == nil && err2 != nil {
-				_write_err254 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err260 == nil && err2 != nil {
+				_write_err260 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err254 == nil && err2 != nil {
-				_write_err254 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err260 == nil && err2 != nil {
+				_write_err260 = thrift.WrapTException(err2)
 			}
-			if _write_err254 != nil {
-				return false, thrift.WrapTException(_write_err254)
+			if _write_err260 != nil {
+				return false, thrift.WrapTException(_write_err260)
 			}
 			return true, err
 		}
@@ -21913,19 +22129,19 @@ func (p *brokerProcessorLease) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "lease", thrift.REPLY, seqId); err2 != nil {
-		_write_err254 = thrift.WrapTException(err2)
+		_write_err260 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err254 == nil && err2 != nil {
-		_write_err254 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err260 == nil && err2 != nil {
+		_write_err260 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err254 == nil && err2 != nil {
-		_write_err254 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err260 == nil && err2 != nil {
+		_write_err260 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err254 == nil && err2 != nil {
-		_write_err254 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err260 == nil && err2 != nil {
+		_write_err260 = thrift.WrapTException(err2)
 	}
-	if _write_err254 != nil {
-		return false, thrift.WrapTException(_write_err254)
+	if _write_err260 != nil {
+		return false, thrift.WrapTException(_write_err260)
 	}
 	return true, err
 }
@@ -21935,7 +22151,7 @@ type brokerProcessorSettle struct {
 }
 
 func (p *brokerProcessorSettle) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err256 error
+	var _write_err262 error
 	args := BrokerSettleArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21985,21 +22201,21 @@ func (p *brokerProcessorSettle) Process(ctx context.Context, seqId int32, iprot,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc257 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing settle: "+err2.Error())
+			_exc263 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing settle: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "settle", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err256 = thrift.WrapTException(err2)
+				_write_err262 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc257.Write(ctx, oprot); _write_err256 == nil && err2 != nil {
-				_write_err256 = thrift.WrapTException(err2)
+			if err2 := _exc263.Write(ctx, oprot); _write_err262 == nil && err2 != nil {
+				_write_err262 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err256 == nil && err2 != nil {
-				_write_err256 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err262 == nil && err2 != nil {
+				_write_err262 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err256 == nil && err2 != nil {
-				_write_err256 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err262 == nil && err2 != nil {
+				_write_err262 = thrift.WrapTException(err2)
 			}
-			if _write_err256 != nil {
-				return false, thrift.WrapTException(_write_err256)
+			if _write_err262 != nil {
+				return false, thrift.WrapTException(_write_err262)
 			}
 			return true, err
 		}
@@ -22008,19 +22224,19 @@ func (p *brokerProcessorSettle) Process(ctx context.Context, seqId int32, iprot,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "settle", thrift.REPLY, seqId); err2 != nil {
-		_write_err256 = thrift.WrapTException(err2)
+		_write_err262 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err256 == nil && err2 != nil {
-		_write_err256 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err262 == nil && err2 != nil {
+		_write_err262 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err256 == nil && err2 != nil {
-		_write_err256 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err262 == nil && err2 != nil {
+		_write_err262 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err256 == nil && err2 != nil {
-		_write_err256 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err262 == nil && err2 != nil {
+		_write_err262 = thrift.WrapTException(err2)
 	}
-	if _write_err256 != nil {
-		return false, thrift.WrapTException(_write_err256)
+	if _write_err262 != nil {
+		return false, thrift.WrapTException(_write_err262)
 	}
 	return true, err
 }
@@ -22030,7 +22246,7 @@ type brokerProcessorClusterStatus struct {
 }
 
 func (p *brokerProcessorClusterStatus) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err258 error
+	var _write_err264 error
 	args := BrokerClusterStatusArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22080,21 +22296,21 @@ func (p *brokerProcessorClusterStatus) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc259 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing clusterStatus: "+err2.Error())
+			_exc265 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing clusterStatus: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "clusterStatus", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err258 = thrift.WrapTException(err2)
+				_write_err264 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc259.Write(ctx, oprot); _write_err258 == nil && err2 != nil {
-				_write_err258 = thrift.WrapTException(err2)
+			if err2 := _exc265.Write(ctx, oprot); _write_err264 == nil && err2 != nil {
+				_write_err264 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err258 == nil && err2 != nil {
-				_write_err258 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err264 == nil && err2 != nil {
+				_write_err264 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err258 == nil && err2 != nil {
-				_write_err258 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err264 == nil && err2 != nil {
+				_write_err264 = thrift.WrapTException(err2)
 			}
-			if _write_err258 != nil {
-				return false, thrift.WrapTException(_write_err258)
+			if _write_err264 != nil {
+				return false, thrift.WrapTException(_write_err264)
 			}
 			return true, err
 		}
@@ -22103,19 +22319,19 @@ func (p *brokerProcessorClusterStatus) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "clusterStatus", thrift.REPLY, seqId); err2 != nil {
-		_write_err258 = thrift.WrapTException(err2)
+		_write_err264 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err258 == nil && err2 != nil {
-		_write_err258 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err264 == nil && err2 != nil {
+		_write_err264 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err258 == nil && err2 != nil {
-		_write_err258 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err264 == nil && err2 != nil {
+		_write_err264 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err258 == nil && err2 != nil {
-		_write_err258 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err264 == nil && err2 != nil {
+		_write_err264 = thrift.WrapTException(err2)
 	}
-	if _write_err258 != nil {
-		return false, thrift.WrapTException(_write_err258)
+	if _write_err264 != nil {
+		return false, thrift.WrapTException(_write_err264)
 	}
 	return true, err
 }
@@ -22125,7 +22341,7 @@ type brokerProcessorMovePartition struct {
 }
 
 func (p *brokerProcessorMovePartition) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err260 error
+	var _write_err266 error
 	args := BrokerMovePartitionArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22175,40 +22391,40 @@ func (p *brokerProcessorMovePartition) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc261 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
+			_exc267 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err260 = thrift.WrapTException(err2)
+				_write_err266 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc261.Write(ctx, oprot); _write_err260 == nil && err2 != nil {
-				_write_err260 = thrift.WrapTException(err2)
+			if err2 := _exc267.Write(ctx, oprot); _write_err266 == nil && err2 != nil {
+				_write_err266 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err260 == nil && err2 != nil {
-				_write_err260 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err266 == nil && err2 != nil {
+				_write_err266 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err260 == nil && err2 != nil {
-				_write_err260 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err266 == nil && err2 != nil {
+				_write_err266 = thrift.WrapTException(err2)
 			}
-			if _write_err260 != nil {
-				return false, thrift.WrapTException(_write_err260)
+			if _write_err266 != nil {
+				return false, thrift.WrapTException(_write_err266)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.REPLY, seqId); err2 != nil {
-		_write_err260 = thrift.WrapTException(err2)
+		_write_err266 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err260 == nil && err2 != nil {
-		_write_err260 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err266 == nil && err2 != nil {
+		_write_err266 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err260 == nil && err2 != nil {
-		_write_err260 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err266 == nil && err2 != nil {
+		_write_err266 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err260 == nil && err2 != nil {
-		_write_err260 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err266 == nil && err2 != nil {
+		_write_err266 = thrift.WrapTException(err2)
 	}
-	if _write_err260 != nil {
-		return false, thrift.WrapTException(_write_err260)
+	if _write_err266 != nil {
+		return false, thrift.WrapTException(_write_err266)
 	}
 	return true, err
 }
@@ -22218,7 +22434,7 @@ type brokerProcessorDrainNode struct {
 }
 
 func (p *brokerProcessorDrainNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err262 error
+	var _write_err268 error
 	args := BrokerDrainNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22268,21 +22484,21 @@ func (p *brokerProcessorDrainNode) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc263 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
+			_exc269 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err262 = thrift.WrapTException(err2)
+				_write_err268 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc263.Write(ctx, oprot); _write_err262 == nil && err2 != nil {
-				_write_err262 = thrift.WrapTException(err2)
+			if err2 := _exc269.Write(ctx, oprot); _write_err268 == nil && err2 != nil {
+				_write_err268 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err262 == nil && err2 != nil {
-				_write_err262 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err268 == nil && err2 != nil {
+				_write_err268 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err262 == nil && err2 != nil {
-				_write_err262 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err268 == nil && err2 != nil {
+				_write_err268 = thrift.WrapTException(err2)
 			}
-			if _write_err262 != nil {
-				return false, thrift.WrapTException(_write_err262)
+			if _write_err268 != nil {
+				return false, thrift.WrapTException(_write_err268)
 			}
 			return true, err
 		}
@@ -22291,19 +22507,19 @@ func (p *brokerProcessorDrainNode) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err262 = thrift.WrapTException(err2)
+		_write_err268 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err262 == nil && err2 != nil {
-		_write_err262 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err268 == nil && err2 != nil {
+		_write_err268 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err262 == nil && err2 != nil {
-		_write_err262 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err268 == nil && err2 != nil {
+		_write_err268 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err262 == nil && err2 != nil {
-		_write_err262 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err268 == nil && err2 != nil {
+		_write_err268 = thrift.WrapTException(err2)
 	}
-	if _write_err262 != nil {
-		return false, thrift.WrapTException(_write_err262)
+	if _write_err268 != nil {
+		return false, thrift.WrapTException(_write_err268)
 	}
 	return true, err
 }
@@ -22313,7 +22529,7 @@ type brokerProcessorForgetNode struct {
 }
 
 func (p *brokerProcessorForgetNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err264 error
+	var _write_err270 error
 	args := BrokerForgetNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22363,21 +22579,21 @@ func (p *brokerProcessorForgetNode) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc265 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
+			_exc271 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err264 = thrift.WrapTException(err2)
+				_write_err270 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc265.Write(ctx, oprot); _write_err264 == nil && err2 != nil {
-				_write_err264 = thrift.WrapTException(err2)
+			if err2 := _exc271.Write(ctx, oprot); _write_err270 == nil && err2 != nil {
+				_write_err270 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err264 == nil && err2 != nil {
-				_write_err264 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err270 == nil && err2 != nil {
+				_write_err270 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err264 == nil && err2 != nil {
-				_write_err264 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err270 == nil && err2 != nil {
+				_write_err270 = thrift.WrapTException(err2)
 			}
-			if _write_err264 != nil {
-				return false, thrift.WrapTException(_write_err264)
+			if _write_err270 != nil {
+				return false, thrift.WrapTException(_write_err270)
 			}
 			return true, err
 		}
@@ -22386,19 +22602,19 @@ func (p *brokerProcessorForgetNode) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err264 = thrift.WrapTException(err2)
+		_write_err270 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err264 == nil && err2 != nil {
-		_write_err264 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err270 == nil && err2 != nil {
+		_write_err270 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err264 == nil && err2 != nil {
-		_write_err264 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err270 == nil && err2 != nil {
+		_write_err270 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err264 == nil && err2 != nil {
-		_write_err264 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err270 == nil && err2 != nil {
+		_write_err270 = thrift.WrapTException(err2)
 	}
-	if _write_err264 != nil {
-		return false, thrift.WrapTException(_write_err264)
+	if _write_err270 != nil {
+		return false, thrift.WrapTException(_write_err270)
 	}
 	return true, err
 }
@@ -22408,7 +22624,7 @@ type brokerProcessorBackup struct {
 }
 
 func (p *brokerProcessorBackup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err266 error
+	var _write_err272 error
 	args := BrokerBackupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22458,21 +22674,21 @@ func (p *brokerProcessorBackup) Process(ctx context.Context, seqId int32, iprot,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc267 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing backup: "+err2.Error())
+			_exc273 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing backup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "backup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err266 = thrift.WrapTException(err2)
+				_write_err272 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc267.Write(ctx, oprot); _write_err266 == nil && err2 != nil {
-				_write_err266 = thrift.WrapTException(err2)
+			if err2 := _exc273.Write(ctx, oprot); _write_err272 == nil && err2 != nil {
+				_write_err272 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err266 == nil && err2 != nil {
-				_write_err266 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err272 == nil && err2 != nil {
+				_write_err272 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err266 == nil && err2 != nil {
-				_write_err266 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err272 == nil && err2 != nil {
+				_write_err272 = thrift.WrapTException(err2)
 			}
-			if _write_err266 != nil {
-				return false, thrift.WrapTException(_write_err266)
+			if _write_err272 != nil {
+				return false, thrift.WrapTException(_write_err272)
 			}
 			return true, err
 		}
@@ -22481,19 +22697,19 @@ func (p *brokerProcessorBackup) Process(ctx context.Context, seqId int32, iprot,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "backup", thrift.REPLY, seqId); err2 != nil {
-		_write_err266 = thrift.WrapTException(err2)
+		_write_err272 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err266 == nil && err2 != nil {
-		_write_err266 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err272 == nil && err2 != nil {
+		_write_err272 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err266 == nil && err2 != nil {
-		_write_err266 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err272 == nil && err2 != nil {
+		_write_err272 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err266 == nil && err2 != nil {
-		_write_err266 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err272 == nil && err2 != nil {
+		_write_err272 = thrift.WrapTException(err2)
 	}
-	if _write_err266 != nil {
-		return false, thrift.WrapTException(_write_err266)
+	if _write_err272 != nil {
+		return false, thrift.WrapTException(_write_err272)
 	}
 	return true, err
 }
@@ -22503,7 +22719,7 @@ type brokerProcessorCreateToken struct {
 }
 
 func (p *brokerProcessorCreateToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err268 error
+	var _write_err274 error
 	args := BrokerCreateTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22553,21 +22769,21 @@ func (p *brokerProcessorCreateToken) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc269 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
+			_exc275 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err268 = thrift.WrapTException(err2)
+				_write_err274 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc269.Write(ctx, oprot); _write_err268 == nil && err2 != nil {
-				_write_err268 = thrift.WrapTException(err2)
+			if err2 := _exc275.Write(ctx, oprot); _write_err274 == nil && err2 != nil {
+				_write_err274 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err268 == nil && err2 != nil {
-				_write_err268 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err274 == nil && err2 != nil {
+				_write_err274 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err268 == nil && err2 != nil {
-				_write_err268 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err274 == nil && err2 != nil {
+				_write_err274 = thrift.WrapTException(err2)
 			}
-			if _write_err268 != nil {
-				return false, thrift.WrapTException(_write_err268)
+			if _write_err274 != nil {
+				return false, thrift.WrapTException(_write_err274)
 			}
 			return true, err
 		}
@@ -22576,19 +22792,19 @@ func (p *brokerProcessorCreateToken) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err268 = thrift.WrapTException(err2)
+		_write_err274 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err268 == nil && err2 != nil {
-		_write_err268 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err274 == nil && err2 != nil {
+		_write_err274 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err268 == nil && err2 != nil {
-		_write_err268 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err274 == nil && err2 != nil {
+		_write_err274 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err268 == nil && err2 != nil {
-		_write_err268 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err274 == nil && err2 != nil {
+		_write_err274 = thrift.WrapTException(err2)
 	}
-	if _write_err268 != nil {
-		return false, thrift.WrapTException(_write_err268)
+	if _write_err274 != nil {
+		return false, thrift.WrapTException(_write_err274)
 	}
 	return true, err
 }
@@ -22598,7 +22814,7 @@ type brokerProcessorListTokens struct {
 }
 
 func (p *brokerProcessorListTokens) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err270 error
+	var _write_err276 error
 	args := BrokerListTokensArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22648,21 +22864,21 @@ func (p *brokerProcessorListTokens) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc271 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTokens: "+err2.Error())
+			_exc277 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTokens: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listTokens", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err270 = thrift.WrapTException(err2)
+				_write_err276 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc271.Write(ctx, oprot); _write_err270 == nil && err2 != nil {
-				_write_err270 = thrift.WrapTException(err2)
+			if err2 := _exc277.Write(ctx, oprot); _write_err276 == nil && err2 != nil {
+				_write_err276 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err270 == nil && err2 != nil {
-				_write_err270 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err276 == nil && err2 != nil {
+				_write_err276 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err270 == nil && err2 != nil {
-				_write_err270 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err276 == nil && err2 != nil {
+				_write_err276 = thrift.WrapTException(err2)
 			}
-			if _write_err270 != nil {
-				return false, thrift.WrapTException(_write_err270)
+			if _write_err276 != nil {
+				return false, thrift.WrapTException(_write_err276)
 			}
 			return true, err
 		}
@@ -22671,19 +22887,19 @@ func (p *brokerProcessorListTokens) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listTokens", thrift.REPLY, seqId); err2 != nil {
-		_write_err270 = thrift.WrapTException(err2)
+		_write_err276 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err270 == nil && err2 != nil {
-		_write_err270 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err276 == nil && err2 != nil {
+		_write_err276 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err270 == nil && err2 != nil {
-		_write_err270 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err276 == nil && err2 != nil {
+		_write_err276 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err270 == nil && err2 != nil {
-		_write_err270 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err276 == nil && err2 != nil {
+		_write_err276 = thrift.WrapTException(err2)
 	}
-	if _write_err270 != nil {
-		return false, thrift.WrapTException(_write_err270)
+	if _write_err276 != nil {
+		return false, thrift.WrapTException(_write_err276)
 	}
 	return true, err
 }
@@ -22693,7 +22909,7 @@ type brokerProcessorRevokeToken struct {
 }
 
 func (p *brokerProcessorRevokeToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err272 error
+	var _write_err278 error
 	args := BrokerRevokeTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22743,40 +22959,40 @@ func (p *brokerProcessorRevokeToken) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc273 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
+			_exc279 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err272 = thrift.WrapTException(err2)
+				_write_err278 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc273.Write(ctx, oprot); _write_err272 == nil && err2 != nil {
-				_write_err272 = thrift.WrapTException(err2)
+			if err2 := _exc279.Write(ctx, oprot); _write_err278 == nil && err2 != nil {
+				_write_err278 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err272 == nil && err2 != nil {
-				_write_err272 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err278 == nil && err2 != nil {
+				_write_err278 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err272 == nil && err2 != nil {
-				_write_err272 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err278 == nil && err2 != nil {
+				_write_err278 = thrift.WrapTException(err2)
 			}
-			if _write_err272 != nil {
-				return false, thrift.WrapTException(_write_err272)
+			if _write_err278 != nil {
+				return false, thrift.WrapTException(_write_err278)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err272 = thrift.WrapTException(err2)
+		_write_err278 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err272 == nil && err2 != nil {
-		_write_err272 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err278 == nil && err2 != nil {
+		_write_err278 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err272 == nil && err2 != nil {
-		_write_err272 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err278 == nil && err2 != nil {
+		_write_err278 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err272 == nil && err2 != nil {
-		_write_err272 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err278 == nil && err2 != nil {
+		_write_err278 = thrift.WrapTException(err2)
 	}
-	if _write_err272 != nil {
-		return false, thrift.WrapTException(_write_err272)
+	if _write_err278 != nil {
+		return false, thrift.WrapTException(_write_err278)
 	}
 	return true, err
 }
@@ -24477,11 +24693,11 @@ func (p *BrokerListTopicsResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*Topic, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem274 := &Topic{}
-		if err := _elem274.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem274), err)
+		_elem280 := &Topic{}
+		if err := _elem280.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem280), err)
 		}
-		p.Success = append(p.Success, _elem274)
+		p.Success = append(p.Success, _elem280)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25020,11 +25236,11 @@ func (p *BrokerSendResult) ReadField0(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Receipt, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem275 := &Receipt{}
-		if err := _elem275.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem275), err)
+		_elem281 := &Receipt{}
+		if err := _elem281.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem281), err)
 		}
-		p.Success = append(p.Success, _elem275)
+		p.Success = append(p.Success, _elem281)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25304,11 +25520,11 @@ func (p *BrokerReceiveResult) ReadField0(ctx context.Context, iprot thrift.TProt
 	tSlice := make([]*Received, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem276 := &Received{}
-		if err := _elem276.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem276), err)
+		_elem282 := &Received{}
+		if err := _elem282.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem282), err)
 		}
-		p.Success = append(p.Success, _elem276)
+		p.Success = append(p.Success, _elem282)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25588,11 +25804,11 @@ func (p *BrokerSeekResult) ReadField0(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Offsets, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem277 := &Offsets{}
-		if err := _elem277.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem277), err)
+		_elem283 := &Offsets{}
+		if err := _elem283.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem283), err)
 		}
-		p.Success = append(p.Success, _elem277)
+		p.Success = append(p.Success, _elem283)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -26432,11 +26648,11 @@ func (p *BrokerProduceResult) ReadField0(ctx context.Context, iprot thrift.TProt
 	tSlice := make([]*Receipt, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem278 := &Receipt{}
-		if err := _elem278.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem278), err)
+		_elem284 := &Receipt{}
+		if err := _elem284.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem284), err)
 		}
-		p.Success = append(p.Success, _elem278)
+		p.Success = append(p.Success, _elem284)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27178,11 +27394,11 @@ func (p *BrokerSubmitPlanArgs) ReadField3(ctx context.Context, iprot thrift.TPro
 	tSlice := make([]*Share, 0, size)
 	p.Shares = tSlice
 	for i := 0; i < size; i++ {
-		_elem279 := &Share{}
-		if err := _elem279.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem279), err)
+		_elem285 := &Share{}
+		if err := _elem285.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem285), err)
 		}
-		p.Shares = append(p.Shares, _elem279)
+		p.Shares = append(p.Shares, _elem285)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27487,11 +27703,11 @@ func (p *BrokerCommitArgs) ReadField2(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Commit, 0, size)
 	p.Commits = tSlice
 	for i := 0; i < size; i++ {
-		_elem280 := &Commit{}
-		if err := _elem280.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem280), err)
+		_elem286 := &Commit{}
+		if err := _elem286.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem286), err)
 		}
-		p.Commits = append(p.Commits, _elem280)
+		p.Commits = append(p.Commits, _elem286)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27652,11 +27868,11 @@ func (p *BrokerCommitResult) ReadField0(ctx context.Context, iprot thrift.TProto
 	tSlice := make([]*CommitOutcome, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem281 := &CommitOutcome{}
-		if err := _elem281.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem281), err)
+		_elem287 := &CommitOutcome{}
+		if err := _elem287.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem287), err)
 		}
-		p.Success = append(p.Success, _elem281)
+		p.Success = append(p.Success, _elem287)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -28163,11 +28379,11 @@ func (p *BrokerSeekGroupArgs) ReadField4(ctx context.Context, iprot thrift.TProt
 	tSlice := make([]*CursorMove, 0, size)
 	p.Moves = tSlice
 	for i := 0; i < size; i++ {
-		_elem282 := &CursorMove{}
-		if err := _elem282.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem282), err)
+		_elem288 := &CursorMove{}
+		if err := _elem288.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem288), err)
 		}
-		p.Moves = append(p.Moves, _elem282)
+		p.Moves = append(p.Moves, _elem288)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -28524,11 +28740,11 @@ func (p *BrokerListGroupsResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*GroupSummary, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem283 := &GroupSummary{}
-		if err := _elem283.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem283), err)
+		_elem289 := &GroupSummary{}
+		if err := _elem289.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem289), err)
 		}
-		p.Success = append(p.Success, _elem283)
+		p.Success = append(p.Success, _elem289)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -29862,11 +30078,11 @@ func (p *BrokerListQueuesResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*Queue, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem284 := &Queue{}
-		if err := _elem284.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem284), err)
+		_elem290 := &Queue{}
+		if err := _elem290.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem290), err)
 		}
-		p.Success = append(p.Success, _elem284)
+		p.Success = append(p.Success, _elem290)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -31014,11 +31230,11 @@ func (p *BrokerSettleResult) ReadField0(ctx context.Context, iprot thrift.TProto
 	tSlice := make([]*SettleFailure, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem285 := &SettleFailure{}
-		if err := _elem285.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem285), err)
+		_elem291 := &SettleFailure{}
+		if err := _elem291.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem291), err)
 		}
-		p.Success = append(p.Success, _elem285)
+		p.Success = append(p.Success, _elem291)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -32915,11 +33131,11 @@ func (p *BrokerListTokensResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*Token, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem286 := &Token{}
-		if err := _elem286.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem286), err)
+		_elem292 := &Token{}
+		if err := _elem292.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem292), err)
 		}
-		p.Success = append(p.Success, _elem286)
+		p.Success = append(p.Success, _elem292)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -33385,23 +33601,23 @@ func (p *AdminClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 //   - Request
 //   - Call
 func (p *AdminClient) CreateTopic(ctx context.Context, request *CreateTopicRequest, call *Call) (_r *Topic, _err error) {
-	var _args287 AdminCreateTopicArgs
-	_args287.Request = request
-	_args287.Call = call
-	var _result289 AdminCreateTopicResult
-	var _meta288 thrift.ResponseMeta
-	_meta288, _err = p.Client_().Call(ctx, "createTopic", &_args287, &_result289)
-	p.SetLastResponseMeta_(_meta288)
+	var _args293 AdminCreateTopicArgs
+	_args293.Request = request
+	_args293.Call = call
+	var _result295 AdminCreateTopicResult
+	var _meta294 thrift.ResponseMeta
+	_meta294, _err = p.Client_().Call(ctx, "createTopic", &_args293, &_result295)
+	p.SetLastResponseMeta_(_meta294)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result289.Error != nil:
-		return _r, _result289.Error
+	case _result295.Error != nil:
+		return _r, _result295.Error
 	}
 
-	if _ret290 := _result289.GetSuccess(); _ret290 != nil {
-		return _ret290, nil
+	if _ret296 := _result295.GetSuccess(); _ret296 != nil {
+		return _ret296, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createTopic failed: unknown result")
 }
@@ -33411,20 +33627,20 @@ func (p *AdminClient) CreateTopic(ctx context.Context, request *CreateTopicReque
 //   - TopicID
 //   - Call
 func (p *AdminClient) DeleteTopic(ctx context.Context, topic string, topic_id int64, call *Call) (_err error) {
-	var _args291 AdminDeleteTopicArgs
-	_args291.Topic = topic
-	_args291.TopicID = topic_id
-	_args291.Call = call
-	var _result293 AdminDeleteTopicResult
-	var _meta292 thrift.ResponseMeta
-	_meta292, _err = p.Client_().Call(ctx, "deleteTopic", &_args291, &_result293)
-	p.SetLastResponseMeta_(_meta292)
+	var _args297 AdminDeleteTopicArgs
+	_args297.Topic = topic
+	_args297.TopicID = topic_id
+	_args297.Call = call
+	var _result299 AdminDeleteTopicResult
+	var _meta298 thrift.ResponseMeta
+	_meta298, _err = p.Client_().Call(ctx, "deleteTopic", &_args297, &_result299)
+	p.SetLastResponseMeta_(_meta298)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result293.Error != nil:
-		return _result293.Error
+	case _result299.Error != nil:
+		return _result299.Error
 	}
 
 	return nil
@@ -33434,23 +33650,23 @@ func (p *AdminClient) DeleteTopic(ctx context.Context, topic string, topic_id in
 //   - Request
 //   - Call
 func (p *AdminClient) AlterTopic(ctx context.Context, request *AlterTopicRequest, call *Call) (_r *Topic, _err error) {
-	var _args294 AdminAlterTopicArgs
-	_args294.Request = request
-	_args294.Call = call
-	var _result296 AdminAlterTopicResult
-	var _meta295 thrift.ResponseMeta
-	_meta295, _err = p.Client_().Call(ctx, "alterTopic", &_args294, &_result296)
-	p.SetLastResponseMeta_(_meta295)
+	var _args300 AdminAlterTopicArgs
+	_args300.Request = request
+	_args300.Call = call
+	var _result302 AdminAlterTopicResult
+	var _meta301 thrift.ResponseMeta
+	_meta301, _err = p.Client_().Call(ctx, "alterTopic", &_args300, &_result302)
+	p.SetLastResponseMeta_(_meta301)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result296.Error != nil:
-		return _r, _result296.Error
+	case _result302.Error != nil:
+		return _r, _result302.Error
 	}
 
-	if _ret297 := _result296.GetSuccess(); _ret297 != nil {
-		return _ret297, nil
+	if _ret303 := _result302.GetSuccess(); _ret303 != nil {
+		return _ret303, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "alterTopic failed: unknown result")
 }
@@ -33461,25 +33677,25 @@ func (p *AdminClient) AlterTopic(ctx context.Context, request *AlterTopicRequest
 //   - Partitions
 //   - Call
 func (p *AdminClient) ResizeTopic(ctx context.Context, topic string, topic_id int64, partitions int32, call *Call) (_r *Topic, _err error) {
-	var _args298 AdminResizeTopicArgs
-	_args298.Topic = topic
-	_args298.TopicID = topic_id
-	_args298.Partitions = partitions
-	_args298.Call = call
-	var _result300 AdminResizeTopicResult
-	var _meta299 thrift.ResponseMeta
-	_meta299, _err = p.Client_().Call(ctx, "resizeTopic", &_args298, &_result300)
-	p.SetLastResponseMeta_(_meta299)
+	var _args304 AdminResizeTopicArgs
+	_args304.Topic = topic
+	_args304.TopicID = topic_id
+	_args304.Partitions = partitions
+	_args304.Call = call
+	var _result306 AdminResizeTopicResult
+	var _meta305 thrift.ResponseMeta
+	_meta305, _err = p.Client_().Call(ctx, "resizeTopic", &_args304, &_result306)
+	p.SetLastResponseMeta_(_meta305)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result300.Error != nil:
-		return _r, _result300.Error
+	case _result306.Error != nil:
+		return _r, _result306.Error
 	}
 
-	if _ret301 := _result300.GetSuccess(); _ret301 != nil {
-		return _ret301, nil
+	if _ret307 := _result306.GetSuccess(); _ret307 != nil {
+		return _ret307, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "resizeTopic failed: unknown result")
 }
@@ -33490,64 +33706,14 @@ func (p *AdminClient) ResizeTopic(ctx context.Context, topic string, topic_id in
 //   - Token
 //   - Call
 func (p *AdminClient) LeaveGroup(ctx context.Context, group string, member string, token int64, call *Call) (_err error) {
-	var _args302 AdminLeaveGroupArgs
-	_args302.Group = group
-	_args302.Member = member
-	_args302.Token = token
-	_args302.Call = call
-	var _result304 AdminLeaveGroupResult
-	var _meta303 thrift.ResponseMeta
-	_meta303, _err = p.Client_().Call(ctx, "leaveGroup", &_args302, &_result304)
-	p.SetLastResponseMeta_(_meta303)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result304.Error != nil:
-		return _result304.Error
-	}
-
-	return nil
-}
-
-// Parameters:
-//   - Group
-//   - Topic
-//   - TopicID
-//   - Moves
-//   - Call
-func (p *AdminClient) SeekGroup(ctx context.Context, group string, topic string, topic_id int64, moves []*CursorMove, call *Call) (_err error) {
-	var _args305 AdminSeekGroupArgs
-	_args305.Group = group
-	_args305.Topic = topic
-	_args305.TopicID = topic_id
-	_args305.Moves = moves
-	_args305.Call = call
-	var _result307 AdminSeekGroupResult
-	var _meta306 thrift.ResponseMeta
-	_meta306, _err = p.Client_().Call(ctx, "seekGroup", &_args305, &_result307)
-	p.SetLastResponseMeta_(_meta306)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result307.Error != nil:
-		return _result307.Error
-	}
-
-	return nil
-}
-
-// Parameters:
-//   - Group
-//   - Call
-func (p *AdminClient) DeleteGroup(ctx context.Context, group string, call *Call) (_err error) {
-	var _args308 AdminDeleteGroupArgs
+	var _args308 AdminLeaveGroupArgs
 	_args308.Group = group
+	_args308.Member = member
+	_args308.Token = token
 	_args308.Call = call
-	var _result310 AdminDeleteGroupResult
+	var _result310 AdminLeaveGroupResult
 	var _meta309 thrift.ResponseMeta
-	_meta309, _err = p.Client_().Call(ctx, "deleteGroup", &_args308, &_result310)
+	_meta309, _err = p.Client_().Call(ctx, "leaveGroup", &_args308, &_result310)
 	p.SetLastResponseMeta_(_meta309)
 	if _err != nil {
 		return
@@ -33561,30 +33727,80 @@ func (p *AdminClient) DeleteGroup(ctx context.Context, group string, call *Call)
 }
 
 // Parameters:
-//   - Name
-//   - Settings
-//   - Token
+//   - Group
+//   - Topic
+//   - TopicID
+//   - Moves
 //   - Call
-func (p *AdminClient) CreateQueue(ctx context.Context, name string, settings *QueueSettings, token int64, call *Call) (_r *Queue, _err error) {
-	var _args311 AdminCreateQueueArgs
-	_args311.Name = name
-	_args311.Settings = settings
-	_args311.Token = token
+func (p *AdminClient) SeekGroup(ctx context.Context, group string, topic string, topic_id int64, moves []*CursorMove, call *Call) (_err error) {
+	var _args311 AdminSeekGroupArgs
+	_args311.Group = group
+	_args311.Topic = topic
+	_args311.TopicID = topic_id
+	_args311.Moves = moves
 	_args311.Call = call
-	var _result313 AdminCreateQueueResult
+	var _result313 AdminSeekGroupResult
 	var _meta312 thrift.ResponseMeta
-	_meta312, _err = p.Client_().Call(ctx, "createQueue", &_args311, &_result313)
+	_meta312, _err = p.Client_().Call(ctx, "seekGroup", &_args311, &_result313)
 	p.SetLastResponseMeta_(_meta312)
 	if _err != nil {
 		return
 	}
 	switch {
 	case _result313.Error != nil:
-		return _r, _result313.Error
+		return _result313.Error
 	}
 
-	if _ret314 := _result313.GetSuccess(); _ret314 != nil {
-		return _ret314, nil
+	return nil
+}
+
+// Parameters:
+//   - Group
+//   - Call
+func (p *AdminClient) DeleteGroup(ctx context.Context, group string, call *Call) (_err error) {
+	var _args314 AdminDeleteGroupArgs
+	_args314.Group = group
+	_args314.Call = call
+	var _result316 AdminDeleteGroupResult
+	var _meta315 thrift.ResponseMeta
+	_meta315, _err = p.Client_().Call(ctx, "deleteGroup", &_args314, &_result316)
+	p.SetLastResponseMeta_(_meta315)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result316.Error != nil:
+		return _result316.Error
+	}
+
+	return nil
+}
+
+// Parameters:
+//   - Name
+//   - Settings
+//   - Token
+//   - Call
+func (p *AdminClient) CreateQueue(ctx context.Context, name string, settings *QueueSettings, token int64, call *Call) (_r *Queue, _err error) {
+	var _args317 AdminCreateQueueArgs
+	_args317.Name = name
+	_args317.Settings = settings
+	_args317.Token = token
+	_args317.Call = call
+	var _result319 AdminCreateQueueResult
+	var _meta318 thrift.ResponseMeta
+	_meta318, _err = p.Client_().Call(ctx, "createQueue", &_args317, &_result319)
+	p.SetLastResponseMeta_(_meta318)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result319.Error != nil:
+		return _r, _result319.Error
+	}
+
+	if _ret320 := _result319.GetSuccess(); _ret320 != nil {
+		return _ret320, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createQueue failed: unknown result")
 }
@@ -33594,65 +33810,13 @@ func (p *AdminClient) CreateQueue(ctx context.Context, name string, settings *Qu
 //   - QueueID
 //   - Call
 func (p *AdminClient) DeleteQueue(ctx context.Context, queue string, queue_id int64, call *Call) (_err error) {
-	var _args315 AdminDeleteQueueArgs
-	_args315.Queue = queue
-	_args315.QueueID = queue_id
-	_args315.Call = call
-	var _result317 AdminDeleteQueueResult
-	var _meta316 thrift.ResponseMeta
-	_meta316, _err = p.Client_().Call(ctx, "deleteQueue", &_args315, &_result317)
-	p.SetLastResponseMeta_(_meta316)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result317.Error != nil:
-		return _result317.Error
-	}
-
-	return nil
-}
-
-// Parameters:
-//   - Queue
-//   - QueueID
-//   - Call
-func (p *AdminClient) RedriveQueue(ctx context.Context, queue string, queue_id int64, call *Call) (_r int64, _err error) {
-	var _args318 AdminRedriveQueueArgs
-	_args318.Queue = queue
-	_args318.QueueID = queue_id
-	_args318.Call = call
-	var _result320 AdminRedriveQueueResult
-	var _meta319 thrift.ResponseMeta
-	_meta319, _err = p.Client_().Call(ctx, "redriveQueue", &_args318, &_result320)
-	p.SetLastResponseMeta_(_meta319)
-	if _err != nil {
-		return
-	}
-	switch {
-	case _result320.Error != nil:
-		return _r, _result320.Error
-	}
-
-	return _result320.GetSuccess(), nil
-}
-
-// Parameters:
-//   - Topic
-//   - TopicID
-//   - Partition
-//   - Broker
-//   - Call
-func (p *AdminClient) MovePartition(ctx context.Context, topic string, topic_id int64, partition int32, broker string, call *Call) (_err error) {
-	var _args321 AdminMovePartitionArgs
-	_args321.Topic = topic
-	_args321.TopicID = topic_id
-	_args321.Partition = partition
-	_args321.Broker = broker
+	var _args321 AdminDeleteQueueArgs
+	_args321.Queue = queue
+	_args321.QueueID = queue_id
 	_args321.Call = call
-	var _result323 AdminMovePartitionResult
+	var _result323 AdminDeleteQueueResult
 	var _meta322 thrift.ResponseMeta
-	_meta322, _err = p.Client_().Call(ctx, "movePartition", &_args321, &_result323)
+	_meta322, _err = p.Client_().Call(ctx, "deleteQueue", &_args321, &_result323)
 	p.SetLastResponseMeta_(_meta322)
 	if _err != nil {
 		return
@@ -33665,20 +33829,18 @@ func (p *AdminClient) MovePartition(ctx context.Context, topic string, topic_id 
 	return nil
 }
 
-// Repeat it with the same Call to follow the drain, without starting it again if it has been cancelled.
-//
 // Parameters:
-//   - Node
-//   - Cancel
+//   - Queue
+//   - QueueID
 //   - Call
-func (p *AdminClient) DrainNode(ctx context.Context, node string, cancel bool, call *Call) (_r *Drain, _err error) {
-	var _args324 AdminDrainNodeArgs
-	_args324.Node = node
-	_args324.Cancel = cancel
+func (p *AdminClient) RedriveQueue(ctx context.Context, queue string, queue_id int64, call *Call) (_r int64, _err error) {
+	var _args324 AdminRedriveQueueArgs
+	_args324.Queue = queue
+	_args324.QueueID = queue_id
 	_args324.Call = call
-	var _result326 AdminDrainNodeResult
+	var _result326 AdminRedriveQueueResult
 	var _meta325 thrift.ResponseMeta
-	_meta325, _err = p.Client_().Call(ctx, "drainNode", &_args324, &_result326)
+	_meta325, _err = p.Client_().Call(ctx, "redriveQueue", &_args324, &_result326)
 	p.SetLastResponseMeta_(_meta325)
 	if _err != nil {
 		return
@@ -33688,8 +33850,62 @@ func (p *AdminClient) DrainNode(ctx context.Context, node string, cancel bool, c
 		return _r, _result326.Error
 	}
 
-	if _ret327 := _result326.GetSuccess(); _ret327 != nil {
-		return _ret327, nil
+	return _result326.GetSuccess(), nil
+}
+
+// Parameters:
+//   - Topic
+//   - TopicID
+//   - Partition
+//   - Broker
+//   - Call
+func (p *AdminClient) MovePartition(ctx context.Context, topic string, topic_id int64, partition int32, broker string, call *Call) (_err error) {
+	var _args327 AdminMovePartitionArgs
+	_args327.Topic = topic
+	_args327.TopicID = topic_id
+	_args327.Partition = partition
+	_args327.Broker = broker
+	_args327.Call = call
+	var _result329 AdminMovePartitionResult
+	var _meta328 thrift.ResponseMeta
+	_meta328, _err = p.Client_().Call(ctx, "movePartition", &_args327, &_result329)
+	p.SetLastResponseMeta_(_meta328)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result329.Error != nil:
+		return _result329.Error
+	}
+
+	return nil
+}
+
+// Repeat it with the same Call to follow the drain, without starting it again if it has been cancelled.
+//
+// Parameters:
+//   - Node
+//   - Cancel
+//   - Call
+func (p *AdminClient) DrainNode(ctx context.Context, node string, cancel bool, call *Call) (_r *Drain, _err error) {
+	var _args330 AdminDrainNodeArgs
+	_args330.Node = node
+	_args330.Cancel = cancel
+	_args330.Call = call
+	var _result332 AdminDrainNodeResult
+	var _meta331 thrift.ResponseMeta
+	_meta331, _err = p.Client_().Call(ctx, "drainNode", &_args330, &_result332)
+	p.SetLastResponseMeta_(_meta331)
+	if _err != nil {
+		return
+	}
+	switch {
+	case _result332.Error != nil:
+		return _r, _result332.Error
+	}
+
+	if _ret333 := _result332.GetSuccess(); _ret333 != nil {
+		return _ret333, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drainNode failed: unknown result")
 }
@@ -33699,24 +33915,24 @@ func (p *AdminClient) DrainNode(ctx context.Context, node string, cancel bool, c
 //   - Confirm
 //   - Call
 func (p *AdminClient) ForgetNode(ctx context.Context, node string, confirm bool, call *Call) (_r *Forgetting, _err error) {
-	var _args328 AdminForgetNodeArgs
-	_args328.Node = node
-	_args328.Confirm = confirm
-	_args328.Call = call
-	var _result330 AdminForgetNodeResult
-	var _meta329 thrift.ResponseMeta
-	_meta329, _err = p.Client_().Call(ctx, "forgetNode", &_args328, &_result330)
-	p.SetLastResponseMeta_(_meta329)
+	var _args334 AdminForgetNodeArgs
+	_args334.Node = node
+	_args334.Confirm = confirm
+	_args334.Call = call
+	var _result336 AdminForgetNodeResult
+	var _meta335 thrift.ResponseMeta
+	_meta335, _err = p.Client_().Call(ctx, "forgetNode", &_args334, &_result336)
+	p.SetLastResponseMeta_(_meta335)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result330.Error != nil:
-		return _r, _result330.Error
+	case _result336.Error != nil:
+		return _r, _result336.Error
 	}
 
-	if _ret331 := _result330.GetSuccess(); _ret331 != nil {
-		return _ret331, nil
+	if _ret337 := _result336.GetSuccess(); _ret337 != nil {
+		return _ret337, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forgetNode failed: unknown result")
 }
@@ -33726,24 +33942,24 @@ func (p *AdminClient) ForgetNode(ctx context.Context, node string, confirm bool,
 //   - Hash
 //   - Call
 func (p *AdminClient) CreateToken(ctx context.Context, token *Token, hash []byte, call *Call) (_r *Token, _err error) {
-	var _args332 AdminCreateTokenArgs
-	_args332.Token = token
-	_args332.Hash = hash
-	_args332.Call = call
-	var _result334 AdminCreateTokenResult
-	var _meta333 thrift.ResponseMeta
-	_meta333, _err = p.Client_().Call(ctx, "createToken", &_args332, &_result334)
-	p.SetLastResponseMeta_(_meta333)
+	var _args338 AdminCreateTokenArgs
+	_args338.Token = token
+	_args338.Hash = hash
+	_args338.Call = call
+	var _result340 AdminCreateTokenResult
+	var _meta339 thrift.ResponseMeta
+	_meta339, _err = p.Client_().Call(ctx, "createToken", &_args338, &_result340)
+	p.SetLastResponseMeta_(_meta339)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result334.Error != nil:
-		return _r, _result334.Error
+	case _result340.Error != nil:
+		return _r, _result340.Error
 	}
 
-	if _ret335 := _result334.GetSuccess(); _ret335 != nil {
-		return _ret335, nil
+	if _ret341 := _result340.GetSuccess(); _ret341 != nil {
+		return _ret341, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createToken failed: unknown result")
 }
@@ -33753,20 +33969,20 @@ func (p *AdminClient) CreateToken(ctx context.Context, token *Token, hash []byte
 //   - ID
 //   - Call
 func (p *AdminClient) RevokeToken(ctx context.Context, name string, id int64, call *Call) (_err error) {
-	var _args336 AdminRevokeTokenArgs
-	_args336.Name = name
-	_args336.ID = id
-	_args336.Call = call
-	var _result338 AdminRevokeTokenResult
-	var _meta337 thrift.ResponseMeta
-	_meta337, _err = p.Client_().Call(ctx, "revokeToken", &_args336, &_result338)
-	p.SetLastResponseMeta_(_meta337)
+	var _args342 AdminRevokeTokenArgs
+	_args342.Name = name
+	_args342.ID = id
+	_args342.Call = call
+	var _result344 AdminRevokeTokenResult
+	var _meta343 thrift.ResponseMeta
+	_meta343, _err = p.Client_().Call(ctx, "revokeToken", &_args342, &_result344)
+	p.SetLastResponseMeta_(_meta343)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result338.Error != nil:
-		return _result338.Error
+	case _result344.Error != nil:
+		return _result344.Error
 	}
 
 	return nil
@@ -33792,23 +34008,23 @@ func (p *AdminProcessor) ProcessorMap() map[string]thrift.TProcessorFunction {
 
 func NewAdminProcessor(handler Admin) *AdminProcessor {
 
-	self339 := &AdminProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self339.processorMap["createTopic"] = &adminProcessorCreateTopic{handler: handler}
-	self339.processorMap["deleteTopic"] = &adminProcessorDeleteTopic{handler: handler}
-	self339.processorMap["alterTopic"] = &adminProcessorAlterTopic{handler: handler}
-	self339.processorMap["resizeTopic"] = &adminProcessorResizeTopic{handler: handler}
-	self339.processorMap["leaveGroup"] = &adminProcessorLeaveGroup{handler: handler}
-	self339.processorMap["seekGroup"] = &adminProcessorSeekGroup{handler: handler}
-	self339.processorMap["deleteGroup"] = &adminProcessorDeleteGroup{handler: handler}
-	self339.processorMap["createQueue"] = &adminProcessorCreateQueue{handler: handler}
-	self339.processorMap["deleteQueue"] = &adminProcessorDeleteQueue{handler: handler}
-	self339.processorMap["redriveQueue"] = &adminProcessorRedriveQueue{handler: handler}
-	self339.processorMap["movePartition"] = &adminProcessorMovePartition{handler: handler}
-	self339.processorMap["drainNode"] = &adminProcessorDrainNode{handler: handler}
-	self339.processorMap["forgetNode"] = &adminProcessorForgetNode{handler: handler}
-	self339.processorMap["createToken"] = &adminProcessorCreateToken{handler: handler}
-	self339.processorMap["revokeToken"] = &adminProcessorRevokeToken{handler: handler}
-	return self339
+	self345 := &AdminProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self345.processorMap["createTopic"] = &adminProcessorCreateTopic{handler: handler}
+	self345.processorMap["deleteTopic"] = &adminProcessorDeleteTopic{handler: handler}
+	self345.processorMap["alterTopic"] = &adminProcessorAlterTopic{handler: handler}
+	self345.processorMap["resizeTopic"] = &adminProcessorResizeTopic{handler: handler}
+	self345.processorMap["leaveGroup"] = &adminProcessorLeaveGroup{handler: handler}
+	self345.processorMap["seekGroup"] = &adminProcessorSeekGroup{handler: handler}
+	self345.processorMap["deleteGroup"] = &adminProcessorDeleteGroup{handler: handler}
+	self345.processorMap["createQueue"] = &adminProcessorCreateQueue{handler: handler}
+	self345.processorMap["deleteQueue"] = &adminProcessorDeleteQueue{handler: handler}
+	self345.processorMap["redriveQueue"] = &adminProcessorRedriveQueue{handler: handler}
+	self345.processorMap["movePartition"] = &adminProcessorMovePartition{handler: handler}
+	self345.processorMap["drainNode"] = &adminProcessorDrainNode{handler: handler}
+	self345.processorMap["forgetNode"] = &adminProcessorForgetNode{handler: handler}
+	self345.processorMap["createToken"] = &adminProcessorCreateToken{handler: handler}
+	self345.processorMap["revokeToken"] = &adminProcessorRevokeToken{handler: handler}
+	return self345
 }
 
 func (p *AdminProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -33821,12 +34037,12 @@ func (p *AdminProcessor) Process(ctx context.Context, iprot, oprot thrift.TProto
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x340 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x346 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x340.Write(ctx, oprot)
+	x346.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x340
+	return false, x346
 
 }
 
@@ -33835,7 +34051,7 @@ type adminProcessorCreateTopic struct {
 }
 
 func (p *adminProcessorCreateTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err341 error
+	var _write_err347 error
 	args := AdminCreateTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -33885,21 +34101,21 @@ func (p *adminProcessorCreateTopic) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc342 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
+			_exc348 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err341 = thrift.WrapTException(err2)
+				_write_err347 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc342.Write(ctx, oprot); _write_err341 == nil && err2 != nil {
-				_write_err341 = thrift.WrapTException(err2)
+			if err2 := _exc348.Write(ctx, oprot); _write_err347 == nil && err2 != nil {
+				_write_err347 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err341 == nil && err2 != nil {
-				_write_err341 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err347 == nil && err2 != nil {
+				_write_err347 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err341 == nil && err2 != nil {
-				_write_err341 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err347 == nil && err2 != nil {
+				_write_err347 = thrift.WrapTException(err2)
 			}
-			if _write_err341 != nil {
-				return false, thrift.WrapTException(_write_err341)
+			if _write_err347 != nil {
+				return false, thrift.WrapTException(_write_err347)
 			}
 			return true, err
 		}
@@ -33908,19 +34124,19 @@ func (p *adminProcessorCreateTopic) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err341 = thrift.WrapTException(err2)
+		_write_err347 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err341 == nil && err2 != nil {
-		_write_err341 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err347 == nil && err2 != nil {
+		_write_err347 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err341 == nil && err2 != nil {
-		_write_err341 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err347 == nil && err2 != nil {
+		_write_err347 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err341 == nil && err2 != nil {
-		_write_err341 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err347 == nil && err2 != nil {
+		_write_err347 = thrift.WrapTException(err2)
 	}
-	if _write_err341 != nil {
-		return false, thrift.WrapTException(_write_err341)
+	if _write_err347 != nil {
+		return false, thrift.WrapTException(_write_err347)
 	}
 	return true, err
 }
@@ -33930,7 +34146,7 @@ type adminProcessorDeleteTopic struct {
 }
 
 func (p *adminProcessorDeleteTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err343 error
+	var _write_err349 error
 	args := AdminDeleteTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -33980,40 +34196,40 @@ func (p *adminProcessorDeleteTopic) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc344 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
+			_exc350 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err343 = thrift.WrapTException(err2)
+				_write_err349 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc344.Write(ctx, oprot); _write_err343 == nil && err2 != nil {
-				_write_err343 = thrift.WrapTException(err2)
+			if err2 := _exc350.Write(ctx, oprot); _write_err349 == nil && err2 != nil {
+				_write_err349 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err343 == nil && err2 != nil {
-				_write_err343 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err349 == nil && err2 != nil {
+				_write_err349 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err343 == nil && err2 != nil {
-				_write_err343 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err349 == nil && err2 != nil {
+				_write_err349 = thrift.WrapTException(err2)
 			}
-			if _write_err343 != nil {
-				return false, thrift.WrapTException(_write_err343)
+			if _write_err349 != nil {
+				return false, thrift.WrapTException(_write_err349)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err343 = thrift.WrapTException(err2)
+		_write_err349 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err343 == nil && err2 != nil {
-		_write_err343 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err349 == nil && err2 != nil {
+		_write_err349 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err343 == nil && err2 != nil {
-		_write_err343 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err349 == nil && err2 != nil {
+		_write_err349 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err343 == nil && err2 != nil {
-		_write_err343 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err349 == nil && err2 != nil {
+		_write_err349 = thrift.WrapTException(err2)
 	}
-	if _write_err343 != nil {
-		return false, thrift.WrapTException(_write_err343)
+	if _write_err349 != nil {
+		return false, thrift.WrapTException(_write_err349)
 	}
 	return true, err
 }
@@ -34023,7 +34239,7 @@ type adminProcessorAlterTopic struct {
 }
 
 func (p *adminProcessorAlterTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err345 error
+	var _write_err351 error
 	args := AdminAlterTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34073,21 +34289,21 @@ func (p *adminProcessorAlterTopic) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc346 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
+			_exc352 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err345 = thrift.WrapTException(err2)
+				_write_err351 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc346.Write(ctx, oprot); _write_err345 == nil && err2 != nil {
-				_write_err345 = thrift.WrapTException(err2)
+			if err2 := _exc352.Write(ctx, oprot); _write_err351 == nil && err2 != nil {
+				_write_err351 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err345 == nil && err2 != nil {
-				_write_err345 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err351 == nil && err2 != nil {
+				_write_err351 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err345 == nil && err2 != nil {
-				_write_err345 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err351 == nil && err2 != nil {
+				_write_err351 = thrift.WrapTException(err2)
 			}
-			if _write_err345 != nil {
-				return false, thrift.WrapTException(_write_err345)
+			if _write_err351 != nil {
+				return false, thrift.WrapTException(_write_err351)
 			}
 			return true, err
 		}
@@ -34096,19 +34312,19 @@ func (p *adminProcessorAlterTopic) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err345 = thrift.WrapTException(err2)
+		_write_err351 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err345 == nil && err2 != nil {
-		_write_err345 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err351 == nil && err2 != nil {
+		_write_err351 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err345 == nil && err2 != nil {
-		_write_err345 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err351 == nil && err2 != nil {
+		_write_err351 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err345 == nil && err2 != nil {
-		_write_err345 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err351 == nil && err2 != nil {
+		_write_err351 = thrift.WrapTException(err2)
 	}
-	if _write_err345 != nil {
-		return false, thrift.WrapTException(_write_err345)
+	if _write_err351 != nil {
+		return false, thrift.WrapTException(_write_err351)
 	}
 	return true, err
 }
@@ -34118,7 +34334,7 @@ type adminProcessorResizeTopic struct {
 }
 
 func (p *adminProcessorResizeTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err347 error
+	var _write_err353 error
 	args := AdminResizeTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34168,21 +34384,21 @@ func (p *adminProcessorResizeTopic) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc348 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
+			_exc354 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err347 = thrift.WrapTException(err2)
+				_write_err353 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc348.Write(ctx, oprot); _write_err347 == nil && err2 != nil {
-				_write_err347 = thrift.WrapTException(err2)
+			if err2 := _exc354.Write(ctx, oprot); _write_err353 == nil && err2 != nil {
+				_write_err353 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err347 == nil && err2 != nil {
-				_write_err347 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err353 == nil && err2 != nil {
+				_write_err353 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err347 == nil && err2 != nil {
-				_write_err347 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err353 == nil && err2 != nil {
+				_write_err353 = thrift.WrapTException(err2)
 			}
-			if _write_err347 != nil {
-				return false, thrift.WrapTException(_write_err347)
+			if _write_err353 != nil {
+				return false, thrift.WrapTException(_write_err353)
 			}
 			return true, err
 		}
@@ -34191,19 +34407,19 @@ func (p *adminProcessorResizeTopic) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err347 = thrift.WrapTException(err2)
+		_write_err353 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err347 == nil && err2 != nil {
-		_write_err347 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err353 == nil && err2 != nil {
+		_write_err353 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err347 == nil && err2 != nil {
-		_write_err347 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err353 == nil && err2 != nil {
+		_write_err353 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err347 == nil && err2 != nil {
-		_write_err347 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err353 == nil && err2 != nil {
+		_write_err353 = thrift.WrapTException(err2)
 	}
-	if _write_err347 != nil {
-		return false, thrift.WrapTException(_write_err347)
+	if _write_err353 != nil {
+		return false, thrift.WrapTException(_write_err353)
 	}
 	return true, err
 }
@@ -34213,7 +34429,7 @@ type adminProcessorLeaveGroup struct {
 }
 
 func (p *adminProcessorLeaveGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err349 error
+	var _write_err355 error
 	args := AdminLeaveGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34263,40 +34479,40 @@ func (p *adminProcessorLeaveGroup) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc350 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
+			_exc356 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err349 = thrift.WrapTException(err2)
+				_write_err355 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc350.Write(ctx, oprot); _write_err349 == nil && err2 != nil {
-				_write_err349 = thrift.WrapTException(err2)
+			if err2 := _exc356.Write(ctx, oprot); _write_err355 == nil && err2 != nil {
+				_write_err355 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err349 == nil && err2 != nil {
-				_write_err349 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err355 == nil && err2 != nil {
+				_write_err355 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err349 == nil && err2 != nil {
-				_write_err349 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err355 == nil && err2 != nil {
+				_write_err355 = thrift.WrapTException(err2)
 			}
-			if _write_err349 != nil {
-				return false, thrift.WrapTException(_write_err349)
+			if _write_err355 != nil {
+				return false, thrift.WrapTException(_write_err355)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err349 = thrift.WrapTException(err2)
+		_write_err355 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err349 == nil && err2 != nil {
-		_write_err349 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err355 == nil && err2 != nil {
+		_write_err355 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err349 == nil && err2 != nil {
-		_write_err349 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err355 == nil && err2 != nil {
+		_write_err355 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err349 == nil && err2 != nil {
-		_write_err349 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err355 == nil && err2 != nil {
+		_write_err355 = thrift.WrapTException(err2)
 	}
-	if _write_err349 != nil {
-		return false, thrift.WrapTException(_write_err349)
+	if _write_err355 != nil {
+		return false, thrift.WrapTException(_write_err355)
 	}
 	return true, err
 }
@@ -34306,7 +34522,7 @@ type adminProcessorSeekGroup struct {
 }
 
 func (p *adminProcessorSeekGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err351 error
+	var _write_err357 error
 	args := AdminSeekGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34356,40 +34572,40 @@ func (p *adminProcessorSeekGroup) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc352 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
+			_exc358 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err351 = thrift.WrapTException(err2)
+				_write_err357 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc352.Write(ctx, oprot); _write_err351 == nil && err2 != nil {
-				_write_err351 = thrift.WrapTException(err2)
+			if err2 := _exc358.Write(ctx, oprot); _write_err357 == nil && err2 != nil {
+				_write_err357 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err351 == nil && err2 != nil {
-				_write_err351 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err357 == nil && err2 != nil {
+				_write_err357 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err351 == nil && err2 != nil {
-				_write_err351 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err357 == nil && err2 != nil {
+				_write_err357 = thrift.WrapTException(err2)
 			}
-			if _write_err351 != nil {
-				return false, thrift.WrapTException(_write_err351)
+			if _write_err357 != nil {
+				return false, thrift.WrapTException(_write_err357)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err351 = thrift.WrapTException(err2)
+		_write_err357 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err351 == nil && err2 != nil {
-		_write_err351 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err357 == nil && err2 != nil {
+		_write_err357 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err351 == nil && err2 != nil {
-		_write_err351 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err357 == nil && err2 != nil {
+		_write_err357 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err351 == nil && err2 != nil {
-		_write_err351 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err357 == nil && err2 != nil {
+		_write_err357 = thrift.WrapTException(err2)
 	}
-	if _write_err351 != nil {
-		return false, thrift.WrapTException(_write_err351)
+	if _write_err357 != nil {
+		return false, thrift.WrapTException(_write_err357)
 	}
 	return true, err
 }
@@ -34399,7 +34615,7 @@ type adminProcessorDeleteGroup struct {
 }
 
 func (p *adminProcessorDeleteGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err353 error
+	var _write_err359 error
 	args := AdminDeleteGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34449,40 +34665,40 @@ func (p *adminProcessorDeleteGroup) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc354 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
+			_exc360 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err353 = thrift.WrapTException(err2)
+				_write_err359 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc354.Write(ctx, oprot); _write_err353 == nil && err2 != nil {
-				_write_err353 = thrift.WrapTException(err2)
+			if err2 := _exc360.Write(ctx, oprot); _write_err359 == nil && err2 != nil {
+				_write_err359 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err353 == nil && err2 != nil {
-				_write_err353 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err359 == nil && err2 != nil {
+				_write_err359 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err353 == nil && err2 != nil {
-				_write_err353 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err359 == nil && err2 != nil {
+				_write_err359 = thrift.WrapTException(err2)
 			}
-			if _write_err353 != nil {
-				return false, thrift.WrapTException(_write_err353)
+			if _write_err359 != nil {
+				return false, thrift.WrapTException(_write_err359)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err353 = thrift.WrapTException(err2)
+		_write_err359 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err353 == nil && err2 != nil {
-		_write_err353 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err359 == nil && err2 != nil {
+		_write_err359 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err353 == nil && err2 != nil {
-		_write_err353 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err359 == nil && err2 != nil {
+		_write_err359 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err353 == nil && err2 != nil {
-		_write_err353 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err359 == nil && err2 != nil {
+		_write_err359 = thrift.WrapTException(err2)
 	}
-	if _write_err353 != nil {
-		return false, thrift.WrapTException(_write_err353)
+	if _write_err359 != nil {
+		return false, thrift.WrapTException(_write_err359)
 	}
 	return true, err
 }
@@ -34492,7 +34708,7 @@ type adminProcessorCreateQueue struct {
 }
 
 func (p *adminProcessorCreateQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err355 error
+	var _write_err361 error
 	args := AdminCreateQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34542,21 +34758,21 @@ func (p *adminProcessorCreateQueue) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc356 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
+			_exc362 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err355 = thrift.WrapTException(err2)
+				_write_err361 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc356.Write(ctx, oprot); _write_err355 == nil && err2 != nil {
-				_write_err355 = thrift.WrapTException(err2)
+			if err2 := _exc362.Write(ctx, oprot); _write_err361 == nil && err2 != nil {
+				_write_err361 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err355 == nil && err2 != nil {
-				_write_err355 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err361 == nil && err2 != nil {
+				_write_err361 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err355 == nil && err2 != nil {
-				_write_err355 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err361 == nil && err2 != nil {
+				_write_err361 = thrift.WrapTException(err2)
 			}
-			if _write_err355 != nil {
-				return false, thrift.WrapTException(_write_err355)
+			if _write_err361 != nil {
+				return false, thrift.WrapTException(_write_err361)
 			}
 			return true, err
 		}
@@ -34565,19 +34781,19 @@ func (p *adminProcessorCreateQueue) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err355 = thrift.WrapTException(err2)
+		_write_err361 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err355 == nil && err2 != nil {
-		_write_err355 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err361 == nil && err2 != nil {
+		_write_err361 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err355 == nil && err2 != nil {
-		_write_err355 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err361 == nil && err2 != nil {
+		_write_err361 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err355 == nil && err2 != nil {
-		_write_err355 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err361 == nil && err2 != nil {
+		_write_err361 = thrift.WrapTException(err2)
 	}
-	if _write_err355 != nil {
-		return false, thrift.WrapTException(_write_err355)
+	if _write_err361 != nil {
+		return false, thrift.WrapTException(_write_err361)
 	}
 	return true, err
 }
@@ -34587,7 +34803,7 @@ type adminProcessorDeleteQueue struct {
 }
 
 func (p *adminProcessorDeleteQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err357 error
+	var _write_err363 error
 	args := AdminDeleteQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34637,40 +34853,40 @@ func (p *adminProcessorDeleteQueue) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc358 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
+			_exc364 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err357 = thrift.WrapTException(err2)
+				_write_err363 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc358.Write(ctx, oprot); _write_err357 == nil && err2 != nil {
-				_write_err357 = thrift.WrapTException(err2)
+			if err2 := _exc364.Write(ctx, oprot); _write_err363 == nil && err2 != nil {
+				_write_err363 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err357 == nil && err2 != nil {
-				_write_err357 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err363 == nil && err2 != nil {
+				_write_err363 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err357 == nil && err2 != nil {
-				_write_err357 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err363 == nil && err2 != nil {
+				_write_err363 = thrift.WrapTException(err2)
 			}
-			if _write_err357 != nil {
-				return false, thrift.WrapTException(_write_err357)
+			if _write_err363 != nil {
+				return false, thrift.WrapTException(_write_err363)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err357 = thrift.WrapTException(err2)
+		_write_err363 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err357 == nil && err2 != nil {
-		_write_err357 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err363 == nil && err2 != nil {
+		_write_err363 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err357 == nil && err2 != nil {
-		_write_err357 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err363 == nil && err2 != nil {
+		_write_err363 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err357 == nil && err2 != nil {
-		_write_err357 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err363 == nil && err2 != nil {
+		_write_err363 = thrift.WrapTException(err2)
 	}
-	if _write_err357 != nil {
-		return false, thrift.WrapTException(_write_err357)
+	if _write_err363 != nil {
+		return false, thrift.WrapTException(_write_err363)
 	}
 	return true, err
 }
@@ -34680,7 +34896,7 @@ type adminProcessorRedriveQueue struct {
 }
 
 func (p *adminProcessorRedriveQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err359 error
+	var _write_err365 error
 	args := AdminRedriveQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34730,21 +34946,21 @@ func (p *adminProcessorRedriveQueue) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc360 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
+			_exc366 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err359 = thrift.WrapTException(err2)
+				_write_err365 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc360.Write(ctx, oprot); _write_err359 == nil && err2 != nil {
-				_write_err359 = thrift.WrapTException(err2)
+			if err2 := _exc366.Write(ctx, oprot); _write_err365 == nil && err2 != nil {
+				_write_err365 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err359 == nil && err2 != nil {
-				_write_err359 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err365 == nil && err2 != nil {
+				_write_err365 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err359 == nil && err2 != nil {
-				_write_err359 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err365 == nil && err2 != nil {
+				_write_err365 = thrift.WrapTException(err2)
 			}
-			if _write_err359 != nil {
-				return false, thrift.WrapTException(_write_err359)
+			if _write_err365 != nil {
+				return false, thrift.WrapTException(_write_err365)
 			}
 			return true, err
 		}
@@ -34753,19 +34969,19 @@ func (p *adminProcessorRedriveQueue) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err359 = thrift.WrapTException(err2)
+		_write_err365 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err359 == nil && err2 != nil {
-		_write_err359 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err365 == nil && err2 != nil {
+		_write_err365 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err359 == nil && err2 != nil {
-		_write_err359 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err365 == nil && err2 != nil {
+		_write_err365 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err359 == nil && err2 != nil {
-		_write_err359 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err365 == nil && err2 != nil {
+		_write_err365 = thrift.WrapTException(err2)
 	}
-	if _write_err359 != nil {
-		return false, thrift.WrapTException(_write_err359)
+	if _write_err365 != nil {
+		return false, thrift.WrapTException(_write_err365)
 	}
 	return true, err
 }
@@ -34775,7 +34991,7 @@ type adminProcessorMovePartition struct {
 }
 
 func (p *adminProcessorMovePartition) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err361 error
+	var _write_err367 error
 	args := AdminMovePartitionArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34825,40 +35041,40 @@ func (p *adminProcessorMovePartition) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc362 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
+			_exc368 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err361 = thrift.WrapTException(err2)
+				_write_err367 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc362.Write(ctx, oprot); _write_err361 == nil && err2 != nil {
-				_write_err361 = thrift.WrapTException(err2)
+			if err2 := _exc368.Write(ctx, oprot); _write_err367 == nil && err2 != nil {
+				_write_err367 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err361 == nil && err2 != nil {
-				_write_err361 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err367 == nil && err2 != nil {
+				_write_err367 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err361 == nil && err2 != nil {
-				_write_err361 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err367 == nil && err2 != nil {
+				_write_err367 = thrift.WrapTException(err2)
 			}
-			if _write_err361 != nil {
-				return false, thrift.WrapTException(_write_err361)
+			if _write_err367 != nil {
+				return false, thrift.WrapTException(_write_err367)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.REPLY, seqId); err2 != nil {
-		_write_err361 = thrift.WrapTException(err2)
+		_write_err367 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err361 == nil && err2 != nil {
-		_write_err361 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err367 == nil && err2 != nil {
+		_write_err367 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err361 == nil && err2 != nil {
-		_write_err361 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err367 == nil && err2 != nil {
+		_write_err367 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err361 == nil && err2 != nil {
-		_write_err361 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err367 == nil && err2 != nil {
+		_write_err367 = thrift.WrapTException(err2)
 	}
-	if _write_err361 != nil {
-		return false, thrift.WrapTException(_write_err361)
+	if _write_err367 != nil {
+		return false, thrift.WrapTException(_write_err367)
 	}
 	return true, err
 }
@@ -34868,7 +35084,7 @@ type adminProcessorDrainNode struct {
 }
 
 func (p *adminProcessorDrainNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err363 error
+	var _write_err369 error
 	args := AdminDrainNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34918,21 +35134,21 @@ func (p *adminProcessorDrainNode) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc364 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
+			_exc370 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err363 = thrift.WrapTException(err2)
+				_write_err369 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc364.Write(ctx, oprot); _write_err363 == nil && err2 != nil {
-				_write_err363 = thrift.WrapTException(err2)
+			if err2 := _exc370.Write(ctx, oprot); _write_err369 == nil && err2 != nil {
+				_write_err369 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err363 == nil && err2 != nil {
-				_write_err363 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err369 == nil && err2 != nil {
+				_write_err369 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err363 == nil && err2 != nil {
-				_write_err363 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err369 == nil && err2 != nil {
+				_write_err369 = thrift.WrapTException(err2)
 			}
-			if _write_err363 != nil {
-				return false, thrift.WrapTException(_write_err363)
+			if _write_err369 != nil {
+				return false, thrift.WrapTException(_write_err369)
 			}
 			return true, err
 		}
@@ -34941,19 +35157,19 @@ func (p *adminProcessorDrainNode) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err363 = thrift.WrapTException(err2)
+		_write_err369 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err363 == nil && err2 != nil {
-		_write_err363 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err369 == nil && err2 != nil {
+		_write_err369 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err363 == nil && err2 != nil {
-		_write_err363 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err369 == nil && err2 != nil {
+		_write_err369 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err363 == nil && err2 != nil {
-		_write_err363 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err369 == nil && err2 != nil {
+		_write_err369 = thrift.WrapTException(err2)
 	}
-	if _write_err363 != nil {
-		return false, thrift.WrapTException(_write_err363)
+	if _write_err369 != nil {
+		return false, thrift.WrapTException(_write_err369)
 	}
 	return true, err
 }
@@ -34963,7 +35179,7 @@ type adminProcessorForgetNode struct {
 }
 
 func (p *adminProcessorForgetNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err365 error
+	var _write_err371 error
 	args := AdminForgetNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35013,21 +35229,21 @@ func (p *adminProcessorForgetNode) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc366 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
+			_exc372 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err365 = thrift.WrapTException(err2)
+				_write_err371 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc366.Write(ctx, oprot); _write_err365 == nil && err2 != nil {
-				_write_err365 = thrift.WrapTException(err2)
+			if err2 := _exc372.Write(ctx, oprot); _write_err371 == nil && err2 != nil {
+				_write_err371 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err365 == nil && err2 != nil {
-				_write_err365 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err371 == nil && err2 != nil {
+				_write_err371 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err365 == nil && err2 != nil {
-				_write_err365 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err371 == nil && err2 != nil {
+				_write_err371 = thrift.WrapTException(err2)
 			}
-			if _write_err365 != nil {
-				return false, thrift.WrapTException(_write_err365)
+			if _write_err371 != nil {
+				return false, thrift.WrapTException(_write_err371)
 			}
 			return true, err
 		}
@@ -35036,19 +35252,19 @@ func (p *adminProcessorForgetNode) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err365 = thrift.WrapTException(err2)
+		_write_err371 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err365 == nil && err2 != nil {
-		_write_err365 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err371 == nil && err2 != nil {
+		_write_err371 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err365 == nil && err2 != nil {
-		_write_err365 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err371 == nil && err2 != nil {
+		_write_err371 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err365 == nil && err2 != nil {
-		_write_err365 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err371 == nil && err2 != nil {
+		_write_err371 = thrift.WrapTException(err2)
 	}
-	if _write_err365 != nil {
-		return false, thrift.WrapTException(_write_err365)
+	if _write_err371 != nil {
+		return false, thrift.WrapTException(_write_err371)
 	}
 	return true, err
 }
@@ -35058,7 +35274,7 @@ type adminProcessorCreateToken struct {
 }
 
 func (p *adminProcessorCreateToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err367 error
+	var _write_err373 error
 	args := AdminCreateTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35108,21 +35324,21 @@ func (p *adminProcessorCreateToken) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc368 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
+			_exc374 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err367 = thrift.WrapTException(err2)
+				_write_err373 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc368.Write(ctx, oprot); _write_err367 == nil && err2 != nil {
-				_write_err367 = thrift.WrapTException(err2)
+			if err2 := _exc374.Write(ctx, oprot); _write_err373 == nil && err2 != nil {
+				_write_err373 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err367 == nil && err2 != nil {
-				_write_err367 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err373 == nil && err2 != nil {
+				_write_err373 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err367 == nil && err2 != nil {
-				_write_err367 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err373 == nil && err2 != nil {
+				_write_err373 = thrift.WrapTException(err2)
 			}
-			if _write_err367 != nil {
-				return false, thrift.WrapTException(_write_err367)
+			if _write_err373 != nil {
+				return false, thrift.WrapTException(_write_err373)
 			}
 			return true, err
 		}
@@ -35131,19 +35347,19 @@ func (p *adminProcessorCreateToken) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err367 = thrift.WrapTException(err2)
+		_write_err373 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err367 == nil && err2 != nil {
-		_write_err367 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err373 == nil && err2 != nil {
+		_write_err373 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err367 == nil && err2 != nil {
-		_write_err367 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err373 == nil && err2 != nil {
+		_write_err373 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err367 == nil && err2 != nil {
-		_write_err367 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err373 == nil && err2 != nil {
+		_write_err373 = thrift.WrapTException(err2)
 	}
-	if _write_err367 != nil {
-		return false, thrift.WrapTException(_write_err367)
+	if _write_err373 != nil {
+		return false, thrift.WrapTException(_write_err373)
 	}
 	return true, err
 }
@@ -35153,7 +35369,7 @@ type adminProcessorRevokeToken struct {
 }
 
 func (p *adminProcessorRevokeToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err369 error
+	var _write_err375 error
 	args := AdminRevokeTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35203,40 +35419,40 @@ func (p *adminProcessorRevokeToken) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc370 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
+			_exc376 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err369 = thrift.WrapTException(err2)
+				_write_err375 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc370.Write(ctx, oprot); _write_err369 == nil && err2 != nil {
-				_write_err369 = thrift.WrapTException(err2)
+			if err2 := _exc376.Write(ctx, oprot); _write_err375 == nil && err2 != nil {
+				_write_err375 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err369 == nil && err2 != nil {
-				_write_err369 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err375 == nil && err2 != nil {
+				_write_err375 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err369 == nil && err2 != nil {
-				_write_err369 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err375 == nil && err2 != nil {
+				_write_err375 = thrift.WrapTException(err2)
 			}
-			if _write_err369 != nil {
-				return false, thrift.WrapTException(_write_err369)
+			if _write_err375 != nil {
+				return false, thrift.WrapTException(_write_err375)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err369 = thrift.WrapTException(err2)
+		_write_err375 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err369 == nil && err2 != nil {
-		_write_err369 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err375 == nil && err2 != nil {
+		_write_err375 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err369 == nil && err2 != nil {
-		_write_err369 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err375 == nil && err2 != nil {
+		_write_err375 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err369 == nil && err2 != nil {
-		_write_err369 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err375 == nil && err2 != nil {
+		_write_err375 = thrift.WrapTException(err2)
 	}
-	if _write_err369 != nil {
-		return false, thrift.WrapTException(_write_err369)
+	if _write_err375 != nil {
+		return false, thrift.WrapTException(_write_err375)
 	}
 	return true, err
 }
@@ -37068,11 +37284,11 @@ func (p *AdminSeekGroupArgs) ReadField4(ctx context.Context, iprot thrift.TProto
 	tSlice := make([]*CursorMove, 0, size)
 	p.Moves = tSlice
 	for i := 0; i < size; i++ {
-		_elem371 := &CursorMove{}
-		if err := _elem371.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem371), err)
+		_elem377 := &CursorMove{}
+		if err := _elem377.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem377), err)
 		}
-		p.Moves = append(p.Moves, _elem371)
+		p.Moves = append(p.Moves, _elem377)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)

@@ -6431,7 +6431,10 @@ func (p *Cursor) String() string {
 //   - Admin
 //   - ProduceRate: Bytes a second at each broker. 0 is no limit.
 //   - ConsumeRate
-//   - Revoked
+//   - Revoked: A revoked token has only a hash if it was made after the backup that the metadata comes from.
+//   - ProduceNames: Exact names. They have fields of their own so that no node of format 1 takes them for prefixes.
+//   - ConsumeNames
+//   - AdminNames
 type Token struct {
 	Hash        string   `thrift:"hash,1" db:"hash" json:"hash"`
 	ID          int64    `thrift:"id,2" db:"id" json:"id"`
@@ -6442,6 +6445,10 @@ type Token struct {
 	ProduceRate int64    `thrift:"produce_rate,7" db:"produce_rate" json:"produce_rate"`
 	ConsumeRate int64    `thrift:"consume_rate,8" db:"consume_rate" json:"consume_rate"`
 	Revoked     bool     `thrift:"revoked,9" db:"revoked" json:"revoked"`
+	// unused fields # 10 to 199
+	ProduceNames []string `thrift:"produce_names,200" db:"produce_names" json:"produce_names"`
+	ConsumeNames []string `thrift:"consume_names,201" db:"consume_names" json:"consume_names"`
+	AdminNames   []string `thrift:"admin_names,202" db:"admin_names" json:"admin_names"`
 }
 
 func NewToken() *Token {
@@ -6482,6 +6489,18 @@ func (p *Token) GetConsumeRate() int64 {
 
 func (p *Token) GetRevoked() bool {
 	return p.Revoked
+}
+
+func (p *Token) GetProduceNames() []string {
+	return p.ProduceNames
+}
+
+func (p *Token) GetConsumeNames() []string {
+	return p.ConsumeNames
+}
+
+func (p *Token) GetAdminNames() []string {
+	return p.AdminNames
 }
 func (p *Token) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -6580,6 +6599,36 @@ func (p *Token) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 9:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField9(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 200:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 201:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField201(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 202:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField202(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -6722,6 +6771,72 @@ func (p *Token) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Token) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]string, 0, size)
+	p.ProduceNames = tSlice
+	for i := 0; i < size; i++ {
+		var _elem21 string
+		if v, err := iprot.ReadString(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem21 = v
+		}
+		p.ProduceNames = append(p.ProduceNames, _elem21)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Token) ReadField201(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]string, 0, size)
+	p.ConsumeNames = tSlice
+	for i := 0; i < size; i++ {
+		var _elem22 string
+		if v, err := iprot.ReadString(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem22 = v
+		}
+		p.ConsumeNames = append(p.ConsumeNames, _elem22)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Token) ReadField202(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]string, 0, size)
+	p.AdminNames = tSlice
+	for i := 0; i < size; i++ {
+		var _elem23 string
+		if v, err := iprot.ReadString(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem23 = v
+		}
+		p.AdminNames = append(p.AdminNames, _elem23)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
 func (p *Token) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Token"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -6752,6 +6867,15 @@ func (p *Token) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField9(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField201(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField202(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -6905,6 +7029,69 @@ func (p *Token) writeField9(ctx context.Context, oprot thrift.TProtocol) (err er
 	return err
 }
 
+func (p *Token) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "produce_names", thrift.LIST, 200); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:produce_names: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRING, len(p.ProduceNames)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.ProduceNames {
+		if err := oprot.WriteString(ctx, string(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 200:produce_names: ", p), err)
+	}
+	return err
+}
+
+func (p *Token) writeField201(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "consume_names", thrift.LIST, 201); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 201:consume_names: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRING, len(p.ConsumeNames)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.ConsumeNames {
+		if err := oprot.WriteString(ctx, string(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 201:consume_names: ", p), err)
+	}
+	return err
+}
+
+func (p *Token) writeField202(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "admin_names", thrift.LIST, 202); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 202:admin_names: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRING, len(p.AdminNames)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.AdminNames {
+		if err := oprot.WriteString(ctx, string(v)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 202:admin_names: ", p), err)
+	}
+	return err
+}
+
 func (p *Token) Equals(other *Token) bool {
 	if p == other {
 		return true
@@ -6924,8 +7111,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Produce {
-		_src21 := other.Produce[i]
-		if _tgt != _src21 {
+		_src24 := other.Produce[i]
+		if _tgt != _src24 {
 			return false
 		}
 	}
@@ -6933,8 +7120,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Consume {
-		_src22 := other.Consume[i]
-		if _tgt != _src22 {
+		_src25 := other.Consume[i]
+		if _tgt != _src25 {
 			return false
 		}
 	}
@@ -6942,8 +7129,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Admin {
-		_src23 := other.Admin[i]
-		if _tgt != _src23 {
+		_src26 := other.Admin[i]
+		if _tgt != _src26 {
 			return false
 		}
 	}
@@ -6955,6 +7142,33 @@ func (p *Token) Equals(other *Token) bool {
 	}
 	if p.Revoked != other.Revoked {
 		return false
+	}
+	if len(p.ProduceNames) != len(other.ProduceNames) {
+		return false
+	}
+	for i, _tgt := range p.ProduceNames {
+		_src27 := other.ProduceNames[i]
+		if _tgt != _src27 {
+			return false
+		}
+	}
+	if len(p.ConsumeNames) != len(other.ConsumeNames) {
+		return false
+	}
+	for i, _tgt := range p.ConsumeNames {
+		_src28 := other.ConsumeNames[i]
+		if _tgt != _src28 {
+			return false
+		}
+	}
+	if len(p.AdminNames) != len(other.AdminNames) {
+		return false
+	}
+	for i, _tgt := range p.AdminNames {
+		_src29 := other.AdminNames[i]
+		if _tgt != _src29 {
+			return false
+		}
 	}
 	return true
 }
@@ -8211,11 +8425,11 @@ func (p *QueueCursor) ReadField4(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Span, 0, size)
 	p.Spans = tSlice
 	for i := 0; i < size; i++ {
-		_elem24 := &Span{}
-		if err := _elem24.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem24), err)
+		_elem30 := &Span{}
+		if err := _elem30.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem30), err)
 		}
-		p.Spans = append(p.Spans, _elem24)
+		p.Spans = append(p.Spans, _elem30)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -8329,8 +8543,8 @@ func (p *QueueCursor) Equals(other *QueueCursor) bool {
 		return false
 	}
 	for i, _tgt := range p.Spans {
-		_src25 := other.Spans[i]
-		if !_tgt.Equals(_src25) {
+		_src31 := other.Spans[i]
+		if !_tgt.Equals(_src31) {
 			return false
 		}
 	}
@@ -10258,11 +10472,11 @@ func (p *Update) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Change, 0, size)
 	p.Changes = tSlice
 	for i := 0; i < size; i++ {
-		_elem26 := &Change{}
-		if err := _elem26.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem26), err)
+		_elem32 := &Change{}
+		if err := _elem32.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem32), err)
 		}
-		p.Changes = append(p.Changes, _elem26)
+		p.Changes = append(p.Changes, _elem32)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10357,8 +10571,8 @@ func (p *Update) Equals(other *Update) bool {
 		return false
 	}
 	for i, _tgt := range p.Changes {
-		_src27 := other.Changes[i]
-		if !_tgt.Equals(_src27) {
+		_src33 := other.Changes[i]
+		if !_tgt.Equals(_src33) {
 			return false
 		}
 	}
@@ -11139,11 +11353,11 @@ func (p *OpenLedger) ReadField4(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Member, 0, size)
 	p.Avoid = tSlice
 	for i := 0; i < size; i++ {
-		_elem28 := &Member{}
-		if err := _elem28.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem28), err)
+		_elem34 := &Member{}
+		if err := _elem34.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem34), err)
 		}
-		p.Avoid = append(p.Avoid, _elem28)
+		p.Avoid = append(p.Avoid, _elem34)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11159,11 +11373,11 @@ func (p *OpenLedger) ReadField5(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Member, 0, size)
 	p.WriteSet = tSlice
 	for i := 0; i < size; i++ {
-		_elem29 := &Member{}
-		if err := _elem29.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem29), err)
+		_elem35 := &Member{}
+		if err := _elem35.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem35), err)
 		}
-		p.WriteSet = append(p.WriteSet, _elem29)
+		p.WriteSet = append(p.WriteSet, _elem35)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11301,8 +11515,8 @@ func (p *OpenLedger) Equals(other *OpenLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.Avoid {
-		_src30 := other.Avoid[i]
-		if !_tgt.Equals(_src30) {
+		_src36 := other.Avoid[i]
+		if !_tgt.Equals(_src36) {
 			return false
 		}
 	}
@@ -11310,8 +11524,8 @@ func (p *OpenLedger) Equals(other *OpenLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.WriteSet {
-		_src31 := other.WriteSet[i]
-		if !_tgt.Equals(_src31) {
+		_src37 := other.WriteSet[i]
+		if !_tgt.Equals(_src37) {
 			return false
 		}
 	}
@@ -11689,13 +11903,13 @@ func (p *CloseLedger) ReadField4(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]string, 0, size)
 	p.Holders = tSlice
 	for i := 0; i < size; i++ {
-		var _elem32 string
+		var _elem38 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem32 = v
+			_elem38 = v
 		}
-		p.Holders = append(p.Holders, _elem32)
+		p.Holders = append(p.Holders, _elem38)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11809,8 +12023,8 @@ func (p *CloseLedger) Equals(other *CloseLedger) bool {
 		return false
 	}
 	for i, _tgt := range p.Holders {
-		_src33 := other.Holders[i]
-		if _tgt != _src33 {
+		_src39 := other.Holders[i]
+		if _tgt != _src39 {
 			return false
 		}
 	}
@@ -11936,13 +12150,13 @@ func (p *Trim) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]int64, 0, size)
 	p.Ledgers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem34 int64
+		var _elem40 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem34 = v
+			_elem40 = v
 		}
-		p.Ledgers = append(p.Ledgers, _elem34)
+		p.Ledgers = append(p.Ledgers, _elem40)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -12043,8 +12257,8 @@ func (p *Trim) Equals(other *Trim) bool {
 		return false
 	}
 	for i, _tgt := range p.Ledgers {
-		_src35 := other.Ledgers[i]
-		if _tgt != _src35 {
+		_src41 := other.Ledgers[i]
+		if _tgt != _src41 {
 			return false
 		}
 	}
@@ -14355,11 +14569,11 @@ func (p *Plan) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Share, 0, size)
 	p.Shares = tSlice
 	for i := 0; i < size; i++ {
-		_elem36 := &Share{}
-		if err := _elem36.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem36), err)
+		_elem42 := &Share{}
+		if err := _elem42.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem42), err)
 		}
-		p.Shares = append(p.Shares, _elem36)
+		p.Shares = append(p.Shares, _elem42)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -14473,8 +14687,8 @@ func (p *Plan) Equals(other *Plan) bool {
 		return false
 	}
 	for i, _tgt := range p.Shares {
-		_src37 := other.Shares[i]
-		if !_tgt.Equals(_src37) {
+		_src43 := other.Shares[i]
+		if !_tgt.Equals(_src43) {
 			return false
 		}
 	}
@@ -14727,11 +14941,11 @@ func (p *Commit) ReadField200(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*Range, 0, size)
 	p.Lost = tSlice
 	for i := 0; i < size; i++ {
-		_elem38 := &Range{}
-		if err := _elem38.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem38), err)
+		_elem44 := &Range{}
+		if err := _elem44.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem44), err)
 		}
-		p.Lost = append(p.Lost, _elem38)
+		p.Lost = append(p.Lost, _elem44)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -14921,8 +15135,8 @@ func (p *Commit) Equals(other *Commit) bool {
 		return false
 	}
 	for i, _tgt := range p.Lost {
-		_src39 := other.Lost[i]
-		if !_tgt.Equals(_src39) {
+		_src45 := other.Lost[i]
+		if !_tgt.Equals(_src45) {
 			return false
 		}
 	}
@@ -15307,11 +15521,11 @@ func (p *Seek) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*CursorMove, 0, size)
 	p.Moves = tSlice
 	for i := 0; i < size; i++ {
-		_elem40 := &CursorMove{}
-		if err := _elem40.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem40), err)
+		_elem46 := &CursorMove{}
+		if err := _elem46.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem46), err)
 		}
-		p.Moves = append(p.Moves, _elem40)
+		p.Moves = append(p.Moves, _elem46)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -15431,8 +15645,8 @@ func (p *Seek) Equals(other *Seek) bool {
 		return false
 	}
 	for i, _tgt := range p.Moves {
-		_src41 := other.Moves[i]
-		if !_tgt.Equals(_src41) {
+		_src47 := other.Moves[i]
+		if !_tgt.Equals(_src47) {
 			return false
 		}
 	}
@@ -16448,11 +16662,11 @@ func (p *AdvanceQueue) ReadField4(ctx context.Context, iprot thrift.TProtocol) e
 	tSlice := make([]*QueueCursor, 0, size)
 	p.Changes = tSlice
 	for i := 0; i < size; i++ {
-		_elem42 := &QueueCursor{}
-		if err := _elem42.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem42), err)
+		_elem48 := &QueueCursor{}
+		if err := _elem48.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem48), err)
 		}
-		p.Changes = append(p.Changes, _elem42)
+		p.Changes = append(p.Changes, _elem48)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16591,8 +16805,8 @@ func (p *AdvanceQueue) Equals(other *AdvanceQueue) bool {
 		return false
 	}
 	for i, _tgt := range p.Changes {
-		_src43 := other.Changes[i]
-		if !_tgt.Equals(_src43) {
+		_src49 := other.Changes[i]
+		if !_tgt.Equals(_src49) {
 			return false
 		}
 	}
@@ -17133,11 +17347,11 @@ func (p *Bury) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Tombstone, 0, size)
 	p.Tombstones = tSlice
 	for i := 0; i < size; i++ {
-		_elem44 := &Tombstone{}
-		if err := _elem44.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem44), err)
+		_elem50 := &Tombstone{}
+		if err := _elem50.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem50), err)
 		}
-		p.Tombstones = append(p.Tombstones, _elem44)
+		p.Tombstones = append(p.Tombstones, _elem50)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -17194,8 +17408,8 @@ func (p *Bury) Equals(other *Bury) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src45 := other.Tombstones[i]
-		if !_tgt.Equals(_src45) {
+		_src51 := other.Tombstones[i]
+		if !_tgt.Equals(_src51) {
 			return false
 		}
 	}
@@ -18588,11 +18802,11 @@ func (p *DeclareLost) ReadField3(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Copy, 0, size)
 	p.Copies = tSlice
 	for i := 0; i < size; i++ {
-		_elem46 := &Copy{}
-		if err := _elem46.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem46), err)
+		_elem52 := &Copy{}
+		if err := _elem52.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem52), err)
 		}
-		p.Copies = append(p.Copies, _elem46)
+		p.Copies = append(p.Copies, _elem52)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18687,8 +18901,8 @@ func (p *DeclareLost) Equals(other *DeclareLost) bool {
 		return false
 	}
 	for i, _tgt := range p.Copies {
-		_src47 := other.Copies[i]
-		if !_tgt.Equals(_src47) {
+		_src53 := other.Copies[i]
+		if !_tgt.Equals(_src53) {
 			return false
 		}
 	}
@@ -22233,11 +22447,11 @@ func (p *Outcomes) ReadField2(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*Outcome, 0, size)
 	p.Outcomes = tSlice
 	for i := 0; i < size; i++ {
-		_elem48 := &Outcome{}
-		if err := _elem48.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem48), err)
+		_elem54 := &Outcome{}
+		if err := _elem54.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem54), err)
 		}
-		p.Outcomes = append(p.Outcomes, _elem48)
+		p.Outcomes = append(p.Outcomes, _elem54)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -22313,8 +22527,8 @@ func (p *Outcomes) Equals(other *Outcomes) bool {
 		return false
 	}
 	for i, _tgt := range p.Outcomes {
-		_src49 := other.Outcomes[i]
-		if !_tgt.Equals(_src49) {
+		_src55 := other.Outcomes[i]
+		if !_tgt.Equals(_src55) {
 			return false
 		}
 	}
@@ -22741,6 +22955,7 @@ func (p *DiskProgress) String() string {
 //   - Stalls: Some of the topics in which a broker's partitions refuse writes.
 //   - Progress: A metastore node's own.
 //   - LastLedger: The highest ledger id that a bookie holds.
+//   - Unreached: No call has yet reached this run of a bookie at its advertised address.
 type Heartbeat struct {
 	Node      *Node        `thrift:"node,1" db:"node" json:"node"`
 	UsedBytes int64        `thrift:"used_bytes,2" db:"used_bytes" json:"used_bytes"`
@@ -22754,6 +22969,8 @@ type Heartbeat struct {
 	// unused fields # 201 to 239
 	Progress   *DiskProgress `thrift:"progress,240" db:"progress" json:"progress,omitempty"`
 	LastLedger int64         `thrift:"last_ledger,241" db:"last_ledger" json:"last_ledger"`
+	// unused fields # 242 to 249
+	Unreached bool `thrift:"unreached,250" db:"unreached" json:"unreached"`
 }
 
 func NewHeartbeat() *Heartbeat {
@@ -22808,6 +23025,10 @@ func (p *Heartbeat) GetProgress() *DiskProgress {
 
 func (p *Heartbeat) GetLastLedger() int64 {
 	return p.LastLedger
+}
+
+func (p *Heartbeat) GetUnreached() bool {
+	return p.Unreached
 }
 func (p *Heartbeat) IsSetNode() bool {
 	return p.Node != nil
@@ -22931,6 +23152,16 @@ func (p *Heartbeat) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 250:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField250(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -22980,11 +23211,11 @@ func (p *Heartbeat) ReadField4(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]*Tombstone, 0, size)
 	p.Buried = tSlice
 	for i := 0; i < size; i++ {
-		_elem50 := &Tombstone{}
-		if err := _elem50.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem50), err)
+		_elem56 := &Tombstone{}
+		if err := _elem56.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem56), err)
 		}
-		p.Buried = append(p.Buried, _elem50)
+		p.Buried = append(p.Buried, _elem56)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -23009,13 +23240,13 @@ func (p *Heartbeat) ReadField6(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]int64, 0, size)
 	p.Damaged = tSlice
 	for i := 0; i < size; i++ {
-		var _elem51 int64
+		var _elem57 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem51 = v
+			_elem57 = v
 		}
-		p.Damaged = append(p.Damaged, _elem51)
+		p.Damaged = append(p.Damaged, _elem57)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -23040,11 +23271,11 @@ func (p *Heartbeat) ReadField200(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Stall, 0, size)
 	p.Stalls = tSlice
 	for i := 0; i < size; i++ {
-		_elem52 := &Stall{}
-		if err := _elem52.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem52), err)
+		_elem58 := &Stall{}
+		if err := _elem58.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem58), err)
 		}
-		p.Stalls = append(p.Stalls, _elem52)
+		p.Stalls = append(p.Stalls, _elem58)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -23065,6 +23296,15 @@ func (p *Heartbeat) ReadField241(ctx context.Context, iprot thrift.TProtocol) er
 		return thrift.PrependError("error reading field 241: ", err)
 	} else {
 		p.LastLedger = v
+	}
+	return nil
+}
+
+func (p *Heartbeat) ReadField250(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 250: ", err)
+	} else {
+		p.Unreached = v
 	}
 	return nil
 }
@@ -23102,6 +23342,9 @@ func (p *Heartbeat) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField241(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField250(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -23270,6 +23513,19 @@ func (p *Heartbeat) writeField241(ctx context.Context, oprot thrift.TProtocol) (
 	return err
 }
 
+func (p *Heartbeat) writeField250(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "unreached", thrift.BOOL, 250); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 250:unreached: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Unreached)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.unreached (250) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 250:unreached: ", p), err)
+	}
+	return err
+}
+
 func (p *Heartbeat) Equals(other *Heartbeat) bool {
 	if p == other {
 		return true
@@ -23289,8 +23545,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Buried {
-		_src53 := other.Buried[i]
-		if !_tgt.Equals(_src53) {
+		_src59 := other.Buried[i]
+		if !_tgt.Equals(_src59) {
 			return false
 		}
 	}
@@ -23301,8 +23557,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Damaged {
-		_src54 := other.Damaged[i]
-		if _tgt != _src54 {
+		_src60 := other.Damaged[i]
+		if _tgt != _src60 {
 			return false
 		}
 	}
@@ -23313,8 +23569,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Stalls {
-		_src55 := other.Stalls[i]
-		if !_tgt.Equals(_src55) {
+		_src61 := other.Stalls[i]
+		if !_tgt.Equals(_src61) {
 			return false
 		}
 	}
@@ -23322,6 +23578,9 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	if p.LastLedger != other.LastLedger {
+		return false
+	}
+	if p.Unreached != other.Unreached {
 		return false
 	}
 	return true
@@ -23340,6 +23599,7 @@ func (p *Heartbeat) String() string {
 //   - Era: The cluster's era. A bookie takes no appends or orders of an earlier one.
 //   - Behind: A metastore node has yet to catch up with the leader.
 //   - Progress: For a metastore node, the progress of each of them.
+//   - Probing: The leader is calling an unreached bookie, which is not ready until a call arrives.
 type Orders struct {
 	Tombstones []*Tombstone `thrift:"tombstones,1" db:"tombstones" json:"tombstones"`
 	Metastore  []string     `thrift:"metastore,2" db:"metastore" json:"metastore"`
@@ -23347,6 +23607,8 @@ type Orders struct {
 	Behind     bool         `thrift:"behind,4" db:"behind" json:"behind"`
 	// unused fields # 5 to 239
 	Progress []*DiskProgress `thrift:"progress,240" db:"progress" json:"progress,omitempty"`
+	// unused fields # 241 to 249
+	Probing bool `thrift:"probing,250" db:"probing" json:"probing"`
 }
 
 func NewOrders() *Orders {
@@ -23373,6 +23635,10 @@ var Orders_Progress_DEFAULT []*DiskProgress
 
 func (p *Orders) GetProgress() []*DiskProgress {
 	return p.Progress
+}
+
+func (p *Orders) GetProbing() bool {
+	return p.Probing
 }
 func (p *Orders) IsSetProgress() bool {
 	return p.Progress != nil
@@ -23442,6 +23708,16 @@ func (p *Orders) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 250:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField250(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -23465,11 +23741,11 @@ func (p *Orders) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Tombstone, 0, size)
 	p.Tombstones = tSlice
 	for i := 0; i < size; i++ {
-		_elem56 := &Tombstone{}
-		if err := _elem56.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem56), err)
+		_elem62 := &Tombstone{}
+		if err := _elem62.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem62), err)
 		}
-		p.Tombstones = append(p.Tombstones, _elem56)
+		p.Tombstones = append(p.Tombstones, _elem62)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -23485,13 +23761,13 @@ func (p *Orders) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Metastore = tSlice
 	for i := 0; i < size; i++ {
-		var _elem57 string
+		var _elem63 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem57 = v
+			_elem63 = v
 		}
-		p.Metastore = append(p.Metastore, _elem57)
+		p.Metastore = append(p.Metastore, _elem63)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -23525,14 +23801,23 @@ func (p *Orders) ReadField240(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*DiskProgress, 0, size)
 	p.Progress = tSlice
 	for i := 0; i < size; i++ {
-		_elem58 := &DiskProgress{}
-		if err := _elem58.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem58), err)
+		_elem64 := &DiskProgress{}
+		if err := _elem64.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem64), err)
 		}
-		p.Progress = append(p.Progress, _elem58)
+		p.Progress = append(p.Progress, _elem64)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
+func (p *Orders) ReadField250(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 250: ", err)
+	} else {
+		p.Probing = v
 	}
 	return nil
 }
@@ -23555,6 +23840,9 @@ func (p *Orders) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField240(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField250(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -23658,6 +23946,19 @@ func (p *Orders) writeField240(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
+func (p *Orders) writeField250(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "probing", thrift.BOOL, 250); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 250:probing: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.Probing)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.probing (250) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 250:probing: ", p), err)
+	}
+	return err
+}
+
 func (p *Orders) Equals(other *Orders) bool {
 	if p == other {
 		return true
@@ -23668,8 +23969,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src59 := other.Tombstones[i]
-		if !_tgt.Equals(_src59) {
+		_src65 := other.Tombstones[i]
+		if !_tgt.Equals(_src65) {
 			return false
 		}
 	}
@@ -23677,8 +23978,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Metastore {
-		_src60 := other.Metastore[i]
-		if _tgt != _src60 {
+		_src66 := other.Metastore[i]
+		if _tgt != _src66 {
 			return false
 		}
 	}
@@ -23692,10 +23993,13 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Progress {
-		_src61 := other.Progress[i]
-		if !_tgt.Equals(_src61) {
+		_src67 := other.Progress[i]
+		if !_tgt.Equals(_src67) {
 			return false
 		}
+	}
+	if p.Probing != other.Probing {
+		return false
 	}
 	return true
 }
@@ -24217,13 +24521,13 @@ func (p *Health) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Problems = tSlice
 	for i := 0; i < size; i++ {
-		var _elem62 string
+		var _elem68 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem62 = v
+			_elem68 = v
 		}
-		p.Problems = append(p.Problems, _elem62)
+		p.Problems = append(p.Problems, _elem68)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -24248,11 +24552,11 @@ func (p *Health) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*NodeHealth, 0, size)
 	p.Nodes = tSlice
 	for i := 0; i < size; i++ {
-		_elem63 := &NodeHealth{}
-		if err := _elem63.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem63), err)
+		_elem69 := &NodeHealth{}
+		if err := _elem69.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem69), err)
 		}
-		p.Nodes = append(p.Nodes, _elem63)
+		p.Nodes = append(p.Nodes, _elem69)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -24349,8 +24653,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Problems {
-		_src64 := other.Problems[i]
-		if _tgt != _src64 {
+		_src70 := other.Problems[i]
+		if _tgt != _src70 {
 			return false
 		}
 	}
@@ -24361,8 +24665,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Nodes {
-		_src65 := other.Nodes[i]
-		if !_tgt.Equals(_src65) {
+		_src71 := other.Nodes[i]
+		if !_tgt.Equals(_src71) {
 			return false
 		}
 	}
@@ -25011,11 +25315,11 @@ func (p *Forgetting) ReadField2(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Loss, 0, size)
 	p.Losses = tSlice
 	for i := 0; i < size; i++ {
-		_elem66 := &Loss{}
-		if err := _elem66.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem66), err)
+		_elem72 := &Loss{}
+		if err := _elem72.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem72), err)
 		}
-		p.Losses = append(p.Losses, _elem66)
+		p.Losses = append(p.Losses, _elem72)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25091,8 +25395,8 @@ func (p *Forgetting) Equals(other *Forgetting) bool {
 		return false
 	}
 	for i, _tgt := range p.Losses {
-		_src67 := other.Losses[i]
-		if !_tgt.Equals(_src67) {
+		_src73 := other.Losses[i]
+		if !_tgt.Equals(_src73) {
 			return false
 		}
 	}
@@ -25168,11 +25472,11 @@ func (p *Entry) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem68 := &Command{}
-		if err := _elem68.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem68), err)
+		_elem74 := &Command{}
+		if err := _elem74.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem74), err)
 		}
-		p.Commands = append(p.Commands, _elem68)
+		p.Commands = append(p.Commands, _elem74)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25229,8 +25533,8 @@ func (p *Entry) Equals(other *Entry) bool {
 		return false
 	}
 	for i, _tgt := range p.Commands {
-		_src69 := other.Commands[i]
-		if !_tgt.Equals(_src69) {
+		_src75 := other.Commands[i]
+		if !_tgt.Equals(_src75) {
 			return false
 		}
 	}
@@ -25684,11 +25988,11 @@ func (p *LogState) ReadField5(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*DiskProgress, 0, size)
 	p.Peers = tSlice
 	for i := 0; i < size; i++ {
-		_elem70 := &DiskProgress{}
-		if err := _elem70.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem70), err)
+		_elem76 := &DiskProgress{}
+		if err := _elem76.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem76), err)
 		}
-		p.Peers = append(p.Peers, _elem70)
+		p.Peers = append(p.Peers, _elem76)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25871,8 +26175,8 @@ func (p *LogState) Equals(other *LogState) bool {
 		return false
 	}
 	for i, _tgt := range p.Peers {
-		_src71 := other.Peers[i]
-		if !_tgt.Equals(_src71) {
+		_src77 := other.Peers[i]
+		if !_tgt.Equals(_src77) {
 			return false
 		}
 	}
@@ -25987,11 +26291,11 @@ func (p *LogRecord) ReadField2(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]*LogEntry, 0, size)
 	p.Entries = tSlice
 	for i := 0; i < size; i++ {
-		_elem72 := &LogEntry{}
-		if err := _elem72.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem72), err)
+		_elem78 := &LogEntry{}
+		if err := _elem78.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem78), err)
 		}
-		p.Entries = append(p.Entries, _elem72)
+		p.Entries = append(p.Entries, _elem78)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -26067,8 +26371,8 @@ func (p *LogRecord) Equals(other *LogRecord) bool {
 		return false
 	}
 	for i, _tgt := range p.Entries {
-		_src73 := other.Entries[i]
-		if !_tgt.Equals(_src73) {
+		_src79 := other.Entries[i]
+		if !_tgt.Equals(_src79) {
 			return false
 		}
 	}
@@ -26242,13 +26546,13 @@ func (p *Snapshot) ReadField3(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Voters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem74 string
+		var _elem80 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem74 = v
+			_elem80 = v
 		}
-		p.Voters = append(p.Voters, _elem74)
+		p.Voters = append(p.Voters, _elem80)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -26264,13 +26568,13 @@ func (p *Snapshot) ReadField4(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Nonvoters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem75 string
+		var _elem81 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem75 = v
+			_elem81 = v
 		}
-		p.Nonvoters = append(p.Nonvoters, _elem75)
+		p.Nonvoters = append(p.Nonvoters, _elem81)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -26439,8 +26743,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Voters {
-		_src76 := other.Voters[i]
-		if _tgt != _src76 {
+		_src82 := other.Voters[i]
+		if _tgt != _src82 {
 			return false
 		}
 	}
@@ -26448,8 +26752,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Nonvoters {
-		_src77 := other.Nonvoters[i]
-		if _tgt != _src77 {
+		_src83 := other.Nonvoters[i]
+		if _tgt != _src83 {
 			return false
 		}
 	}
@@ -26800,13 +27104,13 @@ func (p *Greeting) ReadField7(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Peers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem78 string
+		var _elem84 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem78 = v
+			_elem84 = v
 		}
-		p.Peers = append(p.Peers, _elem78)
+		p.Peers = append(p.Peers, _elem84)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -26876,11 +27180,11 @@ func (p *Greeting) ReadField246(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*DiskProgress, 0, size)
 	p.Progress = tSlice
 	for i := 0; i < size; i++ {
-		_elem79 := &DiskProgress{}
-		if err := _elem79.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem79), err)
+		_elem85 := &DiskProgress{}
+		if err := _elem85.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem85), err)
 		}
-		p.Progress = append(p.Progress, _elem79)
+		p.Progress = append(p.Progress, _elem85)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27173,8 +27477,8 @@ func (p *Greeting) Equals(other *Greeting) bool {
 		return false
 	}
 	for i, _tgt := range p.Peers {
-		_src80 := other.Peers[i]
-		if _tgt != _src80 {
+		_src86 := other.Peers[i]
+		if _tgt != _src86 {
 			return false
 		}
 	}
@@ -27200,8 +27504,8 @@ func (p *Greeting) Equals(other *Greeting) bool {
 		return false
 	}
 	for i, _tgt := range p.Progress {
-		_src81 := other.Progress[i]
-		if !_tgt.Equals(_src81) {
+		_src87 := other.Progress[i]
+		if !_tgt.Equals(_src87) {
 			return false
 		}
 	}
@@ -27477,23 +27781,23 @@ func (p *MetastoreClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 //   - Cluster
 //   - Commands
 func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands []*Command) (_r *Outcomes, _err error) {
-	var _args82 MetastoreProposeArgs
-	_args82.Cluster = cluster
-	_args82.Commands = commands
-	var _result84 MetastoreProposeResult
-	var _meta83 thrift.ResponseMeta
-	_meta83, _err = p.Client_().Call(ctx, "propose", &_args82, &_result84)
-	p.SetLastResponseMeta_(_meta83)
+	var _args88 MetastoreProposeArgs
+	_args88.Cluster = cluster
+	_args88.Commands = commands
+	var _result90 MetastoreProposeResult
+	var _meta89 thrift.ResponseMeta
+	_meta89, _err = p.Client_().Call(ctx, "propose", &_args88, &_result90)
+	p.SetLastResponseMeta_(_meta89)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result84.Error != nil:
-		return _r, _result84.Error
+	case _result90.Error != nil:
+		return _r, _result90.Error
 	}
 
-	if _ret85 := _result84.GetSuccess(); _ret85 != nil {
-		return _ret85, nil
+	if _ret91 := _result90.GetSuccess(); _ret91 != nil {
+		return _ret91, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "propose failed: unknown result")
 }
@@ -27505,24 +27809,24 @@ func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands 
 //   - After
 //   - WaitMs
 func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64, wait_ms int32) (_r *Update, _err error) {
-	var _args86 MetastoreWatchArgs
-	_args86.Cluster = cluster
-	_args86.After = after
-	_args86.WaitMs = wait_ms
-	var _result88 MetastoreWatchResult
-	var _meta87 thrift.ResponseMeta
-	_meta87, _err = p.Client_().Call(ctx, "watch", &_args86, &_result88)
-	p.SetLastResponseMeta_(_meta87)
+	var _args92 MetastoreWatchArgs
+	_args92.Cluster = cluster
+	_args92.After = after
+	_args92.WaitMs = wait_ms
+	var _result94 MetastoreWatchResult
+	var _meta93 thrift.ResponseMeta
+	_meta93, _err = p.Client_().Call(ctx, "watch", &_args92, &_result94)
+	p.SetLastResponseMeta_(_meta93)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result88.Error != nil:
-		return _r, _result88.Error
+	case _result94.Error != nil:
+		return _r, _result94.Error
 	}
 
-	if _ret89 := _result88.GetSuccess(); _ret89 != nil {
-		return _ret89, nil
+	if _ret95 := _result94.GetSuccess(); _ret95 != nil {
+		return _ret95, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "watch failed: unknown result")
 }
@@ -27533,23 +27837,23 @@ func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64
 //   - Cluster
 //   - Node
 func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node string) (_r *Standing, _err error) {
-	var _args90 MetastoreStandingArgs
-	_args90.Cluster = cluster
-	_args90.Node = node
-	var _result92 MetastoreStandingResult
-	var _meta91 thrift.ResponseMeta
-	_meta91, _err = p.Client_().Call(ctx, "standing", &_args90, &_result92)
-	p.SetLastResponseMeta_(_meta91)
+	var _args96 MetastoreStandingArgs
+	_args96.Cluster = cluster
+	_args96.Node = node
+	var _result98 MetastoreStandingResult
+	var _meta97 thrift.ResponseMeta
+	_meta97, _err = p.Client_().Call(ctx, "standing", &_args96, &_result98)
+	p.SetLastResponseMeta_(_meta97)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result92.Error != nil:
-		return _r, _result92.Error
+	case _result98.Error != nil:
+		return _r, _result98.Error
 	}
 
-	if _ret93 := _result92.GetSuccess(); _ret93 != nil {
-		return _ret93, nil
+	if _ret99 := _result98.GetSuccess(); _ret99 != nil {
+		return _ret99, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "standing failed: unknown result")
 }
@@ -27560,23 +27864,23 @@ func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node str
 //   - Cluster
 //   - Heartbeat
 func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *Orders, _err error) {
-	var _args94 MetastoreHeartbeatArgs
-	_args94.Cluster = cluster
-	_args94.Heartbeat = heartbeat
-	var _result96 MetastoreHeartbeatResult
-	var _meta95 thrift.ResponseMeta
-	_meta95, _err = p.Client_().Call(ctx, "heartbeat", &_args94, &_result96)
-	p.SetLastResponseMeta_(_meta95)
+	var _args100 MetastoreHeartbeatArgs
+	_args100.Cluster = cluster
+	_args100.Heartbeat = heartbeat
+	var _result102 MetastoreHeartbeatResult
+	var _meta101 thrift.ResponseMeta
+	_meta101, _err = p.Client_().Call(ctx, "heartbeat", &_args100, &_result102)
+	p.SetLastResponseMeta_(_meta101)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result96.Error != nil:
-		return _r, _result96.Error
+	case _result102.Error != nil:
+		return _r, _result102.Error
 	}
 
-	if _ret97 := _result96.GetSuccess(); _ret97 != nil {
-		return _ret97, nil
+	if _ret103 := _result102.GetSuccess(); _ret103 != nil {
+		return _ret103, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
 }
@@ -27584,22 +27888,22 @@ func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbe
 // Parameters:
 //   - Cluster
 func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Health, _err error) {
-	var _args98 MetastoreHealthArgs
-	_args98.Cluster = cluster
-	var _result100 MetastoreHealthResult
-	var _meta99 thrift.ResponseMeta
-	_meta99, _err = p.Client_().Call(ctx, "health", &_args98, &_result100)
-	p.SetLastResponseMeta_(_meta99)
+	var _args104 MetastoreHealthArgs
+	_args104.Cluster = cluster
+	var _result106 MetastoreHealthResult
+	var _meta105 thrift.ResponseMeta
+	_meta105, _err = p.Client_().Call(ctx, "health", &_args104, &_result106)
+	p.SetLastResponseMeta_(_meta105)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result100.Error != nil:
-		return _r, _result100.Error
+	case _result106.Error != nil:
+		return _r, _result106.Error
 	}
 
-	if _ret101 := _result100.GetSuccess(); _ret101 != nil {
-		return _ret101, nil
+	if _ret107 := _result106.GetSuccess(); _ret107 != nil {
+		return _ret107, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "health failed: unknown result")
 }
@@ -27615,25 +27919,25 @@ func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Healt
 //   - Cancel
 //   - Call
 func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string, cancel bool, call *Call) (_r *Draining, _err error) {
-	var _args102 MetastoreDrainArgs
-	_args102.Cluster = cluster
-	_args102.Node = node
-	_args102.Cancel = cancel
-	_args102.Call = call
-	var _result104 MetastoreDrainResult
-	var _meta103 thrift.ResponseMeta
-	_meta103, _err = p.Client_().Call(ctx, "drain", &_args102, &_result104)
-	p.SetLastResponseMeta_(_meta103)
+	var _args108 MetastoreDrainArgs
+	_args108.Cluster = cluster
+	_args108.Node = node
+	_args108.Cancel = cancel
+	_args108.Call = call
+	var _result110 MetastoreDrainResult
+	var _meta109 thrift.ResponseMeta
+	_meta109, _err = p.Client_().Call(ctx, "drain", &_args108, &_result110)
+	p.SetLastResponseMeta_(_meta109)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result104.Error != nil:
-		return _r, _result104.Error
+	case _result110.Error != nil:
+		return _r, _result110.Error
 	}
 
-	if _ret105 := _result104.GetSuccess(); _ret105 != nil {
-		return _ret105, nil
+	if _ret111 := _result110.GetSuccess(); _ret111 != nil {
+		return _ret111, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drain failed: unknown result")
 }
@@ -27648,25 +27952,25 @@ func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string
 //   - Confirm
 //   - Call
 func (p *MetastoreClient) Forget(ctx context.Context, cluster string, node string, confirm bool, call *Call) (_r *Forgetting, _err error) {
-	var _args106 MetastoreForgetArgs
-	_args106.Cluster = cluster
-	_args106.Node = node
-	_args106.Confirm = confirm
-	_args106.Call = call
-	var _result108 MetastoreForgetResult
-	var _meta107 thrift.ResponseMeta
-	_meta107, _err = p.Client_().Call(ctx, "forget", &_args106, &_result108)
-	p.SetLastResponseMeta_(_meta107)
+	var _args112 MetastoreForgetArgs
+	_args112.Cluster = cluster
+	_args112.Node = node
+	_args112.Confirm = confirm
+	_args112.Call = call
+	var _result114 MetastoreForgetResult
+	var _meta113 thrift.ResponseMeta
+	_meta113, _err = p.Client_().Call(ctx, "forget", &_args112, &_result114)
+	p.SetLastResponseMeta_(_meta113)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result108.Error != nil:
-		return _r, _result108.Error
+	case _result114.Error != nil:
+		return _r, _result114.Error
 	}
 
-	if _ret109 := _result108.GetSuccess(); _ret109 != nil {
-		return _ret109, nil
+	if _ret115 := _result114.GetSuccess(); _ret115 != nil {
+		return _ret115, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forget failed: unknown result")
 }
@@ -27691,15 +27995,15 @@ func (p *MetastoreProcessor) ProcessorMap() map[string]thrift.TProcessorFunction
 
 func NewMetastoreProcessor(handler Metastore) *MetastoreProcessor {
 
-	self110 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self110.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
-	self110.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
-	self110.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
-	self110.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
-	self110.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
-	self110.processorMap["drain"] = &metastoreProcessorDrain{handler: handler}
-	self110.processorMap["forget"] = &metastoreProcessorForget{handler: handler}
-	return self110
+	self116 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self116.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
+	self116.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
+	self116.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
+	self116.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
+	self116.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
+	self116.processorMap["drain"] = &metastoreProcessorDrain{handler: handler}
+	self116.processorMap["forget"] = &metastoreProcessorForget{handler: handler}
+	return self116
 }
 
 func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -27712,12 +28016,12 @@ func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TP
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x111 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x117 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x111.Write(ctx, oprot)
+	x117.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x111
+	return false, x117
 
 }
 
@@ -27726,7 +28030,7 @@ type metastoreProcessorPropose struct {
 }
 
 func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err112 error
+	var _write_err118 error
 	args := MetastoreProposeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -27776,21 +28080,21 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc113 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
+			_exc119 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err112 = thrift.WrapTException(err2)
+				_write_err118 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc113.Write(ctx, oprot); _write_err112 == nil && err2 != nil {
-				_write_err112 = thrift.WrapTException(err2)
+			if err2 := _exc119.Write(ctx, oprot); _write_err118 == nil && err2 != nil {
+				_write_err118 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err112 == nil && err2 != nil {
-				_write_err112 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err118 == nil && err2 != nil {
+				_write_err118 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err112 == nil && err2 != nil {
-				_write_err112 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err118 == nil && err2 != nil {
+				_write_err118 = thrift.WrapTException(err2)
 			}
-			if _write_err112 != nil {
-				return false, thrift.WrapTException(_write_err112)
+			if _write_err118 != nil {
+				return false, thrift.WrapTException(_write_err118)
 			}
 			return true, err
 		}
@@ -27799,19 +28103,19 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.REPLY, seqId); err2 != nil {
-		_write_err112 = thrift.WrapTException(err2)
+		_write_err118 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err112 == nil && err2 != nil {
-		_write_err112 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err118 == nil && err2 != nil {
+		_write_err118 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err112 == nil && err2 != nil {
-		_write_err112 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err118 == nil && err2 != nil {
+		_write_err118 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err112 == nil && err2 != nil {
-		_write_err112 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err118 == nil && err2 != nil {
+		_write_err118 = thrift.WrapTException(err2)
 	}
-	if _write_err112 != nil {
-		return false, thrift.WrapTException(_write_err112)
+	if _write_err118 != nil {
+		return false, thrift.WrapTException(_write_err118)
 	}
 	return true, err
 }
@@ -27821,7 +28125,7 @@ type metastoreProcessorWatch struct {
 }
 
 func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err114 error
+	var _write_err120 error
 	args := MetastoreWatchArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -27871,21 +28175,21 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc115 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
+			_exc121 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err114 = thrift.WrapTException(err2)
+				_write_err120 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc115.Write(ctx, oprot); _write_err114 == nil && err2 != nil {
-				_write_err114 = thrift.WrapTException(err2)
+			if err2 := _exc121.Write(ctx, oprot); _write_err120 == nil && err2 != nil {
+				_write_err120 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err114 == nil && err2 != nil {
-				_write_err114 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err120 == nil && err2 != nil {
+				_write_err120 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err114 == nil && err2 != nil {
-				_write_err114 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err120 == nil && err2 != nil {
+				_write_err120 = thrift.WrapTException(err2)
 			}
-			if _write_err114 != nil {
-				return false, thrift.WrapTException(_write_err114)
+			if _write_err120 != nil {
+				return false, thrift.WrapTException(_write_err120)
 			}
 			return true, err
 		}
@@ -27894,19 +28198,19 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.REPLY, seqId); err2 != nil {
-		_write_err114 = thrift.WrapTException(err2)
+		_write_err120 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err114 == nil && err2 != nil {
-		_write_err114 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err120 == nil && err2 != nil {
+		_write_err120 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err114 == nil && err2 != nil {
-		_write_err114 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err120 == nil && err2 != nil {
+		_write_err120 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err114 == nil && err2 != nil {
-		_write_err114 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err120 == nil && err2 != nil {
+		_write_err120 = thrift.WrapTException(err2)
 	}
-	if _write_err114 != nil {
-		return false, thrift.WrapTException(_write_err114)
+	if _write_err120 != nil {
+		return false, thrift.WrapTException(_write_err120)
 	}
 	return true, err
 }
@@ -27916,7 +28220,7 @@ type metastoreProcessorStanding struct {
 }
 
 func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err116 error
+	var _write_err122 error
 	args := MetastoreStandingArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -27966,21 +28270,21 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc117 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
+			_exc123 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err116 = thrift.WrapTException(err2)
+				_write_err122 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc117.Write(ctx, oprot); _write_err116 == nil && err2 != nil {
-				_write_err116 = thrift.WrapTException(err2)
+			if err2 := _exc123.Write(ctx, oprot); _write_err122 == nil && err2 != nil {
+				_write_err122 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err116 == nil && err2 != nil {
-				_write_err116 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err122 == nil && err2 != nil {
+				_write_err122 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err116 == nil && err2 != nil {
-				_write_err116 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err122 == nil && err2 != nil {
+				_write_err122 = thrift.WrapTException(err2)
 			}
-			if _write_err116 != nil {
-				return false, thrift.WrapTException(_write_err116)
+			if _write_err122 != nil {
+				return false, thrift.WrapTException(_write_err122)
 			}
 			return true, err
 		}
@@ -27989,19 +28293,19 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.REPLY, seqId); err2 != nil {
-		_write_err116 = thrift.WrapTException(err2)
+		_write_err122 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err116 == nil && err2 != nil {
-		_write_err116 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err122 == nil && err2 != nil {
+		_write_err122 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err116 == nil && err2 != nil {
-		_write_err116 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err122 == nil && err2 != nil {
+		_write_err122 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err116 == nil && err2 != nil {
-		_write_err116 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err122 == nil && err2 != nil {
+		_write_err122 = thrift.WrapTException(err2)
 	}
-	if _write_err116 != nil {
-		return false, thrift.WrapTException(_write_err116)
+	if _write_err122 != nil {
+		return false, thrift.WrapTException(_write_err122)
 	}
 	return true, err
 }
@@ -28011,7 +28315,7 @@ type metastoreProcessorHeartbeat struct {
 }
 
 func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err118 error
+	var _write_err124 error
 	args := MetastoreHeartbeatArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -28061,21 +28365,21 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc119 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
+			_exc125 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err118 = thrift.WrapTException(err2)
+				_write_err124 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc119.Write(ctx, oprot); _write_err118 == nil && err2 != nil {
-				_write_err118 = thrift.WrapTException(err2)
+			if err2 := _exc125.Write(ctx, oprot); _write_err124 == nil && err2 != nil {
+				_write_err124 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err118 == nil && err2 != nil {
-				_write_err118 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err124 == nil && err2 != nil {
+				_write_err124 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err118 == nil && err2 != nil {
-				_write_err118 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err124 == nil && err2 != nil {
+				_write_err124 = thrift.WrapTException(err2)
 			}
-			if _write_err118 != nil {
-				return false, thrift.WrapTException(_write_err118)
+			if _write_err124 != nil {
+				return false, thrift.WrapTException(_write_err124)
 			}
 			return true, err
 		}
@@ -28084,19 +28388,19 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.REPLY, seqId); err2 != nil {
-		_write_err118 = thrift.WrapTException(err2)
+		_write_err124 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err118 == nil && err2 != nil {
-		_write_err118 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err124 == nil && err2 != nil {
+		_write_err124 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err118 == nil && err2 != nil {
-		_write_err118 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err124 == nil && err2 != nil {
+		_write_err124 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err118 == nil && err2 != nil {
-		_write_err118 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err124 == nil && err2 != nil {
+		_write_err124 = thrift.WrapTException(err2)
 	}
-	if _write_err118 != nil {
-		return false, thrift.WrapTException(_write_err118)
+	if _write_err124 != nil {
+		return false, thrift.WrapTException(_write_err124)
 	}
 	return true, err
 }
@@ -28106,7 +28410,7 @@ type metastoreProcessorHealth struct {
 }
 
 func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err120 error
+	var _write_err126 error
 	args := MetastoreHealthArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -28156,21 +28460,21 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc121 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
+			_exc127 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err120 = thrift.WrapTException(err2)
+				_write_err126 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc121.Write(ctx, oprot); _write_err120 == nil && err2 != nil {
-				_write_err120 = thrift.WrapTException(err2)
+			if err2 := _exc127.Write(ctx, oprot); _write_err126 == nil && err2 != nil {
+				_write_err126 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err120 == nil && err2 != nil {
-				_write_err120 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err126 == nil && err2 != nil {
+				_write_err126 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err120 == nil && err2 != nil {
-				_write_err120 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err126 == nil && err2 != nil {
+				_write_err126 = thrift.WrapTException(err2)
 			}
-			if _write_err120 != nil {
-				return false, thrift.WrapTException(_write_err120)
+			if _write_err126 != nil {
+				return false, thrift.WrapTException(_write_err126)
 			}
 			return true, err
 		}
@@ -28179,19 +28483,19 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.REPLY, seqId); err2 != nil {
-		_write_err120 = thrift.WrapTException(err2)
+		_write_err126 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err120 == nil && err2 != nil {
-		_write_err120 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err126 == nil && err2 != nil {
+		_write_err126 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err120 == nil && err2 != nil {
-		_write_err120 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err126 == nil && err2 != nil {
+		_write_err126 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err120 == nil && err2 != nil {
-		_write_err120 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err126 == nil && err2 != nil {
+		_write_err126 = thrift.WrapTException(err2)
 	}
-	if _write_err120 != nil {
-		return false, thrift.WrapTException(_write_err120)
+	if _write_err126 != nil {
+		return false, thrift.WrapTException(_write_err126)
 	}
 	return true, err
 }
@@ -28201,7 +28505,7 @@ type metastoreProcessorDrain struct {
 }
 
 func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err122 error
+	var _write_err128 error
 	args := MetastoreDrainArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -28251,21 +28555,21 @@ func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc123 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drain: "+err2.Error())
+			_exc129 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drain: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err122 = thrift.WrapTException(err2)
+				_write_err128 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc123.Write(ctx, oprot); _write_err122 == nil && err2 != nil {
-				_write_err122 = thrift.WrapTException(err2)
+			if err2 := _exc129.Write(ctx, oprot); _write_err128 == nil && err2 != nil {
+				_write_err128 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err122 == nil && err2 != nil {
-				_write_err122 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err128 == nil && err2 != nil {
+				_write_err128 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err122 == nil && err2 != nil {
-				_write_err122 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err128 == nil && err2 != nil {
+				_write_err128 = thrift.WrapTException(err2)
 			}
-			if _write_err122 != nil {
-				return false, thrift.WrapTException(_write_err122)
+			if _write_err128 != nil {
+				return false, thrift.WrapTException(_write_err128)
 			}
 			return true, err
 		}
@@ -28274,19 +28578,19 @@ func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.REPLY, seqId); err2 != nil {
-		_write_err122 = thrift.WrapTException(err2)
+		_write_err128 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err122 == nil && err2 != nil {
-		_write_err122 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err128 == nil && err2 != nil {
+		_write_err128 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err122 == nil && err2 != nil {
-		_write_err122 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err128 == nil && err2 != nil {
+		_write_err128 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err122 == nil && err2 != nil {
-		_write_err122 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err128 == nil && err2 != nil {
+		_write_err128 = thrift.WrapTException(err2)
 	}
-	if _write_err122 != nil {
-		return false, thrift.WrapTException(_write_err122)
+	if _write_err128 != nil {
+		return false, thrift.WrapTException(_write_err128)
 	}
 	return true, err
 }
@@ -28296,7 +28600,7 @@ type metastoreProcessorForget struct {
 }
 
 func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err124 error
+	var _write_err130 error
 	args := MetastoreForgetArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -28346,21 +28650,21 @@ func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc125 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forget: "+err2.Error())
+			_exc131 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forget: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err124 = thrift.WrapTException(err2)
+				_write_err130 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc125.Write(ctx, oprot); _write_err124 == nil && err2 != nil {
-				_write_err124 = thrift.WrapTException(err2)
+			if err2 := _exc131.Write(ctx, oprot); _write_err130 == nil && err2 != nil {
+				_write_err130 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err124 == nil && err2 != nil {
-				_write_err124 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err130 == nil && err2 != nil {
+				_write_err130 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err124 == nil && err2 != nil {
-				_write_err124 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err130 == nil && err2 != nil {
+				_write_err130 = thrift.WrapTException(err2)
 			}
-			if _write_err124 != nil {
-				return false, thrift.WrapTException(_write_err124)
+			if _write_err130 != nil {
+				return false, thrift.WrapTException(_write_err130)
 			}
 			return true, err
 		}
@@ -28369,19 +28673,19 @@ func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.REPLY, seqId); err2 != nil {
-		_write_err124 = thrift.WrapTException(err2)
+		_write_err130 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err124 == nil && err2 != nil {
-		_write_err124 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err130 == nil && err2 != nil {
+		_write_err130 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err124 == nil && err2 != nil {
-		_write_err124 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err130 == nil && err2 != nil {
+		_write_err130 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err124 == nil && err2 != nil {
-		_write_err124 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err130 == nil && err2 != nil {
+		_write_err130 = thrift.WrapTException(err2)
 	}
-	if _write_err124 != nil {
-		return false, thrift.WrapTException(_write_err124)
+	if _write_err130 != nil {
+		return false, thrift.WrapTException(_write_err130)
 	}
 	return true, err
 }
@@ -28473,11 +28777,11 @@ func (p *MetastoreProposeArgs) ReadField2(ctx context.Context, iprot thrift.TPro
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem126 := &Command{}
-		if err := _elem126.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem126), err)
+		_elem132 := &Command{}
+		if err := _elem132.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem132), err)
 		}
-		p.Commands = append(p.Commands, _elem126)
+		p.Commands = append(p.Commands, _elem132)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -30730,17 +31034,17 @@ func NewPeerClient(c thrift.TClient) *PeerClient {
 // Parameters:
 //   - Caller
 func (p *PeerClient) Hello(ctx context.Context, caller *Greeting) (_r *Greeting, _err error) {
-	var _args127 PeerHelloArgs
-	_args127.Caller = caller
-	var _result129 PeerHelloResult
-	var _meta128 thrift.ResponseMeta
-	_meta128, _err = p.Client_().Call(ctx, "hello", &_args127, &_result129)
-	p.SetLastResponseMeta_(_meta128)
+	var _args133 PeerHelloArgs
+	_args133.Caller = caller
+	var _result135 PeerHelloResult
+	var _meta134 thrift.ResponseMeta
+	_meta134, _err = p.Client_().Call(ctx, "hello", &_args133, &_result135)
+	p.SetLastResponseMeta_(_meta134)
 	if _err != nil {
 		return
 	}
-	if _ret130 := _result129.GetSuccess(); _ret130 != nil {
-		return _ret130, nil
+	if _ret136 := _result135.GetSuccess(); _ret136 != nil {
+		return _ret136, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "hello failed: unknown result")
 }
@@ -30750,9 +31054,9 @@ type PeerProcessor struct {
 }
 
 func NewPeerProcessor(handler Peer) *PeerProcessor {
-	self131 := &PeerProcessor{NewMetastoreProcessor(handler)}
-	self131.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
-	return self131
+	self137 := &PeerProcessor{NewMetastoreProcessor(handler)}
+	self137.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
+	return self137
 }
 
 type peerProcessorHello struct {
@@ -30760,7 +31064,7 @@ type peerProcessorHello struct {
 }
 
 func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err132 error
+	var _write_err138 error
 	args := PeerHelloArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -30806,21 +31110,21 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 		if errors.Is(err2, thrift.ErrAbandonRequest) {
 			return false, thrift.WrapTException(err2)
 		}
-		_exc133 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
+		_exc139 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
 		if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.EXCEPTION, seqId); err2 != nil {
-			_write_err132 = thrift.WrapTException(err2)
+			_write_err138 = thrift.WrapTException(err2)
 		}
-		if err2 := _exc133.Write(ctx, oprot); _write_err132 == nil && err2 != nil {
-			_write_err132 = thrift.WrapTException(err2)
+		if err2 := _exc139.Write(ctx, oprot); _write_err138 == nil && err2 != nil {
+			_write_err138 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.WriteMessageEnd(ctx); _write_err132 == nil && err2 != nil {
-			_write_err132 = thrift.WrapTException(err2)
+		if err2 := oprot.WriteMessageEnd(ctx); _write_err138 == nil && err2 != nil {
+			_write_err138 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.Flush(ctx); _write_err132 == nil && err2 != nil {
-			_write_err132 = thrift.WrapTException(err2)
+		if err2 := oprot.Flush(ctx); _write_err138 == nil && err2 != nil {
+			_write_err138 = thrift.WrapTException(err2)
 		}
-		if _write_err132 != nil {
-			return false, thrift.WrapTException(_write_err132)
+		if _write_err138 != nil {
+			return false, thrift.WrapTException(_write_err138)
 		}
 		return true, err
 	} else {
@@ -30828,19 +31132,19 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.REPLY, seqId); err2 != nil {
-		_write_err132 = thrift.WrapTException(err2)
+		_write_err138 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err132 == nil && err2 != nil {
-		_write_err132 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err138 == nil && err2 != nil {
+		_write_err138 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err132 == nil && err2 != nil {
-		_write_err132 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err138 == nil && err2 != nil {
+		_write_err138 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err132 == nil && err2 != nil {
-		_write_err132 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err138 == nil && err2 != nil {
+		_write_err138 = thrift.WrapTException(err2)
 	}
-	if _write_err132 != nil {
-		return false, thrift.WrapTException(_write_err132)
+	if _write_err138 != nil {
+		return false, thrift.WrapTException(_write_err138)
 	}
 	return true, err
 }
