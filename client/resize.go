@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"errors"
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
@@ -68,7 +69,7 @@ func (s *sender) changeLayout(topic Topic) {
 }
 
 // reconsider is for a message that the topic as known has no place for. It brings
-// the producer up to date, and returns an error if the message is still too large.
+// the producer up to date, and returns an error if the message is still too large, or is invalid.
 func (p *Producer) reconsider(ctx context.Context, r *record.Record) error {
 	topic := p.Topic()
 	if r.Check(limits.MessageBytes) == nil {
@@ -77,7 +78,10 @@ func (p *Producer) reconsider(ctx context.Context, r *record.Record) error {
 			return err
 		}
 	}
-	if err := r.Check(topic.MaxMessageBytes); err != nil {
+	switch err := r.Check(topic.MaxMessageBytes); {
+	case errors.Is(err, record.ErrHeaderKey):
+		return errorf(ErrInvalid, "%v", err)
+	case err != nil:
 		return errorf(ErrTooLarge, "%v in topic %q", err, topic.Name)
 	}
 	return nil

@@ -48,6 +48,8 @@ var (
 	ErrCorrupt = errors.New("corrupt batch")
 	// ErrTooLarge matches the error for a batch or message that is over a limit.
 	ErrTooLarge = errors.New("too large")
+	// ErrHeaderKey is the error for a message that Thrift's strings could not carry to a reader.
+	ErrHeaderKey = errors.New("a header's key is not valid UTF-8")
 )
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)

@@ -3,6 +3,7 @@ package record
 import (
 	"encoding/binary"
 	"iter"
+	"unicode/utf8"
 
 	"github.com/golang/snappy"
 
@@ -14,7 +15,7 @@ const maxExpansion = 22
 
 // Validate checks all of a batch: its header, its checksum, the limits and every
 // record, none of which may be over maxMessage bytes. The result is data itself.
-// An error matches ErrCorrupt or ErrTooLarge.
+// An error matches ErrCorrupt, ErrTooLarge or ErrHeaderKey.
 func Validate(data []byte, maxMessage int) (Batch, error) {
 	buf := scratch.Get().(*[]byte)
 	defer scratch.Put(buf)
@@ -33,6 +34,9 @@ func Validate(data []byte, maxMessage int) (Batch, error) {
 		size, err := d.next(&r, roomy)
 		if err != nil {
 			return nil, err
+		}
+		if d.binaryKey {
+			return nil, ErrHeaderKey
 		}
 		if size > maxMessage {
 			return nil, messageTooLarge(size, maxMessage)
@@ -120,6 +124,9 @@ type decoder struct {
 	index, count      int64
 	offset, timestamp int64
 	maxHeaders        int64
+	// binaryKey is set by a header that is not kept and whose key is not UTF-8. Record.Check
+	// finds those that are kept. Format 1 stored such keys, so they are no fault to a reader.
+	binaryKey bool
 }
 
 func (d *decoder) more() bool { return d.index < d.count }
@@ -154,6 +161,8 @@ func (d *decoder) next(r *Record, keepHeaders bool) (int, error) {
 			size += len(key) + len(value)
 			if keepHeaders {
 				r.Headers[i] = Header{string(key), value}
+			} else if !utf8.Valid(key) {
+				d.binaryKey = true
 			}
 		}
 	}

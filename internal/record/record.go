@@ -2,6 +2,7 @@ package record
 
 import (
 	"fmt"
+	"unicode/utf8"
 
 	"github.com/quire-mq/quire/internal/limits"
 )
@@ -32,10 +33,15 @@ func (r Record) Size() int {
 
 // Check returns an error that matches ErrTooLarge if the record is over
 // maxMessage bytes or has too many headers. Only a dead letter's added headers
-// may take it past limits.MessageBytes.
+// may take it past limits.MessageBytes. The only other error is ErrHeaderKey.
 func (r Record) Check(maxMessage int) error {
 	if len(r.Headers) > limits.Headers {
 		return tooManyHeaders(int64(len(r.Headers)))
+	}
+	for _, h := range r.Headers {
+		if !utf8.ValidString(h.Key) {
+			return ErrHeaderKey
+		}
 	}
 	if size := r.Size(); size > maxMessage {
 		return messageTooLarge(size, maxMessage)

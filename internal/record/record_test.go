@@ -39,7 +39,7 @@ func randomRecords(rng *rand.Rand) []Record {
 	for i := range records {
 		r := Record{Offset: int64(i), Timestamp: int64(rng.Uint64()) >> rng.IntN(64), Key: randomField(rng), Value: randomField(rng)}
 		for range rng.IntN(3) {
-			r.Headers = append(r.Headers, Header{string(randomField(rng)), randomField(rng)})
+			r.Headers = append(r.Headers, Header{limits.ValidText(string(randomField(rng))), randomField(rng)})
 		}
 		records[i] = r
 	}
@@ -293,8 +293,8 @@ func FuzzBatch(f *testing.F) {
 		}
 		_, invalid := Validate(batch, math.MaxInt)
 		records, err := collect(batch)
-		// Only Validate asks whether a record's extra headers are a dead letter's.
-		if (invalid == nil) != (err == nil) && !errors.Is(invalid, ErrTooLarge) {
+		// Only Validate asks whether a record's extra headers are a dead letter's, and whether their keys are text.
+		if (invalid == nil) != (err == nil) && !errors.Is(invalid, ErrTooLarge) && !errors.Is(invalid, ErrHeaderKey) {
 			t.Fatalf("Validate says %v and Records says %v", invalid, err)
 		}
 		if err == nil {

@@ -7,6 +7,8 @@ import (
 	"net"
 
 	"github.com/apache/thrift/lib/go/thrift"
+
+	"github.com/quire-mq/quire/internal/limits"
 )
 
 const (
@@ -24,12 +26,28 @@ type encoder struct {
 	// parts is the frame so far, but for what is in small.
 	parts net.Buffers
 	small thrift.TMemoryBuffer
+	// reply is set unless the frame is a call.
+	reply bool
 }
 
 func newEncoder() *encoder {
 	e := &encoder{small: thrift.TMemoryBuffer{Buffer: bytes.NewBuffer(make([]byte, prefixSize, 256))}}
 	e.TBinaryProtocol = thrift.NewTBinaryProtocolConf(&e.small, nil)
 	return e
+}
+
+func (e *encoder) WriteMessageBegin(ctx context.Context, method string, kind thrift.TMessageType, seq int32) error {
+	e.reply = kind != thrift.CALL
+	return e.TBinaryProtocol.WriteMessageBegin(ctx, method, kind, seq)
+}
+
+// WriteString keeps invalid UTF-8 out of replies, since some languages' libraries fail on a whole
+// reply for one such string. A call's strings go as they are, for its server to judge.
+func (e *encoder) WriteString(ctx context.Context, text string) error {
+	if e.reply {
+		text = limits.ValidText(text)
+	}
+	return e.TBinaryProtocol.WriteString(ctx, text)
 }
 
 // WriteFieldBegin and the two below are shortcuts, as in the decoder.

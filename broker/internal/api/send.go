@@ -2,6 +2,7 @@ package api
 
 import (
 	"context"
+	"fmt"
 	"math/rand/v2"
 	"slices"
 	"time"
@@ -189,7 +190,7 @@ func batchesOf(
 	for member, place := range messages {
 		r := recordOf(request.Messages[place], now)
 		if err := r.Check(int(topic.MaxMessageBytes)); err != nil {
-			return nil, nil, fault.New(fault.TooLarge, "message %d: %v", place, err)
+			return nil, nil, batchFault(fmt.Errorf("message %d: %w", place, err))
 		}
 		partition, layout := unkeyed, topic.Layout
 		if request.Partition != nil {

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/record"
 )
 
@@ -54,7 +55,12 @@ func (m *message) letter(queue, topic string) record.Record {
 	letter := m.body.Record
 	// One that is another queue's dead letter must not grow without bound.
 	own, _ := record.SplitHeaders(letter.Headers)
-	letter.Headers = append(slices.Clip(own),
+	own = slices.Clone(own)
+	// Format 1 stored keys that are not UTF-8, and the dead-letter topic would refuse them.
+	for i := range own {
+		own[i].Key = limits.ValidText(own[i].Key)
+	}
+	letter.Headers = append(own,
 		record.Header{Key: queueHeader, Value: []byte(queue)},
 		record.Header{Key: topicHeader, Value: []byte(topic)},
 		record.Header{Key: partitionHeader, Value: strconv.AppendInt(nil, int64(m.origin.partition), 10)},
