@@ -6,8 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"strconv"
+	"strings"
 	"syscall"
 )
 
@@ -38,6 +40,17 @@ func (e Env) Bind(ctx context.Context, listen, advertise string) (net.Listener, 
 		return nil, "", fmt.Errorf("cannot tell which address to advertise: %w", err)
 	}
 	return listener, net.JoinHostPort(host, strconv.Itoa(bound.Port)), nil
+}
+
+// Bracketed adds the brackets that an IPv6 address lacks if it has been joined to the port of
+// listen with a colon, as Kubernetes does with $(POD_IP):7650. Any other address is returned as it is.
+func Bracketed(addr, listen string) string {
+	_, port, _ := net.SplitHostPort(listen)
+	host, ok := strings.CutSuffix(addr, ":"+port)
+	if _, err := netip.ParseAddr(host); !ok || err != nil {
+		return addr
+	}
+	return net.JoinHostPort(host, port)
 }
 
 // CheckAddress refuses what cannot be dialled as host:port.
