@@ -43,6 +43,10 @@ func (s *Server) takePart(ctx context.Context) error {
 			s.guard.KeepAdmin(ctx)
 			return nil
 		})
+		group.Go(func() error {
+			s.guard.FollowBookies(ctx, s.pool)
+			return nil
+		})
 		return s.mirror.Run(ctx, func(state *meta.State, update *metaapi.Update) {
 			s.partitions.Observe(ctx, state, update)
 			s.groups.Observe(ctx, state, update)

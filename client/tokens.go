@@ -16,9 +16,10 @@ const tokenBytes = 512
 // TokenSettings says what the bearer of a token may do. They cannot be changed:
 // make another token, and revoke this one.
 type TokenSettings struct {
-	// Each right covers the topics and groups whose names begin with one of its
-	// prefixes, so "" covers all. Admin includes the other two. Operating the
-	// cluster and managing tokens take Admin on "".
+	// Each right lists the topics, groups and queues that it covers. "orders" is that
+	// name alone, "orders*" is every name that begins so, and "*" is everything, as is "".
+	// Admin includes the other two. Operating the cluster and managing tokens take
+	// Admin on "*". ListTokens gives the exact names first.
 	Produce, Consume, Admin []string
 	// The rates are in bytes a second at each broker: at least 1,024, or 0 for no
 	// limit. A producer or reader that would go faster is slowed, and does not fail.
@@ -44,6 +45,29 @@ func (cfg Config) checkToken() error {
 	return nil
 }
 
+// splitRight parts a right into the protocol's exact names and prefixes.
+func splitRight(patterns []string) (names, prefixes []string) {
+	for _, pattern := range patterns {
+		if prefix, ok := strings.CutSuffix(pattern, "*"); ok || pattern == "" {
+			prefixes = append(prefixes, prefix)
+		} else {
+			names = append(names, pattern)
+		}
+	}
+	return names, prefixes
+}
+
+func joinRight(names, prefixes []string) []string {
+	for _, prefix := range prefixes {
+		names = append(names, prefix+"*")
+	}
+	return names
+}
+
+func countNames(t *brokerapi.Token) int {
+	return len(t.ProduceNames) + len(t.ConsumeNames) + len(t.AdminNames)
+}
+
 // CreateToken makes a token, and returns the secret for Config.Token. The secret
 // is drawn here and only its hash is sent, so it cannot be had again. It works at
 // every broker at once. The error is ErrTokenExists only if the token is another's,
@@ -54,17 +78,23 @@ func (cfg Config) checkToken() error {
 func (c *Client) CreateToken(ctx context.Context, name string, settings TokenSettings) (secret string, err error) {
 	secret = trust.NewToken()
 	hash := trust.HashToken(secret)
-	token := &brokerapi.Token{
-		Name: name, Produce: settings.Produce, Consume: settings.Consume, Admin: settings.Admin,
-		ProduceRate: settings.ProduceRate, ConsumeRate: settings.ConsumeRate,
-	}
+	token := &brokerapi.Token{Name: name, ProduceRate: settings.ProduceRate, ConsumeRate: settings.ConsumeRate}
+	token.ProduceNames, token.Produce = splitRight(settings.Produce)
+	token.ConsumeNames, token.Consume = splitRight(settings.Consume)
+	token.AdminNames, token.Admin = splitRight(settings.Admin)
+	var made *brokerapi.Token
 	doubtful := false
-	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
-		_, err := b.CreateToken(ctx, token, hash[:])
+	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
+		made, err = b.CreateToken(ctx, token, hash[:])
 		doubtful = doubtful || err != nil && mayHaveWorked(err)
 		return err
 	})
 	switch {
+	case err == nil && countNames(made) < countNames(token):
+		// A broker of format 1 drops the fields that it does not know.
+		return "", errors.Join(
+			errorf(ErrInvalid, "a right on an exact name needs cluster format 2, and the broker has not been upgraded"),
+			c.RevokeToken(ctx, name))
 	case err == nil:
 		return secret, nil
 	case doubtful && !errors.Is(err, ErrTokenExists) && !errors.Is(err, ErrInvalid):
@@ -82,7 +112,10 @@ func (c *Client) ListTokens(ctx context.Context) ([]Token, error) {
 	})
 	return convert(tokens, func(t *brokerapi.Token) Token {
 		return Token{Name: t.Name, ID: t.ID, Revoked: t.Revoked, TokenSettings: TokenSettings{
-			Produce: t.Produce, Consume: t.Consume, Admin: t.Admin, ProduceRate: t.ProduceRate, ConsumeRate: t.ConsumeRate,
+			Produce:     joinRight(t.ProduceNames, t.Produce),
+			Consume:     joinRight(t.ConsumeNames, t.Consume),
+			Admin:       joinRight(t.AdminNames, t.Admin),
+			ProduceRate: t.ProduceRate, ConsumeRate: t.ConsumeRate,
 		}}
 	}), err
 }

@@ -29,10 +29,10 @@ func (f *fixture) rules() []rule {
 	ctx := f.t.Context()
 	var (
 		stranger = rights{Admin: on("payroll", "orders2", "rders")}
-		producer = rights{Produce: on("ord")}
+		producer = rights{Produce: on("ord*")}
 		consumer = rights{Consume: on("orders")}
 		member   = rights{Consume: on("orders", "crew")}
-		manager  = rights{Admin: on("new")}
+		manager  = rights{Admin: on("new*")}
 		taker    = rights{Consume: on("jobs")}
 		foreman  = rights{Admin: on("jobs")}
 		operator = rights{Admin: on("")}

@@ -13,7 +13,7 @@ func TestSigningInShowsWhatTheTokenAllows(t *testing.T) {
 		c.create(topic, 1)
 		c.send(topic, 0, numbered(0, 1)...)
 	}
-	shop, err := c.client.CreateToken(t.Context(), "shop", client.TokenSettings{Produce: []string{"shop."}, Consume: []string{"shop.orders"}})
+	shop, err := c.client.CreateToken(t.Context(), "shop", client.TokenSettings{Produce: []string{"shop.*"}, Consume: []string{"shop.orders"}})
 	check(t, err)
 
 	tab := openTab(t, c.console()+"#/topics/bank.loans", "status of 401", "status of 403")

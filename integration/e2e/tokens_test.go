@@ -47,7 +47,7 @@ func TestTokens(t *testing.T) {
 		return got
 	}
 	c.Command(t, "topic", "create", "orders").Output()
-	secret := c.Command(t, "token", "create", "shop", "--produce", "orders", "--produce", "x", "--consume", "", "--produce-rate", "1mib").Output()
+	secret := c.Command(t, "token", "create", "shop", "--produce", "orders", "--produce", "x*", "--consume", "*", "--produce-rate", "1mib").Output()
 	shop, wrong := tokenFile(t, secret), trust.NewToken()
 
 	for _, text := range fromWindows(secret) {
@@ -58,8 +58,8 @@ func TestTokens(t *testing.T) {
 	}
 	wantText(t, run("consume", "orders", "--group", "g", "--until-end", shop).Stdout, "lamp\nlamp\n")
 	wantParts(t, run("token", "list", "--json").Stdout,
-		`{"name":"shop","produce":["orders","x"],"consume":[""],"admin":[],"produce_rate":1048576,"consume_rate":0,"revoked":false}`)
-	wantParts(t, run("token", "list").Stdout, "orders,x ", " '' ", "1MiB/s")
+		`{"name":"shop","produce":["orders","x*"],"consume":["*"],"admin":[],"produce_rate":1048576,"consume_rate":0,"revoked":false}`)
+	wantParts(t, run("token", "list").Stdout, "orders,x* ", " * ", "1MiB/s")
 
 	wantError(t, run("topic", "delete", "orders", "--yes", shop), 1, `token "shop" may not administer topic "orders"`)
 	wantError(t, run("topic", "list", tokenFile(t, wrong)), 1, "not one of this cluster's")
@@ -72,7 +72,7 @@ func TestTokens(t *testing.T) {
 	wantError(t, run("topic", "list", tokenFile(t, secret+wrong)), 2, "more than a token")
 	wantError(t, run("token", "create", "idle"), 2, "--produce")
 	wantError(t, run("token", "create", "shop", "--admin", "x"), 1, "already exists")
-	wantError(t, run("token", "create", "wild", "--admin", "*"), 2, "no wildcards")
+	wantError(t, run("token", "create", "wild", "--admin", "a*b"), 2, "only wildcard")
 	wantError(t, run("token", "revoke", wrong), 1, "no token has that name")
 
 	unwritable, err := os.Open(os.DevNull)

@@ -174,10 +174,10 @@ func (s *State) TokenNamed(name string) (latest *metaapi.Token) {
 	return latest
 }
 
-// Tokens returns the tokens in order of name, then of id.
+// Tokens returns the tokens in order of name, then of id, then of hash.
 func (s *State) Tokens() []*metaapi.Token {
 	return slices.SortedFunc(maps.Values(s.tokens), func(a, b *metaapi.Token) int {
-		return cmp.Or(strings.Compare(a.Name, b.Name), cmp.Compare(a.ID, b.ID))
+		return cmp.Or(strings.Compare(a.Name, b.Name), cmp.Compare(a.ID, b.ID), strings.Compare(a.Hash, b.Hash))
 	})
 }
 

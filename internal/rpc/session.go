@@ -189,7 +189,7 @@ func (s *session) handle(ctx context.Context, t *turn, r *request) (reply *encod
 	}()
 	reply = newEncoder()
 	// Generated code encodes whatever goes wrong into the reply.
-	_, _ = handler.Process(ctx, seq, args, reply)
+	_, _ = handler.Process(withBearer(ctx, args), seq, args, reply)
 	return reply
 }
 

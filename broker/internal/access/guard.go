@@ -1,16 +1,17 @@
 // Package access decides who may make each call of the public protocol, and how fast.
 //
 // A connection keeps only the hash of its token, and every call looks that up in
-// the mirror, so a revocation needs no list of connections. A call is checked at
-// the broker that the client reached; what that forwards comes from a node, and
-// passes. A refusal comes before the call has any effect, and names nothing that
-// the caller did not.
+// the mirror, so a revocation needs no list of connections. Rights and rates are
+// checked at the broker that the client reached. What that forwards names the token,
+// and the next broker checks only that it is still in force. A refusal comes before
+// the call has any effect, and names nothing that the caller did not.
 package access
 
 import (
 	"context"
 	"encoding/hex"
 	"log/slog"
+	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/semaphore"
@@ -37,6 +38,8 @@ type Guard struct {
 	trusted *metaapi.Token
 	inquiry inquiry
 	meters  meters
+	// reported holds, as keys, the hashes that bookies have reported as revoked.
+	reported sync.Map
 	// holding is the room for writes that wait for their rates.
 	holding *semaphore.Weighted
 }
@@ -87,8 +90,11 @@ func (g *Guard) Authenticate(ctx context.Context, secret string) error {
 // identify returns the caller's token, if that is in force.
 func (g *Guard) identify(ctx context.Context) (*metaapi.Token, error) {
 	caller := rpc.CallerOf(ctx)
-	if g.credentials == nil || caller != nil && caller.Node {
+	if g.credentials == nil {
 		return g.trusted, nil
+	}
+	if caller != nil && caller.Node {
+		return g.identifyForwarded(ctx)
 	}
 	var hash *[32]byte
 	if caller != nil {
@@ -98,29 +104,58 @@ func (g *Guard) identify(ctx context.Context) (*metaapi.Token, error) {
 		g.metrics.noToken.Inc()
 		return nil, fault.New(fault.Unauthenticated, "the cluster needs a token, and none was given")
 	}
-	token := g.lookUp(*hash)
-	if token == nil {
-		sure := g.inquire(ctx, *hash)
-		if token = g.lookUp(*hash); token == nil && !sure {
-			return nil, fault.New(fault.Unavailable, "the broker does not know the token, and cannot reach the metastore")
-		}
+	token, err := g.inForce(ctx, *hash)
+	if err != nil {
+		return nil, err
 	}
-	switch {
-	case token == nil:
-		g.metrics.unknownToken.Inc()
-		return nil, fault.New(fault.Unauthenticated, "the token is not one of this cluster's")
-	case token.Revoked:
-		return nil, g.refuseRevoked()
+	if token == nil {
+		return nil, fault.New(fault.Unavailable, "the broker does not know the token, and cannot reach the metastore")
 	}
 	caller.Admit()
 	return token, nil
 }
 
-func (g *Guard) lookUp(hash trust.Hash) (token *metaapi.Token) {
+// identifyForwarded is identify for a node's call. The broker that forwarded it has checked rights
+// and rates, but may be cut off from the metastore, and so not know that the token is revoked.
+func (g *Guard) identifyForwarded(ctx context.Context) (*metaapi.Token, error) {
+	hash := rpc.BearerOf(ctx)
+	if hash == nil {
+		return g.trusted, nil
+	}
+	token, err := g.inForce(ctx, *hash)
+	if err != nil || token == nil || token == g.trusted {
+		return g.trusted, err
+	}
+	return &metaapi.Token{Hash: token.Hash, Admin: g.trusted.Admin}, nil
+}
+
+// inForce returns the token that has a hash, or the reason to refuse it. It returns
+// neither if the broker does not know the token and cannot reach the metastore.
+func (g *Guard) inForce(ctx context.Context, hash trust.Hash) (*metaapi.Token, error) {
+	token, restoring := g.lookUp(hash)
+	sure := true
+	if token == nil && !restoring {
+		sure = g.inquire(ctx, hash)
+		token, restoring = g.lookUp(hash)
+	}
+	switch {
+	case token != nil && g.isRevoked(token):
+		return nil, g.refuseRevoked()
+	case restoring:
+		return g.duringRestore(hash)
+	case token == nil && sure:
+		g.metrics.unknownToken.Inc()
+		return nil, fault.New(fault.Unauthenticated, "the token is not one of this cluster's")
+	}
+	return token, nil
+}
+
+// lookUp returns the mirror's record of a token, or nil, and whether the mirror is of an unfinished restore.
+func (g *Guard) lookUp(hash trust.Hash) (token *metaapi.Token, restoring bool) {
 	var text [2 * len(hash)]byte
 	hex.Encode(text[:], hash[:])
-	g.mirror.View(func(s *meta.State) { token = s.Token(string(text[:])) })
-	return token
+	g.mirror.View(func(s *meta.State) { token, restoring = s.Token(string(text[:])), s.Cluster().Restoring })
+	return token, restoring
 }
 
 // confirm is for the end of a wait: it fails if the token has been revoked since it was identified.
@@ -129,7 +164,7 @@ func (g *Guard) confirm(token *metaapi.Token) (err error) {
 		return nil
 	}
 	g.mirror.View(func(s *meta.State) {
-		if revoked(s, token) {
+		if g.revoked(s, token) {
 			err = g.refuseRevoked()
 		}
 	})
@@ -142,7 +177,7 @@ func (g *Guard) refuseRevoked() error {
 }
 
 // revoked is also true of a token that a restore from backup has taken away.
-func revoked(s *meta.State, token *metaapi.Token) bool {
+func (g *Guard) revoked(s *meta.State, token *metaapi.Token) bool {
 	now := s.Token(token.Hash)
-	return now == nil || now.Revoked
+	return now == nil || g.isRevoked(now)
 }

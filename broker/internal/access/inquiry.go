@@ -77,7 +77,8 @@ func (g *Guard) KeepAdmin(ctx context.Context) {
 		return
 	}
 	for backoff.Sleep(ctx, backoff.UntilBeat(seedInterval)) {
-		if admin, ok := g.credentials.AdminHash(); ok && g.mirror.InTouch() && g.lookUp(admin) == nil {
+		admin, ok := g.credentials.AdminHash()
+		if token, restoring := g.lookUp(admin); ok && token == nil && !restoring && g.mirror.InTouch() {
 			g.seed(ctx, admin)
 		}
 	}

@@ -18,7 +18,7 @@ func (g *Guard) IssueProducer(ctx context.Context, floor int64) (int64, error) {
 	if err != nil {
 		return 0, err
 	}
-	if len(t.Produce)+len(t.Admin) == 0 {
+	if len(t.Produce)+len(t.ProduceNames)+len(t.Admin)+len(t.AdminNames) == 0 {
 		return 0, g.forbid(t, "produce")
 	}
 	return g.next.IssueProducer(ctx, floor)

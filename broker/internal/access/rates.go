@@ -81,7 +81,7 @@ func (g *Guard) hold(ctx context.Context, t *metaapi.Token, d time.Duration, wai
 	began := time.Now()
 	bounded, cancel := context.WithTimeout(ctx, d)
 	defer cancel()
-	rpc.Park(ctx, func() { _ = g.mirror.Await(bounded, func(s *meta.State) bool { return revoked(s, t) }) })
+	rpc.Park(ctx, func() { _ = g.mirror.Await(bounded, func(s *meta.State) bool { return g.revoked(s, t) }) })
 	waited.Add(time.Since(began).Seconds())
 	if ctx.Err() != nil {
 		return fault.New(fault.Unavailable, "the connection ended while the call waited for its token's rate")

@@ -2,6 +2,7 @@ package access
 
 import (
 	"context"
+	"slices"
 	"strings"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
@@ -25,18 +26,18 @@ const everything = ""
 
 // has reports whether a token has a right on the name of a topic or group.
 func has(t *metaapi.Token, r right, name string) bool {
-	return covers(t.Admin, name) ||
-		(r == produce || r == see) && covers(t.Produce, name) ||
-		(r == consume || r == see) && covers(t.Consume, name)
+	return covers(t.AdminNames, t.Admin, name) ||
+		(r == produce || r == see) && covers(t.ProduceNames, t.Produce, name) ||
+		(r == consume || r == see) && covers(t.ConsumeNames, t.Consume, name)
 }
 
-func covers(prefixes []string, name string) bool {
+func covers(names, prefixes []string, name string) bool {
 	for _, prefix := range prefixes {
 		if strings.HasPrefix(name, prefix) {
 			return true
 		}
 	}
-	return false
+	return slices.Contains(names, name)
 }
 
 func (g *Guard) forbid(t *metaapi.Token, format string, args ...any) error {
@@ -74,7 +75,7 @@ func allowTopics[Item interface{ GetTopic() string }](ctx context.Context, g *Gu
 func (g *Guard) allowCluster(ctx context.Context, r right) error {
 	t, err := g.identify(ctx)
 	if err == nil && !has(t, r, everything) {
-		return g.forbid(t, "%s the cluster, which takes a right on the empty prefix", r)
+		return g.forbid(t, "%s the cluster, which takes a right on '*'", r)
 	}
 	return err
 }

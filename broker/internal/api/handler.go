@@ -76,8 +76,10 @@ func (h *Handler) sync(ctx context.Context) bool {
 	return h.Mirror.Sync(ctx) == nil
 }
 
+// peer returns a client of another broker. Its calls name the token of their context's caller,
+// so that one which only that broker knows to be revoked is refused.
 func (h *Handler) peer(addr string) *brokerapi.BrokerClient {
-	return brokerapi.NewBrokerClient(h.Peers.Conn(addr))
+	return brokerapi.NewBrokerClient(rpc.Forwarder{Conn: h.Peers.Conn(addr)})
 }
 
 // forwardFault is the error of a forwarded call that failed as a whole.

@@ -63,7 +63,7 @@ func (h *Handler) forwardLease(ctx context.Context, s seat, request brokerapi.Le
 		}
 	})
 	if err == nil && ctx.Err() != nil && len(leased.Jobs) > 0 {
-		_, _ = h.Settle(steady, Release(leased)) // If this fails, the leases expire.
+		_, _ = h.Settle(rpc.AsNode(steady), Release(leased)) // If this fails, the leases expire.
 		leased.Jobs = nil
 	}
 	return leased, err

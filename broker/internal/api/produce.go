@@ -54,7 +54,7 @@ func (h *Handler) produce(ctx context.Context, request *brokerapi.ProduceRequest
 	var forwards sync.WaitGroup
 	for addr, share := range elsewhere {
 		forwards.Add(1)
-		h.forwardProduce(addr, share, request.Acks, receipts, forwards.Done)
+		h.forwardProduce(ctx, addr, share, request.Acks, receipts, forwards.Done)
 	}
 	rpc.Release(ctx)
 
@@ -88,17 +88,21 @@ func batchFault(err error) *fault.Error {
 	if errors.Is(err, record.ErrTooLarge) {
 		return fault.New(fault.TooLarge, "%v", err)
 	}
+	if errors.Is(err, record.ErrHeaderKey) {
+		return fault.New(fault.Invalid, "%v", err)
+	}
 	return fault.New(fault.CorruptBatch, "%v", err)
 }
 
 // forwardProduce sends a share without waiting, and fills in its receipts before
 // it calls done.
 func (h *Handler) forwardProduce(
-	addr string, share *share[*brokerapi.PartitionBatch], acks brokerapi.Acks, receipts []*brokerapi.Receipt, done func(),
+	ctx context.Context, addr string, share *share[*brokerapi.PartitionBatch], acks brokerapi.Acks,
+	receipts []*brokerapi.Receipt, done func(),
 ) {
 	args := &brokerapi.BrokerProduceArgs{Request: &brokerapi.ProduceRequest{Batches: share.items, Acks: acks, Direct: true}}
 	var result brokerapi.BrokerProduceResult
-	h.Peers.Conn(addr).Go("produce", args, &result, func(err error) {
+	h.Peers.Conn(addr).Go("produce", rpc.Forwarding(ctx, args), &result, func(err error) {
 		defer done()
 		failure := result.Error
 		if errors.Is(err, rpc.ErrNotSent) {

@@ -12,6 +12,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/rpc"
 )
 
 // Authenticate accepts anybody. Callers are checked by the guard in front.
@@ -25,6 +26,17 @@ func (h *Handler) CreateToken(ctx context.Context, t *brokerapi.Token, hash []by
 	token := &metaapi.Token{
 		Hash: hex.EncodeToString(hash), Name: t.Name,
 		Produce: t.Produce, Consume: t.Consume, Admin: t.Admin, ProduceRate: t.ProduceRate, ConsumeRate: t.ConsumeRate,
+		ProduceNames: t.ProduceNames, ConsumeNames: t.ConsumeNames, AdminNames: t.AdminNames,
+	}
+	if len(t.ProduceNames)+len(t.ConsumeNames)+len(t.AdminNames) > 0 {
+		if !h.sync(ctx) {
+			return nil, errNoMetastore()
+		}
+		var refusal *metaapi.MetaError
+		h.Mirror.View(func(s *meta.State) { refusal = s.Require(2, "a right on an exact name") })
+		if refusal != nil {
+			return nil, metastoreFault(refusal)
+		}
 	}
 	if _, err := h.command(ctx, &metaapi.Command{CreateToken: &metaapi.CreateToken{Token: token}}); err != nil {
 		return nil, err
@@ -37,6 +49,7 @@ func publicToken(t *metaapi.Token) *brokerapi.Token {
 	return &brokerapi.Token{
 		Name: t.Name, ID: t.ID, Revoked: t.Revoked,
 		Produce: t.Produce, Consume: t.Consume, Admin: t.Admin, ProduceRate: t.ProduceRate, ConsumeRate: t.ConsumeRate,
+		ProduceNames: t.ProduceNames, ConsumeNames: t.ConsumeNames, AdminNames: t.AdminNames,
 	}
 }
 
@@ -49,13 +62,16 @@ func (h *Handler) ListTokens(ctx context.Context) ([]*brokerapi.Token, error) {
 	tokens := []*brokerapi.Token{}
 	h.Mirror.View(func(s *meta.State) {
 		for _, t := range s.Tokens() {
-			tokens = append(tokens, publicToken(t))
+			// A record without a name only bars a hash.
+			if t.Name != "" {
+				tokens = append(tokens, publicToken(t))
+			}
 		}
 	})
 	return tokens, nil
 }
 
-// RevokeToken revokes a token, and waits until every live broker knows.
+// RevokeToken revokes a token, and waits until the bookies and every live broker know.
 func (h *Handler) RevokeToken(ctx context.Context, name string, id int64) error {
 	if !h.sync(ctx) {
 		return errNoMetastore()
@@ -75,8 +91,14 @@ func (h *Handler) RevokeToken(ctx context.Context, name string, id int64) error 
 	if _, err := h.command(ctx, &metaapi.Command{RevokeToken: &metaapi.RevokeToken{Hash: token.Hash}}); err != nil {
 		return err
 	}
-	if behind := h.catchUp(ctx); len(behind) > 0 {
+	unkept := h.tellBookies(ctx, token.Hash)
+	// The caller may have revoked its own token.
+	if behind := h.catchUp(rpc.AsNode(ctx)); len(behind) > 0 {
 		return fault.Unknown(fault.New(fault.Unavailable, "token %q is revoked, but %s may not know yet", name, strings.Join(behind, ", ")))
+	}
+	if unkept != nil {
+		return fault.Unknown(fault.New(fault.Unavailable,
+			"token %q is revoked, but no bookie has recorded that, so a restore could undo it: %v", name, unkept))
 	}
 	return nil
 }

@@ -112,9 +112,10 @@ func (c *Controller) Over() <-chan struct{} { return c.over }
 
 // Run does the controller's own work until ctx ends.
 func (c *Controller) Run(ctx context.Context) {
-	c.finishRestore(ctx)
 	var wg sync.WaitGroup
 	defer wg.Wait()
+	wg.Go(func() { c.shareRevocations(ctx) })
+	c.finishRestore(ctx)
 	wg.Go(func() { c.repair(ctx) })
 	timer := time.NewTimer(tick)
 	defer timer.Stop()

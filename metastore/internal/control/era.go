@@ -22,11 +22,11 @@ func (c *Controller) Restoring() (restoring bool) {
 // backup may have been restored before, and only the bookies can tell.
 func (c *Controller) finishRestore(ctx context.Context) {
 	for began := time.Now(); c.Restoring() && backoff.Sleep(ctx, tick); {
+		// Whatever fails is tried again at the next tick.
+		_, _, _ = c.judge(ctx), c.regroup(ctx), c.upgrade(ctx)
 		var era int64
 		var silent []string
 		c.view(func(s *meta.State) { era, silent = nextEra(s, c.liveness) })
-		// Whatever fails is tried again at the next tick.
-		_, _, _ = c.judge(ctx), c.regroup(ctx), c.upgrade(ctx)
 		if len(silent) == 0 && time.Since(began) >= gatherTime &&
 			c.command(ctx, &metaapi.Command{BeginEra: &metaapi.BeginEra{Era: era}}) == nil {
 			c.logger.Info("the restore is complete", "era", era)
@@ -35,11 +35,11 @@ func (c *Controller) finishRestore(ctx context.Context) {
 }
 
 // nextEra returns the era after all that have been heard of, and the addresses
-// of the bookies that have not been heard from.
+// of the bookies that have not been heard from, or whose revoked tokens have not.
 func nextEra(s *meta.State, live *liveness) (era int64, silent []string) {
 	era = meta.Era(s.Cluster().Sequence)
 	for _, bookie := range s.Nodes(metaapi.Role_BOOKIE) {
-		if p := live.pulses[bookie.ID]; p != nil {
+		if p := live.pulses[bookie.ID]; p != nil && live.collected(s, p.node) {
 			era = max(era, p.era)
 		} else {
 			silent = append(silent, bookie.Address)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/metastore/internal/machine"
@@ -40,6 +41,10 @@ func (c *Controller) Heartbeat(ctx, link context.Context, beat *metaapi.Heartbea
 	if refusal != nil {
 		return nil, refusal
 	}
+	if beat.Unreached {
+		orders.Probing = true
+		c.probe(beat.Node)
+	}
 	if registered {
 		return orders, nil
 	}
@@ -53,6 +58,13 @@ func (c *Controller) Heartbeat(ctx, link context.Context, beat *metaapi.Heartbea
 		c.logger.Info("a node is up", describe(beat.Node)...)
 	}
 	return orders, nil
+}
+
+// probe calls a bookie at its advertised address. The call's arrival is all that matters, and
+// the bookie asks for another with each heartbeat until one arrives.
+func (c *Controller) probe(bookie *metaapi.Node) {
+	args := &bookieapi.BookieProbeArgs{Bookie: bookie.ID}
+	c.pool.Conn(bookie.Address).Go("probe", args, new(bookieapi.BookieProbeResult), func(error) {})
 }
 
 // heedHangUp has the controller woken when a link closes, so that rest delays no verdict.

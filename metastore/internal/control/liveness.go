@@ -44,6 +44,8 @@ type liveness struct {
 	deaths map[string]deaths
 	// asked holds when an operator last asked after a drain that was not done.
 	asked map[string]time.Time
+	// exchanges are by bookie.
+	exchanges map[string]exchange
 	// regrouped is a version that came after the last change to the Raft group;
 	// regrouping, until there is one.
 	regrouped int64
@@ -81,6 +83,7 @@ func newLiveness(now time.Time) *liveness {
 	return &liveness{
 		began: now, start: now, looked: now,
 		pulses: make(map[string]*pulse), deaths: make(map[string]deaths), asked: make(map[string]time.Time),
+		exchanges: make(map[string]exchange),
 	}
 }
 
@@ -212,6 +215,7 @@ func (l *liveness) judge(nodes []*metaapi.Node, now time.Time) []*metaapi.Node {
 	maps.DeleteFunc(l.pulses, func(id string, p *pulse) bool {
 		return now.Sub(p.at) > silenceLimit && !slices.ContainsFunc(nodes, func(n *metaapi.Node) bool { return n.ID == id })
 	})
+	maps.DeleteFunc(l.exchanges, func(id string, _ exchange) bool { return l.pulses[id] == nil })
 	maps.DeleteFunc(l.asked, func(id string, _ time.Time) bool { return !l.watched(id, now) })
 	maps.DeleteFunc(l.deaths, func(_ string, d deaths) bool { return now.Sub(d.last) > deathMemory })
 

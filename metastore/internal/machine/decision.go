@@ -92,7 +92,7 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 	case c.CreateToken != nil:
 		return d.createToken(c.CreateToken.Token)
 	case c.RevokeToken != nil:
-		d.revokeToken(d.state.Token(c.RevokeToken.Hash))
+		d.revokeHash(c.RevokeToken.Hash)
 	case c.SeedAdmin != nil:
 		return d.seedAdmin(c.SeedAdmin.Hash)
 	case c.CreateQueue != nil:

@@ -11,8 +11,8 @@ import (
 
 const (
 	adminName = "admin"
-	// maxPrefixes bounds what a broker looks through at every call.
-	maxPrefixes = 100
+	// maxRights bounds the names and prefixes that a broker looks through at every call.
+	maxRights = 100
 	// A rate below this is more likely a size without its unit.
 	leastRate = 1 << 10
 )
@@ -50,13 +50,19 @@ func checkToken(t *metaapi.Token) refusal {
 		return invalid("%v", err)
 	}
 	prefixes := slices.Concat(t.Produce, t.Consume, t.Admin)
-	if len(prefixes) < 1 || len(prefixes) > maxPrefixes {
-		return invalid("a token has rights on 1 to %d prefixes, not %d", maxPrefixes, len(prefixes))
+	names := slices.Concat(t.ProduceNames, t.ConsumeNames, t.AdminNames)
+	if count := len(prefixes) + len(names); count < 1 || count > maxRights {
+		return invalid("a token has rights on 1 to %d names and prefixes, not %d", maxRights, count)
+	}
+	for _, name := range names {
+		if limits.CheckName("topic", name) != nil {
+			return invalid("nothing can be named %.64q; the only wildcard is a * that ends a prefix", name)
+		}
 	}
 	for _, prefix := range prefixes {
 		// Dots alone begin names, though they are not names.
 		if prefix != "" && prefix != "." && prefix != ".." && limits.CheckName("topic", prefix) != nil {
-			return invalid("no name can begin with %.64q; a prefix has no wildcards, and the empty one covers every name", prefix)
+			return invalid("no name can begin with %.64q; a prefix has no wildcards within it", prefix)
 		}
 	}
 	for _, rate := range []int64{t.ProduceRate, t.ConsumeRate} {
@@ -72,6 +78,16 @@ func checkHash(hash string) refusal {
 		return invalid("a token's hash is the %d bytes of a SHA-256", sha256.Size)
 	}
 	return nil
+}
+
+// revokeHash also bars a hash that no token has. Such a token was made and revoked after the
+// backup that the metadata comes from, and a broker's old admin.sha256 would make it again.
+func (d *decision) revokeHash(hash string) {
+	token := d.state.Token(hash)
+	if token == nil && d.state.Format() >= 2 && checkHash(hash) == nil {
+		token = &metaapi.Token{Hash: hash}
+	}
+	d.revokeToken(token)
 }
 
 func (d *decision) revokeToken(t *metaapi.Token) {

@@ -32,7 +32,9 @@ func TestATokensNameIsFreedByRevokingAndItsSecretNever(t *testing.T) {
 	s.refused(mint("app", "1", "a"), metaapi.Code_INVALID, "used before")
 	s.twice(mint("app", "2", "b"))
 	s.idle(revoke("1"))
-	s.idle(revoke("3"))
+	s.twice(revoke("3"))
+	s.refused(mint("late", "3", "a"), metaapi.Code_INVALID, "used before")
+	s.idle(seedAdmin("3"))
 	equal(s, "the name's token", s.TokenNamed("app"), s.Token(hash("2")))
 	equal(s, "its being revoked", s.Token(hash("2")).Revoked, false)
 }

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -34,17 +33,19 @@ func newTokenCreate() *cobra.Command {
 		Short: "Make a token, and print its secret this once",
 		Long: `Make a token, and print its secret this once.
 
-A right covers the topics, groups and queues whose names begin with its prefix, so '' covers all.`,
+A right is on topics, groups and queues. orders is that name alone, 'orders*' is every
+name that begins so, and '*' is everything. Quote a * to keep it from the shell.`,
 		Example: `  quire token create shop --produce orders --produce-rate 10MiB > shop.token
-  quire token create billing --consume orders --consume billing > billing.token`,
+  quire token create billing --consume orders --consume 'billing*' > billing.token`,
 		Args:              takesTokenName,
 		ValidArgsFunction: cobra.NoFileCompletions,
 	}
 	var settings client.TokenSettings
 	flags := cmd.Flags()
-	flags.StringArrayVar(&settings.Produce, "produce", nil, "may write to the topics that begin with `PREFIX`; repeatable")
-	flags.StringArrayVar(&settings.Consume, "consume", nil, "may read the topics, join the groups and work on the queues that begin with `PREFIX`; repeatable")
-	flags.StringArrayVar(&settings.Admin, "admin", nil, "may also create, change and delete what begins with `PREFIX`; repeatable")
+	flags.StringArrayVar(&settings.Produce, "produce", nil, "may write to the topic `NAME`, or to those that match 'PREFIX*'; repeatable")
+	flags.StringArrayVar(&settings.Consume, "consume", nil,
+		"may read the topic, join the group and work on the queue `NAME`, or 'PREFIX*'; repeatable")
+	flags.StringArrayVar(&settings.Admin, "admin", nil, "may also create, change and delete `NAME`, or 'PREFIX*'; repeatable")
 	flags.Var(positive{(*units.Size)(&settings.ProduceRate)}, "produce-rate", "the most that it writes in a second at each broker (default no limit)")
 	flags.Var(positive{(*units.Size)(&settings.ConsumeRate)}, "consume-rate", "the most that it reads in a second at each broker (default no limit)")
 	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
@@ -110,14 +111,7 @@ type tokenSummary struct {
 }
 
 func (l tokenList) text(p *page) {
-	// Each prefix is spelled as a shell would give it to create.
-	spell := func(prefixes []string) string {
-		words := make([]string, len(prefixes))
-		for i, prefix := range prefixes {
-			words[i] = cmp.Or(prefix, "''")
-		}
-		return strings.Join(words, ",")
-	}
+	spell := func(right []string) string { return strings.Join(right, ",") }
 	rate := func(bytes int64) string {
 		if bytes == 0 {
 			return ""
