@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"errors"
 	"strings"
 	"time"
 
@@ -30,12 +31,25 @@ type DrainProgress struct {
 //
 // Config.Timeout bounds the time without an answer, not the drain. The cluster
 // goes on draining if the call ends early: call again to wait, or CancelDrain.
+// If the drain is cancelled meanwhile, the error is ErrInvalid.
 func (c *Client) Drain(ctx context.Context, node string, progress func(DrainProgress)) error {
 	var reported DrainProgress
+	// Every poll is a try of one call, so that none starts the drain again.
+	var call brokerapi.Call
 	for {
-		d, err := c.drainNode(ctx, node, false)
-		if err != nil {
+		var d *brokerapi.Drain
+		err := c.changeAs(ctx, &call, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
+			d, err = a.DrainNode(ctx, node, false, call)
 			return err
+		})
+		switch {
+		case errors.Is(err, ErrOutcomeUnknown) && reported.ID != "":
+			// The drain has outlasted the cluster's memory of the call that started it.
+			continue
+		case err != nil:
+			return err
+		case d.Cancelled:
+			return errorf(ErrInvalid, "the drain of %s has been cancelled", d.Address)
 		}
 		now := DrainProgress{roleName(d.Role), d.ID, d.Address, d.Remaining, d.RemainingBytes, d.Note}
 		if progress != nil && now != reported {
@@ -50,19 +64,12 @@ func (c *Client) Drain(ctx context.Context, node string, progress func(DrainProg
 	}
 }
 
-// CancelDrain lets a draining node take work again. End any call of Drain for
-// the node first, or that will start it afresh.
+// CancelDrain lets a draining node take work again.
 func (c *Client) CancelDrain(ctx context.Context, node string) error {
-	_, err := c.drainNode(ctx, node, true)
-	return err
-}
-
-func (c *Client) drainNode(ctx context.Context, node string, cancel bool) (d *brokerapi.Drain, err error) {
-	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
-		d, err = b.DrainNode(ctx, node, cancel)
+	return c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
+		_, err := a.DrainNode(ctx, node, true, call)
 		return err
 	})
-	return d, err
 }
 
 // A DeadNode is a bookie or metastore node that may be forgotten.
@@ -88,8 +95,8 @@ func (c *Client) Forget(ctx context.Context, node DeadNode) error {
 }
 
 func (c *Client) forgetNode(ctx context.Context, node string, confirm bool) (dead DeadNode, err error) {
-	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
-		f, err := b.ForgetNode(ctx, node, confirm)
+	err = c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
+		f, err := a.ForgetNode(ctx, node, confirm, call)
 		if err == nil {
 			dead = DeadNode{roleName(f.Role), f.ID, f.Address, convert(f.Losses, lossFrom)}
 		}

@@ -20,8 +20,8 @@ func (c *Client) MovePartition(ctx context.Context, topic string, partition int,
 	if err := found.checkPartition(partition); err != nil {
 		return err
 	}
-	return c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
-		return b.MovePartition(ctx, topic, found.ID, int32(partition), broker)
+	return c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
+		return a.MovePartition(ctx, topic, found.ID, int32(partition), broker, call)
 	})
 }
 

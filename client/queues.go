@@ -3,7 +3,6 @@ package client
 import (
 	"context"
 	"math"
-	"math/rand/v2"
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
@@ -94,10 +93,10 @@ func (c *Client) CreateQueue(ctx context.Context, name string, settings QueueSet
 	if err != nil {
 		return Queue{}, err
 	}
-	token := 1 + rand.Int64N(math.MaxInt64)
+	token := newID()
 	var queue Queue
-	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
-		q, err := b.CreateQueue(ctx, name, wanted, token)
+	err = c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
+		q, err := a.CreateQueue(ctx, name, wanted, token, call)
 		if err == nil {
 			queue = queueFrom(q)
 		}
@@ -134,11 +133,10 @@ func (c *Client) DescribeQueue(ctx context.Context, name string) (QueueDescripti
 }
 
 // RedriveQueue returns a queue's dead letters to it, and not to its topic's other readers,
-// with all their attempts anew. It returns how many; if it had to try again, that may
-// leave out those of the first try.
+// with all their attempts anew. It returns how many.
 func (c *Client) RedriveQueue(ctx context.Context, name string) (count int64, err error) {
-	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
-		count, err = b.RedriveQueue(ctx, name, 0)
+	err = c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
+		count, err = a.RedriveQueue(ctx, name, 0, call)
 		return err
 	})
 	return count, err
@@ -151,7 +149,9 @@ func (c *Client) DeleteQueue(ctx context.Context, name string) error {
 	if err != nil {
 		return err
 	}
-	return c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error { return b.DeleteQueue(ctx, name, queue.ID) })
+	return c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
+		return a.DeleteQueue(ctx, name, queue.ID, call)
+	})
 }
 
 func (c *Client) findQueue(ctx context.Context, name string) (Queue, error) {

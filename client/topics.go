@@ -2,8 +2,6 @@ package client
 
 import (
 	"context"
-	"math"
-	"math/rand/v2"
 	"strings"
 	"time"
 
@@ -66,10 +64,10 @@ func (c *Client) CreateTopic(ctx context.Context, name string, settings TopicSet
 	if err != nil {
 		return Topic{}, err
 	}
-	request := &brokerapi.CreateTopicRequest{Name: name, Token: 1 + rand.Int64N(math.MaxInt64), Settings: wanted}
+	request := &brokerapi.CreateTopicRequest{Name: name, Token: newID(), Settings: wanted}
 	var topic *brokerapi.Topic
-	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
-		topic, err = b.CreateTopic(ctx, request)
+	err = c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
+		topic, err = a.CreateTopic(ctx, request, call)
 		return err
 	})
 	return topicFrom(topic), err
@@ -90,8 +88,8 @@ func (c *Client) AlterTopic(ctx context.Context, name string, changes TopicSetti
 	}
 	request := &brokerapi.AlterTopicRequest{Topic: name, TopicID: topicFrom(route.Topic).ID, Settings: wanted}
 	var topic *brokerapi.Topic
-	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
-		topic, err = b.AlterTopic(ctx, request)
+	err = c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
+		topic, err = a.AlterTopic(ctx, request, call)
 		return err
 	})
 	return topicFrom(topic), err
@@ -111,8 +109,8 @@ func (c *Client) ResizeTopic(ctx context.Context, name string, partitions int) (
 		return Topic{}, err
 	}
 	var topic *brokerapi.Topic
-	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
-		topic, err = b.ResizeTopic(ctx, name, topicFrom(route.Topic).ID, int32(partitions))
+	err = c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
+		topic, err = a.ResizeTopic(ctx, name, topicFrom(route.Topic).ID, int32(partitions), call)
 		return err
 	})
 	return topicFrom(topic), err
@@ -126,8 +124,8 @@ func (c *Client) DeleteTopic(ctx context.Context, name string) error {
 	if err != nil {
 		return err
 	}
-	return c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
-		return b.DeleteTopic(ctx, name, topicFrom(route.Topic).ID)
+	return c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
+		return a.DeleteTopic(ctx, name, topicFrom(route.Topic).ID, call)
 	})
 }
 

@@ -15,6 +15,7 @@ import (
 
 func topicSubject(name string, part ...string) string { return subject("topic", name, part) }
 func groupSubject(name string, part ...string) string { return subject("group", name, part) }
+func memberSubject(group, member string) string       { return groupSubject(group, "member", member) }
 func queueSubject(name string) string                 { return meta.Subject("queue", name) }
 func tokenSubject(name string) string                 { return meta.Subject("token", name) }
 
@@ -62,8 +63,11 @@ func (l *locator) call(ctx context.Context, subject string) (*metaapi.Call, *fau
 		return nil, nil
 	}
 	given := givenCall(ctx)
-	return &metaapi.Call{ID: cmp.Or(given.ID, rand.Int64()|1), Index: cmp.Or(given.Index, l.index), Subject: subject}, nil
+	return &metaapi.Call{ID: cmp.Or(given.ID, newID()), Index: cmp.Or(given.Index, l.index), Subject: subject}, nil
 }
+
+// newID returns a random number that is not 0.
+func newID() int64 { return rand.Int64() | 1 }
 
 // change has the command of a client's call applied, at most once and not after a later change
 // of its subject. It returns the receipt of the try that was applied, which at format 1 has only a value.
@@ -77,14 +81,16 @@ func (l *locator) change(
 		return nil, err
 	}
 	var value int64
-	command, err := prepare()
-	if command = meta.Enclose(call, command); err == nil && command != nil {
-		value, err = l.command(ctx, command)
+	receipt, floor := l.recall(call)
+	if receipt == nil {
+		var command *metaapi.Command
+		command, err = prepare()
+		if command = meta.Enclose(call, command); err == nil && command != nil {
+			value, err = l.command(ctx, command)
+		}
+		// Even after an error: another try may be the very reason why this one could not be prepared.
+		receipt, floor = l.recall(call)
 	}
-	// An earlier try may be the very reason why this one could not be prepared.
-	var receipt *metaapi.Receipt
-	var floor int64
-	l.Mirror.View(func(s *meta.State) { receipt, floor = s.Receipt(call), s.ReceiptFloor() })
 	switch {
 	case receipt != nil && receipt.Refusal != nil:
 		return nil, metastoreFault(receipt.Refusal)
@@ -96,6 +102,12 @@ func (l *locator) change(
 		err = metastoreFault(meta.ForgottenCall())
 	}
 	return nil, forCaller(ctx, err)
+}
+
+// recall returns a call's receipt, or nil, and the floor of the receipts.
+func (h *Handler) recall(call *metaapi.Call) (receipt *metaapi.Receipt, floor int64) {
+	h.Mirror.View(func(s *meta.State) { receipt, floor = s.Receipt(call), s.ReceiptFloor() })
+	return receipt, floor
 }
 
 // forCaller keeps STALE_CALL from a client that has no Call to renew, and for which any retry is a new

@@ -27,7 +27,7 @@ func (h *Handler) Heartbeat(ctx context.Context, beat *brokerapi.Heartbeat) (*br
 	}
 	locator := locator{Handler: h, direct: beat.Direct}
 	if beat.Version == 0 {
-		if err := locator.join(ctx, beat); err != nil {
+		if err := locator.join(withCall(ctx, &brokerapi.Call{Index: beat.Index}), beat); err != nil {
 			return nil, err
 		}
 	}
@@ -49,7 +49,7 @@ func (h *Handler) Heartbeat(ctx context.Context, beat *brokerapi.Heartbeat) (*br
 	}
 	if coordinator == nil {
 		forward := *beat
-		forward.Direct = true
+		forward.Direct, forward.Index = true, cmp.Or(beat.Index, locator.index)
 		return forwarded(h.peer(addr).Heartbeat(ctx, &forward))
 	}
 	assignment, err := coordinator.Heartbeat(ctx, beat)
@@ -105,14 +105,30 @@ func (l *locator) join(ctx context.Context, beat *brokerapi.Heartbeat) *fault.Er
 	slices.Sort(member.Topics)
 	member.Topics = slices.Compact(member.Topics)
 
-	g, err := l.ensureGroup(ctx, beat.Group)
-	if err != nil || member.Equals(meta.MemberOf(g, member.ID)) {
+	// A member may go on asking to join until it has a grant, and that must cost no proposal.
+	joined := false
+	l.Mirror.View(func(s *meta.State) {
+		l.index = s.ChangeIndex()
+		g := s.GroupNamed(beat.Group)
+		joined = g != nil && member.Equals(meta.MemberOf(g, member.ID))
+	})
+	if joined {
+		return nil
+	}
+	_, err := l.change(ctx, memberSubject(beat.Group, beat.Member), func() (*metaapi.Command, *fault.Error) {
+		g, err := l.ensureGroup(ctx, beat.Group)
+		if err != nil {
+			return nil, err
+		}
+		return &metaapi.Command{Join: &metaapi.Join{Group: g.ID, Member: member}}, nil
+	})
+	if err != nil {
 		return err
 	}
-	if _, err := l.command(ctx, &metaapi.Command{Join: &metaapi.Join{Group: g.ID, Member: member}}); err != nil {
-		return err
-	}
-	l.await(ctx, func(s *meta.State) bool { return s.Group(g.ID) == nil || s.Group(g.ID).Coordinator != "" })
+	l.await(ctx, func(s *meta.State) bool {
+		g := s.GroupNamed(beat.Group)
+		return g == nil || g.Coordinator != ""
+	})
 	return nil
 }
 
@@ -137,11 +153,15 @@ func (h *Handler) SubmitPlan(ctx context.Context, name string, request int64, sh
 // LeaveGroup removes a member. Like a commit, it needs no coordinator.
 func (h *Handler) LeaveGroup(ctx context.Context, name, member string, token int64) error {
 	locator := locator{Handler: h}
-	g, err := locator.group(ctx, name)
-	if err == nil {
-		_, err = h.command(ctx, &metaapi.Command{Leave: &metaapi.Leave{Group: g.ID, Member: member, Token: token}})
-	} else if err.Code == fault.GroupNotFound {
-		return nil
-	}
+	_, err := locator.change(ctx, memberSubject(name, member), func() (*metaapi.Command, *fault.Error) {
+		switch g, err := locator.group(ctx, name); {
+		case err == nil:
+			return &metaapi.Command{Leave: &metaapi.Leave{Group: g.ID, Member: member, Token: token}}, nil
+		case err.Code == fault.GroupNotFound:
+			return nil, nil
+		default:
+			return nil, err
+		}
+	})
 	return thrown(err)
 }

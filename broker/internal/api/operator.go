@@ -1,7 +1,9 @@
 package api
 
 import (
+	"cmp"
 	"context"
+	"strconv"
 	"strings"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
@@ -13,38 +15,54 @@ import (
 // MovePartition names a partition's heir, and waits until that has opened a ledger.
 func (h *Handler) MovePartition(ctx context.Context, name string, topicID int64, id int32, addr string) error {
 	locator := locator{Handler: h}
-	if !locator.fresh(ctx) {
-		return errNoMetastore()
-	}
-	t, err := locator.partition(ctx, name, topicID, id)
-	if err != nil {
-		return err
-	}
-	key := meta.PartitionKey{Topic: t.topic.ID, Partition: id}
-	var p *metaapi.Partition
-	var heir string
-	h.Mirror.View(func(s *meta.State) {
-		p = s.Partition(key)
-		heir, err = brokerAt(s, addr)
+	subject := topicSubject(name, "owner", strconv.Itoa(int(id)))
+	receipt, err := locator.change(ctx, subject, func() (*metaapi.Command, *fault.Error) {
+		return locator.move(ctx, name, topicID, id, addr)
 	})
-	if err == nil && p != nil && (p.Owner != heir || p.Heir != "") {
-		claim := &metaapi.Claim{Topic: p.Topic, Partition: id, Epoch: p.Epoch}
-		_, err = h.command(ctx, &metaapi.Command{Move: &metaapi.Move{Claim: claim, Heir: heir}})
-	}
 	if err != nil {
 		return err
 	}
-	moved := false
+	err = fault.Unknown(fault.New(fault.Unavailable, "partition %d of %s is not yet served by %s", id, name, addr))
 	h.await(ctx, func(s *meta.State) bool {
-		p := s.Partition(key)
-		// Ledger ids and epochs are of one sequence.
-		moved = p != nil && p.Owner == heir && p.Heir == "" && (p.LastLedger > p.Epoch || meta.Removed(t.topic, p))
-		return moved
+		topic := s.TopicNamed(name)
+		p := s.Partition(meta.PartitionKey{Topic: cmp.Or(topic, &metaapi.Topic{}).ID, Partition: id})
+		heir, absent := brokerAt(s, addr)
+		switch {
+		case p != nil && absent == nil && cmp.Or(p.Heir, p.Owner) == heir:
+			// Ledger ids and epochs are of one sequence.
+			if p.Heir != "" || p.LastLedger <= p.Epoch && !meta.Removed(topic, p) {
+				return false
+			}
+			err = nil
+		case receipt.Index != 0 && s.ChangedSince(receipt.Index, subject):
+			// The move was made, and a later call has had its way.
+			err = nil
+		default:
+			err = forCaller(ctx, fault.New(fault.StaleCall, "partition %d of %s did not stay with %s", id, name, addr))
+		}
+		return true
 	})
-	if !moved {
-		return fault.Unknown(fault.New(fault.Unavailable, "partition %d of %s is not yet served by %s", id, name, addr))
+	return thrown(err)
+}
+
+// move returns the command that hands a partition to the broker at an address, or nil if that has it.
+func (l *locator) move(
+	ctx context.Context, name string, topicID int64, id int32, addr string,
+) (command *metaapi.Command, _ *fault.Error) {
+	t, err := l.partition(ctx, name, topicID, id)
+	if err != nil {
+		return nil, err
 	}
-	return nil
+	l.Mirror.View(func(s *meta.State) {
+		var heir string
+		heir, err = brokerAt(s, addr)
+		p := s.Partition(meta.PartitionKey{Topic: t.topic.ID, Partition: id})
+		if p != nil && (p.Owner != heir || p.Heir != "") {
+			claim := &metaapi.Claim{Topic: p.Topic, Partition: id, Epoch: p.Epoch}
+			command = &metaapi.Command{Move: &metaapi.Move{Claim: claim, Heir: heir}}
+		}
+	})
+	return command, err
 }
 
 // brokerAt returns the id of the live broker that has an address or id.
@@ -59,23 +77,20 @@ func brokerAt(s *meta.State, addr string) (string, *fault.Error) {
 
 // DrainNode passes a drain on to the controller.
 func (h *Handler) DrainNode(ctx context.Context, node string, cancel bool) (*brokerapi.Drain, error) {
-	d, err := askController(ctx, h, func(ctx context.Context, api *metaapi.MetastoreClient, cluster string) (*metaapi.Draining, error) {
-		return api.Drain(ctx, cluster, node, cancel, nil)
-	})
+	d, err := askController(ctx, h, (*metaapi.MetastoreClient).Drain, node, cancel)
 	if err != nil {
 		return nil, err
 	}
 	return &brokerapi.Drain{
 		Role: brokerapi.Role(d.Node.Role), ID: d.Node.ID, Address: d.Node.Address,
 		Done: d.Done, Remaining: d.Remaining, RemainingBytes: d.RemainingBytes, Note: d.Note,
+		Cancelled: !d.Done && !d.Node.Draining,
 	}, nil
 }
 
 // ForgetNode passes a forgetting on to the controller.
 func (h *Handler) ForgetNode(ctx context.Context, node string, confirm bool) (*brokerapi.Forgetting, error) {
-	f, err := askController(ctx, h, func(ctx context.Context, api *metaapi.MetastoreClient, cluster string) (*metaapi.Forgetting, error) {
-		return api.Forget(ctx, cluster, node, confirm, nil)
-	})
+	f, err := askController(ctx, h, (*metaapi.MetastoreClient).Forget, node, confirm)
 	if err != nil {
 		return nil, err
 	}
@@ -87,17 +102,27 @@ func (h *Handler) ForgetNode(ctx context.Context, node string, confirm bool) (*b
 	return forgetting, nil
 }
 
+// A nodeMethod is one of the controller's methods that change a node: Drain or Forget.
+type nodeMethod[T any] func(
+	*metaapi.MetastoreClient, context.Context, string, string, bool, *metaapi.Call,
+) (*T, error)
+
+// askController passes a call on to the controller, which makes its command.
 func askController[T any](
-	ctx context.Context, h *Handler, call func(context.Context, *metaapi.MetastoreClient, string) (*T, error),
+	ctx context.Context, h *Handler, method nodeMethod[T], node string, flag bool,
 ) (*T, *fault.Error) {
-	if !h.Mirror.InTouch() {
-		return nil, errNoMetastore()
+	locator := locator{Handler: h}
+	call, refusal := locator.call(ctx, nodesSubject)
+	if refusal != nil {
+		return nil, refusal
 	}
 	ctx, cancel := context.WithTimeout(ctx, commandTime)
 	defer cancel()
-	result, err := meta.Call(ctx, h.Metastore, func(api *metaapi.MetastoreClient, cluster string) (*T, error) { return call(ctx, api, cluster) })
+	result, err := meta.Call(ctx, h.Metastore, func(api *metaapi.MetastoreClient, cluster string) (*T, error) {
+		return method(api, ctx, cluster, node, flag, call)
+	})
 	if err != nil {
-		return nil, metastoreFault(err)
+		return nil, forCaller(ctx, metastoreFault(err))
 	}
 	return result, nil
 }

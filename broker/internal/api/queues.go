@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"math"
-	"math/rand/v2"
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
@@ -33,34 +32,43 @@ func (h *Handler) CreateQueue(ctx context.Context, name string, settings *broker
 	if settings == nil {
 		return nil, errNoRequest()
 	}
-	q := queueFrom(name, settings, cmp.Or(token, rand.Int64()|1))
+	q := queueFrom(name, settings, cmp.Or(token, newID()))
 	deadLetter := DeadLetterOf(name, settings)
 	if err := checkQueue(q, deadLetter); err != nil {
 		return nil, err
 	}
 	locator := locator{Handler: h}
-	locator.fresh(ctx)
-	topic, err := locator.topic(ctx, settings.Topic, 0)
+	receipt, err := locator.change(ctx, queueSubject(name), func() (*metaapi.Command, *fault.Error) {
+		return locator.queueCreation(ctx, q, settings.Topic, deadLetter)
+	})
 	if err != nil {
 		return nil, err
 	}
+	q.ID = receipt.Value
+	return namedQueue(q, settings.Topic, deadLetter), nil
+}
+
+// queueCreation returns the command that makes a queue on a topic.
+func (l *locator) queueCreation(
+	ctx context.Context, wanted *metaapi.Queue, topicName, deadLetter string,
+) (*metaapi.Command, *fault.Error) {
+	topic, err := l.topic(ctx, topicName, 0)
+	if err != nil {
+		return nil, err
+	}
+	q := *wanted
 	q.Topic = topic.ID
 	// What is there already is not this queue's, even if it bears its name.
-	if existing, _ := locator.lookUp(deadLetter, 0); existing != nil {
-		found := h.seekPatiently(ctx, []*brokerapi.SeekQuery{{Topic: deadLetter}}, settleTime)[0]
+	if existing, _ := l.lookUp(deadLetter, 0); existing != nil {
+		found := l.seekPatiently(ctx, []*brokerapi.SeekQuery{{Topic: deadLetter}}, settleTime)[0]
 		if q.Redriven = found.EndOffset; found.Error != nil {
 			return nil, found.Error
 		}
 	}
-	id, err := h.command(ctx, &metaapi.Command{CreateQueue: &metaapi.CreateQueue{Queue: q, DeadLetter: &metaapi.Topic{
+	return &metaapi.Command{CreateQueue: &metaapi.CreateQueue{Queue: &q, DeadLetter: &metaapi.Topic{
 		Name: deadLetter, Partitions: 1, Replicas: topic.Replicas, Quorum: topic.Quorum,
 		MaxMessageBytes: limits.MessageBytes + limits.DeadLetterBytes, Token: q.Token,
-	}}})
-	if err != nil {
-		return nil, err
-	}
-	found, err := locator.queue(ctx, name, id)
-	return found.public, thrown(err)
+	}}}, nil
 }
 
 func queueFrom(name string, s *brokerapi.QueueSettings, token int64) *metaapi.Queue {
@@ -99,9 +107,13 @@ type foundQueue struct {
 }
 
 func publicQueue(s *meta.State, q *metaapi.Queue) *brokerapi.Queue {
+	return namedQueue(q, s.Topic(q.Topic).Name, s.Topic(q.DeadLetter).Name)
+}
+
+func namedQueue(q *metaapi.Queue, topic, deadLetter string) *brokerapi.Queue {
 	return &brokerapi.Queue{Name: q.Name, ID: q.ID, Settings: &brokerapi.QueueSettings{
-		Topic: s.Topic(q.Topic).Name, Ordered: q.Ordered, LeaseMs: q.LeaseMs, MaxAttempts: q.MaxAttempts,
-		BackoffMs: q.BackoffMs, MaxBackoffMs: q.MaxBackoffMs, DeadLetter: s.Topic(q.DeadLetter).Name,
+		Topic: topic, Ordered: q.Ordered, LeaseMs: q.LeaseMs, MaxAttempts: q.MaxAttempts,
+		BackoffMs: q.BackoffMs, MaxBackoffMs: q.MaxBackoffMs, DeadLetter: deadLetter,
 	}}
 }
 
@@ -134,13 +146,16 @@ func (l *locator) queue(ctx context.Context, name string, id int64) (found found
 // DeleteQueue deletes a queue.
 func (h *Handler) DeleteQueue(ctx context.Context, name string, id int64) error {
 	locator := locator{Handler: h}
-	locator.fresh(ctx)
-	q, err := locator.queue(ctx, name, id)
-	if err == nil {
-		_, err = h.command(ctx, &metaapi.Command{DeleteQueue: &metaapi.DeleteQueue{Queue: q.ID}})
-	} else if err.Code == fault.QueueNotFound && id != 0 {
-		return nil
-	}
+	_, err := locator.change(ctx, queueSubject(name), func() (*metaapi.Command, *fault.Error) {
+		switch q, err := locator.queue(ctx, name, id); {
+		case err == nil:
+			return &metaapi.Command{DeleteQueue: &metaapi.DeleteQueue{Queue: q.ID}}, nil
+		case err.Code == fault.QueueNotFound && id != 0:
+			return nil, nil
+		default:
+			return nil, err
+		}
+	})
 	return thrown(err)
 }
 
@@ -164,17 +179,24 @@ func (h *Handler) ListQueues(ctx context.Context) ([]*brokerapi.Queue, error) {
 // copied, so the topic's other readers see nothing of it.
 func (h *Handler) RedriveQueue(ctx context.Context, name string, id int64) (int64, error) {
 	locator := locator{Handler: h}
-	locator.fresh(ctx)
-	q, err := locator.queue(ctx, name, id)
+	var count int64
+	receipt, err := locator.change(ctx, queueSubject(name), func() (*metaapi.Command, *fault.Error) {
+		q, err := locator.queue(ctx, name, id)
+		if err != nil {
+			return nil, err
+		}
+		dead := h.seekPatiently(ctx, []*brokerapi.SeekQuery{q.backlog(meta.DeadLetters, q.Redriven)}, settleTime)[0]
+		count = dead.Backlog
+		return &metaapi.Command{Redrive: &metaapi.Redrive{Queue: q.ID, Limit: dead.EndOffset, Count: count}}, dead.Error
+	})
 	if err != nil {
 		return 0, err
 	}
-	dead := h.seekPatiently(ctx, []*brokerapi.SeekQuery{q.backlog(meta.DeadLetters, q.Redriven)}, settleTime)[0]
-	if dead.Error != nil {
-		return 0, dead.Error
+	if receipt.Index == 0 {
+		// Format 1 drops the count from the command.
+		return count, nil
 	}
-	_, err = h.command(ctx, &metaapi.Command{Redrive: &metaapi.Redrive{Queue: q.ID, Limit: dead.EndOffset}})
-	return dead.Backlog, thrown(err)
+	return receipt.Value, nil
 }
 
 // backlog returns the query for what a partition, or the dead letters, has from an offset on.

@@ -40,7 +40,7 @@ func (h *Handler) seek(ctx context.Context, request *brokerapi.SeekRequest) []*b
 	elsewhere := shares[*brokerapi.SeekQuery]{}
 	locator := locator{Handler: h, direct: request.Direct}
 	// A reader may stop at the end that it is given, so that must not be a deposed owner's.
-	confirmed := len(request.Queries) == 0 || locator.fresh(ctx)
+	confirmed := len(request.Queries) == 0 || request.Unconfirmed || locator.fresh(ctx)
 	confirmations := make(map[int]*partition.Write)
 	for i, query := range request.Queries {
 		switch t, err := locator.partition(ctx, query.Topic, query.TopicID, query.Partition); {
@@ -57,7 +57,9 @@ func (h *Handler) seek(ctx context.Context, request *brokerapi.SeekRequest) []*b
 	var forwards sync.WaitGroup
 	for addr, share := range elsewhere {
 		forwards.Go(func() {
-			found, err := h.peer(addr).Seek(ctx, &brokerapi.SeekRequest{Queries: share.items, Direct: true})
+			found, err := h.peer(addr).Seek(ctx, &brokerapi.SeekRequest{
+				Queries: share.items, Direct: true, Unconfirmed: request.Unconfirmed,
+			})
 			for i, place := range share.places {
 				if err != nil {
 					answers[place] = &brokerapi.Offsets{Error: forwardFault(err)}

@@ -22,11 +22,14 @@ func (h *Handler) CreateTopic(ctx context.Context, request *brokerapi.CreateTopi
 		return nil, err
 	}
 	h.await(ctx, func(s *meta.State) bool { return len(s.Nodes(metaapi.Role_BOOKIE)) >= int(topic.Replicas) })
-	id, err := h.command(ctx, &metaapi.Command{CreateTopic: &metaapi.CreateTopic{Topic: topic}})
+	locator := locator{Handler: h}
+	receipt, err := locator.change(ctx, topicSubject(topic.Name), func() (*metaapi.Command, *fault.Error) {
+		return &metaapi.Command{CreateTopic: &metaapi.CreateTopic{Topic: topic}}, nil
+	})
 	if err != nil {
 		return nil, err
 	}
-	h.Mirror.View(func(s *meta.State) { topic = cmp.Or(s.Topic(id), topic) })
+	topic = h.topicAfter(receipt, topic)
 	h.awaitPartitions(ctx, topic, func(p *metaapi.Partition) bool { return p.LastLedger != 0 })
 	return publicTopic(topic), nil
 }
@@ -37,23 +40,30 @@ func (h *Handler) AlterTopic(ctx context.Context, request *brokerapi.AlterTopicR
 		return nil, errNoRequest()
 	}
 	locator := locator{Handler: h}
-	locator.fresh(ctx)
-	topic, err := locator.topic(ctx, request.Topic, request.TopicID)
+	var topic *metaapi.Topic
+	receipt, err := locator.change(ctx, topicSubject(request.Topic, "settings"), func() (*metaapi.Command, *fault.Error) {
+		var err *fault.Error
+		if topic, err = locator.topic(ctx, request.Topic, request.TopicID); err != nil {
+			return nil, err
+		}
+		alter, err := alteration(topic, request.Settings)
+		return &metaapi.Command{AlterTopic: alter}, err
+	})
 	if err != nil {
 		return nil, err
 	}
-	alter, err := alteration(topic, request.Settings)
-	if err != nil {
-		return nil, err
+	h.spread(ctx, request.Topic)
+	return publicTopic(h.topicAfter(receipt, topic)), nil
+}
+
+// topicAfter returns a topic as a call left it. At format 1 no receipt has it, so it is read
+// afresh by the id that the command gave or named, and may have been deleted since.
+func (h *Handler) topicAfter(receipt *metaapi.Receipt, before *metaapi.Topic) (topic *metaapi.Topic) {
+	if receipt.Topic != nil {
+		return receipt.Topic
 	}
-	if _, err := h.command(ctx, &metaapi.Command{AlterTopic: alter}); err != nil {
-		return nil, err
-	}
-	h.spread(ctx, topic.Name)
-	if topic, err = locator.topic(ctx, topic.Name, topic.ID); err != nil {
-		return nil, err
-	}
-	return publicTopic(topic), nil
+	h.Mirror.View(func(s *meta.State) { topic = s.Topic(cmp.Or(receipt.Value, before.ID)) })
+	return cmp.Or(topic, before)
 }
 
 // ResizeTopic starts a new layout, and waits until every partition has been cut.
@@ -62,17 +72,18 @@ func (h *Handler) ResizeTopic(ctx context.Context, name string, id int64, partit
 		return nil, err
 	}
 	locator := locator{Handler: h}
-	locator.fresh(ctx)
-	topic, err := locator.topic(ctx, name, id)
+	var topic *metaapi.Topic
+	receipt, err := locator.change(ctx, topicSubject(name, "partitions"), func() (*metaapi.Command, *fault.Error) {
+		var err *fault.Error
+		if topic, err = locator.topic(ctx, name, id); err != nil {
+			return nil, err
+		}
+		return &metaapi.Command{Resize: &metaapi.Resize{Topic: topic.ID, Layout: topic.Layout, Partitions: partitions}}, nil
+	})
 	if err != nil {
 		return nil, err
 	}
-	if _, err := h.command(ctx, &metaapi.Command{Resize: &metaapi.Resize{Topic: topic.ID, Layout: topic.Layout, Partitions: partitions}}); err != nil {
-		return nil, err
-	}
-	if topic, err = locator.topic(ctx, name, topic.ID); err != nil {
-		return nil, err
-	}
+	topic = h.topicAfter(receipt, topic)
 	if !h.awaitPartitions(ctx, topic, func(p *metaapi.Partition) bool { return p.Layout >= topic.Layout }) {
 		return nil, fault.Unknown(fault.New(fault.Unavailable, "topic %q is being resized, and some of its partitions have yet to change over", name))
 	}
@@ -98,16 +109,16 @@ func (h *Handler) awaitPartitions(ctx context.Context, topic *metaapi.Topic, rea
 // DeleteTopic deletes a topic and its messages.
 func (h *Handler) DeleteTopic(ctx context.Context, name string, id int64) error {
 	locator := locator{Handler: h}
-	if !locator.fresh(ctx) {
-		return errNoMetastore()
-	}
-	if _, deleted := locator.lookUp(name, id); deleted {
-		return nil
-	}
-	topic, err := locator.topic(ctx, name, id)
-	if err == nil {
-		_, err = h.command(ctx, &metaapi.Command{DeleteTopic: &metaapi.DeleteTopic{Topic: topic.ID}})
-	}
+	_, err := locator.change(ctx, topicSubject(name), func() (*metaapi.Command, *fault.Error) {
+		if _, deleted := locator.lookUp(name, id); deleted {
+			return nil, nil
+		}
+		topic, err := locator.topic(ctx, name, id)
+		if err != nil {
+			return nil, err
+		}
+		return &metaapi.Command{DeleteTopic: &metaapi.DeleteTopic{Topic: topic.ID}}, nil
+	})
 	if err != nil {
 		return err
 	}
