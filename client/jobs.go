@@ -4,7 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path"
+	"runtime"
 	"runtime/debug"
+	"strings"
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
@@ -52,10 +55,46 @@ func orText(err error, text string) error {
 func attempt(ctx context.Context, handle func(context.Context, Job) error, job Job) (err error) {
 	defer func() {
 		if r := recover(); r != nil {
-			err = fmt.Errorf("panic: %v\n%s", r, debug.Stack())
+			err = panicError(r)
 		}
 	}()
 	return handle(ctx, job)
+}
+
+// panicError describes a panic that attempt has recovered. A queue keeps only the start of a
+// reason, so the first line is short and says where. The stack follows, for OnSettled.
+func panicError(value any) error {
+	const valueBytes = limits.ReasonBytes / 2
+	whole := fmt.Sprint(value)
+	brief, _, _ := strings.Cut(whole[:min(len(whole), valueBytes)], "\n")
+	if brief == whole {
+		return fmt.Errorf("panic: %s, at %s\n%s", brief, panicSite(), debug.Stack())
+	}
+	return fmt.Errorf("panic: %s..., at %s\n%s\n%s", strings.ToValidUTF8(brief, ""), panicSite(), whole, debug.Stack())
+}
+
+// panicSite returns the line that is panicking and, if that is another, the handler's line that led to it.
+func panicSite() string {
+	const deepest = 256
+	callers := make([]uintptr, deepest)
+	// The frames left out are those of Callers, this function, panicError and attempt's deferred call.
+	frames := runtime.CallersFrames(callers[:runtime.Callers(4, callers)])
+	var sites []string
+	for more := true; more; {
+		var frame runtime.Frame
+		frame, more = frames.Next()
+		if strings.HasSuffix(frame.Function, "quire/client.attempt") {
+			break
+		}
+		if !strings.HasPrefix(frame.Function, "runtime.") && !strings.HasPrefix(frame.Function, "internal/runtime/") {
+			dir, file := path.Split(frame.File)
+			sites = append(sites, fmt.Sprintf("%s/%s:%d", path.Base(dir), file, frame.Line))
+		}
+	}
+	if len(sites) > 1 {
+		return sites[0] + ", under " + sites[len(sites)-1]
+	}
+	return strings.Join(sites, "")
 }
 
 // settlementOf says what a handler's result means. A failure after the handler was told
