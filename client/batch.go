@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"iter"
 	"slices"
 	"sync/atomic"
@@ -18,12 +19,20 @@ const (
 // costOf is what a message counts for against the buffer's size.
 func costOf(r *record.Record) int { return r.Size() + recordOverhead + headerOverhead*len(r.Headers) }
 
+// An envelope is what a producer keeps of a message beside its record.
+type envelope struct {
+	// number is the message's place in the order in which the producer accepted them, from 1.
+	number uint64
+	to     destination
+	done   func(Receipt, error)
+}
+
 // A batch is messages that are stored together or not at all.
 type batch struct {
 	partition int
-	// serial orders a producer's batches by when their first messages were accepted.
-	serial uint64
-	opened time.Time
+	// numbers holds its messages' numbers, which rise.
+	numbers []uint64
+	opened  time.Time
 	// The messages are in records until the batch is built, and then in data. That
 	// may be lent by records, which is then kept.
 	records *record.Builder
@@ -36,6 +45,8 @@ type batch struct {
 	cost   int
 	// movable counts the messages that may go to any partition.
 	movable int
+	// firstMovable and lastMovable are the numbers of the first and last of those.
+	firstMovable, lastMovable uint64
 	// displaced is when they first moved away from a partition in trouble, if they have.
 	displaced time.Time
 	// doubtful says that a partition which they have left may have stored them. The
@@ -50,6 +61,8 @@ type batch struct {
 	err    error
 }
 
+func (b *batch) first() uint64    { return b.numbers[0] }
+func (b *batch) last() uint64     { return b.numbers[len(b.numbers)-1] }
 func (b *batch) hasMovable() bool { return b.movable > 0 }
 
 // errorFor returns the error of messages that their present partition has not stored.
@@ -73,15 +86,43 @@ func (b *batch) isMovable(index int, r *record.Record) bool {
 }
 
 // add appends a message.
-func (b *batch) add(to destination, r *record.Record, cost int, done func(Receipt, error)) {
-	if to.pinned {
+func (b *batch) add(r *record.Record, e envelope, cost int) {
+	if e.to.pinned {
 		b.pinned = append(b.pinned, int32(len(b.callbacks)))
-	} else if to.partition == anyPartition {
+	} else if e.to.partition == anyPartition {
 		b.movable++
+		b.firstMovable, b.lastMovable = cmp.Or(b.firstMovable, e.number), e.number
 	}
 	b.records.Add(*r)
-	b.callbacks = append(b.callbacks, done)
+	b.numbers, b.callbacks = append(b.numbers, e.number), append(b.callbacks, e.done)
 	b.cost += cost
+}
+
+// An unpacked is a message that has been taken out of a batch, to be put in another.
+type unpacked struct {
+	record.Record
+	envelope
+	from *batch
+}
+
+// unpack returns the messages of a batch that is in no queue, other than any that it has shed.
+func (b *batch) unpack() (messages []unpacked, err error) {
+	index := -1
+	for r, err := range b.messages() {
+		if err != nil {
+			return nil, err
+		}
+		index++
+		to := destination{b.partition, b.isPinned(index)}
+		if b.isMovable(index, &r) {
+			if b.shed {
+				continue
+			}
+			to.partition = anyPartition
+		}
+		messages = append(messages, unpacked{r, envelope{b.numbers[index], to, b.callbacks[index]}, b})
+	}
+	return messages, nil
 }
 
 // messages decodes a batch that is in no queue.

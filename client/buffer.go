@@ -11,14 +11,6 @@ import (
 	"github.com/quire-mq/quire/internal/record"
 )
 
-type flush struct {
-	// It waits for the batches up to this serial, whose cost is left. Unlike their
-	// number, that stays the same when their messages are routed again.
-	serial uint64
-	left   int
-	done   chan struct{}
-}
-
 // A buffer gathers a producer's messages into batches, and accounts for them
 // until their callbacks have run. It is all that callers share with the sender.
 type buffer struct {
@@ -43,11 +35,12 @@ type buffer struct {
 	// changed is closed when there is more room, the layout changes or refusal is set. It
 	// is nil unless someone waits for that.
 	changed chan struct{}
-	serial  uint64
-	flushes []*flush
-	// failure is the first since the last flush.
-	failure error
-	refusal error
+	// accepted counts the messages, and so is the number of the latest.
+	accepted uint64
+	flushes  []*flush
+	// failure is the first that there has been, and unreported the first that no flush has taken.
+	failure, unreported error
+	refusal             error
 }
 
 func newBuffer(cfg ProducerConfig, topic Topic) *buffer {
@@ -75,15 +68,16 @@ func (b *buffer) add(ctx context.Context, layout int32, to destination, r *recor
 		return false, err
 	}
 	cost := costOf(r)
-	b.put(to, r, cost, done)
+	b.accepted++
+	b.put(to.partition, r, envelope{b.accepted, to, done}, cost)
 	b.used += cost
 	return true, nil
 }
 
-// put appends a message to a batch, and returns that.
-func (b *buffer) put(to destination, r *record.Record, cost int, done func(Receipt, error)) *batch {
-	into := b.batchFor(to.partition, cost)
-	into.add(to, r, cost, done)
+// put appends a message to a batch of a partition, or of anyPartition, and returns that batch.
+func (b *buffer) put(partition int, r *record.Record, e envelope, cost int) *batch {
+	into := b.batchFor(partition, cost)
+	into.add(r, e, cost)
 	if into.records.Size() >= b.cfg.BatchBytes {
 		b.seal(into.partition)
 	}
@@ -136,13 +130,12 @@ func (b *buffer) batchFor(partition, cost int) *batch {
 	}
 	q := &b.queues[chosen]
 	if q.open == nil {
-		b.serial++
 		q.open = b.batches.Get().(*batch)
 		*q.open = batch{
 			partition: chosen,
-			serial:    b.serial,
 			opened:    time.Now(),
 			records:   b.builders.Get().(*record.Builder),
+			numbers:   q.open.numbers[:0],
 			callbacks: q.open.callbacks[:0],
 			pinned:    q.open.pinned[:0],
 		}
@@ -200,6 +193,15 @@ func (b *buffer) take(partition int) *batch {
 	return b.queues[partition].pop()
 }
 
+// putBack undoes the taking of a batch.
+func (b *buffer) putBack(taken *batch) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	q := &b.queues[taken.partition]
+	q.full = slices.Insert(q.full, 0, taken)
+	q.cost, q.movable = q.cost+taken.cost, q.movable+taken.movable
+}
+
 // takeAll removes all of a partition's batches.
 func (b *buffer) takeAll(partition int) []*batch {
 	b.mu.Lock()
@@ -248,31 +250,15 @@ func (b *buffer) finish(settled *batch) {
 	}
 	settled.data, settled.records = nil, nil
 	defer b.batches.Put(settled)
-	if settled.err != nil && settled.cost > 0 { // or else all its messages were shed
-		b.fail(settled.err)
-	}
 
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	if settled.err != nil && settled.cost > 0 { // or else all its messages were shed
+		b.noteFailure(settled.first(), settled.err)
+	}
 	b.used -= settled.cost
 	b.wakeWaiters()
-	b.flushes = slices.DeleteFunc(b.flushes, func(f *flush) bool {
-		if settled.serial <= f.serial {
-			if f.left -= settled.cost; f.left == 0 {
-				close(f.done)
-			}
-		}
-		return f.left == 0
-	})
-}
-
-// fail keeps err for the next flush, unless it has an earlier one.
-func (b *buffer) fail(err error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.failure == nil {
-		b.failure = err
-	}
+	b.advanceFlushes(settled)
 }
 
 // refuse turns away all further messages, for the first reason given.
@@ -290,35 +276,4 @@ func (b *buffer) wakeWaiters() {
 		close(b.changed)
 		b.changed = nil
 	}
-}
-
-// startFlush returns a flush of all that has been accepted.
-func (b *buffer) startFlush() *flush {
-	f := &flush{serial: b.serial, left: b.used, done: make(chan struct{})}
-	if f.left > 0 {
-		b.sealAll()
-		b.flushes = append(b.flushes, f)
-	}
-	return f
-}
-
-func (b *buffer) flush(ctx context.Context) error {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	f := b.startFlush()
-	if f.left > 0 {
-		b.mu.Unlock()
-		select {
-		case <-f.done:
-		case <-ctx.Done():
-		}
-		b.mu.Lock()
-	}
-	if f.left > 0 {
-		b.flushes = slices.DeleteFunc(b.flushes, func(other *flush) bool { return other == f })
-		return unknown(ctx.Err())
-	}
-	failure := b.failure
-	b.failure = nil
-	return failure
 }

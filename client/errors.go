@@ -63,6 +63,9 @@ var (
 	// ErrLost means that a partition no longer knows of messages that it had
 	// acknowledged, as AcksOne and AcksNone allow. The producer carries on.
 	ErrLost = errors.New("acknowledged messages lost")
+	// ErrFailedEarlier is what Flush and Close return when the only messages that
+	// have failed are ones that another Flush reports.
+	ErrFailedEarlier = errors.New("an earlier message failed")
 	// ErrUnauthenticated means that the cluster wants a token, and the client's is
 	// missing, unknown or revoked.
 	ErrUnauthenticated = errors.New("not authenticated")

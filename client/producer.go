@@ -64,6 +64,7 @@ type ProducerConfig struct {
 	// a key. By default they leave a partition in trouble only if it is certain that
 	// they are not stored there. With this, those of unknown outcome leave too, after
 	// a second without progress, and so may be stored in more than one partition.
+	// They may also follow later messages in the partition that they move to.
 	AllowDuplicates bool
 
 	// Partitioner chooses a message's partition, from 0 to partitions-1. By
@@ -108,13 +109,13 @@ type Receipt struct {
 // accepted after that are tried afresh.
 //
 // A message that has no key, and that neither SendTo nor a Partitioner has placed,
-// avoids partitions that are failing or slow. If its partition fails for two seconds
-// it moves to one that works, where it follows whatever is already there. No other
-// message does so.
+// avoids partitions that are failing or slow. If its partition fails, it moves to
+// one that works and has been sent no later message. Failing that it waits, as every
+// other message does.
 //
-// When the topic is resized, the messages not yet stored are routed again, ahead
-// of any later ones. Each key keeps its order, as do the messages sent to one
-// chosen partition; others may pass each other then.
+// When the topic is resized, the messages not yet stored are routed again, in order
+// and ahead of any that are accepted later. Each key keeps its order. A message that
+// the resize sends to another partition follows what that had already stored.
 type Producer struct {
 	client *Client
 	buffer *buffer
@@ -205,9 +206,14 @@ func (p *Producer) SendToAsync(ctx context.Context, partition int, m Message, do
 }
 
 // Flush sends what is buffered without lingering, and waits until every message
-// accepted before the call has had its outcome and its callback. It returns the
-// first failure since the last Flush, or ErrLost, so nil means that all were
-// acknowledged. If ctx ends first, the producer goes on trying.
+// accepted before the call has had its outcome and its callback. It returns nil
+// only if all of them were stored, whichever goroutine sent them. If ctx ends
+// first, the producer goes on trying.
+//
+// Its error is the first failure among those messages, or ErrLost. Once a Flush has
+// taken a failure to report, each that begins later and has no other returns
+// ErrFailedEarlier, for the life of the producer. To learn the fate of some messages
+// alone, use Send or callbacks.
 func (p *Producer) Flush(ctx context.Context) error {
 	return p.buffer.flush(ctx)
 }

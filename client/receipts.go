@@ -63,7 +63,7 @@ func (s *sender) failed(p part, via path, err error, now time.Time) {
 	if e := refusal(err); e != nil && e.Code == brokerapi.ErrorCode_OUT_OF_SEQUENCE {
 		// All before this batch was acknowledged, yet the partition wants it again.
 		if lost := record.NextSequence(p.attempt.Data.Sequence(), -e.ExpectedSequence); 0 < lost && lost < math.MaxInt32/2 {
-			s.buffer.fail(errorf(ErrLost, "topic %q partition %d may have lost up to %d acknowledged messages", s.router.topic.Name, l.partition, lost))
+			s.buffer.noteLoss(errorf(ErrLost, "topic %q partition %d may have lost up to %d acknowledged messages", s.router.topic.Name, l.partition, lost))
 		}
 	}
 }
@@ -84,7 +84,11 @@ func classify(err error) sequence.Failure {
 
 // settle passes a batch that has left its window on to the callbacks.
 func (s *sender) settle(b *batch, result sequence.Result) {
-	s.forgive(s.lanes[b.partition])
+	l := s.lanes[b.partition]
+	s.forgive(l)
+	if result.Outcome != sequence.NotStored {
+		l.lastSettled = max(l.lastSettled, b.last())
+	}
 	switch result.Outcome {
 	case sequence.Stored:
 		b.offset = result.Offset

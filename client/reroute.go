@@ -45,8 +45,7 @@ func (b *buffer) takeBack(partition int, recalled []*batch) {
 // puts it. Any batch that was taken must have settled or been taken back. It
 // returns, with their errors set, batches of the messages that can go nowhere.
 //
-// A key's messages are all in one queue before and after, and keep their order.
-// Later ones cannot come between them, because the lock is held throughout.
+// Later messages cannot come between them, because the lock is held throughout.
 func (b *buffer) reroute(topic Topic) (failed []*batch) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -54,70 +53,74 @@ func (b *buffer) reroute(topic Topic) (failed []*batch) {
 	for i := range b.queues {
 		old = append(old, b.queues[i].popAll()...)
 	}
-	slices.SortStableFunc(old, func(x, y *batch) int { return cmp.Compare(x.serial, y.serial) })
-
 	b.topic.Store(&topic)
 	b.queues = make([]queue, max(len(b.queues), topic.Partitions))
 	b.sticky %= topic.Partitions
-	var previous uint64
-	for i, from := range old {
-		// A flush waits for whole batches, so none may hold messages from both sides of one.
-		if slices.ContainsFunc(b.flushes, func(f *flush) bool { return previous <= f.serial && f.serial < from.serial }) {
-			b.sealAll()
-		}
-		failed = append(failed, b.scatter(from)...)
-		previous, old[i] = from.serial, nil
-	}
-	b.sealAll()
 	b.wakeWaiters()
-	return failed
+	return b.repack(old, func(m *unpacked) (int, error) { return b.routeAgain(&topic, m) })
 }
 
-// scatter routes the messages of one batch again, and returns those that fail.
-func (b *buffer) scatter(from *batch) (failed []*batch) {
-	if from.doubtful {
-		// It stays whole, so that no other message shares its doubt.
-		b.rotate()
-		b.enqueue(from, b.sticky)
-		return nil
+// routeAgain returns a queued message's partition by a new layout.
+func (b *buffer) routeAgain(topic *Topic, m *unpacked) (int, error) {
+	removed := m.from.partition >= topic.Partitions
+	switch {
+	case m.to.pinned && removed:
+		return 0, errorf(ErrInvalid, "partition %d of topic %q has been removed: its partitions are now 0 to %d",
+			m.from.partition, topic.Name, topic.Partitions-1)
+	case m.to.partition == anyPartition && !removed:
+		// Any other partition may have stored a later message.
+		return m.from.partition, nil
 	}
-	topic := b.topic.Load()
-	fail := func(reason error, cost int, callbacks ...func(Receipt, error)) {
-		if err := notStored(reason); len(failed) == 0 || failed[len(failed)-1].err.Error() != err.Error() {
-			failed = append(failed, &batch{partition: from.partition, serial: from.serial, offset: -1, err: err})
+	to, err := m.to.resolve(topic, b.cfg.Partitioner, &Message{
+		Key:       m.Key,
+		Value:     m.Value,
+		Headers:   convert(m.Headers, func(h record.Header) Header { return Header(h) }),
+		Timestamp: time.UnixMilli(m.Timestamp),
+	})
+	return to.partition, err
+}
+
+// repack puts the messages of batches that are in no queue into new batches, in the order in
+// which they were accepted. The queues that place chooses must be empty. It returns, with
+// their errors set, batches of the messages for which place fails.
+func (b *buffer) repack(old []*batch, place func(*unpacked) (partition int, err error)) (failed []*batch) {
+	var all []unpacked
+	for _, from := range old {
+		if !from.doubtful {
+			if messages, err := from.unpack(); err == nil {
+				all = append(all, messages...)
+				continue
+			}
 		}
-		last := failed[len(failed)-1]
-		last.cost, last.callbacks = last.cost+cost, append(last.callbacks, callbacks...)
+		// It stays whole, so that no other message shares its doubt or its damage.
+		b.enqueue(from, from.partition%b.topic.Load().Partitions)
 	}
-	next := 0
-	for r, err := range from.messages() {
-		if err != nil {
-			fail(errorf(ErrCorrupt, "%v", err), from.cost, from.callbacks[next:]...)
-			break
+	slices.SortFunc(all, func(x, y unpacked) int { return cmp.Compare(x.number, y.number) })
+
+	// failing is the batch that the next failure may join.
+	var failing *batch
+	for i := range all {
+		m := &all[i]
+		if i > 0 && b.flushBetween(all[i-1].number, m.number) {
+			b.sealAll()
+			failing = nil
 		}
-		if from.shed && from.isMovable(next, &r) {
-			next++
+		cost := costOf(&m.Record)
+		partition, err := place(m)
+		if err == nil {
+			into := b.put(partition, &m.Record, m.envelope, cost)
+			into.displaced = cmp.Or(into.displaced, m.from.displaced)
 			continue
 		}
-		pinned, cost, done := from.isPinned(next), costOf(&r), from.callbacks[next]
-		next, from.cost = next+1, from.cost-cost
-
-		to, err := destination{from.partition, pinned}.resolve(topic, b.cfg.Partitioner, &Message{
-			Key:       r.Key,
-			Value:     r.Value,
-			Headers:   convert(r.Headers, func(h record.Header) Header { return Header(h) }),
-			Timestamp: time.UnixMilli(r.Timestamp),
-		})
-		switch {
-		case err == nil:
-			into := b.put(to, &r, cost, done)
-			into.serial = min(into.serial, from.serial)
-		case pinned:
-			fail(errorf(ErrInvalid, "partition %d of topic %q has been removed: its partitions are now 0 to %d", from.partition, topic.Name, topic.Partitions-1), cost, done)
-		default:
-			fail(err, cost, done)
+		err = notStored(err)
+		if failing == nil || failing.partition != m.from.partition || failing.err.Error() != err.Error() {
+			failing = &batch{partition: m.from.partition, offset: -1, err: err}
+			failed = append(failed, failing)
 		}
+		failing.numbers, failing.callbacks = append(failing.numbers, m.number), append(failing.callbacks, m.done)
+		failing.cost += cost
 	}
+	b.sealAll()
 	return failed
 }
 

@@ -135,7 +135,7 @@ func (r *rerouting) evacuate(partition int) {
 	}
 	r.taken[partition] = taken[:keep:keep]
 	r.takeBack(partition, taken[keep:])
-	left := r.divert(partition, refuge, (*batch).hasMovable, time.Now())
+	left := r.divert(partition, refuge, 0, (*batch).hasMovable, time.Now())
 	if cost, movable := r.queued(partition); movable || left != (cost > 0) {
 		r.t.Fatalf("partition %d is left with %d bytes, movable: %v, reported: %v", partition, cost, movable, left)
 	}

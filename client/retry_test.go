@@ -90,7 +90,7 @@ func TestSendsThatWereOnlyRefusedFailTogetherAsNotStored(t *testing.T) {
 	}
 	f.heal()
 	f.send(p, "after")
-	f.check(p.Close(f.ctx))
+	wantError(t, p.Close(f.ctx), client.ErrFailedEarlier)
 	f.wantValues(f.stored(), "before", "after")
 }
 

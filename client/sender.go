@@ -41,6 +41,7 @@ type sender struct {
 	renewing bool
 
 	health     steer.Table
+	risks      riskList
 	probeBatch record.Batch
 }
 
@@ -49,6 +50,8 @@ type lane struct {
 	course
 	window *sequence.Window[*batch]
 	active bool
+	// lastSettled is the number of the latest message that has left the window and may be stored.
+	lastSettled uint64
 	// via is the path of the attempts in flight.
 	via path
 	// progress is when the window last began to wait for an acknowledgement, and
@@ -77,7 +80,7 @@ func newSender(c *Client, cfg ProducerConfig, router *router, buffer *buffer, id
 		lanes:   make([]*lane, router.topic.Partitions),
 		id:      id,
 
-		health:     steer.Table{Patience: movePatience(cfg, c.timeout)},
+		health:     steer.Table{Patience: movePatience(cfg)},
 		probeBatch: newProbeBatch(probeID),
 	}
 	s.out = newRequests(c.newPool(), router.topic, cfg.Acks, func(r *request, err error) {
@@ -150,22 +153,27 @@ func (s *sender) step(ctx context.Context) {
 	if s.router.gone != nil {
 		s.buffer.refuse(s.router.gone)
 	}
-	for _, partition := range s.buffer.news.take() {
-		l := s.lane(partition)
-		if !l.active {
+	s.risks = riskList{}
+	if s.keepsReserve() {
+		s.risks.accepted = s.buffer.lastAccepted()
+	}
+	news := s.buffer.news.take()
+	for _, partition := range news {
+		if l := s.lane(partition); !l.active {
 			l.active, s.active = true, append(s.active, l)
-		}
-		if !sweep {
-			s.advance(ctx, l, now)
 		}
 	}
 	if sweep {
 		s.due = now.Add(tick)
-		s.active = slices.DeleteFunc(s.active, func(l *lane) bool {
+		for _, l := range s.active {
 			l.active = s.advance(ctx, l, now)
-			return !l.active
-		})
+		}
+		s.active = slices.DeleteFunc(s.active, func(l *lane) bool { return !l.active })
 		s.followTopic()
+	} else {
+		for _, partition := range news {
+			s.advance(ctx, s.lanes[partition], now)
+		}
 	}
 	s.out.flush()
 	s.review(now)
@@ -307,6 +315,10 @@ func (s *sender) fill(l *lane, now time.Time) bool {
 			}
 			b = s.buffer.take(l.partition)
 			b.early = true
+		}
+		if s.mustYield(b, now) {
+			s.buffer.putBack(b)
+			return true
 		}
 		if l.window.Empty() && l.cause == nil { // or else it has only been withdrawn
 			l.progress = cmp.Or(l.heldSince, now)

@@ -174,10 +174,18 @@ func (p *steered) finish() (duplicated []int) {
 	return duplicated
 }
 
-func (p *steered) wantNoDuplicates() {
+func (p *steered) wantOnceEachInOrder() {
 	p.f.t.Helper()
 	if duplicated := p.finish(); len(duplicated) > 0 {
 		p.f.t.Fatalf("the messages %v are stored twice", duplicated)
+	}
+	last := map[int]int64{}
+	for n := range p.sent {
+		r := p.receipts[n]
+		if r.Offset < last[r.Partition] {
+			p.f.t.Fatalf("message %d has the receipt %+v, after offset %d", n, r, last[r.Partition])
+		}
+		last[r.Partition] = r.Offset
 	}
 }
 
@@ -215,7 +223,7 @@ func TestUnkeyedMessagesLeaveAStalledPartitionAndKeyedOnesWait(t *testing.T) {
 		}
 	}
 	f.Bookies[0].Start()
-	p.wantNoDuplicates()
+	p.wantOnceEachInOrder()
 	p.wantInOrderInZero(keyed)
 }
 
@@ -225,7 +233,7 @@ func TestProbesAloneBringAStalledPartitionBack(t *testing.T) {
 	p.useUntil(1, 10)
 	f.Bookies[0].Start()
 	p.useUntil(0, 1)
-	p.wantNoDuplicates()
+	p.wantOnceEachInOrder()
 	if stored := len(f.ReadAll(f.topic)); stored != p.sent+1 {
 		t.Fatalf("%d messages were sent after the first, and %d are stored", p.sent, stored)
 	}
@@ -237,19 +245,14 @@ func TestMessagesInDoubtWaitForAFrozenOwnerWhileLaterOnesGoRoundIt(t *testing.T)
 	p.useUntil(0, 1)
 	p.useUntil(1, 1)
 	f.freeze()
-	// More than partition 0 can have in flight, so the rest are certainly not stored.
-	var burst []int
+	// This is more than partition 0 can have in flight, so some wait that were never sent.
 	for range 60 {
-		burst = append(burst, p.post(nil))
+		p.post(nil)
 	}
-	f.Until("no more than a window of messages is left", func() bool {
-		burst = slices.DeleteFunc(burst, func(n int) bool { _, ok := p.receipt(n); return ok })
-		return len(burst) <= 8
-	})
 	p.useUntil(1, 20)
 	f.thaw()
 	p.useUntil(0, 1)
-	p.wantNoDuplicates()
+	p.wantOnceEachInOrder()
 }
 
 func TestAllowDuplicatesMovesUnkeyedMessagesInDoubtAndNoOthers(t *testing.T) {
@@ -303,7 +306,7 @@ func TestNewProducerRisksNothingOnAnOwnerThatIsAlreadyFrozen(t *testing.T) {
 	p.useUntil(1, 10)
 	f.thaw()
 	p.useUntil(0, 1)
-	p.wantNoDuplicates()
+	p.wantOnceEachInOrder()
 }
 
 func TestSlowOwnerLosesItsUnkeyedMessagesUntilItIsQuickAgain(t *testing.T) {
@@ -316,7 +319,7 @@ func TestSlowOwnerLosesItsUnkeyedMessagesUntilItIsQuickAgain(t *testing.T) {
 	}
 	f.Net.Heal()
 	p.useUntil(0, 1)
-	p.wantNoDuplicates()
+	p.wantOnceEachInOrder()
 }
 
 func TestPlainSendTakesUnkeyedMessagesPastAStalledPartition(t *testing.T) {

@@ -118,6 +118,9 @@ func (w *Window[T]) Full() bool { return len(w.batches) >= limits.ProducerWindow
 // InFlight reports whether this pass awaits an answer.
 func (w *Window[T]) InFlight() bool { return w.inFlight > 0 }
 
+// InDoubt reports whether an attempt that has ended may have stored the oldest batch.
+func (w *Window[T]) InDoubt() bool { return !w.Empty() && w.batches[0].doubtful && !w.batches[0].never }
+
 // Add takes over a batch.
 func (w *Window[T]) Add(data record.Batch, payload T) {
 	w.batches = append(w.batches, &batch[T]{data: data, payload: payload})

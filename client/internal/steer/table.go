@@ -94,6 +94,8 @@ type Table struct {
 	// refuge is the sound partition that worked last. searching is set when that would not do.
 	refuge    int
 	searching bool
+	// reserve is the first partition to have worked of those that have been sound since.
+	reserve int
 	// cursor is the partition last considered for a probe.
 	cursor int
 }
@@ -123,6 +125,9 @@ func (t *Table) Worked(partition int, sent, now time.Time) {
 	p := &t.partitions[partition]
 	if p.rank() >= suspect {
 		t.reviewAt = now
+	}
+	if _, kept := t.Reserve(); !kept {
+		t.reserve = partition
 	}
 	o := p.owner
 	p.failingSince, p.worked, o.suspectSince = time.Time{}, now, time.Time{}
@@ -164,6 +169,18 @@ func (t *Table) suspect(o *owner, now time.Time) {
 // Troubled reports whether a partition may be unable to take writes.
 func (t *Table) Troubled(partition int) bool { return t.partitions[partition].rank() >= suspect }
 
+// Untried reports whether a partition has yet to take a write or pass a probe.
+func (t *Table) Untried(partition int) bool { return t.partitions[partition].worked.IsZero() }
+
+// Reserve returns the partition that is tried first as a refuge, if one is known to work.
+// It stays the same while it is sound, so a sender can keep later messages out of it.
+func (t *Table) Reserve() (int, bool) { return t.reserve, t.workedSince(t.reserve, time.Time{}) }
+
+func (t *Table) workedSince(partition int, since time.Time) bool {
+	p := &t.partitions[partition]
+	return partition < t.writable && p.rank() == sound && p.worked.After(since)
+}
+
 // Hold reports whether a partition's unkeyed messages should wait to be sent. Until
 // they are, they can be moved without any doubt about their outcome.
 func (t *Table) Hold(partition int, now time.Time) bool {
@@ -177,11 +194,11 @@ func (t *Table) Refuge(partition int, now time.Time) (int, bool) {
 	if since.IsZero() || now.Sub(since) < t.Patience {
 		return 0, false
 	}
-	if to := &t.partitions[t.refuge]; t.refuge < t.writable && to.rank() == sound && to.worked.After(since) {
-		return t.refuge, true
+	if t.workedSince(t.reserve, since) {
+		return t.reserve, true
 	}
 	t.searching = true
-	return 0, false
+	return t.refuge, t.workedSince(t.refuge, since)
 }
 
 // Due reports whether it is time for a review.
@@ -212,6 +229,9 @@ func (t *Table) Shunned(partition int) bool { return t.partitions[partition].ran
 // Probes returns the partitions to probe now. Report how each probe ends to Worked
 // or Failed.
 func (t *Table) Probes(now time.Time) (due []int) {
+	if reserve, kept := t.Reserve(); kept && t.searching && !now.Before(t.partitions[reserve].nextProbe) {
+		t.partitions[reserve].nextProbe, due = now.Add(probeInterval), append(due, reserve)
+	}
 	for range t.writable {
 		t.cursor = (t.cursor + 1) % t.writable
 		p := &t.partitions[t.cursor]
