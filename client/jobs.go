@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"path"
+	"path/filepath"
 	"runtime"
 	"runtime/debug"
 	"strings"
@@ -87,8 +87,8 @@ func panicSite() string {
 			break
 		}
 		if !strings.HasPrefix(frame.Function, "runtime.") && !strings.HasPrefix(frame.Function, "internal/runtime/") {
-			dir, file := path.Split(frame.File)
-			sites = append(sites, fmt.Sprintf("%s/%s:%d", path.Base(dir), file, frame.Line))
+			dir, file := filepath.Split(frame.File)
+			sites = append(sites, fmt.Sprintf("%s/%s:%d", filepath.Base(dir), file, frame.Line))
 		}
 	}
 	if len(sites) > 1 {
