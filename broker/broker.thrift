@@ -262,11 +262,20 @@ struct PartitionDescription {
   8: list<Gap> gaps
 }
 
+/** A queue keeps messages that are past their topic's retention, since it has yet to finish or redrive them. */
+struct RetentionHold {
+  1: string queue
+  /** About how many stored bytes, in one replica. */
+  2: i64 bytes
+}
+
 struct TopicDescription {
   1: Topic topic
   2: list<PartitionDescription> partitions
   /** Which partitions cannot be written and why, in words; empty if all can. */
   3: string unwritable
+  /** The largest first. */
+  4: list<RetentionHold> holds
 }
 
 // Routing
@@ -375,6 +384,12 @@ struct PartitionBatch {
    * answers a repeat of one with its first offset, so keep at most 8 unanswered.
    */
   5: binary batch
+  /**
+   * Makes the write conditional: the writer has read the partition up to this offset. If another conditional
+   * batch may be stored there or later, the answer is OUT_OF_SEQUENCE, and the writer should read on and decide
+   * again. Queues write their dead letters so.
+   */
+  6: optional i64 read_to
 }
 
 struct ProduceRequest {
@@ -693,6 +708,13 @@ struct LeaseRequest {
   5: i32 wait_ms
   /** As in ProduceRequest. */
   6: bool direct
+  /**
+   * Unless 0, a random number that stays the same when the call is retried, and how many tries came before this one.
+   * The jobs of those tries, whose replies were lost, are handed back untried. Without it they wait out their
+   * lease, which uses up an attempt.
+   */
+  7: i64 call
+  8: i32 retries
 }
 
 /** Names a job to `settle`. Give it back as it came. */
@@ -800,7 +822,7 @@ struct QueueDescription {
   /** How many keys are blocked, and the 100 with most waiting. */
   9: i64 blocked_count
   10: list<BlockedKey> blocked
-  /** Why delivery is paused or the counts are short, in words; empty if all is well. */
+  /** Why nothing is being finished or the counts are short, in words; empty if all is well. */
   11: string note
 }
 
@@ -1022,8 +1044,8 @@ service Broker {
 
   /**
    * Says what became of jobs, and returns those settlements that failed. The others are
-   * in the metastore. Repeating one is safe, but gives LEASE_LOST if it got through before.
-   * The exception is an ACK among the last 50,000 that the same coordinator took, which succeeds.
+   * in the metastore. A repeat of one that got through succeeds and changes nothing, even after a failover,
+   * as long as the queue remembers it: see "Answers that are sent twice" in docs/queues.md.
    */
   list<SettleFailure> settle(1: SettleRequest request) throws (1: QuireError error)
 

@@ -2909,14 +2909,173 @@ func (p *PartitionDescription) String() string {
 	return fmt.Sprintf("PartitionDescription(%+v)", *p)
 }
 
+// A queue keeps messages that are past their topic's retention, since it has yet to finish or redrive them.
+//
+// Attributes:
+//   - Queue
+//   - Bytes: About how many stored bytes, in one replica.
+type RetentionHold struct {
+	Queue string `thrift:"queue,1" db:"queue" json:"queue"`
+	Bytes int64  `thrift:"bytes,2" db:"bytes" json:"bytes"`
+}
+
+func NewRetentionHold() *RetentionHold {
+	return &RetentionHold{}
+}
+
+func (p *RetentionHold) GetQueue() string {
+	return p.Queue
+}
+
+func (p *RetentionHold) GetBytes() int64 {
+	return p.Bytes
+}
+func (p *RetentionHold) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *RetentionHold) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *RetentionHold) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Bytes = v
+	}
+	return nil
+}
+
+func (p *RetentionHold) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "RetentionHold"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *RetentionHold) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *RetentionHold) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "bytes", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:bytes: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Bytes)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.bytes (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:bytes: ", p), err)
+	}
+	return err
+}
+
+func (p *RetentionHold) Equals(other *RetentionHold) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Queue != other.Queue {
+		return false
+	}
+	if p.Bytes != other.Bytes {
+		return false
+	}
+	return true
+}
+
+func (p *RetentionHold) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("RetentionHold(%+v)", *p)
+}
+
 // Attributes:
 //   - Topic
 //   - Partitions
 //   - Unwritable: Which partitions cannot be written and why, in words; empty if all can.
+//   - Holds: The largest first.
 type TopicDescription struct {
 	Topic      *Topic                  `thrift:"topic,1" db:"topic" json:"topic"`
 	Partitions []*PartitionDescription `thrift:"partitions,2" db:"partitions" json:"partitions"`
 	Unwritable string                  `thrift:"unwritable,3" db:"unwritable" json:"unwritable"`
+	Holds      []*RetentionHold        `thrift:"holds,4" db:"holds" json:"holds"`
 }
 
 func NewTopicDescription() *TopicDescription {
@@ -2938,6 +3097,10 @@ func (p *TopicDescription) GetPartitions() []*PartitionDescription {
 
 func (p *TopicDescription) GetUnwritable() string {
 	return p.Unwritable
+}
+
+func (p *TopicDescription) GetHolds() []*RetentionHold {
+	return p.Holds
 }
 func (p *TopicDescription) IsSetTopic() bool {
 	return p.Topic != nil
@@ -2980,6 +3143,16 @@ func (p *TopicDescription) Read(ctx context.Context, iprot thrift.TProtocol) err
 		case 3:
 			if fieldTypeId == thrift.STRING {
 				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField4(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -3039,6 +3212,26 @@ func (p *TopicDescription) ReadField3(ctx context.Context, iprot thrift.TProtoco
 	return nil
 }
 
+func (p *TopicDescription) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*RetentionHold, 0, size)
+	p.Holds = tSlice
+	for i := 0; i < size; i++ {
+		_elem5 := &RetentionHold{}
+		if err := _elem5.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem5), err)
+		}
+		p.Holds = append(p.Holds, _elem5)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
 func (p *TopicDescription) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "TopicDescription"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -3051,6 +3244,9 @@ func (p *TopicDescription) Write(ctx context.Context, oprot thrift.TProtocol) er
 			return err
 		}
 		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -3110,6 +3306,27 @@ func (p *TopicDescription) writeField3(ctx context.Context, oprot thrift.TProtoc
 	return err
 }
 
+func (p *TopicDescription) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "holds", thrift.LIST, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:holds: ", p), err)
+	}
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Holds)); err != nil {
+		return thrift.PrependError("error writing list begin: ", err)
+	}
+	for _, v := range p.Holds {
+		if err := v.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+		}
+	}
+	if err := oprot.WriteListEnd(ctx); err != nil {
+		return thrift.PrependError("error writing list end: ", err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:holds: ", p), err)
+	}
+	return err
+}
+
 func (p *TopicDescription) Equals(other *TopicDescription) bool {
 	if p == other {
 		return true
@@ -3123,13 +3340,22 @@ func (p *TopicDescription) Equals(other *TopicDescription) bool {
 		return false
 	}
 	for i, _tgt := range p.Partitions {
-		_src5 := other.Partitions[i]
-		if !_tgt.Equals(_src5) {
+		_src6 := other.Partitions[i]
+		if !_tgt.Equals(_src6) {
 			return false
 		}
 	}
 	if p.Unwritable != other.Unwritable {
 		return false
+	}
+	if len(p.Holds) != len(other.Holds) {
+		return false
+	}
+	for i, _tgt := range p.Holds {
+		_src7 := other.Holds[i]
+		if !_tgt.Equals(_src7) {
+			return false
+		}
 	}
 	return true
 }
@@ -3439,11 +3665,11 @@ func (p *Route) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Owner, 0, size)
 	p.Owners = tSlice
 	for i := 0; i < size; i++ {
-		_elem6 := &Owner{}
-		if err := _elem6.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem6), err)
+		_elem8 := &Owner{}
+		if err := _elem8.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem8), err)
 		}
-		p.Owners = append(p.Owners, _elem6)
+		p.Owners = append(p.Owners, _elem8)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -3459,13 +3685,13 @@ func (p *Route) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Brokers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem7 string
+		var _elem9 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem7 = v
+			_elem9 = v
 		}
-		p.Brokers = append(p.Brokers, _elem7)
+		p.Brokers = append(p.Brokers, _elem9)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -3615,8 +3841,8 @@ func (p *Route) Equals(other *Route) bool {
 		return false
 	}
 	for i, _tgt := range p.Owners {
-		_src8 := other.Owners[i]
-		if !_tgt.Equals(_src8) {
+		_src10 := other.Owners[i]
+		if !_tgt.Equals(_src10) {
 			return false
 		}
 	}
@@ -3624,8 +3850,8 @@ func (p *Route) Equals(other *Route) bool {
 		return false
 	}
 	for i, _tgt := range p.Brokers {
-		_src9 := other.Brokers[i]
-		if _tgt != _src9 {
+		_src11 := other.Brokers[i]
+		if _tgt != _src11 {
 			return false
 		}
 	}
@@ -3959,11 +4185,11 @@ func (p *Message) ReadField3(ctx context.Context, iprot thrift.TProtocol) error 
 	tSlice := make([]*Header, 0, size)
 	p.Headers = tSlice
 	for i := 0; i < size; i++ {
-		_elem10 := &Header{}
-		if err := _elem10.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem10), err)
+		_elem12 := &Header{}
+		if err := _elem12.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem12), err)
 		}
-		p.Headers = append(p.Headers, _elem10)
+		p.Headers = append(p.Headers, _elem12)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -4089,8 +4315,8 @@ func (p *Message) Equals(other *Message) bool {
 		return false
 	}
 	for i, _tgt := range p.Headers {
-		_src11 := other.Headers[i]
-		if !_tgt.Equals(_src11) {
+		_src13 := other.Headers[i]
+		if !_tgt.Equals(_src13) {
 			return false
 		}
 	}
@@ -4304,11 +4530,11 @@ func (p *SendRequest) ReadField3(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Message, 0, size)
 	p.Messages = tSlice
 	for i := 0; i < size; i++ {
-		_elem12 := &Message{}
-		if err := _elem12.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem12), err)
+		_elem14 := &Message{}
+		if err := _elem14.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem14), err)
 		}
-		p.Messages = append(p.Messages, _elem12)
+		p.Messages = append(p.Messages, _elem14)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -4506,8 +4732,8 @@ func (p *SendRequest) Equals(other *SendRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Messages {
-		_src13 := other.Messages[i]
-		if !_tgt.Equals(_src13) {
+		_src15 := other.Messages[i]
+		if !_tgt.Equals(_src15) {
 			return false
 		}
 	}
@@ -4763,12 +4989,17 @@ func (p *Receipt) String() string {
 // that producer's messages to this partition from 0, and wraps to 0 after
 // 2^31-1. The partition remembers the last 8 batches of each producer and
 // answers a repeat of one with its first offset, so keep at most 8 unanswered.
+//   - ReadTo: Makes the write conditional: the writer has read the partition up to this offset. If another conditional
+//
+// batch may be stored there or later, the answer is OUT_OF_SEQUENCE, and the writer should read on and decide
+// again. Queues write their dead letters so.
 type PartitionBatch struct {
 	Topic     string `thrift:"topic,1" db:"topic" json:"topic"`
 	TopicID   int64  `thrift:"topic_id,2" db:"topic_id" json:"topic_id"`
 	Partition int32  `thrift:"partition,3" db:"partition" json:"partition"`
 	Layout    int32  `thrift:"layout,4" db:"layout" json:"layout"`
 	Batch     []byte `thrift:"batch,5" db:"batch" json:"batch"`
+	ReadTo    *int64 `thrift:"read_to,6" db:"read_to" json:"read_to,omitempty"`
 }
 
 func NewPartitionBatch() *PartitionBatch {
@@ -4794,6 +5025,19 @@ func (p *PartitionBatch) GetLayout() int32 {
 func (p *PartitionBatch) GetBatch() []byte {
 	return p.Batch
 }
+
+var PartitionBatch_ReadTo_DEFAULT int64
+
+func (p *PartitionBatch) GetReadTo() int64 {
+	if !p.IsSetReadTo() {
+		return PartitionBatch_ReadTo_DEFAULT
+	}
+	return *p.ReadTo
+}
+func (p *PartitionBatch) IsSetReadTo() bool {
+	return p.ReadTo != nil
+}
+
 func (p *PartitionBatch) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -4851,6 +5095,16 @@ func (p *PartitionBatch) Read(ctx context.Context, iprot thrift.TProtocol) error
 		case 5:
 			if fieldTypeId == thrift.STRING {
 				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField6(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -4918,6 +5172,15 @@ func (p *PartitionBatch) ReadField5(ctx context.Context, iprot thrift.TProtocol)
 	return nil
 }
 
+func (p *PartitionBatch) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.ReadTo = &v
+	}
+	return nil
+}
+
 func (p *PartitionBatch) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "PartitionBatch"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -4936,6 +5199,9 @@ func (p *PartitionBatch) Write(ctx context.Context, oprot thrift.TProtocol) erro
 			return err
 		}
 		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -5013,6 +5279,21 @@ func (p *PartitionBatch) writeField5(ctx context.Context, oprot thrift.TProtocol
 	return err
 }
 
+func (p *PartitionBatch) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetReadTo() {
+		if err := oprot.WriteFieldBegin(ctx, "read_to", thrift.I64, 6); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:read_to: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.ReadTo)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.read_to (6) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 6:read_to: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *PartitionBatch) Equals(other *PartitionBatch) bool {
 	if p == other {
 		return true
@@ -5033,6 +5314,14 @@ func (p *PartitionBatch) Equals(other *PartitionBatch) bool {
 	}
 	if bytes.Compare(p.Batch, other.Batch) != 0 {
 		return false
+	}
+	if p.ReadTo != other.ReadTo {
+		if p.ReadTo == nil || other.ReadTo == nil {
+			return false
+		}
+		if (*p.ReadTo) != (*other.ReadTo) {
+			return false
+		}
 	}
 	return true
 }
@@ -5136,11 +5425,11 @@ func (p *ProduceRequest) ReadField1(ctx context.Context, iprot thrift.TProtocol)
 	tSlice := make([]*PartitionBatch, 0, size)
 	p.Batches = tSlice
 	for i := 0; i < size; i++ {
-		_elem14 := &PartitionBatch{}
-		if err := _elem14.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem14), err)
+		_elem16 := &PartitionBatch{}
+		if err := _elem16.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem16), err)
 		}
-		p.Batches = append(p.Batches, _elem14)
+		p.Batches = append(p.Batches, _elem16)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -5248,8 +5537,8 @@ func (p *ProduceRequest) Equals(other *ProduceRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Batches {
-		_src15 := other.Batches[i]
-		if !_tgt.Equals(_src15) {
+		_src17 := other.Batches[i]
+		if !_tgt.Equals(_src17) {
 			return false
 		}
 	}
@@ -5680,11 +5969,11 @@ func (p *FetchRequest) ReadField1(ctx context.Context, iprot thrift.TProtocol) e
 	tSlice := make([]*Position, 0, size)
 	p.Positions = tSlice
 	for i := 0; i < size; i++ {
-		_elem16 := &Position{}
-		if err := _elem16.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem16), err)
+		_elem18 := &Position{}
+		if err := _elem18.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem18), err)
 		}
-		p.Positions = append(p.Positions, _elem16)
+		p.Positions = append(p.Positions, _elem18)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -5841,8 +6130,8 @@ func (p *FetchRequest) Equals(other *FetchRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Positions {
-		_src17 := other.Positions[i]
-		if !_tgt.Equals(_src17) {
+		_src19 := other.Positions[i]
+		if !_tgt.Equals(_src19) {
 			return false
 		}
 	}
@@ -6220,11 +6509,11 @@ func (p *Fetched) ReadField2(ctx context.Context, iprot thrift.TProtocol) error 
 	tSlice := make([]*StoredBatch, 0, size)
 	p.Batches = tSlice
 	for i := 0; i < size; i++ {
-		_elem18 := &StoredBatch{}
-		if err := _elem18.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem18), err)
+		_elem20 := &StoredBatch{}
+		if err := _elem20.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem20), err)
 		}
-		p.Batches = append(p.Batches, _elem18)
+		p.Batches = append(p.Batches, _elem20)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6377,8 +6666,8 @@ func (p *Fetched) Equals(other *Fetched) bool {
 		return false
 	}
 	for i, _tgt := range p.Batches {
-		_src19 := other.Batches[i]
-		if !_tgt.Equals(_src19) {
+		_src21 := other.Batches[i]
+		if !_tgt.Equals(_src21) {
 			return false
 		}
 	}
@@ -6477,11 +6766,11 @@ func (p *FetchResponse) ReadField1(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]*Fetched, 0, size)
 	p.Results = tSlice
 	for i := 0; i < size; i++ {
-		_elem20 := &Fetched{}
-		if err := _elem20.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem20), err)
+		_elem22 := &Fetched{}
+		if err := _elem22.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem22), err)
 		}
-		p.Results = append(p.Results, _elem20)
+		p.Results = append(p.Results, _elem22)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6563,8 +6852,8 @@ func (p *FetchResponse) Equals(other *FetchResponse) bool {
 		return false
 	}
 	for i, _tgt := range p.Results {
-		_src21 := other.Results[i]
-		if !_tgt.Equals(_src21) {
+		_src23 := other.Results[i]
+		if !_tgt.Equals(_src23) {
 			return false
 		}
 	}
@@ -6957,11 +7246,11 @@ func (p *Received) ReadField2(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*StoredMessage, 0, size)
 	p.Messages = tSlice
 	for i := 0; i < size; i++ {
-		_elem22 := &StoredMessage{}
-		if err := _elem22.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem22), err)
+		_elem24 := &StoredMessage{}
+		if err := _elem24.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem24), err)
 		}
-		p.Messages = append(p.Messages, _elem22)
+		p.Messages = append(p.Messages, _elem24)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -7139,8 +7428,8 @@ func (p *Received) Equals(other *Received) bool {
 		return false
 	}
 	for i, _tgt := range p.Messages {
-		_src23 := other.Messages[i]
-		if !_tgt.Equals(_src23) {
+		_src25 := other.Messages[i]
+		if !_tgt.Equals(_src25) {
 			return false
 		}
 	}
@@ -7577,11 +7866,11 @@ func (p *SeekRequest) ReadField1(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*SeekQuery, 0, size)
 	p.Queries = tSlice
 	for i := 0; i < size; i++ {
-		_elem24 := &SeekQuery{}
-		if err := _elem24.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem24), err)
+		_elem26 := &SeekQuery{}
+		if err := _elem26.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem26), err)
 		}
-		p.Queries = append(p.Queries, _elem24)
+		p.Queries = append(p.Queries, _elem26)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -7688,8 +7977,8 @@ func (p *SeekRequest) Equals(other *SeekRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Queries {
-		_src25 := other.Queries[i]
-		if !_tgt.Equals(_src25) {
+		_src27 := other.Queries[i]
+		if !_tgt.Equals(_src27) {
 			return false
 		}
 	}
@@ -8411,13 +8700,13 @@ func (p *Heartbeat) ReadField5(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]string, 0, size)
 	p.Topics = tSlice
 	for i := 0; i < size; i++ {
-		var _elem26 string
+		var _elem28 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem26 = v
+			_elem28 = v
 		}
-		p.Topics = append(p.Topics, _elem26)
+		p.Topics = append(p.Topics, _elem28)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -8460,13 +8749,13 @@ func (p *Heartbeat) ReadField9(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]int64, 0, size)
 	p.Paused = tSlice
 	for i := 0; i < size; i++ {
-		var _elem27 int64
+		var _elem29 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem27 = v
+			_elem29 = v
 		}
-		p.Paused = append(p.Paused, _elem27)
+		p.Paused = append(p.Paused, _elem29)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -8721,8 +9010,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Topics {
-		_src28 := other.Topics[i]
-		if _tgt != _src28 {
+		_src30 := other.Topics[i]
+		if _tgt != _src30 {
 			return false
 		}
 	}
@@ -8739,8 +9028,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Paused {
-		_src29 := other.Paused[i]
-		if _tgt != _src29 {
+		_src31 := other.Paused[i]
+		if _tgt != _src31 {
 			return false
 		}
 	}
@@ -9465,13 +9754,13 @@ func (p *Member) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Topics = tSlice
 	for i := 0; i < size; i++ {
-		var _elem30 string
+		var _elem32 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem30 = v
+			_elem32 = v
 		}
-		p.Topics = append(p.Topics, _elem30)
+		p.Topics = append(p.Topics, _elem32)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9547,8 +9836,8 @@ func (p *Member) Equals(other *Member) bool {
 		return false
 	}
 	for i, _tgt := range p.Topics {
-		_src31 := other.Topics[i]
-		if _tgt != _src31 {
+		_src33 := other.Topics[i]
+		if _tgt != _src33 {
 			return false
 		}
 	}
@@ -9665,11 +9954,11 @@ func (p *PlanRequest) ReadField2(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Member, 0, size)
 	p.Members = tSlice
 	for i := 0; i < size; i++ {
-		_elem32 := &Member{}
-		if err := _elem32.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem32), err)
+		_elem34 := &Member{}
+		if err := _elem34.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem34), err)
 		}
-		p.Members = append(p.Members, _elem32)
+		p.Members = append(p.Members, _elem34)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9685,11 +9974,11 @@ func (p *PlanRequest) ReadField3(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Share, 0, size)
 	p.Shares = tSlice
 	for i := 0; i < size; i++ {
-		_elem33 := &Share{}
-		if err := _elem33.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem33), err)
+		_elem35 := &Share{}
+		if err := _elem35.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem35), err)
 		}
-		p.Shares = append(p.Shares, _elem33)
+		p.Shares = append(p.Shares, _elem35)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9789,8 +10078,8 @@ func (p *PlanRequest) Equals(other *PlanRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Members {
-		_src34 := other.Members[i]
-		if !_tgt.Equals(_src34) {
+		_src36 := other.Members[i]
+		if !_tgt.Equals(_src36) {
 			return false
 		}
 	}
@@ -9798,8 +10087,8 @@ func (p *PlanRequest) Equals(other *PlanRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Shares {
-		_src35 := other.Shares[i]
-		if !_tgt.Equals(_src35) {
+		_src37 := other.Shares[i]
+		if !_tgt.Equals(_src37) {
 			return false
 		}
 	}
@@ -9971,11 +10260,11 @@ func (p *Assignment) ReadField2(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Grant, 0, size)
 	p.Grants = tSlice
 	for i := 0; i < size; i++ {
-		_elem36 := &Grant{}
-		if err := _elem36.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem36), err)
+		_elem38 := &Grant{}
+		if err := _elem38.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem38), err)
 		}
-		p.Grants = append(p.Grants, _elem36)
+		p.Grants = append(p.Grants, _elem38)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10152,8 +10441,8 @@ func (p *Assignment) Equals(other *Assignment) bool {
 		return false
 	}
 	for i, _tgt := range p.Grants {
-		_src37 := other.Grants[i]
-		if !_tgt.Equals(_src37) {
+		_src39 := other.Grants[i]
+		if !_tgt.Equals(_src39) {
 			return false
 		}
 	}
@@ -10988,13 +11277,13 @@ func (p *GroupSummary) ReadField3(ctx context.Context, iprot thrift.TProtocol) e
 	tSlice := make([]string, 0, size)
 	p.Topics = tSlice
 	for i := 0; i < size; i++ {
-		var _elem38 string
+		var _elem40 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem38 = v
+			_elem40 = v
 		}
-		p.Topics = append(p.Topics, _elem38)
+		p.Topics = append(p.Topics, _elem40)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11089,8 +11378,8 @@ func (p *GroupSummary) Equals(other *GroupSummary) bool {
 		return false
 	}
 	for i, _tgt := range p.Topics {
-		_src39 := other.Topics[i]
-		if _tgt != _src39 {
+		_src41 := other.Topics[i]
+		if _tgt != _src41 {
 			return false
 		}
 	}
@@ -11762,11 +12051,11 @@ func (p *GroupDescription) ReadField4(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Member, 0, size)
 	p.Members = tSlice
 	for i := 0; i < size; i++ {
-		_elem40 := &Member{}
-		if err := _elem40.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem40), err)
+		_elem42 := &Member{}
+		if err := _elem42.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem42), err)
 		}
-		p.Members = append(p.Members, _elem40)
+		p.Members = append(p.Members, _elem42)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11782,11 +12071,11 @@ func (p *GroupDescription) ReadField5(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*GroupPartition, 0, size)
 	p.Partitions = tSlice
 	for i := 0; i < size; i++ {
-		_elem41 := &GroupPartition{}
-		if err := _elem41.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem41), err)
+		_elem43 := &GroupPartition{}
+		if err := _elem43.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem43), err)
 		}
-		p.Partitions = append(p.Partitions, _elem41)
+		p.Partitions = append(p.Partitions, _elem43)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11924,8 +12213,8 @@ func (p *GroupDescription) Equals(other *GroupDescription) bool {
 		return false
 	}
 	for i, _tgt := range p.Members {
-		_src42 := other.Members[i]
-		if !_tgt.Equals(_src42) {
+		_src44 := other.Members[i]
+		if !_tgt.Equals(_src44) {
 			return false
 		}
 	}
@@ -11933,8 +12222,8 @@ func (p *GroupDescription) Equals(other *GroupDescription) bool {
 		return false
 	}
 	for i, _tgt := range p.Partitions {
-		_src43 := other.Partitions[i]
-		if !_tgt.Equals(_src43) {
+		_src45 := other.Partitions[i]
+		if !_tgt.Equals(_src45) {
 			return false
 		}
 	}
@@ -12537,6 +12826,11 @@ func (p *Queue) String() string {
 //   - MaxJobs: Default 1, at most 4,096. The reply stops at about 4 MiB.
 //   - WaitMs: How long to wait when there is no job, at most 30,000. Default: no wait.
 //   - Direct: As in ProduceRequest.
+//   - Call: Unless 0, a random number that stays the same when the call is retried, and how many tries came before this one.
+//
+// The jobs of those tries, whose replies were lost, are handed back untried. Without it they wait out their
+// lease, which uses up an attempt.
+//   - Retries
 type LeaseRequest struct {
 	Queue   string `thrift:"queue,1" db:"queue" json:"queue"`
 	QueueID int64  `thrift:"queue_id,2" db:"queue_id" json:"queue_id"`
@@ -12544,6 +12838,8 @@ type LeaseRequest struct {
 	MaxJobs int32  `thrift:"max_jobs,4" db:"max_jobs" json:"max_jobs"`
 	WaitMs  int32  `thrift:"wait_ms,5" db:"wait_ms" json:"wait_ms"`
 	Direct  bool   `thrift:"direct,6" db:"direct" json:"direct"`
+	Call    int64  `thrift:"call,7" db:"call" json:"call"`
+	Retries int32  `thrift:"retries,8" db:"retries" json:"retries"`
 }
 
 func NewLeaseRequest() *LeaseRequest {
@@ -12572,6 +12868,14 @@ func (p *LeaseRequest) GetWaitMs() int32 {
 
 func (p *LeaseRequest) GetDirect() bool {
 	return p.Direct
+}
+
+func (p *LeaseRequest) GetCall() int64 {
+	return p.Call
+}
+
+func (p *LeaseRequest) GetRetries() int32 {
+	return p.Retries
 }
 func (p *LeaseRequest) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -12640,6 +12944,26 @@ func (p *LeaseRequest) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 6:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField6(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 7:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 8:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField8(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -12716,6 +13040,24 @@ func (p *LeaseRequest) ReadField6(ctx context.Context, iprot thrift.TProtocol) e
 	return nil
 }
 
+func (p *LeaseRequest) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.Call = v
+	}
+	return nil
+}
+
+func (p *LeaseRequest) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 8: ", err)
+	} else {
+		p.Retries = v
+	}
+	return nil
+}
+
 func (p *LeaseRequest) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "LeaseRequest"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -12737,6 +13079,12 @@ func (p *LeaseRequest) Write(ctx context.Context, oprot thrift.TProtocol) error 
 			return err
 		}
 		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField8(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -12827,6 +13175,32 @@ func (p *LeaseRequest) writeField6(ctx context.Context, oprot thrift.TProtocol) 
 	return err
 }
 
+func (p *LeaseRequest) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "call", thrift.I64, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:call: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Call)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.call (7) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:call: ", p), err)
+	}
+	return err
+}
+
+func (p *LeaseRequest) writeField8(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "retries", thrift.I32, 8); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:retries: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Retries)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.retries (8) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 8:retries: ", p), err)
+	}
+	return err
+}
+
 func (p *LeaseRequest) Equals(other *LeaseRequest) bool {
 	if p == other {
 		return true
@@ -12849,6 +13223,12 @@ func (p *LeaseRequest) Equals(other *LeaseRequest) bool {
 		return false
 	}
 	if p.Direct != other.Direct {
+		return false
+	}
+	if p.Call != other.Call {
+		return false
+	}
+	if p.Retries != other.Retries {
 		return false
 	}
 	return true
@@ -13518,11 +13898,11 @@ func (p *Leased) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Job, 0, size)
 	p.Jobs = tSlice
 	for i := 0; i < size; i++ {
-		_elem44 := &Job{}
-		if err := _elem44.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem44), err)
+		_elem46 := &Job{}
+		if err := _elem46.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem46), err)
 		}
-		p.Jobs = append(p.Jobs, _elem44)
+		p.Jobs = append(p.Jobs, _elem46)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -13625,8 +14005,8 @@ func (p *Leased) Equals(other *Leased) bool {
 		return false
 	}
 	for i, _tgt := range p.Jobs {
-		_src45 := other.Jobs[i]
-		if !_tgt.Equals(_src45) {
+		_src47 := other.Jobs[i]
+		if !_tgt.Equals(_src47) {
 			return false
 		}
 	}
@@ -14053,11 +14433,11 @@ func (p *SettleRequest) ReadField3(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]*Settlement, 0, size)
 	p.Settlements = tSlice
 	for i := 0; i < size; i++ {
-		_elem46 := &Settlement{}
-		if err := _elem46.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem46), err)
+		_elem48 := &Settlement{}
+		if err := _elem48.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem48), err)
 		}
-		p.Settlements = append(p.Settlements, _elem46)
+		p.Settlements = append(p.Settlements, _elem48)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -14177,8 +14557,8 @@ func (p *SettleRequest) Equals(other *SettleRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Settlements {
-		_src47 := other.Settlements[i]
-		if !_tgt.Equals(_src47) {
+		_src49 := other.Settlements[i]
+		if !_tgt.Equals(_src49) {
 			return false
 		}
 	}
@@ -14835,7 +15215,7 @@ func (p *BlockedKey) String() string {
 //   - Skipped: An upper bound on the messages that were lost, or removed for their topic's size, before they were done.
 //   - BlockedCount: How many keys are blocked, and the 100 with most waiting.
 //   - Blocked
-//   - Note: Why delivery is paused or the counts are short, in words; empty if all is well.
+//   - Note: Why nothing is being finished or the counts are short, in words; empty if all is well.
 type QueueDescription struct {
 	Queue        *Queue        `thrift:"queue,1" db:"queue" json:"queue"`
 	Coordinator  string        `thrift:"coordinator,2" db:"coordinator" json:"coordinator"`
@@ -15133,11 +15513,11 @@ func (p *QueueDescription) ReadField10(ctx context.Context, iprot thrift.TProtoc
 	tSlice := make([]*BlockedKey, 0, size)
 	p.Blocked = tSlice
 	for i := 0; i < size; i++ {
-		_elem48 := &BlockedKey{}
-		if err := _elem48.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem48), err)
+		_elem50 := &BlockedKey{}
+		if err := _elem50.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem50), err)
 		}
-		p.Blocked = append(p.Blocked, _elem48)
+		p.Blocked = append(p.Blocked, _elem50)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -15390,8 +15770,8 @@ func (p *QueueDescription) Equals(other *QueueDescription) bool {
 		return false
 	}
 	for i, _tgt := range p.Blocked {
-		_src49 := other.Blocked[i]
-		if !_tgt.Equals(_src49) {
+		_src51 := other.Blocked[i]
+		if !_tgt.Equals(_src51) {
 			return false
 		}
 	}
@@ -16038,13 +16418,13 @@ func (p *ClusterStatus) ReadField2(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]string, 0, size)
 	p.Problems = tSlice
 	for i := 0; i < size; i++ {
-		var _elem50 string
+		var _elem52 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem50 = v
+			_elem52 = v
 		}
-		p.Problems = append(p.Problems, _elem50)
+		p.Problems = append(p.Problems, _elem52)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16069,11 +16449,11 @@ func (p *ClusterStatus) ReadField4(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]*NodeStatus, 0, size)
 	p.Brokers = tSlice
 	for i := 0; i < size; i++ {
-		_elem51 := &NodeStatus{}
-		if err := _elem51.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem51), err)
+		_elem53 := &NodeStatus{}
+		if err := _elem53.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem53), err)
 		}
-		p.Brokers = append(p.Brokers, _elem51)
+		p.Brokers = append(p.Brokers, _elem53)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16089,11 +16469,11 @@ func (p *ClusterStatus) ReadField5(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]*NodeStatus, 0, size)
 	p.Bookies = tSlice
 	for i := 0; i < size; i++ {
-		_elem52 := &NodeStatus{}
-		if err := _elem52.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem52), err)
+		_elem54 := &NodeStatus{}
+		if err := _elem54.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem54), err)
 		}
-		p.Bookies = append(p.Bookies, _elem52)
+		p.Bookies = append(p.Bookies, _elem54)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16109,11 +16489,11 @@ func (p *ClusterStatus) ReadField6(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]*NodeStatus, 0, size)
 	p.Metastore = tSlice
 	for i := 0; i < size; i++ {
-		_elem53 := &NodeStatus{}
-		if err := _elem53.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem53), err)
+		_elem55 := &NodeStatus{}
+		if err := _elem55.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem55), err)
 		}
-		p.Metastore = append(p.Metastore, _elem53)
+		p.Metastore = append(p.Metastore, _elem55)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16302,8 +16682,8 @@ func (p *ClusterStatus) Equals(other *ClusterStatus) bool {
 		return false
 	}
 	for i, _tgt := range p.Problems {
-		_src54 := other.Problems[i]
-		if _tgt != _src54 {
+		_src56 := other.Problems[i]
+		if _tgt != _src56 {
 			return false
 		}
 	}
@@ -16314,8 +16694,8 @@ func (p *ClusterStatus) Equals(other *ClusterStatus) bool {
 		return false
 	}
 	for i, _tgt := range p.Brokers {
-		_src55 := other.Brokers[i]
-		if !_tgt.Equals(_src55) {
+		_src57 := other.Brokers[i]
+		if !_tgt.Equals(_src57) {
 			return false
 		}
 	}
@@ -16323,8 +16703,8 @@ func (p *ClusterStatus) Equals(other *ClusterStatus) bool {
 		return false
 	}
 	for i, _tgt := range p.Bookies {
-		_src56 := other.Bookies[i]
-		if !_tgt.Equals(_src56) {
+		_src58 := other.Bookies[i]
+		if !_tgt.Equals(_src58) {
 			return false
 		}
 	}
@@ -16332,8 +16712,8 @@ func (p *ClusterStatus) Equals(other *ClusterStatus) bool {
 		return false
 	}
 	for i, _tgt := range p.Metastore {
-		_src57 := other.Metastore[i]
-		if !_tgt.Equals(_src57) {
+		_src59 := other.Metastore[i]
+		if !_tgt.Equals(_src59) {
 			return false
 		}
 	}
@@ -17153,11 +17533,11 @@ func (p *Forgetting) ReadField4(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Loss, 0, size)
 	p.Losses = tSlice
 	for i := 0; i < size; i++ {
-		_elem58 := &Loss{}
-		if err := _elem58.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem58), err)
+		_elem60 := &Loss{}
+		if err := _elem60.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem60), err)
 		}
-		p.Losses = append(p.Losses, _elem58)
+		p.Losses = append(p.Losses, _elem60)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -17271,8 +17651,8 @@ func (p *Forgetting) Equals(other *Forgetting) bool {
 		return false
 	}
 	for i, _tgt := range p.Losses {
-		_src59 := other.Losses[i]
-		if !_tgt.Equals(_src59) {
+		_src61 := other.Losses[i]
+		if !_tgt.Equals(_src61) {
 			return false
 		}
 	}
@@ -17686,13 +18066,13 @@ func (p *Token) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Produce = tSlice
 	for i := 0; i < size; i++ {
-		var _elem60 string
+		var _elem62 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem60 = v
+			_elem62 = v
 		}
-		p.Produce = append(p.Produce, _elem60)
+		p.Produce = append(p.Produce, _elem62)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -17708,13 +18088,13 @@ func (p *Token) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Consume = tSlice
 	for i := 0; i < size; i++ {
-		var _elem61 string
+		var _elem63 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem61 = v
+			_elem63 = v
 		}
-		p.Consume = append(p.Consume, _elem61)
+		p.Consume = append(p.Consume, _elem63)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -17730,13 +18110,13 @@ func (p *Token) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Admin = tSlice
 	for i := 0; i < size; i++ {
-		var _elem62 string
+		var _elem64 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem62 = v
+			_elem64 = v
 		}
-		p.Admin = append(p.Admin, _elem62)
+		p.Admin = append(p.Admin, _elem64)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -17779,13 +18159,13 @@ func (p *Token) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.ProduceNames = tSlice
 	for i := 0; i < size; i++ {
-		var _elem63 string
+		var _elem65 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem63 = v
+			_elem65 = v
 		}
-		p.ProduceNames = append(p.ProduceNames, _elem63)
+		p.ProduceNames = append(p.ProduceNames, _elem65)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -17801,13 +18181,13 @@ func (p *Token) ReadField10(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.ConsumeNames = tSlice
 	for i := 0; i < size; i++ {
-		var _elem64 string
+		var _elem66 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem64 = v
+			_elem66 = v
 		}
-		p.ConsumeNames = append(p.ConsumeNames, _elem64)
+		p.ConsumeNames = append(p.ConsumeNames, _elem66)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -17823,13 +18203,13 @@ func (p *Token) ReadField11(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.AdminNames = tSlice
 	for i := 0; i < size; i++ {
-		var _elem65 string
+		var _elem67 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem65 = v
+			_elem67 = v
 		}
-		p.AdminNames = append(p.AdminNames, _elem65)
+		p.AdminNames = append(p.AdminNames, _elem67)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18092,8 +18472,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Produce {
-		_src66 := other.Produce[i]
-		if _tgt != _src66 {
+		_src68 := other.Produce[i]
+		if _tgt != _src68 {
 			return false
 		}
 	}
@@ -18101,8 +18481,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Consume {
-		_src67 := other.Consume[i]
-		if _tgt != _src67 {
+		_src69 := other.Consume[i]
+		if _tgt != _src69 {
 			return false
 		}
 	}
@@ -18110,8 +18490,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Admin {
-		_src68 := other.Admin[i]
-		if _tgt != _src68 {
+		_src70 := other.Admin[i]
+		if _tgt != _src70 {
 			return false
 		}
 	}
@@ -18128,8 +18508,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.ProduceNames {
-		_src69 := other.ProduceNames[i]
-		if _tgt != _src69 {
+		_src71 := other.ProduceNames[i]
+		if _tgt != _src71 {
 			return false
 		}
 	}
@@ -18137,8 +18517,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.ConsumeNames {
-		_src70 := other.ConsumeNames[i]
-		if _tgt != _src70 {
+		_src72 := other.ConsumeNames[i]
+		if _tgt != _src72 {
 			return false
 		}
 	}
@@ -18146,8 +18526,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.AdminNames {
-		_src71 := other.AdminNames[i]
-		if _tgt != _src71 {
+		_src73 := other.AdminNames[i]
+		if _tgt != _src73 {
 			return false
 		}
 	}
@@ -18317,8 +18697,8 @@ type Broker interface {
 	//  - Request
 	Lease(ctx context.Context, request *LeaseRequest) (_r *Leased, _err error)
 	// Says what became of jobs, and returns those settlements that failed. The others are
-	// in the metastore. Repeating one is safe, but gives LEASE_LOST if it got through before.
-	// The exception is an ACK among the last 50,000 that the same coordinator took, which succeeds.
+	// in the metastore. A repeat of one that got through succeeds and changes nothing, even after a failover,
+	// as long as the queue remembers it: see "Answers that are sent twice" in docs/queues.md.
 	//
 	// Parameters:
 	//  - Request
@@ -18411,18 +18791,18 @@ func (p *BrokerClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 // Parameters:
 //   - Token
 func (p *BrokerClient) Authenticate(ctx context.Context, token string) (_err error) {
-	var _args72 BrokerAuthenticateArgs
-	_args72.Token = token
-	var _result74 BrokerAuthenticateResult
-	var _meta73 thrift.ResponseMeta
-	_meta73, _err = p.Client_().Call(ctx, "authenticate", &_args72, &_result74)
-	p.SetLastResponseMeta_(_meta73)
+	var _args74 BrokerAuthenticateArgs
+	_args74.Token = token
+	var _result76 BrokerAuthenticateResult
+	var _meta75 thrift.ResponseMeta
+	_meta75, _err = p.Client_().Call(ctx, "authenticate", &_args74, &_result76)
+	p.SetLastResponseMeta_(_meta75)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result74.Error != nil:
-		return _result74.Error
+	case _result76.Error != nil:
+		return _result76.Error
 	}
 
 	return nil
@@ -18430,20 +18810,20 @@ func (p *BrokerClient) Authenticate(ctx context.Context, token string) (_err err
 
 // Returns the index for a Call. It is 0 until the cluster has format 2. Any token may ask.
 func (p *BrokerClient) ChangeIndex(ctx context.Context) (_r int64, _err error) {
-	var _args75 BrokerChangeIndexArgs
-	var _result77 BrokerChangeIndexResult
-	var _meta76 thrift.ResponseMeta
-	_meta76, _err = p.Client_().Call(ctx, "changeIndex", &_args75, &_result77)
-	p.SetLastResponseMeta_(_meta76)
+	var _args77 BrokerChangeIndexArgs
+	var _result79 BrokerChangeIndexResult
+	var _meta78 thrift.ResponseMeta
+	_meta78, _err = p.Client_().Call(ctx, "changeIndex", &_args77, &_result79)
+	p.SetLastResponseMeta_(_meta78)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result77.Error != nil:
-		return _r, _result77.Error
+	case _result79.Error != nil:
+		return _r, _result79.Error
 	}
 
-	return _result77.GetSuccess(), nil
+	return _result79.GetSuccess(), nil
 }
 
 // Returns the topic with its defaults filled in.
@@ -18451,22 +18831,22 @@ func (p *BrokerClient) ChangeIndex(ctx context.Context) (_r int64, _err error) {
 // Parameters:
 //   - Request
 func (p *BrokerClient) CreateTopic(ctx context.Context, request *CreateTopicRequest) (_r *Topic, _err error) {
-	var _args78 BrokerCreateTopicArgs
-	_args78.Request = request
-	var _result80 BrokerCreateTopicResult
-	var _meta79 thrift.ResponseMeta
-	_meta79, _err = p.Client_().Call(ctx, "createTopic", &_args78, &_result80)
-	p.SetLastResponseMeta_(_meta79)
+	var _args80 BrokerCreateTopicArgs
+	_args80.Request = request
+	var _result82 BrokerCreateTopicResult
+	var _meta81 thrift.ResponseMeta
+	_meta81, _err = p.Client_().Call(ctx, "createTopic", &_args80, &_result82)
+	p.SetLastResponseMeta_(_meta81)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result80.Error != nil:
-		return _r, _result80.Error
+	case _result82.Error != nil:
+		return _r, _result82.Error
 	}
 
-	if _ret81 := _result80.GetSuccess(); _ret81 != nil {
-		return _ret81, nil
+	if _ret83 := _result82.GetSuccess(); _ret83 != nil {
+		return _ret83, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createTopic failed: unknown result")
 }
@@ -18477,19 +18857,19 @@ func (p *BrokerClient) CreateTopic(ctx context.Context, request *CreateTopicRequ
 //   - Topic
 //   - TopicID
 func (p *BrokerClient) DeleteTopic(ctx context.Context, topic string, topic_id int64) (_err error) {
-	var _args82 BrokerDeleteTopicArgs
-	_args82.Topic = topic
-	_args82.TopicID = topic_id
-	var _result84 BrokerDeleteTopicResult
-	var _meta83 thrift.ResponseMeta
-	_meta83, _err = p.Client_().Call(ctx, "deleteTopic", &_args82, &_result84)
-	p.SetLastResponseMeta_(_meta83)
+	var _args84 BrokerDeleteTopicArgs
+	_args84.Topic = topic
+	_args84.TopicID = topic_id
+	var _result86 BrokerDeleteTopicResult
+	var _meta85 thrift.ResponseMeta
+	_meta85, _err = p.Client_().Call(ctx, "deleteTopic", &_args84, &_result86)
+	p.SetLastResponseMeta_(_meta85)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result84.Error != nil:
-		return _result84.Error
+	case _result86.Error != nil:
+		return _result86.Error
 	}
 
 	return nil
@@ -18500,22 +18880,22 @@ func (p *BrokerClient) DeleteTopic(ctx context.Context, topic string, topic_id i
 // Parameters:
 //   - Request
 func (p *BrokerClient) AlterTopic(ctx context.Context, request *AlterTopicRequest) (_r *Topic, _err error) {
-	var _args85 BrokerAlterTopicArgs
-	_args85.Request = request
-	var _result87 BrokerAlterTopicResult
-	var _meta86 thrift.ResponseMeta
-	_meta86, _err = p.Client_().Call(ctx, "alterTopic", &_args85, &_result87)
-	p.SetLastResponseMeta_(_meta86)
+	var _args87 BrokerAlterTopicArgs
+	_args87.Request = request
+	var _result89 BrokerAlterTopicResult
+	var _meta88 thrift.ResponseMeta
+	_meta88, _err = p.Client_().Call(ctx, "alterTopic", &_args87, &_result89)
+	p.SetLastResponseMeta_(_meta88)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result87.Error != nil:
-		return _r, _result87.Error
+	case _result89.Error != nil:
+		return _r, _result89.Error
 	}
 
-	if _ret88 := _result87.GetSuccess(); _ret88 != nil {
-		return _ret88, nil
+	if _ret90 := _result89.GetSuccess(); _ret90 != nil {
+		return _ret90, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "alterTopic failed: unknown result")
 }
@@ -18528,65 +18908,65 @@ func (p *BrokerClient) AlterTopic(ctx context.Context, request *AlterTopicReques
 //   - TopicID
 //   - Partitions
 func (p *BrokerClient) ResizeTopic(ctx context.Context, topic string, topic_id int64, partitions int32) (_r *Topic, _err error) {
-	var _args89 BrokerResizeTopicArgs
-	_args89.Topic = topic
-	_args89.TopicID = topic_id
-	_args89.Partitions = partitions
-	var _result91 BrokerResizeTopicResult
-	var _meta90 thrift.ResponseMeta
-	_meta90, _err = p.Client_().Call(ctx, "resizeTopic", &_args89, &_result91)
-	p.SetLastResponseMeta_(_meta90)
+	var _args91 BrokerResizeTopicArgs
+	_args91.Topic = topic
+	_args91.TopicID = topic_id
+	_args91.Partitions = partitions
+	var _result93 BrokerResizeTopicResult
+	var _meta92 thrift.ResponseMeta
+	_meta92, _err = p.Client_().Call(ctx, "resizeTopic", &_args91, &_result93)
+	p.SetLastResponseMeta_(_meta92)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result91.Error != nil:
-		return _r, _result91.Error
+	case _result93.Error != nil:
+		return _r, _result93.Error
 	}
 
-	if _ret92 := _result91.GetSuccess(); _ret92 != nil {
-		return _ret92, nil
+	if _ret94 := _result93.GetSuccess(); _ret94 != nil {
+		return _ret94, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "resizeTopic failed: unknown result")
 }
 
 // In order of name.
 func (p *BrokerClient) ListTopics(ctx context.Context) (_r []*Topic, _err error) {
-	var _args93 BrokerListTopicsArgs
-	var _result95 BrokerListTopicsResult
-	var _meta94 thrift.ResponseMeta
-	_meta94, _err = p.Client_().Call(ctx, "listTopics", &_args93, &_result95)
-	p.SetLastResponseMeta_(_meta94)
+	var _args95 BrokerListTopicsArgs
+	var _result97 BrokerListTopicsResult
+	var _meta96 thrift.ResponseMeta
+	_meta96, _err = p.Client_().Call(ctx, "listTopics", &_args95, &_result97)
+	p.SetLastResponseMeta_(_meta96)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result95.Error != nil:
-		return _r, _result95.Error
+	case _result97.Error != nil:
+		return _r, _result97.Error
 	}
 
-	return _result95.GetSuccess(), nil
+	return _result97.GetSuccess(), nil
 }
 
 // Parameters:
 //   - Topic
 func (p *BrokerClient) DescribeTopic(ctx context.Context, topic string) (_r *TopicDescription, _err error) {
-	var _args96 BrokerDescribeTopicArgs
-	_args96.Topic = topic
-	var _result98 BrokerDescribeTopicResult
-	var _meta97 thrift.ResponseMeta
-	_meta97, _err = p.Client_().Call(ctx, "describeTopic", &_args96, &_result98)
-	p.SetLastResponseMeta_(_meta97)
+	var _args98 BrokerDescribeTopicArgs
+	_args98.Topic = topic
+	var _result100 BrokerDescribeTopicResult
+	var _meta99 thrift.ResponseMeta
+	_meta99, _err = p.Client_().Call(ctx, "describeTopic", &_args98, &_result100)
+	p.SetLastResponseMeta_(_meta99)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result98.Error != nil:
-		return _r, _result98.Error
+	case _result100.Error != nil:
+		return _r, _result100.Error
 	}
 
-	if _ret99 := _result98.GetSuccess(); _ret99 != nil {
-		return _ret99, nil
+	if _ret101 := _result100.GetSuccess(); _ret101 != nil {
+		return _ret101, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "describeTopic failed: unknown result")
 }
@@ -18596,21 +18976,21 @@ func (p *BrokerClient) DescribeTopic(ctx context.Context, topic string) (_r *Top
 // Parameters:
 //   - Request
 func (p *BrokerClient) Send(ctx context.Context, request *SendRequest) (_r []*Receipt, _err error) {
-	var _args100 BrokerSendArgs
-	_args100.Request = request
-	var _result102 BrokerSendResult
-	var _meta101 thrift.ResponseMeta
-	_meta101, _err = p.Client_().Call(ctx, "send", &_args100, &_result102)
-	p.SetLastResponseMeta_(_meta101)
+	var _args102 BrokerSendArgs
+	_args102.Request = request
+	var _result104 BrokerSendResult
+	var _meta103 thrift.ResponseMeta
+	_meta103, _err = p.Client_().Call(ctx, "send", &_args102, &_result104)
+	p.SetLastResponseMeta_(_meta103)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result102.Error != nil:
-		return _r, _result102.Error
+	case _result104.Error != nil:
+		return _r, _result104.Error
 	}
 
-	return _result102.GetSuccess(), nil
+	return _result104.GetSuccess(), nil
 }
 
 // Reads plain messages. Only acknowledged messages are ever read. Positions
@@ -18619,21 +18999,21 @@ func (p *BrokerClient) Send(ctx context.Context, request *SendRequest) (_r []*Re
 // Parameters:
 //   - Request
 func (p *BrokerClient) Receive(ctx context.Context, request *FetchRequest) (_r []*Received, _err error) {
-	var _args103 BrokerReceiveArgs
-	_args103.Request = request
-	var _result105 BrokerReceiveResult
-	var _meta104 thrift.ResponseMeta
-	_meta104, _err = p.Client_().Call(ctx, "receive", &_args103, &_result105)
-	p.SetLastResponseMeta_(_meta104)
+	var _args105 BrokerReceiveArgs
+	_args105.Request = request
+	var _result107 BrokerReceiveResult
+	var _meta106 thrift.ResponseMeta
+	_meta106, _err = p.Client_().Call(ctx, "receive", &_args105, &_result107)
+	p.SetLastResponseMeta_(_meta106)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result105.Error != nil:
-		return _r, _result105.Error
+	case _result107.Error != nil:
+		return _r, _result107.Error
 	}
 
-	return _result105.GetSuccess(), nil
+	return _result107.GetSuccess(), nil
 }
 
 // Finds offsets. There is one answer for each query, in order.
@@ -18641,21 +19021,21 @@ func (p *BrokerClient) Receive(ctx context.Context, request *FetchRequest) (_r [
 // Parameters:
 //   - Request
 func (p *BrokerClient) Seek(ctx context.Context, request *SeekRequest) (_r []*Offsets, _err error) {
-	var _args106 BrokerSeekArgs
-	_args106.Request = request
-	var _result108 BrokerSeekResult
-	var _meta107 thrift.ResponseMeta
-	_meta107, _err = p.Client_().Call(ctx, "seek", &_args106, &_result108)
-	p.SetLastResponseMeta_(_meta107)
+	var _args108 BrokerSeekArgs
+	_args108.Request = request
+	var _result110 BrokerSeekResult
+	var _meta109 thrift.ResponseMeta
+	_meta109, _err = p.Client_().Call(ctx, "seek", &_args108, &_result110)
+	p.SetLastResponseMeta_(_meta109)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result108.Error != nil:
-		return _r, _result108.Error
+	case _result110.Error != nil:
+		return _r, _result110.Error
 	}
 
-	return _result108.GetSuccess(), nil
+	return _result110.GetSuccess(), nil
 }
 
 // Issues a producer id that is greater than `floor` and was never issued before.
@@ -18663,21 +19043,21 @@ func (p *BrokerClient) Seek(ctx context.Context, request *SeekRequest) (_r []*Of
 // Parameters:
 //   - Floor
 func (p *BrokerClient) IssueProducer(ctx context.Context, floor int64) (_r int64, _err error) {
-	var _args109 BrokerIssueProducerArgs
-	_args109.Floor = floor
-	var _result111 BrokerIssueProducerResult
-	var _meta110 thrift.ResponseMeta
-	_meta110, _err = p.Client_().Call(ctx, "issueProducer", &_args109, &_result111)
-	p.SetLastResponseMeta_(_meta110)
+	var _args111 BrokerIssueProducerArgs
+	_args111.Floor = floor
+	var _result113 BrokerIssueProducerResult
+	var _meta112 thrift.ResponseMeta
+	_meta112, _err = p.Client_().Call(ctx, "issueProducer", &_args111, &_result113)
+	p.SetLastResponseMeta_(_meta112)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result111.Error != nil:
-		return _r, _result111.Error
+	case _result113.Error != nil:
+		return _r, _result113.Error
 	}
 
-	return _result111.GetSuccess(), nil
+	return _result113.GetSuccess(), nil
 }
 
 // Says who owns each partition, as far as this broker knows.
@@ -18686,23 +19066,23 @@ func (p *BrokerClient) IssueProducer(ctx context.Context, floor int64) (_r int64
 //   - Topic
 //   - TopicID
 func (p *BrokerClient) Route(ctx context.Context, topic string, topic_id int64) (_r *Route, _err error) {
-	var _args112 BrokerRouteArgs
-	_args112.Topic = topic
-	_args112.TopicID = topic_id
-	var _result114 BrokerRouteResult
-	var _meta113 thrift.ResponseMeta
-	_meta113, _err = p.Client_().Call(ctx, "route", &_args112, &_result114)
-	p.SetLastResponseMeta_(_meta113)
+	var _args114 BrokerRouteArgs
+	_args114.Topic = topic
+	_args114.TopicID = topic_id
+	var _result116 BrokerRouteResult
+	var _meta115 thrift.ResponseMeta
+	_meta115, _err = p.Client_().Call(ctx, "route", &_args114, &_result116)
+	p.SetLastResponseMeta_(_meta115)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result114.Error != nil:
-		return _r, _result114.Error
+	case _result116.Error != nil:
+		return _r, _result116.Error
 	}
 
-	if _ret115 := _result114.GetSuccess(); _ret115 != nil {
-		return _ret115, nil
+	if _ret117 := _result116.GetSuccess(); _ret117 != nil {
+		return _ret117, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "route failed: unknown result")
 }
@@ -18712,21 +19092,21 @@ func (p *BrokerClient) Route(ctx context.Context, topic string, topic_id int64) 
 // Parameters:
 //   - Request
 func (p *BrokerClient) Produce(ctx context.Context, request *ProduceRequest) (_r []*Receipt, _err error) {
-	var _args116 BrokerProduceArgs
-	_args116.Request = request
-	var _result118 BrokerProduceResult
-	var _meta117 thrift.ResponseMeta
-	_meta117, _err = p.Client_().Call(ctx, "produce", &_args116, &_result118)
-	p.SetLastResponseMeta_(_meta117)
+	var _args118 BrokerProduceArgs
+	_args118.Request = request
+	var _result120 BrokerProduceResult
+	var _meta119 thrift.ResponseMeta
+	_meta119, _err = p.Client_().Call(ctx, "produce", &_args118, &_result120)
+	p.SetLastResponseMeta_(_meta119)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result118.Error != nil:
-		return _r, _result118.Error
+	case _result120.Error != nil:
+		return _r, _result120.Error
 	}
 
-	return _result118.GetSuccess(), nil
+	return _result120.GetSuccess(), nil
 }
 
 // Reads batches. Only acknowledged messages are ever read.
@@ -18734,22 +19114,22 @@ func (p *BrokerClient) Produce(ctx context.Context, request *ProduceRequest) (_r
 // Parameters:
 //   - Request
 func (p *BrokerClient) Fetch(ctx context.Context, request *FetchRequest) (_r *FetchResponse, _err error) {
-	var _args119 BrokerFetchArgs
-	_args119.Request = request
-	var _result121 BrokerFetchResult
-	var _meta120 thrift.ResponseMeta
-	_meta120, _err = p.Client_().Call(ctx, "fetch", &_args119, &_result121)
-	p.SetLastResponseMeta_(_meta120)
+	var _args121 BrokerFetchArgs
+	_args121.Request = request
+	var _result123 BrokerFetchResult
+	var _meta122 thrift.ResponseMeta
+	_meta122, _err = p.Client_().Call(ctx, "fetch", &_args121, &_result123)
+	p.SetLastResponseMeta_(_meta122)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result121.Error != nil:
-		return _r, _result121.Error
+	case _result123.Error != nil:
+		return _r, _result123.Error
 	}
 
-	if _ret122 := _result121.GetSuccess(); _ret122 != nil {
-		return _ret122, nil
+	if _ret124 := _result123.GetSuccess(); _ret124 != nil {
+		return _ret124, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "fetch failed: unknown result")
 }
@@ -18759,22 +19139,22 @@ func (p *BrokerClient) Fetch(ctx context.Context, request *FetchRequest) (_r *Fe
 // Parameters:
 //   - Heartbeat
 func (p *BrokerClient) Heartbeat(ctx context.Context, heartbeat *Heartbeat) (_r *Assignment, _err error) {
-	var _args123 BrokerHeartbeatArgs
-	_args123.Heartbeat = heartbeat
-	var _result125 BrokerHeartbeatResult
-	var _meta124 thrift.ResponseMeta
-	_meta124, _err = p.Client_().Call(ctx, "heartbeat", &_args123, &_result125)
-	p.SetLastResponseMeta_(_meta124)
+	var _args125 BrokerHeartbeatArgs
+	_args125.Heartbeat = heartbeat
+	var _result127 BrokerHeartbeatResult
+	var _meta126 thrift.ResponseMeta
+	_meta126, _err = p.Client_().Call(ctx, "heartbeat", &_args125, &_result127)
+	p.SetLastResponseMeta_(_meta126)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result125.Error != nil:
-		return _r, _result125.Error
+	case _result127.Error != nil:
+		return _r, _result127.Error
 	}
 
-	if _ret126 := _result125.GetSuccess(); _ret126 != nil {
-		return _ret126, nil
+	if _ret128 := _result127.GetSuccess(); _ret128 != nil {
+		return _ret128, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
 }
@@ -18789,21 +19169,21 @@ func (p *BrokerClient) Heartbeat(ctx context.Context, heartbeat *Heartbeat) (_r 
 //   - Shares
 //   - Direct
 func (p *BrokerClient) SubmitPlan(ctx context.Context, group string, request int64, shares []*Share, direct bool) (_err error) {
-	var _args127 BrokerSubmitPlanArgs
-	_args127.Group = group
-	_args127.Request = request
-	_args127.Shares = shares
-	_args127.Direct = direct
-	var _result129 BrokerSubmitPlanResult
-	var _meta128 thrift.ResponseMeta
-	_meta128, _err = p.Client_().Call(ctx, "submitPlan", &_args127, &_result129)
-	p.SetLastResponseMeta_(_meta128)
+	var _args129 BrokerSubmitPlanArgs
+	_args129.Group = group
+	_args129.Request = request
+	_args129.Shares = shares
+	_args129.Direct = direct
+	var _result131 BrokerSubmitPlanResult
+	var _meta130 thrift.ResponseMeta
+	_meta130, _err = p.Client_().Call(ctx, "submitPlan", &_args129, &_result131)
+	p.SetLastResponseMeta_(_meta130)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result129.Error != nil:
-		return _result129.Error
+	case _result131.Error != nil:
+		return _result131.Error
 	}
 
 	return nil
@@ -18816,22 +19196,22 @@ func (p *BrokerClient) SubmitPlan(ctx context.Context, group string, request int
 //   - Group
 //   - Commits
 func (p *BrokerClient) Commit(ctx context.Context, group string, commits []*Commit) (_r []*CommitOutcome, _err error) {
-	var _args130 BrokerCommitArgs
-	_args130.Group = group
-	_args130.Commits = commits
-	var _result132 BrokerCommitResult
-	var _meta131 thrift.ResponseMeta
-	_meta131, _err = p.Client_().Call(ctx, "commit", &_args130, &_result132)
-	p.SetLastResponseMeta_(_meta131)
+	var _args132 BrokerCommitArgs
+	_args132.Group = group
+	_args132.Commits = commits
+	var _result134 BrokerCommitResult
+	var _meta133 thrift.ResponseMeta
+	_meta133, _err = p.Client_().Call(ctx, "commit", &_args132, &_result134)
+	p.SetLastResponseMeta_(_meta133)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result132.Error != nil:
-		return _r, _result132.Error
+	case _result134.Error != nil:
+		return _r, _result134.Error
 	}
 
-	return _result132.GetSuccess(), nil
+	return _result134.GetSuccess(), nil
 }
 
 // Gives up all of a member's partitions at once. Commit first. A repeat succeeds.
@@ -18841,20 +19221,20 @@ func (p *BrokerClient) Commit(ctx context.Context, group string, commits []*Comm
 //   - Member
 //   - Token
 func (p *BrokerClient) LeaveGroup(ctx context.Context, group string, member string, token int64) (_err error) {
-	var _args133 BrokerLeaveGroupArgs
-	_args133.Group = group
-	_args133.Member = member
-	_args133.Token = token
-	var _result135 BrokerLeaveGroupResult
-	var _meta134 thrift.ResponseMeta
-	_meta134, _err = p.Client_().Call(ctx, "leaveGroup", &_args133, &_result135)
-	p.SetLastResponseMeta_(_meta134)
+	var _args135 BrokerLeaveGroupArgs
+	_args135.Group = group
+	_args135.Member = member
+	_args135.Token = token
+	var _result137 BrokerLeaveGroupResult
+	var _meta136 thrift.ResponseMeta
+	_meta136, _err = p.Client_().Call(ctx, "leaveGroup", &_args135, &_result137)
+	p.SetLastResponseMeta_(_meta136)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result135.Error != nil:
-		return _result135.Error
+	case _result137.Error != nil:
+		return _result137.Error
 	}
 
 	return nil
@@ -18869,21 +19249,21 @@ func (p *BrokerClient) LeaveGroup(ctx context.Context, group string, member stri
 //   - TopicID
 //   - Moves
 func (p *BrokerClient) SeekGroup(ctx context.Context, group string, topic string, topic_id int64, moves []*CursorMove) (_err error) {
-	var _args136 BrokerSeekGroupArgs
-	_args136.Group = group
-	_args136.Topic = topic
-	_args136.TopicID = topic_id
-	_args136.Moves = moves
-	var _result138 BrokerSeekGroupResult
-	var _meta137 thrift.ResponseMeta
-	_meta137, _err = p.Client_().Call(ctx, "seekGroup", &_args136, &_result138)
-	p.SetLastResponseMeta_(_meta137)
+	var _args138 BrokerSeekGroupArgs
+	_args138.Group = group
+	_args138.Topic = topic
+	_args138.TopicID = topic_id
+	_args138.Moves = moves
+	var _result140 BrokerSeekGroupResult
+	var _meta139 thrift.ResponseMeta
+	_meta139, _err = p.Client_().Call(ctx, "seekGroup", &_args138, &_result140)
+	p.SetLastResponseMeta_(_meta139)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result138.Error != nil:
-		return _result138.Error
+	case _result140.Error != nil:
+		return _result140.Error
 	}
 
 	return nil
@@ -18891,43 +19271,43 @@ func (p *BrokerClient) SeekGroup(ctx context.Context, group string, topic string
 
 // In order of name.
 func (p *BrokerClient) ListGroups(ctx context.Context) (_r []*GroupSummary, _err error) {
-	var _args139 BrokerListGroupsArgs
-	var _result141 BrokerListGroupsResult
-	var _meta140 thrift.ResponseMeta
-	_meta140, _err = p.Client_().Call(ctx, "listGroups", &_args139, &_result141)
-	p.SetLastResponseMeta_(_meta140)
+	var _args141 BrokerListGroupsArgs
+	var _result143 BrokerListGroupsResult
+	var _meta142 thrift.ResponseMeta
+	_meta142, _err = p.Client_().Call(ctx, "listGroups", &_args141, &_result143)
+	p.SetLastResponseMeta_(_meta142)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result141.Error != nil:
-		return _r, _result141.Error
+	case _result143.Error != nil:
+		return _r, _result143.Error
 	}
 
-	return _result141.GetSuccess(), nil
+	return _result143.GetSuccess(), nil
 }
 
 // Parameters:
 //   - Group
 //   - Direct
 func (p *BrokerClient) DescribeGroup(ctx context.Context, group string, direct bool) (_r *GroupDescription, _err error) {
-	var _args142 BrokerDescribeGroupArgs
-	_args142.Group = group
-	_args142.Direct = direct
-	var _result144 BrokerDescribeGroupResult
-	var _meta143 thrift.ResponseMeta
-	_meta143, _err = p.Client_().Call(ctx, "describeGroup", &_args142, &_result144)
-	p.SetLastResponseMeta_(_meta143)
+	var _args144 BrokerDescribeGroupArgs
+	_args144.Group = group
+	_args144.Direct = direct
+	var _result146 BrokerDescribeGroupResult
+	var _meta145 thrift.ResponseMeta
+	_meta145, _err = p.Client_().Call(ctx, "describeGroup", &_args144, &_result146)
+	p.SetLastResponseMeta_(_meta145)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result144.Error != nil:
-		return _r, _result144.Error
+	case _result146.Error != nil:
+		return _r, _result146.Error
 	}
 
-	if _ret145 := _result144.GetSuccess(); _ret145 != nil {
-		return _ret145, nil
+	if _ret147 := _result146.GetSuccess(); _ret147 != nil {
+		return _ret147, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "describeGroup failed: unknown result")
 }
@@ -18937,18 +19317,18 @@ func (p *BrokerClient) DescribeGroup(ctx context.Context, group string, direct b
 // Parameters:
 //   - Group
 func (p *BrokerClient) DeleteGroup(ctx context.Context, group string) (_err error) {
-	var _args146 BrokerDeleteGroupArgs
-	_args146.Group = group
-	var _result148 BrokerDeleteGroupResult
-	var _meta147 thrift.ResponseMeta
-	_meta147, _err = p.Client_().Call(ctx, "deleteGroup", &_args146, &_result148)
-	p.SetLastResponseMeta_(_meta147)
+	var _args148 BrokerDeleteGroupArgs
+	_args148.Group = group
+	var _result150 BrokerDeleteGroupResult
+	var _meta149 thrift.ResponseMeta
+	_meta149, _err = p.Client_().Call(ctx, "deleteGroup", &_args148, &_result150)
+	p.SetLastResponseMeta_(_meta149)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result148.Error != nil:
-		return _result148.Error
+	case _result150.Error != nil:
+		return _result150.Error
 	}
 
 	return nil
@@ -18962,24 +19342,24 @@ func (p *BrokerClient) DeleteGroup(ctx context.Context, group string) (_err erro
 //   - Settings
 //   - Token
 func (p *BrokerClient) CreateQueue(ctx context.Context, name string, settings *QueueSettings, token int64) (_r *Queue, _err error) {
-	var _args149 BrokerCreateQueueArgs
-	_args149.Name = name
-	_args149.Settings = settings
-	_args149.Token = token
-	var _result151 BrokerCreateQueueResult
-	var _meta150 thrift.ResponseMeta
-	_meta150, _err = p.Client_().Call(ctx, "createQueue", &_args149, &_result151)
-	p.SetLastResponseMeta_(_meta150)
+	var _args151 BrokerCreateQueueArgs
+	_args151.Name = name
+	_args151.Settings = settings
+	_args151.Token = token
+	var _result153 BrokerCreateQueueResult
+	var _meta152 thrift.ResponseMeta
+	_meta152, _err = p.Client_().Call(ctx, "createQueue", &_args151, &_result153)
+	p.SetLastResponseMeta_(_meta152)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result151.Error != nil:
-		return _r, _result151.Error
+	case _result153.Error != nil:
+		return _r, _result153.Error
 	}
 
-	if _ret152 := _result151.GetSuccess(); _ret152 != nil {
-		return _ret152, nil
+	if _ret154 := _result153.GetSuccess(); _ret154 != nil {
+		return _ret154, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createQueue failed: unknown result")
 }
@@ -18990,19 +19370,19 @@ func (p *BrokerClient) CreateQueue(ctx context.Context, name string, settings *Q
 //   - Queue
 //   - QueueID
 func (p *BrokerClient) DeleteQueue(ctx context.Context, queue string, queue_id int64) (_err error) {
-	var _args153 BrokerDeleteQueueArgs
-	_args153.Queue = queue
-	_args153.QueueID = queue_id
-	var _result155 BrokerDeleteQueueResult
-	var _meta154 thrift.ResponseMeta
-	_meta154, _err = p.Client_().Call(ctx, "deleteQueue", &_args153, &_result155)
-	p.SetLastResponseMeta_(_meta154)
+	var _args155 BrokerDeleteQueueArgs
+	_args155.Queue = queue
+	_args155.QueueID = queue_id
+	var _result157 BrokerDeleteQueueResult
+	var _meta156 thrift.ResponseMeta
+	_meta156, _err = p.Client_().Call(ctx, "deleteQueue", &_args155, &_result157)
+	p.SetLastResponseMeta_(_meta156)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result155.Error != nil:
-		return _result155.Error
+	case _result157.Error != nil:
+		return _result157.Error
 	}
 
 	return nil
@@ -19010,43 +19390,43 @@ func (p *BrokerClient) DeleteQueue(ctx context.Context, queue string, queue_id i
 
 // In order of name.
 func (p *BrokerClient) ListQueues(ctx context.Context) (_r []*Queue, _err error) {
-	var _args156 BrokerListQueuesArgs
-	var _result158 BrokerListQueuesResult
-	var _meta157 thrift.ResponseMeta
-	_meta157, _err = p.Client_().Call(ctx, "listQueues", &_args156, &_result158)
-	p.SetLastResponseMeta_(_meta157)
+	var _args158 BrokerListQueuesArgs
+	var _result160 BrokerListQueuesResult
+	var _meta159 thrift.ResponseMeta
+	_meta159, _err = p.Client_().Call(ctx, "listQueues", &_args158, &_result160)
+	p.SetLastResponseMeta_(_meta159)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result158.Error != nil:
-		return _r, _result158.Error
+	case _result160.Error != nil:
+		return _r, _result160.Error
 	}
 
-	return _result158.GetSuccess(), nil
+	return _result160.GetSuccess(), nil
 }
 
 // Parameters:
 //   - Queue
 //   - Direct
 func (p *BrokerClient) DescribeQueue(ctx context.Context, queue string, direct bool) (_r *QueueDescription, _err error) {
-	var _args159 BrokerDescribeQueueArgs
-	_args159.Queue = queue
-	_args159.Direct = direct
-	var _result161 BrokerDescribeQueueResult
-	var _meta160 thrift.ResponseMeta
-	_meta160, _err = p.Client_().Call(ctx, "describeQueue", &_args159, &_result161)
-	p.SetLastResponseMeta_(_meta160)
+	var _args161 BrokerDescribeQueueArgs
+	_args161.Queue = queue
+	_args161.Direct = direct
+	var _result163 BrokerDescribeQueueResult
+	var _meta162 thrift.ResponseMeta
+	_meta162, _err = p.Client_().Call(ctx, "describeQueue", &_args161, &_result163)
+	p.SetLastResponseMeta_(_meta162)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result161.Error != nil:
-		return _r, _result161.Error
+	case _result163.Error != nil:
+		return _r, _result163.Error
 	}
 
-	if _ret162 := _result161.GetSuccess(); _ret162 != nil {
-		return _ret162, nil
+	if _ret164 := _result163.GetSuccess(); _ret164 != nil {
+		return _ret164, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "describeQueue failed: unknown result")
 }
@@ -19057,22 +19437,22 @@ func (p *BrokerClient) DescribeQueue(ctx context.Context, queue string, direct b
 //   - Queue
 //   - QueueID
 func (p *BrokerClient) RedriveQueue(ctx context.Context, queue string, queue_id int64) (_r int64, _err error) {
-	var _args163 BrokerRedriveQueueArgs
-	_args163.Queue = queue
-	_args163.QueueID = queue_id
-	var _result165 BrokerRedriveQueueResult
-	var _meta164 thrift.ResponseMeta
-	_meta164, _err = p.Client_().Call(ctx, "redriveQueue", &_args163, &_result165)
-	p.SetLastResponseMeta_(_meta164)
+	var _args165 BrokerRedriveQueueArgs
+	_args165.Queue = queue
+	_args165.QueueID = queue_id
+	var _result167 BrokerRedriveQueueResult
+	var _meta166 thrift.ResponseMeta
+	_meta166, _err = p.Client_().Call(ctx, "redriveQueue", &_args165, &_result167)
+	p.SetLastResponseMeta_(_meta166)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result165.Error != nil:
-		return _r, _result165.Error
+	case _result167.Error != nil:
+		return _r, _result167.Error
 	}
 
-	return _result165.GetSuccess(), nil
+	return _result167.GetSuccess(), nil
 }
 
 // Takes jobs. After NOT_OWNER or UNAVAILABLE, call again.
@@ -19080,67 +19460,67 @@ func (p *BrokerClient) RedriveQueue(ctx context.Context, queue string, queue_id 
 // Parameters:
 //   - Request
 func (p *BrokerClient) Lease(ctx context.Context, request *LeaseRequest) (_r *Leased, _err error) {
-	var _args166 BrokerLeaseArgs
-	_args166.Request = request
-	var _result168 BrokerLeaseResult
-	var _meta167 thrift.ResponseMeta
-	_meta167, _err = p.Client_().Call(ctx, "lease", &_args166, &_result168)
-	p.SetLastResponseMeta_(_meta167)
+	var _args168 BrokerLeaseArgs
+	_args168.Request = request
+	var _result170 BrokerLeaseResult
+	var _meta169 thrift.ResponseMeta
+	_meta169, _err = p.Client_().Call(ctx, "lease", &_args168, &_result170)
+	p.SetLastResponseMeta_(_meta169)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result168.Error != nil:
-		return _r, _result168.Error
+	case _result170.Error != nil:
+		return _r, _result170.Error
 	}
 
-	if _ret169 := _result168.GetSuccess(); _ret169 != nil {
-		return _ret169, nil
+	if _ret171 := _result170.GetSuccess(); _ret171 != nil {
+		return _ret171, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "lease failed: unknown result")
 }
 
 // Says what became of jobs, and returns those settlements that failed. The others are
-// in the metastore. Repeating one is safe, but gives LEASE_LOST if it got through before.
-// The exception is an ACK among the last 50,000 that the same coordinator took, which succeeds.
+// in the metastore. A repeat of one that got through succeeds and changes nothing, even after a failover,
+// as long as the queue remembers it: see "Answers that are sent twice" in docs/queues.md.
 //
 // Parameters:
 //   - Request
 func (p *BrokerClient) Settle(ctx context.Context, request *SettleRequest) (_r []*SettleFailure, _err error) {
-	var _args170 BrokerSettleArgs
-	_args170.Request = request
-	var _result172 BrokerSettleResult
-	var _meta171 thrift.ResponseMeta
-	_meta171, _err = p.Client_().Call(ctx, "settle", &_args170, &_result172)
-	p.SetLastResponseMeta_(_meta171)
+	var _args172 BrokerSettleArgs
+	_args172.Request = request
+	var _result174 BrokerSettleResult
+	var _meta173 thrift.ResponseMeta
+	_meta173, _err = p.Client_().Call(ctx, "settle", &_args172, &_result174)
+	p.SetLastResponseMeta_(_meta173)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result172.Error != nil:
-		return _r, _result172.Error
+	case _result174.Error != nil:
+		return _r, _result174.Error
 	}
 
-	return _result172.GetSuccess(), nil
+	return _result174.GetSuccess(), nil
 }
 
 // Answers even while the metastore is down, from what the broker last knew.
 func (p *BrokerClient) ClusterStatus(ctx context.Context) (_r *ClusterStatus, _err error) {
-	var _args173 BrokerClusterStatusArgs
-	var _result175 BrokerClusterStatusResult
-	var _meta174 thrift.ResponseMeta
-	_meta174, _err = p.Client_().Call(ctx, "clusterStatus", &_args173, &_result175)
-	p.SetLastResponseMeta_(_meta174)
+	var _args175 BrokerClusterStatusArgs
+	var _result177 BrokerClusterStatusResult
+	var _meta176 thrift.ResponseMeta
+	_meta176, _err = p.Client_().Call(ctx, "clusterStatus", &_args175, &_result177)
+	p.SetLastResponseMeta_(_meta176)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result175.Error != nil:
-		return _r, _result175.Error
+	case _result177.Error != nil:
+		return _r, _result177.Error
 	}
 
-	if _ret176 := _result175.GetSuccess(); _ret176 != nil {
-		return _ret176, nil
+	if _ret178 := _result177.GetSuccess(); _ret178 != nil {
+		return _ret178, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "clusterStatus failed: unknown result")
 }
@@ -19153,21 +19533,21 @@ func (p *BrokerClient) ClusterStatus(ctx context.Context) (_r *ClusterStatus, _e
 //   - Partition
 //   - Broker
 func (p *BrokerClient) MovePartition(ctx context.Context, topic string, topic_id int64, partition int32, broker string) (_err error) {
-	var _args177 BrokerMovePartitionArgs
-	_args177.Topic = topic
-	_args177.TopicID = topic_id
-	_args177.Partition = partition
-	_args177.Broker = broker
-	var _result179 BrokerMovePartitionResult
-	var _meta178 thrift.ResponseMeta
-	_meta178, _err = p.Client_().Call(ctx, "movePartition", &_args177, &_result179)
-	p.SetLastResponseMeta_(_meta178)
+	var _args179 BrokerMovePartitionArgs
+	_args179.Topic = topic
+	_args179.TopicID = topic_id
+	_args179.Partition = partition
+	_args179.Broker = broker
+	var _result181 BrokerMovePartitionResult
+	var _meta180 thrift.ResponseMeta
+	_meta180, _err = p.Client_().Call(ctx, "movePartition", &_args179, &_result181)
+	p.SetLastResponseMeta_(_meta180)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result179.Error != nil:
-		return _result179.Error
+	case _result181.Error != nil:
+		return _result181.Error
 	}
 
 	return nil
@@ -19181,23 +19561,23 @@ func (p *BrokerClient) MovePartition(ctx context.Context, topic string, topic_id
 //   - Node
 //   - Cancel
 func (p *BrokerClient) DrainNode(ctx context.Context, node string, cancel bool) (_r *Drain, _err error) {
-	var _args180 BrokerDrainNodeArgs
-	_args180.Node = node
-	_args180.Cancel = cancel
-	var _result182 BrokerDrainNodeResult
-	var _meta181 thrift.ResponseMeta
-	_meta181, _err = p.Client_().Call(ctx, "drainNode", &_args180, &_result182)
-	p.SetLastResponseMeta_(_meta181)
+	var _args182 BrokerDrainNodeArgs
+	_args182.Node = node
+	_args182.Cancel = cancel
+	var _result184 BrokerDrainNodeResult
+	var _meta183 thrift.ResponseMeta
+	_meta183, _err = p.Client_().Call(ctx, "drainNode", &_args182, &_result184)
+	p.SetLastResponseMeta_(_meta183)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result182.Error != nil:
-		return _r, _result182.Error
+	case _result184.Error != nil:
+		return _r, _result184.Error
 	}
 
-	if _ret183 := _result182.GetSuccess(); _ret183 != nil {
-		return _ret183, nil
+	if _ret185 := _result184.GetSuccess(); _ret185 != nil {
+		return _ret185, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drainNode failed: unknown result")
 }
@@ -19210,44 +19590,44 @@ func (p *BrokerClient) DrainNode(ctx context.Context, node string, cancel bool) 
 //   - Node
 //   - Confirm
 func (p *BrokerClient) ForgetNode(ctx context.Context, node string, confirm bool) (_r *Forgetting, _err error) {
-	var _args184 BrokerForgetNodeArgs
-	_args184.Node = node
-	_args184.Confirm = confirm
-	var _result186 BrokerForgetNodeResult
-	var _meta185 thrift.ResponseMeta
-	_meta185, _err = p.Client_().Call(ctx, "forgetNode", &_args184, &_result186)
-	p.SetLastResponseMeta_(_meta185)
+	var _args186 BrokerForgetNodeArgs
+	_args186.Node = node
+	_args186.Confirm = confirm
+	var _result188 BrokerForgetNodeResult
+	var _meta187 thrift.ResponseMeta
+	_meta187, _err = p.Client_().Call(ctx, "forgetNode", &_args186, &_result188)
+	p.SetLastResponseMeta_(_meta187)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result186.Error != nil:
-		return _r, _result186.Error
+	case _result188.Error != nil:
+		return _r, _result188.Error
 	}
 
-	if _ret187 := _result186.GetSuccess(); _ret187 != nil {
-		return _ret187, nil
+	if _ret189 := _result188.GetSuccess(); _ret189 != nil {
+		return _ret189, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forgetNode failed: unknown result")
 }
 
 // Returns the metadata, for `quire serve metastore --restore`. The reply may pass the frame limit.
 func (p *BrokerClient) Backup(ctx context.Context) (_r *Backup, _err error) {
-	var _args188 BrokerBackupArgs
-	var _result190 BrokerBackupResult
-	var _meta189 thrift.ResponseMeta
-	_meta189, _err = p.Client_().Call(ctx, "backup", &_args188, &_result190)
-	p.SetLastResponseMeta_(_meta189)
+	var _args190 BrokerBackupArgs
+	var _result192 BrokerBackupResult
+	var _meta191 thrift.ResponseMeta
+	_meta191, _err = p.Client_().Call(ctx, "backup", &_args190, &_result192)
+	p.SetLastResponseMeta_(_meta191)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result190.Error != nil:
-		return _r, _result190.Error
+	case _result192.Error != nil:
+		return _r, _result192.Error
 	}
 
-	if _ret191 := _result190.GetSuccess(); _ret191 != nil {
-		return _ret191, nil
+	if _ret193 := _result192.GetSuccess(); _ret193 != nil {
+		return _ret193, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "backup failed: unknown result")
 }
@@ -19260,43 +19640,43 @@ func (p *BrokerClient) Backup(ctx context.Context) (_r *Backup, _err error) {
 //   - Token
 //   - Hash
 func (p *BrokerClient) CreateToken(ctx context.Context, token *Token, hash []byte) (_r *Token, _err error) {
-	var _args192 BrokerCreateTokenArgs
-	_args192.Token = token
-	_args192.Hash = hash
-	var _result194 BrokerCreateTokenResult
-	var _meta193 thrift.ResponseMeta
-	_meta193, _err = p.Client_().Call(ctx, "createToken", &_args192, &_result194)
-	p.SetLastResponseMeta_(_meta193)
+	var _args194 BrokerCreateTokenArgs
+	_args194.Token = token
+	_args194.Hash = hash
+	var _result196 BrokerCreateTokenResult
+	var _meta195 thrift.ResponseMeta
+	_meta195, _err = p.Client_().Call(ctx, "createToken", &_args194, &_result196)
+	p.SetLastResponseMeta_(_meta195)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result194.Error != nil:
-		return _r, _result194.Error
+	case _result196.Error != nil:
+		return _r, _result196.Error
 	}
 
-	if _ret195 := _result194.GetSuccess(); _ret195 != nil {
-		return _ret195, nil
+	if _ret197 := _result196.GetSuccess(); _ret197 != nil {
+		return _ret197, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createToken failed: unknown result")
 }
 
 // In order of name, then of id, with those revoked. It needs the metastore.
 func (p *BrokerClient) ListTokens(ctx context.Context) (_r []*Token, _err error) {
-	var _args196 BrokerListTokensArgs
-	var _result198 BrokerListTokensResult
-	var _meta197 thrift.ResponseMeta
-	_meta197, _err = p.Client_().Call(ctx, "listTokens", &_args196, &_result198)
-	p.SetLastResponseMeta_(_meta197)
+	var _args198 BrokerListTokensArgs
+	var _result200 BrokerListTokensResult
+	var _meta199 thrift.ResponseMeta
+	_meta199, _err = p.Client_().Call(ctx, "listTokens", &_args198, &_result200)
+	p.SetLastResponseMeta_(_meta199)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result198.Error != nil:
-		return _r, _result198.Error
+	case _result200.Error != nil:
+		return _r, _result200.Error
 	}
 
-	return _result198.GetSuccess(), nil
+	return _result200.GetSuccess(), nil
 }
 
 // Revokes the latest token of a name, or the one that `id` pins, and returns once
@@ -19306,19 +19686,19 @@ func (p *BrokerClient) ListTokens(ctx context.Context) (_r []*Token, _err error)
 //   - Name
 //   - ID
 func (p *BrokerClient) RevokeToken(ctx context.Context, name string, id int64) (_err error) {
-	var _args199 BrokerRevokeTokenArgs
-	_args199.Name = name
-	_args199.ID = id
-	var _result201 BrokerRevokeTokenResult
-	var _meta200 thrift.ResponseMeta
-	_meta200, _err = p.Client_().Call(ctx, "revokeToken", &_args199, &_result201)
-	p.SetLastResponseMeta_(_meta200)
+	var _args201 BrokerRevokeTokenArgs
+	_args201.Name = name
+	_args201.ID = id
+	var _result203 BrokerRevokeTokenResult
+	var _meta202 thrift.ResponseMeta
+	_meta202, _err = p.Client_().Call(ctx, "revokeToken", &_args201, &_result203)
+	p.SetLastResponseMeta_(_meta202)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result201.Error != nil:
-		return _result201.Error
+	case _result203.Error != nil:
+		return _result203.Error
 	}
 
 	return nil
@@ -19344,46 +19724,46 @@ func (p *BrokerProcessor) ProcessorMap() map[string]thrift.TProcessorFunction {
 
 func NewBrokerProcessor(handler Broker) *BrokerProcessor {
 
-	self202 := &BrokerProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self202.processorMap["authenticate"] = &brokerProcessorAuthenticate{handler: handler}
-	self202.processorMap["changeIndex"] = &brokerProcessorChangeIndex{handler: handler}
-	self202.processorMap["createTopic"] = &brokerProcessorCreateTopic{handler: handler}
-	self202.processorMap["deleteTopic"] = &brokerProcessorDeleteTopic{handler: handler}
-	self202.processorMap["alterTopic"] = &brokerProcessorAlterTopic{handler: handler}
-	self202.processorMap["resizeTopic"] = &brokerProcessorResizeTopic{handler: handler}
-	self202.processorMap["listTopics"] = &brokerProcessorListTopics{handler: handler}
-	self202.processorMap["describeTopic"] = &brokerProcessorDescribeTopic{handler: handler}
-	self202.processorMap["send"] = &brokerProcessorSend{handler: handler}
-	self202.processorMap["receive"] = &brokerProcessorReceive{handler: handler}
-	self202.processorMap["seek"] = &brokerProcessorSeek{handler: handler}
-	self202.processorMap["issueProducer"] = &brokerProcessorIssueProducer{handler: handler}
-	self202.processorMap["route"] = &brokerProcessorRoute{handler: handler}
-	self202.processorMap["produce"] = &brokerProcessorProduce{handler: handler}
-	self202.processorMap["fetch"] = &brokerProcessorFetch{handler: handler}
-	self202.processorMap["heartbeat"] = &brokerProcessorHeartbeat{handler: handler}
-	self202.processorMap["submitPlan"] = &brokerProcessorSubmitPlan{handler: handler}
-	self202.processorMap["commit"] = &brokerProcessorCommit{handler: handler}
-	self202.processorMap["leaveGroup"] = &brokerProcessorLeaveGroup{handler: handler}
-	self202.processorMap["seekGroup"] = &brokerProcessorSeekGroup{handler: handler}
-	self202.processorMap["listGroups"] = &brokerProcessorListGroups{handler: handler}
-	self202.processorMap["describeGroup"] = &brokerProcessorDescribeGroup{handler: handler}
-	self202.processorMap["deleteGroup"] = &brokerProcessorDeleteGroup{handler: handler}
-	self202.processorMap["createQueue"] = &brokerProcessorCreateQueue{handler: handler}
-	self202.processorMap["deleteQueue"] = &brokerProcessorDeleteQueue{handler: handler}
-	self202.processorMap["listQueues"] = &brokerProcessorListQueues{handler: handler}
-	self202.processorMap["describeQueue"] = &brokerProcessorDescribeQueue{handler: handler}
-	self202.processorMap["redriveQueue"] = &brokerProcessorRedriveQueue{handler: handler}
-	self202.processorMap["lease"] = &brokerProcessorLease{handler: handler}
-	self202.processorMap["settle"] = &brokerProcessorSettle{handler: handler}
-	self202.processorMap["clusterStatus"] = &brokerProcessorClusterStatus{handler: handler}
-	self202.processorMap["movePartition"] = &brokerProcessorMovePartition{handler: handler}
-	self202.processorMap["drainNode"] = &brokerProcessorDrainNode{handler: handler}
-	self202.processorMap["forgetNode"] = &brokerProcessorForgetNode{handler: handler}
-	self202.processorMap["backup"] = &brokerProcessorBackup{handler: handler}
-	self202.processorMap["createToken"] = &brokerProcessorCreateToken{handler: handler}
-	self202.processorMap["listTokens"] = &brokerProcessorListTokens{handler: handler}
-	self202.processorMap["revokeToken"] = &brokerProcessorRevokeToken{handler: handler}
-	return self202
+	self204 := &BrokerProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self204.processorMap["authenticate"] = &brokerProcessorAuthenticate{handler: handler}
+	self204.processorMap["changeIndex"] = &brokerProcessorChangeIndex{handler: handler}
+	self204.processorMap["createTopic"] = &brokerProcessorCreateTopic{handler: handler}
+	self204.processorMap["deleteTopic"] = &brokerProcessorDeleteTopic{handler: handler}
+	self204.processorMap["alterTopic"] = &brokerProcessorAlterTopic{handler: handler}
+	self204.processorMap["resizeTopic"] = &brokerProcessorResizeTopic{handler: handler}
+	self204.processorMap["listTopics"] = &brokerProcessorListTopics{handler: handler}
+	self204.processorMap["describeTopic"] = &brokerProcessorDescribeTopic{handler: handler}
+	self204.processorMap["send"] = &brokerProcessorSend{handler: handler}
+	self204.processorMap["receive"] = &brokerProcessorReceive{handler: handler}
+	self204.processorMap["seek"] = &brokerProcessorSeek{handler: handler}
+	self204.processorMap["issueProducer"] = &brokerProcessorIssueProducer{handler: handler}
+	self204.processorMap["route"] = &brokerProcessorRoute{handler: handler}
+	self204.processorMap["produce"] = &brokerProcessorProduce{handler: handler}
+	self204.processorMap["fetch"] = &brokerProcessorFetch{handler: handler}
+	self204.processorMap["heartbeat"] = &brokerProcessorHeartbeat{handler: handler}
+	self204.processorMap["submitPlan"] = &brokerProcessorSubmitPlan{handler: handler}
+	self204.processorMap["commit"] = &brokerProcessorCommit{handler: handler}
+	self204.processorMap["leaveGroup"] = &brokerProcessorLeaveGroup{handler: handler}
+	self204.processorMap["seekGroup"] = &brokerProcessorSeekGroup{handler: handler}
+	self204.processorMap["listGroups"] = &brokerProcessorListGroups{handler: handler}
+	self204.processorMap["describeGroup"] = &brokerProcessorDescribeGroup{handler: handler}
+	self204.processorMap["deleteGroup"] = &brokerProcessorDeleteGroup{handler: handler}
+	self204.processorMap["createQueue"] = &brokerProcessorCreateQueue{handler: handler}
+	self204.processorMap["deleteQueue"] = &brokerProcessorDeleteQueue{handler: handler}
+	self204.processorMap["listQueues"] = &brokerProcessorListQueues{handler: handler}
+	self204.processorMap["describeQueue"] = &brokerProcessorDescribeQueue{handler: handler}
+	self204.processorMap["redriveQueue"] = &brokerProcessorRedriveQueue{handler: handler}
+	self204.processorMap["lease"] = &brokerProcessorLease{handler: handler}
+	self204.processorMap["settle"] = &brokerProcessorSettle{handler: handler}
+	self204.processorMap["clusterStatus"] = &brokerProcessorClusterStatus{handler: handler}
+	self204.processorMap["movePartition"] = &brokerProcessorMovePartition{handler: handler}
+	self204.processorMap["drainNode"] = &brokerProcessorDrainNode{handler: handler}
+	self204.processorMap["forgetNode"] = &brokerProcessorForgetNode{handler: handler}
+	self204.processorMap["backup"] = &brokerProcessorBackup{handler: handler}
+	self204.processorMap["createToken"] = &brokerProcessorCreateToken{handler: handler}
+	self204.processorMap["listTokens"] = &brokerProcessorListTokens{handler: handler}
+	self204.processorMap["revokeToken"] = &brokerProcessorRevokeToken{handler: handler}
+	return self204
 }
 
 func (p *BrokerProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -19396,12 +19776,12 @@ func (p *BrokerProcessor) Process(ctx context.Context, iprot, oprot thrift.TProt
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x203 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x205 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x203.Write(ctx, oprot)
+	x205.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x203
+	return false, x205
 
 }
 
@@ -19410,7 +19790,7 @@ type brokerProcessorAuthenticate struct {
 }
 
 func (p *brokerProcessorAuthenticate) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err204 error
+	var _write_err206 error
 	args := BrokerAuthenticateArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19460,40 +19840,40 @@ func (p *brokerProcessorAuthenticate) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc205 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing authenticate: "+err2.Error())
+			_exc207 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing authenticate: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "authenticate", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err204 = thrift.WrapTException(err2)
+				_write_err206 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc205.Write(ctx, oprot); _write_err204 == nil && err2 != nil {
-				_write_err204 = thrift.WrapTException(err2)
+			if err2 := _exc207.Write(ctx, oprot); _write_err206 == nil && err2 != nil {
+				_write_err206 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err204 == nil && err2 != nil {
-				_write_err204 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err206 == nil && err2 != nil {
+				_write_err206 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err204 == nil && err2 != nil {
-				_write_err204 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err206 == nil && err2 != nil {
+				_write_err206 = thrift.WrapTException(err2)
 			}
-			if _write_err204 != nil {
-				return false, thrift.WrapTException(_write_err204)
+			if _write_err206 != nil {
+				return false, thrift.WrapTException(_write_err206)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "authenticate", thrift.REPLY, seqId); err2 != nil {
-		_write_err204 = thrift.WrapTException(err2)
+		_write_err206 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err204 == nil && err2 != nil {
-		_write_err204 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err206 == nil && err2 != nil {
+		_write_err206 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err204 == nil && err2 != nil {
-		_write_err204 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err206 == nil && err2 != nil {
+		_write_err206 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err204 == nil && err2 != nil {
-		_write_err204 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err206 == nil && err2 != nil {
+		_write_err206 = thrift.WrapTException(err2)
 	}
-	if _write_err204 != nil {
-		return false, thrift.WrapTException(_write_err204)
+	if _write_err206 != nil {
+		return false, thrift.WrapTException(_write_err206)
 	}
 	return true, err
 }
@@ -19503,7 +19883,7 @@ type brokerProcessorChangeIndex struct {
 }
 
 func (p *brokerProcessorChangeIndex) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err206 error
+	var _write_err208 error
 	args := BrokerChangeIndexArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19553,21 +19933,21 @@ func (p *brokerProcessorChangeIndex) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc207 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing changeIndex: "+err2.Error())
+			_exc209 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing changeIndex: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "changeIndex", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err206 = thrift.WrapTException(err2)
+				_write_err208 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc207.Write(ctx, oprot); _write_err206 == nil && err2 != nil {
-				_write_err206 = thrift.WrapTException(err2)
+			if err2 := _exc209.Write(ctx, oprot); _write_err208 == nil && err2 != nil {
+				_write_err208 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err206 == nil && err2 != nil {
-				_write_err206 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err208 == nil && err2 != nil {
+				_write_err208 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err206 == nil && err2 != nil {
-				_write_err206 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err208 == nil && err2 != nil {
+				_write_err208 = thrift.WrapTException(err2)
 			}
-			if _write_err206 != nil {
-				return false, thrift.WrapTException(_write_err206)
+			if _write_err208 != nil {
+				return false, thrift.WrapTException(_write_err208)
 			}
 			return true, err
 		}
@@ -19576,19 +19956,19 @@ func (p *brokerProcessorChangeIndex) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "changeIndex", thrift.REPLY, seqId); err2 != nil {
-		_write_err206 = thrift.WrapTException(err2)
+		_write_err208 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err206 == nil && err2 != nil {
-		_write_err206 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err208 == nil && err2 != nil {
+		_write_err208 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err206 == nil && err2 != nil {
-		_write_err206 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err208 == nil && err2 != nil {
+		_write_err208 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err206 == nil && err2 != nil {
-		_write_err206 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err208 == nil && err2 != nil {
+		_write_err208 = thrift.WrapTException(err2)
 	}
-	if _write_err206 != nil {
-		return false, thrift.WrapTException(_write_err206)
+	if _write_err208 != nil {
+		return false, thrift.WrapTException(_write_err208)
 	}
 	return true, err
 }
@@ -19598,7 +19978,7 @@ type brokerProcessorCreateTopic struct {
 }
 
 func (p *brokerProcessorCreateTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err208 error
+	var _write_err210 error
 	args := BrokerCreateTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19648,21 +20028,21 @@ func (p *brokerProcessorCreateTopic) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc209 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
+			_exc211 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err208 = thrift.WrapTException(err2)
+				_write_err210 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc209.Write(ctx, oprot); _write_err208 == nil && err2 != nil {
-				_write_err208 = thrift.WrapTException(err2)
+			if err2 := _exc211.Write(ctx, oprot); _write_err210 == nil && err2 != nil {
+				_write_err210 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err208 == nil && err2 != nil {
-				_write_err208 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err210 == nil && err2 != nil {
+				_write_err210 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err208 == nil && err2 != nil {
-				_write_err208 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err210 == nil && err2 != nil {
+				_write_err210 = thrift.WrapTException(err2)
 			}
-			if _write_err208 != nil {
-				return false, thrift.WrapTException(_write_err208)
+			if _write_err210 != nil {
+				return false, thrift.WrapTException(_write_err210)
 			}
 			return true, err
 		}
@@ -19671,19 +20051,19 @@ func (p *brokerProcessorCreateTopic) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err208 = thrift.WrapTException(err2)
+		_write_err210 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err208 == nil && err2 != nil {
-		_write_err208 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err210 == nil && err2 != nil {
+		_write_err210 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err208 == nil && err2 != nil {
-		_write_err208 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err210 == nil && err2 != nil {
+		_write_err210 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err208 == nil && err2 != nil {
-		_write_err208 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err210 == nil && err2 != nil {
+		_write_err210 = thrift.WrapTException(err2)
 	}
-	if _write_err208 != nil {
-		return false, thrift.WrapTException(_write_err208)
+	if _write_err210 != nil {
+		return false, thrift.WrapTException(_write_err210)
 	}
 	return true, err
 }
@@ -19693,7 +20073,7 @@ type brokerProcessorDeleteTopic struct {
 }
 
 func (p *brokerProcessorDeleteTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err210 error
+	var _write_err212 error
 	args := BrokerDeleteTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19743,40 +20123,40 @@ func (p *brokerProcessorDeleteTopic) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc211 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
+			_exc213 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err210 = thrift.WrapTException(err2)
+				_write_err212 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc211.Write(ctx, oprot); _write_err210 == nil && err2 != nil {
-				_write_err210 = thrift.WrapTException(err2)
+			if err2 := _exc213.Write(ctx, oprot); _write_err212 == nil && err2 != nil {
+				_write_err212 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err210 == nil && err2 != nil {
-				_write_err210 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err212 == nil && err2 != nil {
+				_write_err212 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err210 == nil && err2 != nil {
-				_write_err210 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err212 == nil && err2 != nil {
+				_write_err212 = thrift.WrapTException(err2)
 			}
-			if _write_err210 != nil {
-				return false, thrift.WrapTException(_write_err210)
+			if _write_err212 != nil {
+				return false, thrift.WrapTException(_write_err212)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err210 = thrift.WrapTException(err2)
+		_write_err212 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err210 == nil && err2 != nil {
-		_write_err210 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err212 == nil && err2 != nil {
+		_write_err212 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err210 == nil && err2 != nil {
-		_write_err210 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err212 == nil && err2 != nil {
+		_write_err212 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err210 == nil && err2 != nil {
-		_write_err210 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err212 == nil && err2 != nil {
+		_write_err212 = thrift.WrapTException(err2)
 	}
-	if _write_err210 != nil {
-		return false, thrift.WrapTException(_write_err210)
+	if _write_err212 != nil {
+		return false, thrift.WrapTException(_write_err212)
 	}
 	return true, err
 }
@@ -19786,7 +20166,7 @@ type brokerProcessorAlterTopic struct {
 }
 
 func (p *brokerProcessorAlterTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err212 error
+	var _write_err214 error
 	args := BrokerAlterTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19836,21 +20216,21 @@ func (p *brokerProcessorAlterTopic) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc213 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
+			_exc215 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err212 = thrift.WrapTException(err2)
+				_write_err214 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc213.Write(ctx, oprot); _write_err212 == nil && err2 != nil {
-				_write_err212 = thrift.WrapTException(err2)
+			if err2 := _exc215.Write(ctx, oprot); _write_err214 == nil && err2 != nil {
+				_write_err214 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err212 == nil && err2 != nil {
-				_write_err212 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err214 == nil && err2 != nil {
+				_write_err214 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err212 == nil && err2 != nil {
-				_write_err212 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err214 == nil && err2 != nil {
+				_write_err214 = thrift.WrapTException(err2)
 			}
-			if _write_err212 != nil {
-				return false, thrift.WrapTException(_write_err212)
+			if _write_err214 != nil {
+				return false, thrift.WrapTException(_write_err214)
 			}
 			return true, err
 		}
@@ -19859,19 +20239,19 @@ func (p *brokerProcessorAlterTopic) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err212 = thrift.WrapTException(err2)
+		_write_err214 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err212 == nil && err2 != nil {
-		_write_err212 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err214 == nil && err2 != nil {
+		_write_err214 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err212 == nil && err2 != nil {
-		_write_err212 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err214 == nil && err2 != nil {
+		_write_err214 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err212 == nil && err2 != nil {
-		_write_err212 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err214 == nil && err2 != nil {
+		_write_err214 = thrift.WrapTException(err2)
 	}
-	if _write_err212 != nil {
-		return false, thrift.WrapTException(_write_err212)
+	if _write_err214 != nil {
+		return false, thrift.WrapTException(_write_err214)
 	}
 	return true, err
 }
@@ -19881,7 +20261,7 @@ type brokerProcessorResizeTopic struct {
 }
 
 func (p *brokerProcessorResizeTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err214 error
+	var _write_err216 error
 	args := BrokerResizeTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19931,21 +20311,21 @@ func (p *brokerProcessorResizeTopic) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc215 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
+			_exc217 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err214 = thrift.WrapTException(err2)
+				_write_err216 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc215.Write(ctx, oprot); _write_err214 == nil && err2 != nil {
-				_write_err214 = thrift.WrapTException(err2)
+			if err2 := _exc217.Write(ctx, oprot); _write_err216 == nil && err2 != nil {
+				_write_err216 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err214 == nil && err2 != nil {
-				_write_err214 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err216 == nil && err2 != nil {
+				_write_err216 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err214 == nil && err2 != nil {
-				_write_err214 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err216 == nil && err2 != nil {
+				_write_err216 = thrift.WrapTException(err2)
 			}
-			if _write_err214 != nil {
-				return false, thrift.WrapTException(_write_err214)
+			if _write_err216 != nil {
+				return false, thrift.WrapTException(_write_err216)
 			}
 			return true, err
 		}
@@ -19954,19 +20334,19 @@ func (p *brokerProcessorResizeTopic) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err214 = thrift.WrapTException(err2)
+		_write_err216 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err214 == nil && err2 != nil {
-		_write_err214 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err216 == nil && err2 != nil {
+		_write_err216 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err214 == nil && err2 != nil {
-		_write_err214 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err216 == nil && err2 != nil {
+		_write_err216 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err214 == nil && err2 != nil {
-		_write_err214 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err216 == nil && err2 != nil {
+		_write_err216 = thrift.WrapTException(err2)
 	}
-	if _write_err214 != nil {
-		return false, thrift.WrapTException(_write_err214)
+	if _write_err216 != nil {
+		return false, thrift.WrapTException(_write_err216)
 	}
 	return true, err
 }
@@ -19976,7 +20356,7 @@ type brokerProcessorListTopics struct {
 }
 
 func (p *brokerProcessorListTopics) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err216 error
+	var _write_err218 error
 	args := BrokerListTopicsArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20026,21 +20406,21 @@ func (p *brokerProcessorListTopics) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc217 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTopics: "+err2.Error())
+			_exc219 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTopics: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listTopics", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err216 = thrift.WrapTException(err2)
+				_write_err218 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc217.Write(ctx, oprot); _write_err216 == nil && err2 != nil {
-				_write_err216 = thrift.WrapTException(err2)
+			if err2 := _exc219.Write(ctx, oprot); _write_err218 == nil && err2 != nil {
+				_write_err218 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err216 == nil && err2 != nil {
-				_write_err216 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err218 == nil && err2 != nil {
+				_write_err218 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err216 == nil && err2 != nil {
-				_write_err216 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err218 == nil && err2 != nil {
+				_write_err218 = thrift.WrapTException(err2)
 			}
-			if _write_err216 != nil {
-				return false, thrift.WrapTException(_write_err216)
+			if _write_err218 != nil {
+				return false, thrift.WrapTException(_write_err218)
 			}
 			return true, err
 		}
@@ -20049,19 +20429,19 @@ func (p *brokerProcessorListTopics) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listTopics", thrift.REPLY, seqId); err2 != nil {
-		_write_err216 = thrift.WrapTException(err2)
+		_write_err218 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err216 == nil && err2 != nil {
-		_write_err216 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err218 == nil && err2 != nil {
+		_write_err218 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err216 == nil && err2 != nil {
-		_write_err216 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err218 == nil && err2 != nil {
+		_write_err218 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err216 == nil && err2 != nil {
-		_write_err216 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err218 == nil && err2 != nil {
+		_write_err218 = thrift.WrapTException(err2)
 	}
-	if _write_err216 != nil {
-		return false, thrift.WrapTException(_write_err216)
+	if _write_err218 != nil {
+		return false, thrift.WrapTException(_write_err218)
 	}
 	return true, err
 }
@@ -20071,7 +20451,7 @@ type brokerProcessorDescribeTopic struct {
 }
 
 func (p *brokerProcessorDescribeTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err218 error
+	var _write_err220 error
 	args := BrokerDescribeTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20121,21 +20501,21 @@ func (p *brokerProcessorDescribeTopic) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc219 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeTopic: "+err2.Error())
+			_exc221 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "describeTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err218 = thrift.WrapTException(err2)
+				_write_err220 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc219.Write(ctx, oprot); _write_err218 == nil && err2 != nil {
-				_write_err218 = thrift.WrapTException(err2)
+			if err2 := _exc221.Write(ctx, oprot); _write_err220 == nil && err2 != nil {
+				_write_err220 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err218 == nil && err2 != nil {
-				_write_err218 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err220 == nil && err2 != nil {
+				_write_err220 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err218 == nil && err2 != nil {
-				_write_err218 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err220 == nil && err2 != nil {
+				_write_err220 = thrift.WrapTException(err2)
 			}
-			if _write_err218 != nil {
-				return false, thrift.WrapTException(_write_err218)
+			if _write_err220 != nil {
+				return false, thrift.WrapTException(_write_err220)
 			}
 			return true, err
 		}
@@ -20144,19 +20524,19 @@ func (p *brokerProcessorDescribeTopic) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "describeTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err218 = thrift.WrapTException(err2)
+		_write_err220 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err218 == nil && err2 != nil {
-		_write_err218 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err220 == nil && err2 != nil {
+		_write_err220 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err218 == nil && err2 != nil {
-		_write_err218 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err220 == nil && err2 != nil {
+		_write_err220 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err218 == nil && err2 != nil {
-		_write_err218 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err220 == nil && err2 != nil {
+		_write_err220 = thrift.WrapTException(err2)
 	}
-	if _write_err218 != nil {
-		return false, thrift.WrapTException(_write_err218)
+	if _write_err220 != nil {
+		return false, thrift.WrapTException(_write_err220)
 	}
 	return true, err
 }
@@ -20166,7 +20546,7 @@ type brokerProcessorSend struct {
 }
 
 func (p *brokerProcessorSend) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err220 error
+	var _write_err222 error
 	args := BrokerSendArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20216,21 +20596,21 @@ func (p *brokerProcessorSend) Process(ctx context.Context, seqId int32, iprot, o
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc221 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing send: "+err2.Error())
+			_exc223 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing send: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "send", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err220 = thrift.WrapTException(err2)
+				_write_err222 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc221.Write(ctx, oprot); _write_err220 == nil && err2 != nil {
-				_write_err220 = thrift.WrapTException(err2)
+			if err2 := _exc223.Write(ctx, oprot); _write_err222 == nil && err2 != nil {
+				_write_err222 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err220 == nil && err2 != nil {
-				_write_err220 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err222 == nil && err2 != nil {
+				_write_err222 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err220 == nil && err2 != nil {
-				_write_err220 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err222 == nil && err2 != nil {
+				_write_err222 = thrift.WrapTException(err2)
 			}
-			if _write_err220 != nil {
-				return false, thrift.WrapTException(_write_err220)
+			if _write_err222 != nil {
+				return false, thrift.WrapTException(_write_err222)
 			}
 			return true, err
 		}
@@ -20239,19 +20619,19 @@ func (p *brokerProcessorSend) Process(ctx context.Context, seqId int32, iprot, o
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "send", thrift.REPLY, seqId); err2 != nil {
-		_write_err220 = thrift.WrapTException(err2)
+		_write_err222 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err220 == nil && err2 != nil {
-		_write_err220 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err222 == nil && err2 != nil {
+		_write_err222 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err220 == nil && err2 != nil {
-		_write_err220 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err222 == nil && err2 != nil {
+		_write_err222 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err220 == nil && err2 != nil {
-		_write_err220 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err222 == nil && err2 != nil {
+		_write_err222 = thrift.WrapTException(err2)
 	}
-	if _write_err220 != nil {
-		return false, thrift.WrapTException(_write_err220)
+	if _write_err222 != nil {
+		return false, thrift.WrapTException(_write_err222)
 	}
 	return true, err
 }
@@ -20261,7 +20641,7 @@ type brokerProcessorReceive struct {
 }
 
 func (p *brokerProcessorReceive) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err222 error
+	var _write_err224 error
 	args := BrokerReceiveArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20311,21 +20691,21 @@ func (p *brokerProcessorReceive) Process(ctx context.Context, seqId int32, iprot
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc223 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing receive: "+err2.Error())
+			_exc225 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing receive: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "receive", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err222 = thrift.WrapTException(err2)
+				_write_err224 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc223.Write(ctx, oprot); _write_err222 == nil && err2 != nil {
-				_write_err222 = thrift.WrapTException(err2)
+			if err2 := _exc225.Write(ctx, oprot); _write_err224 == nil && err2 != nil {
+				_write_err224 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err222 == nil && err2 != nil {
-				_write_err222 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err224 == nil && err2 != nil {
+				_write_err224 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err222 == nil && err2 != nil {
-				_write_err222 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err224 == nil && err2 != nil {
+				_write_err224 = thrift.WrapTException(err2)
 			}
-			if _write_err222 != nil {
-				return false, thrift.WrapTException(_write_err222)
+			if _write_err224 != nil {
+				return false, thrift.WrapTException(_write_err224)
 			}
 			return true, err
 		}
@@ -20334,19 +20714,19 @@ func (p *brokerProcessorReceive) Process(ctx context.Context, seqId int32, iprot
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "receive", thrift.REPLY, seqId); err2 != nil {
-		_write_err222 = thrift.WrapTException(err2)
+		_write_err224 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err222 == nil && err2 != nil {
-		_write_err222 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err224 == nil && err2 != nil {
+		_write_err224 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err222 == nil && err2 != nil {
-		_write_err222 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err224 == nil && err2 != nil {
+		_write_err224 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err222 == nil && err2 != nil {
-		_write_err222 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err224 == nil && err2 != nil {
+		_write_err224 = thrift.WrapTException(err2)
 	}
-	if _write_err222 != nil {
-		return false, thrift.WrapTException(_write_err222)
+	if _write_err224 != nil {
+		return false, thrift.WrapTException(_write_err224)
 	}
 	return true, err
 }
@@ -20356,7 +20736,7 @@ type brokerProcessorSeek struct {
 }
 
 func (p *brokerProcessorSeek) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err224 error
+	var _write_err226 error
 	args := BrokerSeekArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20406,21 +20786,21 @@ func (p *brokerProcessorSeek) Process(ctx context.Context, seqId int32, iprot, o
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc225 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seek: "+err2.Error())
+			_exc227 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seek: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "seek", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err224 = thrift.WrapTException(err2)
+				_write_err226 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc225.Write(ctx, oprot); _write_err224 == nil && err2 != nil {
-				_write_err224 = thrift.WrapTException(err2)
+			if err2 := _exc227.Write(ctx, oprot); _write_err226 == nil && err2 != nil {
+				_write_err226 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err224 == nil && err2 != nil {
-				_write_err224 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err226 == nil && err2 != nil {
+				_write_err226 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err224 == nil && err2 != nil {
-				_write_err224 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err226 == nil && err2 != nil {
+				_write_err226 = thrift.WrapTException(err2)
 			}
-			if _write_err224 != nil {
-				return false, thrift.WrapTException(_write_err224)
+			if _write_err226 != nil {
+				return false, thrift.WrapTException(_write_err226)
 			}
 			return true, err
 		}
@@ -20429,19 +20809,19 @@ func (p *brokerProcessorSeek) Process(ctx context.Context, seqId int32, iprot, o
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "seek", thrift.REPLY, seqId); err2 != nil {
-		_write_err224 = thrift.WrapTException(err2)
+		_write_err226 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err224 == nil && err2 != nil {
-		_write_err224 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err226 == nil && err2 != nil {
+		_write_err226 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err224 == nil && err2 != nil {
-		_write_err224 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err226 == nil && err2 != nil {
+		_write_err226 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err224 == nil && err2 != nil {
-		_write_err224 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err226 == nil && err2 != nil {
+		_write_err226 = thrift.WrapTException(err2)
 	}
-	if _write_err224 != nil {
-		return false, thrift.WrapTException(_write_err224)
+	if _write_err226 != nil {
+		return false, thrift.WrapTException(_write_err226)
 	}
 	return true, err
 }
@@ -20451,7 +20831,7 @@ type brokerProcessorIssueProducer struct {
 }
 
 func (p *brokerProcessorIssueProducer) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err226 error
+	var _write_err228 error
 	args := BrokerIssueProducerArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20501,21 +20881,21 @@ func (p *brokerProcessorIssueProducer) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc227 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing issueProducer: "+err2.Error())
+			_exc229 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing issueProducer: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "issueProducer", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err226 = thrift.WrapTException(err2)
+				_write_err228 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc227.Write(ctx, oprot); _write_err226 == nil && err2 != nil {
-				_write_err226 = thrift.WrapTException(err2)
+			if err2 := _exc229.Write(ctx, oprot); _write_err228 == nil && err2 != nil {
+				_write_err228 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err226 == nil && err2 != nil {
-				_write_err226 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err228 == nil && err2 != nil {
+				_write_err228 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err226 == nil && err2 != nil {
-				_write_err226 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err228 == nil && err2 != nil {
+				_write_err228 = thrift.WrapTException(err2)
 			}
-			if _write_err226 != nil {
-				return false, thrift.WrapTException(_write_err226)
+			if _write_err228 != nil {
+				return false, thrift.WrapTException(_write_err228)
 			}
 			return true, err
 		}
@@ -20524,19 +20904,19 @@ func (p *brokerProcessorIssueProducer) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "issueProducer", thrift.REPLY, seqId); err2 != nil {
-		_write_err226 = thrift.WrapTException(err2)
+		_write_err228 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err226 == nil && err2 != nil {
-		_write_err226 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err228 == nil && err2 != nil {
+		_write_err228 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err226 == nil && err2 != nil {
-		_write_err226 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err228 == nil && err2 != nil {
+		_write_err228 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err226 == nil && err2 != nil {
-		_write_err226 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err228 == nil && err2 != nil {
+		_write_err228 = thrift.WrapTException(err2)
 	}
-	if _write_err226 != nil {
-		return false, thrift.WrapTException(_write_err226)
+	if _write_err228 != nil {
+		return false, thrift.WrapTException(_write_err228)
 	}
 	return true, err
 }
@@ -20546,7 +20926,7 @@ type brokerProcessorRoute struct {
 }
 
 func (p *brokerProcessorRoute) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err228 error
+	var _write_err230 error
 	args := BrokerRouteArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20596,21 +20976,21 @@ func (p *brokerProcessorRoute) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc229 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing route: "+err2.Error())
+			_exc231 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing route: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "route", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err228 = thrift.WrapTException(err2)
+				_write_err230 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc229.Write(ctx, oprot); _write_err228 == nil && err2 != nil {
-				_write_err228 = thrift.WrapTException(err2)
+			if err2 := _exc231.Write(ctx, oprot); _write_err230 == nil && err2 != nil {
+				_write_err230 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err228 == nil && err2 != nil {
-				_write_err228 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err230 == nil && err2 != nil {
+				_write_err230 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err228 == nil && err2 != nil {
-				_write_err228 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err230 == nil && err2 != nil {
+				_write_err230 = thrift.WrapTException(err2)
 			}
-			if _write_err228 != nil {
-				return false, thrift.WrapTException(_write_err228)
+			if _write_err230 != nil {
+				return false, thrift.WrapTException(_write_err230)
 			}
 			return true, err
 		}
@@ -20619,19 +20999,19 @@ func (p *brokerProcessorRoute) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "route", thrift.REPLY, seqId); err2 != nil {
-		_write_err228 = thrift.WrapTException(err2)
+		_write_err230 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err228 == nil && err2 != nil {
-		_write_err228 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err230 == nil && err2 != nil {
+		_write_err230 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err228 == nil && err2 != nil {
-		_write_err228 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err230 == nil && err2 != nil {
+		_write_err230 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err228 == nil && err2 != nil {
-		_write_err228 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err230 == nil && err2 != nil {
+		_write_err230 = thrift.WrapTException(err2)
 	}
-	if _write_err228 != nil {
-		return false, thrift.WrapTException(_write_err228)
+	if _write_err230 != nil {
+		return false, thrift.WrapTException(_write_err230)
 	}
 	return true, err
 }
@@ -20641,7 +21021,7 @@ type brokerProcessorProduce struct {
 }
 
 func (p *brokerProcessorProduce) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err230 error
+	var _write_err232 error
 	args := BrokerProduceArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20691,21 +21071,21 @@ func (p *brokerProcessorProduce) Process(ctx context.Context, seqId int32, iprot
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc231 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing produce: "+err2.Error())
+			_exc233 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing produce: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "produce", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err230 = thrift.WrapTException(err2)
+				_write_err232 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc231.Write(ctx, oprot); _write_err230 == nil && err2 != nil {
-				_write_err230 = thrift.WrapTException(err2)
+			if err2 := _exc233.Write(ctx, oprot); _write_err232 == nil && err2 != nil {
+				_write_err232 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err230 == nil && err2 != nil {
-				_write_err230 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err232 == nil && err2 != nil {
+				_write_err232 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err230 == nil && err2 != nil {
-				_write_err230 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err232 == nil && err2 != nil {
+				_write_err232 = thrift.WrapTException(err2)
 			}
-			if _write_err230 != nil {
-				return false, thrift.WrapTException(_write_err230)
+			if _write_err232 != nil {
+				return false, thrift.WrapTException(_write_err232)
 			}
 			return true, err
 		}
@@ -20714,19 +21094,19 @@ func (p *brokerProcessorProduce) Process(ctx context.Context, seqId int32, iprot
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "produce", thrift.REPLY, seqId); err2 != nil {
-		_write_err230 = thrift.WrapTException(err2)
+		_write_err232 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err230 == nil && err2 != nil {
-		_write_err230 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err232 == nil && err2 != nil {
+		_write_err232 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err230 == nil && err2 != nil {
-		_write_err230 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err232 == nil && err2 != nil {
+		_write_err232 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err230 == nil && err2 != nil {
-		_write_err230 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err232 == nil && err2 != nil {
+		_write_err232 = thrift.WrapTException(err2)
 	}
-	if _write_err230 != nil {
-		return false, thrift.WrapTException(_write_err230)
+	if _write_err232 != nil {
+		return false, thrift.WrapTException(_write_err232)
 	}
 	return true, err
 }
@@ -20736,7 +21116,7 @@ type brokerProcessorFetch struct {
 }
 
 func (p *brokerProcessorFetch) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err232 error
+	var _write_err234 error
 	args := BrokerFetchArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20786,21 +21166,21 @@ func (p *brokerProcessorFetch) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc233 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing fetch: "+err2.Error())
+			_exc235 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing fetch: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "fetch", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err232 = thrift.WrapTException(err2)
+				_write_err234 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc233.Write(ctx, oprot); _write_err232 == nil && err2 != nil {
-				_write_err232 = thrift.WrapTException(err2)
+			if err2 := _exc235.Write(ctx, oprot); _write_err234 == nil && err2 != nil {
+				_write_err234 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err232 == nil && err2 != nil {
-				_write_err232 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err234 == nil && err2 != nil {
+				_write_err234 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err232 == nil && err2 != nil {
-				_write_err232 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err234 == nil && err2 != nil {
+				_write_err234 = thrift.WrapTException(err2)
 			}
-			if _write_err232 != nil {
-				return false, thrift.WrapTException(_write_err232)
+			if _write_err234 != nil {
+				return false, thrift.WrapTException(_write_err234)
 			}
 			return true, err
 		}
@@ -20809,19 +21189,19 @@ func (p *brokerProcessorFetch) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "fetch", thrift.REPLY, seqId); err2 != nil {
-		_write_err232 = thrift.WrapTException(err2)
+		_write_err234 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err232 == nil && err2 != nil {
-		_write_err232 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err234 == nil && err2 != nil {
+		_write_err234 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err232 == nil && err2 != nil {
-		_write_err232 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err234 == nil && err2 != nil {
+		_write_err234 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err232 == nil && err2 != nil {
-		_write_err232 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err234 == nil && err2 != nil {
+		_write_err234 = thrift.WrapTException(err2)
 	}
-	if _write_err232 != nil {
-		return false, thrift.WrapTException(_write_err232)
+	if _write_err234 != nil {
+		return false, thrift.WrapTException(_write_err234)
 	}
 	return true, err
 }
@@ -20831,7 +21211,7 @@ type brokerProcessorHeartbeat struct {
 }
 
 func (p *brokerProcessorHeartbeat) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err234 error
+	var _write_err236 error
 	args := BrokerHeartbeatArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20881,21 +21261,21 @@ func (p *brokerProcessorHeartbeat) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc235 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
+			_exc237 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err234 = thrift.WrapTException(err2)
+				_write_err236 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc235.Write(ctx, oprot); _write_err234 == nil && err2 != nil {
-				_write_err234 = thrift.WrapTException(err2)
+			if err2 := _exc237.Write(ctx, oprot); _write_err236 == nil && err2 != nil {
+				_write_err236 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err234 == nil && err2 != nil {
-				_write_err234 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err236 == nil && err2 != nil {
+				_write_err236 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err234 == nil && err2 != nil {
-				_write_err234 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err236 == nil && err2 != nil {
+				_write_err236 = thrift.WrapTException(err2)
 			}
-			if _write_err234 != nil {
-				return false, thrift.WrapTException(_write_err234)
+			if _write_err236 != nil {
+				return false, thrift.WrapTException(_write_err236)
 			}
 			return true, err
 		}
@@ -20904,19 +21284,19 @@ func (p *brokerProcessorHeartbeat) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.REPLY, seqId); err2 != nil {
-		_write_err234 = thrift.WrapTException(err2)
+		_write_err236 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err234 == nil && err2 != nil {
-		_write_err234 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err236 == nil && err2 != nil {
+		_write_err236 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err234 == nil && err2 != nil {
-		_write_err234 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err236 == nil && err2 != nil {
+		_write_err236 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err234 == nil && err2 != nil {
-		_write_err234 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err236 == nil && err2 != nil {
+		_write_err236 = thrift.WrapTException(err2)
 	}
-	if _write_err234 != nil {
-		return false, thrift.WrapTException(_write_err234)
+	if _write_err236 != nil {
+		return false, thrift.WrapTException(_write_err236)
 	}
 	return true, err
 }
@@ -20926,7 +21306,7 @@ type brokerProcessorSubmitPlan struct {
 }
 
 func (p *brokerProcessorSubmitPlan) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err236 error
+	var _write_err238 error
 	args := BrokerSubmitPlanArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20976,40 +21356,40 @@ func (p *brokerProcessorSubmitPlan) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc237 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing submitPlan: "+err2.Error())
+			_exc239 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing submitPlan: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "submitPlan", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err236 = thrift.WrapTException(err2)
+				_write_err238 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc237.Write(ctx, oprot); _write_err236 == nil && err2 != nil {
-				_write_err236 = thrift.WrapTException(err2)
+			if err2 := _exc239.Write(ctx, oprot); _write_err238 == nil && err2 != nil {
+				_write_err238 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err236 == nil && err2 != nil {
-				_write_err236 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err238 == nil && err2 != nil {
+				_write_err238 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err236 == nil && err2 != nil {
-				_write_err236 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err238 == nil && err2 != nil {
+				_write_err238 = thrift.WrapTException(err2)
 			}
-			if _write_err236 != nil {
-				return false, thrift.WrapTException(_write_err236)
+			if _write_err238 != nil {
+				return false, thrift.WrapTException(_write_err238)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "submitPlan", thrift.REPLY, seqId); err2 != nil {
-		_write_err236 = thrift.WrapTException(err2)
+		_write_err238 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err236 == nil && err2 != nil {
-		_write_err236 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err238 == nil && err2 != nil {
+		_write_err238 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err236 == nil && err2 != nil {
-		_write_err236 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err238 == nil && err2 != nil {
+		_write_err238 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err236 == nil && err2 != nil {
-		_write_err236 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err238 == nil && err2 != nil {
+		_write_err238 = thrift.WrapTException(err2)
 	}
-	if _write_err236 != nil {
-		return false, thrift.WrapTException(_write_err236)
+	if _write_err238 != nil {
+		return false, thrift.WrapTException(_write_err238)
 	}
 	return true, err
 }
@@ -21019,7 +21399,7 @@ type brokerProcessorCommit struct {
 }
 
 func (p *brokerProcessorCommit) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err238 error
+	var _write_err240 error
 	args := BrokerCommitArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21069,21 +21449,21 @@ func (p *brokerProcessorCommit) Process(ctx context.Context, seqId int32, iprot,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc239 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing commit: "+err2.Error())
+			_exc241 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing commit: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "commit", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err238 = thrift.WrapTException(err2)
+				_write_err240 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc239.Write(ctx, oprot); _write_err238 == nil && err2 != nil {
-				_write_err238 = thrift.WrapTException(err2)
+			if err2 := _exc241.Write(ctx, oprot); _write_err240 == nil && err2 != nil {
+				_write_err240 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err238 == nil && err2 != nil {
-				_write_err238 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err240 == nil && err2 != nil {
+				_write_err240 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err238 == nil && err2 != nil {
-				_write_err238 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err240 == nil && err2 != nil {
+				_write_err240 = thrift.WrapTException(err2)
 			}
-			if _write_err238 != nil {
-				return false, thrift.WrapTException(_write_err238)
+			if _write_err240 != nil {
+				return false, thrift.WrapTException(_write_err240)
 			}
 			return true, err
 		}
@@ -21092,19 +21472,19 @@ func (p *brokerProcessorCommit) Process(ctx context.Context, seqId int32, iprot,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "commit", thrift.REPLY, seqId); err2 != nil {
-		_write_err238 = thrift.WrapTException(err2)
+		_write_err240 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err238 == nil && err2 != nil {
-		_write_err238 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err240 == nil && err2 != nil {
+		_write_err240 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err238 == nil && err2 != nil {
-		_write_err238 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err240 == nil && err2 != nil {
+		_write_err240 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err238 == nil && err2 != nil {
-		_write_err238 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err240 == nil && err2 != nil {
+		_write_err240 = thrift.WrapTException(err2)
 	}
-	if _write_err238 != nil {
-		return false, thrift.WrapTException(_write_err238)
+	if _write_err240 != nil {
+		return false, thrift.WrapTException(_write_err240)
 	}
 	return true, err
 }
@@ -21114,7 +21494,7 @@ type brokerProcessorLeaveGroup struct {
 }
 
 func (p *brokerProcessorLeaveGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err240 error
+	var _write_err242 error
 	args := BrokerLeaveGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21164,40 +21544,40 @@ func (p *brokerProcessorLeaveGroup) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc241 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
+			_exc243 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err240 = thrift.WrapTException(err2)
+				_write_err242 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc241.Write(ctx, oprot); _write_err240 == nil && err2 != nil {
-				_write_err240 = thrift.WrapTException(err2)
+			if err2 := _exc243.Write(ctx, oprot); _write_err242 == nil && err2 != nil {
+				_write_err242 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err240 == nil && err2 != nil {
-				_write_err240 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err242 == nil && err2 != nil {
+				_write_err242 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err240 == nil && err2 != nil {
-				_write_err240 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err242 == nil && err2 != nil {
+				_write_err242 = thrift.WrapTException(err2)
 			}
-			if _write_err240 != nil {
-				return false, thrift.WrapTException(_write_err240)
+			if _write_err242 != nil {
+				return false, thrift.WrapTException(_write_err242)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err240 = thrift.WrapTException(err2)
+		_write_err242 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err240 == nil && err2 != nil {
-		_write_err240 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err242 == nil && err2 != nil {
+		_write_err242 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err240 == nil && err2 != nil {
-		_write_err240 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err242 == nil && err2 != nil {
+		_write_err242 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err240 == nil && err2 != nil {
-		_write_err240 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err242 == nil && err2 != nil {
+		_write_err242 = thrift.WrapTException(err2)
 	}
-	if _write_err240 != nil {
-		return false, thrift.WrapTException(_write_err240)
+	if _write_err242 != nil {
+		return false, thrift.WrapTException(_write_err242)
 	}
 	return true, err
 }
@@ -21207,7 +21587,7 @@ type brokerProcessorSeekGroup struct {
 }
 
 func (p *brokerProcessorSeekGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err242 error
+	var _write_err244 error
 	args := BrokerSeekGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21257,40 +21637,40 @@ func (p *brokerProcessorSeekGroup) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc243 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
+			_exc245 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err242 = thrift.WrapTException(err2)
+				_write_err244 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc243.Write(ctx, oprot); _write_err242 == nil && err2 != nil {
-				_write_err242 = thrift.WrapTException(err2)
+			if err2 := _exc245.Write(ctx, oprot); _write_err244 == nil && err2 != nil {
+				_write_err244 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err242 == nil && err2 != nil {
-				_write_err242 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err244 == nil && err2 != nil {
+				_write_err244 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err242 == nil && err2 != nil {
-				_write_err242 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err244 == nil && err2 != nil {
+				_write_err244 = thrift.WrapTException(err2)
 			}
-			if _write_err242 != nil {
-				return false, thrift.WrapTException(_write_err242)
+			if _write_err244 != nil {
+				return false, thrift.WrapTException(_write_err244)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err242 = thrift.WrapTException(err2)
+		_write_err244 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err242 == nil && err2 != nil {
-		_write_err242 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err244 == nil && err2 != nil {
+		_write_err244 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err242 == nil && err2 != nil {
-		_write_err242 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err244 == nil && err2 != nil {
+		_write_err244 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err242 == nil && err2 != nil {
-		_write_err242 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err244 == nil && err2 != nil {
+		_write_err244 = thrift.WrapTException(err2)
 	}
-	if _write_err242 != nil {
-		return false, thrift.WrapTException(_write_err242)
+	if _write_err244 != nil {
+		return false, thrift.WrapTException(_write_err244)
 	}
 	return true, err
 }
@@ -21300,7 +21680,7 @@ type brokerProcessorListGroups struct {
 }
 
 func (p *brokerProcessorListGroups) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err244 error
+	var _write_err246 error
 	args := BrokerListGroupsArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21350,21 +21730,21 @@ func (p *brokerProcessorListGroups) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc245 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listGroups: "+err2.Error())
+			_exc247 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listGroups: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listGroups", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err244 = thrift.WrapTException(err2)
+				_write_err246 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc245.Write(ctx, oprot); _write_err244 == nil && err2 != nil {
-				_write_err244 = thrift.WrapTException(err2)
+			if err2 := _exc247.Write(ctx, oprot); _write_err246 == nil && err2 != nil {
+				_write_err246 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err244 == nil && err2 != nil {
-				_write_err244 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err246 == nil && err2 != nil {
+				_write_err246 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err244 == nil && err2 != nil {
-				_write_err244 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err246 == nil && err2 != nil {
+				_write_err246 = thrift.WrapTException(err2)
 			}
-			if _write_err244 != nil {
-				return false, thrift.WrapTException(_write_err244)
+			if _write_err246 != nil {
+				return false, thrift.WrapTException(_write_err246)
 			}
 			return true, err
 		}
@@ -21373,19 +21753,19 @@ func (p *brokerProcessorListGroups) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listGroups", thrift.REPLY, seqId); err2 != nil {
-		_write_err244 = thrift.WrapTException(err2)
+		_write_err246 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err244 == nil && err2 != nil {
-		_write_err244 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err246 == nil && err2 != nil {
+		_write_err246 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err244 == nil && err2 != nil {
-		_write_err244 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err246 == nil && err2 != nil {
+		_write_err246 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err244 == nil && err2 != nil {
-		_write_err244 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err246 == nil && err2 != nil {
+		_write_err246 = thrift.WrapTException(err2)
 	}
-	if _write_err244 != nil {
-		return false, thrift.WrapTException(_write_err244)
+	if _write_err246 != nil {
+		return false, thrift.WrapTException(_write_err246)
 	}
 	return true, err
 }
@@ -21395,7 +21775,7 @@ type brokerProcessorDescribeGroup struct {
 }
 
 func (p *brokerProcessorDescribeGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err246 error
+	var _write_err248 error
 	args := BrokerDescribeGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21445,21 +21825,21 @@ func (p *brokerProcessorDescribeGroup) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc247 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeGroup: "+err2.Error())
+			_exc249 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "describeGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err246 = thrift.WrapTException(err2)
+				_write_err248 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc247.Write(ctx, oprot); _write_err246 == nil && err2 != nil {
-				_write_err246 = thrift.WrapTException(err2)
+			if err2 := _exc249.Write(ctx, oprot); _write_err248 == nil && err2 != nil {
+				_write_err248 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err246 == nil && err2 != nil {
-				_write_err246 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err248 == nil && err2 != nil {
+				_write_err248 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err246 == nil && err2 != nil {
-				_write_err246 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err248 == nil && err2 != nil {
+				_write_err248 = thrift.WrapTException(err2)
 			}
-			if _write_err246 != nil {
-				return false, thrift.WrapTException(_write_err246)
+			if _write_err248 != nil {
+				return false, thrift.WrapTException(_write_err248)
 			}
 			return true, err
 		}
@@ -21468,19 +21848,19 @@ func (p *brokerProcessorDescribeGroup) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "describeGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err246 = thrift.WrapTException(err2)
+		_write_err248 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err246 == nil && err2 != nil {
-		_write_err246 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err248 == nil && err2 != nil {
+		_write_err248 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err246 == nil && err2 != nil {
-		_write_err246 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err248 == nil && err2 != nil {
+		_write_err248 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err246 == nil && err2 != nil {
-		_write_err246 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err248 == nil && err2 != nil {
+		_write_err248 = thrift.WrapTException(err2)
 	}
-	if _write_err246 != nil {
-		return false, thrift.WrapTException(_write_err246)
+	if _write_err248 != nil {
+		return false, thrift.WrapTException(_write_err248)
 	}
 	return true, err
 }
@@ -21490,7 +21870,7 @@ type brokerProcessorDeleteGroup struct {
 }
 
 func (p *brokerProcessorDeleteGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err248 error
+	var _write_err250 error
 	args := BrokerDeleteGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21540,40 +21920,40 @@ func (p *brokerProcessorDeleteGroup) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc249 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
+			_exc251 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err248 = thrift.WrapTException(err2)
+				_write_err250 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc249.Write(ctx, oprot); _write_err248 == nil && err2 != nil {
-				_write_err248 = thrift.WrapTException(err2)
+			if err2 := _exc251.Write(ctx, oprot); _write_err250 == nil && err2 != nil {
+				_write_err250 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err248 == nil && err2 != nil {
-				_write_err248 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err250 == nil && err2 != nil {
+				_write_err250 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err248 == nil && err2 != nil {
-				_write_err248 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err250 == nil && err2 != nil {
+				_write_err250 = thrift.WrapTException(err2)
 			}
-			if _write_err248 != nil {
-				return false, thrift.WrapTException(_write_err248)
+			if _write_err250 != nil {
+				return false, thrift.WrapTException(_write_err250)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err248 = thrift.WrapTException(err2)
+		_write_err250 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err248 == nil && err2 != nil {
-		_write_err248 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err250 == nil && err2 != nil {
+		_write_err250 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err248 == nil && err2 != nil {
-		_write_err248 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err250 == nil && err2 != nil {
+		_write_err250 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err248 == nil && err2 != nil {
-		_write_err248 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err250 == nil && err2 != nil {
+		_write_err250 = thrift.WrapTException(err2)
 	}
-	if _write_err248 != nil {
-		return false, thrift.WrapTException(_write_err248)
+	if _write_err250 != nil {
+		return false, thrift.WrapTException(_write_err250)
 	}
 	return true, err
 }
@@ -21583,7 +21963,7 @@ type brokerProcessorCreateQueue struct {
 }
 
 func (p *brokerProcessorCreateQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err250 error
+	var _write_err252 error
 	args := BrokerCreateQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21633,21 +22013,21 @@ func (p *brokerProcessorCreateQueue) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc251 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
+			_exc253 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err250 = thrift.WrapTException(err2)
+				_write_err252 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc251.Write(ctx, oprot); _write_err250 == nil && err2 != nil {
-				_write_err250 = thrift.WrapTException(err2)
+			if err2 := _exc253.Write(ctx, oprot); _write_err252 == nil && err2 != nil {
+				_write_err252 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err250 == nil && err2 != nil {
-				_write_err250 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err252 == nil && err2 != nil {
+				_write_err252 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err250 == nil && err2 != nil {
-				_write_err250 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err252 == nil && err2 != nil {
+				_write_err252 = thrift.WrapTException(err2)
 			}
-			if _write_err250 != nil {
-				return false, thrift.WrapTException(_write_err250)
+			if _write_err252 != nil {
+				return false, thrift.WrapTException(_write_err252)
 			}
 			return true, err
 		}
@@ -21656,19 +22036,19 @@ func (p *brokerProcessorCreateQueue) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err250 = thrift.WrapTException(err2)
+		_write_err252 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err250 == nil && err2 != nil {
-		_write_err250 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err252 == nil && err2 != nil {
+		_write_err252 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err250 == nil && err2 != nil {
-		_write_err250 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err252 == nil && err2 != nil {
+		_write_err252 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err250 == nil && err2 != nil {
-		_write_err250 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err252 == nil && err2 != nil {
+		_write_err252 = thrift.WrapTException(err2)
 	}
-	if _write_err250 != nil {
-		return false, thrift.WrapTException(_write_err250)
+	if _write_err252 != nil {
+		return false, thrift.WrapTException(_write_err252)
 	}
 	return true, err
 }
@@ -21678,7 +22058,7 @@ type brokerProcessorDeleteQueue struct {
 }
 
 func (p *brokerProcessorDeleteQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err252 error
+	var _write_err254 error
 	args := BrokerDeleteQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21728,40 +22108,40 @@ func (p *brokerProcessorDeleteQueue) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc253 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
+			_exc255 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err252 = thrift.WrapTException(err2)
+				_write_err254 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc253.Write(ctx, oprot); _write_err252 == nil && err2 != nil {
-				_write_err252 = thrift.WrapTException(err2)
+			if err2 := _exc255.Write(ctx, oprot); _write_err254 == nil && err2 != nil {
+				_write_err254 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err252 == nil && err2 != nil {
-				_write_err252 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err254 == nil && err2 != nil {
+				_write_err254 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err252 == nil && err2 != nil {
-				_write_err252 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err254 == nil && err2 != nil {
+				_write_err254 = thrift.WrapTException(err2)
 			}
-			if _write_err252 != nil {
-				return false, thrift.WrapTException(_write_err252)
+			if _write_err254 != nil {
+				return false, thrift.WrapTException(_write_err254)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err252 = thrift.WrapTException(err2)
+		_write_err254 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err252 == nil && err2 != nil {
-		_write_err252 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err254 == nil && err2 != nil {
+		_write_err254 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err252 == nil && err2 != nil {
-		_write_err252 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err254 == nil && err2 != nil {
+		_write_err254 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err252 == nil && err2 != nil {
-		_write_err252 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err254 == nil && err2 != nil {
+		_write_err254 = thrift.WrapTException(err2)
 	}
-	if _write_err252 != nil {
-		return false, thrift.WrapTException(_write_err252)
+	if _write_err254 != nil {
+		return false, thrift.WrapTException(_write_err254)
 	}
 	return true, err
 }
@@ -21771,7 +22151,7 @@ type brokerProcessorListQueues struct {
 }
 
 func (p *brokerProcessorListQueues) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err254 error
+	var _write_err256 error
 	args := BrokerListQueuesArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21821,21 +22201,21 @@ func (p *brokerProcessorListQueues) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc255 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listQueues: "+err2.Error())
+			_exc257 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listQueues: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listQueues", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err254 = thrift.WrapTException(err2)
+				_write_err256 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc255.Write(ctx, oprot); _write_err254 == nil && err2 != nil {
-				_write_err254 = thrift.WrapTException(err2)
+			if err2 := _exc257.Write(ctx, oprot); _write_err256 == nil && err2 != nil {
+				_write_err256 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err254 == nil && err2 != nil {
-				_write_err254 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err256 == nil && err2 != nil {
+				_write_err256 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err254 == nil && err2 != nil {
-				_write_err254 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err256 == nil && err2 != nil {
+				_write_err256 = thrift.WrapTException(err2)
 			}
-			if _write_err254 != nil {
-				return false, thrift.WrapTException(_write_err254)
+			if _write_err256 != nil {
+				return false, thrift.WrapTException(_write_err256)
 			}
 			return true, err
 		}
@@ -21844,19 +22224,19 @@ func (p *brokerProcessorListQueues) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listQueues", thrift.REPLY, seqId); err2 != nil {
-		_write_err254 = thrift.WrapTException(err2)
+		_write_err256 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err254 == nil && err2 != nil {
-		_write_err254 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err256 == nil && err2 != nil {
+		_write_err256 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err254 == nil && err2 != nil {
-		_write_err254 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err256 == nil && err2 != nil {
+		_write_err256 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err254 == nil && err2 != nil {
-		_write_err254 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err256 == nil && err2 != nil {
+		_write_err256 = thrift.WrapTException(err2)
 	}
-	if _write_err254 != nil {
-		return false, thrift.WrapTException(_write_err254)
+	if _write_err256 != nil {
+		return false, thrift.WrapTException(_write_err256)
 	}
 	return true, err
 }
@@ -21866,7 +22246,7 @@ type brokerProcessorDescribeQueue struct {
 }
 
 func (p *brokerProcessorDescribeQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err256 error
+	var _write_err258 error
 	args := BrokerDescribeQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21916,21 +22296,21 @@ func (p *brokerProcessorDescribeQueue) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc257 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeQueue: "+err2.Error())
+			_exc259 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "describeQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err256 = thrift.WrapTException(err2)
+				_write_err258 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc257.Write(ctx, oprot); _write_err256 == nil && err2 != nil {
-				_write_err256 = thrift.WrapTException(err2)
+			if err2 := _exc259.Write(ctx, oprot); _write_err258 == nil && err2 != nil {
+				_write_err258 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err256 == nil && err2 != nil {
-				_write_err256 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err258 == nil && err2 != nil {
+				_write_err258 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err256 == nil && err2 != nil {
-				_write_err256 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err258 == nil && err2 != nil {
+				_write_err258 = thrift.WrapTException(err2)
 			}
-			if _write_err256 != nil {
-				return false, thrift.WrapTException(_write_err256)
+			if _write_err258 != nil {
+				return false, thrift.WrapTException(_write_err258)
 			}
 			return true, err
 		}
@@ -21939,19 +22319,19 @@ func (p *brokerProcessorDescribeQueue) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "describeQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err256 = thrift.WrapTException(err2)
+		_write_err258 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err256 == nil && err2 != nil {
-		_write_err256 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err258 == nil && err2 != nil {
+		_write_err258 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err256 == nil && err2 != nil {
-		_write_err256 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err258 == nil && err2 != nil {
+		_write_err258 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err256 == nil && err2 != nil {
-		_write_err256 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err258 == nil && err2 != nil {
+		_write_err258 = thrift.WrapTException(err2)
 	}
-	if _write_err256 != nil {
-		return false, thrift.WrapTException(_write_err256)
+	if _write_err258 != nil {
+		return false, thrift.WrapTException(_write_err258)
 	}
 	return true, err
 }
@@ -21961,7 +22341,7 @@ type brokerProcessorRedriveQueue struct {
 }
 
 func (p *brokerProcessorRedriveQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err258 error
+	var _write_err260 error
 	args := BrokerRedriveQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22011,21 +22391,21 @@ func (p *brokerProcessorRedriveQueue) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc259 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
+			_exc261 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err258 = thrift.WrapTException(err2)
+				_write_err260 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc259.Write(ctx, oprot); _write_err258 == nil && err2 != nil {
-				_write_err258 = thrift.WrapTException(err2)
+			if err2 := _exc261.Write(ctx, oprot); _write_err260 == nil && err2 != nil {
+				_write_err260 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err258 == nil && err2 != nil {
-				_write_err258 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err260 == nil && err2 != nil {
+				_write_err260 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err258 == nil && err2 != nil {
-				_write_err258 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err260 == nil && err2 != nil {
+				_write_err260 = thrift.WrapTException(err2)
 			}
-			if _write_err258 != nil {
-				return false, thrift.WrapTException(_write_err258)
+			if _write_err260 != nil {
+				return false, thrift.WrapTException(_write_err260)
 			}
 			return true, err
 		}
@@ -22034,19 +22414,19 @@ func (p *brokerProcessorRedriveQueue) Process(ctx context.Context, seqId int32, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err258 = thrift.WrapTException(err2)
+		_write_err260 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err258 == nil && err2 != nil {
-		_write_err258 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err260 == nil && err2 != nil {
+		_write_err260 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err258 == nil && err2 != nil {
-		_write_err258 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err260 == nil && err2 != nil {
+		_write_err260 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err258 == nil && err2 != nil {
-		_write_err258 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err260 == nil && err2 != nil {
+		_write_err260 = thrift.WrapTException(err2)
 	}
-	if _write_err258 != nil {
-		return false, thrift.WrapTException(_write_err258)
+	if _write_err260 != nil {
+		return false, thrift.WrapTException(_write_err260)
 	}
 	return true, err
 }
@@ -22056,7 +22436,7 @@ type brokerProcessorLease struct {
 }
 
 func (p *brokerProcessorLease) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err260 error
+	var _write_err262 error
 	args := BrokerLeaseArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22106,21 +22486,21 @@ func (p *brokerProcessorLease) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc261 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing lease: "+err2.Error())
+			_exc263 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing lease: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "lease", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err260 = thrift.WrapTException(err2)
+				_write_err262 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc261.Write(ctx, oprot); _write_err260 == nil && err2 != nil {
-				_write_err260 = thrift.WrapTException(err2)
+			if err2 := _exc263.Write(ctx, oprot); _write_err262 == nil && err2 != nil {
+				_write_err262 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err260 == nil && err2 != nil {
-				_write_err260 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err262 == nil && err2 != nil {
+				_write_err262 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err260 == nil && err2 != nil {
-				_write_err260 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err262 == nil && err2 != nil {
+				_write_err262 = thrift.WrapTException(err2)
 			}
-			if _write_err260 != nil {
-				return false, thrift.WrapTException(_write_err260)
+			if _write_err262 != nil {
+				return false, thrift.WrapTException(_write_err262)
 			}
 			return true, err
 		}
@@ -22129,19 +22509,19 @@ func (p *brokerProcessorLease) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "lease", thrift.REPLY, seqId); err2 != nil {
-		_write_err260 = thrift.WrapTException(err2)
+		_write_err262 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err260 == nil && err2 != nil {
-		_write_err260 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err262 == nil && err2 != nil {
+		_write_err262 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err260 == nil && err2 != nil {
-		_write_err260 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err262 == nil && err2 != nil {
+		_write_err262 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err260 == nil && err2 != nil {
-		_write_err260 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err262 == nil && err2 != nil {
+		_write_err262 = thrift.WrapTException(err2)
 	}
-	if _write_err260 != nil {
-		return false, thrift.WrapTException(_write_err260)
+	if _write_err262 != nil {
+		return false, thrift.WrapTException(_write_err262)
 	}
 	return true, err
 }
@@ -22151,7 +22531,7 @@ type brokerProcessorSettle struct {
 }
 
 func (p *brokerProcessorSettle) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err262 error
+	var _write_err264 error
 	args := BrokerSettleArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22201,21 +22581,21 @@ func (p *brokerProcessorSettle) Process(ctx context.Context, seqId int32, iprot,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc263 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing settle: "+err2.Error())
+			_exc265 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing settle: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "settle", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err262 = thrift.WrapTException(err2)
+				_write_err264 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc263.Write(ctx, oprot); _write_err262 == nil && err2 != nil {
-				_write_err262 = thrift.WrapTException(err2)
+			if err2 := _exc265.Write(ctx, oprot); _write_err264 == nil && err2 != nil {
+				_write_err264 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err262 == nil && err2 != nil {
-				_write_err262 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err264 == nil && err2 != nil {
+				_write_err264 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err262 == nil && err2 != nil {
-				_write_err262 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err264 == nil && err2 != nil {
+				_write_err264 = thrift.WrapTException(err2)
 			}
-			if _write_err262 != nil {
-				return false, thrift.WrapTException(_write_err262)
+			if _write_err264 != nil {
+				return false, thrift.WrapTException(_write_err264)
 			}
 			return true, err
 		}
@@ -22224,19 +22604,19 @@ func (p *brokerProcessorSettle) Process(ctx context.Context, seqId int32, iprot,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "settle", thrift.REPLY, seqId); err2 != nil {
-		_write_err262 = thrift.WrapTException(err2)
+		_write_err264 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err262 == nil && err2 != nil {
-		_write_err262 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err264 == nil && err2 != nil {
+		_write_err264 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err262 == nil && err2 != nil {
-		_write_err262 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err264 == nil && err2 != nil {
+		_write_err264 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err262 == nil && err2 != nil {
-		_write_err262 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err264 == nil && err2 != nil {
+		_write_err264 = thrift.WrapTException(err2)
 	}
-	if _write_err262 != nil {
-		return false, thrift.WrapTException(_write_err262)
+	if _write_err264 != nil {
+		return false, thrift.WrapTException(_write_err264)
 	}
 	return true, err
 }
@@ -22246,7 +22626,7 @@ type brokerProcessorClusterStatus struct {
 }
 
 func (p *brokerProcessorClusterStatus) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err264 error
+	var _write_err266 error
 	args := BrokerClusterStatusArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22296,21 +22676,21 @@ func (p *brokerProcessorClusterStatus) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc265 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing clusterStatus: "+err2.Error())
+			_exc267 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing clusterStatus: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "clusterStatus", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err264 = thrift.WrapTException(err2)
+				_write_err266 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc265.Write(ctx, oprot); _write_err264 == nil && err2 != nil {
-				_write_err264 = thrift.WrapTException(err2)
+			if err2 := _exc267.Write(ctx, oprot); _write_err266 == nil && err2 != nil {
+				_write_err266 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err264 == nil && err2 != nil {
-				_write_err264 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err266 == nil && err2 != nil {
+				_write_err266 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err264 == nil && err2 != nil {
-				_write_err264 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err266 == nil && err2 != nil {
+				_write_err266 = thrift.WrapTException(err2)
 			}
-			if _write_err264 != nil {
-				return false, thrift.WrapTException(_write_err264)
+			if _write_err266 != nil {
+				return false, thrift.WrapTException(_write_err266)
 			}
 			return true, err
 		}
@@ -22319,19 +22699,19 @@ func (p *brokerProcessorClusterStatus) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "clusterStatus", thrift.REPLY, seqId); err2 != nil {
-		_write_err264 = thrift.WrapTException(err2)
+		_write_err266 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err264 == nil && err2 != nil {
-		_write_err264 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err266 == nil && err2 != nil {
+		_write_err266 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err264 == nil && err2 != nil {
-		_write_err264 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err266 == nil && err2 != nil {
+		_write_err266 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err264 == nil && err2 != nil {
-		_write_err264 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err266 == nil && err2 != nil {
+		_write_err266 = thrift.WrapTException(err2)
 	}
-	if _write_err264 != nil {
-		return false, thrift.WrapTException(_write_err264)
+	if _write_err266 != nil {
+		return false, thrift.WrapTException(_write_err266)
 	}
 	return true, err
 }
@@ -22341,7 +22721,7 @@ type brokerProcessorMovePartition struct {
 }
 
 func (p *brokerProcessorMovePartition) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err266 error
+	var _write_err268 error
 	args := BrokerMovePartitionArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22391,40 +22771,40 @@ func (p *brokerProcessorMovePartition) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc267 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
+			_exc269 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err266 = thrift.WrapTException(err2)
+				_write_err268 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc267.Write(ctx, oprot); _write_err266 == nil && err2 != nil {
-				_write_err266 = thrift.WrapTException(err2)
+			if err2 := _exc269.Write(ctx, oprot); _write_err268 == nil && err2 != nil {
+				_write_err268 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err266 == nil && err2 != nil {
-				_write_err266 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err268 == nil && err2 != nil {
+				_write_err268 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err266 == nil && err2 != nil {
-				_write_err266 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err268 == nil && err2 != nil {
+				_write_err268 = thrift.WrapTException(err2)
 			}
-			if _write_err266 != nil {
-				return false, thrift.WrapTException(_write_err266)
+			if _write_err268 != nil {
+				return false, thrift.WrapTException(_write_err268)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.REPLY, seqId); err2 != nil {
-		_write_err266 = thrift.WrapTException(err2)
+		_write_err268 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err266 == nil && err2 != nil {
-		_write_err266 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err268 == nil && err2 != nil {
+		_write_err268 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err266 == nil && err2 != nil {
-		_write_err266 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err268 == nil && err2 != nil {
+		_write_err268 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err266 == nil && err2 != nil {
-		_write_err266 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err268 == nil && err2 != nil {
+		_write_err268 = thrift.WrapTException(err2)
 	}
-	if _write_err266 != nil {
-		return false, thrift.WrapTException(_write_err266)
+	if _write_err268 != nil {
+		return false, thrift.WrapTException(_write_err268)
 	}
 	return true, err
 }
@@ -22434,7 +22814,7 @@ type brokerProcessorDrainNode struct {
 }
 
 func (p *brokerProcessorDrainNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err268 error
+	var _write_err270 error
 	args := BrokerDrainNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22484,21 +22864,21 @@ func (p *brokerProcessorDrainNode) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc269 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
+			_exc271 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err268 = thrift.WrapTException(err2)
+				_write_err270 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc269.Write(ctx, oprot); _write_err268 == nil && err2 != nil {
-				_write_err268 = thrift.WrapTException(err2)
+			if err2 := _exc271.Write(ctx, oprot); _write_err270 == nil && err2 != nil {
+				_write_err270 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err268 == nil && err2 != nil {
-				_write_err268 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err270 == nil && err2 != nil {
+				_write_err270 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err268 == nil && err2 != nil {
-				_write_err268 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err270 == nil && err2 != nil {
+				_write_err270 = thrift.WrapTException(err2)
 			}
-			if _write_err268 != nil {
-				return false, thrift.WrapTException(_write_err268)
+			if _write_err270 != nil {
+				return false, thrift.WrapTException(_write_err270)
 			}
 			return true, err
 		}
@@ -22507,19 +22887,19 @@ func (p *brokerProcessorDrainNode) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err268 = thrift.WrapTException(err2)
+		_write_err270 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err268 == nil && err2 != nil {
-		_write_err268 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err270 == nil && err2 != nil {
+		_write_err270 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err268 == nil && err2 != nil {
-		_write_err268 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err270 == nil && err2 != nil {
+		_write_err270 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err268 == nil && err2 != nil {
-		_write_err268 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err270 == nil && err2 != nil {
+		_write_err270 = thrift.WrapTException(err2)
 	}
-	if _write_err268 != nil {
-		return false, thrift.WrapTException(_write_err268)
+	if _write_err270 != nil {
+		return false, thrift.WrapTException(_write_err270)
 	}
 	return true, err
 }
@@ -22529,7 +22909,7 @@ type brokerProcessorForgetNode struct {
 }
 
 func (p *brokerProcessorForgetNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err270 error
+	var _write_err272 error
 	args := BrokerForgetNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22579,21 +22959,21 @@ func (p *brokerProcessorForgetNode) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc271 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
+			_exc273 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err270 = thrift.WrapTException(err2)
+				_write_err272 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc271.Write(ctx, oprot); _write_err270 == nil && err2 != nil {
-				_write_err270 = thrift.WrapTException(err2)
+			if err2 := _exc273.Write(ctx, oprot); _write_err272 == nil && err2 != nil {
+				_write_err272 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err270 == nil && err2 != nil {
-				_write_err270 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err272 == nil && err2 != nil {
+				_write_err272 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err270 == nil && err2 != nil {
-				_write_err270 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err272 == nil && err2 != nil {
+				_write_err272 = thrift.WrapTException(err2)
 			}
-			if _write_err270 != nil {
-				return false, thrift.WrapTException(_write_err270)
+			if _write_err272 != nil {
+				return false, thrift.WrapTException(_write_err272)
 			}
 			return true, err
 		}
@@ -22602,19 +22982,19 @@ func (p *brokerProcessorForgetNode) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err270 = thrift.WrapTException(err2)
+		_write_err272 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err270 == nil && err2 != nil {
-		_write_err270 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err272 == nil && err2 != nil {
+		_write_err272 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err270 == nil && err2 != nil {
-		_write_err270 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err272 == nil && err2 != nil {
+		_write_err272 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err270 == nil && err2 != nil {
-		_write_err270 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err272 == nil && err2 != nil {
+		_write_err272 = thrift.WrapTException(err2)
 	}
-	if _write_err270 != nil {
-		return false, thrift.WrapTException(_write_err270)
+	if _write_err272 != nil {
+		return false, thrift.WrapTException(_write_err272)
 	}
 	return true, err
 }
@@ -22624,7 +23004,7 @@ type brokerProcessorBackup struct {
 }
 
 func (p *brokerProcessorBackup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err272 error
+	var _write_err274 error
 	args := BrokerBackupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22674,21 +23054,21 @@ func (p *brokerProcessorBackup) Process(ctx context.Context, seqId int32, iprot,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc273 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing backup: "+err2.Error())
+			_exc275 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing backup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "backup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err272 = thrift.WrapTException(err2)
+				_write_err274 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc273.Write(ctx, oprot); _write_err272 == nil && err2 != nil {
-				_write_err272 = thrift.WrapTException(err2)
+			if err2 := _exc275.Write(ctx, oprot); _write_err274 == nil && err2 != nil {
+				_write_err274 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err272 == nil && err2 != nil {
-				_write_err272 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err274 == nil && err2 != nil {
+				_write_err274 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err272 == nil && err2 != nil {
-				_write_err272 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err274 == nil && err2 != nil {
+				_write_err274 = thrift.WrapTException(err2)
 			}
-			if _write_err272 != nil {
-				return false, thrift.WrapTException(_write_err272)
+			if _write_err274 != nil {
+				return false, thrift.WrapTException(_write_err274)
 			}
 			return true, err
 		}
@@ -22697,19 +23077,19 @@ func (p *brokerProcessorBackup) Process(ctx context.Context, seqId int32, iprot,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "backup", thrift.REPLY, seqId); err2 != nil {
-		_write_err272 = thrift.WrapTException(err2)
+		_write_err274 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err272 == nil && err2 != nil {
-		_write_err272 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err274 == nil && err2 != nil {
+		_write_err274 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err272 == nil && err2 != nil {
-		_write_err272 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err274 == nil && err2 != nil {
+		_write_err274 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err272 == nil && err2 != nil {
-		_write_err272 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err274 == nil && err2 != nil {
+		_write_err274 = thrift.WrapTException(err2)
 	}
-	if _write_err272 != nil {
-		return false, thrift.WrapTException(_write_err272)
+	if _write_err274 != nil {
+		return false, thrift.WrapTException(_write_err274)
 	}
 	return true, err
 }
@@ -22719,7 +23099,7 @@ type brokerProcessorCreateToken struct {
 }
 
 func (p *brokerProcessorCreateToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err274 error
+	var _write_err276 error
 	args := BrokerCreateTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22769,21 +23149,21 @@ func (p *brokerProcessorCreateToken) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc275 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
+			_exc277 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err274 = thrift.WrapTException(err2)
+				_write_err276 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc275.Write(ctx, oprot); _write_err274 == nil && err2 != nil {
-				_write_err274 = thrift.WrapTException(err2)
+			if err2 := _exc277.Write(ctx, oprot); _write_err276 == nil && err2 != nil {
+				_write_err276 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err274 == nil && err2 != nil {
-				_write_err274 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err276 == nil && err2 != nil {
+				_write_err276 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err274 == nil && err2 != nil {
-				_write_err274 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err276 == nil && err2 != nil {
+				_write_err276 = thrift.WrapTException(err2)
 			}
-			if _write_err274 != nil {
-				return false, thrift.WrapTException(_write_err274)
+			if _write_err276 != nil {
+				return false, thrift.WrapTException(_write_err276)
 			}
 			return true, err
 		}
@@ -22792,19 +23172,19 @@ func (p *brokerProcessorCreateToken) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err274 = thrift.WrapTException(err2)
+		_write_err276 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err274 == nil && err2 != nil {
-		_write_err274 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err276 == nil && err2 != nil {
+		_write_err276 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err274 == nil && err2 != nil {
-		_write_err274 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err276 == nil && err2 != nil {
+		_write_err276 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err274 == nil && err2 != nil {
-		_write_err274 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err276 == nil && err2 != nil {
+		_write_err276 = thrift.WrapTException(err2)
 	}
-	if _write_err274 != nil {
-		return false, thrift.WrapTException(_write_err274)
+	if _write_err276 != nil {
+		return false, thrift.WrapTException(_write_err276)
 	}
 	return true, err
 }
@@ -22814,7 +23194,7 @@ type brokerProcessorListTokens struct {
 }
 
 func (p *brokerProcessorListTokens) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err276 error
+	var _write_err278 error
 	args := BrokerListTokensArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22864,21 +23244,21 @@ func (p *brokerProcessorListTokens) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc277 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTokens: "+err2.Error())
+			_exc279 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTokens: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listTokens", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err276 = thrift.WrapTException(err2)
+				_write_err278 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc277.Write(ctx, oprot); _write_err276 == nil && err2 != nil {
-				_write_err276 = thrift.WrapTException(err2)
+			if err2 := _exc279.Write(ctx, oprot); _write_err278 == nil && err2 != nil {
+				_write_err278 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err276 == nil && err2 != nil {
-				_write_err276 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err278 == nil && err2 != nil {
+				_write_err278 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err276 == nil && err2 != nil {
-				_write_err276 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err278 == nil && err2 != nil {
+				_write_err278 = thrift.WrapTException(err2)
 			}
-			if _write_err276 != nil {
-				return false, thrift.WrapTException(_write_err276)
+			if _write_err278 != nil {
+				return false, thrift.WrapTException(_write_err278)
 			}
 			return true, err
 		}
@@ -22887,19 +23267,19 @@ func (p *brokerProcessorListTokens) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listTokens", thrift.REPLY, seqId); err2 != nil {
-		_write_err276 = thrift.WrapTException(err2)
+		_write_err278 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err276 == nil && err2 != nil {
-		_write_err276 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err278 == nil && err2 != nil {
+		_write_err278 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err276 == nil && err2 != nil {
-		_write_err276 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err278 == nil && err2 != nil {
+		_write_err278 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err276 == nil && err2 != nil {
-		_write_err276 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err278 == nil && err2 != nil {
+		_write_err278 = thrift.WrapTException(err2)
 	}
-	if _write_err276 != nil {
-		return false, thrift.WrapTException(_write_err276)
+	if _write_err278 != nil {
+		return false, thrift.WrapTException(_write_err278)
 	}
 	return true, err
 }
@@ -22909,7 +23289,7 @@ type brokerProcessorRevokeToken struct {
 }
 
 func (p *brokerProcessorRevokeToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err278 error
+	var _write_err280 error
 	args := BrokerRevokeTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22959,40 +23339,40 @@ func (p *brokerProcessorRevokeToken) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc279 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
+			_exc281 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err278 = thrift.WrapTException(err2)
+				_write_err280 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc279.Write(ctx, oprot); _write_err278 == nil && err2 != nil {
-				_write_err278 = thrift.WrapTException(err2)
+			if err2 := _exc281.Write(ctx, oprot); _write_err280 == nil && err2 != nil {
+				_write_err280 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err278 == nil && err2 != nil {
-				_write_err278 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err280 == nil && err2 != nil {
+				_write_err280 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err278 == nil && err2 != nil {
-				_write_err278 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err280 == nil && err2 != nil {
+				_write_err280 = thrift.WrapTException(err2)
 			}
-			if _write_err278 != nil {
-				return false, thrift.WrapTException(_write_err278)
+			if _write_err280 != nil {
+				return false, thrift.WrapTException(_write_err280)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err278 = thrift.WrapTException(err2)
+		_write_err280 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err278 == nil && err2 != nil {
-		_write_err278 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err280 == nil && err2 != nil {
+		_write_err280 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err278 == nil && err2 != nil {
-		_write_err278 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err280 == nil && err2 != nil {
+		_write_err280 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err278 == nil && err2 != nil {
-		_write_err278 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err280 == nil && err2 != nil {
+		_write_err280 = thrift.WrapTException(err2)
 	}
-	if _write_err278 != nil {
-		return false, thrift.WrapTException(_write_err278)
+	if _write_err280 != nil {
+		return false, thrift.WrapTException(_write_err280)
 	}
 	return true, err
 }
@@ -24693,11 +25073,11 @@ func (p *BrokerListTopicsResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*Topic, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem280 := &Topic{}
-		if err := _elem280.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem280), err)
+		_elem282 := &Topic{}
+		if err := _elem282.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem282), err)
 		}
-		p.Success = append(p.Success, _elem280)
+		p.Success = append(p.Success, _elem282)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25236,11 +25616,11 @@ func (p *BrokerSendResult) ReadField0(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Receipt, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem281 := &Receipt{}
-		if err := _elem281.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem281), err)
+		_elem283 := &Receipt{}
+		if err := _elem283.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem283), err)
 		}
-		p.Success = append(p.Success, _elem281)
+		p.Success = append(p.Success, _elem283)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25520,11 +25900,11 @@ func (p *BrokerReceiveResult) ReadField0(ctx context.Context, iprot thrift.TProt
 	tSlice := make([]*Received, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem282 := &Received{}
-		if err := _elem282.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem282), err)
+		_elem284 := &Received{}
+		if err := _elem284.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem284), err)
 		}
-		p.Success = append(p.Success, _elem282)
+		p.Success = append(p.Success, _elem284)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25804,11 +26184,11 @@ func (p *BrokerSeekResult) ReadField0(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Offsets, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem283 := &Offsets{}
-		if err := _elem283.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem283), err)
+		_elem285 := &Offsets{}
+		if err := _elem285.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem285), err)
 		}
-		p.Success = append(p.Success, _elem283)
+		p.Success = append(p.Success, _elem285)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -26648,11 +27028,11 @@ func (p *BrokerProduceResult) ReadField0(ctx context.Context, iprot thrift.TProt
 	tSlice := make([]*Receipt, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem284 := &Receipt{}
-		if err := _elem284.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem284), err)
+		_elem286 := &Receipt{}
+		if err := _elem286.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem286), err)
 		}
-		p.Success = append(p.Success, _elem284)
+		p.Success = append(p.Success, _elem286)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27394,11 +27774,11 @@ func (p *BrokerSubmitPlanArgs) ReadField3(ctx context.Context, iprot thrift.TPro
 	tSlice := make([]*Share, 0, size)
 	p.Shares = tSlice
 	for i := 0; i < size; i++ {
-		_elem285 := &Share{}
-		if err := _elem285.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem285), err)
+		_elem287 := &Share{}
+		if err := _elem287.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem287), err)
 		}
-		p.Shares = append(p.Shares, _elem285)
+		p.Shares = append(p.Shares, _elem287)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27703,11 +28083,11 @@ func (p *BrokerCommitArgs) ReadField2(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Commit, 0, size)
 	p.Commits = tSlice
 	for i := 0; i < size; i++ {
-		_elem286 := &Commit{}
-		if err := _elem286.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem286), err)
+		_elem288 := &Commit{}
+		if err := _elem288.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem288), err)
 		}
-		p.Commits = append(p.Commits, _elem286)
+		p.Commits = append(p.Commits, _elem288)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27868,11 +28248,11 @@ func (p *BrokerCommitResult) ReadField0(ctx context.Context, iprot thrift.TProto
 	tSlice := make([]*CommitOutcome, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem287 := &CommitOutcome{}
-		if err := _elem287.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem287), err)
+		_elem289 := &CommitOutcome{}
+		if err := _elem289.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem289), err)
 		}
-		p.Success = append(p.Success, _elem287)
+		p.Success = append(p.Success, _elem289)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -28379,11 +28759,11 @@ func (p *BrokerSeekGroupArgs) ReadField4(ctx context.Context, iprot thrift.TProt
 	tSlice := make([]*CursorMove, 0, size)
 	p.Moves = tSlice
 	for i := 0; i < size; i++ {
-		_elem288 := &CursorMove{}
-		if err := _elem288.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem288), err)
+		_elem290 := &CursorMove{}
+		if err := _elem290.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem290), err)
 		}
-		p.Moves = append(p.Moves, _elem288)
+		p.Moves = append(p.Moves, _elem290)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -28740,11 +29120,11 @@ func (p *BrokerListGroupsResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*GroupSummary, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem289 := &GroupSummary{}
-		if err := _elem289.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem289), err)
+		_elem291 := &GroupSummary{}
+		if err := _elem291.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem291), err)
 		}
-		p.Success = append(p.Success, _elem289)
+		p.Success = append(p.Success, _elem291)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -30078,11 +30458,11 @@ func (p *BrokerListQueuesResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*Queue, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem290 := &Queue{}
-		if err := _elem290.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem290), err)
+		_elem292 := &Queue{}
+		if err := _elem292.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem292), err)
 		}
-		p.Success = append(p.Success, _elem290)
+		p.Success = append(p.Success, _elem292)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -31230,11 +31610,11 @@ func (p *BrokerSettleResult) ReadField0(ctx context.Context, iprot thrift.TProto
 	tSlice := make([]*SettleFailure, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem291 := &SettleFailure{}
-		if err := _elem291.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem291), err)
+		_elem293 := &SettleFailure{}
+		if err := _elem293.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem293), err)
 		}
-		p.Success = append(p.Success, _elem291)
+		p.Success = append(p.Success, _elem293)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -33131,11 +33511,11 @@ func (p *BrokerListTokensResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*Token, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem292 := &Token{}
-		if err := _elem292.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem292), err)
+		_elem294 := &Token{}
+		if err := _elem294.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem294), err)
 		}
-		p.Success = append(p.Success, _elem292)
+		p.Success = append(p.Success, _elem294)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -33601,23 +33981,23 @@ func (p *AdminClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 //   - Request
 //   - Call
 func (p *AdminClient) CreateTopic(ctx context.Context, request *CreateTopicRequest, call *Call) (_r *Topic, _err error) {
-	var _args293 AdminCreateTopicArgs
-	_args293.Request = request
-	_args293.Call = call
-	var _result295 AdminCreateTopicResult
-	var _meta294 thrift.ResponseMeta
-	_meta294, _err = p.Client_().Call(ctx, "createTopic", &_args293, &_result295)
-	p.SetLastResponseMeta_(_meta294)
+	var _args295 AdminCreateTopicArgs
+	_args295.Request = request
+	_args295.Call = call
+	var _result297 AdminCreateTopicResult
+	var _meta296 thrift.ResponseMeta
+	_meta296, _err = p.Client_().Call(ctx, "createTopic", &_args295, &_result297)
+	p.SetLastResponseMeta_(_meta296)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result295.Error != nil:
-		return _r, _result295.Error
+	case _result297.Error != nil:
+		return _r, _result297.Error
 	}
 
-	if _ret296 := _result295.GetSuccess(); _ret296 != nil {
-		return _ret296, nil
+	if _ret298 := _result297.GetSuccess(); _ret298 != nil {
+		return _ret298, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createTopic failed: unknown result")
 }
@@ -33627,20 +34007,20 @@ func (p *AdminClient) CreateTopic(ctx context.Context, request *CreateTopicReque
 //   - TopicID
 //   - Call
 func (p *AdminClient) DeleteTopic(ctx context.Context, topic string, topic_id int64, call *Call) (_err error) {
-	var _args297 AdminDeleteTopicArgs
-	_args297.Topic = topic
-	_args297.TopicID = topic_id
-	_args297.Call = call
-	var _result299 AdminDeleteTopicResult
-	var _meta298 thrift.ResponseMeta
-	_meta298, _err = p.Client_().Call(ctx, "deleteTopic", &_args297, &_result299)
-	p.SetLastResponseMeta_(_meta298)
+	var _args299 AdminDeleteTopicArgs
+	_args299.Topic = topic
+	_args299.TopicID = topic_id
+	_args299.Call = call
+	var _result301 AdminDeleteTopicResult
+	var _meta300 thrift.ResponseMeta
+	_meta300, _err = p.Client_().Call(ctx, "deleteTopic", &_args299, &_result301)
+	p.SetLastResponseMeta_(_meta300)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result299.Error != nil:
-		return _result299.Error
+	case _result301.Error != nil:
+		return _result301.Error
 	}
 
 	return nil
@@ -33650,23 +34030,23 @@ func (p *AdminClient) DeleteTopic(ctx context.Context, topic string, topic_id in
 //   - Request
 //   - Call
 func (p *AdminClient) AlterTopic(ctx context.Context, request *AlterTopicRequest, call *Call) (_r *Topic, _err error) {
-	var _args300 AdminAlterTopicArgs
-	_args300.Request = request
-	_args300.Call = call
-	var _result302 AdminAlterTopicResult
-	var _meta301 thrift.ResponseMeta
-	_meta301, _err = p.Client_().Call(ctx, "alterTopic", &_args300, &_result302)
-	p.SetLastResponseMeta_(_meta301)
+	var _args302 AdminAlterTopicArgs
+	_args302.Request = request
+	_args302.Call = call
+	var _result304 AdminAlterTopicResult
+	var _meta303 thrift.ResponseMeta
+	_meta303, _err = p.Client_().Call(ctx, "alterTopic", &_args302, &_result304)
+	p.SetLastResponseMeta_(_meta303)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result302.Error != nil:
-		return _r, _result302.Error
+	case _result304.Error != nil:
+		return _r, _result304.Error
 	}
 
-	if _ret303 := _result302.GetSuccess(); _ret303 != nil {
-		return _ret303, nil
+	if _ret305 := _result304.GetSuccess(); _ret305 != nil {
+		return _ret305, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "alterTopic failed: unknown result")
 }
@@ -33677,25 +34057,25 @@ func (p *AdminClient) AlterTopic(ctx context.Context, request *AlterTopicRequest
 //   - Partitions
 //   - Call
 func (p *AdminClient) ResizeTopic(ctx context.Context, topic string, topic_id int64, partitions int32, call *Call) (_r *Topic, _err error) {
-	var _args304 AdminResizeTopicArgs
-	_args304.Topic = topic
-	_args304.TopicID = topic_id
-	_args304.Partitions = partitions
-	_args304.Call = call
-	var _result306 AdminResizeTopicResult
-	var _meta305 thrift.ResponseMeta
-	_meta305, _err = p.Client_().Call(ctx, "resizeTopic", &_args304, &_result306)
-	p.SetLastResponseMeta_(_meta305)
+	var _args306 AdminResizeTopicArgs
+	_args306.Topic = topic
+	_args306.TopicID = topic_id
+	_args306.Partitions = partitions
+	_args306.Call = call
+	var _result308 AdminResizeTopicResult
+	var _meta307 thrift.ResponseMeta
+	_meta307, _err = p.Client_().Call(ctx, "resizeTopic", &_args306, &_result308)
+	p.SetLastResponseMeta_(_meta307)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result306.Error != nil:
-		return _r, _result306.Error
+	case _result308.Error != nil:
+		return _r, _result308.Error
 	}
 
-	if _ret307 := _result306.GetSuccess(); _ret307 != nil {
-		return _ret307, nil
+	if _ret309 := _result308.GetSuccess(); _ret309 != nil {
+		return _ret309, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "resizeTopic failed: unknown result")
 }
@@ -33706,21 +34086,21 @@ func (p *AdminClient) ResizeTopic(ctx context.Context, topic string, topic_id in
 //   - Token
 //   - Call
 func (p *AdminClient) LeaveGroup(ctx context.Context, group string, member string, token int64, call *Call) (_err error) {
-	var _args308 AdminLeaveGroupArgs
-	_args308.Group = group
-	_args308.Member = member
-	_args308.Token = token
-	_args308.Call = call
-	var _result310 AdminLeaveGroupResult
-	var _meta309 thrift.ResponseMeta
-	_meta309, _err = p.Client_().Call(ctx, "leaveGroup", &_args308, &_result310)
-	p.SetLastResponseMeta_(_meta309)
+	var _args310 AdminLeaveGroupArgs
+	_args310.Group = group
+	_args310.Member = member
+	_args310.Token = token
+	_args310.Call = call
+	var _result312 AdminLeaveGroupResult
+	var _meta311 thrift.ResponseMeta
+	_meta311, _err = p.Client_().Call(ctx, "leaveGroup", &_args310, &_result312)
+	p.SetLastResponseMeta_(_meta311)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result310.Error != nil:
-		return _result310.Error
+	case _result312.Error != nil:
+		return _result312.Error
 	}
 
 	return nil
@@ -33733,22 +34113,22 @@ func (p *AdminClient) LeaveGroup(ctx context.Context, group string, member strin
 //   - Moves
 //   - Call
 func (p *AdminClient) SeekGroup(ctx context.Context, group string, topic string, topic_id int64, moves []*CursorMove, call *Call) (_err error) {
-	var _args311 AdminSeekGroupArgs
-	_args311.Group = group
-	_args311.Topic = topic
-	_args311.TopicID = topic_id
-	_args311.Moves = moves
-	_args311.Call = call
-	var _result313 AdminSeekGroupResult
-	var _meta312 thrift.ResponseMeta
-	_meta312, _err = p.Client_().Call(ctx, "seekGroup", &_args311, &_result313)
-	p.SetLastResponseMeta_(_meta312)
+	var _args313 AdminSeekGroupArgs
+	_args313.Group = group
+	_args313.Topic = topic
+	_args313.TopicID = topic_id
+	_args313.Moves = moves
+	_args313.Call = call
+	var _result315 AdminSeekGroupResult
+	var _meta314 thrift.ResponseMeta
+	_meta314, _err = p.Client_().Call(ctx, "seekGroup", &_args313, &_result315)
+	p.SetLastResponseMeta_(_meta314)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result313.Error != nil:
-		return _result313.Error
+	case _result315.Error != nil:
+		return _result315.Error
 	}
 
 	return nil
@@ -33758,19 +34138,19 @@ func (p *AdminClient) SeekGroup(ctx context.Context, group string, topic string,
 //   - Group
 //   - Call
 func (p *AdminClient) DeleteGroup(ctx context.Context, group string, call *Call) (_err error) {
-	var _args314 AdminDeleteGroupArgs
-	_args314.Group = group
-	_args314.Call = call
-	var _result316 AdminDeleteGroupResult
-	var _meta315 thrift.ResponseMeta
-	_meta315, _err = p.Client_().Call(ctx, "deleteGroup", &_args314, &_result316)
-	p.SetLastResponseMeta_(_meta315)
+	var _args316 AdminDeleteGroupArgs
+	_args316.Group = group
+	_args316.Call = call
+	var _result318 AdminDeleteGroupResult
+	var _meta317 thrift.ResponseMeta
+	_meta317, _err = p.Client_().Call(ctx, "deleteGroup", &_args316, &_result318)
+	p.SetLastResponseMeta_(_meta317)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result316.Error != nil:
-		return _result316.Error
+	case _result318.Error != nil:
+		return _result318.Error
 	}
 
 	return nil
@@ -33782,25 +34162,25 @@ func (p *AdminClient) DeleteGroup(ctx context.Context, group string, call *Call)
 //   - Token
 //   - Call
 func (p *AdminClient) CreateQueue(ctx context.Context, name string, settings *QueueSettings, token int64, call *Call) (_r *Queue, _err error) {
-	var _args317 AdminCreateQueueArgs
-	_args317.Name = name
-	_args317.Settings = settings
-	_args317.Token = token
-	_args317.Call = call
-	var _result319 AdminCreateQueueResult
-	var _meta318 thrift.ResponseMeta
-	_meta318, _err = p.Client_().Call(ctx, "createQueue", &_args317, &_result319)
-	p.SetLastResponseMeta_(_meta318)
+	var _args319 AdminCreateQueueArgs
+	_args319.Name = name
+	_args319.Settings = settings
+	_args319.Token = token
+	_args319.Call = call
+	var _result321 AdminCreateQueueResult
+	var _meta320 thrift.ResponseMeta
+	_meta320, _err = p.Client_().Call(ctx, "createQueue", &_args319, &_result321)
+	p.SetLastResponseMeta_(_meta320)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result319.Error != nil:
-		return _r, _result319.Error
+	case _result321.Error != nil:
+		return _r, _result321.Error
 	}
 
-	if _ret320 := _result319.GetSuccess(); _ret320 != nil {
-		return _ret320, nil
+	if _ret322 := _result321.GetSuccess(); _ret322 != nil {
+		return _ret322, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createQueue failed: unknown result")
 }
@@ -33810,20 +34190,20 @@ func (p *AdminClient) CreateQueue(ctx context.Context, name string, settings *Qu
 //   - QueueID
 //   - Call
 func (p *AdminClient) DeleteQueue(ctx context.Context, queue string, queue_id int64, call *Call) (_err error) {
-	var _args321 AdminDeleteQueueArgs
-	_args321.Queue = queue
-	_args321.QueueID = queue_id
-	_args321.Call = call
-	var _result323 AdminDeleteQueueResult
-	var _meta322 thrift.ResponseMeta
-	_meta322, _err = p.Client_().Call(ctx, "deleteQueue", &_args321, &_result323)
-	p.SetLastResponseMeta_(_meta322)
+	var _args323 AdminDeleteQueueArgs
+	_args323.Queue = queue
+	_args323.QueueID = queue_id
+	_args323.Call = call
+	var _result325 AdminDeleteQueueResult
+	var _meta324 thrift.ResponseMeta
+	_meta324, _err = p.Client_().Call(ctx, "deleteQueue", &_args323, &_result325)
+	p.SetLastResponseMeta_(_meta324)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result323.Error != nil:
-		return _result323.Error
+	case _result325.Error != nil:
+		return _result325.Error
 	}
 
 	return nil
@@ -33834,23 +34214,23 @@ func (p *AdminClient) DeleteQueue(ctx context.Context, queue string, queue_id in
 //   - QueueID
 //   - Call
 func (p *AdminClient) RedriveQueue(ctx context.Context, queue string, queue_id int64, call *Call) (_r int64, _err error) {
-	var _args324 AdminRedriveQueueArgs
-	_args324.Queue = queue
-	_args324.QueueID = queue_id
-	_args324.Call = call
-	var _result326 AdminRedriveQueueResult
-	var _meta325 thrift.ResponseMeta
-	_meta325, _err = p.Client_().Call(ctx, "redriveQueue", &_args324, &_result326)
-	p.SetLastResponseMeta_(_meta325)
+	var _args326 AdminRedriveQueueArgs
+	_args326.Queue = queue
+	_args326.QueueID = queue_id
+	_args326.Call = call
+	var _result328 AdminRedriveQueueResult
+	var _meta327 thrift.ResponseMeta
+	_meta327, _err = p.Client_().Call(ctx, "redriveQueue", &_args326, &_result328)
+	p.SetLastResponseMeta_(_meta327)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result326.Error != nil:
-		return _r, _result326.Error
+	case _result328.Error != nil:
+		return _r, _result328.Error
 	}
 
-	return _result326.GetSuccess(), nil
+	return _result328.GetSuccess(), nil
 }
 
 // Parameters:
@@ -33860,22 +34240,22 @@ func (p *AdminClient) RedriveQueue(ctx context.Context, queue string, queue_id i
 //   - Broker
 //   - Call
 func (p *AdminClient) MovePartition(ctx context.Context, topic string, topic_id int64, partition int32, broker string, call *Call) (_err error) {
-	var _args327 AdminMovePartitionArgs
-	_args327.Topic = topic
-	_args327.TopicID = topic_id
-	_args327.Partition = partition
-	_args327.Broker = broker
-	_args327.Call = call
-	var _result329 AdminMovePartitionResult
-	var _meta328 thrift.ResponseMeta
-	_meta328, _err = p.Client_().Call(ctx, "movePartition", &_args327, &_result329)
-	p.SetLastResponseMeta_(_meta328)
+	var _args329 AdminMovePartitionArgs
+	_args329.Topic = topic
+	_args329.TopicID = topic_id
+	_args329.Partition = partition
+	_args329.Broker = broker
+	_args329.Call = call
+	var _result331 AdminMovePartitionResult
+	var _meta330 thrift.ResponseMeta
+	_meta330, _err = p.Client_().Call(ctx, "movePartition", &_args329, &_result331)
+	p.SetLastResponseMeta_(_meta330)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result329.Error != nil:
-		return _result329.Error
+	case _result331.Error != nil:
+		return _result331.Error
 	}
 
 	return nil
@@ -33888,24 +34268,24 @@ func (p *AdminClient) MovePartition(ctx context.Context, topic string, topic_id 
 //   - Cancel
 //   - Call
 func (p *AdminClient) DrainNode(ctx context.Context, node string, cancel bool, call *Call) (_r *Drain, _err error) {
-	var _args330 AdminDrainNodeArgs
-	_args330.Node = node
-	_args330.Cancel = cancel
-	_args330.Call = call
-	var _result332 AdminDrainNodeResult
-	var _meta331 thrift.ResponseMeta
-	_meta331, _err = p.Client_().Call(ctx, "drainNode", &_args330, &_result332)
-	p.SetLastResponseMeta_(_meta331)
+	var _args332 AdminDrainNodeArgs
+	_args332.Node = node
+	_args332.Cancel = cancel
+	_args332.Call = call
+	var _result334 AdminDrainNodeResult
+	var _meta333 thrift.ResponseMeta
+	_meta333, _err = p.Client_().Call(ctx, "drainNode", &_args332, &_result334)
+	p.SetLastResponseMeta_(_meta333)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result332.Error != nil:
-		return _r, _result332.Error
+	case _result334.Error != nil:
+		return _r, _result334.Error
 	}
 
-	if _ret333 := _result332.GetSuccess(); _ret333 != nil {
-		return _ret333, nil
+	if _ret335 := _result334.GetSuccess(); _ret335 != nil {
+		return _ret335, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drainNode failed: unknown result")
 }
@@ -33915,24 +34295,24 @@ func (p *AdminClient) DrainNode(ctx context.Context, node string, cancel bool, c
 //   - Confirm
 //   - Call
 func (p *AdminClient) ForgetNode(ctx context.Context, node string, confirm bool, call *Call) (_r *Forgetting, _err error) {
-	var _args334 AdminForgetNodeArgs
-	_args334.Node = node
-	_args334.Confirm = confirm
-	_args334.Call = call
-	var _result336 AdminForgetNodeResult
-	var _meta335 thrift.ResponseMeta
-	_meta335, _err = p.Client_().Call(ctx, "forgetNode", &_args334, &_result336)
-	p.SetLastResponseMeta_(_meta335)
+	var _args336 AdminForgetNodeArgs
+	_args336.Node = node
+	_args336.Confirm = confirm
+	_args336.Call = call
+	var _result338 AdminForgetNodeResult
+	var _meta337 thrift.ResponseMeta
+	_meta337, _err = p.Client_().Call(ctx, "forgetNode", &_args336, &_result338)
+	p.SetLastResponseMeta_(_meta337)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result336.Error != nil:
-		return _r, _result336.Error
+	case _result338.Error != nil:
+		return _r, _result338.Error
 	}
 
-	if _ret337 := _result336.GetSuccess(); _ret337 != nil {
-		return _ret337, nil
+	if _ret339 := _result338.GetSuccess(); _ret339 != nil {
+		return _ret339, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forgetNode failed: unknown result")
 }
@@ -33942,24 +34322,24 @@ func (p *AdminClient) ForgetNode(ctx context.Context, node string, confirm bool,
 //   - Hash
 //   - Call
 func (p *AdminClient) CreateToken(ctx context.Context, token *Token, hash []byte, call *Call) (_r *Token, _err error) {
-	var _args338 AdminCreateTokenArgs
-	_args338.Token = token
-	_args338.Hash = hash
-	_args338.Call = call
-	var _result340 AdminCreateTokenResult
-	var _meta339 thrift.ResponseMeta
-	_meta339, _err = p.Client_().Call(ctx, "createToken", &_args338, &_result340)
-	p.SetLastResponseMeta_(_meta339)
+	var _args340 AdminCreateTokenArgs
+	_args340.Token = token
+	_args340.Hash = hash
+	_args340.Call = call
+	var _result342 AdminCreateTokenResult
+	var _meta341 thrift.ResponseMeta
+	_meta341, _err = p.Client_().Call(ctx, "createToken", &_args340, &_result342)
+	p.SetLastResponseMeta_(_meta341)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result340.Error != nil:
-		return _r, _result340.Error
+	case _result342.Error != nil:
+		return _r, _result342.Error
 	}
 
-	if _ret341 := _result340.GetSuccess(); _ret341 != nil {
-		return _ret341, nil
+	if _ret343 := _result342.GetSuccess(); _ret343 != nil {
+		return _ret343, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createToken failed: unknown result")
 }
@@ -33969,20 +34349,20 @@ func (p *AdminClient) CreateToken(ctx context.Context, token *Token, hash []byte
 //   - ID
 //   - Call
 func (p *AdminClient) RevokeToken(ctx context.Context, name string, id int64, call *Call) (_err error) {
-	var _args342 AdminRevokeTokenArgs
-	_args342.Name = name
-	_args342.ID = id
-	_args342.Call = call
-	var _result344 AdminRevokeTokenResult
-	var _meta343 thrift.ResponseMeta
-	_meta343, _err = p.Client_().Call(ctx, "revokeToken", &_args342, &_result344)
-	p.SetLastResponseMeta_(_meta343)
+	var _args344 AdminRevokeTokenArgs
+	_args344.Name = name
+	_args344.ID = id
+	_args344.Call = call
+	var _result346 AdminRevokeTokenResult
+	var _meta345 thrift.ResponseMeta
+	_meta345, _err = p.Client_().Call(ctx, "revokeToken", &_args344, &_result346)
+	p.SetLastResponseMeta_(_meta345)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result344.Error != nil:
-		return _result344.Error
+	case _result346.Error != nil:
+		return _result346.Error
 	}
 
 	return nil
@@ -34008,23 +34388,23 @@ func (p *AdminProcessor) ProcessorMap() map[string]thrift.TProcessorFunction {
 
 func NewAdminProcessor(handler Admin) *AdminProcessor {
 
-	self345 := &AdminProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self345.processorMap["createTopic"] = &adminProcessorCreateTopic{handler: handler}
-	self345.processorMap["deleteTopic"] = &adminProcessorDeleteTopic{handler: handler}
-	self345.processorMap["alterTopic"] = &adminProcessorAlterTopic{handler: handler}
-	self345.processorMap["resizeTopic"] = &adminProcessorResizeTopic{handler: handler}
-	self345.processorMap["leaveGroup"] = &adminProcessorLeaveGroup{handler: handler}
-	self345.processorMap["seekGroup"] = &adminProcessorSeekGroup{handler: handler}
-	self345.processorMap["deleteGroup"] = &adminProcessorDeleteGroup{handler: handler}
-	self345.processorMap["createQueue"] = &adminProcessorCreateQueue{handler: handler}
-	self345.processorMap["deleteQueue"] = &adminProcessorDeleteQueue{handler: handler}
-	self345.processorMap["redriveQueue"] = &adminProcessorRedriveQueue{handler: handler}
-	self345.processorMap["movePartition"] = &adminProcessorMovePartition{handler: handler}
-	self345.processorMap["drainNode"] = &adminProcessorDrainNode{handler: handler}
-	self345.processorMap["forgetNode"] = &adminProcessorForgetNode{handler: handler}
-	self345.processorMap["createToken"] = &adminProcessorCreateToken{handler: handler}
-	self345.processorMap["revokeToken"] = &adminProcessorRevokeToken{handler: handler}
-	return self345
+	self347 := &AdminProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self347.processorMap["createTopic"] = &adminProcessorCreateTopic{handler: handler}
+	self347.processorMap["deleteTopic"] = &adminProcessorDeleteTopic{handler: handler}
+	self347.processorMap["alterTopic"] = &adminProcessorAlterTopic{handler: handler}
+	self347.processorMap["resizeTopic"] = &adminProcessorResizeTopic{handler: handler}
+	self347.processorMap["leaveGroup"] = &adminProcessorLeaveGroup{handler: handler}
+	self347.processorMap["seekGroup"] = &adminProcessorSeekGroup{handler: handler}
+	self347.processorMap["deleteGroup"] = &adminProcessorDeleteGroup{handler: handler}
+	self347.processorMap["createQueue"] = &adminProcessorCreateQueue{handler: handler}
+	self347.processorMap["deleteQueue"] = &adminProcessorDeleteQueue{handler: handler}
+	self347.processorMap["redriveQueue"] = &adminProcessorRedriveQueue{handler: handler}
+	self347.processorMap["movePartition"] = &adminProcessorMovePartition{handler: handler}
+	self347.processorMap["drainNode"] = &adminProcessorDrainNode{handler: handler}
+	self347.processorMap["forgetNode"] = &adminProcessorForgetNode{handler: handler}
+	self347.processorMap["createToken"] = &adminProcessorCreateToken{handler: handler}
+	self347.processorMap["revokeToken"] = &adminProcessorRevokeToken{handler: handler}
+	return self347
 }
 
 func (p *AdminProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -34037,12 +34417,12 @@ func (p *AdminProcessor) Process(ctx context.Context, iprot, oprot thrift.TProto
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x346 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x348 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x346.Write(ctx, oprot)
+	x348.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x346
+	return false, x348
 
 }
 
@@ -34051,7 +34431,7 @@ type adminProcessorCreateTopic struct {
 }
 
 func (p *adminProcessorCreateTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err347 error
+	var _write_err349 error
 	args := AdminCreateTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34101,21 +34481,21 @@ func (p *adminProcessorCreateTopic) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc348 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
+			_exc350 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err347 = thrift.WrapTException(err2)
+				_write_err349 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc348.Write(ctx, oprot); _write_err347 == nil && err2 != nil {
-				_write_err347 = thrift.WrapTException(err2)
+			if err2 := _exc350.Write(ctx, oprot); _write_err349 == nil && err2 != nil {
+				_write_err349 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err347 == nil && err2 != nil {
-				_write_err347 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err349 == nil && err2 != nil {
+				_write_err349 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err347 == nil && err2 != nil {
-				_write_err347 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err349 == nil && err2 != nil {
+				_write_err349 = thrift.WrapTException(err2)
 			}
-			if _write_err347 != nil {
-				return false, thrift.WrapTException(_write_err347)
+			if _write_err349 != nil {
+				return false, thrift.WrapTException(_write_err349)
 			}
 			return true, err
 		}
@@ -34124,19 +34504,19 @@ func (p *adminProcessorCreateTopic) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err347 = thrift.WrapTException(err2)
+		_write_err349 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err347 == nil && err2 != nil {
-		_write_err347 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err349 == nil && err2 != nil {
+		_write_err349 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err347 == nil && err2 != nil {
-		_write_err347 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err349 == nil && err2 != nil {
+		_write_err349 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err347 == nil && err2 != nil {
-		_write_err347 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err349 == nil && err2 != nil {
+		_write_err349 = thrift.WrapTException(err2)
 	}
-	if _write_err347 != nil {
-		return false, thrift.WrapTException(_write_err347)
+	if _write_err349 != nil {
+		return false, thrift.WrapTException(_write_err349)
 	}
 	return true, err
 }
@@ -34146,7 +34526,7 @@ type adminProcessorDeleteTopic struct {
 }
 
 func (p *adminProcessorDeleteTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err349 error
+	var _write_err351 error
 	args := AdminDeleteTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34196,40 +34576,40 @@ func (p *adminProcessorDeleteTopic) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc350 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
+			_exc352 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err349 = thrift.WrapTException(err2)
+				_write_err351 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc350.Write(ctx, oprot); _write_err349 == nil && err2 != nil {
-				_write_err349 = thrift.WrapTException(err2)
+			if err2 := _exc352.Write(ctx, oprot); _write_err351 == nil && err2 != nil {
+				_write_err351 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err349 == nil && err2 != nil {
-				_write_err349 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err351 == nil && err2 != nil {
+				_write_err351 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err349 == nil && err2 != nil {
-				_write_err349 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err351 == nil && err2 != nil {
+				_write_err351 = thrift.WrapTException(err2)
 			}
-			if _write_err349 != nil {
-				return false, thrift.WrapTException(_write_err349)
+			if _write_err351 != nil {
+				return false, thrift.WrapTException(_write_err351)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err349 = thrift.WrapTException(err2)
+		_write_err351 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err349 == nil && err2 != nil {
-		_write_err349 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err351 == nil && err2 != nil {
+		_write_err351 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err349 == nil && err2 != nil {
-		_write_err349 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err351 == nil && err2 != nil {
+		_write_err351 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err349 == nil && err2 != nil {
-		_write_err349 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err351 == nil && err2 != nil {
+		_write_err351 = thrift.WrapTException(err2)
 	}
-	if _write_err349 != nil {
-		return false, thrift.WrapTException(_write_err349)
+	if _write_err351 != nil {
+		return false, thrift.WrapTException(_write_err351)
 	}
 	return true, err
 }
@@ -34239,7 +34619,7 @@ type adminProcessorAlterTopic struct {
 }
 
 func (p *adminProcessorAlterTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err351 error
+	var _write_err353 error
 	args := AdminAlterTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34289,21 +34669,21 @@ func (p *adminProcessorAlterTopic) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc352 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
+			_exc354 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err351 = thrift.WrapTException(err2)
+				_write_err353 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc352.Write(ctx, oprot); _write_err351 == nil && err2 != nil {
-				_write_err351 = thrift.WrapTException(err2)
+			if err2 := _exc354.Write(ctx, oprot); _write_err353 == nil && err2 != nil {
+				_write_err353 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err351 == nil && err2 != nil {
-				_write_err351 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err353 == nil && err2 != nil {
+				_write_err353 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err351 == nil && err2 != nil {
-				_write_err351 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err353 == nil && err2 != nil {
+				_write_err353 = thrift.WrapTException(err2)
 			}
-			if _write_err351 != nil {
-				return false, thrift.WrapTException(_write_err351)
+			if _write_err353 != nil {
+				return false, thrift.WrapTException(_write_err353)
 			}
 			return true, err
 		}
@@ -34312,19 +34692,19 @@ func (p *adminProcessorAlterTopic) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err351 = thrift.WrapTException(err2)
+		_write_err353 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err351 == nil && err2 != nil {
-		_write_err351 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err353 == nil && err2 != nil {
+		_write_err353 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err351 == nil && err2 != nil {
-		_write_err351 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err353 == nil && err2 != nil {
+		_write_err353 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err351 == nil && err2 != nil {
-		_write_err351 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err353 == nil && err2 != nil {
+		_write_err353 = thrift.WrapTException(err2)
 	}
-	if _write_err351 != nil {
-		return false, thrift.WrapTException(_write_err351)
+	if _write_err353 != nil {
+		return false, thrift.WrapTException(_write_err353)
 	}
 	return true, err
 }
@@ -34334,7 +34714,7 @@ type adminProcessorResizeTopic struct {
 }
 
 func (p *adminProcessorResizeTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err353 error
+	var _write_err355 error
 	args := AdminResizeTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34384,21 +34764,21 @@ func (p *adminProcessorResizeTopic) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc354 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
+			_exc356 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err353 = thrift.WrapTException(err2)
+				_write_err355 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc354.Write(ctx, oprot); _write_err353 == nil && err2 != nil {
-				_write_err353 = thrift.WrapTException(err2)
+			if err2 := _exc356.Write(ctx, oprot); _write_err355 == nil && err2 != nil {
+				_write_err355 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err353 == nil && err2 != nil {
-				_write_err353 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err355 == nil && err2 != nil {
+				_write_err355 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err353 == nil && err2 != nil {
-				_write_err353 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err355 == nil && err2 != nil {
+				_write_err355 = thrift.WrapTException(err2)
 			}
-			if _write_err353 != nil {
-				return false, thrift.WrapTException(_write_err353)
+			if _write_err355 != nil {
+				return false, thrift.WrapTException(_write_err355)
 			}
 			return true, err
 		}
@@ -34407,19 +34787,19 @@ func (p *adminProcessorResizeTopic) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err353 = thrift.WrapTException(err2)
+		_write_err355 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err353 == nil && err2 != nil {
-		_write_err353 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err355 == nil && err2 != nil {
+		_write_err355 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err353 == nil && err2 != nil {
-		_write_err353 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err355 == nil && err2 != nil {
+		_write_err355 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err353 == nil && err2 != nil {
-		_write_err353 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err355 == nil && err2 != nil {
+		_write_err355 = thrift.WrapTException(err2)
 	}
-	if _write_err353 != nil {
-		return false, thrift.WrapTException(_write_err353)
+	if _write_err355 != nil {
+		return false, thrift.WrapTException(_write_err355)
 	}
 	return true, err
 }
@@ -34429,7 +34809,7 @@ type adminProcessorLeaveGroup struct {
 }
 
 func (p *adminProcessorLeaveGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err355 error
+	var _write_err357 error
 	args := AdminLeaveGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34479,40 +34859,40 @@ func (p *adminProcessorLeaveGroup) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc356 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
+			_exc358 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err355 = thrift.WrapTException(err2)
+				_write_err357 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc356.Write(ctx, oprot); _write_err355 == nil && err2 != nil {
-				_write_err355 = thrift.WrapTException(err2)
+			if err2 := _exc358.Write(ctx, oprot); _write_err357 == nil && err2 != nil {
+				_write_err357 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err355 == nil && err2 != nil {
-				_write_err355 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err357 == nil && err2 != nil {
+				_write_err357 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err355 == nil && err2 != nil {
-				_write_err355 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err357 == nil && err2 != nil {
+				_write_err357 = thrift.WrapTException(err2)
 			}
-			if _write_err355 != nil {
-				return false, thrift.WrapTException(_write_err355)
+			if _write_err357 != nil {
+				return false, thrift.WrapTException(_write_err357)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err355 = thrift.WrapTException(err2)
+		_write_err357 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err355 == nil && err2 != nil {
-		_write_err355 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err357 == nil && err2 != nil {
+		_write_err357 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err355 == nil && err2 != nil {
-		_write_err355 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err357 == nil && err2 != nil {
+		_write_err357 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err355 == nil && err2 != nil {
-		_write_err355 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err357 == nil && err2 != nil {
+		_write_err357 = thrift.WrapTException(err2)
 	}
-	if _write_err355 != nil {
-		return false, thrift.WrapTException(_write_err355)
+	if _write_err357 != nil {
+		return false, thrift.WrapTException(_write_err357)
 	}
 	return true, err
 }
@@ -34522,7 +34902,7 @@ type adminProcessorSeekGroup struct {
 }
 
 func (p *adminProcessorSeekGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err357 error
+	var _write_err359 error
 	args := AdminSeekGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34572,40 +34952,40 @@ func (p *adminProcessorSeekGroup) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc358 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
+			_exc360 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err357 = thrift.WrapTException(err2)
+				_write_err359 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc358.Write(ctx, oprot); _write_err357 == nil && err2 != nil {
-				_write_err357 = thrift.WrapTException(err2)
+			if err2 := _exc360.Write(ctx, oprot); _write_err359 == nil && err2 != nil {
+				_write_err359 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err357 == nil && err2 != nil {
-				_write_err357 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err359 == nil && err2 != nil {
+				_write_err359 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err357 == nil && err2 != nil {
-				_write_err357 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err359 == nil && err2 != nil {
+				_write_err359 = thrift.WrapTException(err2)
 			}
-			if _write_err357 != nil {
-				return false, thrift.WrapTException(_write_err357)
+			if _write_err359 != nil {
+				return false, thrift.WrapTException(_write_err359)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err357 = thrift.WrapTException(err2)
+		_write_err359 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err357 == nil && err2 != nil {
-		_write_err357 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err359 == nil && err2 != nil {
+		_write_err359 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err357 == nil && err2 != nil {
-		_write_err357 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err359 == nil && err2 != nil {
+		_write_err359 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err357 == nil && err2 != nil {
-		_write_err357 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err359 == nil && err2 != nil {
+		_write_err359 = thrift.WrapTException(err2)
 	}
-	if _write_err357 != nil {
-		return false, thrift.WrapTException(_write_err357)
+	if _write_err359 != nil {
+		return false, thrift.WrapTException(_write_err359)
 	}
 	return true, err
 }
@@ -34615,7 +34995,7 @@ type adminProcessorDeleteGroup struct {
 }
 
 func (p *adminProcessorDeleteGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err359 error
+	var _write_err361 error
 	args := AdminDeleteGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34665,40 +35045,40 @@ func (p *adminProcessorDeleteGroup) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc360 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
+			_exc362 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err359 = thrift.WrapTException(err2)
+				_write_err361 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc360.Write(ctx, oprot); _write_err359 == nil && err2 != nil {
-				_write_err359 = thrift.WrapTException(err2)
+			if err2 := _exc362.Write(ctx, oprot); _write_err361 == nil && err2 != nil {
+				_write_err361 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err359 == nil && err2 != nil {
-				_write_err359 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err361 == nil && err2 != nil {
+				_write_err361 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err359 == nil && err2 != nil {
-				_write_err359 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err361 == nil && err2 != nil {
+				_write_err361 = thrift.WrapTException(err2)
 			}
-			if _write_err359 != nil {
-				return false, thrift.WrapTException(_write_err359)
+			if _write_err361 != nil {
+				return false, thrift.WrapTException(_write_err361)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err359 = thrift.WrapTException(err2)
+		_write_err361 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err359 == nil && err2 != nil {
-		_write_err359 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err361 == nil && err2 != nil {
+		_write_err361 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err359 == nil && err2 != nil {
-		_write_err359 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err361 == nil && err2 != nil {
+		_write_err361 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err359 == nil && err2 != nil {
-		_write_err359 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err361 == nil && err2 != nil {
+		_write_err361 = thrift.WrapTException(err2)
 	}
-	if _write_err359 != nil {
-		return false, thrift.WrapTException(_write_err359)
+	if _write_err361 != nil {
+		return false, thrift.WrapTException(_write_err361)
 	}
 	return true, err
 }
@@ -34708,7 +35088,7 @@ type adminProcessorCreateQueue struct {
 }
 
 func (p *adminProcessorCreateQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err361 error
+	var _write_err363 error
 	args := AdminCreateQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34758,21 +35138,21 @@ func (p *adminProcessorCreateQueue) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc362 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
+			_exc364 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err361 = thrift.WrapTException(err2)
+				_write_err363 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc362.Write(ctx, oprot); _write_err361 == nil && err2 != nil {
-				_write_err361 = thrift.WrapTException(err2)
+			if err2 := _exc364.Write(ctx, oprot); _write_err363 == nil && err2 != nil {
+				_write_err363 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err361 == nil && err2 != nil {
-				_write_err361 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err363 == nil && err2 != nil {
+				_write_err363 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err361 == nil && err2 != nil {
-				_write_err361 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err363 == nil && err2 != nil {
+				_write_err363 = thrift.WrapTException(err2)
 			}
-			if _write_err361 != nil {
-				return false, thrift.WrapTException(_write_err361)
+			if _write_err363 != nil {
+				return false, thrift.WrapTException(_write_err363)
 			}
 			return true, err
 		}
@@ -34781,19 +35161,19 @@ func (p *adminProcessorCreateQueue) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err361 = thrift.WrapTException(err2)
+		_write_err363 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err361 == nil && err2 != nil {
-		_write_err361 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err363 == nil && err2 != nil {
+		_write_err363 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err361 == nil && err2 != nil {
-		_write_err361 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err363 == nil && err2 != nil {
+		_write_err363 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err361 == nil && err2 != nil {
-		_write_err361 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err363 == nil && err2 != nil {
+		_write_err363 = thrift.WrapTException(err2)
 	}
-	if _write_err361 != nil {
-		return false, thrift.WrapTException(_write_err361)
+	if _write_err363 != nil {
+		return false, thrift.WrapTException(_write_err363)
 	}
 	return true, err
 }
@@ -34803,7 +35183,7 @@ type adminProcessorDeleteQueue struct {
 }
 
 func (p *adminProcessorDeleteQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err363 error
+	var _write_err365 error
 	args := AdminDeleteQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34853,40 +35233,40 @@ func (p *adminProcessorDeleteQueue) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc364 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
+			_exc366 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err363 = thrift.WrapTException(err2)
+				_write_err365 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc364.Write(ctx, oprot); _write_err363 == nil && err2 != nil {
-				_write_err363 = thrift.WrapTException(err2)
+			if err2 := _exc366.Write(ctx, oprot); _write_err365 == nil && err2 != nil {
+				_write_err365 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err363 == nil && err2 != nil {
-				_write_err363 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err365 == nil && err2 != nil {
+				_write_err365 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err363 == nil && err2 != nil {
-				_write_err363 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err365 == nil && err2 != nil {
+				_write_err365 = thrift.WrapTException(err2)
 			}
-			if _write_err363 != nil {
-				return false, thrift.WrapTException(_write_err363)
+			if _write_err365 != nil {
+				return false, thrift.WrapTException(_write_err365)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err363 = thrift.WrapTException(err2)
+		_write_err365 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err363 == nil && err2 != nil {
-		_write_err363 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err365 == nil && err2 != nil {
+		_write_err365 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err363 == nil && err2 != nil {
-		_write_err363 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err365 == nil && err2 != nil {
+		_write_err365 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err363 == nil && err2 != nil {
-		_write_err363 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err365 == nil && err2 != nil {
+		_write_err365 = thrift.WrapTException(err2)
 	}
-	if _write_err363 != nil {
-		return false, thrift.WrapTException(_write_err363)
+	if _write_err365 != nil {
+		return false, thrift.WrapTException(_write_err365)
 	}
 	return true, err
 }
@@ -34896,7 +35276,7 @@ type adminProcessorRedriveQueue struct {
 }
 
 func (p *adminProcessorRedriveQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err365 error
+	var _write_err367 error
 	args := AdminRedriveQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34946,21 +35326,21 @@ func (p *adminProcessorRedriveQueue) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc366 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
+			_exc368 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err365 = thrift.WrapTException(err2)
+				_write_err367 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc366.Write(ctx, oprot); _write_err365 == nil && err2 != nil {
-				_write_err365 = thrift.WrapTException(err2)
+			if err2 := _exc368.Write(ctx, oprot); _write_err367 == nil && err2 != nil {
+				_write_err367 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err365 == nil && err2 != nil {
-				_write_err365 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err367 == nil && err2 != nil {
+				_write_err367 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err365 == nil && err2 != nil {
-				_write_err365 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err367 == nil && err2 != nil {
+				_write_err367 = thrift.WrapTException(err2)
 			}
-			if _write_err365 != nil {
-				return false, thrift.WrapTException(_write_err365)
+			if _write_err367 != nil {
+				return false, thrift.WrapTException(_write_err367)
 			}
 			return true, err
 		}
@@ -34969,19 +35349,19 @@ func (p *adminProcessorRedriveQueue) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err365 = thrift.WrapTException(err2)
+		_write_err367 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err365 == nil && err2 != nil {
-		_write_err365 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err367 == nil && err2 != nil {
+		_write_err367 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err365 == nil && err2 != nil {
-		_write_err365 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err367 == nil && err2 != nil {
+		_write_err367 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err365 == nil && err2 != nil {
-		_write_err365 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err367 == nil && err2 != nil {
+		_write_err367 = thrift.WrapTException(err2)
 	}
-	if _write_err365 != nil {
-		return false, thrift.WrapTException(_write_err365)
+	if _write_err367 != nil {
+		return false, thrift.WrapTException(_write_err367)
 	}
 	return true, err
 }
@@ -34991,7 +35371,7 @@ type adminProcessorMovePartition struct {
 }
 
 func (p *adminProcessorMovePartition) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err367 error
+	var _write_err369 error
 	args := AdminMovePartitionArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35041,40 +35421,40 @@ func (p *adminProcessorMovePartition) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc368 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
+			_exc370 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err367 = thrift.WrapTException(err2)
+				_write_err369 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc368.Write(ctx, oprot); _write_err367 == nil && err2 != nil {
-				_write_err367 = thrift.WrapTException(err2)
+			if err2 := _exc370.Write(ctx, oprot); _write_err369 == nil && err2 != nil {
+				_write_err369 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err367 == nil && err2 != nil {
-				_write_err367 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err369 == nil && err2 != nil {
+				_write_err369 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err367 == nil && err2 != nil {
-				_write_err367 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err369 == nil && err2 != nil {
+				_write_err369 = thrift.WrapTException(err2)
 			}
-			if _write_err367 != nil {
-				return false, thrift.WrapTException(_write_err367)
+			if _write_err369 != nil {
+				return false, thrift.WrapTException(_write_err369)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.REPLY, seqId); err2 != nil {
-		_write_err367 = thrift.WrapTException(err2)
+		_write_err369 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err367 == nil && err2 != nil {
-		_write_err367 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err369 == nil && err2 != nil {
+		_write_err369 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err367 == nil && err2 != nil {
-		_write_err367 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err369 == nil && err2 != nil {
+		_write_err369 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err367 == nil && err2 != nil {
-		_write_err367 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err369 == nil && err2 != nil {
+		_write_err369 = thrift.WrapTException(err2)
 	}
-	if _write_err367 != nil {
-		return false, thrift.WrapTException(_write_err367)
+	if _write_err369 != nil {
+		return false, thrift.WrapTException(_write_err369)
 	}
 	return true, err
 }
@@ -35084,7 +35464,7 @@ type adminProcessorDrainNode struct {
 }
 
 func (p *adminProcessorDrainNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err369 error
+	var _write_err371 error
 	args := AdminDrainNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35134,21 +35514,21 @@ func (p *adminProcessorDrainNode) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc370 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
+			_exc372 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err369 = thrift.WrapTException(err2)
+				_write_err371 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc370.Write(ctx, oprot); _write_err369 == nil && err2 != nil {
-				_write_err369 = thrift.WrapTException(err2)
+			if err2 := _exc372.Write(ctx, oprot); _write_err371 == nil && err2 != nil {
+				_write_err371 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err369 == nil && err2 != nil {
-				_write_err369 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err371 == nil && err2 != nil {
+				_write_err371 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err369 == nil && err2 != nil {
-				_write_err369 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err371 == nil && err2 != nil {
+				_write_err371 = thrift.WrapTException(err2)
 			}
-			if _write_err369 != nil {
-				return false, thrift.WrapTException(_write_err369)
+			if _write_err371 != nil {
+				return false, thrift.WrapTException(_write_err371)
 			}
 			return true, err
 		}
@@ -35157,19 +35537,19 @@ func (p *adminProcessorDrainNode) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err369 = thrift.WrapTException(err2)
+		_write_err371 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err369 == nil && err2 != nil {
-		_write_err369 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err371 == nil && err2 != nil {
+		_write_err371 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err369 == nil && err2 != nil {
-		_write_err369 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err371 == nil && err2 != nil {
+		_write_err371 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err369 == nil && err2 != nil {
-		_write_err369 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err371 == nil && err2 != nil {
+		_write_err371 = thrift.WrapTException(err2)
 	}
-	if _write_err369 != nil {
-		return false, thrift.WrapTException(_write_err369)
+	if _write_err371 != nil {
+		return false, thrift.WrapTException(_write_err371)
 	}
 	return true, err
 }
@@ -35179,7 +35559,7 @@ type adminProcessorForgetNode struct {
 }
 
 func (p *adminProcessorForgetNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err371 error
+	var _write_err373 error
 	args := AdminForgetNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35229,21 +35609,21 @@ func (p *adminProcessorForgetNode) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc372 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
+			_exc374 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err371 = thrift.WrapTException(err2)
+				_write_err373 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc372.Write(ctx, oprot); _write_err371 == nil && err2 != nil {
-				_write_err371 = thrift.WrapTException(err2)
+			if err2 := _exc374.Write(ctx, oprot); _write_err373 == nil && err2 != nil {
+				_write_err373 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err371 == nil && err2 != nil {
-				_write_err371 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err373 == nil && err2 != nil {
+				_write_err373 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err371 == nil && err2 != nil {
-				_write_err371 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err373 == nil && err2 != nil {
+				_write_err373 = thrift.WrapTException(err2)
 			}
-			if _write_err371 != nil {
-				return false, thrift.WrapTException(_write_err371)
+			if _write_err373 != nil {
+				return false, thrift.WrapTException(_write_err373)
 			}
 			return true, err
 		}
@@ -35252,19 +35632,19 @@ func (p *adminProcessorForgetNode) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err371 = thrift.WrapTException(err2)
+		_write_err373 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err371 == nil && err2 != nil {
-		_write_err371 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err373 == nil && err2 != nil {
+		_write_err373 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err371 == nil && err2 != nil {
-		_write_err371 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err373 == nil && err2 != nil {
+		_write_err373 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err371 == nil && err2 != nil {
-		_write_err371 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err373 == nil && err2 != nil {
+		_write_err373 = thrift.WrapTException(err2)
 	}
-	if _write_err371 != nil {
-		return false, thrift.WrapTException(_write_err371)
+	if _write_err373 != nil {
+		return false, thrift.WrapTException(_write_err373)
 	}
 	return true, err
 }
@@ -35274,7 +35654,7 @@ type adminProcessorCreateToken struct {
 }
 
 func (p *adminProcessorCreateToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err373 error
+	var _write_err375 error
 	args := AdminCreateTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35324,21 +35704,21 @@ func (p *adminProcessorCreateToken) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc374 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
+			_exc376 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err373 = thrift.WrapTException(err2)
+				_write_err375 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc374.Write(ctx, oprot); _write_err373 == nil && err2 != nil {
-				_write_err373 = thrift.WrapTException(err2)
+			if err2 := _exc376.Write(ctx, oprot); _write_err375 == nil && err2 != nil {
+				_write_err375 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err373 == nil && err2 != nil {
-				_write_err373 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err375 == nil && err2 != nil {
+				_write_err375 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err373 == nil && err2 != nil {
-				_write_err373 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err375 == nil && err2 != nil {
+				_write_err375 = thrift.WrapTException(err2)
 			}
-			if _write_err373 != nil {
-				return false, thrift.WrapTException(_write_err373)
+			if _write_err375 != nil {
+				return false, thrift.WrapTException(_write_err375)
 			}
 			return true, err
 		}
@@ -35347,19 +35727,19 @@ func (p *adminProcessorCreateToken) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err373 = thrift.WrapTException(err2)
+		_write_err375 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err373 == nil && err2 != nil {
-		_write_err373 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err375 == nil && err2 != nil {
+		_write_err375 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err373 == nil && err2 != nil {
-		_write_err373 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err375 == nil && err2 != nil {
+		_write_err375 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err373 == nil && err2 != nil {
-		_write_err373 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err375 == nil && err2 != nil {
+		_write_err375 = thrift.WrapTException(err2)
 	}
-	if _write_err373 != nil {
-		return false, thrift.WrapTException(_write_err373)
+	if _write_err375 != nil {
+		return false, thrift.WrapTException(_write_err375)
 	}
 	return true, err
 }
@@ -35369,7 +35749,7 @@ type adminProcessorRevokeToken struct {
 }
 
 func (p *adminProcessorRevokeToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err375 error
+	var _write_err377 error
 	args := AdminRevokeTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35419,40 +35799,40 @@ func (p *adminProcessorRevokeToken) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc376 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
+			_exc378 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err375 = thrift.WrapTException(err2)
+				_write_err377 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc376.Write(ctx, oprot); _write_err375 == nil && err2 != nil {
-				_write_err375 = thrift.WrapTException(err2)
+			if err2 := _exc378.Write(ctx, oprot); _write_err377 == nil && err2 != nil {
+				_write_err377 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err375 == nil && err2 != nil {
-				_write_err375 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err377 == nil && err2 != nil {
+				_write_err377 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err375 == nil && err2 != nil {
-				_write_err375 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err377 == nil && err2 != nil {
+				_write_err377 = thrift.WrapTException(err2)
 			}
-			if _write_err375 != nil {
-				return false, thrift.WrapTException(_write_err375)
+			if _write_err377 != nil {
+				return false, thrift.WrapTException(_write_err377)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err375 = thrift.WrapTException(err2)
+		_write_err377 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err375 == nil && err2 != nil {
-		_write_err375 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err377 == nil && err2 != nil {
+		_write_err377 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err375 == nil && err2 != nil {
-		_write_err375 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err377 == nil && err2 != nil {
+		_write_err377 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err375 == nil && err2 != nil {
-		_write_err375 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err377 == nil && err2 != nil {
+		_write_err377 = thrift.WrapTException(err2)
 	}
-	if _write_err375 != nil {
-		return false, thrift.WrapTException(_write_err375)
+	if _write_err377 != nil {
+		return false, thrift.WrapTException(_write_err377)
 	}
 	return true, err
 }
@@ -37284,11 +37664,11 @@ func (p *AdminSeekGroupArgs) ReadField4(ctx context.Context, iprot thrift.TProto
 	tSlice := make([]*CursorMove, 0, size)
 	p.Moves = tSlice
 	for i := 0; i < size; i++ {
-		_elem377 := &CursorMove{}
-		if err := _elem377.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem377), err)
+		_elem379 := &CursorMove{}
+		if err := _elem379.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem379), err)
 		}
-		p.Moves = append(p.Moves, _elem377)
+		p.Moves = append(p.Moves, _elem379)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
