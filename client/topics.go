@@ -25,6 +25,16 @@ type TopicDescription struct {
 	Partitions []PartitionDescription
 	// Unwritable says which partitions cannot be written and why. It is empty if all can.
 	Unwritable string
+	// Holds are the queues that keep messages past the topic's retention, the largest first.
+	Holds []RetentionHold
+}
+
+// A RetentionHold is what a queue keeps of a topic past its retention, because it has yet to
+// finish those messages or, in its dead-letter topic, to redrive them.
+type RetentionHold struct {
+	Queue string
+	// Bytes is about how much they take in one replica.
+	Bytes int64
 }
 
 // A PartitionDescription is the state of one partition.
@@ -152,6 +162,9 @@ func (c *Client) DescribeTopic(ctx context.Context, name string) (TopicDescripti
 		d, err := b.DescribeTopic(ctx, name)
 		if err == nil {
 			description = TopicDescription{Topic: topicFrom(d.Topic), Unwritable: d.Unwritable}
+			description.Holds = convert(d.Holds, func(h *brokerapi.RetentionHold) RetentionHold {
+				return RetentionHold{Queue: h.Queue, Bytes: h.Bytes}
+			})
 			description.Partitions = convert(d.Partitions, func(p *brokerapi.PartitionDescription) PartitionDescription {
 				return partitionFrom(name, p)
 			})
