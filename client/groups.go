@@ -114,8 +114,8 @@ func (c *Client) SeekGroup(ctx context.Context, group, topic string, to Position
 	moves := convert(cursors, func(c Cursor) *brokerapi.CursorMove {
 		return &brokerapi.CursorMove{Partition: int32(c.Partition), Offset: c.Offset}
 	})
-	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
-		return b.SeekGroup(ctx, group, topic, found.ID, moves)
+	err = c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
+		return a.SeekGroup(ctx, group, topic, found.ID, moves, call)
 	})
 	if err != nil {
 		return nil, err
@@ -131,14 +131,8 @@ func (c *Client) DeleteGroup(ctx context.Context, group string) error {
 	if err := checkGroupName(group); err != nil {
 		return err
 	}
-	inDoubt := false
-	return c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
-		err := b.DeleteGroup(ctx, group)
-		if err == nil || inDoubt && refusedWith(err, brokerapi.ErrorCode_GROUP_NOT_FOUND) {
-			return nil
-		}
-		inDoubt = inDoubt || mayHaveWorked(err)
-		return err
+	return c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
+		return a.DeleteGroup(ctx, group, call)
 	})
 }
 

@@ -84,8 +84,8 @@ func (c *Client) CreateToken(ctx context.Context, name string, settings TokenSet
 	token.AdminNames, token.Admin = splitRight(settings.Admin)
 	var made *brokerapi.Token
 	doubtful := false
-	err = c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
-		made, err = b.CreateToken(ctx, token, hash[:])
+	err = c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
+		made, err = a.CreateToken(ctx, token, hash[:], call)
 		doubtful = doubtful || err != nil && mayHaveWorked(err)
 		return err
 	})
@@ -135,5 +135,7 @@ func (c *Client) RevokeToken(ctx context.Context, name string) error {
 			id = t.ID
 		}
 	}
-	return c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error { return b.RevokeToken(ctx, name, id) })
+	return c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
+		return a.RevokeToken(ctx, name, id, call)
+	})
 }

@@ -1,8 +1,11 @@
 package api
 
 import (
+	"cmp"
 	"context"
+	"math"
 	"slices"
+	"strconv"
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
@@ -29,19 +32,24 @@ func (h *Handler) Commit(ctx context.Context, name string, commits []*brokerapi.
 		return nil, err
 	}
 	now := time.Now().UnixMilli()
-	commands := make([]*metaapi.Command, len(commits))
-	for i, c := range commits {
-		commands[i] = &metaapi.Command{Commit: &metaapi.Commit{
-			Group: g.ID, Topic: c.TopicID, Partition: c.Partition, Grant: c.Grant, Offset: c.Offset, Release: c.Release, Time: now,
-			Lost: h.lostBefore(ctx, g.ID, c),
-		}}
+	results := make([]*brokerapi.CommitOutcome, len(commits))
+	var admitted share[*metaapi.Command]
+	for i, refusal := range h.checkCommits(ctx, g.ID, commits) {
+		results[i] = &brokerapi.CommitOutcome{Error: refusal}
+		if refusal != nil {
+			continue
+		}
+		c := commits[i]
+		admitted.add(i, &metaapi.Command{Commit: &metaapi.Commit{
+			Group: g.ID, Topic: c.TopicID, Partition: c.Partition, Grant: c.Grant, Offset: c.Offset, Release: c.Release,
+			Time: now, Lost: h.lostBefore(ctx, g.ID, c),
+		}})
 	}
 	ctx, cancel := context.WithTimeout(ctx, commandTime)
 	defer cancel()
-	results := make([]*brokerapi.CommitOutcome, len(commits))
-	for i, err := range h.Mirror.ProposeAll(ctx, commands) {
-		if results[i] = new(brokerapi.CommitOutcome); err != nil {
-			results[i].Error = metastoreFault(err)
+	for i, err := range h.Mirror.ProposeAll(ctx, admitted.items) {
+		if err != nil {
+			results[admitted.places[i]].Error = metastoreFault(err)
 		}
 	}
 	return results, nil
@@ -62,32 +70,52 @@ func (h *Handler) lostBefore(ctx context.Context, groupID int64, c *brokerapi.Co
 // SeekGroup sets cursors, to offsets that their partitions have reached.
 func (h *Handler) SeekGroup(ctx context.Context, name, topicName string, topicID int64, moves []*brokerapi.CursorMove) error {
 	locator := locator{Handler: h}
-	if !locator.fresh(ctx) {
-		return errNoMetastore()
+	_, err := locator.change(ctx, seekSubject(name, topicName, moves), func() (*metaapi.Command, *fault.Error) {
+		return locator.groupSeek(ctx, name, topicName, topicID, moves)
+	})
+	return thrown(err)
+}
+
+// seekSubject is narrow enough for a group's members to seek their own partitions, or to
+// set their starts, without overtaking each other.
+func seekSubject(group, topic string, moves []*brokerapi.CursorMove) string {
+	switch {
+	case !slices.ContainsFunc(moves, func(m *brokerapi.CursorMove) bool { return !m.Initial }):
+		return groupSubject(group, "topic", topic, "start")
+	case len(moves) == 1:
+		return groupSubject(group, "topic", topic, strconv.Itoa(int(moves[0].Partition)))
 	}
-	topic, err := locator.topic(ctx, topicName, topicID)
+	return groupSubject(group, "topic", topic)
+}
+
+// groupSeek returns the command that sets a group's cursors, and makes the group if need be.
+func (l *locator) groupSeek(
+	ctx context.Context, name, topicName string, topicID int64, moves []*brokerapi.CursorMove,
+) (*metaapi.Command, *fault.Error) {
+	topic, err := l.topic(ctx, topicName, topicID)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	seek := &metaapi.Seek{Topic: topic.ID}
-	h.Mirror.View(func(s *meta.State) { seek.After = s.Cluster().Sequence })
+	seek := &metaapi.Seek{Topic: topic.ID, After: math.MaxInt64}
+	if l.index == 0 {
+		// At format 1 no call keeps a repeated proposal from seeking again.
+		l.Mirror.View(func(s *meta.State) { seek.After = s.Cluster().Sequence })
+	}
 	queries := make([]*brokerapi.SeekQuery, len(moves))
 	for i, m := range moves {
 		queries[i] = &brokerapi.SeekQuery{Topic: topic.Name, TopicID: topic.ID, Partition: m.Partition}
-		seek.Moves = append(seek.Moves, &metaapi.CursorMove{Partition: m.Partition, Offset: m.Offset, Grant: m.Grant, Initial: m.Initial})
+		seek.Moves = append(seek.Moves,
+			&metaapi.CursorMove{Partition: m.Partition, Offset: m.Offset, Grant: m.Grant, Initial: m.Initial})
 	}
-	for i, found := range h.seekPatiently(ctx, queries, settleTime) {
-		if found.Error != nil {
-			return found.Error
-		}
-		if m := moves[i]; m.Offset < 0 || m.Offset > found.EndOffset {
-			return fault.New(fault.OffsetOutOfRange, "partition %d of %s ends at %d, and has no offset %d", m.Partition, topic.Name, found.EndOffset, m.Offset)
+	for i, found := range l.seekPatiently(ctx, queries, settleTime) {
+		if err := cmp.Or(found.Error, checkOffset(queries[i], moves[i].Offset, found.EndOffset)); err != nil {
+			return nil, err
 		}
 	}
-	g, err := locator.ensureGroup(ctx, name)
-	if err == nil {
-		seek.Group = g.ID
-		_, err = h.command(ctx, &metaapi.Command{Seek: seek})
+	g, err := l.ensureGroup(ctx, name)
+	if err != nil {
+		return nil, err
 	}
-	return thrown(err)
+	seek.Group = g.ID
+	return &metaapi.Command{Seek: seek}, nil
 }

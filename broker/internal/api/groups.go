@@ -32,12 +32,22 @@ func (l *locator) group(ctx context.Context, name string) (g *metaapi.Group, _ *
 	return g, nil
 }
 
+// ensureGroup finds a group, or makes it unless it has been deleted since the request's call began.
 func (l *locator) ensureGroup(ctx context.Context, name string) (*metaapi.Group, *fault.Error) {
 	g, err := l.group(ctx, name)
 	if err == nil || err.Code != fault.GroupNotFound {
 		return g, err
 	}
-	if _, err := l.command(ctx, &metaapi.Command{CreateGroup: &metaapi.CreateGroup{Name: name}}); err != nil {
+	call, err := l.call(ctx, groupSubject(name, "record"))
+	if err != nil {
+		return nil, err
+	}
+	if call != nil {
+		// Each try must find the group there, so none may be answered by the receipt of another.
+		call.ID = newID()
+	}
+	create := &metaapi.Command{CreateGroup: &metaapi.CreateGroup{Name: name}}
+	if _, err := l.command(ctx, meta.Enclose(call, create)); err != nil {
 		return nil, err
 	}
 	return l.group(ctx, name)
@@ -155,10 +165,12 @@ func (h *Handler) lags(ctx context.Context, survey *group.Survey, pulses map[str
 // DeleteGroup deletes a group and its cursors.
 func (h *Handler) DeleteGroup(ctx context.Context, name string) error {
 	locator := locator{Handler: h}
-	locator.fresh(ctx)
-	g, err := locator.group(ctx, name)
-	if err == nil {
-		_, err = h.command(ctx, &metaapi.Command{DeleteGroup: &metaapi.DeleteGroup{Group: g.ID}})
-	}
+	_, err := locator.change(ctx, groupSubject(name), func() (*metaapi.Command, *fault.Error) {
+		g, err := locator.group(ctx, name)
+		if err != nil {
+			return nil, err
+		}
+		return &metaapi.Command{DeleteGroup: &metaapi.DeleteGroup{Group: g.ID}}, nil
+	})
 	return thrown(err)
 }

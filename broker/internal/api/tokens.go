@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"encoding/hex"
 	"slices"
@@ -28,20 +29,21 @@ func (h *Handler) CreateToken(ctx context.Context, t *brokerapi.Token, hash []by
 		Produce: t.Produce, Consume: t.Consume, Admin: t.Admin, ProduceRate: t.ProduceRate, ConsumeRate: t.ConsumeRate,
 		ProduceNames: t.ProduceNames, ConsumeNames: t.ConsumeNames, AdminNames: t.AdminNames,
 	}
-	if len(t.ProduceNames)+len(t.ConsumeNames)+len(t.AdminNames) > 0 {
-		if !h.sync(ctx) {
-			return nil, errNoMetastore()
-		}
+	locator := locator{Handler: h}
+	_, err := locator.change(ctx, tokenSubject(t.Name), func() (*metaapi.Command, *fault.Error) {
 		var refusal *metaapi.MetaError
-		h.Mirror.View(func(s *meta.State) { refusal = s.Require(2, "a right on an exact name") })
+		if len(t.ProduceNames)+len(t.ConsumeNames)+len(t.AdminNames) > 0 {
+			h.Mirror.View(func(s *meta.State) { refusal = s.Require(2, "a right on an exact name") })
+		}
 		if refusal != nil {
 			return nil, metastoreFault(refusal)
 		}
-	}
-	if _, err := h.command(ctx, &metaapi.Command{CreateToken: &metaapi.CreateToken{Token: token}}); err != nil {
+		return &metaapi.Command{CreateToken: &metaapi.CreateToken{Token: token}}, nil
+	})
+	if err != nil {
 		return nil, err
 	}
-	h.Mirror.View(func(s *meta.State) { token = s.Token(token.Hash) })
+	h.Mirror.View(func(s *meta.State) { token = cmp.Or(s.Token(token.Hash), token) })
 	return publicToken(token), nil
 }
 
@@ -73,25 +75,25 @@ func (h *Handler) ListTokens(ctx context.Context) ([]*brokerapi.Token, error) {
 
 // RevokeToken revokes a token, and waits until the bookies and every live broker know.
 func (h *Handler) RevokeToken(ctx context.Context, name string, id int64) error {
-	if !h.sync(ctx) {
-		return errNoMetastore()
-	}
-	var token *metaapi.Token
-	h.Mirror.View(func(s *meta.State) {
-		for _, t := range s.Tokens() {
-			if t.Name == name && (id == 0 || t.ID == id) {
-				token = t
-			}
+	locator := locator{Handler: h}
+	_, err := locator.change(ctx, tokenSubject(name), func() (*metaapi.Command, *fault.Error) {
+		tokens := h.tokensNamed(name, id)
+		if len(tokens) == 0 {
+			// What was given is not repeated, since it may be a secret in a name's place.
+			return nil, fault.New(fault.TokenNotFound, "no token has that name")
 		}
+		return &metaapi.Command{RevokeToken: &metaapi.RevokeToken{Hash: tokens[len(tokens)-1].Hash}}, nil
 	})
-	if token == nil {
-		// What was given is not repeated, since it may be a secret in a name's place.
-		return fault.New(fault.TokenNotFound, "no token has that name")
-	}
-	if _, err := h.command(ctx, &metaapi.Command{RevokeToken: &metaapi.RevokeToken{Hash: token.Hash}}); err != nil {
+	if err != nil {
 		return err
 	}
-	unkept := h.tellBookies(ctx, token.Hash)
+	// A retry without an id cannot tell which of them its first try revoked.
+	var unkept error
+	for _, token := range h.tokensNamed(name, id) {
+		if token.Revoked && unkept == nil {
+			unkept = h.tellBookies(ctx, token.Hash)
+		}
+	}
 	// The caller may have revoked its own token.
 	if behind := h.catchUp(rpc.AsNode(ctx)); len(behind) > 0 {
 		return fault.Unknown(fault.New(fault.Unavailable, "token %q is revoked, but %s may not know yet", name, strings.Join(behind, ", ")))
@@ -101,6 +103,12 @@ func (h *Handler) RevokeToken(ctx context.Context, name string, id int64) error 
 			"token %q is revoked, but no bookie has recorded that, so a restore could undo it: %v", name, unkept))
 	}
 	return nil
+}
+
+// tokensNamed returns the tokens of a name, oldest first, or only the one that an id other than 0 pins.
+func (h *Handler) tokensNamed(name string, id int64) (tokens []*metaapi.Token) {
+	h.Mirror.View(func(s *meta.State) { tokens = s.Tokens() })
+	return slices.DeleteFunc(tokens, func(t *metaapi.Token) bool { return t.Name != name || id != 0 && t.ID != id })
 }
 
 // catchUp has every live broker make a consistent reading, and returns the
