@@ -69,7 +69,7 @@ func newSession(c *Client, cfg ConsumerConfig, wakeConsumer func()) *session {
 func (s *session) join(ctx context.Context, cleanUp func()) error {
 	err := s.client.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
 		sent := time.Now()
-		a, err := b.Heartbeat(ctx, s.heartbeat())
+		a, err := sendHeartbeat(ctx, b, s.heartbeat())
 		if err == nil {
 			s.assign(a, sent)
 		}
@@ -100,6 +100,19 @@ func (s *session) heartbeat() *brokerapi.Heartbeat {
 		h.Topics, h.SessionMs, h.Plans = s.cfg.Topics, int32(s.cfg.SessionTimeout.Milliseconds()), s.cfg.Plan != nil
 	}
 	return h
+}
+
+// sendHeartbeat gives a join an index, so that if it arrives late it cannot displace
+// this process's successor, or bring the member back after it has left.
+func sendHeartbeat(
+	ctx context.Context, b *brokerapi.BrokerClient, h *brokerapi.Heartbeat,
+) (_ *brokerapi.Assignment, err error) {
+	if h.Version == 0 {
+		if h.Index, err = changeIndex(ctx, b); err != nil {
+			return nil, err
+		}
+	}
+	return b.Heartbeat(ctx, h)
 }
 
 func (s *session) assign(a *brokerapi.Assignment, sent time.Time) {
@@ -174,7 +187,7 @@ func (s *session) beat(via path, hold bool) (*brokerapi.Assignment, error) {
 	}
 	ctx, cancel := context.WithTimeout(s.life, wait+min(third, stall))
 	defer cancel()
-	a, err := brokerapi.NewBrokerClient(s.client.pool.Conn(via.addr)).Heartbeat(ctx, h)
+	a, err := sendHeartbeat(ctx, brokerapi.NewBrokerClient(s.client.pool.Conn(via.addr)), h)
 	if err != nil && ctx.Err() != nil {
 		s.client.brokers.suspect(via.addr, time.Now())
 		return nil, noAnswer(via.addr)

@@ -58,8 +58,8 @@ func (c *Consumer) recordStarts(ctx context.Context) error {
 				moves = append(moves, &brokerapi.CursorMove{Partition: int32(partition), Offset: s.from, Initial: true})
 			}
 		}
-		err := c.client.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
-			return b.SeekGroup(ctx, c.cfg.Group, topic, sub.topic.ID, moves)
+		err := c.client.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
+			return a.SeekGroup(ctx, c.cfg.Group, topic, sub.topic.ID, moves, call)
 		})
 		if err != nil {
 			return err
