@@ -26,7 +26,7 @@ func (j *judge) findBlows() (blows []blow) {
 		switch f.Actor {
 		case "power-cut", "blackout":
 			b.powerCut = true
-		case "wipe", "shorten":
+		case "wipe", "shorten", "old-disk", "torn-write":
 		case "flip-bits":
 			// The bookie goes on with its ledgers, and recovery ends one at its first bad entry.
 			b.until = j.repairAfter(f.End)

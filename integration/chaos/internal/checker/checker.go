@@ -33,6 +33,8 @@ const (
 	Unfinished     Check = "neither acked nor dead-lettered"
 	WrongLetter    Check = "dead-lettered without cause"
 	AckUndone      Check = "a confirmed ack did not hold"
+	ChangeUndone   Check = "a confirmed change did not hold"
+	WrongTime      Check = "a wrong append time"
 	KeyOvertaken   Check = "a key was worked out of order"
 )
 
@@ -75,7 +77,7 @@ func (v Violation) String() string { return fmt.Sprintf("%s (%d): %s", v.Check, 
 // Judge examines the history of a whole trial.
 func Judge(events []history.Event, rules Rules) Result {
 	j := &judge{events: events, rules: rules, writes: make(map[history.ID]*history.Event), excused: make(map[string]int)}
-	j.blows, j.remains = j.findBlows(), j.findRemains()
+	j.blows, j.remains, j.restores = j.findBlows(), j.findRemains(), j.findRestores()
 	for w := range j.all(history.Write) {
 		j.writes[w.ID] = w
 	}
@@ -89,7 +91,9 @@ func Judge(events []history.Event, rules Rules) Result {
 	j.reuse()
 	j.groupDelivery()
 	j.cursors()
-	j.queues()
+	j.queuesAcrossRestores()
+	j.changes()
+	j.appendTimes()
 	j.copies()
 	j.progress()
 	j.substance()
@@ -97,11 +101,12 @@ func Judge(events []history.Event, rules Rules) Result {
 }
 
 type judge struct {
-	events  []history.Event
-	rules   Rules
-	writes  map[history.ID]*history.Event
-	blows   []blow
-	remains map[partition]remnant
+	events   []history.Event
+	rules    Rules
+	writes   map[history.ID]*history.Event
+	blows    []blow
+	remains  map[partition]remnant
+	restores []restore
 
 	violations []Violation
 	excused    map[string]int

@@ -59,5 +59,6 @@ func (j *judge) owed() (owed []*history.Event) {
 			owed = append(owed, r)
 		}
 	}
-	return owed
+	// Whether a fault explains what is in a gap is checked for the topic.
+	return slices.DeleteFunc(owed, func(e *history.Event) bool { return j.remains[partitionOf(e)].lost(e.Offset) })
 }

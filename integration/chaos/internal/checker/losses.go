@@ -8,15 +8,16 @@ import (
 
 // The reasons for a gap.
 const (
-	expired = "expired"
-	lost    = "lost"
+	expired  = "expired"
+	lost     = "lost"
+	restored = "restored"
 )
 
 // A remnant is what the final reader found of a partition.
 type remnant struct {
 	// reads are those since retention last overtook it.
 	reads []*history.Event
-	// losses are the gaps that it was told are lost.
+	// losses are the gaps that it was told are lost, to a fault or to a restore.
 	losses []*history.Event
 }
 
@@ -71,6 +72,7 @@ func (j *judge) survival() {
 			switch settled[placeOf(e)] = true; {
 			case !j.remains[partitionOf(e)].lost(e.Offset):
 				j.report(Lost, "%s is not there at the end, and no gap says so", describe(e))
+			case j.restoreTook(w, e):
 			case !j.explainsLoss(e.Topic, w.Start, e.End):
 				j.report(Lost, "%s is in a gap, but no fault explains its loss", describe(e))
 			case op == history.Write:
@@ -90,6 +92,9 @@ func (j *judge) retention() {
 			continue
 		}
 		checked[p] = true
+		if j.remains[p].cutByRestore() {
+			continue
+		}
 		kept := 0
 		for _, r := range j.remains[p].reads {
 			kept += r.Size
@@ -105,13 +110,14 @@ func (j *judge) gaps() {
 	for g := range j.all(history.Gap) {
 		switch {
 		case g.Note == expired && j.rules.Topics[g.Topic].RetentionBytes > 0:
+		case j.restoreExplains(g):
 		case g.Note == lost && j.explainsDoubt(g.Topic, g.End):
 		default:
 			j.report(Gap, "%s was told at %.3fs that %v up to %d is %s, and nothing explains that", g.Actor, g.End.Seconds(), placeOf(g), g.Next, g.Note)
 		}
 	}
 	for w := range j.all(history.Warning) {
-		if !j.explainsDoubt(w.Topic, w.End) {
+		if !j.explainsDoubt(w.Topic, w.End) && !j.restoredBy(w.End) {
 			j.report(Gap, "%s was told %q, and nothing explains that", w.Actor, w.Note)
 		}
 	}

@@ -58,6 +58,9 @@ func TestLossNeedsAGapAndAFaultThatExplainsIt(t *testing.T) {
 
 		{"a wipe", "synced-1", list(sent, wipe, told), excused},
 		{"a shortened file", "synced-1", list(sent, fault("shorten", "b1"), told), excused},
+		{"an old disk", "synced-1", list(sent, fault("old-disk", "b1"), told), excused},
+		{"a damaged last write", "synced-1", list(sent, fault("torn-write", "b1"), told), excused},
+		{"a damaged last write and no gap", "synced-1", list(sent, fault("torn-write", "b1")), unexplained},
 		{"flipped bits", "synced-1", list(sent, flip, repaired, told), excused},
 		{"flipped bits that are not yet found", "synced-1", list(flip, sent, repaired, told), excused},
 		{"flipped bits that were repaired", "synced-1", list(flip, repaired, sent, told), unexplained},

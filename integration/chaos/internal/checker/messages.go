@@ -2,6 +2,7 @@ package checker
 
 import (
 	"slices"
+	"time"
 
 	"github.com/quire-mq/quire/integration/chaos/internal/history"
 )
@@ -52,6 +53,10 @@ func (j *judge) streams() {
 		if e.Op == history.Gain {
 			next[s] = max(e.Offset, 0)
 		}
+		if e.Op == history.Letter {
+			// A letter's place is that of its origin, so it is only counted.
+			next[stream{e.Actor, partition{topic: e.Queue + history.DeadSuffix}}]++
+		}
 		if e.Op != history.Read && e.Op != history.Gap {
 			continue
 		}
@@ -63,6 +68,18 @@ func (j *judge) streams() {
 			j.report(Gap, "%s was taken from %d to %v without a word", e.Actor, want, placeOf(e))
 		}
 		next[s] = max(e.Offset+1, e.Next)
+	}
+}
+
+// clockSlack is how far from the true time a message may be stamped. Wrong clocks are off by days.
+const clockSlack = time.Minute
+
+// appendTimes checks that each message has a time from between its send and its read, since retention goes by that.
+func (j *judge) appendTimes() {
+	for r := range j.all(history.Read) {
+		if w := j.writes[r.ID]; w != nil && (r.Stamped < w.Start-clockSlack || r.Stamped > r.End+clockSlack) {
+			j.report(WrongTime, "%s was sent at %.3fs, and has the time %v", describe(r), w.Start.Seconds(), r.Stamped)
+		}
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -97,7 +98,14 @@ func Start(ctx context.Context, image string) (_ *Cluster, err error) {
 
 // createSecrets makes the cluster's certificates, and lets the containers read the nodes'.
 func (c *Cluster) createSecrets() (err error) {
-	if c.secrets, err = secrets.Create(filepath.Join(c.dir, "secrets")); err != nil {
+	dir := filepath.Join(c.dir, "secrets")
+	if err := trust.Create(dir, nil); err != nil {
+		return err
+	}
+	if err := backdate(dir); err != nil {
+		return err
+	}
+	if c.secrets, err = secrets.Open(dir); err != nil {
 		return err
 	}
 	if c.trust, err = trust.Load(c.secrets.NodeDir(), slog.New(slog.DiscardHandler)); err != nil {
@@ -193,6 +201,9 @@ func (c *Cluster) lookup(nodes ...nemesis.Node) []*node {
 func (c *Cluster) ClientConfig() client.Config {
 	return c.secrets.Admin(client.Config{Brokers: c.addrs(nemesis.Broker), Dial: c.dial})
 }
+
+// ServerTLS implements nemesis.Cluster.
+func (c *Cluster) ServerTLS() *tls.Config { return c.trust.ServerConfig() }
 
 // DialAsNode implements nemesis.Cluster.
 func (c *Cluster) DialAsNode(ctx context.Context, network, addr string) (net.Conn, error) {

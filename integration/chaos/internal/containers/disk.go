@@ -4,11 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"syscall"
 
+	"github.com/quire-mq/quire/integration/chaos/internal/disks"
 	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
+	"github.com/quire-mq/quire/internal/disk"
 )
 
 const (
@@ -16,6 +19,8 @@ const (
 	diskSize = 1 << 30
 	// slack is more than a bookie writes between the measuring of its disk and its shrinking.
 	slack = 16 << 20
+
+	backupFile = "backup"
 )
 
 // createDisk makes a node's directory, which for a bookie is a file system of its
@@ -49,8 +54,7 @@ func (c *Cluster) wipe(ctx context.Context, n *node) (nemesis.Effect, error) {
 	if err != nil && !errors.Is(err, os.ErrNotExist) {
 		return nil, err
 	}
-	n.wipes++
-	if err := errors.Join(os.RemoveAll(n.data()), c.configure(n)); err != nil {
+	if err := c.erase(n); err != nil {
 		return nil, err
 	}
 	return effect{
@@ -62,6 +66,77 @@ func (c *Cluster) wipe(ctx context.Context, n *node) (nemesis.Effect, error) {
 		},
 		heal: func(ctx context.Context) error { return c.start(ctx, n) },
 	}, nil
+}
+
+// erase empties a stopped node's disk.
+func (c *Cluster) erase(n *node) error {
+	n.wipes++
+	return errors.Join(os.RemoveAll(n.data()), c.configure(n))
+}
+
+// oldDisk copies a node's directory while the node is paused, as a snapshot would.
+func (c *Cluster) oldDisk(ctx context.Context, n *node) (nemesis.Effect, error) {
+	old := filepath.Join(c.dir, "old-disk")
+	if err := n.pause(ctx); err != nil {
+		return nil, err
+	}
+	if err := errors.Join(copyDir(ctx, n.data(), old), n.unpause(context.WithoutCancel(ctx))); err != nil {
+		return nil, err
+	}
+	return effect{
+		confirm: func(ctx context.Context) (string, error) {
+			latest, err := disks.Read(disk.OS{}, n.data())
+			if err == nil {
+				err = copyDir(ctx, old, n.data())
+			}
+			if err != nil {
+				return "", err
+			}
+			now, err := disks.Read(disk.OS{}, n.data())
+			if err != nil {
+				return "", err
+			}
+			return latest.LostIn(now)
+		},
+		heal: func(context.Context) error { return os.RemoveAll(old) },
+	}, nil
+}
+
+// copyDir replaces a directory with a copy of another, owners included.
+func copyDir(ctx context.Context, from, to string) error {
+	if err := os.RemoveAll(to); err != nil {
+		return err
+	}
+	_, err := run(ctx, "", "cp", "--archive", from, to)
+	return err
+}
+
+func tornWrite(n *node, rng *rand.Rand) nemesis.Effect {
+	return effect{
+		confirm: func(context.Context) (string, error) { return disks.DamageLastWrite(disk.OS{}, n.data(), rng) },
+		heal:    func(context.Context) error { return nil },
+	}
+}
+
+// restore follows the steps of docs/operations.md.
+func (c *Cluster) restore(ctx context.Context, nodes []*node, backup []byte) (nemesis.Effect, error) {
+	if err := together(nodes, func(n *node) error { return n.kill(ctx) }); err != nil {
+		return nil, err
+	}
+	first := nodes[0]
+	first.restoring = true
+	if err := errors.Join(first.writeFile(backupFile, backup), together(nodes, c.erase)); err != nil {
+		return nil, err
+	}
+	return effect{
+		confirm: func(ctx context.Context) (string, error) {
+			return first.Name + " is ready on a new disk", c.Ready(ctx, first.Node)
+		},
+		heal: func(ctx context.Context) error {
+			first.restoring = false
+			return errors.Join(c.configure(first), together(nodes[1:], func(n *node) error { return c.start(ctx, n) }))
+		},
+	}, c.start(ctx, first)
 }
 
 // fillDisk shrinks a bookie's disk to little more than it holds, and fills the rest.

@@ -6,6 +6,8 @@ import (
 	"math/rand/v2"
 	"strings"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
 )
 
@@ -19,6 +21,8 @@ func Kinds() []nemesis.Kind {
 		nemesis.Kill, nemesis.Restart, nemesis.Pause,
 		nemesis.Partition, nemesis.OneWay, nemesis.Partial, nemesis.Orphan, nemesis.Loss,
 		nemesis.Wipe, nemesis.FlipBits, nemesis.Shorten, nemesis.FullDisk, nemesis.Scale, nemesis.Resize,
+		nemesis.OldDisk, nemesis.TornWrite, nemesis.WrongClock, nemesis.SlowSync,
+		nemesis.LateCalls, nemesis.RepeatedCalls, nemesis.Restore,
 	}
 }
 
@@ -45,6 +49,17 @@ func (c *Cluster) Inject(ctx context.Context, fault nemesis.Fault) (nemesis.Effe
 		return c.shorten(ctx, nodes[0], rng)
 	case nemesis.FullDisk:
 		return c.fillDisk(ctx, nodes[0])
+	case nemesis.OldDisk:
+		return c.oldDisk(ctx, nodes[0])
+	case nemesis.TornWrite:
+		return tornWrite(nodes[0], rng), nil
+	case nemesis.WrongClock:
+		offset := fault.ClockOffset()
+		return clockOffset.set(nodes, int64(offset.Seconds()), fmt.Sprint("readings of the clock were off by ", offset))
+	case nemesis.SlowSync:
+		return syncDelay.set(nodes, int64(fault.SyncDelay()), fmt.Sprint("syncs were delayed by ", fault.SyncDelay()))
+	case nemesis.Restore:
+		return c.restore(ctx, nodes, fault.Backup)
 	default:
 		return nil, fmt.Errorf("containers cannot suffer %s", fault.Kind)
 	}
@@ -61,10 +76,8 @@ func (e effect) Heal(ctx context.Context) error              { return e.heal(ctx
 
 // halt stops nodes in one way, which should leave them with the given status.
 func halt(ctx context.Context, nodes []*node, stop func(*node, context.Context) error, want string, resume func(context.Context, *node) error) (nemesis.Effect, error) {
-	for _, n := range nodes {
-		if err := stop(n, ctx); err != nil {
-			return nil, err
-		}
+	if err := together(nodes, func(n *node) error { return stop(n, ctx) }); err != nil {
+		return nil, err
 	}
 	return effect{
 		confirm: func(ctx context.Context) (string, error) {
@@ -79,14 +92,18 @@ func halt(ctx context.Context, nodes []*node, stop func(*node, context.Context) 
 			return strings.Join(all, ", "), nil
 		},
 		heal: func(ctx context.Context) error {
-			for _, n := range nodes {
-				if err := resume(ctx, n); err != nil {
-					return err
-				}
-			}
-			return nil
+			return together(nodes, func(n *node) error { return resume(ctx, n) })
 		},
 	}, nil
+}
+
+// together does something to some nodes at once.
+func together(nodes []*node, do func(*node) error) error {
+	var group errgroup.Group
+	for _, n := range nodes {
+		group.Go(func() error { return do(n) })
+	}
+	return group.Wait()
 }
 
 func (n *node) pause(ctx context.Context) error {

@@ -28,9 +28,11 @@ type node struct {
 	// dir is /node in the container. It holds the settings, and the data directory.
 	dir string
 	// netns is the path of its network namespace, and is empty while it is stopped.
-	netns   string
-	wipes   int
-	removed bool
+	netns string
+	wipes int
+	// restoring says that it is to start from the backup in dir.
+	restoring bool
+	removed   bool
 }
 
 func (n *node) data() string { return filepath.Join(n.dir, "data") }
@@ -59,7 +61,7 @@ func (c *Cluster) launch(ctx context.Context, n *node) error {
 	if err := c.createDisk(ctx, n); err != nil {
 		return err
 	}
-	if err := c.configure(n); err != nil {
+	if err := errors.Join(c.configure(n), n.writeFile(machineFile, make([]byte, machineSize))); err != nil {
 		return err
 	}
 	if _, err := docker(ctx, "create", "--name", n.container, "--label", label+"="+c.name,
@@ -84,6 +86,8 @@ func (c *Cluster) configure(n *node) error {
 		settings = []string{"metastore: " + metastore, "ledger-size: 256KiB", "ledger-age: 5s"}
 	case n.Role == nemesis.Bookie:
 		settings = []string{"metastore: " + metastore, "segment-size: 1MiB", "scrub-interval: 2s"}
+	case n.restoring:
+		settings = []string{"repair-grace: 3s", fmt.Sprintf("id: %s-%d", n.Name, n.wipes), "restore: /node/" + backupFile}
 	case n.wipes > 0:
 		settings = []string{"repair-grace: 3s", fmt.Sprintf("id: %s-%d", n.Name, n.wipes), "join: " + metastore}
 	default:
@@ -94,8 +98,13 @@ func (c *Cluster) configure(n *node) error {
 			}
 		}
 	}
-	path := filepath.Join(n.dir, "settings.yaml")
-	return errors.Join(os.WriteFile(path, []byte(strings.Join(settings, "\n")), 0o600), os.Chown(path, user, user))
+	return n.writeFile("settings.yaml", []byte(strings.Join(settings, "\n")))
+}
+
+// writeFile puts a file beside the node's data directory.
+func (n *node) writeFile(name string, data []byte) error {
+	path := filepath.Join(n.dir, name)
+	return errors.Join(os.WriteFile(path, data, 0o600), os.Chown(path, user, user))
 }
 
 // start starts a stopped node, under the network faults that are in force.

@@ -44,6 +44,17 @@ const (
 	Letter Op = "letter"
 )
 
+// What the operator does.
+const (
+	// Change is the admin call in Actor, which gives the object in Key the state in Note.
+	Change Op = "change"
+	// State says that the object in Key had the state in Note, at some moment between Start and End.
+	State Op = "state"
+)
+
+// DeadSuffix follows a queue's name in that of its dead-letter topic.
+const DeadSuffix = ".dead"
+
 // A handler's verdicts. The client makes HandBack of a Fail if the worker is stopping.
 const (
 	Ack      = "ack"
@@ -61,6 +72,8 @@ const (
 	// Fault is one of the kind in Actor, on the target in Key. It succeeded if it was
 	// confirmed, by the evidence in Note.
 	Fault Op = "fault"
+	// Backup is the taking of the backup that the next restore uses.
+	Backup Op = "backup"
 	// Repaired says that the cluster has got over all damage to disks so far.
 	Repaired Op = "repaired"
 	// Healed marks the end of all faults.
@@ -114,6 +127,8 @@ type Event struct {
 	// Sum is that of a message's value and own headers, and Size that of its value.
 	Sum  uint32 `json:"sum,omitempty"`
 	Size int    `json:"size,omitempty"`
+	// Stamped is the append time of a message that was read.
+	Stamped time.Duration `json:"stamped_ns,omitempty"`
 
 	// Bookies names those among a fault's nodes. It struck between Start and Confirmed.
 	Bookies   []string      `json:"bookies,omitempty"`

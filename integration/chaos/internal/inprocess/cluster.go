@@ -7,6 +7,7 @@ package inprocess
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"io"
 	"maps"
@@ -33,6 +34,8 @@ type Cluster struct {
 	client *client.Client
 	nodes  []nemesis.Node
 	logs   map[string]*os.File
+	// backup is the path of the file that a restore reads.
+	backup string
 	// cuts and delays count the faults on each link, which heals with the last of them.
 	cuts, delays map[link]int
 }
@@ -42,20 +45,21 @@ func Start(t *testing.T, seed uint64) *Cluster {
 	t.Helper()
 	c := &Cluster{logs: make(map[string]*os.File), cuts: make(map[link]int), delays: make(map[link]int)}
 	dir, raft := t.TempDir(), scratch(t)
+	c.backup = filepath.Join(raft, "backup")
 	t.Cleanup(func() {
 		for file := range maps.Values(c.logs) {
 			_ = file.Close()
 		}
 	})
-	disks := 0
+	dirs := 0
 	c.real = testcluster.Start(t, testcluster.Config{
 		Metastores: 3, Bookies: 3 + int(seed%2), Brokers: 2, Seed: seed << 8,
 		Metastore: metastore.Config{RepairGrace: time.Second},
 		Bookie:    bookie.Config{SegmentSize: 1 << 20, ScrubInterval: time.Second},
 		Broker:    broker.Config{LedgerSize: 128 << 10, LedgerAge: time.Second},
 		Dir: func() string {
-			disks++
-			return filepath.Join(raft, strconv.Itoa(disks))
+			dirs++
+			return filepath.Join(raft, strconv.Itoa(dirs))
 		},
 		Log: func(node string) io.Writer {
 			if c.logs[node] == nil {
@@ -117,6 +121,9 @@ func (c *Cluster) Nodes() []nemesis.Node { return slices.Clone(c.nodes) }
 
 // ClientConfig implements nemesis.Cluster.
 func (c *Cluster) ClientConfig() client.Config { return c.reach }
+
+// ServerTLS implements nemesis.Cluster.
+func (*Cluster) ServerTLS() *tls.Config { return nil }
 
 // Add implements nemesis.Cluster.
 func (c *Cluster) Add(_ context.Context, role nemesis.Role) (nemesis.Node, error) {

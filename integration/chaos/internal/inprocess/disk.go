@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"path/filepath"
 
+	"github.com/quire-mq/quire/integration/chaos/internal/disks"
 	"github.com/quire-mq/quire/integration/internal/testcluster"
 	"github.com/quire-mq/quire/internal/disk"
 )
@@ -34,7 +35,7 @@ func pickSegment(n *testcluster.Node, random *rand.Rand) (path string, held []by
 			continue
 		}
 		// A running bookie may have freed it since.
-		if held, err = readFile(fs, path); err != nil || len(held) < firstGroup {
+		if held, err = disk.ReadFile(fs, path); err != nil || len(held) < firstGroup {
 			continue
 		}
 		mark := held[markStart:markEnd]
@@ -46,21 +47,6 @@ func pickSegment(n *testcluster.Node, random *rand.Rand) (path string, held []by
 		}
 	}
 	return "", nil, errors.New("the bookie stores nothing")
-}
-
-func readFile(fs disk.FS, path string) ([]byte, error) {
-	file, err := fs.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer func() { _ = file.Close() }()
-	size, err := file.Size()
-	if err != nil {
-		return nil, err
-	}
-	data := make([]byte, size)
-	_, err = file.ReadAt(data, 0)
-	return data, err
 }
 
 // pickBit gives each group an equal chance. Most bytes are bulk that is about to
@@ -90,7 +76,7 @@ func flipBits(n *testcluster.Node, random *rand.Rand) effect {
 					return "", err
 				}
 			}
-			if now, err := readFile(n.Disk.Mount(), path); err != nil || bytes.HasPrefix(now, held) {
+			if now, err := disk.ReadFile(n.Disk.Mount(), path); err != nil || bytes.HasPrefix(now, held) {
 				return "", errors.Join(err, errors.New("no change can be seen"))
 			}
 			return fmt.Sprintf("%s reads differently after %d flips", filepath.Base(path), flips), nil
@@ -113,7 +99,7 @@ func shorten(n *testcluster.Node, random *rand.Rand) effect {
 			}
 			var left []byte
 			if err == nil {
-				left, err = readFile(n.Disk.Mount(), path)
+				left, err = disk.ReadFile(n.Disk.Mount(), path)
 			}
 			if err != nil {
 				return "", errors.Join(err, n.TryStart())
@@ -144,5 +130,39 @@ func fill(n *testcluster.Node) effect {
 			n.Disk.SetCapacity(unlimited)
 			return nil
 		},
+	}
+}
+
+// filesOf returns the file system that has a node's directory.
+func filesOf(n *testcluster.Node) disk.FS {
+	if n.Disk == nil {
+		return disk.OS{}
+	}
+	return n.Disk.Mount()
+}
+
+func oldDisk(n *testcluster.Node) effect {
+	old := n.CopyDisk()
+	return effect{
+		confirm: func(context.Context) (string, error) {
+			latest, err := disks.Read(filesOf(n), n.Dir)
+			if err != nil {
+				return "", err
+			}
+			n.PutBack(old)
+			now, err := disks.Read(filesOf(n), n.Dir)
+			if err != nil {
+				return "", err
+			}
+			return latest.LostIn(now)
+		},
+		heal: func() error { return nil },
+	}
+}
+
+func tornWrite(n *testcluster.Node, random *rand.Rand) effect {
+	return effect{
+		confirm: func(context.Context) (string, error) { return disks.DamageLastWrite(filesOf(n), n.Dir, random) },
+		heal:    func() error { return nil },
 	}
 }

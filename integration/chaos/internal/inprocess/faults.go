@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"os"
 	"slices"
 	"syscall"
 	"time"
@@ -54,6 +55,14 @@ func (c *Cluster) Inject(ctx context.Context, f nemesis.Fault) (nemesis.Effect, 
 		return shorten(nodes[0], random), nil
 	case nemesis.FullDisk:
 		return fill(nodes[0]), nil
+	case nemesis.OldDisk:
+		return oldDisk(nodes[0]), nil
+	case nemesis.TornWrite:
+		return tornWrite(nodes[0], random), nil
+	case nemesis.WrongClock:
+		return wrongClock(nodes[0], f.ClockOffset()), nil
+	case nemesis.Restore:
+		return c.restore(nodes, f.Backup)
 	}
 	return nil, fmt.Errorf("cannot inject %s", f.Kind)
 }
@@ -83,7 +92,48 @@ func (c *Cluster) wipe(n *testcluster.Node) effect {
 	n.Kill()
 	n.Wipe()
 	if slices.Contains(c.real.Metastores, n) {
-		n.Join = testcluster.Addrs(slices.DeleteFunc(slices.Clone(c.real.Metastores), func(peer *testcluster.Node) bool { return peer == n }))
+		n.Join = c.peersOf(n)
 	}
 	return down("; the disk is a new one", n)
+}
+
+func (c *Cluster) peersOf(n *testcluster.Node) []string {
+	return slices.DeleteFunc(testcluster.Addrs(c.real.Metastores), func(addr string) bool { return addr == n.Addr() })
+}
+
+func (c *Cluster) restore(nodes []*testcluster.Node, backup []byte) (nemesis.Effect, error) {
+	if err := os.WriteFile(c.backup, backup, 0o600); err != nil {
+		return nil, err
+	}
+	c.real.Kill(nodes...)
+	for _, n := range nodes {
+		n.Wipe()
+		n.Join = c.peersOf(n)
+	}
+	first, others := nodes[0], down("", nodes[1:]...)
+	first.Join, first.Restore = nil, c.backup
+	return effect{
+		confirm: func(context.Context) (string, error) { return first.Name + " is ready on a new disk", first.Ready() },
+		heal: func() error {
+			first.Join, first.Restore = c.peersOf(first), ""
+			return others.heal()
+		},
+	}, first.TryStart()
+}
+
+func wrongClock(n *testcluster.Node, offset time.Duration) effect {
+	before := n.WrongClockReadings()
+	n.SetClockOffset(offset)
+	return effect{
+		confirm: func(context.Context) (string, error) {
+			if count := n.WrongClockReadings() - before; count > 0 {
+				return fmt.Sprintf("%d readings of the clock were off by %v", count, offset), nil
+			}
+			return "", errors.New("the node has not read its clock")
+		},
+		heal: func() error {
+			n.SetClockOffset(0)
+			return nil
+		},
+	}
 }

@@ -9,6 +9,7 @@ package nemesis
 
 import (
 	"context"
+	"crypto/tls"
 	"net"
 
 	"github.com/quire-mq/quire/client"
@@ -39,13 +40,15 @@ type Node struct {
 //
 // Calls to it and to its Effects come one at a time, but for dialling.
 type Cluster interface {
-	// Kinds lists the faults that it supports. Scale needs only Add and Remove,
-	// and Resize nothing: neither is passed to Inject.
+	// Kinds lists the faults that it supports. Scale needs only Add and Remove, and
+	// Resize, LateCalls and RepeatedCalls nothing: none of them is passed to Inject.
 	Kinds() []Kind
 	// Nodes lists the nodes that have not been removed, running or not, oldest first.
 	Nodes() []Node
 	// ClientConfig gives the brokers' addresses and, if need be, credentials and a way to dial.
 	ClientConfig() client.Config
+	// ServerTLS lets a proxy stand in for a broker. It is nil if the cluster has no TLS.
+	ServerTLS() *tls.Config
 	// DialAsNode reaches the Addr of every node, since stored copies are audited too.
 	DialAsNode(ctx context.Context, network, addr string) (net.Conn, error)
 

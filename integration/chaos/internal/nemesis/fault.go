@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 )
 
 // A Kind is a kind of fault.
@@ -56,6 +57,35 @@ const (
 	FullDisk Kind = "full-disk"
 )
 
+// Faults that take the disk of the one bookie or metastore node in Fault.Nodes back in time. The schedule stops the
+// node between Inject and Confirm, which does the harm, and starts it again itself. It waits for the repair.
+const (
+	// OldDisk copies the disk at Inject, and puts that copy back.
+	OldDisk Kind = "old-disk"
+	// TornWrite inverts a bit in the last thing that was written.
+	TornWrite Kind = "torn-write"
+)
+
+// Faults of the machines of Fault.Nodes, which last through restarts.
+const (
+	// WrongClock sets one wall clock off by Fault.ClockOffset.
+	WrongClock Kind = "wrong-clock"
+	// SlowSync adds Fault.SyncDelay to each sync of bookies or metastore nodes.
+	SlowSync Kind = "slow-sync"
+)
+
+// Faults of admin calls, which the schedule has its Operator carry out.
+const (
+	// LateCalls delivers a call's first try only after a later change of the same thing.
+	LateCalls Kind = "late-calls"
+	// RepeatedCalls loses a call's reply, and delivers the call once more after a later change.
+	RepeatedCalls Kind = "repeated-calls"
+)
+
+// Restore kills and wipes the metastore's nodes, which are Fault.Nodes, and starts the first from Fault.Backup. Heal has
+// the others join it.
+const Restore Kind = "restore"
+
 // Changes that an operator makes, which the schedule carries out itself.
 const (
 	// Scale adds a bookie or broker, and later drains and removes it.
@@ -70,6 +100,7 @@ func Kinds() []Kind {
 		Kill, Restart, Pause, PowerCut, Blackout,
 		Partition, OneWay, Partial, Orphan, Loss, Delay, Reset,
 		Wipe, FlipBits, Shorten, FullDisk, Scale, Resize,
+		OldDisk, TornWrite, WrongClock, SlowSync, LateCalls, RepeatedCalls, Restore,
 	}
 }
 
@@ -101,7 +132,21 @@ type Fault struct {
 	Clients bool
 	// Seed decides whatever is left open, such as which bits or how long a delay.
 	Seed uint64
+	// Backup is what Restore restores.
+	Backup []byte
 }
+
+// ClockOffset is from 2 to 30 whole days, ahead in two cases of three.
+func (f Fault) ClockOffset() time.Duration {
+	offset := time.Duration(2+f.Seed%29) * 24 * time.Hour
+	if f.Seed%3 == 0 {
+		return -offset
+	}
+	return offset
+}
+
+// SyncDelay is from 150 to 249 ms.
+func (f Fault) SyncDelay() time.Duration { return time.Duration(150+f.Seed%100) * time.Millisecond }
 
 // Target names what the fault strikes.
 func (f Fault) Target() string {
@@ -129,4 +174,9 @@ func names(nodes []Node) []string {
 		list[i] = n.Name
 	}
 	return list
+}
+
+// leavesDamage reports whether a bookie is left with bad bytes, which its scrub may be the first to find.
+func (f Fault) leavesDamage() bool {
+	return f.Kind == FlipBits || f.Kind == Shorten || f.Kind == TornWrite && f.Nodes[0].Role == Bookie
 }

@@ -34,8 +34,9 @@ type Config struct {
 	// Topic is the one to resize.
 	Topic string
 	// Durable names the topics that must outlast the loss of a disk.
-	Durable []string
-	Auditor Auditor
+	Durable  []string
+	Auditor  Auditor
+	Operator Operator
 	// Progress is given a line as each fault begins and ends, one at a time.
 	Progress func(line string)
 }
@@ -46,6 +47,12 @@ type Auditor interface {
 	Replicated(ctx context.Context, topics []string) error
 	// Inspect records any damage on a bookie that the cluster does not know of.
 	Inspect(ctx context.Context, bookie Node)
+}
+
+// An Operator makes admin calls all the time.
+type Operator interface {
+	// Misdeliver has its calls arrive late, and if repeat is set on time as well.
+	Misdeliver(repeat bool) Effect
 }
 
 // A Nemesis harms one cluster.
@@ -97,7 +104,7 @@ func (n *Nemesis) Close() { n.admin.Close() }
 // Run carries out rounds of faults, each to its end, and so leaves none in force
 // unless ctx ends. It stops at the first round in which something goes wrong.
 func (n *Nemesis) Run(ctx context.Context) error {
-	plan := newPlanner(n.cfg.Seed, n.cluster.Nodes(), n.cfg.Kinds, n.cfg.Hold)
+	plan := newPlanner(n.cfg.Seed, n.cluster.Nodes(), n.cfg.Kinds, n.cluster.Kinds(), n.cfg.Hold)
 	var owed []Kind
 	if n.cfg.EachKind {
 		owed = slices.Clone(n.cfg.Kinds)
@@ -126,7 +133,11 @@ func (n *Nemesis) play(ctx context.Context, m move) (err error) {
 	case Scale:
 		err = n.scale(ctx, m)
 	case Resize:
-		err = n.resize(ctx, m)
+		_, err = n.resize(ctx, m.Seed, 0)
+	case OldDisk, TornWrite:
+		err = n.rewind(ctx, m)
+	case Restore:
+		err = n.restore(ctx, m)
 	default:
 		err = n.strike(ctx, m)
 	}
@@ -138,41 +149,77 @@ func (n *Nemesis) play(ctx context.Context, m move) (err error) {
 
 // strike injects a fault, holds it until its time is up and it is confirmed, and heals it.
 func (n *Nemesis) strike(ctx context.Context, m move) error {
-	var began time.Duration
-	effect, err := exclusively(n, func() (Effect, error) {
-		began = n.log.Now()
-		return n.cluster.Inject(ctx, m.Fault)
-	})
+	fault, err := n.inject(ctx, m.Fault)
 	if err != nil {
 		return err
 	}
-	e := n.begin(m.Kind, m.Target())
-	due := e.Start + m.hold
-	e.Start, e.Bookies = began, m.bookies()
-	unconfirmed := history.Retry(ctx, n.cfg.Patience, func(ctx context.Context) (err error) {
-		e.Note, err = exclusively(n, func() (string, error) { return effect.Confirm(ctx) })
+	due := n.log.Now() + m.hold
+	fault.confirm(ctx)
+	backoff.Sleep(ctx, due-n.log.Now())
+	switch {
+	case m.Kind == Wipe && m.Nodes[0].Role == Metastore:
+		if err := n.forget(ctx, m.Nodes[0]); err != nil {
+			n.end(fault.event, fault.unconfirmed)
+			return err
+		}
+	case m.Kind == SlowSync && m.Nodes[0].Role == Metastore && len(m.Nodes) > 1:
+		err = n.failOver(ctx, m)
+	}
+	if err = errors.Join(err, fault.heal(ctx)); err != nil || !m.Kind.onDisk() {
+		return err
+	}
+	return n.finishRepair(ctx, m.Fault)
+}
+
+// finishRepair waits until the cluster has got over a fault of a disk, and records that.
+func (n *Nemesis) finishRepair(ctx context.Context, f Fault) error {
+	if err := n.awaitRepair(ctx, f); err != nil {
+		return err
+	}
+	if f.leavesDamage() {
+		n.cfg.Auditor.Inspect(ctx, f.Nodes[0])
+	}
+	n.log.Record(history.Event{Op: history.Repaired, Start: n.log.Now(), Key: f.Target()}, nil)
+	return nil
+}
+
+// An injected fault is one that is in force. It is recorded when it is healed.
+type injected struct {
+	nemesis     *Nemesis
+	effect      Effect
+	event       history.Event
+	unconfirmed error
+}
+
+func (n *Nemesis) inject(ctx context.Context, f Fault) (*injected, error) {
+	var began time.Duration
+	effect, err := exclusively(n, func() (Effect, error) {
+		began = n.log.Now()
+		if f.Kind.onCalls() {
+			return n.cfg.Operator.Misdeliver(f.Kind == RepeatedCalls), nil
+		}
+		return n.cluster.Inject(ctx, f)
+	})
+	if err != nil {
+		return nil, err
+	}
+	e := n.begin(f.Kind, f.Target())
+	e.Start, e.Bookies = began, f.bookies()
+	return &injected{n, effect, e, errors.New("it was given up")}, nil
+}
+
+func (i *injected) confirm(ctx context.Context) {
+	n := i.nemesis
+	i.unconfirmed = history.Retry(ctx, n.cfg.Patience, func(ctx context.Context) (err error) {
+		i.event.Note, err = exclusively(n, func() (string, error) { return i.effect.Confirm(ctx) })
 		return err
 	})
-	e.Confirmed = n.log.Now()
-	backoff.Sleep(ctx, due-n.log.Now())
-	if m.Kind == Wipe && m.Nodes[0].Role == Metastore {
-		err = n.forget(ctx, m.Nodes[0])
-	}
-	if err == nil {
-		err = n.do(func() error { return effect.Heal(ctx) })
-	}
-	n.end(e, unconfirmed)
-	if err != nil || !m.Kind.onDisk() {
-		return err
-	}
-	if err := n.awaitRepair(ctx, m.Kind, m.Nodes[0]); err != nil {
-		return err
-	}
-	if m.Kind == FlipBits || m.Kind == Shorten {
-		n.cfg.Auditor.Inspect(ctx, m.Nodes[0])
-	}
-	n.log.Record(history.Event{Op: history.Repaired, Start: n.log.Now(), Key: e.Key}, nil)
-	return nil
+	i.event.Confirmed = n.log.Now()
+}
+
+func (i *injected) heal(ctx context.Context) error {
+	defer i.nemesis.end(i.event, i.unconfirmed)
+	return i.nemesis.do(func() error { return i.effect.Heal(ctx) })
 }
 
 func (n *Nemesis) begin(kind Kind, target string) history.Event {

@@ -1,8 +1,8 @@
 package nemesis
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 
@@ -36,36 +36,38 @@ func (n *Nemesis) scale(ctx context.Context, m move) error {
 	return err
 }
 
-// resize gives the topic some other number of partitions.
-func (n *Nemesis) resize(ctx context.Context, m move) error {
+// resize gives the topic a number of partitions, or for 0 one that the seed chooses and that it does not have. It
+// returns the number.
+func (n *Nemesis) resize(ctx context.Context, seed uint64, to int) (int, error) {
 	e := n.begin(Resize, n.cfg.Topic)
-	var from, to int
+	var from int
 	err := n.await(ctx, n.cfg.Topic+" is resized", func(ctx context.Context) error {
-		if to == 0 {
+		if from == 0 {
 			description, err := n.admin.DescribeTopic(ctx, n.cfg.Topic)
 			if err != nil {
 				return err
 			}
 			from = description.Topic.Partitions
-			to = 1 + (from+int(m.Seed%(maxPartitions-1)))%maxPartitions
+			to = cmp.Or(to, 1+(from+int(seed%(maxPartitions-1)))%maxPartitions)
 		}
 		topic, err := n.admin.ResizeTopic(ctx, n.cfg.Topic, to)
 		e.Note = fmt.Sprintf("from %d partitions to %d", from, topic.Partitions)
 		return err
 	})
 	n.end(e, err)
-	return err
+	return to, err
 }
 
 // awaitRepair waits until another disk may be damaged.
-func (n *Nemesis) awaitRepair(ctx context.Context, kind Kind, node Node) error {
+func (n *Nemesis) awaitRepair(ctx context.Context, f Fault) error {
+	node := f.Nodes[0]
 	repaired := func(ctx context.Context) error { return n.healthy(ctx, node) }
 	switch {
-	case kind == Wipe && node.Role == Bookie:
+	case f.Kind == Wipe && node.Role == Bookie:
 		if err := n.forget(ctx, node); err != nil {
 			return err
 		}
-	case kind == FlipBits || kind == Shorten:
+	case f.leavesDamage():
 		if err := n.awaitScrub(ctx, node); err != nil {
 			return err
 		}
@@ -84,17 +86,22 @@ func (n *Nemesis) awaitRepair(ctx context.Context, kind Kind, node Node) error {
 // awaitScrub waits until a bookie has found all its damage. A pass that is under way
 // may have gone by it, so that takes the end of the next.
 func (n *Nemesis) awaitScrub(ctx context.Context, node Node) error {
+	return n.awaitGrowth(ctx, node.Name+" has scrubbed its disk", node, "quire_bookie_scrubs_total", 2)
+}
+
+// awaitGrowth waits until one of a node's metrics has grown by so much.
+func (n *Nemesis) awaitGrowth(ctx context.Context, what string, node Node, name string, by float64) error {
 	var goal float64
-	return n.await(ctx, node.Name+" has scrubbed its disk", func(ctx context.Context) error {
-		passes, err := n.metric(ctx, node, "quire_bookie_scrubs_total")
+	return n.await(ctx, what, func(ctx context.Context) error {
+		value, err := n.metric(ctx, node, name)
 		if err != nil {
 			return err
 		}
 		if goal == 0 {
-			goal = passes + 2
+			goal = value + by
 		}
-		if passes < goal {
-			return errors.New("the scrub has not finished")
+		if value < goal {
+			return fmt.Errorf("%s is %v, short of %v", name, value, goal)
 		}
 		return nil
 	})

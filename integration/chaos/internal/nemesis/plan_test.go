@@ -14,7 +14,7 @@ func rounds(seed uint64, count int) (all [][]move) {
 	for i, role := range []Role{Metastore, Metastore, Metastore, Bookie, Bookie, Bookie, Broker, Broker} {
 		nodes = append(nodes, Node{Name: fmt.Sprint(role, i), Role: role})
 	}
-	p := newPlanner(seed, nodes, Kinds(), time.Second)
+	p := newPlanner(seed, nodes, Kinds(), Kinds(), time.Second)
 	for range count {
 		all = append(all, p.round())
 	}
@@ -29,7 +29,7 @@ func TestSeedDecidesTheSchedule(t *testing.T) {
 
 func TestEveryKindComesInTheFirstPass(t *testing.T) {
 	for seed := range uint64(50) {
-		first := slices.Concat(rounds(seed, 30)...)[:len(Kinds())+4]
+		first := slices.Concat(rounds(seed, 40)...)[:len(Kinds())+4]
 		for _, kind := range Kinds() {
 			if !slices.ContainsFunc(first, func(m move) bool { return m.Kind == kind }) {
 				t.Fatalf("seed %d has no %s", seed, kind)
@@ -48,9 +48,21 @@ func TestRoundsOverlapButDamageOneDiskAndStopANodeOnce(t *testing.T) {
 				disks++
 			}
 			for _, n := range m.Nodes {
-				if struck[fmt.Sprint(m.Kind, " ", n.Role)] = true; m.Kind.onNetwork() {
-					continue
+				struck[fmt.Sprint(m.Kind, " ", n.Role)] = true
+			}
+			if m.Kind == Restore && len(round) > 1 {
+				t.Fatalf("a restore is not alone: %+v", round)
+			}
+			if m.Kind.onNetwork() || m.Kind == WrongClock {
+				continue
+			}
+			stopped := m.Nodes
+			if m.Kind == OldDisk || m.Kind == TornWrite {
+				if stopped = m.crash.stop.Nodes; !slices.Contains(stopped, m.Nodes[0]) {
+					t.Fatalf("the disk of a running node is changed: %+v", m)
 				}
+			}
+			for _, n := range stopped {
 				if taken[n] || disks > 1 {
 					t.Fatalf("these clash: %+v", round)
 				}
@@ -61,11 +73,16 @@ func TestRoundsOverlapButDamageOneDiskAndStopANodeOnce(t *testing.T) {
 	if !sizes[1] || !sizes[4] {
 		t.Errorf("the rounds have the sizes %v", sizes)
 	}
-	for _, kind := range []Kind{Kill, Restart, Pause, PowerCut, Partition, OneWay, Partial, Loss, Delay, Reset} {
+	for _, kind := range []Kind{Kill, Restart, Pause, PowerCut, Partition, OneWay, Partial, Loss, Delay, Reset, WrongClock} {
 		for _, role := range []Role{Metastore, Bookie, Broker} {
 			if !struck[fmt.Sprint(kind, " ", role)] {
 				t.Errorf("no %s strikes a %s", kind, role)
 			}
+		}
+	}
+	for _, kind := range []Kind{Wipe, OldDisk, TornWrite, SlowSync} {
+		if !struck[fmt.Sprint(kind, " ", Metastore)] || !struck[fmt.Sprint(kind, " ", Bookie)] {
+			t.Errorf("%s does not strike both roles that have disks", kind)
 		}
 	}
 }

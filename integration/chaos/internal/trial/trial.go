@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/quire-mq/quire/integration/chaos/internal/admin"
 	"github.com/quire-mq/quire/integration/chaos/internal/audit"
 	"github.com/quire-mq/quire/integration/chaos/internal/history"
 	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
@@ -52,10 +53,15 @@ func Run(ctx context.Context, cluster nemesis.Cluster, opts Options) (Verdict, e
 func hold(ctx context.Context, cluster nemesis.Cluster, opts Options, log *history.Recorder) (mishap, err error) {
 	auditor := audit.New(cluster, log)
 	defer auditor.Close()
+	operator, err := admin.New(cluster, log)
+	if err != nil {
+		return nil, err
+	}
+	defer operator.Close()
 	foe, err := nemesis.New(cluster, nemesis.Config{
 		Seed: opts.Seed, Duration: opts.Duration, Kinds: opts.Kinds, EachKind: opts.EachKind,
 		Hold: opts.Hold, Patience: opts.Patience, Topic: workload.Topic, Progress: opts.Progress,
-		Durable: durableTopics(), Auditor: auditor,
+		Durable: durableTopics(), Auditor: auditor, Operator: operator,
 	}, log)
 	if err != nil {
 		return nil, err
@@ -74,11 +80,15 @@ func hold(ctx context.Context, cluster nemesis.Cluster, opts Options, log *histo
 		return nil, err
 	}
 	defer load.Close()
+	if err := operator.Start(ctx, opts.Hold/10, opts.Patience); err != nil {
+		return nil, err
+	}
 
 	if mishap = foe.Run(ctx); ctx.Err() != nil {
 		return nil, ctx.Err()
 	}
 	log.Record(history.Event{Op: history.Healed, Start: log.Now()}, nil)
+	operator.Finish(ctx, opts.Patience)
 	load.Finish(ctx)
 	_ = foe.AwaitHealthy(ctx) // The history has the outcome.
 	auditor.Run(ctx, opts.Patience)

@@ -43,6 +43,7 @@ func habits(patience time.Duration) []habit {
 			// It waits out a stall, rather than swamp the cluster that is getting over it.
 			config: client.ProducerConfig{BufferBytes: 256 << 10, BatchBytes: 64 << 10},
 		},
+		{name: "diarist", topic: dailyTopic, timeout: patience, interval: 120 * time.Millisecond, burst: 1, padding: 50},
 		{name: "cheap", topic: bufferedSingle, timeout: patience, interval: 35 * time.Millisecond, burst: 1, padding: 400},
 		{name: "lone", topic: syncedSingle, timeout: patience, interval: 110 * time.Millisecond, burst: 2, padding: 400},
 		{name: "eager", topic: bufferedTriple, timeout: patience, interval: 55 * time.Millisecond, burst: 1, padding: 400},

@@ -17,7 +17,7 @@ const (
 	maxAttempts     = 4
 	workersPerQueue = 3
 
-	deadSuffix   = ".dead"
+	deadSuffix   = history.DeadSuffix
 	letterPrefix = "quire-dead-"
 )
 

@@ -35,6 +35,7 @@ func (w witness) observe(ctx context.Context, m client.Message, err error) (int6
 	switch {
 	case err == nil:
 		e := about(w.event(history.Read), m)
+		e.Stamped = m.AppendTime.Sub(w.log.Began())
 		if strings.HasSuffix(m.Topic, deadSuffix) {
 			e = asLetter(e, m)
 		}

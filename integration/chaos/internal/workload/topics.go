@@ -11,6 +11,8 @@ const Topic = "orders"
 
 const (
 	churnTopic = "churn"
+	// dailyTopic keeps messages for longer than any trial, and for less than any wrong clock is off by.
+	dailyTopic = "daily"
 	// These three are named for their durability and replicas.
 	bufferedSingle = "buffered-1"
 	syncedSingle   = "synced-1"
@@ -31,6 +33,7 @@ func Topics() []client.Topic {
 	topics := []client.Topic{
 		topic(Topic, 3, client.TopicSettings{Partitions: 3}),
 		topic(churnTopic, 3, client.TopicSettings{RetentionBytes: 256 << 10}),
+		topic(dailyTopic, 3, client.TopicSettings{Partitions: 2, Retention: 24 * time.Hour}),
 		topic(bufferedSingle, 1, buffered),
 		topic(syncedSingle, 1, client.TopicSettings{}),
 		topic(bufferedTriple, 3, buffered),

@@ -4,6 +4,7 @@
 // Keyed producers write to a topic with the default settings, which a plain reader,
 // two groups and two queues follow while members and workers come and go. Another producer
 // pushes bulk through a topic that retains little, so that space is reclaimed all the time.
+// One writes to a topic that retains a day, which a wrong clock must not empty.
 // Three more write to topics that may lose messages: buffered, single-copy or both.
 package workload
 
