@@ -77,6 +77,7 @@ func (v Violation) String() string { return fmt.Sprintf("%s (%d): %s", v.Check, 
 // Judge examines the history of a whole trial.
 func Judge(events []history.Event, rules Rules) Result {
 	j := &judge{events: events, rules: rules, writes: make(map[history.ID]*history.Event), excused: make(map[string]int)}
+	j.events = j.withoutUntraceable()
 	j.blows, j.remains, j.restores = j.findBlows(), j.findRemains(), j.findRestores()
 	for w := range j.all(history.Write) {
 		j.writes[w.ID] = w

@@ -3,6 +3,7 @@ package checker
 import (
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/quire-mq/quire/integration/chaos/internal/history"
 )
@@ -134,4 +135,21 @@ func TestWhatMayFollowALoss(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestOldDiskHidesALossOnlyOfASingleCopyWhoseOwnerMayHaveGone(t *testing.T) {
+	old, kill := fault("old-disk", "b1"), fault("kill")
+	old.Key, old.Start, kill.Key = "b1", 1500*time.Millisecond, "broker1"
+	idle, repaired := event{Op: history.Await}, event{Op: history.Repaired}
+	sent, again := write(0, "a", 0, 0), list(write(1, "a", 0, 0), read(final, 1, "a", 0, 0))
+	single := func(events ...event) []event { return on("synced-1", slices.Concat(events, again)...) }
+	reused := []Check{TwoValues}
+	expectVerdicts(t, rules(), []verdictCase{
+		{"sent after the copy", single(idle, sent, read("reader", 0, "a", 0, 0), kill, old, repaired), nil},
+		{"sent before it", single(sent, idle, kill, old, repaired), reused},
+		{"sent after the disk was put back", single(idle, kill, old, repaired, sent), reused},
+		{"no other fault", single(idle, sent, old, repaired), reused},
+		{"another fault after the repair", single(idle, sent, old, repaired, kill), reused},
+		{"three replicas", on("buffered-3", single(idle, sent, kill, old, repaired)...), reused},
+	})
 }

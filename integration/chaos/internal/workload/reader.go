@@ -17,10 +17,12 @@ import (
 type witness struct {
 	log          *history.Recorder
 	actor, group string
+	// topic is set for a plain reader, whose errors concern only that.
+	topic string
 }
 
 func (w witness) event(op history.Op) history.Event {
-	return history.Event{Op: op, Start: w.log.Now(), Actor: w.actor, Group: w.group}
+	return history.Event{Op: op, Start: w.log.Now(), Actor: w.actor, Group: w.group, Topic: w.topic}
 }
 
 // observe records a result of Next. It returns how many offsets that passed, and
@@ -85,7 +87,7 @@ func (w *Workload) newFollower(ctx context.Context, actor string, cfg client.Rea
 	if err != nil {
 		return nil, err
 	}
-	return &follower{witness: witness{log: w.log, actor: actor}, reader: reader}, nil
+	return &follower{witness: witness{log: w.log, actor: actor, topic: cfg.Topics[0]}, reader: reader}, nil
 }
 
 // run returns nil at the end that UntilEnd set.
