@@ -129,6 +129,8 @@ type Server struct {
 	run atomic.Int64
 	// known says that the metastore has recorded the run.
 	known atomic.Bool
+	// reached says that a call meant for this bookie has arrived, so its advertised address leads here.
+	reached atomic.Bool
 	// duplicate is set while the start waits to learn whether another process has this id.
 	duplicate atomic.Pointer[error]
 
@@ -236,9 +238,9 @@ func (s *Server) release() {
 // Addr returns the advertised address.
 func (s *Server) Addr() string { return s.addr }
 
-// Ready returns nil if the bookie has joined its cluster and its disk works, or
-// else why not. One that is out of space is ready: it serves reads, and a restart
-// would not help.
+// Ready returns nil if the bookie has joined its cluster, has been reached at its
+// advertised address and has a disk that works, or else why not. One that is out of
+// space is ready: it serves reads, and a restart would not help.
 func (s *Server) Ready() error {
 	select {
 	case <-s.done:
@@ -256,6 +258,9 @@ func (s *Server) Ready() error {
 	}
 	if !s.known.Load() {
 		return fmt.Errorf("%w: %w", errJoining, s.meta.Trouble())
+	}
+	if !s.reached.Load() {
+		return fmt.Errorf("the metastore has not yet reached the bookie at %s, the address that it advertises", s.addr)
 	}
 	return nil
 }

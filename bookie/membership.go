@@ -137,6 +137,10 @@ func (s *Server) heartbeat(ctx context.Context, graveyard *graveyard) error {
 	}
 	// A journal that cannot save the era says so itself, and keeps to it all the same.
 	_ = s.journal.EnterEra(orders.Era)
+	if !orders.Probing {
+		// Either the bookie has been reached, or the leader is of format 1 and will never call.
+		s.reached.Store(true)
+	}
 	s.known.Store(true)
 	// A metastore of an earlier era does not know what has been written since. It may
 	// be one that has been restored, and needs these heartbeats to choose its next.
@@ -187,6 +191,7 @@ func (s *Server) report(buried []*metaapi.Tombstone) *metaapi.Heartbeat {
 		Buried:    buried,
 		Damaged:   s.journal.Damaged(damagedSample),
 		Era:       s.journal.Era(),
+		Unreached: !s.reached.Load(),
 	}
 }
 

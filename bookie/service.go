@@ -57,6 +57,9 @@ func (s service) admit(bookie string) error {
 	if bookie != s.id {
 		return refuse(bookieapi.Code_WRONG_BOOKIE, "%s is bookie %s, not %.64q", s.addr, s.id, bookie)
 	}
+	if !s.reached.Load() {
+		s.reached.Store(true)
+	}
 	if s.run.Load() == 0 {
 		return refusal(errJoining)
 	}
