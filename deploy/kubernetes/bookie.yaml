@@ -25,8 +25,11 @@ apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: bookie
+  # An upgrade applies one role at a time by this label.
+  labels:
+    app.kubernetes.io/component: bookie
 spec:
-  replicas: 3
+  # There is no size here, or an apply would undo kubectl scale and stop bookies undrained.
   serviceName: bookie
   # Nodes start in any order, and one that is not ready must not hold up the rest.
   podManagementPolicy: Parallel

@@ -23,8 +23,11 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: broker
+  # An upgrade applies one role at a time by this label.
+  labels:
+    app.kubernetes.io/component: broker
 spec:
-  replicas: 2
+  # There is no size here, or an apply would undo kubectl scale.
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:

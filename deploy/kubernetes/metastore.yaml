@@ -25,6 +25,9 @@ apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   name: metastore
+  # An upgrade applies one role at a time by this label.
+  labels:
+    app.kubernetes.io/component: metastore
 spec:
   replicas: 3
   serviceName: metastore

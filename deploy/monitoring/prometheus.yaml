@@ -1,7 +1,10 @@
 # An example of Prometheus's configuration, for one cluster.
 #
-# List every node's --http address. Put ca.crt and monitor/ from `quire security
-# init` in tls/, beside this file: that certificate opens /metrics and nothing else.
+# The targets are the nodes that `make up` starts, as a container on the network
+# quire_default sees them. For another cluster, list every node's --http address.
+#
+# Put ca.crt and monitor/ from `quire security init` in tls/, beside this file,
+# where Prometheus's user can read them. That certificate opens /metrics and nothing else.
 # For a cluster without TLS, leave out `scheme` and `tls_config`.
 
 global:
@@ -21,4 +24,4 @@ scrape_configs:
       # Every node's certificate has this name, whatever its address.
       server_name: quire-node
     static_configs:
-      - targets: [metastore-1:7682, bookie-1:7681, broker-1:7680]
+      - targets: [metastore-1:7680, metastore-2:7680, metastore-3:7680, bookie-1:7680, bookie-2:7680, bookie-3:7680, broker-1:7680, broker-2:7680]
