@@ -62,6 +62,7 @@ func (h *Handler) DescribeTopic(ctx context.Context, name string) (*brokerapi.To
 
 	description := &brokerapi.TopicDescription{Topic: publicTopic(topic)}
 	h.Mirror.View(func(s *meta.State) {
+		description.Holds = h.holdsOf(s, topic.ID)
 		description.Unwritable = unwritable(s.Shortage(topic.Quorum), offsets[:topic.Partitions])
 		for i, o := range offsets {
 			d := &brokerapi.PartitionDescription{ID: int32(i), StartOffset: o.StartOffset, EndOffset: o.EndOffset, Error: o.Error}

@@ -39,6 +39,7 @@ type Handler struct {
 	DefaultReplicas int32
 
 	producers producerIDs
+	holdsText holdsText
 }
 
 var _ brokerapi.Broker = (*Handler)(nil)

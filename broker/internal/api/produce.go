@@ -60,7 +60,8 @@ func (h *Handler) produce(ctx context.Context, request *brokerapi.ProduceRequest
 
 	for i, w := range writes {
 		if w != nil {
-			receipts[i].Offset, receipts[i].Error = w.Wait(ctx)
+			offset, err := w.Wait(ctx)
+			receipts[i].Offset, receipts[i].Error = offset, h.withHolds(err)
 		}
 	}
 	forwards.Wait()
@@ -81,7 +82,7 @@ func (l *locator) submit(ctx context.Context, t target, b *brokerapi.PartitionBa
 			return nil, errNeverIssued(id)
 		}
 	}
-	return t.local.Submit(ctx, batch, b.Layout, acks)
+	return t.local.Submit(ctx, batch, b.Layout, b.ReadTo, acks)
 }
 
 func batchFault(err error) *fault.Error {

@@ -26,6 +26,8 @@ type Write struct {
 	acks      brokerapi.Acks
 	layout    int32
 	batch     dedup.Batch
+	// readTo is nil unless the write is conditional.
+	readTo *int64
 	// entry is nil for a write that only confirms ownership.
 	entry entry.Entry
 	cost  int64
@@ -46,14 +48,18 @@ type outcome struct {
 }
 
 // Submit queues a copy of a valid batch, behind those submitted before. It waits
-// while the broker has too much unacknowledged. A layout of 0 matches any.
-func (p *Partition) Submit(ctx context.Context, batch record.Batch, layout int32, acks brokerapi.Acks) (*Write, *fault.Error) {
+// while the broker has too much unacknowledged. A layout of 0 matches any. With readTo,
+// the batch is refused if another that had one may be stored at that offset or later.
+func (p *Partition) Submit(
+	ctx context.Context, batch record.Batch, layout int32, readTo *int64, acks brokerapi.Acks,
+) (*Write, *fault.Error) {
 	w := &Write{
 		host:      p.host,
 		submitted: time.Now(),
 		acks:      acks,
 		layout:    layout,
 		batch:     dedup.Describe(batch),
+		readTo:    readTo,
 		cost:      int64(len(batch) + writeOverhead),
 		done:      make(chan struct{}),
 	}

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/dedup"
+	"github.com/quire-mq/quire/broker/internal/entry"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 )
@@ -42,9 +43,24 @@ type owner struct {
 type position struct {
 	offset    int64
 	producers *dedup.Table
+	// conditionalEnd is an offset that every conditional batch is below. The ledgers do not say
+	// which batches those were, so a new owner begins with the partition's end.
+	conditionalEnd int64
 }
 
-func (p position) clone() position { return position{p.offset, p.producers.Clone()} }
+func (p position) clone() position {
+	p.producers = p.producers.Clone()
+	return p
+}
+
+// add moves a position past a write, whose entry has the given header.
+func (p *position) add(w *Write, header entry.Header) {
+	p.producers.Record(w.batch, header.Offset, header.Time)
+	p.offset = header.End()
+	if w.readTo != nil {
+		p.conditionalEnd = p.offset
+	}
+}
 
 // serve is the life of an owner. It returns why that ended.
 func serve(ctx, tenure context.Context, p *Partition) error {
@@ -67,6 +83,7 @@ func (o *owner) writeChain(ctx context.Context) error {
 	if o.removed {
 		return o.turnAway()
 	}
+	o.stored.conditionalEnd = o.stored.offset
 	var next *metaapi.Ledger
 	for pause := (backoff.Backoff{}); o.tenure.Err() == nil; {
 		var err error

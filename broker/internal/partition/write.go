@@ -122,6 +122,10 @@ func (o *owner) admit(l *openLedger) {
 			w.fail(o.wrongLayout(w))
 		case verdict.Kind != dedup.Fresh:
 			o.vouch(l, flight{write: w, refusal: o.refusal(w.batch, verdict)})
+		case w.readTo != nil && *w.readTo < o.sent.conditionalEnd:
+			// Waiting for the entries in flight lets the writer read what it has missed.
+			o.vouch(l, flight{write: w, refusal: fault.New(fault.OutOfSequence,
+				"%s may have another conditional batch at offset %d or later", o.name, *w.readTo)})
 		default:
 			o.store(l, w)
 		}
@@ -154,8 +158,7 @@ func (o *owner) store(l *openLedger, w *Write) {
 	w.exposed = true
 	o.tick()
 	header := o.send(l, entry.Batch, w.batch.Count, w.entry, w)
-	o.sent.producers.Record(w.batch, header.Offset, header.Time)
-	o.sent.offset = header.End()
+	o.sent.add(w, header)
 	if w.acks == brokerapi.Acks_NONE {
 		w.answer(outcome{offset: -1})
 	}
@@ -240,8 +243,7 @@ func (o *owner) land(l *openLedger, f flight) {
 		o.stored.producers.Expire(f.header.Time)
 		return
 	}
-	o.stored.producers.Record(f.write.batch, f.header.Offset, f.header.Time)
-	o.stored.offset = f.header.End()
+	o.stored.add(f.write, f.header)
 	batch := &brokerapi.StoredBatch{Batch: f.write.entry.Payload(), AppendTime: f.header.Time, Layout: l.Layout}
 	o.host.Cache.Put(cache.Key{Ledger: l.ID, Offset: f.header.Offset}, cache.Item{Batch: batch, Entry: f.length - 1})
 	o.traffic.storedMessages.Add(int64(f.header.Count))

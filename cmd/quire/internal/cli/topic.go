@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
 	"github.com/quire-mq/quire/client"
@@ -90,6 +91,10 @@ func newTopicDescribe() *cobra.Command {
 			return c.suggestCreate(ctx, err, args[0])
 		}
 		d := topicDescription{topicSummary: summarize(found.Topic), Unwritable: found.Unwritable}
+		d.Holds = make([]retentionHold, len(found.Holds))
+		for i, hold := range found.Holds {
+			d.Holds[i] = retentionHold(hold)
+		}
 		for _, p := range found.Partitions {
 			partition := partitionDescription{ID: p.ID, Owner: p.Owner, Start: p.Start, End: p.End, Bookies: orEmpty(p.Bookies), Removed: p.Removed}
 			partition.Gaps = make([]gapDescription, len(p.Gaps))
@@ -110,6 +115,12 @@ type topicDescription struct {
 	topicSummary
 	Unwritable string                 `json:"unwritable"`
 	Partitions []partitionDescription `json:"partitions"`
+	Holds      []retentionHold        `json:"holds"`
+}
+
+type retentionHold struct {
+	Queue string `json:"queue"`
+	Bytes int64  `json:"bytes"`
 }
 
 type partitionDescription struct {
@@ -154,6 +165,10 @@ func (d topicDescription) text(p *page) {
 		for _, g := range part.Gaps {
 			p.linef("%s", g.text)
 		}
+	}
+	for _, hold := range d.Holds {
+		p.linef("queue %s keeps %s past the topic's retention, until it is worked on or deleted",
+			hold.Queue, humanize.IBytes(uint64(hold.Bytes)))
 	}
 }
 
