@@ -76,7 +76,7 @@ func (r *Recovery) Recover(ctx context.Context, ledger *metaapi.Ledger, limit in
 }
 
 // decide returns the verdict on some answers, or says which members it waits for. It goes on
-// without those that stay down only if the others are enough and none knows of a loss.
+// without those that stay down or read-only, but only if enough of the others know of no loss.
 func (r *Recovery) decide(ledger *metaapi.Ledger, answers []quorum.Answer) (quorum.Verdict, error) {
 	if verdict, decided := quorum.Decide(answers, int(ledger.Quorum)); decided {
 		return verdict, nil
@@ -90,7 +90,7 @@ func (r *Recovery) decide(ledger *metaapi.Ledger, answers []quorum.Answer) (quor
 				continue
 			}
 			awaited = append(awaited, fmt.Sprintf("%s at %s", n.ID, n.Address))
-			if !n.Live && answer.Kind == quorum.Silent {
+			if (!n.Live || n.ReadOnly != "") && answer.Kind == quorum.Silent {
 				answers[i].Kind = quorum.Overdue
 			}
 		}

@@ -145,6 +145,22 @@ func TestRecoveryNeverGoesOnWithoutAHolderThatItKnowsItNeeds(t *testing.T) {
 	}
 }
 
+func TestRecoveryAfterACrashGoesOnWithoutALiveBookieWhoseDiskHasFailed(t *testing.T) {
+	settings := cheap
+	settings.Replicas = 3
+	f := start(t, config{Broker: impatient}, settings)
+	owner, crashed, failing := f.owner(), f.Bookies[0], f.Bookies[1]
+	f.quiesce(f.Bookies...)
+	f.wantOffset(<-f.submit(owner, brokerapi.Acks_ALL, batch(0, 0, "a")), 0)
+	f.Kill(owner, crashed)
+	// It cannot sync the buffered entry, so it answers no fence.
+	failing.Disk.Inject(disktest.Nth(1, syscall.EIO, disktest.Sync))
+	crashed.Start().AwaitReady()
+	owner.Start().AwaitReady()
+	after := f.store(owner, batch(0, 0, "after"))
+	f.wantReading("0:a", fmt.Sprint("lost 1-", after), fmt.Sprint(after, ":after"))
+}
+
 func TestRecoveryAfterAPowerCutDoesNotWaitForADiskThatWasReplaced(t *testing.T) {
 	b := startBlackout(t, config{})
 	b.bad.Wipe()
@@ -228,6 +244,19 @@ func TestLedgersThatAnOlderDiskBringsBackAreDeletedAgain(t *testing.T) {
 	f.Until("the ledger is deleted again", deleted)
 }
 
+// wantRefused waits until a bookie has stopped for a reason, and fails if it joins.
+func (f fixture) wantRefused(b *node, reason string) {
+	f.t.Helper()
+	f.Until(b.Name+" is refused", func() bool {
+		err := b.Ready()
+		if err == nil {
+			f.t.Fatalf("%s has joined", b.Name)
+		}
+		return strings.Contains(err.Error(), reason)
+	})
+	wantErrorText(f.t, b.AwaitExit(), reason)
+}
+
 func TestCopyOfALiveBookiesDirectoryIsRefused(t *testing.T) {
 	t.Parallel()
 	for name, since := range map[string]func(*node){
@@ -244,22 +273,17 @@ func TestCopyOfALiveBookiesDirectoryIsRefused(t *testing.T) {
 
 			second := f.NewBookie()
 			second.PutBack(old)
-			second.Start()
-			f.Await("the copy is refused", func() error {
-				err := second.Ready()
-				if err == nil {
-					t.Fatal("the copy has joined")
-				}
-				if strings.Contains(err.Error(), "already running") {
-					return nil
-				}
-				return err
-			})
-			wantErrorText(t, second.AwaitExit(), "already running at "+live.Addr())
+			f.wantRefused(second.Start(), "already running at "+live.Addr())
 			if record := live.Record(); record.Run != run || live.Ready() != nil {
 				t.Fatalf("the live bookie is recorded as %v, and says %v", record, live.Ready())
 			}
 			f.wantValues("a")
+
+			// A supervisor that keeps starting the copy must not have it join while the bookie restarts.
+			live.Stop()
+			f.wantRefused(second.Start(), "remove its file duplicate")
+			f.succeed(second.Disk.Mount().Remove(second.Dir + "/duplicate"))
+			second.Start().AwaitReady()
 		})
 	}
 }

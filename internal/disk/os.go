@@ -83,7 +83,7 @@ func (OS) SyncDir(dir string) error {
 func (OS) Free(dir string) (int64, error) {
 	var stat unix.Statfs_t
 	err := unix.Statfs(dir, &stat)
-	return int64(stat.Bavail * uint64(stat.Bsize)), err
+	return freeBytes(&stat), err
 }
 
 type osFile struct{ *os.File }

@@ -16,6 +16,10 @@ func (OS) Boot() string {
 	return strings.TrimSpace(string(id))
 }
 
+// freeBytes counts in Frsize, as Linux does. Bsize is the best size for a transfer, which
+// on virtiofs is 256 times as large. The kernel fills in Frsize where a file system does not.
+func freeBytes(stat *unix.Statfs_t) int64 { return int64(stat.Bavail * uint64(stat.Frsize)) }
+
 func (f osFile) Allocate(size int64) error {
 	err := f.syscall("fallocate", func(fd int) error { return unix.Fallocate(fd, 0, 0, size) })
 	if errors.Is(err, unix.EOPNOTSUPP) {

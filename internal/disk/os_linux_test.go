@@ -5,7 +5,16 @@ import (
 	"math/rand/v2"
 	"path/filepath"
 	"testing"
+
+	"golang.org/x/sys/unix"
 )
+
+func TestFreeSpaceIsCountedInFragments(t *testing.T) {
+	virtiofs := unix.Statfs_t{Bsize: 1 << 20, Frsize: 4096, Bavail: 1000}
+	if got := freeBytes(&virtiofs); got != 4096*1000 {
+		t.Fatalf("1,000 fragments of 4 KiB are %d bytes", got)
+	}
+}
 
 func TestPassingTheCacheByChangesNoBytes(t *testing.T) {
 	file, err := OS{}.Create(filepath.Join(t.TempDir(), "file"))

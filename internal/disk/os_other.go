@@ -10,6 +10,8 @@ func (OS) Boot() string {
 	return id
 }
 
+func freeBytes(stat *unix.Statfs_t) int64 { return int64(stat.Bavail * uint64(stat.Bsize)) }
+
 func (f osFile) Allocate(size int64) error { return f.Truncate(size) }
 
 func (osFile) WriteBack(int64, int64) {}
