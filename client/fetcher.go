@@ -33,9 +33,12 @@ type fetcher struct {
 	polls []*poll
 	idle  []*source
 
-	head     head
-	ready    []chunk
+	head head
+	// ready holds the sources that have chunks, in the order of their turns.
+	ready    []*source
 	buffered int
+	// toppedUp is when sources that had nothing were last fetched although the buffer was full.
+	toppedUp time.Time
 
 	// clock leaves out the caller's long absences, when nothing is retried and
 	// so nothing should time out. It was last advanced at lastStep.
@@ -60,6 +63,8 @@ type source struct {
 	// poll is the one whose answer counts.
 	poll *poll
 	idle bool
+	// chunks holds what has been fetched and has yet to reach the head.
+	chunks []chunk
 
 	// owedSince is when, by the fetcher's clock, a good answer fell due; zero
 	// if none has been asked for.
@@ -105,13 +110,28 @@ func (f *fetcher) wait(ctx, life context.Context) error {
 	return nil
 }
 
-// dequeue takes the first chunk that is ready, unless it is a fault.
+// enqueue adds a chunk behind its source's others.
+func (f *fetcher) enqueue(c chunk) {
+	s := c.source
+	if len(s.chunks) == 0 {
+		f.ready = append(f.ready, s)
+	}
+	s.chunks = append(s.chunks, c)
+	f.buffered += len(c.batch)
+}
+
+// dequeue takes one chunk of the source whose turn it is, unless that is a fault.
 func (f *fetcher) dequeue() (chunk, error) {
-	c := f.ready[0]
+	s := f.ready[0]
+	c := s.chunks[0]
 	if c.fault != nil {
 		return chunk{}, c.fault
 	}
-	f.ready[0], f.ready = chunk{}, f.ready[1:]
+	s.chunks[0], s.chunks = chunk{}, s.chunks[1:]
+	f.ready = f.ready[1:]
+	if len(s.chunks) > 0 {
+		f.ready = append(f.ready, s)
+	}
 	wasFull := f.full()
 	if f.buffered -= len(c.batch); wasFull && !f.full() {
 		f.due = time.Time{}
@@ -119,8 +139,8 @@ func (f *fetcher) dequeue() (chunk, error) {
 	return c, nil
 }
 
-// full says that no more should be asked for. The other half of the limit is
-// for what is on its way.
+// full says that no more should be asked for a source that has chunks. The other
+// half of the limit is for what is on its way, and for the sources that have none.
 func (f *fetcher) full() bool { return f.buffered > f.limit/2 }
 
 // step takes in answers and starts the fetches that are due. It returns an error
@@ -242,7 +262,7 @@ func (f *fetcher) seek(s *source, offset int64) {
 // halt stops a source at once, with a fault in place of what it had fetched.
 func (f *fetcher) halt(s *source, fault error) {
 	f.discard(s)
-	f.ready = slices.Insert(f.ready, 0, chunk{source: s, fault: fault})
+	s.chunks, f.ready = []chunk{{source: s, fault: fault}}, slices.Insert(f.ready, 0, s)
 }
 
 // discard forgets a source's chunks and stops fetching for it.
@@ -250,12 +270,12 @@ func (f *fetcher) discard(s *source) {
 	if f.head.source == s {
 		f.head.reset()
 	}
-	f.ready = slices.DeleteFunc(f.ready, func(c chunk) bool {
-		if c.source == s {
-			f.buffered -= len(c.batch)
-		}
-		return c.source == s
-	})
+	for _, c := range s.chunks {
+		f.buffered -= len(c.batch)
+	}
+	if len(s.chunks) > 0 {
+		s.chunks, f.ready = nil, slices.DeleteFunc(f.ready, func(other *source) bool { return other == s })
+	}
 	if s.idle {
 		f.idle = slices.DeleteFunc(f.idle, func(other *source) bool { return other == s })
 	}

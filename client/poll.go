@@ -75,13 +75,22 @@ func (f *fetcher) checkPolls(now time.Time) {
 
 // startPolls fetches for the idle sources, in one call for each key.
 func (f *fetcher) startPolls(now time.Time) {
-	if f.full() {
-		return
+	room, full := f.limit/2, f.full()
+	if full {
+		// A source with nothing buffered must not wait until the others' backlog is handled.
+		// Such fetches are small and few, so that a backlog is still fetched in bulk.
+		if f.buffered > f.limit || now.Sub(f.toppedUp) < tick {
+			return
+		}
+		room, f.toppedUp = (f.limit-f.buffered)/4, now
 	}
 	groups := make(map[pollKey][]*source)
 	f.idle = slices.DeleteFunc(f.idle, func(s *source) bool {
+		if full && len(s.chunks) > 0 {
+			return false
+		}
 		if s.router.gone != nil {
-			f.ready = append(f.ready, chunk{source: s, fault: s.router.gone})
+			f.enqueue(chunk{source: s, fault: s.router.gone})
 		} else if via, ok := f.steer(s, now); ok {
 			key := pollKey{via, s.cause != nil}
 			groups[key] = append(groups[key], s)
@@ -102,7 +111,7 @@ func (f *fetcher) startPolls(now time.Time) {
 		}
 		return true
 	})
-	share := f.limit / 2 / max(len(f.polls)+len(groups), 1)
+	share := room / max(len(f.polls)+len(groups), 1)
 	for key, sources := range groups {
 		for sources := range slices.Chunk(sources, pollSources) {
 			f.start(&poll{pollKey: key, sources: sources, sent: now, wait: pollWait}, min(max(share, 1), limits.FetchBytes))
@@ -224,7 +233,7 @@ func (f *fetcher) failed(s *source, via path, err error, now time.Time) {
 // stop ends a source with a fault, after what it has fetched.
 func (f *fetcher) stop(s *source, fault error) {
 	s.poll = nil
-	f.ready = append(f.ready, chunk{source: s, fault: fault})
+	f.enqueue(chunk{source: s, fault: fault})
 }
 
 // accept queues what was fetched for a source. No checksum covers a base offset,
@@ -241,7 +250,8 @@ func (f *fetcher) accept(s *source, fetched *brokerapi.Fetched) error {
 		case brokerapi.GapReason_RESTORED:
 			gap.Reason = GapRestored
 		}
-		f.ready, s.offset = append(f.ready, chunk{source: s, gap: gap}), gap.Next
+		f.enqueue(chunk{source: s, gap: gap})
+		s.offset = gap.Next
 		return nil
 	}
 	for _, stored := range fetched.Batches {
@@ -255,8 +265,7 @@ func (f *fetcher) accept(s *source, fetched *brokerapi.Fetched) error {
 		if len(b) < record.HeaderSize || b.BaseOffset() > s.offset || b.BaseOffset()+int64(b.Count()) <= s.offset {
 			return s.faultAt(ErrCorrupt, s.offset, "the broker sent a batch that does not hold it")
 		}
-		f.ready = append(f.ready, chunk{source: s, batch: b, from: s.offset, appendTime: stored.AppendTime})
-		f.buffered += len(b)
+		f.enqueue(chunk{source: s, batch: b, from: s.offset, appendTime: stored.AppendTime})
 		s.offset = b.BaseOffset() + int64(b.Count())
 	}
 	return nil

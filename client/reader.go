@@ -35,8 +35,8 @@ type ReaderConfig struct {
 
 // A Reader reads chosen partitions. It keeps no cursor in the cluster.
 //
-// Each partition's messages come in order of offset, and partitions take turns.
-// Only Close may be called while another of its methods is running.
+// Each partition's messages come in order of offset, and partitions take turns,
+// a batch at a time. Only Close may be called while another of its methods is running.
 type Reader struct {
 	client  *Client
 	life    context.Context
