@@ -37,8 +37,8 @@ type fetcher struct {
 	// ready holds the sources that have chunks, in the order of their turns.
 	ready    []*source
 	buffered int
-	// toppedUp is when sources that had nothing were last fetched although the buffer was full.
-	toppedUp time.Time
+	// lastRound is when idle sources last had the chance to be fetched.
+	lastRound time.Time
 
 	// clock leaves out the caller's long absences, when nothing is retried and
 	// so nothing should time out. It was last advanced at lastStep.

@@ -1,6 +1,7 @@
 package client
 
 import (
+	"fmt"
 	"iter"
 	"slices"
 	"time"
@@ -79,11 +80,12 @@ func (f *fetcher) startPolls(now time.Time) {
 	if full {
 		// A source with nothing buffered must not wait until the others' backlog is handled.
 		// Such fetches are small and few, so that a backlog is still fetched in bulk.
-		if f.buffered > f.limit || now.Sub(f.toppedUp) < tick {
+		if f.buffered > f.limit || now.Sub(f.lastRound) < tick {
 			return
 		}
-		room, f.toppedUp = (f.limit-f.buffered)/4, now
+		room = (f.limit - f.buffered) / 4
 	}
+	f.lastRound = now
 	groups := make(map[pollKey][]*source)
 	f.idle = slices.DeleteFunc(f.idle, func(s *source) bool {
 		if full && len(s.chunks) > 0 {
@@ -91,6 +93,10 @@ func (f *fetcher) startPolls(now time.Time) {
 		}
 		if s.router.gone != nil {
 			f.enqueue(chunk{source: s, fault: s.router.gone})
+		} else if s.claim == nil && s.partition >= s.router.width {
+			if f.awaitPartition(s, now); s.offset < s.end {
+				return false
+			}
 		} else if via, ok := f.steer(s, now); ok {
 			key := pollKey{via, s.cause != nil}
 			groups[key] = append(groups[key], s)
@@ -119,10 +125,26 @@ func (f *fetcher) startPolls(now time.Time) {
 	}
 }
 
+// awaitPartition is for a reader's partition that a restore has undone. What it held is a
+// gap, up to the offset at which it will begin if a resize adds it again.
+func (f *fetcher) awaitPartition(s *source, now time.Time) {
+	name := s.router.topic.Name
+	if next := min(s.router.era<<limits.EraShift, s.end); s.offset < next {
+		gap := &Gap{Topic: name, Partition: s.partition, First: s.offset, Next: next, Reason: GapRestored}
+		f.enqueue(chunk{source: s, gap: gap})
+		s.offset = next
+	}
+	s.recovered()
+	if f.watch == nil && s.offset < s.end {
+		f.reroute(now, lookout)
+		f.notices.waiting(now, fmt.Errorf("topic %q has had no partition %d since it was restored", name, s.partition))
+	}
+}
+
 // steer returns an idle source's path, if it may be fetched now.
 func (f *fetcher) steer(s *source, now time.Time) (path, bool) {
-	if s.partition >= len(s.router.owners) {
-		// A grant can tell of a new partition before a route does.
+	if s.partition >= s.router.width {
+		// A grant can tell of a new partition before a route does, or outlast one that a restore has undone.
 		s.router.doubt()
 		return path{}, false
 	}
@@ -212,7 +234,7 @@ func (f *fetcher) succeeded(s *source, via path, now time.Time) {
 }
 
 func (f *fetcher) failed(s *source, via path, err error, now time.Time) {
-	if hopeless(err) {
+	if s.router.hopeless(s.partition, err) {
 		f.stop(s, public(err))
 		return
 	}

@@ -120,7 +120,7 @@ type Producer struct {
 	client *Client
 	buffer *buffer
 	// learn passes a route to the sender.
-	learn   func(*brokerapi.Route)
+	learn   func(*brokerapi.Route) <-chan struct{}
 	life    context.Context
 	stop    context.CancelFunc
 	stopped chan struct{}
@@ -149,12 +149,12 @@ func (c *Client) NewProducer(ctx context.Context, topic string, cfg ProducerConf
 	p := &Producer{
 		client:  c,
 		buffer:  newBuffer(cfg, router.topic),
-		learn:   func(route *brokerapi.Route) { router.events.post(func() { router.merge(route) }) },
 		life:    life,
 		stop:    stop,
 		stopped: make(chan struct{}),
 	}
 	s := newSender(c, cfg, router, p.buffer, id, probeID)
+	p.learn = s.learn
 	if !c.tasks.start(func() { defer close(p.stopped); s.run(life) }) {
 		return nil, ErrClosed
 	}

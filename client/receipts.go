@@ -35,7 +35,7 @@ func (s *sender) answered(r *request, err error) {
 			s.failed(p, r.via, receipts[i].Error, now)
 		default:
 			p.lane.window.Ack(p.attempt, receipts[i].Offset)
-			p.lane.progress = now
+			p.lane.progress, s.acknowledged = now, true
 			s.health.Worked(p.lane.partition, r.sent, now)
 			s.router.report(&p.lane.course, r.via, nil, now)
 		}
@@ -52,7 +52,7 @@ func (s *sender) failed(p part, via path, err error, now time.Time) {
 	case refusedWith(err, brokerapi.ErrorCode_OVER_RATE):
 		// The partition is not in trouble, and the wait does not count towards the timeout.
 		l.cause, l.retryAt, l.progress = nil, now.Add(stall), now.Add(stall)
-	case hopeless(err):
+	case s.router.hopeless(l.partition, err):
 		s.router.doubt() // the topic's size limit may have been lowered
 		s.giveUp(l, f.Err)
 	case s.client.brokers.mismatched(err):

@@ -2,7 +2,6 @@ package client
 
 import (
 	"cmp"
-	"context"
 	"slices"
 	"time"
 
@@ -122,19 +121,6 @@ func (b *buffer) repack(old []*batch, place func(*unpacked) (partition int, err 
 	}
 	b.sealAll()
 	return failed
-}
-
-// awaitLayout waits until messages are routed by the given layout or a later one.
-func (b *buffer) awaitLayout(ctx context.Context, layout int32) error {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	for b.refusal == nil && b.topic.Load().layout < layout {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		b.awaitChange(ctx)
-	}
-	return b.refusal
 }
 
 // refused returns why messages are turned away, or nil if they are not.

@@ -20,14 +20,21 @@ import (
 //     layout, however many have come meanwhile.
 //
 // So whatever a key has stored by one layout was accepted before all that it
-// stores by a later one.
+// stores by a later one. A restore that undoes a resize is followed in the same way.
 
 // resizing reports whether the sender is settling the batches of an old layout.
-func (s *sender) resizing() bool { return s.router.topic.layout != s.out.topic.layout }
+func (s *sender) resizing() bool {
+	// At cluster format 1, a resize after a restore may give a layout's number a second meaning.
+	return s.router.topic.layout != s.out.topic.layout || s.router.topic.Partitions != s.out.topic.Partitions
+}
 
 // recall gives a lane's batches back to the buffer if none can be stored, and
 // reports whether the lane is then empty.
 func (s *sender) recall(l *lane) bool {
+	if s.router.topic.layout <= s.out.topic.layout || l.partition >= s.router.width {
+		// A restore has undone the layout, and serves none of its ledgers.
+		l.window.Void()
+	}
 	if recalled := l.window.Recall(); len(recalled) > 0 {
 		s.buffer.takeBack(l.partition, recalled)
 	}
@@ -47,14 +54,36 @@ func (s *sender) followTopic() {
 		s.buffer.topic.Store(new(s.router.topic))
 	case len(s.active) == 0:
 		s.changeLayout(s.router.topic)
+	default:
+		return
 	}
+	for _, waiter := range s.caughtUp {
+		close(waiter)
+	}
+	s.era, s.caughtUp = s.router.era, nil
+}
+
+// learn gives the sender a route, from any goroutine. The channel that it returns is closed
+// once messages are routed by that route or a newer one.
+func (s *sender) learn(route *brokerapi.Route) <-chan struct{} {
+	caughtUp := make(chan struct{})
+	s.events.post(func() {
+		s.router.merge(route)
+		s.caughtUp = append(s.caughtUp, caughtUp)
+	})
+	return caughtUp
 }
 
 func (s *sender) changeLayout(topic Topic) {
 	// A removed partition may forget its producers once it is emptied, and a
 	// sequence carried on from before would then look like loss. Any partition may have
 	// been removed by a layout that this producer never saw.
-	skipped := topic.layout > s.out.topic.layout+1
+	restored := s.router.era != s.era
+	skipped := restored || topic.layout > s.out.topic.layout+1
+	if restored && s.acknowledged {
+		s.buffer.noteLoss(errorf(ErrLost, "a restore of topic %q may have lost acknowledged messages", topic.Name))
+	}
+	s.acknowledged = false
 	for _, l := range s.lanes {
 		if l != nil && (skipped || l.partition >= topic.Partitions) {
 			l.window.Restart()
@@ -112,6 +141,12 @@ func (p *Producer) lookAgain(ctx context.Context) (Topic, error) {
 	if err := checkRoute(topic, route); err != nil {
 		return Topic{}, err
 	}
-	p.learn(route)
-	return topic, p.buffer.awaitLayout(ctx, topic.layout)
+	select {
+	case <-p.learn(route):
+		return topic, p.buffer.refused()
+	case <-p.life.Done():
+		return Topic{}, errProducerClosed()
+	case <-ctx.Done():
+		return Topic{}, ctx.Err()
+	}
 }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/limits"
 )
 
 const (
@@ -27,10 +28,13 @@ const (
 type router struct {
 	client *Client
 	events *mailbox[func()]
-	// topic follows resizes, and its layout never goes back.
+	// topic follows resizes. Its layout goes back only when era rises, at a restore.
 	topic Topic
+	era   int64
 	// owners is indexed by partition, includes those removed, and never shrinks.
 	owners []*brokerapi.Owner
+	// width is how many of those the topic has. A restore has undone the rest.
+	width int
 	// gone is set once the topic has been deleted, or the token revoked.
 	gone error
 	// paced says that the client's token has a rate for producing.
@@ -89,6 +93,7 @@ func (c *Client) newRouter(ctx context.Context, topic string, events *mailbox[fu
 	if err := checkRoute(r.topic, route); err != nil {
 		return nil, err
 	}
+	r.era, r.width = eraOf(route), len(route.Owners)
 	return r, nil
 }
 
@@ -206,6 +211,17 @@ func (r *router) merge(route *brokerapi.Route) {
 	if checkRoute(topic, route) != nil {
 		return
 	}
+	switch era := eraOf(route); {
+	case era < r.era:
+		return
+	case era > r.era:
+		// Nothing that was learned before a restore holds after it.
+		r.era, r.topic, r.width = era, topic, 0
+		for _, ours := range r.owners {
+			*ours = brokerapi.Owner{}
+		}
+	}
+	r.width = max(r.width, len(route.Owners))
 	current := topic.layout >= r.topic.layout && !route.OutOfTouch
 	if current || topic.layout > r.topic.layout {
 		r.topic = topic
@@ -217,6 +233,17 @@ func (r *router) merge(route *brokerapi.Route) {
 			*ours = *theirs
 		}
 	}
+}
+
+// eraOf returns the era of a route that has been checked. A restore raises every partition's
+// epoch to its era, and no resize takes the first partition away.
+func eraOf(route *brokerapi.Route) int64 { return route.Owners[0].Epoch >> limits.EraShift }
+
+// hopeless reports whether no retry can help a partition's call. A partition that a resize
+// added is unknown to the brokers after a restore to before that, as a route will soon show.
+func (r *router) hopeless(partition int, err error) bool {
+	mayBeUndone := partition >= r.width || partition > 0 && r.topic.layout > 1
+	return hopeless(err) && (!mayBeUndone || !refusedWith(err, brokerapi.ErrorCode_INVALID))
 }
 
 func checkRoute(topic Topic, route *brokerapi.Route) error {

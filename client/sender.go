@@ -40,6 +40,13 @@ type sender struct {
 	id       int64
 	renewing bool
 
+	// era is the router's, as of the last time that it had the layout being sent by.
+	era int64
+	// acknowledged says that a batch of that layout has been.
+	acknowledged bool
+	// caughtUp holds channels to close once the sender has the router's layout.
+	caughtUp []chan<- struct{}
+
 	health     steer.Table
 	risks      riskList
 	probeBatch record.Batch
@@ -79,6 +86,7 @@ func newSender(c *Client, cfg ProducerConfig, router *router, buffer *buffer, id
 		settled: newMailbox[*batch](),
 		lanes:   make([]*lane, router.topic.Partitions),
 		id:      id,
+		era:     router.era,
 
 		health:     steer.Table{Patience: movePatience(cfg)},
 		probeBatch: newProbeBatch(probeID),

@@ -47,6 +47,10 @@ const (
 	// ProducerWindow is how many batches of each producer a partition
 	// remembers, and so how many a producer may have unanswered.
 	ProducerWindow = 8
+	// ProducerIdle is how long a partition remembers a producer that writes nothing to it.
+	ProducerIdle = 6 * time.Hour
+	// EraShift is the position of the era, which rises at each restore, in epochs and offsets.
+	EraShift = 50
 )
 
 // CheckName applies Kafka's rules for topic names. The error calls the name a

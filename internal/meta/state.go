@@ -14,12 +14,13 @@ import (
 	"strings"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
 )
 
 // EraShift is the position of the era in ids, epochs, stamps, versions and
 // offsets. Below it there is room for 35 years of a million messages a second,
 // and the first eight eras stay exact as JSON numbers.
-const EraShift = 50
+const EraShift = limits.EraShift
 
 // Era returns the era of an id, epoch, stamp, version or offset.
 func Era(n int64) int64 { return n >> EraShift }

@@ -212,6 +212,13 @@ func (w *Window[T]) GiveUp(reason error) {
 // Restart has an empty window's later batches go under a new id.
 func (w *Window[T]) Restart() { w.needsID = true }
 
+// Void records that no batch in the window is stored or ever will be, whatever its attempts did.
+func (w *Window[T]) Void() {
+	for _, b := range w.batches {
+		b.never = true
+	}
+}
+
 // Recall empties the window and returns its payloads, oldest first, once it is
 // certain that none of its batches is stored. Until then it returns nothing, and
 // sending must go on. Their sequences are used again, which is safe only for

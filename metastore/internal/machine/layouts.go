@@ -18,7 +18,7 @@ func (d *decision) resize(c *metaapi.Resize) refusal {
 		return refuse(metaapi.Code_STALE_EPOCH, "topic %q has been resized meanwhile", old.Name)
 	}
 	topic := *old
-	topic.Partitions, topic.Width, topic.Layout = c.Partitions, max(old.Width, c.Partitions), old.Layout+1
+	topic.Partitions, topic.Width, topic.Layout = c.Partitions, max(old.Width, c.Partitions), d.nextLayout(old)
 	if refusal := checkTopic(&topic); refusal != nil {
 		return refusal
 	}
@@ -30,6 +30,19 @@ func (d *decision) resize(c *metaapi.Resize) refusal {
 	d.change(metaapi.Change{Topic: &topic})
 	d.addPartitions(&topic, old.Partitions)
 	return nil
+}
+
+// layoutEraShift is the position of the era in a layout. Every era fits in the bits above it.
+const layoutEraShift = 31 - (63 - meta.EraShift)
+
+// nextLayout returns a layout that the topic has never had. A restore may have undone
+// resizes, and a producer that still routes by one of those must be refused.
+func (d *decision) nextLayout(topic *metaapi.Topic) int32 {
+	era := meta.Era(d.state.Cluster().Sequence)
+	if d.state.Format() >= 2 && era > meta.Era(topic.ID) {
+		return max(topic.Layout, int32(era<<layoutEraShift)) + 1
+	}
+	return topic.Layout + 1
 }
 
 func (d *decision) addPartitions(topic *metaapi.Topic, from int32) {

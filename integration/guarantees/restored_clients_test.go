@@ -1,0 +1,180 @@
+package guarantees_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/record"
+)
+
+// An undoneResize is a topic that was backed up with two partitions, and has four until it is restored.
+type undoneResize struct {
+	fixture
+	backupFile string
+}
+
+func startUndoneResize(t *testing.T) undoneResize {
+	t.Helper()
+	f := start(t, config{}, client.TopicSettings{Partitions: 2})
+	must(f.Client().CreateQueue(t.Context(), "jobs", client.QueueSettings{Topic: f.topic.Name}))(t)
+	f.AwaitHealthy()
+	backup := f.backup()
+	must(f.Client().ResizeTopic(t.Context(), f.topic.Name, 4))(t)
+	return undoneResize{f, backup}
+}
+
+func (f undoneResize) undo() {
+	f.Metastores[0].Kill()
+	f.restore(f.Metastores[0], f.backupFile)
+	f.awaitEra(1)
+}
+
+func (f undoneResize) resizeTo(partitions int) {
+	must(f.Client().ResizeTopic(f.t.Context(), f.topic.Name, partitions))(f.t)
+}
+
+// sendKeys sends 16 keys, which reach every partition, and checks that they are routed among so many.
+func (f undoneResize) sendKeys(p *client.Producer, partitions int32) {
+	f.t.Helper()
+	for n := range 16 {
+		key := fmt.Append(nil, 15-n)
+		receipt := must(p.Send(f.t.Context(), client.Message{Key: key}))(f.t)
+		if want := int(record.Partition(key, partitions)); receipt.Partition != want {
+			f.t.Fatalf("key %s went to partition %d, not %d of %d", key, receipt.Partition, want, partitions)
+		}
+	}
+}
+
+func TestProducerFollowsARestoreToBeforeAResize(t *testing.T) {
+	f := startUndoneResize(t)
+	p := must(f.Client().NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)
+	f.sendKeys(p, 4)
+	f.undo()
+	_, err := p.SendTo(t.Context(), 3, client.Message{})
+	wantIs(t, err, client.ErrNotStored, client.ErrInvalid)
+	f.sendKeys(p, 2)
+	f.resizeTo(8)
+	f.sendKeys(p, 8)
+}
+
+func TestProducerThatSleptThroughARestoreAndAResizeRoutesByTheNewPartitions(t *testing.T) {
+	f := startUndoneResize(t)
+	p := must(f.Client().NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)
+	f.sendKeys(p, 4)
+	f.undo()
+	f.resizeTo(8)
+	f.sendKeys(p, 8)
+	wantIs(t, p.Close(t.Context()), client.ErrLost)
+}
+
+func TestBatchInDoubtDuringARestoreToBeforeAResizeIsRoutedAgain(t *testing.T) {
+	f := startUndoneResize(t)
+	c, host, _ := f.LoneClient()
+	p := must(c.NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)
+	f.sendKeys(p, 4)
+	owner := f.Brokers[0]
+	f.Net.Cut(owner.Host, host)
+	outcomes := make(chan error, 16)
+	for n := range cap(outcomes) {
+		m := client.Message{Key: fmt.Append(nil, n), Value: []byte("in doubt")}
+		f.succeed(p.SendAsync(t.Context(), m, func(_ client.Receipt, err error) { outcomes <- err }))
+	}
+	f.undo()
+	f.Net.Reset(owner.Host, host)
+	f.Net.Heal()
+	for range cap(outcomes) {
+		f.succeed(<-outcomes)
+	}
+}
+
+// A transcript is what several goroutines have been given.
+type transcript struct {
+	mu    sync.Mutex
+	lines []string
+}
+
+func (tr *transcript) add(who string, what []byte) {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	tr.lines = append(tr.lines, fmt.Sprintf("%s: %s", who, what))
+}
+
+func (tr *transcript) has(text string) bool {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	return slices.ContainsFunc(tr.lines, func(line string) bool { return strings.Contains(line, text) })
+}
+
+func TestReadersConsumersAndWorkersFollowARestoreToBeforeAResize(t *testing.T) {
+	f := startUndoneResize(t)
+	c, topics := f.Client(), []string{f.topic.Name}
+	ctx, cancel := context.WithCancel(t.Context())
+	var given transcript
+	var running sync.WaitGroup
+	defer running.Wait()
+	defer cancel()
+	run := func(who string, follow func() error) {
+		running.Go(func() {
+			if err := follow(); ctx.Err() == nil {
+				t.Errorf("the %s ended: %v", who, err)
+			}
+		})
+	}
+	reader := must(c.NewReader(ctx, client.ReaderConfig{Topics: topics}))(t)
+	run("reader", func() error {
+		for {
+			m, err := reader.Next(ctx)
+			if gap, ok := errors.AsType[*client.Gap](err); ok {
+				m.Value = fmt.Append(nil, gap.Reason, " ", gap.Partition)
+			} else if err != nil {
+				return err
+			}
+			given.add("reader", m.Value)
+		}
+	})
+	// The consumer and the worker each hold a message of partition 3 across the restore.
+	restored := make(chan struct{})
+	handle := func(who string, m client.Message) error {
+		given.add(who, m.Value)
+		if string(m.Value) == "held" {
+			select {
+			case <-restored:
+			case <-ctx.Done():
+			}
+		}
+		return nil
+	}
+	consumer := must(c.NewConsumer(ctx, client.ConsumerConfig{
+		Group: "billing", Topics: topics, OnGap: func(context.Context, *client.Gap) error { return nil },
+	}))(t)
+	run("consumer", func() error {
+		return consumer.Run(ctx, func(_ context.Context, m client.Message) error { return handle("consumer", m) })
+	})
+	run("worker", func() error {
+		return c.Work(ctx, "jobs", client.WorkerConfig{}, func(_ context.Context, job client.Job) error {
+			return handle("worker", job.Message)
+		})
+	})
+	deliver := func(partition int, value string) {
+		t.Helper()
+		p := must(c.NewProducer(ctx, f.topic.Name, client.ProducerConfig{}))(t)
+		must(p.SendTo(ctx, partition, client.Message{Value: []byte(value)}))(t)
+		for _, who := range []string{"reader", "consumer", "worker"} {
+			f.Until("the "+who+" gets "+value, func() bool { return given.has(who+": "+value) || t.Failed() })
+		}
+	}
+
+	deliver(3, "held")
+	f.undo()
+	close(restored)
+	deliver(1, "after the restore")
+	f.Until("the reader is told of partition 3", func() bool { return given.has("reader: restored 3") || t.Failed() })
+	f.resizeTo(4)
+	deliver(3, "after the second resize")
+}
