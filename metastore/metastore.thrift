@@ -262,7 +262,7 @@ struct Cursor {
   8: i64 released
   /** Drawn at the last seek. */
   9: i64 sought
-  /** When it was last committed, by a broker's clock. It is for people only. */
+  /** When it was last committed, in cluster time. It is for people only. */
   10: i64 time
   /** How many offsets it has passed over as gaps since the last seek. */
   200: i64 skipped
@@ -336,7 +336,7 @@ struct Span {
   5: string reason
   /** With LEASED, the lease's number. */
   6: i64 lease
-  /** With RETRYING, when, by a broker's clock. */
+  /** With RETRYING, when, in cluster time. */
   7: i64 due
   /** Its next attempt is to be a worker's only one. */
   8: bool alone
@@ -888,6 +888,30 @@ struct DiskProgress {
   3: i64 writes
 }
 
+/** A node's clocks as it sends a heartbeat, in Unix milliseconds. */
+struct ClockReading {
+  /** The same for nodes that share a wall clock. */
+  1: string machine
+  2: i64 wall_millis
+  /** The cluster time that a broker keeps, once it has one. */
+  3: optional i64 cluster_millis
+}
+
+enum Agreement {
+  /** The leader is about to hear more clocks, and the time is not to be used. */
+  PENDING = 1,
+  /** It rests on one clock, though the cluster has others. Nothing is deleted by it. */
+  UNCONFIRMED = 2,
+  /** No one machine has decided it, unless the cluster has no other. */
+  AGREED = 3,
+}
+
+/** The median of the machines' wall clocks, in Unix milliseconds. */
+struct ClusterTime {
+  1: i64 millis
+  2: Agreement agreement
+}
+
 struct Heartbeat {
   /** The node as it sees itself; `live`, `draining` and `owed_share` are ignored. */
   1: Node node
@@ -910,6 +934,8 @@ struct Heartbeat {
   241: i64 last_ledger
   /** No call has yet reached this run of a bookie at its advertised address. */
   250: bool unreached
+  /** A node of format 1 gives none. */
+  277: optional ClockReading clock
 }
 
 struct Orders {
@@ -925,6 +951,8 @@ struct Orders {
   240: optional list<DiskProgress> progress
   /** The leader is calling an unreached bookie, which is not ready until a call arrives. */
   250: bool probing
+  /** For a broker. A leader of format 1 gives none. */
+  277: optional ClusterTime time
 }
 
 /** A consistent reading. */

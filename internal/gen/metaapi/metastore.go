@@ -332,6 +332,69 @@ func (p *Fate) Value() (driver.Value, error) {
 	return int64(*p), nil
 }
 
+type Agreement int64
+
+const (
+	Agreement_PENDING     Agreement = 1
+	Agreement_UNCONFIRMED Agreement = 2
+	Agreement_AGREED      Agreement = 3
+)
+
+func (p Agreement) String() string {
+	switch p {
+	case Agreement_PENDING:
+		return "PENDING"
+	case Agreement_UNCONFIRMED:
+		return "UNCONFIRMED"
+	case Agreement_AGREED:
+		return "AGREED"
+	}
+	return "<UNSET>"
+}
+
+func AgreementFromString(s string) (Agreement, error) {
+	switch s {
+	case "PENDING":
+		return Agreement_PENDING, nil
+	case "UNCONFIRMED":
+		return Agreement_UNCONFIRMED, nil
+	case "AGREED":
+		return Agreement_AGREED, nil
+	}
+	return Agreement(0), fmt.Errorf("not a valid Agreement string")
+}
+
+func AgreementPtr(v Agreement) *Agreement { return &v }
+
+func (p Agreement) MarshalText() ([]byte, error) {
+	return []byte(p.String()), nil
+}
+
+func (p *Agreement) UnmarshalText(text []byte) error {
+	q, err := AgreementFromString(string(text))
+	if err != nil {
+		return err
+	}
+	*p = q
+	return nil
+}
+
+func (p *Agreement) Scan(value interface{}) error {
+	v, ok := value.(int64)
+	if !ok {
+		return errors.New("Scan value is not int64")
+	}
+	*p = Agreement(v)
+	return nil
+}
+
+func (p *Agreement) Value() (driver.Value, error) {
+	if p == nil {
+		return nil, nil
+	}
+	return int64(*p), nil
+}
+
 // Attributes:
 //   - Code
 //   - Message
@@ -5818,7 +5881,7 @@ func (p *Group) String() string {
 //   - Grant: The number of the holder's grant, and that of the last to be released.
 //   - Released
 //   - Sought: Drawn at the last seek.
-//   - Time: When it was last committed, by a broker's clock. It is for people only.
+//   - Time: When it was last committed, in cluster time. It is for people only.
 //   - Skipped: How many offsets it has passed over as gaps since the last seek.
 //   - Origin: The partition's start when the cursor was made. Until there is an offset, gaps count from here.
 type Cursor struct {
@@ -7874,7 +7937,7 @@ func (p *Queue) String() string {
 //   - Failures: How many attempts have failed, and why the last did.
 //   - Reason
 //   - Lease: With LEASED, the lease's number.
-//   - Due: With RETRYING, when, by a broker's clock.
+//   - Due: With RETRYING, when, in cluster time.
 //   - Alone: Its next attempt is to be a worker's only one.
 type Span struct {
 	First    int64  `thrift:"first,1" db:"first" json:"first"`
@@ -22944,6 +23007,381 @@ func (p *DiskProgress) String() string {
 	return fmt.Sprintf("DiskProgress(%+v)", *p)
 }
 
+// A node's clocks as it sends a heartbeat, in Unix milliseconds.
+//
+// Attributes:
+//   - Machine: The same for nodes that share a wall clock.
+//   - WallMillis
+//   - ClusterMillis: The cluster time that a broker keeps, once it has one.
+type ClockReading struct {
+	Machine       string `thrift:"machine,1" db:"machine" json:"machine"`
+	WallMillis    int64  `thrift:"wall_millis,2" db:"wall_millis" json:"wall_millis"`
+	ClusterMillis *int64 `thrift:"cluster_millis,3" db:"cluster_millis" json:"cluster_millis,omitempty"`
+}
+
+func NewClockReading() *ClockReading {
+	return &ClockReading{}
+}
+
+func (p *ClockReading) GetMachine() string {
+	return p.Machine
+}
+
+func (p *ClockReading) GetWallMillis() int64 {
+	return p.WallMillis
+}
+
+var ClockReading_ClusterMillis_DEFAULT int64
+
+func (p *ClockReading) GetClusterMillis() int64 {
+	if !p.IsSetClusterMillis() {
+		return ClockReading_ClusterMillis_DEFAULT
+	}
+	return *p.ClusterMillis
+}
+func (p *ClockReading) IsSetClusterMillis() bool {
+	return p.ClusterMillis != nil
+}
+
+func (p *ClockReading) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *ClockReading) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Machine = v
+	}
+	return nil
+}
+
+func (p *ClockReading) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.WallMillis = v
+	}
+	return nil
+}
+
+func (p *ClockReading) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.ClusterMillis = &v
+	}
+	return nil
+}
+
+func (p *ClockReading) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "ClockReading"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *ClockReading) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "machine", thrift.STRING, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:machine: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.Machine)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.machine (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:machine: ", p), err)
+	}
+	return err
+}
+
+func (p *ClockReading) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "wall_millis", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:wall_millis: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.WallMillis)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.wall_millis (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:wall_millis: ", p), err)
+	}
+	return err
+}
+
+func (p *ClockReading) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetClusterMillis() {
+		if err := oprot.WriteFieldBegin(ctx, "cluster_millis", thrift.I64, 3); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:cluster_millis: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(*p.ClusterMillis)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.cluster_millis (3) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 3:cluster_millis: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *ClockReading) Equals(other *ClockReading) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Machine != other.Machine {
+		return false
+	}
+	if p.WallMillis != other.WallMillis {
+		return false
+	}
+	if p.ClusterMillis != other.ClusterMillis {
+		if p.ClusterMillis == nil || other.ClusterMillis == nil {
+			return false
+		}
+		if (*p.ClusterMillis) != (*other.ClusterMillis) {
+			return false
+		}
+	}
+	return true
+}
+
+func (p *ClockReading) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("ClockReading(%+v)", *p)
+}
+
+// The median of the machines' wall clocks, in Unix milliseconds.
+//
+// Attributes:
+//   - Millis
+//   - Agreement
+type ClusterTime struct {
+	Millis    int64     `thrift:"millis,1" db:"millis" json:"millis"`
+	Agreement Agreement `thrift:"agreement,2" db:"agreement" json:"agreement"`
+}
+
+func NewClusterTime() *ClusterTime {
+	return &ClusterTime{}
+}
+
+func (p *ClusterTime) GetMillis() int64 {
+	return p.Millis
+}
+
+func (p *ClusterTime) GetAgreement() Agreement {
+	return p.Agreement
+}
+func (p *ClusterTime) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *ClusterTime) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Millis = v
+	}
+	return nil
+}
+
+func (p *ClusterTime) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		temp := Agreement(v)
+		p.Agreement = temp
+	}
+	return nil
+}
+
+func (p *ClusterTime) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "ClusterTime"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *ClusterTime) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "millis", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:millis: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Millis)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.millis (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:millis: ", p), err)
+	}
+	return err
+}
+
+func (p *ClusterTime) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "agreement", thrift.I32, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:agreement: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Agreement)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.agreement (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:agreement: ", p), err)
+	}
+	return err
+}
+
+func (p *ClusterTime) Equals(other *ClusterTime) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Millis != other.Millis {
+		return false
+	}
+	if p.Agreement != other.Agreement {
+		return false
+	}
+	return true
+}
+
+func (p *ClusterTime) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("ClusterTime(%+v)", *p)
+}
+
 // Attributes:
 //   - Node: The node as it sees itself; `live`, `draining` and `owed_share` are ignored.
 //   - UsedBytes: A bookie's disk.
@@ -22956,6 +23394,7 @@ func (p *DiskProgress) String() string {
 //   - Progress: A metastore node's own.
 //   - LastLedger: The highest ledger id that a bookie holds.
 //   - Unreached: No call has yet reached this run of a bookie at its advertised address.
+//   - Clock: A node of format 1 gives none.
 type Heartbeat struct {
 	Node      *Node        `thrift:"node,1" db:"node" json:"node"`
 	UsedBytes int64        `thrift:"used_bytes,2" db:"used_bytes" json:"used_bytes"`
@@ -22971,6 +23410,8 @@ type Heartbeat struct {
 	LastLedger int64         `thrift:"last_ledger,241" db:"last_ledger" json:"last_ledger"`
 	// unused fields # 242 to 249
 	Unreached bool `thrift:"unreached,250" db:"unreached" json:"unreached"`
+	// unused fields # 251 to 276
+	Clock *ClockReading `thrift:"clock,277" db:"clock" json:"clock,omitempty"`
 }
 
 func NewHeartbeat() *Heartbeat {
@@ -23030,12 +23471,25 @@ func (p *Heartbeat) GetLastLedger() int64 {
 func (p *Heartbeat) GetUnreached() bool {
 	return p.Unreached
 }
+
+var Heartbeat_Clock_DEFAULT *ClockReading
+
+func (p *Heartbeat) GetClock() *ClockReading {
+	if !p.IsSetClock() {
+		return Heartbeat_Clock_DEFAULT
+	}
+	return p.Clock
+}
 func (p *Heartbeat) IsSetNode() bool {
 	return p.Node != nil
 }
 
 func (p *Heartbeat) IsSetProgress() bool {
 	return p.Progress != nil
+}
+
+func (p *Heartbeat) IsSetClock() bool {
+	return p.Clock != nil
 }
 
 func (p *Heartbeat) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -23155,6 +23609,16 @@ func (p *Heartbeat) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 250:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField250(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 277:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField277(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -23309,6 +23773,14 @@ func (p *Heartbeat) ReadField250(ctx context.Context, iprot thrift.TProtocol) er
 	return nil
 }
 
+func (p *Heartbeat) ReadField277(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Clock = &ClockReading{}
+	if err := p.Clock.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Clock), err)
+	}
+	return nil
+}
+
 func (p *Heartbeat) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Heartbeat"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -23345,6 +23817,9 @@ func (p *Heartbeat) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField250(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField277(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -23526,6 +24001,21 @@ func (p *Heartbeat) writeField250(ctx context.Context, oprot thrift.TProtocol) (
 	return err
 }
 
+func (p *Heartbeat) writeField277(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetClock() {
+		if err := oprot.WriteFieldBegin(ctx, "clock", thrift.STRUCT, 277); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 277:clock: ", p), err)
+		}
+		if err := p.Clock.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Clock), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 277:clock: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Heartbeat) Equals(other *Heartbeat) bool {
 	if p == other {
 		return true
@@ -23583,6 +24073,9 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 	if p.Unreached != other.Unreached {
 		return false
 	}
+	if !p.Clock.Equals(other.Clock) {
+		return false
+	}
 	return true
 }
 
@@ -23600,6 +24093,7 @@ func (p *Heartbeat) String() string {
 //   - Behind: A metastore node has yet to catch up with the leader.
 //   - Progress: For a metastore node, the progress of each of them.
 //   - Probing: The leader is calling an unreached bookie, which is not ready until a call arrives.
+//   - Time: For a broker. A leader of format 1 gives none.
 type Orders struct {
 	Tombstones []*Tombstone `thrift:"tombstones,1" db:"tombstones" json:"tombstones"`
 	Metastore  []string     `thrift:"metastore,2" db:"metastore" json:"metastore"`
@@ -23609,6 +24103,8 @@ type Orders struct {
 	Progress []*DiskProgress `thrift:"progress,240" db:"progress" json:"progress,omitempty"`
 	// unused fields # 241 to 249
 	Probing bool `thrift:"probing,250" db:"probing" json:"probing"`
+	// unused fields # 251 to 276
+	Time *ClusterTime `thrift:"time,277" db:"time" json:"time,omitempty"`
 }
 
 func NewOrders() *Orders {
@@ -23640,8 +24136,21 @@ func (p *Orders) GetProgress() []*DiskProgress {
 func (p *Orders) GetProbing() bool {
 	return p.Probing
 }
+
+var Orders_Time_DEFAULT *ClusterTime
+
+func (p *Orders) GetTime() *ClusterTime {
+	if !p.IsSetTime() {
+		return Orders_Time_DEFAULT
+	}
+	return p.Time
+}
 func (p *Orders) IsSetProgress() bool {
 	return p.Progress != nil
+}
+
+func (p *Orders) IsSetTime() bool {
+	return p.Time != nil
 }
 
 func (p *Orders) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -23711,6 +24220,16 @@ func (p *Orders) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 250:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField250(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 277:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField277(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -23822,6 +24341,14 @@ func (p *Orders) ReadField250(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
+func (p *Orders) ReadField277(ctx context.Context, iprot thrift.TProtocol) error {
+	p.Time = &ClusterTime{}
+	if err := p.Time.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Time), err)
+	}
+	return nil
+}
+
 func (p *Orders) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Orders"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -23843,6 +24370,9 @@ func (p *Orders) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField250(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField277(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -23959,6 +24489,21 @@ func (p *Orders) writeField250(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
+func (p *Orders) writeField277(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetTime() {
+		if err := oprot.WriteFieldBegin(ctx, "time", thrift.STRUCT, 277); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 277:time: ", p), err)
+		}
+		if err := p.Time.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Time), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 277:time: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Orders) Equals(other *Orders) bool {
 	if p == other {
 		return true
@@ -23999,6 +24544,9 @@ func (p *Orders) Equals(other *Orders) bool {
 		}
 	}
 	if p.Probing != other.Probing {
+		return false
+	}
+	if !p.Time.Equals(other.Time) {
 		return false
 	}
 	return true
