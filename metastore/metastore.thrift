@@ -313,6 +313,8 @@ struct Queue {
   13: i64 sequence
   /** How many offsets it has passed over as gaps. */
   14: i64 skipped
+  /** Each dead letter below this offset is of a message that is done. */
+  200: i64 letters_checked
 }
 
 enum Fate {
@@ -340,6 +342,17 @@ struct Span {
   7: i64 due
   /** Its next attempt is to be a worker's only one. */
   8: bool alone
+  /** With LEASED, the worker, and the `call` and `retries` of its LeaseRequest. */
+  200: optional string worker = ""
+  201: optional i64 call = 0
+  202: optional i32 retries = 0
+  /**
+   * With DOOMED, for redriven letters: their place in the queue's topic, by which their next letters are
+   * recognised. Adding the shift to an offset of the span gives the offset in that partition.
+   */
+  203: optional bool has_origin = false
+  204: optional i32 origin_partition = 0
+  205: optional i64 origin_shift = 0
 }
 
 /**
@@ -353,6 +366,15 @@ struct QueueCursor {
   3: i64 offset
   /** In order. What they leave out is untried. */
   4: list<Span> spans
+}
+
+/** The latest answers that a queue has taken from workers, oldest first. As a change, it adds to those that are there. */
+struct QueueReceipts {
+  1: i64 queue
+  /** Records of one size, which internal/meta/receipts.go describes. */
+  2: binary packed
+  /** How many of the latest records are kept. */
+  3: i32 keep
 }
 
 /** All of a group's cursors in one topic. */
@@ -402,6 +424,7 @@ union Change {
   17: i64 removed_queue
   200: TopicCursors removed_cursors
   210: Receipt receipt
+  211: QueueReceipts queue_receipts
 }
 
 /** Brings a copy of the metadata up to `version`. */
@@ -674,6 +697,10 @@ struct AdvanceQueue {
   4: list<QueueCursor> changes
   /** How many of the offsets that are done were gaps. */
   5: i64 skipped
+  /** Raises the queue's. */
+  200: i64 letters_checked
+  /** The answers that caused the changes, as in QueueReceipts. */
+  201: binary receipts
 }
 
 // The controller's own commands, which `propose` refuses.

@@ -7260,6 +7260,7 @@ func (p *Token) String() string {
 //   - Epoch: Those of the last AdvanceQueue.
 //   - Sequence
 //   - Skipped: How many offsets it has passed over as gaps.
+//   - LettersChecked: Each dead letter below this offset is of a message that is done.
 type Queue struct {
 	ID           int64  `thrift:"id,1" db:"id" json:"id"`
 	Name         string `thrift:"name,2" db:"name" json:"name"`
@@ -7275,6 +7276,8 @@ type Queue struct {
 	Epoch        int64  `thrift:"epoch,12" db:"epoch" json:"epoch"`
 	Sequence     int64  `thrift:"sequence,13" db:"sequence" json:"sequence"`
 	Skipped      int64  `thrift:"skipped,14" db:"skipped" json:"skipped"`
+	// unused fields # 15 to 199
+	LettersChecked int64 `thrift:"letters_checked,200" db:"letters_checked" json:"letters_checked"`
 }
 
 func NewQueue() *Queue {
@@ -7335,6 +7338,10 @@ func (p *Queue) GetSequence() int64 {
 
 func (p *Queue) GetSkipped() int64 {
 	return p.Skipped
+}
+
+func (p *Queue) GetLettersChecked() int64 {
+	return p.LettersChecked
 }
 func (p *Queue) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -7490,6 +7497,16 @@ func (p *Queue) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 200:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -7631,6 +7648,15 @@ func (p *Queue) ReadField14(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Queue) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 200: ", err)
+	} else {
+		p.LettersChecked = v
+	}
+	return nil
+}
+
 func (p *Queue) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Queue"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -7676,6 +7702,9 @@ func (p *Queue) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField14(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -7870,6 +7899,19 @@ func (p *Queue) writeField14(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
+func (p *Queue) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "letters_checked", thrift.I64, 200); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:letters_checked: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.LettersChecked)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.letters_checked (200) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 200:letters_checked: ", p), err)
+	}
+	return err
+}
+
 func (p *Queue) Equals(other *Queue) bool {
 	if p == other {
 		return true
@@ -7918,6 +7960,9 @@ func (p *Queue) Equals(other *Queue) bool {
 	if p.Skipped != other.Skipped {
 		return false
 	}
+	if p.LettersChecked != other.LettersChecked {
+		return false
+	}
 	return true
 }
 
@@ -7939,6 +7984,14 @@ func (p *Queue) String() string {
 //   - Lease: With LEASED, the lease's number.
 //   - Due: With RETRYING, when, in cluster time.
 //   - Alone: Its next attempt is to be a worker's only one.
+//   - Worker: With LEASED, the worker, and the `call` and `retries` of its LeaseRequest.
+//   - Call
+//   - Retries
+//   - HasOrigin: With DOOMED, for redriven letters: their place in the queue's topic, by which their next letters are
+//
+// recognised. Adding the shift to an offset of the span gives the offset in that partition.
+//   - OriginPartition
+//   - OriginShift
 type Span struct {
 	First    int64  `thrift:"first,1" db:"first" json:"first"`
 	Limit    int64  `thrift:"limit,2" db:"limit" json:"limit"`
@@ -7948,6 +8001,13 @@ type Span struct {
 	Lease    int64  `thrift:"lease,6" db:"lease" json:"lease"`
 	Due      int64  `thrift:"due,7" db:"due" json:"due"`
 	Alone    bool   `thrift:"alone,8" db:"alone" json:"alone"`
+	// unused fields # 9 to 199
+	Worker          string `thrift:"worker,200" db:"worker" json:"worker"`
+	Call            int64  `thrift:"call,201" db:"call" json:"call"`
+	Retries         int32  `thrift:"retries,202" db:"retries" json:"retries"`
+	HasOrigin       bool   `thrift:"has_origin,203" db:"has_origin" json:"has_origin"`
+	OriginPartition int32  `thrift:"origin_partition,204" db:"origin_partition" json:"origin_partition"`
+	OriginShift     int64  `thrift:"origin_shift,205" db:"origin_shift" json:"origin_shift"`
 }
 
 func NewSpan() *Span {
@@ -7985,6 +8045,66 @@ func (p *Span) GetDue() int64 {
 func (p *Span) GetAlone() bool {
 	return p.Alone
 }
+
+var Span_Worker_DEFAULT string = ""
+
+func (p *Span) GetWorker() string {
+	return p.Worker
+}
+
+var Span_Call_DEFAULT int64 = 0
+
+func (p *Span) GetCall() int64 {
+	return p.Call
+}
+
+var Span_Retries_DEFAULT int32 = 0
+
+func (p *Span) GetRetries() int32 {
+	return p.Retries
+}
+
+var Span_HasOrigin_DEFAULT bool = false
+
+func (p *Span) GetHasOrigin() bool {
+	return p.HasOrigin
+}
+
+var Span_OriginPartition_DEFAULT int32 = 0
+
+func (p *Span) GetOriginPartition() int32 {
+	return p.OriginPartition
+}
+
+var Span_OriginShift_DEFAULT int64 = 0
+
+func (p *Span) GetOriginShift() int64 {
+	return p.OriginShift
+}
+func (p *Span) IsSetWorker() bool {
+	return p.Worker != Span_Worker_DEFAULT
+}
+
+func (p *Span) IsSetCall() bool {
+	return p.Call != Span_Call_DEFAULT
+}
+
+func (p *Span) IsSetRetries() bool {
+	return p.Retries != Span_Retries_DEFAULT
+}
+
+func (p *Span) IsSetHasOrigin() bool {
+	return p.HasOrigin != Span_HasOrigin_DEFAULT
+}
+
+func (p *Span) IsSetOriginPartition() bool {
+	return p.OriginPartition != Span_OriginPartition_DEFAULT
+}
+
+func (p *Span) IsSetOriginShift() bool {
+	return p.OriginShift != Span_OriginShift_DEFAULT
+}
+
 func (p *Span) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
@@ -8072,6 +8192,66 @@ func (p *Span) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 8:
 			if fieldTypeId == thrift.BOOL {
 				if err := p.ReadField8(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 200:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 201:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField201(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 202:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField202(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 203:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField203(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 204:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField204(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 205:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField205(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -8167,6 +8347,60 @@ func (p *Span) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Span) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 200: ", err)
+	} else {
+		p.Worker = v
+	}
+	return nil
+}
+
+func (p *Span) ReadField201(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 201: ", err)
+	} else {
+		p.Call = v
+	}
+	return nil
+}
+
+func (p *Span) ReadField202(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 202: ", err)
+	} else {
+		p.Retries = v
+	}
+	return nil
+}
+
+func (p *Span) ReadField203(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 203: ", err)
+	} else {
+		p.HasOrigin = v
+	}
+	return nil
+}
+
+func (p *Span) ReadField204(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 204: ", err)
+	} else {
+		p.OriginPartition = v
+	}
+	return nil
+}
+
+func (p *Span) ReadField205(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 205: ", err)
+	} else {
+		p.OriginShift = v
+	}
+	return nil
+}
+
 func (p *Span) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Span"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -8194,6 +8428,24 @@ func (p *Span) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField8(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField201(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField202(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField203(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField204(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField205(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -8310,6 +8562,96 @@ func (p *Span) writeField8(ctx context.Context, oprot thrift.TProtocol) (err err
 	return err
 }
 
+func (p *Span) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetWorker() {
+		if err := oprot.WriteFieldBegin(ctx, "worker", thrift.STRING, 200); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:worker: ", p), err)
+		}
+		if err := oprot.WriteString(ctx, string(p.Worker)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.worker (200) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 200:worker: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Span) writeField201(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetCall() {
+		if err := oprot.WriteFieldBegin(ctx, "call", thrift.I64, 201); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 201:call: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(p.Call)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.call (201) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 201:call: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Span) writeField202(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetRetries() {
+		if err := oprot.WriteFieldBegin(ctx, "retries", thrift.I32, 202); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 202:retries: ", p), err)
+		}
+		if err := oprot.WriteI32(ctx, int32(p.Retries)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.retries (202) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 202:retries: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Span) writeField203(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetHasOrigin() {
+		if err := oprot.WriteFieldBegin(ctx, "has_origin", thrift.BOOL, 203); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 203:has_origin: ", p), err)
+		}
+		if err := oprot.WriteBool(ctx, bool(p.HasOrigin)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.has_origin (203) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 203:has_origin: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Span) writeField204(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetOriginPartition() {
+		if err := oprot.WriteFieldBegin(ctx, "origin_partition", thrift.I32, 204); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 204:origin_partition: ", p), err)
+		}
+		if err := oprot.WriteI32(ctx, int32(p.OriginPartition)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.origin_partition (204) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 204:origin_partition: ", p), err)
+		}
+	}
+	return err
+}
+
+func (p *Span) writeField205(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetOriginShift() {
+		if err := oprot.WriteFieldBegin(ctx, "origin_shift", thrift.I64, 205); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 205:origin_shift: ", p), err)
+		}
+		if err := oprot.WriteI64(ctx, int64(p.OriginShift)); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T.origin_shift (205) field write error: ", p), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 205:origin_shift: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Span) Equals(other *Span) bool {
 	if p == other {
 		return true
@@ -8338,6 +8680,24 @@ func (p *Span) Equals(other *Span) bool {
 		return false
 	}
 	if p.Alone != other.Alone {
+		return false
+	}
+	if p.Worker != other.Worker {
+		return false
+	}
+	if p.Call != other.Call {
+		return false
+	}
+	if p.Retries != other.Retries {
+		return false
+	}
+	if p.HasOrigin != other.HasOrigin {
+		return false
+	}
+	if p.OriginPartition != other.OriginPartition {
+		return false
+	}
+	if p.OriginShift != other.OriginShift {
 		return false
 	}
 	return true
@@ -8619,6 +8979,207 @@ func (p *QueueCursor) String() string {
 		return "<nil>"
 	}
 	return fmt.Sprintf("QueueCursor(%+v)", *p)
+}
+
+// The latest answers that a queue has taken from workers, oldest first. As a change, it adds to those that are there.
+//
+// Attributes:
+//   - Queue
+//   - Packed: Records of one size, which internal/meta/receipts.go describes.
+//   - Keep: How many of the latest records are kept.
+type QueueReceipts struct {
+	Queue  int64  `thrift:"queue,1" db:"queue" json:"queue"`
+	Packed []byte `thrift:"packed,2" db:"packed" json:"packed"`
+	Keep   int32  `thrift:"keep,3" db:"keep" json:"keep"`
+}
+
+func NewQueueReceipts() *QueueReceipts {
+	return &QueueReceipts{}
+}
+
+func (p *QueueReceipts) GetQueue() int64 {
+	return p.Queue
+}
+
+func (p *QueueReceipts) GetPacked() []byte {
+	return p.Packed
+}
+
+func (p *QueueReceipts) GetKeep() int32 {
+	return p.Keep
+}
+func (p *QueueReceipts) Read(ctx context.Context, iprot thrift.TProtocol) error {
+	if _, err := iprot.ReadStructBegin(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
+	}
+
+	for {
+		_, fieldTypeId, fieldId, err := iprot.ReadFieldBegin(ctx)
+		if err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T field %d read error: ", p, fieldId), err)
+		}
+		if fieldTypeId == thrift.STOP {
+			break
+		}
+		switch fieldId {
+		case 1:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField1(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 2:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField2(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 3:
+			if fieldTypeId == thrift.I32 {
+				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		default:
+			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+				return err
+			}
+		}
+		if err := iprot.ReadFieldEnd(ctx); err != nil {
+			return err
+		}
+	}
+	if err := iprot.ReadStructEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T read struct end error: ", p), err)
+	}
+	return nil
+}
+
+func (p *QueueReceipts) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 1: ", err)
+	} else {
+		p.Queue = v
+	}
+	return nil
+}
+
+func (p *QueueReceipts) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBinary(ctx); err != nil {
+		return thrift.PrependError("error reading field 2: ", err)
+	} else {
+		p.Packed = v
+	}
+	return nil
+}
+
+func (p *QueueReceipts) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI32(ctx); err != nil {
+		return thrift.PrependError("error reading field 3: ", err)
+	} else {
+		p.Keep = v
+	}
+	return nil
+}
+
+func (p *QueueReceipts) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "QueueReceipts"); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
+	}
+	if p != nil {
+		if err := p.writeField1(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+	}
+	if err := oprot.WriteFieldStop(ctx); err != nil {
+		return thrift.PrependError("write field stop error: ", err)
+	}
+	if err := oprot.WriteStructEnd(ctx); err != nil {
+		return thrift.PrependError("write struct stop error: ", err)
+	}
+	return nil
+}
+
+func (p *QueueReceipts) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "queue", thrift.I64, 1); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:queue: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.Queue)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.queue (1) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 1:queue: ", p), err)
+	}
+	return err
+}
+
+func (p *QueueReceipts) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "packed", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:packed: ", p), err)
+	}
+	if err := oprot.WriteBinary(ctx, p.Packed); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.packed (2) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:packed: ", p), err)
+	}
+	return err
+}
+
+func (p *QueueReceipts) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "keep", thrift.I32, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:keep: ", p), err)
+	}
+	if err := oprot.WriteI32(ctx, int32(p.Keep)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.keep (3) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:keep: ", p), err)
+	}
+	return err
+}
+
+func (p *QueueReceipts) Equals(other *QueueReceipts) bool {
+	if p == other {
+		return true
+	} else if p == nil || other == nil {
+		return false
+	}
+	if p.Queue != other.Queue {
+		return false
+	}
+	if bytes.Compare(p.Packed, other.Packed) != 0 {
+		return false
+	}
+	if p.Keep != other.Keep {
+		return false
+	}
+	return true
+}
+
+func (p *QueueReceipts) String() string {
+	if p == nil {
+		return "<nil>"
+	}
+	return fmt.Sprintf("QueueReceipts(%+v)", *p)
 }
 
 // All of a group's cursors in one topic.
@@ -9252,6 +9813,7 @@ func (p *Receipt) String() string {
 //   - RemovedQueue
 //   - RemovedCursors
 //   - Receipt
+//   - QueueReceipts
 type Change struct {
 	Cluster          *Cluster     `thrift:"cluster,1" db:"cluster" json:"cluster,omitempty"`
 	Node             *Node        `thrift:"node,2" db:"node" json:"node,omitempty"`
@@ -9273,7 +9835,8 @@ type Change struct {
 	// unused fields # 18 to 199
 	RemovedCursors *TopicCursors `thrift:"removed_cursors,200" db:"removed_cursors" json:"removed_cursors,omitempty"`
 	// unused fields # 201 to 209
-	Receipt *Receipt `thrift:"receipt,210" db:"receipt" json:"receipt,omitempty"`
+	Receipt       *Receipt       `thrift:"receipt,210" db:"receipt" json:"receipt,omitempty"`
+	QueueReceipts *QueueReceipts `thrift:"queue_receipts,211" db:"queue_receipts" json:"queue_receipts,omitempty"`
 }
 
 func NewChange() *Change {
@@ -9450,6 +10013,15 @@ func (p *Change) GetReceipt() *Receipt {
 	}
 	return p.Receipt
 }
+
+var Change_QueueReceipts_DEFAULT *QueueReceipts
+
+func (p *Change) GetQueueReceipts() *QueueReceipts {
+	if !p.IsSetQueueReceipts() {
+		return Change_QueueReceipts_DEFAULT
+	}
+	return p.QueueReceipts
+}
 func (p *Change) CountSetFieldsChange() int {
 	count := 0
 	if p.IsSetCluster() {
@@ -9507,6 +10079,9 @@ func (p *Change) CountSetFieldsChange() int {
 		count++
 	}
 	if p.IsSetReceipt() {
+		count++
+	}
+	if p.IsSetQueueReceipts() {
 		count++
 	}
 	return count
@@ -9587,6 +10162,10 @@ func (p *Change) IsSetRemovedCursors() bool {
 
 func (p *Change) IsSetReceipt() bool {
 	return p.Receipt != nil
+}
+
+func (p *Change) IsSetQueueReceipts() bool {
+	return p.QueueReceipts != nil
 }
 
 func (p *Change) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -9793,6 +10372,16 @@ func (p *Change) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 211:
+			if fieldTypeId == thrift.STRUCT {
+				if err := p.ReadField211(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -9965,6 +10554,14 @@ func (p *Change) ReadField210(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
+func (p *Change) ReadField211(ctx context.Context, iprot thrift.TProtocol) error {
+	p.QueueReceipts = &QueueReceipts{}
+	if err := p.QueueReceipts.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.QueueReceipts), err)
+	}
+	return nil
+}
+
 func (p *Change) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if c := p.CountSetFieldsChange(); c != 1 {
 		return fmt.Errorf("%T write union: exactly one field must be set (%d set)", p, c)
@@ -10028,6 +10625,9 @@ func (p *Change) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField210(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField211(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -10325,6 +10925,21 @@ func (p *Change) writeField210(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
+func (p *Change) writeField211(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetQueueReceipts() {
+		if err := oprot.WriteFieldBegin(ctx, "queue_receipts", thrift.STRUCT, 211); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 211:queue_receipts: ", p), err)
+		}
+		if err := p.QueueReceipts.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.QueueReceipts), err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 211:queue_receipts: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Change) Equals(other *Change) bool {
 	if p == other {
 		return true
@@ -10411,6 +11026,9 @@ func (p *Change) Equals(other *Change) bool {
 		return false
 	}
 	if !p.Receipt.Equals(other.Receipt) {
+		return false
+	}
+	if !p.QueueReceipts.Equals(other.QueueReceipts) {
 		return false
 	}
 	return true
@@ -16572,12 +17190,17 @@ func (p *Redrive) String() string {
 //   - Sequence
 //   - Changes
 //   - Skipped: How many of the offsets that are done were gaps.
+//   - LettersChecked: Raises the queue's.
+//   - Receipts: The answers that caused the changes, as in QueueReceipts.
 type AdvanceQueue struct {
 	Claim    *Claim         `thrift:"claim,1" db:"claim" json:"claim"`
 	Queue    int64          `thrift:"queue,2" db:"queue" json:"queue"`
 	Sequence int64          `thrift:"sequence,3" db:"sequence" json:"sequence"`
 	Changes  []*QueueCursor `thrift:"changes,4" db:"changes" json:"changes"`
 	Skipped  int64          `thrift:"skipped,5" db:"skipped" json:"skipped"`
+	// unused fields # 6 to 199
+	LettersChecked int64  `thrift:"letters_checked,200" db:"letters_checked" json:"letters_checked"`
+	Receipts       []byte `thrift:"receipts,201" db:"receipts" json:"receipts"`
 }
 
 func NewAdvanceQueue() *AdvanceQueue {
@@ -16607,6 +17230,14 @@ func (p *AdvanceQueue) GetChanges() []*QueueCursor {
 
 func (p *AdvanceQueue) GetSkipped() int64 {
 	return p.Skipped
+}
+
+func (p *AdvanceQueue) GetLettersChecked() int64 {
+	return p.LettersChecked
+}
+
+func (p *AdvanceQueue) GetReceipts() []byte {
+	return p.Receipts
 }
 func (p *AdvanceQueue) IsSetClaim() bool {
 	return p.Claim != nil
@@ -16669,6 +17300,26 @@ func (p *AdvanceQueue) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 5:
 			if fieldTypeId == thrift.I64 {
 				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 200:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField200(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 201:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField201(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -16746,6 +17397,24 @@ func (p *AdvanceQueue) ReadField5(ctx context.Context, iprot thrift.TProtocol) e
 	return nil
 }
 
+func (p *AdvanceQueue) ReadField200(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 200: ", err)
+	} else {
+		p.LettersChecked = v
+	}
+	return nil
+}
+
+func (p *AdvanceQueue) ReadField201(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBinary(ctx); err != nil {
+		return thrift.PrependError("error reading field 201: ", err)
+	} else {
+		p.Receipts = v
+	}
+	return nil
+}
+
 func (p *AdvanceQueue) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "AdvanceQueue"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -16764,6 +17433,12 @@ func (p *AdvanceQueue) Write(ctx context.Context, oprot thrift.TProtocol) error 
 			return err
 		}
 		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField200(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField201(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -16849,6 +17524,32 @@ func (p *AdvanceQueue) writeField5(ctx context.Context, oprot thrift.TProtocol) 
 	return err
 }
 
+func (p *AdvanceQueue) writeField200(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "letters_checked", thrift.I64, 200); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 200:letters_checked: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.LettersChecked)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.letters_checked (200) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 200:letters_checked: ", p), err)
+	}
+	return err
+}
+
+func (p *AdvanceQueue) writeField201(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "receipts", thrift.STRING, 201); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 201:receipts: ", p), err)
+	}
+	if err := oprot.WriteBinary(ctx, p.Receipts); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.receipts (201) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 201:receipts: ", p), err)
+	}
+	return err
+}
+
 func (p *AdvanceQueue) Equals(other *AdvanceQueue) bool {
 	if p == other {
 		return true
@@ -16874,6 +17575,12 @@ func (p *AdvanceQueue) Equals(other *AdvanceQueue) bool {
 		}
 	}
 	if p.Skipped != other.Skipped {
+		return false
+	}
+	if p.LettersChecked != other.LettersChecked {
+		return false
+	}
+	if bytes.Compare(p.Receipts, other.Receipts) != 0 {
 		return false
 	}
 	return true
