@@ -1022,6 +1022,9 @@ service Broker {
   /** Deletes a group that has no members, and its cursors. */
   void deleteGroup(1: string group) throws (1: QuireError error)
 
+  /** Deletes a group's cursors in one topic. While a member subscribes to that, the error is GROUP_IN_USE. */
+  void deleteCursors(1: string group, 2: string topic, 3: i64 topic_id) throws (1: QuireError error)
+
   /**
    * Makes a queue, which begins at its topic's earliest message, and returns it with its
    * defaults filled in. `token` is as in CreateTopicRequest.
@@ -1106,6 +1109,7 @@ service Admin {
   void leaveGroup(1: string group, 2: string member, 3: i64 token, 15: Call call) throws (1: QuireError error)
   void seekGroup(1: string group, 2: string topic, 3: i64 topic_id, 4: list<CursorMove> moves, 15: Call call) throws (1: QuireError error)
   void deleteGroup(1: string group, 15: Call call) throws (1: QuireError error)
+  void deleteCursors(1: string group, 2: string topic, 3: i64 topic_id, 15: Call call) throws (1: QuireError error)
 
   Queue createQueue(1: string name, 2: QueueSettings settings, 3: i64 token, 15: Call call) throws (1: QuireError error)
   void deleteQueue(1: string queue, 2: i64 queue_id, 15: Call call) throws (1: QuireError error)

@@ -136,6 +136,17 @@ func (c *Client) DeleteGroup(ctx context.Context, group string) error {
 	})
 }
 
+// DeleteCursors deletes a group's cursors in one topic, and leaves the rest of the
+// group as it is. It fails with ErrGroupInUse while a member subscribes to the topic.
+func (c *Client) DeleteCursors(ctx context.Context, group, topic string) error {
+	if err := cmp.Or(checkGroupName(group), checkTopicName(topic)); err != nil {
+		return err
+	}
+	return c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
+		return a.DeleteCursors(ctx, group, topic, 0, call)
+	})
+}
+
 func checkGroupName(name string) error {
 	if err := limits.CheckName("group", name); err != nil {
 		return errorf(ErrInvalid, "%v", err)

@@ -100,6 +100,8 @@ func (f *fixture) rules() []rule {
 		{"leaveGroup", func(b api) error { return b.LeaveGroup(ctx, "crew", "ada", 1) }, member, notMembers, 0},
 		{"deleteGroup", func(b api) error { return b.DeleteGroup(ctx, "crew") },
 			rights{Admin: on("crew"), Consume: on("orders")}, []rights{worker, notMembers[1]}, 0},
+		{"deleteCursors", func(b api) error { return b.DeleteCursors(ctx, "crew", "orders", 0) },
+			rights{Admin: on("crew"), Consume: on("orders")}, []rights{worker, {Admin: on("crew")}}, brokerapi.ErrorCode_GROUP_NOT_FOUND},
 		{"createQueue", func(b api) error {
 			return only(b.CreateQueue(ctx, "jobs", &brokerapi.QueueSettings{Topic: "orders", DeadLetter: "failed"}, 0))
 		}, rights{Admin: on("jobs", "failed"), Consume: on("orders")}, []rights{

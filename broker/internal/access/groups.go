@@ -174,6 +174,18 @@ func (g *Guard) DeleteGroup(ctx context.Context, group string) error {
 	return g.next.DeleteGroup(ctx, group)
 }
 
+// DeleteCursors takes admin on the group, and consume on the topic.
+func (g *Guard) DeleteCursors(ctx context.Context, group, topic string, topicID int64) error {
+	t, err := g.allow(ctx, admin, "group", group)
+	if err != nil {
+		return err
+	}
+	if err := g.require(t, consume, "topic", topic); err != nil {
+		return err
+	}
+	return g.next.DeleteCursors(ctx, group, topic, topicID)
+}
+
 // ListGroups lists those that the token may consume from.
 func (g *Guard) ListGroups(ctx context.Context) ([]*brokerapi.GroupSummary, error) {
 	t, err := g.identify(ctx)

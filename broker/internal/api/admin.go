@@ -58,6 +58,10 @@ func (a admin) DeleteGroup(ctx context.Context, group string, call *brokerapi.Ca
 	return a.next.DeleteGroup(withCall(ctx, call), group)
 }
 
+func (a admin) DeleteCursors(ctx context.Context, group, topic string, topicID int64, call *brokerapi.Call) error {
+	return a.next.DeleteCursors(withCall(ctx, call), group, topic, topicID)
+}
+
 func (a admin) CreateQueue(
 	ctx context.Context, name string, settings *brokerapi.QueueSettings, token int64, call *brokerapi.Call,
 ) (*brokerapi.Queue, error) {

@@ -119,3 +119,25 @@ func (l *locator) groupSeek(
 	seek.Group = g.ID
 	return &metaapi.Command{Seek: seek}, nil
 }
+
+// DeleteCursors deletes a group's cursors in a topic that it no longer reads.
+func (h *Handler) DeleteCursors(ctx context.Context, name, topicName string, topicID int64) error {
+	locator := locator{Handler: h}
+	_, err := locator.change(ctx, groupSubject(name, "topic", topicName), func() (*metaapi.Command, *fault.Error) {
+		var refusal *metaapi.MetaError
+		h.Mirror.View(func(s *meta.State) { refusal = s.Require(2, "deleting a group's cursors in one topic") })
+		if refusal != nil {
+			return nil, metastoreFault(refusal)
+		}
+		g, err := locator.group(ctx, name)
+		if err != nil {
+			return nil, err
+		}
+		topic, err := locator.topic(ctx, topicName, topicID)
+		if err != nil {
+			return nil, err
+		}
+		return &metaapi.Command{DeleteCursors: &metaapi.TopicCursors{Group: g.ID, Topic: topic.ID}}, nil
+	})
+	return thrown(err)
+}

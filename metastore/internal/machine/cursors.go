@@ -1,6 +1,8 @@
 package machine
 
 import (
+	"slices"
+
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 )
@@ -74,6 +76,22 @@ func (d *decision) seek(c *metaapi.Seek) refusal {
 		cursor.Offset, cursor.Sought, cursor.Skipped = move.Offset, d.draw(), 0
 		d.grant(cursor, cursor.Holder)
 		d.putCursor(cursor)
+	}
+	return nil
+}
+
+func (d *decision) deleteCursors(c *metaapi.TopicCursors) refusal {
+	g, topic := d.state.Group(c.Group), d.state.Topic(c.Topic)
+	if g == nil || topic == nil {
+		return nil
+	}
+	for _, m := range g.Members {
+		if slices.Contains(m.Topics, topic.ID) {
+			return refuse(metaapi.Code_GROUP_IN_USE, "member %s of group %q subscribes to %s; stop it first", m.ID, g.Name, topic.Name)
+		}
+	}
+	if slices.ContainsFunc(d.state.Cursors(g.ID), func(cursor *metaapi.Cursor) bool { return cursor.Topic == topic.ID }) {
+		d.change(metaapi.Change{RemovedCursors: c})
 	}
 	return nil
 }

@@ -89,6 +89,8 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 		return d.commit(c.Commit)
 	case c.Seek != nil:
 		return d.seek(c.Seek)
+	case c.DeleteCursors != nil:
+		return d.deleteCursors(c.DeleteCursors)
 	case c.CreateToken != nil:
 		return d.createToken(c.CreateToken.Token)
 	case c.RevokeToken != nil:

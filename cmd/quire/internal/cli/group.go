@@ -136,7 +136,16 @@ func (l cursorList) text(p *page) {
 func newGroupDelete() *cobra.Command {
 	cmd := &cobra.Command{Use: "delete GROUP", Short: "Delete a group that has no members, and its cursors"}
 	cmd.Flags().BoolP("yes", "y", false, "accepted, as by topic delete; nothing is asked")
+	topic := cmd.Flags().String("topic", "", "delete only its cursors in this `TOPIC`, which no member may be reading")
 	connectGroup(cmd, func(ctx context.Context, c *connection, args []string) error {
+		// An empty name, as from an unset variable, must not delete the whole group.
+		if cmd.Flags().Changed("topic") {
+			if err := c.DeleteCursors(ctx, args[0], *topic); err != nil {
+				return blameUsage(err)
+			}
+			_, err := fmt.Printf("deleted the cursors of group %s in %s\n", args[0], *topic)
+			return err
+		}
 		if err := c.DeleteGroup(ctx, args[0]); err != nil {
 			return err
 		}
