@@ -25,7 +25,8 @@ func (f fixture) progress(group, topic string) client.GroupPartition {
 // catchUp runs a member until it has committed the ends of some topics, and has it leave.
 func (f fixture) catchUp(group string, topics ...string) {
 	f.t.Helper()
-	cfg := client.ConsumerConfig{Group: group, Topics: topics, OnGap: func(*client.Gap) {}}
+	passOver := func(context.Context, *client.Gap) error { return nil }
+	cfg := client.ConsumerConfig{Group: group, Topics: topics, OnGap: passOver}
 	consumer := must(f.Client().NewConsumer(f.t.Context(), cfg))(f.t)
 	ctx, cancel := context.WithCancel(f.t.Context())
 	ended := make(chan error, 1)
