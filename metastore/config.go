@@ -47,8 +47,7 @@ type Config struct {
 	Logger *slog.Logger
 	// Metrics, if not nil, has the node's metrics for as long as it runs.
 	Metrics prometheus.Registerer
-	// Env is for Quire's own tests. The Raft log is always on the operating
-	// system's file system.
+	// Env is for Quire's own tests.
 	Env node.Env
 }
 

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
@@ -20,13 +21,14 @@ func (s *Server) callTime() time.Duration { return 1500*time.Millisecond + s.raf
 func (s *Server) heartbeats(ctx context.Context) {
 	var retry backoff.Backoff
 	for {
-		if err := s.adoptCluster(); err != nil {
+		if err := s.adoptCluster(); err != nil && !disk.IsExhausted(err) {
 			s.fail(err)
 			return
 		}
 		orders := s.heartbeat(ctx)
 		s.orders.Store(orders)
 		if orders != nil {
+			s.raft.Learn(orders.Progress...)
 			if err := s.addresses.set(orders.Metastore); err != nil {
 				s.logger.Debug("cannot save the metastore's addresses", "error", err)
 			}
@@ -47,7 +49,7 @@ func (s *Server) heartbeats(ctx context.Context) {
 func (s *Server) heartbeat(ctx context.Context) *metaapi.Orders {
 	self := s.directory.Self()
 	applied, _ := s.raft.Version()
-	beat := &metaapi.Heartbeat{Applied: applied, Node: &metaapi.Node{
+	beat := &metaapi.Heartbeat{Applied: applied, Progress: s.raft.DiskProgress()[0], Node: &metaapi.Node{
 		ID: self.ID, Role: metaapi.Role_METASTORE, Name: self.Name, Address: self.Address,
 		Version: node.Version(), Format: node.Format,
 	}}
@@ -57,7 +59,10 @@ func (s *Server) heartbeat(ctx context.Context) *metaapi.Orders {
 	var orders *metaapi.Orders
 	var err error
 	addr := s.leaderAddr()
-	if referral := s.referral.Load(); addr == "" && referral != nil {
+	if referral := s.referral.Load(); referral == nil {
+		// Until it has greeted its peers, this process may be running on a copy of another's directory.
+		addr = ""
+	} else if addr == "" {
 		addr = *referral
 	}
 	if c := s.controller.Load(); c != nil {

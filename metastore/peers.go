@@ -20,15 +20,20 @@ import (
 // graceTime is how long a node is without a leader before that is worth a log line.
 const graceTime = 2 * time.Second
 
+// firstGreetingTime bounds the first round of greetings, which a node waits for before it takes
+// part in Raft. It outlasts a silent connection, so that every peer that is up is heard.
+const firstGreetingTime = 4 * time.Second
+
 func (s *Server) greeting() *metaapi.Greeting {
 	self := s.directory.Self()
 	self.Begun, self.Leader = s.raft.Begun(), s.leaderAddr()
+	s.raft.Describe(self)
 	return self
 }
 
 // meetPeers greets the configured peers whenever this node is without a leader,
-// and at first until most of them agree on its cluster. From their answers it
-// learns where they are, and whether to begin a cluster, join one or stop.
+// and at first until most of them agree on its cluster and its log is proven. From their
+// answers it learns where they are, and whether to begin a cluster, join one or stop.
 func (s *Server) meetPeers(ctx context.Context) {
 	var (
 		pause backoff.Backoff
@@ -42,16 +47,16 @@ func (s *Server) meetPeers(ctx context.Context) {
 			led, said = time.Now(), ""
 		}
 		wait := backoff.UntilBeat(meta.HeartbeatInterval)
-		if !s.confirmed.Load() || s.orders.Load() == nil {
+		if !s.raft.Proven() || !s.confirmed.Load() || s.orders.Load() == nil {
 			v := s.lookAround(ctx)
+			if v.err != nil {
+				s.fail(v.err)
+				return
+			}
 			s.referral.Store(&v.leader)
 			s.confirmed.CompareAndSwap(false, v.confirmed)
 			wait = pause.Next()
-			switch {
-			case v.err != nil:
-				s.fail(v.err)
-				return
-			case v.founders != nil:
+			if v.founders != nil {
 				if err := s.raft.Bootstrap(ctx, v.founders); err != nil {
 					v.waiting = "to begin a new cluster: " + err.Error()
 				}
@@ -72,6 +77,10 @@ func (s *Server) meetPeers(ctx context.Context) {
 func (s *Server) lookAround(ctx context.Context) finding {
 	self := s.greeting()
 	answers := s.greet(ctx, self, slices.Concat(slices.Collect(maps.Values(s.peers)), s.join, s.addresses.get()))
+	if err := s.compareLogs(self, answers); err != nil {
+		return finding{err: err}
+	}
+	maps.DeleteFunc(answers, func(_ string, peer *metaapi.Greeting) bool { return peer.ID == self.ID })
 	f := surveyJoin(self, s.join, answers)
 	if len(s.join) > 0 {
 		return f
@@ -95,9 +104,13 @@ func (s *Server) withMismatch(complaint string) string {
 	return complaint
 }
 
-// greet returns the answers of other nodes, by address, and notes a mismatch with any.
+// greet returns the answers of the nodes at other addresses, and notes a mismatch with any.
 func (s *Server) greet(ctx context.Context, self *metaapi.Greeting, addrs []string) map[string]*metaapi.Greeting {
-	ctx, cancel := context.WithTimeout(ctx, s.callTime())
+	limit := s.callTime()
+	if s.referral.Load() == nil {
+		limit = firstGreetingTime
+	}
+	ctx, cancel := context.WithTimeout(ctx, limit)
 	defer cancel()
 	answers := make(map[string]*metaapi.Greeting)
 	var mismatches []string
@@ -116,7 +129,7 @@ func (s *Server) greet(ctx context.Context, self *metaapi.Greeting, addrs []stri
 				mismatches = append(mismatches, err.Error())
 			case errors.Is(err, trust.ErrUntrusted):
 				mismatches = append(mismatches, err.Error()+"; every node needs the same cluster's --tls-dir")
-			case err == nil && answer != nil && answer.ID != self.ID:
+			case err == nil && answer != nil:
 				s.directory.Meet(answer)
 				answers[addr] = answer
 			}

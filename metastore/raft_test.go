@@ -1,14 +1,15 @@
 package metastore
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"testing"
 
+	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/seal"
@@ -276,11 +277,11 @@ func TestDamageIsRefusedInOneLine(t *testing.T) {
 		"a bit of the snapshot": {snapshot, flip},
 		"half the snapshot":     {snapshot, func(data []byte) []byte { return data[:len(data)/2] }},
 		"no snapshot":           {snapshot, remove},
-		"no log":                {"raft.db", remove},
-		"the log cut short":     {"raft.db", func(data []byte) []byte { return data[:3*os.Getpagesize()] }},
-		"the log's header":      {"raft.db", func(data []byte) []byte { clear(data[:2*os.Getpagesize()]); return data }},
-		"the log's pages":       {"raft.db", func(data []byte) []byte { clear(data[2*os.Getpagesize():]); return data }},
-		"the log's entries":     {"raft.db", func(data []byte) []byte { return []byte(strings.ReplaceAll(string(data), "QCMD", "QCMd")) }},
+		"no log":                {"raft.log", remove},
+		"the log cut short":     {"raft.log", func(data []byte) []byte { return data[:2*disk.Block+10] }},
+		"the log's headers":     {"raft.log", func(data []byte) []byte { clear(data[:2*disk.Block]); return data }},
+		"the log's records":     {"raft.log", func(data []byte) []byte { clear(data[2*disk.Block:]); return data }},
+		"the log's last record": {"raft.log", func(data []byte) []byte { data[len(bytes.TrimRight(data, "\x00"))-1] ^= 1; return data }},
 	} {
 		t.Run(name, func(t *testing.T) {
 			cfg := c.config("a")

@@ -200,8 +200,13 @@ func (s *Server) fail(err error) { s.stop(s.dirError(err)) }
 
 func (s *Server) dirError(err error) error {
 	advice := ""
-	if errors.Is(err, seal.ErrDamaged) && len(s.peers)+len(s.join) > 1 {
+	switch damaged := errors.Is(err, seal.ErrDamaged); {
+	case errors.Is(err, consensus.ErrGoneBack):
+		advice = "; stop every metastore node, and start one with --restore on the latest backup or directory"
+	case damaged && len(s.peers)+len(s.join) > 1:
 		advice = "; if the other metastore nodes have a leader, empty the directory and this one will rejoin them"
+	case damaged:
+		advice = "; start a metastore on an empty directory with --restore"
 	}
 	return fmt.Errorf("data directory %s: %w%s", s.dir.Path, err, advice)
 }
@@ -217,6 +222,8 @@ func (s *Server) Ready() error {
 		return context.Cause(s.running)
 	case !s.raft.Begun():
 		return errors.New(s.withMismatch("waiting for the other metastore nodes"))
+	case s.raft.Doubt() != "":
+		return fmt.Errorf("waiting for a leader to catch this node up: %s", s.raft.Doubt())
 	case s.raft.Leader() == "":
 		return errors.New(s.withMismatch("the metastore has no leader that this node can reach"))
 	case orders == nil:

@@ -142,8 +142,17 @@ func (s service) Heartbeat(ctx context.Context, cluster string, beat *metaapi.He
 	if beat == nil {
 		return nil, invalid("the heartbeat is missing")
 	}
+	if cluster != "" {
+		if err := s.checkWitness(ctx, beat); err != nil {
+			return nil, err
+		}
+	}
 	// A handler's context ends when its connection closes.
 	orders, err := c.Heartbeat(ctx, ctx, beat)
+	if err == nil && beat.Progress != nil {
+		s.raft.Learn(beat.Progress)
+		orders.Progress = s.raft.DiskProgress()
+	}
 	return orders, s.refusal(err)
 }
 

@@ -152,7 +152,7 @@ func TestClusterComesBackFromALostMajority(t *testing.T) {
 		"by the survivor's directory":  func(_ fixture, survivor *node) string { return survivor.Dir },
 	} {
 		t.Run(name, func(t *testing.T) {
-			f := start(t, config{Metastores: 3}, client.TopicSettings{})
+			f := start(t, config{Metastores: 3, Dir: t.TempDir}, client.TopicSettings{})
 			b, survivor := f.Brokers[0], f.Leader()
 			f.store(b, batch(0, 0, "a"))
 			var lost []*node
@@ -186,7 +186,7 @@ func TestClusterComesBackFromALostMajority(t *testing.T) {
 }
 
 func TestBadRestoreIsRefusedAndHarmsNothing(t *testing.T) {
-	f := start(t, config{}, client.TopicSettings{})
+	f := start(t, config{Dir: t.TempDir}, client.TopicSettings{})
 	m := f.Metastores[0]
 	f.store(f.Brokers[0], batch(0, 0, "a"))
 	backup := f.backup()
@@ -212,7 +212,7 @@ func TestBadRestoreIsRefusedAndHarmsNothing(t *testing.T) {
 }
 
 func TestDamagedMetastoreNodeStaysOutThenRejoinsEmpty(t *testing.T) {
-	f := start(t, config{Metastores: 3}, client.TopicSettings{})
+	f := start(t, config{Metastores: 3, Dir: t.TempDir}, client.TopicSettings{})
 	f.store(f.Brokers[0], batch(0, 0, "a"))
 	m := f.Leader()
 	m.Kill()
@@ -227,7 +227,7 @@ func TestDamagedMetastoreNodeStaysOutThenRejoinsEmpty(t *testing.T) {
 }
 
 func TestJoinedNodesFindEachOtherWhenTheNodeTheyJoinedIsGone(t *testing.T) {
-	f := start(t, config{}, client.TopicSettings{})
+	f := start(t, config{Dir: t.TempDir}, client.TopicSettings{})
 	founder := f.Metastores[0]
 	joined := []*node{f.AddMetastore(founder), f.AddMetastore(founder)}
 	for _, m := range joined {

@@ -22,3 +22,15 @@ func TestAMetastoreThatAnswersIn800msElectsALeaderAndReplacesABroker(t *testing.
 	f.Net.Heal()
 	f.wantValues("before", "after")
 }
+
+func TestAMetastoreWhoseSyncsAreSlowElectsALeaderAndReplacesABroker(t *testing.T) {
+	f := start(t, config{Metastores: 3, Brokers: 2}, client.TopicSettings{})
+	owner, leader := f.owner(), f.Leader()
+	f.store(owner, batch(0, 0, "before"))
+	for _, m := range f.Metastores {
+		m.Disk.SlowSyncs(300 * time.Millisecond)
+	}
+	f.Kill(leader, owner)
+	f.store(f.otherBroker(owner), batch(0, 0, "after"))
+	f.wantValues("before", "after")
+}

@@ -1,5 +1,5 @@
 // Package testcluster runs a whole cluster in one test process, on links that can
-// be cut and bookie disks that can lose power. Everything else is real.
+// be cut and disks that can lose power. Everything else is real.
 package testcluster
 
 import (
@@ -38,7 +38,7 @@ type Config struct {
 	Seed uint64
 	// Log returns where a node logs; by default, to the test's output.
 	Log func(node string) io.Writer
-	// Dir returns a new directory for a metastore node; by default, one of the test's.
+	// Dir returns a new real directory for a metastore node. Without it, each has a Disk, as a bookie does.
 	Dir func() string
 }
 
@@ -65,9 +65,6 @@ type Cluster struct {
 // Start returns a cluster whose nodes are all ready. It stops with the test.
 func Start(t *testing.T, cfg Config) *Cluster {
 	t.Helper()
-	if cfg.Dir == nil {
-		cfg.Dir = t.TempDir
-	}
 	c := &Cluster{t: t, cfg: cfg, Net: faultnet.New()}
 	t.TempDir() // Its removal is to come after the nodes have stopped.
 	c.Clients = c.addHost()

@@ -23,7 +23,7 @@ import (
 type Node struct {
 	Name string
 	Host *faultnet.Host
-	// Dir is the data directory: a bookie's is on Disk, a metastore node's is real.
+	// Dir is the data directory: it is on Disk, unless Config.Dir gives a metastore node a real one.
 	Dir  string
 	Disk *disktest.Disk
 	// Join and Restore say how a metastore node starts, if not with the founders as its peers.
@@ -57,7 +57,11 @@ func (n *Node) Wipe() {
 	case metaapi.Role_BOOKIE:
 		n.Dir, n.Disk = "/bookie", disktest.New(n.cluster.cfg.Seed+uint64(len(n.cluster.Bookies)))
 	case metaapi.Role_METASTORE:
-		n.Dir = n.cluster.cfg.Dir()
+		if n.cluster.cfg.Dir != nil {
+			n.Dir = n.cluster.cfg.Dir()
+		} else {
+			n.Dir, n.Disk = "/metastore", disktest.New(^n.cluster.cfg.Seed-uint64(len(n.cluster.Metastores)))
+		}
 	}
 }
 
@@ -104,6 +108,10 @@ func (n *Node) launch(env node.Env, logger *slog.Logger) (server, error) {
 		cfg.Metastore, cfg.Env, cfg.Logger, cfg.Metrics = Addrs(c.Metastores), env, logger, n.metrics
 		cfg.Dir, cfg.SegmentSize = n.Dir, cmp.Or(cfg.SegmentSize, 1<<20)
 		return bookie.Start(c.t.Context(), cfg)
+	}
+	if n.Disk != nil {
+		n.supply = &supply{FS: n.Disk.Mount()}
+		env.FS = n.supply
 	}
 	cfg := c.cfg.Metastore
 	cfg.Dir, cfg.ID, cfg.Env, cfg.Logger, cfg.Metrics = n.Dir, n.Name, env, logger, n.metrics
@@ -156,7 +164,7 @@ func (n *Node) AwaitExit() error {
 // Kill ends the node as SIGKILL does: its disk keeps what it had not synced.
 func (n *Node) Kill() { n.cluster.Kill(n) }
 
-// CutPower ends the node, and a bookie's disk loses or tears what was not synced.
+// CutPower ends the node, and its Disk loses or tears what was not synced.
 func (n *Node) CutPower() { n.cluster.CutPower(n) }
 
 // Kill kills nodes together, so that none can act on the end of another.

@@ -18,6 +18,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/quire-mq/quire/internal/disk"
 )
@@ -37,6 +38,7 @@ type Disk struct {
 	capacity int64
 	fault    Fault
 	holds    []*Hold
+	syncTime time.Duration
 	life     *life
 	// boots counts the power cuts.
 	boots int

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 )
 
 // A Kind is a kind of operation.
@@ -94,10 +95,23 @@ func (h *Hold) Release() {
 	}
 }
 
+// SlowSyncs makes each sync take so long. Zero ends that. It outlasts crashes.
+func (d *Disk) SlowSyncs(each time.Duration) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.syncTime = each
+}
+
 func (v view) awaitHolds(path string) {
 	v.disk.mu.Lock()
-	holds := slices.Clone(v.disk.holds)
+	holds, syncTime := slices.Clone(v.disk.holds), v.disk.syncTime
 	v.disk.mu.Unlock()
+	if syncTime > 0 {
+		select {
+		case <-time.After(syncTime):
+		case <-v.life.over:
+		}
+	}
 	for _, h := range holds {
 		if strings.Contains(path, h.match) {
 			h.reach()

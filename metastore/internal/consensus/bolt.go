@@ -5,69 +5,130 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"hash/fnv"
 	"io"
-	"io/fs"
 	"os"
 	"runtime/debug"
 	"slices"
 	"time"
 
+	"github.com/hashicorp/raft"
+	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
 	"go.etcd.io/bbolt"
 
 	"github.com/quire-mq/quire/internal/seal"
 )
 
-// copyBytes bounds one transaction of copyBolt.
-const copyBytes = 16 << 20
+// boltName is the log of format 1, which is read once and replaced. Bolt has no checksums over
+// what it stores, so each value in it is sealed together with a label that says which value it is.
+const boltName = "raft.db"
+
+var boltFormat = seal.Format{Name: boltName, Magic: [4]byte{'Q', 'L', 'O', 'G'}, Version: 1}
 
 var errTangled = errors.New("its pages make no sense")
 
-func boltOptions() *bbolt.Options {
-	return &bbolt.Options{NoFreelistSync: true, FreelistType: bbolt.FreelistMapType, Timeout: time.Second}
-}
-
-// copyBolt writes what one Bolt file holds, if there is one, into a new file.
+// readBolt returns what a log of format 1 holds, but for the entries that a snapshot covers.
 //
-// Bolt trusts its pages, and meets damage by panicking or reading outside its
-// file, perhaps much later and in any goroutine. Here that can be caught, and
-// the copy's pages are sound. It is also no larger than it need be.
-func copyBolt(from, to string) (err error) {
-	if err := os.Remove(to); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	file, err := os.Open(from)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
+// Bolt trusts its pages, and meets damage by panicking or reading outside its file. Both are caught here.
+func readBolt(path string, covered int64) (contents logContents, err error) {
+	file, err := os.Open(path)
 	if err != nil {
-		return err
+		return contents, err
 	}
 	defer func() { _ = file.Close() }()
-	damaged := func(why any) error { return fmt.Errorf("%s %w: %v", logFile, seal.ErrDamaged, why) }
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
 		if r := recover(); r != nil {
-			err = damaged(r)
+			err = fmt.Errorf("%v", r)
+		}
+		if err != nil && !isShortage(err) && !errors.Is(err, seal.ErrDamaged) {
+			err = fmt.Errorf("%s %w: %w", boltName, seal.ErrDamaged, err)
 		}
 	}()
 
-	source, err := bbolt.Open(from, 0, &bbolt.Options{ReadOnly: true, Timeout: time.Second})
+	options := &bbolt.Options{ReadOnly: true, Timeout: time.Second}
+	pages, err := bbolt.Open(path, 0, options)
 	if err != nil {
-		return damaged(err)
+		return contents, err
 	}
-	defer func() { _ = source.Close() }()
-	if err := source.View(func(tx *bbolt.Tx) error { return checkBolt(tx, file) }); err != nil {
-		return damaged(err)
+	defer func() { _ = pages.Close() }()
+	if err := pages.View(func(tx *bbolt.Tx) error { return checkBolt(tx, file) }); err != nil {
+		return contents, err
 	}
-	target, err := bbolt.Open(to, 0o600, boltOptions())
+	store, err := raftboltdb.New(raftboltdb.Options{Path: path, BoltOptions: options})
+	if err != nil {
+		return contents, err
+	}
+	defer func() { _ = store.Close() }()
+	if !soundMetaPage(file, 0) || !soundMetaPage(file, int64(pages.Info().PageSize)) {
+		contents.state.Doubt = "a meta page of " + boltName + " is damaged, so its last write may be missing"
+	}
+	if err := contents.readBoltState(store); err != nil {
+		return contents, err
+	}
+	return contents, contents.readBoltEntries(store, covered)
+}
+
+// soundMetaPage checks one of Bolt's two roots. Bolt itself silently falls back on the other.
+func soundMetaPage(file io.ReaderAt, at int64) bool {
+	const headerSize, metaSize = 16, 56
+	var meta [metaSize + 8]byte
+	_, err := file.ReadAt(meta[:], at+headerSize)
+	sum := fnv.New64a()
+	_, _ = sum.Write(meta[:metaSize])
+	return err == nil && sum.Sum64() == binary.NativeEndian.Uint64(meta[metaSize:])
+}
+
+func openBoltValue(label, sealed []byte) ([]byte, error) {
+	payload, err := boltFormat.Open(sealed)
+	value, labelled := bytes.CutPrefix(payload, label)
+	if err == nil && !labelled {
+		err = errors.New("a value is out of place")
+	}
+	return value, err
+}
+
+func (c *logContents) readBoltState(store *raftboltdb.BoltStore) error {
+	values := make(map[string][]byte)
+	for _, key := range []string{termKey, voteTermKey, voteKey} {
+		sealed, err := store.Get([]byte(key))
+		if err == nil {
+			values[key], err = openBoltValue([]byte(key), sealed)
+		}
+		if err != nil && !errors.Is(err, raftboltdb.ErrKeyNotFound) {
+			return err
+		}
+	}
+	term, _ := binary.Uvarint(values[termKey])
+	voteTerm, _ := binary.Uvarint(values[voteTermKey])
+	c.state.Term, c.state.VoteTerm, c.state.Vote = int64(term), int64(voteTerm), string(values[voteKey])
+	return nil
+}
+
+func (c *logContents) readBoltEntries(store *raftboltdb.BoltStore, covered int64) error {
+	last, err := store.LastIndex()
 	if err != nil {
 		return err
 	}
-	defer func() { _ = target.Close() }()
-	return bbolt.Compact(target, source, copyBytes)
+	if c.state.Term == 0 && (last > 0 || covered > 0) {
+		return errors.New("it has lost its contents")
+	}
+	for index := uint64(covered) + 1; index <= last; index++ {
+		var entry raft.Log
+		if err := store.GetLog(index, &entry); err != nil {
+			return fmt.Errorf("entry %d: %w", index, err)
+		}
+		label := binary.BigEndian.AppendUint64([]byte{byte(entry.Type)}, index)
+		if entry.Data, err = openBoltValue(binary.BigEndian.AppendUint64(label, entry.Term), entry.Data); err != nil {
+			return err
+		}
+		entry.Index = index
+		c.entries = append(c.entries, storedEntry(&entry))
+	}
+	return nil
 }
 
-// checkBolt makes sure that a copy will come to an end, and fit in memory.
+// checkBolt makes sure that reading the file will come to an end, and fit in memory.
 func checkBolt(tx *bbolt.Tx, file io.ReaderAt) error {
 	room := tx.Size()
 	if _, err := file.ReadAt(make([]byte, 1), room-1); err != nil {

@@ -78,7 +78,7 @@ func (n *Node) Barrier(ctx context.Context) error {
 
 // HandOver tries, briefly, to make one of the given nodes the leader in this one's place.
 func (n *Node) HandOver(heirs []string) {
-	ctx, cancel := context.WithTimeout(context.Background(), 2*electionTimeout)
+	ctx, cancel := context.WithTimeout(context.Background(), 2*(electionTimeout+n.Slack()))
 	defer cancel()
 	for _, id := range heirs {
 		err := n.await(ctx, func() raft.Future {

@@ -1,104 +1,395 @@
 package consensus
 
 import (
-	"bytes"
-	"encoding/binary"
 	"errors"
 	"fmt"
+	"slices"
+	"sync"
+	"time"
 
 	"github.com/hashicorp/raft"
-	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
 
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/disk"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/rpc"
 )
 
-const logFile = "raft.db"
+const (
+	// snapshotAfterBytes is how much the log grows before a snapshot is due, unless the snapshot is larger.
+	snapshotAfterBytes = 8 << 20
+	// trailingBytes bounds the entries that a snapshot leaves in the log, for followers that are a little behind.
+	trailingBytes = 2 << 20
+)
 
-var valueFormat = seal.Format{Name: logFile, Magic: [4]byte{'Q', 'L', 'O', 'G'}, Version: 1}
+// The keys under which Raft keeps its term and its vote.
+const (
+	termKey     = "CurrentTerm"
+	voteTermKey = "LastVoteTerm"
+	voteKey     = "LastVoteCand"
+)
 
-// A logStore is Raft's log, term and vote, in Bolt. Bolt has no checksums over
-// what it stores, so each value is sealed together with a label that says which
-// value it is.
+// A position is where a log ends.
+type position struct{ term, index int64 }
+
+// before reports whether a log that ends at p is less up to date than one that ends at q.
+func (p position) before(q position) bool {
+	return p.term < q.term || p.term == q.term && p.index < q.index
+}
+
+// logContents is what a log file's records add up to.
+type logContents struct {
+	state metaapi.LogState
+	// entries have consecutive indexes.
+	entries []*metaapi.LogEntry
+}
+
+// add puts entries in the place of any from their first index on. If they do not
+// follow the others, a snapshot has been installed that covers those.
+func (c *logContents) add(entries []*metaapi.LogEntry) {
+	if len(entries) == 0 {
+		return
+	}
+	keep := 0
+	if previous := c.entry(entries[0].Index - 1); previous != nil {
+		keep = int(previous.Index-c.entries[0].Index) + 1
+	}
+	c.entries = append(slices.Delete(c.entries, keep, len(c.entries)), entries...)
+}
+
+// entry returns the entry with an index, or nil.
+func (c *logContents) entry(index int64) *metaapi.LogEntry {
+	if len(c.entries) == 0 || index < c.entries[0].Index || index > c.last().index {
+		return nil
+	}
+	return c.entries[index-c.entries[0].Index]
+}
+
+func (c *logContents) last() position {
+	if len(c.entries) == 0 {
+		return position{}
+	}
+	last := c.entries[len(c.entries)-1]
+	return position{last.Term, last.Index}
+}
+
+func storedEntry(e *raft.Log) *metaapi.LogEntry {
+	return &metaapi.LogEntry{Index: int64(e.Index), Term: int64(e.Term), Kind: int8(e.Type), Data: e.Data}
+}
+
+func raftEntry(e *metaapi.LogEntry) raft.Log {
+	return raft.Log{Index: uint64(e.Index), Term: uint64(e.Term), Type: raft.LogType(e.Kind), Data: e.Data}
+}
+
+// A logStore is Raft's log, term and vote. Snapshots bound it in bytes, so all of it is in
+// memory too, and its file is read only at a start. A write that fails stops the node.
 type logStore struct {
-	*raftboltdb.BoltStore
-	fail func(error)
+	reserve *reserve
+	// trailing bounds the number of entries that a snapshot leaves.
+	trailing int
+	fail     func(error)
+	// wrote is told when each successful write began.
+	wrote func(began time.Time)
+	// due is signalled when a snapshot is.
+	due chan struct{}
+
+	// writing is held while the file is used. It is taken before mu.
+	writing sync.Mutex
+	file    *logFile
+	// compacted is where the file ended when it was last written anew.
+	compacted int64
+	err       error
+
+	mu sync.RWMutex
+	logContents
+	// voteTerm is the term of the vote that Raft is about to store.
+	voteTerm int64
+	// unsaved is set when the state has been amended since the last write began.
+	unsaved bool
+	// snapshot is where the latest snapshot ends.
+	snapshot      position
+	snapshotBytes int64
 }
 
-func openLog(path string, fail func(error)) (*logStore, error) {
-	store, err := raftboltdb.New(raftboltdb.Options{Path: path, BoltOptions: boltOptions(), MsgpackUseNewTimeFormat: true})
-	if err != nil {
-		return nil, fmt.Errorf("cannot open %s: %w", logFile, err)
-	}
-	return &logStore{store, fail}, nil
-}
-
-func sealValue(label, value []byte) []byte { return valueFormat.Seal(append(label, value...)) }
-
-func (s *logStore) openValue(label, sealed []byte) ([]byte, error) {
-	payload, err := valueFormat.Open(sealed)
-	value, labelled := bytes.CutPrefix(payload, label)
-	if err == nil && !labelled {
-		err = fmt.Errorf("%s %w", logFile, seal.ErrDamaged)
-	}
-	if err != nil {
-		s.fail(err)
-		return nil, err
-	}
-	return value, nil
-}
-
-func entryLabel(index uint64, entry *raft.Log) []byte {
-	label := binary.BigEndian.AppendUint64([]byte{byte(entry.Type)}, index)
-	return binary.BigEndian.AppendUint64(label, entry.Term)
-}
-
+// StoreLog implements raft.LogStore.
 func (s *logStore) StoreLog(entry *raft.Log) error { return s.StoreLogs([]*raft.Log{entry}) }
 
+// StoreLogs implements raft.LogStore.
 func (s *logStore) StoreLogs(entries []*raft.Log) error {
-	sealed := make([]*raft.Log, len(entries))
+	stored := make([]*metaapi.LogEntry, len(entries))
 	for i, entry := range entries {
-		sealed[i] = new(*entry)
-		sealed[i].Data = sealValue(entryLabel(entry.Index, entry), entry.Data)
+		stored[i] = storedEntry(entry)
 	}
-	return s.BoltStore.StoreLogs(sealed)
+	return s.write(stored, func(state *metaapi.LogState) { state.Writes++ })
 }
 
-func (s *logStore) GetLog(index uint64, entry *raft.Log) error {
-	err := s.BoltStore.GetLog(index, entry)
-	if errors.Is(err, raft.ErrLogNotFound) {
+// write stores entries, and the state as change leaves it. Neither is seen until it is durable.
+func (s *logStore) write(entries []*metaapi.LogEntry, change func(*metaapi.LogState)) error {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	if s.err != nil {
+		return s.err
+	}
+	began := time.Now()
+	if err := s.file.syncName(); err != nil {
+		return s.unlessPassing(err)
+	}
+	s.mu.Lock()
+	state := s.state
+	s.unsaved = false
+	limit := max(snapshotAfterBytes, s.snapshotBytes)
+	s.mu.Unlock()
+	change(&state)
+	payload, err := rpc.Marshal(&metaapi.LogRecord{State: &state, Entries: entries})
+	if err == nil {
+		err = s.file.append(payload)
+	}
+	if err != nil {
+		return s.halt(err)
+	}
+	s.mu.Lock()
+	change(&s.state)
+	s.add(entries)
+	s.mu.Unlock()
+	s.wrote(began)
+
+	if s.reserve.short.Load() {
+		limit = growthBytes
+	}
+	if s.file.end-s.compacted > limit {
+		select {
+		case s.due <- struct{}{}:
+		default:
+		}
+	}
+	return nil
+}
+
+// halt refuses all further writes, and stops the node. The caller holds writing.
+func (s *logStore) halt(err error) error {
+	s.err = diskError(err)
+	s.fail(s.err)
+	return s.err
+}
+
+// unlessPassing halts for an error of a step that may be tried again, unless it is a shortage.
+func (s *logStore) unlessPassing(err error) error {
+	if err == nil || isShortage(err) {
 		return err
 	}
-	if err != nil || entry.Index != index {
-		// What cannot be decoded fails below, like any other damage.
-		entry.Data = nil
+	return s.halt(err)
+}
+
+func isShortage(err error) bool { return disk.IsFull(err) || disk.IsExhausted(err) }
+
+func diskError(err error) error {
+	if disk.IsFull(err) {
+		return fmt.Errorf("the disk is full: %w", err)
 	}
-	entry.Data, err = s.openValue(entryLabel(index, entry), entry.Data)
 	return err
 }
 
-func (s *logStore) Set(key, value []byte) error {
-	return s.BoltStore.Set(key, sealValue(bytes.Clone(key), value))
+// amend changes the state in memory. The next write, or save, makes that durable.
+func (s *logStore) amend(change func(*metaapi.LogState)) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	before := s.state
+	change(&s.state)
+	s.unsaved = s.unsaved || !before.Equals(&s.state)
 }
 
-// Get returns nil for a key that has not been set.
-func (s *logStore) Get(key []byte) ([]byte, error) {
-	sealed, err := s.BoltStore.Get(key)
-	if errors.Is(err, raftboltdb.ErrKeyNotFound) {
-		return nil, nil
+// save makes the state durable, if it has been amended.
+func (s *logStore) save() error {
+	s.mu.RLock()
+	unsaved := s.unsaved
+	s.mu.RUnlock()
+	if !unsaved {
+		return nil
 	}
+	return s.write(nil, func(*metaapi.LogState) {})
+}
+
+// current returns the state, and where the log ends, in an entry or in the snapshot.
+func (s *logStore) current() (metaapi.LogState, position) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	if last := s.last(); last.index >= s.snapshot.index {
+		return s.state, last
+	}
+	return s.state, s.snapshot
+}
+
+// contradicts reports whether any of some entries would replace one that is committed.
+func (s *logStore) contradicts(entries []*raft.Log, committed uint64) bool {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return slices.ContainsFunc(entries, func(e *raft.Log) bool {
+		// What is left in the log under an installed snapshot may never have been committed.
+		held := s.entry(int64(e.Index))
+		return held != nil && held.Index > s.snapshot.index && e.Index <= committed && held.Term != int64(e.Term)
+	})
+}
+
+// GetLog implements raft.LogStore.
+func (s *logStore) GetLog(index uint64, entry *raft.Log) error {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	stored := s.entry(int64(index))
+	if stored == nil {
+		return raft.ErrLogNotFound
+	}
+	*entry = raftEntry(stored)
+	return nil
+}
+
+// FirstIndex implements raft.LogStore.
+func (s *logStore) FirstIndex() (uint64, error) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	if len(s.entries) == 0 {
+		return 0, nil
+	}
+	return uint64(s.entries[0].Index), nil
+}
+
+// LastIndex implements raft.LogStore.
+func (s *logStore) LastIndex() (uint64, error) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return uint64(s.last().index), nil
+}
+
+// covered notes a snapshot that has been saved.
+func (s *logStore) covered(end position, bytes int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if end.index >= s.snapshot.index {
+		s.snapshot, s.snapshotBytes = end, bytes
+	}
+}
+
+// DeleteRange implements raft.LogStore. Raft deletes the start of the log once it has a
+// snapshot of it. It deletes the end only to store other entries there, which replace it in one write.
+func (s *logStore) DeleteRange(from, to uint64) error {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	// Only the holder of writing changes the entries.
+	s.mu.RLock()
+	contents, snapshot := s.logContents, s.snapshot
+	s.mu.RUnlock()
+	if s.err != nil || contents.entry(int64(from)-1) != nil || int64(to) > snapshot.index {
+		return s.err
+	}
+	room := trailingBytes
+	if s.reserve.short.Load() {
+		room = 0
+	}
+	first := len(contents.entries)
+	for ; first > 0; first-- {
+		entry := contents.entries[first-1]
+		room -= len(entry.Data)
+		if entry.Index <= int64(to) && (room <= 0 || len(contents.entries)-first >= s.trailing) {
+			break
+		}
+	}
+	// Raft compares its snapshot with the log's last index, so the last entry stays.
+	contents.entries = slices.Clone(contents.entries[max(0, min(first, len(contents.entries)-1)):])
+	if err := s.rewrite(contents); err != nil {
+		return s.unlessPassing(err)
+	}
+	return s.unlessPassing(s.refill())
+}
+
+// rewrite puts a new file in the place of any other. The caller holds writing.
+func (s *logStore) rewrite(contents logContents) error {
+	// The state has a record to itself, so that it outlasts damage to the entries.
+	state, err := rpc.Marshal(&metaapi.LogRecord{State: &contents.state})
 	if err != nil {
-		return nil, err
+		return err
 	}
-	return s.openValue(key, sealed)
+	entries, err := rpc.Marshal(&metaapi.LogRecord{State: &contents.state, Entries: contents.entries})
+	if err != nil {
+		return err
+	}
+	file, err := createLogFile(s.reserve, state, entries)
+	if err != nil {
+		return err
+	}
+	if s.file != nil {
+		_ = s.file.file.Close() // It has been synced, and replaced.
+	}
+	s.file, s.compacted = file, file.end
+	s.mu.Lock()
+	s.entries = contents.entries
+	s.mu.Unlock()
+	return file.syncName()
 }
 
+// regainReserve refills a reserve that is short, in case the disk has room again.
+func (s *logStore) regainReserve() {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	if s.err == nil && s.reserve.short.Load() {
+		_ = s.unlessPassing(s.refill())
+	}
+}
+
+func (s *logStore) refill() error {
+	s.mu.RLock()
+	bytes := s.snapshotBytes
+	s.mu.RUnlock()
+	return s.reserve.fill(bytes)
+}
+
+// SetUint64 implements raft.StableStore. It writes nothing, and so cannot fail, which would make
+// Raft panic. A term is stored with the first vote or entry of that term. Until then the node has
+// promised nothing in it, and to forget it is only to have missed a message.
 func (s *logStore) SetUint64(key []byte, n uint64) error {
-	return s.Set(key, binary.AppendUvarint(nil, n))
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if string(key) == termKey {
+		s.state.Term = max(s.state.Term, int64(n))
+	} else {
+		s.voteTerm = int64(n)
+	}
+	return nil
 }
 
-// GetUint64 returns 0 for a key that has not been set.
+// GetUint64 implements raft.StableStore.
 func (s *logStore) GetUint64(key []byte) (uint64, error) {
-	value, err := s.Get(key)
-	n, _ := binary.Uvarint(value)
-	return n, err
+	state, _ := s.current()
+	if string(key) == termKey {
+		return uint64(state.Term), nil
+	}
+	return uint64(state.VoteTerm), nil
+}
+
+// Set implements raft.StableStore. Raft's one value that is not a number is its vote.
+func (s *logStore) Set(_, vote []byte) error {
+	s.mu.RLock()
+	term := s.voteTerm
+	s.mu.RUnlock()
+	return s.write(nil, func(state *metaapi.LogState) {
+		state.VoteTerm, state.Vote = term, string(vote)
+		state.Writes++
+	})
+}
+
+// Get implements raft.StableStore. It returns nil if the node has never voted.
+func (s *logStore) Get([]byte) ([]byte, error) {
+	if state, _ := s.current(); state.Vote != "" {
+		return []byte(state.Vote), nil
+	}
+	return nil, nil
+}
+
+// Close closes the files. Whatever was acknowledged is already durable.
+func (s *logStore) Close() error {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	s.err = raft.ErrRaftShutdown
+	err := s.reserve.file.Close()
+	if s.file != nil {
+		err = errors.Join(err, s.file.file.Close())
+	}
+	return err
 }

@@ -28,7 +28,8 @@ func (l logger) Error(msg string, args ...any) {
 	switch msg {
 	case "failed to make requestVote RPC", "failed to appendEntries to", "failed to heartbeat to",
 		"failed to decode incoming command", "failed to flush response", "failed to accept connection",
-		"peer has newer term, stopping replication", "failed to get log":
+		"peer has newer term, stopping replication", "failed to get log",
+		"failed to commit logs", "failed to append to logs", "failed to persist vote":
 		level = slog.LevelDebug
 	case "failed to take snapshot":
 		if slices.ContainsFunc(args, untimely) {

@@ -15,12 +15,24 @@ type Member struct {
 // Members returns the group as of this node's latest entry, committed or not.
 func (n *Node) Members() []Member {
 	// This future, unlike the others, is complete when it is returned.
-	servers := n.raft.GetConfiguration().Configuration().Servers
-	members := make([]Member, len(servers))
-	for i, s := range servers {
+	return membersOf(n.raft.GetConfiguration().Configuration())
+}
+
+func membersOf(group raft.Configuration) []Member {
+	members := make([]Member, len(group.Servers))
+	for i, s := range group.Servers {
 		members[i] = Member{ID: string(s.ID), Voter: s.Suffrage == raft.Voter}
 	}
 	return members
+}
+
+func voters(members []Member) (ids []string) {
+	for _, m := range members {
+		if m.Voter {
+			ids = append(ids, m.ID)
+		}
+	}
+	return ids
 }
 
 // Bootstrap begins a new group of voters. Only one of them may call it.

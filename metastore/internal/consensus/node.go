@@ -6,8 +6,10 @@
 // makes sure that the right node has answered. So nodes may move freely, and a
 // wiped one cannot act for its former self.
 //
-// Whatever is read from disk is checked first. Damage, or an entry that this
-// release cannot read, stops the node. No wait on Raft is unbounded.
+// Whatever is read from disk is checked first. A node whose log has lost its end, or
+// whose peers have seen it further on, does not vote until a leader has caught it up.
+// Other damage, a failed write, or an entry that this release cannot read stops the
+// node. No wait on Raft is unbounded.
 package consensus
 
 import (
@@ -22,6 +24,7 @@ import (
 
 	"github.com/hashicorp/raft"
 
+	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
@@ -39,18 +42,19 @@ const (
 	quietTime = 300 * time.Millisecond
 	// patience bounds one exchange with a peer, and one wait on Raft.
 	patience = 5 * time.Second
-	// cachedEntries is how much of the log's tail is kept in memory.
-	cachedEntries = 512
+	// batchEntries is the most that a leader sends at once. Followers rely on its being the same in every release.
+	batchEntries = 64
+	// saveInterval is how long what a node has learned of its peers' progress may be only in memory.
+	saveInterval = time.Second
 )
 
 // Config says where a node keeps its log and how it meets its peers.
 type Config struct {
-	// Dir is the node's data directory. Bolt maps its file into memory, so the
-	// log is on the operating system's file system whatever Env says.
+	// Dir is the node's data directory.
 	Dir       *node.Dir
 	Directory *Directory
-	// SnapshotEvery is the number of entries between snapshots, and the number
-	// that a snapshot leaves in the log.
+	// SnapshotEvery is the most entries between snapshots, and the most that a
+	// snapshot leaves in the log. Both are bounded in bytes too.
 	SnapshotEvery uint64
 	// Fail is called, from any goroutine, with an error that the node must stop for.
 	Fail   func(error)
@@ -67,6 +71,9 @@ type Node struct {
 	stream    *stream
 	transport *transport
 	timing    *timing
+	rollback  *rollbackCheck
+	// maintaining waits for maintain, which ends when the stream is closed.
+	maintaining sync.WaitGroup
 	// futures counts the goroutines that wait on Raft for a caller.
 	futures sync.WaitGroup
 
@@ -80,29 +87,29 @@ type Node struct {
 // Open starts a node from what its directory holds. An empty one does nothing
 // until it is bootstrapped or a leader takes it in.
 func Open(cfg Config) (*Node, error) {
-	log, snapshots, err := openStores(cfg)
+	timing := newTiming()
+	log, snapshots, err := openStores(cfg, timing.answered)
 	if err != nil {
 		return nil, err
 	}
 	n := &Node{id: cfg.Dir.Identity.ID, replica: newReplica(cfg.Fail), log: log, barrierTurn: make(chan struct{}, 1)}
 	n.stream = newStream(cfg.Directory, cfg.Env.Dial, n.Record)
 	logger := newLogger(cfg.Logger)
-	n.timing = newTiming()
-	n.transport = newTransport(n.stream, n.timing, logger)
+	n.timing, n.rollback = timing, newRollbackCheck(n.id, log, cfg.Logger)
+	n.transport = newTransport(n.stream, n.timing, n.admit, logger)
 
 	conf := raft.DefaultConfig()
 	conf.LocalID = raft.ServerID(n.id)
 	conf.HeartbeatTimeout, conf.ElectionTimeout, conf.LeaderLeaseTimeout = electionTimeout, electionTimeout, electionTimeout
-	conf.SnapshotInterval, conf.SnapshotThreshold, conf.TrailingLogs = snapshotCheck, cfg.SnapshotEvery, cfg.SnapshotEvery
+	conf.SnapshotInterval, conf.SnapshotThreshold = snapshotCheck, cfg.SnapshotEvery
+	conf.TrailingLogs = 0 // The log store chooses what to keep.
+	conf.MaxAppendEntries = batchEntries
 	conf.CommitTimeout = quietTime
 	conf.ShutdownOnRemove = false
 	conf.NoLegacyTelemetry = true
 	conf.Logger = logger
 
-	cache, err := raft.NewLogCache(cachedEntries, log)
-	if err == nil {
-		n.raft, err = raft.NewRaft(conf, n.replica, cache, log, snapshots, n.transport)
-	}
+	n.raft, err = raft.NewRaft(conf, n.replica, log, log, snapshots, n.transport)
 	if err != nil {
 		// Raft says only that it could not restore a snapshot; the replica knows why.
 		if cause := n.replica.failure(); cause != nil {
@@ -115,7 +122,42 @@ func Open(cfg Config) (*Node, error) {
 	if members := n.Members(); len(members) == 1 && members[0].ID == n.id {
 		n.timing.campaign()
 	}
+	n.maintaining.Go(func() { n.maintain(n.stream.open) })
 	return n, nil
+}
+
+// maintain takes the snapshots that the log's size calls for, and saves what has been learned
+// since the last write. A failure of either has stopped the node, or is a shortage that may pass.
+func (n *Node) maintain(ctx context.Context) {
+	var pause backoff.Backoff
+	for ctx.Err() == nil {
+		select {
+		case <-n.log.due:
+			if err := n.snapshot(ctx); err != nil {
+				pause.Wait(ctx)
+			}
+		case <-time.After(backoff.UntilBeat(saveInterval)):
+			_ = n.log.save()
+			n.log.regainReserve()
+		case <-ctx.Done():
+		}
+	}
+}
+
+func (n *Node) snapshot(ctx context.Context) error {
+	done := make(chan error, 1)
+	go func() { done <- n.raft.Snapshot().Error() }()
+	select {
+	case err := <-done:
+		// The writes that were made meanwhile asked for this same snapshot.
+		select {
+		case <-n.log.due:
+		default:
+		}
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }
 
 // Accept takes over a connection that a peer has opened for Raft. ctx bounds
@@ -166,11 +208,14 @@ func (n *Node) Close() error {
 	stopped := within(patience, func() {
 		_ = shutdown.Error()
 		n.stream.wait()
+		n.maintaining.Wait()
 	})
 	if !stopped {
-		// The log stays open, since Raft panics if it cannot write to it.
+		// The log stays open, since a write to it may be what hangs.
 		return fmt.Errorf("raft did not stop within %v", patience)
 	}
+	// What is unsaved only helps to check the peers, and is learned again.
+	_ = n.log.save()
 	return n.log.Close()
 }
 

@@ -8,13 +8,9 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"net"
-	"os"
-	"path/filepath"
 	"strconv"
 	"sync"
 	"testing"
-
-	"github.com/hashicorp/raft"
 
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
@@ -36,6 +32,11 @@ func newConfig(t *testing.T) (Config, context.Context) {
 	dir, err := node.OpenDir(disk.OS{}, t.TempDir(), "metastore")
 	must(t, err)
 	t.Cleanup(func() { must(t, dir.Close()) })
+	return configIn(t, dir)
+}
+
+func configIn(t *testing.T, dir *node.Dir) (Config, context.Context) {
+	t.Helper()
 	running, fail := context.WithCancelCause(t.Context())
 	return Config{
 		Dir: dir, Directory: NewDirectory(metaapi.Greeting{Cluster: "ours", ID: dir.Identity.ID}, nil),
@@ -91,59 +92,6 @@ func TestABarrierIsSharedOnlyByThoseWhoCameBeforeIt(t *testing.T) {
 		})
 	}
 	wg.Wait()
-}
-
-func TestABootstrapThatWasCutShortCanBeRepeated(t *testing.T) {
-	cfg, _ := newConfig(t)
-	log, err := openLog(filepath.Join(cfg.Dir.Path, logFile), cfg.Fail)
-	must(t, err)
-	must(t, errors.Join(log.SetUint64([]byte(termKey), 1), log.Close()))
-	lead(t, open(t, cfg))
-}
-
-func TestAnEntrysTermAndTypeAreChecked(t *testing.T) {
-	for _, damage := range []func(*raft.Log){func(e *raft.Log) { e.Term++ }, func(e *raft.Log) { e.Type = raft.LogNoop }} {
-		cfg, running := newConfig(t)
-		log, err := openLog(filepath.Join(cfg.Dir.Path, logFile), cfg.Fail)
-		must(t, err)
-		var stored raft.Log
-		must(t, log.StoreLog(&raft.Log{Index: 1, Term: 1, Data: []byte("x")}))
-		must(t, log.BoltStore.GetLog(1, &stored))
-		damage(&stored)
-		must(t, log.BoltStore.StoreLog(&stored))
-		if err := log.GetLog(1, new(raft.Log)); !errors.Is(err, seal.ErrDamaged) || running.Err() == nil {
-			t.Errorf("got %v, and the node's state is %v", err, running.Err())
-		}
-		must(t, log.Close())
-	}
-}
-
-func TestNoFlippedBitInALogsPagesCausesAPanic(t *testing.T) {
-	cfg, _ := newConfig(t)
-	path := filepath.Join(cfg.Dir.Path, logFile)
-	log, err := openLog(path, cfg.Fail)
-	must(t, err)
-	entries := make([]*raft.Log, 100)
-	for i := range entries {
-		entries[i] = &raft.Log{Index: uint64(i + 1), Term: 2, Data: []byte("x")}
-	}
-	must(t, errors.Join(log.SetUint64([]byte(termKey), 2), log.StoreLogs(entries), log.Close()))
-	sound, err := os.ReadFile(path)
-	must(t, err)
-
-	r, page := rand.New(rand.NewPCG(1, 0)), os.Getpagesize()
-	for range 100 {
-		// A page begins with its header and the sizes of what it holds.
-		data := bytes.Clone(sound)
-		data[page*r.IntN(len(data)/page)+r.IntN(64)] ^= 1 << r.IntN(8)
-		must(t, os.WriteFile(path, data, 0o600))
-		log, _, err := openStores(cfg)
-		if err == nil {
-			must(t, errors.Join(log.StoreLogs(entries), log.Close()))
-		} else if !errors.Is(err, seal.ErrDamaged) {
-			t.Error(err)
-		}
-	}
 }
 
 func TestOnlyTheIntendedNodeOfTheSameClusterShakesHands(t *testing.T) {

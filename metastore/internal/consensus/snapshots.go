@@ -28,6 +28,8 @@ type snapshotStore struct {
 	fs   disk.FS
 	dir  string
 	fail func(error)
+	// log is nil in a store that is only read.
+	log *logStore
 	// mu orders a snapshot of this node's making and one sent by the leader.
 	mu sync.Mutex
 }
@@ -100,9 +102,12 @@ func (s *snapshotStore) save(name string, snapshot *metaapi.Snapshot) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if err := disk.Replace(s.fs, filepath.Join(s.dir, name), snapshotFormat.Seal(payload)); err != nil {
+	data := snapshotFormat.Seal(payload)
+	err = s.log.reserve.spend(int64(len(data)), func() error { return disk.Replace(s.fs, filepath.Join(s.dir, name), data) })
+	if err != nil {
 		return err
 	}
+	s.log.covered(position{snapshot.Term, snapshot.Index}, int64(len(snapshot.State)))
 	names, err := s.fs.List(s.dir)
 	for _, old := range names {
 		if err == nil && strings.HasPrefix(old, snapshotPrefix) && old < name {
@@ -137,5 +142,10 @@ func (s *snapshotSink) Close() error {
 	if s.snapshot = nil; snapshot == nil {
 		return nil
 	}
-	return s.store.save(s.name, snapshot)
+	err := s.store.save(s.name, snapshot)
+	if err != nil && !isShortage(err) {
+		// Raft would only try again, while the log grew without bound.
+		s.store.fail(err)
+	}
+	return err
 }

@@ -3,83 +3,147 @@ package consensus
 import (
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
+	"slices"
+	"time"
 
 	"github.com/hashicorp/raft"
 
 	"github.com/quire-mq/quire/internal/disk"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/seal"
 )
 
-// termKey is where Raft keeps its current term.
-const termKey = "CurrentTerm"
+// stored is what a node's directory holds.
+type stored struct {
+	logContents
+	// snapshot is the latest one's description. It is all zero if there is none.
+	snapshot raft.SnapshotMeta
+	// image is nil unless there is a log file that can be appended to.
+	image *logImage
+	names []string
+}
 
-// openStores opens the log and the snapshots, and checks that they are whole
-// and fit together. Raft itself would panic at some damage and overlook the rest.
-func openStores(cfg Config) (*logStore, *snapshotStore, error) {
-	snapshots := &snapshotStore{fs: cfg.Env.FS, dir: cfg.Dir.Path, fail: cfg.Fail}
+// readStores reads the log and the snapshot, and checks that they fit together. It changes nothing.
+// A log whose end is damaged is read as far as it is sound, and is in doubt.
+func readStores(snapshots *snapshotStore, joined bool) (*stored, error) {
 	latest, err := snapshots.List()
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
-	var covered uint64
+	s := new(stored)
 	if len(latest) > 0 {
-		covered = latest[0].Index
+		s.snapshot = *latest[0]
 	}
+	covered := int64(s.snapshot.Index)
+	if s.names, err = snapshots.fs.List(snapshots.dir); err != nil {
+		return nil, err
+	}
+	switch {
+	case slices.Contains(s.names, logName):
+		err = s.readLog(snapshots.fs, filepath.Join(snapshots.dir, logName))
+	case slices.Contains(s.names, boltName):
+		s.logContents, err = readBolt(filepath.Join(snapshots.dir, boltName), covered)
+	case covered > 0 || joined:
+		err = fmt.Errorf("%s %w: it is missing", logName, seal.ErrDamaged)
+	}
+	switch empty := len(s.entries) == 0; {
+	case err != nil:
+		return nil, err
+	case empty && covered == 0 && joined:
+		return nil, fmt.Errorf("%s %w: it has lost its contents", logName, seal.ErrDamaged)
+	case !empty && s.entries[0].Index > covered+1:
+		return nil, fmt.Errorf("%s %w: entry %d is neither in it nor in a snapshot", logName, seal.ErrDamaged, covered+1)
+	case empty && covered == 0 && s.state.Term == 1:
+		// A bootstrap was cut short, and Raft would refuse another. Nobody votes
+		// or leads in the first term, so no promise is forgotten.
+		s.state.Term = 0
+	}
+	// A leader's snapshot may have been saved before its term was.
+	s.state.Term = max(s.state.Term, int64(s.snapshot.Term))
+	return s, nil
+}
 
-	// The log is used from a fresh copy, which replaces it only if all is well.
-	path := filepath.Join(cfg.Dir.Path, logFile)
-	fresh := path + disk.TempSuffix
-	if err := copyBolt(path, fresh); err != nil {
-		return nil, nil, err
-	}
-	log, err := openLog(fresh, cfg.Fail)
+func (s *stored) readLog(fsys disk.FS, path string) error {
+	data, err := disk.ReadFile(fsys, path)
 	if err != nil {
-		return nil, nil, err
+		return err
 	}
-	if err = checkLog(log, covered, cfg.Dir.Identity.Cluster != ""); err == nil {
-		err = os.Rename(fresh, path)
-	}
-	if err == nil {
-		err = cfg.Env.FS.SyncDir(cfg.Dir.Path)
-	}
+	image, err := parseLog(data)
 	if err != nil {
-		return nil, nil, errors.Join(err, log.Close())
+		return err
+	}
+	for _, payload := range image.payloads {
+		var record metaapi.LogRecord
+		if err := rpc.Unmarshal(payload, &record); err != nil {
+			return fmt.Errorf("%s %w: %w", logName, seal.ErrDamaged, err)
+		}
+		s.state = *record.State
+		s.add(record.Entries)
+	}
+	if image.damaged {
+		s.state.Doubt = fmt.Sprintf("%s cannot be read from byte %d on", logName, image.end)
+	} else {
+		s.image = image
+	}
+	return nil
+}
+
+// alone reports whether the Raft group has one voter, as far as the directory tells.
+func (s *stored) alone() bool {
+	group := s.snapshot.Configuration
+	for _, e := range s.entries {
+		if raft.LogType(e.Kind) == raft.LogConfiguration && uint64(e.Index) > s.snapshot.Index {
+			group = raft.DecodeConfiguration(e.Data)
+		}
+	}
+	return len(voters(membersOf(group))) == 1
+}
+
+// openStores opens the log and the snapshots to be written. wrote is told when each write to the log began.
+func openStores(cfg Config, wrote func(time.Time)) (*logStore, *snapshotStore, error) {
+	snapshots := &snapshotStore{fs: cfg.Env.FS, dir: cfg.Dir.Path, fail: cfg.Fail}
+	found, err := readStores(snapshots, cfg.Dir.Identity.Cluster != "")
+	switch {
+	case err != nil:
+		return nil, nil, err
+	case found.state.Loss != "":
+		return nil, nil, lossError(found.state.Loss)
+	case found.state.Doubt != "" && found.alone():
+		return nil, nil, fmt.Errorf("the log %w, and no other node has it: %s", seal.ErrDamaged, found.state.Doubt)
+	}
+	reserve, err := openReserve(cfg.Env.FS, cfg.Dir.Path, cfg.Logger)
+	if err != nil {
+		return nil, nil, diskError(err)
+	}
+	log := &logStore{
+		reserve: reserve, trailing: int(cfg.SnapshotEvery), fail: cfg.Fail, wrote: wrote,
+		due: make(chan struct{}, 1), logContents: found.logContents,
+	}
+	log.covered(position{int64(found.snapshot.Term), int64(found.snapshot.Index)}, found.snapshot.Size)
+	snapshots.log = log
+	if err := log.resume(found); err != nil {
+		return nil, nil, errors.Join(diskError(err), log.Close())
 	}
 	return log, snapshots, nil
 }
 
-// checkLog reads every entry. Those up to covered are in a snapshot, so they
-// may be absent. A node that has joined a cluster cannot have nothing.
-func checkLog(log *logStore, covered uint64, joined bool) error {
-	term, err := log.GetUint64([]byte(termKey))
+// resume readies the file for appends, and removes those that it has replaced or that were never finished.
+func (s *logStore) resume(found *stored) (err error) {
+	if found.image == nil {
+		err = s.rewrite(found.logContents)
+	} else if s.file, err = resumeLogFile(s.reserve, found.image); err == nil {
+		err = s.file.syncName()
+	}
 	if err != nil {
 		return err
 	}
-	last, err := log.LastIndex()
-	if err != nil {
-		return err
-	}
-	empty := max(last, covered) == 0
-	switch {
-	case empty && joined, !empty && term == 0:
-		return fmt.Errorf("%s %w: it has lost its contents", logFile, seal.ErrDamaged)
-	case empty && term == 1:
-		// A bootstrap was cut short, and Raft would refuse another. Nobody votes
-		// or leads in the first term, so no promise is forgotten.
-		return log.SetUint64([]byte(termKey), 0)
-	}
-	for index := last; index > 0; index-- {
-		switch err := log.GetLog(index, new(raft.Log)); {
-		case err == nil:
-		case !errors.Is(err, raft.ErrLogNotFound):
-			return err
-		case index > covered:
-			return fmt.Errorf("%s %w: entry %d is neither in it nor in a snapshot", logFile, seal.ErrDamaged, index)
-		default:
-			return nil
+	for _, name := range found.names {
+		if name == boltName || filepath.Ext(name) == disk.TempSuffix {
+			// One that stays costs only space, and is tried again at the next start.
+			_ = s.reserve.fs.Remove(filepath.Join(s.reserve.dir, name))
 		}
 	}
-	return nil
+	return s.refill()
 }

@@ -1,0 +1,199 @@
+package consensus
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"path/filepath"
+
+	"github.com/quire-mq/quire/internal/disk"
+	"github.com/quire-mq/quire/internal/seal"
+)
+
+// The log file is two headers, a block each, and then records.
+//
+//	header:  sealed(| salt: 8 | end: 8 |)
+//	record:  | size: 4 | sealed(| salt: 8 | position: 8 | payload |) |
+//
+// A record is synced, then the older header is given the record's end and synced, and only
+// then is the write acknowledged. So a bad record before that end is damage, and one after it
+// is a torn write that nobody was told of. A bad header costs nothing, since records are read for as
+// far as they are sound. The salt is the file's own, so nothing left on the disk can pass for a record.
+const (
+	logName      = "raft.log"
+	recordsStart = 2 * disk.Block
+	// growthBytes is how much space is allocated ahead of the records.
+	growthBytes = 256 << 10
+)
+
+var logFormat = seal.Format{Name: logName, Magic: [4]byte{'Q', 'L', 'O', 'G'}, Version: 2}
+
+// A logFile appends records durably. It is not safe for concurrent use.
+type logFile struct {
+	reserve *reserve
+	file    disk.File
+	salt    uint64
+	// end is where the next record goes, and size is how much is allocated.
+	end, size int64
+	// older is the header to write next, 0 or 1.
+	older int64
+	// named is set once the file's name is known to be durable.
+	named bool
+}
+
+// A logImage is what a log file was found to hold.
+type logImage struct {
+	payloads [][]byte
+	// damaged is set if records that were acknowledged are missing from the end of payloads.
+	damaged bool
+
+	salt       uint64
+	end, older int64
+	// tail is the sound records that no header covers. They may be only in the cache.
+	tail []byte
+}
+
+func logLabel(salt uint64, position int64) []byte {
+	return binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(nil, salt), uint64(position))
+}
+
+func sealRecord(salt uint64, position int64, payload []byte) []byte {
+	sealed := logFormat.Seal(append(logLabel(salt, position), payload...))
+	return append(binary.BigEndian.AppendUint32(nil, uint32(len(sealed))), sealed...)
+}
+
+func parseLog(data []byte) (*logImage, error) {
+	if len(data) < recordsStart {
+		return nil, fmt.Errorf("%s %w: it has been cut short", logName, seal.ErrDamaged)
+	}
+	image := &logImage{end: recordsStart}
+	var synced int64
+	headerSize := int64(len(logFormat.Seal(logLabel(0, 0))))
+	for i := range int64(2) {
+		header, err := logFormat.Open(data[i*disk.Block:][:headerSize])
+		if errors.Is(err, seal.ErrNewer) {
+			return nil, err
+		}
+		if err != nil {
+			continue
+		}
+		if end := int64(binary.BigEndian.Uint64(header[8:])); end > synced {
+			image.salt, synced, image.older = binary.BigEndian.Uint64(header), end, 1-i
+		}
+	}
+	for rest := data[image.end:]; len(rest) >= 4; rest = data[image.end:] {
+		size := int64(binary.BigEndian.Uint32(rest))
+		// A record that cannot be opened has no label either.
+		labelled, _ := logFormat.Open(rest[4:min(4+size, int64(len(rest)))])
+		payload, ok := bytes.CutPrefix(labelled, logLabel(image.salt, image.end))
+		if !ok {
+			break
+		}
+		image.payloads = append(image.payloads, payload)
+		image.end += 4 + size
+	}
+	if len(image.payloads) == 0 {
+		return nil, fmt.Errorf("%s %w: its beginning cannot be read", logName, seal.ErrDamaged)
+	}
+	image.damaged = image.end < synced
+	image.tail = data[min(synced, image.end):image.end]
+	return image, nil
+}
+
+// resumeLogFile opens an undamaged file to append to. The last process may have ended
+// before a sync, or after one that failed, so what no header covers is written again.
+func resumeLogFile(r *reserve, image *logImage) (*logFile, error) {
+	file, err := r.fs.Open(filepath.Join(r.dir, logName))
+	if err != nil {
+		return nil, err
+	}
+	f := &logFile{reserve: r, file: file, salt: image.salt, older: image.older}
+	f.end = image.end - int64(len(image.tail))
+	f.size, err = file.Size()
+	if err == nil {
+		err = f.commit(image.tail)
+	}
+	if err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return f, nil
+}
+
+// createLogFile puts a file with the given records in the place of any other. After an error
+// the other is still in place. The new one's name is made durable by syncName.
+func createLogFile(r *reserve, payloads ...[]byte) (*logFile, error) {
+	f := &logFile{reserve: r, salt: rand.Uint64()}
+	data := make([]byte, recordsStart)
+	for _, payload := range payloads {
+		data = append(data, sealRecord(f.salt, int64(len(data)), payload)...)
+	}
+	f.end = int64(len(data))
+	copy(data, f.header())
+	copy(data[disk.Block:], f.header())
+
+	path := filepath.Join(r.dir, logName)
+	err := r.spend(disk.Block, func() (err error) {
+		f.file, err = r.fs.Create(path + disk.TempSuffix)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	err = f.write(data, 0)
+	if err == nil {
+		err = r.fs.Rename(path+disk.TempSuffix, path)
+	}
+	if err != nil {
+		_, _ = f.file.Close(), r.fs.Remove(path+disk.TempSuffix)
+		return nil, err
+	}
+	return f, nil
+}
+
+func (f *logFile) header() []byte { return logFormat.Seal(logLabel(f.salt, f.end)) }
+
+// syncName makes the file's name durable. It is the one step of an append that needs a descriptor.
+func (f *logFile) syncName() error {
+	if f.named {
+		return nil
+	}
+	err := f.reserve.fs.SyncDir(f.reserve.dir)
+	f.named = err == nil
+	return err
+}
+
+// append adds a record. After an error the file must not be appended to again.
+func (f *logFile) append(payload []byte) error { return f.commit(sealRecord(f.salt, f.end, payload)) }
+
+func (f *logFile) commit(records []byte) error {
+	if err := f.write(records, f.end); err != nil {
+		return err
+	}
+	f.end += int64(len(records))
+	header := f.older
+	f.older = 1 - header
+	return f.write(f.header(), header*disk.Block)
+}
+
+func (f *logFile) write(data []byte, at int64) error {
+	size := f.size
+	if end := at + int64(len(data)); end > size {
+		size = end + growthBytes
+	}
+	err := f.reserve.spend(size-f.size, func() error {
+		if size > f.size {
+			if err := f.file.Allocate(size); err != nil {
+				return err
+			}
+		}
+		_, err := f.file.WriteAt(data, at)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	f.size = size
+	return f.file.Sync()
+}
