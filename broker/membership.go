@@ -71,7 +71,14 @@ func (s *Server) beat(ctx context.Context) error {
 }
 
 func (s *Server) report() *metaapi.Heartbeat {
-	return &metaapi.Heartbeat{Stalls: s.partitions.Stalls(), Node: &metaapi.Node{
+	// A metastore that is short of this version has gone back in time. A restore that is under way may yet be given up.
+	var seen int64
+	s.mirror.View(func(state *meta.State) {
+		if !state.Cluster().Restoring {
+			seen = state.Version()
+		}
+	})
+	return &metaapi.Heartbeat{Applied: seen, Stalls: s.partitions.Stalls(), Node: &metaapi.Node{
 		ID:      s.id,
 		Role:    metaapi.Role_BROKER,
 		Address: s.addr,

@@ -28,9 +28,10 @@ func TestOnASharedDiskThatIsFullNodesRestartAndATopicCanBeDeleted(t *testing.T) 
 	f.Until("status says that the disk is full", func() bool {
 		return strings.Contains(fmt.Sprint(f.Health().Problems), "full")
 	})
-	// These outgrow the space that the log had allocated.
+	// These are refused, but go in the log, and outgrow the space that it had allocated.
+	bulk := &metaapi.Topic{Name: strings.Repeat("x", 100_000)}
 	for range 5 {
-		f.Propose(&metaapi.Command{LeaseProducers: &metaapi.LeaseProducers{Count: 1}})
+		f.Propose(&metaapi.Command{CreateTopic: &metaapi.CreateTopic{Topic: bulk}})
 	}
 	f.Kill(f.Nodes()...)
 	m.Start().AwaitReady()

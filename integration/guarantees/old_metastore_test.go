@@ -12,8 +12,8 @@ import (
 	"github.com/quire-mq/quire/internal/disk"
 )
 
-// followers returns the metastore nodes that do not lead.
-func (f fixture) followers() []*node {
+// metastoreFollowers returns the metastore nodes that do not lead.
+func (f fixture) metastoreFollowers() []*node {
 	leader := f.Leader()
 	return slices.DeleteFunc(slices.Clone(f.Metastores), func(n *node) bool { return n == leader })
 }
@@ -47,7 +47,7 @@ func (f fixture) awaitNoVote(doubted, peer *node, reason string) {
 
 func TestAMetastoreNodeWithABitFlippedInItsLastWriteDoesNotVoteUntilCaughtUp(t *testing.T) {
 	f := start(t, config{Metastores: 3}, client.TopicSettings{})
-	followers := f.followers()
+	followers := f.metastoreFollowers()
 	hurt, behind := followers[0], followers[1]
 	behind.Stop()
 	f.storeInNewTopic()
@@ -69,7 +69,7 @@ func TestAMetastoreNodeWithABitFlippedInItsLastWriteDoesNotVoteUntilCaughtUp(t *
 
 func TestAnOldMetastoreDiskThatAPeerRecognisesDoesNotVoteUntilCaughtUp(t *testing.T) {
 	f := start(t, config{Metastores: 3}, client.TopicSettings{})
-	followers := f.followers()
+	followers := f.metastoreFollowers()
 	hurt, behind := followers[0], followers[1]
 	old := hurt.CopyDisk()
 	f.CreateTopic("between", client.TopicSettings{})
@@ -88,15 +88,12 @@ func TestAnOldMetastoreDiskThatAPeerRecognisesDoesNotVoteUntilCaughtUp(t *testin
 	f.wantValues("paid")
 }
 
-func TestAnOldMetastoreDiskThatNobodyRecognisesWaitsForASlowPeer(t *testing.T) {
+func TestAnOldMetastoreDiskThatOnlyASlowPeerCanTellWaitsForThatPeer(t *testing.T) {
 	f := start(t, config{Metastores: 3}, client.TopicSettings{})
-	leader, followers := f.Leader(), f.followers()
+	leader, followers := f.Leader(), f.metastoreFollowers()
 	hurt, behind := followers[0], followers[1]
 	behind.Stop()
 	old := hurt.CopyDisk()
-	// The leader is to know no more than the copy does of how far the node has got.
-	f.Net.Cut(hurt.Host, leader.Host)
-	f.Net.Mend(hurt.Host, leader.Host)
 	f.storeInNewTopic()
 	f.cutAllPower()
 	hurt.PutBack(old)
@@ -107,9 +104,7 @@ func TestAnOldMetastoreDiskThatNobodyRecognisesWaitsForASlowPeer(t *testing.T) {
 	leader.Start()
 	hurt.Start()
 	behind.Start()
-	f.Until("there is a candidate", func() bool {
-		return behind.Metric("quire_metastore_has_leader") > 0 || f.Net.Delayed(leader.Host, behind.Host) > 2000
-	})
+	f.Until("there is a leader", func() bool { return behind.Metric("quire_metastore_has_leader") > 0 })
 	f.Net.Heal()
 	f.StartAll()
 	f.wantValues("paid")
@@ -117,7 +112,7 @@ func TestAnOldMetastoreDiskThatNobodyRecognisesWaitsForASlowPeer(t *testing.T) {
 
 func TestALeaderCatchesUpAFollowerWhoseDiskWasPutBack(t *testing.T) {
 	f := start(t, config{Metastores: 3}, client.TopicSettings{})
-	leader, followers := f.Leader(), f.followers()
+	leader, followers := f.Leader(), f.metastoreFollowers()
 	hurt := followers[0]
 	old := hurt.CopyDisk()
 	f.storeInNewTopic()
@@ -131,7 +126,7 @@ func TestALeaderCatchesUpAFollowerWhoseDiskWasPutBack(t *testing.T) {
 
 func TestASecondProcessOnACopyOfAMetastoreDirectoryIsRefused(t *testing.T) {
 	f := start(t, config{Metastores: 3}, client.TopicSettings{})
-	original := f.followers()[0]
+	original := f.metastoreFollowers()[0]
 	f.Until("it has saved its own address", func() bool {
 		saved, _ := disk.ReadFile(original.Disk.Mount(), original.Dir+"/addresses")
 		return bytes.Contains(saved, []byte(original.Addr()))

@@ -69,7 +69,7 @@ func decodeCheckpoint(b []byte) (t *table, covered int64, err error) {
 		for excuses := next(); excuses > 0 && ok; excuses-- {
 			l.excused = l.excused.with(interval{next(), next()})
 		}
-		t.ledgers[id] = l
+		t.ledgers[id], t.last = l, max(t.last, id)
 	}
 	for n := next(); n > 0 && ok; n-- {
 		t.bury(next(), next())

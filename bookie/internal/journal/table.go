@@ -161,10 +161,19 @@ type table struct {
 	// which buried lists from the oldest on.
 	graves map[int64]int64
 	buried []int64
+	// last is the highest id that ledgers has held since the journal was opened.
+	last int64
 }
 
 func newTable() *table {
 	return &table{ledgers: make(map[int64]*ledger), graves: make(map[int64]int64)}
+}
+
+// LastLedger returns the highest id among the ledgers that the journal has held since it was opened.
+func (j *Journal) LastLedger() int64 {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.table.last
 }
 
 // apply takes in a record that lies in the given segment.
@@ -174,7 +183,7 @@ func (t *table) apply(r record, segment int64) {
 	case kindEntry, kindStamp:
 		if l == nil {
 			l = new(ledger)
-			t.ledgers[r.ledger] = l
+			t.ledgers[r.ledger], t.last = l, max(t.last, r.ledger)
 		}
 		l.stamp = max(l.stamp, r.stamp)
 		if r.kind == kindEntry {

@@ -138,11 +138,16 @@ func (c *Cluster) AddBroker() *Node { return c.NewBroker().Start().AwaitReady() 
 // AddBookie starts another bookie, and waits until it is ready.
 func (c *Cluster) AddBookie() *Node { return c.NewBookie().Start().AwaitReady() }
 
-// AddMetastore has another metastore node join through the given ones, and waits until it votes.
-func (c *Cluster) AddMetastore(through ...*Node) *Node {
+// NewMetastore adds a metastore node that is yet to be started, and will join through the given ones.
+func (c *Cluster) NewMetastore(through ...*Node) *Node {
 	n := c.add(metaapi.Role_METASTORE, &c.Metastores)
 	n.Join = Addrs(through)
-	return n.Start().AwaitReady()
+	return n
+}
+
+// AddMetastore has another metastore node join through the given ones, and waits until it votes.
+func (c *Cluster) AddMetastore(through ...*Node) *Node {
+	return c.NewMetastore(through...).Start().AwaitReady()
 }
 
 // Nodes returns every node: the metastore's, the bookies, then the brokers.
