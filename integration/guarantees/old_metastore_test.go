@@ -157,8 +157,8 @@ func TestALoneMetastoreNodeThatHasGoneBackStopsUntilItIsRestored(t *testing.T) {
 			m.Restore = m.Dir
 			m.Wipe()
 			f.StartAll()
-			f.awaitEra(1)
 			f.topic = orders
+			f.awaitEra(1)
 			if offset := f.store(f.Brokers[0], batch(0, 0, "b")); offset != secondEra {
 				t.Errorf("the next offset is %d", offset)
 			}

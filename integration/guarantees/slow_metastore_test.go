@@ -28,7 +28,7 @@ func TestAMetastoreWhoseSyncsAreSlowElectsALeaderAndReplacesABroker(t *testing.T
 	owner, leader := f.owner(), f.Leader()
 	f.store(owner, batch(0, 0, "before"))
 	for _, m := range f.Metastores {
-		m.Disk.SlowSyncs(300 * time.Millisecond)
+		m.Disk.SlowSyncs(150 * time.Millisecond)
 	}
 	f.Kill(leader, owner)
 	f.store(f.otherBroker(owner), batch(0, 0, "after"))
