@@ -185,13 +185,14 @@ func (s *Server) report(buried []*metaapi.Tombstone) *metaapi.Heartbeat {
 	}
 	usage := s.journal.Usage()
 	return &metaapi.Heartbeat{
-		Node:      self,
-		UsedBytes: usage.Bytes,
-		FreeBytes: usage.Free,
-		Buried:    buried,
-		Damaged:   s.journal.Damaged(damagedSample),
-		Era:       s.journal.Era(),
-		Unreached: !s.reached.Load(),
+		Node:       self,
+		UsedBytes:  usage.Bytes,
+		FreeBytes:  usage.Free,
+		Buried:     buried,
+		Damaged:    s.journal.Damaged(damagedSample),
+		Era:        s.journal.Era(),
+		LastLedger: s.journal.LastLedger(),
+		Unreached:  !s.reached.Load(),
 	}
 }
 
