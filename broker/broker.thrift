@@ -148,6 +148,8 @@ exception QuireError {
   4: i32 expected_sequence
   /** With PRODUCER_EXPIRED. */
   5: i64 producer_floor
+  /** With PRODUCER_EXPIRED, for a batch `in_doubt`: no attempt of it was stored, or ever will be. */
+  6: bool never_stored
 }
 
 /**
@@ -390,6 +392,17 @@ struct PartitionBatch {
    * again. Queues write their dead letters so.
    */
   6: optional i64 read_to
+  /**
+   * An earlier attempt of this batch had an unknown outcome. A partition that has
+   * forgotten the producer then searches its log, and answers with the batch's first
+   * offset or with `never_stored`, unless that part of the log has expired or been lost.
+   */
+  7: bool in_doubt
+  /**
+   * Lower ids that this producer gave up while batches were in doubt. Once this batch
+   * is stored the partition takes nothing new under them, so none of those can follow it.
+   */
+  8: optional list<i64> replaces
 }
 
 struct ProduceRequest {

@@ -595,12 +595,14 @@ func (p *Role) Value() (driver.Value, error) {
 // comes has an unknown outcome too.
 //   - ExpectedSequence: With OUT_OF_SEQUENCE.
 //   - ProducerFloor: With PRODUCER_EXPIRED.
+//   - NeverStored: With PRODUCER_EXPIRED, for a batch `in_doubt`: no attempt of it was stored, or ever will be.
 type QuireError struct {
 	Code             ErrorCode `thrift:"code,1" db:"code" json:"code"`
 	Message          string    `thrift:"message,2" db:"message" json:"message"`
 	OutcomeUnknown   bool      `thrift:"outcome_unknown,3" db:"outcome_unknown" json:"outcome_unknown"`
 	ExpectedSequence int32     `thrift:"expected_sequence,4" db:"expected_sequence" json:"expected_sequence"`
 	ProducerFloor    int64     `thrift:"producer_floor,5" db:"producer_floor" json:"producer_floor"`
+	NeverStored      bool      `thrift:"never_stored,6" db:"never_stored" json:"never_stored"`
 }
 
 func NewQuireError() *QuireError {
@@ -625,6 +627,10 @@ func (p *QuireError) GetExpectedSequence() int32 {
 
 func (p *QuireError) GetProducerFloor() int64 {
 	return p.ProducerFloor
+}
+
+func (p *QuireError) GetNeverStored() bool {
+	return p.NeverStored
 }
 func (p *QuireError) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -683,6 +689,16 @@ func (p *QuireError) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 5:
 			if fieldTypeId == thrift.I64 {
 				if err := p.ReadField5(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 6:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField6(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -751,6 +767,15 @@ func (p *QuireError) ReadField5(ctx context.Context, iprot thrift.TProtocol) err
 	return nil
 }
 
+func (p *QuireError) ReadField6(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 6: ", err)
+	} else {
+		p.NeverStored = v
+	}
+	return nil
+}
+
 func (p *QuireError) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "QuireError"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -769,6 +794,9 @@ func (p *QuireError) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField5(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField6(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -846,6 +874,19 @@ func (p *QuireError) writeField5(ctx context.Context, oprot thrift.TProtocol) (e
 	return err
 }
 
+func (p *QuireError) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "never_stored", thrift.BOOL, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:never_stored: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.NeverStored)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.never_stored (6) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:never_stored: ", p), err)
+	}
+	return err
+}
+
 func (p *QuireError) Equals(other *QuireError) bool {
 	if p == other {
 		return true
@@ -865,6 +906,9 @@ func (p *QuireError) Equals(other *QuireError) bool {
 		return false
 	}
 	if p.ProducerFloor != other.ProducerFloor {
+		return false
+	}
+	if p.NeverStored != other.NeverStored {
 		return false
 	}
 	return true
@@ -4993,13 +5037,22 @@ func (p *Receipt) String() string {
 //
 // batch may be stored there or later, the answer is OUT_OF_SEQUENCE, and the writer should read on and decide
 // again. Queues write their dead letters so.
+//   - InDoubt: An earlier attempt of this batch had an unknown outcome. A partition that has
+//
+// forgotten the producer then searches its log, and answers with the batch's first
+// offset or with `never_stored`, unless that part of the log has expired or been lost.
+//   - Replaces: Lower ids that this producer gave up while batches were in doubt. Once this batch
+//
+// is stored the partition takes nothing new under them, so none of those can follow it.
 type PartitionBatch struct {
-	Topic     string `thrift:"topic,1" db:"topic" json:"topic"`
-	TopicID   int64  `thrift:"topic_id,2" db:"topic_id" json:"topic_id"`
-	Partition int32  `thrift:"partition,3" db:"partition" json:"partition"`
-	Layout    int32  `thrift:"layout,4" db:"layout" json:"layout"`
-	Batch     []byte `thrift:"batch,5" db:"batch" json:"batch"`
-	ReadTo    *int64 `thrift:"read_to,6" db:"read_to" json:"read_to,omitempty"`
+	Topic     string  `thrift:"topic,1" db:"topic" json:"topic"`
+	TopicID   int64   `thrift:"topic_id,2" db:"topic_id" json:"topic_id"`
+	Partition int32   `thrift:"partition,3" db:"partition" json:"partition"`
+	Layout    int32   `thrift:"layout,4" db:"layout" json:"layout"`
+	Batch     []byte  `thrift:"batch,5" db:"batch" json:"batch"`
+	ReadTo    *int64  `thrift:"read_to,6" db:"read_to" json:"read_to,omitempty"`
+	InDoubt   bool    `thrift:"in_doubt,7" db:"in_doubt" json:"in_doubt"`
+	Replaces  []int64 `thrift:"replaces,8" db:"replaces" json:"replaces,omitempty"`
 }
 
 func NewPartitionBatch() *PartitionBatch {
@@ -5034,8 +5087,22 @@ func (p *PartitionBatch) GetReadTo() int64 {
 	}
 	return *p.ReadTo
 }
+
+func (p *PartitionBatch) GetInDoubt() bool {
+	return p.InDoubt
+}
+
+var PartitionBatch_Replaces_DEFAULT []int64
+
+func (p *PartitionBatch) GetReplaces() []int64 {
+	return p.Replaces
+}
 func (p *PartitionBatch) IsSetReadTo() bool {
 	return p.ReadTo != nil
+}
+
+func (p *PartitionBatch) IsSetReplaces() bool {
+	return p.Replaces != nil
 }
 
 func (p *PartitionBatch) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -5112,6 +5179,26 @@ func (p *PartitionBatch) Read(ctx context.Context, iprot thrift.TProtocol) error
 					return err
 				}
 			}
+		case 7:
+			if fieldTypeId == thrift.BOOL {
+				if err := p.ReadField7(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 8:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField8(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -5181,6 +5268,37 @@ func (p *PartitionBatch) ReadField6(ctx context.Context, iprot thrift.TProtocol)
 	return nil
 }
 
+func (p *PartitionBatch) ReadField7(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadBool(ctx); err != nil {
+		return thrift.PrependError("error reading field 7: ", err)
+	} else {
+		p.InDoubt = v
+	}
+	return nil
+}
+
+func (p *PartitionBatch) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]int64, 0, size)
+	p.Replaces = tSlice
+	for i := 0; i < size; i++ {
+		var _elem16 int64
+		if v, err := iprot.ReadI64(ctx); err != nil {
+			return thrift.PrependError("error reading field 0: ", err)
+		} else {
+			_elem16 = v
+		}
+		p.Replaces = append(p.Replaces, _elem16)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
 func (p *PartitionBatch) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "PartitionBatch"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -5202,6 +5320,12 @@ func (p *PartitionBatch) Write(ctx context.Context, oprot thrift.TProtocol) erro
 			return err
 		}
 		if err := p.writeField6(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField7(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField8(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -5294,6 +5418,42 @@ func (p *PartitionBatch) writeField6(ctx context.Context, oprot thrift.TProtocol
 	return err
 }
 
+func (p *PartitionBatch) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "in_doubt", thrift.BOOL, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:in_doubt: ", p), err)
+	}
+	if err := oprot.WriteBool(ctx, bool(p.InDoubt)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.in_doubt (7) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:in_doubt: ", p), err)
+	}
+	return err
+}
+
+func (p *PartitionBatch) writeField8(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetReplaces() {
+		if err := oprot.WriteFieldBegin(ctx, "replaces", thrift.LIST, 8); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:replaces: ", p), err)
+		}
+		if err := oprot.WriteListBegin(ctx, thrift.I64, len(p.Replaces)); err != nil {
+			return thrift.PrependError("error writing list begin: ", err)
+		}
+		for _, v := range p.Replaces {
+			if err := oprot.WriteI64(ctx, int64(v)); err != nil {
+				return thrift.PrependError(fmt.Sprintf("%T. (0) field write error: ", p), err)
+			}
+		}
+		if err := oprot.WriteListEnd(ctx); err != nil {
+			return thrift.PrependError("error writing list end: ", err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 8:replaces: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *PartitionBatch) Equals(other *PartitionBatch) bool {
 	if p == other {
 		return true
@@ -5320,6 +5480,18 @@ func (p *PartitionBatch) Equals(other *PartitionBatch) bool {
 			return false
 		}
 		if (*p.ReadTo) != (*other.ReadTo) {
+			return false
+		}
+	}
+	if p.InDoubt != other.InDoubt {
+		return false
+	}
+	if len(p.Replaces) != len(other.Replaces) {
+		return false
+	}
+	for i, _tgt := range p.Replaces {
+		_src17 := other.Replaces[i]
+		if _tgt != _src17 {
 			return false
 		}
 	}
@@ -5425,11 +5597,11 @@ func (p *ProduceRequest) ReadField1(ctx context.Context, iprot thrift.TProtocol)
 	tSlice := make([]*PartitionBatch, 0, size)
 	p.Batches = tSlice
 	for i := 0; i < size; i++ {
-		_elem16 := &PartitionBatch{}
-		if err := _elem16.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem16), err)
+		_elem18 := &PartitionBatch{}
+		if err := _elem18.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem18), err)
 		}
-		p.Batches = append(p.Batches, _elem16)
+		p.Batches = append(p.Batches, _elem18)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -5537,8 +5709,8 @@ func (p *ProduceRequest) Equals(other *ProduceRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Batches {
-		_src17 := other.Batches[i]
-		if !_tgt.Equals(_src17) {
+		_src19 := other.Batches[i]
+		if !_tgt.Equals(_src19) {
 			return false
 		}
 	}
@@ -5969,11 +6141,11 @@ func (p *FetchRequest) ReadField1(ctx context.Context, iprot thrift.TProtocol) e
 	tSlice := make([]*Position, 0, size)
 	p.Positions = tSlice
 	for i := 0; i < size; i++ {
-		_elem18 := &Position{}
-		if err := _elem18.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem18), err)
+		_elem20 := &Position{}
+		if err := _elem20.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem20), err)
 		}
-		p.Positions = append(p.Positions, _elem18)
+		p.Positions = append(p.Positions, _elem20)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6130,8 +6302,8 @@ func (p *FetchRequest) Equals(other *FetchRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Positions {
-		_src19 := other.Positions[i]
-		if !_tgt.Equals(_src19) {
+		_src21 := other.Positions[i]
+		if !_tgt.Equals(_src21) {
 			return false
 		}
 	}
@@ -6509,11 +6681,11 @@ func (p *Fetched) ReadField2(ctx context.Context, iprot thrift.TProtocol) error 
 	tSlice := make([]*StoredBatch, 0, size)
 	p.Batches = tSlice
 	for i := 0; i < size; i++ {
-		_elem20 := &StoredBatch{}
-		if err := _elem20.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem20), err)
+		_elem22 := &StoredBatch{}
+		if err := _elem22.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem22), err)
 		}
-		p.Batches = append(p.Batches, _elem20)
+		p.Batches = append(p.Batches, _elem22)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6666,8 +6838,8 @@ func (p *Fetched) Equals(other *Fetched) bool {
 		return false
 	}
 	for i, _tgt := range p.Batches {
-		_src21 := other.Batches[i]
-		if !_tgt.Equals(_src21) {
+		_src23 := other.Batches[i]
+		if !_tgt.Equals(_src23) {
 			return false
 		}
 	}
@@ -6766,11 +6938,11 @@ func (p *FetchResponse) ReadField1(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]*Fetched, 0, size)
 	p.Results = tSlice
 	for i := 0; i < size; i++ {
-		_elem22 := &Fetched{}
-		if err := _elem22.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem22), err)
+		_elem24 := &Fetched{}
+		if err := _elem24.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem24), err)
 		}
-		p.Results = append(p.Results, _elem22)
+		p.Results = append(p.Results, _elem24)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -6852,8 +7024,8 @@ func (p *FetchResponse) Equals(other *FetchResponse) bool {
 		return false
 	}
 	for i, _tgt := range p.Results {
-		_src23 := other.Results[i]
-		if !_tgt.Equals(_src23) {
+		_src25 := other.Results[i]
+		if !_tgt.Equals(_src25) {
 			return false
 		}
 	}
@@ -7246,11 +7418,11 @@ func (p *Received) ReadField2(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*StoredMessage, 0, size)
 	p.Messages = tSlice
 	for i := 0; i < size; i++ {
-		_elem24 := &StoredMessage{}
-		if err := _elem24.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem24), err)
+		_elem26 := &StoredMessage{}
+		if err := _elem26.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem26), err)
 		}
-		p.Messages = append(p.Messages, _elem24)
+		p.Messages = append(p.Messages, _elem26)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -7428,8 +7600,8 @@ func (p *Received) Equals(other *Received) bool {
 		return false
 	}
 	for i, _tgt := range p.Messages {
-		_src25 := other.Messages[i]
-		if !_tgt.Equals(_src25) {
+		_src27 := other.Messages[i]
+		if !_tgt.Equals(_src27) {
 			return false
 		}
 	}
@@ -7866,11 +8038,11 @@ func (p *SeekRequest) ReadField1(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*SeekQuery, 0, size)
 	p.Queries = tSlice
 	for i := 0; i < size; i++ {
-		_elem26 := &SeekQuery{}
-		if err := _elem26.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem26), err)
+		_elem28 := &SeekQuery{}
+		if err := _elem28.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem28), err)
 		}
-		p.Queries = append(p.Queries, _elem26)
+		p.Queries = append(p.Queries, _elem28)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -7977,8 +8149,8 @@ func (p *SeekRequest) Equals(other *SeekRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Queries {
-		_src27 := other.Queries[i]
-		if !_tgt.Equals(_src27) {
+		_src29 := other.Queries[i]
+		if !_tgt.Equals(_src29) {
 			return false
 		}
 	}
@@ -8700,13 +8872,13 @@ func (p *Heartbeat) ReadField5(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]string, 0, size)
 	p.Topics = tSlice
 	for i := 0; i < size; i++ {
-		var _elem28 string
+		var _elem30 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem28 = v
+			_elem30 = v
 		}
-		p.Topics = append(p.Topics, _elem28)
+		p.Topics = append(p.Topics, _elem30)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -8749,13 +8921,13 @@ func (p *Heartbeat) ReadField9(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]int64, 0, size)
 	p.Paused = tSlice
 	for i := 0; i < size; i++ {
-		var _elem29 int64
+		var _elem31 int64
 		if v, err := iprot.ReadI64(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem29 = v
+			_elem31 = v
 		}
-		p.Paused = append(p.Paused, _elem29)
+		p.Paused = append(p.Paused, _elem31)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9010,8 +9182,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Topics {
-		_src30 := other.Topics[i]
-		if _tgt != _src30 {
+		_src32 := other.Topics[i]
+		if _tgt != _src32 {
 			return false
 		}
 	}
@@ -9028,8 +9200,8 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 		return false
 	}
 	for i, _tgt := range p.Paused {
-		_src31 := other.Paused[i]
-		if _tgt != _src31 {
+		_src33 := other.Paused[i]
+		if _tgt != _src33 {
 			return false
 		}
 	}
@@ -9754,13 +9926,13 @@ func (p *Member) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Topics = tSlice
 	for i := 0; i < size; i++ {
-		var _elem32 string
+		var _elem34 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem32 = v
+			_elem34 = v
 		}
-		p.Topics = append(p.Topics, _elem32)
+		p.Topics = append(p.Topics, _elem34)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9836,8 +10008,8 @@ func (p *Member) Equals(other *Member) bool {
 		return false
 	}
 	for i, _tgt := range p.Topics {
-		_src33 := other.Topics[i]
-		if _tgt != _src33 {
+		_src35 := other.Topics[i]
+		if _tgt != _src35 {
 			return false
 		}
 	}
@@ -9954,11 +10126,11 @@ func (p *PlanRequest) ReadField2(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Member, 0, size)
 	p.Members = tSlice
 	for i := 0; i < size; i++ {
-		_elem34 := &Member{}
-		if err := _elem34.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem34), err)
+		_elem36 := &Member{}
+		if err := _elem36.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem36), err)
 		}
-		p.Members = append(p.Members, _elem34)
+		p.Members = append(p.Members, _elem36)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -9974,11 +10146,11 @@ func (p *PlanRequest) ReadField3(ctx context.Context, iprot thrift.TProtocol) er
 	tSlice := make([]*Share, 0, size)
 	p.Shares = tSlice
 	for i := 0; i < size; i++ {
-		_elem35 := &Share{}
-		if err := _elem35.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem35), err)
+		_elem37 := &Share{}
+		if err := _elem37.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem37), err)
 		}
-		p.Shares = append(p.Shares, _elem35)
+		p.Shares = append(p.Shares, _elem37)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10078,8 +10250,8 @@ func (p *PlanRequest) Equals(other *PlanRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Members {
-		_src36 := other.Members[i]
-		if !_tgt.Equals(_src36) {
+		_src38 := other.Members[i]
+		if !_tgt.Equals(_src38) {
 			return false
 		}
 	}
@@ -10087,8 +10259,8 @@ func (p *PlanRequest) Equals(other *PlanRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Shares {
-		_src37 := other.Shares[i]
-		if !_tgt.Equals(_src37) {
+		_src39 := other.Shares[i]
+		if !_tgt.Equals(_src39) {
 			return false
 		}
 	}
@@ -10260,11 +10432,11 @@ func (p *Assignment) ReadField2(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Grant, 0, size)
 	p.Grants = tSlice
 	for i := 0; i < size; i++ {
-		_elem38 := &Grant{}
-		if err := _elem38.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem38), err)
+		_elem40 := &Grant{}
+		if err := _elem40.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem40), err)
 		}
-		p.Grants = append(p.Grants, _elem38)
+		p.Grants = append(p.Grants, _elem40)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -10441,8 +10613,8 @@ func (p *Assignment) Equals(other *Assignment) bool {
 		return false
 	}
 	for i, _tgt := range p.Grants {
-		_src39 := other.Grants[i]
-		if !_tgt.Equals(_src39) {
+		_src41 := other.Grants[i]
+		if !_tgt.Equals(_src41) {
 			return false
 		}
 	}
@@ -11277,13 +11449,13 @@ func (p *GroupSummary) ReadField3(ctx context.Context, iprot thrift.TProtocol) e
 	tSlice := make([]string, 0, size)
 	p.Topics = tSlice
 	for i := 0; i < size; i++ {
-		var _elem40 string
+		var _elem42 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem40 = v
+			_elem42 = v
 		}
-		p.Topics = append(p.Topics, _elem40)
+		p.Topics = append(p.Topics, _elem42)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -11378,8 +11550,8 @@ func (p *GroupSummary) Equals(other *GroupSummary) bool {
 		return false
 	}
 	for i, _tgt := range p.Topics {
-		_src41 := other.Topics[i]
-		if _tgt != _src41 {
+		_src43 := other.Topics[i]
+		if _tgt != _src43 {
 			return false
 		}
 	}
@@ -12051,11 +12223,11 @@ func (p *GroupDescription) ReadField4(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Member, 0, size)
 	p.Members = tSlice
 	for i := 0; i < size; i++ {
-		_elem42 := &Member{}
-		if err := _elem42.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem42), err)
+		_elem44 := &Member{}
+		if err := _elem44.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem44), err)
 		}
-		p.Members = append(p.Members, _elem42)
+		p.Members = append(p.Members, _elem44)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -12071,11 +12243,11 @@ func (p *GroupDescription) ReadField5(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*GroupPartition, 0, size)
 	p.Partitions = tSlice
 	for i := 0; i < size; i++ {
-		_elem43 := &GroupPartition{}
-		if err := _elem43.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem43), err)
+		_elem45 := &GroupPartition{}
+		if err := _elem45.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem45), err)
 		}
-		p.Partitions = append(p.Partitions, _elem43)
+		p.Partitions = append(p.Partitions, _elem45)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -12213,8 +12385,8 @@ func (p *GroupDescription) Equals(other *GroupDescription) bool {
 		return false
 	}
 	for i, _tgt := range p.Members {
-		_src44 := other.Members[i]
-		if !_tgt.Equals(_src44) {
+		_src46 := other.Members[i]
+		if !_tgt.Equals(_src46) {
 			return false
 		}
 	}
@@ -12222,8 +12394,8 @@ func (p *GroupDescription) Equals(other *GroupDescription) bool {
 		return false
 	}
 	for i, _tgt := range p.Partitions {
-		_src45 := other.Partitions[i]
-		if !_tgt.Equals(_src45) {
+		_src47 := other.Partitions[i]
+		if !_tgt.Equals(_src47) {
 			return false
 		}
 	}
@@ -13898,11 +14070,11 @@ func (p *Leased) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Job, 0, size)
 	p.Jobs = tSlice
 	for i := 0; i < size; i++ {
-		_elem46 := &Job{}
-		if err := _elem46.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem46), err)
+		_elem48 := &Job{}
+		if err := _elem48.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem48), err)
 		}
-		p.Jobs = append(p.Jobs, _elem46)
+		p.Jobs = append(p.Jobs, _elem48)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -14005,8 +14177,8 @@ func (p *Leased) Equals(other *Leased) bool {
 		return false
 	}
 	for i, _tgt := range p.Jobs {
-		_src47 := other.Jobs[i]
-		if !_tgt.Equals(_src47) {
+		_src49 := other.Jobs[i]
+		if !_tgt.Equals(_src49) {
 			return false
 		}
 	}
@@ -14433,11 +14605,11 @@ func (p *SettleRequest) ReadField3(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]*Settlement, 0, size)
 	p.Settlements = tSlice
 	for i := 0; i < size; i++ {
-		_elem48 := &Settlement{}
-		if err := _elem48.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem48), err)
+		_elem50 := &Settlement{}
+		if err := _elem50.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem50), err)
 		}
-		p.Settlements = append(p.Settlements, _elem48)
+		p.Settlements = append(p.Settlements, _elem50)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -14557,8 +14729,8 @@ func (p *SettleRequest) Equals(other *SettleRequest) bool {
 		return false
 	}
 	for i, _tgt := range p.Settlements {
-		_src49 := other.Settlements[i]
-		if !_tgt.Equals(_src49) {
+		_src51 := other.Settlements[i]
+		if !_tgt.Equals(_src51) {
 			return false
 		}
 	}
@@ -15513,11 +15685,11 @@ func (p *QueueDescription) ReadField10(ctx context.Context, iprot thrift.TProtoc
 	tSlice := make([]*BlockedKey, 0, size)
 	p.Blocked = tSlice
 	for i := 0; i < size; i++ {
-		_elem50 := &BlockedKey{}
-		if err := _elem50.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem50), err)
+		_elem52 := &BlockedKey{}
+		if err := _elem52.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem52), err)
 		}
-		p.Blocked = append(p.Blocked, _elem50)
+		p.Blocked = append(p.Blocked, _elem52)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -15770,8 +15942,8 @@ func (p *QueueDescription) Equals(other *QueueDescription) bool {
 		return false
 	}
 	for i, _tgt := range p.Blocked {
-		_src51 := other.Blocked[i]
-		if !_tgt.Equals(_src51) {
+		_src53 := other.Blocked[i]
+		if !_tgt.Equals(_src53) {
 			return false
 		}
 	}
@@ -16418,13 +16590,13 @@ func (p *ClusterStatus) ReadField2(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]string, 0, size)
 	p.Problems = tSlice
 	for i := 0; i < size; i++ {
-		var _elem52 string
+		var _elem54 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem52 = v
+			_elem54 = v
 		}
-		p.Problems = append(p.Problems, _elem52)
+		p.Problems = append(p.Problems, _elem54)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16449,11 +16621,11 @@ func (p *ClusterStatus) ReadField4(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]*NodeStatus, 0, size)
 	p.Brokers = tSlice
 	for i := 0; i < size; i++ {
-		_elem53 := &NodeStatus{}
-		if err := _elem53.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem53), err)
+		_elem55 := &NodeStatus{}
+		if err := _elem55.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem55), err)
 		}
-		p.Brokers = append(p.Brokers, _elem53)
+		p.Brokers = append(p.Brokers, _elem55)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16469,11 +16641,11 @@ func (p *ClusterStatus) ReadField5(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]*NodeStatus, 0, size)
 	p.Bookies = tSlice
 	for i := 0; i < size; i++ {
-		_elem54 := &NodeStatus{}
-		if err := _elem54.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem54), err)
+		_elem56 := &NodeStatus{}
+		if err := _elem56.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem56), err)
 		}
-		p.Bookies = append(p.Bookies, _elem54)
+		p.Bookies = append(p.Bookies, _elem56)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16489,11 +16661,11 @@ func (p *ClusterStatus) ReadField6(ctx context.Context, iprot thrift.TProtocol) 
 	tSlice := make([]*NodeStatus, 0, size)
 	p.Metastore = tSlice
 	for i := 0; i < size; i++ {
-		_elem55 := &NodeStatus{}
-		if err := _elem55.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem55), err)
+		_elem57 := &NodeStatus{}
+		if err := _elem57.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem57), err)
 		}
-		p.Metastore = append(p.Metastore, _elem55)
+		p.Metastore = append(p.Metastore, _elem57)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -16682,8 +16854,8 @@ func (p *ClusterStatus) Equals(other *ClusterStatus) bool {
 		return false
 	}
 	for i, _tgt := range p.Problems {
-		_src56 := other.Problems[i]
-		if _tgt != _src56 {
+		_src58 := other.Problems[i]
+		if _tgt != _src58 {
 			return false
 		}
 	}
@@ -16694,8 +16866,8 @@ func (p *ClusterStatus) Equals(other *ClusterStatus) bool {
 		return false
 	}
 	for i, _tgt := range p.Brokers {
-		_src57 := other.Brokers[i]
-		if !_tgt.Equals(_src57) {
+		_src59 := other.Brokers[i]
+		if !_tgt.Equals(_src59) {
 			return false
 		}
 	}
@@ -16703,8 +16875,8 @@ func (p *ClusterStatus) Equals(other *ClusterStatus) bool {
 		return false
 	}
 	for i, _tgt := range p.Bookies {
-		_src58 := other.Bookies[i]
-		if !_tgt.Equals(_src58) {
+		_src60 := other.Bookies[i]
+		if !_tgt.Equals(_src60) {
 			return false
 		}
 	}
@@ -16712,8 +16884,8 @@ func (p *ClusterStatus) Equals(other *ClusterStatus) bool {
 		return false
 	}
 	for i, _tgt := range p.Metastore {
-		_src59 := other.Metastore[i]
-		if !_tgt.Equals(_src59) {
+		_src61 := other.Metastore[i]
+		if !_tgt.Equals(_src61) {
 			return false
 		}
 	}
@@ -17533,11 +17705,11 @@ func (p *Forgetting) ReadField4(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Loss, 0, size)
 	p.Losses = tSlice
 	for i := 0; i < size; i++ {
-		_elem60 := &Loss{}
-		if err := _elem60.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem60), err)
+		_elem62 := &Loss{}
+		if err := _elem62.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem62), err)
 		}
-		p.Losses = append(p.Losses, _elem60)
+		p.Losses = append(p.Losses, _elem62)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -17651,8 +17823,8 @@ func (p *Forgetting) Equals(other *Forgetting) bool {
 		return false
 	}
 	for i, _tgt := range p.Losses {
-		_src61 := other.Losses[i]
-		if !_tgt.Equals(_src61) {
+		_src63 := other.Losses[i]
+		if !_tgt.Equals(_src63) {
 			return false
 		}
 	}
@@ -18066,13 +18238,13 @@ func (p *Token) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Produce = tSlice
 	for i := 0; i < size; i++ {
-		var _elem62 string
+		var _elem64 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem62 = v
+			_elem64 = v
 		}
-		p.Produce = append(p.Produce, _elem62)
+		p.Produce = append(p.Produce, _elem64)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18088,13 +18260,13 @@ func (p *Token) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Consume = tSlice
 	for i := 0; i < size; i++ {
-		var _elem63 string
+		var _elem65 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem63 = v
+			_elem65 = v
 		}
-		p.Consume = append(p.Consume, _elem63)
+		p.Consume = append(p.Consume, _elem65)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18110,13 +18282,13 @@ func (p *Token) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Admin = tSlice
 	for i := 0; i < size; i++ {
-		var _elem64 string
+		var _elem66 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem64 = v
+			_elem66 = v
 		}
-		p.Admin = append(p.Admin, _elem64)
+		p.Admin = append(p.Admin, _elem66)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18159,13 +18331,13 @@ func (p *Token) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.ProduceNames = tSlice
 	for i := 0; i < size; i++ {
-		var _elem65 string
+		var _elem67 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem65 = v
+			_elem67 = v
 		}
-		p.ProduceNames = append(p.ProduceNames, _elem65)
+		p.ProduceNames = append(p.ProduceNames, _elem67)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18181,13 +18353,13 @@ func (p *Token) ReadField10(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.ConsumeNames = tSlice
 	for i := 0; i < size; i++ {
-		var _elem66 string
+		var _elem68 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem66 = v
+			_elem68 = v
 		}
-		p.ConsumeNames = append(p.ConsumeNames, _elem66)
+		p.ConsumeNames = append(p.ConsumeNames, _elem68)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18203,13 +18375,13 @@ func (p *Token) ReadField11(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.AdminNames = tSlice
 	for i := 0; i < size; i++ {
-		var _elem67 string
+		var _elem69 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem67 = v
+			_elem69 = v
 		}
-		p.AdminNames = append(p.AdminNames, _elem67)
+		p.AdminNames = append(p.AdminNames, _elem69)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -18472,8 +18644,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Produce {
-		_src68 := other.Produce[i]
-		if _tgt != _src68 {
+		_src70 := other.Produce[i]
+		if _tgt != _src70 {
 			return false
 		}
 	}
@@ -18481,8 +18653,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Consume {
-		_src69 := other.Consume[i]
-		if _tgt != _src69 {
+		_src71 := other.Consume[i]
+		if _tgt != _src71 {
 			return false
 		}
 	}
@@ -18490,8 +18662,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.Admin {
-		_src70 := other.Admin[i]
-		if _tgt != _src70 {
+		_src72 := other.Admin[i]
+		if _tgt != _src72 {
 			return false
 		}
 	}
@@ -18508,8 +18680,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.ProduceNames {
-		_src71 := other.ProduceNames[i]
-		if _tgt != _src71 {
+		_src73 := other.ProduceNames[i]
+		if _tgt != _src73 {
 			return false
 		}
 	}
@@ -18517,8 +18689,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.ConsumeNames {
-		_src72 := other.ConsumeNames[i]
-		if _tgt != _src72 {
+		_src74 := other.ConsumeNames[i]
+		if _tgt != _src74 {
 			return false
 		}
 	}
@@ -18526,8 +18698,8 @@ func (p *Token) Equals(other *Token) bool {
 		return false
 	}
 	for i, _tgt := range p.AdminNames {
-		_src73 := other.AdminNames[i]
-		if _tgt != _src73 {
+		_src75 := other.AdminNames[i]
+		if _tgt != _src75 {
 			return false
 		}
 	}
@@ -18798,18 +18970,18 @@ func (p *BrokerClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 // Parameters:
 //   - Token
 func (p *BrokerClient) Authenticate(ctx context.Context, token string) (_err error) {
-	var _args74 BrokerAuthenticateArgs
-	_args74.Token = token
-	var _result76 BrokerAuthenticateResult
-	var _meta75 thrift.ResponseMeta
-	_meta75, _err = p.Client_().Call(ctx, "authenticate", &_args74, &_result76)
-	p.SetLastResponseMeta_(_meta75)
+	var _args76 BrokerAuthenticateArgs
+	_args76.Token = token
+	var _result78 BrokerAuthenticateResult
+	var _meta77 thrift.ResponseMeta
+	_meta77, _err = p.Client_().Call(ctx, "authenticate", &_args76, &_result78)
+	p.SetLastResponseMeta_(_meta77)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result76.Error != nil:
-		return _result76.Error
+	case _result78.Error != nil:
+		return _result78.Error
 	}
 
 	return nil
@@ -18817,20 +18989,20 @@ func (p *BrokerClient) Authenticate(ctx context.Context, token string) (_err err
 
 // Returns the index for a Call. It is 0 until the cluster has format 2. Any token may ask.
 func (p *BrokerClient) ChangeIndex(ctx context.Context) (_r int64, _err error) {
-	var _args77 BrokerChangeIndexArgs
-	var _result79 BrokerChangeIndexResult
-	var _meta78 thrift.ResponseMeta
-	_meta78, _err = p.Client_().Call(ctx, "changeIndex", &_args77, &_result79)
-	p.SetLastResponseMeta_(_meta78)
+	var _args79 BrokerChangeIndexArgs
+	var _result81 BrokerChangeIndexResult
+	var _meta80 thrift.ResponseMeta
+	_meta80, _err = p.Client_().Call(ctx, "changeIndex", &_args79, &_result81)
+	p.SetLastResponseMeta_(_meta80)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result79.Error != nil:
-		return _r, _result79.Error
+	case _result81.Error != nil:
+		return _r, _result81.Error
 	}
 
-	return _result79.GetSuccess(), nil
+	return _result81.GetSuccess(), nil
 }
 
 // Returns the topic with its defaults filled in.
@@ -18838,22 +19010,22 @@ func (p *BrokerClient) ChangeIndex(ctx context.Context) (_r int64, _err error) {
 // Parameters:
 //   - Request
 func (p *BrokerClient) CreateTopic(ctx context.Context, request *CreateTopicRequest) (_r *Topic, _err error) {
-	var _args80 BrokerCreateTopicArgs
-	_args80.Request = request
-	var _result82 BrokerCreateTopicResult
-	var _meta81 thrift.ResponseMeta
-	_meta81, _err = p.Client_().Call(ctx, "createTopic", &_args80, &_result82)
-	p.SetLastResponseMeta_(_meta81)
+	var _args82 BrokerCreateTopicArgs
+	_args82.Request = request
+	var _result84 BrokerCreateTopicResult
+	var _meta83 thrift.ResponseMeta
+	_meta83, _err = p.Client_().Call(ctx, "createTopic", &_args82, &_result84)
+	p.SetLastResponseMeta_(_meta83)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result82.Error != nil:
-		return _r, _result82.Error
+	case _result84.Error != nil:
+		return _r, _result84.Error
 	}
 
-	if _ret83 := _result82.GetSuccess(); _ret83 != nil {
-		return _ret83, nil
+	if _ret85 := _result84.GetSuccess(); _ret85 != nil {
+		return _ret85, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createTopic failed: unknown result")
 }
@@ -18864,19 +19036,19 @@ func (p *BrokerClient) CreateTopic(ctx context.Context, request *CreateTopicRequ
 //   - Topic
 //   - TopicID
 func (p *BrokerClient) DeleteTopic(ctx context.Context, topic string, topic_id int64) (_err error) {
-	var _args84 BrokerDeleteTopicArgs
-	_args84.Topic = topic
-	_args84.TopicID = topic_id
-	var _result86 BrokerDeleteTopicResult
-	var _meta85 thrift.ResponseMeta
-	_meta85, _err = p.Client_().Call(ctx, "deleteTopic", &_args84, &_result86)
-	p.SetLastResponseMeta_(_meta85)
+	var _args86 BrokerDeleteTopicArgs
+	_args86.Topic = topic
+	_args86.TopicID = topic_id
+	var _result88 BrokerDeleteTopicResult
+	var _meta87 thrift.ResponseMeta
+	_meta87, _err = p.Client_().Call(ctx, "deleteTopic", &_args86, &_result88)
+	p.SetLastResponseMeta_(_meta87)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result86.Error != nil:
-		return _result86.Error
+	case _result88.Error != nil:
+		return _result88.Error
 	}
 
 	return nil
@@ -18887,22 +19059,22 @@ func (p *BrokerClient) DeleteTopic(ctx context.Context, topic string, topic_id i
 // Parameters:
 //   - Request
 func (p *BrokerClient) AlterTopic(ctx context.Context, request *AlterTopicRequest) (_r *Topic, _err error) {
-	var _args87 BrokerAlterTopicArgs
-	_args87.Request = request
-	var _result89 BrokerAlterTopicResult
-	var _meta88 thrift.ResponseMeta
-	_meta88, _err = p.Client_().Call(ctx, "alterTopic", &_args87, &_result89)
-	p.SetLastResponseMeta_(_meta88)
+	var _args89 BrokerAlterTopicArgs
+	_args89.Request = request
+	var _result91 BrokerAlterTopicResult
+	var _meta90 thrift.ResponseMeta
+	_meta90, _err = p.Client_().Call(ctx, "alterTopic", &_args89, &_result91)
+	p.SetLastResponseMeta_(_meta90)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result89.Error != nil:
-		return _r, _result89.Error
+	case _result91.Error != nil:
+		return _r, _result91.Error
 	}
 
-	if _ret90 := _result89.GetSuccess(); _ret90 != nil {
-		return _ret90, nil
+	if _ret92 := _result91.GetSuccess(); _ret92 != nil {
+		return _ret92, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "alterTopic failed: unknown result")
 }
@@ -18915,65 +19087,65 @@ func (p *BrokerClient) AlterTopic(ctx context.Context, request *AlterTopicReques
 //   - TopicID
 //   - Partitions
 func (p *BrokerClient) ResizeTopic(ctx context.Context, topic string, topic_id int64, partitions int32) (_r *Topic, _err error) {
-	var _args91 BrokerResizeTopicArgs
-	_args91.Topic = topic
-	_args91.TopicID = topic_id
-	_args91.Partitions = partitions
-	var _result93 BrokerResizeTopicResult
-	var _meta92 thrift.ResponseMeta
-	_meta92, _err = p.Client_().Call(ctx, "resizeTopic", &_args91, &_result93)
-	p.SetLastResponseMeta_(_meta92)
+	var _args93 BrokerResizeTopicArgs
+	_args93.Topic = topic
+	_args93.TopicID = topic_id
+	_args93.Partitions = partitions
+	var _result95 BrokerResizeTopicResult
+	var _meta94 thrift.ResponseMeta
+	_meta94, _err = p.Client_().Call(ctx, "resizeTopic", &_args93, &_result95)
+	p.SetLastResponseMeta_(_meta94)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result93.Error != nil:
-		return _r, _result93.Error
+	case _result95.Error != nil:
+		return _r, _result95.Error
 	}
 
-	if _ret94 := _result93.GetSuccess(); _ret94 != nil {
-		return _ret94, nil
+	if _ret96 := _result95.GetSuccess(); _ret96 != nil {
+		return _ret96, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "resizeTopic failed: unknown result")
 }
 
 // In order of name.
 func (p *BrokerClient) ListTopics(ctx context.Context) (_r []*Topic, _err error) {
-	var _args95 BrokerListTopicsArgs
-	var _result97 BrokerListTopicsResult
-	var _meta96 thrift.ResponseMeta
-	_meta96, _err = p.Client_().Call(ctx, "listTopics", &_args95, &_result97)
-	p.SetLastResponseMeta_(_meta96)
+	var _args97 BrokerListTopicsArgs
+	var _result99 BrokerListTopicsResult
+	var _meta98 thrift.ResponseMeta
+	_meta98, _err = p.Client_().Call(ctx, "listTopics", &_args97, &_result99)
+	p.SetLastResponseMeta_(_meta98)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result97.Error != nil:
-		return _r, _result97.Error
+	case _result99.Error != nil:
+		return _r, _result99.Error
 	}
 
-	return _result97.GetSuccess(), nil
+	return _result99.GetSuccess(), nil
 }
 
 // Parameters:
 //   - Topic
 func (p *BrokerClient) DescribeTopic(ctx context.Context, topic string) (_r *TopicDescription, _err error) {
-	var _args98 BrokerDescribeTopicArgs
-	_args98.Topic = topic
-	var _result100 BrokerDescribeTopicResult
-	var _meta99 thrift.ResponseMeta
-	_meta99, _err = p.Client_().Call(ctx, "describeTopic", &_args98, &_result100)
-	p.SetLastResponseMeta_(_meta99)
+	var _args100 BrokerDescribeTopicArgs
+	_args100.Topic = topic
+	var _result102 BrokerDescribeTopicResult
+	var _meta101 thrift.ResponseMeta
+	_meta101, _err = p.Client_().Call(ctx, "describeTopic", &_args100, &_result102)
+	p.SetLastResponseMeta_(_meta101)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result100.Error != nil:
-		return _r, _result100.Error
+	case _result102.Error != nil:
+		return _r, _result102.Error
 	}
 
-	if _ret101 := _result100.GetSuccess(); _ret101 != nil {
-		return _ret101, nil
+	if _ret103 := _result102.GetSuccess(); _ret103 != nil {
+		return _ret103, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "describeTopic failed: unknown result")
 }
@@ -18983,21 +19155,21 @@ func (p *BrokerClient) DescribeTopic(ctx context.Context, topic string) (_r *Top
 // Parameters:
 //   - Request
 func (p *BrokerClient) Send(ctx context.Context, request *SendRequest) (_r []*Receipt, _err error) {
-	var _args102 BrokerSendArgs
-	_args102.Request = request
-	var _result104 BrokerSendResult
-	var _meta103 thrift.ResponseMeta
-	_meta103, _err = p.Client_().Call(ctx, "send", &_args102, &_result104)
-	p.SetLastResponseMeta_(_meta103)
+	var _args104 BrokerSendArgs
+	_args104.Request = request
+	var _result106 BrokerSendResult
+	var _meta105 thrift.ResponseMeta
+	_meta105, _err = p.Client_().Call(ctx, "send", &_args104, &_result106)
+	p.SetLastResponseMeta_(_meta105)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result104.Error != nil:
-		return _r, _result104.Error
+	case _result106.Error != nil:
+		return _r, _result106.Error
 	}
 
-	return _result104.GetSuccess(), nil
+	return _result106.GetSuccess(), nil
 }
 
 // Reads plain messages. Only acknowledged messages are ever read. Positions
@@ -19006,21 +19178,21 @@ func (p *BrokerClient) Send(ctx context.Context, request *SendRequest) (_r []*Re
 // Parameters:
 //   - Request
 func (p *BrokerClient) Receive(ctx context.Context, request *FetchRequest) (_r []*Received, _err error) {
-	var _args105 BrokerReceiveArgs
-	_args105.Request = request
-	var _result107 BrokerReceiveResult
-	var _meta106 thrift.ResponseMeta
-	_meta106, _err = p.Client_().Call(ctx, "receive", &_args105, &_result107)
-	p.SetLastResponseMeta_(_meta106)
+	var _args107 BrokerReceiveArgs
+	_args107.Request = request
+	var _result109 BrokerReceiveResult
+	var _meta108 thrift.ResponseMeta
+	_meta108, _err = p.Client_().Call(ctx, "receive", &_args107, &_result109)
+	p.SetLastResponseMeta_(_meta108)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result107.Error != nil:
-		return _r, _result107.Error
+	case _result109.Error != nil:
+		return _r, _result109.Error
 	}
 
-	return _result107.GetSuccess(), nil
+	return _result109.GetSuccess(), nil
 }
 
 // Finds offsets. There is one answer for each query, in order.
@@ -19028,21 +19200,21 @@ func (p *BrokerClient) Receive(ctx context.Context, request *FetchRequest) (_r [
 // Parameters:
 //   - Request
 func (p *BrokerClient) Seek(ctx context.Context, request *SeekRequest) (_r []*Offsets, _err error) {
-	var _args108 BrokerSeekArgs
-	_args108.Request = request
-	var _result110 BrokerSeekResult
-	var _meta109 thrift.ResponseMeta
-	_meta109, _err = p.Client_().Call(ctx, "seek", &_args108, &_result110)
-	p.SetLastResponseMeta_(_meta109)
+	var _args110 BrokerSeekArgs
+	_args110.Request = request
+	var _result112 BrokerSeekResult
+	var _meta111 thrift.ResponseMeta
+	_meta111, _err = p.Client_().Call(ctx, "seek", &_args110, &_result112)
+	p.SetLastResponseMeta_(_meta111)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result110.Error != nil:
-		return _r, _result110.Error
+	case _result112.Error != nil:
+		return _r, _result112.Error
 	}
 
-	return _result110.GetSuccess(), nil
+	return _result112.GetSuccess(), nil
 }
 
 // Issues a producer id that is greater than `floor` and was never issued before.
@@ -19050,21 +19222,21 @@ func (p *BrokerClient) Seek(ctx context.Context, request *SeekRequest) (_r []*Of
 // Parameters:
 //   - Floor
 func (p *BrokerClient) IssueProducer(ctx context.Context, floor int64) (_r int64, _err error) {
-	var _args111 BrokerIssueProducerArgs
-	_args111.Floor = floor
-	var _result113 BrokerIssueProducerResult
-	var _meta112 thrift.ResponseMeta
-	_meta112, _err = p.Client_().Call(ctx, "issueProducer", &_args111, &_result113)
-	p.SetLastResponseMeta_(_meta112)
+	var _args113 BrokerIssueProducerArgs
+	_args113.Floor = floor
+	var _result115 BrokerIssueProducerResult
+	var _meta114 thrift.ResponseMeta
+	_meta114, _err = p.Client_().Call(ctx, "issueProducer", &_args113, &_result115)
+	p.SetLastResponseMeta_(_meta114)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result113.Error != nil:
-		return _r, _result113.Error
+	case _result115.Error != nil:
+		return _r, _result115.Error
 	}
 
-	return _result113.GetSuccess(), nil
+	return _result115.GetSuccess(), nil
 }
 
 // Says who owns each partition, as far as this broker knows.
@@ -19073,23 +19245,23 @@ func (p *BrokerClient) IssueProducer(ctx context.Context, floor int64) (_r int64
 //   - Topic
 //   - TopicID
 func (p *BrokerClient) Route(ctx context.Context, topic string, topic_id int64) (_r *Route, _err error) {
-	var _args114 BrokerRouteArgs
-	_args114.Topic = topic
-	_args114.TopicID = topic_id
-	var _result116 BrokerRouteResult
-	var _meta115 thrift.ResponseMeta
-	_meta115, _err = p.Client_().Call(ctx, "route", &_args114, &_result116)
-	p.SetLastResponseMeta_(_meta115)
+	var _args116 BrokerRouteArgs
+	_args116.Topic = topic
+	_args116.TopicID = topic_id
+	var _result118 BrokerRouteResult
+	var _meta117 thrift.ResponseMeta
+	_meta117, _err = p.Client_().Call(ctx, "route", &_args116, &_result118)
+	p.SetLastResponseMeta_(_meta117)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result116.Error != nil:
-		return _r, _result116.Error
+	case _result118.Error != nil:
+		return _r, _result118.Error
 	}
 
-	if _ret117 := _result116.GetSuccess(); _ret117 != nil {
-		return _ret117, nil
+	if _ret119 := _result118.GetSuccess(); _ret119 != nil {
+		return _ret119, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "route failed: unknown result")
 }
@@ -19099,21 +19271,21 @@ func (p *BrokerClient) Route(ctx context.Context, topic string, topic_id int64) 
 // Parameters:
 //   - Request
 func (p *BrokerClient) Produce(ctx context.Context, request *ProduceRequest) (_r []*Receipt, _err error) {
-	var _args118 BrokerProduceArgs
-	_args118.Request = request
-	var _result120 BrokerProduceResult
-	var _meta119 thrift.ResponseMeta
-	_meta119, _err = p.Client_().Call(ctx, "produce", &_args118, &_result120)
-	p.SetLastResponseMeta_(_meta119)
+	var _args120 BrokerProduceArgs
+	_args120.Request = request
+	var _result122 BrokerProduceResult
+	var _meta121 thrift.ResponseMeta
+	_meta121, _err = p.Client_().Call(ctx, "produce", &_args120, &_result122)
+	p.SetLastResponseMeta_(_meta121)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result120.Error != nil:
-		return _r, _result120.Error
+	case _result122.Error != nil:
+		return _r, _result122.Error
 	}
 
-	return _result120.GetSuccess(), nil
+	return _result122.GetSuccess(), nil
 }
 
 // Reads batches. Only acknowledged messages are ever read.
@@ -19121,22 +19293,22 @@ func (p *BrokerClient) Produce(ctx context.Context, request *ProduceRequest) (_r
 // Parameters:
 //   - Request
 func (p *BrokerClient) Fetch(ctx context.Context, request *FetchRequest) (_r *FetchResponse, _err error) {
-	var _args121 BrokerFetchArgs
-	_args121.Request = request
-	var _result123 BrokerFetchResult
-	var _meta122 thrift.ResponseMeta
-	_meta122, _err = p.Client_().Call(ctx, "fetch", &_args121, &_result123)
-	p.SetLastResponseMeta_(_meta122)
+	var _args123 BrokerFetchArgs
+	_args123.Request = request
+	var _result125 BrokerFetchResult
+	var _meta124 thrift.ResponseMeta
+	_meta124, _err = p.Client_().Call(ctx, "fetch", &_args123, &_result125)
+	p.SetLastResponseMeta_(_meta124)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result123.Error != nil:
-		return _r, _result123.Error
+	case _result125.Error != nil:
+		return _r, _result125.Error
 	}
 
-	if _ret124 := _result123.GetSuccess(); _ret124 != nil {
-		return _ret124, nil
+	if _ret126 := _result125.GetSuccess(); _ret126 != nil {
+		return _ret126, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "fetch failed: unknown result")
 }
@@ -19146,22 +19318,22 @@ func (p *BrokerClient) Fetch(ctx context.Context, request *FetchRequest) (_r *Fe
 // Parameters:
 //   - Heartbeat
 func (p *BrokerClient) Heartbeat(ctx context.Context, heartbeat *Heartbeat) (_r *Assignment, _err error) {
-	var _args125 BrokerHeartbeatArgs
-	_args125.Heartbeat = heartbeat
-	var _result127 BrokerHeartbeatResult
-	var _meta126 thrift.ResponseMeta
-	_meta126, _err = p.Client_().Call(ctx, "heartbeat", &_args125, &_result127)
-	p.SetLastResponseMeta_(_meta126)
+	var _args127 BrokerHeartbeatArgs
+	_args127.Heartbeat = heartbeat
+	var _result129 BrokerHeartbeatResult
+	var _meta128 thrift.ResponseMeta
+	_meta128, _err = p.Client_().Call(ctx, "heartbeat", &_args127, &_result129)
+	p.SetLastResponseMeta_(_meta128)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result127.Error != nil:
-		return _r, _result127.Error
+	case _result129.Error != nil:
+		return _r, _result129.Error
 	}
 
-	if _ret128 := _result127.GetSuccess(); _ret128 != nil {
-		return _ret128, nil
+	if _ret130 := _result129.GetSuccess(); _ret130 != nil {
+		return _ret130, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
 }
@@ -19176,21 +19348,21 @@ func (p *BrokerClient) Heartbeat(ctx context.Context, heartbeat *Heartbeat) (_r 
 //   - Shares
 //   - Direct
 func (p *BrokerClient) SubmitPlan(ctx context.Context, group string, request int64, shares []*Share, direct bool) (_err error) {
-	var _args129 BrokerSubmitPlanArgs
-	_args129.Group = group
-	_args129.Request = request
-	_args129.Shares = shares
-	_args129.Direct = direct
-	var _result131 BrokerSubmitPlanResult
-	var _meta130 thrift.ResponseMeta
-	_meta130, _err = p.Client_().Call(ctx, "submitPlan", &_args129, &_result131)
-	p.SetLastResponseMeta_(_meta130)
+	var _args131 BrokerSubmitPlanArgs
+	_args131.Group = group
+	_args131.Request = request
+	_args131.Shares = shares
+	_args131.Direct = direct
+	var _result133 BrokerSubmitPlanResult
+	var _meta132 thrift.ResponseMeta
+	_meta132, _err = p.Client_().Call(ctx, "submitPlan", &_args131, &_result133)
+	p.SetLastResponseMeta_(_meta132)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result131.Error != nil:
-		return _result131.Error
+	case _result133.Error != nil:
+		return _result133.Error
 	}
 
 	return nil
@@ -19203,22 +19375,22 @@ func (p *BrokerClient) SubmitPlan(ctx context.Context, group string, request int
 //   - Group
 //   - Commits
 func (p *BrokerClient) Commit(ctx context.Context, group string, commits []*Commit) (_r []*CommitOutcome, _err error) {
-	var _args132 BrokerCommitArgs
-	_args132.Group = group
-	_args132.Commits = commits
-	var _result134 BrokerCommitResult
-	var _meta133 thrift.ResponseMeta
-	_meta133, _err = p.Client_().Call(ctx, "commit", &_args132, &_result134)
-	p.SetLastResponseMeta_(_meta133)
+	var _args134 BrokerCommitArgs
+	_args134.Group = group
+	_args134.Commits = commits
+	var _result136 BrokerCommitResult
+	var _meta135 thrift.ResponseMeta
+	_meta135, _err = p.Client_().Call(ctx, "commit", &_args134, &_result136)
+	p.SetLastResponseMeta_(_meta135)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result134.Error != nil:
-		return _r, _result134.Error
+	case _result136.Error != nil:
+		return _r, _result136.Error
 	}
 
-	return _result134.GetSuccess(), nil
+	return _result136.GetSuccess(), nil
 }
 
 // Gives up all of a member's partitions at once. Commit first. A repeat succeeds.
@@ -19228,20 +19400,20 @@ func (p *BrokerClient) Commit(ctx context.Context, group string, commits []*Comm
 //   - Member
 //   - Token
 func (p *BrokerClient) LeaveGroup(ctx context.Context, group string, member string, token int64) (_err error) {
-	var _args135 BrokerLeaveGroupArgs
-	_args135.Group = group
-	_args135.Member = member
-	_args135.Token = token
-	var _result137 BrokerLeaveGroupResult
-	var _meta136 thrift.ResponseMeta
-	_meta136, _err = p.Client_().Call(ctx, "leaveGroup", &_args135, &_result137)
-	p.SetLastResponseMeta_(_meta136)
+	var _args137 BrokerLeaveGroupArgs
+	_args137.Group = group
+	_args137.Member = member
+	_args137.Token = token
+	var _result139 BrokerLeaveGroupResult
+	var _meta138 thrift.ResponseMeta
+	_meta138, _err = p.Client_().Call(ctx, "leaveGroup", &_args137, &_result139)
+	p.SetLastResponseMeta_(_meta138)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result137.Error != nil:
-		return _result137.Error
+	case _result139.Error != nil:
+		return _result139.Error
 	}
 
 	return nil
@@ -19256,21 +19428,21 @@ func (p *BrokerClient) LeaveGroup(ctx context.Context, group string, member stri
 //   - TopicID
 //   - Moves
 func (p *BrokerClient) SeekGroup(ctx context.Context, group string, topic string, topic_id int64, moves []*CursorMove) (_err error) {
-	var _args138 BrokerSeekGroupArgs
-	_args138.Group = group
-	_args138.Topic = topic
-	_args138.TopicID = topic_id
-	_args138.Moves = moves
-	var _result140 BrokerSeekGroupResult
-	var _meta139 thrift.ResponseMeta
-	_meta139, _err = p.Client_().Call(ctx, "seekGroup", &_args138, &_result140)
-	p.SetLastResponseMeta_(_meta139)
+	var _args140 BrokerSeekGroupArgs
+	_args140.Group = group
+	_args140.Topic = topic
+	_args140.TopicID = topic_id
+	_args140.Moves = moves
+	var _result142 BrokerSeekGroupResult
+	var _meta141 thrift.ResponseMeta
+	_meta141, _err = p.Client_().Call(ctx, "seekGroup", &_args140, &_result142)
+	p.SetLastResponseMeta_(_meta141)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result140.Error != nil:
-		return _result140.Error
+	case _result142.Error != nil:
+		return _result142.Error
 	}
 
 	return nil
@@ -19278,43 +19450,43 @@ func (p *BrokerClient) SeekGroup(ctx context.Context, group string, topic string
 
 // In order of name.
 func (p *BrokerClient) ListGroups(ctx context.Context) (_r []*GroupSummary, _err error) {
-	var _args141 BrokerListGroupsArgs
-	var _result143 BrokerListGroupsResult
-	var _meta142 thrift.ResponseMeta
-	_meta142, _err = p.Client_().Call(ctx, "listGroups", &_args141, &_result143)
-	p.SetLastResponseMeta_(_meta142)
+	var _args143 BrokerListGroupsArgs
+	var _result145 BrokerListGroupsResult
+	var _meta144 thrift.ResponseMeta
+	_meta144, _err = p.Client_().Call(ctx, "listGroups", &_args143, &_result145)
+	p.SetLastResponseMeta_(_meta144)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result143.Error != nil:
-		return _r, _result143.Error
+	case _result145.Error != nil:
+		return _r, _result145.Error
 	}
 
-	return _result143.GetSuccess(), nil
+	return _result145.GetSuccess(), nil
 }
 
 // Parameters:
 //   - Group
 //   - Direct
 func (p *BrokerClient) DescribeGroup(ctx context.Context, group string, direct bool) (_r *GroupDescription, _err error) {
-	var _args144 BrokerDescribeGroupArgs
-	_args144.Group = group
-	_args144.Direct = direct
-	var _result146 BrokerDescribeGroupResult
-	var _meta145 thrift.ResponseMeta
-	_meta145, _err = p.Client_().Call(ctx, "describeGroup", &_args144, &_result146)
-	p.SetLastResponseMeta_(_meta145)
+	var _args146 BrokerDescribeGroupArgs
+	_args146.Group = group
+	_args146.Direct = direct
+	var _result148 BrokerDescribeGroupResult
+	var _meta147 thrift.ResponseMeta
+	_meta147, _err = p.Client_().Call(ctx, "describeGroup", &_args146, &_result148)
+	p.SetLastResponseMeta_(_meta147)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result146.Error != nil:
-		return _r, _result146.Error
+	case _result148.Error != nil:
+		return _r, _result148.Error
 	}
 
-	if _ret147 := _result146.GetSuccess(); _ret147 != nil {
-		return _ret147, nil
+	if _ret149 := _result148.GetSuccess(); _ret149 != nil {
+		return _ret149, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "describeGroup failed: unknown result")
 }
@@ -19324,18 +19496,18 @@ func (p *BrokerClient) DescribeGroup(ctx context.Context, group string, direct b
 // Parameters:
 //   - Group
 func (p *BrokerClient) DeleteGroup(ctx context.Context, group string) (_err error) {
-	var _args148 BrokerDeleteGroupArgs
-	_args148.Group = group
-	var _result150 BrokerDeleteGroupResult
-	var _meta149 thrift.ResponseMeta
-	_meta149, _err = p.Client_().Call(ctx, "deleteGroup", &_args148, &_result150)
-	p.SetLastResponseMeta_(_meta149)
+	var _args150 BrokerDeleteGroupArgs
+	_args150.Group = group
+	var _result152 BrokerDeleteGroupResult
+	var _meta151 thrift.ResponseMeta
+	_meta151, _err = p.Client_().Call(ctx, "deleteGroup", &_args150, &_result152)
+	p.SetLastResponseMeta_(_meta151)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result150.Error != nil:
-		return _result150.Error
+	case _result152.Error != nil:
+		return _result152.Error
 	}
 
 	return nil
@@ -19348,20 +19520,20 @@ func (p *BrokerClient) DeleteGroup(ctx context.Context, group string) (_err erro
 //   - Topic
 //   - TopicID
 func (p *BrokerClient) DeleteCursors(ctx context.Context, group string, topic string, topic_id int64) (_err error) {
-	var _args151 BrokerDeleteCursorsArgs
-	_args151.Group = group
-	_args151.Topic = topic
-	_args151.TopicID = topic_id
-	var _result153 BrokerDeleteCursorsResult
-	var _meta152 thrift.ResponseMeta
-	_meta152, _err = p.Client_().Call(ctx, "deleteCursors", &_args151, &_result153)
-	p.SetLastResponseMeta_(_meta152)
+	var _args153 BrokerDeleteCursorsArgs
+	_args153.Group = group
+	_args153.Topic = topic
+	_args153.TopicID = topic_id
+	var _result155 BrokerDeleteCursorsResult
+	var _meta154 thrift.ResponseMeta
+	_meta154, _err = p.Client_().Call(ctx, "deleteCursors", &_args153, &_result155)
+	p.SetLastResponseMeta_(_meta154)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result153.Error != nil:
-		return _result153.Error
+	case _result155.Error != nil:
+		return _result155.Error
 	}
 
 	return nil
@@ -19375,24 +19547,24 @@ func (p *BrokerClient) DeleteCursors(ctx context.Context, group string, topic st
 //   - Settings
 //   - Token
 func (p *BrokerClient) CreateQueue(ctx context.Context, name string, settings *QueueSettings, token int64) (_r *Queue, _err error) {
-	var _args154 BrokerCreateQueueArgs
-	_args154.Name = name
-	_args154.Settings = settings
-	_args154.Token = token
-	var _result156 BrokerCreateQueueResult
-	var _meta155 thrift.ResponseMeta
-	_meta155, _err = p.Client_().Call(ctx, "createQueue", &_args154, &_result156)
-	p.SetLastResponseMeta_(_meta155)
+	var _args156 BrokerCreateQueueArgs
+	_args156.Name = name
+	_args156.Settings = settings
+	_args156.Token = token
+	var _result158 BrokerCreateQueueResult
+	var _meta157 thrift.ResponseMeta
+	_meta157, _err = p.Client_().Call(ctx, "createQueue", &_args156, &_result158)
+	p.SetLastResponseMeta_(_meta157)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result156.Error != nil:
-		return _r, _result156.Error
+	case _result158.Error != nil:
+		return _r, _result158.Error
 	}
 
-	if _ret157 := _result156.GetSuccess(); _ret157 != nil {
-		return _ret157, nil
+	if _ret159 := _result158.GetSuccess(); _ret159 != nil {
+		return _ret159, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createQueue failed: unknown result")
 }
@@ -19403,19 +19575,19 @@ func (p *BrokerClient) CreateQueue(ctx context.Context, name string, settings *Q
 //   - Queue
 //   - QueueID
 func (p *BrokerClient) DeleteQueue(ctx context.Context, queue string, queue_id int64) (_err error) {
-	var _args158 BrokerDeleteQueueArgs
-	_args158.Queue = queue
-	_args158.QueueID = queue_id
-	var _result160 BrokerDeleteQueueResult
-	var _meta159 thrift.ResponseMeta
-	_meta159, _err = p.Client_().Call(ctx, "deleteQueue", &_args158, &_result160)
-	p.SetLastResponseMeta_(_meta159)
+	var _args160 BrokerDeleteQueueArgs
+	_args160.Queue = queue
+	_args160.QueueID = queue_id
+	var _result162 BrokerDeleteQueueResult
+	var _meta161 thrift.ResponseMeta
+	_meta161, _err = p.Client_().Call(ctx, "deleteQueue", &_args160, &_result162)
+	p.SetLastResponseMeta_(_meta161)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result160.Error != nil:
-		return _result160.Error
+	case _result162.Error != nil:
+		return _result162.Error
 	}
 
 	return nil
@@ -19423,43 +19595,43 @@ func (p *BrokerClient) DeleteQueue(ctx context.Context, queue string, queue_id i
 
 // In order of name.
 func (p *BrokerClient) ListQueues(ctx context.Context) (_r []*Queue, _err error) {
-	var _args161 BrokerListQueuesArgs
-	var _result163 BrokerListQueuesResult
-	var _meta162 thrift.ResponseMeta
-	_meta162, _err = p.Client_().Call(ctx, "listQueues", &_args161, &_result163)
-	p.SetLastResponseMeta_(_meta162)
+	var _args163 BrokerListQueuesArgs
+	var _result165 BrokerListQueuesResult
+	var _meta164 thrift.ResponseMeta
+	_meta164, _err = p.Client_().Call(ctx, "listQueues", &_args163, &_result165)
+	p.SetLastResponseMeta_(_meta164)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result163.Error != nil:
-		return _r, _result163.Error
+	case _result165.Error != nil:
+		return _r, _result165.Error
 	}
 
-	return _result163.GetSuccess(), nil
+	return _result165.GetSuccess(), nil
 }
 
 // Parameters:
 //   - Queue
 //   - Direct
 func (p *BrokerClient) DescribeQueue(ctx context.Context, queue string, direct bool) (_r *QueueDescription, _err error) {
-	var _args164 BrokerDescribeQueueArgs
-	_args164.Queue = queue
-	_args164.Direct = direct
-	var _result166 BrokerDescribeQueueResult
-	var _meta165 thrift.ResponseMeta
-	_meta165, _err = p.Client_().Call(ctx, "describeQueue", &_args164, &_result166)
-	p.SetLastResponseMeta_(_meta165)
+	var _args166 BrokerDescribeQueueArgs
+	_args166.Queue = queue
+	_args166.Direct = direct
+	var _result168 BrokerDescribeQueueResult
+	var _meta167 thrift.ResponseMeta
+	_meta167, _err = p.Client_().Call(ctx, "describeQueue", &_args166, &_result168)
+	p.SetLastResponseMeta_(_meta167)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result166.Error != nil:
-		return _r, _result166.Error
+	case _result168.Error != nil:
+		return _r, _result168.Error
 	}
 
-	if _ret167 := _result166.GetSuccess(); _ret167 != nil {
-		return _ret167, nil
+	if _ret169 := _result168.GetSuccess(); _ret169 != nil {
+		return _ret169, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "describeQueue failed: unknown result")
 }
@@ -19470,22 +19642,22 @@ func (p *BrokerClient) DescribeQueue(ctx context.Context, queue string, direct b
 //   - Queue
 //   - QueueID
 func (p *BrokerClient) RedriveQueue(ctx context.Context, queue string, queue_id int64) (_r int64, _err error) {
-	var _args168 BrokerRedriveQueueArgs
-	_args168.Queue = queue
-	_args168.QueueID = queue_id
-	var _result170 BrokerRedriveQueueResult
-	var _meta169 thrift.ResponseMeta
-	_meta169, _err = p.Client_().Call(ctx, "redriveQueue", &_args168, &_result170)
-	p.SetLastResponseMeta_(_meta169)
+	var _args170 BrokerRedriveQueueArgs
+	_args170.Queue = queue
+	_args170.QueueID = queue_id
+	var _result172 BrokerRedriveQueueResult
+	var _meta171 thrift.ResponseMeta
+	_meta171, _err = p.Client_().Call(ctx, "redriveQueue", &_args170, &_result172)
+	p.SetLastResponseMeta_(_meta171)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result170.Error != nil:
-		return _r, _result170.Error
+	case _result172.Error != nil:
+		return _r, _result172.Error
 	}
 
-	return _result170.GetSuccess(), nil
+	return _result172.GetSuccess(), nil
 }
 
 // Takes jobs. After NOT_OWNER or UNAVAILABLE, call again.
@@ -19493,22 +19665,22 @@ func (p *BrokerClient) RedriveQueue(ctx context.Context, queue string, queue_id 
 // Parameters:
 //   - Request
 func (p *BrokerClient) Lease(ctx context.Context, request *LeaseRequest) (_r *Leased, _err error) {
-	var _args171 BrokerLeaseArgs
-	_args171.Request = request
-	var _result173 BrokerLeaseResult
-	var _meta172 thrift.ResponseMeta
-	_meta172, _err = p.Client_().Call(ctx, "lease", &_args171, &_result173)
-	p.SetLastResponseMeta_(_meta172)
+	var _args173 BrokerLeaseArgs
+	_args173.Request = request
+	var _result175 BrokerLeaseResult
+	var _meta174 thrift.ResponseMeta
+	_meta174, _err = p.Client_().Call(ctx, "lease", &_args173, &_result175)
+	p.SetLastResponseMeta_(_meta174)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result173.Error != nil:
-		return _r, _result173.Error
+	case _result175.Error != nil:
+		return _r, _result175.Error
 	}
 
-	if _ret174 := _result173.GetSuccess(); _ret174 != nil {
-		return _ret174, nil
+	if _ret176 := _result175.GetSuccess(); _ret176 != nil {
+		return _ret176, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "lease failed: unknown result")
 }
@@ -19520,40 +19692,40 @@ func (p *BrokerClient) Lease(ctx context.Context, request *LeaseRequest) (_r *Le
 // Parameters:
 //   - Request
 func (p *BrokerClient) Settle(ctx context.Context, request *SettleRequest) (_r []*SettleFailure, _err error) {
-	var _args175 BrokerSettleArgs
-	_args175.Request = request
-	var _result177 BrokerSettleResult
-	var _meta176 thrift.ResponseMeta
-	_meta176, _err = p.Client_().Call(ctx, "settle", &_args175, &_result177)
-	p.SetLastResponseMeta_(_meta176)
+	var _args177 BrokerSettleArgs
+	_args177.Request = request
+	var _result179 BrokerSettleResult
+	var _meta178 thrift.ResponseMeta
+	_meta178, _err = p.Client_().Call(ctx, "settle", &_args177, &_result179)
+	p.SetLastResponseMeta_(_meta178)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result177.Error != nil:
-		return _r, _result177.Error
+	case _result179.Error != nil:
+		return _r, _result179.Error
 	}
 
-	return _result177.GetSuccess(), nil
+	return _result179.GetSuccess(), nil
 }
 
 // Answers even while the metastore is down, from what the broker last knew.
 func (p *BrokerClient) ClusterStatus(ctx context.Context) (_r *ClusterStatus, _err error) {
-	var _args178 BrokerClusterStatusArgs
-	var _result180 BrokerClusterStatusResult
-	var _meta179 thrift.ResponseMeta
-	_meta179, _err = p.Client_().Call(ctx, "clusterStatus", &_args178, &_result180)
-	p.SetLastResponseMeta_(_meta179)
+	var _args180 BrokerClusterStatusArgs
+	var _result182 BrokerClusterStatusResult
+	var _meta181 thrift.ResponseMeta
+	_meta181, _err = p.Client_().Call(ctx, "clusterStatus", &_args180, &_result182)
+	p.SetLastResponseMeta_(_meta181)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result180.Error != nil:
-		return _r, _result180.Error
+	case _result182.Error != nil:
+		return _r, _result182.Error
 	}
 
-	if _ret181 := _result180.GetSuccess(); _ret181 != nil {
-		return _ret181, nil
+	if _ret183 := _result182.GetSuccess(); _ret183 != nil {
+		return _ret183, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "clusterStatus failed: unknown result")
 }
@@ -19566,21 +19738,21 @@ func (p *BrokerClient) ClusterStatus(ctx context.Context) (_r *ClusterStatus, _e
 //   - Partition
 //   - Broker
 func (p *BrokerClient) MovePartition(ctx context.Context, topic string, topic_id int64, partition int32, broker string) (_err error) {
-	var _args182 BrokerMovePartitionArgs
-	_args182.Topic = topic
-	_args182.TopicID = topic_id
-	_args182.Partition = partition
-	_args182.Broker = broker
-	var _result184 BrokerMovePartitionResult
-	var _meta183 thrift.ResponseMeta
-	_meta183, _err = p.Client_().Call(ctx, "movePartition", &_args182, &_result184)
-	p.SetLastResponseMeta_(_meta183)
+	var _args184 BrokerMovePartitionArgs
+	_args184.Topic = topic
+	_args184.TopicID = topic_id
+	_args184.Partition = partition
+	_args184.Broker = broker
+	var _result186 BrokerMovePartitionResult
+	var _meta185 thrift.ResponseMeta
+	_meta185, _err = p.Client_().Call(ctx, "movePartition", &_args184, &_result186)
+	p.SetLastResponseMeta_(_meta185)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result184.Error != nil:
-		return _result184.Error
+	case _result186.Error != nil:
+		return _result186.Error
 	}
 
 	return nil
@@ -19594,23 +19766,23 @@ func (p *BrokerClient) MovePartition(ctx context.Context, topic string, topic_id
 //   - Node
 //   - Cancel
 func (p *BrokerClient) DrainNode(ctx context.Context, node string, cancel bool) (_r *Drain, _err error) {
-	var _args185 BrokerDrainNodeArgs
-	_args185.Node = node
-	_args185.Cancel = cancel
-	var _result187 BrokerDrainNodeResult
-	var _meta186 thrift.ResponseMeta
-	_meta186, _err = p.Client_().Call(ctx, "drainNode", &_args185, &_result187)
-	p.SetLastResponseMeta_(_meta186)
+	var _args187 BrokerDrainNodeArgs
+	_args187.Node = node
+	_args187.Cancel = cancel
+	var _result189 BrokerDrainNodeResult
+	var _meta188 thrift.ResponseMeta
+	_meta188, _err = p.Client_().Call(ctx, "drainNode", &_args187, &_result189)
+	p.SetLastResponseMeta_(_meta188)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result187.Error != nil:
-		return _r, _result187.Error
+	case _result189.Error != nil:
+		return _r, _result189.Error
 	}
 
-	if _ret188 := _result187.GetSuccess(); _ret188 != nil {
-		return _ret188, nil
+	if _ret190 := _result189.GetSuccess(); _ret190 != nil {
+		return _ret190, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drainNode failed: unknown result")
 }
@@ -19623,44 +19795,44 @@ func (p *BrokerClient) DrainNode(ctx context.Context, node string, cancel bool) 
 //   - Node
 //   - Confirm
 func (p *BrokerClient) ForgetNode(ctx context.Context, node string, confirm bool) (_r *Forgetting, _err error) {
-	var _args189 BrokerForgetNodeArgs
-	_args189.Node = node
-	_args189.Confirm = confirm
-	var _result191 BrokerForgetNodeResult
-	var _meta190 thrift.ResponseMeta
-	_meta190, _err = p.Client_().Call(ctx, "forgetNode", &_args189, &_result191)
-	p.SetLastResponseMeta_(_meta190)
+	var _args191 BrokerForgetNodeArgs
+	_args191.Node = node
+	_args191.Confirm = confirm
+	var _result193 BrokerForgetNodeResult
+	var _meta192 thrift.ResponseMeta
+	_meta192, _err = p.Client_().Call(ctx, "forgetNode", &_args191, &_result193)
+	p.SetLastResponseMeta_(_meta192)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result191.Error != nil:
-		return _r, _result191.Error
+	case _result193.Error != nil:
+		return _r, _result193.Error
 	}
 
-	if _ret192 := _result191.GetSuccess(); _ret192 != nil {
-		return _ret192, nil
+	if _ret194 := _result193.GetSuccess(); _ret194 != nil {
+		return _ret194, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forgetNode failed: unknown result")
 }
 
 // Returns the metadata, for `quire serve metastore --restore`. The reply may pass the frame limit.
 func (p *BrokerClient) Backup(ctx context.Context) (_r *Backup, _err error) {
-	var _args193 BrokerBackupArgs
-	var _result195 BrokerBackupResult
-	var _meta194 thrift.ResponseMeta
-	_meta194, _err = p.Client_().Call(ctx, "backup", &_args193, &_result195)
-	p.SetLastResponseMeta_(_meta194)
+	var _args195 BrokerBackupArgs
+	var _result197 BrokerBackupResult
+	var _meta196 thrift.ResponseMeta
+	_meta196, _err = p.Client_().Call(ctx, "backup", &_args195, &_result197)
+	p.SetLastResponseMeta_(_meta196)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result195.Error != nil:
-		return _r, _result195.Error
+	case _result197.Error != nil:
+		return _r, _result197.Error
 	}
 
-	if _ret196 := _result195.GetSuccess(); _ret196 != nil {
-		return _ret196, nil
+	if _ret198 := _result197.GetSuccess(); _ret198 != nil {
+		return _ret198, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "backup failed: unknown result")
 }
@@ -19673,43 +19845,43 @@ func (p *BrokerClient) Backup(ctx context.Context) (_r *Backup, _err error) {
 //   - Token
 //   - Hash
 func (p *BrokerClient) CreateToken(ctx context.Context, token *Token, hash []byte) (_r *Token, _err error) {
-	var _args197 BrokerCreateTokenArgs
-	_args197.Token = token
-	_args197.Hash = hash
-	var _result199 BrokerCreateTokenResult
-	var _meta198 thrift.ResponseMeta
-	_meta198, _err = p.Client_().Call(ctx, "createToken", &_args197, &_result199)
-	p.SetLastResponseMeta_(_meta198)
+	var _args199 BrokerCreateTokenArgs
+	_args199.Token = token
+	_args199.Hash = hash
+	var _result201 BrokerCreateTokenResult
+	var _meta200 thrift.ResponseMeta
+	_meta200, _err = p.Client_().Call(ctx, "createToken", &_args199, &_result201)
+	p.SetLastResponseMeta_(_meta200)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result199.Error != nil:
-		return _r, _result199.Error
+	case _result201.Error != nil:
+		return _r, _result201.Error
 	}
 
-	if _ret200 := _result199.GetSuccess(); _ret200 != nil {
-		return _ret200, nil
+	if _ret202 := _result201.GetSuccess(); _ret202 != nil {
+		return _ret202, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createToken failed: unknown result")
 }
 
 // In order of name, then of id, with those revoked. It needs the metastore.
 func (p *BrokerClient) ListTokens(ctx context.Context) (_r []*Token, _err error) {
-	var _args201 BrokerListTokensArgs
-	var _result203 BrokerListTokensResult
-	var _meta202 thrift.ResponseMeta
-	_meta202, _err = p.Client_().Call(ctx, "listTokens", &_args201, &_result203)
-	p.SetLastResponseMeta_(_meta202)
+	var _args203 BrokerListTokensArgs
+	var _result205 BrokerListTokensResult
+	var _meta204 thrift.ResponseMeta
+	_meta204, _err = p.Client_().Call(ctx, "listTokens", &_args203, &_result205)
+	p.SetLastResponseMeta_(_meta204)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result203.Error != nil:
-		return _r, _result203.Error
+	case _result205.Error != nil:
+		return _r, _result205.Error
 	}
 
-	return _result203.GetSuccess(), nil
+	return _result205.GetSuccess(), nil
 }
 
 // Revokes the latest token of a name, or the one that `id` pins, and returns once
@@ -19719,19 +19891,19 @@ func (p *BrokerClient) ListTokens(ctx context.Context) (_r []*Token, _err error)
 //   - Name
 //   - ID
 func (p *BrokerClient) RevokeToken(ctx context.Context, name string, id int64) (_err error) {
-	var _args204 BrokerRevokeTokenArgs
-	_args204.Name = name
-	_args204.ID = id
-	var _result206 BrokerRevokeTokenResult
-	var _meta205 thrift.ResponseMeta
-	_meta205, _err = p.Client_().Call(ctx, "revokeToken", &_args204, &_result206)
-	p.SetLastResponseMeta_(_meta205)
+	var _args206 BrokerRevokeTokenArgs
+	_args206.Name = name
+	_args206.ID = id
+	var _result208 BrokerRevokeTokenResult
+	var _meta207 thrift.ResponseMeta
+	_meta207, _err = p.Client_().Call(ctx, "revokeToken", &_args206, &_result208)
+	p.SetLastResponseMeta_(_meta207)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result206.Error != nil:
-		return _result206.Error
+	case _result208.Error != nil:
+		return _result208.Error
 	}
 
 	return nil
@@ -19757,47 +19929,47 @@ func (p *BrokerProcessor) ProcessorMap() map[string]thrift.TProcessorFunction {
 
 func NewBrokerProcessor(handler Broker) *BrokerProcessor {
 
-	self207 := &BrokerProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self207.processorMap["authenticate"] = &brokerProcessorAuthenticate{handler: handler}
-	self207.processorMap["changeIndex"] = &brokerProcessorChangeIndex{handler: handler}
-	self207.processorMap["createTopic"] = &brokerProcessorCreateTopic{handler: handler}
-	self207.processorMap["deleteTopic"] = &brokerProcessorDeleteTopic{handler: handler}
-	self207.processorMap["alterTopic"] = &brokerProcessorAlterTopic{handler: handler}
-	self207.processorMap["resizeTopic"] = &brokerProcessorResizeTopic{handler: handler}
-	self207.processorMap["listTopics"] = &brokerProcessorListTopics{handler: handler}
-	self207.processorMap["describeTopic"] = &brokerProcessorDescribeTopic{handler: handler}
-	self207.processorMap["send"] = &brokerProcessorSend{handler: handler}
-	self207.processorMap["receive"] = &brokerProcessorReceive{handler: handler}
-	self207.processorMap["seek"] = &brokerProcessorSeek{handler: handler}
-	self207.processorMap["issueProducer"] = &brokerProcessorIssueProducer{handler: handler}
-	self207.processorMap["route"] = &brokerProcessorRoute{handler: handler}
-	self207.processorMap["produce"] = &brokerProcessorProduce{handler: handler}
-	self207.processorMap["fetch"] = &brokerProcessorFetch{handler: handler}
-	self207.processorMap["heartbeat"] = &brokerProcessorHeartbeat{handler: handler}
-	self207.processorMap["submitPlan"] = &brokerProcessorSubmitPlan{handler: handler}
-	self207.processorMap["commit"] = &brokerProcessorCommit{handler: handler}
-	self207.processorMap["leaveGroup"] = &brokerProcessorLeaveGroup{handler: handler}
-	self207.processorMap["seekGroup"] = &brokerProcessorSeekGroup{handler: handler}
-	self207.processorMap["listGroups"] = &brokerProcessorListGroups{handler: handler}
-	self207.processorMap["describeGroup"] = &brokerProcessorDescribeGroup{handler: handler}
-	self207.processorMap["deleteGroup"] = &brokerProcessorDeleteGroup{handler: handler}
-	self207.processorMap["deleteCursors"] = &brokerProcessorDeleteCursors{handler: handler}
-	self207.processorMap["createQueue"] = &brokerProcessorCreateQueue{handler: handler}
-	self207.processorMap["deleteQueue"] = &brokerProcessorDeleteQueue{handler: handler}
-	self207.processorMap["listQueues"] = &brokerProcessorListQueues{handler: handler}
-	self207.processorMap["describeQueue"] = &brokerProcessorDescribeQueue{handler: handler}
-	self207.processorMap["redriveQueue"] = &brokerProcessorRedriveQueue{handler: handler}
-	self207.processorMap["lease"] = &brokerProcessorLease{handler: handler}
-	self207.processorMap["settle"] = &brokerProcessorSettle{handler: handler}
-	self207.processorMap["clusterStatus"] = &brokerProcessorClusterStatus{handler: handler}
-	self207.processorMap["movePartition"] = &brokerProcessorMovePartition{handler: handler}
-	self207.processorMap["drainNode"] = &brokerProcessorDrainNode{handler: handler}
-	self207.processorMap["forgetNode"] = &brokerProcessorForgetNode{handler: handler}
-	self207.processorMap["backup"] = &brokerProcessorBackup{handler: handler}
-	self207.processorMap["createToken"] = &brokerProcessorCreateToken{handler: handler}
-	self207.processorMap["listTokens"] = &brokerProcessorListTokens{handler: handler}
-	self207.processorMap["revokeToken"] = &brokerProcessorRevokeToken{handler: handler}
-	return self207
+	self209 := &BrokerProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self209.processorMap["authenticate"] = &brokerProcessorAuthenticate{handler: handler}
+	self209.processorMap["changeIndex"] = &brokerProcessorChangeIndex{handler: handler}
+	self209.processorMap["createTopic"] = &brokerProcessorCreateTopic{handler: handler}
+	self209.processorMap["deleteTopic"] = &brokerProcessorDeleteTopic{handler: handler}
+	self209.processorMap["alterTopic"] = &brokerProcessorAlterTopic{handler: handler}
+	self209.processorMap["resizeTopic"] = &brokerProcessorResizeTopic{handler: handler}
+	self209.processorMap["listTopics"] = &brokerProcessorListTopics{handler: handler}
+	self209.processorMap["describeTopic"] = &brokerProcessorDescribeTopic{handler: handler}
+	self209.processorMap["send"] = &brokerProcessorSend{handler: handler}
+	self209.processorMap["receive"] = &brokerProcessorReceive{handler: handler}
+	self209.processorMap["seek"] = &brokerProcessorSeek{handler: handler}
+	self209.processorMap["issueProducer"] = &brokerProcessorIssueProducer{handler: handler}
+	self209.processorMap["route"] = &brokerProcessorRoute{handler: handler}
+	self209.processorMap["produce"] = &brokerProcessorProduce{handler: handler}
+	self209.processorMap["fetch"] = &brokerProcessorFetch{handler: handler}
+	self209.processorMap["heartbeat"] = &brokerProcessorHeartbeat{handler: handler}
+	self209.processorMap["submitPlan"] = &brokerProcessorSubmitPlan{handler: handler}
+	self209.processorMap["commit"] = &brokerProcessorCommit{handler: handler}
+	self209.processorMap["leaveGroup"] = &brokerProcessorLeaveGroup{handler: handler}
+	self209.processorMap["seekGroup"] = &brokerProcessorSeekGroup{handler: handler}
+	self209.processorMap["listGroups"] = &brokerProcessorListGroups{handler: handler}
+	self209.processorMap["describeGroup"] = &brokerProcessorDescribeGroup{handler: handler}
+	self209.processorMap["deleteGroup"] = &brokerProcessorDeleteGroup{handler: handler}
+	self209.processorMap["deleteCursors"] = &brokerProcessorDeleteCursors{handler: handler}
+	self209.processorMap["createQueue"] = &brokerProcessorCreateQueue{handler: handler}
+	self209.processorMap["deleteQueue"] = &brokerProcessorDeleteQueue{handler: handler}
+	self209.processorMap["listQueues"] = &brokerProcessorListQueues{handler: handler}
+	self209.processorMap["describeQueue"] = &brokerProcessorDescribeQueue{handler: handler}
+	self209.processorMap["redriveQueue"] = &brokerProcessorRedriveQueue{handler: handler}
+	self209.processorMap["lease"] = &brokerProcessorLease{handler: handler}
+	self209.processorMap["settle"] = &brokerProcessorSettle{handler: handler}
+	self209.processorMap["clusterStatus"] = &brokerProcessorClusterStatus{handler: handler}
+	self209.processorMap["movePartition"] = &brokerProcessorMovePartition{handler: handler}
+	self209.processorMap["drainNode"] = &brokerProcessorDrainNode{handler: handler}
+	self209.processorMap["forgetNode"] = &brokerProcessorForgetNode{handler: handler}
+	self209.processorMap["backup"] = &brokerProcessorBackup{handler: handler}
+	self209.processorMap["createToken"] = &brokerProcessorCreateToken{handler: handler}
+	self209.processorMap["listTokens"] = &brokerProcessorListTokens{handler: handler}
+	self209.processorMap["revokeToken"] = &brokerProcessorRevokeToken{handler: handler}
+	return self209
 }
 
 func (p *BrokerProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -19810,12 +19982,12 @@ func (p *BrokerProcessor) Process(ctx context.Context, iprot, oprot thrift.TProt
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x208 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x210 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x208.Write(ctx, oprot)
+	x210.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x208
+	return false, x210
 
 }
 
@@ -19824,7 +19996,7 @@ type brokerProcessorAuthenticate struct {
 }
 
 func (p *brokerProcessorAuthenticate) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err209 error
+	var _write_err211 error
 	args := BrokerAuthenticateArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19874,40 +20046,40 @@ func (p *brokerProcessorAuthenticate) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc210 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing authenticate: "+err2.Error())
+			_exc212 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing authenticate: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "authenticate", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err209 = thrift.WrapTException(err2)
+				_write_err211 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc210.Write(ctx, oprot); _write_err209 == nil && err2 != nil {
-				_write_err209 = thrift.WrapTException(err2)
+			if err2 := _exc212.Write(ctx, oprot); _write_err211 == nil && err2 != nil {
+				_write_err211 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err209 == nil && err2 != nil {
-				_write_err209 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err211 == nil && err2 != nil {
+				_write_err211 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err209 == nil && err2 != nil {
-				_write_err209 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err211 == nil && err2 != nil {
+				_write_err211 = thrift.WrapTException(err2)
 			}
-			if _write_err209 != nil {
-				return false, thrift.WrapTException(_write_err209)
+			if _write_err211 != nil {
+				return false, thrift.WrapTException(_write_err211)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "authenticate", thrift.REPLY, seqId); err2 != nil {
-		_write_err209 = thrift.WrapTException(err2)
+		_write_err211 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err209 == nil && err2 != nil {
-		_write_err209 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err211 == nil && err2 != nil {
+		_write_err211 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err209 == nil && err2 != nil {
-		_write_err209 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err211 == nil && err2 != nil {
+		_write_err211 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err209 == nil && err2 != nil {
-		_write_err209 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err211 == nil && err2 != nil {
+		_write_err211 = thrift.WrapTException(err2)
 	}
-	if _write_err209 != nil {
-		return false, thrift.WrapTException(_write_err209)
+	if _write_err211 != nil {
+		return false, thrift.WrapTException(_write_err211)
 	}
 	return true, err
 }
@@ -19917,7 +20089,7 @@ type brokerProcessorChangeIndex struct {
 }
 
 func (p *brokerProcessorChangeIndex) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err211 error
+	var _write_err213 error
 	args := BrokerChangeIndexArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -19967,21 +20139,21 @@ func (p *brokerProcessorChangeIndex) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc212 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing changeIndex: "+err2.Error())
+			_exc214 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing changeIndex: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "changeIndex", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err211 = thrift.WrapTException(err2)
+				_write_err213 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc212.Write(ctx, oprot); _write_err211 == nil && err2 != nil {
-				_write_err211 = thrift.WrapTException(err2)
+			if err2 := _exc214.Write(ctx, oprot); _write_err213 == nil && err2 != nil {
+				_write_err213 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err211 == nil && err2 != nil {
-				_write_err211 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err213 == nil && err2 != nil {
+				_write_err213 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err211 == nil && err2 != nil {
-				_write_err211 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err213 == nil && err2 != nil {
+				_write_err213 = thrift.WrapTException(err2)
 			}
-			if _write_err211 != nil {
-				return false, thrift.WrapTException(_write_err211)
+			if _write_err213 != nil {
+				return false, thrift.WrapTException(_write_err213)
 			}
 			return true, err
 		}
@@ -19990,19 +20162,19 @@ func (p *brokerProcessorChangeIndex) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "changeIndex", thrift.REPLY, seqId); err2 != nil {
-		_write_err211 = thrift.WrapTException(err2)
+		_write_err213 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err211 == nil && err2 != nil {
-		_write_err211 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err213 == nil && err2 != nil {
+		_write_err213 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err211 == nil && err2 != nil {
-		_write_err211 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err213 == nil && err2 != nil {
+		_write_err213 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err211 == nil && err2 != nil {
-		_write_err211 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err213 == nil && err2 != nil {
+		_write_err213 = thrift.WrapTException(err2)
 	}
-	if _write_err211 != nil {
-		return false, thrift.WrapTException(_write_err211)
+	if _write_err213 != nil {
+		return false, thrift.WrapTException(_write_err213)
 	}
 	return true, err
 }
@@ -20012,7 +20184,7 @@ type brokerProcessorCreateTopic struct {
 }
 
 func (p *brokerProcessorCreateTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err213 error
+	var _write_err215 error
 	args := BrokerCreateTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20062,21 +20234,21 @@ func (p *brokerProcessorCreateTopic) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc214 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
+			_exc216 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err213 = thrift.WrapTException(err2)
+				_write_err215 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc214.Write(ctx, oprot); _write_err213 == nil && err2 != nil {
-				_write_err213 = thrift.WrapTException(err2)
+			if err2 := _exc216.Write(ctx, oprot); _write_err215 == nil && err2 != nil {
+				_write_err215 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err213 == nil && err2 != nil {
-				_write_err213 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err215 == nil && err2 != nil {
+				_write_err215 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err213 == nil && err2 != nil {
-				_write_err213 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err215 == nil && err2 != nil {
+				_write_err215 = thrift.WrapTException(err2)
 			}
-			if _write_err213 != nil {
-				return false, thrift.WrapTException(_write_err213)
+			if _write_err215 != nil {
+				return false, thrift.WrapTException(_write_err215)
 			}
 			return true, err
 		}
@@ -20085,19 +20257,19 @@ func (p *brokerProcessorCreateTopic) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err213 = thrift.WrapTException(err2)
+		_write_err215 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err213 == nil && err2 != nil {
-		_write_err213 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err215 == nil && err2 != nil {
+		_write_err215 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err213 == nil && err2 != nil {
-		_write_err213 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err215 == nil && err2 != nil {
+		_write_err215 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err213 == nil && err2 != nil {
-		_write_err213 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err215 == nil && err2 != nil {
+		_write_err215 = thrift.WrapTException(err2)
 	}
-	if _write_err213 != nil {
-		return false, thrift.WrapTException(_write_err213)
+	if _write_err215 != nil {
+		return false, thrift.WrapTException(_write_err215)
 	}
 	return true, err
 }
@@ -20107,7 +20279,7 @@ type brokerProcessorDeleteTopic struct {
 }
 
 func (p *brokerProcessorDeleteTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err215 error
+	var _write_err217 error
 	args := BrokerDeleteTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20157,40 +20329,40 @@ func (p *brokerProcessorDeleteTopic) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc216 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
+			_exc218 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err215 = thrift.WrapTException(err2)
+				_write_err217 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc216.Write(ctx, oprot); _write_err215 == nil && err2 != nil {
-				_write_err215 = thrift.WrapTException(err2)
+			if err2 := _exc218.Write(ctx, oprot); _write_err217 == nil && err2 != nil {
+				_write_err217 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err215 == nil && err2 != nil {
-				_write_err215 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err217 == nil && err2 != nil {
+				_write_err217 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err215 == nil && err2 != nil {
-				_write_err215 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err217 == nil && err2 != nil {
+				_write_err217 = thrift.WrapTException(err2)
 			}
-			if _write_err215 != nil {
-				return false, thrift.WrapTException(_write_err215)
+			if _write_err217 != nil {
+				return false, thrift.WrapTException(_write_err217)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err215 = thrift.WrapTException(err2)
+		_write_err217 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err215 == nil && err2 != nil {
-		_write_err215 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err217 == nil && err2 != nil {
+		_write_err217 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err215 == nil && err2 != nil {
-		_write_err215 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err217 == nil && err2 != nil {
+		_write_err217 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err215 == nil && err2 != nil {
-		_write_err215 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err217 == nil && err2 != nil {
+		_write_err217 = thrift.WrapTException(err2)
 	}
-	if _write_err215 != nil {
-		return false, thrift.WrapTException(_write_err215)
+	if _write_err217 != nil {
+		return false, thrift.WrapTException(_write_err217)
 	}
 	return true, err
 }
@@ -20200,7 +20372,7 @@ type brokerProcessorAlterTopic struct {
 }
 
 func (p *brokerProcessorAlterTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err217 error
+	var _write_err219 error
 	args := BrokerAlterTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20250,21 +20422,21 @@ func (p *brokerProcessorAlterTopic) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc218 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
+			_exc220 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err217 = thrift.WrapTException(err2)
+				_write_err219 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc218.Write(ctx, oprot); _write_err217 == nil && err2 != nil {
-				_write_err217 = thrift.WrapTException(err2)
+			if err2 := _exc220.Write(ctx, oprot); _write_err219 == nil && err2 != nil {
+				_write_err219 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err217 == nil && err2 != nil {
-				_write_err217 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err219 == nil && err2 != nil {
+				_write_err219 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err217 == nil && err2 != nil {
-				_write_err217 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err219 == nil && err2 != nil {
+				_write_err219 = thrift.WrapTException(err2)
 			}
-			if _write_err217 != nil {
-				return false, thrift.WrapTException(_write_err217)
+			if _write_err219 != nil {
+				return false, thrift.WrapTException(_write_err219)
 			}
 			return true, err
 		}
@@ -20273,19 +20445,19 @@ func (p *brokerProcessorAlterTopic) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err217 = thrift.WrapTException(err2)
+		_write_err219 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err217 == nil && err2 != nil {
-		_write_err217 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err219 == nil && err2 != nil {
+		_write_err219 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err217 == nil && err2 != nil {
-		_write_err217 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err219 == nil && err2 != nil {
+		_write_err219 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err217 == nil && err2 != nil {
-		_write_err217 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err219 == nil && err2 != nil {
+		_write_err219 = thrift.WrapTException(err2)
 	}
-	if _write_err217 != nil {
-		return false, thrift.WrapTException(_write_err217)
+	if _write_err219 != nil {
+		return false, thrift.WrapTException(_write_err219)
 	}
 	return true, err
 }
@@ -20295,7 +20467,7 @@ type brokerProcessorResizeTopic struct {
 }
 
 func (p *brokerProcessorResizeTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err219 error
+	var _write_err221 error
 	args := BrokerResizeTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20345,21 +20517,21 @@ func (p *brokerProcessorResizeTopic) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc220 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
+			_exc222 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err219 = thrift.WrapTException(err2)
+				_write_err221 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc220.Write(ctx, oprot); _write_err219 == nil && err2 != nil {
-				_write_err219 = thrift.WrapTException(err2)
+			if err2 := _exc222.Write(ctx, oprot); _write_err221 == nil && err2 != nil {
+				_write_err221 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err219 == nil && err2 != nil {
-				_write_err219 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err221 == nil && err2 != nil {
+				_write_err221 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err219 == nil && err2 != nil {
-				_write_err219 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err221 == nil && err2 != nil {
+				_write_err221 = thrift.WrapTException(err2)
 			}
-			if _write_err219 != nil {
-				return false, thrift.WrapTException(_write_err219)
+			if _write_err221 != nil {
+				return false, thrift.WrapTException(_write_err221)
 			}
 			return true, err
 		}
@@ -20368,19 +20540,19 @@ func (p *brokerProcessorResizeTopic) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err219 = thrift.WrapTException(err2)
+		_write_err221 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err219 == nil && err2 != nil {
-		_write_err219 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err221 == nil && err2 != nil {
+		_write_err221 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err219 == nil && err2 != nil {
-		_write_err219 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err221 == nil && err2 != nil {
+		_write_err221 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err219 == nil && err2 != nil {
-		_write_err219 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err221 == nil && err2 != nil {
+		_write_err221 = thrift.WrapTException(err2)
 	}
-	if _write_err219 != nil {
-		return false, thrift.WrapTException(_write_err219)
+	if _write_err221 != nil {
+		return false, thrift.WrapTException(_write_err221)
 	}
 	return true, err
 }
@@ -20390,7 +20562,7 @@ type brokerProcessorListTopics struct {
 }
 
 func (p *brokerProcessorListTopics) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err221 error
+	var _write_err223 error
 	args := BrokerListTopicsArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20440,21 +20612,21 @@ func (p *brokerProcessorListTopics) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc222 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTopics: "+err2.Error())
+			_exc224 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTopics: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listTopics", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err221 = thrift.WrapTException(err2)
+				_write_err223 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc222.Write(ctx, oprot); _write_err221 == nil && err2 != nil {
-				_write_err221 = thrift.WrapTException(err2)
+			if err2 := _exc224.Write(ctx, oprot); _write_err223 == nil && err2 != nil {
+				_write_err223 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err221 == nil && err2 != nil {
-				_write_err221 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err223 == nil && err2 != nil {
+				_write_err223 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err221 == nil && err2 != nil {
-				_write_err221 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err223 == nil && err2 != nil {
+				_write_err223 = thrift.WrapTException(err2)
 			}
-			if _write_err221 != nil {
-				return false, thrift.WrapTException(_write_err221)
+			if _write_err223 != nil {
+				return false, thrift.WrapTException(_write_err223)
 			}
 			return true, err
 		}
@@ -20463,19 +20635,19 @@ func (p *brokerProcessorListTopics) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listTopics", thrift.REPLY, seqId); err2 != nil {
-		_write_err221 = thrift.WrapTException(err2)
+		_write_err223 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err221 == nil && err2 != nil {
-		_write_err221 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err223 == nil && err2 != nil {
+		_write_err223 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err221 == nil && err2 != nil {
-		_write_err221 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err223 == nil && err2 != nil {
+		_write_err223 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err221 == nil && err2 != nil {
-		_write_err221 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err223 == nil && err2 != nil {
+		_write_err223 = thrift.WrapTException(err2)
 	}
-	if _write_err221 != nil {
-		return false, thrift.WrapTException(_write_err221)
+	if _write_err223 != nil {
+		return false, thrift.WrapTException(_write_err223)
 	}
 	return true, err
 }
@@ -20485,7 +20657,7 @@ type brokerProcessorDescribeTopic struct {
 }
 
 func (p *brokerProcessorDescribeTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err223 error
+	var _write_err225 error
 	args := BrokerDescribeTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20535,21 +20707,21 @@ func (p *brokerProcessorDescribeTopic) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc224 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeTopic: "+err2.Error())
+			_exc226 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "describeTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err223 = thrift.WrapTException(err2)
+				_write_err225 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc224.Write(ctx, oprot); _write_err223 == nil && err2 != nil {
-				_write_err223 = thrift.WrapTException(err2)
+			if err2 := _exc226.Write(ctx, oprot); _write_err225 == nil && err2 != nil {
+				_write_err225 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err223 == nil && err2 != nil {
-				_write_err223 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err225 == nil && err2 != nil {
+				_write_err225 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err223 == nil && err2 != nil {
-				_write_err223 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err225 == nil && err2 != nil {
+				_write_err225 = thrift.WrapTException(err2)
 			}
-			if _write_err223 != nil {
-				return false, thrift.WrapTException(_write_err223)
+			if _write_err225 != nil {
+				return false, thrift.WrapTException(_write_err225)
 			}
 			return true, err
 		}
@@ -20558,19 +20730,19 @@ func (p *brokerProcessorDescribeTopic) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "describeTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err223 = thrift.WrapTException(err2)
+		_write_err225 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err223 == nil && err2 != nil {
-		_write_err223 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err225 == nil && err2 != nil {
+		_write_err225 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err223 == nil && err2 != nil {
-		_write_err223 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err225 == nil && err2 != nil {
+		_write_err225 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err223 == nil && err2 != nil {
-		_write_err223 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err225 == nil && err2 != nil {
+		_write_err225 = thrift.WrapTException(err2)
 	}
-	if _write_err223 != nil {
-		return false, thrift.WrapTException(_write_err223)
+	if _write_err225 != nil {
+		return false, thrift.WrapTException(_write_err225)
 	}
 	return true, err
 }
@@ -20580,7 +20752,7 @@ type brokerProcessorSend struct {
 }
 
 func (p *brokerProcessorSend) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err225 error
+	var _write_err227 error
 	args := BrokerSendArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20630,21 +20802,21 @@ func (p *brokerProcessorSend) Process(ctx context.Context, seqId int32, iprot, o
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc226 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing send: "+err2.Error())
+			_exc228 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing send: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "send", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err225 = thrift.WrapTException(err2)
+				_write_err227 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc226.Write(ctx, oprot); _write_err225 == nil && err2 != nil {
-				_write_err225 = thrift.WrapTException(err2)
+			if err2 := _exc228.Write(ctx, oprot); _write_err227 == nil && err2 != nil {
+				_write_err227 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err225 == nil && err2 != nil {
-				_write_err225 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err227 == nil && err2 != nil {
+				_write_err227 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err225 == nil && err2 != nil {
-				_write_err225 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err227 == nil && err2 != nil {
+				_write_err227 = thrift.WrapTException(err2)
 			}
-			if _write_err225 != nil {
-				return false, thrift.WrapTException(_write_err225)
+			if _write_err227 != nil {
+				return false, thrift.WrapTException(_write_err227)
 			}
 			return true, err
 		}
@@ -20653,19 +20825,19 @@ func (p *brokerProcessorSend) Process(ctx context.Context, seqId int32, iprot, o
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "send", thrift.REPLY, seqId); err2 != nil {
-		_write_err225 = thrift.WrapTException(err2)
+		_write_err227 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err225 == nil && err2 != nil {
-		_write_err225 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err227 == nil && err2 != nil {
+		_write_err227 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err225 == nil && err2 != nil {
-		_write_err225 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err227 == nil && err2 != nil {
+		_write_err227 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err225 == nil && err2 != nil {
-		_write_err225 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err227 == nil && err2 != nil {
+		_write_err227 = thrift.WrapTException(err2)
 	}
-	if _write_err225 != nil {
-		return false, thrift.WrapTException(_write_err225)
+	if _write_err227 != nil {
+		return false, thrift.WrapTException(_write_err227)
 	}
 	return true, err
 }
@@ -20675,7 +20847,7 @@ type brokerProcessorReceive struct {
 }
 
 func (p *brokerProcessorReceive) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err227 error
+	var _write_err229 error
 	args := BrokerReceiveArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20725,21 +20897,21 @@ func (p *brokerProcessorReceive) Process(ctx context.Context, seqId int32, iprot
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc228 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing receive: "+err2.Error())
+			_exc230 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing receive: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "receive", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err227 = thrift.WrapTException(err2)
+				_write_err229 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc228.Write(ctx, oprot); _write_err227 == nil && err2 != nil {
-				_write_err227 = thrift.WrapTException(err2)
+			if err2 := _exc230.Write(ctx, oprot); _write_err229 == nil && err2 != nil {
+				_write_err229 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err227 == nil && err2 != nil {
-				_write_err227 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err229 == nil && err2 != nil {
+				_write_err229 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err227 == nil && err2 != nil {
-				_write_err227 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err229 == nil && err2 != nil {
+				_write_err229 = thrift.WrapTException(err2)
 			}
-			if _write_err227 != nil {
-				return false, thrift.WrapTException(_write_err227)
+			if _write_err229 != nil {
+				return false, thrift.WrapTException(_write_err229)
 			}
 			return true, err
 		}
@@ -20748,19 +20920,19 @@ func (p *brokerProcessorReceive) Process(ctx context.Context, seqId int32, iprot
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "receive", thrift.REPLY, seqId); err2 != nil {
-		_write_err227 = thrift.WrapTException(err2)
+		_write_err229 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err227 == nil && err2 != nil {
-		_write_err227 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err229 == nil && err2 != nil {
+		_write_err229 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err227 == nil && err2 != nil {
-		_write_err227 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err229 == nil && err2 != nil {
+		_write_err229 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err227 == nil && err2 != nil {
-		_write_err227 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err229 == nil && err2 != nil {
+		_write_err229 = thrift.WrapTException(err2)
 	}
-	if _write_err227 != nil {
-		return false, thrift.WrapTException(_write_err227)
+	if _write_err229 != nil {
+		return false, thrift.WrapTException(_write_err229)
 	}
 	return true, err
 }
@@ -20770,7 +20942,7 @@ type brokerProcessorSeek struct {
 }
 
 func (p *brokerProcessorSeek) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err229 error
+	var _write_err231 error
 	args := BrokerSeekArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20820,21 +20992,21 @@ func (p *brokerProcessorSeek) Process(ctx context.Context, seqId int32, iprot, o
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc230 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seek: "+err2.Error())
+			_exc232 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seek: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "seek", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err229 = thrift.WrapTException(err2)
+				_write_err231 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc230.Write(ctx, oprot); _write_err229 == nil && err2 != nil {
-				_write_err229 = thrift.WrapTException(err2)
+			if err2 := _exc232.Write(ctx, oprot); _write_err231 == nil && err2 != nil {
+				_write_err231 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err229 == nil && err2 != nil {
-				_write_err229 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err231 == nil && err2 != nil {
+				_write_err231 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err229 == nil && err2 != nil {
-				_write_err229 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err231 == nil && err2 != nil {
+				_write_err231 = thrift.WrapTException(err2)
 			}
-			if _write_err229 != nil {
-				return false, thrift.WrapTException(_write_err229)
+			if _write_err231 != nil {
+				return false, thrift.WrapTException(_write_err231)
 			}
 			return true, err
 		}
@@ -20843,19 +21015,19 @@ func (p *brokerProcessorSeek) Process(ctx context.Context, seqId int32, iprot, o
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "seek", thrift.REPLY, seqId); err2 != nil {
-		_write_err229 = thrift.WrapTException(err2)
+		_write_err231 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err229 == nil && err2 != nil {
-		_write_err229 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err231 == nil && err2 != nil {
+		_write_err231 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err229 == nil && err2 != nil {
-		_write_err229 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err231 == nil && err2 != nil {
+		_write_err231 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err229 == nil && err2 != nil {
-		_write_err229 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err231 == nil && err2 != nil {
+		_write_err231 = thrift.WrapTException(err2)
 	}
-	if _write_err229 != nil {
-		return false, thrift.WrapTException(_write_err229)
+	if _write_err231 != nil {
+		return false, thrift.WrapTException(_write_err231)
 	}
 	return true, err
 }
@@ -20865,7 +21037,7 @@ type brokerProcessorIssueProducer struct {
 }
 
 func (p *brokerProcessorIssueProducer) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err231 error
+	var _write_err233 error
 	args := BrokerIssueProducerArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -20915,21 +21087,21 @@ func (p *brokerProcessorIssueProducer) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc232 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing issueProducer: "+err2.Error())
+			_exc234 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing issueProducer: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "issueProducer", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err231 = thrift.WrapTException(err2)
+				_write_err233 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc232.Write(ctx, oprot); _write_err231 == nil && err2 != nil {
-				_write_err231 = thrift.WrapTException(err2)
+			if err2 := _exc234.Write(ctx, oprot); _write_err233 == nil && err2 != nil {
+				_write_err233 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err231 == nil && err2 != nil {
-				_write_err231 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err233 == nil && err2 != nil {
+				_write_err233 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err231 == nil && err2 != nil {
-				_write_err231 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err233 == nil && err2 != nil {
+				_write_err233 = thrift.WrapTException(err2)
 			}
-			if _write_err231 != nil {
-				return false, thrift.WrapTException(_write_err231)
+			if _write_err233 != nil {
+				return false, thrift.WrapTException(_write_err233)
 			}
 			return true, err
 		}
@@ -20938,19 +21110,19 @@ func (p *brokerProcessorIssueProducer) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "issueProducer", thrift.REPLY, seqId); err2 != nil {
-		_write_err231 = thrift.WrapTException(err2)
+		_write_err233 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err231 == nil && err2 != nil {
-		_write_err231 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err233 == nil && err2 != nil {
+		_write_err233 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err231 == nil && err2 != nil {
-		_write_err231 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err233 == nil && err2 != nil {
+		_write_err233 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err231 == nil && err2 != nil {
-		_write_err231 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err233 == nil && err2 != nil {
+		_write_err233 = thrift.WrapTException(err2)
 	}
-	if _write_err231 != nil {
-		return false, thrift.WrapTException(_write_err231)
+	if _write_err233 != nil {
+		return false, thrift.WrapTException(_write_err233)
 	}
 	return true, err
 }
@@ -20960,7 +21132,7 @@ type brokerProcessorRoute struct {
 }
 
 func (p *brokerProcessorRoute) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err233 error
+	var _write_err235 error
 	args := BrokerRouteArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21010,21 +21182,21 @@ func (p *brokerProcessorRoute) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc234 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing route: "+err2.Error())
+			_exc236 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing route: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "route", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err233 = thrift.WrapTException(err2)
+				_write_err235 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc234.Write(ctx, oprot); _write_err233 == nil && err2 != nil {
-				_write_err233 = thrift.WrapTException(err2)
+			if err2 := _exc236.Write(ctx, oprot); _write_err235 == nil && err2 != nil {
+				_write_err235 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err233 == nil && err2 != nil {
-				_write_err233 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err235 == nil && err2 != nil {
+				_write_err235 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err233 == nil && err2 != nil {
-				_write_err233 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err235 == nil && err2 != nil {
+				_write_err235 = thrift.WrapTException(err2)
 			}
-			if _write_err233 != nil {
-				return false, thrift.WrapTException(_write_err233)
+			if _write_err235 != nil {
+				return false, thrift.WrapTException(_write_err235)
 			}
 			return true, err
 		}
@@ -21033,19 +21205,19 @@ func (p *brokerProcessorRoute) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "route", thrift.REPLY, seqId); err2 != nil {
-		_write_err233 = thrift.WrapTException(err2)
+		_write_err235 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err233 == nil && err2 != nil {
-		_write_err233 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err235 == nil && err2 != nil {
+		_write_err235 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err233 == nil && err2 != nil {
-		_write_err233 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err235 == nil && err2 != nil {
+		_write_err235 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err233 == nil && err2 != nil {
-		_write_err233 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err235 == nil && err2 != nil {
+		_write_err235 = thrift.WrapTException(err2)
 	}
-	if _write_err233 != nil {
-		return false, thrift.WrapTException(_write_err233)
+	if _write_err235 != nil {
+		return false, thrift.WrapTException(_write_err235)
 	}
 	return true, err
 }
@@ -21055,7 +21227,7 @@ type brokerProcessorProduce struct {
 }
 
 func (p *brokerProcessorProduce) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err235 error
+	var _write_err237 error
 	args := BrokerProduceArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21105,21 +21277,21 @@ func (p *brokerProcessorProduce) Process(ctx context.Context, seqId int32, iprot
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc236 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing produce: "+err2.Error())
+			_exc238 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing produce: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "produce", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err235 = thrift.WrapTException(err2)
+				_write_err237 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc236.Write(ctx, oprot); _write_err235 == nil && err2 != nil {
-				_write_err235 = thrift.WrapTException(err2)
+			if err2 := _exc238.Write(ctx, oprot); _write_err237 == nil && err2 != nil {
+				_write_err237 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err235 == nil && err2 != nil {
-				_write_err235 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err237 == nil && err2 != nil {
+				_write_err237 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err235 == nil && err2 != nil {
-				_write_err235 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err237 == nil && err2 != nil {
+				_write_err237 = thrift.WrapTException(err2)
 			}
-			if _write_err235 != nil {
-				return false, thrift.WrapTException(_write_err235)
+			if _write_err237 != nil {
+				return false, thrift.WrapTException(_write_err237)
 			}
 			return true, err
 		}
@@ -21128,19 +21300,19 @@ func (p *brokerProcessorProduce) Process(ctx context.Context, seqId int32, iprot
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "produce", thrift.REPLY, seqId); err2 != nil {
-		_write_err235 = thrift.WrapTException(err2)
+		_write_err237 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err235 == nil && err2 != nil {
-		_write_err235 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err237 == nil && err2 != nil {
+		_write_err237 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err235 == nil && err2 != nil {
-		_write_err235 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err237 == nil && err2 != nil {
+		_write_err237 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err235 == nil && err2 != nil {
-		_write_err235 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err237 == nil && err2 != nil {
+		_write_err237 = thrift.WrapTException(err2)
 	}
-	if _write_err235 != nil {
-		return false, thrift.WrapTException(_write_err235)
+	if _write_err237 != nil {
+		return false, thrift.WrapTException(_write_err237)
 	}
 	return true, err
 }
@@ -21150,7 +21322,7 @@ type brokerProcessorFetch struct {
 }
 
 func (p *brokerProcessorFetch) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err237 error
+	var _write_err239 error
 	args := BrokerFetchArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21200,21 +21372,21 @@ func (p *brokerProcessorFetch) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc238 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing fetch: "+err2.Error())
+			_exc240 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing fetch: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "fetch", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err237 = thrift.WrapTException(err2)
+				_write_err239 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc238.Write(ctx, oprot); _write_err237 == nil && err2 != nil {
-				_write_err237 = thrift.WrapTException(err2)
+			if err2 := _exc240.Write(ctx, oprot); _write_err239 == nil && err2 != nil {
+				_write_err239 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err237 == nil && err2 != nil {
-				_write_err237 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err239 == nil && err2 != nil {
+				_write_err239 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err237 == nil && err2 != nil {
-				_write_err237 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err239 == nil && err2 != nil {
+				_write_err239 = thrift.WrapTException(err2)
 			}
-			if _write_err237 != nil {
-				return false, thrift.WrapTException(_write_err237)
+			if _write_err239 != nil {
+				return false, thrift.WrapTException(_write_err239)
 			}
 			return true, err
 		}
@@ -21223,19 +21395,19 @@ func (p *brokerProcessorFetch) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "fetch", thrift.REPLY, seqId); err2 != nil {
-		_write_err237 = thrift.WrapTException(err2)
+		_write_err239 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err237 == nil && err2 != nil {
-		_write_err237 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err239 == nil && err2 != nil {
+		_write_err239 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err237 == nil && err2 != nil {
-		_write_err237 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err239 == nil && err2 != nil {
+		_write_err239 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err237 == nil && err2 != nil {
-		_write_err237 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err239 == nil && err2 != nil {
+		_write_err239 = thrift.WrapTException(err2)
 	}
-	if _write_err237 != nil {
-		return false, thrift.WrapTException(_write_err237)
+	if _write_err239 != nil {
+		return false, thrift.WrapTException(_write_err239)
 	}
 	return true, err
 }
@@ -21245,7 +21417,7 @@ type brokerProcessorHeartbeat struct {
 }
 
 func (p *brokerProcessorHeartbeat) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err239 error
+	var _write_err241 error
 	args := BrokerHeartbeatArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21295,21 +21467,21 @@ func (p *brokerProcessorHeartbeat) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc240 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
+			_exc242 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err239 = thrift.WrapTException(err2)
+				_write_err241 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc240.Write(ctx, oprot); _write_err239 == nil && err2 != nil {
-				_write_err239 = thrift.WrapTException(err2)
+			if err2 := _exc242.Write(ctx, oprot); _write_err241 == nil && err2 != nil {
+				_write_err241 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err239 == nil && err2 != nil {
-				_write_err239 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err241 == nil && err2 != nil {
+				_write_err241 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err239 == nil && err2 != nil {
-				_write_err239 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err241 == nil && err2 != nil {
+				_write_err241 = thrift.WrapTException(err2)
 			}
-			if _write_err239 != nil {
-				return false, thrift.WrapTException(_write_err239)
+			if _write_err241 != nil {
+				return false, thrift.WrapTException(_write_err241)
 			}
 			return true, err
 		}
@@ -21318,19 +21490,19 @@ func (p *brokerProcessorHeartbeat) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.REPLY, seqId); err2 != nil {
-		_write_err239 = thrift.WrapTException(err2)
+		_write_err241 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err239 == nil && err2 != nil {
-		_write_err239 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err241 == nil && err2 != nil {
+		_write_err241 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err239 == nil && err2 != nil {
-		_write_err239 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err241 == nil && err2 != nil {
+		_write_err241 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err239 == nil && err2 != nil {
-		_write_err239 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err241 == nil && err2 != nil {
+		_write_err241 = thrift.WrapTException(err2)
 	}
-	if _write_err239 != nil {
-		return false, thrift.WrapTException(_write_err239)
+	if _write_err241 != nil {
+		return false, thrift.WrapTException(_write_err241)
 	}
 	return true, err
 }
@@ -21340,7 +21512,7 @@ type brokerProcessorSubmitPlan struct {
 }
 
 func (p *brokerProcessorSubmitPlan) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err241 error
+	var _write_err243 error
 	args := BrokerSubmitPlanArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21390,40 +21562,40 @@ func (p *brokerProcessorSubmitPlan) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc242 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing submitPlan: "+err2.Error())
+			_exc244 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing submitPlan: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "submitPlan", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err241 = thrift.WrapTException(err2)
+				_write_err243 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc242.Write(ctx, oprot); _write_err241 == nil && err2 != nil {
-				_write_err241 = thrift.WrapTException(err2)
+			if err2 := _exc244.Write(ctx, oprot); _write_err243 == nil && err2 != nil {
+				_write_err243 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err241 == nil && err2 != nil {
-				_write_err241 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err243 == nil && err2 != nil {
+				_write_err243 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err241 == nil && err2 != nil {
-				_write_err241 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err243 == nil && err2 != nil {
+				_write_err243 = thrift.WrapTException(err2)
 			}
-			if _write_err241 != nil {
-				return false, thrift.WrapTException(_write_err241)
+			if _write_err243 != nil {
+				return false, thrift.WrapTException(_write_err243)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "submitPlan", thrift.REPLY, seqId); err2 != nil {
-		_write_err241 = thrift.WrapTException(err2)
+		_write_err243 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err241 == nil && err2 != nil {
-		_write_err241 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err243 == nil && err2 != nil {
+		_write_err243 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err241 == nil && err2 != nil {
-		_write_err241 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err243 == nil && err2 != nil {
+		_write_err243 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err241 == nil && err2 != nil {
-		_write_err241 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err243 == nil && err2 != nil {
+		_write_err243 = thrift.WrapTException(err2)
 	}
-	if _write_err241 != nil {
-		return false, thrift.WrapTException(_write_err241)
+	if _write_err243 != nil {
+		return false, thrift.WrapTException(_write_err243)
 	}
 	return true, err
 }
@@ -21433,7 +21605,7 @@ type brokerProcessorCommit struct {
 }
 
 func (p *brokerProcessorCommit) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err243 error
+	var _write_err245 error
 	args := BrokerCommitArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21483,21 +21655,21 @@ func (p *brokerProcessorCommit) Process(ctx context.Context, seqId int32, iprot,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc244 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing commit: "+err2.Error())
+			_exc246 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing commit: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "commit", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err243 = thrift.WrapTException(err2)
+				_write_err245 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc244.Write(ctx, oprot); _write_err243 == nil && err2 != nil {
-				_write_err243 = thrift.WrapTException(err2)
+			if err2 := _exc246.Write(ctx, oprot); _write_err245 == nil && err2 != nil {
+				_write_err245 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err243 == nil && err2 != nil {
-				_write_err243 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err245 == nil && err2 != nil {
+				_write_err245 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err243 == nil && err2 != nil {
-				_write_err243 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err245 == nil && err2 != nil {
+				_write_err245 = thrift.WrapTException(err2)
 			}
-			if _write_err243 != nil {
-				return false, thrift.WrapTException(_write_err243)
+			if _write_err245 != nil {
+				return false, thrift.WrapTException(_write_err245)
 			}
 			return true, err
 		}
@@ -21506,19 +21678,19 @@ func (p *brokerProcessorCommit) Process(ctx context.Context, seqId int32, iprot,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "commit", thrift.REPLY, seqId); err2 != nil {
-		_write_err243 = thrift.WrapTException(err2)
+		_write_err245 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err243 == nil && err2 != nil {
-		_write_err243 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err245 == nil && err2 != nil {
+		_write_err245 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err243 == nil && err2 != nil {
-		_write_err243 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err245 == nil && err2 != nil {
+		_write_err245 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err243 == nil && err2 != nil {
-		_write_err243 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err245 == nil && err2 != nil {
+		_write_err245 = thrift.WrapTException(err2)
 	}
-	if _write_err243 != nil {
-		return false, thrift.WrapTException(_write_err243)
+	if _write_err245 != nil {
+		return false, thrift.WrapTException(_write_err245)
 	}
 	return true, err
 }
@@ -21528,7 +21700,7 @@ type brokerProcessorLeaveGroup struct {
 }
 
 func (p *brokerProcessorLeaveGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err245 error
+	var _write_err247 error
 	args := BrokerLeaveGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21578,40 +21750,40 @@ func (p *brokerProcessorLeaveGroup) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc246 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
+			_exc248 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err245 = thrift.WrapTException(err2)
+				_write_err247 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc246.Write(ctx, oprot); _write_err245 == nil && err2 != nil {
-				_write_err245 = thrift.WrapTException(err2)
+			if err2 := _exc248.Write(ctx, oprot); _write_err247 == nil && err2 != nil {
+				_write_err247 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err245 == nil && err2 != nil {
-				_write_err245 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err247 == nil && err2 != nil {
+				_write_err247 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err245 == nil && err2 != nil {
-				_write_err245 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err247 == nil && err2 != nil {
+				_write_err247 = thrift.WrapTException(err2)
 			}
-			if _write_err245 != nil {
-				return false, thrift.WrapTException(_write_err245)
+			if _write_err247 != nil {
+				return false, thrift.WrapTException(_write_err247)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err245 = thrift.WrapTException(err2)
+		_write_err247 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err245 == nil && err2 != nil {
-		_write_err245 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err247 == nil && err2 != nil {
+		_write_err247 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err245 == nil && err2 != nil {
-		_write_err245 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err247 == nil && err2 != nil {
+		_write_err247 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err245 == nil && err2 != nil {
-		_write_err245 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err247 == nil && err2 != nil {
+		_write_err247 = thrift.WrapTException(err2)
 	}
-	if _write_err245 != nil {
-		return false, thrift.WrapTException(_write_err245)
+	if _write_err247 != nil {
+		return false, thrift.WrapTException(_write_err247)
 	}
 	return true, err
 }
@@ -21621,7 +21793,7 @@ type brokerProcessorSeekGroup struct {
 }
 
 func (p *brokerProcessorSeekGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err247 error
+	var _write_err249 error
 	args := BrokerSeekGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21671,40 +21843,40 @@ func (p *brokerProcessorSeekGroup) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc248 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
+			_exc250 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err247 = thrift.WrapTException(err2)
+				_write_err249 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc248.Write(ctx, oprot); _write_err247 == nil && err2 != nil {
-				_write_err247 = thrift.WrapTException(err2)
+			if err2 := _exc250.Write(ctx, oprot); _write_err249 == nil && err2 != nil {
+				_write_err249 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err247 == nil && err2 != nil {
-				_write_err247 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err249 == nil && err2 != nil {
+				_write_err249 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err247 == nil && err2 != nil {
-				_write_err247 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err249 == nil && err2 != nil {
+				_write_err249 = thrift.WrapTException(err2)
 			}
-			if _write_err247 != nil {
-				return false, thrift.WrapTException(_write_err247)
+			if _write_err249 != nil {
+				return false, thrift.WrapTException(_write_err249)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err247 = thrift.WrapTException(err2)
+		_write_err249 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err247 == nil && err2 != nil {
-		_write_err247 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err249 == nil && err2 != nil {
+		_write_err249 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err247 == nil && err2 != nil {
-		_write_err247 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err249 == nil && err2 != nil {
+		_write_err249 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err247 == nil && err2 != nil {
-		_write_err247 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err249 == nil && err2 != nil {
+		_write_err249 = thrift.WrapTException(err2)
 	}
-	if _write_err247 != nil {
-		return false, thrift.WrapTException(_write_err247)
+	if _write_err249 != nil {
+		return false, thrift.WrapTException(_write_err249)
 	}
 	return true, err
 }
@@ -21714,7 +21886,7 @@ type brokerProcessorListGroups struct {
 }
 
 func (p *brokerProcessorListGroups) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err249 error
+	var _write_err251 error
 	args := BrokerListGroupsArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21764,21 +21936,21 @@ func (p *brokerProcessorListGroups) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc250 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listGroups: "+err2.Error())
+			_exc252 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listGroups: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listGroups", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err249 = thrift.WrapTException(err2)
+				_write_err251 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc250.Write(ctx, oprot); _write_err249 == nil && err2 != nil {
-				_write_err249 = thrift.WrapTException(err2)
+			if err2 := _exc252.Write(ctx, oprot); _write_err251 == nil && err2 != nil {
+				_write_err251 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err249 == nil && err2 != nil {
-				_write_err249 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err251 == nil && err2 != nil {
+				_write_err251 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err249 == nil && err2 != nil {
-				_write_err249 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err251 == nil && err2 != nil {
+				_write_err251 = thrift.WrapTException(err2)
 			}
-			if _write_err249 != nil {
-				return false, thrift.WrapTException(_write_err249)
+			if _write_err251 != nil {
+				return false, thrift.WrapTException(_write_err251)
 			}
 			return true, err
 		}
@@ -21787,19 +21959,19 @@ func (p *brokerProcessorListGroups) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listGroups", thrift.REPLY, seqId); err2 != nil {
-		_write_err249 = thrift.WrapTException(err2)
+		_write_err251 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err249 == nil && err2 != nil {
-		_write_err249 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err251 == nil && err2 != nil {
+		_write_err251 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err249 == nil && err2 != nil {
-		_write_err249 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err251 == nil && err2 != nil {
+		_write_err251 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err249 == nil && err2 != nil {
-		_write_err249 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err251 == nil && err2 != nil {
+		_write_err251 = thrift.WrapTException(err2)
 	}
-	if _write_err249 != nil {
-		return false, thrift.WrapTException(_write_err249)
+	if _write_err251 != nil {
+		return false, thrift.WrapTException(_write_err251)
 	}
 	return true, err
 }
@@ -21809,7 +21981,7 @@ type brokerProcessorDescribeGroup struct {
 }
 
 func (p *brokerProcessorDescribeGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err251 error
+	var _write_err253 error
 	args := BrokerDescribeGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21859,21 +22031,21 @@ func (p *brokerProcessorDescribeGroup) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc252 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeGroup: "+err2.Error())
+			_exc254 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "describeGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err251 = thrift.WrapTException(err2)
+				_write_err253 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc252.Write(ctx, oprot); _write_err251 == nil && err2 != nil {
-				_write_err251 = thrift.WrapTException(err2)
+			if err2 := _exc254.Write(ctx, oprot); _write_err253 == nil && err2 != nil {
+				_write_err253 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err251 == nil && err2 != nil {
-				_write_err251 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err253 == nil && err2 != nil {
+				_write_err253 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err251 == nil && err2 != nil {
-				_write_err251 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err253 == nil && err2 != nil {
+				_write_err253 = thrift.WrapTException(err2)
 			}
-			if _write_err251 != nil {
-				return false, thrift.WrapTException(_write_err251)
+			if _write_err253 != nil {
+				return false, thrift.WrapTException(_write_err253)
 			}
 			return true, err
 		}
@@ -21882,19 +22054,19 @@ func (p *brokerProcessorDescribeGroup) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "describeGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err251 = thrift.WrapTException(err2)
+		_write_err253 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err251 == nil && err2 != nil {
-		_write_err251 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err253 == nil && err2 != nil {
+		_write_err253 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err251 == nil && err2 != nil {
-		_write_err251 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err253 == nil && err2 != nil {
+		_write_err253 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err251 == nil && err2 != nil {
-		_write_err251 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err253 == nil && err2 != nil {
+		_write_err253 = thrift.WrapTException(err2)
 	}
-	if _write_err251 != nil {
-		return false, thrift.WrapTException(_write_err251)
+	if _write_err253 != nil {
+		return false, thrift.WrapTException(_write_err253)
 	}
 	return true, err
 }
@@ -21904,7 +22076,7 @@ type brokerProcessorDeleteGroup struct {
 }
 
 func (p *brokerProcessorDeleteGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err253 error
+	var _write_err255 error
 	args := BrokerDeleteGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -21954,40 +22126,40 @@ func (p *brokerProcessorDeleteGroup) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc254 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
+			_exc256 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err253 = thrift.WrapTException(err2)
+				_write_err255 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc254.Write(ctx, oprot); _write_err253 == nil && err2 != nil {
-				_write_err253 = thrift.WrapTException(err2)
+			if err2 := _exc256.Write(ctx, oprot); _write_err255 == nil && err2 != nil {
+				_write_err255 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err253 == nil && err2 != nil {
-				_write_err253 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err255 == nil && err2 != nil {
+				_write_err255 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err253 == nil && err2 != nil {
-				_write_err253 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err255 == nil && err2 != nil {
+				_write_err255 = thrift.WrapTException(err2)
 			}
-			if _write_err253 != nil {
-				return false, thrift.WrapTException(_write_err253)
+			if _write_err255 != nil {
+				return false, thrift.WrapTException(_write_err255)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err253 = thrift.WrapTException(err2)
+		_write_err255 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err253 == nil && err2 != nil {
-		_write_err253 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err255 == nil && err2 != nil {
+		_write_err255 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err253 == nil && err2 != nil {
-		_write_err253 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err255 == nil && err2 != nil {
+		_write_err255 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err253 == nil && err2 != nil {
-		_write_err253 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err255 == nil && err2 != nil {
+		_write_err255 = thrift.WrapTException(err2)
 	}
-	if _write_err253 != nil {
-		return false, thrift.WrapTException(_write_err253)
+	if _write_err255 != nil {
+		return false, thrift.WrapTException(_write_err255)
 	}
 	return true, err
 }
@@ -21997,7 +22169,7 @@ type brokerProcessorDeleteCursors struct {
 }
 
 func (p *brokerProcessorDeleteCursors) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err255 error
+	var _write_err257 error
 	args := BrokerDeleteCursorsArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22047,40 +22219,40 @@ func (p *brokerProcessorDeleteCursors) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc256 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteCursors: "+err2.Error())
+			_exc258 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteCursors: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteCursors", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err255 = thrift.WrapTException(err2)
+				_write_err257 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc256.Write(ctx, oprot); _write_err255 == nil && err2 != nil {
-				_write_err255 = thrift.WrapTException(err2)
+			if err2 := _exc258.Write(ctx, oprot); _write_err257 == nil && err2 != nil {
+				_write_err257 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err255 == nil && err2 != nil {
-				_write_err255 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err257 == nil && err2 != nil {
+				_write_err257 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err255 == nil && err2 != nil {
-				_write_err255 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err257 == nil && err2 != nil {
+				_write_err257 = thrift.WrapTException(err2)
 			}
-			if _write_err255 != nil {
-				return false, thrift.WrapTException(_write_err255)
+			if _write_err257 != nil {
+				return false, thrift.WrapTException(_write_err257)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteCursors", thrift.REPLY, seqId); err2 != nil {
-		_write_err255 = thrift.WrapTException(err2)
+		_write_err257 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err255 == nil && err2 != nil {
-		_write_err255 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err257 == nil && err2 != nil {
+		_write_err257 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err255 == nil && err2 != nil {
-		_write_err255 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err257 == nil && err2 != nil {
+		_write_err257 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err255 == nil && err2 != nil {
-		_write_err255 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err257 == nil && err2 != nil {
+		_write_err257 = thrift.WrapTException(err2)
 	}
-	if _write_err255 != nil {
-		return false, thrift.WrapTException(_write_err255)
+	if _write_err257 != nil {
+		return false, thrift.WrapTException(_write_err257)
 	}
 	return true, err
 }
@@ -22090,7 +22262,7 @@ type brokerProcessorCreateQueue struct {
 }
 
 func (p *brokerProcessorCreateQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err257 error
+	var _write_err259 error
 	args := BrokerCreateQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22140,21 +22312,21 @@ func (p *brokerProcessorCreateQueue) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc258 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
+			_exc260 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err257 = thrift.WrapTException(err2)
+				_write_err259 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc258.Write(ctx, oprot); _write_err257 == nil && err2 != nil {
-				_write_err257 = thrift.WrapTException(err2)
+			if err2 := _exc260.Write(ctx, oprot); _write_err259 == nil && err2 != nil {
+				_write_err259 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err257 == nil && err2 != nil {
-				_write_err257 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err259 == nil && err2 != nil {
+				_write_err259 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err257 == nil && err2 != nil {
-				_write_err257 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err259 == nil && err2 != nil {
+				_write_err259 = thrift.WrapTException(err2)
 			}
-			if _write_err257 != nil {
-				return false, thrift.WrapTException(_write_err257)
+			if _write_err259 != nil {
+				return false, thrift.WrapTException(_write_err259)
 			}
 			return true, err
 		}
@@ -22163,19 +22335,19 @@ func (p *brokerProcessorCreateQueue) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err257 = thrift.WrapTException(err2)
+		_write_err259 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err257 == nil && err2 != nil {
-		_write_err257 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err259 == nil && err2 != nil {
+		_write_err259 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err257 == nil && err2 != nil {
-		_write_err257 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err259 == nil && err2 != nil {
+		_write_err259 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err257 == nil && err2 != nil {
-		_write_err257 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err259 == nil && err2 != nil {
+		_write_err259 = thrift.WrapTException(err2)
 	}
-	if _write_err257 != nil {
-		return false, thrift.WrapTException(_write_err257)
+	if _write_err259 != nil {
+		return false, thrift.WrapTException(_write_err259)
 	}
 	return true, err
 }
@@ -22185,7 +22357,7 @@ type brokerProcessorDeleteQueue struct {
 }
 
 func (p *brokerProcessorDeleteQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err259 error
+	var _write_err261 error
 	args := BrokerDeleteQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22235,40 +22407,40 @@ func (p *brokerProcessorDeleteQueue) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc260 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
+			_exc262 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err259 = thrift.WrapTException(err2)
+				_write_err261 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc260.Write(ctx, oprot); _write_err259 == nil && err2 != nil {
-				_write_err259 = thrift.WrapTException(err2)
+			if err2 := _exc262.Write(ctx, oprot); _write_err261 == nil && err2 != nil {
+				_write_err261 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err259 == nil && err2 != nil {
-				_write_err259 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err261 == nil && err2 != nil {
+				_write_err261 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err259 == nil && err2 != nil {
-				_write_err259 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err261 == nil && err2 != nil {
+				_write_err261 = thrift.WrapTException(err2)
 			}
-			if _write_err259 != nil {
-				return false, thrift.WrapTException(_write_err259)
+			if _write_err261 != nil {
+				return false, thrift.WrapTException(_write_err261)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err259 = thrift.WrapTException(err2)
+		_write_err261 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err259 == nil && err2 != nil {
-		_write_err259 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err261 == nil && err2 != nil {
+		_write_err261 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err259 == nil && err2 != nil {
-		_write_err259 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err261 == nil && err2 != nil {
+		_write_err261 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err259 == nil && err2 != nil {
-		_write_err259 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err261 == nil && err2 != nil {
+		_write_err261 = thrift.WrapTException(err2)
 	}
-	if _write_err259 != nil {
-		return false, thrift.WrapTException(_write_err259)
+	if _write_err261 != nil {
+		return false, thrift.WrapTException(_write_err261)
 	}
 	return true, err
 }
@@ -22278,7 +22450,7 @@ type brokerProcessorListQueues struct {
 }
 
 func (p *brokerProcessorListQueues) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err261 error
+	var _write_err263 error
 	args := BrokerListQueuesArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22328,21 +22500,21 @@ func (p *brokerProcessorListQueues) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc262 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listQueues: "+err2.Error())
+			_exc264 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listQueues: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listQueues", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err261 = thrift.WrapTException(err2)
+				_write_err263 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc262.Write(ctx, oprot); _write_err261 == nil && err2 != nil {
-				_write_err261 = thrift.WrapTException(err2)
+			if err2 := _exc264.Write(ctx, oprot); _write_err263 == nil && err2 != nil {
+				_write_err263 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err261 == nil && err2 != nil {
-				_write_err261 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err263 == nil && err2 != nil {
+				_write_err263 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err261 == nil && err2 != nil {
-				_write_err261 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err263 == nil && err2 != nil {
+				_write_err263 = thrift.WrapTException(err2)
 			}
-			if _write_err261 != nil {
-				return false, thrift.WrapTException(_write_err261)
+			if _write_err263 != nil {
+				return false, thrift.WrapTException(_write_err263)
 			}
 			return true, err
 		}
@@ -22351,19 +22523,19 @@ func (p *brokerProcessorListQueues) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listQueues", thrift.REPLY, seqId); err2 != nil {
-		_write_err261 = thrift.WrapTException(err2)
+		_write_err263 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err261 == nil && err2 != nil {
-		_write_err261 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err263 == nil && err2 != nil {
+		_write_err263 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err261 == nil && err2 != nil {
-		_write_err261 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err263 == nil && err2 != nil {
+		_write_err263 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err261 == nil && err2 != nil {
-		_write_err261 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err263 == nil && err2 != nil {
+		_write_err263 = thrift.WrapTException(err2)
 	}
-	if _write_err261 != nil {
-		return false, thrift.WrapTException(_write_err261)
+	if _write_err263 != nil {
+		return false, thrift.WrapTException(_write_err263)
 	}
 	return true, err
 }
@@ -22373,7 +22545,7 @@ type brokerProcessorDescribeQueue struct {
 }
 
 func (p *brokerProcessorDescribeQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err263 error
+	var _write_err265 error
 	args := BrokerDescribeQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22423,21 +22595,21 @@ func (p *brokerProcessorDescribeQueue) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc264 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeQueue: "+err2.Error())
+			_exc266 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing describeQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "describeQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err263 = thrift.WrapTException(err2)
+				_write_err265 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc264.Write(ctx, oprot); _write_err263 == nil && err2 != nil {
-				_write_err263 = thrift.WrapTException(err2)
+			if err2 := _exc266.Write(ctx, oprot); _write_err265 == nil && err2 != nil {
+				_write_err265 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err263 == nil && err2 != nil {
-				_write_err263 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err265 == nil && err2 != nil {
+				_write_err265 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err263 == nil && err2 != nil {
-				_write_err263 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err265 == nil && err2 != nil {
+				_write_err265 = thrift.WrapTException(err2)
 			}
-			if _write_err263 != nil {
-				return false, thrift.WrapTException(_write_err263)
+			if _write_err265 != nil {
+				return false, thrift.WrapTException(_write_err265)
 			}
 			return true, err
 		}
@@ -22446,19 +22618,19 @@ func (p *brokerProcessorDescribeQueue) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "describeQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err263 = thrift.WrapTException(err2)
+		_write_err265 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err263 == nil && err2 != nil {
-		_write_err263 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err265 == nil && err2 != nil {
+		_write_err265 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err263 == nil && err2 != nil {
-		_write_err263 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err265 == nil && err2 != nil {
+		_write_err265 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err263 == nil && err2 != nil {
-		_write_err263 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err265 == nil && err2 != nil {
+		_write_err265 = thrift.WrapTException(err2)
 	}
-	if _write_err263 != nil {
-		return false, thrift.WrapTException(_write_err263)
+	if _write_err265 != nil {
+		return false, thrift.WrapTException(_write_err265)
 	}
 	return true, err
 }
@@ -22468,7 +22640,7 @@ type brokerProcessorRedriveQueue struct {
 }
 
 func (p *brokerProcessorRedriveQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err265 error
+	var _write_err267 error
 	args := BrokerRedriveQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22518,21 +22690,21 @@ func (p *brokerProcessorRedriveQueue) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc266 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
+			_exc268 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err265 = thrift.WrapTException(err2)
+				_write_err267 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc266.Write(ctx, oprot); _write_err265 == nil && err2 != nil {
-				_write_err265 = thrift.WrapTException(err2)
+			if err2 := _exc268.Write(ctx, oprot); _write_err267 == nil && err2 != nil {
+				_write_err267 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err265 == nil && err2 != nil {
-				_write_err265 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err267 == nil && err2 != nil {
+				_write_err267 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err265 == nil && err2 != nil {
-				_write_err265 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err267 == nil && err2 != nil {
+				_write_err267 = thrift.WrapTException(err2)
 			}
-			if _write_err265 != nil {
-				return false, thrift.WrapTException(_write_err265)
+			if _write_err267 != nil {
+				return false, thrift.WrapTException(_write_err267)
 			}
 			return true, err
 		}
@@ -22541,19 +22713,19 @@ func (p *brokerProcessorRedriveQueue) Process(ctx context.Context, seqId int32, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err265 = thrift.WrapTException(err2)
+		_write_err267 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err265 == nil && err2 != nil {
-		_write_err265 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err267 == nil && err2 != nil {
+		_write_err267 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err265 == nil && err2 != nil {
-		_write_err265 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err267 == nil && err2 != nil {
+		_write_err267 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err265 == nil && err2 != nil {
-		_write_err265 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err267 == nil && err2 != nil {
+		_write_err267 = thrift.WrapTException(err2)
 	}
-	if _write_err265 != nil {
-		return false, thrift.WrapTException(_write_err265)
+	if _write_err267 != nil {
+		return false, thrift.WrapTException(_write_err267)
 	}
 	return true, err
 }
@@ -22563,7 +22735,7 @@ type brokerProcessorLease struct {
 }
 
 func (p *brokerProcessorLease) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err267 error
+	var _write_err269 error
 	args := BrokerLeaseArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22613,21 +22785,21 @@ func (p *brokerProcessorLease) Process(ctx context.Context, seqId int32, iprot, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc268 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing lease: "+err2.Error())
+			_exc270 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing lease: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "lease", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err267 = thrift.WrapTException(err2)
+				_write_err269 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc268.Write(ctx, oprot); _write_err267 == nil && err2 != nil {
-				_write_err267 = thrift.WrapTException(err2)
+			if err2 := _exc270.Write(ctx, oprot); _write_err269 == nil && err2 != nil {
+				_write_err269 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err267 == nil && err2 != nil {
-				_write_err267 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err269 == nil && err2 != nil {
+				_write_err269 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err267 == nil && err2 != nil {
-				_write_err267 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err269 == nil && err2 != nil {
+				_write_err269 = thrift.WrapTException(err2)
 			}
-			if _write_err267 != nil {
-				return false, thrift.WrapTException(_write_err267)
+			if _write_err269 != nil {
+				return false, thrift.WrapTException(_write_err269)
 			}
 			return true, err
 		}
@@ -22636,19 +22808,19 @@ func (p *brokerProcessorLease) Process(ctx context.Context, seqId int32, iprot, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "lease", thrift.REPLY, seqId); err2 != nil {
-		_write_err267 = thrift.WrapTException(err2)
+		_write_err269 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err267 == nil && err2 != nil {
-		_write_err267 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err269 == nil && err2 != nil {
+		_write_err269 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err267 == nil && err2 != nil {
-		_write_err267 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err269 == nil && err2 != nil {
+		_write_err269 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err267 == nil && err2 != nil {
-		_write_err267 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err269 == nil && err2 != nil {
+		_write_err269 = thrift.WrapTException(err2)
 	}
-	if _write_err267 != nil {
-		return false, thrift.WrapTException(_write_err267)
+	if _write_err269 != nil {
+		return false, thrift.WrapTException(_write_err269)
 	}
 	return true, err
 }
@@ -22658,7 +22830,7 @@ type brokerProcessorSettle struct {
 }
 
 func (p *brokerProcessorSettle) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err269 error
+	var _write_err271 error
 	args := BrokerSettleArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22708,21 +22880,21 @@ func (p *brokerProcessorSettle) Process(ctx context.Context, seqId int32, iprot,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc270 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing settle: "+err2.Error())
+			_exc272 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing settle: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "settle", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err269 = thrift.WrapTException(err2)
+				_write_err271 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc270.Write(ctx, oprot); _write_err269 == nil && err2 != nil {
-				_write_err269 = thrift.WrapTException(err2)
+			if err2 := _exc272.Write(ctx, oprot); _write_err271 == nil && err2 != nil {
+				_write_err271 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err269 == nil && err2 != nil {
-				_write_err269 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err271 == nil && err2 != nil {
+				_write_err271 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err269 == nil && err2 != nil {
-				_write_err269 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err271 == nil && err2 != nil {
+				_write_err271 = thrift.WrapTException(err2)
 			}
-			if _write_err269 != nil {
-				return false, thrift.WrapTException(_write_err269)
+			if _write_err271 != nil {
+				return false, thrift.WrapTException(_write_err271)
 			}
 			return true, err
 		}
@@ -22731,19 +22903,19 @@ func (p *brokerProcessorSettle) Process(ctx context.Context, seqId int32, iprot,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "settle", thrift.REPLY, seqId); err2 != nil {
-		_write_err269 = thrift.WrapTException(err2)
+		_write_err271 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err269 == nil && err2 != nil {
-		_write_err269 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err271 == nil && err2 != nil {
+		_write_err271 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err269 == nil && err2 != nil {
-		_write_err269 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err271 == nil && err2 != nil {
+		_write_err271 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err269 == nil && err2 != nil {
-		_write_err269 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err271 == nil && err2 != nil {
+		_write_err271 = thrift.WrapTException(err2)
 	}
-	if _write_err269 != nil {
-		return false, thrift.WrapTException(_write_err269)
+	if _write_err271 != nil {
+		return false, thrift.WrapTException(_write_err271)
 	}
 	return true, err
 }
@@ -22753,7 +22925,7 @@ type brokerProcessorClusterStatus struct {
 }
 
 func (p *brokerProcessorClusterStatus) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err271 error
+	var _write_err273 error
 	args := BrokerClusterStatusArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22803,21 +22975,21 @@ func (p *brokerProcessorClusterStatus) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc272 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing clusterStatus: "+err2.Error())
+			_exc274 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing clusterStatus: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "clusterStatus", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err271 = thrift.WrapTException(err2)
+				_write_err273 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc272.Write(ctx, oprot); _write_err271 == nil && err2 != nil {
-				_write_err271 = thrift.WrapTException(err2)
+			if err2 := _exc274.Write(ctx, oprot); _write_err273 == nil && err2 != nil {
+				_write_err273 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err271 == nil && err2 != nil {
-				_write_err271 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err273 == nil && err2 != nil {
+				_write_err273 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err271 == nil && err2 != nil {
-				_write_err271 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err273 == nil && err2 != nil {
+				_write_err273 = thrift.WrapTException(err2)
 			}
-			if _write_err271 != nil {
-				return false, thrift.WrapTException(_write_err271)
+			if _write_err273 != nil {
+				return false, thrift.WrapTException(_write_err273)
 			}
 			return true, err
 		}
@@ -22826,19 +22998,19 @@ func (p *brokerProcessorClusterStatus) Process(ctx context.Context, seqId int32,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "clusterStatus", thrift.REPLY, seqId); err2 != nil {
-		_write_err271 = thrift.WrapTException(err2)
+		_write_err273 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err271 == nil && err2 != nil {
-		_write_err271 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err273 == nil && err2 != nil {
+		_write_err273 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err271 == nil && err2 != nil {
-		_write_err271 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err273 == nil && err2 != nil {
+		_write_err273 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err271 == nil && err2 != nil {
-		_write_err271 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err273 == nil && err2 != nil {
+		_write_err273 = thrift.WrapTException(err2)
 	}
-	if _write_err271 != nil {
-		return false, thrift.WrapTException(_write_err271)
+	if _write_err273 != nil {
+		return false, thrift.WrapTException(_write_err273)
 	}
 	return true, err
 }
@@ -22848,7 +23020,7 @@ type brokerProcessorMovePartition struct {
 }
 
 func (p *brokerProcessorMovePartition) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err273 error
+	var _write_err275 error
 	args := BrokerMovePartitionArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22898,40 +23070,40 @@ func (p *brokerProcessorMovePartition) Process(ctx context.Context, seqId int32,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc274 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
+			_exc276 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err273 = thrift.WrapTException(err2)
+				_write_err275 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc274.Write(ctx, oprot); _write_err273 == nil && err2 != nil {
-				_write_err273 = thrift.WrapTException(err2)
+			if err2 := _exc276.Write(ctx, oprot); _write_err275 == nil && err2 != nil {
+				_write_err275 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err273 == nil && err2 != nil {
-				_write_err273 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err275 == nil && err2 != nil {
+				_write_err275 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err273 == nil && err2 != nil {
-				_write_err273 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err275 == nil && err2 != nil {
+				_write_err275 = thrift.WrapTException(err2)
 			}
-			if _write_err273 != nil {
-				return false, thrift.WrapTException(_write_err273)
+			if _write_err275 != nil {
+				return false, thrift.WrapTException(_write_err275)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.REPLY, seqId); err2 != nil {
-		_write_err273 = thrift.WrapTException(err2)
+		_write_err275 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err273 == nil && err2 != nil {
-		_write_err273 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err275 == nil && err2 != nil {
+		_write_err275 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err273 == nil && err2 != nil {
-		_write_err273 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err275 == nil && err2 != nil {
+		_write_err275 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err273 == nil && err2 != nil {
-		_write_err273 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err275 == nil && err2 != nil {
+		_write_err275 = thrift.WrapTException(err2)
 	}
-	if _write_err273 != nil {
-		return false, thrift.WrapTException(_write_err273)
+	if _write_err275 != nil {
+		return false, thrift.WrapTException(_write_err275)
 	}
 	return true, err
 }
@@ -22941,7 +23113,7 @@ type brokerProcessorDrainNode struct {
 }
 
 func (p *brokerProcessorDrainNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err275 error
+	var _write_err277 error
 	args := BrokerDrainNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -22991,21 +23163,21 @@ func (p *brokerProcessorDrainNode) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc276 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
+			_exc278 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err275 = thrift.WrapTException(err2)
+				_write_err277 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc276.Write(ctx, oprot); _write_err275 == nil && err2 != nil {
-				_write_err275 = thrift.WrapTException(err2)
+			if err2 := _exc278.Write(ctx, oprot); _write_err277 == nil && err2 != nil {
+				_write_err277 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err275 == nil && err2 != nil {
-				_write_err275 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err277 == nil && err2 != nil {
+				_write_err277 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err275 == nil && err2 != nil {
-				_write_err275 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err277 == nil && err2 != nil {
+				_write_err277 = thrift.WrapTException(err2)
 			}
-			if _write_err275 != nil {
-				return false, thrift.WrapTException(_write_err275)
+			if _write_err277 != nil {
+				return false, thrift.WrapTException(_write_err277)
 			}
 			return true, err
 		}
@@ -23014,19 +23186,19 @@ func (p *brokerProcessorDrainNode) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err275 = thrift.WrapTException(err2)
+		_write_err277 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err275 == nil && err2 != nil {
-		_write_err275 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err277 == nil && err2 != nil {
+		_write_err277 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err275 == nil && err2 != nil {
-		_write_err275 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err277 == nil && err2 != nil {
+		_write_err277 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err275 == nil && err2 != nil {
-		_write_err275 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err277 == nil && err2 != nil {
+		_write_err277 = thrift.WrapTException(err2)
 	}
-	if _write_err275 != nil {
-		return false, thrift.WrapTException(_write_err275)
+	if _write_err277 != nil {
+		return false, thrift.WrapTException(_write_err277)
 	}
 	return true, err
 }
@@ -23036,7 +23208,7 @@ type brokerProcessorForgetNode struct {
 }
 
 func (p *brokerProcessorForgetNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err277 error
+	var _write_err279 error
 	args := BrokerForgetNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -23086,21 +23258,21 @@ func (p *brokerProcessorForgetNode) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc278 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
+			_exc280 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err277 = thrift.WrapTException(err2)
+				_write_err279 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc278.Write(ctx, oprot); _write_err277 == nil && err2 != nil {
-				_write_err277 = thrift.WrapTException(err2)
+			if err2 := _exc280.Write(ctx, oprot); _write_err279 == nil && err2 != nil {
+				_write_err279 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err277 == nil && err2 != nil {
-				_write_err277 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err279 == nil && err2 != nil {
+				_write_err279 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err277 == nil && err2 != nil {
-				_write_err277 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err279 == nil && err2 != nil {
+				_write_err279 = thrift.WrapTException(err2)
 			}
-			if _write_err277 != nil {
-				return false, thrift.WrapTException(_write_err277)
+			if _write_err279 != nil {
+				return false, thrift.WrapTException(_write_err279)
 			}
 			return true, err
 		}
@@ -23109,19 +23281,19 @@ func (p *brokerProcessorForgetNode) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err277 = thrift.WrapTException(err2)
+		_write_err279 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err277 == nil && err2 != nil {
-		_write_err277 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err279 == nil && err2 != nil {
+		_write_err279 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err277 == nil && err2 != nil {
-		_write_err277 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err279 == nil && err2 != nil {
+		_write_err279 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err277 == nil && err2 != nil {
-		_write_err277 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err279 == nil && err2 != nil {
+		_write_err279 = thrift.WrapTException(err2)
 	}
-	if _write_err277 != nil {
-		return false, thrift.WrapTException(_write_err277)
+	if _write_err279 != nil {
+		return false, thrift.WrapTException(_write_err279)
 	}
 	return true, err
 }
@@ -23131,7 +23303,7 @@ type brokerProcessorBackup struct {
 }
 
 func (p *brokerProcessorBackup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err279 error
+	var _write_err281 error
 	args := BrokerBackupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -23181,21 +23353,21 @@ func (p *brokerProcessorBackup) Process(ctx context.Context, seqId int32, iprot,
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc280 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing backup: "+err2.Error())
+			_exc282 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing backup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "backup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err279 = thrift.WrapTException(err2)
+				_write_err281 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc280.Write(ctx, oprot); _write_err279 == nil && err2 != nil {
-				_write_err279 = thrift.WrapTException(err2)
+			if err2 := _exc282.Write(ctx, oprot); _write_err281 == nil && err2 != nil {
+				_write_err281 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err279 == nil && err2 != nil {
-				_write_err279 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err281 == nil && err2 != nil {
+				_write_err281 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err279 == nil && err2 != nil {
-				_write_err279 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err281 == nil && err2 != nil {
+				_write_err281 = thrift.WrapTException(err2)
 			}
-			if _write_err279 != nil {
-				return false, thrift.WrapTException(_write_err279)
+			if _write_err281 != nil {
+				return false, thrift.WrapTException(_write_err281)
 			}
 			return true, err
 		}
@@ -23204,19 +23376,19 @@ func (p *brokerProcessorBackup) Process(ctx context.Context, seqId int32, iprot,
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "backup", thrift.REPLY, seqId); err2 != nil {
-		_write_err279 = thrift.WrapTException(err2)
+		_write_err281 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err279 == nil && err2 != nil {
-		_write_err279 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err281 == nil && err2 != nil {
+		_write_err281 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err279 == nil && err2 != nil {
-		_write_err279 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err281 == nil && err2 != nil {
+		_write_err281 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err279 == nil && err2 != nil {
-		_write_err279 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err281 == nil && err2 != nil {
+		_write_err281 = thrift.WrapTException(err2)
 	}
-	if _write_err279 != nil {
-		return false, thrift.WrapTException(_write_err279)
+	if _write_err281 != nil {
+		return false, thrift.WrapTException(_write_err281)
 	}
 	return true, err
 }
@@ -23226,7 +23398,7 @@ type brokerProcessorCreateToken struct {
 }
 
 func (p *brokerProcessorCreateToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err281 error
+	var _write_err283 error
 	args := BrokerCreateTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -23276,21 +23448,21 @@ func (p *brokerProcessorCreateToken) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc282 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
+			_exc284 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err281 = thrift.WrapTException(err2)
+				_write_err283 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc282.Write(ctx, oprot); _write_err281 == nil && err2 != nil {
-				_write_err281 = thrift.WrapTException(err2)
+			if err2 := _exc284.Write(ctx, oprot); _write_err283 == nil && err2 != nil {
+				_write_err283 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err281 == nil && err2 != nil {
-				_write_err281 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err283 == nil && err2 != nil {
+				_write_err283 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err281 == nil && err2 != nil {
-				_write_err281 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err283 == nil && err2 != nil {
+				_write_err283 = thrift.WrapTException(err2)
 			}
-			if _write_err281 != nil {
-				return false, thrift.WrapTException(_write_err281)
+			if _write_err283 != nil {
+				return false, thrift.WrapTException(_write_err283)
 			}
 			return true, err
 		}
@@ -23299,19 +23471,19 @@ func (p *brokerProcessorCreateToken) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err281 = thrift.WrapTException(err2)
+		_write_err283 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err281 == nil && err2 != nil {
-		_write_err281 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err283 == nil && err2 != nil {
+		_write_err283 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err281 == nil && err2 != nil {
-		_write_err281 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err283 == nil && err2 != nil {
+		_write_err283 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err281 == nil && err2 != nil {
-		_write_err281 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err283 == nil && err2 != nil {
+		_write_err283 = thrift.WrapTException(err2)
 	}
-	if _write_err281 != nil {
-		return false, thrift.WrapTException(_write_err281)
+	if _write_err283 != nil {
+		return false, thrift.WrapTException(_write_err283)
 	}
 	return true, err
 }
@@ -23321,7 +23493,7 @@ type brokerProcessorListTokens struct {
 }
 
 func (p *brokerProcessorListTokens) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err283 error
+	var _write_err285 error
 	args := BrokerListTokensArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -23371,21 +23543,21 @@ func (p *brokerProcessorListTokens) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc284 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTokens: "+err2.Error())
+			_exc286 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing listTokens: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "listTokens", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err283 = thrift.WrapTException(err2)
+				_write_err285 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc284.Write(ctx, oprot); _write_err283 == nil && err2 != nil {
-				_write_err283 = thrift.WrapTException(err2)
+			if err2 := _exc286.Write(ctx, oprot); _write_err285 == nil && err2 != nil {
+				_write_err285 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err283 == nil && err2 != nil {
-				_write_err283 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err285 == nil && err2 != nil {
+				_write_err285 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err283 == nil && err2 != nil {
-				_write_err283 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err285 == nil && err2 != nil {
+				_write_err285 = thrift.WrapTException(err2)
 			}
-			if _write_err283 != nil {
-				return false, thrift.WrapTException(_write_err283)
+			if _write_err285 != nil {
+				return false, thrift.WrapTException(_write_err285)
 			}
 			return true, err
 		}
@@ -23394,19 +23566,19 @@ func (p *brokerProcessorListTokens) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "listTokens", thrift.REPLY, seqId); err2 != nil {
-		_write_err283 = thrift.WrapTException(err2)
+		_write_err285 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err283 == nil && err2 != nil {
-		_write_err283 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err285 == nil && err2 != nil {
+		_write_err285 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err283 == nil && err2 != nil {
-		_write_err283 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err285 == nil && err2 != nil {
+		_write_err285 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err283 == nil && err2 != nil {
-		_write_err283 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err285 == nil && err2 != nil {
+		_write_err285 = thrift.WrapTException(err2)
 	}
-	if _write_err283 != nil {
-		return false, thrift.WrapTException(_write_err283)
+	if _write_err285 != nil {
+		return false, thrift.WrapTException(_write_err285)
 	}
 	return true, err
 }
@@ -23416,7 +23588,7 @@ type brokerProcessorRevokeToken struct {
 }
 
 func (p *brokerProcessorRevokeToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err285 error
+	var _write_err287 error
 	args := BrokerRevokeTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -23466,40 +23638,40 @@ func (p *brokerProcessorRevokeToken) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc286 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
+			_exc288 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err285 = thrift.WrapTException(err2)
+				_write_err287 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc286.Write(ctx, oprot); _write_err285 == nil && err2 != nil {
-				_write_err285 = thrift.WrapTException(err2)
+			if err2 := _exc288.Write(ctx, oprot); _write_err287 == nil && err2 != nil {
+				_write_err287 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err285 == nil && err2 != nil {
-				_write_err285 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err287 == nil && err2 != nil {
+				_write_err287 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err285 == nil && err2 != nil {
-				_write_err285 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err287 == nil && err2 != nil {
+				_write_err287 = thrift.WrapTException(err2)
 			}
-			if _write_err285 != nil {
-				return false, thrift.WrapTException(_write_err285)
+			if _write_err287 != nil {
+				return false, thrift.WrapTException(_write_err287)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err285 = thrift.WrapTException(err2)
+		_write_err287 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err285 == nil && err2 != nil {
-		_write_err285 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err287 == nil && err2 != nil {
+		_write_err287 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err285 == nil && err2 != nil {
-		_write_err285 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err287 == nil && err2 != nil {
+		_write_err287 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err285 == nil && err2 != nil {
-		_write_err285 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err287 == nil && err2 != nil {
+		_write_err287 = thrift.WrapTException(err2)
 	}
-	if _write_err285 != nil {
-		return false, thrift.WrapTException(_write_err285)
+	if _write_err287 != nil {
+		return false, thrift.WrapTException(_write_err287)
 	}
 	return true, err
 }
@@ -25200,11 +25372,11 @@ func (p *BrokerListTopicsResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*Topic, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem287 := &Topic{}
-		if err := _elem287.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem287), err)
+		_elem289 := &Topic{}
+		if err := _elem289.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem289), err)
 		}
-		p.Success = append(p.Success, _elem287)
+		p.Success = append(p.Success, _elem289)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25743,11 +25915,11 @@ func (p *BrokerSendResult) ReadField0(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Receipt, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem288 := &Receipt{}
-		if err := _elem288.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem288), err)
+		_elem290 := &Receipt{}
+		if err := _elem290.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem290), err)
 		}
-		p.Success = append(p.Success, _elem288)
+		p.Success = append(p.Success, _elem290)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -26027,11 +26199,11 @@ func (p *BrokerReceiveResult) ReadField0(ctx context.Context, iprot thrift.TProt
 	tSlice := make([]*Received, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem289 := &Received{}
-		if err := _elem289.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem289), err)
+		_elem291 := &Received{}
+		if err := _elem291.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem291), err)
 		}
-		p.Success = append(p.Success, _elem289)
+		p.Success = append(p.Success, _elem291)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -26311,11 +26483,11 @@ func (p *BrokerSeekResult) ReadField0(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Offsets, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem290 := &Offsets{}
-		if err := _elem290.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem290), err)
+		_elem292 := &Offsets{}
+		if err := _elem292.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem292), err)
 		}
-		p.Success = append(p.Success, _elem290)
+		p.Success = append(p.Success, _elem292)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27155,11 +27327,11 @@ func (p *BrokerProduceResult) ReadField0(ctx context.Context, iprot thrift.TProt
 	tSlice := make([]*Receipt, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem291 := &Receipt{}
-		if err := _elem291.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem291), err)
+		_elem293 := &Receipt{}
+		if err := _elem293.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem293), err)
 		}
-		p.Success = append(p.Success, _elem291)
+		p.Success = append(p.Success, _elem293)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27901,11 +28073,11 @@ func (p *BrokerSubmitPlanArgs) ReadField3(ctx context.Context, iprot thrift.TPro
 	tSlice := make([]*Share, 0, size)
 	p.Shares = tSlice
 	for i := 0; i < size; i++ {
-		_elem292 := &Share{}
-		if err := _elem292.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem292), err)
+		_elem294 := &Share{}
+		if err := _elem294.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem294), err)
 		}
-		p.Shares = append(p.Shares, _elem292)
+		p.Shares = append(p.Shares, _elem294)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -28210,11 +28382,11 @@ func (p *BrokerCommitArgs) ReadField2(ctx context.Context, iprot thrift.TProtoco
 	tSlice := make([]*Commit, 0, size)
 	p.Commits = tSlice
 	for i := 0; i < size; i++ {
-		_elem293 := &Commit{}
-		if err := _elem293.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem293), err)
+		_elem295 := &Commit{}
+		if err := _elem295.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem295), err)
 		}
-		p.Commits = append(p.Commits, _elem293)
+		p.Commits = append(p.Commits, _elem295)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -28375,11 +28547,11 @@ func (p *BrokerCommitResult) ReadField0(ctx context.Context, iprot thrift.TProto
 	tSlice := make([]*CommitOutcome, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem294 := &CommitOutcome{}
-		if err := _elem294.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem294), err)
+		_elem296 := &CommitOutcome{}
+		if err := _elem296.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem296), err)
 		}
-		p.Success = append(p.Success, _elem294)
+		p.Success = append(p.Success, _elem296)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -28886,11 +29058,11 @@ func (p *BrokerSeekGroupArgs) ReadField4(ctx context.Context, iprot thrift.TProt
 	tSlice := make([]*CursorMove, 0, size)
 	p.Moves = tSlice
 	for i := 0; i < size; i++ {
-		_elem295 := &CursorMove{}
-		if err := _elem295.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem295), err)
+		_elem297 := &CursorMove{}
+		if err := _elem297.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem297), err)
 		}
-		p.Moves = append(p.Moves, _elem295)
+		p.Moves = append(p.Moves, _elem297)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -29247,11 +29419,11 @@ func (p *BrokerListGroupsResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*GroupSummary, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem296 := &GroupSummary{}
-		if err := _elem296.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem296), err)
+		_elem298 := &GroupSummary{}
+		if err := _elem298.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem298), err)
 		}
-		p.Success = append(p.Success, _elem296)
+		p.Success = append(p.Success, _elem298)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -30875,11 +31047,11 @@ func (p *BrokerListQueuesResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*Queue, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem297 := &Queue{}
-		if err := _elem297.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem297), err)
+		_elem299 := &Queue{}
+		if err := _elem299.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem299), err)
 		}
-		p.Success = append(p.Success, _elem297)
+		p.Success = append(p.Success, _elem299)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -32027,11 +32199,11 @@ func (p *BrokerSettleResult) ReadField0(ctx context.Context, iprot thrift.TProto
 	tSlice := make([]*SettleFailure, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem298 := &SettleFailure{}
-		if err := _elem298.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem298), err)
+		_elem300 := &SettleFailure{}
+		if err := _elem300.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem300), err)
 		}
-		p.Success = append(p.Success, _elem298)
+		p.Success = append(p.Success, _elem300)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -33928,11 +34100,11 @@ func (p *BrokerListTokensResult) ReadField0(ctx context.Context, iprot thrift.TP
 	tSlice := make([]*Token, 0, size)
 	p.Success = tSlice
 	for i := 0; i < size; i++ {
-		_elem299 := &Token{}
-		if err := _elem299.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem299), err)
+		_elem301 := &Token{}
+		if err := _elem301.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem301), err)
 		}
-		p.Success = append(p.Success, _elem299)
+		p.Success = append(p.Success, _elem301)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -34404,23 +34576,23 @@ func (p *AdminClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 //   - Request
 //   - Call
 func (p *AdminClient) CreateTopic(ctx context.Context, request *CreateTopicRequest, call *Call) (_r *Topic, _err error) {
-	var _args300 AdminCreateTopicArgs
-	_args300.Request = request
-	_args300.Call = call
-	var _result302 AdminCreateTopicResult
-	var _meta301 thrift.ResponseMeta
-	_meta301, _err = p.Client_().Call(ctx, "createTopic", &_args300, &_result302)
-	p.SetLastResponseMeta_(_meta301)
+	var _args302 AdminCreateTopicArgs
+	_args302.Request = request
+	_args302.Call = call
+	var _result304 AdminCreateTopicResult
+	var _meta303 thrift.ResponseMeta
+	_meta303, _err = p.Client_().Call(ctx, "createTopic", &_args302, &_result304)
+	p.SetLastResponseMeta_(_meta303)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result302.Error != nil:
-		return _r, _result302.Error
+	case _result304.Error != nil:
+		return _r, _result304.Error
 	}
 
-	if _ret303 := _result302.GetSuccess(); _ret303 != nil {
-		return _ret303, nil
+	if _ret305 := _result304.GetSuccess(); _ret305 != nil {
+		return _ret305, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createTopic failed: unknown result")
 }
@@ -34430,20 +34602,20 @@ func (p *AdminClient) CreateTopic(ctx context.Context, request *CreateTopicReque
 //   - TopicID
 //   - Call
 func (p *AdminClient) DeleteTopic(ctx context.Context, topic string, topic_id int64, call *Call) (_err error) {
-	var _args304 AdminDeleteTopicArgs
-	_args304.Topic = topic
-	_args304.TopicID = topic_id
-	_args304.Call = call
-	var _result306 AdminDeleteTopicResult
-	var _meta305 thrift.ResponseMeta
-	_meta305, _err = p.Client_().Call(ctx, "deleteTopic", &_args304, &_result306)
-	p.SetLastResponseMeta_(_meta305)
+	var _args306 AdminDeleteTopicArgs
+	_args306.Topic = topic
+	_args306.TopicID = topic_id
+	_args306.Call = call
+	var _result308 AdminDeleteTopicResult
+	var _meta307 thrift.ResponseMeta
+	_meta307, _err = p.Client_().Call(ctx, "deleteTopic", &_args306, &_result308)
+	p.SetLastResponseMeta_(_meta307)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result306.Error != nil:
-		return _result306.Error
+	case _result308.Error != nil:
+		return _result308.Error
 	}
 
 	return nil
@@ -34453,23 +34625,23 @@ func (p *AdminClient) DeleteTopic(ctx context.Context, topic string, topic_id in
 //   - Request
 //   - Call
 func (p *AdminClient) AlterTopic(ctx context.Context, request *AlterTopicRequest, call *Call) (_r *Topic, _err error) {
-	var _args307 AdminAlterTopicArgs
-	_args307.Request = request
-	_args307.Call = call
-	var _result309 AdminAlterTopicResult
-	var _meta308 thrift.ResponseMeta
-	_meta308, _err = p.Client_().Call(ctx, "alterTopic", &_args307, &_result309)
-	p.SetLastResponseMeta_(_meta308)
+	var _args309 AdminAlterTopicArgs
+	_args309.Request = request
+	_args309.Call = call
+	var _result311 AdminAlterTopicResult
+	var _meta310 thrift.ResponseMeta
+	_meta310, _err = p.Client_().Call(ctx, "alterTopic", &_args309, &_result311)
+	p.SetLastResponseMeta_(_meta310)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result309.Error != nil:
-		return _r, _result309.Error
+	case _result311.Error != nil:
+		return _r, _result311.Error
 	}
 
-	if _ret310 := _result309.GetSuccess(); _ret310 != nil {
-		return _ret310, nil
+	if _ret312 := _result311.GetSuccess(); _ret312 != nil {
+		return _ret312, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "alterTopic failed: unknown result")
 }
@@ -34480,25 +34652,25 @@ func (p *AdminClient) AlterTopic(ctx context.Context, request *AlterTopicRequest
 //   - Partitions
 //   - Call
 func (p *AdminClient) ResizeTopic(ctx context.Context, topic string, topic_id int64, partitions int32, call *Call) (_r *Topic, _err error) {
-	var _args311 AdminResizeTopicArgs
-	_args311.Topic = topic
-	_args311.TopicID = topic_id
-	_args311.Partitions = partitions
-	_args311.Call = call
-	var _result313 AdminResizeTopicResult
-	var _meta312 thrift.ResponseMeta
-	_meta312, _err = p.Client_().Call(ctx, "resizeTopic", &_args311, &_result313)
-	p.SetLastResponseMeta_(_meta312)
+	var _args313 AdminResizeTopicArgs
+	_args313.Topic = topic
+	_args313.TopicID = topic_id
+	_args313.Partitions = partitions
+	_args313.Call = call
+	var _result315 AdminResizeTopicResult
+	var _meta314 thrift.ResponseMeta
+	_meta314, _err = p.Client_().Call(ctx, "resizeTopic", &_args313, &_result315)
+	p.SetLastResponseMeta_(_meta314)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result313.Error != nil:
-		return _r, _result313.Error
+	case _result315.Error != nil:
+		return _r, _result315.Error
 	}
 
-	if _ret314 := _result313.GetSuccess(); _ret314 != nil {
-		return _ret314, nil
+	if _ret316 := _result315.GetSuccess(); _ret316 != nil {
+		return _ret316, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "resizeTopic failed: unknown result")
 }
@@ -34509,21 +34681,21 @@ func (p *AdminClient) ResizeTopic(ctx context.Context, topic string, topic_id in
 //   - Token
 //   - Call
 func (p *AdminClient) LeaveGroup(ctx context.Context, group string, member string, token int64, call *Call) (_err error) {
-	var _args315 AdminLeaveGroupArgs
-	_args315.Group = group
-	_args315.Member = member
-	_args315.Token = token
-	_args315.Call = call
-	var _result317 AdminLeaveGroupResult
-	var _meta316 thrift.ResponseMeta
-	_meta316, _err = p.Client_().Call(ctx, "leaveGroup", &_args315, &_result317)
-	p.SetLastResponseMeta_(_meta316)
+	var _args317 AdminLeaveGroupArgs
+	_args317.Group = group
+	_args317.Member = member
+	_args317.Token = token
+	_args317.Call = call
+	var _result319 AdminLeaveGroupResult
+	var _meta318 thrift.ResponseMeta
+	_meta318, _err = p.Client_().Call(ctx, "leaveGroup", &_args317, &_result319)
+	p.SetLastResponseMeta_(_meta318)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result317.Error != nil:
-		return _result317.Error
+	case _result319.Error != nil:
+		return _result319.Error
 	}
 
 	return nil
@@ -34536,22 +34708,22 @@ func (p *AdminClient) LeaveGroup(ctx context.Context, group string, member strin
 //   - Moves
 //   - Call
 func (p *AdminClient) SeekGroup(ctx context.Context, group string, topic string, topic_id int64, moves []*CursorMove, call *Call) (_err error) {
-	var _args318 AdminSeekGroupArgs
-	_args318.Group = group
-	_args318.Topic = topic
-	_args318.TopicID = topic_id
-	_args318.Moves = moves
-	_args318.Call = call
-	var _result320 AdminSeekGroupResult
-	var _meta319 thrift.ResponseMeta
-	_meta319, _err = p.Client_().Call(ctx, "seekGroup", &_args318, &_result320)
-	p.SetLastResponseMeta_(_meta319)
+	var _args320 AdminSeekGroupArgs
+	_args320.Group = group
+	_args320.Topic = topic
+	_args320.TopicID = topic_id
+	_args320.Moves = moves
+	_args320.Call = call
+	var _result322 AdminSeekGroupResult
+	var _meta321 thrift.ResponseMeta
+	_meta321, _err = p.Client_().Call(ctx, "seekGroup", &_args320, &_result322)
+	p.SetLastResponseMeta_(_meta321)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result320.Error != nil:
-		return _result320.Error
+	case _result322.Error != nil:
+		return _result322.Error
 	}
 
 	return nil
@@ -34561,19 +34733,19 @@ func (p *AdminClient) SeekGroup(ctx context.Context, group string, topic string,
 //   - Group
 //   - Call
 func (p *AdminClient) DeleteGroup(ctx context.Context, group string, call *Call) (_err error) {
-	var _args321 AdminDeleteGroupArgs
-	_args321.Group = group
-	_args321.Call = call
-	var _result323 AdminDeleteGroupResult
-	var _meta322 thrift.ResponseMeta
-	_meta322, _err = p.Client_().Call(ctx, "deleteGroup", &_args321, &_result323)
-	p.SetLastResponseMeta_(_meta322)
+	var _args323 AdminDeleteGroupArgs
+	_args323.Group = group
+	_args323.Call = call
+	var _result325 AdminDeleteGroupResult
+	var _meta324 thrift.ResponseMeta
+	_meta324, _err = p.Client_().Call(ctx, "deleteGroup", &_args323, &_result325)
+	p.SetLastResponseMeta_(_meta324)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result323.Error != nil:
-		return _result323.Error
+	case _result325.Error != nil:
+		return _result325.Error
 	}
 
 	return nil
@@ -34585,21 +34757,21 @@ func (p *AdminClient) DeleteGroup(ctx context.Context, group string, call *Call)
 //   - TopicID
 //   - Call
 func (p *AdminClient) DeleteCursors(ctx context.Context, group string, topic string, topic_id int64, call *Call) (_err error) {
-	var _args324 AdminDeleteCursorsArgs
-	_args324.Group = group
-	_args324.Topic = topic
-	_args324.TopicID = topic_id
-	_args324.Call = call
-	var _result326 AdminDeleteCursorsResult
-	var _meta325 thrift.ResponseMeta
-	_meta325, _err = p.Client_().Call(ctx, "deleteCursors", &_args324, &_result326)
-	p.SetLastResponseMeta_(_meta325)
+	var _args326 AdminDeleteCursorsArgs
+	_args326.Group = group
+	_args326.Topic = topic
+	_args326.TopicID = topic_id
+	_args326.Call = call
+	var _result328 AdminDeleteCursorsResult
+	var _meta327 thrift.ResponseMeta
+	_meta327, _err = p.Client_().Call(ctx, "deleteCursors", &_args326, &_result328)
+	p.SetLastResponseMeta_(_meta327)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result326.Error != nil:
-		return _result326.Error
+	case _result328.Error != nil:
+		return _result328.Error
 	}
 
 	return nil
@@ -34611,25 +34783,25 @@ func (p *AdminClient) DeleteCursors(ctx context.Context, group string, topic str
 //   - Token
 //   - Call
 func (p *AdminClient) CreateQueue(ctx context.Context, name string, settings *QueueSettings, token int64, call *Call) (_r *Queue, _err error) {
-	var _args327 AdminCreateQueueArgs
-	_args327.Name = name
-	_args327.Settings = settings
-	_args327.Token = token
-	_args327.Call = call
-	var _result329 AdminCreateQueueResult
-	var _meta328 thrift.ResponseMeta
-	_meta328, _err = p.Client_().Call(ctx, "createQueue", &_args327, &_result329)
-	p.SetLastResponseMeta_(_meta328)
+	var _args329 AdminCreateQueueArgs
+	_args329.Name = name
+	_args329.Settings = settings
+	_args329.Token = token
+	_args329.Call = call
+	var _result331 AdminCreateQueueResult
+	var _meta330 thrift.ResponseMeta
+	_meta330, _err = p.Client_().Call(ctx, "createQueue", &_args329, &_result331)
+	p.SetLastResponseMeta_(_meta330)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result329.Error != nil:
-		return _r, _result329.Error
+	case _result331.Error != nil:
+		return _r, _result331.Error
 	}
 
-	if _ret330 := _result329.GetSuccess(); _ret330 != nil {
-		return _ret330, nil
+	if _ret332 := _result331.GetSuccess(); _ret332 != nil {
+		return _ret332, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createQueue failed: unknown result")
 }
@@ -34639,20 +34811,20 @@ func (p *AdminClient) CreateQueue(ctx context.Context, name string, settings *Qu
 //   - QueueID
 //   - Call
 func (p *AdminClient) DeleteQueue(ctx context.Context, queue string, queue_id int64, call *Call) (_err error) {
-	var _args331 AdminDeleteQueueArgs
-	_args331.Queue = queue
-	_args331.QueueID = queue_id
-	_args331.Call = call
-	var _result333 AdminDeleteQueueResult
-	var _meta332 thrift.ResponseMeta
-	_meta332, _err = p.Client_().Call(ctx, "deleteQueue", &_args331, &_result333)
-	p.SetLastResponseMeta_(_meta332)
+	var _args333 AdminDeleteQueueArgs
+	_args333.Queue = queue
+	_args333.QueueID = queue_id
+	_args333.Call = call
+	var _result335 AdminDeleteQueueResult
+	var _meta334 thrift.ResponseMeta
+	_meta334, _err = p.Client_().Call(ctx, "deleteQueue", &_args333, &_result335)
+	p.SetLastResponseMeta_(_meta334)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result333.Error != nil:
-		return _result333.Error
+	case _result335.Error != nil:
+		return _result335.Error
 	}
 
 	return nil
@@ -34663,23 +34835,23 @@ func (p *AdminClient) DeleteQueue(ctx context.Context, queue string, queue_id in
 //   - QueueID
 //   - Call
 func (p *AdminClient) RedriveQueue(ctx context.Context, queue string, queue_id int64, call *Call) (_r int64, _err error) {
-	var _args334 AdminRedriveQueueArgs
-	_args334.Queue = queue
-	_args334.QueueID = queue_id
-	_args334.Call = call
-	var _result336 AdminRedriveQueueResult
-	var _meta335 thrift.ResponseMeta
-	_meta335, _err = p.Client_().Call(ctx, "redriveQueue", &_args334, &_result336)
-	p.SetLastResponseMeta_(_meta335)
+	var _args336 AdminRedriveQueueArgs
+	_args336.Queue = queue
+	_args336.QueueID = queue_id
+	_args336.Call = call
+	var _result338 AdminRedriveQueueResult
+	var _meta337 thrift.ResponseMeta
+	_meta337, _err = p.Client_().Call(ctx, "redriveQueue", &_args336, &_result338)
+	p.SetLastResponseMeta_(_meta337)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result336.Error != nil:
-		return _r, _result336.Error
+	case _result338.Error != nil:
+		return _r, _result338.Error
 	}
 
-	return _result336.GetSuccess(), nil
+	return _result338.GetSuccess(), nil
 }
 
 // Parameters:
@@ -34689,22 +34861,22 @@ func (p *AdminClient) RedriveQueue(ctx context.Context, queue string, queue_id i
 //   - Broker
 //   - Call
 func (p *AdminClient) MovePartition(ctx context.Context, topic string, topic_id int64, partition int32, broker string, call *Call) (_err error) {
-	var _args337 AdminMovePartitionArgs
-	_args337.Topic = topic
-	_args337.TopicID = topic_id
-	_args337.Partition = partition
-	_args337.Broker = broker
-	_args337.Call = call
-	var _result339 AdminMovePartitionResult
-	var _meta338 thrift.ResponseMeta
-	_meta338, _err = p.Client_().Call(ctx, "movePartition", &_args337, &_result339)
-	p.SetLastResponseMeta_(_meta338)
+	var _args339 AdminMovePartitionArgs
+	_args339.Topic = topic
+	_args339.TopicID = topic_id
+	_args339.Partition = partition
+	_args339.Broker = broker
+	_args339.Call = call
+	var _result341 AdminMovePartitionResult
+	var _meta340 thrift.ResponseMeta
+	_meta340, _err = p.Client_().Call(ctx, "movePartition", &_args339, &_result341)
+	p.SetLastResponseMeta_(_meta340)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result339.Error != nil:
-		return _result339.Error
+	case _result341.Error != nil:
+		return _result341.Error
 	}
 
 	return nil
@@ -34717,24 +34889,24 @@ func (p *AdminClient) MovePartition(ctx context.Context, topic string, topic_id 
 //   - Cancel
 //   - Call
 func (p *AdminClient) DrainNode(ctx context.Context, node string, cancel bool, call *Call) (_r *Drain, _err error) {
-	var _args340 AdminDrainNodeArgs
-	_args340.Node = node
-	_args340.Cancel = cancel
-	_args340.Call = call
-	var _result342 AdminDrainNodeResult
-	var _meta341 thrift.ResponseMeta
-	_meta341, _err = p.Client_().Call(ctx, "drainNode", &_args340, &_result342)
-	p.SetLastResponseMeta_(_meta341)
+	var _args342 AdminDrainNodeArgs
+	_args342.Node = node
+	_args342.Cancel = cancel
+	_args342.Call = call
+	var _result344 AdminDrainNodeResult
+	var _meta343 thrift.ResponseMeta
+	_meta343, _err = p.Client_().Call(ctx, "drainNode", &_args342, &_result344)
+	p.SetLastResponseMeta_(_meta343)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result342.Error != nil:
-		return _r, _result342.Error
+	case _result344.Error != nil:
+		return _r, _result344.Error
 	}
 
-	if _ret343 := _result342.GetSuccess(); _ret343 != nil {
-		return _ret343, nil
+	if _ret345 := _result344.GetSuccess(); _ret345 != nil {
+		return _ret345, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drainNode failed: unknown result")
 }
@@ -34744,24 +34916,24 @@ func (p *AdminClient) DrainNode(ctx context.Context, node string, cancel bool, c
 //   - Confirm
 //   - Call
 func (p *AdminClient) ForgetNode(ctx context.Context, node string, confirm bool, call *Call) (_r *Forgetting, _err error) {
-	var _args344 AdminForgetNodeArgs
-	_args344.Node = node
-	_args344.Confirm = confirm
-	_args344.Call = call
-	var _result346 AdminForgetNodeResult
-	var _meta345 thrift.ResponseMeta
-	_meta345, _err = p.Client_().Call(ctx, "forgetNode", &_args344, &_result346)
-	p.SetLastResponseMeta_(_meta345)
+	var _args346 AdminForgetNodeArgs
+	_args346.Node = node
+	_args346.Confirm = confirm
+	_args346.Call = call
+	var _result348 AdminForgetNodeResult
+	var _meta347 thrift.ResponseMeta
+	_meta347, _err = p.Client_().Call(ctx, "forgetNode", &_args346, &_result348)
+	p.SetLastResponseMeta_(_meta347)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result346.Error != nil:
-		return _r, _result346.Error
+	case _result348.Error != nil:
+		return _r, _result348.Error
 	}
 
-	if _ret347 := _result346.GetSuccess(); _ret347 != nil {
-		return _ret347, nil
+	if _ret349 := _result348.GetSuccess(); _ret349 != nil {
+		return _ret349, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forgetNode failed: unknown result")
 }
@@ -34771,24 +34943,24 @@ func (p *AdminClient) ForgetNode(ctx context.Context, node string, confirm bool,
 //   - Hash
 //   - Call
 func (p *AdminClient) CreateToken(ctx context.Context, token *Token, hash []byte, call *Call) (_r *Token, _err error) {
-	var _args348 AdminCreateTokenArgs
-	_args348.Token = token
-	_args348.Hash = hash
-	_args348.Call = call
-	var _result350 AdminCreateTokenResult
-	var _meta349 thrift.ResponseMeta
-	_meta349, _err = p.Client_().Call(ctx, "createToken", &_args348, &_result350)
-	p.SetLastResponseMeta_(_meta349)
+	var _args350 AdminCreateTokenArgs
+	_args350.Token = token
+	_args350.Hash = hash
+	_args350.Call = call
+	var _result352 AdminCreateTokenResult
+	var _meta351 thrift.ResponseMeta
+	_meta351, _err = p.Client_().Call(ctx, "createToken", &_args350, &_result352)
+	p.SetLastResponseMeta_(_meta351)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result350.Error != nil:
-		return _r, _result350.Error
+	case _result352.Error != nil:
+		return _r, _result352.Error
 	}
 
-	if _ret351 := _result350.GetSuccess(); _ret351 != nil {
-		return _ret351, nil
+	if _ret353 := _result352.GetSuccess(); _ret353 != nil {
+		return _ret353, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createToken failed: unknown result")
 }
@@ -34798,20 +34970,20 @@ func (p *AdminClient) CreateToken(ctx context.Context, token *Token, hash []byte
 //   - ID
 //   - Call
 func (p *AdminClient) RevokeToken(ctx context.Context, name string, id int64, call *Call) (_err error) {
-	var _args352 AdminRevokeTokenArgs
-	_args352.Name = name
-	_args352.ID = id
-	_args352.Call = call
-	var _result354 AdminRevokeTokenResult
-	var _meta353 thrift.ResponseMeta
-	_meta353, _err = p.Client_().Call(ctx, "revokeToken", &_args352, &_result354)
-	p.SetLastResponseMeta_(_meta353)
+	var _args354 AdminRevokeTokenArgs
+	_args354.Name = name
+	_args354.ID = id
+	_args354.Call = call
+	var _result356 AdminRevokeTokenResult
+	var _meta355 thrift.ResponseMeta
+	_meta355, _err = p.Client_().Call(ctx, "revokeToken", &_args354, &_result356)
+	p.SetLastResponseMeta_(_meta355)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result354.Error != nil:
-		return _result354.Error
+	case _result356.Error != nil:
+		return _result356.Error
 	}
 
 	return nil
@@ -34837,24 +35009,24 @@ func (p *AdminProcessor) ProcessorMap() map[string]thrift.TProcessorFunction {
 
 func NewAdminProcessor(handler Admin) *AdminProcessor {
 
-	self355 := &AdminProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self355.processorMap["createTopic"] = &adminProcessorCreateTopic{handler: handler}
-	self355.processorMap["deleteTopic"] = &adminProcessorDeleteTopic{handler: handler}
-	self355.processorMap["alterTopic"] = &adminProcessorAlterTopic{handler: handler}
-	self355.processorMap["resizeTopic"] = &adminProcessorResizeTopic{handler: handler}
-	self355.processorMap["leaveGroup"] = &adminProcessorLeaveGroup{handler: handler}
-	self355.processorMap["seekGroup"] = &adminProcessorSeekGroup{handler: handler}
-	self355.processorMap["deleteGroup"] = &adminProcessorDeleteGroup{handler: handler}
-	self355.processorMap["deleteCursors"] = &adminProcessorDeleteCursors{handler: handler}
-	self355.processorMap["createQueue"] = &adminProcessorCreateQueue{handler: handler}
-	self355.processorMap["deleteQueue"] = &adminProcessorDeleteQueue{handler: handler}
-	self355.processorMap["redriveQueue"] = &adminProcessorRedriveQueue{handler: handler}
-	self355.processorMap["movePartition"] = &adminProcessorMovePartition{handler: handler}
-	self355.processorMap["drainNode"] = &adminProcessorDrainNode{handler: handler}
-	self355.processorMap["forgetNode"] = &adminProcessorForgetNode{handler: handler}
-	self355.processorMap["createToken"] = &adminProcessorCreateToken{handler: handler}
-	self355.processorMap["revokeToken"] = &adminProcessorRevokeToken{handler: handler}
-	return self355
+	self357 := &AdminProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self357.processorMap["createTopic"] = &adminProcessorCreateTopic{handler: handler}
+	self357.processorMap["deleteTopic"] = &adminProcessorDeleteTopic{handler: handler}
+	self357.processorMap["alterTopic"] = &adminProcessorAlterTopic{handler: handler}
+	self357.processorMap["resizeTopic"] = &adminProcessorResizeTopic{handler: handler}
+	self357.processorMap["leaveGroup"] = &adminProcessorLeaveGroup{handler: handler}
+	self357.processorMap["seekGroup"] = &adminProcessorSeekGroup{handler: handler}
+	self357.processorMap["deleteGroup"] = &adminProcessorDeleteGroup{handler: handler}
+	self357.processorMap["deleteCursors"] = &adminProcessorDeleteCursors{handler: handler}
+	self357.processorMap["createQueue"] = &adminProcessorCreateQueue{handler: handler}
+	self357.processorMap["deleteQueue"] = &adminProcessorDeleteQueue{handler: handler}
+	self357.processorMap["redriveQueue"] = &adminProcessorRedriveQueue{handler: handler}
+	self357.processorMap["movePartition"] = &adminProcessorMovePartition{handler: handler}
+	self357.processorMap["drainNode"] = &adminProcessorDrainNode{handler: handler}
+	self357.processorMap["forgetNode"] = &adminProcessorForgetNode{handler: handler}
+	self357.processorMap["createToken"] = &adminProcessorCreateToken{handler: handler}
+	self357.processorMap["revokeToken"] = &adminProcessorRevokeToken{handler: handler}
+	return self357
 }
 
 func (p *AdminProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -34867,12 +35039,12 @@ func (p *AdminProcessor) Process(ctx context.Context, iprot, oprot thrift.TProto
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x356 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x358 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x356.Write(ctx, oprot)
+	x358.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x356
+	return false, x358
 
 }
 
@@ -34881,7 +35053,7 @@ type adminProcessorCreateTopic struct {
 }
 
 func (p *adminProcessorCreateTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err357 error
+	var _write_err359 error
 	args := AdminCreateTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -34931,21 +35103,21 @@ func (p *adminProcessorCreateTopic) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc358 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
+			_exc360 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err357 = thrift.WrapTException(err2)
+				_write_err359 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc358.Write(ctx, oprot); _write_err357 == nil && err2 != nil {
-				_write_err357 = thrift.WrapTException(err2)
+			if err2 := _exc360.Write(ctx, oprot); _write_err359 == nil && err2 != nil {
+				_write_err359 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err357 == nil && err2 != nil {
-				_write_err357 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err359 == nil && err2 != nil {
+				_write_err359 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err357 == nil && err2 != nil {
-				_write_err357 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err359 == nil && err2 != nil {
+				_write_err359 = thrift.WrapTException(err2)
 			}
-			if _write_err357 != nil {
-				return false, thrift.WrapTException(_write_err357)
+			if _write_err359 != nil {
+				return false, thrift.WrapTException(_write_err359)
 			}
 			return true, err
 		}
@@ -34954,19 +35126,19 @@ func (p *adminProcessorCreateTopic) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err357 = thrift.WrapTException(err2)
+		_write_err359 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err357 == nil && err2 != nil {
-		_write_err357 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err359 == nil && err2 != nil {
+		_write_err359 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err357 == nil && err2 != nil {
-		_write_err357 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err359 == nil && err2 != nil {
+		_write_err359 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err357 == nil && err2 != nil {
-		_write_err357 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err359 == nil && err2 != nil {
+		_write_err359 = thrift.WrapTException(err2)
 	}
-	if _write_err357 != nil {
-		return false, thrift.WrapTException(_write_err357)
+	if _write_err359 != nil {
+		return false, thrift.WrapTException(_write_err359)
 	}
 	return true, err
 }
@@ -34976,7 +35148,7 @@ type adminProcessorDeleteTopic struct {
 }
 
 func (p *adminProcessorDeleteTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err359 error
+	var _write_err361 error
 	args := AdminDeleteTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35026,40 +35198,40 @@ func (p *adminProcessorDeleteTopic) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc360 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
+			_exc362 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err359 = thrift.WrapTException(err2)
+				_write_err361 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc360.Write(ctx, oprot); _write_err359 == nil && err2 != nil {
-				_write_err359 = thrift.WrapTException(err2)
+			if err2 := _exc362.Write(ctx, oprot); _write_err361 == nil && err2 != nil {
+				_write_err361 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err359 == nil && err2 != nil {
-				_write_err359 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err361 == nil && err2 != nil {
+				_write_err361 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err359 == nil && err2 != nil {
-				_write_err359 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err361 == nil && err2 != nil {
+				_write_err361 = thrift.WrapTException(err2)
 			}
-			if _write_err359 != nil {
-				return false, thrift.WrapTException(_write_err359)
+			if _write_err361 != nil {
+				return false, thrift.WrapTException(_write_err361)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err359 = thrift.WrapTException(err2)
+		_write_err361 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err359 == nil && err2 != nil {
-		_write_err359 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err361 == nil && err2 != nil {
+		_write_err361 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err359 == nil && err2 != nil {
-		_write_err359 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err361 == nil && err2 != nil {
+		_write_err361 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err359 == nil && err2 != nil {
-		_write_err359 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err361 == nil && err2 != nil {
+		_write_err361 = thrift.WrapTException(err2)
 	}
-	if _write_err359 != nil {
-		return false, thrift.WrapTException(_write_err359)
+	if _write_err361 != nil {
+		return false, thrift.WrapTException(_write_err361)
 	}
 	return true, err
 }
@@ -35069,7 +35241,7 @@ type adminProcessorAlterTopic struct {
 }
 
 func (p *adminProcessorAlterTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err361 error
+	var _write_err363 error
 	args := AdminAlterTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35119,21 +35291,21 @@ func (p *adminProcessorAlterTopic) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc362 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
+			_exc364 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing alterTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err361 = thrift.WrapTException(err2)
+				_write_err363 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc362.Write(ctx, oprot); _write_err361 == nil && err2 != nil {
-				_write_err361 = thrift.WrapTException(err2)
+			if err2 := _exc364.Write(ctx, oprot); _write_err363 == nil && err2 != nil {
+				_write_err363 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err361 == nil && err2 != nil {
-				_write_err361 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err363 == nil && err2 != nil {
+				_write_err363 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err361 == nil && err2 != nil {
-				_write_err361 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err363 == nil && err2 != nil {
+				_write_err363 = thrift.WrapTException(err2)
 			}
-			if _write_err361 != nil {
-				return false, thrift.WrapTException(_write_err361)
+			if _write_err363 != nil {
+				return false, thrift.WrapTException(_write_err363)
 			}
 			return true, err
 		}
@@ -35142,19 +35314,19 @@ func (p *adminProcessorAlterTopic) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "alterTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err361 = thrift.WrapTException(err2)
+		_write_err363 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err361 == nil && err2 != nil {
-		_write_err361 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err363 == nil && err2 != nil {
+		_write_err363 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err361 == nil && err2 != nil {
-		_write_err361 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err363 == nil && err2 != nil {
+		_write_err363 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err361 == nil && err2 != nil {
-		_write_err361 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err363 == nil && err2 != nil {
+		_write_err363 = thrift.WrapTException(err2)
 	}
-	if _write_err361 != nil {
-		return false, thrift.WrapTException(_write_err361)
+	if _write_err363 != nil {
+		return false, thrift.WrapTException(_write_err363)
 	}
 	return true, err
 }
@@ -35164,7 +35336,7 @@ type adminProcessorResizeTopic struct {
 }
 
 func (p *adminProcessorResizeTopic) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err363 error
+	var _write_err365 error
 	args := AdminResizeTopicArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35214,21 +35386,21 @@ func (p *adminProcessorResizeTopic) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc364 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
+			_exc366 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing resizeTopic: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err363 = thrift.WrapTException(err2)
+				_write_err365 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc364.Write(ctx, oprot); _write_err363 == nil && err2 != nil {
-				_write_err363 = thrift.WrapTException(err2)
+			if err2 := _exc366.Write(ctx, oprot); _write_err365 == nil && err2 != nil {
+				_write_err365 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err363 == nil && err2 != nil {
-				_write_err363 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err365 == nil && err2 != nil {
+				_write_err365 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err363 == nil && err2 != nil {
-				_write_err363 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err365 == nil && err2 != nil {
+				_write_err365 = thrift.WrapTException(err2)
 			}
-			if _write_err363 != nil {
-				return false, thrift.WrapTException(_write_err363)
+			if _write_err365 != nil {
+				return false, thrift.WrapTException(_write_err365)
 			}
 			return true, err
 		}
@@ -35237,19 +35409,19 @@ func (p *adminProcessorResizeTopic) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "resizeTopic", thrift.REPLY, seqId); err2 != nil {
-		_write_err363 = thrift.WrapTException(err2)
+		_write_err365 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err363 == nil && err2 != nil {
-		_write_err363 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err365 == nil && err2 != nil {
+		_write_err365 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err363 == nil && err2 != nil {
-		_write_err363 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err365 == nil && err2 != nil {
+		_write_err365 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err363 == nil && err2 != nil {
-		_write_err363 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err365 == nil && err2 != nil {
+		_write_err365 = thrift.WrapTException(err2)
 	}
-	if _write_err363 != nil {
-		return false, thrift.WrapTException(_write_err363)
+	if _write_err365 != nil {
+		return false, thrift.WrapTException(_write_err365)
 	}
 	return true, err
 }
@@ -35259,7 +35431,7 @@ type adminProcessorLeaveGroup struct {
 }
 
 func (p *adminProcessorLeaveGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err365 error
+	var _write_err367 error
 	args := AdminLeaveGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35309,40 +35481,40 @@ func (p *adminProcessorLeaveGroup) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc366 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
+			_exc368 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing leaveGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err365 = thrift.WrapTException(err2)
+				_write_err367 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc366.Write(ctx, oprot); _write_err365 == nil && err2 != nil {
-				_write_err365 = thrift.WrapTException(err2)
+			if err2 := _exc368.Write(ctx, oprot); _write_err367 == nil && err2 != nil {
+				_write_err367 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err365 == nil && err2 != nil {
-				_write_err365 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err367 == nil && err2 != nil {
+				_write_err367 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err365 == nil && err2 != nil {
-				_write_err365 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err367 == nil && err2 != nil {
+				_write_err367 = thrift.WrapTException(err2)
 			}
-			if _write_err365 != nil {
-				return false, thrift.WrapTException(_write_err365)
+			if _write_err367 != nil {
+				return false, thrift.WrapTException(_write_err367)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "leaveGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err365 = thrift.WrapTException(err2)
+		_write_err367 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err365 == nil && err2 != nil {
-		_write_err365 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err367 == nil && err2 != nil {
+		_write_err367 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err365 == nil && err2 != nil {
-		_write_err365 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err367 == nil && err2 != nil {
+		_write_err367 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err365 == nil && err2 != nil {
-		_write_err365 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err367 == nil && err2 != nil {
+		_write_err367 = thrift.WrapTException(err2)
 	}
-	if _write_err365 != nil {
-		return false, thrift.WrapTException(_write_err365)
+	if _write_err367 != nil {
+		return false, thrift.WrapTException(_write_err367)
 	}
 	return true, err
 }
@@ -35352,7 +35524,7 @@ type adminProcessorSeekGroup struct {
 }
 
 func (p *adminProcessorSeekGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err367 error
+	var _write_err369 error
 	args := AdminSeekGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35402,40 +35574,40 @@ func (p *adminProcessorSeekGroup) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc368 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
+			_exc370 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing seekGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err367 = thrift.WrapTException(err2)
+				_write_err369 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc368.Write(ctx, oprot); _write_err367 == nil && err2 != nil {
-				_write_err367 = thrift.WrapTException(err2)
+			if err2 := _exc370.Write(ctx, oprot); _write_err369 == nil && err2 != nil {
+				_write_err369 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err367 == nil && err2 != nil {
-				_write_err367 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err369 == nil && err2 != nil {
+				_write_err369 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err367 == nil && err2 != nil {
-				_write_err367 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err369 == nil && err2 != nil {
+				_write_err369 = thrift.WrapTException(err2)
 			}
-			if _write_err367 != nil {
-				return false, thrift.WrapTException(_write_err367)
+			if _write_err369 != nil {
+				return false, thrift.WrapTException(_write_err369)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "seekGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err367 = thrift.WrapTException(err2)
+		_write_err369 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err367 == nil && err2 != nil {
-		_write_err367 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err369 == nil && err2 != nil {
+		_write_err369 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err367 == nil && err2 != nil {
-		_write_err367 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err369 == nil && err2 != nil {
+		_write_err369 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err367 == nil && err2 != nil {
-		_write_err367 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err369 == nil && err2 != nil {
+		_write_err369 = thrift.WrapTException(err2)
 	}
-	if _write_err367 != nil {
-		return false, thrift.WrapTException(_write_err367)
+	if _write_err369 != nil {
+		return false, thrift.WrapTException(_write_err369)
 	}
 	return true, err
 }
@@ -35445,7 +35617,7 @@ type adminProcessorDeleteGroup struct {
 }
 
 func (p *adminProcessorDeleteGroup) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err369 error
+	var _write_err371 error
 	args := AdminDeleteGroupArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35495,40 +35667,40 @@ func (p *adminProcessorDeleteGroup) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc370 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
+			_exc372 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteGroup: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err369 = thrift.WrapTException(err2)
+				_write_err371 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc370.Write(ctx, oprot); _write_err369 == nil && err2 != nil {
-				_write_err369 = thrift.WrapTException(err2)
+			if err2 := _exc372.Write(ctx, oprot); _write_err371 == nil && err2 != nil {
+				_write_err371 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err369 == nil && err2 != nil {
-				_write_err369 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err371 == nil && err2 != nil {
+				_write_err371 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err369 == nil && err2 != nil {
-				_write_err369 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err371 == nil && err2 != nil {
+				_write_err371 = thrift.WrapTException(err2)
 			}
-			if _write_err369 != nil {
-				return false, thrift.WrapTException(_write_err369)
+			if _write_err371 != nil {
+				return false, thrift.WrapTException(_write_err371)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteGroup", thrift.REPLY, seqId); err2 != nil {
-		_write_err369 = thrift.WrapTException(err2)
+		_write_err371 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err369 == nil && err2 != nil {
-		_write_err369 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err371 == nil && err2 != nil {
+		_write_err371 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err369 == nil && err2 != nil {
-		_write_err369 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err371 == nil && err2 != nil {
+		_write_err371 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err369 == nil && err2 != nil {
-		_write_err369 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err371 == nil && err2 != nil {
+		_write_err371 = thrift.WrapTException(err2)
 	}
-	if _write_err369 != nil {
-		return false, thrift.WrapTException(_write_err369)
+	if _write_err371 != nil {
+		return false, thrift.WrapTException(_write_err371)
 	}
 	return true, err
 }
@@ -35538,7 +35710,7 @@ type adminProcessorDeleteCursors struct {
 }
 
 func (p *adminProcessorDeleteCursors) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err371 error
+	var _write_err373 error
 	args := AdminDeleteCursorsArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35588,40 +35760,40 @@ func (p *adminProcessorDeleteCursors) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc372 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteCursors: "+err2.Error())
+			_exc374 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteCursors: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteCursors", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err371 = thrift.WrapTException(err2)
+				_write_err373 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc372.Write(ctx, oprot); _write_err371 == nil && err2 != nil {
-				_write_err371 = thrift.WrapTException(err2)
+			if err2 := _exc374.Write(ctx, oprot); _write_err373 == nil && err2 != nil {
+				_write_err373 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err371 == nil && err2 != nil {
-				_write_err371 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err373 == nil && err2 != nil {
+				_write_err373 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err371 == nil && err2 != nil {
-				_write_err371 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err373 == nil && err2 != nil {
+				_write_err373 = thrift.WrapTException(err2)
 			}
-			if _write_err371 != nil {
-				return false, thrift.WrapTException(_write_err371)
+			if _write_err373 != nil {
+				return false, thrift.WrapTException(_write_err373)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteCursors", thrift.REPLY, seqId); err2 != nil {
-		_write_err371 = thrift.WrapTException(err2)
+		_write_err373 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err371 == nil && err2 != nil {
-		_write_err371 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err373 == nil && err2 != nil {
+		_write_err373 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err371 == nil && err2 != nil {
-		_write_err371 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err373 == nil && err2 != nil {
+		_write_err373 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err371 == nil && err2 != nil {
-		_write_err371 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err373 == nil && err2 != nil {
+		_write_err373 = thrift.WrapTException(err2)
 	}
-	if _write_err371 != nil {
-		return false, thrift.WrapTException(_write_err371)
+	if _write_err373 != nil {
+		return false, thrift.WrapTException(_write_err373)
 	}
 	return true, err
 }
@@ -35631,7 +35803,7 @@ type adminProcessorCreateQueue struct {
 }
 
 func (p *adminProcessorCreateQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err373 error
+	var _write_err375 error
 	args := AdminCreateQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35681,21 +35853,21 @@ func (p *adminProcessorCreateQueue) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc374 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
+			_exc376 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err373 = thrift.WrapTException(err2)
+				_write_err375 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc374.Write(ctx, oprot); _write_err373 == nil && err2 != nil {
-				_write_err373 = thrift.WrapTException(err2)
+			if err2 := _exc376.Write(ctx, oprot); _write_err375 == nil && err2 != nil {
+				_write_err375 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err373 == nil && err2 != nil {
-				_write_err373 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err375 == nil && err2 != nil {
+				_write_err375 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err373 == nil && err2 != nil {
-				_write_err373 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err375 == nil && err2 != nil {
+				_write_err375 = thrift.WrapTException(err2)
 			}
-			if _write_err373 != nil {
-				return false, thrift.WrapTException(_write_err373)
+			if _write_err375 != nil {
+				return false, thrift.WrapTException(_write_err375)
 			}
 			return true, err
 		}
@@ -35704,19 +35876,19 @@ func (p *adminProcessorCreateQueue) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err373 = thrift.WrapTException(err2)
+		_write_err375 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err373 == nil && err2 != nil {
-		_write_err373 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err375 == nil && err2 != nil {
+		_write_err375 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err373 == nil && err2 != nil {
-		_write_err373 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err375 == nil && err2 != nil {
+		_write_err375 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err373 == nil && err2 != nil {
-		_write_err373 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err375 == nil && err2 != nil {
+		_write_err375 = thrift.WrapTException(err2)
 	}
-	if _write_err373 != nil {
-		return false, thrift.WrapTException(_write_err373)
+	if _write_err375 != nil {
+		return false, thrift.WrapTException(_write_err375)
 	}
 	return true, err
 }
@@ -35726,7 +35898,7 @@ type adminProcessorDeleteQueue struct {
 }
 
 func (p *adminProcessorDeleteQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err375 error
+	var _write_err377 error
 	args := AdminDeleteQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35776,40 +35948,40 @@ func (p *adminProcessorDeleteQueue) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc376 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
+			_exc378 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing deleteQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err375 = thrift.WrapTException(err2)
+				_write_err377 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc376.Write(ctx, oprot); _write_err375 == nil && err2 != nil {
-				_write_err375 = thrift.WrapTException(err2)
+			if err2 := _exc378.Write(ctx, oprot); _write_err377 == nil && err2 != nil {
+				_write_err377 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err375 == nil && err2 != nil {
-				_write_err375 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err377 == nil && err2 != nil {
+				_write_err377 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err375 == nil && err2 != nil {
-				_write_err375 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err377 == nil && err2 != nil {
+				_write_err377 = thrift.WrapTException(err2)
 			}
-			if _write_err375 != nil {
-				return false, thrift.WrapTException(_write_err375)
+			if _write_err377 != nil {
+				return false, thrift.WrapTException(_write_err377)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "deleteQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err375 = thrift.WrapTException(err2)
+		_write_err377 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err375 == nil && err2 != nil {
-		_write_err375 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err377 == nil && err2 != nil {
+		_write_err377 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err375 == nil && err2 != nil {
-		_write_err375 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err377 == nil && err2 != nil {
+		_write_err377 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err375 == nil && err2 != nil {
-		_write_err375 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err377 == nil && err2 != nil {
+		_write_err377 = thrift.WrapTException(err2)
 	}
-	if _write_err375 != nil {
-		return false, thrift.WrapTException(_write_err375)
+	if _write_err377 != nil {
+		return false, thrift.WrapTException(_write_err377)
 	}
 	return true, err
 }
@@ -35819,7 +35991,7 @@ type adminProcessorRedriveQueue struct {
 }
 
 func (p *adminProcessorRedriveQueue) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err377 error
+	var _write_err379 error
 	args := AdminRedriveQueueArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35869,21 +36041,21 @@ func (p *adminProcessorRedriveQueue) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc378 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
+			_exc380 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing redriveQueue: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err377 = thrift.WrapTException(err2)
+				_write_err379 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc378.Write(ctx, oprot); _write_err377 == nil && err2 != nil {
-				_write_err377 = thrift.WrapTException(err2)
+			if err2 := _exc380.Write(ctx, oprot); _write_err379 == nil && err2 != nil {
+				_write_err379 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err377 == nil && err2 != nil {
-				_write_err377 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err379 == nil && err2 != nil {
+				_write_err379 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err377 == nil && err2 != nil {
-				_write_err377 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err379 == nil && err2 != nil {
+				_write_err379 = thrift.WrapTException(err2)
 			}
-			if _write_err377 != nil {
-				return false, thrift.WrapTException(_write_err377)
+			if _write_err379 != nil {
+				return false, thrift.WrapTException(_write_err379)
 			}
 			return true, err
 		}
@@ -35892,19 +36064,19 @@ func (p *adminProcessorRedriveQueue) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "redriveQueue", thrift.REPLY, seqId); err2 != nil {
-		_write_err377 = thrift.WrapTException(err2)
+		_write_err379 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err377 == nil && err2 != nil {
-		_write_err377 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err379 == nil && err2 != nil {
+		_write_err379 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err377 == nil && err2 != nil {
-		_write_err377 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err379 == nil && err2 != nil {
+		_write_err379 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err377 == nil && err2 != nil {
-		_write_err377 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err379 == nil && err2 != nil {
+		_write_err379 = thrift.WrapTException(err2)
 	}
-	if _write_err377 != nil {
-		return false, thrift.WrapTException(_write_err377)
+	if _write_err379 != nil {
+		return false, thrift.WrapTException(_write_err379)
 	}
 	return true, err
 }
@@ -35914,7 +36086,7 @@ type adminProcessorMovePartition struct {
 }
 
 func (p *adminProcessorMovePartition) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err379 error
+	var _write_err381 error
 	args := AdminMovePartitionArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -35964,40 +36136,40 @@ func (p *adminProcessorMovePartition) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc380 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
+			_exc382 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing movePartition: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err379 = thrift.WrapTException(err2)
+				_write_err381 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc380.Write(ctx, oprot); _write_err379 == nil && err2 != nil {
-				_write_err379 = thrift.WrapTException(err2)
+			if err2 := _exc382.Write(ctx, oprot); _write_err381 == nil && err2 != nil {
+				_write_err381 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err379 == nil && err2 != nil {
-				_write_err379 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err381 == nil && err2 != nil {
+				_write_err381 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err379 == nil && err2 != nil {
-				_write_err379 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err381 == nil && err2 != nil {
+				_write_err381 = thrift.WrapTException(err2)
 			}
-			if _write_err379 != nil {
-				return false, thrift.WrapTException(_write_err379)
+			if _write_err381 != nil {
+				return false, thrift.WrapTException(_write_err381)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "movePartition", thrift.REPLY, seqId); err2 != nil {
-		_write_err379 = thrift.WrapTException(err2)
+		_write_err381 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err379 == nil && err2 != nil {
-		_write_err379 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err381 == nil && err2 != nil {
+		_write_err381 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err379 == nil && err2 != nil {
-		_write_err379 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err381 == nil && err2 != nil {
+		_write_err381 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err379 == nil && err2 != nil {
-		_write_err379 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err381 == nil && err2 != nil {
+		_write_err381 = thrift.WrapTException(err2)
 	}
-	if _write_err379 != nil {
-		return false, thrift.WrapTException(_write_err379)
+	if _write_err381 != nil {
+		return false, thrift.WrapTException(_write_err381)
 	}
 	return true, err
 }
@@ -36007,7 +36179,7 @@ type adminProcessorDrainNode struct {
 }
 
 func (p *adminProcessorDrainNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err381 error
+	var _write_err383 error
 	args := AdminDrainNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -36057,21 +36229,21 @@ func (p *adminProcessorDrainNode) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc382 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
+			_exc384 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drainNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err381 = thrift.WrapTException(err2)
+				_write_err383 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc382.Write(ctx, oprot); _write_err381 == nil && err2 != nil {
-				_write_err381 = thrift.WrapTException(err2)
+			if err2 := _exc384.Write(ctx, oprot); _write_err383 == nil && err2 != nil {
+				_write_err383 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err381 == nil && err2 != nil {
-				_write_err381 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err383 == nil && err2 != nil {
+				_write_err383 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err381 == nil && err2 != nil {
-				_write_err381 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err383 == nil && err2 != nil {
+				_write_err383 = thrift.WrapTException(err2)
 			}
-			if _write_err381 != nil {
-				return false, thrift.WrapTException(_write_err381)
+			if _write_err383 != nil {
+				return false, thrift.WrapTException(_write_err383)
 			}
 			return true, err
 		}
@@ -36080,19 +36252,19 @@ func (p *adminProcessorDrainNode) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "drainNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err381 = thrift.WrapTException(err2)
+		_write_err383 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err381 == nil && err2 != nil {
-		_write_err381 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err383 == nil && err2 != nil {
+		_write_err383 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err381 == nil && err2 != nil {
-		_write_err381 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err383 == nil && err2 != nil {
+		_write_err383 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err381 == nil && err2 != nil {
-		_write_err381 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err383 == nil && err2 != nil {
+		_write_err383 = thrift.WrapTException(err2)
 	}
-	if _write_err381 != nil {
-		return false, thrift.WrapTException(_write_err381)
+	if _write_err383 != nil {
+		return false, thrift.WrapTException(_write_err383)
 	}
 	return true, err
 }
@@ -36102,7 +36274,7 @@ type adminProcessorForgetNode struct {
 }
 
 func (p *adminProcessorForgetNode) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err383 error
+	var _write_err385 error
 	args := AdminForgetNodeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -36152,21 +36324,21 @@ func (p *adminProcessorForgetNode) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc384 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
+			_exc386 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forgetNode: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err383 = thrift.WrapTException(err2)
+				_write_err385 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc384.Write(ctx, oprot); _write_err383 == nil && err2 != nil {
-				_write_err383 = thrift.WrapTException(err2)
+			if err2 := _exc386.Write(ctx, oprot); _write_err385 == nil && err2 != nil {
+				_write_err385 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err383 == nil && err2 != nil {
-				_write_err383 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err385 == nil && err2 != nil {
+				_write_err385 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err383 == nil && err2 != nil {
-				_write_err383 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err385 == nil && err2 != nil {
+				_write_err385 = thrift.WrapTException(err2)
 			}
-			if _write_err383 != nil {
-				return false, thrift.WrapTException(_write_err383)
+			if _write_err385 != nil {
+				return false, thrift.WrapTException(_write_err385)
 			}
 			return true, err
 		}
@@ -36175,19 +36347,19 @@ func (p *adminProcessorForgetNode) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "forgetNode", thrift.REPLY, seqId); err2 != nil {
-		_write_err383 = thrift.WrapTException(err2)
+		_write_err385 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err383 == nil && err2 != nil {
-		_write_err383 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err385 == nil && err2 != nil {
+		_write_err385 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err383 == nil && err2 != nil {
-		_write_err383 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err385 == nil && err2 != nil {
+		_write_err385 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err383 == nil && err2 != nil {
-		_write_err383 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err385 == nil && err2 != nil {
+		_write_err385 = thrift.WrapTException(err2)
 	}
-	if _write_err383 != nil {
-		return false, thrift.WrapTException(_write_err383)
+	if _write_err385 != nil {
+		return false, thrift.WrapTException(_write_err385)
 	}
 	return true, err
 }
@@ -36197,7 +36369,7 @@ type adminProcessorCreateToken struct {
 }
 
 func (p *adminProcessorCreateToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err385 error
+	var _write_err387 error
 	args := AdminCreateTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -36247,21 +36419,21 @@ func (p *adminProcessorCreateToken) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc386 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
+			_exc388 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing createToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err385 = thrift.WrapTException(err2)
+				_write_err387 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc386.Write(ctx, oprot); _write_err385 == nil && err2 != nil {
-				_write_err385 = thrift.WrapTException(err2)
+			if err2 := _exc388.Write(ctx, oprot); _write_err387 == nil && err2 != nil {
+				_write_err387 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err385 == nil && err2 != nil {
-				_write_err385 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err387 == nil && err2 != nil {
+				_write_err387 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err385 == nil && err2 != nil {
-				_write_err385 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err387 == nil && err2 != nil {
+				_write_err387 = thrift.WrapTException(err2)
 			}
-			if _write_err385 != nil {
-				return false, thrift.WrapTException(_write_err385)
+			if _write_err387 != nil {
+				return false, thrift.WrapTException(_write_err387)
 			}
 			return true, err
 		}
@@ -36270,19 +36442,19 @@ func (p *adminProcessorCreateToken) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "createToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err385 = thrift.WrapTException(err2)
+		_write_err387 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err385 == nil && err2 != nil {
-		_write_err385 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err387 == nil && err2 != nil {
+		_write_err387 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err385 == nil && err2 != nil {
-		_write_err385 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err387 == nil && err2 != nil {
+		_write_err387 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err385 == nil && err2 != nil {
-		_write_err385 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err387 == nil && err2 != nil {
+		_write_err387 = thrift.WrapTException(err2)
 	}
-	if _write_err385 != nil {
-		return false, thrift.WrapTException(_write_err385)
+	if _write_err387 != nil {
+		return false, thrift.WrapTException(_write_err387)
 	}
 	return true, err
 }
@@ -36292,7 +36464,7 @@ type adminProcessorRevokeToken struct {
 }
 
 func (p *adminProcessorRevokeToken) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err387 error
+	var _write_err389 error
 	args := AdminRevokeTokenArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -36342,40 +36514,40 @@ func (p *adminProcessorRevokeToken) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc388 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
+			_exc390 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing revokeToken: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err387 = thrift.WrapTException(err2)
+				_write_err389 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc388.Write(ctx, oprot); _write_err387 == nil && err2 != nil {
-				_write_err387 = thrift.WrapTException(err2)
+			if err2 := _exc390.Write(ctx, oprot); _write_err389 == nil && err2 != nil {
+				_write_err389 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err387 == nil && err2 != nil {
-				_write_err387 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err389 == nil && err2 != nil {
+				_write_err389 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err387 == nil && err2 != nil {
-				_write_err387 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err389 == nil && err2 != nil {
+				_write_err389 = thrift.WrapTException(err2)
 			}
-			if _write_err387 != nil {
-				return false, thrift.WrapTException(_write_err387)
+			if _write_err389 != nil {
+				return false, thrift.WrapTException(_write_err389)
 			}
 			return true, err
 		}
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "revokeToken", thrift.REPLY, seqId); err2 != nil {
-		_write_err387 = thrift.WrapTException(err2)
+		_write_err389 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err387 == nil && err2 != nil {
-		_write_err387 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err389 == nil && err2 != nil {
+		_write_err389 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err387 == nil && err2 != nil {
-		_write_err387 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err389 == nil && err2 != nil {
+		_write_err389 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err387 == nil && err2 != nil {
-		_write_err387 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err389 == nil && err2 != nil {
+		_write_err389 = thrift.WrapTException(err2)
 	}
-	if _write_err387 != nil {
-		return false, thrift.WrapTException(_write_err387)
+	if _write_err389 != nil {
+		return false, thrift.WrapTException(_write_err389)
 	}
 	return true, err
 }
@@ -38207,11 +38379,11 @@ func (p *AdminSeekGroupArgs) ReadField4(ctx context.Context, iprot thrift.TProto
 	tSlice := make([]*CursorMove, 0, size)
 	p.Moves = tSlice
 	for i := 0; i < size; i++ {
-		_elem389 := &CursorMove{}
-		if err := _elem389.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem389), err)
+		_elem391 := &CursorMove{}
+		if err := _elem391.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem391), err)
 		}
-		p.Moves = append(p.Moves, _elem389)
+		p.Moves = append(p.Moves, _elem391)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
