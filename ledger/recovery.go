@@ -37,22 +37,22 @@ type Recovered struct {
 
 // A Recovery ends the ledgers that a partition's earlier owners left open. One goroutine uses it.
 type Recovery struct {
-	*Client
-	claim *metaapi.Claim
+	client *Client
+	claim  *metaapi.Claim
 	// waitingSince is when the members that are down were first all that held it up.
 	waitingSince time.Time
 }
 
 // NewRecovery returns the recovery for one epoch of a partition.
 func (c *Client) NewRecovery(claim *metaapi.Claim) *Recovery {
-	return &Recovery{Client: c, claim: claim}
+	return &Recovery{client: c, claim: claim}
 }
 
 // Recover makes one attempt to fence a recovering ledger, find its end and copy it to a quorum.
 // The caller may know that no entry from limit on was acknowledged. After an error, try again
 // from the start: a bookie that has found an entry damaged gives a shorter answer the next time.
 func (r *Recovery) Recover(ctx context.Context, ledger *metaapi.Ledger, limit int64) (Recovered, error) {
-	answers := r.fence(ctx, ledger, nil)
+	answers := r.client.fence(ctx, ledger, nil)
 	verdict, err := r.decide(ledger, answers)
 	if err = cmp.Or(ctx.Err(), err); err != nil {
 		return Recovered{}, err
@@ -68,7 +68,7 @@ func (r *Recovery) Recover(ctx context.Context, ledger *metaapi.Ledger, limit in
 	if len(longest.holders) >= int(ledger.Quorum) {
 		return Recovered{}, err
 	}
-	answers = r.fence(ctx, ledger, longest.suppliers(ctx))
+	answers = r.client.fence(ctx, ledger, longest.suppliers(ctx))
 	if verdict, decided := quorum.Decide(answers, int(ledger.Quorum)); decided && !verdict.Doubtful {
 		return r.newReplication(ledger, limit).run(ctx, answers, verdict)
 	}
@@ -83,7 +83,7 @@ func (r *Recovery) decide(ledger *metaapi.Ledger, answers []quorum.Answer) (quor
 	}
 	var awaited []string
 	answers = slices.Clone(answers)
-	r.mirror.View(func(s *meta.State) {
+	r.client.mirror.View(func(s *meta.State) {
 		for i, answer := range answers {
 			n := s.Node(ledger.WriteSet[i].Bookie)
 			if n == nil || answer.Fenced() {
@@ -100,7 +100,7 @@ func (r *Recovery) decide(ledger *metaapi.Ledger, answers []quorum.Answer) (quor
 		r.waitingSince = time.Time{}
 	case r.waitingSince.IsZero():
 		r.waitingSince = time.Now()
-	case time.Since(r.waitingSince) >= r.recoveryWait:
+	case time.Since(r.waitingSince) >= r.client.recoveryWait:
 		return verdict, nil
 	}
 	return quorum.Verdict{}, fmt.Errorf("waiting for bookie %s, which may hold acknowledged messages",

@@ -28,7 +28,7 @@ type replication struct {
 }
 
 func (r *Recovery) newReplication(ledger *metaapi.Ledger, limit int64) *replication {
-	return &replication{client: r.Client, claim: r.claim, ledger: ledger, limit: limit}
+	return &replication{client: r.client, claim: r.claim, ledger: ledger, limit: limit}
 }
 
 // run has a quorum hold the ledger as far as a verdict on some answers says.

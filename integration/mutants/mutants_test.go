@@ -101,7 +101,7 @@ func mutants() []mutant {
 		},
 		{
 			"no copy before close",
-			"ledger/recovery.go", "err := r.reachQuorum(ctx, short); err != nil", "_, err := short, error(nil); err != nil",
+			"ledger/replication.go", "err := r.reachQuorum(ctx, short); err != nil", "_, err := short, error(nil); err != nil",
 			named(guarantees, "TestRecoveryCopiesAnEntryThatOneBookieHasBeforeServingIt"),
 		},
 		{
@@ -113,6 +113,21 @@ func mutants() []mutant {
 			"unsure counted as sure",
 			"ledger/recovery.go", "Kind: quorum.Unsure", "Kind: quorum.Sure",
 			named(guarantees, "TestLossOfTheOnlyCopyIsAGapAndReusesNoOffset"),
+		},
+		{
+			"a crashed bookie is taken at its word",
+			"ledger/recovery.go", "Kind: quorum.Crashed", "Kind: quorum.Sure",
+			named(guarantees, "TestRecoveryAfterAPowerCutWaitsForTheSoundHolder"),
+		},
+		{
+			"a start trusts its disk",
+			"bookie/membership.go", "audit.begin(run)", "",
+			named(guarantees, "TestDiskPutBackWithinARunIsRepaired"),
+		},
+		{
+			"a restore ends a ledger at its longest copy",
+			"broker/internal/partition/origins.go", "return next.PreviousLength, nil", "return math.MaxInt64, nil",
+			named(guarantees, "TestRestoreDoesNotReviveARefusedWriteAtAnOffsetThatWasSeen"),
 		},
 		{
 			"no offset limit after doubt",

@@ -55,12 +55,12 @@ func Decide(answers []Answer, quorum int) (Verdict, bool) {
 			verdict.Length = max(verdict.Length, a.Length)
 		}
 	}
-	sure := count[Sure] + count[Crashed]
-	if sure < len(answers)-quorum+1 {
+	sure, needed := count[Sure]+count[Crashed], len(answers)-quorum+1
+	if sure < needed {
 		verdict.Doubtful = true
 		return verdict, count[Silent]+count[Failed]+count[Overdue] == 0
 	}
 	hidden := min(count[Crashed], max(0, quorum-1-count[Unsure]-count[Failed]))
-	verdict.Doubtful = len(answers)-sure+hidden >= quorum
+	verdict.Doubtful = sure-hidden < needed
 	return verdict, !verdict.Doubtful || count[Silent] == 0
 }
