@@ -47,6 +47,8 @@ func (s *State) merge(c *metaapi.Change) {
 		s.putReceipt(c.Receipt)
 	case c.RemovedCursors != nil:
 		s.removeCursors(c.RemovedCursors.Group, c.RemovedCursors.Topic)
+	case c.QueueReceipts != nil:
+		s.addQueueReceipts(c.QueueReceipts)
 	case c.RemovedQueue != nil:
 		s.removeQueue(*c.RemovedQueue)
 	case c.RemovedGroup != nil:

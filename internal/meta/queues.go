@@ -24,6 +24,9 @@ func (s *State) Queues() []*metaapi.Queue {
 	return slices.SortedFunc(maps.Values(s.queues), func(a, b *metaapi.Queue) int { return strings.Compare(a.Name, b.Name) })
 }
 
+// QueueCount returns how many queues there are.
+func (s *State) QueueCount() int { return len(s.queues) }
+
 // QueueCursor returns a queue's cursor in a partition, or nil.
 func (s *State) QueueCursor(queue int64, partition int32) *metaapi.QueueCursor {
 	return s.queueCursors[queue][partition]
@@ -62,6 +65,7 @@ func (s *State) removeQueue(id int64) {
 	}
 	delete(s.queues, id)
 	delete(s.queueCursors, id)
+	delete(s.queueReceipts, id)
 }
 
 func (s *State) advanceQueue(change *metaapi.QueueCursor) {

@@ -40,43 +40,45 @@ func CursorKey(c *metaapi.Cursor) PartitionKey { return PartitionKey{c.Topic, c.
 // State is the metadata at one version. It is not safe for concurrent use. The
 // records that it returns are shared and never change, so they may be kept.
 type State struct {
-	version      int64
-	cluster      *metaapi.Cluster
-	nodes        map[string]*metaapi.Node
-	topics       map[int64]*metaapi.Topic
-	named        map[string]*metaapi.Topic
-	partitions   map[PartitionKey]*metaapi.Partition
-	ledgers      map[int64]*metaapi.Ledger
-	chains       map[PartitionKey][]int64
-	tombstones   map[string]map[int64]*metaapi.Tombstone
-	groups       map[int64]*metaapi.Group
-	groupIDs     map[string]int64
-	cursors      map[int64]map[PartitionKey]*metaapi.Cursor
-	tokens       map[string]*metaapi.Token
-	queues       map[int64]*metaapi.Queue
-	queueIDs     map[string]int64
-	queueCursors map[int64]map[int32]*metaapi.QueueCursor
-	receipts     []*metaapi.Receipt
+	version       int64
+	cluster       *metaapi.Cluster
+	nodes         map[string]*metaapi.Node
+	topics        map[int64]*metaapi.Topic
+	named         map[string]*metaapi.Topic
+	partitions    map[PartitionKey]*metaapi.Partition
+	ledgers       map[int64]*metaapi.Ledger
+	chains        map[PartitionKey][]int64
+	tombstones    map[string]map[int64]*metaapi.Tombstone
+	groups        map[int64]*metaapi.Group
+	groupIDs      map[string]int64
+	cursors       map[int64]map[PartitionKey]*metaapi.Cursor
+	tokens        map[string]*metaapi.Token
+	queues        map[int64]*metaapi.Queue
+	queueIDs      map[string]int64
+	queueCursors  map[int64]map[int32]*metaapi.QueueCursor
+	queueReceipts map[int64]*metaapi.QueueReceipts
+	receipts      []*metaapi.Receipt
 }
 
 // NewState returns the metadata of a cluster that has not begun.
 func NewState() *State {
 	return &State{
-		cluster:      &metaapi.Cluster{},
-		nodes:        make(map[string]*metaapi.Node),
-		topics:       make(map[int64]*metaapi.Topic),
-		named:        make(map[string]*metaapi.Topic),
-		partitions:   make(map[PartitionKey]*metaapi.Partition),
-		ledgers:      make(map[int64]*metaapi.Ledger),
-		chains:       make(map[PartitionKey][]int64),
-		tombstones:   make(map[string]map[int64]*metaapi.Tombstone),
-		groups:       make(map[int64]*metaapi.Group),
-		groupIDs:     make(map[string]int64),
-		cursors:      make(map[int64]map[PartitionKey]*metaapi.Cursor),
-		tokens:       make(map[string]*metaapi.Token),
-		queues:       make(map[int64]*metaapi.Queue),
-		queueIDs:     make(map[string]int64),
-		queueCursors: make(map[int64]map[int32]*metaapi.QueueCursor),
+		cluster:       &metaapi.Cluster{},
+		nodes:         make(map[string]*metaapi.Node),
+		topics:        make(map[int64]*metaapi.Topic),
+		named:         make(map[string]*metaapi.Topic),
+		partitions:    make(map[PartitionKey]*metaapi.Partition),
+		ledgers:       make(map[int64]*metaapi.Ledger),
+		chains:        make(map[PartitionKey][]int64),
+		tombstones:    make(map[string]map[int64]*metaapi.Tombstone),
+		groups:        make(map[int64]*metaapi.Group),
+		groupIDs:      make(map[string]int64),
+		cursors:       make(map[int64]map[PartitionKey]*metaapi.Cursor),
+		tokens:        make(map[string]*metaapi.Token),
+		queues:        make(map[int64]*metaapi.Queue),
+		queueIDs:      make(map[string]int64),
+		queueCursors:  make(map[int64]map[int32]*metaapi.QueueCursor),
+		queueReceipts: make(map[int64]*metaapi.QueueReceipts),
 	}
 }
 
@@ -212,6 +214,9 @@ func (s *State) Export() *metaapi.Update {
 		changes = append(changes, &metaapi.Change{Queue: q})
 		for _, c := range s.QueueCursors(q.ID) {
 			changes = append(changes, &metaapi.Change{QueueCursor: c})
+		}
+		if r := s.queueReceipts[q.ID]; r != nil {
+			changes = append(changes, &metaapi.Change{QueueReceipts: r})
 		}
 	}
 	for _, t := range s.Tokens() {

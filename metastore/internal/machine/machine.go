@@ -76,12 +76,15 @@ func (m *Machine) remember(update *metaapi.Update) {
 	}
 }
 
-// weight counts an update's changes, and more for those that have many spans.
+// weight counts an update's changes, and more for those that have many spans or receipts.
 func weight(update *metaapi.Update) int {
 	spans := 0
 	for _, c := range update.Changes {
 		if c.QueueCursor != nil {
 			spans += len(c.QueueCursor.Spans)
+		}
+		if c.QueueReceipts != nil {
+			spans += len(c.QueueReceipts.Packed) / meta.QueueReceiptBytes
 		}
 	}
 	return len(update.Changes) + spans/4

@@ -113,12 +113,30 @@ func (d *decision) advanceQueue(c *metaapi.AdvanceQueue) refusal {
 		return nil
 	}
 	q.Epoch, q.Sequence, q.Skipped = p.Epoch, c.Sequence, q.Skipped+c.Skipped
+	q.LettersChecked = max(q.LettersChecked, c.LettersChecked)
 	d.change(metaapi.Change{Queue: q})
 	for _, change := range c.Changes {
 		if change.Queue != q.ID || d.state.QueueCursor(q.ID, change.Partition) == nil || !ascending(change.Spans) {
 			return invalid("a change to partition %d of queue %q is malformed", change.Partition, q.Name)
 		}
 		d.change(metaapi.Change{QueueCursor: change})
+	}
+	return d.addQueueReceipts(q, c.Receipts)
+}
+
+// Queues share allQueueReceipts evenly, but each may keep fewestQueueReceipts.
+const (
+	allQueueReceipts    = 10 * meta.QueueReceiptsKept
+	fewestQueueReceipts = 1000
+)
+
+func (d *decision) addQueueReceipts(q *metaapi.Queue, packed []byte) refusal {
+	if len(packed)%meta.QueueReceiptBytes != 0 {
+		return invalid("the receipts of queue %q are malformed", q.Name)
+	}
+	if len(packed) > 0 {
+		keep := min(max(allQueueReceipts/d.state.QueueCount(), fewestQueueReceipts), meta.QueueReceiptsKept)
+		d.change(metaapi.Change{QueueReceipts: &metaapi.QueueReceipts{Queue: q.ID, Packed: packed, Keep: int32(keep)}})
 	}
 	return nil
 }
