@@ -18,6 +18,7 @@ import (
 	"crypto/tls"
 	"fmt"
 	"math"
+	"math/rand/v2"
 	"net"
 	"slices"
 	"sync"
@@ -129,8 +130,9 @@ func New(cfg Config) (*Client, error) {
 	if err := cfg.checkToken(); err != nil {
 		return nil, err
 	}
-	c := &Client{timeout: cmp.Or(cfg.Timeout, defaultTimeout), newPool: cfg.pools(), tasks: newTasks()}
-	c.pool = c.newPool()
+	pools, id := cfg.pools(), 1+rand.Int64N(math.MaxInt64)
+	c := &Client{timeout: cmp.Or(cfg.Timeout, defaultTimeout), pool: pools().OfClient(id, true), tasks: newTasks()}
+	c.newPool = func() *rpc.Pool { return pools().OfClient(id, false) }
 	c.brokers = &brokers{given: given, pool: c.pool, tasks: c.tasks, peers: make(map[string]*peer)}
 	return c, nil
 }

@@ -6,9 +6,12 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+
+	"github.com/quire-mq/quire/internal/limits"
 )
 
-// httpConnections is far more than probes, monitors and operators' browsers need.
+// httpConnections is far more than probes, monitors and operators' browsers need. They get an eighth of the
+// process's descriptors at most.
 const httpConnections = 256
 
 // A crowd bounds an HTTP server's connections. To turn the newest away would let idle
@@ -30,7 +33,7 @@ func (c *crowd) observe(conn net.Conn, state http.ConnState) {
 	if state == http.StateClosed {
 		return
 	}
-	if c.conns = append(c.conns, conn); len(c.conns) > httpConnections {
+	if c.conns = append(c.conns, conn); len(c.conns) > min(httpConnections, limits.Descriptors()/8) {
 		_ = c.conns[0].Close()
 		c.conns = slices.Delete(c.conns, 0, 1)
 	}

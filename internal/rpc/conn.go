@@ -101,7 +101,7 @@ func (c *Conn) Abort(reason error) {
 	c.fail(reason)
 }
 
-func (c *Conn) ping() { c.Go(pingMethod, empty{}, empty{}, func(error) {}) }
+func (c *Conn) ping(args thrift.TStruct) { c.Go(pingMethod, args, empty{}, func(error) {}) }
 
 func (c *Conn) broken() bool {
 	c.mu.Lock()
@@ -190,7 +190,7 @@ func (c *Conn) watch(ctx context.Context, silence time.Duration) {
 		}
 		switch quiet {
 		case 1:
-			c.ping()
+			c.ping(empty{})
 		case patience:
 			c.Abort(fmt.Errorf("%s has been silent for %v", c.addr, silence))
 		}
@@ -231,15 +231,26 @@ func (c *Conn) deliver(frame []byte) error {
 	c.mu.Lock()
 	c.owed--
 	c.mu.Unlock()
-	call, ok := c.take(seq)
-	if !ok {
-		return nil
+	if kind == thrift.EXCEPTION {
+		return c.deliverException(seq, readException(ctx, reply))
 	}
-	if kind != thrift.EXCEPTION {
+	if call, ok := c.take(seq); ok {
 		call.done(call.result.Read(ctx, reply))
-		return nil
 	}
-	call.done(fmt.Errorf("%s: %w", c.addr, readException(ctx, reply)))
+	return nil
+}
+
+func (c *Conn) deliverException(seq int32, exception error) error {
+	err := fmt.Errorf("%s: %w", c.addr, exception)
+	e, ok := errors.AsType[thrift.TApplicationException](exception)
+	if ok && e.TypeId() == tooManyConnections {
+		// The server runs no call of a connection that it has refused.
+		c.Abort(notSent{err})
+		return err
+	}
+	if call, ok := c.take(seq); ok {
+		call.done(err)
+	}
 	return nil
 }
 

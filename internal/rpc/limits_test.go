@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/binary"
+	"errors"
 	"log/slog"
 	"maps"
 	"net"
@@ -252,27 +253,71 @@ func TestLongListsAreBoundedAcrossConnections(t *testing.T) {
 	})
 }
 
-func TestTheIdlestConnectionMakesWay(t *testing.T) {
-	inVenue(t, ServerConfig{MaxConnections: 4}, func(v *venue) {
-		node := v.pool().AsPeer().Conn("")
-		synctest.Wait()
+func (v *venue) wantRefused(conn *Conn) {
+	v.t.Helper()
+	err := v.append(conn, 1)
+	if !errors.Is(err, ErrNotSent) || !strings.Contains(err.Error(), "too many connections") {
+		v.t.Fatalf("got %v, want a refusal", err)
+	}
+}
+
+func TestOnlyAConnectionThatIsLongUnusedMakesWay(t *testing.T) {
+	inVenue(t, ServerConfig{MaxConnections: 3}, func(v *venue) {
 		v.connect(parking(0))
 		older, newer := v.pool().Conn(""), v.pool().Conn("")
 		for _, conn := range []*Conn{newer, older} {
 			time.Sleep(time.Second)
 			v.must(v.append(conn, 1))
 		}
-		synctest.Wait()
+		v.wantRefused(v.pool().Conn(""))
+		v.wantAfter(unusedTime, map[string]int{"refused": 1})
 		v.connect(parking(0))
-		v.wantAfter(0, map[string]int{"crowded": 1})
+		v.wantAfter(0, map[string]int{"refused": 1, "crowded": 1})
 		if !newer.broken() || older.broken() {
 			v.t.Fatal("the wrong connection made way")
 		}
 		v.connect(parking(0))
-		if err := v.append(v.pool().Conn(""), 1); err == nil {
-			v.t.Error("a busy connection made way")
+		v.wantRefused(v.pool().Conn(""))
+		v.must(v.append(v.pool().AsPeer().Conn(""), 1))
+	})
+}
+
+func TestAClientsConnectionsAreServedOrRefusedTogether(t *testing.T) {
+	inVenue(t, ServerConfig{MaxConnections: 5}, func(v *venue) {
+		controls := []*Pool{v.pool().OfClient(1, true), v.pool().OfClient(2, true)}
+		for _, pool := range controls {
+			v.must(v.append(pool.Conn(""), 1))
 		}
-		v.must(v.append(node, 1))
+		time.Sleep(2 * unusedTime)
+		v.wantRefused(v.pool().OfClient(3, true).Conn(""))
+		var data *Pool
+		for _, id := range []int64{1, 1, 2} {
+			data = v.pool().OfClient(id, false)
+			v.must(v.append(data.Conn(""), 1))
+		}
+		// The place of a closed connection is kept while its client has another.
+		controls[1].Close()
+		synctest.Wait()
+		v.wantRefused(v.pool().Conn(""))
+		data.Close()
+		synctest.Wait()
+		v.must(v.append(v.pool().OfClient(3, true).Conn(""), 1))
+	})
+}
+
+func TestConnectionsWithoutCallsAreBoundedAndDisplaceNobody(t *testing.T) {
+	inVenue(t, ServerConfig{MaxConnections: 2}, func(v *venue) {
+		used := v.pool().Conn("")
+		v.must(v.append(used, 1))
+		for range 2 * SpareConnections {
+			v.connect()
+		}
+		if open := v.server.Connections(); open != 2+SpareConnections {
+			v.t.Errorf("%d connections are open", open)
+		}
+		v.must(v.append(used, 1))
+		time.Sleep(time.Millisecond)
+		v.must(v.append(v.pool().Conn(""), 1))
 	})
 }
 

@@ -27,6 +27,7 @@ type dismissal string
 
 const (
 	crowded    dismissal = "crowded"
+	refused    dismissal = "refused"
 	unadmitted dismissal = "unauthenticated"
 	idle       dismissal = "idle"
 	stalled    dismissal = "stalled"
@@ -35,7 +36,9 @@ const (
 
 // Dismissals lists the reasons that ServerConfig.Dismissed may be told.
 func Dismissals() []string {
-	return []string{string(crowded), string(unadmitted), string(idle), string(stalled), string(oversized)}
+	return []string{
+		string(crowded), string(refused), string(unadmitted), string(idle), string(stalled), string(oversized),
+	}
 }
 
 func (d dismissal) Error() string { return "the connection is " + string(d) }
@@ -65,6 +68,8 @@ func (s *session) patrol(ctx context.Context) {
 	var queued atomic.Bool
 	var age, quiet time.Duration
 	var filled int64
+	// A refused client is given one whole period in which to read why.
+	var wasRefused bool
 	for active := int64(0); backoff.Sleep(ctx, backoff.UntilBeat(patrolTime)); age += patrolTime {
 		if s.pinged.Load() && s.busy.Load() && !queued.Swap(true) {
 			frame, _ := pong(unasked).frame()
@@ -81,6 +86,8 @@ func (s *session) patrol(ctx context.Context) {
 		budgets := s.server.budgets
 		arriving, leaving := s.arrival.look(), s.departure.look()
 		switch {
+		case wasRefused:
+			s.dismiss(refused)
 		case s.peer.Load():
 		case s.stranger() && age >= strangerTime:
 			s.dismiss(unadmitted)
@@ -91,5 +98,6 @@ func (s *session) patrol(ctx context.Context) {
 			leaving >= pressedTime && (budgets.bytes.pressed() || budgets.calls.pressed() || budgets.replies.pressed()):
 			s.dismiss(stalled)
 		}
+		wasRefused = s.refused.Load()
 	}
 }

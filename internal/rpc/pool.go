@@ -23,6 +23,7 @@ type Pool struct {
 	wg      sync.WaitGroup
 	greet   func(*Conn)
 	node    bool
+	client  introduction
 
 	mu     sync.Mutex
 	conns  map[string]*Conn
@@ -52,6 +53,13 @@ func (p *Pool) AsPeer() *Pool {
 	return p
 }
 
+// OfClient has each connection say that it belongs to a client, whose id is random and not 0. A full server serves
+// or refuses a client's connections together. One of its pools is for control calls. Call it before Conn.
+func (p *Pool) OfClient(id int64, control bool) *Pool {
+	p.client = introduction{id, control}
+	return p
+}
+
 // Conn returns the connection to addr, replacing it if it has failed. It never
 // waits: calls queue while the connection is being made, and fail if it cannot be.
 func (p *Pool) Conn(addr string) *Conn {
@@ -68,7 +76,7 @@ func (p *Pool) Conn(addr string) *Conn {
 	}
 	p.conns[addr] = c
 	// It tells the server that this client understands signs of life.
-	c.ping()
+	c.ping(&p.client)
 	if p.greet != nil {
 		p.greet(c)
 	}

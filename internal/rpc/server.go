@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
+	"math"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -35,7 +37,7 @@ type ServerConfig struct {
 	Divert func(net.Conn)
 	// Gate, if set, makes the port speak only TLS.
 	Gate Gate
-	// MaxConnections is DefaultConnections if it is 0.
+	// MaxConnections is DefaultConnections if it is 0. It is lowered to what half of the process's descriptors allow.
 	MaxConnections int
 	// Dismissed, if set, is told in a word why the server has closed a connection.
 	Dismissed func(reason string)
@@ -53,8 +55,11 @@ type Server struct {
 	// strangers borrow apart, or anybody could keep clients waiting.
 	strangers budgets
 	guests    guests
-	stop      context.CancelFunc
-	wg        sync.WaitGroup
+	// refusals and acceptFailures pace the warnings of each.
+	refusals, acceptFailures pacer
+
+	stop context.CancelFunc
+	wg   sync.WaitGroup
 }
 
 // Generated handlers each poll their transport, unless this global says not to.
@@ -66,7 +71,10 @@ func Serve(listener net.Listener, cfg ServerConfig) *Server {
 	disablePolling()
 	ctx, stop := context.WithCancel(context.Background())
 	s := &Server{cfg: cfg, listener: listener, stop: stop, budgets: newBudgets(), strangers: newStrangers()}
-	s.guests.most, s.guests.all = cmp.Or(cfg.MaxConnections, DefaultConnections), make(map[*guest]struct{})
+	s.guests = guests{
+		most: min(cmp.Or(cfg.MaxConnections, DefaultConnections), math.MaxInt32/2),
+		all:  make(map[*guest]struct{}), shares: make(map[int64]share),
+	}
 	s.wg.Go(func() { s.accept(ctx) })
 	return s
 }
@@ -90,7 +98,9 @@ func (s *Server) accept(ctx context.Context) {
 			return
 		}
 		// Most likely out of file descriptors, which passes.
-		s.cfg.Logger.Warn("cannot accept a connection", "error", err)
+		if times, due := s.acceptFailures.note(); due {
+			s.cfg.Logger.Warn("cannot accept a connection", "error", err, "times", times)
+		}
 		select {
 		case <-time.After(100 * time.Millisecond):
 		case <-ctx.Done():
@@ -107,7 +117,8 @@ func (s *Server) welcome(ctx context.Context, raw net.Conn) {
 		g.Admit()
 	}
 	if !s.guests.enter(g) {
-		dismiss(crowded)
+		s.refuse(raw.RemoteAddr())
+		dismiss(nil)
 	}
 	s.wg.Go(func() {
 		defer s.guests.leave(g)
@@ -115,10 +126,56 @@ func (s *Server) welcome(ctx context.Context, raw net.Conn) {
 		if diverted := s.serve(ctx, g, raw); !diverted {
 			_ = raw.Close()
 		}
-		if reason, ok := errors.AsType[dismissal](context.Cause(ctx)); ok && s.cfg.Dismissed != nil {
-			s.cfg.Dismissed(string(reason))
+		// A refusal is counted when it is made, since the client usually hangs up first.
+		reason, ok := errors.AsType[dismissal](context.Cause(ctx))
+		if ok && !g.refused.Load() {
+			s.countDismissal(reason)
 		}
 	})
+}
+
+func (s *Server) countDismissal(reason dismissal) {
+	if s.cfg.Dismissed != nil {
+		s.cfg.Dismissed(string(reason))
+	}
+}
+
+// refuse logs and counts a connection that there is no place for, and returns the reason.
+func (s *Server) refuse(from net.Addr) string {
+	places, _ := s.guests.limits()
+	bound := "--max-connections"
+	if places < s.guests.most {
+		bound = "its limit on open files"
+	}
+	reason := fmt.Sprintf("too many connections: the server is serving the %d that %s allows", places, bound)
+	if times, due := s.refusals.note(); due {
+		s.cfg.Logger.Warn("refusing connections", "reason", reason, "latest", from, "times", times)
+	}
+	s.countDismissal(refused)
+	return reason
+}
+
+// warningInterval is the least time between two warnings of one kind.
+const warningInterval = 10 * time.Second
+
+// A pacer keeps an event that comes in floods from filling the log.
+type pacer struct {
+	mu     sync.Mutex
+	logged time.Time
+	times  int
+}
+
+// note reports whether an event is to be logged, and how often it has come since the last time that it was.
+func (p *pacer) note() (times int, due bool) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.times++
+	if time.Since(p.logged) < warningInterval {
+		return 0, false
+	}
+	times = p.times
+	p.logged, p.times = time.Now(), 0
+	return times, true
 }
 
 func (s *Server) serve(ctx context.Context, g *guest, raw net.Conn) (diverted bool) {
@@ -149,7 +206,7 @@ func (s *Server) open(ctx context.Context, g *guest, conn net.Conn) (_ net.Conn,
 	}
 	if g.Node {
 		g.Admit()
-		g.peer.Store(true)
+		s.guests.admitNode(g)
 	}
 	first, err = firstByte(ctx, conn)
 	return conn, first, err

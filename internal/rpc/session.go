@@ -160,11 +160,17 @@ func (s *session) handle(ctx context.Context, t *turn, r *request) (reply *encod
 	case err != nil:
 		return exception("", unasked, thrift.PROTOCOL_ERROR, "not a message in Thrift's binary protocol: "+err.Error())
 	case method == peerMethod && s.server.cfg.Gate == nil:
-		s.peer.Store(true)
+		s.server.guests.admitNode(s.guest)
 		return pong(seq)
 	case method == pingMethod || method == peerMethod:
-		s.pinged.Store(true)
+		if !s.pinged.Swap(true) && !s.served.Load() {
+			_ = s.client.Read(ctx, args) // What cannot be read leaves the connection standing alone.
+		}
 		return pong(seq)
+	case s.refused.Load():
+		return exception(method, seq, tooManyConnections, "too many connections")
+	case !s.stranger() && !s.server.guests.serve(s.guest):
+		return exception(method, seq, tooManyConnections, s.server.refuse(s.conn.RemoteAddr()))
 	}
 	handler, ok := s.server.cfg.Processor.ProcessorMap()[method]
 	if !ok {
