@@ -29,7 +29,7 @@ LINT_VERSION := 2.15.0
 TAGS := python,module,compose,containers,mutants,overload,promtool,upgrade
 
 .PHONY: build run demo image up scale-bookies scale-brokers down destroy chaos mutants \
-	test test-race test-python test-module test-upgrade test-compose test-containers test-kubernetes test-overload test-monitoring test-console bench bench-failover bench-rebalance bench-durability \
+	test test-race test-python test-languages test-module test-upgrade test-compose test-containers test-kubernetes test-overload test-monitoring test-console bench bench-failover bench-rebalance bench-durability \
 	fuzz vet lint check-tidy generate check-generated clean help need-thrift need-docker
 
 build: ## Build bin/quire, a static binary
@@ -81,6 +81,9 @@ test-python: need-thrift ## Test the Python example (needs Thrift's compiler and
 		echo "$(PYTHON) lacks Thrift's library: pip install thrift, or apt-get install python3-thrift and set PYTHON=/usr/bin/python3" >&2; \
 		exit 1; }
 	PYTHON='$(PYTHON)' $(GO) test -count=1 -tags python -run '^TestPython' ./integration/e2e
+
+test-languages: need-thrift ## Test Thrift clients in Java, C++, Ruby and PHP (needs those, and Debian's Thrift libraries for them)
+	$(GO) test -count=1 -tags python -run '^TestThrift' ./integration/e2e
 
 test-module: ## Test that another module can use client and quiretest (needs git)
 	@command -v git >/dev/null || { echo 'this target needs git' >&2; exit 1; }

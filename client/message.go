@@ -30,6 +30,7 @@ type Message struct {
 // A Header is a named value attached to a message. A nil value is kept distinct
 // from an empty one.
 type Header struct {
+	// Key must be UTF-8, or a send fails with ErrInvalid.
 	Key   string
 	Value []byte
 }
