@@ -125,6 +125,22 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "Group {{ $labels.group }} is {{ $value | humanizeDuration }} behind in topic {{ $labels.topic }}."}
 
+      - alert: QuireGroupNearRetention
+        expr: max by (job, group, topic) (quire_broker_group_retention_used_ratio) >= 0.75
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Messages in topic {{ $labels.topic }} will soon expire before group {{ $labels.group }} has read them."}
+
+      # The count stays until a seek, so only a rise is news. It dips while a partition moves, so it is
+      # compared with the most that it had been. That of "(other)" changes with the groups that it stands for.
+      - alert: QuireGroupSkipping
+        expr: |
+          sum by (job, group, topic) (quire_broker_group_skipped_messages{group!="(other)"}) > 0
+            unless sum by (job, group, topic) (quire_broker_group_skipped_messages)
+              <= max_over_time(sum by (job, group, topic) (quire_broker_group_skipped_messages)[10m:1m] offset 1h)
+        labels: {severity: critical}
+        annotations: {summary: "Group {{ $labels.group }} has missed messages in topic {{ $labels.topic }}."}
+
   # A queue's series move from broker to broker with its coordinator.
   - name: quire-queues
     rules:

@@ -313,6 +313,34 @@ tests:
           - exp_labels: {severity: warning, job: quire, group: billing, topic: orders}
             exp_annotations: {summary: "Group billing is 12m 0s behind in topic orders."}
 
+  - name: a group whose backlog stays near the retention
+    interval: 1m
+    input_series:
+      - series: 'quire_broker_group_retention_used_ratio{job="quire", instance="a", group="billing", topic="orders"}'
+        values: 0.5 0.8 0.5 0.8x10
+    alert_rule_test:
+      - {alertname: QuireGroupNearRetention, eval_time: 6m, exp_alerts: []}
+      - alertname: QuireGroupNearRetention
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: quire, group: billing, topic: orders}
+            exp_annotations: {summary: "Messages in topic orders will soon expire before group billing has read them."}
+
+  - name: a group that has just missed messages, not one that did so long ago
+    interval: 1m
+    input_series:
+      - series: 'quire_broker_group_skipped_messages{job="quire", instance="a", group="billing", topic="orders"}'
+        values: 0x5 40x84 10 40x20
+    alert_rule_test:
+      - {alertname: QuireGroupSkipping, eval_time: 4m, exp_alerts: []}
+      - alertname: QuireGroupSkipping
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: quire, group: billing, topic: orders}
+            exp_annotations: {summary: "Group billing has missed messages in topic orders."}
+      - {alertname: QuireGroupSkipping, eval_time: 80m, exp_alerts: []}
+      - {alertname: QuireGroupSkipping, eval_time: 100m, exp_alerts: []}
+
   - name: a queue that stays troubled, not one that is so for a failover
     interval: 1m
     input_series:

@@ -91,7 +91,7 @@ func TestAGroupCountsOnlyTheLostMessagesThatItHadNotRead(t *testing.T) {
 	second.Kill()
 	first.Start().AwaitReady()
 	f.store(b, batch(0, 0, "after"))
-	f.Until("the second bookie is down", func() bool { return !second.Record().Live })
+	f.Until("a ledger is unreadable", func() bool { return strings.Contains(strings.Join(f.Health().Problems, ""), "unreadable") })
 	f.succeed(f.Client().Forget(t.Context(), f.deadNode(second.Addr())))
 	f.wantGaps("lost 1-4")
 
