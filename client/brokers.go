@@ -134,7 +134,7 @@ func (b *brokers) report(addr string, err error) {
 func (p *peer) note(err error) {
 	now := time.Now()
 	p.mismatch = tlsMismatch(err)
-	if err == nil || refusal(err) != nil {
+	if err == nil || refusal(err) != nil || unknownMethod(err) {
 		p.up, p.downSince, p.nextProbe = true, time.Time{}, now.Add(tick)
 		return
 	}

@@ -54,11 +54,16 @@ func (c *Client) changeAs(ctx context.Context, call *brokerapi.Call, try changeF
 // yet to be upgraded lacks the method, and then the cluster's format has no indexes.
 func changeIndex(ctx context.Context, b *brokerapi.BrokerClient) (int64, error) {
 	index, err := b.ChangeIndex(ctx)
-	e, failed := errors.AsType[thrift.TApplicationException](err)
-	if failed && e.TypeId() == thrift.UNKNOWN_METHOD {
+	if unknownMethod(err) {
 		return 0, nil
 	}
 	return index, err
+}
+
+// unknownMethod reports whether a broker has answered that it lacks the method called.
+func unknownMethod(err error) bool {
+	e, ok := errors.AsType[thrift.TApplicationException](err)
+	return ok && e.TypeId() == thrift.UNKNOWN_METHOD
 }
 
 // newID returns a random number above 0.

@@ -1,6 +1,9 @@
 package access_test
 
 import (
+	"context"
+	"net"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -96,19 +99,51 @@ func TestKnownTokensWorkWithoutTheMetastore(t *testing.T) {
 	must(member.Heartbeat(ctx, &brokerapi.Heartbeat{Group: "crew", Member: "ada", Token: 1, Version: 1}))(t)
 }
 
+// A watchedConn shows what is written to it before it sends that.
+type watchedConn struct {
+	net.Conn
+	watch func([]byte)
+}
+
+func (c watchedConn) Write(p []byte) (int, error) {
+	c.watch(p)
+	return c.Conn.Write(p)
+}
+
 func TestACreateWhoseAnswerIsLostStillGivesItsSecret(t *testing.T) {
 	f := start(t)
-	c := f.connect(client.Config{Brokers: on(f.owner.Addr()), TLS: f.trusting(f.Secrets.Dir), Token: f.Secrets.Token})
+	// The request is encrypted, so only its size tells it from those that come before.
+	topic := strings.Repeat("t", 240)
+	var armed atomic.Bool
+	cutAnswers := func(request []byte) {
+		if len(request) > len(topic) && armed.Swap(false) {
+			f.Net.Cut(f.owner.Host, f.Clients)
+		}
+	}
+	c := must(client.New(client.Config{
+		Brokers: on(f.owner.Addr()), TLS: f.trusting(f.Secrets.Dir), Token: f.Secrets.Token,
+		Dial: func(ctx context.Context, network, addr string) (net.Conn, error) {
+			conn, err := f.Clients.Boot().Dial(ctx, network, addr)
+			if err != nil {
+				return nil, err
+			}
+			return watchedConn{conn, cutAnswers}, nil
+		},
+	}))(t)
+	t.Cleanup(c.Close)
 	must(c.ListTokens(t.Context()))(t)
-	f.Net.Cut(f.owner.Host, f.Clients)
+	armed.Store(true)
 	var secret string
 	created := make(chan error, 1)
 	go func() {
 		var err error
-		secret, err = c.CreateToken(t.Context(), "app", rights{Consume: on("")})
+		secret, err = c.CreateToken(t.Context(), "app", rights{Consume: on("", topic)})
 		created <- err
 	}()
 	f.Until("the token is made", func() bool { return f.State().TokenNamed("app") != nil })
+	if armed.Load() {
+		t.Fatal("the answer was not held back")
+	}
 	f.Net.Reset(f.owner.Host, f.Clients)
 	f.Net.Heal()
 	f.check(<-created)

@@ -237,6 +237,31 @@ func TestALateCallUndoesNoLaterOne(t *testing.T) {
 	}
 }
 
+func TestACallThatWasRefusedIsNotAppliedLater(t *testing.T) {
+	f := start(t, config{Bookies: 4}, client.TopicSettings{})
+	ctx, i := t.Context(), f.newInterceptor()
+	held := make(chan func(), 1)
+	hold := func(deliver func()) { held <- deliver }
+
+	i.trap.Store(&requestTrap{"createQueue", hold})
+	wantIs(t, errorOf(i.CreateQueue(ctx, "q", client.QueueSettings{Topic: "t"})), client.ErrTopicNotFound)
+	f.CreateTopic("t", client.TopicSettings{})
+	(<-held)()
+	if f.State().QueueNamed("q") != nil {
+		t.Error("the queue was made after its caller had been told that it could not be")
+	}
+
+	id := f.Bookies[3].Record().ID
+	i.trap.Store(&requestTrap{"forgetNode", hold})
+	wantErrorText(t, i.Forget(ctx, client.DeadNode{ID: id}), "is live")
+	f.Bookies[3].Kill()
+	f.Until("the bookie is dead", func() bool { return !f.State().Node(id).Live })
+	(<-held)()
+	if f.State().Node(id) == nil {
+		t.Error("the bookie was forgotten after its operator had been told that it could not be")
+	}
+}
+
 func TestARetryGetsTheFirstResult(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{})
 	f.store(f.owner(), batch(0, 0, "a", "b", "c"))

@@ -166,6 +166,16 @@ func mutants() []mutant {
 			trials("reset", "1-2", "a cursor went back"),
 		},
 		{
+			"a late call undoes a later one",
+			"metastore/internal/machine/calls.go", "len(d.changes) > 0 && d.state.ChangedSince", "false && d.state.ChangedSince",
+			named(guarantees, "TestALateCallUndoesNoLaterOne"),
+		},
+		{
+			"a retry is applied again",
+			"internal/meta/calls.go", "r.ID == call.ID && r.Subject == call.Subject", "false && r.ID == call.ID",
+			named(guarantees, "TestARetryGetsTheFirstResult"),
+		},
+		{
 			"no grant check on commit",
 			"metastore/internal/machine/cursors.go", "case c.Grant != old.Grant:", "case false:",
 			named(guarantees, "TestGroupOutlivesKilledAndFrozenMembersAndCoordinators"),

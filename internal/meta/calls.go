@@ -36,6 +36,12 @@ func Enclose(call *metaapi.Call, command *metaapi.Command) *metaapi.Command {
 	return &metaapi.Command{Call: &enclosing}
 }
 
+// Withdraw returns a command that overtakes every try of a call. It is for a call that is refused
+// before it reaches the state machine, since an earlier try may still be on its way.
+func Withdraw(call *metaapi.Call) *metaapi.Command {
+	return &metaapi.Command{Call: &metaapi.Call{ID: ^call.ID, Index: call.Index, Subject: call.Subject}}
+}
+
 // ChangeIndex returns the index for a call that begins now, or 0 while the format has no calls.
 func (s *State) ChangeIndex() int64 {
 	if s.Format() < 2 {

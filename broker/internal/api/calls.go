@@ -87,6 +87,8 @@ func (l *locator) change(
 		command, err = prepare()
 		if command = meta.Enclose(call, command); err == nil && command != nil {
 			value, err = l.command(ctx, command)
+		} else if err != nil {
+			err = l.refuse(ctx, call, err)
 		}
 		// Even after an error: another try may be the very reason why this one could not be prepared.
 		receipt, floor = l.recall(call)
@@ -102,6 +104,18 @@ func (l *locator) change(
 		err = metastoreFault(meta.ForgottenCall())
 	}
 	return nil, forCaller(ctx, err)
+}
+
+// refuse makes the broker's own refusal of a call hold for its other tries, where time might cure it.
+// A missing group, queue or token needs none of that: the call that makes one overtakes those tries.
+func (h *Handler) refuse(ctx context.Context, call *metaapi.Call, refusal *fault.Error) *fault.Error {
+	code := refusal.Code
+	curable := code == fault.Invalid || code == fault.TopicNotFound || code == fault.OffsetOutOfRange
+	if call == nil || givenCall(ctx).ID == 0 || !curable {
+		return refusal
+	}
+	_, err := h.command(ctx, meta.Withdraw(call))
+	return cmp.Or(err, refusal)
 }
 
 // recall returns a call's receipt, or nil, and the floor of the receipts.

@@ -1,6 +1,9 @@
 package control
 
 import (
+	"cmp"
+	"context"
+
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 )
@@ -13,6 +16,14 @@ func admitted(s *meta.State, call *metaapi.Call) *metaapi.Call {
 		return nil
 	}
 	return call
+}
+
+// refuse makes the controller's refusal of a call, which may be nil, hold for its other tries.
+func (c *Controller) refuse(ctx context.Context, call *metaapi.Call, refusal error) error {
+	if call == nil {
+		return refusal
+	}
+	return cmp.Or(c.command(ctx, meta.Withdraw(call)), refusal)
 }
 
 // firstOutcome returns the node that an earlier try of a call was about, or why it was refused.

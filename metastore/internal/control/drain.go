@@ -43,7 +43,7 @@ func (c *Controller) Drain(
 		}
 	})
 	if err != nil {
-		return nil, err
+		return nil, c.refuse(ctx, call, err)
 	}
 	changes := receipt == nil && n.Draining == cancel
 	// A call that changes nothing must still leave a receipt, to overtake earlier ones.

@@ -38,8 +38,11 @@ func (c *Controller) Forget(
 			f.Losses, repeat = losses(s, f.Node.ID), machine.Forgotten(s, f.Node.ID)
 		}
 	})
-	if err != nil || !confirm {
+	if !confirm {
 		return &f, err
+	}
+	if err != nil {
+		return nil, c.refuse(ctx, call, err)
 	}
 	if !repeat {
 		forget := &metaapi.Command{Forget: &metaapi.Forget{Node: f.Node.ID}}
