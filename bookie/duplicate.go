@@ -21,7 +21,8 @@ const (
 	duplicateProbeTime = time.Second
 	// duplicateFile marks a directory that has been refused, and holds the other process's address.
 	duplicateFile   = "duplicate"
-	duplicateAdvice = "empty it to join as a new bookie, or to keep it, stop the other and remove its file " + duplicateFile
+	duplicateAdvice = "empty it to join as a new bookie, or to keep this copy, " +
+		"stop the other process and remove the file " + duplicateFile
 )
 
 // awaitSoleUse returns the bookie's standing once no other process is running under its id,
@@ -51,7 +52,8 @@ func (s *Server) awaitSoleUse(ctx context.Context) (*metaapi.Standing, error) {
 			return standing, nil
 		}
 		// If that process has ended, the controller will soon say so.
-		reason := fmt.Errorf("the metastore still has bookie %s as live at %s, which does not answer", s.id, last.Address)
+		reason := fmt.Errorf("the metastore still has bookie %s as live at %s, which does not answer",
+			s.id, last.Address)
 		if s.duplicate.Swap(&reason) == nil {
 			s.cfg.Logger.Warn("waiting for the last run to end", "reason", reason, "error", err)
 		}

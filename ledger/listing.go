@@ -13,7 +13,8 @@ import (
 // and calls visit with it, from several goroutines. It passes over those that the bookie cannot supply.
 // Once it has succeeded, no ledger of those eras can be begun there.
 func (c *Client) FirstEntries(
-	ctx context.Context, bookie string, era int64, wanted func(ledger int64) bool, visit func(ledger int64, entry []byte),
+	ctx context.Context, bookie string, era int64,
+	wanted func(ledger int64) bool, visit func(ledger int64, entry []byte),
 ) error {
 	reads, ctx := errgroup.WithContext(ctx)
 	reads.SetLimit(concurrentReads / 2)

@@ -145,7 +145,9 @@ func (c *Client) diskFailed(bookie string) (failed bool) {
 	c.mirror.View(func(s *meta.State) {
 		if n := s.Node(bookie); n != nil && !n.Live {
 			// An older bookie at the address may only have been given it, as after a restart of both.
-			replaces := func(other *metaapi.Node) bool { return other.Live && other.Address == n.Address && other.Run == 1 }
+			replaces := func(other *metaapi.Node) bool {
+				return other.Live && other.Address == n.Address && other.Run == 1
+			}
 			failed = n.Offline != "" || slices.ContainsFunc(s.Nodes(metaapi.Role_BOOKIE), replaces)
 		}
 	})

@@ -74,8 +74,9 @@ func (r *replication) suppliers(ctx context.Context) map[string]quorum.Kind {
 			continue
 		}
 		_, err := call(r.client, holder, func(api *bookieapi.BookieClient) ([][]byte, error) {
-			entry := *r.unsupplied
-			return api.Read(ctx, &bookieapi.ReadRequest{Bookie: holder, Ledger: r.ledger.ID, First: entry, Limit: entry + 1})
+			return api.Read(ctx, &bookieapi.ReadRequest{
+				Bookie: holder, Ledger: r.ledger.ID, First: *r.unsupplied, Limit: *r.unsupplied + 1,
+			})
 		})
 		if refusal, ok := errors.AsType[*bookieapi.BookieError](err); ok && refusal.DiskFailed {
 			kinds[holder] = quorum.Failed

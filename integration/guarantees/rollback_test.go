@@ -131,7 +131,10 @@ func TestRecoveryNeverGoesOnWithoutAHolderThatItKnowsItNeeds(t *testing.T) {
 			clock := b.AddBroker()
 			id := clock.Record().ID
 			b.Freeze(clock)
-			b.Until("a verdict has had time to fall", func() bool { n := b.State().Node(id); return n == nil || !n.Live })
+			b.Until("a verdict has had time to fall", func() bool {
+				n := b.State().Node(id)
+				return n == nil || !n.Live
+			})
 			b.awaitWaitFor(b.broker, b.sound)
 			clock.Kill()
 
@@ -281,7 +284,7 @@ func TestCopyOfALiveBookiesDirectoryIsRefused(t *testing.T) {
 
 			// A supervisor that keeps starting the copy must not have it join while the bookie restarts.
 			live.Stop()
-			f.wantRefused(second.Start(), "remove its file duplicate")
+			f.wantRefused(second.Start(), "remove the file duplicate")
 			f.succeed(second.Disk.Mount().Remove(second.Dir + "/duplicate"))
 			second.Start().AwaitReady()
 		})

@@ -15,7 +15,8 @@ func TestOneWrongBitIsToldFromATornWrite(t *testing.T) {
 	blind := func(harm func(group []byte)) bool {
 		file := append(make([]byte, firstGroup), group...)
 		harm(file[firstGroup:])
-		outcome, err := newScanner(bytes.NewReader(file), int64(len(file)), l).replay(firstGroup, false, func(record, slot) {})
+		scan := newScanner(bytes.NewReader(file), int64(len(file)), l)
+		outcome, err := scan.replay(firstGroup, false, func(record, slot) {})
 		if err != nil || outcome.end != firstGroup {
 			t.Fatalf("the segment ends at %d, with error %v", outcome.end, err)
 		}
@@ -52,7 +53,8 @@ func TestOnlyARecordedRunThatWasClosedHasEndedCleanly(t *testing.T) {
 		r.stop()
 		r.start()
 		if r.CrashedSince(run) != c.crashed || r.CrashedSince(run+1) {
-			t.Errorf("a run that was %s counts as crashed: %t, and the next: %t", c.name, r.CrashedSince(run), r.CrashedSince(run+1))
+			t.Errorf("a run that was %s counts as crashed: %t, and the next: %t",
+				c.name, r.CrashedSince(run), r.CrashedSince(run+1))
 		}
 	}
 }

@@ -147,12 +147,14 @@ func (e Entry) Stamp(h Header) {
 
 // Open checks the entry and returns its header.
 func (e Entry) Open() (Header, error) {
-	if len(e) < headerSize || len(e) < e.payloadStart() || binary.BigEndian.Uint32(e) != crc32.Checksum(e[4:], castagnoli) {
+	if len(e) < headerSize || len(e) < e.payloadStart() ||
+		binary.BigEndian.Uint32(e) != crc32.Checksum(e[4:], castagnoli) {
 		return Header{}, errDamaged
 	}
 	kind := Kind(e[5])
 	if e[4] != plainVersion && e[4] != originVersion || kind != Batch && kind != Snapshot {
-		return Header{}, fmt.Errorf("entry of format %d and kind %d was written by a newer release of Quire; this one reads up to %d",
+		return Header{}, fmt.Errorf(
+			"entry of format %d and kind %d was written by a newer release of Quire; this one reads up to %d",
 			e[4], kind, originVersion)
 	}
 	return Header{

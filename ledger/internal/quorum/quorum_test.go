@@ -65,7 +65,7 @@ func TestRecoveryDecides(t *testing.T) {
 		"nothing short of all when one would do":  {[]Answer{sure(1), sure(1), silent}, 1, nil},
 
 		"nothing on a crashed member's word alone":  {[]Answer{crashed(3), silent, sure(3)}, 2, nil},
-		"once all have answered after a power cut":  {[]Answer{crashed(3), crashed(4), crashed(3)}, 2, &Verdict{Length: 4}},
+		"once all have answered after a power cut":  {[]Answer{crashed(3), crashed(4), sure(3)}, 2, &Verdict{4, false}},
 		"without the disk that is the bad one":      {[]Answer{crashed(3), failed, crashed(4)}, 2, &Verdict{Length: 4}},
 		"in doubt without one that is overdue":      {[]Answer{crashed(3), overdue, crashed(3)}, 2, &Verdict{3, true}},
 		"in doubt without one that is forgotten":    {[]Answer{crashed(3), forgotten, sure(3)}, 2, &Verdict{3, true}},
