@@ -26,7 +26,7 @@ func numberOf(name, suffix string) (int64, bool) {
 
 // withFile calls use with an open file.
 func (o *Options) withFile(path string, use func(disk.File) error) error {
-	file, err := o.FS.Open(path)
+	file, err := o.readFS.Open(path)
 	if err != nil {
 		return err
 	}
@@ -44,15 +44,16 @@ func (o *Options) openOrCreate(path string) (disk.File, error) {
 }
 
 // sizeOf counts a missing file as empty.
-func (o *Options) sizeOf(path string) (size int64, err error) {
-	err = o.withFile(path, func(file disk.File) error {
-		size, err = file.Size()
-		return err
-	})
+func (o *Options) sizeOf(path string) (int64, error) {
+	file, err := o.FS.Open(path)
 	if isMissing(err) {
 		return 0, nil
 	}
-	return size, err
+	if err != nil {
+		return 0, err
+	}
+	defer func() { _ = file.Close() }()
+	return file.Size()
 }
 
 // remove is content with a file that is missing.

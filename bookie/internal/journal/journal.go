@@ -14,7 +14,8 @@
 //   - A run never writes to an earlier run's segment. The manifest records where
 //     a torn tail was cut, so what survives beyond the cut is never read again.
 //   - After a failed write or sync, nothing more is written. A group is given its
-//     space before it is written, so a full disk fails none.
+//     space before it is written, so a full disk fails none. A shortage of
+//     descriptors or memory is waited out.
 //
 // Four goroutines do the work. The writer commits groups. The preparer has the
 // next segment ready for it, and holds space back. The sealer saves the index of
@@ -59,6 +60,9 @@ type Options struct {
 	Logger  *slog.Logger
 	// Synced is told how many bytes each sync covered, and how long it took.
 	Synced func(bytes int64, took time.Duration)
+
+	// readFS is FS as it was given. Readers fail at once for want of a descriptor, since they may be holding others.
+	readFS disk.FS
 }
 
 // A Journal is safe for concurrent use.
@@ -83,7 +87,8 @@ type Journal struct {
 	// savedSize is the size of those two.
 	savedSize atomic.Int64
 
-	reads readHealth
+	waiting *waitingFS
+	reads   readHealth
 	// unsynced counts the bytes that have been written since the last sync.
 	unsynced atomic.Int64
 	// busySince is when the writer began on the disk, while it has not finished.
@@ -128,12 +133,14 @@ func Open(opts Options) (*Journal, error) {
 		checkpoint: savedFile{name: checkpointFile},
 		suspects:   suspects{queued: make(map[int64]bool)},
 	}
-	j.reserve.Options = &j.Options
+	j.reserve.Options, j.readFS = &j.Options, opts.FS
 	if err := j.recover(); err != nil {
 		return nil, err
 	}
 	life, stop := context.WithCancel(context.Background())
 	j.closing, j.stop = life.Done(), stop
+	j.waiting = &waitingFS{FS: opts.FS, ctx: life, logger: opts.Logger}
+	j.FS = j.waiting
 	j.workers.Go((&writer{Journal: j}).run)
 	j.workers.Go((&preparer{Journal: j}).run)
 	j.workers.Go(j.seal)

@@ -11,6 +11,7 @@ package journal
 // fit, and a limit that has been lowered must not block the work that frees space.
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"time"
@@ -55,11 +56,11 @@ type space struct {
 	shortage error
 }
 
-// Shortage returns nil, or says that appends and repairs wait for space to be freed.
+// Shortage returns nil, or says that appends and repairs wait for space, descriptors or memory.
 func (j *Journal) Shortage() error {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	return j.space.shortage
+	return cmp.Or(j.space.shortage, j.waiting.shortage())
 }
 
 // footprint returns the size of all the files. The caller holds the lock.

@@ -36,7 +36,7 @@ func (p Process) Bookie(ctx context.Context, cfg bookie.Config) error {
 	}
 	return p.run(ctx, func(g *group) error {
 		cfg.TLSDir, cfg.Logger, cfg.Metrics = p.TLSDir, p.Logger, g.metrics
-		return g.add(bookie.Start(ctx, cfg))
+		return g.add(startBookie(ctx, cfg, reopenInterval))
 	})
 }
 
@@ -79,7 +79,7 @@ func (p Process) AllInOne(ctx context.Context, path string, store bookie.Config,
 
 		store.Dir, store.Metastore = filepath.Join(path, "bookie"), meta
 		store.TLSDir, store.Logger, store.Metrics = p.TLSDir, p.Logger.With("role", "bookie"), g.metrics
-		if err := g.add(bookie.Start(ctx, store)); err != nil {
+		if err := g.add(startBookie(ctx, store, reopenInterval)); err != nil {
 			return err
 		}
 
