@@ -186,6 +186,7 @@ func (s *Server) report(buried []*metaapi.Tombstone) *metaapi.Heartbeat {
 	usage := s.journal.Usage()
 	return &metaapi.Heartbeat{
 		Node:       self,
+		Clock:      s.cfg.Env.ReadClock(),
 		UsedBytes:  usage.Bytes,
 		FreeBytes:  usage.Free,
 		Buried:     buried,

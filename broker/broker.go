@@ -21,6 +21,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/access"
 	"github.com/quire-mq/quire/broker/internal/api"
 	"github.com/quire-mq/quire/broker/internal/cache"
+	"github.com/quire-mq/quire/broker/internal/clock"
 	"github.com/quire-mq/quire/broker/internal/console"
 	"github.com/quire-mq/quire/broker/internal/group"
 	"github.com/quire-mq/quire/broker/internal/partition"
@@ -57,7 +58,7 @@ type Config struct {
 	// RecoveryWait is how long a takeover waits for a bookie that is down, if another of the
 	// ledger's bookies has crashed too; by default 30 seconds. It then goes on with a gap.
 	RecoveryWait time.Duration
-	// MaxConnections is how many connections are kept before idle ones make way; by default 4,096.
+	// MaxConnections is how many connections are served before more are refused; by default 4,096.
 	MaxConnections int
 
 	// TLSDir holds the node's certificates, as made by "quire security init". Without
@@ -96,6 +97,8 @@ func (c Config) check() error {
 type Server struct {
 	id, addr string
 	logger   *slog.Logger
+	env      node.Env
+	clock    *clock.Clock
 
 	rpc        *rpc.Server
 	pool       *rpc.Pool
@@ -135,9 +138,11 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 		id:     node.NewID(),
 		addr:   addr,
 		logger: logger,
+		env:    cfg.Env.WithDefaults(),
 		pool:   cfg.Env.NewPool(),
 		done:   make(chan struct{}),
 	}
+	s.clock = clock.New(s.env.WallClock, logger)
 	s.metastore = meta.NewClient(s.pool, cfg.Metastore, "")
 	s.mirror = meta.NewMirror(s.metastore)
 	s.ledgers = ledger.NewClient(cfg.Env, s.mirror, cmp.Or(cfg.RecoveryWait, 30*time.Second))
@@ -146,6 +151,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 		Mirror:     s.mirror,
 		Ledgers:    s.ledgers,
 		Cache:      cache.New(cacheBytes),
+		Clock:      s.clock,
 		Room:       semaphore.NewWeighted(roomBytes),
 		Metrics:    partition.NewMetrics(cfg.Metrics, s.ledgers),
 		Logger:     s.logger,
@@ -156,12 +162,13 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	s.handler = &api.Handler{
 		Metastore:       s.metastore,
 		Mirror:          s.mirror,
+		Clock:           s.clock,
 		Partitions:      s.partitions,
 		Groups:          s.groups,
 		Peers:           s.pool,
 		DefaultReplicas: int32(cmp.Or(cfg.DefaultReplicas, 3)),
 	}
-	s.queues = queue.NewSet(queue.Host{Broker: s.id, Mirror: s.mirror, Topics: s.handler, Logger: s.logger})
+	s.queues = queue.NewSet(queue.Host{Broker: s.id, Mirror: s.mirror, Clock: s.clock, Topics: s.handler, Logger: s.logger})
 	s.handler.Queues = s.queues
 	s.export(cfg.Metrics)
 	s.guard = access.NewGuard(s.handler, s.mirror, cfg.Env.Trust, s.logger, cfg.Metrics)

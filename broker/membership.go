@@ -47,6 +47,10 @@ func (s *Server) takePart(ctx context.Context) error {
 			s.guard.FollowBookies(ctx, s.pool)
 			return nil
 		})
+		group.Go(func() error {
+			s.queues.StartOnTime(ctx)
+			return nil
+		})
 		return s.mirror.Run(ctx, func(state *meta.State, update *metaapi.Update) {
 			s.partitions.Observe(ctx, state, update)
 			s.groups.Observe(ctx, state, update)
@@ -61,12 +65,24 @@ func (s *Server) takePart(ctx context.Context) error {
 }
 
 func (s *Server) beat(ctx context.Context) error {
+	// Writes wait for the cluster time, so heartbeats come sooner until one has brought it.
+	var pause backoff.Backoff
 	for {
-		if _, err := s.metastore.Heartbeat(ctx, s.report); err != nil {
+		var sent time.Time
+		orders, err := s.metastore.Heartbeat(ctx, func() *metaapi.Heartbeat {
+			sent = time.Now()
+			return s.report()
+		})
+		if err != nil {
 			return err
 		}
+		s.clock.Hear(orders.Time, time.Since(sent))
 		s.registered.Store(true)
-		backoff.Sleep(ctx, backoff.UntilBeat(meta.HeartbeatInterval))
+		if s.clock.IsSet() {
+			backoff.Sleep(ctx, backoff.UntilBeat(meta.HeartbeatInterval))
+		} else {
+			pause.Wait(ctx)
+		}
 	}
 }
 
@@ -78,7 +94,11 @@ func (s *Server) report() *metaapi.Heartbeat {
 			seen = state.Version()
 		}
 	})
-	return &metaapi.Heartbeat{Applied: seen, Stalls: s.partitions.Stalls(), Node: &metaapi.Node{
+	reading := s.env.ReadClock()
+	if s.clock.IsSet() {
+		reading.ClusterMillis = new(s.clock.Now().UnixMilli())
+	}
+	return &metaapi.Heartbeat{Clock: reading, Applied: seen, Stalls: s.partitions.Stalls(), Node: &metaapi.Node{
 		ID:      s.id,
 		Role:    metaapi.Role_BROKER,
 		Address: s.addr,

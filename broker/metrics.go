@@ -22,5 +22,6 @@ func (s *Server) export(registerer prometheus.Registerer) {
 		}
 		return 0
 	})
-	registerer.MustRegister(reachable, s.partitions.Collector(), lag.NewCollector(s.mirror, s.partitions), depth.NewCollector(s.handler))
+	registerer.MustRegister(reachable, s.partitions.Collector(),
+		lag.NewCollector(s.mirror, s.partitions, s.clock.Now), depth.NewCollector(s.handler))
 }

@@ -49,7 +49,7 @@ func (s *Server) heartbeats(ctx context.Context) {
 func (s *Server) heartbeat(ctx context.Context) *metaapi.Orders {
 	self := s.directory.Self()
 	applied, _ := s.raft.Version()
-	beat := &metaapi.Heartbeat{Applied: applied, Progress: s.raft.DiskProgress()[0], Node: &metaapi.Node{
+	beat := &metaapi.Heartbeat{Clock: s.env.ReadClock(), Applied: applied, Progress: s.raft.DiskProgress()[0], Node: &metaapi.Node{
 		ID: self.ID, Role: metaapi.Role_METASTORE, Name: self.Name, Address: self.Address,
 		Version: node.Version(), Format: node.Format,
 	}}

@@ -30,6 +30,7 @@ type metrics struct {
 	healthy, nodes, unserved, short         *prometheus.Desc
 	draining, copying, waiting, gaps        *prometheus.Desc
 	committed, voters, free                 *prometheus.Desc
+	wrongClocks                             *prometheus.Desc
 	groups, members, unreadable             *prometheus.Desc
 }
 
@@ -75,6 +76,8 @@ func registerMetrics(registerer prometheus.Registerer, server *Server, fsys disk
 		copying:    gauge("repairs_running", "Copies of ledgers that are being made whole. Only on the leader."),
 		waiting:    gauge("repairs_waiting", "Copies that have a target, and wait to be made or tried again. Only on the leader."),
 		gaps:       gauge("gaps", "Ranges of retained offsets in which messages have been lost, or may have."),
+
+		wrongClocks: gauge("wrong_clocks", "Live nodes whose clocks are off from the cluster time. Only on the leader."),
 	}
 	if registerer != nil {
 		if err := registerer.Register(m); err != nil {
@@ -108,7 +111,7 @@ func (m *metrics) Describe(out chan<- *prometheus.Desc) {
 	for _, desc := range []*prometheus.Desc{
 		m.leader, m.hasLeader, m.term, m.index, m.version, m.topics, m.partitions, m.ledgers, m.tombstones,
 		m.healthy, m.nodes, m.unserved, m.short, m.draining, m.copying, m.waiting, m.gaps,
-		m.committed, m.voters, m.free, m.groups, m.members, m.unreadable,
+		m.committed, m.voters, m.free, m.groups, m.members, m.unreadable, m.wrongClocks,
 	} {
 		out <- desc
 	}
@@ -158,7 +161,7 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 		report := controller.Report()
 		gauges[m.healthy] = truth(len(report.Problems) == 0)
 		gauges[m.unserved], gauges[m.short] = float64(report.Unserved), float64(report.UnderReplicated)
-		gauges[m.unreadable] = float64(report.Unreadable)
+		gauges[m.unreadable], gauges[m.wrongClocks] = float64(report.Unreadable), float64(report.WrongClocks)
 		gauges[m.copying], gauges[m.waiting] = float64(report.Copying), float64(report.Waiting)
 		for _, n := range report.Nodes {
 			gauges[m.draining] += truth(n.Node.Draining)

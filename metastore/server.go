@@ -40,6 +40,7 @@ type Server struct {
 	join      []string
 	addresses *addressList
 	logger    *slog.Logger
+	env       node.Env
 	dir       *node.Dir
 	directory *consensus.Directory
 	raft      *consensus.Node
@@ -119,7 +120,7 @@ func start(ctx context.Context, cfg Config, snapshotEvery uint64) (_ *Server, er
 	if s.metrics, err = registerMetrics(cfg.Metrics, s, cfg.Env.FS); err != nil {
 		return nil, err
 	}
-	s.pool = cfg.Env.NewPool()
+	s.env, s.pool = cfg.Env, cfg.Env.NewPool()
 	s.control = control.Config{Self: s.id, RepairGrace: cfg.RepairGrace, Pool: s.pool, Metrics: s.metrics.control, Logger: cfg.Logger}
 	go s.run(listener, cfg.Env.Trust.Nodes())
 	return s, nil

@@ -3,12 +3,16 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"log/slog"
 	"net"
+	"os"
+	"sync"
 	"time"
 
 	"github.com/quire-mq/quire/internal/disk"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/trust"
 )
@@ -25,6 +29,8 @@ type Env struct {
 	Listen func(ctx context.Context, network, addr string) (net.Listener, error)
 	// WallClock reads the machine's date and time, which may be wrong and may jump.
 	WallClock func() time.Time
+	// Machine is the same for nodes that share a wall clock.
+	Machine string
 	// Trust is set by Secured, and is nil for a node without TLS.
 	Trust *trust.Credentials
 }
@@ -55,7 +61,22 @@ func (e Env) WithDefaults() Env {
 	if e.WallClock == nil {
 		e.WallClock = time.Now
 	}
+	if e.Machine == "" {
+		e.Machine = thisMachine()
+	}
 	return e
+}
+
+// thisMachine prefers the kernel's boot id, since containers have their own host names and share their host's clock.
+var thisMachine = sync.OnceValue(func() string {
+	host, _ := os.Hostname()
+	return cmp.Or(disk.OS{}.Boot(), host)
+})
+
+// ReadClock returns the wall clock's reading, for a heartbeat.
+func (e Env) ReadClock() *metaapi.ClockReading {
+	e = e.WithDefaults()
+	return &metaapi.ClockReading{Machine: e.Machine, WallMillis: e.WallClock().UnixMilli()}
 }
 
 // NewPool returns a pool for calls to other nodes.

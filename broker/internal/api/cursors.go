@@ -6,7 +6,6 @@ import (
 	"math"
 	"slices"
 	"strconv"
-	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/broker/internal/group"
@@ -31,7 +30,7 @@ func (h *Handler) Commit(ctx context.Context, name string, commits []*brokerapi.
 	if err != nil {
 		return nil, err
 	}
-	now := time.Now().UnixMilli()
+	now := h.Clock.Now().UnixMilli()
 	results := make([]*brokerapi.CommitOutcome, len(commits))
 	var admitted share[*metaapi.Command]
 	for i, refusal := range h.checkCommits(ctx, g.ID, commits) {

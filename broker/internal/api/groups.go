@@ -128,7 +128,7 @@ func (h *Handler) lags(ctx context.Context, survey *group.Survey, pulses map[str
 	for i, p := range survey.Places {
 		queries[i] = &brokerapi.SeekQuery{Topic: p.Topic.Name, TopicID: p.Topic.ID, Partition: p.Partition.ID, BacklogFrom: &p.Cursor.Offset}
 	}
-	now := time.Now()
+	now := h.Clock.Now()
 	partitions := make([]*brokerapi.GroupPartition, len(queries))
 	for i, found := range h.seekPatiently(ctx, queries, settleTime) {
 		p, oldest := survey.Places[i], time.UnixMilli(found.BacklogTime)

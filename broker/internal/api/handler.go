@@ -10,6 +10,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/quire-mq/quire/broker/internal/clock"
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/broker/internal/group"
 	"github.com/quire-mq/quire/broker/internal/partition"
@@ -31,6 +32,7 @@ const (
 type Handler struct {
 	Metastore  *meta.Client
 	Mirror     *meta.Mirror
+	Clock      *clock.Clock
 	Partitions *partition.Set
 	Groups     *group.Set
 	Queues     *queue.Set

@@ -30,7 +30,7 @@ type holdsText struct {
 }
 
 func (h *Handler) holds(s *meta.State, of func(*metaapi.Topic) bool) []meta.Hold {
-	return s.Holds(time.Now().UnixMilli(), of)
+	return s.Holds(h.Clock.Now().UnixMilli(), of)
 }
 
 func (h *Handler) holdsOf(s *meta.State, topic int64) (holds []*brokerapi.RetentionHold) {

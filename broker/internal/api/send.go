@@ -95,7 +95,7 @@ type sending struct {
 
 // try offers some messages to their partitions once, and returns a receipt for each.
 func (s *sending) try(ctx context.Context, messages []int) ([]*brokerapi.Receipt, *fault.Error) {
-	batches, members, err := batchesOf(s.request, s.topic, messages, s.first)
+	batches, members, err := s.batchesOf(s.request, s.topic, messages, s.first)
 	if err != nil {
 		return nil, err
 	}
@@ -120,7 +120,7 @@ func (s *sending) divert(ctx context.Context, messages []int, receipts []*broker
 		return
 	}
 	// They were part of one batch that was within the limits.
-	batches, _, _ := batchesOf(s.request, s.topic, unkeyed.items, s.first)
+	batches, _, _ := s.batchesOf(s.request, s.topic, unkeyed.items, s.first)
 	for _, partition := range s.candidates() {
 		if partition == s.first {
 			continue
@@ -177,7 +177,7 @@ func checkSend(request *brokerapi.SendRequest) *fault.Error {
 
 // batchesOf builds a batch for each partition, and lists the messages in each by
 // their indexes in messages. Those without a key go to unkeyed.
-func batchesOf(
+func (h *Handler) batchesOf(
 	request *brokerapi.SendRequest, topic *metaapi.Topic, messages []int, unkeyed int32,
 ) ([]*brokerapi.PartitionBatch, [][]int, *fault.Error) {
 	var (
@@ -185,7 +185,7 @@ func batchesOf(
 		builders []record.Builder
 		members  [][]int
 		index    = make(map[int32]int)
-		now      = time.Now().UnixMilli()
+		now      = h.Clock.Now().UnixMilli()
 	)
 	for member, place := range messages {
 		r := recordOf(request.Messages[place], now)

@@ -20,7 +20,7 @@ type Pulse struct {
 }
 
 // Explain says in words why a partition with a backlog, whose first message was
-// stored at the given time, is not advancing. It returns "" if it seems to be.
+// stored at the given time, is not advancing. It returns "" if it seems to be. now is the cluster time.
 func (v *Survey) Explain(p Place, oldest time.Time, pulses map[string]Pulse, now time.Time) string {
 	c := p.Cursor
 	pulse, heard := pulses[c.Holder]
@@ -30,8 +30,9 @@ func (v *Survey) Explain(p Place, oldest time.Time, pulses map[string]Pulse, now
 		return "the group has no members"
 	case c.Holder == "":
 		return "waiting for a plan from " + v.planner()
-	case heard && now.Sub(pulse.At) > v.session(c.Holder)/2:
-		return fmt.Sprintf("%s has been silent for %v, and expires after %v", c.Holder, now.Sub(pulse.At).Round(time.Second), v.session(c.Holder))
+	case heard && time.Since(pulse.At) > v.session(c.Holder)/2:
+		return fmt.Sprintf("%s has been silent for %v, and expires after %v",
+			c.Holder, time.Since(pulse.At).Round(time.Second), v.session(c.Holder))
 	case c.Planned != c.Holder:
 		return fmt.Sprintf("waiting for %s to finish its message and hand the partition over", c.Holder)
 	case slices.Contains(pulse.Paused, c.Grant):

@@ -28,6 +28,7 @@ const searchTime = time.Second
 // A Collector is a prometheus.Collector.
 type Collector struct {
 	mirror             *meta.Mirror
+	now                func() time.Time
 	partitions         *partition.Set
 	messages, seconds  *prometheus.Desc
 	skipped, retention *prometheus.Desc
@@ -36,12 +37,13 @@ type Collector struct {
 	last map[place]*reading
 }
 
-// NewCollector returns the collector of a broker's partitions.
-func NewCollector(mirror *meta.Mirror, partitions *partition.Set) *Collector {
+// NewCollector returns the collector of a broker's partitions. now gives the cluster time.
+func NewCollector(mirror *meta.Mirror, partitions *partition.Set, now func() time.Time) *Collector {
 	labels := []string{"group", "topic"}
 	return &Collector{
 		mirror:     mirror,
 		partitions: partitions,
+		now:        now,
 		messages: prometheus.NewDesc("quire_broker_group_lag_messages",
 			"Messages that a group has yet to commit, in the partitions that this broker owns.", labels, nil),
 		seconds: prometheus.NewDesc("quire_broker_group_lag_seconds",
@@ -79,7 +81,7 @@ func (c *Collector) measure(ctx context.Context) []total {
 	defer c.mu.Unlock()
 	var groups []*metaapi.Group
 	c.mirror.View(func(s *meta.State) { groups = s.Groups() })
-	now, latest := time.Now().UnixMilli(), make(map[place]*reading, len(c.last))
+	now, latest := c.now().UnixMilli(), make(map[place]*reading, len(c.last))
 	var readings []*reading
 	for _, g := range groups {
 		for _, at := range c.places(g.ID) {

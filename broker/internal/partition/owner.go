@@ -3,7 +3,6 @@ package partition
 import (
 	"context"
 	"sync"
-	"time"
 
 	"github.com/quire-mq/quire/broker/internal/dedup"
 	"github.com/quire-mq/quire/broker/internal/entry"
@@ -92,6 +91,9 @@ func (o *owner) writeChain(ctx context.Context) error {
 				return err
 			}
 		}
+		if err := o.awaitClock(); err != nil {
+			return err
+		}
 		l := o.begin(next)
 		err = o.write(ctx, l)
 		o.stop(l)
@@ -124,5 +126,19 @@ func (o *owner) chore(do func() error) {
 	})
 }
 
-// tick brings the append time up to the clock, unless that has gone back.
-func (o *owner) tick() { o.time = max(o.time, time.Now().UnixMilli()) }
+// awaitClock returns once the broker has the cluster time, with which to stamp entries.
+func (o *owner) awaitClock() error {
+	if o.host.Clock.IsSet() {
+		return nil
+	}
+	o.stall(o.waitingFor("the metastore to tell it the time"))
+	select {
+	case <-o.host.Clock.Set():
+		return nil
+	case <-o.tenure.Done():
+		return o.tenure.Err()
+	}
+}
+
+// tick brings the append time up to the cluster time, unless that has gone back.
+func (o *owner) tick() { o.time = max(o.time, o.host.Clock.Now().UnixMilli()) }

@@ -26,6 +26,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/quire-mq/quire/broker/internal/cache"
+	"github.com/quire-mq/quire/broker/internal/clock"
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
@@ -39,6 +40,7 @@ type Host struct {
 	Mirror  *meta.Mirror
 	Ledgers *ledger.Client
 	Cache   *cache.Cache
+	Clock   *clock.Clock
 	// Room bounds the bytes that have been submitted and not yet acknowledged.
 	Room    *semaphore.Weighted
 	Metrics *Metrics
@@ -75,6 +77,8 @@ type Partition struct {
 	// latest ledger of this epoch whose first snapshot is acknowledged.
 	untidy      signal
 	snapshotted atomic.Int64
+	// closings is in order of ledger. Only the goroutine that trims uses it.
+	closings []closing
 
 	// resign asks the owner to finish its writes and hand over. depose stops it at once.
 	resign, depose context.CancelFunc

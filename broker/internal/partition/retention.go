@@ -4,6 +4,7 @@ import (
 	"context"
 	"math"
 	"slices"
+	"sort"
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/entry"
@@ -126,11 +127,14 @@ func (p *Partition) cramped() (readOnly bool) {
 // retained returns the first offset to keep of some closed ledgers, and how long
 // it is until that may change.
 func (p *Partition) retained(ctx context.Context, closed []*metaapi.Ledger, start int64) (int64, time.Duration) {
-	topic, now := p.topic(), time.Now().UnixMilli()
+	topic := p.topic()
+	retention := retentionOf(topic)
+	p.noteClosings(closed)
 	// An entry is kept if it is no older than oldest, and ends past the excess.
 	var oldest, excess int64
-	if topic.RetentionMs > 0 {
-		oldest = now - topic.RetentionMs
+	cutoff, timed := p.host.Clock.Cutoff(retention)
+	if retention > 0 && timed {
+		oldest = cutoff.UnixMilli()
 	}
 	if topic.RetentionBytes > 0 {
 		excess = p.log.bytes() - topic.RetentionBytes
@@ -139,7 +143,12 @@ func (p *Partition) retained(ctx context.Context, closed []*metaapi.Ledger, star
 	var floor int64
 	p.host.Mirror.View(func(s *meta.State) { floor = s.QueueFloor(p.key()) })
 	for _, l := range closed {
-		e := l.Extent
+		e, oldest := l.Extent, oldest
+		// However wrong its stamps may be, a ledger's messages are as old as the time for which it has been closed.
+		untilAll := retention - p.closedFor(l)
+		if retention > 0 && untilAll < 0 {
+			oldest = e.LastTime + 1
+		}
 		switch {
 		case e.FirstOffset == e.EndOffset:
 			continue
@@ -154,11 +163,38 @@ func (p *Partition) retained(ctx context.Context, closed []*metaapi.Ledger, star
 			}
 			start = max(start, offset)
 		}
-		if topic.RetentionMs == 0 {
-			return start, 0
+		pace := min(expiryPace, retention/ledgersRetained)
+		if retention == 0 || !timed {
+			return start, pace
 		}
-		untilFirst := time.Duration(e.FirstTime-oldest+1) * time.Millisecond
-		return start, max(untilFirst, min(expiryPace, retentionOf(topic)/ledgersRetained))
+		untilFirst := time.UnixMilli(e.FirstTime + 1).Sub(cutoff)
+		return start, max(min(untilFirst, untilAll), pace)
 	}
 	return start, 0
+}
+
+// A closing is when, by the monotonic clock, this owner first saw every ledger up to one closed.
+type closing struct {
+	ledger int64
+	at     time.Time
+}
+
+// noteClosings is given the closed ledgers with which the chain begins.
+func (p *Partition) noteClosings(closed []*metaapi.Ledger) {
+	if len(closed) == 0 {
+		return
+	}
+	p.closings = p.closings[p.closingOf(closed[0]):]
+	if last := closed[len(closed)-1]; p.closingOf(last) == len(p.closings) {
+		p.closings = append(p.closings, closing{last.ID, time.Now()})
+	}
+}
+
+func (p *Partition) closingOf(l *metaapi.Ledger) int {
+	return sort.Search(len(p.closings), func(i int) bool { return p.closings[i].ledger >= l.ID })
+}
+
+// closedFor returns how long a ledger that has been noted is known to have been closed.
+func (p *Partition) closedFor(l *metaapi.Ledger) time.Duration {
+	return time.Since(p.closings[p.closingOf(l)].at)
 }

@@ -5,6 +5,7 @@ import (
 	"log/slog"
 	"sync"
 
+	"github.com/quire-mq/quire/broker/internal/clock"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
@@ -21,6 +22,7 @@ type Host struct {
 	// Broker is this broker's id.
 	Broker string
 	Mirror *meta.Mirror
+	Clock  *clock.Clock
 	Topics Topics
 	Logger *slog.Logger
 }
@@ -72,6 +74,16 @@ func (s *Set) Observe(ctx context.Context, state *meta.State, update *metaapi.Up
 	}
 }
 
+// StartOnTime waits for the cluster time, and starts the coordinators that were held back for want of it. They need
+// it to tell when retries are due.
+func (s *Set) StartOnTime(ctx context.Context) {
+	select {
+	case <-s.host.Clock.Set():
+		s.host.Mirror.View(func(state *meta.State) { s.Observe(ctx, state, &metaapi.Update{Full: true}) })
+	case <-ctx.Done():
+	}
+}
+
 func (s *Set) reconcile(ctx context.Context, state *meta.State, id int64) {
 	q, c := state.Queue(id), s.coordinators[id]
 	var seat *metaapi.Partition
@@ -87,7 +99,7 @@ func (s *Set) reconcile(ctx context.Context, state *meta.State, id int64) {
 		c.depose()
 		delete(s.coordinators, id)
 	}
-	if mine {
+	if mine && s.host.Clock.IsSet() {
 		var run func()
 		s.coordinators[id], run = newCoordinator(ctx, &s.host, state, q, seat)
 		s.wg.Go(run)

@@ -23,6 +23,8 @@ type Report struct {
 	Unreadable int
 	// Copying and Waiting count the copies that repair is making, and has yet to.
 	Copying, Waiting int
+	// WrongClocks counts the live nodes whose clocks are off from the cluster time.
+	WrongClocks int
 }
 
 // Report describes the cluster as this node has it. After a barrier, that is current.
@@ -32,6 +34,7 @@ func (c *Controller) Report() (report *Report) {
 		report = examine(s, members, c.self, c.liveness)
 		drained := func(n *metaapi.Node) bool { return drainProgress(s, members, n, c.liveness).Done }
 		report.annotate(c.liveness, drained, c.repairs, c.grace, time.Now())
+		report.examineClocks(s, c.liveness, time.Now())
 	})
 	return report
 }

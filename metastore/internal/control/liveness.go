@@ -65,6 +65,7 @@ type pulse struct {
 	era       int64
 	damaged   []int64
 	stalls    []*metaapi.Stall
+	clock     *metaapi.ClockReading
 	// since is when the unbroken series began that this one ends.
 	at, since time.Time
 	link      <-chan struct{}
@@ -111,7 +112,7 @@ func (l *liveness) hear(beat *metaapi.Heartbeat, link <-chan struct{}, version i
 	}
 	l.pulses[beat.Node.ID] = &pulse{
 		node: beat.Node, freeBytes: beat.FreeBytes, damaged: beat.Damaged, at: now, since: since, link: link,
-		version: version, lag: lag, applied: beat.Applied, era: beat.Era, stalls: beat.Stalls,
+		version: version, lag: lag, applied: beat.Applied, era: beat.Era, stalls: beat.Stalls, clock: beat.Clock,
 	}
 }
 

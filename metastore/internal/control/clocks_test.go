@@ -1,0 +1,57 @@
+package control
+
+import (
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+)
+
+func TestClusterTimeGivesEachMachineOneVote(t *testing.T) {
+	const (
+		off = 192 * time.Hour
+		// A node is on the machine that its letter names. These two give no clock.
+		older, unheard = '1', '?'
+	)
+	skews := map[rune]time.Duration{'+': off, '-': -off}
+	for _, c := range []struct {
+		// machines places a metastore node, a broker, and then the bookies.
+		machines  string
+		skew      time.Duration
+		agreement metaapi.Agreement
+		wrong     int
+	}{
+		{"+abcd", 0, metaapi.Agreement_AGREED, 1},
+		{"----ab", 0, metaapi.Agreement_AGREED, 4},
+		{"ab?", 0, metaapi.Agreement_AGREED, 0},
+		{"+++", off, metaapi.Agreement_AGREED, 0},
+		{"+++a", 0, metaapi.Agreement_UNCONFIRMED, 3},
+		{"+++1", off, metaapi.Agreement_UNCONFIRMED, 0},
+		{"+++?", off, metaapi.Agreement_PENDING, 0},
+		{"++", off, metaapi.Agreement_PENDING, 0},
+	} {
+		nodes := []*metaapi.Node{peer("m", "m"), broker("b")}
+		for _, id := range strings.Split("1234"[:len(c.machines)-2], "") {
+			nodes = append(nodes, bookie(id, id))
+		}
+		w := newWorld(t, nodes...)
+		w.live = newLiveness(w.now)
+		for i, machine := range c.machines {
+			beat := &metaapi.Heartbeat{Node: nodes[i]}
+			if machine != older {
+				beat.Clock = &metaapi.ClockReading{Machine: string(machine), WallMillis: w.now.Add(skews[machine]).UnixMilli()}
+			}
+			if machine != unheard {
+				w.live.hear(beat, nil, 0, w.now)
+			}
+		}
+		now := w.now.Add(time.Second)
+		told, report := clusterTime(w.state, w.live, now), examine(w.state, nil, "m", w.live)
+		report.examineClocks(w.state, w.live, now)
+		skew := time.UnixMilli(told.Millis).Sub(now)
+		if skew != c.skew || told.Agreement != c.agreement || report.WrongClocks != c.wrong {
+			t.Errorf("%s: the time is off by %v and %v, with %d wrong clocks", c.machines, skew, told.Agreement, report.WrongClocks)
+		}
+	}
+}
