@@ -46,7 +46,8 @@ func (h *Handler) Lease(ctx context.Context, request *brokerapi.LeaseRequest) (*
 	if s.local == nil {
 		return h.forwardLease(ctx, s, *request, time.Now().Add(wait))
 	}
-	jobs, err := s.local.Lease(ctx, request.Worker, int(cmp.Or(request.MaxJobs, 1)), wait)
+	call := queue.Call{Worker: request.Worker, ID: request.Call, Retries: request.Retries}
+	jobs, err := s.local.Lease(ctx, call, int(cmp.Or(request.MaxJobs, 1)), wait)
 	return &brokerapi.Leased{Queue: s.public, Jobs: jobs, Coordinator: s.addr}, thrown(err)
 }
 
@@ -85,8 +86,8 @@ func checkLease(request *brokerapi.LeaseRequest) *fault.Error {
 	if err := limits.CheckName("worker", request.Worker); err != nil {
 		return fault.New(fault.Invalid, "%v", err)
 	}
-	if request.WaitMs < 0 {
-		return fault.New(fault.Invalid, "wait_ms cannot be negative")
+	if request.WaitMs < 0 || request.Retries < 0 {
+		return fault.New(fault.Invalid, "wait_ms and retries cannot be negative")
 	}
 	return checkRange("max_jobs", cmp.Or(request.MaxJobs, 1), limits.Jobs, "the limit")
 }

@@ -15,7 +15,6 @@ import (
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/broker/internal/queue/internal/board"
 	"github.com/quire-mq/quire/internal/backoff"
-	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 )
@@ -25,9 +24,8 @@ const (
 	expiryTick = 100 * time.Millisecond
 	// A command or a pause of lapseTime may have kept workers from extending their leases.
 	lapseTime = 500 * time.Millisecond
-	// recordTime is how long a call waits for the metastore, and buryTime for the dead letters.
+	// recordTime is how long a call waits for the metastore.
 	recordTime = 5 * time.Second
-	buryTime   = 10 * time.Second
 )
 
 // A Coordinator serves one queue for one epoch.
@@ -49,8 +47,8 @@ type Coordinator struct {
 	feeds   feeds
 	takers  []*taker
 	burying bool
-	// buryFault is why the dead letters cannot be written, while they cannot.
-	buryFault *fault.Error
+	// buryTrouble says why the dead letters cannot be written, while they cannot.
+	buryTrouble string
 
 	// recorded is the board's mark that the metastore has. recording is when the command
 	// in progress began, and progress is closed when it ends.
@@ -69,7 +67,7 @@ func newCoordinator(ctx context.Context, host *Host, state *meta.State, q *metaa
 		host: host, claim: &metaapi.Claim{Topic: q.Topic, Epoch: seat.Epoch},
 		queue: q, topic: state.Topic(q.Topic), deadLetter: state.Topic(q.DeadLetter),
 		wake: make(chan struct{}, 1), depose: depose, done: ctx.Done(), progress: make(chan struct{}),
-		board: board.New(q, state.QueueCursors(q.ID), time.Now()),
+		board: board.New(q, state.QueueCursors(q.ID), state.QueueReceipts(q.ID), time.Now()),
 	}
 	return c, func() {
 		defer c.chores.Wait()
@@ -104,8 +102,8 @@ func (c *Coordinator) step(ctx context.Context) (wait time.Duration, ok bool) {
 	due, ok := c.board.Ripen(now)
 	c.dispatch(now)
 	c.bury(ctx)
-	c.record(ctx, now)
 	resting := c.feed(ctx, now)
+	c.record(ctx, now)
 	if wait = due.Sub(now); (resting || c.board.Leasing()) && (!ok || wait > expiryTick) {
 		return expiryTick, true
 	}
@@ -194,45 +192,4 @@ func (c *Coordinator) expire(now time.Time) {
 	}
 	c.judged = now
 	c.board.Expire(c.fair, now)
-}
-
-// bury writes some doomed messages to the dead-letter topic, unless some are on their
-// way. It tries until they are there, and so may write them more than once.
-func (c *Coordinator) bury(ctx context.Context) {
-	if c.burying {
-		return
-	}
-	burial, mark := c.board.Burial(c.topic.Name), c.board.Mark()
-	if c.burying = burial != nil; !c.burying {
-		return
-	}
-	c.chores.Go(func() {
-		if c.await(ctx, mark) != nil {
-			return
-		}
-		for pause := (backoff.Backoff{}); ; {
-			err := c.writeLetters(ctx, burial.Batch)
-			c.update(func() {
-				if c.buryFault = err; err == nil {
-					c.board.Buried(burial)
-					c.burying = false
-				}
-			})
-			if err == nil || !pause.Wait(ctx) {
-				return
-			}
-		}
-	})
-}
-
-func (c *Coordinator) writeLetters(ctx context.Context, batch []byte) *fault.Error {
-	ctx, cancel := context.WithTimeout(ctx, buryTime)
-	defer cancel()
-	receipts, err := c.host.Topics.Produce(ctx, &brokerapi.ProduceRequest{
-		Batches: []*brokerapi.PartitionBatch{{Topic: c.deadLetter.Name, TopicID: c.deadLetter.ID, Batch: batch}},
-	})
-	if err != nil {
-		return fault.New(fault.Unavailable, "%v", err)
-	}
-	return receipts[0].Error
 }

@@ -2,6 +2,7 @@ package queue
 
 import (
 	"cmp"
+	"fmt"
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/queue/internal/board"
@@ -25,12 +26,13 @@ func (c *Coordinator) trouble() string {
 	switch {
 	case !c.host.Mirror.InTouch():
 		return "nothing is leased or settled while the metastore is out of reach"
-	case c.buryFault != nil:
-		return "dead letters cannot be written: " + c.buryFault.Message
+	case c.buryTrouble != "":
+		return c.buryTrouble
 	}
 	for _, f := range c.feeds.all {
-		if f.fault != nil {
-			return "messages cannot be read: " + f.fault.Message
+		if err := cmp.Or(f.readFault, f.rereadFault); err != nil {
+			at := c.position(f, 0, 0)
+			return fmt.Sprintf("partition %d of topic %s cannot be read: %s", at.Partition, at.Topic, err.Message)
 		}
 	}
 	return ""

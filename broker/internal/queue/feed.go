@@ -29,10 +29,10 @@ type feed struct {
 	reading, rereading bool
 	// backlog says that the last fetch did not reach the end.
 	backlog bool
-	// fault is why the last fetch failed, if it did.
-	fault   *fault.Error
-	pause   backoff.Backoff
-	retryAt time.Time
+	// The faults are why the last fetch of each kind failed, while one is still wanted.
+	readFault, rereadFault *fault.Error
+	pause                  backoff.Backoff
+	retryAt                time.Time
 }
 
 type feeds struct {
@@ -61,11 +61,15 @@ func (c *Coordinator) feed(ctx context.Context, now time.Time) (resting bool) {
 			resting = true
 			continue
 		}
-		if offset, ok := c.board.Reread(f.partition); ok && !f.rereading && fs.fetches <= backlogFetches {
+		if offset, ok := c.board.Reread(f.partition); !ok {
+			f.rereadFault = nil
+		} else if !f.rereading && fs.fetches <= backlogFetches {
 			c.start(ctx, c.include(new(read), f, offset, 0), &fs.fetches)
 		}
 		switch offset, ok := c.board.Next(f.partition); {
-		case !ok || !hungry || f.reading:
+		case !ok || !hungry:
+			f.readFault = nil
+		case f.reading:
 		case !f.backlog:
 			c.include(poll, f, offset, layout)
 		case fs.fetches < backlogFetches:
@@ -109,12 +113,17 @@ func (c *Coordinator) follow() (layout int32) {
 	return layout
 }
 
-func (c *Coordinator) include(r *read, f *feed, offset int64, layout int32) *read {
-	position := &brokerapi.Position{Topic: c.topic.Name, TopicID: c.topic.ID, Partition: f.partition, Offset: offset, Layout: layout}
+func (c *Coordinator) position(f *feed, offset int64, layout int32) *brokerapi.Position {
 	if f.partition == meta.DeadLetters {
-		position = &brokerapi.Position{Topic: c.deadLetter.Name, TopicID: c.deadLetter.ID, Offset: offset}
+		return &brokerapi.Position{Topic: c.deadLetter.Name, TopicID: c.deadLetter.ID, Offset: offset}
 	}
-	r.feeds, r.request.Positions = append(r.feeds, f), append(r.request.Positions, position)
+	return &brokerapi.Position{
+		Topic: c.topic.Name, TopicID: c.topic.ID, Partition: f.partition, Offset: offset, Layout: layout,
+	}
+}
+
+func (c *Coordinator) include(r *read, f *feed, offset int64, layout int32) *read {
+	r.feeds, r.request.Positions = append(r.feeds, f), append(r.request.Positions, c.position(f, offset, layout))
 	return r
 }
 
@@ -174,7 +183,12 @@ func (c *Coordinator) take(r *read, response *brokerapi.FetchResponse, err error
 		if next, _ := c.board.Next(f.partition); r.fresh {
 			f.backlog = results[i] != nil && next < results[i].EndOffset
 		}
-		if f.fault = trouble; trouble != nil {
+		if r.fresh {
+			f.readFault = trouble
+		} else {
+			f.rereadFault = trouble
+		}
+		if trouble != nil {
 			f.retryAt = time.Now().Add(f.pause.Next())
 		} else {
 			f.pause = backoff.Backoff{}

@@ -7,14 +7,18 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/broker/internal/queue/internal/board"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/rpc"
 )
 
+// A Call is one try of a worker's call for jobs.
+type Call = board.Call
+
 // A taker is a worker's call that waits for jobs.
 type taker struct {
-	worker string
-	most   int
+	call Call
+	most int
 	// served is closed once jobs and mark are set.
 	served chan struct{}
 	jobs   []*brokerapi.Job
@@ -28,7 +32,7 @@ func (c *Coordinator) dispatch(now time.Time) {
 	}
 	c.takers = slices.DeleteFunc(c.takers, func(t *taker) bool {
 		// A random number needs no memory of other coordinators' to be unlike theirs.
-		if t.jobs = c.board.Lease(t.worker, t.most, rand.Int64(), now); t.jobs == nil {
+		if t.jobs = c.board.Lease(t.call, t.most, rand.Int64(), now); t.jobs == nil {
 			return false
 		}
 		t.mark = c.board.Mark()
@@ -39,12 +43,13 @@ func (c *Coordinator) dispatch(now time.Time) {
 
 // Lease gives a worker up to so many jobs, and waits a while for one if there is none.
 // Like rpc.Park, it is for the goroutine of the call.
-func (c *Coordinator) Lease(ctx context.Context, worker string, most int, wait time.Duration) ([]*brokerapi.Job, *fault.Error) {
+func (c *Coordinator) Lease(ctx context.Context, call Call, most int, wait time.Duration) ([]*brokerapi.Job, *fault.Error) {
 	if !c.host.Mirror.InTouch() {
 		return nil, errNoMetastore()
 	}
-	t := &taker{worker: worker, most: most, served: make(chan struct{})}
+	t := &taker{call: call, most: most, served: make(chan struct{})}
 	c.update(func() {
+		c.board.Supersede(call)
 		c.takers = append(c.takers, t)
 		c.dispatch(time.Now())
 	})
@@ -89,7 +94,7 @@ func (c *Coordinator) Settle(ctx context.Context, settlements []*brokerapi.Settl
 	if !c.host.Mirror.InTouch() {
 		return nil, errNoMetastore()
 	}
-	failures, lost := []*brokerapi.SettleFailure{}, fault.New(fault.LeaseLost, "the lease has expired, or the job has been settled")
+	failures, lost := []*brokerapi.SettleFailure{}, fault.New(fault.LeaseLost, "the lease has expired, or the job has been settled otherwise")
 	var mark int64
 	c.update(func() {
 		now := time.Now()

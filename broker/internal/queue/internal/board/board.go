@@ -6,6 +6,7 @@
 //   - In an ordered queue a key's open messages stand in line, and only the first is
 //     ever leased. So at most one of them has a history, and a new board that puts those
 //     first, before it reads any other, has the lines that the last one had.
+//   - A redriven letter is read only once the message that it was written for is done.
 //   - Every change is noted in order. Whoever acts on one, by handing out a job or
 //     confirming an ack, must first see it recorded: see Mark.
 package board
@@ -56,8 +57,11 @@ type message struct {
 	// body is nil if it has been evicted, or not yet read by this board.
 	body *body
 	line *line
-	// origin is known once it has had its body.
-	origin origin
+	// A redriven message has its origin only once that has been read, here or by an earlier board.
+	origin    origin
+	hasOrigin bool
+	// answer is a worker's, until the change that it caused is taken. The two are recorded together.
+	answer answer
 	// unplaced says that it has a history, and a key that this board has yet to learn.
 	unplaced bool
 	// gone says that a gap was found in its place during its lease, which it is left to see out.
@@ -95,15 +99,22 @@ type Board struct {
 	lines    lines
 	unplaced int
 	leases   leases
-	acks     acks
+	receipts receipts
+	progress progress
 	shelf    shelf
 	changes  changes
+	// checked is the offset below which each dead letter is of a message that is done.
+	checked int64
 }
 
 // New returns the board of a queue as the metastore has it. Leases begin afresh.
-func New(q *metaapi.Queue, cursors []*metaapi.QueueCursor, now time.Time) *Board {
-	b := &Board{lines: newLines(), leases: leases{workers: make(map[string]*worker)}}
-	b.Follow(q, cursors)
+func New(q *metaapi.Queue, cursors []*metaapi.QueueCursor, receipts []byte, now time.Time) *Board {
+	b := &Board{queue: q, lines: newLines(), leases: newLeases()}
+	b.addSources(cursors)
+	b.checked = max(q.LettersChecked, b.source(meta.DeadLetters).next)
+	for key, mask := range meta.UnpackQueueReceipts(receipts) {
+		b.receipts.add(key, mask)
+	}
 	inherited := make(map[int64]*lease)
 	for _, s := range b.sources {
 		for _, span := range s.ahead {
@@ -113,12 +124,16 @@ func New(q *metaapi.Queue, cursors []*metaapi.QueueCursor, now time.Time) *Board
 		}
 		s.skip()
 	}
+	b.admitRedriven()
 	return b
 }
 
 func (b *Board) inherit(s *source, offset int64, span *metaapi.Span, inherited map[int64]*lease, now time.Time) {
 	m := b.open(s, offset)
 	m.failures, m.reason, m.alone = span.Failures, span.Reason, span.Alone
+	if span.HasOrigin {
+		m.origin, m.hasOrigin = origin{span.OriginPartition, offset + span.OriginShift}, true
+	}
 	if m.unplaced = b.queue.Ordered; m.unplaced {
 		b.unplaced++
 		s.missing.add(offset)
@@ -126,7 +141,7 @@ func (b *Board) inherit(s *source, offset int64, span *metaapi.Span, inherited m
 	switch span.Fate {
 	case metaapi.Fate_LEASED:
 		if inherited[span.Lease] == nil {
-			inherited[span.Lease] = b.leases.begin(span.Lease, nil)
+			inherited[span.Lease] = b.leases.begin(span.Lease, Call{span.Worker, span.Call, span.Retries}, nil, now)
 		}
 		b.lend(m, inherited[span.Lease], now)
 	case metaapi.Fate_DOOMED:
@@ -139,10 +154,15 @@ func (b *Board) inherit(s *source, offset int64, span *metaapi.Span, inherited m
 
 // Follow takes in a queue's latest record, and the cursors of any partitions that are new.
 func (b *Board) Follow(q *metaapi.Queue, added []*metaapi.QueueCursor) {
-	for _, c := range added {
+	b.queue = q
+	b.addSources(added)
+	b.admitRedriven()
+}
+
+func (b *Board) addSources(cursors []*metaapi.QueueCursor) {
+	for _, c := range cursors {
 		b.sources = append(b.sources, &source{partition: c.Partition, open: roster{pages: make(map[int64]*page)}, next: c.Offset, ahead: c.Spans, end: math.MaxInt64})
 	}
-	b.queue, b.source(meta.DeadLetters).end = q, q.Redriven
 }
 
 // Partitions returns how many of the topic's partitions the board knows.
@@ -165,6 +185,9 @@ func (s *source) skip() {
 
 func (b *Board) open(s *source, offset int64) *message {
 	m := &message{source: s, offset: offset}
+	if s.partition != meta.DeadLetters {
+		m.origin, m.hasOrigin = origin{s.partition, offset}, true
+	}
 	s.open.add(m)
 	b.counts[behind]++
 	return m
@@ -227,6 +250,7 @@ func (b *Board) finish(m *message) {
 	b.changes.note(m)
 	m.source.open.remove(m)
 	b.shelf.drop(m)
+	b.progress.current, b.progress.setback = false, setback{}
 	if m.unplaced {
 		b.unplaced--
 	}

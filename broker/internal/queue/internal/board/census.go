@@ -3,7 +3,6 @@ package board
 import (
 	"bytes"
 	"cmp"
-	"fmt"
 	"slices"
 	"time"
 
@@ -29,6 +28,7 @@ func (b *Board) Describe(now time.Time) (*brokerapi.QueueDescription, []Reach) {
 		Ready:   int64(b.counts[ready]),
 		Leased:  int64(b.counts[leased]),
 		Waiting: int64(b.counts[behind] + b.counts[delayed] + b.counts[doomed]),
+		Note:    b.note(now),
 	}
 	var blocked []*line
 	for _, l := range b.lines.all {
@@ -42,11 +42,6 @@ func (b *Board) Describe(now time.Time) (*brokerapi.QueueDescription, []Reach) {
 	d.BlockedCount = int64(len(blocked))
 	for _, l := range blocked[:min(len(blocked), keysShown)] {
 		d.Blocked = append(d.Blocked, l.describe(now))
-	}
-	if b.opened() >= OpenLimit {
-		d.Note = fmt.Sprintf("no more messages are read while %d are leased, or wait for retries or their keys; the limit is %d", b.opened(), OpenLimit)
-	} else if b.unplaced > 0 {
-		d.Note = fmt.Sprintf("no more messages are read until the %d that the last coordinator had tried are read again, or settled", b.unplaced)
 	}
 
 	reaches := make([]Reach, len(b.sources))
@@ -82,9 +77,7 @@ func (l *line) describe(now time.Time) *brokerapi.BlockedKey {
 	}
 	switch m.state {
 	case leased:
-		if k.State = brokerapi.JobState_LEASED; m.lease.worker != nil {
-			k.Worker = m.lease.worker.name
-		}
+		k.State, k.Worker = brokerapi.JobState_LEASED, m.lease.call.Worker
 	case ready:
 		k.State = brokerapi.JobState_RETRYING
 	case delayed:

@@ -13,7 +13,8 @@ import (
 const spansAtOnce = 8192
 
 // A change is to a message, or else makes a range of offsets done that were never open.
-// With no source it says nothing, and only has the metastore confirm the coordinator.
+// With no source it says that the dead letters are checked up to its limit. If that is 0 it
+// only has the metastore confirm the coordinator.
 type change struct {
 	source       *source
 	message      *message
@@ -26,6 +27,8 @@ type changes struct {
 	taken int64
 	// skipped counts the offsets among them that were gaps.
 	skipped int64
+	// checked is the highest limit taken. Every command repeats it, since format 1 records none.
+	checked int64
 }
 
 func (c *changes) note(m *message) {
@@ -62,15 +65,30 @@ func (b *Board) Changes() (_ *metaapi.AdvanceQueue, mark int64) {
 		return nil, c.taken
 	}
 	var taken []stretch
+	receipts := make(map[meta.QueueReceiptKey]uint64)
 	for ; len(c.list) > 0 && len(taken) < spansAtOnce; c.list, c.taken = c.list[1:], c.taken+1 {
-		if change := c.list[0]; change.source != nil {
-			taken = extend(taken, stretch{change.source.partition, change.take()})
+		change := c.list[0]
+		if change.source == nil {
+			c.checked = max(c.checked, change.limit)
+			continue
+		}
+		taken = extend(taken, stretch{change.source.partition, change.take()})
+		if m := change.message; m != nil && m.answer != (answer{}) {
+			key, mask := m.answer.receipt(m.source.partition, m.offset)
+			receipts[key] |= mask
+			m.answer = answer{}
 		}
 	}
 	if len(c.list) == 0 {
 		c.list = nil
 	}
-	command := &metaapi.AdvanceQueue{Queue: b.queue.ID, Sequence: c.taken, Skipped: c.skipped, Changes: cursorsOf(b.queue.ID, taken)}
+	command := &metaapi.AdvanceQueue{
+		Queue: b.queue.ID, Sequence: c.taken, Skipped: c.skipped, Changes: cursorsOf(b.queue.ID, taken),
+		LettersChecked: c.checked,
+	}
+	for key, mask := range receipts {
+		command.Receipts = meta.PackQueueReceipt(command.Receipts, key, mask)
+	}
 	c.skipped = 0
 	return command, c.taken
 }
@@ -120,8 +138,12 @@ func (c change) take() metaapi.Span {
 	switch {
 	case m.state == leased:
 		span.Fate, span.Lease = metaapi.Fate_LEASED, m.lease.number
+		span.Worker, span.Call, span.Retries = m.lease.call.Worker, m.lease.call.ID, m.lease.call.Retries
 	case m.state == doomed:
 		span.Fate = metaapi.Fate_DOOMED
+		if m.source.partition == meta.DeadLetters && m.hasOrigin {
+			span.HasOrigin, span.OriginPartition, span.OriginShift = true, m.origin.partition, m.origin.offset-m.offset
+		}
 	case m.state == delayed:
 		span.Due = m.due.UnixMilli()
 	case m.failures == 0 && !m.alone:

@@ -89,7 +89,7 @@ func (b *Board) unpack(s *source, batch *brokerapi.StoredBatch, c *chunk, fresh 
 			s.skip()
 		}
 		if m != nil && m.body == nil {
-			m.origin, bodies = from, append(bodies, content)
+			m.origin, m.hasOrigin, bodies = from, true, append(bodies, content)
 			m.body, c.messages, c.live = &bodies[len(bodies)-1], append(c.messages, m), c.live+1
 		}
 	}

@@ -15,6 +15,8 @@ const graceTime = 30 * time.Second
 // A lease is the messages that one call gave to a worker.
 type lease struct {
 	number int64
+	call   Call
+	began  time.Time
 	// worker is nil for a lease of an earlier board's.
 	worker   *worker
 	messages []*message
@@ -38,10 +40,16 @@ type leases struct {
 	workers map[string]*worker
 	// emptying is a worker that gets no more jobs, so that it comes to have none.
 	emptying *worker
+	// retried has the latest try of each call that has lately been retried.
+	retried map[int64]int32
 }
 
-func (ls *leases) begin(number int64, w *worker) *lease {
-	l := &lease{number: number, worker: w, shared: w == nil}
+func newLeases() leases {
+	return leases{workers: make(map[string]*worker), retried: make(map[int64]int32)}
+}
+
+func (ls *leases) begin(number int64, call Call, w *worker, now time.Time) *lease {
+	l := &lease{number: number, call: call, began: now, worker: w, shared: w == nil}
 	ls.all = append(ls.all, l)
 	return l
 }
@@ -71,11 +79,12 @@ func (b *Board) leaseTime() time.Duration { return time.Duration(b.queue.LeaseMs
 func (b *Board) HasJobs() bool { return len(b.retries)+len(b.ready)+len(b.suspects) > 0 }
 
 // Lease gives a worker up to so many jobs, under a number that is never used again.
-func (b *Board) Lease(name string, most int, number int64, now time.Time) (jobs []*brokerapi.Job) {
+func (b *Board) Lease(call Call, most int, number int64, now time.Time) (jobs []*brokerapi.Job) {
 	ls := &b.leases
-	w, alone := ls.workers[name], false
+	b.progress.lastWorker, b.progress.heard = call.Worker, now
+	w, alone := ls.workers[call.Worker], false
 	switch {
-	case w != nil && w.alone:
+	case w != nil && w.alone, call.Retries < ls.retried[call.ID]:
 		return nil
 	case len(b.suspects) > 0 && w == nil:
 		most, alone = 1, true
@@ -87,10 +96,10 @@ func (b *Board) Lease(name string, most int, number int64, now time.Time) (jobs 
 		return nil
 	}
 	if w == nil {
-		w = &worker{name: name, alone: alone}
-		ls.workers[name] = w
+		w = &worker{name: call.Worker, alone: alone}
+		ls.workers[w.name] = w
 	}
-	l := ls.begin(number, w)
+	l := ls.begin(number, call, w, now)
 	for size := 0; len(*b.nextList(alone)) > 0 && len(jobs) < most && size < limits.FetchBytes; {
 		m := pop(b.nextList(alone))
 		b.retried = m.urgent
@@ -161,8 +170,8 @@ func (b *Board) lapse(m *message, now time.Time) {
 	const reason = "its lease expired"
 	if m.failures+1 >= b.queue.MaxAttempts && m.lease.shared && !m.alone {
 		m.alone, m.reason = true, reason
-		b.move(m, ready)
-		b.changes.note(m)
+		b.progress.setback = setback{message: m, worker: m.lease.call.Worker}
+		b.release(m)
 		return
 	}
 	b.fail(m, reason, b.backoff(m), now)

@@ -4,7 +4,9 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/record"
 )
 
@@ -23,32 +25,104 @@ const (
 
 // A Burial is a batch for the dead-letter topic.
 type Burial struct {
-	Batch    record.Batch
-	messages []*message
+	Batch record.Batch
+	// ReadTo is the condition of the write: no letter may be stored at this offset or later.
+	ReadTo int64
+	// First names the first of its jobs.
+	First string
 }
 
-// Burial takes some doomed messages of a topic, and returns nil if there are none. It
-// is to be written once the changes so far are recorded, and then given to Buried.
+// HasLetters reports whether Burial would return one.
+func (b *Board) HasLetters() bool { return len(b.doomed) > 0 }
+
+// Burial returns the letters of the first doomed messages, or nil if there are none. It is to be
+// written once the changes so far are recorded. Call Buried if that succeeds, and else CheckLetters.
 func (b *Board) Burial(topic string) *Burial {
-	var burial Burial
-	var builder record.Builder
-	for len(b.doomed) > 0 && (builder.Count() == 0 || builder.Size()+b.doomed[0].body.size() < burialBytes) {
-		m := pop(&b.doomed)
-		builder.Add(m.letter(b.queue.Name, topic))
-		burial.messages = append(burial.messages, m)
-	}
-	if builder.Count() == 0 {
+	if !b.HasLetters() {
 		return nil
 	}
-	burial.Batch = builder.Build(true)
-	return &burial
+	var builder record.Builder
+	for _, m := range b.doomed {
+		if builder.Count() > 0 && builder.Size()+m.body.size() >= burialBytes {
+			break
+		}
+		builder.Add(m.letter(b.queue.Name, topic))
+		if m.source.partition == meta.DeadLetters {
+			// It may have been recorded as doomed before its origin was read.
+			b.changes.note(m)
+		}
+	}
+	return &Burial{Batch: builder.Build(true), ReadTo: b.checked, First: b.doomed[0].String()}
 }
 
-// Buried makes done the messages of a burial that the dead-letter topic has.
-func (b *Board) Buried(burial *Burial) {
-	for _, m := range burial.messages {
-		b.finish(m)
+// Buried makes done the messages of the latest burial, which is stored at an offset.
+func (b *Board) Buried(burial *Burial, offset int64) {
+	count := burial.Batch.Count()
+	for range count {
+		b.finish(pop(&b.doomed))
 	}
+	b.checkTo(offset + int64(count))
+}
+
+// CheckLetters takes in a read of the dead-letter topic from where it is checked, and makes done
+// the doomed messages whose letters are there. It returns how far the topic is now checked.
+func (b *Board) CheckLetters(topic string, fetched *brokerapi.Fetched) (checked int64, _ error) {
+	if fetched.Gap != nil {
+		b.checkTo(fetched.Gap.NextOffset)
+		return b.checked, nil
+	}
+	waiting := make(map[origin]*message)
+	for _, s := range b.sources {
+		for m := range s.open.all() {
+			if m.state == doomed && m.hasOrigin {
+				waiting[m.origin] = m
+			}
+		}
+	}
+	defer func() { b.doomed = slices.DeleteFunc(b.doomed, func(m *message) bool { return m.state == done }) }()
+	for _, stored := range fetched.Batches {
+		batch := record.Batch(stored.Batch)
+		for r, err := range batch.Records() {
+			if err != nil {
+				return b.checked, err
+			}
+			letter := body{Record: r}
+			from, ours := letter.unseal(b.queue.Name)
+			if m := waiting[from]; ours && m != nil && m.isLetter(r, topic) {
+				b.finish(m)
+				delete(waiting, from)
+			}
+		}
+		b.checkTo(batch.BaseOffset() + int64(batch.Count()))
+	}
+	return b.checked, nil
+}
+
+// isLetter reports whether a letter with a doomed message's origin was written for it. It may instead be
+// one that the message has been redriven from, or the late write of a deleted queue of the same name.
+func (m *message) isLetter(letter record.Record, topic string) bool {
+	_, added := record.SplitHeaders(letter.Headers)
+	redrivenFrom := m.source.partition == meta.DeadLetters && letter.Offset <= m.offset
+	return !redrivenFrom && string(added[1].Value) == topic && (m.body == nil || m.body.Timestamp == letter.Timestamp)
+}
+
+// checkTo notes that each letter below an offset is of a message that is done.
+func (b *Board) checkTo(offset int64) {
+	if offset > b.checked {
+		b.checked = offset
+		b.changes.list = append(b.changes.list, change{limit: offset})
+	}
+	b.source(meta.DeadLetters).end = min(b.queue.Redriven, b.checked)
+}
+
+// admitRedriven lets the redriven letters be read, as far as they are checked. If a letter were redriven,
+// acked and removed by retention while its message was still doomed, it would be written again.
+func (b *Board) admitRedriven() {
+	checked := b.checked
+	if b.counts[doomed] == 0 {
+		checked = max(checked, b.queue.Redriven)
+	}
+	b.checkTo(checked)
 }
 
 func (m *message) letter(queue, topic string) record.Record {

@@ -25,8 +25,10 @@ type item struct {
 
 	standing
 	due time.Time
-	// acked is the lease under which the present board took its ack.
-	acked int64
+	// answers are those that a board has taken and may be asked again.
+	answers []answer
+	// letter is the latest that has been stored for it.
+	letter *item
 	// mark is the board's when its standing last changed.
 	mark int64
 }
@@ -49,6 +51,8 @@ type world struct {
 	logs     [3][]*item
 	recorded int64
 	numbers  int64
+	// late are the writes of dead letters that are still on their way.
+	late []*write
 }
 
 func newWorld(t *testing.T, q metaapi.Queue) *world {
@@ -170,7 +174,7 @@ func (w *world) item(t *brokerapi.Ticket) *item { return w.logs[t.Source+1][t.Po
 
 func (w *world) lease(worker string, most int) []*brokerapi.Job {
 	w.numbers++
-	jobs := w.Lease(worker, most, w.numbers, w.now)
+	jobs := w.Lease(Call{Worker: worker}, most, w.numbers, w.now)
 	for _, job := range jobs {
 		it := w.item(job.Ticket)
 		if it.done || it.lease != 0 || job.Attempt != it.failures+1 || job.Attempt > w.queue.MaxAttempts {
@@ -199,15 +203,18 @@ func (w *world) checkTurn(it *item) {
 
 func (w *world) settle(t *brokerapi.Ticket, action brokerapi.Action) {
 	it := w.item(t)
-	holds := it.lease == t.Lease
-	if got := w.Settle(&brokerapi.Settlement{Ticket: t, Action: action}, w.now); got != (holds || it.acked == t.Lease && action == brokerapi.Action_ACK) {
+	holds, given := it.lease == t.Lease, answer{t.Lease, action}
+	got := w.Settle(&brokerapi.Settlement{Ticket: t, Action: action}, w.now)
+	if got != (holds || slices.Contains(it.answers, given)) {
 		w.Fatalf("%v under lease %d gave %v for %v, which is %+v", action, t.Lease, got, it.at, it.standing)
+	}
+	if holds && action != brokerapi.Action_EXTEND {
+		it.answers = append(it.answers, given)
 	}
 	switch {
 	case !holds:
 	case action == brokerapi.Action_ACK:
 		w.set(it, standing{done: true})
-		it.acked = t.Lease
 	case action == brokerapi.Action_RELEASE:
 		w.set(it, standing{failures: it.failures})
 	case action == brokerapi.Action_EXTEND:
@@ -251,6 +258,11 @@ func (w *world) record(most int) {
 		}
 		w.merge(&metaapi.Change{QueueCursor: c})
 	}
+	q := *w.state.Queue(1)
+	q.LettersChecked = max(q.LettersChecked, command.LettersChecked)
+	w.merge(&metaapi.Change{Queue: &q})
+	receipts := &metaapi.QueueReceipts{Queue: 1, Packed: command.Receipts, Keep: meta.QueueReceiptsKept}
+	w.merge(&metaapi.Change{QueueReceipts: receipts})
 }
 
 func (w *world) recordAll() {
@@ -259,29 +271,83 @@ func (w *world) recordAll() {
 	}
 }
 
-// bury writes a batch of dead letters. The board hears of that only if told.
-func (w *world) bury(tell bool) {
+// A write is a burial on its way to the dead-letter topic, and the items that it is for.
+type write struct {
+	*Burial
+	items []*item
+}
+
+// send returns the write of the board's next burial, or nil.
+func (w *world) send() *write {
 	burial := w.Burial("t")
 	if burial == nil {
-		return
+		return nil
 	}
 	w.recordAll()
-	first := len(w.logs[0])
-	if w.store(meta.DeadLetters, burial.Batch); !tell {
-		return
+	sent := &write{Burial: burial}
+	for _, m := range w.doomed[:burial.Batch.Count()] {
+		sent.items = append(sent.items, w.logs[m.source.partition+1][m.offset])
 	}
-	w.Buried(burial)
-	for i, m := range burial.messages {
-		it, letter := w.logs[m.source.partition+1][m.offset], w.logs[0][first+i]
-		if it.failures == 0 || it.lease != 0 || letter.from != it.from || letter.key != it.key || letter.size != it.size {
+	return sent
+}
+
+// arrive stores a write, and reports false if its condition fails.
+func (w *world) arrive(sent *write) bool {
+	first := len(w.logs[0])
+	if sent.ReadTo < int64(first) {
+		return false
+	}
+	w.store(meta.DeadLetters, sent.Batch)
+	for i, it := range sent.items {
+		letter := w.logs[0][first+i]
+		if it.failures == 0 && !it.done || it.lease != 0 || letter.from != it.from || letter.key != it.key || letter.size != it.size {
 			w.Fatalf("%v, which is %+v, was buried as %v", it.at, it.standing, letter.from)
 		}
-		w.set(it, standing{done: true})
+		if it.letter != nil && !it.letter.lost {
+			w.Fatalf("%v has letters at %v and %v", it.at, it.letter.at, letter.at)
+		}
+		it.letter = letter
+	}
+	return true
+}
+
+// bury writes a batch of dead letters. The board hears that it succeeded only if told.
+func (w *world) bury(tell bool) {
+	sent, first := w.send(), int64(len(w.logs[0]))
+	switch {
+	case sent == nil:
+	case !w.arrive(sent):
+		w.checkLetters()
+	case tell:
+		w.Buried(sent.Burial, first)
+		for _, it := range sent.items {
+			w.set(it, standing{done: true})
+		}
+	}
+}
+
+// checkLetters gives the board the dead letters that it has not checked.
+func (w *world) checkLetters() {
+	for log := w.logs[0]; w.checked < int64(len(log)); {
+		fetched := &brokerapi.Fetched{Gap: &brokerapi.Gap{FirstOffset: w.checked, NextOffset: w.checked + 1}}
+		if letter := log[w.checked]; !letter.lost {
+			first := slices.IndexFunc(log, func(it *item) bool { return it.batch == letter.batch })
+			record.Batch(letter.batch.Batch).SetBaseOffset(int64(first))
+			fetched = &brokerapi.Fetched{Batches: []*brokerapi.StoredBatch{letter.batch}}
+		}
+		if _, err := w.CheckLetters("t", fetched); err != nil {
+			w.Fatal(err)
+		}
+	}
+	for _, it := range w.items() {
+		if it.letter != nil && !it.done && w.finished(it) {
+			w.set(it, standing{done: true})
+		}
 	}
 }
 
 func (w *world) redrive() {
-	q := *w.queue
+	q := *w.state.Queue(1)
 	q.Redriven = int64(len(w.logs[0]))
 	w.merge(&metaapi.Change{Queue: &q})
 	w.Follow(&q, nil)
@@ -299,13 +365,19 @@ func (w *world) stored(it *item) standing {
 
 // failOver begins a new board. What was not recorded was never confirmed, and may be undone.
 func (w *world) failOver() {
-	w.Board = New(w.state.Queue(1), w.state.QueueCursors(1), w.now)
+	w.Board = New(w.state.Queue(1), w.state.QueueCursors(1), w.state.QueueReceipts(1), w.now)
 	for _, it := range w.items() {
 		stored := w.stored(it)
 		if it.mark <= w.recorded && stored != it.standing || stored.done && !it.done {
 			w.Fatalf("%v is recorded as %+v, not %+v", it.at, stored, it.standing)
 		}
-		it.standing, it.mark, it.acked, it.due = stored, 0, 0, w.now.Add(w.leaseTime())
+		forgotten := func(a answer) bool { return !w.receipts.has(a.receipt(it.at.partition, it.at.offset)) }
+		// Only the latest is sure to be recorded, since this world leases a message again without waiting for that.
+		if last := len(it.answers) - 1; last >= 0 && it.mark <= w.recorded && forgotten(it.answers[last]) {
+			w.Fatalf("%v is recorded without its answer, %+v", it.at, it.answers[last])
+		}
+		it.answers = slices.DeleteFunc(it.answers, forgotten)
+		it.standing, it.mark, it.due = stored, 0, w.now.Add(w.leaseTime())
 	}
 	w.recorded = 0
 }

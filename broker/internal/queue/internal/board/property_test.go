@@ -51,7 +51,7 @@ func TestABoardKeepsItsRulesAndDrains(t *testing.T) {
 }
 
 func (w *world) upset(r *rand.Rand) {
-	switch p, n := r.Int32N(3)-1, r.IntN(12); {
+	switch p, n := r.Int32N(3)-1, r.IntN(16); {
 	case n < 2 && len(w.logs[p+1]) > 0:
 		w.lose(p, r.IntN(len(w.logs[p+1])))
 	case n < 4:
@@ -61,6 +61,15 @@ func (w *world) upset(r *rand.Rand) {
 		w.failOver()
 	case n < 6:
 		w.failOver()
+	case n < 7:
+		w.bury(false)
+	case n < 9:
+		if sent := w.send(); sent != nil {
+			w.late = append(w.late, sent)
+			w.failOver()
+		}
+	case n < 11 && len(w.late) > 0:
+		w.arrive(pick(r, w.late...))
 	default:
 		w.bury(true)
 	}

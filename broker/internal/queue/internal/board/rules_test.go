@@ -9,6 +9,7 @@ import (
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
 )
 
 // ordered returns a queue that has read one message for each key.
@@ -115,14 +116,53 @@ func TestOnlyTheLeaseThatAckedAMessageHasItsAckConfirmed(t *testing.T) {
 	}
 }
 
-func TestTheLatestAcksAreKeptAndNoMore(t *testing.T) {
-	var a acks
-	const total = 3*acksKept + 1
-	for i := range int64(total) {
-		a.add(brokerapi.Ticket{Position: i})
+func TestTheLatestReceiptsAreKeptAndNoMore(t *testing.T) {
+	var r receipts
+	const total = 3*meta.QueueReceiptsKept + 1
+	for lease := range int64(total) {
+		r.add(meta.QueueReceiptKey{Lease: lease}, 1)
 	}
-	if !a.has(brokerapi.Ticket{Position: total - acksKept}) || a.has(brokerapi.Ticket{Position: total - 2*acksKept - 1}) {
-		t.Errorf("%d and %d are kept", len(a.newer), len(a.older))
+	kept := func(age int64) bool { return r.has(meta.QueueReceiptKey{Lease: total - age}, 1) }
+	if !kept(meta.QueueReceiptsKept) || kept(2*meta.QueueReceiptsKept+1) {
+		t.Errorf("%d and %d are kept", len(r.newer), len(r.older))
+	}
+}
+
+func TestALetterIsNotRedrivenBeforeItsMessageIsDone(t *testing.T) {
+	w := newWorld(t, metaapi.Queue{LeaseMs: 1000, MaxAttempts: 1})
+	w.store(0, batchOf(1, ""))
+	w.settle(w.gets("x", 0)[0], brokerapi.Action_REJECT)
+	w.bury(false)
+	w.redrive()
+	w.failOver()
+	w.gets("x")
+	w.bury(true)
+	w.gets("x", 0)
+}
+
+func TestARetriedCallHandsBackItsEarlierJobsAndALateTryGetsNone(t *testing.T) {
+	w := newWorld(t, metaapi.Queue{LeaseMs: 1000, MaxAttempts: 1})
+	w.store(0, batchOf(1, "", "", ""))
+	w.readAll()
+	try := func(id int64, retries int32) []*brokerapi.Job {
+		call := Call{Worker: "x", ID: id, Retries: retries}
+		w.Supersede(call)
+		w.numbers++
+		return w.Lease(call, 1, w.numbers, w.now)
+	}
+	other, lost := try(1, 0), try(2, 0)
+	second := try(2, 2)
+	if late := try(2, 1); late != nil {
+		t.Errorf("a try that came late got %v", late)
+	}
+	holds := func(jobs []*brokerapi.Job) bool {
+		return w.Settle(&brokerapi.Settlement{Ticket: jobs[0].Ticket, Action: brokerapi.Action_EXTEND}, w.now)
+	}
+	if !holds(other) || holds(lost) || !holds(second) {
+		t.Errorf("the leases hold: %v, %v and %v", holds(other), holds(lost), holds(second))
+	}
+	if again := try(3, 0); again[0].Offset != lost[0].Offset || again[0].Attempt != 1 {
+		t.Errorf("the lost job came again as %v", again[0])
 	}
 }
 
@@ -134,7 +174,8 @@ func TestAGapFreesNoKeyThatAWorkerHas(t *testing.T) {
 		w.lose(0, 0)
 		w.failOver()
 		w.gets("y")
-		if d, _ := w.Describe(w.now); !strings.Contains(d.Note, "no more messages are read") {
+		w.wait(0)
+		if d, _ := w.Describe(w.now.Add(time.Minute)); !strings.Contains(d.Note, "no more messages are read") {
 			t.Errorf("the note is %q", d.Note)
 		}
 		w.settle(ticket, action)
@@ -161,7 +202,8 @@ func TestReadingPausesAtTheLimitAndSaysSo(t *testing.T) {
 	w.store(0, batchOf(0, "b"))
 	first := w.gets("x", 0)[0]
 	w.gets("y")
-	if d, _ := w.Describe(w.now); !strings.Contains(d.Note, fmt.Sprint("the limit is ", OpenLimit)) || d.Blocked[0].Waiting != OpenLimit-1 {
+	w.wait(0)
+	if d, _ := w.Describe(w.now.Add(time.Minute)); !strings.Contains(d.Note, fmt.Sprint("the limit is ", OpenLimit)) || d.Blocked[0].Waiting != OpenLimit-1 {
 		t.Errorf("the description is %v", d)
 	}
 	w.settle(first, brokerapi.Action_ACK)

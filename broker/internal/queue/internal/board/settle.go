@@ -12,26 +12,25 @@ import (
 
 const maxDelay = limits.RetryDelay
 
-// Settle carries out a valid settlement, and reports false if its lease does not hold.
+// Settle carries out a valid settlement. It reports false if its lease does not hold, unless
+// the same settlement is what ended that lease.
 func (b *Board) Settle(settlement *brokerapi.Settlement, now time.Time) bool {
 	t := settlement.Ticket
 	s := b.source(t.Source)
 	if s == nil {
 		return false
 	}
+	given := answer{t.Lease, settlement.Action}
 	m := s.open.at(t.Position)
-	if m == nil {
-		// The answer to an earlier ack may have been lost. That the message is done does
-		// not show that there was one: it may be a dead letter, and so come again.
-		return settlement.Action == brokerapi.Action_ACK && b.acks.has(*t)
+	if m == nil || m.state != leased || m.lease.number != t.Lease {
+		return b.receipts.has(given.receipt(t.Source, t.Position))
 	}
-	if m.state != leased || m.lease.number != t.Lease {
-		return false
-	}
+	p := &b.progress
+	p.lastWorker, p.heard = m.lease.call.Worker, now
 	switch reason := settlement.GetReason(); settlement.Action {
 	case brokerapi.Action_ACK:
+		p.slowest = max(p.slowest-p.slowest/slowestDecay, now.Sub(m.lease.began))
 		b.finish(m)
-		b.acks.add(*t)
 	case brokerapi.Action_RETRY:
 		delay := b.backoff(m)
 		if settlement.DelayMs != nil {
@@ -42,12 +41,21 @@ func (b *Board) Settle(settlement *brokerapi.Settlement, now time.Time) bool {
 		b.blame(m, reason)
 		b.move(m, doomed)
 	case brokerapi.Action_RELEASE:
-		b.move(m, ready)
-		b.changes.note(m)
+		p.setback = setback{message: m, worker: p.lastWorker, handedBack: true}
+		b.release(m)
 	case brokerapi.Action_EXTEND:
 		m.due = now.Add(b.leaseTime())
+		return true
 	}
+	m.answer = given
+	b.receipts.add(given.receipt(t.Source, t.Position))
 	return true
+}
+
+// release ends a message's lease without using up an attempt.
+func (b *Board) release(m *message) {
+	b.move(m, ready)
+	b.changes.note(m)
 }
 
 // backoff returns the wait if the present attempt fails.
@@ -58,6 +66,7 @@ func (b *Board) backoff(m *message) time.Duration {
 
 func (b *Board) blame(m *message, reason string) {
 	m.failures, m.alone = m.failures+1, false
+	b.progress.setback = setback{message: m, worker: m.lease.call.Worker}
 	m.reason = strings.Clone(strings.ToValidUTF8(reason[:min(len(reason), limits.ReasonBytes)], ""))
 	b.changes.note(m)
 }
@@ -87,6 +96,7 @@ func (b *Board) delay(m *message, until time.Time) {
 
 // Ripen makes ready the retries that are due, and returns when the next is, if there is one.
 func (b *Board) Ripen(now time.Time) (next time.Time, ok bool) {
+	b.observe(now)
 	for len(b.delayed) > 0 {
 		if m := b.delayed[0]; m.state == delayed && m.due.After(now) {
 			return m.due, true
