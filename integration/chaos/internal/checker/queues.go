@@ -46,14 +46,17 @@ func (j *judge) endings(q Queue, all jobs) {
 	}
 }
 
-// letters checks that each dead letter was rejected, or had all its attempts. One may be
-// written twice. That it is whole is checked as for any message that is read.
+// letters checks that each dead letter was rejected, or had all its attempts, and is stored
+// once. That it is whole is checked as for any message that is read.
 func (j *judge) letters(q Queue, all jobs) {
 	for l := range j.all(history.Letter) {
 		if l.Queue != q.Name || j.writes[l.ID] == nil {
 			continue
 		}
 		b := all[l.ID]
+		if l.Actor == history.FinalReader && l != b.letter {
+			j.report(Duplicated, "queue %s has more than one dead letter of %s", q.Name, describe(l))
+		}
 		// An attempt that no handler ended can only have expired, and that takes a lease.
 		var unanswered time.Duration
 		for attempt := 1; attempt <= min(l.Attempt, q.MaxAttempts); attempt++ {

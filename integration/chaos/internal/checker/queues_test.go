@@ -46,6 +46,10 @@ func changed(events []event, change func(*event)) []event {
 	return events
 }
 
+func readBy(actor string, events []event) []event {
+	return changed(events, func(e *event) { e.Actor = actor })
+}
+
 func unanswered(events []event) []event {
 	events[len(events)-1].Outcome = history.Unknown
 	return events
@@ -79,7 +83,7 @@ func TestWhatAQueueMayDoPasses(t *testing.T) {
 		"an ack's reply is lost":           thenTheNext(unanswered(try(0, 1, ack))),
 		"an ack is lost":                   thenTheNext(unanswered(try(0, 1, ack)), try(0, 2, ack)),
 		"a rejection is lost":              thenTheNext(unanswered(try(0, 1, reject)), try(0, 2, ack)),
-		"a rejection is written twice":     thenTheNext(try(0, 1, reject), letter(1, reject), letter(1, reject)),
+		"a letter has two readers":         thenTheNext(try(0, 1, reject), readBy("reader", letter(1, reject)), letter(1, reject)),
 		"every attempt fails":              thenTheNext(try(0, 1, fail), try(0, 2, fail), try(0, 3, fail), letter(3, fail)),
 		"every lease expires unseen":       thenTheNext(letter(3, leaseExpired)),
 		"a late ack is refused":            thenTheNext(list(begin(0, 1)), try(0, 2, ack), refused(list(answer(0, 1, ack)))),
@@ -123,6 +127,7 @@ func TestEachQueueRuleCatchesItsHistory(t *testing.T) {
 		{"a letter is gone at the end", Unfinished, rejected(func(e *event) { e.Actor = "reader" })},
 		{"a letter is not whole", Invented, rejected(func(e *event) { e.Sum++ })},
 		{"a letter has the wrong origin", Duplicated, rejected(func(e *event) { e.Offset = 7 })},
+		{"a letter is stored twice", Duplicated, thenTheNext(try(0, 1, reject), letter(1, reject), letter(1, reject))},
 		{"a job is not whole", Invented, thenTheNext(changed(try(0, 1, ack), func(e *event) { e.Sum++ }))},
 		{"attempts were left", WrongLetter, thenTheNext(try(0, 1, fail), letter(1, fail))},
 		{"there were too many", WrongLetter, thenTheNext(try(0, 4, fail), letter(4, fail))},
