@@ -4,10 +4,13 @@ It calls only `lease` and `settle`. It needs what example.py needs, and that fil
 """
 
 import argparse
+import itertools
+import random
 import signal
 import sys
 import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from quire.ttypes import Action, LeaseRequest, Settlement, SettleRequest
 
@@ -24,7 +27,7 @@ def show(job):
 
 
 def attempt(handle, job):
-    """Returns what is to become of a job. One that may outlast its lease must also be settled with EXTEND as it runs."""
+    """Returns what is to become of a job."""
     try:
         handle(job)
     except Exception as error:  # The queue tries it again, or dead-letters it.
@@ -32,16 +35,41 @@ def attempt(handle, job):
     return Settlement(job.ticket, Action.ACK)
 
 
+def take(broker, queue, worker):
+    """Leases at most one job. Counting the tries lets the queue take back a job whose reply was lost."""
+    ask = {"queue": queue, "worker": worker, "max_jobs": 1, "wait_ms": WAIT_MS, "call": random.randrange(1, 2**63)}
+    tries = itertools.count()
+    return retry(lambda: broker.lease(LeaseRequest(retries=next(tries), **ask)), repeatable=True)
+
+
+def settle(broker, queue, job, settlement):
+    """Answers for a job, and returns whether its lease held."""
+    # The id keeps the answer from any later queue of the same name.
+    request = SettleRequest(queue.name, queue.id, [settlement])
+    failures = retry(lambda: broker.settle(request), repeatable=True)
+    for failure in failures:
+        print(f"partition {job.partition} offset {job.offset}: {failure.error.message}", file=sys.stderr)
+    return not failures
+
+
+def see_through(broker, queue, job, running):
+    """Extends a job's lease four times in each of its lengths until the handler ends, and then gives its answer."""
+    while wait([running], timeout=queue.settings.lease_ms / 4000).not_done:
+        if not settle(broker, queue, job, Settlement(job.ticket, Action.EXTEND)):
+            # The job may have gone to another worker. A thread cannot be stopped, so this one runs to its end.
+            wait([running])
+            return
+    settle(broker, queue, job, running.result())
+
+
 def work(broker, queue, handle, stopping):
-    request = LeaseRequest(queue=queue, worker=f"python-{uuid.uuid4().hex[:12]}", max_jobs=1, wait_ms=WAIT_MS)
-    while not stopping.is_set():
-        # Jobs whose reply was lost come again once their lease has expired.
-        leased = retry(lambda: broker.lease(request), repeatable=True)
-        for job in leased.jobs:
-            # The id keeps the answer from any later queue of the same name.
-            answer = SettleRequest(queue, leased.queue.id, [attempt(handle, job)])
-            for failure in retry(lambda: broker.settle(answer), repeatable=True):
-                print(f"partition {job.partition} offset {job.offset}: {failure.error.message}", file=sys.stderr)
+    worker = f"python-{uuid.uuid4().hex[:12]}"
+    # The handler has a thread of its own, so that this one is free to extend the lease.
+    with ThreadPoolExecutor(max_workers=1) as handler:
+        while not stopping.is_set():
+            leased = take(broker, queue, worker)
+            for job in leased.jobs:
+                see_through(broker, leased.queue, job, handler.submit(attempt, handle, job))
 
 
 def main():
