@@ -915,6 +915,12 @@ struct DiskProgress {
   3: i64 writes
 }
 
+/** A wall clock has gone forward to a reading, by so much more than its node saw pass. The node may have been down. */
+struct ClockJump {
+  1: i64 to_millis
+  2: i64 size_millis
+}
+
 /** A node's clocks as it sends a heartbeat, in Unix milliseconds. */
 struct ClockReading {
   /** The same for nodes that share a wall clock. */
@@ -922,6 +928,8 @@ struct ClockReading {
   2: i64 wall_millis
   /** The cluster time that a broker keeps, once it has one. */
   3: optional i64 cluster_millis
+  /** Those that a metastore node has recorded. */
+  4: optional list<ClockJump> jumps
 }
 
 enum Agreement {
@@ -937,6 +945,8 @@ enum Agreement {
 struct ClusterTime {
   1: i64 millis
   2: Agreement agreement
+  /** In a cluster on one machine, the jumps of its clock. They make no message older. */
+  3: optional list<ClockJump> jumps
 }
 
 struct Heartbeat {
