@@ -76,7 +76,7 @@ func classify(err error) sequence.Failure {
 	return sequence.Failure{
 		Err:     public(err),
 		Unknown: e.OutcomeUnknown,
-		Never:   e.Code == brokerapi.ErrorCode_WRONG_LAYOUT,
+		Never:   e.NeverStored || e.Code == brokerapi.ErrorCode_WRONG_LAYOUT,
 		Renew:   e.Code == brokerapi.ErrorCode_OUT_OF_SEQUENCE || e.Code == brokerapi.ErrorCode_PRODUCER_EXPIRED,
 		Floor:   e.ProducerFloor,
 	}

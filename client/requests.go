@@ -84,7 +84,8 @@ func newRequests(pool *rpc.Pool, topic Topic, acks Acks, done func(*request, err
 
 // add puts an attempt in a request along its lane's path.
 func (q *requests) add(l *lane, a sequence.Attempt[*batch]) {
-	key, size := packingKey{l.via, l.cause != nil}, len(a.Data)+len(q.topic.Name)+partOverhead
+	key := packingKey{l.via, l.cause != nil}
+	size := len(a.Data) + len(q.topic.Name) + partOverhead + 8*len(a.Replaces)
 	r := q.packing[key]
 	if r != nil && r.size+size > requestBytes {
 		q.send(r)
@@ -98,7 +99,9 @@ func (q *requests) add(l *lane, a sequence.Attempt[*batch]) {
 	r.early = r.early || a.Payload.early && !key.retry
 	a.Payload.unwritten.Add(1)
 	r.parts = append(r.parts, part{l, a, a.Payload.unwritten})
-	r.args.Batches = append(r.args.Batches, q.address(l.partition, a.Data))
+	addressed := q.address(l.partition, a.Data)
+	addressed.InDoubt, addressed.Replaces = a.InDoubt, a.Replaces
+	r.args.Batches = append(r.args.Batches, addressed)
 }
 
 func (q *requests) address(partition int, data record.Batch) *brokerapi.PartitionBatch {

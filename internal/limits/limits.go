@@ -49,6 +49,9 @@ const (
 	ProducerWindow = 8
 	// ProducerIdle is how long a partition remembers a producer that writes nothing to it.
 	ProducerIdle = 6 * time.Hour
+	// ReplacedProducers bounds the ids that one batch retires. A producer adds one each time
+	// that it gives up on a partition with a batch in doubt, until a batch is acknowledged.
+	ReplacedProducers = 1000
 	// EraShift is the position of the era, which rises at each restore, in epochs and offsets.
 	EraShift = 50
 )

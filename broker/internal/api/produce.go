@@ -9,6 +9,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/broker/internal/partition"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/record"
 	"github.com/quire-mq/quire/internal/rpc"
 )
@@ -82,7 +83,11 @@ func (l *locator) submit(ctx context.Context, t target, b *brokerapi.PartitionBa
 			return nil, errNeverIssued(id)
 		}
 	}
-	return t.local.Submit(ctx, batch, b.Layout, b.ReadTo, acks)
+	misplaced := func(id int64) bool { return id <= 0 || id >= batch.Producer() }
+	if len(b.Replaces) > limits.ReplacedProducers || slices.ContainsFunc(b.Replaces, misplaced) {
+		return nil, fault.New(fault.Invalid, "a batch replaces at most %d producer ids, each lower than its own", limits.ReplacedProducers)
+	}
+	return t.local.Submit(ctx, batch, b, acks)
 }
 
 func batchFault(err error) *fault.Error {

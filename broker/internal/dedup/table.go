@@ -10,7 +10,6 @@ import (
 	"cmp"
 	"maps"
 	"slices"
-	"time"
 
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/record"
@@ -19,8 +18,10 @@ import (
 const (
 	// A producer is forgotten after idleTime without a write, or sooner if it is
 	// not among the latest maxProducers.
-	idleTime     = 6 * time.Hour
+	idleTime     = limits.ProducerIdle
 	maxProducers = 10_000
+	// retired is no batch's sequence. As a producer's latest, it says that the id takes no more.
+	retired = -2
 )
 
 // A Batch is what the table needs to know of one.
@@ -97,7 +98,7 @@ func (t *Table) Check(b Batch) Verdict {
 		return Verdict{Kind: Expired, Floor: t.floor}
 	}
 	expected := record.NextSequence(p.recent[0].sequence, p.recent[0].count)
-	if b.Sequence == expected {
+	if b.Sequence == expected && p.recent[0].sequence != retired {
 		return Verdict{Kind: Fresh}
 	}
 	for _, s := range p.recent {
@@ -117,6 +118,19 @@ func (t *Table) Record(b Batch, offset, time int64) {
 	copy(p.recent[1:], p.recent[:])
 	p.recent[0], p.lastTime = stored{b.Sequence, b.Count, offset}, time
 	t.producers[b.Producer] = p
+}
+
+// Accepts reports whether a batch under an id could yet be Fresh.
+func (t *Table) Accepts(id int64) bool {
+	p, known := t.producers[id]
+	return known && p.recent[0].sequence != retired || !known && id > t.floor
+}
+
+// Retire has the table take no new batch under an id, as of an append time.
+func (t *Table) Retire(id, time int64) {
+	if t.Accepts(id) {
+		t.Record(Batch{Producer: id, Sequence: retired, Count: 1}, -1, time)
+	}
 }
 
 // Expire forgets producers, as of an append time. Equal tables forget the same ones.

@@ -28,6 +28,10 @@ type Write struct {
 	batch     dedup.Batch
 	// readTo is nil unless the write is conditional.
 	readTo *int64
+	// replaces lists the ids to retire before the batch is stored.
+	replaces []int64
+	// searchIn is set if an earlier attempt may have stored the batch.
+	searchIn *Partition
 	// entry is nil for a write that only confirms ownership.
 	entry entry.Entry
 	cost  int64
@@ -48,20 +52,24 @@ type outcome struct {
 }
 
 // Submit queues a copy of a valid batch, behind those submitted before. It waits
-// while the broker has too much unacknowledged. A layout of 0 matches any. With readTo,
-// the batch is refused if another that had one may be stored at that offset or later.
+// while the broker has too much unacknowledged. The request gives the conditions
+// of the write, as broker.thrift describes them.
 func (p *Partition) Submit(
-	ctx context.Context, batch record.Batch, layout int32, readTo *int64, acks brokerapi.Acks,
+	ctx context.Context, batch record.Batch, request *brokerapi.PartitionBatch, acks brokerapi.Acks,
 ) (*Write, *fault.Error) {
 	w := &Write{
 		host:      p.host,
 		submitted: time.Now(),
 		acks:      acks,
-		layout:    layout,
+		layout:    request.Layout,
 		batch:     dedup.Describe(batch),
-		readTo:    readTo,
+		readTo:    request.ReadTo,
+		replaces:  request.Replaces,
 		cost:      int64(len(batch) + writeOverhead),
 		done:      make(chan struct{}),
+	}
+	if request.InDoubt {
+		w.searchIn = p
 	}
 	if err := p.host.Room.Acquire(ctx, w.cost); err != nil {
 		return nil, p.moving()
@@ -90,6 +98,10 @@ func (w *Write) Wait(ctx context.Context) (int64, *fault.Error) {
 	}
 	select {
 	case <-w.done:
+		if err := w.outcome.err; err != nil && err.Code == fault.ProducerExpired && w.searchIn != nil {
+			offset, err := w.searchIn.searchForgotten(ctx, w.batch, err)
+			return w.stored(offset).offset, err
+		}
 		if w.outcome.err != nil {
 			return -1, w.outcome.err
 		}

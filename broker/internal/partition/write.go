@@ -48,6 +48,8 @@ type flight struct {
 	// write is nil for a snapshot.
 	write   *Write
 	refusal *fault.Error
+	// retires lists the producer ids that a snapshot retires.
+	retires []int64
 }
 
 // begin starts a ledger where the acknowledged entries end.
@@ -155,6 +157,10 @@ func (o *owner) refusal(batch dedup.Batch, verdict dedup.Verdict) *fault.Error {
 }
 
 func (o *owner) store(l *openLedger, w *Write) {
+	// The snapshot goes first, so that no later owner has the batch without it.
+	if slices.ContainsFunc(w.replaces, o.sent.producers.Accepts) {
+		o.snapshot(l, w.replaces...)
+	}
 	w.exposed = true
 	o.tick()
 	header := o.send(l, entry.Batch, w.batch.Count, w.entry, w)
@@ -167,12 +173,16 @@ func (o *owner) store(l *openLedger, w *Write) {
 	}
 }
 
-func (o *owner) snapshot(l *openLedger) {
+func (o *owner) snapshot(l *openLedger, retires ...int64) {
 	o.tick()
+	for _, id := range retires {
+		o.sent.producers.Retire(id, o.time)
+	}
 	o.sent.producers.Expire(o.time)
 	e := o.snapshotEntry(l, o.sent.producers.Snapshot())
 	l.lastSent.LastSnapshot = l.length
 	header := o.send(l, entry.Snapshot, 0, e, nil)
+	l.flights[len(l.flights)-1].retires = retires
 	l.snapshotDue = header.LedgerBytes + max(snapshotBytes, snapshotShare*int64(len(e)))
 }
 
@@ -240,6 +250,9 @@ func (o *owner) land(l *openLedger, f flight) {
 	}
 	l.acked, l.lastAcked = f.length, f.header
 	if f.header.Kind == entry.Snapshot {
+		for _, id := range f.retires {
+			o.stored.producers.Retire(id, f.header.Time)
+		}
 		o.stored.producers.Expire(f.header.Time)
 		return
 	}

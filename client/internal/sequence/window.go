@@ -62,8 +62,14 @@ type Attempt[T any] struct {
 	// Oldest means that all earlier batches had been acknowledged when it was
 	// made, so its failure is not a mere consequence of theirs.
 	Oldest bool
+	// InDoubt means that an earlier attempt may have stored the batch.
+	InDoubt bool
+	// Replaces lists the earlier ids under which a stray attempt may yet be stored.
+	// The partition must shut them out, or that would follow this batch.
+	Replaces []int64
 
 	batch *batch[T]
+	id    int64
 	pass  int
 }
 
@@ -94,6 +100,8 @@ type Window[T any] struct {
 	id       int64
 	needsID  bool
 	sequence int32
+	// strays lists the ids given up with a batch in doubt since the last acknowledgement.
+	strays []int64
 
 	pass     int
 	cursor   int // how many of batches this pass has dealt with
@@ -153,16 +161,23 @@ func (w *Window[T]) Next() (Attempt[T], bool) {
 		w.sequence = record.NextSequence(w.sequence, b.data.Count())
 		b.sent, b.stamped = true, true
 	}
+	a := Attempt[T]{
+		Data: b.data, Payload: b.payload, Oldest: w.cursor == 0, InDoubt: b.mayBeStored(), Replaces: w.strays,
+		batch: b, id: w.id, pass: w.pass,
+	}
 	b.unanswered++
 	w.inFlight++
 	w.cursor++
-	return Attempt[T]{Data: b.data, Payload: b.payload, Oldest: w.cursor == 1, batch: b, pass: w.pass}, true
+	return a, true
 }
 
 // Ack records that an attempt, of any pass, was acknowledged.
 func (w *Window[T]) Ack(a Attempt[T], offset int64) {
 	a.batch.unanswered--
 	a.batch.acked, a.batch.offset = true, offset
+	if !w.needsID && a.id == w.id {
+		w.strays = nil
+	}
 	for !w.Empty() && w.batches[0].acked {
 		w.verdict = Failure{}
 		w.pop(NotStored, nil)
@@ -307,6 +322,9 @@ func (w *Window[T]) answered() {
 // it. A partition takes sequences only in order, so those end at the first batch
 // that is certainly not stored, whatever became of the attempts that follow it.
 func (w *Window[T]) retire(reason error) {
+	if !w.needsID && slices.ContainsFunc(w.batches, (*batch[T]).mayBeStored) {
+		w.strays = append(w.strays[max(len(w.strays)+1-limits.ReplacedProducers, 0):], w.id)
+	}
 	w.needsID = true
 	for w.anyAcked() {
 		w.pop(Unknown, reason)
