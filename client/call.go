@@ -21,14 +21,14 @@ const metastorePatience = 5 * time.Second
 // call runs f, which must be safe to repeat, against one broker after another
 // until it succeeds or fails for good.
 func (c *Client) call(ctx context.Context, f func(context.Context, *brokerapi.BrokerClient) error) error {
-	bounded, cancel := context.WithTimeout(ctx, c.timeout)
+	bounded, cancel := withTimeout(ctx, c.timeout)
 	defer cancel()
 	defer context.AfterFunc(c.tasks.ctx, cancel)()
 
 	var pause backoff.Backoff
 	var faults faults
-	// outage is when the present run of refusals for want of the metastore began.
-	var outage time.Time
+	// outage ends once the present run of refusals for want of the metastore has lasted too long.
+	var outage context.Context
 	began := time.Now()
 	for turn := 0; bounded.Err() == nil && c.tasks.ctx.Err() == nil; turn++ {
 		addr := c.brokers.pick(turn, time.Now())
@@ -46,12 +46,12 @@ func (c *Client) call(ctx context.Context, f func(context.Context, *brokerapi.Br
 			noticeRetry(ctx, began, faults.cause())
 		}
 		switch {
-		case refusal(err) == nil || c.timeout == Forever:
+		case refusal(err) == nil || c.timeout == Forever || c.awaitsMetastore:
 		case !outOfTouch(bounded, broker):
-			outage = time.Time{}
-		case outage.IsZero():
-			outage = time.Now()
-		case time.Since(outage) > metastorePatience:
+			outage = nil
+		case outage == nil:
+			outage, _ = withTimeout(bounded, metastorePatience)
+		case outage.Err() != nil && bounded.Err() == nil:
 			return timedOut(metastorePatience, public(err))
 		}
 		pause.Wait(bounded)

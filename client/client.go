@@ -7,8 +7,8 @@
 // [Config.Timeout] did not cure, or could not.
 //
 // A producer's retries create no duplicates, and its messages keep their order
-// in a partition, but for unkeyed ones that had to leave another. A reader gives
-// each partition's messages in order and skips none without returning a [Gap].
+// in a partition. A reader gives each partition's messages in order and skips
+// none without returning a [Gap].
 // Test errors with [errors.Is].
 package client
 
@@ -25,6 +25,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/trust"
 )
@@ -54,8 +55,12 @@ type Config struct {
 
 	// Timeout is the longest that a call, or one partition of a producer or
 	// reader, goes without being able to reach or use the cluster. It then fails
-	// with ErrUnavailable. Waiting on a quiet topic does not count. The default
-	// is 30 seconds; Forever leaves the matter to contexts.
+	// with ErrUnavailable. Waiting on a quiet topic does not count, nor does time
+	// for which the process is suspended. Forever leaves the matter to contexts.
+	//
+	// The default is 30 seconds, except for what is meant to run for ever: Work,
+	// and a reader or consumer without UntilEnd. Once those have connected, they
+	// wait out any outage. A Timeout that is set applies to them too.
 	Timeout time.Duration
 
 	// TLS is for a secure cluster. Put the cluster's ca.crt in its RootCAs. Unless
@@ -103,6 +108,13 @@ func (cfg Config) pools() func() *rpc.Pool {
 // the context's, or after Config.Timeout.
 type Client struct {
 	timeout time.Duration
+	// endlessTimeout takes its place for what is meant to run for ever.
+	endlessTimeout time.Duration
+	// awaitsMetastore has calls wait for the metastore as long as for anything else.
+	awaitsMetastore bool
+	// producerIdle is how long a producer keeps an id that it does not use.
+	producerIdle time.Duration
+
 	newPool func() *rpc.Pool
 	// pool carries only short calls. Producers and readers have pools of their
 	// own, so that a backlog of messages never delays news of a move.
@@ -133,6 +145,7 @@ func New(cfg Config) (*Client, error) {
 	pools, id := cfg.pools(), 1+rand.Int64N(math.MaxInt64)
 	c := &Client{timeout: cmp.Or(cfg.Timeout, defaultTimeout), pool: pools().OfClient(id, true), tasks: newTasks()}
 	c.newPool = func() *rpc.Pool { return pools().OfClient(id, false) }
+	c.endlessTimeout, c.producerIdle = cmp.Or(cfg.Timeout, Forever), limits.ProducerIdle
 	c.brokers = &brokers{given: given, pool: c.pool, tasks: c.tasks, peers: make(map[string]*peer)}
 	return c, nil
 }

@@ -69,14 +69,15 @@ func (s *session) commit(ctx context.Context, b *brokerapi.BrokerClient) error {
 }
 
 // await waits for a barrier's commits to be confirmed.
-func (s *session) await(ctx context.Context, b *group.Barrier) error {
+func (s *session) await(ctx context.Context, timeout time.Duration, b *group.Barrier) error {
+	defer s.member.Abandon(b)
 	cause := func() error {
-		if err := s.member.Abandon(b); err != nil {
+		if err := s.member.CommitFault(); err != nil {
 			return err
 		}
 		return &failure{text: "no answer to a commit"}
 	}
-	err := s.wait(ctx, b.Done, cause)
+	err := s.wait(ctx, timeout, b.Done, cause)
 	switch {
 	case errors.Is(err, ErrUnavailable):
 		return err

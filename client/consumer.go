@@ -18,7 +18,8 @@ import (
 // Run, All, Next and Buffered are for one goroutine at a time. The other methods
 // are safe for concurrent use.
 type Consumer struct {
-	cfg     ConsumerConfig
+	cfg ConsumerConfig
+	// client is for the calls that the user makes. Those of Next go through the fetcher's, which may wait for ever.
 	client  *Client
 	member  *group.Member
 	session *session
@@ -35,8 +36,9 @@ type Consumer struct {
 	turn    sync.Mutex
 	fetcher *fetcher
 	sources map[*group.Claim]*source
-	// outageReported is when Next last gave up on the coordinator.
-	outageReported time.Time
+	// outage measures how long Next has waited for the coordinator, in the outage that began at outageSince.
+	outage      stopwatch
+	outageSince time.Time
 	// nextSurvey is when to ask again whether the group has reached its ends.
 	nextSurvey time.Time
 	// idleSince is when UntilEnd left the consumer nothing to do but wait for others.
@@ -49,7 +51,11 @@ func (c *Client) NewConsumer(ctx context.Context, cfg ConsumerConfig) (*Consumer
 	if err := cfg.settle(); err != nil {
 		return nil, err
 	}
-	f := newFetcher(c, cfg.BufferBytes, cfg.OnWait)
+	reading := c
+	if !cfg.UntilEnd {
+		reading = c.endless()
+	}
+	f := newFetcher(reading, cfg.BufferBytes, cfg.OnWait)
 	co := &Consumer{cfg: cfg, client: c, fetcher: f, topics: make(map[string]*subscription), sources: make(map[*group.Claim]*source)}
 	for _, topic := range cfg.Topics {
 		if err := co.subscribe(ctx, topic); err != nil {
@@ -122,7 +128,7 @@ func (c *Consumer) All(ctx context.Context) iter.Seq2[Message, error] {
 //   - a *Gap, which the cursor moves past as it would a message;
 //   - the context's error, or a callback's;
 //   - ErrUnavailable, when a partition or the coordinator could not be reached
-//     for Config.Timeout;
+//     for Config.Timeout, which by default applies only with UntilEnd;
 //   - ErrTLS, when no broker can be trusted;
 //   - ErrInvalid, when the coordinator refused the plan and made its own.
 //
@@ -189,7 +195,7 @@ func (c *Consumer) commitHand(ctx context.Context) error {
 	}
 	ctx, cancel := c.whileReading(ctx)
 	defer cancel()
-	return c.orClosed(c.session.await(ctx, b))
+	return c.orClosed(c.session.await(c.fetcher.notices.attach(ctx), c.fetcher.client.timeout, b))
 }
 
 // Buffered reports whether Next has something at hand, and so will not wait for
@@ -213,7 +219,7 @@ func (c *Consumer) MarkAll() { c.member.MarkAll() }
 // taken away first, unless Next has dealt with that loss already. After
 // ErrUnavailable or cancellation the consumer goes on trying.
 func (c *Consumer) Commit(ctx context.Context) error {
-	return c.session.await(ctx, c.member.Flush())
+	return c.session.await(ctx, c.client.timeout, c.member.Flush())
 }
 
 // Pause stops a partition's messages until Resume, and discards what had been
@@ -244,7 +250,7 @@ func (c *Consumer) Seek(ctx context.Context, topic string, partition int, to Pos
 	if err != nil {
 		return err
 	}
-	return c.session.seek(ctx, key, spans[0].from)
+	return c.session.seek(ctx, c.client, key, spans[0].from)
 }
 
 // Close calls OnLost, commits what has been marked and leaves the group, unless

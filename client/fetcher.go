@@ -90,7 +90,7 @@ type chunk struct {
 func newFetcher(c *Client, limit int, onWait func(error)) *fetcher {
 	now := time.Now()
 	return &fetcher{
-		client: c, pool: c.newPool(), events: newMailbox[func()](), limit: limit, notices: newNotices(onWait),
+		client: c, pool: c.newPool(), events: newMailbox[func()](), limit: limit, notices: newNotices(c.orLog(onWait)),
 		clock: now, lastStep: now, rerouted: now,
 	}
 }
@@ -148,7 +148,7 @@ func (f *fetcher) full() bool { return f.buffered > f.limit/2 }
 func (f *fetcher) step() error {
 	now := time.Now()
 	if !f.full() {
-		f.clock = f.clock.Add(min(now.Sub(f.lastStep), stall))
+		f.clock = f.clock.Add(min(now.Sub(f.lastStep), longestStep))
 	}
 	f.lastStep = now
 	events := f.events.take()

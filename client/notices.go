@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"log/slog"
 	"maps"
 	"sync"
 	"time"
@@ -23,6 +24,14 @@ type notices struct {
 	// told holds when each reason was given, and latest the last such time.
 	told   map[string]time.Time
 	latest time.Time
+}
+
+// orLog returns onWait. In its absence a wait that may never end is logged, lest it look like a quiet topic.
+func (c *Client) orLog(onWait func(error)) func(error) {
+	if onWait == nil && c.timeout == Forever {
+		return func(reason error) { slog.Warn("quire client is waiting", "reason", reason) }
+	}
+	return onWait
 }
 
 func newNotices(onWait func(error)) *notices {

@@ -30,6 +30,7 @@ type ReaderConfig struct {
 	// as when the only bookie that has its next message is offline. The wait goes
 	// on, and ends by itself or at Config.Timeout. Each reason is given at most once
 	// a minute. It runs inside NewReader and Next, and must not call the reader.
+	// Without it, a reader that has no timeout logs the reasons with log/slog.
 	OnWait func(reason error)
 }
 
@@ -62,7 +63,11 @@ func (c *Client) NewReader(ctx context.Context, cfg ReaderConfig) (*Reader, erro
 	if cfg.BufferBytes < 0 {
 		return nil, errorf(ErrInvalid, "a reader's buffer size cannot be negative")
 	}
-	f := newFetcher(c, cmp.Or(cfg.BufferBytes, defaultPrefetchBytes), cfg.OnWait)
+	reading := c
+	if !cfg.UntilEnd {
+		reading = c.endless()
+	}
+	f := newFetcher(reading, cmp.Or(cfg.BufferBytes, defaultPrefetchBytes), cfg.OnWait)
 	r := &Reader{client: c, fetcher: f, sources: make(map[sourceKey]*source), known: make(map[*router]int)}
 	if len(cfg.Partitions) == 0 && !cfg.UntilEnd {
 		f.watch = r.followResizes
@@ -130,7 +135,8 @@ func (r *Reader) followResizes() {
 // After these errors, call Next again to go on; no message is lost:
 //   - a *Gap, for offsets that hold nothing to read;
 //   - the context's error, when it has ended;
-//   - ErrUnavailable, when a partition could not be read for Config.Timeout;
+//   - ErrUnavailable, when a partition could not be read for Config.Timeout,
+//     which by default applies only with UntilEnd;
 //   - ErrTLS, when no broker can be trusted.
 //
 // Any other is returned again at every call: io.EOF at the end that UntilEnd

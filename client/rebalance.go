@@ -27,12 +27,8 @@ func (c *Consumer) replenish(ctx context.Context) error {
 	if status.Err != nil || status.News {
 		return status.Err
 	}
-	if o := status.Outage; o.Cause != nil && now.Sub(o.Since) > noticeDelay {
-		c.fetcher.notices.waiting(now, o.Cause)
-	}
-	if o, timeout := status.Outage, c.client.timeout; o.Cause != nil && min(now.Sub(o.Since), now.Sub(c.outageReported)) > timeout {
-		c.outageReported = now
-		return timedOut(timeout, o.Cause)
+	if err := c.checkOutage(status.Outage, now); err != nil {
+		return err
 	}
 	loaded, err := c.fetcher.load()
 	if err != nil || loaded && !status.Lapsed {
@@ -44,6 +40,25 @@ func (c *Consumer) replenish(ctx context.Context) error {
 		}
 	}
 	return c.fetcher.wait(ctx, c.reading)
+}
+
+// checkOutage says why the coordinator is out of reach, and returns an error once for each timeout.
+func (c *Consumer) checkOutage(o group.Outage, now time.Time) error {
+	if o.Cause == nil {
+		return nil
+	}
+	if now.Sub(o.Since) > noticeDelay {
+		c.fetcher.notices.waiting(now, o.Cause)
+	}
+	if !o.Since.Equal(c.outageSince) {
+		c.outage, c.outageSince = stopwatch{}, o.Since
+	}
+	timeout := c.fetcher.client.timeout
+	if c.outage.read(now) <= timeout {
+		return nil
+	}
+	c.outage = stopwatch{}
+	return timedOut(timeout, o.Cause)
 }
 
 // rebalance tells the user what has changed, and then the fetcher.
@@ -105,6 +120,7 @@ func (c *Consumer) arrive(ctx context.Context) error {
 // place finds the start of each partition that has no cursor, and checks those
 // that the user chose, since a cursor committed past the end would stay there.
 func (c *Consumer) place(ctx context.Context) error {
+	ctx = c.fetcher.notices.attach(ctx)
 	byTopic := make(map[string][]group.View)
 	for _, v := range c.member.Unplaced() {
 		byTopic[v.Topic] = append(byTopic[v.Topic], v)
@@ -127,7 +143,8 @@ func (c *Consumer) place(ctx context.Context) error {
 			}
 			// Commits only go forward, so a start below the cursor takes a seek.
 			if c.member.Behind(v.Claim, s.from) {
-				if err := c.session.seek(ctx, v.Key, s.from); err != nil && !errors.Is(err, ErrNotHeld) {
+				err := c.session.seek(ctx, c.fetcher.client, v.Key, s.from)
+				if err != nil && !errors.Is(err, ErrNotHeld) {
 					return err
 				}
 			}
@@ -140,12 +157,11 @@ func (c *Consumer) place(ctx context.Context) error {
 // bounds returns the offsets that claims may start between. It waits for the
 // partitions' ends only if there is a start to check against them.
 func (c *Consumer) bounds(ctx context.Context, topic Topic, views []group.View) ([]span, error) {
-	ctx = c.fetcher.notices.attach(ctx)
 	partitions := convert(views, func(v group.View) int { return v.Partition })
 	if c.cfg.From == Earliest() && !slices.ContainsFunc(views, func(v group.View) bool { return v.Next != group.None }) {
-		return c.client.starts(ctx, topic, partitions)
+		return c.fetcher.client.starts(ctx, topic, partitions)
 	}
-	return c.client.spans(ctx, topic, partitions, Earliest())
+	return c.fetcher.client.spans(ctx, topic, partitions, Earliest())
 }
 
 // feed gives the fetcher a source for each readable claim, and no others. Those

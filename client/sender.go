@@ -34,11 +34,15 @@ type sender struct {
 	// first of them must next be looked at.
 	active []*lane
 	due    time.Time
+	// lastStep is when the lanes were last looked at.
+	lastStep time.Time
 
 	// id is the newest producer id. Lanes that need another share it, as each
 	// partition counts sequences apart.
 	id       int64
 	renewing bool
+	// issued is when the sender got it.
+	issued time.Time
 
 	// era is the router's, as of the last time that it had the layout being sent by.
 	era int64
@@ -86,6 +90,7 @@ func newSender(c *Client, cfg ProducerConfig, router *router, buffer *buffer, id
 		settled: newMailbox[*batch](),
 		lanes:   make([]*lane, router.topic.Partitions),
 		id:      id,
+		issued:  time.Now(),
 		era:     router.era,
 
 		health:     steer.Table{Patience: movePatience(cfg)},
@@ -155,6 +160,7 @@ func (s *sender) handleEvents() bool {
 // step does all that can be done now. New messages concern only their own lanes,
 // which keeps their cost the same however many partitions there are.
 func (s *sender) step(ctx context.Context) {
+	s.skipSuspension(time.Now())
 	sweep := s.handleEvents()
 	now := time.Now()
 	sweep = sweep || !now.Before(s.due) || s.resizing()
@@ -188,9 +194,22 @@ func (s *sender) step(ctx context.Context) {
 	s.wakeBy(s.router.refresh(now))
 }
 
+// skipSuspension keeps a long interval between steps from counting towards any lane's timeout.
+func (s *sender) skipSuspension(now time.Time) {
+	if away := now.Sub(s.lastStep) - longestStep; away > 0 {
+		for _, l := range s.active {
+			l.progress, l.heard = l.progress.Add(away), l.heard.Add(away)
+			if !l.heldSince.IsZero() {
+				l.heldSince = l.heldSince.Add(away)
+			}
+		}
+	}
+	s.lastStep = now
+}
+
 func (s *sender) lane(partition int) *lane {
 	if s.lanes[partition] == nil {
-		l := &lane{course: course{partition: partition}}
+		l := &lane{course: course{partition: partition}, progress: s.issued}
 		l.window = sequence.NewWindow(s.id, s.settle)
 		s.lanes[partition] = l
 	}
@@ -232,13 +251,18 @@ func (s *sender) advance(ctx context.Context, l *lane, now time.Time) bool {
 	if !ready {
 		return true
 	}
+	// The partition may have forgotten the id so long ago that it could not say what became
+	// of a batch whose answer was lost. A new id puts nothing in that doubt.
+	if l.window.Empty() && now.Sub(l.progress) > s.client.producerIdle {
+		l.window.Restart()
+	}
 	waiting := held || !s.resizing() && s.fill(l, now)
 	if l.heldSince = cmp.Or(l.heldSince, now); !held {
 		l.heldSince = time.Time{}
 	}
 	if floor, needed := l.window.NeedsID(); needed {
-		if s.id <= floor {
-			s.renew(ctx, floor)
+		if s.id <= floor || now.Sub(s.issued) > s.client.producerIdle {
+			s.renew(ctx, max(floor, s.id))
 			return true
 		}
 		l.window.SetID(s.id)
@@ -348,7 +372,10 @@ func (s *sender) renew(ctx context.Context, floor int64) {
 			return
 		}
 		s.events.post(func() {
-			s.renewing, s.id = false, max(s.id, id)
+			s.renewing = false
+			if err == nil {
+				s.id, s.issued = id, time.Now()
+			}
 			for _, l := range s.active {
 				if _, needed := l.window.NeedsID(); needed && err != nil {
 					s.giveUp(l, err)

@@ -197,20 +197,21 @@ func (s *session) beat(via path, hold bool) (*brokerapi.Assignment, error) {
 }
 
 // seek moves the cursor of a held partition, and waits for the grant that follows.
-func (s *session) seek(ctx context.Context, key group.Key, offset int64) error {
+func (s *session) seek(ctx context.Context, c *Client, key group.Key, offset int64) error {
 	claim := s.member.Seek(key, offset)
 	if claim == nil {
 		return errNotHeld(key)
 	}
 	moves := []*brokerapi.CursorMove{{Partition: int32(key.Partition), Offset: offset, Grant: claim.Number}}
-	err := s.client.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
 		return b.SeekGroup(ctx, s.cfg.Group, key.Topic, claim.TopicID, moves)
 	})
 	// A retry is refused if an earlier attempt worked, which the next grant shows.
 	if err != nil && !errors.Is(err, ErrNotHeld) {
 		return err
 	}
-	if err := s.wait(ctx, claim.Unlisted, func() error { return &failure{text: "no word from the group's coordinator"} }); err != nil {
+	silent := func() error { return &failure{text: "no word from the group's coordinator"} }
+	if err := s.wait(ctx, c.timeout, claim.Unlisted, silent); err != nil {
 		return err
 	}
 	if s.member.Succeeded(claim) {
@@ -219,31 +220,34 @@ func (s *session) seek(ctx context.Context, key group.Key, offset int64) error {
 	return err
 }
 
-// wait waits for done, for up to the client's timeout. If it gives up it calls cause.
-func (s *session) wait(ctx context.Context, done <-chan struct{}, cause func() error) error {
+// wait waits for done. It calls cause to say why it is waiting, or has given up.
+func (s *session) wait(ctx context.Context, timeout time.Duration, done <-chan struct{}, cause func() error) error {
 	select {
 	case <-done:
 		return nil
 	default:
 	}
-	select {
-	case <-done:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-s.life.Done():
-		return errConsumerClosed()
-	case <-time.After(s.client.timeout):
-		return timedOut(s.client.timeout, cause())
+	var waited stopwatch
+	for began := time.Now(); waited.read(time.Now()) < timeout; noticeRetry(ctx, began, cause()) {
+		select {
+		case <-done:
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-s.life.Done():
+			return errConsumerClosed()
+		case <-time.After(tick):
+		}
 	}
+	return timedOut(timeout, cause())
 }
 
 // close commits what is marked, ends the goroutines and leaves the group.
 func (s *session) close() error {
 	patience := min(closeWait, s.client.timeout)
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := withTimeout(context.Background(), patience)
 	defer cancel()
-	err := s.await(ctx, s.member.Flush())
+	err := s.await(ctx, s.client.timeout, s.member.Flush())
 	s.stop()
 	<-s.done
 	if s.cfg.Member == "" && ctx.Err() == nil {
@@ -251,8 +255,8 @@ func (s *session) close() error {
 			return b.LeaveGroup(ctx, s.cfg.Group, s.id, s.token)
 		}))
 	}
-	if errors.Is(err, context.DeadlineExceeded) {
-		return timedOut(patience, &failure{text: strings.TrimPrefix(err.Error(), context.DeadlineExceeded.Error()+": ")})
+	if errors.Is(err, context.Canceled) {
+		return timedOut(patience, &failure{text: strings.TrimPrefix(err.Error(), context.Canceled.Error()+": ")})
 	}
 	return err
 }

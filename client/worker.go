@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"errors"
 	"slices"
 	"strings"
 	"sync"
@@ -37,12 +36,14 @@ type WorkerConfig struct {
 	// the worker takes no more jobs while they are far behind.
 	OnSettled func(job Job, result, err error)
 	// OnWait, if set, is told why the queue has been out of reach for two seconds. Each
-	// reason is given at most once a minute.
+	// reason is given at most once a minute. Without it, a worker that has no timeout
+	// logs the reasons with log/slog.
 	OnWait func(error)
 }
 
 // Work runs a handler on a queue's jobs until ctx ends, and then returns its error. It
-// returns sooner if the queue is deleted, or the cluster cannot be used for Config.Timeout.
+// returns sooner if the queue is deleted, or if Config.Timeout is set and the cluster cannot
+// be used for that long. By default it gives up only at its start, after 30 seconds.
 //
 // A handler that returns nil acks its job. An error or a panic fails the attempt, and the
 // job is retried after the queue's backoff, or dead-lettered if that was its last; see
@@ -64,9 +65,11 @@ func (c *Client) Work(ctx context.Context, queue string, cfg WorkerConfig, handl
 	}
 	callbacks := newMailbox[func()]()
 	defer runCallbacks(callbacks)()
+	own := c.endless()
+	onWait := own.orLog(cfg.OnWait)
 	notices := newNotices(func(reason error) {
-		if cfg.OnWait != nil {
-			callbacks.post(func() { cfg.OnWait(reason) })
+		if onWait != nil {
+			callbacks.post(func() { onWait(reason) })
 		}
 	})
 	q, err := c.findQueue(notices.attach(ctx), queue)
@@ -74,10 +77,9 @@ func (c *Client) Work(ctx context.Context, queue string, cfg WorkerConfig, handl
 		return err
 	}
 	// Jobs have connections of their own, so that they delay none of the client's short calls.
-	own := *c
-	own.pool, own.held = c.newPool(), leaseWait
+	own.pool, own.held, own.awaitsMetastore = c.newPool(), leaseWait, true
 	defer own.pool.Close()
-	w := &worker{client: &own, cfg: cfg, queue: q, notices: notices, callbacks: callbacks, desk: newDesk(cfg.Concurrency, q.Lease)}
+	w := &worker{client: own, cfg: cfg, queue: q, notices: notices, callbacks: callbacks, desk: newDesk(cfg.Concurrency, q.Lease)}
 	return w.run(ctx, handle)
 }
 
@@ -150,9 +152,11 @@ func (w *worker) run(parent context.Context, handle func(context.Context, Job) e
 	working.Wait()
 	stopLeasing()
 	w.desk.clear()
+	closing, stopClosing := withTimeout(settling, min(closeWait, w.client.timeout))
+	defer stopClosing()
 	select {
 	case <-answered:
-	case <-time.After(min(closeWait, w.client.timeout)):
+	case <-closing.Done():
 	}
 	stopSettling()
 	answering.Wait()
@@ -277,10 +281,7 @@ func (w *worker) call(ctx context.Context, f func(ctx context.Context, b *broker
 		w.detourUntil = time.Now().Add(detour)
 		w.mu.Unlock()
 	}
-	for {
-		err := w.client.call(w.notices.attach(ctx), func(ctx context.Context, b *brokerapi.BrokerClient) error { return f(ctx, b, false) })
-		if !errors.Is(err, ErrUnavailable) || time.Since(began) >= w.client.timeout {
-			return err
-		}
-	}
+	return w.client.call(w.notices.attach(ctx), func(ctx context.Context, b *brokerapi.BrokerClient) error {
+		return f(ctx, b, false)
+	})
 }

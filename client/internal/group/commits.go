@@ -145,11 +145,17 @@ func (m *Member) barrier(claims ...*Claim) *Barrier {
 	return b
 }
 
-// Abandon forgets a barrier, and returns why commits are failing, if they are.
-func (m *Member) Abandon(b *Barrier) error {
+// Abandon forgets a barrier.
+func (m *Member) Abandon(b *Barrier) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.barriers = slices.DeleteFunc(m.barriers, func(other *Barrier) bool { return other == b })
+}
+
+// CommitFault returns why commits are failing, if they are.
+func (m *Member) CommitFault() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
 	return m.commitFault
 }
 

@@ -63,12 +63,22 @@ func (c *connection) open() (err error) {
 		return err
 	}
 	c.dialer = newDialer(c.patience())
-	cfg := client.Config{Brokers: c.brokers, Timeout: c.patience(), Dial: c.dialer.dial}
+	cfg := c.config()
 	if err := c.files.load(&cfg); err != nil {
 		return err
 	}
 	c.Client, err = client.New(cfg)
 	return err
+}
+
+// config passes on only a timeout that the user gave. The client's own default is as long,
+// and does not apply to what is meant to run for ever.
+func (c *connection) config() client.Config {
+	cfg := client.Config{Brokers: c.brokers, Dial: c.dialer.dial}
+	if c.flags.Changed("timeout") {
+		cfg.Timeout = c.patience()
+	}
+	return cfg
 }
 
 func (c *connection) close() {

@@ -1,0 +1,9 @@
+package client
+
+import "time"
+
+// ShortenDefaultTimeout changes the 30 seconds of a new client whose Config has no Timeout.
+func (c *Client) ShortenDefaultTimeout(timeout time.Duration) { c.timeout = timeout }
+
+// ShortenProducerIdle changes how long a new client's producers keep an id that they do not use.
+func (c *Client) ShortenProducerIdle(idle time.Duration) { c.producerIdle = idle }
