@@ -54,7 +54,7 @@ type QueueDescription struct {
 	// BlockedCount is how many keys are blocked, and Blocked has the 100 with most waiting.
 	BlockedCount int64
 	Blocked      []BlockedKey
-	// Note says why delivery is paused or the counts are short, if either is so.
+	// Note says why nothing is being finished or the counts are short, if either is so.
 	Note string
 }
 

@@ -148,7 +148,7 @@ groups:
         expr: max by (job, queue) (quire_broker_queue_troubled) > 0
         for: 5m
         labels: {severity: warning}
-        annotations: {summary: "Queue {{ $labels.queue }} is paused, or cannot be counted."}
+        annotations: {summary: "Queue {{ $labels.queue }} is finishing nothing, or cannot be counted."}
 
       - alert: QuireQueueBehind
         expr: max by (job, queue) (quire_broker_queue_oldest_seconds) > 1800

@@ -353,7 +353,7 @@ tests:
         eval_time: 9m
         exp_alerts:
           - exp_labels: {severity: warning, job: quire, queue: emails}
-            exp_annotations: {summary: "Queue emails is paused, or cannot be counted."}
+            exp_annotations: {summary: "Queue emails is finishing nothing, or cannot be counted."}
 
   - name: an old message under any coordinator, not one that goes through the default retries
     interval: 1m

@@ -191,6 +191,11 @@ func mutants() []mutant {
 			named("./integration/queues", "TestALateAckCannotReleaseANewerLease"),
 		},
 		{
+			"a queue writes a dead letter without its condition",
+			"broker/internal/queue/letters.go", ", ReadTo: &burial.ReadTo}", "}",
+			named("./integration/queues", "TestADeposedCoordinatorsLateDeadLetterIsRefused"),
+		},
+		{
 			"a queue confirms an ack before it is recorded, in trials",
 			"broker/internal/queue/workers.go", "return failures, c.await(ctx, mark)", "return failures, c.await(ctx, min(mark, 0))",
 			trials("orphan,kill", "1-6", "a confirmed ack did not hold"),
