@@ -114,7 +114,9 @@ func TestALedgerIsPlacedAndAtLastBuried(t *testing.T) {
 	killSecond()
 	killThird()
 	c.follow(s, func() bool { return !s.Node("k2").Live && !s.Node("k3").Live })
-	c.awaitProblems("1 ledger is short of replicas on live bookies (topic t, partition 0)")
+	c.awaitProblems(
+		"topic t cannot take writes: a quorum needs 2 writable bookies, and the cluster has 1 (2 down, 0 read-only)",
+		"1 ledger is short of replicas on live bookies (topic t, partition 0)")
 	if again := c.propose(open(0)); again != ledger {
 		t.Errorf("the repeat gave ledger %d, not %d", again, ledger)
 	}

@@ -217,7 +217,8 @@ func TestCursorInExpiredDataGivesAGapAndGoesOn(t *testing.T) {
 	f.awaitStart(3)
 	f.alter(client.TopicSettings{Retention: client.Forever})
 	f.store(f.Brokers[0], batch(0, 0, "d"))
-	if p := must(cl.DescribeGroup(t.Context(), "g"))(t).Partitions[0]; p.Committed != 1 || p.Lag != 1 || p.Note != "the group has no members" {
+	if p := must(cl.DescribeGroup(t.Context(), "g"))(t).Partitions[0]; p.Committed != 1 || p.Lag != 1 || p.Skipped != 2 ||
+		p.Note != "up to 2 messages expired or were lost before the group read them; the group has no members" {
 		t.Fatalf("got %+v", p)
 	}
 
