@@ -41,7 +41,7 @@ func (n *Node) Bootstrap(ctx context.Context, voters []string) error {
 	if err := n.await(ctx, func() raft.Future { return n.raft.BootstrapCluster(group) }); err != nil {
 		return err
 	}
-	n.timing.campaign()
+	n.timing.campaign(n.raft)
 	return nil
 }
 

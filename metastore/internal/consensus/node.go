@@ -120,7 +120,7 @@ func Open(cfg Config) (*Node, error) {
 	n.transport.raft.Store(n.raft)
 	n.timing.start(n.raft)
 	if members := n.Members(); len(members) == 1 && members[0].ID == n.id {
-		n.timing.campaign()
+		n.timing.campaign(n.raft)
 	}
 	n.maintaining.Go(func() { n.maintain(n.stream.open) })
 	return n, nil
@@ -131,12 +131,15 @@ func Open(cfg Config) (*Node, error) {
 func (n *Node) maintain(ctx context.Context) {
 	var pause backoff.Backoff
 	for ctx.Err() == nil {
+		next := time.Now().Add(backoff.UntilBeat(saveInterval))
 		select {
 		case <-n.log.due:
 			if err := n.snapshot(ctx); err != nil {
 				pause.Wait(ctx)
 			}
-		case <-time.After(backoff.UntilBeat(saveInterval)):
+		case <-time.After(time.Until(next)):
+			// A timer that is late shows that the process is starved.
+			n.timing.answered(next)
 			_ = n.log.save()
 			n.log.regainReserve()
 		case <-ctx.Done():

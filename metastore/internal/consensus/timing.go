@@ -1,7 +1,9 @@
 package consensus
 
 import (
+	"reflect"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -14,12 +16,12 @@ import (
 type timing struct {
 	// silence follows the gaps between a leader's heartbeats. It is how long a follower waits for the next.
 	silence backoff.Timeout
-	// answer follows how long peers and the disk take to answer.
+	// answer follows how long peers, the disk and the processor take to answer.
 	answer backoff.Timeout
 
 	mu sync.Mutex
-	// raft is nil until the node has started.
-	raft *raft.Raft
+	// settings holds the raft.Config that Raft is running with. It is nil until the node has started.
+	settings *atomic.Value
 	// heardAt is when the last heartbeat came, and heardTerm is its term.
 	heardAt   time.Time
 	heardTerm uint64
@@ -32,10 +34,13 @@ func newTiming() *timing {
 	}
 }
 
+// start takes hold of Raft's settings. ReloadConfig can change every timeout but the leader's
+// lease, and under a fixed lease a leader that is slow, or has slow followers, steps down every time.
+// Raft reads the lease from this private field at each check, and never relies on it for safety.
 func (t *timing) start(r *raft.Raft) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.raft = r
+	t.settings = (*atomic.Value)(reflect.ValueOf(r).Elem().FieldByName("conf").Addr().UnsafePointer())
 }
 
 // timeout returns how long a candidate waits for votes, and a leader for its quorum.
@@ -43,13 +48,13 @@ func (t *timing) timeout(now time.Time) time.Duration {
 	return max(t.silence.Get(now), t.answer.Get(now))
 }
 
-// answered notes that a call or a write that began at the given time has just succeeded.
+// answered notes that a call, a write or a wait for the processor that began at the given time has just ended well.
 func (t *timing) answered(began time.Time) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	now := time.Now()
 	t.answer.Observe(began, now)
-	t.reload(now, 0)
+	t.reload(now)
 }
 
 // heard notes a heartbeat. The gap between two leaders says nothing of how slow either is.
@@ -63,28 +68,31 @@ func (t *timing) heard(term uint64) {
 	if term >= t.heardTerm {
 		t.heardAt, t.heardTerm = now, term
 	}
-	t.reload(now, 0)
+	t.reload(now)
 }
 
 // campaign saves a node that cannot have a leader the wait for one. Raft has no
 // call for that, but a follower whose timeout is shortened checks it at once.
-func (t *timing) campaign() {
+func (t *timing) campaign(r *raft.Raft) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	now := time.Now()
-	t.reload(now, time.Nanosecond)
-	t.reload(now, 0)
+	usual := r.ReloadableConfig()
+	t.set(usual.HeartbeatTimeout+1, usual.ElectionTimeout, electionTimeout)
+	// If this fails, the election is merely later.
+	_ = r.ReloadConfig(usual)
+	t.reload(time.Now())
 }
 
-func (t *timing) reload(now time.Time, extra time.Duration) {
-	if t.raft == nil {
-		return
+func (t *timing) reload(now time.Time) {
+	if t.settings != nil {
+		t.set(t.silence.Get(now), t.timeout(now), t.timeout(now))
 	}
-	current := t.raft.ReloadableConfig()
-	wanted := current
-	wanted.HeartbeatTimeout, wanted.ElectionTimeout = t.silence.Get(now)+extra, t.timeout(now)+extra
-	if wanted != current {
-		// Raft refuses only timeouts that are out of order, which these are not.
-		_ = t.raft.ReloadConfig(wanted)
+}
+
+func (t *timing) set(heartbeat, election, lease time.Duration) {
+	conf := t.settings.Load().(raft.Config)
+	if conf.HeartbeatTimeout != heartbeat || conf.ElectionTimeout != election || conf.LeaderLeaseTimeout != lease {
+		conf.HeartbeatTimeout, conf.ElectionTimeout, conf.LeaderLeaseTimeout = heartbeat, election, lease
+		t.settings.Store(conf)
 	}
 }

@@ -23,7 +23,6 @@ type transport struct {
 	open   context.Context
 	raft   atomic.Pointer[raft.Raft]
 	timing *timing
-	lease  *lease
 	// admit says whether a request may pass, and admitted carries those that may to Raft.
 	admit    func(request any) error
 	admitted chan raft.RPC
@@ -40,7 +39,7 @@ func newTransport(s *stream, timing *timing, admit func(any) error, logger hclog
 		MsgpackUseNewTimeFormat: true,
 	})
 	t := &transport{
-		NetworkTransport: network, open: s.open, timing: timing, lease: &lease{timing: timing},
+		NetworkTransport: network, open: s.open, timing: timing,
 		admit: admit, admitted: make(chan raft.RPC),
 	}
 	go t.screen()
@@ -130,21 +129,9 @@ func (t *transport) SetHeartbeatHandler(handle func(raft.RPC)) {
 	})
 }
 
-// AppendEntries implements raft.Transport.
+// AppendEntries implements raft.Transport. To Raft, a repeat is a message that
+// the network delayed.
 func (t *transport) AppendEntries(id raft.ServerID, target raft.ServerAddress,
-	request *raft.AppendEntriesRequest, response *raft.AppendEntriesResponse,
-) error {
-	if request.PrevLogEntry > 0 || len(request.Entries) > 0 || request.LeaderCommitIndex > 0 {
-		return t.insist(id, target, request, response)
-	}
-	// Raft reads a heartbeat's response only for VerifyLeader, which is never called.
-	return t.lease.heartbeat(id, request.Term, func() error {
-		return t.insist(id, target, request, new(raft.AppendEntriesResponse))
-	})
-}
-
-// insist repeats a request until it is answered. To Raft, a repeat is a message that the network delayed.
-func (t *transport) insist(id raft.ServerID, target raft.ServerAddress,
 	request *raft.AppendEntriesRequest, response *raft.AppendEntriesResponse,
 ) error {
 	var pause backoff.Backoff
