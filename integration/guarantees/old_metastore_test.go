@@ -45,7 +45,7 @@ func (f fixture) awaitNoVote(doubted, peer *node, reason string) {
 	}
 }
 
-func TestAMetastoreNodeWithABitFlippedInItsLastWriteDoesNotVoteUntilCaughtUp(t *testing.T) {
+func TestAMetastoreNodeWithABitFlippedInItsLogDoesNotVoteUntilCaughtUp(t *testing.T) {
 	f := start(t, config{Metastores: 3}, client.TopicSettings{})
 	followers := f.metastoreFollowers()
 	hurt, behind := followers[0], followers[1]
