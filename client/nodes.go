@@ -36,13 +36,13 @@ func (c *Client) Drain(ctx context.Context, node string, progress func(DrainProg
 	var reported DrainProgress
 	// Every poll is a try of one call, so that none starts the drain again.
 	var call brokerapi.Call
+	var d *brokerapi.Drain
+	poll := func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
+		d, err = a.DrainNode(ctx, node, false, call)
+		return err
+	}
 	for {
-		var d *brokerapi.Drain
-		err := c.changeAs(ctx, &call, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
-			d, err = a.DrainNode(ctx, node, false, call)
-			return err
-		})
-		switch {
+		switch err := c.changeAs(ctx, &call, poll); {
 		case errors.Is(err, ErrOutcomeUnknown) && reported.ID != "":
 			// The drain has outlasted the cluster's memory of the call that started it.
 			continue

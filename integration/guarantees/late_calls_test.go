@@ -405,7 +405,9 @@ func TestABrokerGuardsACallThatHasNoIndex(t *testing.T) {
 	owner := f.Owner(letters, 0)
 	slow := f.otherBroker(owner)
 	settings := &brokerapi.QueueSettings{Topic: "orders", DeadLetter: letters.Name}
-	must(slow.BrokerAPI().Seek(t.Context(), &brokerapi.SeekRequest{Queries: []*brokerapi.SeekQuery{{Topic: letters.Name}}}))(t)
+	// The link must be open before it is cut.
+	question := &brokerapi.SeekRequest{Queries: []*brokerapi.SeekQuery{{Topic: letters.Name}}}
+	must(slow.BrokerAPI().Seek(t.Context(), question))(t)
 
 	f.Net.Cut(slow.Host, owner.Host)
 	late := make(chan error, 1)
@@ -454,8 +456,9 @@ func TestACommitPastTheEndIsRefused(t *testing.T) {
 	f.Cut(owner, other)
 	wantConfirmed(owner, 5, false)
 	wantConfirmed(owner, 6, true)
-	if err := commit(owner, 7, false); err == nil || err.Code != brokerapi.ErrorCode_UNAVAILABLE || f.committed("g") != 6 {
-		t.Errorf("a commit that nobody could check gave %v", err)
+	unchecked := commit(owner, 7, false)
+	if unchecked == nil || unchecked.Code != brokerapi.ErrorCode_UNAVAILABLE || f.committed("g") != 6 {
+		t.Errorf("a commit that nobody could check gave %v", unchecked)
 	}
 	f.Net.Heal()
 }

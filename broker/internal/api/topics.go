@@ -78,7 +78,8 @@ func (h *Handler) ResizeTopic(ctx context.Context, name string, id int64, partit
 		if topic, err = locator.topic(ctx, name, id); err != nil {
 			return nil, err
 		}
-		return &metaapi.Command{Resize: &metaapi.Resize{Topic: topic.ID, Layout: topic.Layout, Partitions: partitions}}, nil
+		resize := &metaapi.Resize{Topic: topic.ID, Layout: topic.Layout, Partitions: partitions}
+		return &metaapi.Command{Resize: resize}, nil
 	})
 	if err != nil {
 		return nil, err
