@@ -33,6 +33,9 @@ func (s *Server) heartbeats(ctx context.Context) {
 				s.logger.Debug("cannot save the metastore's addresses", "error", err)
 			}
 		}
+		if err := s.clock.save(); err != nil {
+			s.logger.Debug("cannot save the time", "error", err)
+		}
 		pause := backoff.UntilBeat(meta.HeartbeatInterval)
 		if orders == nil || orders.Behind {
 			pause = retry.Next()
@@ -49,10 +52,11 @@ func (s *Server) heartbeats(ctx context.Context) {
 func (s *Server) heartbeat(ctx context.Context) *metaapi.Orders {
 	self := s.directory.Self()
 	applied, _ := s.raft.Version()
-	beat := &metaapi.Heartbeat{Clock: s.env.ReadClock(), Applied: applied, Progress: s.raft.DiskProgress()[0], Node: &metaapi.Node{
+	beat := &metaapi.Heartbeat{Applied: applied, Progress: s.raft.DiskProgress()[0], Node: &metaapi.Node{
 		ID: self.ID, Role: metaapi.Role_METASTORE, Name: self.Name, Address: self.Address,
 		Version: node.Version(), Format: node.Format,
 	}}
+	beat.Clock = s.clock.read()
 	call, cancel := context.WithTimeout(ctx, s.callTime())
 	defer cancel()
 

@@ -40,7 +40,7 @@ type Server struct {
 	join      []string
 	addresses *addressList
 	logger    *slog.Logger
-	env       node.Env
+	clock     *clockLog
 	dir       *node.Dir
 	directory *consensus.Directory
 	raft      *consensus.Node
@@ -108,6 +108,9 @@ func start(ctx context.Context, cfg Config, snapshotEvery uint64) (_ *Server, er
 	if s.addresses, err = openAddressList(cfg.Env.FS, dir.Path); err != nil {
 		return nil, s.dirError(err)
 	}
+	if s.clock, err = openClockLog(cfg.Env, dir.Path); err != nil {
+		return nil, s.dirError(err)
+	}
 	s.running, s.stop = context.WithCancelCause(context.Background())
 	s.directory = consensus.NewDirectory(metaapi.Greeting{Cluster: dir.Identity.Cluster, ID: s.id, Name: cfg.ID, Address: addr}, s.peers)
 	s.raft, err = consensus.Open(consensus.Config{
@@ -120,7 +123,7 @@ func start(ctx context.Context, cfg Config, snapshotEvery uint64) (_ *Server, er
 	if s.metrics, err = registerMetrics(cfg.Metrics, s, cfg.Env.FS); err != nil {
 		return nil, err
 	}
-	s.env, s.pool = cfg.Env, cfg.Env.NewPool()
+	s.pool = cfg.Env.NewPool()
 	s.control = control.Config{Self: s.id, RepairGrace: cfg.RepairGrace, Pool: s.pool, Metrics: s.metrics.control, Logger: cfg.Logger}
 	go s.run(listener, cfg.Env.Trust.Nodes())
 	return s, nil

@@ -91,7 +91,7 @@ func TestClusterTimeGoesOnWithoutTheMetastore(t *testing.T) {
 }
 
 func TestAJumpOfEveryClockDeletesNothingStampsNothingAndIsReported(t *testing.T) {
-	f := start(t, config{}, client.TopicSettings{})
+	f := start(t, config{OneMachine: true}, client.TopicSettings{})
 	b := f.owner()
 	f.storeOnTime(b, "before")
 	for _, n := range f.Nodes() {
@@ -106,19 +106,32 @@ func TestAJumpOfEveryClockDeletesNothingStampsNothingAndIsReported(t *testing.T)
 	f.wantValues("before", "after", "rolled")
 }
 
+func (f fixture) restartWithClocks(offset time.Duration) {
+	f.t.Helper()
+	for _, n := range slices.Backward(f.Nodes()) {
+		n.Stop()
+		n.SetClockOffset(offset)
+	}
+	f.StartAll()
+}
+
+func TestALoneMachineThatStartsWithAWrongClockDeletesNothing(t *testing.T) {
+	f := start(t, config{OneMachine: true}, client.TopicSettings{})
+	b := f.owner()
+	f.store(b, batch(0, 0, "a"))
+	for range 2 {
+		f.restartWithClocks(eightDays)
+		f.awaitTrim(b)
+		f.wantValues("a")
+	}
+}
+
 func TestMessagesStampedYearsAheadStillExpire(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{})
 	b := f.owner()
-	restartWithClocks := func(offset time.Duration) {
-		for _, n := range slices.Backward(f.Nodes()) {
-			n.Stop()
-			n.SetClockOffset(offset)
-		}
-		f.StartAll()
-	}
-	restartWithClocks(tenYears)
+	f.restartWithClocks(tenYears)
 	f.store(b, batch(0, 0, "a"))
-	restartWithClocks(0)
+	f.restartWithClocks(0)
 	f.alter(client.TopicSettings{Retention: time.Second})
 	f.awaitStart(1)
 }

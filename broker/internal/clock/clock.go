@@ -8,6 +8,7 @@ package clock
 
 import (
 	"log/slog"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -42,6 +43,8 @@ type Clock struct {
 	jump *step
 	// steps holds the forward jumps that have been followed, oldest first.
 	steps []step
+	// recorded holds the jumps of a lone machine's clock, which may be from before this process began.
+	recorded []*metaapi.ClockJump
 }
 
 // A step is a change of the cluster time, and the uptime at which it came.
@@ -92,13 +95,22 @@ func (c *Clock) Cutoff(age time.Duration) (_ time.Time, ok bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	now := c.uptime()
-	cutoff := c.at(now).Add(-age)
+	bySteps := c.at(now).Add(-age)
+	byRecord := bySteps
 	for _, s := range c.steps {
 		if now-s.at < age {
-			cutoff = cutoff.Add(-s.size)
+			bySteps = bySteps.Add(-s.size)
 		}
 	}
-	return cutoff, c.agreed
+	for _, jump := range slices.Backward(c.recorded) {
+		if jump.ToMillis > byRecord.UnixMilli() {
+			byRecord = time.UnixMilli(byRecord.UnixMilli() - jump.SizeMillis)
+		}
+	}
+	if byRecord.Before(bySteps) {
+		return byRecord, c.agreed
+	}
+	return bySteps, c.agreed
 }
 
 // Hear takes in the answer to a heartbeat, which came roundTrip after that was sent. A metastore of format 1 gives
@@ -110,7 +122,11 @@ func (c *Clock) Hear(told *metaapi.ClusterTime, roundTrip time.Duration) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if told != nil {
-		c.adjust(time.UnixMilli(told.Millis), roundTrip, told.Agreement == metaapi.Agreement_AGREED)
+		agreed := told.Agreement == metaapi.Agreement_AGREED
+		c.adjust(time.UnixMilli(told.Millis), roundTrip, agreed)
+		if agreed {
+			c.recorded = told.Jumps
+		}
 	}
 	if !c.IsSet() {
 		close(c.set)

@@ -96,6 +96,19 @@ func TestManyStepsTakeBoundedMemoryAndAgeNothing(t *testing.T) {
 	}
 }
 
+func TestJumpsFromBeforeTheStartAgeNothing(t *testing.T) {
+	m := boot(t, 16*day)
+	told := &metaapi.ClusterTime{Millis: m.Now().UnixMilli(), Agreement: metaapi.Agreement_AGREED}
+	for _, to := range []time.Duration{8*day - time.Hour, 16 * day} {
+		jump := &metaapi.ClockJump{ToMillis: m.truth().Add(to).UnixMilli(), SizeMillis: (8 * day).Milliseconds()}
+		told.Jumps = append(told.Jumps, jump)
+	}
+	m.Hear(told, 0)
+	m.wantCutoffOff(0)
+	m.uptime += week
+	m.wantCutoffOff(16 * day)
+}
+
 func TestNothingExpiresByATimeThatIsNotAgreed(t *testing.T) {
 	m := boot(t, 0)
 	m.Hear(nil, 0)

@@ -167,7 +167,7 @@ func (p *Partition) retained(ctx context.Context, closed []*metaapi.Ledger, star
 		if retention == 0 || !timed {
 			return start, pace
 		}
-		untilFirst := time.UnixMilli(e.FirstTime + 1).Sub(cutoff)
+		untilFirst := time.UnixMilli(e.FirstTime + topic.RetentionMs + 1).Sub(p.host.Clock.Now())
 		return start, max(min(untilFirst, untilAll), pace)
 	}
 	return start, 0

@@ -24,3 +24,10 @@ func (c *wallClock) now() time.Time {
 	}
 	return time.Now().Round(0).Add(offset)
 }
+
+func (n *Node) machine() string {
+	if n.cluster.cfg.OneMachine {
+		return "only"
+	}
+	return n.Name
+}

@@ -34,6 +34,8 @@ type Config struct {
 	Broker    broker.Config
 	// Secure turns TLS and tokens on. Clients are then admins, and bare Thrift clients nodes.
 	Secure bool
+	// OneMachine has the nodes say that they share a wall clock, as the roles of an all-in-one server do.
+	OneMachine bool
 	// Seed decides what the disks lose.
 	Seed uint64
 	// Log returns where a node logs; by default, to the test's output.

@@ -27,6 +27,7 @@ func (l *liveness) recent(id string, now time.Time) bool {
 func clusterTime(s *meta.State, live *liveness, now time.Time) *metaapi.ClusterTime {
 	machines := make(map[string][]time.Time)
 	var hasBookie, hasClockless bool
+	var jumps []*metaapi.ClockJump
 	for id, p := range live.pulses {
 		if !live.recent(id, now) {
 			continue
@@ -35,6 +36,9 @@ func clusterTime(s *meta.State, live *liveness, now time.Time) *metaapi.ClusterT
 		if p.clock == nil {
 			hasClockless = true
 			continue
+		}
+		if totalSize(p.clock.Jumps) > totalSize(jumps) {
+			jumps = p.clock.Jumps
 		}
 		machines[p.clock.Machine] = append(machines[p.clock.Machine], p.reading(p.clock.WallMillis, now))
 	}
@@ -56,10 +60,17 @@ func clusterTime(s *meta.State, live *liveness, now time.Time) *metaapi.ClusterT
 		// Nothing can be written without a bookie, so it costs nothing to wait for one's clock.
 		told.Agreement = metaapi.Agreement_PENDING
 	case len(clocks) == 1 && !hasClockless:
-		// The whole cluster is on one machine.
-		told.Agreement = metaapi.Agreement_AGREED
+		// The whole cluster is on one machine, so only that clock's own past can be held against it.
+		told.Agreement, told.Jumps = metaapi.Agreement_AGREED, jumps
 	}
 	return told
+}
+
+func totalSize(jumps []*metaapi.ClockJump) (millis int64) {
+	for _, jump := range jumps {
+		millis += jump.SizeMillis
+	}
+	return millis
 }
 
 // awaitsClock reports whether a bookie or metastore node is about to be heard from, or else found dead. Brokers are
