@@ -85,7 +85,7 @@ func crowd(t *testing.T, c *procs.Cluster) {
 			return metric(t, server, `dismissed_connections_total{reason="`+reason+`"}`) > 0
 		})
 	}
-	if open := metric(t, server, "connections"); open > rpc.DefaultConnections {
+	if open := metric(t, server, "connections"); open > rpc.DefaultConnections+rpc.SpareConnections {
 		t.Errorf("%d connections are open", open)
 	}
 	m.serve(served)
