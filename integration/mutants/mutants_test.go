@@ -167,7 +167,7 @@ func mutants() []mutant {
 		},
 		{
 			"a late call undoes a later one",
-			"metastore/internal/machine/calls.go", "len(d.changes) > 0 && d.state.ChangedSince", "false && d.state.ChangedSince",
+			"metastore/internal/machine/calls.go", "len(d.changes) > 0 &&", "false &&",
 			named(guarantees, "TestALateCallUndoesNoLaterOne"),
 		},
 		{

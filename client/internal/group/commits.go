@@ -71,8 +71,8 @@ func (m *Member) Commits(now time.Time) (commits []Commit) {
 			c.inFlight, c.releasing = true, c.releasing || m.releasable(c)
 			// A mark is never past what has been read, or past a start that was checked against the end.
 			commits = append(commits, Commit{brokerapi.Commit{
-				TopicID: c.TopicID, Partition: int32(c.Partition), Grant: c.Number, Offset: c.marked, Release: c.releasing,
-				Checked: true,
+				TopicID: c.TopicID, Partition: int32(c.Partition), Grant: c.Number, Offset: c.marked,
+				Release: c.releasing, Checked: true,
 			}, c})
 		}
 	}
