@@ -52,11 +52,12 @@ func (s *Server) heartbeats(ctx context.Context) {
 func (s *Server) heartbeat(ctx context.Context) *metaapi.Orders {
 	self := s.directory.Self()
 	applied, _ := s.raft.Version()
-	beat := &metaapi.Heartbeat{Applied: applied, Progress: s.raft.DiskProgress()[0], Node: &metaapi.Node{
+	beat := &metaapi.Heartbeat{Applied: applied, Node: &metaapi.Node{
 		ID: self.ID, Role: metaapi.Role_METASTORE, Name: self.Name, Address: self.Address,
 		Version: node.Version(), Format: node.Format,
 	}}
 	beat.Clock = s.clock.read()
+	beat.Progress = s.raft.DiskProgress()[0]
 	call, cancel := context.WithTimeout(ctx, s.callTime())
 	defer cancel()
 

@@ -269,6 +269,7 @@ func TestDamageIsRefusedInOneLine(t *testing.T) {
 	snapshot := c.snapshotFile("a")
 
 	flip := func(data []byte) []byte { data[len(data)/2] ^= 1; return data }
+	flipLast := func(data []byte) []byte { data[len(bytes.TrimRight(data, "\x00"))-1] ^= 1; return data }
 	remove := func([]byte) []byte { return nil }
 	for name, tc := range map[string]struct {
 		file   string
@@ -281,7 +282,7 @@ func TestDamageIsRefusedInOneLine(t *testing.T) {
 		"the log cut short":     {"raft.log", func(data []byte) []byte { return data[:2*disk.Block+10] }},
 		"the log's headers":     {"raft.log", func(data []byte) []byte { clear(data[:2*disk.Block]); return data }},
 		"the log's records":     {"raft.log", func(data []byte) []byte { clear(data[2*disk.Block:]); return data }},
-		"the log's last record": {"raft.log", func(data []byte) []byte { data[len(bytes.TrimRight(data, "\x00"))-1] ^= 1; return data }},
+		"the log's last record": {"raft.log", flipLast},
 	} {
 		t.Run(name, func(t *testing.T) {
 			cfg := c.config("a")

@@ -3,6 +3,7 @@ package metastore
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
@@ -49,11 +50,13 @@ func witnessed(s *meta.State, beat *metaapi.Heartbeat) string {
 func (s *Server) compareLogs(self *metaapi.Greeting, answers map[string]*metaapi.Greeting) error {
 	var peers []*metaapi.Greeting
 	for _, peer := range answers {
-		if peer.Begun && peer.Cluster == self.Cluster && peer.ID != self.ID {
+		// A directory may have been copied before it knew its cluster.
+		knowsThis := slices.ContainsFunc(peer.Progress, func(p *metaapi.DiskProgress) bool { return p.Node == self.ID })
+		if peer.Begun && peer.ID != self.ID && (peer.Cluster == self.Cluster || self.Cluster == "" && knowsThis) {
 			peers = append(peers, peer)
 		}
 		if peer.ID == self.ID && peer.Process != self.Process && peer.UptimeMs >= self.UptimeMs {
-			return fmt.Errorf("is a copy of the directory that the node at %s is running on; give an empty one", peer.Address)
+			return fmt.Errorf("is a copy of the directory that the node at %s runs on; give an empty one", peer.Address)
 		}
 	}
 	s.raft.Survey(peers)

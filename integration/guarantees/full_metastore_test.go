@@ -24,7 +24,7 @@ func TestOnASharedDiskThatIsFullNodesRestartAndATopicCanBeDeleted(t *testing.T) 
 	f.store(f.owner(), batch(0, 0, "a"))
 
 	m.Disk.SetCapacity(m.Disk.Used())
-	f.Until("status says that the disk is full", func() bool { return strings.Contains(bookie.Record().ReadOnly, "full") })
+	f.Until("the disk is said to be full", func() bool { return strings.Contains(bookie.Record().ReadOnly, "full") })
 	// These are refused, but go in the log, and outgrow the space that it had allocated.
 	bulk := &metaapi.Topic{Name: strings.Repeat("x", 100_000)}
 	for range 5 {

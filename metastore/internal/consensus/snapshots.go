@@ -102,8 +102,8 @@ func (s *snapshotStore) save(name string, snapshot *metaapi.Snapshot) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	data := snapshotFormat.Seal(payload)
-	err = s.log.reserve.spend(int64(len(data)), func() error { return disk.Replace(s.fs, filepath.Join(s.dir, name), data) })
+	path, data := filepath.Join(s.dir, name), snapshotFormat.Seal(payload)
+	err = s.log.reserve.spend(int64(len(data)), func() error { return disk.Replace(s.fs, path, data) })
 	if err != nil {
 		return err
 	}
