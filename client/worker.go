@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	mathrand "math/rand/v2"
 	"slices"
 	"strings"
 	"sync"
@@ -48,8 +49,7 @@ type WorkerConfig struct {
 // A handler that returns nil acks its job. An error or a panic fails the attempt, and the
 // job is retried after the queue's backoff, or dead-lettered if that was its last; see
 // also RetryAfter, Reject and ErrUntried. A job may be done more than once, since an ack
-// can be lost. Once its ack is confirmed it never comes again, except as the second
-// copy of a redriven dead letter that was stored twice.
+// can be lost. Once its ack is confirmed it never comes again.
 //
 // The lease is extended for as long as the handler runs. The handler's context ends when
 // ctx does, or with the cause ErrLeaseLost when the job may go to another worker; an error
@@ -173,13 +173,17 @@ func (w *worker) keepLeasing(ctx, calls context.Context) error {
 		handling = context.WithoutCancel(ctx)
 	}
 	for most := w.desk.awaitRoom(); most > 0 && ctx.Err() == nil; most = w.desk.awaitRoom() {
+		// Counting the tries lets the queue take back the jobs of one whose reply was lost.
+		id, tries := mathrand.Int64()|1, int32(0)
 		err := w.call(calls, func(calls context.Context, b *brokerapi.BrokerClient, direct bool) error {
 			if ctx.Err() != nil {
 				return nil
 			}
 			leased, err := b.Lease(calls, &brokerapi.LeaseRequest{
-				Queue: w.queue.Name, QueueID: w.queue.ID, Worker: w.cfg.Name, MaxJobs: int32(most), WaitMs: int32(leaseWait.Milliseconds()), Direct: direct,
+				Queue: w.queue.Name, QueueID: w.queue.ID, Worker: w.cfg.Name, MaxJobs: int32(most),
+				WaitMs: int32(leaseWait.Milliseconds()), Direct: direct, Call: id, Retries: tries,
 			})
+			tries++
 			if err != nil {
 				return err
 			}

@@ -64,6 +64,6 @@ func (s *State) addQueueReceipts(change *metaapi.QueueReceipts) {
 		packed = old.Packed
 	}
 	packed = append(packed, change.Packed...)
-	excess := max(len(packed)-int(change.Keep)*QueueReceiptBytes, 0)
-	s.queueReceipts[change.Queue] = &metaapi.QueueReceipts{Queue: change.Queue, Packed: packed[excess:], Keep: change.Keep}
+	packed = packed[max(len(packed)-int(change.Keep)*QueueReceiptBytes, 0):]
+	s.queueReceipts[change.Queue] = &metaapi.QueueReceipts{Queue: change.Queue, Packed: packed, Keep: change.Keep}
 }

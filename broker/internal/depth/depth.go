@@ -48,7 +48,7 @@ func NewCollector(broker *api.Handler) *Collector {
 		oldest:   gauge("oldest_seconds", "The age of the oldest message that is not done."),
 		skipped:  gauge("skipped_offsets", "Offsets that were lost, or removed for their topic's size, before they were done."),
 		blocked:  gauge("blocked_keys", "Keys that a message holds up."),
-		troubled: gauge("troubled", "1 if the queue has work and finishes none, or its counts are short or missing, else 0."),
+		troubled: gauge("troubled", "1 if the queue has work and finishes none, or cannot be counted, else 0."),
 	}
 }
 

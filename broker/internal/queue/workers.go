@@ -43,7 +43,9 @@ func (c *Coordinator) dispatch(now time.Time) {
 
 // Lease gives a worker up to so many jobs, and waits a while for one if there is none.
 // Like rpc.Park, it is for the goroutine of the call.
-func (c *Coordinator) Lease(ctx context.Context, call Call, most int, wait time.Duration) ([]*brokerapi.Job, *fault.Error) {
+func (c *Coordinator) Lease(
+	ctx context.Context, call Call, most int, wait time.Duration,
+) ([]*brokerapi.Job, *fault.Error) {
 	if !c.host.Mirror.InTouch() {
 		return nil, errNoMetastore()
 	}
@@ -94,7 +96,8 @@ func (c *Coordinator) Settle(ctx context.Context, settlements []*brokerapi.Settl
 	if !c.host.Mirror.InTouch() {
 		return nil, errNoMetastore()
 	}
-	failures, lost := []*brokerapi.SettleFailure{}, fault.New(fault.LeaseLost, "the lease has expired, or the job has been settled otherwise")
+	failures := []*brokerapi.SettleFailure{}
+	lost := fault.New(fault.LeaseLost, "the lease has expired, or the job has been settled otherwise")
 	var mark int64
 	c.update(func() {
 		now := time.Now()

@@ -300,7 +300,8 @@ func (w *world) arrive(sent *write) bool {
 	w.store(meta.DeadLetters, sent.Batch)
 	for i, it := range sent.items {
 		letter := w.logs[0][first+i]
-		if it.failures == 0 && !it.done || it.lease != 0 || letter.from != it.from || letter.key != it.key || letter.size != it.size {
+		whole := letter.from == it.from && letter.key == it.key && letter.size == it.size
+		if it.failures == 0 && !it.done || it.lease != 0 || !whole {
 			w.Fatalf("%v, which is %+v, was buried as %v", it.at, it.standing, letter.from)
 		}
 		if it.letter != nil && !it.letter.lost {

@@ -140,6 +140,48 @@ func TestALetterIsNotRedrivenBeforeItsMessageIsDone(t *testing.T) {
 	w.gets("x", 0)
 }
 
+// redriven returns a queue whose one message is a redriven letter, and a worker's ticket for that.
+func redriven(t *testing.T) (*world, *brokerapi.Ticket) {
+	t.Helper()
+	w := ordered(t, 1, "a")
+	w.settle(w.gets("x", 0)[0], brokerapi.Action_REJECT)
+	w.bury(true)
+	w.redrive()
+	ticket := w.gets("x", 0)[0]
+	w.recordAll()
+	return w, ticket
+}
+
+func TestARedrivenMessagesLetterIsFoundBeforeItsBodyIsReadAgain(t *testing.T) {
+	w, ticket := redriven(t)
+	w.failOver()
+	w.settle(ticket, brokerapi.Action_REJECT)
+	w.recordAll()
+	w.readAll()
+	w.bury(false)
+	w.failOver()
+	w.checkLetters()
+	if w.opened() > 0 {
+		t.Error("the message is to be dead-lettered again")
+	}
+}
+
+func TestAMessageOfFormat1IsNotTakenForDeadByTheLetterThatItCameFrom(t *testing.T) {
+	w, ticket := redriven(t)
+	w.settle(ticket, brokerapi.Action_REJECT)
+	w.recordAll()
+	q := *w.state.Queue(1)
+	meta.Restrict(&q, 1)
+	w.merge(&metaapi.Change{Queue: &q})
+	w.failOver()
+	w.readAll()
+	w.checkLetters()
+	w.bury(true)
+	if len(w.logs[0]) != 2 {
+		t.Errorf("there are %d letters of a message that died twice", len(w.logs[0]))
+	}
+}
+
 func TestARetriedCallHandsBackItsEarlierJobsAndALateTryGetsNone(t *testing.T) {
 	w := newWorld(t, metaapi.Queue{LeaseMs: 1000, MaxAttempts: 1})
 	w.store(0, batchOf(1, "", "", ""))
@@ -203,7 +245,8 @@ func TestReadingPausesAtTheLimitAndSaysSo(t *testing.T) {
 	first := w.gets("x", 0)[0]
 	w.gets("y")
 	w.wait(0)
-	if d, _ := w.Describe(w.now.Add(time.Minute)); !strings.Contains(d.Note, fmt.Sprint("the limit is ", OpenLimit)) || d.Blocked[0].Waiting != OpenLimit-1 {
+	d, _ := w.Describe(w.now.Add(time.Minute))
+	if !strings.Contains(d.Note, fmt.Sprint("the limit is ", OpenLimit)) || d.Blocked[0].Waiting != OpenLimit-1 {
 		t.Errorf("the description is %v", d)
 	}
 	w.settle(first, brokerapi.Action_ACK)

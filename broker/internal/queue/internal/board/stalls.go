@@ -61,7 +61,8 @@ func (b *Board) note(now time.Time) string {
 	note = fmt.Sprintf("nothing has been finished for %v: %s", idle.Round(time.Second), note)
 	switch {
 	case full:
-		note += fmt.Sprintf("; no more messages are read while %d are unfinished; the limit is %d", b.opened(), OpenLimit)
+		note += fmt.Sprintf("; no more messages are read while %d are unfinished; the limit is %d",
+			b.opened(), OpenLimit)
 	case b.unplaced > 0:
 		note += fmt.Sprintf("; no more messages are read until the %d that the last coordinator had tried "+
 			"are read again, or settled", b.unplaced)
@@ -143,7 +144,8 @@ func (s setback) String() string {
 	case s.message == nil:
 		return ""
 	case s.handedBack:
-		return fmt.Sprintf("jobs are being handed back untried; the latest was %v, by %s", s.message, workerLabel(s.worker))
+		return fmt.Sprintf("jobs are being handed back untried; the latest was %v, by %s",
+			s.message, workerLabel(s.worker))
 	}
 	return fmt.Sprintf("attempts are failing; the latest was of %v, by %s, with %q",
 		s.message, workerLabel(s.worker), s.message.reason)

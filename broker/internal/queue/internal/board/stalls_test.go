@@ -14,7 +14,7 @@ import (
 func backlog(t *testing.T, keys ...string) *world {
 	t.Helper()
 	hour := time.Hour.Milliseconds()
-	w := newWorld(t, metaapi.Queue{Ordered: true, LeaseMs: hour, MaxAttempts: 1000, BackoffMs: hour, MaxBackoffMs: hour})
+	w := newWorld(t, metaapi.Queue{Ordered: true, LeaseMs: hour, MaxAttempts: 99, BackoffMs: hour, MaxBackoffMs: hour})
 	w.wait(0)
 	w.wait(24 * time.Hour)
 	w.store(0, batchOf(0, keys...))
