@@ -57,6 +57,17 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "The certificate of {{ $labels.instance }} expires within two weeks."}
 
+      - alert: QuireWrongClock
+        expr: max by (job) (quire_metastore_wrong_clocks) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "The clocks of {{ $value }} nodes are wrong."}
+
+      - alert: QuireConnectionsRefused
+        expr: sum by (job, instance) (increase(quire_broker_dismissed_connections_total{reason="refused"}[5m])) > 0
+        labels: {severity: critical}
+        annotations: {summary: "Broker {{ $labels.instance }} is full, and refuses connections."}
+
   - name: quire-data
     rules:
       # A gap stays until retention passes it, so only a new one is news. A node that

@@ -143,6 +143,35 @@ tests:
             exp_annotations: {summary: "The certificate of a expires within two weeks."}
       - {alertname: QuireCertificateExpiring, eval_time: 6m, exp_alerts: []}
 
+  - name: a clock that stays wrong, not one that is wrong for a moment
+    interval: 1m
+    input_series:
+      - series: 'quire_metastore_wrong_clocks{job="quire", instance="a"}'
+        values: 0 1 0 2x4
+    alert_rule_test:
+      - {alertname: QuireWrongClock, eval_time: 1m, exp_alerts: []}
+      - alertname: QuireWrongClock
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: quire}
+            exp_annotations: {summary: "The clocks of 2 nodes are wrong."}
+
+  - name: connections that are refused, not idle ones that are closed
+    interval: 1m
+    input_series:
+      - series: 'quire_broker_dismissed_connections_total{job="quire", instance="a", reason="refused"}'
+        values: 0x3 9x9
+      - series: 'quire_broker_dismissed_connections_total{job="quire", instance="a", reason="idle"}'
+        values: 0+5x13
+    alert_rule_test:
+      - {alertname: QuireConnectionsRefused, eval_time: 3m, exp_alerts: []}
+      - alertname: QuireConnectionsRefused
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: quire, instance: a}
+            exp_annotations: {summary: "Broker a is full, and refuses connections."}
+      - {alertname: QuireConnectionsRefused, eval_time: 12m, exp_alerts: []}
+
   - name: a new gap for an hour, not an old one or a restart
     interval: 1m
     input_series:

@@ -182,7 +182,7 @@ func (h *Handler) describeSeat(ctx context.Context, s seat) (_ *brokerapi.QueueD
 			}
 		}
 		if d.Ready += max(unread, 0); unfinished.Backlog > 0 {
-			d.OldestMs = max(d.OldestMs, time.Now().UnixMilli()-unfinished.BacklogTime)
+			d.OldestMs = max(d.OldestMs, h.Clock.Now().UnixMilli()-unfinished.BacklogTime)
 		}
 	}
 	return d, found[0].Error == nil

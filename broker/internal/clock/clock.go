@@ -30,7 +30,8 @@ const (
 // A Clock is safe for concurrent use.
 type Clock struct {
 	wall func() time.Time
-	// uptime reads the monotonic clock.
+	// uptime reads the monotonic clock, which was at zero at began.
+	began  time.Time
 	uptime func() time.Duration
 	logger *slog.Logger
 	// origin is the cluster time at an uptime of zero, in Unix milliseconds.
@@ -53,11 +54,11 @@ type step struct{ size, at time.Duration }
 // New returns a clock that keeps to the wall clock's present reading until it is set.
 func New(wall func() time.Time, logger *slog.Logger) *Clock {
 	began := time.Now()
-	return newClock(wall, func() time.Duration { return time.Since(began) }, logger)
+	return newClock(wall, began, func() time.Duration { return time.Since(began) }, logger)
 }
 
-func newClock(wall func() time.Time, uptime func() time.Duration, logger *slog.Logger) *Clock {
-	c := &Clock{wall: wall, uptime: uptime, logger: logger, set: make(chan struct{})}
+func newClock(wall func() time.Time, began time.Time, uptime func() time.Duration, logger *slog.Logger) *Clock {
+	c := &Clock{wall: wall, began: began, uptime: uptime, logger: logger, set: make(chan struct{})}
 	c.origin.Store(wall().Add(-uptime()).UnixMilli())
 	return c
 }
@@ -65,6 +66,9 @@ func newClock(wall func() time.Time, uptime func() time.Duration, logger *slog.L
 func (c *Clock) at(uptime time.Duration) time.Time {
 	return time.UnixMilli(c.origin.Load()).Add(uptime)
 }
+
+// At returns the cluster time at an instant that has a monotonic reading.
+func (c *Clock) At(instant time.Time) time.Time { return c.at(instant.Sub(c.began)) }
 
 // Now returns the cluster time. The result has no monotonic reading, so it is not for measuring durations.
 func (c *Clock) Now() time.Time {

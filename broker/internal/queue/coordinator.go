@@ -67,7 +67,7 @@ func newCoordinator(ctx context.Context, host *Host, state *meta.State, q *metaa
 		host: host, claim: &metaapi.Claim{Topic: q.Topic, Epoch: seat.Epoch},
 		queue: q, topic: state.Topic(q.Topic), deadLetter: state.Topic(q.DeadLetter),
 		wake: make(chan struct{}, 1), depose: depose, done: ctx.Done(), progress: make(chan struct{}),
-		board: board.New(q, state.QueueCursors(q.ID), state.QueueReceipts(q.ID), time.Now()),
+		board: board.New(q, state.QueueCursors(q.ID), state.QueueReceipts(q.ID), time.Now(), host.Clock.At),
 	}
 	return c, func() {
 		defer c.chores.Wait()

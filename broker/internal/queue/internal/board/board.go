@@ -86,6 +86,7 @@ type source struct {
 // A Board is not safe for concurrent use.
 type Board struct {
 	queue *metaapi.Queue
+	stamp func(time.Time) time.Time
 	// sources has the dead letters, and then the partitions.
 	sources []*source
 	counts  [done]int
@@ -107,9 +108,12 @@ type Board struct {
 	checked int64
 }
 
-// New returns the board of a queue as the metastore has it. Leases begin afresh.
-func New(q *metaapi.Queue, cursors []*metaapi.QueueCursor, receipts []byte, now time.Time) *Board {
-	b := &Board{queue: q, lines: newLines(), leases: newLeases()}
+// New returns the board of a queue as the metastore has it. Leases begin afresh. The board keeps to the
+// monotonic clock, and stamp gives a reading of that as a time that may be stored.
+func New(
+	q *metaapi.Queue, cursors []*metaapi.QueueCursor, receipts []byte, now time.Time, stamp func(time.Time) time.Time,
+) *Board {
+	b := &Board{queue: q, stamp: stamp, lines: newLines(), leases: newLeases()}
 	b.addSources(cursors)
 	b.checked = max(q.LettersChecked, b.source(meta.DeadLetters).next)
 	for key, mask := range meta.UnpackQueueReceipts(receipts) {
@@ -147,8 +151,8 @@ func (b *Board) inherit(s *source, offset int64, span *metaapi.Span, inherited m
 	case metaapi.Fate_DOOMED:
 		b.move(m, doomed)
 	default:
-		// Another broker's clock may have been ahead.
-		b.delay(m, now.Add(min(time.UnixMilli(span.Due).Sub(now), maxDelay)))
+		// The time may have been stored by a clock that was ahead.
+		b.delay(m, now.Add(min(time.UnixMilli(span.Due).Sub(b.stamp(now)), maxDelay)))
 	}
 }
 

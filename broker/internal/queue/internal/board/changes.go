@@ -3,6 +3,7 @@ package board
 import (
 	"cmp"
 	"slices"
+	"time"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
@@ -72,7 +73,7 @@ func (b *Board) Changes() (_ *metaapi.AdvanceQueue, mark int64) {
 			c.checked = max(c.checked, change.limit)
 			continue
 		}
-		taken = extend(taken, stretch{change.source.partition, change.take()})
+		taken = extend(taken, stretch{change.source.partition, change.take(b.stamp)})
 		if m := change.message; m != nil && m.answer != (answer{}) {
 			key, mask := m.answer.receipt(m.source.partition, m.offset)
 			receipts[key] |= mask
@@ -126,7 +127,7 @@ func cursorsOf(queue int64, stretches []stretch) (cursors []*metaapi.QueueCursor
 	return cursors
 }
 
-func (c change) take() metaapi.Span {
+func (c change) take(stamp func(time.Time) time.Time) metaapi.Span {
 	span, m := metaapi.Span{First: c.first, Limit: c.limit, Fate: metaapi.Fate_DONE}, c.message
 	if m == nil {
 		return span
@@ -145,7 +146,7 @@ func (c change) take() metaapi.Span {
 			span.HasOrigin, span.OriginPartition, span.OriginShift = true, m.origin.partition, m.origin.offset-m.offset
 		}
 	case m.state == delayed:
-		span.Due = m.due.UnixMilli()
+		span.Due = stamp(m.due).UnixMilli()
 	case m.failures == 0 && !m.alone:
 		span.Fate = metaapi.Fate_UNTRIED
 	}

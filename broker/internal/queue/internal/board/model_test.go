@@ -366,7 +366,7 @@ func (w *world) stored(it *item) standing {
 
 // failOver begins a new board. What was not recorded was never confirmed, and may be undone.
 func (w *world) failOver() {
-	w.Board = New(w.state.Queue(1), w.state.QueueCursors(1), w.state.QueueReceipts(1), w.now)
+	w.Board = New(w.state.Queue(1), w.state.QueueCursors(1), w.state.QueueReceipts(1), w.now, time.Time.UTC)
 	for _, it := range w.items() {
 		stored := w.stored(it)
 		if it.mark <= w.recorded && stored != it.standing || stored.done && !it.done {
