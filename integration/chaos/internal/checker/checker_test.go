@@ -114,13 +114,13 @@ func TestWhatIsAllowedPasses(t *testing.T) {
 	for name, events := range map[string][]event{
 		"messages in order":                trial(stored(0, "a", 0, 0), stored(1, "a", 0, 1)),
 		"an unknown write that is missing": trial(list(ending(history.Unknown, write(0, "a", 0, -1)))),
-		"an unknown write that comes late": trial(stored(1, "a", 0, 0),
-			list(ending(history.Unknown, write(0, "a", 0, -1))), stored(0, "a", 0, 1)[1:]),
+		"an unknown write that comes late": trial(stored(0, "a", 0, 0),
+			list(ending(history.Unknown, write(1, "a", 0, -1))), stored(1, "a", 0, 1)[1:]),
 		"a group repeats what it had not committed": trial(stored(0, "a", 0, 0), stored(1, "a", 0, 1),
 			list(ending(history.Unknown, cursor(history.Commit, "m1", 2)), cursor(history.Gain, "m2", -1), read("m2", 0, "a", 0, 0))),
 		"a grant that arrives late": trial(held(3), list(early(cursor(history.Gain, "m2", 3)), ending(history.Unknown, cursor(history.Commit, "m2", 4)))),
 		"an unknown write that lands when the groups are done": append(
-			trial(list(ending(history.Unknown, write(0, "a", 9, -1)))), at(time.Hour, read(final, 0, "a", 9, 1))),
+			trial(list(ending(history.Unknown, write(100, "a", 9, -1)))), at(time.Hour, read(final, 100, "a", 9, 1))),
 		"keys pass each other in a resize": trial(list(resize), stored(1, "a", 0, 0), list(early(write(0, "b", 0, 1))), stored(0, "b", 0, 1)[1:]),
 		"retention takes the oldest": trial(list(
 			churn(write(0, "a", 0, 0)), churn(write(1, "a", 0, 1)), gap("churn", expired), churn(read(final, 1, "a", 0, 1)))),
@@ -160,7 +160,9 @@ func TestEachCheckCatchesItsHistory(t *testing.T) {
 		{"retention takes everything", Lost, trial(list(churn(write(0, "a", 0, 0))))},
 		{"a retry is stored again", Duplicated, trial(stored(0, "a", 0, 0), list(read(final, 0, "a", 0, 1)))},
 		{"a partition swaps two messages", Reordered, trial(stored(1, "a", 0, 0), stored(0, "b", 0, 1))},
-		{"it does so well after a resize", Reordered, trial(list(resize), stored(2, "a", 0, 0), stored(1, "b", 0, 1))},
+		{"a write of unknown outcome follows a later one", Reordered, trial(
+			stored(1, "a", 0, 0), list(unknown(0)), stored(0, "a", 0, 1)[1:])},
+		{"a partition swaps two well after a resize", Reordered, trial(list(resize), stored(2, "a", 0, 0), stored(1, "b", 0, 1))},
 		{"a resize swaps two of one key", Reordered, trial(list(resize,
 			early(write(0, "a", 0, 1)), write(1, "a", 0, 0), read(final, 1, "a", 0, 0), read(final, 0, "a", 0, 1),
 			cursor(history.Gain, "m2", 1), read("m2", 0, "a", 0, 1), read("m1", 1, "a", 0, 0)))},

@@ -7,8 +7,7 @@ import (
 	"github.com/quire-mq/quire/integration/chaos/internal/history"
 )
 
-// acknowledged reports whether a message is promised its place in the order. One
-// whose outcome is unknown may arrive after later ones.
+// acknowledged reports whether a message was confirmed to its producer.
 func (j *judge) acknowledged(id history.ID) bool {
 	return j.writes[id] != nil && j.writes[id].Outcome == history.Succeeded
 }
@@ -18,8 +17,14 @@ func (j *judge) receipted(e *history.Event) bool {
 	return j.acknowledged(e.ID) && placeOf(j.writes[e.ID]) == placeOf(e)
 }
 
+// inDoubt reports whether a message's producer gave up on it without learning whether it was stored.
+func (j *judge) inDoubt(id history.ID) bool {
+	return j.writes[id] != nil && j.writes[id].Outcome == history.Unknown
+}
+
 // producerOrder checks that each partition has a producer's messages in the order
-// sent. Those that a resize has routed again may pass each other, if their keys differ.
+// sent, even those of unknown outcome. One that a resize has routed again may follow
+// later ones of other keys.
 //
 // Only a reader's first sight of a message counts. One that is lost before it is
 // acknowledged is stored again, but not its successor whose answer came first.
@@ -39,7 +44,8 @@ func (j *judge) producerOrder() {
 		if r.Group != "" || seen[sight{r.Actor, r.ID}] {
 			continue
 		}
-		if seen[sight{r.Actor, r.ID}] = true; !j.receipted(r) {
+		seen[sight{r.Actor, r.ID}] = true
+		if !j.receipted(r) && !j.inDoubt(r.ID) {
 			continue
 		}
 		follow := func(newest map[stream]*history.Event, key string, excused bool) {

@@ -26,6 +26,8 @@ type habit struct {
 	// It sends burst messages at each interval, padded with up to padding bytes.
 	interval       time.Duration
 	burst, padding int
+	// unkeyed messages may leave a partition that is in trouble.
+	unkeyed bool
 }
 
 // habits has one producer give up sooner than the cluster gets over a fault, so
@@ -44,6 +46,7 @@ func habits(patience time.Duration) []habit {
 			config: client.ProducerConfig{BufferBytes: 256 << 10, BatchBytes: 64 << 10},
 		},
 		{name: "diarist", topic: dailyTopic, timeout: patience, interval: 120 * time.Millisecond, burst: 1, padding: 50},
+		{name: "unkeyed", topic: dailyTopic, timeout: patience, interval: 45 * time.Millisecond, burst: 2, unkeyed: true},
 		{name: "cheap", topic: bufferedSingle, timeout: patience, interval: 35 * time.Millisecond, burst: 1, padding: 400},
 		{name: "lone", topic: syncedSingle, timeout: patience, interval: 110 * time.Millisecond, burst: 2, padding: 400},
 		{name: "eager", topic: bufferedTriple, timeout: patience, interval: 55 * time.Millisecond, burst: 1, padding: 400},
@@ -107,6 +110,9 @@ func (p *producer) compose(key string) (client.Message, func(client.Receipt, err
 		value = binary.LittleEndian.AppendUint64(value, p.random.Uint64())
 	}
 	m := client.Message{Key: []byte(key), Value: value, Headers: []client.Header{{Key: "from", Value: []byte(p.name)}}}
+	if p.unkeyed {
+		m.Key, key = nil, ""
+	}
 	e := history.Event{Op: history.Write, Start: p.log.Now(), Actor: p.name, Topic: p.topic, ID: id, Key: key, Sum: digest(m)}
 	return m, func(r client.Receipt, err error) {
 		e.Partition, e.Offset = r.Partition, r.Offset
