@@ -582,6 +582,8 @@ struct DeleteGroup {
 struct Join {
   1: i64 group
   2: GroupMember member
+  /** As in Seek. */
+  210: string group_name
 }
 
 /**
@@ -644,6 +646,8 @@ struct Seek {
   3: list<CursorMove> moves
   /** The sequence as the caller last saw it. A cursor that has been sought since is passed over. */
   4: i64 after
+  /** If set, it takes the place of `group`, and the same command makes the group if need be. */
+  210: string group_name
 }
 
 /** Makes a token, unless the same one is there. The id given is ignored. */

@@ -262,6 +262,15 @@ func TestACallThatWasRefusedIsNotAppliedLater(t *testing.T) {
 	}
 }
 
+func TestASeekThatIsNotAppliedLeavesNoGroup(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	err := f.owner().BrokerAPI().SeekGroup(t.Context(), "g", "orders", 0, []*brokerapi.CursorMove{{Grant: 1}})
+	wantCode(t, err, brokerapi.ErrorCode_STALE_GRANT, "partition 0")
+	if g := f.State().GroupNamed("g"); g != nil {
+		t.Errorf("the seek has left %v", g)
+	}
+}
+
 func TestARetryGetsTheFirstResult(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{})
 	f.store(f.owner(), batch(0, 0, "a", "b", "c"))

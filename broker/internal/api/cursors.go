@@ -87,7 +87,7 @@ func seekSubject(group, topic string, moves []*brokerapi.CursorMove) string {
 	return groupSubject(group, "topic", topic)
 }
 
-// groupSeek returns the command that sets a group's cursors, and makes the group if need be.
+// groupSeek returns the command that sets a group's cursors.
 func (l *locator) groupSeek(
 	ctx context.Context, name, topicName string, topicID int64, moves []*brokerapi.CursorMove,
 ) (*metaapi.Command, *fault.Error) {
@@ -95,7 +95,7 @@ func (l *locator) groupSeek(
 	if err != nil {
 		return nil, err
 	}
-	seek := &metaapi.Seek{Topic: topic.ID, After: math.MaxInt64}
+	seek := &metaapi.Seek{GroupName: name, Topic: topic.ID, After: math.MaxInt64}
 	if l.index == 0 {
 		// At format 1 no call keeps a repeated proposal from seeking again.
 		l.Mirror.View(func(s *meta.State) { seek.After = s.Cluster().Sequence })
@@ -111,12 +111,8 @@ func (l *locator) groupSeek(
 			return nil, err
 		}
 	}
-	g, err := l.ensureGroup(ctx, name)
-	if err != nil {
-		return nil, err
-	}
-	seek.Group = g.ID
-	return &metaapi.Command{Seek: seek}, nil
+	seek.Group, err = l.ensureGroup(ctx, name)
+	return &metaapi.Command{Seek: seek}, err
 }
 
 // DeleteCursors deletes a group's cursors in a topic that it no longer reads.

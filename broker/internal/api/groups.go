@@ -32,25 +32,18 @@ func (l *locator) group(ctx context.Context, name string) (g *metaapi.Group, _ *
 	return g, nil
 }
 
-// ensureGroup finds a group, or makes it unless it has been deleted since the request's call began.
-func (l *locator) ensureGroup(ctx context.Context, name string) (*metaapi.Group, *fault.Error) {
-	g, err := l.group(ctx, name)
-	if err == nil || err.Code != fault.GroupNotFound {
-		return g, err
+// ensureGroup returns the id of a group for a command of format 1, and makes the group if need be.
+// At later formats it returns 0: the command names the group and makes it, so that both happen or neither.
+func (l *locator) ensureGroup(ctx context.Context, name string) (int64, *fault.Error) {
+	switch g, err := l.group(ctx, name); {
+	case err != nil && err.Code != fault.GroupNotFound:
+		return 0, err
+	case l.index != 0:
+		return 0, nil
+	case err == nil:
+		return g.ID, nil
 	}
-	call, err := l.call(ctx, groupSubject(name, "record"))
-	if err != nil {
-		return nil, err
-	}
-	if call != nil {
-		// Each try must find the group there, so none may be answered by the receipt of another.
-		call.ID = newID()
-	}
-	create := &metaapi.Command{CreateGroup: &metaapi.CreateGroup{Name: name}}
-	if _, err := l.command(ctx, meta.Enclose(call, create)); err != nil {
-		return nil, err
-	}
-	return l.group(ctx, name)
+	return l.command(ctx, &metaapi.Command{CreateGroup: &metaapi.CreateGroup{Name: name}})
 }
 
 // coordinator returns a group's coordinator if it is here, and else its address.

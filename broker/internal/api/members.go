@@ -116,11 +116,8 @@ func (l *locator) join(ctx context.Context, beat *brokerapi.Heartbeat) *fault.Er
 		return nil
 	}
 	_, err := l.change(ctx, memberSubject(beat.Group, beat.Member), func() (*metaapi.Command, *fault.Error) {
-		g, err := l.ensureGroup(ctx, beat.Group)
-		if err != nil {
-			return nil, err
-		}
-		return &metaapi.Command{Join: &metaapi.Join{Group: g.ID, Member: member}}, nil
+		id, err := l.ensureGroup(ctx, beat.Group)
+		return &metaapi.Command{Join: &metaapi.Join{Group: id, GroupName: beat.Group, Member: member}}, err
 	})
 	if err != nil {
 		return err

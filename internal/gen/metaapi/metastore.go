@@ -14491,9 +14491,12 @@ func (p *DeleteGroup) String() string {
 // Attributes:
 //   - Group
 //   - Member
+//   - GroupName: As in Seek.
 type Join struct {
 	Group  int64        `thrift:"group,1" db:"group" json:"group"`
 	Member *GroupMember `thrift:"member,2" db:"member" json:"member"`
+	// unused fields # 3 to 209
+	GroupName string `thrift:"group_name,210" db:"group_name" json:"group_name"`
 }
 
 func NewJoin() *Join {
@@ -14511,6 +14514,10 @@ func (p *Join) GetMember() *GroupMember {
 		return Join_Member_DEFAULT
 	}
 	return p.Member
+}
+
+func (p *Join) GetGroupName() string {
+	return p.GroupName
 }
 func (p *Join) IsSetMember() bool {
 	return p.Member != nil
@@ -14550,6 +14557,16 @@ func (p *Join) Read(ctx context.Context, iprot thrift.TProtocol) error {
 					return err
 				}
 			}
+		case 210:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField210(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
 		default:
 			if err := iprot.Skip(ctx, fieldTypeId); err != nil {
 				return err
@@ -14582,6 +14599,15 @@ func (p *Join) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Join) ReadField210(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 210: ", err)
+	} else {
+		p.GroupName = v
+	}
+	return nil
+}
+
 func (p *Join) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Join"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -14591,6 +14617,9 @@ func (p *Join) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField2(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField210(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -14629,6 +14658,19 @@ func (p *Join) writeField2(ctx context.Context, oprot thrift.TProtocol) (err err
 	return err
 }
 
+func (p *Join) writeField210(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group_name", thrift.STRING, 210); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 210:group_name: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.GroupName)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group_name (210) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 210:group_name: ", p), err)
+	}
+	return err
+}
+
 func (p *Join) Equals(other *Join) bool {
 	if p == other {
 		return true
@@ -14639,6 +14681,9 @@ func (p *Join) Equals(other *Join) bool {
 		return false
 	}
 	if !p.Member.Equals(other.Member) {
+		return false
+	}
+	if p.GroupName != other.GroupName {
 		return false
 	}
 	return true
@@ -16081,11 +16126,14 @@ func (p *CursorMove) String() string {
 //   - Topic
 //   - Moves
 //   - After: The sequence as the caller last saw it. A cursor that has been sought since is passed over.
+//   - GroupName: If set, it takes the place of `group`, and the same command makes the group if need be.
 type Seek struct {
 	Group int64         `thrift:"group,1" db:"group" json:"group"`
 	Topic int64         `thrift:"topic,2" db:"topic" json:"topic"`
 	Moves []*CursorMove `thrift:"moves,3" db:"moves" json:"moves"`
 	After int64         `thrift:"after,4" db:"after" json:"after"`
+	// unused fields # 5 to 209
+	GroupName string `thrift:"group_name,210" db:"group_name" json:"group_name"`
 }
 
 func NewSeek() *Seek {
@@ -16106,6 +16154,10 @@ func (p *Seek) GetMoves() []*CursorMove {
 
 func (p *Seek) GetAfter() int64 {
 	return p.After
+}
+
+func (p *Seek) GetGroupName() string {
+	return p.GroupName
 }
 func (p *Seek) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
@@ -16154,6 +16206,16 @@ func (p *Seek) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 4:
 			if fieldTypeId == thrift.I64 {
 				if err := p.ReadField4(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 210:
+			if fieldTypeId == thrift.STRING {
+				if err := p.ReadField210(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -16223,6 +16285,15 @@ func (p *Seek) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
+func (p *Seek) ReadField210(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadString(ctx); err != nil {
+		return thrift.PrependError("error reading field 210: ", err)
+	} else {
+		p.GroupName = v
+	}
+	return nil
+}
+
 func (p *Seek) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Seek"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -16238,6 +16309,9 @@ func (p *Seek) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField4(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField210(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -16310,6 +16384,19 @@ func (p *Seek) writeField4(ctx context.Context, oprot thrift.TProtocol) (err err
 	return err
 }
 
+func (p *Seek) writeField210(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "group_name", thrift.STRING, 210); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 210:group_name: ", p), err)
+	}
+	if err := oprot.WriteString(ctx, string(p.GroupName)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.group_name (210) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 210:group_name: ", p), err)
+	}
+	return err
+}
+
 func (p *Seek) Equals(other *Seek) bool {
 	if p == other {
 		return true
@@ -16332,6 +16419,9 @@ func (p *Seek) Equals(other *Seek) bool {
 		}
 	}
 	if p.After != other.After {
+		return false
+	}
+	if p.GroupName != other.GroupName {
 		return false
 	}
 	return true

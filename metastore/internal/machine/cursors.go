@@ -60,11 +60,12 @@ func (d *decision) commit(c *metaapi.Commit) refusal {
 }
 
 func (d *decision) seek(c *metaapi.Seek) refusal {
-	if _, refusal := d.group(c.Group, nil); refusal != nil {
+	g, refusal := d.groupOf(c.Group, c.GroupName)
+	if refusal != nil {
 		return refusal
 	}
 	for _, move := range c.Moves {
-		cursor := d.cursor(c.Group, meta.PartitionKey{Topic: c.Topic, Partition: move.Partition})
+		cursor := d.cursor(g.ID, meta.PartitionKey{Topic: c.Topic, Partition: move.Partition})
 		switch {
 		case cursor == nil || move.Offset < 0:
 			return invalid("cannot seek to offset %d of partition %d of topic %d", move.Offset, move.Partition, c.Topic)

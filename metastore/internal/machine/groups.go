@@ -10,16 +10,32 @@ import (
 )
 
 func (d *decision) createGroup(name string) refusal {
+	g, refusal := d.groupNamed(name)
+	if refusal == nil {
+		d.result = g.ID
+	}
+	return refusal
+}
+
+// groupNamed returns a copy of a group, which it makes if need be.
+func (d *decision) groupNamed(name string) (*metaapi.Group, refusal) {
 	if err := limits.CheckName("group", name); err != nil {
-		return invalid("%v", err)
+		return nil, invalid("%v", err)
 	}
 	g := d.state.GroupNamed(name)
 	if g == nil {
 		g = &metaapi.Group{ID: d.draw(), Name: name}
 		d.change(metaapi.Change{Group: g})
 	}
-	d.result = g.ID
-	return nil
+	return new(*g), nil
+}
+
+// groupOf returns a copy of the group that a command means, by its name if it gives one.
+func (d *decision) groupOf(id int64, name string) (*metaapi.Group, refusal) {
+	if name != "" {
+		return d.groupNamed(name)
+	}
+	return d.group(id, nil)
 }
 
 func (d *decision) deleteGroup(id int64) refusal {
@@ -59,7 +75,7 @@ func (d *decision) assignGroup(c *metaapi.AssignGroup) refusal {
 }
 
 func (d *decision) join(c *metaapi.Join) refusal {
-	g, refusal := d.group(c.Group, nil)
+	g, refusal := d.groupOf(c.Group, c.GroupName)
 	if refusal != nil {
 		return refusal
 	}
