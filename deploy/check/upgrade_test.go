@@ -139,7 +139,8 @@ func TestAnUpgradeStopsWhileTheClusterIsUnhealthy(t *testing.T) {
 func TestOnlyANewClusterIsGivenASize(t *testing.T) {
 	calls, _, err := runScript(t, "install")
 	got := steps(t, calls)
-	if err != nil || !slices.Contains(got, "scale statefulset/bookie 3") || !slices.Contains(got, "scale deployment/broker 2") {
+	sized := slices.Contains(got, "scale statefulset/bookie 3") && slices.Contains(got, "scale deployment/broker 2")
+	if err != nil || !sized {
 		t.Errorf("it ended with %v, after %q", err, got)
 	}
 	calls, _, err = runScript(t, "install", "EXISTING=statefulset.apps/bookie")

@@ -16,7 +16,8 @@ func TestANameIsExactAndAStarEndsAPrefix(t *testing.T) {
 	must(f.admin.CreateTopic(ctx, "orders-payroll", client.TopicSettings{Replicas: 1}))(t)
 	writable := func(secret string) (topics []string) {
 		for _, topic := range on("orders", "orders-payroll", "payroll") {
-			err := partFault(f.bare(f.other, secret).Send(ctx, &brokerapi.SendRequest{Topic: topic, Messages: []*brokerapi.Message{{}}}))
+			request := &brokerapi.SendRequest{Topic: topic, Messages: []*brokerapi.Message{{}}}
+			err := partFault(f.bare(f.other, secret).Send(ctx, request))
 			if err == nil {
 				topics = append(topics, topic)
 			} else {
@@ -27,7 +28,8 @@ func TestANameIsExactAndAStarEndsAPrefix(t *testing.T) {
 	}
 	listed := func(name string) string {
 		tokens := must(f.admin.ListTokens(ctx))(t)
-		return strings.Join(tokens[slices.IndexFunc(tokens, func(t client.Token) bool { return t.Name == name })].Produce, ",")
+		i := slices.IndexFunc(tokens, func(t client.Token) bool { return t.Name == name })
+		return strings.Join(tokens[i].Produce, ",")
 	}
 	for _, c := range []struct {
 		right, want []string
@@ -48,7 +50,8 @@ func TestANameIsExactAndAStarEndsAPrefix(t *testing.T) {
 	// This is the call, and the record, of the last release.
 	secret := trust.NewToken()
 	hash := trust.HashToken(secret)
-	must(f.bare(f.owner, f.Secrets.Token).CreateToken(ctx, &brokerapi.Token{Name: "old", Produce: on("orders")}, hash[:]))(t)
+	old := &brokerapi.Token{Name: "old", Produce: on("orders")}
+	must(f.bare(f.owner, f.Secrets.Token).CreateToken(ctx, old, hash[:]))(t)
 	if got := writable(secret); len(got) != 2 || listed("old") != "orders*" {
 		t.Errorf("a stored prefix writes to %q, and is listed as %q", got, listed("old"))
 	}

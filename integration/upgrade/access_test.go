@@ -59,7 +59,8 @@ func (r *rig) checkStoredHeaderKey() {
 	if key := received[0].Messages[0].Message.Headers[0].Key; key != "caf?" {
 		r.t.Errorf("receive gives the key %q", key)
 	}
-	if printed := r.run(r.build, "consume orders --until-end --json"); !strings.Contains(printed, `"key_base64":"Y2Fm6Q=="`) {
+	printed := r.run(r.build, "consume orders --until-end --json")
+	if !strings.Contains(printed, `"key_base64":"Y2Fm6Q=="`) {
 		r.t.Errorf("consume prints %s", printed)
 	}
 

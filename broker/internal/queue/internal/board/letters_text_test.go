@@ -12,7 +12,8 @@ func TestAStoredHeaderKeyThatIsNotUTF8CanBeDeadLettered(t *testing.T) {
 	letter := m.letter("jobs", "orders")
 	var builder record.Builder
 	builder.Add(letter)
-	if _, err := record.Validate(builder.Build(false), limits.MessageBytes); err != nil || letter.Headers[0].Key != "caf?" {
+	_, err := record.Validate(builder.Build(false), limits.MessageBytes)
+	if err != nil || letter.Headers[0].Key != "caf?" {
 		t.Errorf("the letter has the key %q, and its topic answers %v", letter.Headers[0].Key, err)
 	}
 }
