@@ -90,7 +90,8 @@ func cursor(c *client.Client) object {
 		if cursor := s.Cursor(g.ID, meta.PartitionKey{Topic: t.ID}); cursor != nil {
 			return fmt.Sprint(cursor.Offset)
 		}
-		return "without a cursor"
+		// A seek that was cut short may have made the group, and no cursor.
+		return absent
 	}
 	return object{"the cursor of " + soughtGroup, read, func(state string, serial int) change {
 		if state != absent && serial%3 == 0 {

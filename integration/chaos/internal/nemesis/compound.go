@@ -16,7 +16,7 @@ const (
 	// lagTime is enough for a node that is cut off to miss some writes, and too short for it to be found dead.
 	lagTime = 150 * time.Millisecond
 	// lateTime is how long a late node's links stay slow or cut after the others have started.
-	lateTime = time.Second
+	lateTime = 2 * time.Second
 )
 
 // rewind carries out a fault that takes a disk back in time, which can be done only while its node is stopped.
@@ -35,7 +35,7 @@ func (n *Nemesis) rewind(ctx context.Context, m move) error {
 		return errors.Join(err, damage.heal(ctx))
 	}
 	damage.confirm(ctx)
-	if err := errors.Join(damage.heal(ctx), n.startWithOneLate(ctx, m.crash, stop)); err != nil {
+	if err := errors.Join(damage.heal(ctx), n.startWithOneLate(ctx, m, stop)); err != nil {
 		return err
 	}
 	return n.finishRepair(ctx, m.Fault)
@@ -67,15 +67,22 @@ func (n *Nemesis) stopWithOneBehind(ctx context.Context, c crash) (stop *injecte
 	return stop, nil
 }
 
-func (n *Nemesis) startWithOneLate(ctx context.Context, c crash, stop *injected) error {
-	if c.late.Kind == "" {
+func (n *Nemesis) startWithOneLate(ctx context.Context, m move, stop *injected) error {
+	if m.crash.late.Kind == "" {
 		return stop.heal(ctx)
 	}
-	late, err := n.inject(ctx, c.late)
+	late, err := n.inject(ctx, m.crash.late)
 	if err = errors.Join(err, stop.heal(ctx)); late == nil {
 		return err
 	}
 	late.confirm(ctx)
+	if victim := m.Nodes[0]; err == nil && victim.Role == Bookie {
+		// No ledger is recovered before the metastore is back, and has heard from the bookies.
+		err = n.await(ctx, victim.Name+" is back", func(ctx context.Context) error {
+			_, err := n.serving(ctx, victim)
+			return err
+		})
+	}
 	backoff.Sleep(ctx, lateTime)
 	return errors.Join(err, late.heal(ctx))
 }
