@@ -47,9 +47,13 @@ func (d *decision) nextLayout(topic *metaapi.Topic) int32 {
 
 func (d *decision) addPartitions(topic *metaapi.Topic, from int32) {
 	// A topic from a backup may once have had these partitions, in an earlier era.
-	var first int64
+	// Their earlier offsets are then a gap, so that no reader passes over what they held without being told.
+	var start, first int64
 	if era := meta.Era(d.state.Cluster().Sequence); era > meta.Era(topic.ID) {
 		first = era << meta.EraShift
+	}
+	if d.state.Format() < 2 {
+		start = first
 	}
 	readers := slices.DeleteFunc(d.state.Groups(), func(g *metaapi.Group) bool {
 		return !slices.ContainsFunc(d.state.Cursors(g.ID), func(c *metaapi.Cursor) bool { return c.Topic == topic.ID })
@@ -59,10 +63,10 @@ func (d *decision) addPartitions(topic *metaapi.Topic, from int32) {
 		key := meta.PartitionKey{Topic: topic.ID, Partition: id}
 		p := d.state.Partition(key)
 		if p == nil {
-			p = &metaapi.Partition{Topic: topic.ID, ID: id, Layout: topic.Layout, StartOffset: first, NextOffset: first}
+			p = &metaapi.Partition{Topic: topic.ID, ID: id, Layout: topic.Layout, StartOffset: start, NextOffset: first}
 			d.change(metaapi.Change{Partition: p})
 			for _, q := range queues {
-				d.beginQueue(q.ID, id, first)
+				d.beginQueue(q.ID, id, start)
 			}
 		} else if p.StartOffset < p.NextOffset {
 			// It had not gone, so groups have been given it.
@@ -70,7 +74,7 @@ func (d *decision) addPartitions(topic *metaapi.Topic, from int32) {
 		}
 		for _, g := range readers {
 			if d.state.Cursor(g.ID, key) == nil {
-				d.change(metaapi.Change{Cursor: &metaapi.Cursor{Group: g.ID, Topic: topic.ID, Partition: id, Offset: p.NextOffset}})
+				d.change(metaapi.Change{Cursor: &metaapi.Cursor{Group: g.ID, Topic: topic.ID, Partition: id, Offset: p.StartOffset}})
 			}
 		}
 	}
