@@ -63,9 +63,12 @@ destroy: ## Stop it, and delete its data
 	@$(CLUSTER) destroy
 
 # Not go run, which would not pass a signal on, and so would leave the containers behind.
-chaos: image ## Check the guarantees in containers, through FAULTS drawn from SEED for DURATION (needs Linux, root, Docker and nftables)
+# Its image is built with an overlay of Go's library, through which a run sets clocks wrong and slows syncs.
+chaos: need-docker ## Check the guarantees in containers, through FAULTS drawn from SEED for DURATION (needs Linux, root, Docker and nftables)
+	overlay=$$($(GO) run ./integration/chaos/overlay bin/overlay) && \
+		GOFLAGS="$$GOFLAGS -overlay=$$overlay" $(MAKE) --no-print-directory image IMAGE='$(IMAGE)-chaos'
 	$(GO) build -o bin/chaos ./integration/chaos
-	@exec bin/chaos -image '$(IMAGE)' -seed '$(SEED)' -duration '$(DURATION)' -faults '$(FAULTS)'
+	@exec bin/chaos -image '$(IMAGE)-chaos' -seed '$(SEED)' -duration '$(DURATION)' -faults '$(FAULTS)'
 
 # Go's test cache cannot see the sources of a binary that a test builds, hence -count=1.
 test: ## Run the tests that need only Go

@@ -27,7 +27,7 @@ func main() {
 	seed := flag.String("seed", "", "chooses the faults (default: a random one)")
 	duration := flag.String("duration", "3m", "how long new faults keep coming, or longer until each kind has come")
 	faults := flag.String("faults", "all", fmt.Sprint("the kinds of fault, with commas, from ", containers.Kinds()))
-	image := flag.String("image", "quire:local", "the image to test")
+	image := flag.String("image", "quire:local-chaos", "the image to test, as make chaos builds it")
 	out := flag.String("out", "bin/chaos-runs", "where each run makes a directory for its evidence")
 	flag.Parse()
 

@@ -18,6 +18,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/quire-mq/quire/internal/disk"
@@ -39,7 +40,9 @@ type Disk struct {
 	fault    Fault
 	holds    []*Hold
 	syncTime time.Duration
-	life     *life
+	// slowed counts the syncs that have waited for syncTime.
+	slowed atomic.Int64
+	life   *life
 	// boots counts the power cuts.
 	boots int
 

@@ -102,6 +102,9 @@ func (d *Disk) SlowSyncs(each time.Duration) {
 	d.syncTime = each
 }
 
+// SlowedSyncs returns how many syncs SlowSyncs has delayed.
+func (d *Disk) SlowedSyncs() int64 { return d.slowed.Load() }
+
 func (v view) awaitHolds(path string) {
 	v.disk.mu.Lock()
 	holds, syncTime := slices.Clone(v.disk.holds), v.disk.syncTime
@@ -109,6 +112,7 @@ func (v view) awaitHolds(path string) {
 	if syncTime > 0 {
 		select {
 		case <-time.After(syncTime):
+			v.disk.slowed.Add(1)
 		case <-v.life.over:
 		}
 	}

@@ -20,10 +20,11 @@ const (
 	firstGroup         = 512
 	groupHeaderSize    = 28
 
-	// Bolt's file begins with two meta pages, each with the size of a page, a transaction's id and a checksum.
-	raftLog                          = "raft.db"
-	pageSizeAt, transactionAt, sumAt = 24, 64, 72
-	metaSize                         = 80
+	// A Raft log has two headers, a block each, and then records. Each of those begins with its size and the file's magic.
+	raftLog, raftMagic = "raft.log", "QLOG"
+	firstRecord        = 2 * disk.Block
+	// A header has the end of the records that are synced.
+	headerEndAt, headerSize = 14, 26
 )
 
 // A lastWrite is a range of a file's bytes.
@@ -41,7 +42,7 @@ func DamageLastWrite(fs disk.FS, dir string, random *rand.Rand) (string, error) 
 	}
 	var last lastWrite
 	if slices.Contains(names, raftLog) {
-		last, err = lastTransaction(fs, filepath.Join(dir, raftLog))
+		last, err = lastAppend(fs, filepath.Join(dir, raftLog), random)
 	} else {
 		last, err = lastGroup(fs, dir, names)
 	}
@@ -56,24 +57,27 @@ func DamageLastWrite(fs disk.FS, dir string, random *rand.Rand) (string, error) 
 		at, filepath.Base(last.path), last.start, last.end), nil
 }
 
-// lastTransaction finds the checksum of the newer meta page.
-func lastTransaction(fs disk.FS, path string) (lastWrite, error) {
+// lastAppend finds a Raft log's last record or, one time in four, the header that was written after it.
+func lastAppend(fs disk.FS, path string, random *rand.Rand) (last lastWrite, err error) {
 	content, err := disk.ReadFile(fs, path)
 	if err != nil {
-		return lastWrite{}, err
+		return last, err
 	}
-	if len(content) < metaSize {
-		return lastWrite{}, fmt.Errorf("%s has no meta page", path)
+	for at := firstRecord; at+4 < len(content) && bytes.HasPrefix(content[at+4:], []byte(raftMagic)); at = last.end {
+		last = lastWrite{path, at, min(at+4+int(binary.BigEndian.Uint32(content[at:])), len(content))}
 	}
-	order := binary.NativeEndian
-	page := int(order.Uint32(content[pageSizeAt:]))
-	if len(content) < page+metaSize {
-		return lastWrite{}, fmt.Errorf("%s has no second meta page", path)
+	if last.path == "" {
+		return last, fmt.Errorf("%s has no record", path)
 	}
-	if order.Uint64(content[transactionAt:]) > order.Uint64(content[page+transactionAt:]) {
-		page = 0
+	// The first record is synced before the file has its name, so it never looks unfinished.
+	if last.start > firstRecord && random.IntN(4) > 0 {
+		return last, nil
 	}
-	return lastWrite{path, page + sumAt, page + metaSize}, nil
+	newer := 0
+	if binary.BigEndian.Uint64(content[disk.Block+headerEndAt:]) > binary.BigEndian.Uint64(content[headerEndAt:]) {
+		newer = disk.Block
+	}
+	return lastWrite{path, newer, newer + headerSize}, nil
 }
 
 // lastGroup finds the journal's last group that has records. Segments are named so that they sort by age.

@@ -1,7 +1,6 @@
 // Package inprocess gives the nemesis a cluster within a test's own process. It
-// needs no Docker, and unlike a container its bookies can lose what they had not synced.
+// needs no Docker, and unlike a container its nodes can lose what they had not synced.
 //
-// A metastore node's log is on the real file system, so to it a power cut is a kill.
 // A paused node is cut off from everything, but its clocks run on.
 package inprocess
 
@@ -15,7 +14,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"testing"
 	"time"
 
@@ -44,23 +42,18 @@ type Cluster struct {
 func Start(t *testing.T, seed uint64) *Cluster {
 	t.Helper()
 	c := &Cluster{logs: make(map[string]*os.File), cuts: make(map[link]int), delays: make(map[link]int)}
-	dir, raft := t.TempDir(), scratch(t)
-	c.backup = filepath.Join(raft, "backup")
+	dir := t.TempDir()
+	c.backup = filepath.Join(dir, "backup")
 	t.Cleanup(func() {
 		for file := range maps.Values(c.logs) {
 			_ = file.Close()
 		}
 	})
-	dirs := 0
 	c.real = testcluster.Start(t, testcluster.Config{
 		Metastores: 3, Bookies: 3 + int(seed%2), Brokers: 2, Seed: seed << 8,
 		Metastore: metastore.Config{RepairGrace: time.Second},
 		Bookie:    bookie.Config{SegmentSize: 1 << 20, ScrubInterval: time.Second},
 		Broker:    broker.Config{LedgerSize: 128 << 10, LedgerAge: time.Second},
-		Dir: func() string {
-			dirs++
-			return filepath.Join(raft, strconv.Itoa(dirs))
-		},
 		Log: func(node string) io.Writer {
 			if c.logs[node] == nil {
 				file, err := os.Create(filepath.Join(dir, node))
@@ -79,18 +72,6 @@ func Start(t *testing.T, seed uint64) *Cluster {
 	c.enrol(nemesis.Bookie, c.real.Bookies...)
 	c.enrol(nemesis.Broker, c.real.Brokers...)
 	return c
-}
-
-// scratch returns a directory in memory, where there is such a thing. Syncs to a real
-// disk would prove nothing here, and dozens of Raft logs on one stall each other.
-func scratch(t *testing.T) string {
-	t.Helper()
-	dir, err := os.MkdirTemp("/dev/shm", "quire-chaos-") //nolint:usetesting // The test's own is on a disk.
-	if err != nil {
-		return t.TempDir()
-	}
-	t.Cleanup(func() { _ = os.RemoveAll(dir) })
-	return dir
 }
 
 func (c *Cluster) enrol(role nemesis.Role, nodes ...*testcluster.Node) {

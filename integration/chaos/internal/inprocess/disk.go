@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"path/filepath"
+	"time"
 
 	"github.com/quire-mq/quire/integration/chaos/internal/disks"
 	"github.com/quire-mq/quire/integration/internal/testcluster"
@@ -133,24 +134,16 @@ func fill(n *testcluster.Node) effect {
 	}
 }
 
-// filesOf returns the file system that has a node's directory.
-func filesOf(n *testcluster.Node) disk.FS {
-	if n.Disk == nil {
-		return disk.OS{}
-	}
-	return n.Disk.Mount()
-}
-
 func oldDisk(n *testcluster.Node) effect {
 	old := n.CopyDisk()
 	return effect{
 		confirm: func(context.Context) (string, error) {
-			latest, err := disks.Read(filesOf(n), n.Dir)
+			latest, err := disks.Read(n.Disk.Mount(), n.Dir)
 			if err != nil {
 				return "", err
 			}
 			n.PutBack(old)
-			now, err := disks.Read(filesOf(n), n.Dir)
+			now, err := disks.Read(n.Disk.Mount(), n.Dir)
 			if err != nil {
 				return "", err
 			}
@@ -162,7 +155,35 @@ func oldDisk(n *testcluster.Node) effect {
 
 func tornWrite(n *testcluster.Node, random *rand.Rand) effect {
 	return effect{
-		confirm: func(context.Context) (string, error) { return disks.DamageLastWrite(filesOf(n), n.Dir, random) },
+		confirm: func(context.Context) (string, error) { return disks.DamageLastWrite(n.Disk.Mount(), n.Dir, random) },
 		heal:    func() error { return nil },
+	}
+}
+
+func slowSyncs(nodes []*testcluster.Node, delay time.Duration) effect {
+	slowed := func() (total int64) {
+		for _, n := range nodes {
+			total += n.Disk.SlowedSyncs()
+		}
+		return total
+	}
+	set := func(delay time.Duration) {
+		for _, n := range nodes {
+			n.Disk.SlowSyncs(delay)
+		}
+	}
+	before := slowed()
+	set(delay)
+	return effect{
+		confirm: func(context.Context) (string, error) {
+			if count := slowed() - before; count > 0 {
+				return fmt.Sprintf("%d syncs were delayed by %v", count, delay), nil
+			}
+			return "", errors.New("nothing has been synced")
+		},
+		heal: func() error {
+			set(0)
+			return nil
+		},
 	}
 }

@@ -61,6 +61,8 @@ func (c *Cluster) Inject(ctx context.Context, f nemesis.Fault) (nemesis.Effect, 
 		return tornWrite(nodes[0], random), nil
 	case nemesis.WrongClock:
 		return wrongClock(nodes[0], f.ClockOffset()), nil
+	case nemesis.SlowSync:
+		return slowSyncs(nodes, f.SyncDelay()), nil
 	case nemesis.Restore:
 		return c.restore(nodes, f.Backup)
 	}

@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// maxWait bounds each wait for a good moment. An idle or stalled bookie has none.
+	// maxWait bounds each wait for a good moment. An idle or stalled node has none.
 	maxWait = time.Second
 	// hang is how long the disks hang before their power goes: enough for every
 	// producer to send something.
@@ -26,13 +26,13 @@ const (
 // a cut at a random moment would hardly ever find anything to lose. If total is set
 // the last writes are all lost; otherwise each disk keeps, tears or loses its own.
 func (c *Cluster) cutPower(ctx context.Context, nodes []*testcluster.Node, total bool) effect {
-	bookies := slices.DeleteFunc(slices.Clone(nodes), func(n *testcluster.Node) bool { return n.Disk == nil })
-	holds := make([]*disktest.Hold, len(bookies))
+	storing := slices.DeleteFunc(slices.Clone(nodes), func(n *testcluster.Node) bool { return n.Disk == nil })
+	holds := make([]*disktest.Hold, len(storing))
 	var catching sync.WaitGroup
-	for i, b := range bookies {
-		catching.Go(func() { holds[i] = catchSync(ctx, b, total) })
+	for i, n := range storing {
+		catching.Go(func() { holds[i] = catchSync(ctx, n, total) })
 	}
-	if catching.Wait(); len(bookies) > 0 {
+	if catching.Wait(); len(storing) > 0 {
 		c.awaitLastWords(ctx)
 	}
 	c.real.CutPower(nodes...)
@@ -45,32 +45,32 @@ func (c *Cluster) cutPower(ctx context.Context, nodes []*testcluster.Node, total
 		}
 		hold.Release()
 	}
-	detail := fmt.Sprintf("; %d of %d bookies were syncing", caught, len(bookies))
+	detail := fmt.Sprintf("; %d of %d disks were syncing", caught, len(storing))
 	if total {
 		detail += ", and kept none of it"
 	}
 	return down(detail, nodes...)
 }
 
-// catchSync hangs a bookie's disk in a sync. Synced topics keep the buffered ones'
+// catchSync hangs a node's disk in a sync. On a bookie, synced topics keep the buffered ones'
 // window to a few milliseconds, so it lets syncs by until one has their entries in it.
 // A brown-out cannot be taken back, and makes do with the first.
-func catchSync(ctx context.Context, bookie *testcluster.Node, total bool) *disktest.Hold {
+func catchSync(ctx context.Context, n *testcluster.Node, total bool) *disktest.Hold {
 	ctx, cancel := context.WithTimeout(ctx, maxWait)
 	defer cancel()
 	for {
 		var hold *disktest.Hold
 		if total {
-			hold = bookie.BrownOut()
+			hold = n.BrownOut()
 		} else {
-			hold = bookie.Disk.HoldSyncs("")
+			hold = n.Disk.HoldSyncs("")
 		}
 		select {
 		case <-hold.Reached():
 		case <-ctx.Done():
 			return hold
 		}
-		if unsynced, err := bookie.TryMetric("quire_bookie_unsynced_bytes"); total || err != nil || unsynced > 0 {
+		if unsynced, err := n.TryMetric("quire_bookie_unsynced_bytes"); total || err != nil || unsynced > 0 {
 			return hold
 		}
 		hold.Release()

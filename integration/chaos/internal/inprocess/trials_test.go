@@ -49,16 +49,16 @@ type plan struct {
 // synced. There are three, since the last write before one may hold no message.
 func quickSet() []plan {
 	return []plan{
-		{1, "orphan,kill", true},
-		{2, "resize,reset,kill", true},
-		{3, "pause,restart,delay", true},
-		{4, "partition,power-cut", true},
+		{1, "orphan,kill,late-calls", true},
+		{2, "resize,reset,kill,repeated-calls", true},
+		{3, "pause,restart,delay,wrong-clock", true},
+		{4, "partition,power-cut,slow-sync", true},
 		{5, "one-way,partial,scale", true},
 		{6, "wipe,flip-bits", true},
 		{7, "shorten,full-disk", true},
-		{10, "blackout", true},
-		{12, "blackout", true},
-		{13, "blackout", true},
+		{10, "blackout,old-disk", true},
+		{12, "blackout,torn-write", true},
+		{13, "blackout,restore", true},
 	}
 }
 
