@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/quire-mq/quire/client"
@@ -116,6 +117,18 @@ func (n *Nemesis) failOver(ctx context.Context, m move) error {
 		return err
 	})
 	return errors.Join(err, kill.heal(ctx))
+}
+
+// awaitClockProblem waits until the cluster's status names a node for its clock.
+func (n *Nemesis) awaitClockProblem(ctx context.Context, node Node) error {
+	names := func(problem string) bool { return strings.Contains(problem, "clock") && strings.Contains(problem, node.Addr) }
+	return n.await(ctx, "the status names the clock of "+node.Name, func(ctx context.Context) error {
+		status, err := n.admin.ClusterStatus(ctx)
+		if err == nil && !slices.ContainsFunc(status.Problems, names) {
+			return fmt.Errorf("its problems are %q", status.Problems)
+		}
+		return err
+	})
 }
 
 // CurrentBackup returns a backup that has every change made before the call.

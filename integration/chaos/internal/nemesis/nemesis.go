@@ -164,6 +164,8 @@ func (n *Nemesis) strike(ctx context.Context, m move) error {
 		}
 	case m.Kind == SlowSync && m.Nodes[0].Role == Metastore && len(m.Nodes) > 1:
 		err = n.failOver(ctx, m)
+	case m.Kind == WrongClock:
+		err = n.awaitClockProblem(ctx, m.Nodes[0])
 	}
 	if err = errors.Join(err, fault.heal(ctx)); err != nil || !m.Kind.onDisk() {
 		return err
