@@ -24,7 +24,7 @@ import (
 )
 
 // callTimeout is short, so that faults leave some changes in doubt.
-const callTimeout = 2 * time.Second
+const callTimeout = 5 * time.Second
 
 // An Operator changes one cluster.
 type Operator struct {

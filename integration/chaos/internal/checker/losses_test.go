@@ -143,9 +143,16 @@ func TestOldDiskHidesALossOnlyOfASingleCopyWhoseOwnerMayHaveGone(t *testing.T) {
 	idle, repaired := event{Op: history.Await}, event{Op: history.Repaired}
 	sent, again := write(0, "a", 0, 0), list(write(1, "a", 0, 0), read(final, 1, "a", 0, 0))
 	single := func(events ...event) []event { return on("synced-1", slices.Concat(events, again)...) }
+	torn := func(bits int) event {
+		e := old
+		e.Actor, e.Bits = "torn-write", bits
+		return e
+	}
 	reused := []Check{TwoValues}
 	expectVerdicts(t, rules(), []verdictCase{
 		{"sent after the copy", single(idle, sent, read("reader", 0, "a", 0, 0), kill, old, repaired), nil},
+		{"a last write with two wrong bits", single(idle, sent, kill, torn(2), repaired), nil},
+		{"a last write with one", single(idle, sent, kill, torn(1), repaired), reused},
 		{"sent before it", single(sent, idle, kill, old, repaired), reused},
 		{"sent after the disk was put back", single(idle, kill, old, repaired, sent), reused},
 		{"no other fault", single(idle, sent, old, repaired), reused},

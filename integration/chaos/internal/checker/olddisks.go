@@ -9,12 +9,14 @@ import (
 // withoutUntraceable returns a history without what a topic of one replica can lose unnoticed. If its bookie's disk goes
 // back in time, only the partition's owner knows how long the open ledger was, and another fault may depose that owner.
 //
-// Writes that were acknowledged between the disk's copy and its return become writes whose outcome is unknown. A reader
-// that saw them may be past the partition's end, so from the copy on only the final reader counts.
+// Writes that were acknowledged during such a fault become writes whose outcome is unknown. A reader
+// that saw them may be past the partition's end, so from then on only the final reader counts.
 func (j *judge) withoutUntraceable() []history.Event {
 	var spans []*history.Event
 	for old := range j.all(history.Fault) {
-		if old.Actor == "old-disk" && len(old.Bookies) > 0 && j.accompanied(old) {
+		// A last write with more than one wrong bit is taken for one that was never finished.
+		goesBack := old.Actor == "old-disk" || old.Actor == "torn-write" && old.Bits > 1
+		if goesBack && len(old.Bookies) > 0 && j.accompanied(old) {
 			spans = append(spans, old)
 		}
 	}

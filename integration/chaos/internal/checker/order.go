@@ -71,7 +71,8 @@ type changeovers map[string][]changeover
 func (j *judge) changeovers() changeovers {
 	var resizes []changeover
 	for f := range j.all(history.Fault) {
-		if f.Actor == "resize" {
+		// A restore may undo a resize, which routes messages again too.
+		if f.Actor == "resize" || f.Actor == "restore" && len(resizes) > 0 {
 			resizes = append(resizes, changeover{f.Start, f.End, math.MaxInt64})
 		}
 	}

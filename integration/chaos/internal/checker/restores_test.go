@@ -94,3 +94,24 @@ func TestGapAmongDeadLettersFollowsTheLettersRead(t *testing.T) {
 		{"past another", slices.Concat(before, on("q.dead", jump("reader", 2))), []Check{Gap}},
 	})
 }
+
+func TestRestoreThatUndoesAResizeLetsOnlyOtherKeysPass(t *testing.T) {
+	passed := func(key string) []event {
+		return slices.Concat(stored(1, "a", 0, 0), list(backup, restoring, early(write(0, key, 0, 1))), stored(0, key, 0, 1)[1:])
+	}
+	// The changeover of the resize itself ends with the first of these, before the late write begins.
+	resized := slices.Concat(list(resize), stored(-1, "c", 1, 0))
+	late := func(events []event) []event {
+		for i, e := range events {
+			if e.Op == history.Write && e.ID.Sequence == 0 {
+				events[i].Start = 4500 * time.Millisecond
+			}
+		}
+		return events
+	}
+	expectVerdicts(t, rules(), []verdictCase{
+		{"another key", late(slices.Concat(resized, passed("b"))), nil},
+		{"the same key", late(slices.Concat(resized, passed("a"))), []Check{Reordered}},
+		{"no resize", passed("b"), []Check{Reordered}},
+	})
+}

@@ -111,9 +111,9 @@ func copyDir(ctx context.Context, from, to string) error {
 	return err
 }
 
-func tornWrite(n *node, rng *rand.Rand) nemesis.Effect {
+func tornWrite(n *node, bits int, rng *rand.Rand) nemesis.Effect {
 	return effect{
-		confirm: func(context.Context) (string, error) { return disks.DamageLastWrite(disk.OS{}, n.data(), rng) },
+		confirm: func(context.Context) (string, error) { return disks.DamageLastWrite(disk.OS{}, n.data(), bits, rng) },
 		heal:    func(context.Context) error { return nil },
 	}
 }

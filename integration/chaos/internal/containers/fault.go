@@ -52,7 +52,7 @@ func (c *Cluster) Inject(ctx context.Context, fault nemesis.Fault) (nemesis.Effe
 	case nemesis.OldDisk:
 		return c.oldDisk(ctx, nodes[0])
 	case nemesis.TornWrite:
-		return tornWrite(nodes[0], rng), nil
+		return tornWrite(nodes[0], fault.Bits(), rng), nil
 	case nemesis.WrongClock:
 		offset := fault.ClockOffset()
 		return clockOffset.set(nodes, int64(offset.Seconds()), fmt.Sprint("readings of the clock were off by ", offset))

@@ -33,9 +33,9 @@ type lastWrite struct {
 	start, end int
 }
 
-// DamageLastWrite inverts one bit of what a node wrote last, so that the write looks as if it had never been finished.
+// DamageLastWrite inverts some bits of what a node wrote last, so that the write looks as if it had never been finished.
 // It returns what shows that it has.
-func DamageLastWrite(fs disk.FS, dir string, random *rand.Rand) (string, error) {
+func DamageLastWrite(fs disk.FS, dir string, bits int, random *rand.Rand) (string, error) {
 	names, err := fs.List(dir)
 	if err != nil {
 		return "", err
@@ -49,12 +49,18 @@ func DamageLastWrite(fs disk.FS, dir string, random *rand.Rand) (string, error) 
 	if err != nil {
 		return "", err
 	}
-	at := last.start + random.IntN(last.end-last.start)
-	if err := flipBit(fs, last.path, int64(at), random.IntN(8)); err != nil {
-		return "", err
+	flipped := make(map[int]bool)
+	for len(flipped) < bits {
+		bit := 8*last.start + random.IntN(8*(last.end-last.start))
+		if flipped[bit] {
+			continue
+		}
+		flipped[bit] = true
+		if err := flipBit(fs, last.path, int64(bit/8), bit%8); err != nil {
+			return "", err
+		}
 	}
-	return fmt.Sprintf("byte %d of %s reads differently, in the last write at %d to %d",
-		at, filepath.Base(last.path), last.start, last.end), nil
+	return fmt.Sprintf("bits changed in bytes %d to %d of %s: %d", last.start, last.end, filepath.Base(last.path), bits), nil
 }
 
 // lastAppend finds a Raft log's last record or, one time in four, the header that was written after it.

@@ -133,6 +133,8 @@ type Event struct {
 	// Bookies names those among a fault's nodes. It struck between Start and Confirmed.
 	Bookies   []string      `json:"bookies,omitempty"`
 	Confirmed time.Duration `json:"confirmed_ns,omitempty"`
+	// Bits is how many a torn-write has inverted.
+	Bits int `json:"bits,omitempty"`
 
 	Ledger int64    `json:"ledger,omitempty"`
 	Copies []uint32 `json:"copies,omitempty"`

@@ -153,10 +153,12 @@ func oldDisk(n *testcluster.Node) effect {
 	}
 }
 
-func tornWrite(n *testcluster.Node, random *rand.Rand) effect {
+func tornWrite(n *testcluster.Node, bits int, random *rand.Rand) effect {
 	return effect{
-		confirm: func(context.Context) (string, error) { return disks.DamageLastWrite(n.Disk.Mount(), n.Dir, random) },
-		heal:    func() error { return nil },
+		confirm: func(context.Context) (string, error) {
+			return disks.DamageLastWrite(n.Disk.Mount(), n.Dir, bits, random)
+		},
+		heal: func() error { return nil },
 	}
 }
 

@@ -58,7 +58,7 @@ func (c *Cluster) Inject(ctx context.Context, f nemesis.Fault) (nemesis.Effect, 
 	case nemesis.OldDisk:
 		return oldDisk(nodes[0]), nil
 	case nemesis.TornWrite:
-		return tornWrite(nodes[0], random), nil
+		return tornWrite(nodes[0], f.Bits(), random), nil
 	case nemesis.WrongClock:
 		return wrongClock(nodes[0], f.ClockOffset()), nil
 	case nemesis.SlowSync:

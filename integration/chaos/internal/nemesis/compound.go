@@ -121,7 +121,9 @@ func (n *Nemesis) failOver(ctx context.Context, m move) error {
 
 // awaitClockProblem waits until the cluster's status names a node for its clock.
 func (n *Nemesis) awaitClockProblem(ctx context.Context, node Node) error {
-	names := func(problem string) bool { return strings.Contains(problem, "clock") && strings.Contains(problem, node.Addr) }
+	names := func(problem string) bool {
+		return strings.Contains(problem, "clock") && strings.Contains(problem, node.Addr)
+	}
 	return n.await(ctx, "the status names the clock of "+node.Name, func(ctx context.Context) error {
 		status, err := n.admin.ClusterStatus(ctx)
 		if err == nil && !slices.ContainsFunc(status.Problems, names) {

@@ -62,7 +62,7 @@ const (
 const (
 	// OldDisk copies the disk at Inject, and puts that copy back.
 	OldDisk Kind = "old-disk"
-	// TornWrite inverts a bit in the last thing that was written.
+	// TornWrite inverts Fault.Bits bits in the last thing that was written.
 	TornWrite Kind = "torn-write"
 )
 
@@ -143,6 +143,15 @@ func (f Fault) ClockOffset() time.Duration {
 		return -offset
 	}
 	return offset
+}
+
+// Bits is 1 in one case of three, and otherwise from 2 to 17. A checksum can tell one wrong bit from a torn write, but
+// no more than one.
+func (f Fault) Bits() int {
+	if f.Seed%3 == 0 {
+		return 1
+	}
+	return int(2 + f.Seed%16)
 }
 
 // SyncDelay is from 150 to 249 ms.

@@ -207,6 +207,9 @@ func (n *Nemesis) inject(ctx context.Context, f Fault) (*injected, error) {
 	}
 	e := n.begin(f.Kind, f.Target())
 	e.Start, e.Bookies = began, f.bookies()
+	if f.Kind == TornWrite {
+		e.Bits = f.Bits()
+	}
 	return &injected{n, effect, e, errors.New("it was given up")}, nil
 }
 
