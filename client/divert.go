@@ -122,7 +122,8 @@ func (b *batch) split(after uint64) (moving, rest *batch) {
 		}
 		if *part == nil {
 			*part = &batch{
-				partition: b.partition, opened: b.opened, displaced: b.displaced, doubtful: b.doubtful, records: new(record.Builder),
+				partition: b.partition, opened: b.opened, displaced: b.displaced, doubtful: b.doubtful,
+				records: new(record.Builder),
 			}
 		}
 		(*part).add(&m.Record, m.envelope, costOf(&m.Record))

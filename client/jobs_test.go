@@ -19,7 +19,8 @@ func TestAPanicsReasonNamesTheHandlersFileAndLine(t *testing.T) {
 	} {
 		reason := settlementOf(nil, attempt(t.Context(), handle, Job{}), false).GetReason()
 		first, _, _ := strings.Cut(reason, "\n")
-		if want := fmt.Sprint("jobs_test.go:", line); !strings.HasPrefix(first, "panic: ") || !strings.Contains(first, want) {
+		want := fmt.Sprint("jobs_test.go:", line)
+		if !strings.HasPrefix(first, "panic: ") || !strings.Contains(first, want) {
 			t.Errorf("%s: the reason %q does not name %s", name, reason, want)
 		}
 	}

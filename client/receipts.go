@@ -63,7 +63,8 @@ func (s *sender) failed(p part, via path, err error, now time.Time) {
 	if e := refusal(err); e != nil && e.Code == brokerapi.ErrorCode_OUT_OF_SEQUENCE {
 		// All before this batch was acknowledged, yet the partition wants it again.
 		if lost := record.NextSequence(p.attempt.Data.Sequence(), -e.ExpectedSequence); 0 < lost && lost < math.MaxInt32/2 {
-			s.buffer.noteLoss(errorf(ErrLost, "topic %q partition %d may have lost up to %d acknowledged messages", s.router.topic.Name, l.partition, lost))
+			s.buffer.noteLoss(errorf(ErrLost, "topic %q partition %d may have lost up to %d acknowledged messages",
+				s.router.topic.Name, l.partition, lost))
 		}
 	}
 }

@@ -151,7 +151,8 @@ func (s *sender) evacuate(l *lane, now time.Time) (held bool) {
 	// though it passes its probes, must in the end stay somewhere long enough to time out.
 	var after uint64
 	mayMove := func(b *batch) bool {
-		return b.hasMovable() && b.lastMovable > after && (b.displaced.IsZero() || now.Sub(b.displaced) < s.client.timeout)
+		overdue := !b.displaced.IsZero() && now.Sub(b.displaced) >= s.client.timeout
+		return b.hasMovable() && b.lastMovable > after && !overdue
 	}
 	_, queued := s.buffer.queued(l.partition)
 	if !queued && !inWindow(l, mayMove) {

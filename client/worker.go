@@ -79,7 +79,10 @@ func (c *Client) Work(ctx context.Context, queue string, cfg WorkerConfig, handl
 	// Jobs have connections of their own, so that they delay none of the client's short calls.
 	own.pool, own.held, own.awaitsMetastore = c.newPool(), leaseWait, true
 	defer own.pool.Close()
-	w := &worker{client: own, cfg: cfg, queue: q, notices: notices, callbacks: callbacks, desk: newDesk(cfg.Concurrency, q.Lease)}
+	w := &worker{
+		client: own, cfg: cfg, queue: q, notices: notices, callbacks: callbacks,
+		desk: newDesk(cfg.Concurrency, q.Lease),
+	}
 	return w.run(ctx, handle)
 }
 

@@ -11,16 +11,17 @@ import (
 // forgetProducers makes partition 0 forget those that it knows, by writing as more than it remembers.
 func (f fixture) forgetProducers(owner *node) {
 	f.t.Helper()
-	const crowd = 10_100
+	const others = 10_100
 	// A broker's ids are consecutive, and nobody else takes any meanwhile.
 	first := f.issueProducer(owner) + 1000
 	request := new(brokerapi.ProduceRequest)
-	for id := range int64(crowd) {
-		request.Batches = append(request.Batches, &brokerapi.PartitionBatch{Topic: f.topic.Name, Batch: batch(first+id, 0, "")})
+	for id := range int64(others) {
+		b := &brokerapi.PartitionBatch{Topic: f.topic.Name, Batch: batch(first+id, 0, "")}
+		request.Batches = append(request.Batches, b)
 	}
 	must(owner.BrokerAPI().Produce(f.t.Context(), request))(f.t)
 	// A refusal waits for a snapshot, which is when producers are forgotten.
-	wantCode(f.t, f.produce(owner, batch(first+crowd, 1, "")).Error, brokerapi.ErrorCode_OUT_OF_SEQUENCE, "")
+	wantCode(f.t, f.produce(owner, batch(first+others, 1, "")).Error, brokerapi.ErrorCode_OUT_OF_SEQUENCE, "")
 }
 
 func TestForgottenProducerWhoseReplyIsLostStoresItsMessageOnce(t *testing.T) {
@@ -41,7 +42,8 @@ func TestForgottenProducerWhoseReplyIsLostStoresItsMessageOnce(t *testing.T) {
 			refused := owner.Metric(refusals)
 			f.Net.Cut(owner.Host, host)
 			var receipt client.Receipt
-			f.succeed(p.SendAsync(t.Context(), client.Message{Value: []byte("second")}, func(r client.Receipt, _ error) { receipt = r }))
+			done := func(r client.Receipt, _ error) { receipt = r }
+			f.succeed(p.SendAsync(t.Context(), client.Message{Value: []byte("second")}, done))
 			if storedFirst {
 				f.Until("the message is stored", func() bool { return f.seek(owner, nil).EndOffset == 2 })
 				f.forgetProducers(owner)

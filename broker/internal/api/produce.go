@@ -85,7 +85,8 @@ func (l *locator) submit(ctx context.Context, t target, b *brokerapi.PartitionBa
 	}
 	misplaced := func(id int64) bool { return id <= 0 || id >= batch.Producer() }
 	if len(b.Replaces) > limits.ReplacedProducers || slices.ContainsFunc(b.Replaces, misplaced) {
-		return nil, fault.New(fault.Invalid, "a batch replaces at most %d producer ids, each lower than its own", limits.ReplacedProducers)
+		return nil, fault.New(fault.Invalid, "a batch replaces at most %d producer ids, each lower than its own",
+			limits.ReplacedProducers)
 	}
 	return t.local.Submit(ctx, batch, b, acks)
 }

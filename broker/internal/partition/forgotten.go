@@ -17,7 +17,9 @@ var errNoRecord = errors.New("the log has no record of it")
 
 // searchForgotten says what became of a batch whose producer has been refused as expired.
 // It returns the batch's first offset, or else that refusal, with NeverStored set if that is certain.
-func (p *Partition) searchForgotten(ctx context.Context, batch dedup.Batch, expired *fault.Error) (int64, *fault.Error) {
+func (p *Partition) searchForgotten(
+	ctx context.Context, batch dedup.Batch, expired *fault.Error,
+) (int64, *fault.Error) {
 	producers, err := p.lastRemembered(ctx, batch)
 	if errors.Is(err, errNoRecord) {
 		return -1, expired

@@ -162,7 +162,8 @@ func TestEachCheckCatchesItsHistory(t *testing.T) {
 		{"a partition swaps two messages", Reordered, trial(stored(1, "a", 0, 0), stored(0, "b", 0, 1))},
 		{"a write of unknown outcome follows a later one", Reordered, trial(
 			stored(1, "a", 0, 0), list(unknown(0)), stored(0, "a", 0, 1)[1:])},
-		{"a partition swaps two well after a resize", Reordered, trial(list(resize), stored(2, "a", 0, 0), stored(1, "b", 0, 1))},
+		{"a partition swaps two well after a resize", Reordered, trial(
+			list(resize), stored(2, "a", 0, 0), stored(1, "b", 0, 1))},
 		{"a resize swaps two of one key", Reordered, trial(list(resize,
 			early(write(0, "a", 0, 1)), write(1, "a", 0, 0), read(final, 1, "a", 0, 0), read(final, 0, "a", 0, 1),
 			cursor(history.Gain, "m2", 1), read("m2", 0, "a", 0, 1), read("m1", 1, "a", 0, 0)))},

@@ -46,7 +46,10 @@ func habits(patience time.Duration) []habit {
 			config: client.ProducerConfig{BufferBytes: 256 << 10, BatchBytes: 64 << 10},
 		},
 		{name: "diarist", topic: dailyTopic, timeout: patience, interval: 120 * time.Millisecond, burst: 1, padding: 50},
-		{name: "unkeyed", topic: dailyTopic, timeout: patience, interval: 45 * time.Millisecond, burst: 2, unkeyed: true},
+		{
+			name: "unkeyed", topic: dailyTopic, timeout: patience, interval: 45 * time.Millisecond, burst: 2,
+			unkeyed: true,
+		},
 		{name: "cheap", topic: bufferedSingle, timeout: patience, interval: 35 * time.Millisecond, burst: 1, padding: 400},
 		{name: "lone", topic: syncedSingle, timeout: patience, interval: 110 * time.Millisecond, burst: 2, padding: 400},
 		{name: "eager", topic: bufferedTriple, timeout: patience, interval: 55 * time.Millisecond, burst: 1, padding: 400},
