@@ -23,7 +23,7 @@ func TestMessageOfUnknownOutcomeIsNeverStoredAfterALaterOne(t *testing.T) {
 	wantError(t, err, client.ErrOutcomeUnknown, client.ErrUnavailable)
 
 	// The lost attempt arrives at last, right behind the next message.
-	f.onProduce(func(fr *frame, r *brokerapi.ProduceRequest) {
+	f.onProduce(func(_ *frame, r *brokerapi.ProduceRequest) {
 		if record.Batch(r.Batches[0].Batch).Producer() != record.Batch(delayed.Batch).Producer() {
 			r.Batches = append(r.Batches, delayed)
 		}

@@ -128,10 +128,10 @@ func (i *interceptor) loseReply(method string, meanwhile func() error) {
 
 func errorOf[T any](_ T, err error) error { return err }
 
-// committed returns a group's cursor in partition 0, or -1.
-func (f fixture) committed(group string) int64 {
+// committed returns the cursor of group g in partition 0, or -1.
+func (f fixture) committed() int64 {
 	s := f.State()
-	if g := s.GroupNamed(group); g != nil {
+	if g := s.GroupNamed("g"); g != nil {
 		if cursor := s.Cursor(g.ID, meta.PartitionKey{Topic: f.topic.ID}); cursor != nil {
 			return cursor.Offset
 		}
@@ -191,7 +191,7 @@ func TestALateCallUndoesNoLaterOne(t *testing.T) {
 		}
 		p := s.Partition(meta.PartitionKey{Topic: f.topic.ID})
 		fmt.Fprintf(&text, "%d groups; cursor %d; owner %s%s; draining %v",
-			len(s.Groups()), f.committed("g"), p.Owner, p.Heir, spare.Record().Draining)
+			len(s.Groups()), f.committed(), p.Owner, p.Heir, spare.Record().Draining)
 		return text.String()
 	}
 
@@ -297,7 +297,7 @@ func TestARetryGetsTheFirstResult(t *testing.T) {
 		return errors.Join(errorOf(api.Commit(ctx, "g", commit)), api.LeaveGroup(ctx, "g", "m", 1))
 	})
 	must(i.SeekGroup(ctx, "g", "orders", client.Earliest()))(t)
-	if at := f.committed("g"); at != 3 {
+	if at := f.committed(); at != 3 {
 		t.Errorf("the cursor is %d, though 3 was committed after the seek", at)
 	}
 
@@ -443,8 +443,8 @@ func TestACommitPastTheEndIsRefused(t *testing.T) {
 	}
 	wantConfirmed := func(via *node, offset int64, checked bool) {
 		t.Helper()
-		if err := commit(via, offset, checked); err != nil || f.committed("g") != offset {
-			t.Fatalf("a commit of %d gave %v, and the cursor is %d", offset, err, f.committed("g"))
+		if err := commit(via, offset, checked); err != nil || f.committed() != offset {
+			t.Fatalf("a commit of %d gave %v, and the cursor is %d", offset, err, f.committed())
 		}
 	}
 	for _, via := range f.Brokers {
@@ -466,7 +466,7 @@ func TestACommitPastTheEndIsRefused(t *testing.T) {
 	wantConfirmed(owner, 5, false)
 	wantConfirmed(owner, 6, true)
 	unchecked := commit(owner, 7, false)
-	if unchecked == nil || unchecked.Code != brokerapi.ErrorCode_UNAVAILABLE || f.committed("g") != 6 {
+	if unchecked == nil || unchecked.Code != brokerapi.ErrorCode_UNAVAILABLE || f.committed() != 6 {
 		t.Errorf("a commit that nobody could check gave %v", unchecked)
 	}
 	f.Net.Heal()

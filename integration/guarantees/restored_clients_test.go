@@ -140,7 +140,7 @@ func TestReadersConsumersAndWorkersFollowARestoreToBeforeAResize(t *testing.T) {
 	})
 	// The consumer and the worker each hold a message of partition 3 across the restore.
 	restored := make(chan struct{})
-	handle := func(who string, m client.Message) error {
+	handle := func(who string, m client.Message) {
 		given.add(who, m.Value)
 		if string(m.Value) == "held" {
 			select {
@@ -148,17 +148,20 @@ func TestReadersConsumersAndWorkersFollowARestoreToBeforeAResize(t *testing.T) {
 			case <-ctx.Done():
 			}
 		}
-		return nil
 	}
 	consumer := must(c.NewConsumer(ctx, client.ConsumerConfig{
 		Group: "billing", Topics: topics, OnGap: func(context.Context, *client.Gap) error { return nil },
 	}))(t)
 	run("consumer", func() error {
-		return consumer.Run(ctx, func(_ context.Context, m client.Message) error { return handle("consumer", m) })
+		return consumer.Run(ctx, func(_ context.Context, m client.Message) error {
+			handle("consumer", m)
+			return nil
+		})
 	})
 	run("worker", func() error {
 		return c.Work(ctx, "jobs", client.WorkerConfig{}, func(_ context.Context, job client.Job) error {
-			return handle("worker", job.Message)
+			handle("worker", job.Message)
+			return nil
 		})
 	})
 	deliver := func(partition int, value string) {

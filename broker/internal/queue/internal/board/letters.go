@@ -134,7 +134,8 @@ func (m *message) letter(queue, topic string) record.Record {
 	for i := range own {
 		own[i].Key = limits.ValidText(own[i].Key)
 	}
-	letter.Headers = append(own,
+	letter.Headers = own
+	letter.Headers = append(letter.Headers,
 		record.Header{Key: queueHeader, Value: []byte(queue)},
 		record.Header{Key: topicHeader, Value: []byte(topic)},
 		record.Header{Key: partitionHeader, Value: strconv.AppendInt(nil, int64(m.origin.partition), 10)},
