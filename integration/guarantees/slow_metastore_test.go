@@ -34,3 +34,14 @@ func TestAMetastoreWhoseSyncsAreSlowElectsALeaderAndReplacesABroker(t *testing.T
 	f.store(f.otherBroker(owner), batch(0, 0, "after"))
 	f.wantValues("before", "after")
 }
+
+func TestAdminCallsWaitForAMetastoreThatIsSlowButAnswers(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	f.owner()
+	// A consistent reading is a write to the log, which takes two syncs. That is longer than an election does.
+	f.Metastores[0].Disk.SlowSyncs(1100 * time.Millisecond)
+	defer f.Metastores[0].Disk.SlowSyncs(0)
+	if _, err := f.Brokers[0].BrokerAPI().ChangeIndex(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+}

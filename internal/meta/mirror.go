@@ -16,6 +16,8 @@ const (
 	watchWait = time.Second
 	// touchTime without a word from it outlasts an election.
 	touchTime = 3 * time.Second
+	// slowTime is how much longer than usual a caller waits for a leader that is slow, but there.
+	slowTime = 10 * time.Second
 )
 
 // A Mirror follows the metadata, and proposes changes to it. Without the
@@ -88,10 +90,28 @@ func (m *Mirror) View(read func(*State)) {
 
 // InTouch reports whether the metastore has been heard from lately. It is a hint
 // for liveness, never grounds for safety.
-func (m *Mirror) InTouch() bool {
+func (m *Mirror) InTouch() bool { return m.silence() < touchTime }
+
+func (m *Mirror) silence() time.Duration {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
-	return time.Since(m.heard) < touchTime
+	return time.Since(m.heard)
+}
+
+// WithTimeout bounds a wait for the metastore. The context ends after the usual time unless a leader is still heard
+// from, since one whose disks are slow answers late, and a caller that began again each time would never be answered.
+func (m *Mirror) WithTimeout(ctx context.Context, usual time.Duration) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithTimeout(ctx, usual+slowTime)
+	timer := time.AfterFunc(usual, func() {
+		defer cancel()
+		for ctx.Err() == nil && m.silence() < 2*watchWait {
+			backoff.Sleep(ctx, HeartbeatInterval)
+		}
+	})
+	return ctx, func() {
+		timer.Stop()
+		cancel()
+	}
 }
 
 // Await returns once ready holds for the state, or ctx ends.

@@ -55,7 +55,7 @@ func (g *Guard) inquire(ctx context.Context, hash trust.Hash) bool {
 	if !g.mirror.InTouch() {
 		return false
 	}
-	ctx, cancel := context.WithTimeout(ctx, syncTime)
+	ctx, cancel := g.mirror.WithTimeout(ctx, syncTime)
 	defer cancel()
 	if admin, ok := g.credentials.AdminHash(); ok && admin == hash {
 		return g.seed(ctx, admin)
@@ -65,7 +65,7 @@ func (g *Guard) inquire(ctx context.Context, hash trust.Hash) bool {
 
 // sync brings the mirror up to date, and reports whether it could.
 func (g *Guard) sync(ctx context.Context) bool {
-	ctx, cancel := context.WithTimeout(ctx, syncTime)
+	ctx, cancel := g.mirror.WithTimeout(ctx, syncTime)
 	defer cancel()
 	return g.mirror.InTouch() && g.mirror.Sync(ctx) == nil
 }

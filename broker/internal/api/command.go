@@ -32,7 +32,7 @@ func (h *Handler) command(ctx context.Context, command *metaapi.Command) (int64,
 	if !h.Mirror.InTouch() {
 		return 0, errNoMetastore()
 	}
-	ctx, cancel := context.WithTimeout(ctx, commandTime)
+	ctx, cancel := h.Mirror.WithTimeout(ctx, commandTime)
 	defer cancel()
 	result, err := h.Mirror.Propose(ctx, command)
 	if err != nil {

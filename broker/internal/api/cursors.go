@@ -44,7 +44,7 @@ func (h *Handler) Commit(ctx context.Context, name string, commits []*brokerapi.
 			Time: now, Lost: h.lostBefore(ctx, g.ID, c),
 		}})
 	}
-	ctx, cancel := context.WithTimeout(ctx, commandTime)
+	ctx, cancel := h.Mirror.WithTimeout(ctx, commandTime)
 	defer cancel()
 	for i, err := range h.Mirror.ProposeAll(ctx, admitted.items) {
 		if err != nil {

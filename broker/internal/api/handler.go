@@ -74,7 +74,7 @@ func (h *Handler) sync(ctx context.Context) bool {
 	if !h.Mirror.InTouch() {
 		return false
 	}
-	ctx, cancel := context.WithTimeout(ctx, syncTime)
+	ctx, cancel := h.Mirror.WithTimeout(ctx, syncTime)
 	defer cancel()
 	return h.Mirror.Sync(ctx) == nil
 }

@@ -116,7 +116,7 @@ func askController[T any](
 	if refusal != nil {
 		return nil, refusal
 	}
-	ctx, cancel := context.WithTimeout(ctx, commandTime)
+	ctx, cancel := h.Mirror.WithTimeout(ctx, commandTime)
 	defer cancel()
 	result, err := meta.Call(ctx, h.Metastore, func(api *metaapi.MetastoreClient, cluster string) (*T, error) {
 		return method(api, ctx, cluster, node, flag, call)

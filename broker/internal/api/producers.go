@@ -64,7 +64,7 @@ func (h *Handler) IssueProducer(ctx context.Context, floor int64) (int64, error)
 	if floor > 0 && !locator.issued(floor) {
 		return 0, errNeverIssued(floor)
 	}
-	ctx, cancel := context.WithTimeout(ctx, syncTime)
+	ctx, cancel := h.Mirror.WithTimeout(ctx, syncTime)
 	defer cancel()
 	_ = h.lease(ctx) // If it failed, so does take.
 	if id, ok := h.producers.take(floor); ok {

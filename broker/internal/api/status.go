@@ -36,7 +36,7 @@ func (h *Handler) ClusterStatus(ctx context.Context) (*brokerapi.ClusterStatus, 
 
 func (h *Handler) health(ctx context.Context) *metaapi.Health {
 	if h.Mirror.InTouch() {
-		ctx, cancel := context.WithTimeout(ctx, syncTime)
+		ctx, cancel := h.Mirror.WithTimeout(ctx, syncTime)
 		defer cancel()
 		if health, err := h.Metastore.Health(ctx); err == nil {
 			return health
