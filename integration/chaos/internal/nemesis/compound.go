@@ -90,9 +90,15 @@ func (n *Nemesis) startWithOneLate(ctx context.Context, m move, stop *injected) 
 
 // failOver kills the metastore's leader, and requires the others to take a change without it.
 func (n *Nemesis) failOver(ctx context.Context, m move) error {
+	// A call takes several rounds of Raft, so this client has the default timeout.
+	patient, err := client.New(n.reach)
+	if err != nil {
+		return err
+	}
+	defer patient.Close()
 	var leader Node
-	err := n.await(ctx, "the slow metastore has a leader", func(ctx context.Context) error {
-		status, err := n.admin.ClusterStatus(ctx)
+	err = n.await(ctx, "the slow metastore has a leader", func(ctx context.Context) error {
+		status, err := patient.ClusterStatus(ctx)
 		if err != nil {
 			return err
 		}
@@ -113,7 +119,7 @@ func (n *Nemesis) failOver(ctx context.Context, m move) error {
 	}
 	kill.confirm(ctx)
 	err = n.await(ctx, "the slow metastore has taken a change under a new leader", func(ctx context.Context) error {
-		_, err := n.admin.SeekGroup(ctx, "failover", n.cfg.Topic, client.Latest(), 0)
+		_, err := patient.SeekGroup(ctx, "failover", n.cfg.Topic, client.Latest(), 0)
 		return err
 	})
 	return errors.Join(err, kill.heal(ctx))

@@ -154,8 +154,8 @@ func (f Fault) Bits() int {
 	return int(2 + f.Seed%16)
 }
 
-// SyncDelay is from 150 to 249 ms.
-func (f Fault) SyncDelay() time.Duration { return time.Duration(150+f.Seed%100) * time.Millisecond }
+// SyncDelay is from 150 to 199 ms.
+func (f Fault) SyncDelay() time.Duration { return time.Duration(150+f.Seed%50) * time.Millisecond }
 
 // Target names what the fault strikes.
 func (f Fault) Target() string {

@@ -59,6 +59,7 @@ type Operator interface {
 type Nemesis struct {
 	cfg   Config
 	log   *history.Recorder
+	reach client.Config
 	admin *client.Client
 
 	// mu makes calls to the cluster, its effects and Progress come one at a time.
@@ -77,7 +78,7 @@ func New(cluster Cluster, cfg Config, log *history.Recorder) (*Nemesis, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &Nemesis{cfg: cfg, log: log, admin: admin, cluster: cluster}
+	n := &Nemesis{cfg: cfg, log: log, reach: cluster.ClientConfig(), admin: admin, cluster: cluster}
 	n.introduce(cluster.Nodes()...)
 	return n, nil
 }

@@ -150,6 +150,7 @@ func (p *planner) draw(kind Kind) move {
 		// Owners see to retention, and do so when a ledger is closed.
 		m.Nodes, m.hold = p.pick(1, p.of(role)), 2*p.hold
 	case SlowSync:
+		m.hold += p.hold / 2
 		if m.Nodes = p.of(p.storingRole()); p.chance(3) {
 			m.Nodes = p.pick(1, m.Nodes)
 		}
