@@ -168,7 +168,9 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 		Peers:           s.pool,
 		DefaultReplicas: int32(cmp.Or(cfg.DefaultReplicas, 3)),
 	}
-	s.queues = queue.NewSet(queue.Host{Broker: s.id, Mirror: s.mirror, Clock: s.clock, Topics: s.handler, Logger: s.logger})
+	s.queues = queue.NewSet(queue.Host{
+		Broker: s.id, Mirror: s.mirror, Clock: s.clock, Topics: s.handler, Logger: s.logger,
+	})
 	s.handler.Queues = s.queues
 	s.export(cfg.Metrics)
 	s.guard = access.NewGuard(s.handler, s.mirror, cfg.Env.Trust, s.logger, cfg.Metrics)

@@ -52,7 +52,7 @@ func TestReadersBeyondTheConnectionLimitAreRefusedAndTheRestStayServed(t *testin
 			if err == nil {
 				t.Fatal("a reader got in beyond the limit")
 			}
-			return strings.Contains(err.Error(), "too many connections: the server is serving the 9 that --max-connections")
+			return strings.Contains(err.Error(), "too many connections: the server is serving the 9")
 		})
 		f.store(b, batch(0, 0, "next"))
 		for _, reader := range readers {

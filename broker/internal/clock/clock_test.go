@@ -130,6 +130,7 @@ func TestNothingExpiresByATimeThatIsNotAgreed(t *testing.T) {
 func TestALateAnswerDoesNotSetTheClockBack(t *testing.T) {
 	m := boot(t, 0)
 	m.uptime += time.Minute
-	m.Hear(&metaapi.ClusterTime{Millis: m.truth().Add(-time.Minute).UnixMilli(), Agreement: metaapi.Agreement_AGREED}, time.Minute)
+	told := m.truth().Add(-time.Minute)
+	m.Hear(&metaapi.ClusterTime{Millis: told.UnixMilli(), Agreement: metaapi.Agreement_AGREED}, time.Minute)
 	m.wantOff(0)
 }

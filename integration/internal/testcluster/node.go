@@ -84,8 +84,8 @@ func (n *Node) TryStart() error {
 	if c.cfg.Log != nil {
 		log = c.cfg.Log(n.Name)
 	}
-	started, err := n.launch(node.Env{Dial: n.boot.Dial, Listen: n.boot.Listen, WallClock: n.clock.now, Machine: n.machine()},
-		slog.New(slog.NewTextHandler(log, nil)).With("node", n.Name))
+	env := node.Env{Dial: n.boot.Dial, Listen: n.boot.Listen, WallClock: n.clock.now, Machine: n.machine()}
+	started, err := n.launch(env, slog.New(slog.NewTextHandler(log, nil)).With("node", n.Name))
 	if err == nil {
 		n.server = started
 	}

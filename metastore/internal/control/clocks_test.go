@@ -40,7 +40,8 @@ func TestClusterTimeGivesEachMachineOneVote(t *testing.T) {
 		for i, machine := range c.machines {
 			beat := &metaapi.Heartbeat{Node: nodes[i]}
 			if machine != older {
-				beat.Clock = &metaapi.ClockReading{Machine: string(machine), WallMillis: w.now.Add(skews[machine]).UnixMilli()}
+				wall := w.now.Add(skews[machine])
+				beat.Clock = &metaapi.ClockReading{Machine: string(machine), WallMillis: wall.UnixMilli()}
 			}
 			if machine != unheard {
 				w.live.hear(beat, nil, 0, w.now)
@@ -51,7 +52,8 @@ func TestClusterTimeGivesEachMachineOneVote(t *testing.T) {
 		report.examineClocks(w.state, w.live, now)
 		skew := time.UnixMilli(told.Millis).Sub(now)
 		if skew != c.skew || told.Agreement != c.agreement || report.WrongClocks != c.wrong {
-			t.Errorf("%s: the time is off by %v and %v, with %d wrong clocks", c.machines, skew, told.Agreement, report.WrongClocks)
+			t.Errorf("%s: the time is off by %v and %v, with %d wrong clocks",
+				c.machines, skew, told.Agreement, report.WrongClocks)
 		}
 	}
 }

@@ -201,5 +201,6 @@ func brokerFlags(cmd *cobra.Command, cfg *broker.Config) {
 	cmd.Flags().Var((*units.Duration)(&cfg.LedgerAge), "ledger-age", "roll a partition's ledger this long after its first message (default 1h)")
 	cmd.Flags().Var((*units.Duration)(&cfg.RecoveryWait), "recovery-wait",
 		"after bookies crash, wait this long for one that is still down, then go on with a gap (default 30s)")
-	cmd.Flags().IntVar(&cfg.MaxConnections, "max-connections", rpc.DefaultConnections, "serve `N` connections, and refuse more")
+	cmd.Flags().IntVar(&cfg.MaxConnections, "max-connections", rpc.DefaultConnections,
+		"serve `N` connections, and refuse more")
 }
