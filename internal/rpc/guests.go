@@ -2,6 +2,7 @@ package rpc
 
 import (
 	"context"
+	"io"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -29,6 +30,8 @@ const (
 type guest struct {
 	Caller
 	came time.Time
+	// raw is the connection beneath any TLS.
+	raw io.Closer
 	// dismiss ends the connection, for a reason.
 	dismiss context.CancelCauseFunc
 	// peer marks a node's connection. Without TLS, its word is taken for that.
@@ -44,6 +47,13 @@ type guest struct {
 }
 
 func (g *guest) stranger() bool { return !g.admitted.Load() }
+
+// drop dismisses the connection and frees its descriptor at once. If that were left to the connection's goroutine,
+// a flood could be accepted faster than it is closed.
+func (g *guest) drop(reason error) {
+	g.dismiss(reason)
+	_ = g.raw.Close()
+}
 
 // unusedSince returns when the connection last did something, and whether another may take its place. A connection
 // that has introduced itself keeps its place, since a client needs all of its connections and uses some seldom.
@@ -171,7 +181,7 @@ func (gs *guests) evict(among func(*guest) bool) bool {
 		return false
 	}
 	gs.remove(idlest)
-	idlest.dismiss(crowded)
+	idlest.drop(crowded)
 	return true
 }
 

@@ -112,13 +112,13 @@ func (s *Server) accept(ctx context.Context) {
 // welcome starts serving a connection, if there is room for it.
 func (s *Server) welcome(ctx context.Context, raw net.Conn) {
 	ctx, dismiss := context.WithCancelCause(ctx)
-	g := &guest{came: time.Now(), dismiss: dismiss}
+	g := &guest{came: time.Now(), raw: raw, dismiss: dismiss}
 	if s.cfg.Gate == nil {
 		g.Admit()
 	}
 	if !s.guests.enter(g) {
 		s.refuse(raw.RemoteAddr())
-		dismiss(nil)
+		g.drop(nil)
 	}
 	s.wg.Go(func() {
 		defer s.guests.leave(g)
