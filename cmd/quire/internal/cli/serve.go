@@ -37,12 +37,15 @@ const (
 
 func newServe() *cobra.Command {
 	var (
-		dir   = "./quire-data"
-		store bookie.Config
-		front broker.Config
+		dir     = "./quire-data"
+		restore string
+		store   bookie.Config
+		front   broker.Config
 	)
 	cmd := &cobra.Command{Use: "serve", Short: "Run the all-in-one server, or one role of a cluster"}
 	dataFlag(cmd, &dir)
+	cmd.Flags().Var((*settings.Path)(&restore), "restore",
+		"fill the missing metastore directory in --data from a backup `FILE`, or from the one that was moved aside")
 	journalFlags(cmd, &store)
 	brokerFlags(cmd, &front)
 	s := newServer(cmd, defaultBroker, defaultBrokerHTTP, "data")
@@ -52,7 +55,7 @@ func newServe() *cobra.Command {
 		if !s.jsonLogs {
 			p.OnReady = func(addr string) { printNextSteps(addr, s.tlsDir) }
 		}
-		return p.AllInOne(ctx, dir, store, front)
+		return p.AllInOne(ctx, dir, restore, store, front)
 	}
 	cmd.Args = knownSubcommand
 	cmd.AddCommand(newServeMetastore(), newServeBookie(), newServeBroker())

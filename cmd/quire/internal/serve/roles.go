@@ -49,8 +49,9 @@ func (p Process) Broker(ctx context.Context, cfg broker.Config) error {
 }
 
 // AllInOne runs one of each role under one directory. It joins the two configs
-// to a metastore of its own, and only the broker has a fixed port.
-func (p Process) AllInOne(ctx context.Context, path string, store bookie.Config, front broker.Config) error {
+// to a metastore of its own, and only the broker has a fixed port. If restore is
+// not empty, that metastore begins from it.
+func (p Process) AllInOne(ctx context.Context, path, restore string, store bookie.Config, front broker.Config) error {
 	dir, err := node.OpenDir(disk.OS{}, path, allInOneRole)
 	if err != nil {
 		return err
@@ -69,6 +70,7 @@ func (p Process) AllInOne(ctx context.Context, path string, store bookie.Config,
 		if err := g.add(metastore.Start(ctx, metastore.Config{
 			Dir:     filepath.Join(path, "metastore"),
 			ID:      allInOneMetastoreID,
+			Restore: restore,
 			TLSDir:  p.TLSDir,
 			Logger:  p.Logger.With("role", "metastore"),
 			Metrics: g.metrics,
