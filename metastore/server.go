@@ -120,6 +120,10 @@ func start(ctx context.Context, cfg Config, snapshotEvery uint64) (_ *Server, er
 		return nil, s.dirError(err)
 	}
 	undo = append(undo, func() { _ = s.raft.Close() })
+	if err := dir.MarkUpgraded(); err != nil {
+		// A node must be able to start on a full disk. The next start tries again.
+		cfg.Logger.Warn("cannot mark the data directory as upgraded", "error", err)
+	}
 	if s.metrics, err = registerMetrics(cfg.Metrics, s, cfg.Env.FS); err != nil {
 		return nil, err
 	}
@@ -210,7 +214,7 @@ func (s *Server) dirError(err error) error {
 	case damaged && len(s.peers)+len(s.join) > 1:
 		advice = "; if the other metastore nodes have a leader, empty the directory and this one will rejoin them"
 	case damaged:
-		advice = "; start a metastore on an empty directory with --restore"
+		advice = "; move the directory aside, and start again with --restore on it or on a newer backup"
 	}
 	return fmt.Errorf("data directory %s: %w%s", s.dir.Path, err, advice)
 }

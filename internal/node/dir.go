@@ -1,6 +1,7 @@
 package node
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -15,7 +16,8 @@ import (
 // IdentityFile marks a data directory.
 const IdentityFile = "identity"
 
-var identityFormat = seal.Format{Name: "identity file", Magic: [4]byte{'Q', 'I', 'D', 'N'}, Version: 1}
+// The file's version stands for the whole directory, since every release reads it first. Its layout has not changed.
+var identityFormat = seal.Format{Name: "identity file", Magic: [4]byte{'Q', 'I', 'D', 'N'}, Version: 2}
 
 // Identity says whose a data directory is. It belongs to the disk, so a wiped
 // directory is a new node.
@@ -38,6 +40,8 @@ type Dir struct {
 
 	fs   disk.FS
 	lock io.Closer
+	// older is set while the identity file is as an earlier release wrote it.
+	older bool
 }
 
 // OpenDir locks a data directory for a role. It formats one that is missing or
@@ -69,10 +73,12 @@ func (d *Dir) load(role string) error {
 	if err != nil {
 		return err
 	}
-	if data, err = identityFormat.Open(data); err != nil {
+	payload, err := identityFormat.Open(data)
+	if err != nil {
 		return err
 	}
-	if err := json.Unmarshal(data, &d.Identity); err != nil {
+	d.older = !bytes.Equal(data, identityFormat.Seal(payload))
+	if err := json.Unmarshal(payload, &d.Identity); err != nil {
 		return err
 	}
 	if d.Identity.Role != role {
@@ -101,9 +107,18 @@ func (d *Dir) Save(id Identity) error {
 		err = disk.Replace(d.fs, filepath.Join(d.Path, IdentityFile), identityFormat.Seal(data))
 	}
 	if err == nil {
-		d.Identity = id
+		d.Identity, d.older = id, false
 	}
 	return err
+}
+
+// MarkUpgraded makes earlier releases refuse the directory as newer. They would otherwise
+// miss the files that this one has replaced, and call it damaged.
+func (d *Dir) MarkUpgraded() error {
+	if !d.older {
+		return nil
+	}
+	return d.Save(d.Identity)
 }
 
 // Close unlocks the directory.
