@@ -85,6 +85,7 @@ func (c *Client) NewReader(ctx context.Context, cfg ReaderConfig) (*Reader, erro
 }
 
 func (r *Reader) addTopic(ctx context.Context, topic string, cfg ReaderConfig) error {
+	ctx = r.fetcher.notices.attach(ctx)
 	router, err := r.client.newRouter(ctx, topic, r.fetcher.events)
 	if err != nil {
 		return err
@@ -93,7 +94,6 @@ func (r *Reader) addTopic(ctx context.Context, topic string, cfg ReaderConfig) e
 	if err != nil {
 		return err
 	}
-	ctx = r.fetcher.notices.attach(ctx)
 	var spans []span
 	if cfg.From == Earliest() && !cfg.UntilEnd {
 		spans, err = r.client.starts(ctx, router.topic, partitions)

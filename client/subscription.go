@@ -22,13 +22,14 @@ type subscription struct {
 }
 
 func (c *Consumer) subscribe(ctx context.Context, topic string) error {
+	ctx = c.fetcher.notices.attach(ctx)
 	router, err := c.client.newRouter(ctx, topic, c.fetcher.events)
 	if err != nil {
 		return err
 	}
 	sub := &subscription{topic: router.topic, router: router}
 	if c.cfg.UntilEnd || c.cfg.From != Earliest() {
-		if sub.spans, err = c.client.spans(c.fetcher.notices.attach(ctx), sub.topic, upTo(len(router.owners)), c.cfg.From); err != nil {
+		if sub.spans, err = c.client.spans(ctx, sub.topic, upTo(len(router.owners)), c.cfg.From); err != nil {
 			return err
 		}
 	}

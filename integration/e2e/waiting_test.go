@@ -90,3 +90,15 @@ func TestUntilEndSaysThatItWaitsForOtherMembers(t *testing.T) {
 		})
 	}
 }
+
+func TestConsumeSaysThatAFullServerRefusesIt(t *testing.T) {
+	t.Parallel()
+	p := newTopic(t, quire.NewAllInOne(t, "--max-connections", "2").Start())
+	p.produce(numbers(0, 1)).Output()
+	served := p.command("consume").Start()
+	served.Await("it is served", func() bool { return served.Stdout() != "" })
+
+	for _, refused := range []*procs.Process{p.command("consume").Start(), p.member().Start()} {
+		awaitWarning(refused, "waiting: "+p.cluster.Brokers[0].Addr+": too many connections")
+	}
+}

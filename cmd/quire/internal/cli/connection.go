@@ -94,9 +94,9 @@ func (c *connection) patience() time.Duration {
 }
 
 // explainWait tells the user why a command that has reached the cluster is not
-// getting on. Otherwise that looks like a quiet topic.
+// getting on. Otherwise that looks like a quiet topic. Until then the dialer does.
 func (c *connection) explainWait(reason error) {
-	if c.patience() > shortPatience {
+	if c.patience() > shortPatience && c.dialer.hushed() {
 		warnf("waiting: %v", reason)
 	}
 }

@@ -80,6 +80,12 @@ func (d *dialer) hush() {
 	}
 }
 
+func (d *dialer) hushed() bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.quiet
+}
+
 func (d *dialer) tell() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
