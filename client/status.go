@@ -45,23 +45,30 @@ func (c *Client) ClusterStatus(ctx context.Context) (ClusterStatus, error) {
 		if err != nil {
 			return err
 		}
-		status = ClusterStatus{
-			Healthy:         s.Healthy,
-			Problems:        s.Problems,
-			UnderReplicated: s.UnderReplicated,
-			Format:          int(s.Format),
-			Brokers:         convert(s.Brokers, nodeFrom),
-			Bookies:         convert(s.Bookies, nodeFrom),
-			Metastore:       convert(s.Metastore, nodeFrom),
-		}
+		status = statusFrom(s)
 		return nil
 	})
 	return status, err
 }
 
+func statusFrom(s *brokerapi.ClusterStatus) ClusterStatus {
+	return ClusterStatus{
+		Healthy:         s.Healthy,
+		Problems:        s.Problems,
+		UnderReplicated: s.UnderReplicated,
+		Format:          formatFrom(s.Format),
+		Brokers:         convert(s.Brokers, nodeFrom),
+		Bookies:         convert(s.Bookies, nodeFrom),
+		Metastore:       convert(s.Metastore, nodeFrom),
+	}
+}
+
+// formatFrom reads a format that is left out as 1, whose brokers report none.
+func formatFrom(format int32) int { return int(max(format, 1)) }
+
 func nodeFrom(n *brokerapi.NodeStatus) NodeStatus {
 	return NodeStatus{
-		ID: n.ID, Address: n.Address, Version: n.Version, Format: int(n.Format),
+		ID: n.ID, Address: n.Address, Version: n.Version, Format: formatFrom(n.Format),
 		Live: n.Live, Writable: n.Writable, Leader: n.Leader, Draining: n.Draining, Note: n.Note,
 	}
 }
