@@ -54,13 +54,13 @@ func (c *Client) Shortage(quorum int) error {
 		if meta.TakesWrites(n) {
 			writable++
 		} else if n.Live && n.ReadOnly != "" {
-			why = fmt.Sprintf("; bookie %s is read-only: %s", n.Address, n.ReadOnly)
+			why = meta.ReadOnlyCause(n)
 		}
 	}
 	if writable >= quorum {
 		return nil
 	}
-	return fmt.Errorf("the quorum needs %d writable bookies, and the cluster has %d%s", quorum, writable, why)
+	return fmt.Errorf("the quorum needs %s, and the cluster has %d%s", meta.WritableBookies(quorum), writable, why)
 }
 
 // Improvable reports whether a new ledger would have a better write set than

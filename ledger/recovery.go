@@ -95,16 +95,18 @@ func (r *Recovery) decide(ledger *metaapi.Ledger, answers []quorum.Answer) (quor
 			}
 		}
 	})
+	advice := fmt.Sprintf("start it, or after %v (--recovery-wait) the partition goes on with a gap",
+		r.client.recoveryWait)
 	switch verdict, decided := quorum.Decide(answers, int(ledger.Quorum)); {
 	case !decided:
-		r.waitingSince = time.Time{}
+		r.waitingSince, advice = time.Time{}, "bring it back, or forget it if it is gone for good"
 	case r.waitingSince.IsZero():
 		r.waitingSince = time.Now()
 	case time.Since(r.waitingSince) >= r.client.recoveryWait:
 		return verdict, nil
 	}
-	return quorum.Verdict{}, fmt.Errorf("waiting for bookie %s, which may hold acknowledged messages",
-		strings.Join(awaited, " or "))
+	return quorum.Verdict{}, fmt.Errorf("waiting for bookie %s, which may hold acknowledged messages; %s",
+		strings.Join(awaited, " or "), advice)
 }
 
 func (c *Client) fenceOne(ctx context.Context, ledger *metaapi.Ledger, member metaapi.Member) (*bookieapi.FenceAnswer, error) {

@@ -73,6 +73,7 @@ func TestTokens(t *testing.T) {
 	wantError(t, run("token", "create", "idle"), 2, "--produce")
 	wantError(t, run("token", "create", "shop", "--admin", "x"), 1, "already exists")
 	wantError(t, run("token", "create", "wild", "--admin", "a*b"), 2, "only wildcard")
+	wantError(t, run("token", "create", "two", "--admin", "a,b"), 2, "each right names one thing")
 	wantError(t, run("token", "revoke", wrong), 1, "no token has that name")
 
 	unwritable, err := os.Open(os.DevNull)

@@ -102,6 +102,21 @@ func TestRecoveryAfterAPowerCutWaitsForTheSoundHolder(t *testing.T) {
 	}
 }
 
+func TestARecoveryThatWaitsSaysWhatEndsTheWait(t *testing.T) {
+	t.Parallel()
+	for advice, harm := range map[string]func(blackout){
+		"; start it, or after 1h0m0s (--recovery-wait) the partition goes on with a gap": blackout.putBack,
+		"; bring it back, or forget it if it is gone for good":                           func(b blackout) { b.damageLastWrite(1) },
+	} {
+		t.Run(advice, func(t *testing.T) {
+			b := startBlackout(t, config{Broker: broker.Config{RecoveryWait: time.Hour}})
+			harm(b)
+			b.startAllBut(b.sound)
+			b.Until("the owner gives the advice", func() bool { return strings.HasSuffix(b.unwritable("orders"), advice) })
+		})
+	}
+}
+
 func TestRecoveryThatGoesOnWithoutTheSoundHolderReusesNoOffset(t *testing.T) {
 	b := startBlackout(t, config{Broker: impatient})
 	b.putBack()

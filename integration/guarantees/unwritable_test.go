@@ -38,6 +38,18 @@ func TestReportsSayFirstWhichTopicsLackBookies(t *testing.T) {
 	f.Until("orders can be written", func() bool { return f.unwritable("orders") == "" })
 }
 
+func TestReportsSayWhyABookieIsReadOnly(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{Replicas: 1})
+	for _, bookie := range f.Bookies {
+		bookie.Disk.SetCapacity(bookie.Disk.Used())
+	}
+	f.awaitFirstProblem("topic orders cannot take writes: a quorum needs 1 writable bookie, " +
+		"and the cluster has 0 (0 down, 3 read-only); bookie ")
+	f.Until("the topic's description gives the cause", func() bool {
+		return strings.Contains(f.unwritable("orders"), "is read-only: out of space")
+	})
+}
+
 func TestReportsNameATopicWhoseOwnerCannotReachTheBookies(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{})
 	owner := f.owner()

@@ -13,6 +13,9 @@ import (
 // nearExpiry is the share of a topic's retention at which a backlog is worth a note.
 const nearExpiry = 0.75
 
+// vastCount is less than the width of any gap whose true extent is unknown, which is about 2^32 or more.
+const vastCount = 1 << 31
+
 // Lost returns the lost ranges that a cursor may meet on its way to an offset.
 func Lost(ctx context.Context, partitions *partition.Set, c *metaapi.Cursor, to int64) (lost []*metaapi.Range) {
 	for _, gap := range partitions.Gaps(ctx, meta.CursorKey(c), c.Offset, to) {
@@ -44,6 +47,9 @@ func RetentionUsed(t *metaapi.Topic, age time.Duration, bytes int64) (used float
 func ExplainMisses(skipped int64, used float64) (notes []string) {
 	if skipped > 0 {
 		notes = append(notes, fmt.Sprintf("up to %d messages expired or were lost before the group read them", skipped))
+	}
+	if skipped >= vastCount {
+		notes[0] += " (a gap that a crash or a restore left counts at its full width, and may hide no message at all)"
 	}
 	if used >= nearExpiry {
 		notes = append(notes, fmt.Sprintf("unread messages will soon expire: the backlog takes %.0f%% of the retention", 100*min(used, 1)))

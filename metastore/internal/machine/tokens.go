@@ -56,7 +56,8 @@ func checkToken(t *metaapi.Token) refusal {
 	}
 	for _, name := range names {
 		if limits.CheckName("topic", name) != nil {
-			return invalid("nothing can be named %.64q; the only wildcard is a * that ends a prefix", name)
+			return invalid("nothing can be named %.64q; each right names one thing, "+
+				"and the only wildcard is a * that ends a prefix", name)
 		}
 	}
 	for _, prefix := range prefixes {

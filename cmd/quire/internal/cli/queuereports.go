@@ -121,7 +121,8 @@ func (d queueDescription) text(p *page) {
 		p.linef("and %s", counted(more, "more blocked key"))
 	}
 	if d.Skipped > 0 {
-		p.linef("skipped up to %s, lost or removed for the topic's size", counted(d.Skipped, "message"))
+		p.linef("skipped up to %s, lost or removed for the topic's size; every offset in a gap counts, even if unused",
+			counted(d.Skipped, "message"))
 	}
 	if d.Note != "" {
 		p.linef("%s", d.Note)
