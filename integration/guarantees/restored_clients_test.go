@@ -10,6 +10,9 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/record"
 )
 
@@ -91,6 +94,33 @@ func TestBatchInDoubtDuringARestoreToBeforeAResizeIsRoutedAgain(t *testing.T) {
 	for range cap(outcomes) {
 		f.succeed(<-outcomes)
 	}
+}
+
+// A producer that has yet to hear of the restore would take PRODUCER_EXPIRED to mean that nobody can
+// say what became of its batch. In truth no ledger of that layout is served any more.
+func TestBatchOfAnUndoneLayoutIsNotJudgedByWhatThePartitionHasForgotten(t *testing.T) {
+	f := startUndoneResize(t)
+	b := f.Brokers[0]
+	producer := f.issueProducer(b)
+	undone := must(b.BrokerAPI().Route(t.Context(), f.topic.Name, 0))(t).Topic.Layout
+	// The backup's ledger is empty. Once it is deleted, nothing says which producers wrote to it.
+	f.owner()
+	f.Until("the backup's ledger is deleted", func() bool {
+		s := f.State()
+		for _, bookie := range s.Nodes(metaapi.Role_BOOKIE) {
+			for range s.Tombstones(bookie.ID) {
+				return false
+			}
+		}
+		return len(s.Chain(meta.PartitionKey{Topic: f.topic.ID})) == 1
+	})
+	f.undo()
+	f.store(b, batch(0, 0, "the partition takes writes"))
+	wantCode(t, f.produce(b, batch(producer, 0, "new")).Error, brokerapi.ErrorCode_PRODUCER_EXPIRED, "no longer")
+	receipts := must(b.BrokerAPI().Produce(t.Context(), &brokerapi.ProduceRequest{Batches: []*brokerapi.PartitionBatch{
+		{Topic: f.topic.Name, Batch: batch(producer, 0, "in doubt"), Layout: undone, InDoubt: true},
+	}}))(t)
+	wantCode(t, receipts[0].Error, brokerapi.ErrorCode_UNAVAILABLE, "has yet to reach")
 }
 
 // A transcript is what several goroutines have been given.

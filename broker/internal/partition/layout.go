@@ -15,6 +15,13 @@ func (o *owner) wrongLayout(w *Write) *fault.Error {
 	return fault.New(fault.WrongLayout, "%s has been resized to layout %d, from %d", o.name, o.layout, w.layout)
 }
 
+// misrouted reports whether a write that is no repeat is to be refused for its layout. A forgotten producer's
+// batch of an earlier layout is not, since it may have been stored. One of a later layout cannot be in this log:
+// either the owner is behind, or a restore has undone that layout.
+func (o *owner) misrouted(w *Write, verdict dedup.Verdict) bool {
+	return w.layout > o.layout || w.layout != 0 && w.layout < o.layout && verdict.Kind != dedup.Expired
+}
+
 // turnAway is the whole work of a removed partition's owner. It has no ledger,
 // but still tells the repeats of what it stored from what must be routed again.
 func (o *owner) turnAway() error {
@@ -26,10 +33,10 @@ func (o *owner) turnAway() error {
 				w.fail(fault.New(fault.Unavailable, "%s has been removed, so only the metastore can confirm its end", o.name))
 			case verdict.Kind == dedup.Repeat:
 				w.finish(w.stored(verdict.Offset))
+			case o.misrouted(w, verdict):
+				w.fail(o.wrongLayout(w))
 			case verdict.Kind == dedup.Expired:
 				w.fail(o.refusal(w.batch, verdict))
-			case w.layout != 0 && w.layout != o.layout:
-				w.fail(o.wrongLayout(w))
 			default:
 				w.fail(fault.New(fault.Invalid, "%s has been removed, and takes no writes", o.name))
 			}

@@ -120,7 +120,7 @@ func (o *owner) admit(l *openLedger) {
 			l.flights = append(l.flights, flight{length: l.length, header: entry.Header{Offset: verdict.Offset}, write: w})
 			o.host.Metrics.repeats.Inc()
 			o.wake.raise()
-		case verdict.Kind != dedup.Expired && w.layout != 0 && w.layout != o.layout:
+		case o.misrouted(w, verdict):
 			w.fail(o.wrongLayout(w))
 		case verdict.Kind != dedup.Fresh:
 			o.vouch(l, flight{write: w, refusal: o.refusal(w.batch, verdict)})
