@@ -84,3 +84,25 @@ func TestRestrictClearsOnlyTheFieldsOfLaterFormats(t *testing.T) {
 		}
 	}
 }
+
+func TestInFormat1AGroupBeginsAPartitionThatReturnsAtItsNextOffset(t *testing.T) {
+	s := upgrading(t)
+	s.topic = s.do(create("t", 1, 1))
+	resizeTo := func(partitions int32) {
+		layout := s.Topic(s.topic).Layout
+		s.do(&metaapi.Command{Resize: &metaapi.Resize{Topic: s.topic, Layout: layout, Partitions: partitions}})
+	}
+	key := meta.PartitionKey{Topic: s.topic, Partition: 1}
+	resizeTo(1)
+	var claim *metaapi.Claim
+	for id := range int32(2) {
+		epoch := s.Partition(meta.PartitionKey{Topic: s.topic, Partition: id}).Epoch
+		claim = &metaapi.Claim{Topic: s.topic, Partition: id, Epoch: epoch}
+		s.do(&metaapi.Command{MakeCut: &metaapi.MakeCut{Claim: claim, Layout: s.Topic(s.topic).Layout}})
+	}
+	s.do(trim(claim, 5))
+	group := s.do(&metaapi.Command{CreateGroup: &metaapi.CreateGroup{Name: "g"}})
+	s.do(&metaapi.Command{Seek: &metaapi.Seek{Group: group, Topic: s.topic, Moves: []*metaapi.CursorMove{{}}}})
+	resizeTo(2)
+	equal(s, "the cursor", s.Cursor(group, key).Offset, 0)
+}

@@ -72,9 +72,11 @@ func (d *decision) addPartitions(topic *metaapi.Topic, from int32) {
 			// It had not gone, so groups have been given it.
 			continue
 		}
+		offset := min(p.StartOffset, p.NextOffset)
 		for _, g := range readers {
 			if d.state.Cursor(g.ID, key) == nil {
-				d.change(metaapi.Change{Cursor: &metaapi.Cursor{Group: g.ID, Topic: topic.ID, Partition: id, Offset: p.StartOffset}})
+				cursor := &metaapi.Cursor{Group: g.ID, Topic: topic.ID, Partition: id, Offset: offset}
+				d.change(metaapi.Change{Cursor: cursor})
 			}
 		}
 	}
