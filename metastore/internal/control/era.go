@@ -19,7 +19,7 @@ func (c *Controller) Restoring() (restoring bool) {
 }
 
 // finishRestore returns once the cluster is not restoring, or ctx ends. The same
-// backup may have been restored before, and only the bookies can tell.
+// backup may have been restored before, and only the bookies and the brokers can tell.
 func (c *Controller) finishRestore(ctx context.Context) {
 	for began := time.Now(); c.Restoring() && backoff.Sleep(ctx, tick); {
 		// Whatever fails is tried again at the next tick.
@@ -44,6 +44,10 @@ func nextEra(s *meta.State, live *liveness) (era int64, silent []string) {
 		} else {
 			silent = append(silent, bookie.Address)
 		}
+	}
+	// A broker may have seen an era begin that ended before any bookie heard of it.
+	for _, p := range live.pulses {
+		era = max(era, meta.Era(p.applied))
 	}
 	return era + 1, silent
 }

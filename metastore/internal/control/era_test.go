@@ -1,0 +1,19 @@
+package control
+
+import (
+	"testing"
+	"time"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+)
+
+// If the era were used again, the broker's version would stop the metastore as one that has gone back.
+func TestARestorePassesAnEraThatOnlyABrokerHasSeen(t *testing.T) {
+	live := newLiveness(time.Now())
+	beat := &metaapi.Heartbeat{Node: &metaapi.Node{ID: "r1", Role: metaapi.Role_BROKER}, Applied: 1<<meta.EraShift + 7}
+	live.hear(beat, nil, 1, time.Now())
+	if era, _ := nextEra(meta.NewState(), live); era != 2 {
+		t.Errorf("the next era is %d", era)
+	}
+}
