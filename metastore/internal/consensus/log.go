@@ -86,7 +86,9 @@ type logStore struct {
 	reserve *reserve
 	// trailing bounds the number of entries that a snapshot leaves.
 	trailing int
-	fail     func(error)
+	// alone says that the Raft group had one voter when the log was opened.
+	alone bool
+	fail  func(error)
 	// wrote is told when each successful write began.
 	wrote func(began time.Time)
 	// due is signalled when a snapshot is.
@@ -265,6 +267,30 @@ func (s *logStore) covered(end position, bytes int64) {
 	if end.index >= s.snapshot.index {
 		s.snapshot, s.snapshotBytes = end, bytes
 	}
+}
+
+// dropContradicted removes the entries under the snapshot if it shows that they were never committed.
+// Raft leaves them, and as a leader would send them on. Later entries stay until a leader replaces them,
+// since Raft remembers the last.
+func (s *logStore) dropContradicted() error {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	s.mu.RLock()
+	contents, end := s.logContents, s.snapshot
+	s.mu.RUnlock()
+	held := contents.entry(end.index)
+	if s.err != nil || held == nil || held.Term == end.term {
+		return s.err
+	}
+	contents.entries = slices.Clone(contents.entries[end.index-contents.entries[0].Index+1:])
+	return s.unlessPassing(s.rewrite(contents))
+}
+
+// followsSnapshot reports whether a request's entries come directly after the latest snapshot.
+func (s *logStore) followsSnapshot(r *raft.AppendEntriesRequest) bool {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return s.snapshot == position{int64(r.PrevLogTerm), int64(r.PrevLogEntry)}
 }
 
 // DeleteRange implements raft.LogStore. Raft deletes the start of the log once it has a

@@ -150,6 +150,7 @@ func leadOn(t *testing.T, cfg Config) *Node {
 	if !n.Begun() {
 		lead(t, n)
 	}
+	n.Survey(nil)
 	await(t, func() bool { return n.Barrier(t.Context()) == nil })
 	return n
 }
@@ -222,7 +223,7 @@ func TestAFailedWriteStopsTheNodeWithItsReason(t *testing.T) {
 		// Its election is the first that it writes.
 		cfg, running := configOn(t, d)
 		d.Inject(disktest.Nth(3, fault, disktest.Sync))
-		open(t, cfg)
+		open(t, cfg).Survey(nil)
 		<-running.Done()
 		if err := context.Cause(running); !strings.Contains(err.Error(), text) || strings.Contains(err.Error(), "\n") {
 			t.Errorf("got %v", err)

@@ -85,7 +85,7 @@ type Node struct {
 }
 
 // Open starts a node from what its directory holds. An empty one does nothing
-// until it is bootstrapped or a leader takes it in.
+// until it is bootstrapped or a leader takes it in, and no other is elected before a Survey.
 func Open(cfg Config) (*Node, error) {
 	timing := newTiming()
 	log, snapshots, err := openStores(cfg, timing.answered)
@@ -101,6 +101,9 @@ func Open(cfg Config) (*Node, error) {
 	conf := raft.DefaultConfig()
 	conf.LocalID = raft.ServerID(n.id)
 	conf.HeartbeatTimeout, conf.ElectionTimeout, conf.LeaderLeaseTimeout = electionTimeout, electionTimeout, electionTimeout
+	if log.alone {
+		timing.hold(conf)
+	}
 	conf.SnapshotInterval, conf.SnapshotThreshold = snapshotCheck, cfg.SnapshotEvery
 	conf.TrailingLogs = 0 // The log store chooses what to keep.
 	conf.MaxAppendEntries = batchEntries
@@ -119,9 +122,6 @@ func Open(cfg Config) (*Node, error) {
 	}
 	n.transport.raft.Store(n.raft)
 	n.timing.start(n.raft)
-	if members := n.Members(); len(members) == 1 && members[0].ID == n.id {
-		n.timing.campaign(n.raft)
-	}
 	n.maintaining.Go(func() { n.maintain(n.stream.open) })
 	return n, nil
 }

@@ -89,7 +89,16 @@ func (n *Node) Proven() bool {
 	if n.raft.State() == raft.Leader && !c.guard.doubted {
 		c.guard.proven = true
 	}
+	n.standIfAllowed()
 	return c.guard.proven
+}
+
+// standIfAllowed ends the hold on a node that started as the only voter, once the guard allows. The
+// group may have grown since its directory was copied. The caller holds the guard's lock.
+func (n *Node) standIfAllowed() {
+	if _, end := n.log.current(); n.rollback.guard.allowElection(end) == nil {
+		n.timing.release(n.raft)
+	}
 }
 
 // Doubt says why the node's log may lack what it has acknowledged, or is empty.
@@ -116,6 +125,7 @@ func (n *Node) Survey(answers []*metaapi.Greeting) {
 	n.rollback.mu.Lock()
 	defer n.rollback.mu.Unlock()
 	n.rollback.guard.survey(answers, group)
+	n.standIfAllowed()
 }
 
 // DiskProgress returns how far this node's disk has got, and then how far it has seen the others get.
@@ -174,7 +184,13 @@ func (n *Node) admit(request any) error {
 			n.Abandon("its leader lacks entries that this node knows to be committed")
 			return ErrGoneBack
 		}
-		return n.rollback.follow(r)
+		err := n.rollback.follow(r)
+		if running != nil && running.AppliedIndex() >= r.PrevLogEntry && n.log.followsSnapshot(r) {
+			// The snapshot is the match that Raft looks for. But Raft looks in the log, where an entry that the
+			// snapshot contradicts would make it refuse the request, and the leader send the snapshot for ever.
+			r.PrevLogTerm, r.PrevLogEntry = 0, 0
+		}
+		return err
 	case *raft.InstallSnapshotRequest:
 		return n.rollback.ask(func(g *guard) error { return g.allowLeader(r.Term) })
 	case *raft.RequestPreVoteRequest:

@@ -108,6 +108,9 @@ func (s *snapshotStore) save(name string, snapshot *metaapi.Snapshot) error {
 		return err
 	}
 	s.log.covered(position{snapshot.Term, snapshot.Index}, int64(len(snapshot.State)))
+	if err := s.log.dropContradicted(); err != nil {
+		return err
+	}
 	names, err := s.fs.List(s.dir)
 	for _, old := range names {
 		if err == nil && strings.HasPrefix(old, snapshotPrefix) && old < name {

@@ -121,6 +121,7 @@ func openStores(cfg Config, wrote func(time.Time)) (*logStore, *snapshotStore, e
 		reserve: reserve, trailing: int(cfg.SnapshotEvery), fail: cfg.Fail, wrote: wrote,
 		due: make(chan struct{}, 1), logContents: found.logContents,
 	}
+	log.alone = found.alone()
 	log.covered(position{int64(found.snapshot.Term), int64(found.snapshot.Index)}, found.snapshot.Size)
 	snapshots.log = log
 	if err := log.resume(found); err != nil {
@@ -135,6 +136,9 @@ func (s *logStore) resume(found *stored) (err error) {
 		err = s.rewrite(found.logContents)
 	} else if s.file, err = resumeLogFile(s.reserve, found.image); err == nil {
 		err = s.file.syncName()
+	}
+	if err == nil {
+		err = s.dropContradicted()
 	}
 	if err != nil {
 		return err

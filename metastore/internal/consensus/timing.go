@@ -22,6 +22,8 @@ type timing struct {
 	mu sync.Mutex
 	// settings holds the raft.Config that Raft is running with. It is nil until the node has started.
 	settings *atomic.Value
+	// held is set while the node must not stand.
+	held bool
 	// heardAt is when the last heartbeat came, and heardTerm is its term.
 	heardAt   time.Time
 	heardTerm uint64
@@ -41,6 +43,27 @@ func (t *timing) start(r *raft.Raft) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.settings = (*atomic.Value)(reflect.ValueOf(r).Elem().FieldByName("conf").Addr().UnsafePointer())
+}
+
+// hold keeps a node that starts with the given settings from standing until release. The only voter
+// of a group asks nobody for a vote, so the guard has no request to hold back.
+func (t *timing) hold(conf *raft.Config) {
+	const never = 100 * 365 * 24 * time.Hour
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.held, conf.HeartbeatTimeout, conf.ElectionTimeout = true, never, never
+}
+
+// release ends any hold. The node stands at once, unless it has a leader.
+func (t *timing) release(r *raft.Raft) {
+	t.mu.Lock()
+	held := t.held
+	t.held = false
+	t.reload(time.Now())
+	t.mu.Unlock()
+	if held {
+		t.campaign(r)
+	}
 }
 
 // timeout returns how long a candidate waits for votes, and a leader for its quorum.
@@ -84,7 +107,7 @@ func (t *timing) campaign(r *raft.Raft) {
 }
 
 func (t *timing) reload(now time.Time) {
-	if t.settings != nil {
+	if t.settings != nil && !t.held {
 		t.set(t.silence.Get(now), t.timeout(now), t.timeout(now))
 	}
 }
