@@ -56,18 +56,23 @@ func (m *Mirror) Run(ctx context.Context, observe func(*State, *metaapi.Update))
 }
 
 func (m *Mirror) follow(ctx context.Context, observe func(*State, *metaapi.Update)) error {
-	for version := int64(0); ; {
+	for version, restoring := int64(0), false; ; {
 		update, err := Call(ctx, m.client, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Update, error) {
 			return api.Watch(ctx, cluster, version, int32(watchWait.Milliseconds()))
 		})
 		if err != nil {
 			return err
 		}
+		if restoring && !update.Full {
+			// The restore may have been given up. The same versions mean other things to the old metastore.
+			version = 0
+			continue
+		}
 		m.mu.Lock()
 		m.heard = time.Now()
-		if update.Version > version {
-			version = update.Version
+		if update.Version > version || restoring {
 			m.state.Merge(update)
+			version, restoring = update.Version, m.state.Cluster().Restoring
 			observe(m.state, update)
 			close(m.changed)
 			m.changed = make(chan struct{})

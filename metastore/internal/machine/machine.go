@@ -94,7 +94,9 @@ func weight(update *metaapi.Update) int {
 // It is a full one for version 0, and for any that the history does not reach.
 func (m *Machine) Since(version int64) *metaapi.Update {
 	now := m.state.Version()
-	if version <= 0 || version > now || now-version > int64(len(m.history)) {
+	// A copy at the backup's version is not what a restore begins with.
+	restoring := m.state.Cluster().Restoring && version != now
+	if restoring || version <= 0 || version > now || now-version > int64(len(m.history)) {
 		return m.state.Export()
 	}
 	update := &metaapi.Update{Version: now}
