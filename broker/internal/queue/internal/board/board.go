@@ -60,8 +60,8 @@ type message struct {
 	// A redriven message has its origin only once that has been read, here or by an earlier board.
 	origin    origin
 	hasOrigin bool
-	// answer is a worker's, until the change that it caused is taken. The two are recorded together.
-	answer answer
+	// answers holds those given since its last change was taken. They are recorded with the next.
+	answers []answer
 	// unplaced says that it has a history, and a key that this board has yet to learn.
 	unplaced bool
 	// gone says that a gap was found in its place during its lease, which it is left to see out.

@@ -74,10 +74,12 @@ func (b *Board) Changes() (_ *metaapi.AdvanceQueue, mark int64) {
 			continue
 		}
 		taken = extend(taken, stretch{change.source.partition, change.take(b.stamp)})
-		if m := change.message; m != nil && m.answer != (answer{}) {
-			key, mask := m.answer.receipt(m.source.partition, m.offset)
-			receipts[key] |= mask
-			m.answer = answer{}
+		if m := change.message; m != nil {
+			for _, given := range m.answers {
+				key, mask := given.receipt(m.source.partition, m.offset)
+				receipts[key] |= mask
+			}
+			m.answers = nil
 		}
 	}
 	if len(c.list) == 0 {

@@ -373,9 +373,8 @@ func (w *world) failOver() {
 			w.Fatalf("%v is recorded as %+v, not %+v", it.at, stored, it.standing)
 		}
 		forgotten := func(a answer) bool { return !w.receipts.has(a.receipt(it.at.partition, it.at.offset)) }
-		// Only the latest is sure to be recorded, since this world leases a message again without waiting for that.
-		if last := len(it.answers) - 1; last >= 0 && it.mark <= w.recorded && forgotten(it.answers[last]) {
-			w.Fatalf("%v is recorded without its answer, %+v", it.at, it.answers[last])
+		if i := slices.IndexFunc(it.answers, forgotten); i >= 0 && it.mark <= w.recorded {
+			w.Fatalf("%v is recorded without its answer, %+v", it.at, it.answers[i])
 		}
 		it.answers = slices.DeleteFunc(it.answers, forgotten)
 		it.standing, it.mark, it.due = stored, 0, w.now.Add(w.leaseTime())

@@ -11,7 +11,7 @@ type receipts struct {
 	newer, older map[meta.QueueReceiptKey]uint64
 }
 
-// An answer is how a worker ended a message's lease. The zero value is none.
+// An answer is how a worker ended a message's lease.
 type answer struct {
 	lease  int64
 	action brokerapi.Action

@@ -128,6 +128,20 @@ func TestTheLatestReceiptsAreKeptAndNoMore(t *testing.T) {
 	}
 }
 
+func TestAReceiptOutlastsALeaseThatIsTakenBackBeforeEitherIsRecorded(t *testing.T) {
+	w := ordered(t, 5, "a")
+	answered := w.gets("x", 0)[0]
+	w.recordAll()
+	w.settle(answered, brokerapi.Action_RELEASE)
+	// The coordinator does this for a worker that hangs up while its lease is being recorded.
+	w.settle(w.gets("y", 0)[0], brokerapi.Action_RELEASE)
+	w.recordAll()
+	w.failOver()
+	if !w.Settle(&brokerapi.Settlement{Ticket: answered, Action: brokerapi.Action_RELEASE}, w.now) {
+		t.Error("the repeat of an answer that was taken is refused")
+	}
+}
+
 func TestALetterIsNotRedrivenBeforeItsMessageIsDone(t *testing.T) {
 	w := newWorld(t, metaapi.Queue{LeaseMs: 1000, MaxAttempts: 1})
 	w.store(0, batchOf(1, ""))

@@ -47,7 +47,7 @@ func (b *Board) Settle(settlement *brokerapi.Settlement, now time.Time) bool {
 		m.due = now.Add(b.leaseTime())
 		return true
 	}
-	m.answer = given
+	m.answers = append(m.answers, given)
 	b.receipts.add(given.receipt(t.Source, t.Position))
 	return true
 }
