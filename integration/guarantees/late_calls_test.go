@@ -251,6 +251,17 @@ func TestACallThatWasRefusedIsNotAppliedLater(t *testing.T) {
 		t.Error("the queue was made after its caller had been told that it could not be")
 	}
 
+	i.trap.Store(&requestTrap{"deleteCursors", hold})
+	wantIs(t, i.DeleteCursors(ctx, "g", "orders"), client.ErrGroupNotFound)
+	f.store(f.owner(), batch(0, 0, "a"))
+	api := f.Brokers[0].BrokerAPI()
+	must(api.Commit(ctx, "g", []*brokerapi.Commit{{TopicID: f.topic.ID, Grant: f.grantOf("g", "m"), Offset: 1}}))(t)
+	f.succeed(api.LeaveGroup(ctx, "g", "m", 1))
+	(<-held)()
+	if at := f.committed(); at != 1 {
+		t.Errorf("the cursor is %d, though 1 was committed after its deletion had been refused", at)
+	}
+
 	id := f.Bookies[3].Record().ID
 	i.trap.Store(&requestTrap{"forgetNode", hold})
 	wantErrorText(t, i.Forget(ctx, client.DeadNode{ID: id}), "is live")

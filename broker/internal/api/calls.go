@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"math/rand/v2"
+	"slices"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
@@ -107,11 +108,11 @@ func (l *locator) change(
 }
 
 // refuse makes the broker's own refusal of a call hold for its other tries, where time might cure it.
-// A missing group, queue or token needs none of that: the call that makes one overtakes those tries.
+// A missing queue or token needs none of that: the call that makes one overtakes those tries. A group
+// can be made by a join, which overtakes no change of its cursors.
 func (h *Handler) refuse(ctx context.Context, call *metaapi.Call, refusal *fault.Error) *fault.Error {
-	code := refusal.Code
-	curable := code == fault.Invalid || code == fault.TopicNotFound || code == fault.OffsetOutOfRange
-	if call == nil || givenCall(ctx).ID == 0 || !curable {
+	curable := []brokerapi.ErrorCode{fault.Invalid, fault.TopicNotFound, fault.GroupNotFound, fault.OffsetOutOfRange}
+	if call == nil || givenCall(ctx).ID == 0 || !slices.Contains(curable, refusal.Code) {
 		return refusal
 	}
 	_, err := h.command(ctx, meta.Withdraw(call))
