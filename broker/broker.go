@@ -174,6 +174,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	s.handler.Queues = s.queues
 	s.export(cfg.Metrics)
 	s.guard = access.NewGuard(s.handler, s.mirror, cfg.Env.Trust, s.logger, cfg.Metrics)
+	s.handler.Sees = s.guard.Sees
 	s.console = console.New(s.guard, s.mirror, s.partitions)
 	s.rpc = serveCounting(listener, cfg.Metrics, rpc.ServerConfig{
 		Processor: api.Measured(api.NewProcessor(s.guard), cfg.Metrics),

@@ -1,6 +1,7 @@
 package guarantees_test
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -8,22 +9,36 @@ import (
 	"github.com/quire-mq/quire/bookie"
 	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/trust"
 )
 
-func TestAQueueThatHoldsBackRetentionIsNamedUntilItIsDeleted(t *testing.T) {
+func startWithSmallDisks(t *testing.T, secure bool) fixture {
+	t.Helper()
 	cfg := config{Bookie: bookie.Config{MaxDisk: 24 * segmentSize}, Broker: broker.Config{LedgerSize: 2 * segmentSize}}
-	f := start(t, cfg, client.TopicSettings{Retention: time.Second})
+	cfg.Secure = secure
+	return start(t, cfg, client.TopicSettings{Retention: time.Second})
+}
+
+func (f fixture) fillDisks(owner *node) {
+	f.t.Helper()
+	for sent := 0; f.produce(owner, batch(0, 0, string(noise(128<<10)))).Error == nil; sent++ {
+		if sent > 1000 {
+			f.t.Fatal("the disks never filled")
+		}
+	}
+}
+
+func TestAQueueThatHoldsBackRetentionIsNamedUntilItIsDeleted(t *testing.T) {
+	f := startWithSmallDisks(t, false)
 	c, owner := f.Client(), f.owner()
 	bystander := f
 	bystander.topic = f.CreateTopic("bystander", client.TopicSettings{})
 	must(c.CreateQueue(t.Context(), "forgotten", client.QueueSettings{Topic: f.topic.Name}))(t)
 	must(c.CreateQueue(t.Context(), "innocent", client.QueueSettings{Topic: bystander.topic.Name}))(t)
 	bystander.store(owner, batch(0, 0, "within its retention"))
-	for sent := 0; f.produce(owner, batch(0, 0, string(noise(128<<10)))).Error == nil; sent++ {
-		if sent > 1000 {
-			t.Fatal("the disks never filled")
-		}
-	}
+	f.fillDisks(owner)
 
 	for _, writer := range []fixture{f, bystander} {
 		f.Until("a write to "+writer.topic.Name+" names the queue", func() bool {
@@ -45,4 +60,35 @@ func TestAQueueThatHoldsBackRetentionIsNamedUntilItIsDeleted(t *testing.T) {
 		t.Errorf("without its queue the topic is held by %+v", got)
 	}
 	f.store(owner, batch(0, 0, "resumed"))
+}
+
+func TestAHoldIsNamedOnlyToATokenWithARightOnItsTopic(t *testing.T) {
+	f := startWithSmallDisks(t, true)
+	c, owner := f.Client(), f.owner()
+	f.CreateTopic("bystander", client.TopicSettings{})
+	must(c.CreateQueue(t.Context(), "forgotten", client.QueueSettings{Topic: f.topic.Name}))(t)
+	narrow := must(c.CreateToken(t.Context(), "narrow", client.TokenSettings{Produce: []string{"bystander"}}))(t)
+	wide := must(c.CreateToken(t.Context(), "wide", client.TokenSettings{Produce: []string{"bystander", "orders"}}))(t)
+	f.fillDisks(owner)
+
+	// refusal sends a message as another broker would for the bearer of a secret.
+	refusal := func(secret string) string {
+		var bearer rpc.Caller
+		bearer.Token.Store(new([32]byte(trust.HashToken(secret))))
+		batches := []*brokerapi.PartitionBatch{{Topic: "bystander", Batch: batch(0, 0, "a")}}
+		args := &brokerapi.BrokerProduceArgs{Request: &brokerapi.ProduceRequest{Batches: batches}}
+		forwarded := rpc.Forwarding(rpc.WithCaller(t.Context(), &bearer), args)
+		var result brokerapi.BrokerProduceResult
+		must(owner.BrokerAPI().Client_().Call(t.Context(), "produce", forwarded, &result))(t)
+		return fmt.Sprint(result.Success, result.Error)
+	}
+	f.Until("the queue is named", func() bool { return strings.Contains(refusal(wide), "queue forgotten keeps") })
+	var got string
+	f.Until("a queue is blamed", func() bool {
+		got = refusal(narrow)
+		return strings.Contains(got, "retention")
+	})
+	if strings.Contains(got, "forgotten") || strings.Contains(got, "orders") {
+		t.Errorf("a token with no right on orders is told %s", got)
+	}
 }

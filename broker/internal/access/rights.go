@@ -8,6 +8,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/rpc"
 )
 
 // A right is what a call takes. Its text completes "the token may not".
@@ -38,6 +39,24 @@ func covers(names, prefixes []string, name string) bool {
 		}
 	}
 	return slices.Contains(names, name)
+}
+
+// Sees reports whether the client that a call is made or forwarded for has any right on a topic. A node's own
+// call has none here, since its errors may be shown to any client, as in a queue's description.
+func (g *Guard) Sees(ctx context.Context, topic string) bool {
+	caller := rpc.CallerOf(ctx)
+	if g.credentials == nil || caller == nil {
+		return g.credentials == nil
+	}
+	hash := caller.Token.Load()
+	if caller.Node {
+		hash = rpc.BearerOf(ctx)
+	}
+	if hash == nil {
+		return false
+	}
+	token, _ := g.lookUp(*hash)
+	return token != nil && has(token, see, topic)
 }
 
 func (g *Guard) forbid(t *metaapi.Token, format string, args ...any) error {

@@ -39,9 +39,11 @@ type Handler struct {
 	// Peers reaches the other brokers.
 	Peers           *rpc.Pool
 	DefaultReplicas int32
+	// Sees reports whether an error may name a topic to the caller of a context.
+	Sees func(ctx context.Context, topic string) bool
 
-	producers producerIDs
-	holdsText holdsText
+	producers   producerIDs
+	latestHolds holdCache
 }
 
 var _ brokerapi.Broker = (*Handler)(nil)

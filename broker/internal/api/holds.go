@@ -1,9 +1,9 @@
 package api
 
 import (
+	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -22,11 +22,11 @@ const (
 	holdsTime = time.Second
 )
 
-// holdsText is the latest account of the queues that keep bookies full.
-type holdsText struct {
-	mu   sync.Mutex
-	text string
-	at   time.Time
+// A holdCache has the latest list of the queues that keep bookies full.
+type holdCache struct {
+	mu    sync.Mutex
+	holds []meta.Hold
+	at    time.Time
 }
 
 func (h *Handler) holds(s *meta.State, of func(*metaapi.Topic) bool) []meta.Hold {
@@ -40,33 +40,42 @@ func (h *Handler) holdsOf(s *meta.State, topic int64) (holds []*brokerapi.Retent
 	return holds
 }
 
-// withHolds adds, to a refusal for want of bookies, the queues that may be keeping those full.
-// They may be of any topic, since all topics share the disks.
-func (h *Handler) withHolds(err *fault.Error) *fault.Error {
+// withHolds adds, to a refusal for want of bookies, the queues that may be keeping those full. They may be
+// of any topic, since all topics share the disks, but are named only to a caller with a right on that topic.
+func (h *Handler) withHolds(ctx context.Context, err *fault.Error) *fault.Error {
 	if err == nil || err.Code != fault.NotEnoughBookies {
 		return err
 	}
-	latest := &h.holdsText
-	latest.mu.Lock()
-	defer latest.mu.Unlock()
-	if time.Since(latest.at) > holdsTime {
-		h.Mirror.View(func(s *meta.State) { latest.text = h.describeHolds(s) })
-		latest.at = time.Now()
+	holds := h.fillingHolds()
+	explained, hidden := *err, false
+	for _, hold := range holds[:min(len(holds), holdsNamed)] {
+		if !h.Sees(ctx, hold.Topic) {
+			hidden = true
+			continue
+		}
+		explained.Message += fmt.Sprintf(
+			"; queue %s keeps %s of topic %s past its retention, until it is worked on or deleted",
+			hold.Queue, humanize.IBytes(uint64(hold.Bytes)), hold.Topic)
 	}
-	explained := *err
-	explained.Message += latest.text
+	if hidden {
+		explained.Message += "; a queue keeps messages past their retention, in a topic that the caller has no right on"
+	}
 	return &explained
 }
 
-func (h *Handler) describeHolds(s *meta.State) string {
-	if !slices.ContainsFunc(s.Nodes(metaapi.Role_BOOKIE), func(n *metaapi.Node) bool { return n.ReadOnly != "" }) {
-		return ""
+// fillingHolds returns the holds on all topics, or none unless a bookie is read-only. They must not be modified.
+func (h *Handler) fillingHolds() []meta.Hold {
+	latest := &h.latestHolds
+	latest.mu.Lock()
+	defer latest.mu.Unlock()
+	if time.Since(latest.at) > holdsTime {
+		latest.holds = nil
+		h.Mirror.View(func(s *meta.State) {
+			if slices.ContainsFunc(s.Nodes(metaapi.Role_BOOKIE), func(n *metaapi.Node) bool { return n.ReadOnly != "" }) {
+				latest.holds = h.holds(s, func(*metaapi.Topic) bool { return true })
+			}
+		})
+		latest.at = time.Now()
 	}
-	holds := h.holds(s, func(*metaapi.Topic) bool { return true })
-	var text strings.Builder
-	for _, hold := range holds[:min(len(holds), holdsNamed)] {
-		fmt.Fprintf(&text, "; queue %s keeps %s of topic %s past its retention, until it is worked on or deleted",
-			hold.Queue, humanize.IBytes(uint64(hold.Bytes)), hold.Topic)
-	}
-	return text.String()
+	return latest.holds
 }

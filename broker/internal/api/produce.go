@@ -62,7 +62,7 @@ func (h *Handler) produce(ctx context.Context, request *brokerapi.ProduceRequest
 	for i, w := range writes {
 		if w != nil {
 			offset, err := w.Wait(ctx)
-			receipts[i].Offset, receipts[i].Error = offset, h.withHolds(err)
+			receipts[i].Offset, receipts[i].Error = offset, h.withHolds(ctx, err)
 		}
 	}
 	forwards.Wait()
