@@ -244,7 +244,7 @@ func (c *Conn) deliverException(seq int32, exception error) error {
 	err := fmt.Errorf("%s: %w", c.addr, exception)
 	e, ok := errors.AsType[thrift.TApplicationException](exception)
 	if ok && e.TypeId() == tooManyConnections {
-		// The server runs no call of a connection that it has refused.
+		// The server has run none of the calls that it has yet to answer, and will run no more.
 		c.Abort(notSent{err})
 		return err
 	}

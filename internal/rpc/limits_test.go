@@ -282,6 +282,29 @@ func TestOnlyAConnectionThatIsLongUnusedMakesWay(t *testing.T) {
 	})
 }
 
+func TestACallThatRanBeforeItsConnectionWasRefusedIsNotCalledUnsent(t *testing.T) {
+	inVenue(t, ServerConfig{Gate: openGate, MaxConnections: 2}, func(v *venue) {
+		admitted := func(conn *Conn) *Conn {
+			_, err := bookieapi.NewBookieClient(conn).Fence(v.t.Context(), nil)
+			v.must(err)
+			return conn
+		}
+		hello := []byte{handshakeByte}
+		for range 2 {
+			v.must(v.append(admitted(v.pool(hello).Conn("")), 1))
+		}
+		// A connection needs no place until its token is known, and any of its calls may find that out.
+		conn, ended := v.pool(hello).Conn(""), make(chan error, 1)
+		conn.Go("probe", &bookieapi.BookieProbeArgs{}, &bookieapi.BookieProbeResult{}, func(err error) { ended <- err })
+		if err := v.append(admitted(conn), 1); err == nil || !strings.Contains(err.Error(), "too many connections") {
+			v.t.Fatalf("got %v, want a refusal", err)
+		}
+		if err := <-ended; v.running.Load() != 1 || err == nil || errors.Is(err, ErrNotSent) {
+			v.t.Errorf("a call that ran %d times gave %v, which must leave its outcome unknown", v.running.Load(), err)
+		}
+	})
+}
+
 func TestAClientsConnectionsAreServedOrRefusedTogether(t *testing.T) {
 	inVenue(t, ServerConfig{MaxConnections: 5}, func(v *venue) {
 		controls := []*Pool{v.pool().OfClient(1, true), v.pool().OfClient(2, true)}

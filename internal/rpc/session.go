@@ -59,6 +59,8 @@ type session struct {
 	// borrowing while it has some of the server's bytes for a frame that is not whole.
 	pinged, busy, borrowing atomic.Bool
 	arrival, departure      progress
+	// unanswered counts the calls that have been read, and whose replies have yet to be queued.
+	unanswered atomic.Int32
 }
 
 // runSession returns once ctx has ended, which dismissing the guest must make it do.
@@ -133,6 +135,7 @@ func (s *session) serve(ctx context.Context) {
 			s.dismiss(err)
 			return
 		}
+		s.unanswered.Add(1)
 		reply, size := s.handle(callCtx, t, r).frame()
 		if size <= smallFrame {
 			r.reply.repay()
@@ -148,6 +151,7 @@ func (s *session) serve(ctx context.Context) {
 			s.room.Release(r.cost())
 			s.server.frames.put(r.frame)
 		})
+		s.unanswered.Add(-1)
 	}
 }
 
@@ -168,9 +172,9 @@ func (s *session) handle(ctx context.Context, t *turn, r *request) (reply *encod
 		}
 		return pong(seq)
 	case s.refused.Load():
-		return exception(method, seq, tooManyConnections, "too many connections")
+		return s.refusal(method, seq, "too many connections")
 	case !s.stranger() && !s.server.guests.serve(s.guest):
-		return exception(method, seq, tooManyConnections, s.server.refuse(s.conn.RemoteAddr()))
+		return s.refusal(method, seq, s.server.refuse(s.conn.RemoteAddr()))
 	}
 	handler, ok := s.server.cfg.Processor.ProcessorMap()[method]
 	if !ok {
@@ -197,6 +201,15 @@ func (s *session) handle(ctx context.Context, t *turn, r *request) (reply *encod
 	// Generated code encodes whatever goes wrong into the reply.
 	_, _ = handler.Process(withBearer(ctx, args), seq, args, reply)
 	return reply
+}
+
+// refusal answers a call of a connection that has no place. The type tooManyConnections tells the client that
+// none of its unanswered calls has run, which is untrue while one that began before its token was known goes on.
+func (s *session) refusal(method string, seq int32, reason string) *encoder {
+	if s.unanswered.Load() > 1 {
+		return exception(method, seq, thrift.INTERNAL_ERROR, reason)
+	}
+	return exception(method, seq, tooManyConnections, reason)
 }
 
 func exception(method string, seq, kind int32, message string) *encoder {
