@@ -126,6 +126,22 @@ func TestALoneMachineThatStartsWithAWrongClockDeletesNothing(t *testing.T) {
 	}
 }
 
+func TestMessagesStampedWhileOneOfTwoClocksIsBehindAreKept(t *testing.T) {
+	f := start(t, config{OneMachine: true}, client.TopicSettings{})
+	b := f.owner()
+	b.Stop()
+	b.Machine = "second"
+	b.SetClockOffset(-eightDays)
+	b.Start().AwaitReady()
+	// Append times never go back, so only a partition that is new or has been idle can be stamped early.
+	f.topic = f.CreateTopic("new", client.TopicSettings{})
+	f.store(f.owner(), batch(0, 0, "a"))
+	b.Stop()
+	b.SetClockOffset(0)
+	f.awaitTrim(b.Start())
+	f.wantValues("a")
+}
+
 func TestMessagesStampedYearsAheadStillExpire(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{})
 	b := f.owner()

@@ -26,7 +26,10 @@ func (c *wallClock) now() time.Time {
 }
 
 func (n *Node) machine() string {
-	if n.cluster.cfg.OneMachine {
+	switch {
+	case n.Machine != "":
+		return n.Machine
+	case n.cluster.cfg.OneMachine:
 		return "only"
 	}
 	return n.Name

@@ -29,6 +29,8 @@ type Node struct {
 	// Join and Restore say how a metastore node starts, if not with the founders as its peers.
 	Join    []string
 	Restore string
+	// Machine, if it is set, names the machine that the node says that it is on from its next start.
+	Machine string
 
 	cluster *Cluster
 	role    metaapi.Role

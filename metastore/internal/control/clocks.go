@@ -59,7 +59,11 @@ func clusterTime(s *meta.State, live *liveness, now time.Time) *metaapi.ClusterT
 	case !hasBookie || awaitsClock(s, live, now):
 		// Nothing can be written without a bookie, so it costs nothing to wait for one's clock.
 		told.Agreement = metaapi.Agreement_PENDING
-	case len(clocks) == 1 && !hasClockless:
+	case len(clocks) == 2:
+		// Either may be wrong, and the time serves only for stamps. A message that is stamped too late still expires
+		// by its ledger's age. One that is stamped too early would be deleted once the clocks agree.
+		told.Millis = clocks[1].UnixMilli()
+	case !hasClockless:
 		// The whole cluster is on one machine, so only that clock's own past can be held against it.
 		told.Agreement, told.Jumps = metaapi.Agreement_AGREED, jumps
 	}
