@@ -180,7 +180,7 @@ func (r *Report) examineData(s *meta.State, up map[string]*metaapi.Node) {
 		}
 		if underReplicated(l, s.Topic(l.Topic).Replicas, up) {
 			short.add(key)
-			if !slices.ContainsFunc(l.Copies, func(c *metaapi.Copy) bool { return up[c.Bookie] != nil }) {
+			if awaitsBookie(l, up) {
 				unreadable.add(key)
 			}
 		}
@@ -202,6 +202,21 @@ func (r *Report) examineData(s *meta.State, up map[string]*metaapi.Node) {
 	r.summarise(s, recovering, "partition", "being recovered")
 	r.summarise(s, short, "ledger", "short of replicas on live bookies")
 	r.summarise(s, unreadable, "ledger", "unreadable until a bookie returns or is forgotten")
+}
+
+// awaitsBookie reports whether a ledger cannot be read until a bookie returns. An unfinished copy counts only if the
+// ledger was written to it, since repair orders copies on live bookies even when it has nothing to copy from.
+func awaitsBookie(l *metaapi.Ledger, up map[string]*metaapi.Node) bool {
+	away := len(l.Copies) == 0
+	for _, c := range l.Copies {
+		switch {
+		case up[c.Bookie] == nil:
+			away = true
+		case c.Whole || c.Stamp == l.ID:
+			return false
+		}
+	}
+	return away
 }
 
 func underReplicated(l *metaapi.Ledger, replicas int32, up map[string]*metaapi.Node) bool {

@@ -132,6 +132,29 @@ func TestADeadBookiesCopiesAreMadeAgainAfterTheGraceAndKeptOnRecord(t *testing.T
 	w.wantRest()
 }
 
+func TestALedgerStaysUnreadableWhileRepairHasNothingToCopyFrom(t *testing.T) {
+	w := newWorkshop(t, 1, "x1", "y1")
+	ledger := w.ledger("x1")
+	wantUnreadable := func(when string, want int) {
+		t.Helper()
+		if got := examine(w.state, nil, "", w.live).Unreadable; got != want {
+			t.Errorf("%s, %d ledgers are unreadable, not %d", when, got, want)
+		}
+	}
+	w.kill("x1")
+	wantUnreadable("with its bookie down", 1)
+	stamp := w.apply(&metaapi.Command{OrderCopy: &metaapi.OrderCopy{Ledger: ledger, Bookie: "y1"}})
+	wantUnreadable("with a copy ordered", 1)
+	w.apply(&metaapi.Command{ConfirmCopy: &metaapi.ConfirmCopy{Ledger: ledger, Bookie: "y1", Stamp: stamp, Run: 1}})
+	wantUnreadable("with that copy made", 0)
+
+	w.add("x1", diskBytes)
+	for _, id := range []string{"x1", "y1"} {
+		w.apply(&metaapi.Command{MarkDamaged: &metaapi.MarkDamaged{Ledger: ledger, Bookie: id}})
+	}
+	wantUnreadable("with damaged copies and no bookie to wait for", 0)
+}
+
 func TestABookieWhoseAddressIsTakenIsGoneAtOnce(t *testing.T) {
 	w := newWorkshop(t, 2, "x1", "y1")
 	ledger := w.ledger("x1", "y1")
