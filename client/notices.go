@@ -2,6 +2,7 @@ package client
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"maps"
 	"sync"
@@ -13,6 +14,8 @@ const (
 	noticeDelay = 2 * time.Second
 	// reminder is how long it is before the same reason is given again.
 	reminder = time.Minute
+	// maxNotices bounds the reasons given at one time, since each of thousands of partitions may have its own.
+	maxNotices = 3
 )
 
 // notices tells a reader's, consumer's or worker's user why it waits. Many partitions may
@@ -47,11 +50,19 @@ func (n *notices) waiting(now time.Time, reasons ...error) {
 		return
 	}
 	maps.DeleteFunc(n.told, func(_ string, at time.Time) bool { return now.Sub(at) >= reminder })
+	var fresh []error
 	for _, reason := range reasons {
 		if _, old := n.told[reason.Error()]; !old {
 			n.told[reason.Error()], n.latest = now, now
-			n.onWait(reason)
+			fresh = append(fresh, reason)
 		}
+	}
+	if more := len(fresh) - maxNotices; more > 0 {
+		fresh = fresh[:maxNotices]
+		fresh[maxNotices-1] = fmt.Errorf("%w (and %d more for other partitions)", fresh[maxNotices-1], more)
+	}
+	for _, reason := range fresh {
+		n.onWait(reason)
 	}
 }
 

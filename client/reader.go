@@ -29,7 +29,8 @@ type ReaderConfig struct {
 	// OnWait, if set, is told why a partition has been unreadable for two seconds,
 	// as when the only bookie that has its next message is offline. The wait goes
 	// on, and ends by itself or at Config.Timeout. Each reason is given at most once
-	// a minute. It runs inside NewReader and Next, and must not call the reader.
+	// a minute. Of many that arise together it gets three, and the last counts the
+	// rest. It runs inside NewReader and Next, and must not call the reader.
 	// Without it, a reader that has no timeout logs the reasons with log/slog.
 	OnWait func(reason error)
 }
