@@ -3,6 +3,7 @@ package client_test
 import (
 	"context"
 	"errors"
+	"slices"
 	"testing"
 	"time"
 
@@ -80,10 +81,12 @@ func TestWhatRunsForEverWaitsOutAnOutageByDefaultAndSaysWhy(t *testing.T) {
 			await("it said why it waits", func() bool { return len(reasons.all()) > 0 })
 			f.heal()
 			f.fill(0, "after")
-			await("the last message", func() bool {
-				all := handled.all()
-				return string(all[len(all)-1]) == "after"
-			})
+			// The queue is unordered, so a worker may get these two either way round.
+			for _, value := range []string{"during", "after"} {
+				await("the message "+value, func() bool {
+					return slices.ContainsFunc(handled.all(), func(got []byte) bool { return string(got) == value })
+				})
+			}
 			cancel()
 			if err := <-ended; !errors.Is(err, context.Canceled) {
 				t.Errorf("it ended with %v", err)
