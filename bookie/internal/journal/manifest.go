@@ -12,7 +12,7 @@ import (
 
 const manifestFile = "manifest"
 
-var manifestFormat = seal.Format{Name: "manifest", Magic: [4]byte{'Q', 'M', 'A', 'N'}, Version: 1}
+var manifestFormat = seal.Format{Name: "manifest", Magic: [4]byte{'Q', 'M', 'A', 'N'}, Version: 2}
 
 // The manifest is what the segments cannot say for themselves. It is sealed JSON.
 type manifest struct {
