@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"runtime/debug"
 	"slices"
 	"strconv"
@@ -29,13 +30,13 @@ var (
 )
 
 func TestMain(m *testing.M) {
-	// Trials mostly wait, so more can run than there are cores. The command line may
-	// still say otherwise.
-	parallel := "10"
+	// A trial's clients keep their pace whatever they get, and need about a third of a core. With more trials than
+	// the cores can serve, every call outlasts its timeout. The command line may still say otherwise.
+	parallel := 2 * runtime.GOMAXPROCS(0)
 	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
-		parallel = "3"
+		parallel = runtime.GOMAXPROCS(0)
 	}
-	_ = flag.Set("test.parallel", parallel)
+	_ = flag.Set("test.parallel", strconv.Itoa(parallel))
 	goleak.VerifyTestMain(m)
 }
 
