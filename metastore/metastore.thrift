@@ -951,6 +951,8 @@ struct ClusterTime {
   2: Agreement agreement
   /** In a cluster on one machine, the jumps of its clock. They make no message older. */
   3: optional list<ClockJump> jumps
+  /** How long the leader has seen an agreed time run without a jump. */
+  4: i64 steady_millis
 }
 
 struct Heartbeat {

@@ -126,9 +126,8 @@ func (c *Clock) Hear(told *metaapi.ClusterTime, roundTrip time.Duration) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if told != nil {
-		agreed := told.Agreement == metaapi.Agreement_AGREED
-		c.adjust(time.UnixMilli(told.Millis), roundTrip, agreed)
-		if agreed {
+		c.adjust(told, roundTrip)
+		if told.Agreement == metaapi.Agreement_AGREED {
 			c.recorded = told.Jumps
 		}
 	}
@@ -137,18 +136,19 @@ func (c *Clock) Hear(told *metaapi.ClusterTime, roundTrip time.Duration) {
 	}
 }
 
-func (c *Clock) adjust(told time.Time, roundTrip time.Duration, agreed bool) {
+func (c *Clock) adjust(told *metaapi.ClusterTime, roundTrip time.Duration) {
+	agreed := told.Agreement == metaapi.Agreement_AGREED
 	if c.agreed && !agreed {
 		c.jump = nil
 		return
 	}
 	// The time was told at some moment of the round trip, so the clock is wrong only if it lies outside that.
 	now := c.uptime()
-	behind := told.Sub(c.at(now))
+	behind := time.UnixMilli(told.Millis).Sub(c.at(now))
 	change := step{size: max(behind, min(0, behind+roundTrip)), at: now}
 	switch {
 	case !c.IsSet() || change.size.Abs() <= slack:
-	case agreed && !c.agreed || c.lasted(change):
+	case agreed && !c.agreed || c.lasted(change, time.Duration(told.SteadyMillis)*time.Millisecond):
 		c.logger.Warn("the cluster time has been stepped", "by", change.size.Round(time.Second))
 		c.remember(change)
 	default:
@@ -158,12 +158,13 @@ func (c *Clock) adjust(told time.Time, roundTrip time.Duration, agreed bool) {
 	c.agreed, c.jump = agreed, nil
 }
 
-// lasted notes a jump, and reports whether it is time to follow it.
-func (c *Clock) lasted(jump step) bool {
+// lasted notes a jump, and reports whether it is time to follow it. The leader may have seen the new time be steady
+// for longer than this broker has, as when the broker's machine was suspended and its monotonic clock stood still.
+func (c *Clock) lasted(jump step, steady time.Duration) bool {
 	if c.jump == nil || (jump.size-c.jump.size).Abs() > slack {
 		c.jump = &jump
 	}
-	return jump.at-c.jump.at >= max(shortestHold, jump.size.Abs()/holdDivisor)
+	return max(jump.at-c.jump.at, steady) >= max(shortestHold, jump.size.Abs()/holdDivisor)
 }
 
 func (c *Clock) remember(s step) {

@@ -82,6 +82,17 @@ func TestAJumpIsFollowedOnlyOnceItHasLastedAndAgesNothing(t *testing.T) {
 	m.wantCutoffOff(8 * day)
 }
 
+func TestABrokerWhoseMachineWasSuspendedStampsByTheClusterTimeAtOnce(t *testing.T) {
+	m := boot(t, 0)
+	m.tell(metaapi.Agreement_AGREED, 0, 0)
+	// The monotonic clock stood still for 8 days, while the other machines went on.
+	m.skew = 8 * day
+	told := &metaapi.ClusterTime{Millis: m.truth().Add(m.skew).UnixMilli(), Agreement: metaapi.Agreement_AGREED}
+	told.SteadyMillis = m.skew.Milliseconds()
+	m.Hear(told, 0)
+	m.wantOff(8 * day)
+}
+
 func TestManyStepsTakeBoundedMemoryAndAgeNothing(t *testing.T) {
 	m := boot(t, 0)
 	m.tell(metaapi.Agreement_AGREED, 0, 0)

@@ -24261,10 +24261,12 @@ func (p *ClockReading) String() string {
 //   - Millis
 //   - Agreement
 //   - Jumps: In a cluster on one machine, the jumps of its clock. They make no message older.
+//   - SteadyMillis: How long the leader has seen an agreed time run without a jump.
 type ClusterTime struct {
-	Millis    int64        `thrift:"millis,1" db:"millis" json:"millis"`
-	Agreement Agreement    `thrift:"agreement,2" db:"agreement" json:"agreement"`
-	Jumps     []*ClockJump `thrift:"jumps,3" db:"jumps" json:"jumps,omitempty"`
+	Millis       int64        `thrift:"millis,1" db:"millis" json:"millis"`
+	Agreement    Agreement    `thrift:"agreement,2" db:"agreement" json:"agreement"`
+	Jumps        []*ClockJump `thrift:"jumps,3" db:"jumps" json:"jumps,omitempty"`
+	SteadyMillis int64        `thrift:"steady_millis,4" db:"steady_millis" json:"steady_millis"`
 }
 
 func NewClusterTime() *ClusterTime {
@@ -24283,6 +24285,10 @@ var ClusterTime_Jumps_DEFAULT []*ClockJump
 
 func (p *ClusterTime) GetJumps() []*ClockJump {
 	return p.Jumps
+}
+
+func (p *ClusterTime) GetSteadyMillis() int64 {
+	return p.SteadyMillis
 }
 func (p *ClusterTime) IsSetJumps() bool {
 	return p.Jumps != nil
@@ -24325,6 +24331,16 @@ func (p *ClusterTime) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 3:
 			if fieldTypeId == thrift.LIST {
 				if err := p.ReadField3(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 4:
+			if fieldTypeId == thrift.I64 {
+				if err := p.ReadField4(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -24386,6 +24402,15 @@ func (p *ClusterTime) ReadField3(ctx context.Context, iprot thrift.TProtocol) er
 	return nil
 }
 
+func (p *ClusterTime) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+	if v, err := iprot.ReadI64(ctx); err != nil {
+		return thrift.PrependError("error reading field 4: ", err)
+	} else {
+		p.SteadyMillis = v
+	}
+	return nil
+}
+
 func (p *ClusterTime) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "ClusterTime"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -24398,6 +24423,9 @@ func (p *ClusterTime) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField3(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField4(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -24459,6 +24487,19 @@ func (p *ClusterTime) writeField3(ctx context.Context, oprot thrift.TProtocol) (
 	return err
 }
 
+func (p *ClusterTime) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if err := oprot.WriteFieldBegin(ctx, "steady_millis", thrift.I64, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:steady_millis: ", p), err)
+	}
+	if err := oprot.WriteI64(ctx, int64(p.SteadyMillis)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.steady_millis (4) field write error: ", p), err)
+	}
+	if err := oprot.WriteFieldEnd(ctx); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:steady_millis: ", p), err)
+	}
+	return err
+}
+
 func (p *ClusterTime) Equals(other *ClusterTime) bool {
 	if p == other {
 		return true
@@ -24479,6 +24520,9 @@ func (p *ClusterTime) Equals(other *ClusterTime) bool {
 		if !_tgt.Equals(_src59) {
 			return false
 		}
+	}
+	if p.SteadyMillis != other.SteadyMillis {
+		return false
 	}
 	return true
 }

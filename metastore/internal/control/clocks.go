@@ -26,13 +26,14 @@ func (l *liveness) recent(id string, now time.Time) bool {
 // once however many nodes it runs, so one wrong clock among three is never chosen.
 func clusterTime(s *meta.State, live *liveness, now time.Time) *metaapi.ClusterTime {
 	machines := make(map[string][]time.Time)
-	var hasBookie, hasClockless bool
+	var hasBookie, hasMetastore, hasClockless bool
 	var jumps []*metaapi.ClockJump
 	for id, p := range live.pulses {
 		if !live.recent(id, now) {
 			continue
 		}
 		hasBookie = hasBookie || p.node.Role == metaapi.Role_BOOKIE
+		hasMetastore = hasMetastore || p.node.Role == metaapi.Role_METASTORE
 		if p.clock == nil {
 			hasClockless = true
 			continue
@@ -52,22 +53,49 @@ func clusterTime(s *meta.State, live *liveness, now time.Time) *metaapi.ClusterT
 	if len(clocks) == 0 {
 		return &metaapi.ClusterTime{Agreement: metaapi.Agreement_PENDING}
 	}
-	told := &metaapi.ClusterTime{Millis: clocks[(len(clocks)-1)/2].UnixMilli(), Agreement: metaapi.Agreement_UNCONFIRMED}
+	earlier, later := clocks[(len(clocks)-1)/2], clocks[len(clocks)/2]
+	told := &metaapi.ClusterTime{Millis: earlier.UnixMilli(), Agreement: metaapi.Agreement_UNCONFIRMED}
 	switch {
-	case len(clocks) > 2 || len(clocks) == 2 && clocks[1].Sub(clocks[0]) <= clockTolerance:
+	case hasMetastore && len(clocks) > 1 && clocks[len(clocks)-1].Sub(clocks[0]) <= clockTolerance:
+		// A new leader need not wait for the other clocks unless one differs, which may be its own.
 		told.Agreement = metaapi.Agreement_AGREED
 	case !hasBookie || awaitsClock(s, live, now):
 		// Nothing can be written without a bookie, so it costs nothing to wait for one's clock.
 		told.Agreement = metaapi.Agreement_PENDING
-	case len(clocks) == 2:
+	case later.Sub(earlier) > clockTolerance:
 		// Either may be wrong, and the time serves only for stamps. A message that is stamped too late still expires
 		// by its ledger's age. One that is stamped too early would be deleted once the clocks agree.
-		told.Millis = clocks[1].UnixMilli()
+		told.Millis = later.UnixMilli()
+	case len(clocks) > 1:
+		told.Agreement = metaapi.Agreement_AGREED
 	case !hasClockless:
 		// The whole cluster is on one machine, so only that clock's own past can be held against it.
 		told.Agreement, told.Jumps = metaapi.Agreement_AGREED, jumps
 	}
 	return told
+}
+
+// A jumpTimer measures, by the leader's monotonic clock, how long the cluster time has run without a jump.
+// A broker whose machine has been suspended sees a jump where there was none, and learns that from this.
+type jumpTimer struct {
+	// The last agreed time was told at at, and has been steady from since.
+	told, at, since time.Time
+}
+
+// smallestJump is well above the differences in the delays of heartbeats.
+const smallestJump = time.Second
+
+// note takes in a time that a broker is told, and returns how long it has been steady.
+func (j *jumpTimer) note(told *metaapi.ClusterTime, now time.Time) time.Duration {
+	if told.Agreement != metaapi.Agreement_AGREED {
+		return 0
+	}
+	expected := j.told.Add(now.Sub(j.at))
+	j.told, j.at = time.UnixMilli(told.Millis), now
+	if j.since.IsZero() || j.told.Sub(expected).Abs() > smallestJump {
+		j.since = now
+	}
+	return now.Sub(j.since)
 }
 
 func totalSize(jumps []*metaapi.ClockJump) (millis int64) {
@@ -106,7 +134,7 @@ func (r *Report) examineClocks(s *meta.State, live *liveness, now time.Time) {
 		case wrong && told.Agreement == metaapi.Agreement_AGREED:
 			r.problem("the clock of %s is %s the other machines'", name, describeSkew(wall, median))
 		case wrong:
-			r.problem("the clock of %s is %s the other machine's, and there is no third to say which is right",
+			r.problem("the clock of %s is %s another machine's, and there is no majority to say which is right",
 				name, describeSkew(wall, median))
 		case kept.Sub(median).Abs() > clockTolerance:
 			r.problem("the clock of %s has jumped, and is %s the time that the broker keeps to for now",

@@ -14,7 +14,7 @@ func TestClusterTimeGivesEachMachineOneVote(t *testing.T) {
 		// A node is on the machine that its letter names. These two give no clock.
 		older, unheard = '1', '?'
 	)
-	skews := map[rune]time.Duration{'+': off, '-': -off}
+	skews := map[rune]time.Duration{'+': off, '*': off, '-': -off}
 	for _, c := range []struct {
 		// machines places a metastore node, a broker, and then the bookies.
 		machines  string
@@ -29,6 +29,9 @@ func TestClusterTimeGivesEachMachineOneVote(t *testing.T) {
 		{"+++a", off, metaapi.Agreement_UNCONFIRMED, 1},
 		{"---a", 0, metaapi.Agreement_UNCONFIRMED, 3},
 		{"+++1", off, metaapi.Agreement_UNCONFIRMED, 0},
+		{"+*ab", off, metaapi.Agreement_UNCONFIRMED, 2},
+		{"+ab?", 0, metaapi.Agreement_PENDING, 0},
+		{"?ab", 0, metaapi.Agreement_PENDING, 0},
 		{"+++?", off, metaapi.Agreement_PENDING, 0},
 		{"++", off, metaapi.Agreement_PENDING, 0},
 	} {
@@ -55,6 +58,29 @@ func TestClusterTimeGivesEachMachineOneVote(t *testing.T) {
 		if skew != c.skew || told.Agreement != c.agreement || report.WrongClocks != c.wrong {
 			t.Errorf("%s: the time is off by %v and %v, with %d wrong clocks",
 				c.machines, skew, told.Agreement, report.WrongClocks)
+		}
+	}
+}
+
+func TestTheClusterTimeIsSteadyFromItsLastJump(t *testing.T) {
+	var steady jumpTimer
+	began := time.Now()
+	for _, c := range []struct {
+		after, skew, want time.Duration
+		agreement         metaapi.Agreement
+	}{
+		{0, 0, 0, metaapi.Agreement_AGREED},
+		{time.Hour, smallestJump / 2, time.Hour, metaapi.Agreement_AGREED},
+		{2 * time.Hour, time.Hour, 0, metaapi.Agreement_UNCONFIRMED},
+		{3 * time.Hour, 0, 3 * time.Hour, metaapi.Agreement_AGREED},
+		{4 * time.Hour, time.Minute, 0, metaapi.Agreement_AGREED},
+		{5 * time.Hour, time.Minute, time.Hour, metaapi.Agreement_AGREED},
+		{6 * time.Hour, 0, 0, metaapi.Agreement_AGREED},
+	} {
+		now := began.Add(c.after)
+		told := &metaapi.ClusterTime{Millis: now.Add(c.skew).UnixMilli(), Agreement: c.agreement}
+		if got := steady.note(told, now); got != c.want {
+			t.Errorf("after %v the time has been steady for %v, want %v", c.after, got, c.want)
 		}
 	}
 }

@@ -85,7 +85,9 @@ func (c *Controller) orders(s *meta.State, n *metaapi.Node) *metaapi.Orders {
 		Behind: n.Role == metaapi.Role_METASTORE && !c.liveness.caughtUp(n.ID),
 	}
 	if n.Role == metaapi.Role_BROKER {
-		orders.Time = clusterTime(s, c.liveness, time.Now())
+		now := time.Now()
+		orders.Time = clusterTime(s, c.liveness, now)
+		orders.Time.SteadyMillis = c.liveness.jumps.note(orders.Time, now).Milliseconds()
 	}
 	for _, peer := range s.Nodes(metaapi.Role_METASTORE) {
 		orders.Metastore = append(orders.Metastore, peer.Address)

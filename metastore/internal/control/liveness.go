@@ -49,6 +49,7 @@ type liveness struct {
 	// regrouped is a version that came after the last change to the Raft group;
 	// regrouping, until there is one.
 	regrouped int64
+	jumps     jumpTimer
 }
 
 const regrouping = math.MaxInt64
