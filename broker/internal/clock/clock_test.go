@@ -22,6 +22,7 @@ type machine struct {
 }
 
 func boot(t *testing.T, skew time.Duration) *machine {
+	t.Helper()
 	m := &machine{t: t, skew: skew}
 	wall := func() time.Time { return m.truth().Add(m.skew) }
 	m.Clock = newClock(wall, time.Time{}, func() time.Duration { return m.uptime }, slog.New(slog.DiscardHandler))

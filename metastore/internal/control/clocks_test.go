@@ -36,7 +36,7 @@ func TestClusterTimeGivesEachMachineOneVote(t *testing.T) {
 		{"++", off, metaapi.Agreement_PENDING, 0},
 	} {
 		nodes := []*metaapi.Node{peer("m", "m"), broker("b")}
-		for _, id := range strings.Split("1234"[:len(c.machines)-2], "") {
+		for id := range strings.SplitSeq("1234"[:len(c.machines)-2], "") {
 			nodes = append(nodes, bookie(id, id))
 		}
 		w := newWorld(t, nodes...)
