@@ -1,6 +1,8 @@
 package meta
 
 import (
+	"bytes"
+	"errors"
 	"fmt"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
@@ -19,6 +21,13 @@ func EncodeBackup(export *metaapi.Update) ([]byte, error) {
 
 // DecodeBackup returns the state in a backup file.
 func DecodeBackup(data []byte) (*State, error) {
+	// An operator picks the file, so the wrong one is likelier than damage.
+	switch {
+	case len(data) == 0:
+		return nil, errors.New("it is empty")
+	case !bytes.HasPrefix(data, backupFormat.Magic[:]):
+		return nil, errors.New("it does not begin as a Quire backup does; if it is compressed, unpack it first")
+	}
 	payload, err := backupFormat.Open(data)
 	if err != nil {
 		return nil, err
