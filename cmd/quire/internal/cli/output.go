@@ -4,9 +4,11 @@ import (
 	"bufio"
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"strings"
+	"syscall"
 	"text/tabwriter"
 
 	"github.com/spf13/cobra"
@@ -20,10 +22,15 @@ type report interface{ text(*page) }
 func jsonFlag(cmd *cobra.Command) func(report) error {
 	asJSON := cmd.Flags().Bool("json", false, "print JSON")
 	return func(r report) error {
+		show := showText
 		if *asJSON {
-			return showJSON(r)
+			show = showJSON
 		}
-		return showText(r)
+		// A reader that closes the pipe, as head does, has had all that it wants.
+		if err := show(r); !errors.Is(err, syscall.EPIPE) {
+			return err
+		}
+		return nil
 	}
 }
 
