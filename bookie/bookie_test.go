@@ -245,3 +245,36 @@ func TestTombstoneIsReportedOnlyOnceDurableAndHeartbeatsDoNotWaitForIt(t *testin
 	_, err = c.start(b.disk).read(ledger, 0, 1)
 	wantCode(t, err, bookieapi.Code_NO_ENTRY)
 }
+
+// A pod's own name leads to it at once, while DNS still gives its old address to others.
+func TestProbeOfItsOwnAddressAfterACrashDoesNotMakeABookieReady(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t)
+	b := c.add()
+	record := c.record(b)
+	b.cutPower()
+	stale, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
+	must(t, err)
+	defer func() { _ = stale.Close() }()
+	own, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
+	must(t, err)
+	// The last run is recorded at the stale address, and not as leaving.
+	record.Run, record.Address = record.Run+1, stale.Addr().String()
+	_, err = c.meta.Heartbeat(t.Context(), func() *metaapi.Heartbeat { return &metaapi.Heartbeat{Node: record} })
+	must(t, err)
+
+	cfg := c.config(b.disk)
+	cfg.Advertise = record.Address
+	cfg.Env.Listen = func(context.Context, string, string) (net.Listener, error) { return own, nil }
+	cfg.Env.Dial = func(ctx context.Context, network, addr string) (net.Conn, error) {
+		if addr == cfg.Advertise {
+			addr = own.Addr().String()
+		}
+		return new(net.Dialer).DialContext(ctx, network, addr)
+	}
+	b = c.launch(b.disk, cfg)
+	eventually(t, "the bookie has joined", func() bool { return !errors.Is(b.Ready(), errJoining) })
+	if err := b.Ready(); err == nil || !strings.Contains(err.Error(), "has not yet reached") {
+		t.Fatalf("no other node can reach the bookie, and it says %v", err)
+	}
+}

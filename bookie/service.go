@@ -57,11 +57,12 @@ func (s service) admit(bookie string) error {
 	if bookie != s.id {
 		return refuse(bookieapi.Code_WRONG_BOOKIE, "%s is bookie %s, not %.64q", s.addr, s.id, bookie)
 	}
+	if s.run.Load() == 0 {
+		// This may be the bookie's own probe for a duplicate, which does not show that others reach it.
+		return refusal(errJoining)
+	}
 	if !s.reached.Load() {
 		s.reached.Store(true)
-	}
-	if s.run.Load() == 0 {
-		return refusal(errJoining)
 	}
 	if err := s.offline(); err != nil {
 		return refusal(err)
