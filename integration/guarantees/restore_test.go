@@ -2,10 +2,15 @@ package guarantees_test
 
 import (
 	"fmt"
+	"os"
+	"slices"
 	"testing"
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+	qnode "github.com/quire-mq/quire/internal/node"
 )
 
 // refuseWrite has a write reach only the third of three bookies, and then be refused.
@@ -60,4 +65,79 @@ func TestRestoreDoesNotReviveAWriteThatRecoveryWentOnWithout(t *testing.T) {
 	f.restore(f.Metastores[0], backup)
 	f.awaitEra(1)
 	f.wantReading(fmt.Sprint("restored 0-", secondEra))
+}
+
+func TestRestoreOfANewerBackupAfterAnOlderOneKeepsItsOpenLedger(t *testing.T) {
+	f := start(t, config{Broker: smallLedgers}, client.TopicSettings{})
+	owner, m := f.owner(), f.Metastores[0]
+	older := f.backup()
+	f.stockLedgers(1)
+	f.store(owner, batch(0, 0, "paid"))
+	newer := f.backup()
+
+	m.Kill()
+	f.restore(m, older)
+	f.awaitEra(1)
+	f.store(owner, batch(0, 0, "between"))
+	m.Kill()
+	f.restore(m, newer)
+	f.awaitEra(2)
+	f.wantReading("0:0", "1:paid", fmt.Sprint("restored 2-", 2*secondEra))
+}
+
+// returnToFormat1 restores the cluster as one of format 1. It keeps that format until
+// the bookie that is returned, a dead one of the earlier release, has been forgotten.
+func (f fixture) returnToFormat1() *metaapi.Node {
+	f.t.Helper()
+	m, path := f.Metastores[0], f.backup()
+	export := must(meta.DecodeBackup(must(os.ReadFile(path))(f.t)))(f.t).Export()
+	meta.Restrict(export, 1)
+	emptied := func(c *metaapi.Change) bool { return c.CountSetFieldsChange() == 0 }
+	export.Changes = slices.DeleteFunc(export.Changes, emptied)
+	f.succeed(os.WriteFile(path, must(meta.EncodeBackup(export))(f.t), 0o600))
+	// The format cannot rise before this bookie has reported.
+	f.Bookies[0].Stop()
+	m.Kill()
+	m.Wipe()
+	m.Restore = path
+	m.Start()
+
+	host := must(f.Net.AddHost())(f.t)
+	pool := qnode.Env{Dial: host.Boot().Dial}.NewPool()
+	defer pool.Close()
+	old := &metaapi.Node{ID: "old", Role: metaapi.Role_BOOKIE, Address: host.Addr(), Run: 1, Offline: "it has no disk"}
+	beat := func() *metaapi.Heartbeat { return &metaapi.Heartbeat{Node: old} }
+	must(meta.NewClient(pool, []string{m.Addr()}, "").Heartbeat(f.t.Context(), beat))(f.t)
+	f.StartAll()
+	f.awaitEra(1)
+	return old
+}
+
+func TestRestoreOfABackupFromBeforeTheUpgradeKeepsItsOpenLedger(t *testing.T) {
+	f := start(t, config{Broker: smallLedgers}, client.TopicSettings{})
+	old := f.returnToFormat1()
+	owner := f.owner()
+	f.store(owner, batch(0, 0, "paid"))
+	backup := f.backup()
+	fillLedger := func() {
+		closed := len(f.stocked())
+		f.store(owner, batch(0, 0, bulky("later")))
+		f.Until("its ledger is closed", func() bool { return len(f.stocked()) > closed })
+	}
+	fillLedger()
+	fillLedger()
+	if format := f.State().Format(); format != 1 {
+		t.Fatalf("the cluster has format %d already", format)
+	}
+	f.succeed(f.Client().Forget(t.Context(), must(f.Client().PreviewForget(t.Context(), old.ID))(t)))
+	f.Until("the format is raised", func() bool { return f.State().Format() == 2 })
+	fillLedger()
+	fillLedger()
+
+	f.Metastores[0].Kill()
+	f.restore(f.Metastores[0], backup)
+	f.succeed(f.Client().Forget(t.Context(), must(f.Client().PreviewForget(t.Context(), old.ID))(t)))
+	f.awaitEra(2)
+	f.wantReading(fmt.Sprint("restored 0-", secondEra), fmt.Sprint(secondEra, ":paid"), fmt.Sprint(secondEra+1, ":later"),
+		fmt.Sprint("restored ", secondEra+2, "-", 2*secondEra))
 }

@@ -82,7 +82,9 @@ type originIndex struct {
 	origins map[meta.PartitionKey]map[int64]entry.Origin
 }
 
-// following returns the origin of the first ledger that was begun after l in its partition.
+// following returns the origin of the first ledger that was begun after l in its partition and era.
+// One of a later era used none of l's offsets, and may come from a backup that did not know l.
+// Nothing is found if a ledger of format 1 came between them, since that has no origin.
 func (x *originIndex) following(
 	ctx context.Context, h *Host, era int64, l *metaapi.Ledger,
 ) (next entry.Origin, found bool, err error) {
@@ -98,9 +100,12 @@ func (x *originIndex) following(
 	}
 	first := int64(math.MaxInt64)
 	for id, origin := range x.origins[meta.PartitionKey{Topic: l.Topic, Partition: l.Partition}] {
-		if l.ID < id && id < first {
+		if l.ID < id && id < first && meta.Era(id) == meta.Era(l.ID) {
 			first, next, found = id, origin, true
 		}
+	}
+	if next.Previous > l.ID && x.read[next.Previous] {
+		return entry.Origin{}, false, nil
 	}
 	return next, found, nil
 }
