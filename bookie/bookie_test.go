@@ -46,7 +46,8 @@ func TestEmptyBookieAtAnOldAddressVouchesForNothing(t *testing.T) {
 	cfg := c.config(wiped)
 	// Only the advertised address is the same, since the port may be taken by now.
 	cfg.Advertise = old.Addr()
-	s := service{c.launch(wiped, cfg).ready().Server}
+	s := service{c.launch(wiped, cfg).Server}
+	eventually(t, "the bookie has joined", s.known.Load)
 
 	_, appendErr := s.Append(t.Context(), old.appendRequest(1, 1, 0, 1))
 	_, fenceErr := s.Fence(t.Context(), &bookieapi.FenceRequest{Bookie: old.id, Run: 1, Ledger: 1})

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"testing"
 	"time"
@@ -56,6 +57,8 @@ type cluster struct {
 	metastore *metastore.Server
 	meta      *meta.Client
 	pool      *rpc.Pool
+	// relay is the address at which bookies reach the metastore.
+	relay string
 }
 
 func newCluster(t *testing.T) *cluster {
@@ -65,7 +68,41 @@ func newCluster(t *testing.T) *cluster {
 	t.Cleanup(func() { _ = server.Close() })
 	pool := node.Env{}.NewPool()
 	t.Cleanup(pool.Close)
-	return &cluster{t, server, meta.NewClient(pool, []string{server.Addr()}, ""), pool}
+	listener, addr, err := node.Env{}.WithDefaults().Bind(t.Context(), "", "")
+	must(t, err)
+	client := meta.NewClient(pool, []string{server.Addr()}, "")
+	relaying := rpc.Serve(listener, rpc.ServerConfig{
+		Processor: metaapi.NewMetastoreProcessor(relay{client: client}),
+		Logger:    slog.New(slog.DiscardHandler),
+	})
+	t.Cleanup(relaying.Close)
+	return &cluster{t, server, client, pool, addr}
+}
+
+// A relay passes on the calls that a bookie makes, but leaves its last ledger out of its heartbeats.
+// These tests make up ledger ids, and a metastore that hears of one stops as having gone back in time.
+type relay struct {
+	metaapi.Metastore
+	client *meta.Client
+}
+
+func (r relay) Standing(ctx context.Context, cluster, id string) (*metaapi.Standing, error) {
+	return meta.Call(ctx, r.client, func(api *metaapi.MetastoreClient, _ string) (*metaapi.Standing, error) {
+		return api.Standing(ctx, cluster, id)
+	})
+}
+
+func (r relay) Watch(ctx context.Context, cluster string, after int64, waitMs int32) (*metaapi.Update, error) {
+	return meta.Call(ctx, r.client, func(api *metaapi.MetastoreClient, _ string) (*metaapi.Update, error) {
+		return api.Watch(ctx, cluster, after, waitMs)
+	})
+}
+
+func (r relay) Heartbeat(ctx context.Context, cluster string, beat *metaapi.Heartbeat) (*metaapi.Orders, error) {
+	beat.LastLedger = 0
+	return meta.Call(ctx, r.client, func(api *metaapi.MetastoreClient, _ string) (*metaapi.Orders, error) {
+		return api.Heartbeat(ctx, cluster, beat)
+	})
 }
 
 // record returns what the metastore knows of a bookie.
@@ -84,7 +121,7 @@ type testBookie struct {
 }
 
 func (c *cluster) config(d *disktest.Disk) Config {
-	return Config{Dir: testDir, Metastore: []string{c.metastore.Addr()}, SegmentSize: minSegmentSize, Env: node.Env{FS: d.Mount()}}
+	return Config{Dir: testDir, Metastore: []string{c.relay}, SegmentSize: minSegmentSize, Env: node.Env{FS: d.Mount()}}
 }
 
 // launch does not wait for the bookie to join.
