@@ -147,6 +147,11 @@ func TestCheckpointRoundTrips(t *testing.T) {
 	for seed := range uint64(200) {
 		_, records := randomSegment(seed)
 		_, want := derive(records)
+		// A checkpoint gives back the highest ledger that is still held, and not one that was dropped.
+		want.last = 0
+		for id := range want.ledgers {
+			want.last = max(want.last, id)
+		}
 		got, covered, err := decodeCheckpoint(encodeCheckpoint(want, int64(seed)))
 		if err != nil || covered != int64(seed) || !reflect.DeepEqual(got, want) {
 			t.Fatalf("seed %d: got %+v, %d, %v; want %+v", seed, got, covered, err, want)
