@@ -12,18 +12,19 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/metastore/internal/control"
 )
 
 const (
-	// clockSaveInterval is how often the time is saved, and so how much a crash adds to the next jump.
+	// clockSaveInterval is how often the time is saved, and so the most that a restart adds to the next jump.
 	clockSaveInterval = 10 * time.Minute
-	// smallestJump lets the time of an ordinary restart count as time that has passed.
-	smallestJump = time.Hour
+	// smallestJump is the least by which a clock counts as wrong.
+	smallestJump = control.ClockTolerance
 	// maxJumps bounds the jumps that are kept apart.
 	maxJumps = 32
 )
 
-var clockFormat = seal.Format{Name: "clock log", Magic: [4]byte{'Q', 'C', 'L', 'K'}, Version: 1}
+var clockFormat = seal.Format{Name: "clock log", Magic: [4]byte{'Q', 'C', 'L', 'K'}, Version: 2}
 
 // A clockLog records when the wall clock has gone forward by more than this node has seen pass, across restarts too.
 // A cluster on one machine cannot tell a week's downtime from a clock that is a week ahead, so it lets neither make

@@ -9,8 +9,8 @@ import (
 	"github.com/quire-mq/quire/internal/meta"
 )
 
-// clockTolerance is how far apart two clocks may be and still agree. It is well above the delay of a heartbeat.
-const clockTolerance = 10 * time.Second
+// ClockTolerance is how far apart two clocks may be and still agree. It is well above the delay of a heartbeat.
+const ClockTolerance = 10 * time.Second
 
 // reading advances a time that came with the heartbeat to the present.
 func (p *pulse) reading(millis int64, now time.Time) time.Time {
@@ -56,13 +56,13 @@ func clusterTime(s *meta.State, live *liveness, now time.Time) *metaapi.ClusterT
 	earlier, later := clocks[(len(clocks)-1)/2], clocks[len(clocks)/2]
 	told := &metaapi.ClusterTime{Millis: earlier.UnixMilli(), Agreement: metaapi.Agreement_UNCONFIRMED}
 	switch {
-	case hasMetastore && len(clocks) > 1 && clocks[len(clocks)-1].Sub(clocks[0]) <= clockTolerance:
+	case hasMetastore && len(clocks) > 1 && clocks[len(clocks)-1].Sub(clocks[0]) <= ClockTolerance:
 		// A new leader need not wait for the other clocks unless one differs, which may be its own.
 		told.Agreement = metaapi.Agreement_AGREED
 	case !hasBookie || awaitsClock(s, live, now):
 		// Nothing can be written without a bookie, so it costs nothing to wait for one's clock.
 		told.Agreement = metaapi.Agreement_PENDING
-	case later.Sub(earlier) > clockTolerance:
+	case later.Sub(earlier) > ClockTolerance:
 		// Either may be wrong, and the time serves only for stamps. A message that is stamped too late still expires
 		// by its ledger's age. One that is stamped too early would be deleted once the clocks agree.
 		told.Millis = later.UnixMilli()
@@ -130,13 +130,13 @@ func (r *Report) examineClocks(s *meta.State, live *liveness, now time.Time) {
 		if p.clock.ClusterMillis != nil {
 			kept = p.reading(*p.clock.ClusterMillis, now)
 		}
-		switch wrong := wall.Sub(median).Abs() > clockTolerance; {
+		switch wrong := wall.Sub(median).Abs() > ClockTolerance; {
 		case wrong && told.Agreement == metaapi.Agreement_AGREED:
 			r.problem("the clock of %s is %s the other machines'", name, describeSkew(wall, median))
 		case wrong:
 			r.problem("the clock of %s is %s another machine's, and there is no majority to say which is right",
 				name, describeSkew(wall, median))
-		case kept.Sub(median).Abs() > clockTolerance:
+		case kept.Sub(median).Abs() > ClockTolerance:
 			r.problem("the clock of %s has jumped, and is %s the time that the broker keeps to for now",
 				name, describeSkew(wall, kept))
 		default:
