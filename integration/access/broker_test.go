@@ -294,3 +294,16 @@ func TestATopicOutsideTheTokenCannotBeReachedSideways(t *testing.T) {
 		t.Errorf("the other topic's name is in:\n%s", &said)
 	}
 }
+
+func TestADeletionThatWasForbiddenIsNotAppliedLater(t *testing.T) {
+	f := start(t)
+	ctx, root := t.Context(), f.bare(f.owner, f.Secrets.Token)
+	b := f.bare(f.other, f.mint(rights{Admin: on("crew")}).secret)
+	f.check(root.SeekGroup(ctx, "crew", "payroll", 0, []*brokerapi.CursorMove{{}}))
+	call := &brokerapi.Call{ID: 7, Index: must(b.ChangeIndex(ctx))(t)}
+	try := func() error { return brokerapi.NewAdminClient(b.Client_()).DeleteGroup(ctx, "crew", call) }
+	f.wantCode(try(), brokerapi.ErrorCode_FORBIDDEN)
+
+	f.check(root.DeleteTopic(ctx, "payroll", 0))
+	f.wantCode(try(), brokerapi.ErrorCode_STALE_CALL)
+}

@@ -1,7 +1,9 @@
 package access
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"slices"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
@@ -169,6 +171,10 @@ func (g *Guard) DeleteGroup(ctx context.Context, group string) error {
 		return err
 	}
 	if err := g.requireReach(ctx, t, group, topicsOfCursors, false); err != nil {
+		if refusal, ok := errors.AsType[*fault.Error](err); ok && refusal.Code == fault.Forbidden {
+			// The topic that bars the call may be deleted before a delayed try arrives.
+			return cmp.Or(g.next.WithdrawGroupCall(ctx, group), err)
+		}
 		return err
 	}
 	return g.next.DeleteGroup(ctx, group)

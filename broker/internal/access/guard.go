@@ -24,10 +24,17 @@ import (
 	"github.com/quire-mq/quire/internal/trust"
 )
 
+// A Service is what a Guard stands in front of.
+type Service interface {
+	brokerapi.Broker
+	// WithdrawGroupCall keeps every try of the request's change of a group from being applied.
+	WithdrawGroupCall(ctx context.Context, group string) error
+}
+
 // A Guard implements the Broker service in front of another implementation. It
 // does not embed that, so a new call does not compile until it has a rule here.
 type Guard struct {
-	next   brokerapi.Broker
+	next   Service
 	mirror *meta.Mirror
 	// credentials is nil without TLS, and then everybody is let through.
 	credentials *trust.Credentials
@@ -48,7 +55,7 @@ var _ brokerapi.Broker = (*Guard)(nil)
 
 // NewGuard returns a guard for next. The credentials and the registerer may be nil.
 func NewGuard(
-	next brokerapi.Broker, mirror *meta.Mirror, credentials *trust.Credentials, logger *slog.Logger, registerer prometheus.Registerer,
+	next Service, mirror *meta.Mirror, credentials *trust.Credentials, logger *slog.Logger, registerer prometheus.Registerer,
 ) *Guard {
 	return &Guard{
 		next: next, mirror: mirror, credentials: credentials, logger: logger, metrics: newMetrics(registerer),

@@ -112,11 +112,29 @@ func (l *locator) change(
 // can be made by a join, which overtakes no change of its cursors.
 func (h *Handler) refuse(ctx context.Context, call *metaapi.Call, refusal *fault.Error) *fault.Error {
 	curable := []brokerapi.ErrorCode{fault.Invalid, fault.TopicNotFound, fault.GroupNotFound, fault.OffsetOutOfRange}
-	if call == nil || givenCall(ctx).ID == 0 || !slices.Contains(curable, refusal.Code) {
+	if !slices.Contains(curable, refusal.Code) {
 		return refusal
 	}
+	return cmp.Or(h.withdraw(ctx, call), refusal)
+}
+
+// withdraw overtakes every try of a call. A call that came without an id has no other tries.
+func (h *Handler) withdraw(ctx context.Context, call *metaapi.Call) *fault.Error {
+	if call == nil || givenCall(ctx).ID == 0 {
+		return nil
+	}
 	_, err := h.command(ctx, meta.Withdraw(call))
-	return cmp.Or(err, refusal)
+	return err
+}
+
+// WithdrawGroupCall keeps every try of the request's change of a group from being applied.
+func (h *Handler) WithdrawGroupCall(ctx context.Context, group string) error {
+	locator := locator{Handler: h}
+	call, err := locator.call(ctx, groupSubject(group))
+	if err == nil {
+		err = h.withdraw(ctx, call)
+	}
+	return thrown(err)
 }
 
 // recall returns a call's receipt, or nil, and the floor of the receipts.
