@@ -29,7 +29,10 @@ func TestEscapeSequencesReachTheTerminalOnlyAsRawMessages(t *testing.T) {
 	address := "[::1%" + trick + "]:1"
 	odd := quire.NewNode(t, "bookie", "--metastore", c.Metastore[0].Addr, "--advertise", address)
 	odd.Start()
-	odd.AwaitReady()
+	odd.Await("it has joined", func() bool {
+		_, reason := odd.Get("/readyz")
+		return strings.Contains(reason, "has not yet reached")
+	})
 	wantInert(c.Command(t, "cluster", "status").Output(), inText)
 	wantInert(c.Command(t, "cluster", "status", "--json").Output(), inJSON)
 	wantInert(c.Command(t, "cluster", "drain", address).Output(), inText)
