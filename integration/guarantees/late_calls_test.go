@@ -255,7 +255,7 @@ func TestACallThatWasRefusedIsNotAppliedLater(t *testing.T) {
 	wantIs(t, i.DeleteCursors(ctx, "g", "orders"), client.ErrGroupNotFound)
 	f.store(f.owner(), batch(0, 0, "a"))
 	api := f.Brokers[0].BrokerAPI()
-	must(api.Commit(ctx, "g", []*brokerapi.Commit{{TopicID: f.topic.ID, Grant: f.grantOf("g", "m"), Offset: 1}}))(t)
+	must(api.Commit(ctx, "g", []*brokerapi.Commit{{TopicID: f.topic.ID, Grant: f.firstGrant(), Offset: 1}}))(t)
 	f.succeed(api.LeaveGroup(ctx, "g", "m", 1))
 	(<-held)()
 	if at := f.committed(); at != 1 {
@@ -302,7 +302,7 @@ func TestARetryGetsTheFirstResult(t *testing.T) {
 	}
 
 	i.loseReply("seekGroup", func() error {
-		grant := f.grantOf("g", "m")
+		grant := f.firstGrant()
 		commit := []*brokerapi.Commit{{TopicID: f.topic.ID, Grant: grant, Offset: 3}}
 		api := f.Brokers[0].BrokerAPI()
 		return errors.Join(errorOf(api.Commit(ctx, "g", commit)), api.LeaveGroup(ctx, "g", "m", 1))
@@ -325,11 +325,11 @@ func TestARetryGetsTheFirstResult(t *testing.T) {
 	}
 }
 
-// grantOf joins a group with token 1, and waits for the grant of partition 0.
-func (f fixture) grantOf(group, member string) (grant int64) {
+// firstGrant joins the group "g" as the member "m" with token 1, and waits for the grant of partition 0.
+func (f fixture) firstGrant() (grant int64) {
 	f.t.Helper()
-	f.Until(member+" has a grant", func() bool {
-		beat := &brokerapi.Heartbeat{Group: group, Member: member, Token: 1, Topics: []string{f.topic.Name}}
+	f.Until("the member has a grant", func() bool {
+		beat := &brokerapi.Heartbeat{Group: "g", Member: "m", Token: 1, Topics: []string{f.topic.Name}}
 		assignment, err := f.Brokers[0].BrokerAPI().Heartbeat(f.t.Context(), beat)
 		if err == nil && len(assignment.Grants) > 0 {
 			grant = assignment.Grants[0].Number
@@ -447,7 +447,7 @@ func TestACommitPastTheEndIsRefused(t *testing.T) {
 	owner := f.owner()
 	other := f.otherBroker(owner)
 	f.store(owner, batch(0, 0, "a", "b", "c"))
-	grant := f.grantOf("g", "m")
+	grant := f.firstGrant()
 	commit := func(via *node, offset int64, checked bool) *brokerapi.QuireError {
 		commits := []*brokerapi.Commit{{TopicID: f.topic.ID, Grant: grant, Offset: offset, Checked: checked}}
 		return must(via.BrokerAPI().Commit(t.Context(), "g", commits))(t)[0].Error
@@ -472,7 +472,7 @@ func TestACommitPastTheEndIsRefused(t *testing.T) {
 	f.store(owner, batch(0, 0, "d", "e"))
 	f.succeed(f.Client().MovePartition(t.Context(), "orders", 0, other.Addr()))
 	f.store(other, batch(0, 0, "f"))
-	grant = f.grantOf("g", "m")
+	grant = f.firstGrant()
 	f.Cut(owner, other)
 	wantConfirmed(owner, 5, false)
 	wantConfirmed(owner, 6, true)
