@@ -79,6 +79,7 @@ func (r *Recovery) Recover(ctx context.Context, ledger *metaapi.Ledger, limit in
 // without those that stay down or read-only, but only if enough of the others know of no loss.
 func (r *Recovery) decide(ledger *metaapi.Ledger, answers []quorum.Answer) (quorum.Verdict, error) {
 	if verdict, decided := quorum.Decide(answers, int(ledger.Quorum)); decided {
+		r.waitingSince = time.Time{}
 		return verdict, nil
 	}
 	var awaited []string
