@@ -9,7 +9,6 @@ import (
 	"io"
 	"os"
 	"runtime/debug"
-	"slices"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -139,10 +138,6 @@ func checkBolt(tx *bbolt.Tx, file io.ReaderAt) error {
 		return errTangled
 	}
 	return tx.ForEach(func(_ []byte, bucket *bbolt.Bucket) error {
-		// A small bucket has no root page: it is one leaf, inside its parent.
-		if root := uint64(bucket.Root()); root == 0 && bucket.Stats().InlineBucketInuse == 0 || root != 0 && !pages.sound(root) {
-			return errTangled
-		}
 		var previous []byte
 		return bucket.ForEach(func(key, value []byte) error {
 			room -= int64(len(key) + len(value))
@@ -155,36 +150,77 @@ func checkBolt(tx *bbolt.Tx, file io.ReaderAt) error {
 	})
 }
 
-// A pageWalk reads Bolt's pages itself, because Bolt would run out of memory on
-// a page that points to itself, or claims a vast value.
+// A pageWalk reads Bolt's pages itself, because Bolt would run out of memory on a page that
+// points to itself or claims a vast value, and would read past the end of a small bucket.
 //
-//	page:            | id: 8 | kind: 2 | count: 2 | overflow: 4 | elements |
+//	page:            | id: 8 | kind: 2 | count: 2 | overflow: 4 | elements | keys and values |
 //	branch element:  | position: 4 | key size: 4 | child page: 8 |
 //	leaf element:    | flags: 4 | position: 4 | key size: 4 | value size: 4 |
+//	bucket's value:  | root page: 8 | sequence: 8 | a leaf, if the root page is 0 |
 type pageWalk struct {
 	file               io.ReaderAt
 	fileSize, pageSize int64
 	seen               map[uint64]bool
 }
 
-// sound reports whether a page is the root of a tree whose values could fit in the file.
-func (w pageWalk) sound(page uint64) bool {
-	const branch, leaf, headerSize, elementSize = 1, 2, 16, 16
-	order, at := binary.NativeEndian, int64(page)*w.pageSize
-	var header [headerSize]byte
-	if _, err := w.file.ReadAt(header[:], at); err != nil || w.seen[page] {
+const (
+	boltBranch, boltLeaf = 1, 2
+	boltBucketFlag       = 1
+	// boltHeaderSize is that of a page's header, of an element and of a bucket's header.
+	boltHeaderSize = 16
+)
+
+// sound reports whether a page is the root of a tree whose values all lie within their pages.
+func (w pageWalk) sound(id uint64) bool {
+	at := int64(id) * w.pageSize
+	var header [boltHeaderSize]byte
+	if _, err := w.file.ReadAt(header[:], at); err != nil || w.seen[id] {
 		return false
 	}
-	w.seen[page] = true
-	kind, count := order.Uint16(header[8:]), int(order.Uint16(header[10:]))
-	elements := make([]byte, count*elementSize)
-	if _, err := w.file.ReadAt(elements, at+headerSize); err != nil {
+	w.seen[id] = true
+	size := (int64(binary.NativeEndian.Uint32(header[12:])) + 1) * w.pageSize
+	if size > w.fileSize {
 		return false
 	}
-	for e := range slices.Chunk(elements, elementSize) {
-		if kind == branch && !w.sound(order.Uint64(e[8:])) || kind == leaf && int64(order.Uint32(e[12:])) > w.fileSize {
+	page := make([]byte, size)
+	_, err := w.file.ReadAt(page, at)
+	return err == nil && w.soundElements(page, false)
+}
+
+// soundElements checks a page, or the leaf that a small bucket has inline.
+func (w pageWalk) soundElements(page []byte, inline bool) bool {
+	if len(page) < boltHeaderSize {
+		return false
+	}
+	kind, count := binary.NativeEndian.Uint16(page[8:]), int(binary.NativeEndian.Uint16(page[10:]))
+	branch := kind == boltBranch && count > 0 && !inline
+	if !branch && kind != boltLeaf || (count+1)*boltHeaderSize > len(page) {
+		return false
+	}
+	for i := range count {
+		element := page[(i+1)*boltHeaderSize:]
+		if branch && !w.sound(binary.NativeEndian.Uint64(element[8:])) || !branch && !w.soundValue(element) {
 			return false
 		}
 	}
-	return kind == leaf || kind == branch && count > 0
+	return true
+}
+
+// soundValue checks a leaf's element, which is given with the rest of its page.
+func (w pageWalk) soundValue(element []byte) bool {
+	field := func(i int) int64 { return int64(binary.NativeEndian.Uint32(element[4*i:])) }
+	flags, start, size := field(0), field(1)+field(2), field(3)
+	switch {
+	case start+size > int64(len(element)):
+		return false
+	case flags&boltBucketFlag == 0:
+		return true
+	case size < boltHeaderSize:
+		return false
+	}
+	bucket := element[start : start+size]
+	if root := binary.NativeEndian.Uint64(bucket); root != 0 {
+		return w.sound(root)
+	}
+	return w.soundElements(bucket[boltHeaderSize:], true)
 }
