@@ -66,7 +66,7 @@ func TestPythonExamplesTakeACAAndAToken(t *testing.T) {
 	run, c := python(t), quire.NewAllInOne(t).Secure().Start()
 	broker, ca := "--broker="+c.Brokers[0].Addr, "--tls-ca="+filepath.Join(c.Secrets.Dir, trust.CAFile)
 	c.Command(t, "topic", "create", "t").Output()
-	secret := c.Command(t, "token", "create", "py", "--produce", "t", "--consume", "t").Output()
+	secret := c.Command(t, "token", "create", "py", "--produce", "t", "--consume", "t", "--consume", "team").Output()
 	for _, text := range fromWindows(secret) {
 		wantParts(t, run("example.py", broker, ca, tokenFile(t, text), "t", "hello").Output(), "sent to partition 0", "b'hello'")
 	}
