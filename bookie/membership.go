@@ -147,6 +147,9 @@ func (s *Server) heartbeat(ctx context.Context, graveyard *graveyard) error {
 	if orders.Era >= s.journal.Era() {
 		graveyard.order(orders.Tombstones)
 	}
+	for _, ids := range orders.Abandoned {
+		s.journal.StopReporting(ids.First, ids.Limit)
+	}
 	return nil
 }
 

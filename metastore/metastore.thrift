@@ -996,6 +996,8 @@ struct Orders {
   250: bool probing
   /** For a broker. A leader of format 1 gives none. */
   277: optional ClusterTime time
+  /** For a bookie, the ids of the ledgers that restores have abandoned. Damage to those is never repaired. */
+  278: optional list<Range> abandoned
 }
 
 /** A consistent reading. */

@@ -5,7 +5,9 @@ import (
 	"os"
 	"slices"
 	"testing"
+	"time"
 
+	"github.com/quire-mq/quire/bookie"
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
@@ -140,4 +142,20 @@ func TestRestoreOfABackupFromBeforeTheUpgradeKeepsItsOpenLedger(t *testing.T) {
 	f.awaitEra(2)
 	f.wantReading(fmt.Sprint("restored 0-", secondEra), fmt.Sprint(secondEra, ":paid"), fmt.Sprint(secondEra+1, ":later"),
 		fmt.Sprint("restored ", secondEra+2, "-", 2*secondEra))
+}
+
+func TestDamageToALedgerThatARestoreAbandonedAwaitsNoRepair(t *testing.T) {
+	f := start(t, config{Bookie: bookie.Config{ScrubInterval: 200 * time.Millisecond}}, client.TopicSettings{})
+	b, backup := f.Bookies[0], f.backup()
+	// Each takeover opens a ledger, and the backup does not know this one.
+	f.owner().Stop()
+	f.StartAll()
+	f.stock(6)
+	f.Metastores[0].Kill()
+	f.restore(f.Metastores[0], backup)
+	f.awaitEra(1)
+
+	f.spoil(b, 3)
+	f.Until("the scrub finds the damage", func() bool { return b.Metric("quire_bookie_damaged_entries_total") > 0 })
+	f.Until("no ledger awaits repair", func() bool { return b.Metric("quire_bookie_damaged_ledgers") == 0 })
 }

@@ -115,6 +115,20 @@ func (j *Journal) Damaged(n int) (ledgers []int64) {
 	return ledgers
 }
 
+// StopReporting drops the reports of damage to the ledgers from first up to limit, which nobody will repair.
+func (j *Journal) StopReporting(first, limit int64) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	s := &j.suspects
+	s.queue = slices.DeleteFunc(s.queue, func(id int64) bool {
+		if id < first || id >= limit {
+			return false
+		}
+		delete(s.queued, id)
+		return true
+	})
+}
+
 // unindexed returns the entries that the table has and no index does. If the
 // journal is in use, some of them may only have moved meanwhile.
 func (j *Journal) unindexed(pace func(bytes int64) error) (map[int64][]span, error) {

@@ -25246,6 +25246,7 @@ func (p *Heartbeat) String() string {
 //   - Progress: For a metastore node, the progress of each of them.
 //   - Probing: The leader is calling an unreached bookie, which is not ready until a call arrives.
 //   - Time: For a broker. A leader of format 1 gives none.
+//   - Abandoned: For a bookie, the ids of the ledgers that restores have abandoned. Damage to those is never repaired.
 type Orders struct {
 	Tombstones []*Tombstone `thrift:"tombstones,1" db:"tombstones" json:"tombstones"`
 	Metastore  []string     `thrift:"metastore,2" db:"metastore" json:"metastore"`
@@ -25256,7 +25257,8 @@ type Orders struct {
 	// unused fields # 241 to 249
 	Probing bool `thrift:"probing,250" db:"probing" json:"probing"`
 	// unused fields # 251 to 276
-	Time *ClusterTime `thrift:"time,277" db:"time" json:"time,omitempty"`
+	Time      *ClusterTime `thrift:"time,277" db:"time" json:"time,omitempty"`
+	Abandoned []*Range     `thrift:"abandoned,278" db:"abandoned" json:"abandoned,omitempty"`
 }
 
 func NewOrders() *Orders {
@@ -25297,12 +25299,22 @@ func (p *Orders) GetTime() *ClusterTime {
 	}
 	return p.Time
 }
+
+var Orders_Abandoned_DEFAULT []*Range
+
+func (p *Orders) GetAbandoned() []*Range {
+	return p.Abandoned
+}
 func (p *Orders) IsSetProgress() bool {
 	return p.Progress != nil
 }
 
 func (p *Orders) IsSetTime() bool {
 	return p.Time != nil
+}
+
+func (p *Orders) IsSetAbandoned() bool {
+	return p.Abandoned != nil
 }
 
 func (p *Orders) Read(ctx context.Context, iprot thrift.TProtocol) error {
@@ -25382,6 +25394,16 @@ func (p *Orders) Read(ctx context.Context, iprot thrift.TProtocol) error {
 		case 277:
 			if fieldTypeId == thrift.STRUCT {
 				if err := p.ReadField277(ctx, iprot); err != nil {
+					return err
+				}
+			} else {
+				if err := iprot.Skip(ctx, fieldTypeId); err != nil {
+					return err
+				}
+			}
+		case 278:
+			if fieldTypeId == thrift.LIST {
+				if err := p.ReadField278(ctx, iprot); err != nil {
 					return err
 				}
 			} else {
@@ -25501,6 +25523,26 @@ func (p *Orders) ReadField277(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
+func (p *Orders) ReadField278(ctx context.Context, iprot thrift.TProtocol) error {
+	_, size, err := iprot.ReadListBegin(ctx)
+	if err != nil {
+		return thrift.PrependError("error reading list begin: ", err)
+	}
+	tSlice := make([]*Range, 0, size)
+	p.Abandoned = tSlice
+	for i := 0; i < size; i++ {
+		_elem69 := &Range{}
+		if err := _elem69.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem69), err)
+		}
+		p.Abandoned = append(p.Abandoned, _elem69)
+	}
+	if err := iprot.ReadListEnd(ctx); err != nil {
+		return thrift.PrependError("error reading list end: ", err)
+	}
+	return nil
+}
+
 func (p *Orders) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	if err := oprot.WriteStructBegin(ctx, "Orders"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
@@ -25525,6 +25567,9 @@ func (p *Orders) Write(ctx context.Context, oprot thrift.TProtocol) error {
 			return err
 		}
 		if err := p.writeField277(ctx, oprot); err != nil {
+			return err
+		}
+		if err := p.writeField278(ctx, oprot); err != nil {
 			return err
 		}
 	}
@@ -25656,6 +25701,29 @@ func (p *Orders) writeField277(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
+func (p *Orders) writeField278(ctx context.Context, oprot thrift.TProtocol) (err error) {
+	if p.IsSetAbandoned() {
+		if err := oprot.WriteFieldBegin(ctx, "abandoned", thrift.LIST, 278); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 278:abandoned: ", p), err)
+		}
+		if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Abandoned)); err != nil {
+			return thrift.PrependError("error writing list begin: ", err)
+		}
+		for _, v := range p.Abandoned {
+			if err := v.Write(ctx, oprot); err != nil {
+				return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
+			}
+		}
+		if err := oprot.WriteListEnd(ctx); err != nil {
+			return thrift.PrependError("error writing list end: ", err)
+		}
+		if err := oprot.WriteFieldEnd(ctx); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 278:abandoned: ", p), err)
+		}
+	}
+	return err
+}
+
 func (p *Orders) Equals(other *Orders) bool {
 	if p == other {
 		return true
@@ -25666,8 +25734,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Tombstones {
-		_src69 := other.Tombstones[i]
-		if !_tgt.Equals(_src69) {
+		_src70 := other.Tombstones[i]
+		if !_tgt.Equals(_src70) {
 			return false
 		}
 	}
@@ -25675,8 +25743,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Metastore {
-		_src70 := other.Metastore[i]
-		if _tgt != _src70 {
+		_src71 := other.Metastore[i]
+		if _tgt != _src71 {
 			return false
 		}
 	}
@@ -25690,8 +25758,8 @@ func (p *Orders) Equals(other *Orders) bool {
 		return false
 	}
 	for i, _tgt := range p.Progress {
-		_src71 := other.Progress[i]
-		if !_tgt.Equals(_src71) {
+		_src72 := other.Progress[i]
+		if !_tgt.Equals(_src72) {
 			return false
 		}
 	}
@@ -25700,6 +25768,15 @@ func (p *Orders) Equals(other *Orders) bool {
 	}
 	if !p.Time.Equals(other.Time) {
 		return false
+	}
+	if len(p.Abandoned) != len(other.Abandoned) {
+		return false
+	}
+	for i, _tgt := range p.Abandoned {
+		_src73 := other.Abandoned[i]
+		if !_tgt.Equals(_src73) {
+			return false
+		}
 	}
 	return true
 }
@@ -26221,13 +26298,13 @@ func (p *Health) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]string, 0, size)
 	p.Problems = tSlice
 	for i := 0; i < size; i++ {
-		var _elem72 string
+		var _elem74 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem72 = v
+			_elem74 = v
 		}
-		p.Problems = append(p.Problems, _elem72)
+		p.Problems = append(p.Problems, _elem74)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -26252,11 +26329,11 @@ func (p *Health) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*NodeHealth, 0, size)
 	p.Nodes = tSlice
 	for i := 0; i < size; i++ {
-		_elem73 := &NodeHealth{}
-		if err := _elem73.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem73), err)
+		_elem75 := &NodeHealth{}
+		if err := _elem75.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem75), err)
 		}
-		p.Nodes = append(p.Nodes, _elem73)
+		p.Nodes = append(p.Nodes, _elem75)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -26353,8 +26430,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Problems {
-		_src74 := other.Problems[i]
-		if _tgt != _src74 {
+		_src76 := other.Problems[i]
+		if _tgt != _src76 {
 			return false
 		}
 	}
@@ -26365,8 +26442,8 @@ func (p *Health) Equals(other *Health) bool {
 		return false
 	}
 	for i, _tgt := range p.Nodes {
-		_src75 := other.Nodes[i]
-		if !_tgt.Equals(_src75) {
+		_src77 := other.Nodes[i]
+		if !_tgt.Equals(_src77) {
 			return false
 		}
 	}
@@ -27015,11 +27092,11 @@ func (p *Forgetting) ReadField2(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*Loss, 0, size)
 	p.Losses = tSlice
 	for i := 0; i < size; i++ {
-		_elem76 := &Loss{}
-		if err := _elem76.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem76), err)
+		_elem78 := &Loss{}
+		if err := _elem78.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem78), err)
 		}
-		p.Losses = append(p.Losses, _elem76)
+		p.Losses = append(p.Losses, _elem78)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27095,8 +27172,8 @@ func (p *Forgetting) Equals(other *Forgetting) bool {
 		return false
 	}
 	for i, _tgt := range p.Losses {
-		_src77 := other.Losses[i]
-		if !_tgt.Equals(_src77) {
+		_src79 := other.Losses[i]
+		if !_tgt.Equals(_src79) {
 			return false
 		}
 	}
@@ -27172,11 +27249,11 @@ func (p *Entry) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem78 := &Command{}
-		if err := _elem78.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem78), err)
+		_elem80 := &Command{}
+		if err := _elem80.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem80), err)
 		}
-		p.Commands = append(p.Commands, _elem78)
+		p.Commands = append(p.Commands, _elem80)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27233,8 +27310,8 @@ func (p *Entry) Equals(other *Entry) bool {
 		return false
 	}
 	for i, _tgt := range p.Commands {
-		_src79 := other.Commands[i]
-		if !_tgt.Equals(_src79) {
+		_src81 := other.Commands[i]
+		if !_tgt.Equals(_src81) {
 			return false
 		}
 	}
@@ -27688,11 +27765,11 @@ func (p *LogState) ReadField5(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]*DiskProgress, 0, size)
 	p.Peers = tSlice
 	for i := 0; i < size; i++ {
-		_elem80 := &DiskProgress{}
-		if err := _elem80.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem80), err)
+		_elem82 := &DiskProgress{}
+		if err := _elem82.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem82), err)
 		}
-		p.Peers = append(p.Peers, _elem80)
+		p.Peers = append(p.Peers, _elem82)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -27875,8 +27952,8 @@ func (p *LogState) Equals(other *LogState) bool {
 		return false
 	}
 	for i, _tgt := range p.Peers {
-		_src81 := other.Peers[i]
-		if !_tgt.Equals(_src81) {
+		_src83 := other.Peers[i]
+		if !_tgt.Equals(_src83) {
 			return false
 		}
 	}
@@ -27991,11 +28068,11 @@ func (p *LogRecord) ReadField2(ctx context.Context, iprot thrift.TProtocol) erro
 	tSlice := make([]*LogEntry, 0, size)
 	p.Entries = tSlice
 	for i := 0; i < size; i++ {
-		_elem82 := &LogEntry{}
-		if err := _elem82.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem82), err)
+		_elem84 := &LogEntry{}
+		if err := _elem84.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem84), err)
 		}
-		p.Entries = append(p.Entries, _elem82)
+		p.Entries = append(p.Entries, _elem84)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -28071,8 +28148,8 @@ func (p *LogRecord) Equals(other *LogRecord) bool {
 		return false
 	}
 	for i, _tgt := range p.Entries {
-		_src83 := other.Entries[i]
-		if !_tgt.Equals(_src83) {
+		_src85 := other.Entries[i]
+		if !_tgt.Equals(_src85) {
 			return false
 		}
 	}
@@ -28246,13 +28323,13 @@ func (p *Snapshot) ReadField3(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Voters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem84 string
+		var _elem86 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem84 = v
+			_elem86 = v
 		}
-		p.Voters = append(p.Voters, _elem84)
+		p.Voters = append(p.Voters, _elem86)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -28268,13 +28345,13 @@ func (p *Snapshot) ReadField4(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Nonvoters = tSlice
 	for i := 0; i < size; i++ {
-		var _elem85 string
+		var _elem87 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem85 = v
+			_elem87 = v
 		}
-		p.Nonvoters = append(p.Nonvoters, _elem85)
+		p.Nonvoters = append(p.Nonvoters, _elem87)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -28443,8 +28520,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Voters {
-		_src86 := other.Voters[i]
-		if _tgt != _src86 {
+		_src88 := other.Voters[i]
+		if _tgt != _src88 {
 			return false
 		}
 	}
@@ -28452,8 +28529,8 @@ func (p *Snapshot) Equals(other *Snapshot) bool {
 		return false
 	}
 	for i, _tgt := range p.Nonvoters {
-		_src87 := other.Nonvoters[i]
-		if _tgt != _src87 {
+		_src89 := other.Nonvoters[i]
+		if _tgt != _src89 {
 			return false
 		}
 	}
@@ -28804,13 +28881,13 @@ func (p *Greeting) ReadField7(ctx context.Context, iprot thrift.TProtocol) error
 	tSlice := make([]string, 0, size)
 	p.Peers = tSlice
 	for i := 0; i < size; i++ {
-		var _elem88 string
+		var _elem90 string
 		if v, err := iprot.ReadString(ctx); err != nil {
 			return thrift.PrependError("error reading field 0: ", err)
 		} else {
-			_elem88 = v
+			_elem90 = v
 		}
-		p.Peers = append(p.Peers, _elem88)
+		p.Peers = append(p.Peers, _elem90)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -28880,11 +28957,11 @@ func (p *Greeting) ReadField246(ctx context.Context, iprot thrift.TProtocol) err
 	tSlice := make([]*DiskProgress, 0, size)
 	p.Progress = tSlice
 	for i := 0; i < size; i++ {
-		_elem89 := &DiskProgress{}
-		if err := _elem89.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem89), err)
+		_elem91 := &DiskProgress{}
+		if err := _elem91.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem91), err)
 		}
-		p.Progress = append(p.Progress, _elem89)
+		p.Progress = append(p.Progress, _elem91)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -29177,8 +29254,8 @@ func (p *Greeting) Equals(other *Greeting) bool {
 		return false
 	}
 	for i, _tgt := range p.Peers {
-		_src90 := other.Peers[i]
-		if _tgt != _src90 {
+		_src92 := other.Peers[i]
+		if _tgt != _src92 {
 			return false
 		}
 	}
@@ -29204,8 +29281,8 @@ func (p *Greeting) Equals(other *Greeting) bool {
 		return false
 	}
 	for i, _tgt := range p.Progress {
-		_src91 := other.Progress[i]
-		if !_tgt.Equals(_src91) {
+		_src93 := other.Progress[i]
+		if !_tgt.Equals(_src93) {
 			return false
 		}
 	}
@@ -29481,23 +29558,23 @@ func (p *MetastoreClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 //   - Cluster
 //   - Commands
 func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands []*Command) (_r *Outcomes, _err error) {
-	var _args92 MetastoreProposeArgs
-	_args92.Cluster = cluster
-	_args92.Commands = commands
-	var _result94 MetastoreProposeResult
-	var _meta93 thrift.ResponseMeta
-	_meta93, _err = p.Client_().Call(ctx, "propose", &_args92, &_result94)
-	p.SetLastResponseMeta_(_meta93)
+	var _args94 MetastoreProposeArgs
+	_args94.Cluster = cluster
+	_args94.Commands = commands
+	var _result96 MetastoreProposeResult
+	var _meta95 thrift.ResponseMeta
+	_meta95, _err = p.Client_().Call(ctx, "propose", &_args94, &_result96)
+	p.SetLastResponseMeta_(_meta95)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result94.Error != nil:
-		return _r, _result94.Error
+	case _result96.Error != nil:
+		return _r, _result96.Error
 	}
 
-	if _ret95 := _result94.GetSuccess(); _ret95 != nil {
-		return _ret95, nil
+	if _ret97 := _result96.GetSuccess(); _ret97 != nil {
+		return _ret97, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "propose failed: unknown result")
 }
@@ -29509,24 +29586,24 @@ func (p *MetastoreClient) Propose(ctx context.Context, cluster string, commands 
 //   - After
 //   - WaitMs
 func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64, wait_ms int32) (_r *Update, _err error) {
-	var _args96 MetastoreWatchArgs
-	_args96.Cluster = cluster
-	_args96.After = after
-	_args96.WaitMs = wait_ms
-	var _result98 MetastoreWatchResult
-	var _meta97 thrift.ResponseMeta
-	_meta97, _err = p.Client_().Call(ctx, "watch", &_args96, &_result98)
-	p.SetLastResponseMeta_(_meta97)
+	var _args98 MetastoreWatchArgs
+	_args98.Cluster = cluster
+	_args98.After = after
+	_args98.WaitMs = wait_ms
+	var _result100 MetastoreWatchResult
+	var _meta99 thrift.ResponseMeta
+	_meta99, _err = p.Client_().Call(ctx, "watch", &_args98, &_result100)
+	p.SetLastResponseMeta_(_meta99)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result98.Error != nil:
-		return _r, _result98.Error
+	case _result100.Error != nil:
+		return _r, _result100.Error
 	}
 
-	if _ret99 := _result98.GetSuccess(); _ret99 != nil {
-		return _ret99, nil
+	if _ret101 := _result100.GetSuccess(); _ret101 != nil {
+		return _ret101, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "watch failed: unknown result")
 }
@@ -29537,23 +29614,23 @@ func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64
 //   - Cluster
 //   - Node
 func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node string) (_r *Standing, _err error) {
-	var _args100 MetastoreStandingArgs
-	_args100.Cluster = cluster
-	_args100.Node = node
-	var _result102 MetastoreStandingResult
-	var _meta101 thrift.ResponseMeta
-	_meta101, _err = p.Client_().Call(ctx, "standing", &_args100, &_result102)
-	p.SetLastResponseMeta_(_meta101)
+	var _args102 MetastoreStandingArgs
+	_args102.Cluster = cluster
+	_args102.Node = node
+	var _result104 MetastoreStandingResult
+	var _meta103 thrift.ResponseMeta
+	_meta103, _err = p.Client_().Call(ctx, "standing", &_args102, &_result104)
+	p.SetLastResponseMeta_(_meta103)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result102.Error != nil:
-		return _r, _result102.Error
+	case _result104.Error != nil:
+		return _r, _result104.Error
 	}
 
-	if _ret103 := _result102.GetSuccess(); _ret103 != nil {
-		return _ret103, nil
+	if _ret105 := _result104.GetSuccess(); _ret105 != nil {
+		return _ret105, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "standing failed: unknown result")
 }
@@ -29564,23 +29641,23 @@ func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node str
 //   - Cluster
 //   - Heartbeat
 func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *Orders, _err error) {
-	var _args104 MetastoreHeartbeatArgs
-	_args104.Cluster = cluster
-	_args104.Heartbeat = heartbeat
-	var _result106 MetastoreHeartbeatResult
-	var _meta105 thrift.ResponseMeta
-	_meta105, _err = p.Client_().Call(ctx, "heartbeat", &_args104, &_result106)
-	p.SetLastResponseMeta_(_meta105)
+	var _args106 MetastoreHeartbeatArgs
+	_args106.Cluster = cluster
+	_args106.Heartbeat = heartbeat
+	var _result108 MetastoreHeartbeatResult
+	var _meta107 thrift.ResponseMeta
+	_meta107, _err = p.Client_().Call(ctx, "heartbeat", &_args106, &_result108)
+	p.SetLastResponseMeta_(_meta107)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result106.Error != nil:
-		return _r, _result106.Error
+	case _result108.Error != nil:
+		return _r, _result108.Error
 	}
 
-	if _ret107 := _result106.GetSuccess(); _ret107 != nil {
-		return _ret107, nil
+	if _ret109 := _result108.GetSuccess(); _ret109 != nil {
+		return _ret109, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "heartbeat failed: unknown result")
 }
@@ -29588,22 +29665,22 @@ func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbe
 // Parameters:
 //   - Cluster
 func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Health, _err error) {
-	var _args108 MetastoreHealthArgs
-	_args108.Cluster = cluster
-	var _result110 MetastoreHealthResult
-	var _meta109 thrift.ResponseMeta
-	_meta109, _err = p.Client_().Call(ctx, "health", &_args108, &_result110)
-	p.SetLastResponseMeta_(_meta109)
+	var _args110 MetastoreHealthArgs
+	_args110.Cluster = cluster
+	var _result112 MetastoreHealthResult
+	var _meta111 thrift.ResponseMeta
+	_meta111, _err = p.Client_().Call(ctx, "health", &_args110, &_result112)
+	p.SetLastResponseMeta_(_meta111)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result110.Error != nil:
-		return _r, _result110.Error
+	case _result112.Error != nil:
+		return _r, _result112.Error
 	}
 
-	if _ret111 := _result110.GetSuccess(); _ret111 != nil {
-		return _ret111, nil
+	if _ret113 := _result112.GetSuccess(); _ret113 != nil {
+		return _ret113, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "health failed: unknown result")
 }
@@ -29619,25 +29696,25 @@ func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Healt
 //   - Cancel
 //   - Call
 func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string, cancel bool, call *Call) (_r *Draining, _err error) {
-	var _args112 MetastoreDrainArgs
-	_args112.Cluster = cluster
-	_args112.Node = node
-	_args112.Cancel = cancel
-	_args112.Call = call
-	var _result114 MetastoreDrainResult
-	var _meta113 thrift.ResponseMeta
-	_meta113, _err = p.Client_().Call(ctx, "drain", &_args112, &_result114)
-	p.SetLastResponseMeta_(_meta113)
+	var _args114 MetastoreDrainArgs
+	_args114.Cluster = cluster
+	_args114.Node = node
+	_args114.Cancel = cancel
+	_args114.Call = call
+	var _result116 MetastoreDrainResult
+	var _meta115 thrift.ResponseMeta
+	_meta115, _err = p.Client_().Call(ctx, "drain", &_args114, &_result116)
+	p.SetLastResponseMeta_(_meta115)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result114.Error != nil:
-		return _r, _result114.Error
+	case _result116.Error != nil:
+		return _r, _result116.Error
 	}
 
-	if _ret115 := _result114.GetSuccess(); _ret115 != nil {
-		return _ret115, nil
+	if _ret117 := _result116.GetSuccess(); _ret117 != nil {
+		return _ret117, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "drain failed: unknown result")
 }
@@ -29652,25 +29729,25 @@ func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string
 //   - Confirm
 //   - Call
 func (p *MetastoreClient) Forget(ctx context.Context, cluster string, node string, confirm bool, call *Call) (_r *Forgetting, _err error) {
-	var _args116 MetastoreForgetArgs
-	_args116.Cluster = cluster
-	_args116.Node = node
-	_args116.Confirm = confirm
-	_args116.Call = call
-	var _result118 MetastoreForgetResult
-	var _meta117 thrift.ResponseMeta
-	_meta117, _err = p.Client_().Call(ctx, "forget", &_args116, &_result118)
-	p.SetLastResponseMeta_(_meta117)
+	var _args118 MetastoreForgetArgs
+	_args118.Cluster = cluster
+	_args118.Node = node
+	_args118.Confirm = confirm
+	_args118.Call = call
+	var _result120 MetastoreForgetResult
+	var _meta119 thrift.ResponseMeta
+	_meta119, _err = p.Client_().Call(ctx, "forget", &_args118, &_result120)
+	p.SetLastResponseMeta_(_meta119)
 	if _err != nil {
 		return
 	}
 	switch {
-	case _result118.Error != nil:
-		return _r, _result118.Error
+	case _result120.Error != nil:
+		return _r, _result120.Error
 	}
 
-	if _ret119 := _result118.GetSuccess(); _ret119 != nil {
-		return _ret119, nil
+	if _ret121 := _result120.GetSuccess(); _ret121 != nil {
+		return _ret121, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "forget failed: unknown result")
 }
@@ -29695,15 +29772,15 @@ func (p *MetastoreProcessor) ProcessorMap() map[string]thrift.TProcessorFunction
 
 func NewMetastoreProcessor(handler Metastore) *MetastoreProcessor {
 
-	self120 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
-	self120.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
-	self120.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
-	self120.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
-	self120.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
-	self120.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
-	self120.processorMap["drain"] = &metastoreProcessorDrain{handler: handler}
-	self120.processorMap["forget"] = &metastoreProcessorForget{handler: handler}
-	return self120
+	self122 := &MetastoreProcessor{handler: handler, processorMap: make(map[string]thrift.TProcessorFunction)}
+	self122.processorMap["propose"] = &metastoreProcessorPropose{handler: handler}
+	self122.processorMap["watch"] = &metastoreProcessorWatch{handler: handler}
+	self122.processorMap["standing"] = &metastoreProcessorStanding{handler: handler}
+	self122.processorMap["heartbeat"] = &metastoreProcessorHeartbeat{handler: handler}
+	self122.processorMap["health"] = &metastoreProcessorHealth{handler: handler}
+	self122.processorMap["drain"] = &metastoreProcessorDrain{handler: handler}
+	self122.processorMap["forget"] = &metastoreProcessorForget{handler: handler}
+	return self122
 }
 
 func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
@@ -29716,12 +29793,12 @@ func (p *MetastoreProcessor) Process(ctx context.Context, iprot, oprot thrift.TP
 	}
 	iprot.Skip(ctx, thrift.STRUCT)
 	iprot.ReadMessageEnd(ctx)
-	x121 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
+	x123 := thrift.NewTApplicationException(thrift.UNKNOWN_METHOD, "Unknown function "+name)
 	oprot.WriteMessageBegin(ctx, name, thrift.EXCEPTION, seqId)
-	x121.Write(ctx, oprot)
+	x123.Write(ctx, oprot)
 	oprot.WriteMessageEnd(ctx)
 	oprot.Flush(ctx)
-	return false, x121
+	return false, x123
 
 }
 
@@ -29730,7 +29807,7 @@ type metastoreProcessorPropose struct {
 }
 
 func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err122 error
+	var _write_err124 error
 	args := MetastoreProposeArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -29780,21 +29857,21 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc123 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
+			_exc125 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing propose: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err122 = thrift.WrapTException(err2)
+				_write_err124 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc123.Write(ctx, oprot); _write_err122 == nil && err2 != nil {
-				_write_err122 = thrift.WrapTException(err2)
+			if err2 := _exc125.Write(ctx, oprot); _write_err124 == nil && err2 != nil {
+				_write_err124 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err122 == nil && err2 != nil {
-				_write_err122 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err124 == nil && err2 != nil {
+				_write_err124 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err122 == nil && err2 != nil {
-				_write_err122 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err124 == nil && err2 != nil {
+				_write_err124 = thrift.WrapTException(err2)
 			}
-			if _write_err122 != nil {
-				return false, thrift.WrapTException(_write_err122)
+			if _write_err124 != nil {
+				return false, thrift.WrapTException(_write_err124)
 			}
 			return true, err
 		}
@@ -29803,19 +29880,19 @@ func (p *metastoreProcessorPropose) Process(ctx context.Context, seqId int32, ip
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "propose", thrift.REPLY, seqId); err2 != nil {
-		_write_err122 = thrift.WrapTException(err2)
+		_write_err124 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err122 == nil && err2 != nil {
-		_write_err122 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err124 == nil && err2 != nil {
+		_write_err124 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err122 == nil && err2 != nil {
-		_write_err122 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err124 == nil && err2 != nil {
+		_write_err124 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err122 == nil && err2 != nil {
-		_write_err122 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err124 == nil && err2 != nil {
+		_write_err124 = thrift.WrapTException(err2)
 	}
-	if _write_err122 != nil {
-		return false, thrift.WrapTException(_write_err122)
+	if _write_err124 != nil {
+		return false, thrift.WrapTException(_write_err124)
 	}
 	return true, err
 }
@@ -29825,7 +29902,7 @@ type metastoreProcessorWatch struct {
 }
 
 func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err124 error
+	var _write_err126 error
 	args := MetastoreWatchArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -29875,21 +29952,21 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc125 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
+			_exc127 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing watch: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err124 = thrift.WrapTException(err2)
+				_write_err126 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc125.Write(ctx, oprot); _write_err124 == nil && err2 != nil {
-				_write_err124 = thrift.WrapTException(err2)
+			if err2 := _exc127.Write(ctx, oprot); _write_err126 == nil && err2 != nil {
+				_write_err126 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err124 == nil && err2 != nil {
-				_write_err124 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err126 == nil && err2 != nil {
+				_write_err126 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err124 == nil && err2 != nil {
-				_write_err124 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err126 == nil && err2 != nil {
+				_write_err126 = thrift.WrapTException(err2)
 			}
-			if _write_err124 != nil {
-				return false, thrift.WrapTException(_write_err124)
+			if _write_err126 != nil {
+				return false, thrift.WrapTException(_write_err126)
 			}
 			return true, err
 		}
@@ -29898,19 +29975,19 @@ func (p *metastoreProcessorWatch) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "watch", thrift.REPLY, seqId); err2 != nil {
-		_write_err124 = thrift.WrapTException(err2)
+		_write_err126 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err124 == nil && err2 != nil {
-		_write_err124 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err126 == nil && err2 != nil {
+		_write_err126 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err124 == nil && err2 != nil {
-		_write_err124 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err126 == nil && err2 != nil {
+		_write_err126 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err124 == nil && err2 != nil {
-		_write_err124 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err126 == nil && err2 != nil {
+		_write_err126 = thrift.WrapTException(err2)
 	}
-	if _write_err124 != nil {
-		return false, thrift.WrapTException(_write_err124)
+	if _write_err126 != nil {
+		return false, thrift.WrapTException(_write_err126)
 	}
 	return true, err
 }
@@ -29920,7 +29997,7 @@ type metastoreProcessorStanding struct {
 }
 
 func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err126 error
+	var _write_err128 error
 	args := MetastoreStandingArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -29970,21 +30047,21 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc127 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
+			_exc129 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing standing: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err126 = thrift.WrapTException(err2)
+				_write_err128 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc127.Write(ctx, oprot); _write_err126 == nil && err2 != nil {
-				_write_err126 = thrift.WrapTException(err2)
+			if err2 := _exc129.Write(ctx, oprot); _write_err128 == nil && err2 != nil {
+				_write_err128 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err126 == nil && err2 != nil {
-				_write_err126 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err128 == nil && err2 != nil {
+				_write_err128 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err126 == nil && err2 != nil {
-				_write_err126 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err128 == nil && err2 != nil {
+				_write_err128 = thrift.WrapTException(err2)
 			}
-			if _write_err126 != nil {
-				return false, thrift.WrapTException(_write_err126)
+			if _write_err128 != nil {
+				return false, thrift.WrapTException(_write_err128)
 			}
 			return true, err
 		}
@@ -29993,19 +30070,19 @@ func (p *metastoreProcessorStanding) Process(ctx context.Context, seqId int32, i
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "standing", thrift.REPLY, seqId); err2 != nil {
-		_write_err126 = thrift.WrapTException(err2)
+		_write_err128 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err126 == nil && err2 != nil {
-		_write_err126 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err128 == nil && err2 != nil {
+		_write_err128 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err126 == nil && err2 != nil {
-		_write_err126 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err128 == nil && err2 != nil {
+		_write_err128 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err126 == nil && err2 != nil {
-		_write_err126 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err128 == nil && err2 != nil {
+		_write_err128 = thrift.WrapTException(err2)
 	}
-	if _write_err126 != nil {
-		return false, thrift.WrapTException(_write_err126)
+	if _write_err128 != nil {
+		return false, thrift.WrapTException(_write_err128)
 	}
 	return true, err
 }
@@ -30015,7 +30092,7 @@ type metastoreProcessorHeartbeat struct {
 }
 
 func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err128 error
+	var _write_err130 error
 	args := MetastoreHeartbeatArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -30065,21 +30142,21 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc129 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
+			_exc131 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing heartbeat: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err128 = thrift.WrapTException(err2)
+				_write_err130 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc129.Write(ctx, oprot); _write_err128 == nil && err2 != nil {
-				_write_err128 = thrift.WrapTException(err2)
+			if err2 := _exc131.Write(ctx, oprot); _write_err130 == nil && err2 != nil {
+				_write_err130 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err128 == nil && err2 != nil {
-				_write_err128 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err130 == nil && err2 != nil {
+				_write_err130 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err128 == nil && err2 != nil {
-				_write_err128 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err130 == nil && err2 != nil {
+				_write_err130 = thrift.WrapTException(err2)
 			}
-			if _write_err128 != nil {
-				return false, thrift.WrapTException(_write_err128)
+			if _write_err130 != nil {
+				return false, thrift.WrapTException(_write_err130)
 			}
 			return true, err
 		}
@@ -30088,19 +30165,19 @@ func (p *metastoreProcessorHeartbeat) Process(ctx context.Context, seqId int32, 
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "heartbeat", thrift.REPLY, seqId); err2 != nil {
-		_write_err128 = thrift.WrapTException(err2)
+		_write_err130 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err128 == nil && err2 != nil {
-		_write_err128 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err130 == nil && err2 != nil {
+		_write_err130 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err128 == nil && err2 != nil {
-		_write_err128 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err130 == nil && err2 != nil {
+		_write_err130 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err128 == nil && err2 != nil {
-		_write_err128 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err130 == nil && err2 != nil {
+		_write_err130 = thrift.WrapTException(err2)
 	}
-	if _write_err128 != nil {
-		return false, thrift.WrapTException(_write_err128)
+	if _write_err130 != nil {
+		return false, thrift.WrapTException(_write_err130)
 	}
 	return true, err
 }
@@ -30110,7 +30187,7 @@ type metastoreProcessorHealth struct {
 }
 
 func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err130 error
+	var _write_err132 error
 	args := MetastoreHealthArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -30160,21 +30237,21 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc131 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
+			_exc133 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing health: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err130 = thrift.WrapTException(err2)
+				_write_err132 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc131.Write(ctx, oprot); _write_err130 == nil && err2 != nil {
-				_write_err130 = thrift.WrapTException(err2)
+			if err2 := _exc133.Write(ctx, oprot); _write_err132 == nil && err2 != nil {
+				_write_err132 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err130 == nil && err2 != nil {
-				_write_err130 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err132 == nil && err2 != nil {
+				_write_err132 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err130 == nil && err2 != nil {
-				_write_err130 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err132 == nil && err2 != nil {
+				_write_err132 = thrift.WrapTException(err2)
 			}
-			if _write_err130 != nil {
-				return false, thrift.WrapTException(_write_err130)
+			if _write_err132 != nil {
+				return false, thrift.WrapTException(_write_err132)
 			}
 			return true, err
 		}
@@ -30183,19 +30260,19 @@ func (p *metastoreProcessorHealth) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "health", thrift.REPLY, seqId); err2 != nil {
-		_write_err130 = thrift.WrapTException(err2)
+		_write_err132 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err130 == nil && err2 != nil {
-		_write_err130 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err132 == nil && err2 != nil {
+		_write_err132 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err130 == nil && err2 != nil {
-		_write_err130 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err132 == nil && err2 != nil {
+		_write_err132 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err130 == nil && err2 != nil {
-		_write_err130 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err132 == nil && err2 != nil {
+		_write_err132 = thrift.WrapTException(err2)
 	}
-	if _write_err130 != nil {
-		return false, thrift.WrapTException(_write_err130)
+	if _write_err132 != nil {
+		return false, thrift.WrapTException(_write_err132)
 	}
 	return true, err
 }
@@ -30205,7 +30282,7 @@ type metastoreProcessorDrain struct {
 }
 
 func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err132 error
+	var _write_err134 error
 	args := MetastoreDrainArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -30255,21 +30332,21 @@ func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, ipro
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc133 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drain: "+err2.Error())
+			_exc135 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing drain: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err132 = thrift.WrapTException(err2)
+				_write_err134 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc133.Write(ctx, oprot); _write_err132 == nil && err2 != nil {
-				_write_err132 = thrift.WrapTException(err2)
+			if err2 := _exc135.Write(ctx, oprot); _write_err134 == nil && err2 != nil {
+				_write_err134 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err132 == nil && err2 != nil {
-				_write_err132 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err134 == nil && err2 != nil {
+				_write_err134 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err132 == nil && err2 != nil {
-				_write_err132 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err134 == nil && err2 != nil {
+				_write_err134 = thrift.WrapTException(err2)
 			}
-			if _write_err132 != nil {
-				return false, thrift.WrapTException(_write_err132)
+			if _write_err134 != nil {
+				return false, thrift.WrapTException(_write_err134)
 			}
 			return true, err
 		}
@@ -30278,19 +30355,19 @@ func (p *metastoreProcessorDrain) Process(ctx context.Context, seqId int32, ipro
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "drain", thrift.REPLY, seqId); err2 != nil {
-		_write_err132 = thrift.WrapTException(err2)
+		_write_err134 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err132 == nil && err2 != nil {
-		_write_err132 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err134 == nil && err2 != nil {
+		_write_err134 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err132 == nil && err2 != nil {
-		_write_err132 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err134 == nil && err2 != nil {
+		_write_err134 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err132 == nil && err2 != nil {
-		_write_err132 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err134 == nil && err2 != nil {
+		_write_err134 = thrift.WrapTException(err2)
 	}
-	if _write_err132 != nil {
-		return false, thrift.WrapTException(_write_err132)
+	if _write_err134 != nil {
+		return false, thrift.WrapTException(_write_err134)
 	}
 	return true, err
 }
@@ -30300,7 +30377,7 @@ type metastoreProcessorForget struct {
 }
 
 func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err134 error
+	var _write_err136 error
 	args := MetastoreForgetArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -30350,21 +30427,21 @@ func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, ipr
 			if errors.Is(err2, thrift.ErrAbandonRequest) {
 				return false, thrift.WrapTException(err2)
 			}
-			_exc135 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forget: "+err2.Error())
+			_exc137 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing forget: "+err2.Error())
 			if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.EXCEPTION, seqId); err2 != nil {
-				_write_err134 = thrift.WrapTException(err2)
+				_write_err136 = thrift.WrapTException(err2)
 			}
-			if err2 := _exc135.Write(ctx, oprot); _write_err134 == nil && err2 != nil {
-				_write_err134 = thrift.WrapTException(err2)
+			if err2 := _exc137.Write(ctx, oprot); _write_err136 == nil && err2 != nil {
+				_write_err136 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.WriteMessageEnd(ctx); _write_err134 == nil && err2 != nil {
-				_write_err134 = thrift.WrapTException(err2)
+			if err2 := oprot.WriteMessageEnd(ctx); _write_err136 == nil && err2 != nil {
+				_write_err136 = thrift.WrapTException(err2)
 			}
-			if err2 := oprot.Flush(ctx); _write_err134 == nil && err2 != nil {
-				_write_err134 = thrift.WrapTException(err2)
+			if err2 := oprot.Flush(ctx); _write_err136 == nil && err2 != nil {
+				_write_err136 = thrift.WrapTException(err2)
 			}
-			if _write_err134 != nil {
-				return false, thrift.WrapTException(_write_err134)
+			if _write_err136 != nil {
+				return false, thrift.WrapTException(_write_err136)
 			}
 			return true, err
 		}
@@ -30373,19 +30450,19 @@ func (p *metastoreProcessorForget) Process(ctx context.Context, seqId int32, ipr
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "forget", thrift.REPLY, seqId); err2 != nil {
-		_write_err134 = thrift.WrapTException(err2)
+		_write_err136 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err134 == nil && err2 != nil {
-		_write_err134 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err136 == nil && err2 != nil {
+		_write_err136 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err134 == nil && err2 != nil {
-		_write_err134 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err136 == nil && err2 != nil {
+		_write_err136 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err134 == nil && err2 != nil {
-		_write_err134 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err136 == nil && err2 != nil {
+		_write_err136 = thrift.WrapTException(err2)
 	}
-	if _write_err134 != nil {
-		return false, thrift.WrapTException(_write_err134)
+	if _write_err136 != nil {
+		return false, thrift.WrapTException(_write_err136)
 	}
 	return true, err
 }
@@ -30477,11 +30554,11 @@ func (p *MetastoreProposeArgs) ReadField2(ctx context.Context, iprot thrift.TPro
 	tSlice := make([]*Command, 0, size)
 	p.Commands = tSlice
 	for i := 0; i < size; i++ {
-		_elem136 := &Command{}
-		if err := _elem136.Read(ctx, iprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem136), err)
+		_elem138 := &Command{}
+		if err := _elem138.Read(ctx, iprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem138), err)
 		}
-		p.Commands = append(p.Commands, _elem136)
+		p.Commands = append(p.Commands, _elem138)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -32734,17 +32811,17 @@ func NewPeerClient(c thrift.TClient) *PeerClient {
 // Parameters:
 //   - Caller
 func (p *PeerClient) Hello(ctx context.Context, caller *Greeting) (_r *Greeting, _err error) {
-	var _args137 PeerHelloArgs
-	_args137.Caller = caller
-	var _result139 PeerHelloResult
-	var _meta138 thrift.ResponseMeta
-	_meta138, _err = p.Client_().Call(ctx, "hello", &_args137, &_result139)
-	p.SetLastResponseMeta_(_meta138)
+	var _args139 PeerHelloArgs
+	_args139.Caller = caller
+	var _result141 PeerHelloResult
+	var _meta140 thrift.ResponseMeta
+	_meta140, _err = p.Client_().Call(ctx, "hello", &_args139, &_result141)
+	p.SetLastResponseMeta_(_meta140)
 	if _err != nil {
 		return
 	}
-	if _ret140 := _result139.GetSuccess(); _ret140 != nil {
-		return _ret140, nil
+	if _ret142 := _result141.GetSuccess(); _ret142 != nil {
+		return _ret142, nil
 	}
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "hello failed: unknown result")
 }
@@ -32754,9 +32831,9 @@ type PeerProcessor struct {
 }
 
 func NewPeerProcessor(handler Peer) *PeerProcessor {
-	self141 := &PeerProcessor{NewMetastoreProcessor(handler)}
-	self141.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
-	return self141
+	self143 := &PeerProcessor{NewMetastoreProcessor(handler)}
+	self143.AddToProcessorMap("hello", &peerProcessorHello{handler: handler})
+	return self143
 }
 
 type peerProcessorHello struct {
@@ -32764,7 +32841,7 @@ type peerProcessorHello struct {
 }
 
 func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, oprot thrift.TProtocol) (success bool, err thrift.TException) {
-	var _write_err142 error
+	var _write_err144 error
 	args := PeerHelloArgs{}
 	if err2 := args.Read(ctx, iprot); err2 != nil {
 		iprot.ReadMessageEnd(ctx)
@@ -32810,21 +32887,21 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 		if errors.Is(err2, thrift.ErrAbandonRequest) {
 			return false, thrift.WrapTException(err2)
 		}
-		_exc143 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
+		_exc145 := thrift.NewTApplicationException(thrift.INTERNAL_ERROR, "Internal error processing hello: "+err2.Error())
 		if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.EXCEPTION, seqId); err2 != nil {
-			_write_err142 = thrift.WrapTException(err2)
+			_write_err144 = thrift.WrapTException(err2)
 		}
-		if err2 := _exc143.Write(ctx, oprot); _write_err142 == nil && err2 != nil {
-			_write_err142 = thrift.WrapTException(err2)
+		if err2 := _exc145.Write(ctx, oprot); _write_err144 == nil && err2 != nil {
+			_write_err144 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.WriteMessageEnd(ctx); _write_err142 == nil && err2 != nil {
-			_write_err142 = thrift.WrapTException(err2)
+		if err2 := oprot.WriteMessageEnd(ctx); _write_err144 == nil && err2 != nil {
+			_write_err144 = thrift.WrapTException(err2)
 		}
-		if err2 := oprot.Flush(ctx); _write_err142 == nil && err2 != nil {
-			_write_err142 = thrift.WrapTException(err2)
+		if err2 := oprot.Flush(ctx); _write_err144 == nil && err2 != nil {
+			_write_err144 = thrift.WrapTException(err2)
 		}
-		if _write_err142 != nil {
-			return false, thrift.WrapTException(_write_err142)
+		if _write_err144 != nil {
+			return false, thrift.WrapTException(_write_err144)
 		}
 		return true, err
 	} else {
@@ -32832,19 +32909,19 @@ func (p *peerProcessorHello) Process(ctx context.Context, seqId int32, iprot, op
 	}
 	tickerCancel()
 	if err2 := oprot.WriteMessageBegin(ctx, "hello", thrift.REPLY, seqId); err2 != nil {
-		_write_err142 = thrift.WrapTException(err2)
+		_write_err144 = thrift.WrapTException(err2)
 	}
-	if err2 := result.Write(ctx, oprot); _write_err142 == nil && err2 != nil {
-		_write_err142 = thrift.WrapTException(err2)
+	if err2 := result.Write(ctx, oprot); _write_err144 == nil && err2 != nil {
+		_write_err144 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.WriteMessageEnd(ctx); _write_err142 == nil && err2 != nil {
-		_write_err142 = thrift.WrapTException(err2)
+	if err2 := oprot.WriteMessageEnd(ctx); _write_err144 == nil && err2 != nil {
+		_write_err144 = thrift.WrapTException(err2)
 	}
-	if err2 := oprot.Flush(ctx); _write_err142 == nil && err2 != nil {
-		_write_err142 = thrift.WrapTException(err2)
+	if err2 := oprot.Flush(ctx); _write_err144 == nil && err2 != nil {
+		_write_err144 = thrift.WrapTException(err2)
 	}
-	if _write_err142 != nil {
-		return false, thrift.WrapTException(_write_err142)
+	if _write_err144 != nil {
+		return false, thrift.WrapTException(_write_err144)
 	}
 	return true, err
 }

@@ -84,6 +84,9 @@ func (c *Controller) orders(s *meta.State, n *metaapi.Node) *metaapi.Orders {
 		Era:    meta.Era(s.Cluster().Sequence),
 		Behind: n.Role == metaapi.Role_METASTORE && !c.liveness.caughtUp(n.ID),
 	}
+	if n.Role == metaapi.Role_BOOKIE {
+		orders.Abandoned = s.Cluster().Unknown
+	}
 	if n.Role == metaapi.Role_BROKER {
 		now := time.Now()
 		orders.Time = clusterTime(s, c.liveness, now)
