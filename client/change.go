@@ -50,6 +50,20 @@ func (c *Client) changeAs(ctx context.Context, call *brokerapi.Call, try changeF
 	return err
 }
 
+// A caller is call or callCurrent.
+type caller func(context.Context, func(context.Context, *brokerapi.BrokerClient) error) error
+
+// callCurrent is call, through a broker that has just caught up with the metastore. A change looks its
+// subject up with it: a broker that is cut off may give the id of a deleted namesake, and deleting that succeeds.
+func (c *Client) callCurrent(ctx context.Context, f func(context.Context, *brokerapi.BrokerClient) error) error {
+	return c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+		if _, err := changeIndex(ctx, b); err != nil {
+			return err
+		}
+		return f(ctx, b)
+	})
+}
+
 // changeIndex returns the index for a call that begins now. A broker that has
 // yet to be upgraded lacks the method, and then the cluster's format has no indexes.
 func changeIndex(ctx context.Context, b *brokerapi.BrokerClient) (int64, error) {

@@ -95,7 +95,7 @@ func (c *Client) SeekGroup(ctx context.Context, group, topic string, to Position
 	if err := checkGroupName(group); err != nil {
 		return nil, err
 	}
-	route, err := c.route(ctx, topic)
+	route, err := c.route(ctx, c.callCurrent, topic)
 	if err != nil {
 		return nil, err
 	}

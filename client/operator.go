@@ -10,7 +10,7 @@ import (
 // that broker serves it. No message is copied. After ErrUnavailable or
 // cancellation the move may still happen.
 func (c *Client) MovePartition(ctx context.Context, topic string, partition int, broker string) error {
-	route, err := c.route(ctx, topic)
+	route, err := c.route(ctx, c.callCurrent, topic)
 	if err != nil {
 		return err
 	}

@@ -106,9 +106,11 @@ func (c *Client) CreateQueue(ctx context.Context, name string, settings QueueSet
 }
 
 // ListQueues returns the queues, in order of name.
-func (c *Client) ListQueues(ctx context.Context) ([]Queue, error) {
+func (c *Client) ListQueues(ctx context.Context) ([]Queue, error) { return listQueues(ctx, c.call) }
+
+func listQueues(ctx context.Context, call caller) ([]Queue, error) {
 	var queues []Queue
-	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+	err := call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
 		list, err := b.ListQueues(ctx)
 		queues = convert(list, queueFrom)
 		return err
@@ -145,7 +147,7 @@ func (c *Client) RedriveQueue(ctx context.Context, name string) (count int64, er
 // DeleteQueue deletes a queue, and leaves its topic and its dead letters. Its retries
 // never delete a later queue of the same name.
 func (c *Client) DeleteQueue(ctx context.Context, name string) error {
-	queue, err := c.findQueue(ctx, name)
+	queue, err := c.findQueue(ctx, c.callCurrent, name)
 	if err != nil {
 		return err
 	}
@@ -154,11 +156,11 @@ func (c *Client) DeleteQueue(ctx context.Context, name string) error {
 	})
 }
 
-func (c *Client) findQueue(ctx context.Context, name string) (Queue, error) {
+func (c *Client) findQueue(ctx context.Context, call caller, name string) (Queue, error) {
 	if err := limits.CheckName("queue", name); err != nil {
 		return Queue{}, errorf(ErrInvalid, "%v", err)
 	}
-	queues, err := c.ListQueues(ctx)
+	queues, err := listQueues(ctx, call)
 	if err != nil {
 		return Queue{}, err
 	}

@@ -66,12 +66,12 @@ type course struct {
 }
 
 // route asks for a topic by name.
-func (c *Client) route(ctx context.Context, topic string) (*brokerapi.Route, error) {
+func (c *Client) route(ctx context.Context, call caller, topic string) (*brokerapi.Route, error) {
 	if err := checkTopicName(topic); err != nil {
 		return nil, err
 	}
 	var route *brokerapi.Route
-	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
+	err := call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
 		route, err = b.Route(ctx, topic, 0)
 		return err
 	})
@@ -83,7 +83,7 @@ func (c *Client) route(ctx context.Context, topic string) (*brokerapi.Route, err
 }
 
 func (c *Client) newRouter(ctx context.Context, topic string, events *mailbox[func()]) (*router, error) {
-	route, err := c.route(ctx, topic)
+	route, err := c.route(ctx, c.call, topic)
 	if err != nil {
 		return nil, err
 	}

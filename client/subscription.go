@@ -35,7 +35,7 @@ func (c *Consumer) subscribe(ctx context.Context, topic string) error {
 	}
 	if c.cfg.UntilEnd {
 		// No message below the ends may be of a later layout than the one noted.
-		route, err := c.client.route(ctx, topic)
+		route, err := c.client.route(ctx, c.client.call, topic)
 		if err != nil {
 			return err
 		}

@@ -124,7 +124,11 @@ func (c *Client) ListTokens(ctx context.Context) ([]Token, error) {
 // live broker refuses the token, on open connections too. After ErrUnavailable or
 // cancellation it may or may not be revoked; a repeat succeeds.
 func (c *Client) RevokeToken(ctx context.Context, name string) error {
-	tokens, err := c.ListTokens(ctx)
+	var tokens []*brokerapi.Token
+	err := c.callCurrent(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
+		tokens, err = b.ListTokens(ctx)
+		return err
+	})
 	if err != nil {
 		return err
 	}

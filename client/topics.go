@@ -92,7 +92,7 @@ func (c *Client) AlterTopic(ctx context.Context, name string, changes TopicSetti
 	if err != nil {
 		return Topic{}, err
 	}
-	route, err := c.route(ctx, name)
+	route, err := c.route(ctx, c.callCurrent, name)
 	if err != nil {
 		return Topic{}, err
 	}
@@ -114,7 +114,7 @@ func (c *Client) ResizeTopic(ctx context.Context, name string, partitions int) (
 	if partitions < 1 || partitions > limits.Partitions {
 		return Topic{}, errorf(ErrInvalid, "a topic has 1 to %d partitions; got %d", limits.Partitions, partitions)
 	}
-	route, err := c.route(ctx, name)
+	route, err := c.route(ctx, c.callCurrent, name)
 	if err != nil {
 		return Topic{}, err
 	}
@@ -130,7 +130,7 @@ func (c *Client) ResizeTopic(ctx context.Context, name string, partitions int) (
 // topic of the same name. After ErrUnavailable or cancellation the topic may or
 // may not exist.
 func (c *Client) DeleteTopic(ctx context.Context, name string) error {
-	route, err := c.route(ctx, name)
+	route, err := c.route(ctx, c.callCurrent, name)
 	if err != nil {
 		return err
 	}
@@ -178,7 +178,7 @@ func (c *Client) DescribeTopic(ctx context.Context, name string) (TopicDescripti
 // removed partition is listed while it holds anything. It waits for every
 // partition's owner, so each End is past all that was readable when it was called.
 func (c *Client) Offsets(ctx context.Context, topic string) ([]Offsets, error) {
-	route, err := c.route(ctx, topic)
+	route, err := c.route(ctx, c.call, topic)
 	if err != nil {
 		return nil, err
 	}

@@ -72,7 +72,7 @@ func (c *Client) Work(ctx context.Context, queue string, cfg WorkerConfig, handl
 			callbacks.post(func() { onWait(reason) })
 		}
 	})
-	q, err := c.findQueue(notices.attach(ctx), queue)
+	q, err := c.findQueue(notices.attach(ctx), c.call, queue)
 	if err != nil {
 		return err
 	}
