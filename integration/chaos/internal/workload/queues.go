@@ -3,6 +3,7 @@ package workload
 import (
 	"context"
 	"fmt"
+	"math"
 	"strconv"
 	"strings"
 	"time"
@@ -32,17 +33,36 @@ func Queues() []client.Queue {
 	return []client.Queue{queue("ordered", true), queue("unordered", false)}
 }
 
-func (w *Workload) drained(ctx context.Context) error {
+// awaitDrained waits until the queues are empty. A long trial may leave a backlog that takes
+// longer than the patience, so that begins again whenever a quarter of what is left has been done.
+func (w *Workload) awaitDrained(ctx context.Context) {
+	for left := int64(math.MaxInt64); left > 0; {
+		err := w.log.Await(ctx, w.cfg.Patience, "the queues have drained", func(ctx context.Context) error {
+			jobs, err := w.unfinished(ctx)
+			if err == nil || jobs > 0 && jobs < left-left/4 {
+				left, err = jobs, nil
+			}
+			return err
+		})
+		if err != nil {
+			return
+		}
+	}
+}
+
+// unfinished counts the queues' jobs, or is 0 if it cannot. It has an error unless the queues are empty and well.
+func (w *Workload) unfinished(ctx context.Context) (jobs int64, undrained error) {
 	for _, q := range Queues() {
 		d, err := w.admin.DescribeQueue(ctx, q.Name)
 		if err != nil {
-			return err
+			return 0, err
 		}
-		if d.Ready+d.Leased+d.Waiting > 0 || d.Note != "" {
-			return fmt.Errorf("queue %s has %d ready, %d leased and %d waiting (%s)", q.Name, d.Ready, d.Leased, d.Waiting, d.Note)
+		if count := d.Ready + d.Leased + d.Waiting; count > 0 || d.Note != "" {
+			jobs += count
+			undrained = fmt.Errorf("queue %s has %d ready, %d leased and %d waiting (%s)", q.Name, d.Ready, d.Leased, d.Waiting, d.Note)
 		}
 	}
-	return nil
+	return jobs, undrained
 }
 
 // asLetter turns the read of a dead letter into what its headers say. One that is

@@ -168,7 +168,7 @@ func (w *Workload) Finish(ctx context.Context) {
 	// A cluster that is stuck would use up the patience of every wait in turn.
 	if err == nil && w.log.Await(ctx, w.cfg.Patience, "every partition takes a write", w.newProbe()) == nil &&
 		w.log.Await(ctx, w.cfg.Patience, "the reader and the groups have caught up", w.caughtUp) == nil {
-		_ = w.log.Await(ctx, w.cfg.Patience, "the queues have drained", w.drained)
+		w.awaitDrained(ctx)
 	}
 	w.stopReading()
 	w.reading.Wait()
