@@ -47,7 +47,8 @@ type Failure struct {
 	Err error
 	// Unknown means that the attempt may have stored the batch, or may yet.
 	Unknown bool
-	// Never means that no attempt has stored the batch, and that none will.
+	// Never means that no attempt up to this one has stored the batch, or will. A later
+	// attempt may, since a restore can bring back the layout that the batch was refused for.
 	Never bool
 	// Renew means that the partition will not go on from this id and sequence.
 	// A new id must then exceed Floor.
@@ -71,6 +72,8 @@ type Attempt[T any] struct {
 	batch *batch[T]
 	id    int64
 	pass  int
+	// number counts the batch's attempts, up to this one.
+	number int
 }
 
 type batch[T any] struct {
@@ -80,11 +83,11 @@ type batch[T any] struct {
 	// data bears the window's id.
 	sent, stamped bool
 
-	unanswered int
-	doubtful   bool
-	never      bool
-	acked      bool
-	offset     int64
+	attempts, unanswered int
+	doubtful             bool
+	never                bool
+	acked                bool
+	offset               int64
 }
 
 // mayBeStored reports whether an attempt so far may have stored the batch, or may yet.
@@ -161,10 +164,12 @@ func (w *Window[T]) Next() (Attempt[T], bool) {
 		w.sequence = record.NextSequence(w.sequence, b.data.Count())
 		b.sent, b.stamped = true, true
 	}
+	b.attempts++
 	a := Attempt[T]{
 		Data: b.data, Payload: b.payload, Oldest: w.cursor == 0, InDoubt: b.mayBeStored(), Replaces: w.strays,
-		batch: b, id: w.id, pass: w.pass,
+		batch: b, id: w.id, pass: w.pass, number: b.attempts,
 	}
+	b.doubtful, b.never = b.doubtful && !b.never, false
 	b.unanswered++
 	w.inFlight++
 	w.cursor++
@@ -194,7 +199,7 @@ func (w *Window[T]) Ack(a Attempt[T], offset int64) {
 func (w *Window[T]) Fail(a Attempt[T], f Failure) bool {
 	a.batch.unanswered--
 	a.batch.doubtful = a.batch.doubtful || f.Unknown
-	a.batch.never = a.batch.never || f.Never
+	a.batch.never = a.batch.never || f.Never && a.number == a.batch.attempts
 	if a.pass != w.pass {
 		return false
 	}
