@@ -10,6 +10,10 @@ BENCH    ?= .
 BACKLOG  ?= 1GB
 VERSION  ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 
+# Every target compiles as a release does, so that they share Go's build cache.
+export CGO_ENABLED := 0
+export GOFLAGS     := $(shell $(GO) env GOFLAGS) -trimpath
+
 # The cluster in containers: its image, its Compose project, and the first broker's port.
 IMAGE   ?= quire:local
 PROJECT ?= quire
@@ -33,9 +37,7 @@ TAGS := python,module,compose,containers,mutants,overload,promtool,upgrade
 	fuzz vet lint check-tidy generate check-generated clean help need-thrift need-docker
 
 build: ## Build bin/quire, a static binary
-	CGO_ENABLED=0 $(GO) build -trimpath \
-		-ldflags '-X github.com/quire-mq/quire/internal/node.version=$(VERSION)' \
-		-o '$(BINARY)' ./cmd/quire
+	$(GO) build -ldflags '-X github.com/quire-mq/quire/internal/node.version=$(VERSION)' -o '$(BINARY)' ./cmd/quire
 
 run: build ## Start the all-in-one server, with its data in ./quire-data
 	$(BINARY) serve

@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"encoding/json"
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
@@ -17,6 +18,8 @@ import (
 var quire procs.Binary
 
 func TestMain(m *testing.M) {
+	// These tests mostly wait, so more can run than there are cores. The command line may still say otherwise.
+	_ = flag.Set("test.parallel", "4")
 	dir, err := os.MkdirTemp("", "quire-e2e-")
 	if err == nil {
 		defer func() { _ = os.RemoveAll(dir) }()
