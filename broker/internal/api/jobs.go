@@ -175,7 +175,7 @@ func (h *Handler) describeSeat(ctx context.Context, s seat) (_ *brokerapi.QueueD
 	}
 	d.Dead = found[0].Backlog
 	for i, r := range reaches {
-		unread, unfinished := found[1+2*i].Backlog-r.Ahead, found[2+2*i]
+		unread, unfinished := found[1+2*i].Backlog-r.Ahead(h.gaps(s, r.Partition)), found[2+2*i]
 		if r.Partition == meta.DeadLetters {
 			if unread -= d.Dead; r.Oldest >= s.Redriven {
 				continue
@@ -186,4 +186,18 @@ func (h *Handler) describeSeat(ctx context.Context, s seat) (_ *brokerapi.QueueD
 		}
 	}
 	return d, found[0].Error == nil
+}
+
+// gaps returns those of one of a queue's partitions, or of its dead letters.
+func (h *Handler) gaps(s seat, partition int32) (gaps []meta.Gap) {
+	key := meta.PartitionKey{Topic: s.Topic, Partition: partition}
+	if partition == meta.DeadLetters {
+		key = meta.PartitionKey{Topic: s.DeadLetter}
+	}
+	h.Mirror.View(func(state *meta.State) {
+		if p := state.Partition(key); p != nil {
+			gaps = meta.Gaps(p, state.Chain(key))
+		}
+	})
+	return gaps
 }

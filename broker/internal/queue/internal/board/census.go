@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
 )
 
 // keysShown bounds the blocked keys in a description.
@@ -17,8 +19,22 @@ type Reach struct {
 	Partition int32
 	// Oldest is the first offset that is not done, and Next the first not read.
 	Oldest, Next int64
-	// Ahead counts the offsets beyond Next that are open or done.
-	Ahead int64
+	// ahead holds the offsets beyond Next that are open or done.
+	ahead []*metaapi.Span
+}
+
+// Ahead counts the messages beyond Next that are open or done. An earlier board
+// may have passed over the partition's gaps, which hold none.
+func (r Reach) Ahead(gaps []meta.Gap) (messages int64) {
+	for _, span := range r.ahead {
+		messages += span.Limit - span.First
+		for _, gap := range gaps {
+			if gap.Entries == nil {
+				messages -= max(0, min(span.Limit, gap.Next)-max(span.First, gap.First))
+			}
+		}
+	}
+	return messages
 }
 
 // Describe returns what the board knows of its queue. What it has not read, it leaves
@@ -46,12 +62,9 @@ func (b *Board) Describe(now time.Time) (*brokerapi.QueueDescription, []Reach) {
 
 	reaches := make([]Reach, len(b.sources))
 	for i, s := range b.sources {
-		r := Reach{Partition: s.partition, Oldest: s.next, Next: s.next}
+		r := Reach{Partition: s.partition, Oldest: s.next, Next: s.next, ahead: s.ahead}
 		for m := range s.open.all() {
 			r.Oldest = min(r.Oldest, m.offset)
-		}
-		for _, span := range s.ahead {
-			r.Ahead += span.Limit - span.First
 		}
 		reaches[i] = r
 	}
