@@ -210,6 +210,27 @@ func mutants() []mutant {
 			board + "settle.go", "m.failures >= b.queue.MaxAttempts", "m.failures+1 >= b.queue.MaxAttempts",
 			trials("reset", "1", "dead-lettered without cause"),
 		},
+		{
+			"a start trusts its disk, in trials",
+			"bookie/membership.go", "audit.begin(run)", "",
+			trials("old-disk", "1-6", "missing copies"),
+		},
+		{
+			"retention goes by the owner's clock, in trials",
+			"broker/internal/clock/clock.go", "bySteps := c.at(now).Add(-age)", "bySteps := c.wall().Add(-age)",
+			trials("wrong-clock", "1-6", "lost"),
+		},
+		{
+			"a late call undoes a later one, in trials",
+			"metastore/internal/machine/calls.go", "first := d.state.Receipt(c); first != nil {",
+			"first := d.state.Receipt(c); c.Command != nil {\nreturn d.decide(c.Command)\n} else if first != nil {",
+			trials("late-calls", "1-2", "a confirmed change did not hold"),
+		},
+		{
+			"offsets do not jump at a restore, in trials",
+			"metastore/internal/machine/era.go", "p.Epoch, p.NextOffset = base, base", "p.Epoch = base",
+			trials("restore", "1-2", "two values at one offset"),
+		},
 	}
 }
 
