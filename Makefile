@@ -5,6 +5,7 @@ GO       ?= go
 BINARY   := bin/quire
 PYTHON   ?= python3
 FUZZTIME ?= 3s
+MUTANTS  ?= all
 ROUNDS   ?= 3
 BENCH    ?= .
 BACKLOG  ?= 1GB
@@ -30,7 +31,7 @@ MODULES := deploy/check integration/bench integration/console
 
 LINT_VERSION := 2.15.0
 # Tests that need more than Go are behind these build tags.
-TAGS := python,module,compose,containers,mutants,overload,promtool,upgrade
+TAGS := python,module,compose,containers,overload,promtool,upgrade
 
 .PHONY: build run demo image up scale-bookies scale-brokers down destroy chaos mutants \
 	test test-race test-python test-languages test-module test-upgrade test-compose test-containers test-kubernetes test-overload test-monitoring test-console bench bench-failover bench-rebalance bench-durability \
@@ -129,8 +130,8 @@ bench-rebalance: ## Measure ROUNDS clean joins and leaves in a group of 20 membe
 bench-durability: ## Measure what each choice of replicas and durability costs, in ROUNDS turns
 	$(GO) test -run '^$$' -bench . -benchtime $(ROUNDS)x -timeout 0 ./integration/durability
 
-mutants: ## Break the product one way at a time, and check that a test catches each
-	$(GO) test -count=1 -v -timeout 30m -tags mutants ./integration/mutants
+mutants: ## Break the product one way at a time, and check that a test catches each (MUTANTS=sample runs a few)
+	$(GO) test -count=1 -v -timeout 30m ./integration/mutants -mutants $(MUTANTS)
 
 fuzz: ## Run each fuzz target for FUZZTIME
 	@set -e; for dir in $$($(GO) list -f '{{.Dir}}' ./...); do \

@@ -102,7 +102,7 @@ func (s *Server) join(ctx context.Context) (*audit, error) {
 	if err != nil {
 		return nil, err
 	}
-	audit.begin(run)
+	audit.begin(run) //mutant:audit-at-start
 	// A write set may name the run before the heartbeat that records it is answered.
 	s.run.Store(run)
 	return audit, nil

@@ -87,7 +87,7 @@ func (s service) Append(ctx context.Context, req *bookieapi.AppendRequest) ([]*b
 	commit, refused, err := s.journal.Append(ctx, entries)
 	rpc.Release(ctx)
 	if err == nil {
-		err = commit.Wait(ctx)
+		err = commit.Wait(ctx) //mutant:sync-before-confirm
 	}
 	if err != nil {
 		return nil, refusal(err)
@@ -107,7 +107,7 @@ func (s service) Fence(ctx context.Context, req *bookieapi.FenceRequest) (*booki
 	if err := s.admit(req.Bookie); err != nil {
 		return nil, err
 	}
-	earlier := s.journal.Fence(req.Ledger)
+	earlier := s.journal.Fence(req.Ledger) //mutant:fence
 	rpc.Release(ctx)
 	// Appends that failed were not confirmed, so the answer holds without them.
 	// Buffered ones were, and the answer must not count any that are not synced.

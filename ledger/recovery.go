@@ -134,11 +134,11 @@ func (c *Client) startFence(ledger *metaapi.Ledger, member metaapi.Member, done 
 		case err != nil || answer == nil:
 			done(quorum.Answer{Kind: quorum.Silent})
 		case answer.Sure && answer.Crashed:
-			done(quorum.Answer{Kind: quorum.Crashed, Length: answer.Length})
+			done(quorum.Answer{Kind: quorum.Crashed, Length: answer.Length}) //mutant:crashed
 		case answer.Sure:
 			done(quorum.Answer{Kind: quorum.Sure, Length: answer.Length})
 		default:
-			done(quorum.Answer{Kind: quorum.Unsure, Length: answer.Length})
+			done(quorum.Answer{Kind: quorum.Unsure, Length: answer.Length}) //mutant:unsure
 		}
 	})
 }

@@ -51,7 +51,7 @@ func (r *replication) run(ctx context.Context, answers []quorum.Answer, verdict 
 			short = append(short, bookie)
 		}
 	}
-	if err := r.reachQuorum(ctx, short); err != nil {
+	if err := r.reachQuorum(ctx, short); err != nil { //mutant:copy-before-close
 		return Recovered{}, err
 	}
 	request := bookieapi.ReadRequest{Ledger: r.ledger.ID, First: r.length - 1, Limit: r.length}

@@ -70,7 +70,7 @@ func (s *State) Receipt(call *metaapi.Call) *metaapi.Receipt {
 		return nil
 	}
 	for _, r := range slices.Backward(s.receipts) {
-		if r.ID == call.ID && r.Subject == call.Subject {
+		if r.ID == call.ID && r.Subject == call.Subject { //mutant:receipt
 			return r
 		}
 	}

@@ -35,7 +35,7 @@ func MemberOf(g *metaapi.Group, id string) *metaapi.GroupMember {
 // may read a layout only once it has reached that in every partition.
 func LayoutReached(p *metaapi.Partition, offset int64) int32 {
 	for _, cut := range p.Cuts {
-		if offset < cut.Offset {
+		if offset < cut.Offset { //mutant:cut
 			return cut.Layout - 1
 		}
 	}

@@ -135,7 +135,7 @@ func (j *Journal) Bury(ctx context.Context, tombstones []Tombstone) error {
 			if t.Stamp <= t.Ledger {
 				continue
 			}
-			if g := j.shut(t.Ledger); g.stamp < t.Stamp {
+			if g := j.shut(t.Ledger); g.stamp < t.Stamp { //mutant:tombstone-stamp
 				commit = j.enqueue(record{kind: kindDrop, ledger: t.Ledger, stamp: t.Stamp}, nil)
 				*g = gate{fenced: true, dropping: max(g.dropping, t.Stamp), last: commit}
 				j.floor = max(j.floor, t.Ledger)

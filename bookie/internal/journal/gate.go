@@ -108,7 +108,7 @@ func (j *Journal) pass(e Entry) (*gate, error) {
 		return nil, ErrFenced
 	case e.ID != 0:
 		return nil, fmt.Errorf("%w, which is 0", ErrOutOfOrder)
-	case e.Ledger <= j.floor || j.table.dropped(e.Ledger):
+	case e.Ledger <= j.floor || j.table.dropped(e.Ledger): //mutant:floor
 		return nil, ErrBelowFloor
 	}
 	g = &gate{stamp: e.Ledger, appended: true}
@@ -134,7 +134,7 @@ func (j *Journal) Fence(ledger int64) *Commit {
 	if j.gates[ledger] == nil && j.table.dropped(ledger) {
 		return nil
 	}
-	return j.flush(j.shut(ledger))
+	return j.flush(j.shut(ledger)) //mutant:sync-at-fence
 }
 
 // Fenced returns those of the ledgers that have been fenced in this run, or

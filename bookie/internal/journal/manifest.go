@@ -117,7 +117,7 @@ func (j *Journal) BeginRun(recorded int64) (int64, error) {
 	}
 	run := max(was, recorded) + 1
 	if j.history.Doubted == run-1 {
-		j.distrustAll()
+		j.distrustAll() //mutant:lost-tombstone
 	}
 	j.history.Run, j.history.Boot, j.history.Crashed = run, new(j.FS.Boot()), false
 	j.mu.Unlock()
@@ -166,7 +166,7 @@ func (j *Journal) DoubtBuffered() {
 func (j *Journal) KeptBuffered(run int64) bool {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	return run > j.history.Rebooted
+	return run > j.history.Rebooted //mutant:reboot
 }
 
 // SureSince returns the run before which entries may have been lost without trace,

@@ -136,7 +136,7 @@ func (c scrubber) scrub(s *segment) error {
 			}
 		}
 		for _, entries := range doubtful {
-			c.confirm(r.ledger, entries)
+			c.confirm(r.ledger, entries) //mutant:scrub
 		}
 	}
 	return err

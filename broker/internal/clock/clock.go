@@ -99,7 +99,7 @@ func (c *Clock) Cutoff(age time.Duration) (_ time.Time, ok bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	now := c.uptime()
-	bySteps := c.at(now).Add(-age)
+	bySteps := c.at(now).Add(-age) //mutant:cluster-time
 	byRecord := bySteps
 	for _, s := range c.steps {
 		if now-s.at < age {

@@ -60,7 +60,7 @@ func (o *owner) lengthLimit(ctx context.Context, l *metaapi.Ledger) (int64, erro
 	o.host.Mirror.View(func(s *meta.State) { between = next.Previous > l.ID && s.Ledger(next.Previous) != nil })
 	switch {
 	case next.Previous == l.ID:
-		return next.PreviousLength, nil
+		return next.PreviousLength, nil //mutant:restored-end
 	case between:
 		// The backup has a later ledger closed. This one was left only once all of it was acknowledged.
 		return math.MaxInt64, nil

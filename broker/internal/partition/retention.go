@@ -137,7 +137,7 @@ func (p *Partition) retained(ctx context.Context, closed []*metaapi.Ledger, star
 		oldest = cutoff.UnixMilli()
 	}
 	if topic.RetentionBytes > 0 {
-		excess = p.log.bytes() - topic.RetentionBytes
+		excess = p.log.bytes() - topic.RetentionBytes //mutant:retention-size
 	}
 	// Age takes nothing that a queue has yet to finish.
 	var floor int64

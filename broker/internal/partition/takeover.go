@@ -47,7 +47,7 @@ func (o *owner) takeOver(ctx context.Context) error {
 
 	// Each attempt looks at the chain afresh, since retention may have trimmed it.
 	err = o.insist(ctx, func(ctx context.Context, chain []*metaapi.Ledger) (err error) {
-		o.stored.producers, err = o.loadProducers(ctx, chain)
+		o.stored.producers, err = o.loadProducers(ctx, chain) //mutant:load-producers
 		return err
 	})
 	if err != nil {

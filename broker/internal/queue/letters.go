@@ -72,9 +72,9 @@ func (c *Coordinator) failBurial(burial *board.Burial, err *fault.Error) {
 func (c *Coordinator) writeLetters(ctx context.Context, burial *board.Burial) (offset int64, _ *fault.Error) {
 	ctx, cancel := context.WithTimeout(ctx, letterTime)
 	defer cancel()
-	receipts, err := c.host.Topics.Produce(ctx, &brokerapi.ProduceRequest{Batches: []*brokerapi.PartitionBatch{
-		{Topic: c.deadLetter.Name, TopicID: c.deadLetter.ID, Batch: burial.Batch, ReadTo: &burial.ReadTo},
-	}})
+	batch := &brokerapi.PartitionBatch{Topic: c.deadLetter.Name, TopicID: c.deadLetter.ID, Batch: burial.Batch}
+	batch.ReadTo = &burial.ReadTo //mutant:conditional-letter
+	receipts, err := c.host.Topics.Produce(ctx, &brokerapi.ProduceRequest{Batches: []*brokerapi.PartitionBatch{batch}})
 	if err != nil {
 		return 0, fault.New(fault.Unavailable, "%v", err)
 	}

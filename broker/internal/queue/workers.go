@@ -112,5 +112,5 @@ func (c *Coordinator) Settle(ctx context.Context, settlements []*brokerapi.Settl
 	})
 	ctx, cancel := context.WithTimeout(ctx, recordTime)
 	defer cancel()
-	return failures, c.await(ctx, mark)
+	return failures, c.await(ctx, mark) //mutant:record-ack
 }

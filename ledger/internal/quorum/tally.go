@@ -61,7 +61,9 @@ func (t *Tally) Drop(i int) { t.members[i].dropped = true }
 func (t *Tally) Dropped(i int) bool { return t.members[i].dropped }
 
 // Stop fixes the acknowledged length for good, so that the ledger can be closed at it.
-func (t *Tally) Stop() { t.stopped = true }
+func (t *Tally) Stop() {
+	t.stopped = true //mutant:stop
+}
 
 // Acked returns the length that a quorum has confirmed.
 func (t *Tally) Acked() int64 { return t.acked }

@@ -55,7 +55,7 @@ func Decide(answers []Answer, quorum int) (Verdict, bool) {
 			verdict.Length = max(verdict.Length, a.Length)
 		}
 	}
-	sure, needed := count[Sure]+count[Crashed], len(answers)-quorum+1
+	sure, needed := count[Sure]+count[Crashed], len(answers)-quorum+1 //mutant:fence-quorum
 	if sure < needed {
 		verdict.Doubtful = true
 		return verdict, count[Silent]+count[Failed]+count[Overdue] == 0

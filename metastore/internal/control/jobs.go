@@ -104,7 +104,7 @@ func (r *round) conclude() {
 		case j.concluded || r.overtaken(j):
 			delete(r.jobs, t)
 			r.stale[t.ledger] = true
-		case j.result.err != nil:
+		case j.result.err != nil: //mutant:failed-copy
 			r.fail(j, j.result)
 		case j.result.lost != nil:
 			r.command(metaapi.Command{DeclareLost: &metaapi.DeclareLost{Ledger: t.ledger, Entries: j.result.lost, Copies: j.record.Copies}})

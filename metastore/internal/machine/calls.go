@@ -14,7 +14,7 @@ const keptReceipts = 8192
 
 // call decides the command of a client's call at most once, and never lets it undo a later call.
 func (d *decision) call(c *metaapi.Call) refusal {
-	if first := d.state.Receipt(c); first != nil {
+	if first := d.state.Receipt(c); first != nil { //mutant:call-guard
 		d.result = first.Value
 		return first.Refusal
 	}
@@ -37,7 +37,7 @@ func (d *decision) call(c *metaapi.Call) refusal {
 	case d.refusal != nil:
 		// The caller is told that nothing has changed, so a try that is still on its way must fail too.
 		d.changes, d.result = nil, 0
-	case len(d.changes) > 0 && d.state.ChangedSince(c.Index, c.Subject):
+	case len(d.changes) > 0 && d.state.ChangedSince(c.Index, c.Subject): //mutant:overtaken
 		return refuse(metaapi.Code_CALL_OVERTAKEN, "%s has been changed by another call since this one began", c.Subject)
 	case c.Command != nil:
 		receipt.Topic, receipt.Node = d.topicAfter(c.Command), d.nodeBefore(c.Command)

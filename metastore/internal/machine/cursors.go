@@ -43,7 +43,7 @@ func (d *decision) commit(c *metaapi.Commit) refusal {
 		return staleGrant(c.Partition)
 	case c.Release && c.Grant == old.Released && c.Offset <= old.Offset:
 		return nil
-	case c.Grant != old.Grant:
+	case c.Grant != old.Grant: //mutant:grant
 		return staleGrant(c.Partition)
 	}
 	cursor := *old
@@ -52,7 +52,7 @@ func (d *decision) commit(c *metaapi.Commit) refusal {
 		cursor.Offset, cursor.Time = c.Offset, c.Time
 	}
 	if c.Release {
-		cursor.Released = c.Grant
+		cursor.Released = c.Grant //mutant:release
 		d.grant(&cursor, cursor.Planned)
 	}
 	d.putCursor(&cursor)

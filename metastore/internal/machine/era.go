@@ -71,7 +71,7 @@ func (d *decision) beginEra(era int64) refusal {
 		switch {
 		case c.Partition != nil:
 			p := *c.Partition
-			p.Epoch, p.NextOffset = base, base
+			p.Epoch, p.NextOffset = base, base //mutant:era-offsets
 			d.putPartition(&p)
 		case c.Ledger != nil:
 			// A bookie refuses a copy that is older than a tombstone it has carried out.

@@ -148,7 +148,7 @@ func (d *decision) closeLedger(c *metaapi.CloseLedger) refusal {
 
 	p.NextOffset = max(p.NextOffset, c.Extent.EndOffset)
 	if c.Extent.Doubtful {
-		p.NextOffset = max(p.NextOffset, l.OffsetLimit)
+		p.NextOffset = max(p.NextOffset, l.OffsetLimit) //mutant:offset-limit
 	}
 	d.putPartition(p)
 	return nil

@@ -98,7 +98,7 @@ func (b *Board) unpack(s *source, batch *brokerapi.StoredBatch, c *chunk, fresh 
 
 // place puts a message in its key's line, if it is in none and has just got its body.
 func (b *Board) place(m *message) {
-	keyed := b.queue.Ordered && m.body.Key != nil
+	keyed := b.queue.Ordered && m.body.Key != nil //mutant:key-order
 	switch {
 	case m.unplaced:
 		if m.unplaced, b.unplaced = false, b.unplaced-1; keyed {

@@ -22,7 +22,7 @@ func (b *Board) Settle(settlement *brokerapi.Settlement, now time.Time) bool {
 	}
 	given := answer{t.Lease, settlement.Action}
 	m := s.open.at(t.Position)
-	if m == nil || m.state != leased || m.lease.number != t.Lease {
+	if m == nil || m.state != leased || m.lease.number != t.Lease { //mutant:lease-number
 		return b.receipts.has(given.receipt(t.Source, t.Position))
 	}
 	p := &b.progress
@@ -73,7 +73,7 @@ func (b *Board) blame(m *message, reason string) {
 
 func (b *Board) fail(m *message, reason string, delay time.Duration, now time.Time) {
 	switch b.blame(m, reason); {
-	case m.failures >= b.queue.MaxAttempts:
+	case m.failures >= b.queue.MaxAttempts: //mutant:attempts
 		b.move(m, doomed)
 	case delay == 0:
 		b.retry(m)
