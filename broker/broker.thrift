@@ -15,7 +15,7 @@
  *   choose an earlier one unless they are told. Check the certificate against the
  *   cluster's CA and the name "quire-node", then call `authenticate` on each
  *   connection. Any call may be refused, whole, as UNAUTHENTICATED or FORBIDDEN.
- *   docs/tokens.md lists the right that each takes.
+ *   docs/tasks/tokens.md lists the right that each takes.
  *
  * Two ways to move messages
  *   `send` and `receive` take plain structs. They need no codec and no routing,

@@ -1,5 +1,5 @@
 # A cluster on one machine, driven by `make up`, `make scale-bookies`,
-# `make scale-brokers` and `make down`. See docs/deploy.md.
+# `make scale-brokers` and `make down`. See docs/tasks/deploy.md.
 #
 # Each node is a service of its own, since replicas of one service cannot each
 # have a named volume. Those in the profile "spare" start only by scaling.

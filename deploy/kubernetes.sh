@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs or upgrades the cluster of deploy/kubernetes, in kubectl's current context. See docs/deploy.md.
+# Installs or upgrades the cluster of deploy/kubernetes, in kubectl's current context. See docs/tasks/deploy.md.
 set -euo pipefail
 
 manifests=$(dirname "$0")/kubernetes

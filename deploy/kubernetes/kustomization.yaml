@@ -1,5 +1,5 @@
 # Checked against the Kubernetes API's types, but never run on a live cluster.
-# See docs/deploy.md.
+# See docs/tasks/deploy.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 

@@ -1,4 +1,4 @@
-# Alert rules for Prometheus. docs/metrics.md says what to do about each.
+# Alert rules for Prometheus. docs/reference/metrics.md says what to do about each.
 #
 # They take one job to be one cluster, and a job's name to begin with "quire".
 # Critical means that clients are affected, or that messages are lost.

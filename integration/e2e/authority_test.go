@@ -41,7 +41,7 @@ func keyPair(t *testing.T, dir string) tls.Certificate {
 	return pair
 }
 
-// This follows the numbered steps of docs/security.md.
+// This follows the numbered steps of docs/tasks/security.md.
 func TestAuthorityIsReplacedAndRenewedWithoutARestart(t *testing.T) {
 	t.Parallel()
 	c := quire.NewAllInOne(t).Secure().Start()

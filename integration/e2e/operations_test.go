@@ -12,7 +12,7 @@ import (
 	"github.com/quire-mq/quire/integration/internal/procs"
 )
 
-// These tests follow the procedures of docs/operations.md.
+// These tests follow the procedures of docs/tasks.
 
 // An operator runs commands against one cluster.
 type operator struct {

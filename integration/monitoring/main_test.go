@@ -17,7 +17,7 @@ const (
 	rules     = kit + "alerts.yaml"
 	ruleTests = kit + "alerts_test.yaml"
 	dashboard = kit + "dashboard.json"
-	manual    = "../../docs/metrics.md"
+	manual    = "../../docs/reference/metrics.md"
 )
 
 // quire is built once, outside the checkout, before any test runs.

@@ -1,5 +1,5 @@
 // Package limits holds the bounds that clients and servers must agree on.
-// docs/limits.md and broker.thrift state them for users.
+// docs/reference/limits.md and broker.thrift state them for users.
 package limits
 
 import (

@@ -118,7 +118,7 @@ func tornWrite(n *node, bits int, rng *rand.Rand) nemesis.Effect {
 	}
 }
 
-// restore follows the steps of docs/operations.md.
+// restore follows the steps of docs/tasks/backup.md.
 func (c *Cluster) restore(ctx context.Context, nodes []*node, backup []byte) (nemesis.Effect, error) {
 	if err := together(nodes, func(n *node) error { return n.kill(ctx) }); err != nil {
 		return nil, err
