@@ -166,7 +166,7 @@ func Start(ctx context.Context, cfg Config) (_ *Server, err error) {
 	s.addr, s.pool = addr, cfg.Env.NewPool()
 	s.meta = meta.NewClient(s.pool, cfg.Metastore, s.dir.Identity.Cluster)
 	server := rpc.Serve(listener, rpc.ServerConfig{
-		Processor: thrift.WrapProcessor(bookieapi.NewBookieProcessor(service{s}), s.metrics.requests.Time),
+		Processor: thrift.WrapProcessor(bookieapi.NewBookieProcessor(service{s}), s.metrics.requests.Middleware),
 		Ordered:   []string{"append", "fence"},
 		Gate:      cfg.Env.Trust.Nodes(),
 		Logger:    cfg.Logger,

@@ -48,7 +48,7 @@ func (s *Server) attend(ctx context.Context, graveyard *graveyard) error {
 			// It stays up to say why, since a restart by a supervisor would hide that.
 			<-ctx.Done()
 		}
-		if err == nil && !backoff.Sleep(ctx, backoff.UntilBeat(meta.HeartbeatInterval)) {
+		if err == nil && !backoff.Sleep(ctx, backoff.UntilTick(meta.HeartbeatInterval)) {
 			return nil
 		}
 	}

@@ -8,13 +8,13 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
-	"github.com/quire-mq/quire/internal/meter"
+	"github.com/quire-mq/quire/internal/telemetry"
 )
 
 const metricPrefix = "quire_bookie_"
 
 type metrics struct {
-	requests                                                       meter.Requests
+	requests                                                       telemetry.RequestTimer
 	syncTime                                                       prometheus.Histogram
 	written, appended, copied, repaired, readBytes, damaged, ioErr prometheus.Counter
 
@@ -27,7 +27,7 @@ func newMetrics() *metrics {
 		return prometheus.NewCounter(prometheus.CounterOpts{Name: metricPrefix + name, Help: help})
 	}
 	return &metrics{
-		requests: meter.NewRequests(metricPrefix),
+		requests: telemetry.NewRequestTimer(metricPrefix),
 		syncTime: prometheus.NewHistogram(prometheus.HistogramOpts{
 			Name:    metricPrefix + "sync_duration_seconds",
 			Help:    "Time for one sync of the journal.",

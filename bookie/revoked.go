@@ -12,12 +12,12 @@ import (
 
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 const revokedFile = "revoked"
 
-var revokedFormat = seal.Format{Name: "list of revoked tokens", Magic: [4]byte{'Q', 'R', 'V', 'K'}, Version: 2}
+var revokedFormat = versioned.Format{Name: "list of revoked tokens", Magic: [4]byte{'Q', 'R', 'V', 'K'}, Version: 2}
 
 // A revokedList holds the hashes of the cluster's revoked tokens. Bookies keep them because
 // their disks outlast a restore of the metastore, and a broker that has lost it can still ask them.
@@ -35,10 +35,10 @@ func (l *revokedList) open(cfg Config) error {
 	l.fs, l.path = cfg.Env.FS, filepath.Join(cfg.Dir, revokedFile)
 	data, err := disk.ReadFile(l.fs, l.path)
 	if err == nil {
-		data, err = revokedFormat.Open(data)
+		data, err = revokedFormat.Unwrap(data)
 	}
 	switch {
-	case errors.Is(err, seal.ErrNewer):
+	case errors.Is(err, versioned.ErrNewer):
 		return err
 	case err != nil && !errors.Is(err, fs.ErrNotExist):
 		cfg.Logger.Warn("cannot read the list of revoked tokens; the metastore will send it again", "error", err)
@@ -58,7 +58,7 @@ func (l *revokedList) add(hashes []string) error {
 	if len(all) == len(kept) {
 		return nil
 	}
-	if err := disk.Replace(l.fs, l.path, revokedFormat.Seal([]byte(strings.Join(all, "\n")))); err != nil {
+	if err := disk.Replace(l.fs, l.path, revokedFormat.Wrap([]byte(strings.Join(all, "\n")))); err != nil {
 		return err
 	}
 	l.hashes.Store(&all)

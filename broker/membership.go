@@ -79,7 +79,7 @@ func (s *Server) beat(ctx context.Context) error {
 		s.clock.Hear(orders.Time, time.Since(sent))
 		s.registered.Store(true)
 		if s.clock.IsSet() {
-			backoff.Sleep(ctx, backoff.UntilBeat(meta.HeartbeatInterval))
+			backoff.Sleep(ctx, backoff.UntilTick(meta.HeartbeatInterval))
 		} else {
 			pause.Wait(ctx)
 		}
@@ -114,7 +114,7 @@ func (s *Server) watchIsolation(ctx context.Context) {
 	warned := false
 	// The first beat may come before the metastore has had time to answer.
 	backoff.Sleep(ctx, probeInterval)
-	for backoff.Sleep(ctx, backoff.UntilBeat(probeInterval)) {
+	for backoff.Sleep(ctx, backoff.UntilTick(probeInterval)) {
 		switch isolated := !s.mirror.InTouch(); {
 		case isolated && !warned:
 			s.logger.Warn("waiting for the metastore", "error", s.metastore.Trouble(), "partitions_still_served", s.partitions.Len())

@@ -218,7 +218,7 @@ func (b *buffer) build(taken *batch) record.Batch {
 	}
 	var lent bool
 	taken.unwritten = new(atomic.Int32)
-	if taken.data, lent = taken.records.Lend(b.cfg.Compression == CompressionSnappy); !lent {
+	if taken.data, lent = taken.records.BuildNoCopy(b.cfg.Compression == CompressionSnappy); !lent {
 		b.recycle(taken)
 	}
 	return taken.data

@@ -144,7 +144,7 @@ func (w *worker) run(parent context.Context, handle func(context.Context, Job) e
 		unsettled = w.keepAnswering(settling, fail)
 	})
 	answering.Go(func() {
-		for backoff.Sleep(settling, backoff.UntilBeat(tick)) {
+		for backoff.Sleep(settling, backoff.UntilTick(tick)) {
 			w.desk.tend(time.Now())
 		}
 	})

@@ -9,10 +9,10 @@ import (
 	"sync"
 
 	"github.com/quire-mq/quire/internal/disk"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
-var addressesFormat = seal.Format{Name: "address list", Magic: [4]byte{'Q', 'A', 'D', 'R'}, Version: 1}
+var addressesFormat = versioned.Format{Name: "address list", Magic: [4]byte{'Q', 'A', 'D', 'R'}, Version: 1}
 
 // An addressList remembers where the metastore's nodes last were. The metadata
 // says so too, but only once there is a leader, and to elect one after a restart
@@ -32,7 +32,7 @@ func openAddressList(fsys disk.FS, dir string) (*addressList, error) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
-	if text, err := addressesFormat.Open(data); err == nil {
+	if text, err := addressesFormat.Unwrap(data); err == nil {
 		l.addrs = strings.Fields(string(text))
 	}
 	return l, nil
@@ -50,7 +50,7 @@ func (l *addressList) set(addrs []string) error {
 	if len(addrs) == 0 || slices.Equal(addrs, l.addrs) {
 		return nil
 	}
-	if err := disk.Replace(l.fs, l.path, addressesFormat.Seal([]byte(strings.Join(addrs, "\n")))); err != nil {
+	if err := disk.Replace(l.fs, l.path, addressesFormat.Wrap([]byte(strings.Join(addrs, "\n")))); err != nil {
 		return err
 	}
 	l.addrs = addrs

@@ -11,7 +11,7 @@ import (
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/node"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 	"github.com/quire-mq/quire/metastore/internal/control"
 )
 
@@ -24,7 +24,7 @@ const (
 	maxJumps = 32
 )
 
-var clockFormat = seal.Format{Name: "clock log", Magic: [4]byte{'Q', 'C', 'L', 'K'}, Version: 2}
+var clockFormat = versioned.Format{Name: "clock log", Magic: [4]byte{'Q', 'C', 'L', 'K'}, Version: 2}
 
 // A clockLog records when the wall clock has gone forward by more than this node has seen pass, across restarts too.
 // A cluster on one machine cannot tell a week's downtime from a clock that is a week ahead, so it lets neither make
@@ -52,7 +52,7 @@ func openClockLog(env node.Env, dir string) (*clockLog, error) {
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
-	data, err = clockFormat.Open(data)
+	data, err = clockFormat.Unwrap(data)
 	if err != nil || json.Unmarshal(data, &l.record) != nil {
 		l.record = clockRecord{Millis: env.ReadClock().WallMillis}
 	}
@@ -100,5 +100,5 @@ func (l *clockLog) save() error {
 	if err != nil {
 		return err
 	}
-	return disk.Replace(l.env.FS, l.path, clockFormat.Seal(data))
+	return disk.Replace(l.env.FS, l.path, clockFormat.Wrap(data))
 }

@@ -36,7 +36,7 @@ func (s *Server) heartbeats(ctx context.Context) {
 		if err := s.clock.save(); err != nil {
 			s.logger.Debug("cannot save the time", "error", err)
 		}
-		pause := backoff.UntilBeat(meta.HeartbeatInterval)
+		pause := backoff.UntilTick(meta.HeartbeatInterval)
 		if orders == nil || orders.Behind {
 			pause = retry.Next()
 		} else {

@@ -46,7 +46,7 @@ func (s *Server) meetPeers(ctx context.Context) {
 		if s.orders.Load() != nil {
 			led, said = time.Now(), ""
 		}
-		wait := backoff.UntilBeat(meta.HeartbeatInterval)
+		wait := backoff.UntilTick(meta.HeartbeatInterval)
 		if !s.raft.Proven() || !s.confirmed.Load() || s.orders.Load() == nil {
 			v := s.lookAround(ctx)
 			if v.err != nil {

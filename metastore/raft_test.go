@@ -12,7 +12,7 @@ import (
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 	"github.com/quire-mq/quire/metastore/internal/consensus"
 )
 
@@ -299,7 +299,7 @@ func TestDamageIsRefusedInOneLine(t *testing.T) {
 			if err == nil {
 				_ = s.Close()
 			}
-			if !errors.Is(err, seal.ErrDamaged) {
+			if !errors.Is(err, versioned.ErrDamaged) {
 				t.Fatalf("got %v", err)
 			}
 			wantLine(t, err, cfg.Dir)

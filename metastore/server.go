@@ -23,7 +23,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 	"github.com/quire-mq/quire/metastore/internal/consensus"
 	"github.com/quire-mq/quire/metastore/internal/control"
 )
@@ -208,7 +208,7 @@ func (s *Server) fail(err error) { s.stop(s.dirError(err)) }
 
 func (s *Server) dirError(err error) error {
 	advice := ""
-	switch damaged := errors.Is(err, seal.ErrDamaged); {
+	switch damaged := errors.Is(err, versioned.ErrDamaged); {
 	case errors.Is(err, consensus.ErrGoneBack):
 		advice = "; stop every metastore node, and start one with --restore on the latest backup or directory"
 	case damaged && len(s.peers)+len(s.join) > 1:

@@ -16,7 +16,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/rpc"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 // A visitor is what a connection has to show.
@@ -61,8 +61,8 @@ func (f *fixture) joinRaft(receiver *metaapi.Greeting, v visitor) error {
 	defer func() { _ = conn.Close() }()
 	sender := *receiver
 	sender.ID, sender.Name, sender.Address = "visitor", "visitor", f.Clients.Addr()
-	format := seal.Format{Magic: [4]byte{'Q', 'R', 'F', 'T'}, Version: 1}
-	sealed := format.Seal(must(rpc.Marshal(&metaapi.Handshake{Sender: &sender, Receiver: receiver.ID}))(f.t))
+	format := versioned.Format{Magic: [4]byte{'Q', 'R', 'F', 'T'}, Version: 1}
+	sealed := format.Wrap(must(rpc.Marshal(&metaapi.Handshake{Sender: &sender, Receiver: receiver.ID}))(f.t))
 	if _, err := conn.Write(append(binary.BigEndian.AppendUint16([]byte{rpc.DivertByte}, uint16(len(sealed))), sealed...)); err != nil {
 		return err
 	}

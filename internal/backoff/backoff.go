@@ -30,10 +30,10 @@ func (b *Backoff) Wait(ctx context.Context) bool {
 	return Sleep(ctx, b.Next())
 }
 
-// UntilBeat returns the time until the clock next reaches a multiple of period. An idle
+// UntilTick returns the time until the clock next reaches a multiple of period. An idle
 // process spends most of its time on waking, so periodic work that keeps to the beat
 // costs little more than one piece of it would.
-func UntilBeat(period time.Duration) time.Duration {
+func UntilTick(period time.Duration) time.Duration {
 	now := time.Now()
 	return now.Truncate(period).Add(period).Sub(now)
 }

@@ -13,7 +13,7 @@ func TestWaitsThatBeginApartEndOnOneBeat(t *testing.T) {
 		// A bubble's clock starts at midnight.
 		beat := time.Now().Add(time.Second)
 		for range 3 {
-			if end := time.Now().Add(backoff.UntilBeat(time.Second)); !end.Equal(beat) {
+			if end := time.Now().Add(backoff.UntilTick(time.Second)); !end.Equal(beat) {
 				t.Errorf("a wait from %v ends at %v", time.Now(), end)
 			}
 			<-time.After(333 * time.Millisecond)

@@ -16,8 +16,8 @@ const (
 // one. Only answers that arrive lengthen it, so a peer that has died is noticed as
 // soon as ever. It is safe for concurrent use.
 type Timeout struct {
-	// Least and Most bound it.
-	Least, Most time.Duration
+	// Min and Max bound it.
+	Min, Max time.Duration
 
 	mu sync.Mutex
 	// current holds until expires. Then next, which is what answers have needed meanwhile, takes its place.
@@ -39,7 +39,7 @@ func (t *Timeout) Observe(began, now time.Time) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.expire(now)
-	needed := min(margin*now.Sub(began), t.Most)
+	needed := min(margin*now.Sub(began), t.Max)
 	if needed > t.current && !began.Before(t.raised) {
 		t.current, t.next = min(needed, 2*t.current), 0
 		t.raised, t.expires = now, now.Add(memory)
@@ -55,5 +55,5 @@ func (t *Timeout) expire(now time.Time) {
 	if now.Sub(t.expires) > memory {
 		t.next = 0
 	}
-	t.current, t.next, t.expires = max(t.next, t.Least), 0, now.Add(memory)
+	t.current, t.next, t.expires = max(t.next, t.Min), 0, now.Add(memory)
 }

@@ -6,7 +6,7 @@ import (
 )
 
 func TestATimeoutFollowsSlowAnswersButNotOneStall(t *testing.T) {
-	timeout, now := Timeout{Least: 500 * time.Millisecond, Most: 5 * time.Second}, time.Now()
+	timeout, now := Timeout{Min: 500 * time.Millisecond, Max: 5 * time.Second}, time.Now()
 	answers := func(each, during, want time.Duration) {
 		t.Helper()
 		for end := now.Add(during); now.Before(end); now = now.Add(each) {

@@ -40,15 +40,15 @@ type FS interface {
 	SyncDir(dir string) error
 	// Free returns how many more bytes the directory's disk can take.
 	Free(dir string) (int64, error)
-	// Boot names this life of the machine, and so of the cache that holds what is
+	// BootID names this life of the machine, and so of the cache that holds what is
 	// not yet synced. It is empty if it cannot be known.
-	Boot() string
+	BootID() string
 }
 
 // Block is what reads and writes that pass the cache by are aligned to.
 const Block = 4 << 10
 
-// File is an open file. It is safe for concurrent use, but for ReadAround and WriteAround,
+// File is an open file. It is safe for concurrent use, but for ReadDirect and WriteDirect,
 // which must have it to themselves.
 type File interface {
 	io.ReaderAt
@@ -65,10 +65,10 @@ type File interface {
 	// Evict hints that the file's pages are not worth keeping in the cache.
 	Evict()
 
-	// WriteAround is WriteAt, but passes the cache by where it can: if the data's place,
+	// WriteDirect is WriteAt, but passes the cache by where it can: if the data's place,
 	// length and address are whole Blocks. It still needs a Sync.
-	WriteAround(data []byte, at int64) error
-	// ReadAround returns size bytes, or those that the file has. It leaves out of the
+	WriteDirect(data []byte, at int64) error
+	// ReadDirect returns size bytes, or those that the file has. It leaves out of the
 	// cache, where it can, what is not already there.
-	ReadAround(at, size int64) ([]byte, error)
+	ReadDirect(at, size int64) ([]byte, error)
 }

@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Boot implements FS.
-func (OS) Boot() string {
+// BootID implements FS.
+func (OS) BootID() string {
 	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	return strings.TrimSpace(string(id))
 }
@@ -42,11 +42,11 @@ func (f osFile) Evict() {
 	_ = f.syscall("fadvise", func(fd int) error { return unix.Fadvise(fd, 0, 0, unix.FADV_DONTNEED) })
 }
 
-func (f osFile) WriteAround(data []byte, at int64) error {
+func (f osFile) WriteDirect(data []byte, at int64) error {
 	return f.around(data, at, f.WriteAt)
 }
 
-func (f osFile) ReadAround(at, size int64) ([]byte, error) {
+func (f osFile) ReadDirect(at, size int64) ([]byte, error) {
 	if !f.cold(at, size) {
 		return ReadRange(f, at, size)
 	}

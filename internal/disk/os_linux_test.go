@@ -29,7 +29,7 @@ func TestPassingTheCacheByChangesNoBytes(t *testing.T) {
 	at := 0
 	// They are aligned, and then not in address, in length and in place.
 	for _, data := range [][]byte{want[:size], misplaced, want[2*size : 3*size+7], want[3*size+7:]} {
-		if err := file.WriteAround(data, int64(at)); err != nil {
+		if err := file.WriteDirect(data, int64(at)); err != nil {
 			t.Fatalf("at %d: %v", at, err)
 		}
 		at += len(data)
@@ -40,7 +40,7 @@ func TestPassingTheCacheByChangesNoBytes(t *testing.T) {
 	for _, from := range []int{0, 1, Block, size - 1, 3*size + 8, len(want), len(want) + size} {
 		for _, length := range []int{1, size, size + 1} {
 			file.Evict()
-			got, err := file.ReadAround(int64(from), int64(length))
+			got, err := file.ReadDirect(int64(from), int64(length))
 			if err != nil || !bytes.Equal(got, want[min(from, len(want)):min(from+length, len(want))]) {
 				t.Fatalf("%d bytes from %d: got %d that are wrong, and %v", length, from, len(got), err)
 			}

@@ -4,8 +4,8 @@ package disk
 
 import "golang.org/x/sys/unix"
 
-// Boot implements FS.
-func (OS) Boot() string {
+// BootID implements FS.
+func (OS) BootID() string {
 	id, _ := unix.Sysctl("kern.bootsessionuuid")
 	return id
 }
@@ -18,9 +18,9 @@ func (osFile) WriteBack(int64, int64) {}
 
 func (osFile) Evict() {}
 
-func (f osFile) WriteAround(data []byte, at int64) error {
+func (f osFile) WriteDirect(data []byte, at int64) error {
 	_, err := f.WriteAt(data, at)
 	return err
 }
 
-func (f osFile) ReadAround(at, size int64) ([]byte, error) { return ReadRange(f, at, size) }
+func (f osFile) ReadDirect(at, size int64) ([]byte, error) { return ReadRange(f, at, size) }

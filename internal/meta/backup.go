@@ -8,15 +8,15 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
-var backupFormat = seal.Format{Name: "backup", Magic: [4]byte{'Q', 'B', 'A', 'K'}, Version: node.Format}
+var backupFormat = versioned.Format{Name: "backup", Magic: [4]byte{'Q', 'B', 'A', 'K'}, Version: node.Format}
 
 // EncodeBackup returns the contents of a backup file, given a State's export.
 func EncodeBackup(export *metaapi.Update) ([]byte, error) {
 	payload, err := rpc.Marshal(export)
-	return backupFormat.At(FormatOf(export)).Seal(payload), err
+	return backupFormat.At(FormatOf(export)).Wrap(payload), err
 }
 
 // DecodeBackup returns the state in a backup file.
@@ -28,13 +28,13 @@ func DecodeBackup(data []byte) (*State, error) {
 	case !bytes.HasPrefix(data, backupFormat.Magic[:]):
 		return nil, errors.New("it does not begin as a Quire backup does; if it is compressed, unpack it first")
 	}
-	payload, err := backupFormat.Open(data)
+	payload, err := backupFormat.Unwrap(data)
 	if err != nil {
 		return nil, err
 	}
 	var export metaapi.Update
 	if err := rpc.Unmarshal(payload, &export); err != nil {
-		return nil, fmt.Errorf("backup %w: %w", seal.ErrDamaged, err)
+		return nil, fmt.Errorf("backup %w: %w", versioned.ErrDamaged, err)
 	}
 	state := NewState()
 	state.Merge(&export)

@@ -6,7 +6,7 @@ import (
 )
 
 func TestAFileThatIsNoBackupIsToldFromADamagedOne(t *testing.T) {
-	sealed := string(backupFormat.Seal([]byte("payload")))
+	sealed := string(backupFormat.Wrap([]byte("payload")))
 	for data, want := range map[string]string{
 		"":                            "it is empty",
 		"\x1f\x8b\x08\x00 gzipped":    "it does not begin as a Quire backup does",

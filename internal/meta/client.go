@@ -44,7 +44,7 @@ type Client struct {
 func NewClient(pool *rpc.Pool, addrs []string, cluster string) *Client {
 	return &Client{
 		pool: pool, cluster: cluster, addrs: slices.Clone(addrs), given: len(addrs), leader: addrs[0],
-		heartbeatWait: backoff.Timeout{Least: usualHeartbeatWait, Most: longestHeartbeatWait},
+		heartbeatWait: backoff.Timeout{Min: usualHeartbeatWait, Max: longestHeartbeatWait},
 	}
 }
 

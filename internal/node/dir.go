@@ -10,14 +10,14 @@ import (
 	"path/filepath"
 
 	"github.com/quire-mq/quire/internal/disk"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 // IdentityFile marks a data directory.
 const IdentityFile = "identity"
 
 // The file's version stands for the whole directory, since every release reads it first. Its layout has not changed.
-var identityFormat = seal.Format{Name: "identity file", Magic: [4]byte{'Q', 'I', 'D', 'N'}, Version: 2}
+var identityFormat = versioned.Format{Name: "identity file", Magic: [4]byte{'Q', 'I', 'D', 'N'}, Version: 2}
 
 // Identity says whose a data directory is. It belongs to the disk, so a wiped
 // directory is a new node.
@@ -73,11 +73,11 @@ func (d *Dir) load(role string) error {
 	if err != nil {
 		return err
 	}
-	payload, err := identityFormat.Open(data)
+	payload, err := identityFormat.Unwrap(data)
 	if err != nil {
 		return err
 	}
-	d.older = !bytes.Equal(data, identityFormat.Seal(payload))
+	d.older = !bytes.Equal(data, identityFormat.Wrap(payload))
 	if err := json.Unmarshal(payload, &d.Identity); err != nil {
 		return err
 	}
@@ -104,7 +104,7 @@ func (d *Dir) format(role string) error {
 func (d *Dir) Save(id Identity) error {
 	data, err := json.Marshal(id)
 	if err == nil {
-		err = disk.Replace(d.fs, filepath.Join(d.Path, IdentityFile), identityFormat.Seal(data))
+		err = disk.Replace(d.fs, filepath.Join(d.Path, IdentityFile), identityFormat.Wrap(data))
 	}
 	if err == nil {
 		d.Identity, d.older = id, false

@@ -70,7 +70,7 @@ func (e Env) WithDefaults() Env {
 // thisMachine prefers the kernel's boot id, since containers have their own host names and share their host's clock.
 var thisMachine = sync.OnceValue(func() string {
 	host, _ := os.Hostname()
-	return cmp.Or(disk.OS{}.Boot(), host)
+	return cmp.Or(disk.OS{}.BootID(), host)
 })
 
 // ReadClock returns the wall clock's reading, for a heartbeat.

@@ -78,17 +78,17 @@ func (b *Builder) Reset() { *b = Builder{batch: b.batch[:0]} }
 // Build returns the records, of which there must be at least one, as a new
 // batch with no producer. It is compressed if asked and if that shrinks it.
 func (b *Builder) Build(compress bool) Batch {
-	batch, lent := b.Lend(compress)
+	batch, lent := b.BuildNoCopy(compress)
 	if lent {
 		return bytes.Clone(batch)
 	}
 	return batch
 }
 
-// Lend is Build, but saves a copy where it can. It then reports true, and the batch
+// BuildNoCopy is Build, but saves a copy where it can. It then reports true, and the batch
 // lasts only until the builder is next changed. One that would leave most of the
 // builder's memory idle is not lent.
-func (b *Builder) Lend(compress bool) (batch Batch, lent bool) {
+func (b *Builder) BuildNoCopy(compress bool) (batch Batch, lent bool) {
 	batch, attributes := b.batch, int16(uncompressed)
 	var packed Batch
 	if compress {

@@ -8,18 +8,18 @@ import (
 )
 
 // A dead letter is its message with letterHeaders more. Their keys all begin with
-// LetterPrefix, and the first is LetterQueueHeader.
+// DeadLetterPrefix, and the first is DeadLetterQueueHeader.
 const (
-	LetterPrefix      = "quire-dead-"
-	LetterQueueHeader = LetterPrefix + "queue"
-	letterHeaders     = 6
+	DeadLetterPrefix      = "quire-dead-"
+	DeadLetterQueueHeader = DeadLetterPrefix + "queue"
+	letterHeaders         = 6
 )
 
 // SplitHeaders returns a message's own headers, and those that made it a dead letter, if it is one.
 func SplitHeaders(headers []Header) (own, added []Header) {
 	at := len(headers) - letterHeaders
-	foreign := func(h Header) bool { return !strings.HasPrefix(h.Key, LetterPrefix) }
-	if at < 0 || headers[at].Key != LetterQueueHeader || slices.ContainsFunc(headers[at:], foreign) {
+	foreign := func(h Header) bool { return !strings.HasPrefix(h.Key, DeadLetterPrefix) }
+	if at < 0 || headers[at].Key != DeadLetterQueueHeader || slices.ContainsFunc(headers[at:], foreign) {
 		return headers, nil
 	}
 	return headers[:at], headers[at:]

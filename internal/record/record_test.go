@@ -246,7 +246,7 @@ func TestBadBatchesAreRefusedWithTheReason(t *testing.T) {
 
 func TestOnlyALettersHeadersMayPassTheLimits(t *testing.T) {
 	const roomy = limits.MessageBytes + limits.DeadLetterBytes
-	added := slices.Repeat([]Header{{Key: LetterQueueHeader}}, letterHeaders)
+	added := slices.Repeat([]Header{{Key: DeadLetterQueueHeader}}, letterHeaders)
 	large := make([]byte, limits.MessageBytes+1)
 	for name, c := range map[string]struct {
 		record Record
@@ -330,10 +330,10 @@ func TestOnlyALentBatchSharesItsBuildersMemory(t *testing.T) {
 	var b Builder
 	b.Add(Record{Value: make([]byte, 1000)})
 	built := b.Build(false)
-	borrowed, lent := b.Lend(false)
+	borrowed, lent := b.BuildNoCopy(false)
 	b.Reset()
 	b.Add(Record{Value: []byte("small")})
-	_, lentAgain := b.Lend(false)
+	_, lentAgain := b.BuildNoCopy(false)
 	if _, err := Validate(built, 1000); err != nil || !lent || lentAgain || bytes.Equal(built, borrowed) {
 		t.Errorf("the built batch gives %v; the large one was lent: %t, and the small one: %t", err, lent, lentAgain)
 	}

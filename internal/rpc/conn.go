@@ -181,7 +181,7 @@ func (c *Conn) finish(err error) {
 // process is not blamed on the peer.
 func (c *Conn) watch(ctx context.Context, silence time.Duration) {
 	const patience = 4
-	for quiet := 0; backoff.Sleep(ctx, backoff.UntilBeat(silence/patience)); {
+	for quiet := 0; backoff.Sleep(ctx, backoff.UntilTick(silence/patience)); {
 		c.mu.Lock()
 		owed := c.owed
 		c.mu.Unlock()

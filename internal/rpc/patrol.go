@@ -70,7 +70,7 @@ func (s *session) patrol(ctx context.Context) {
 	var filled int64
 	// A refused client is given one whole period in which to read why.
 	var wasRefused bool
-	for active := int64(0); backoff.Sleep(ctx, backoff.UntilBeat(patrolTime)); age += patrolTime {
+	for active := int64(0); backoff.Sleep(ctx, backoff.UntilTick(patrolTime)); age += patrolTime {
 		if s.pinged.Load() && s.busy.Load() && !queued.Swap(true) {
 			frame, _ := pong(unasked).frame()
 			s.out.put(frame, func() { queued.Store(false) })

@@ -105,7 +105,7 @@ func TestOnlyARebootAfterACrashPutsBufferedEntriesInDoubt(t *testing.T) {
 
 type anonymous struct{ disk.FS }
 
-func (anonymous) Boot() string { return "" }
+func (anonymous) BootID() string { return "" }
 
 func TestACrashOnAMachineWithoutABootIDCountsAsAReboot(t *testing.T) {
 	r := newStoppedRig(t, 1)

@@ -14,12 +14,12 @@ import (
 	"fmt"
 	"math"
 
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 const checkpointFile = "checkpoint"
 
-var checkpointFormat = seal.Format{Name: "checkpoint", Magic: [4]byte{'Q', 'C', 'K', 'P'}, Version: 1}
+var checkpointFormat = versioned.Format{Name: "checkpoint", Magic: [4]byte{'Q', 'C', 'K', 'P'}, Version: 1}
 
 // encodeCheckpoint returns the payload, to be sealed without holding the table.
 func encodeCheckpoint(t *table, covered int64) []byte {
@@ -75,7 +75,7 @@ func decodeCheckpoint(b []byte) (t *table, covered int64, err error) {
 		t.bury(next(), next())
 	}
 	if !ok || len(b) > 0 {
-		return nil, 0, fmt.Errorf("%s %w", checkpointFormat.Name, seal.ErrDamaged)
+		return nil, 0, fmt.Errorf("%s %w", checkpointFormat.Name, versioned.ErrDamaged)
 	}
 	return t, covered, nil
 }

@@ -13,7 +13,7 @@ import (
 
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/disk/disktest"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 // Where a bit lies, from the data of a group's first entry.
@@ -315,12 +315,12 @@ func TestReadErrorIsNotDamage(t *testing.T) {
 }
 
 func TestNewerFormatIsRefusedByName(t *testing.T) {
-	for file, format := range map[string]seal.Format{manifestFile: manifestFormat, checkpointFile: checkpointFormat} {
+	for file, format := range map[string]versioned.Format{manifestFile: manifestFormat, checkpointFile: checkpointFormat} {
 		r := newRig(t)
 		r.stop()
 		format.Version++
-		r.must(disk.Replace(r.disk.Mount(), testDir+"/"+file, format.Seal(nil)))
-		if err := r.tryStart(); !errors.Is(err, seal.ErrNewer) || !strings.Contains(err.Error(), file) {
+		r.must(disk.Replace(r.disk.Mount(), testDir+"/"+file, format.Wrap(nil)))
+		if err := r.tryStart(); !errors.Is(err, versioned.ErrNewer) || !strings.Contains(err.Error(), file) {
 			t.Errorf("a newer %s gave %v", file, err)
 		}
 	}

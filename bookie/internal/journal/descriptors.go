@@ -122,8 +122,8 @@ func (f waitingFile) WriteAt(data []byte, at int64) (n int, err error) {
 	return n, err
 }
 
-func (f waitingFile) WriteAround(data []byte, at int64) error {
-	return f.fs.retry(func() error { return f.File.WriteAround(data, at) })
+func (f waitingFile) WriteDirect(data []byte, at int64) error {
+	return f.fs.retry(func() error { return f.File.WriteDirect(data, at) })
 }
 
 func (f waitingFile) Allocate(size int64) error {

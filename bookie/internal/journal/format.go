@@ -29,7 +29,7 @@ import (
 	"math"
 
 	"github.com/quire-mq/quire/internal/disk"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 const (
@@ -49,7 +49,7 @@ const (
 var (
 	be            = binary.BigEndian
 	castagnoli    = crc32.MakeTable(crc32.Castagnoli)
-	segmentFormat = seal.Format{Name: "segment header", Magic: [4]byte{'Q', 'S', 'E', 'G'}, Version: 1}
+	segmentFormat = versioned.Format{Name: "segment header", Magic: [4]byte{'Q', 'S', 'E', 'G'}, Version: 1}
 )
 
 // A label tells a segment from every other, and from its file's earlier uses.
@@ -62,15 +62,15 @@ func (l label) bytes() []byte {
 	return be.AppendUint64(be.AppendUint64(nil, uint64(l.Number)), l.Mark)
 }
 
-func (l label) header() []byte { return segmentFormat.Seal(l.bytes()) }
+func (l label) header() []byte { return segmentFormat.Wrap(l.bytes()) }
 
 func parseSegmentHeader(header []byte) (label, error) {
-	b, err := segmentFormat.Open(header)
+	b, err := segmentFormat.Unwrap(header)
 	if err != nil {
 		return label{}, err
 	}
 	if len(b) != 16 {
-		return label{}, seal.ErrDamaged
+		return label{}, versioned.ErrDamaged
 	}
 	return label{Number: int64(be.Uint64(b)), Mark: be.Uint64(b[8:])}, nil
 }

@@ -19,7 +19,7 @@ import (
 	"slices"
 	"sort"
 
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 const (
@@ -31,7 +31,7 @@ const (
 )
 
 var (
-	indexFormat = seal.Format{Name: "index", Magic: [4]byte{'Q', 'I', 'D', 'X'}, Version: 1}
+	indexFormat = versioned.Format{Name: "index", Magic: [4]byte{'Q', 'I', 'D', 'X'}, Version: 1}
 	errBadIndex = errors.New("an index is damaged")
 )
 
@@ -123,7 +123,7 @@ func (m memoryIndex) encode(l label) []byte {
 	}
 	rowAt, slotAt := indexHeaderSize, indexHeaderSize+len(rows)*rowSize
 	b := make([]byte, slotAt+slots*slotSize)
-	copy(b, indexFormat.Seal(be.AppendUint32(be.AppendUint64(nil, l.Mark), uint32(len(rows)))))
+	copy(b, indexFormat.Wrap(be.AppendUint32(be.AppendUint64(nil, l.Mark), uint32(len(rows)))))
 	for _, r := range rows {
 		be.PutUint64(b[rowAt:], uint64(r.ledger))
 		be.PutUint64(b[rowAt+8:], uint64(r.first))
@@ -155,7 +155,7 @@ func openFileIndex(file io.ReaderAt, l label) (*fileIndex, error) {
 	if err != nil {
 		return nil, err
 	}
-	if header, err = indexFormat.Open(header); err != nil || be.Uint64(header) != l.Mark {
+	if header, err = indexFormat.Unwrap(header); err != nil || be.Uint64(header) != l.Mark {
 		return nil, errBadIndex
 	}
 	f.count = int(be.Uint32(header[8:]))

@@ -7,12 +7,12 @@ import (
 	"sync"
 
 	"github.com/quire-mq/quire/internal/meta"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 const manifestFile = "manifest"
 
-var manifestFormat = seal.Format{Name: "manifest", Magic: [4]byte{'Q', 'M', 'A', 'N'}, Version: 2}
+var manifestFormat = versioned.Format{Name: "manifest", Magic: [4]byte{'Q', 'M', 'A', 'N'}, Version: 2}
 
 // The manifest is what the segments cannot say for themselves. It is sealed JSON.
 type manifest struct {
@@ -87,7 +87,7 @@ func (j *Journal) saveManifest() error {
 	}
 	data, err := json.Marshal(m)
 	if err == nil {
-		err = j.save(&j.manifest, manifestFormat.Seal(data))
+		err = j.save(&j.manifest, manifestFormat.Wrap(data))
 	}
 	if err != nil {
 		return err
@@ -119,7 +119,7 @@ func (j *Journal) BeginRun(recorded int64) (int64, error) {
 	if j.history.Doubted == run-1 {
 		j.distrustAll() //mutant:lost-tombstone
 	}
-	j.history.Run, j.history.Boot, j.history.Crashed = run, new(j.FS.Boot()), false
+	j.history.Run, j.history.Boot, j.history.Crashed = run, new(j.FS.BootID()), false
 	j.mu.Unlock()
 	if was < recorded {
 		j.Logger.Warn("the disk is older than the metastore knows it to be; unsure of all earlier runs", "run", was, "recorded", recorded)

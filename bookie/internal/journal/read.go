@@ -250,7 +250,7 @@ func readSlots(file disk.File, slots []slot, records [][]byte) error {
 
 func readRange(file disk.File, at, size int64) ([]byte, error) {
 	if size >= largeRead {
-		return file.ReadAround(at, size)
+		return file.ReadDirect(at, size)
 	}
 	return disk.ReadRange(file, at, size)
 }

@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/quire-mq/quire/internal/disk"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 // A recovery brings a journal from whatever the last run left to where every
@@ -44,12 +44,12 @@ func (r *recovery) doubt(reason string, args ...any) {
 }
 
 // readSealed decodes a file, and reports false if it is missing or damaged.
-func (r *recovery) readSealed(name string, format seal.Format, decode func([]byte) error) (bool, error) {
+func (r *recovery) readSealed(name string, format versioned.Format, decode func([]byte) error) (bool, error) {
 	data, err := disk.ReadFile(r.FS, r.path(name))
 	if err == nil {
-		data, err = format.Open(data)
+		data, err = format.Unwrap(data)
 	}
-	if isMissing(err) || errors.Is(err, seal.ErrDamaged) {
+	if isMissing(err) || errors.Is(err, versioned.ErrDamaged) {
 		return false, nil
 	}
 	return err == nil && decode(data) == nil, err
@@ -102,7 +102,7 @@ func (r *recovery) reviewEnd() {
 		return
 	}
 	r.history.Boot, r.history.Crashed = nil, true
-	if r.cached = *boot != "" && *boot == r.FS.Boot(); !r.cached {
+	if r.cached = *boot != "" && *boot == r.FS.BootID(); !r.cached {
 		r.history.Rebooted = r.history.Run
 	}
 }
@@ -125,7 +125,7 @@ func (r *recovery) remakeManifest() (manifest, error) {
 			return m, err
 		}
 		l, err := parseSegmentHeader(header)
-		if errors.Is(err, seal.ErrNewer) {
+		if errors.Is(err, versioned.ErrNewer) {
 			return m, fmt.Errorf("segment %d: %w", number, err)
 		}
 		if err == nil && l.Number == number {

@@ -7,7 +7,7 @@ import (
 	"io"
 	"slices"
 
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 const scanChunk = 256 << 10
@@ -89,7 +89,7 @@ type replay struct {
 // visited as a loss. From synced on, the first group that is not whole ends the
 // segment, and is damage only if one bit of it is wrong. A sealed segment ends at synced.
 func (s *scanner) replay(synced int64, sealed bool, visit func(record, slot)) (replay, error) {
-	if _, err := parseSegmentHeader(s.read(0, segmentHeaderSize)); errors.Is(err, seal.ErrNewer) {
+	if _, err := parseSegmentHeader(s.read(0, segmentHeaderSize)); errors.Is(err, versioned.ErrNewer) {
 		return replay{}, err
 	}
 	r := replay{end: firstGroup}
@@ -138,7 +138,7 @@ func (s *scanner) records(at int64, g groupHeader, visit func(record, slot)) boo
 			return false
 		}
 		if r.kind > kindPadding {
-			s.err = fmt.Errorf("a record of kind %d %w", r.kind, seal.ErrNewer)
+			s.err = fmt.Errorf("a record of kind %d %w", r.kind, versioned.ErrNewer)
 			return false
 		}
 		switch _, ok := recordData(rest); {

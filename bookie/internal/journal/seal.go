@@ -51,7 +51,7 @@ func (j *Journal) saveCheckpoint(checkpoint []byte, covered int64) error {
 	}
 	j.checkpoint.mu.Lock()
 	defer j.checkpoint.mu.Unlock()
-	if err := j.save(&j.checkpoint, checkpointFormat.Seal(checkpoint)); err != nil {
+	if err := j.save(&j.checkpoint, checkpointFormat.Wrap(checkpoint)); err != nil {
 		return err
 	}
 	j.mu.Lock()

@@ -173,7 +173,7 @@ func (w *writer) write(g *group) error {
 // put writes a group in the way that suits its size.
 func (w *writer) put(group []byte, at int64, urgent bool) error {
 	if len(group) >= largeGroup {
-		return w.file.WriteAround(group, at)
+		return w.file.WriteDirect(group, at)
 	}
 	_, err := w.file.WriteAt(group, at)
 	if end := at + int64(len(group)); err == nil && urgent && len(group) < smallGroup && end > w.primed && end < w.segment.Size {

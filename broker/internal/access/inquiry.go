@@ -76,7 +76,7 @@ func (g *Guard) KeepAdmin(ctx context.Context) {
 	if g.credentials == nil {
 		return
 	}
-	for backoff.Sleep(ctx, backoff.UntilBeat(seedInterval)) {
+	for backoff.Sleep(ctx, backoff.UntilTick(seedInterval)) {
 		admin, ok := g.credentials.AdminHash()
 		if token, restoring := g.lookUp(admin); ok && token == nil && !restoring && g.mirror.InTouch() {
 			g.seed(ctx, admin)

@@ -42,7 +42,7 @@ func (g *Guard) FollowBookies(ctx context.Context, pool *rpc.Pool) {
 	defer calls.Wait()
 	// A bookie has one call at a time, and one that is silent holds up no other.
 	var asking sync.Map
-	for backoff.Sleep(ctx, backoff.UntilBeat(askInterval)) {
+	for backoff.Sleep(ctx, backoff.UntilTick(askInterval)) {
 		if g.mirror.InTouch() {
 			continue
 		}

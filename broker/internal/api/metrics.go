@@ -9,7 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
-	"github.com/quire-mq/quire/internal/meter"
+	"github.com/quire-mq/quire/internal/telemetry"
 )
 
 // Measured has a processor time its requests and count those that fail, unless
@@ -18,7 +18,7 @@ func Measured(processor thrift.TProcessor, registerer prometheus.Registerer) thr
 	if registerer == nil {
 		return processor
 	}
-	requests := meter.NewRequests("quire_broker_")
+	requests := telemetry.NewRequestTimer("quire_broker_")
 	registerer.MustRegister(requests)
 	failures := promauto.With(registerer).NewCounterVec(prometheus.CounterOpts{
 		Name: "quire_broker_failed_requests_total",
@@ -39,5 +39,5 @@ func Measured(processor thrift.TProcessor, registerer prometheus.Registerer) thr
 			return ok, err
 		}}
 	}
-	return thrift.WrapProcessor(processor, requests.Time, count)
+	return thrift.WrapProcessor(processor, requests.Middleware, count)
 }

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
-	"github.com/quire-mq/quire/internal/meter"
+	"github.com/quire-mq/quire/internal/telemetry"
 )
 
 // A total is what one label stands for: a queue, or all those that are not named.
@@ -46,15 +46,15 @@ func (t *total) add(other total) {
 // capped names the queues with the oldest messages, and then those with most dead letters,
 // and folds the rest into one. Names break ties, so that the choice is steady while all is well.
 func capped(all []total) []total {
-	if len(all) <= meter.Named {
+	if len(all) <= telemetry.MaxNamedSeries {
 		return all
 	}
 	slices.SortFunc(all, func(a, b total) int {
 		return cmp.Or(cmp.Compare(b.oldest, a.oldest), cmp.Compare(b.dead, a.dead), cmp.Compare(a.queue, b.queue))
 	})
-	rest := total{queue: meter.Other}
-	for _, t := range all[meter.Named:] {
+	rest := total{queue: telemetry.OtherLabel}
+	for _, t := range all[telemetry.MaxNamedSeries:] {
 		rest.add(t)
 	}
-	return append(all[:meter.Named], rest)
+	return append(all[:telemetry.MaxNamedSeries], rest)
 }

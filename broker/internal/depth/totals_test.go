@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
-	"github.com/quire-mq/quire/internal/meter"
+	"github.com/quire-mq/quire/internal/telemetry"
 )
 
 func TestQueuesBeyondTheCapShareOneTotal(t *testing.T) {
@@ -16,15 +16,15 @@ func TestQueuesBeyondTheCapShareOneTotal(t *testing.T) {
 		}, true)
 	}
 	all := []total{described("a", 1000, "paused"), described("b", 2000, ""), {queue: "c", troubled: 1}}
-	for i := range meter.Named {
+	for i := range telemetry.MaxNamedSeries {
 		all = append(all, described(fmt.Sprint("old-", i), 9000, ""))
 	}
 	got := capped(all)
 	want := total{
-		queue: meter.Other, troubled: 2, measured: true, deadCounted: true,
+		queue: telemetry.OtherLabel, troubled: 2, measured: true, deadCounted: true,
 		ready: 2, leased: 4, waiting: 6, dead: 8, skipped: 10, blocked: 12, oldest: 2 * time.Second,
 	}
-	if len(got) != meter.Named+1 || got[meter.Named] != want {
+	if len(got) != telemetry.MaxNamedSeries+1 || got[telemetry.MaxNamedSeries] != want {
 		t.Errorf("got %d totals, the last %+v; want it to be %+v", len(got), got[len(got)-1], want)
 	}
 }

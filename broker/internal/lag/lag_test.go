@@ -10,7 +10,7 @@ import (
 
 	"github.com/quire-mq/quire/broker/internal/partition"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
-	"github.com/quire-mq/quire/internal/meter"
+	"github.com/quire-mq/quire/internal/telemetry"
 )
 
 // A shelf stands for partitions whose ledgers began at time 0, and whose message
@@ -100,15 +100,15 @@ func TestOnlyWhatMayBeOldestIsSearchedFor(t *testing.T) {
 }
 
 func TestCapKeepsTheWorstAndTheSum(t *testing.T) {
-	const count = 10 * meter.Named
+	const count = 10 * telemetry.MaxNamedSeries
 	var all []total
 	for i := range count {
 		all = append(all, total{series{fmt.Sprint("g", i), "t"}, 2, time.Duration(i), 1, float64(i)})
 	}
 	got := capped(all)
 	worst := total{series{fmt.Sprint("g", count-1), "t"}, 2, count - 1, 1, count - 1}
-	rest := total{series{meter.Other, meter.Other}, 2 * (count - meter.Named), count - meter.Named - 1, count - meter.Named, count - meter.Named - 1}
-	if len(got) != meter.Named+1 || got[0] != worst || got[meter.Named] != rest {
+	rest := total{series{telemetry.OtherLabel, telemetry.OtherLabel}, 2 * (count - telemetry.MaxNamedSeries), count - telemetry.MaxNamedSeries - 1, count - telemetry.MaxNamedSeries, count - telemetry.MaxNamedSeries - 1}
+	if len(got) != telemetry.MaxNamedSeries+1 || got[0] != worst || got[telemetry.MaxNamedSeries] != rest {
 		t.Fatalf("%d series, from %v to %v", len(got), got[0], got[len(got)-1])
 	}
 }

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/group"
-	"github.com/quire-mq/quire/internal/meter"
+	"github.com/quire-mq/quire/internal/telemetry"
 )
 
 // A series is what a metric's labels name.
@@ -45,15 +45,15 @@ func totals(readings []*reading, now int64) []total {
 // capped names the series that are longest behind, and folds the rest into one.
 // Names break ties, so that the choice is steady while groups keep up.
 func capped(all []total) []total {
-	if len(all) <= meter.Named {
+	if len(all) <= telemetry.MaxNamedSeries {
 		return all
 	}
 	slices.SortFunc(all, func(a, b total) int {
 		return cmp.Or(cmp.Compare(b.age, a.age), cmp.Compare(a.group, b.group), cmp.Compare(a.topic, b.topic))
 	})
-	rest := total{series: series{meter.Other, meter.Other}}
-	for _, t := range all[meter.Named:] {
+	rest := total{series: series{telemetry.OtherLabel, telemetry.OtherLabel}}
+	for _, t := range all[telemetry.MaxNamedSeries:] {
 		rest = rest.plus(t)
 	}
-	return append(all[:meter.Named], rest)
+	return append(all[:telemetry.MaxNamedSeries], rest)
 }

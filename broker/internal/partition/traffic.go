@@ -7,7 +7,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/quire-mq/quire/internal/meta"
-	"github.com/quire-mq/quire/internal/meter"
+	"github.com/quire-mq/quire/internal/telemetry"
 )
 
 // traffic is what has passed through a broker's partitions of one topic, or of
@@ -30,7 +30,7 @@ func (t *topicTraffic) of(topic string) *traffic {
 	if t.named == nil {
 		t.named = make(map[string]*traffic)
 	}
-	if t.named[topic] == nil && len(t.named) < meter.Named {
+	if t.named[topic] == nil && len(t.named) < telemetry.MaxNamedSeries {
 		t.named[topic] = new(traffic)
 	}
 	if own := t.named[topic]; own != nil {
@@ -61,7 +61,7 @@ func (t *topicTraffic) labels() map[*traffic]string {
 		labels[own] = topic
 	}
 	if t.other != nil {
-		labels[t.other] = meter.Other
+		labels[t.other] = telemetry.OtherLabel
 	}
 	return labels
 }

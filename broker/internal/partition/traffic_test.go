@@ -6,17 +6,17 @@ import (
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
-	"github.com/quire-mq/quire/internal/meter"
+	"github.com/quire-mq/quire/internal/telemetry"
 )
 
 func TestTopicsPastTheCapShareASeriesUntilOthersAreDeleted(t *testing.T) {
 	var topics topicTraffic
 	first := topics.of("0")
-	for i := range 3 * meter.Named {
+	for i := range 3 * telemetry.MaxNamedSeries {
 		topics.of(fmt.Sprint(i))
 	}
 	labels := topics.labels()
-	if len(labels) != meter.Named+1 || labels[topics.of("0")] != "0" || labels[topics.of("late")] != meter.Other {
+	if len(labels) != telemetry.MaxNamedSeries+1 || labels[topics.of("0")] != "0" || labels[topics.of("late")] != telemetry.OtherLabel {
 		t.Fatalf("%d series; the first topic's is %q and a late one's %q", len(labels), labels[topics.of("0")], labels[topics.of("late")])
 	}
 

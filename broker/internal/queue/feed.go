@@ -53,7 +53,7 @@ type read struct {
 // feed starts the reads that the board wants, and reports whether any waits to be retried.
 func (c *Coordinator) feed(ctx context.Context, now time.Time) (resting bool) {
 	layout, fs := c.follow(), &c.feeds
-	poll := &read{fresh: true, request: brokerapi.FetchRequest{WaitMs: int32(backoff.UntilBeat(pollBeat).Milliseconds()) + 1}}
+	poll := &read{fresh: true, request: brokerapi.FetchRequest{WaitMs: int32(backoff.UntilTick(pollBeat).Milliseconds()) + 1}}
 	hungry, turn := c.board.Hungry(), fs.turn
 	for i := range fs.all {
 		f := fs.all[(turn+i)%len(fs.all)]

@@ -7,7 +7,7 @@ import (
 
 // Clone returns a new disk that holds, durably, what this one's processes see at this
 // instant, as a snapshot of a frozen file system does. It has the same capacity and no fault.
-// Its Boot is that of a machine which has restarted since.
+// Its BootID is that of a machine which has restarted since.
 func (d *Disk) Clone() *Disk {
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -93,12 +93,12 @@ func (*file) WriteBack(int64, int64) {}
 
 func (*file) Evict() {}
 
-func (f *file) WriteAround(data []byte, at int64) error {
+func (f *file) WriteDirect(data []byte, at int64) error {
 	_, err := f.WriteAt(data, at)
 	return err
 }
 
-func (f *file) ReadAround(at, size int64) ([]byte, error) { return disk.ReadRange(f, at, size) }
+func (f *file) ReadDirect(at, size int64) ([]byte, error) { return disk.ReadRange(f, at, size) }
 
 func (f *file) Close() error {
 	return f.do("close", f.path, f.whileOpen(func(*Disk) error {

@@ -203,7 +203,7 @@ func (v view) Free(dir string) (free int64, err error) {
 	return free, err
 }
 
-func (v view) Boot() string {
+func (v view) BootID() string {
 	v.disk.mu.Lock()
 	defer v.disk.mu.Unlock()
 	return strconv.Itoa(v.disk.boots)

@@ -15,14 +15,14 @@ import (
 	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
 	"go.etcd.io/bbolt"
 
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 // boltName is the log of format 1, which is read once and replaced. Bolt has no checksums over
 // what it stores, so each value in it is sealed together with a label that says which value it is.
 const boltName = "raft.db"
 
-var boltFormat = seal.Format{Name: boltName, Magic: [4]byte{'Q', 'L', 'O', 'G'}, Version: 1}
+var boltFormat = versioned.Format{Name: boltName, Magic: [4]byte{'Q', 'L', 'O', 'G'}, Version: 1}
 
 var errTangled = errors.New("its pages make no sense")
 
@@ -40,8 +40,8 @@ func readBolt(path string, covered int64) (contents logContents, err error) {
 		if r := recover(); r != nil {
 			err = fmt.Errorf("%v", r)
 		}
-		if err != nil && !isShortage(err) && !errors.Is(err, seal.ErrDamaged) {
-			err = fmt.Errorf("%s %w: %w", boltName, seal.ErrDamaged, err)
+		if err != nil && !isShortage(err) && !errors.Is(err, versioned.ErrDamaged) {
+			err = fmt.Errorf("%s %w: %w", boltName, versioned.ErrDamaged, err)
 		}
 	}()
 
@@ -79,7 +79,7 @@ func soundMetaPage(file io.ReaderAt, at int64) bool {
 }
 
 func openBoltValue(label, sealed []byte) ([]byte, error) {
-	payload, err := boltFormat.Open(sealed)
+	payload, err := boltFormat.Unwrap(sealed)
 	value, labelled := bytes.CutPrefix(payload, label)
 	if err == nil && !labelled {
 		err = errors.New("a value is out of place")

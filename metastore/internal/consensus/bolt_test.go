@@ -13,7 +13,7 @@ import (
 	"github.com/hashicorp/raft"
 	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
 
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 // writeBolt writes a log of format 1, with a vote for "b" and then one write for each entry, and returns its path.
@@ -24,11 +24,11 @@ func writeBolt(t *testing.T, cfg Config, term uint64, entries []*raft.Log) strin
 	must(t, err)
 	number := binary.AppendUvarint(nil, term)
 	for key, value := range map[string][]byte{termKey: number, voteTermKey: number, voteKey: []byte("b")} {
-		must(t, store.Set([]byte(key), boltFormat.Seal(append([]byte(key), value...))))
+		must(t, store.Set([]byte(key), boltFormat.Wrap(append([]byte(key), value...))))
 	}
 	for _, e := range entries {
 		label := binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64([]byte{byte(e.Type)}, e.Index), e.Term)
-		data := boltFormat.Seal(append(label, e.Data...))
+		data := boltFormat.Wrap(append(label, e.Data...))
 		must(t, store.StoreLog(&raft.Log{Index: e.Index, Term: e.Term, Type: e.Type, Data: data}))
 	}
 	must(t, store.Close())
@@ -67,7 +67,7 @@ func TestABitInBoltsNewerMetaPageIsNotPassedOver(t *testing.T) {
 		must(t, os.WriteFile(path, data, 0o600))
 
 		n, err := Open(cfg)
-		if err == nil && n.Doubt() == "" || errors.Is(err, seal.ErrDamaged) != (voters == 1) {
+		if err == nil && n.Doubt() == "" || errors.Is(err, versioned.ErrDamaged) != (voters == 1) {
 			t.Errorf("one of %d voters starts with error %v, or with no doubt", voters, err)
 		}
 		if err == nil {
@@ -96,7 +96,7 @@ func TestNoFlippedBitInBoltsPagesCausesAPanicOrAWrongEntry(t *testing.T) {
 		data[page*r.IntN(len(data)/page)+r.IntN(reach)] ^= 1 << r.IntN(8)
 		must(t, os.WriteFile(path, data, 0o600))
 		contents, err := readBolt(path, 0)
-		if err != nil && !errors.Is(err, seal.ErrDamaged) {
+		if err != nil && !errors.Is(err, versioned.ErrDamaged) {
 			t.Error(err)
 		}
 		for i, e := range contents.entries {

@@ -9,7 +9,7 @@ import (
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/rpc"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 // A Raft connection begins with rpc.DivertByte, two bytes of length and a sealed
@@ -18,7 +18,7 @@ import (
 // node sends it.
 const welcome = 0xF8
 
-var handshakeFormat = seal.Format{Name: "Raft handshake", Magic: [4]byte{'Q', 'R', 'F', 'T'}, Version: 1}
+var handshakeFormat = versioned.Format{Name: "Raft handshake", Magic: [4]byte{'Q', 'R', 'F', 'T'}, Version: 1}
 
 // offerHandshake opens a connection from the dialling side.
 func offerHandshake(conn io.ReadWriter, h *metaapi.Handshake) error {
@@ -26,7 +26,7 @@ func offerHandshake(conn io.ReadWriter, h *metaapi.Handshake) error {
 	if err != nil {
 		return err
 	}
-	sealed := handshakeFormat.Seal(payload)
+	sealed := handshakeFormat.Wrap(payload)
 	if len(sealed) > math.MaxUint16 {
 		return fmt.Errorf("a handshake of %d bytes is too long", len(sealed))
 	}
@@ -53,7 +53,7 @@ func readHandshake(conn io.Reader) (*metaapi.Handshake, error) {
 	if _, err := io.ReadFull(conn, sealed); err != nil {
 		return nil, err
 	}
-	payload, err := handshakeFormat.Open(sealed)
+	payload, err := handshakeFormat.Unwrap(sealed)
 	if err != nil {
 		return nil, err
 	}

@@ -18,7 +18,7 @@ import (
 	"github.com/quire-mq/quire/internal/disk/disktest"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/node"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 // configOn is newConfig for a new process on a test disk.
@@ -134,7 +134,7 @@ func TestNoFlippedBitInTheLogGoesUnnoticed(t *testing.T) {
 				if cfg, _ = configOn(t, d); openLog(t, cfg).state.Doubt == "" {
 					t.Fatalf("with byte %d flipped, a restart ends the doubt", at)
 				}
-			case !errors.Is(err, seal.ErrDamaged):
+			case !errors.Is(err, versioned.ErrDamaged):
 				t.Fatal(err)
 			}
 		}

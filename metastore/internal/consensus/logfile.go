@@ -9,7 +9,7 @@ import (
 	"path/filepath"
 
 	"github.com/quire-mq/quire/internal/disk"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 // The log file is two headers, a block each, and then records.
@@ -28,7 +28,7 @@ const (
 	growthBytes = 256 << 10
 )
 
-var logFormat = seal.Format{Name: logName, Magic: [4]byte{'Q', 'L', 'O', 'G'}, Version: 2}
+var logFormat = versioned.Format{Name: logName, Magic: [4]byte{'Q', 'L', 'O', 'G'}, Version: 2}
 
 // A logFile appends records durably. It is not safe for concurrent use.
 type logFile struct {
@@ -60,20 +60,20 @@ func logLabel(salt uint64, position int64) []byte {
 }
 
 func sealRecord(salt uint64, position int64, payload []byte) []byte {
-	sealed := logFormat.Seal(append(logLabel(salt, position), payload...))
+	sealed := logFormat.Wrap(append(logLabel(salt, position), payload...))
 	return append(binary.BigEndian.AppendUint32(nil, uint32(len(sealed))), sealed...)
 }
 
 func parseLog(data []byte) (*logImage, error) {
 	if len(data) < recordsStart {
-		return nil, fmt.Errorf("%s %w: it has been cut short", logName, seal.ErrDamaged)
+		return nil, fmt.Errorf("%s %w: it has been cut short", logName, versioned.ErrDamaged)
 	}
 	image := &logImage{end: recordsStart}
 	var synced int64
-	headerSize := int64(len(logFormat.Seal(logLabel(0, 0))))
+	headerSize := int64(len(logFormat.Wrap(logLabel(0, 0))))
 	for i := range int64(2) {
-		header, err := logFormat.Open(data[i*disk.Block:][:headerSize])
-		if errors.Is(err, seal.ErrNewer) {
+		header, err := logFormat.Unwrap(data[i*disk.Block:][:headerSize])
+		if errors.Is(err, versioned.ErrNewer) {
 			return nil, err
 		}
 		if err != nil {
@@ -86,7 +86,7 @@ func parseLog(data []byte) (*logImage, error) {
 	for rest := data[image.end:]; len(rest) >= 4; rest = data[image.end:] {
 		size := int64(binary.BigEndian.Uint32(rest))
 		// A record that cannot be opened has no label either.
-		labelled, _ := logFormat.Open(rest[4:min(4+size, int64(len(rest)))])
+		labelled, _ := logFormat.Unwrap(rest[4:min(4+size, int64(len(rest)))])
 		payload, ok := bytes.CutPrefix(labelled, logLabel(image.salt, image.end))
 		if !ok {
 			break
@@ -95,7 +95,7 @@ func parseLog(data []byte) (*logImage, error) {
 		image.end += 4 + size
 	}
 	if len(image.payloads) == 0 {
-		return nil, fmt.Errorf("%s %w: its beginning cannot be read", logName, seal.ErrDamaged)
+		return nil, fmt.Errorf("%s %w: its beginning cannot be read", logName, versioned.ErrDamaged)
 	}
 	image.damaged = image.end < synced
 	image.tail = data[min(synced, image.end):image.end]
@@ -152,7 +152,7 @@ func createLogFile(r *reserve, payloads ...[]byte) (*logFile, error) {
 	return f, nil
 }
 
-func (f *logFile) header() []byte { return logFormat.Seal(logLabel(f.salt, f.end)) }
+func (f *logFile) header() []byte { return logFormat.Wrap(logLabel(f.salt, f.end)) }
 
 // syncName makes the file's name durable. It is the one step of an append that needs a descriptor.
 func (f *logFile) syncName() error {

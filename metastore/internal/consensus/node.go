@@ -131,7 +131,7 @@ func Open(cfg Config) (*Node, error) {
 func (n *Node) maintain(ctx context.Context) {
 	var pause backoff.Backoff
 	for ctx.Err() == nil {
-		next := time.Now().Add(backoff.UntilBeat(saveInterval))
+		next := time.Now().Add(backoff.UntilTick(saveInterval))
 		select {
 		case <-n.log.due:
 			if err := n.snapshot(ctx); err != nil {

@@ -15,7 +15,7 @@ import (
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/node"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 func must(t *testing.T, err error) {
@@ -64,12 +64,12 @@ func TestAnEntryFromANewerReleaseStopsTheNode(t *testing.T) {
 	cfg, running := newConfig(t)
 	n := open(t, cfg)
 	lead(t, n)
-	newer := seal.Format{Magic: [4]byte{'Q', 'C', 'M', 'D'}, Version: node.Format + 1}
-	must(t, n.raft.Apply(newer.Seal(nil), 0).Error())
+	newer := versioned.Format{Magic: [4]byte{'Q', 'C', 'M', 'D'}, Version: node.Format + 1}
+	must(t, n.raft.Apply(newer.Wrap(nil), 0).Error())
 
 	_, proposal := n.Propose(t.Context(), []*metaapi.Command{{LeaseProducers: &metaapi.LeaseProducers{Count: 1}}})
 	for _, err := range []error{context.Cause(running), proposal, n.Barrier(t.Context())} {
-		if !errors.Is(err, seal.ErrNewer) {
+		if !errors.Is(err, versioned.ErrNewer) {
 			t.Errorf("got %v", err)
 		}
 	}

@@ -14,12 +14,12 @@ import (
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/rpc"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 const snapshotPrefix = "snapshot-"
 
-var snapshotFormat = seal.Format{Name: "snapshot", Magic: [4]byte{'Q', 'S', 'N', 'P'}, Version: 1}
+var snapshotFormat = versioned.Format{Name: "snapshot", Magic: [4]byte{'Q', 'S', 'N', 'P'}, Version: 1}
 
 // A snapshotStore keeps the latest snapshot, as one sealed file named for its
 // index. Raft's own store has no checksum over a snapshot's index and members,
@@ -75,7 +75,7 @@ func (s *snapshotStore) Open(name string) (*raft.SnapshotMeta, io.ReadCloser, er
 		return nil, nil, err
 	}
 	var snapshot metaapi.Snapshot
-	if data, err = snapshotFormat.Open(data); err == nil {
+	if data, err = snapshotFormat.Unwrap(data); err == nil {
 		err = rpc.Unmarshal(data, &snapshot)
 	}
 	if err != nil {
@@ -102,7 +102,7 @@ func (s *snapshotStore) save(name string, snapshot *metaapi.Snapshot) error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	path, data := filepath.Join(s.dir, name), snapshotFormat.Seal(payload)
+	path, data := filepath.Join(s.dir, name), snapshotFormat.Wrap(payload)
 	err = s.log.reserve.spend(int64(len(data)), func() error { return disk.Replace(s.fs, path, data) })
 	if err != nil {
 		return err

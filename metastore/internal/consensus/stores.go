@@ -12,7 +12,7 @@ import (
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/rpc"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 // stored is what a node's directory holds.
@@ -46,15 +46,15 @@ func readStores(snapshots *snapshotStore, joined bool) (*stored, error) {
 	case slices.Contains(s.names, boltName):
 		s.logContents, err = readBolt(filepath.Join(snapshots.dir, boltName), covered)
 	case covered > 0 || joined:
-		err = fmt.Errorf("%s %w: it is missing", logName, seal.ErrDamaged)
+		err = fmt.Errorf("%s %w: it is missing", logName, versioned.ErrDamaged)
 	}
 	switch empty := len(s.entries) == 0; {
 	case err != nil:
 		return nil, err
 	case empty && covered == 0 && joined:
-		return nil, fmt.Errorf("%s %w: it has lost its contents", logName, seal.ErrDamaged)
+		return nil, fmt.Errorf("%s %w: it has lost its contents", logName, versioned.ErrDamaged)
 	case !empty && s.entries[0].Index > covered+1:
-		return nil, fmt.Errorf("%s %w: entry %d is neither in it nor in a snapshot", logName, seal.ErrDamaged, covered+1)
+		return nil, fmt.Errorf("%s %w: entry %d is neither in it nor in a snapshot", logName, versioned.ErrDamaged, covered+1)
 	case empty && covered == 0 && s.state.Term == 1:
 		// A bootstrap was cut short, and Raft would refuse another. Nobody votes
 		// or leads in the first term, so no promise is forgotten.
@@ -77,7 +77,7 @@ func (s *stored) readLog(fsys disk.FS, path string) error {
 	for _, payload := range image.payloads {
 		var record metaapi.LogRecord
 		if err := rpc.Unmarshal(payload, &record); err != nil {
-			return fmt.Errorf("%s %w: %w", logName, seal.ErrDamaged, err)
+			return fmt.Errorf("%s %w: %w", logName, versioned.ErrDamaged, err)
 		}
 		s.state = *record.State
 		s.add(record.Entries)
@@ -111,7 +111,7 @@ func openStores(cfg Config, wrote func(time.Time)) (*logStore, *snapshotStore, e
 	case found.state.Loss != "":
 		return nil, nil, lossError(found.state.Loss)
 	case found.state.Doubt != "" && found.alone():
-		return nil, nil, fmt.Errorf("the log %w, and no other node has it: %s", seal.ErrDamaged, found.state.Doubt)
+		return nil, nil, fmt.Errorf("the log %w, and no other node has it: %s", versioned.ErrDamaged, found.state.Doubt)
 	}
 	reserve, err := openReserve(cfg.Env.FS, cfg.Dir.Path, cfg.Logger)
 	if err != nil {

@@ -31,8 +31,8 @@ type timing struct {
 
 func newTiming() *timing {
 	return &timing{
-		silence: backoff.Timeout{Least: electionTimeout, Most: patience},
-		answer:  backoff.Timeout{Least: electionTimeout, Most: patience},
+		silence: backoff.Timeout{Min: electionTimeout, Max: patience},
+		answer:  backoff.Timeout{Min: electionTimeout, Max: patience},
 	}
 }
 

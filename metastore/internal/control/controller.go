@@ -128,7 +128,7 @@ func (c *Controller) Run(ctx context.Context) {
 		if chores {
 			c.view(func(s *meta.State) { resting = changed != nil && c.liveness.calm(allNodes(s), time.Now()) })
 			if resting {
-				timer.Reset(backoff.UntilBeat(restTick))
+				timer.Reset(backoff.UntilTick(restTick))
 			} else {
 				timer.Reset(tick)
 			}

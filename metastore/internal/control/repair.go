@@ -54,7 +54,7 @@ func (c *Controller) repair(ctx context.Context) {
 		}
 		select {
 		case <-changed:
-		case <-time.After(backoff.UntilBeat(restTick)):
+		case <-time.After(backoff.UntilTick(restTick)):
 		case e := <-r.ended:
 			r.collect(e)
 		case <-ctx.Done():

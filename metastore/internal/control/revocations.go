@@ -37,7 +37,7 @@ func (c *Controller) shareRevocations(ctx context.Context) {
 	// A bookie has one exchange at a time, and one that is silent holds up no other.
 	var exchanging sync.Map
 	var revoked []string
-	for version := int64(-1); backoff.Sleep(ctx, backoff.UntilBeat(restTick)); {
+	for version := int64(-1); backoff.Sleep(ctx, backoff.UntilTick(restTick)); {
 		var due []*metaapi.Node
 		c.view(func(s *meta.State) {
 			if s.Version() != version {

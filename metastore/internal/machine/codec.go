@@ -9,14 +9,14 @@ import (
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 // Thrift passes over fields that it does not know, so entries and snapshots are
 // sealed with the cluster's format, and an older node stops rather than misread them.
 var (
-	entryFormat    = seal.Format{Name: "Raft entry", Magic: [4]byte{'Q', 'C', 'M', 'D'}, Version: node.Format}
-	snapshotFormat = seal.Format{Name: "metadata snapshot", Magic: [4]byte{'Q', 'M', 'E', 'T'}, Version: node.Format}
+	entryFormat    = versioned.Format{Name: "Raft entry", Magic: [4]byte{'Q', 'C', 'M', 'D'}, Version: node.Format}
+	snapshotFormat = versioned.Format{Name: "metadata snapshot", Magic: [4]byte{'Q', 'M', 'E', 'T'}, Version: node.Format}
 )
 
 // EncodeEntry makes a Raft entry of commands, for a cluster of the given format.
@@ -38,7 +38,7 @@ func DecodeEntry(data []byte) ([]*metaapi.Command, error) {
 	}
 	for _, c := range entry.Commands {
 		if !Known(c) {
-			return nil, fmt.Errorf("%s %w: it has a command that this release does not know", entryFormat.Name, seal.ErrNewer)
+			return nil, fmt.Errorf("%s %w: it has a command that this release does not know", entryFormat.Name, versioned.ErrNewer)
 		}
 	}
 	return entry.Commands, nil
@@ -57,27 +57,27 @@ func DecodeSnapshot(data []byte) (*metaapi.Update, error) {
 	}
 	for _, c := range export.Changes {
 		if c.CountSetFieldsChange() != 1 {
-			return nil, fmt.Errorf("%s %w: it has a record that this release does not know", snapshotFormat.Name, seal.ErrNewer)
+			return nil, fmt.Errorf("%s %w: it has a record that this release does not know", snapshotFormat.Name, versioned.ErrNewer)
 		}
 	}
 	return &export, nil
 }
 
-func encode(format seal.Format, s thrift.TStruct) ([]byte, error) {
+func encode(format versioned.Format, s thrift.TStruct) ([]byte, error) {
 	payload, err := rpc.Marshal(s)
 	if err != nil {
 		return nil, err
 	}
-	return format.Seal(payload), nil
+	return format.Wrap(payload), nil
 }
 
-func decode(format seal.Format, data []byte, s thrift.TStruct) error {
-	payload, err := format.Open(data)
+func decode(format versioned.Format, data []byte, s thrift.TStruct) error {
+	payload, err := format.Unwrap(data)
 	if err != nil {
 		return err
 	}
 	if err := rpc.Unmarshal(payload, s); err != nil {
-		return fmt.Errorf("%s %w: %w", format.Name, seal.ErrDamaged, err)
+		return fmt.Errorf("%s %w: %w", format.Name, versioned.ErrDamaged, err)
 	}
 	return nil
 }

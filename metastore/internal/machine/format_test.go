@@ -8,7 +8,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 func raise(format int32) command {
@@ -54,9 +54,9 @@ func TestTheFormatWaitsForEveryKnownNode(t *testing.T) {
 func TestEntriesAndSnapshotsCarryTheClustersFormat(t *testing.T) {
 	s := upgrading(t)
 	readByFormat1 := func() error {
-		_, entryErr := entryFormat.At(1).Open(must(EncodeEntry([]command{lease(1)}, s.Format())))
-		_, snapshotErr := snapshotFormat.At(1).Open(must(EncodeSnapshot(s.Export())))
-		if errors.Is(entryErr, seal.ErrNewer) != errors.Is(snapshotErr, seal.ErrNewer) {
+		_, entryErr := entryFormat.At(1).Unwrap(must(EncodeEntry([]command{lease(1)}, s.Format())))
+		_, snapshotErr := snapshotFormat.At(1).Unwrap(must(EncodeSnapshot(s.Export())))
+		if errors.Is(entryErr, versioned.ErrNewer) != errors.Is(snapshotErr, versioned.ErrNewer) {
 			t.Errorf("the entry got %v, but the snapshot %v", entryErr, snapshotErr)
 		}
 		return errors.Join(entryErr, snapshotErr)

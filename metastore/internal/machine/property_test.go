@@ -9,7 +9,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
-	"github.com/quire-mq/quire/internal/seal"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 func pick[T any](r *rand.Rand, from ...T) T { return from[r.IntN(len(from))] }
@@ -101,17 +101,17 @@ func TestEveryCopyOfTheMetadataAgrees(t *testing.T) {
 func TestWhatANewerReleaseWroteIsRefused(t *testing.T) {
 	// A list whose one element has only an empty struct, as its field 99.
 	unknown := func(field byte) []byte { return []byte{15, 0, field, 12, 0, 0, 0, 1, 12, 0, 99, 0, 0, 0} }
-	newer := func(f seal.Format) []byte {
+	newer := func(f versioned.Format) []byte {
 		f.Version++
-		return f.Seal([]byte{0})
+		return f.Wrap([]byte{0})
 	}
-	for _, data := range [][]byte{newer(entryFormat), entryFormat.Seal(unknown(1))} {
-		if _, err := DecodeEntry(data); !errors.Is(err, seal.ErrNewer) {
+	for _, data := range [][]byte{newer(entryFormat), entryFormat.Wrap(unknown(1))} {
+		if _, err := DecodeEntry(data); !errors.Is(err, versioned.ErrNewer) {
 			t.Errorf("entry %x: got %v", data, err)
 		}
 	}
-	for _, data := range [][]byte{newer(snapshotFormat), snapshotFormat.Seal(unknown(3))} {
-		if _, err := DecodeSnapshot(data); !errors.Is(err, seal.ErrNewer) {
+	for _, data := range [][]byte{newer(snapshotFormat), snapshotFormat.Wrap(unknown(3))} {
+		if _, err := DecodeSnapshot(data); !errors.Is(err, versioned.ErrNewer) {
 			t.Errorf("snapshot %x: got %v", data, err)
 		}
 	}
@@ -119,7 +119,7 @@ func TestWhatANewerReleaseWroteIsRefused(t *testing.T) {
 
 func FuzzNoEntryPanics(f *testing.F) {
 	claim := &metaapi.Claim{Topic: 1, Epoch: 2}
-	f.Add(must(entryFormat.Open(must(EncodeEntry([]command{
+	f.Add(must(entryFormat.Unwrap(must(EncodeEntry([]command{
 		open(claim, 0, "k1", "k2"), addCopy(claim, 3, "k3"), closeAt(claim, 3, 5, "k1"), trim(claim, 5, 3),
 		bury(&metaapi.Tombstone{Bookie: "k1", Ledger: 3, Stamp: 5}), assign(claim, "r2"), markDead("r2"), remove("r2"),
 		alter(1, 2), move(claim, "r1"), drain("k4", false), forget("k9"), settle("r1"), order(3, "k4"),
@@ -128,7 +128,7 @@ func FuzzNoEntryPanics(f *testing.F) {
 		register(bookie("k5", 1)), create("u", 1, 1), drop(1), lease(1), mint("a", "1", "t"), revoke("1"), seedAdmin("2"),
 	}, node.Format)))))
 	f.Fuzz(func(t *testing.T, payload []byte) {
-		if commands, err := DecodeEntry(entryFormat.Seal(payload)); err == nil {
+		if commands, err := DecodeEntry(entryFormat.Wrap(payload)); err == nil {
 			newScript(t).machine.Apply(commands)
 		}
 	})
@@ -137,9 +137,9 @@ func FuzzNoEntryPanics(f *testing.F) {
 func FuzzNoSnapshotPanics(f *testing.F) {
 	m := New()
 	m.Apply([]command{register(bookie("k1", 1)), create("t", 1, 1), open(&metaapi.Claim{Topic: 1}, 0, "k1")})
-	f.Add(must(snapshotFormat.Open(must(EncodeSnapshot(m.State().Export())))))
+	f.Add(must(snapshotFormat.Unwrap(must(EncodeSnapshot(m.State().Export())))))
 	f.Fuzz(func(_ *testing.T, payload []byte) {
-		if snapshot, err := DecodeSnapshot(snapshotFormat.Seal(payload)); err == nil {
+		if snapshot, err := DecodeSnapshot(snapshotFormat.Wrap(payload)); err == nil {
 			New().Restore(snapshot)
 		}
 	})

@@ -12,12 +12,12 @@ import (
 
 // A dead letter is its message with these headers added, in this order.
 const (
-	queueHeader     = record.LetterQueueHeader
-	topicHeader     = record.LetterPrefix + "topic"
-	partitionHeader = record.LetterPrefix + "partition"
-	offsetHeader    = record.LetterPrefix + "offset"
-	attemptsHeader  = record.LetterPrefix + "attempts"
-	reasonHeader    = record.LetterPrefix + "reason"
+	queueHeader     = record.DeadLetterQueueHeader
+	topicHeader     = record.DeadLetterPrefix + "topic"
+	partitionHeader = record.DeadLetterPrefix + "partition"
+	offsetHeader    = record.DeadLetterPrefix + "offset"
+	attemptsHeader  = record.DeadLetterPrefix + "attempts"
+	reasonHeader    = record.DeadLetterPrefix + "reason"
 
 	// burialBytes is where a batch of dead letters is cut.
 	burialBytes = 512 << 10

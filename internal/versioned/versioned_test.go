@@ -1,4 +1,4 @@
-package seal
+package versioned
 
 import (
 	"bytes"
@@ -10,20 +10,20 @@ import (
 
 var format = Format{Name: "test file", Magic: [4]byte{'T', 'E', 'S', 'T'}, Version: 1}
 
-func TestSealedBytesRoundTripAndAnyDamageShows(t *testing.T) {
+func TestWrappedBytesRoundTripAndAnyDamageShows(t *testing.T) {
 	source := rand.NewChaCha8([32]byte{1})
 	for size := range 40 {
 		payload := make([]byte, size)
 		_, _ = source.Read(payload)
-		data := format.Seal(payload)
-		if got, err := format.Open(data); err != nil || !bytes.Equal(got, payload) {
+		data := format.Wrap(payload)
+		if got, err := format.Unwrap(data); err != nil || !bytes.Equal(got, payload) {
 			t.Fatalf("size %d: got %x, %v", size, got, err)
 		}
 		for i := range data {
 			flipped := bytes.Clone(data)
 			flipped[i] ^= 1 << (i % 8)
 			for _, damaged := range [][]byte{flipped, data[:i]} {
-				if _, err := format.Open(damaged); !errors.Is(err, ErrDamaged) {
+				if _, err := format.Unwrap(damaged); !errors.Is(err, ErrDamaged) {
 					t.Fatalf("size %d, damage at %d: got %v", size, i, err)
 				}
 			}
@@ -34,17 +34,17 @@ func TestSealedBytesRoundTripAndAnyDamageShows(t *testing.T) {
 func TestNewerFormatIsRefusedByName(t *testing.T) {
 	newer := format
 	newer.Version = 2
-	_, err := format.Open(newer.Seal(nil))
+	_, err := format.Unwrap(newer.Wrap(nil))
 	if !errors.Is(err, ErrNewer) || !strings.Contains(err.Error(), "test file") || !strings.Contains(err.Error(), "format 2") {
 		t.Fatalf("got %v", err)
 	}
 }
 
 func FuzzOpen(f *testing.F) {
-	f.Add(format.Seal([]byte("payload")))
+	f.Add(format.Wrap([]byte("payload")))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		if payload, err := format.Open(data); err == nil && !bytes.Equal(format.Seal(payload), data) {
-			t.Fatal("opened what Seal would not have made")
+		if payload, err := format.Unwrap(data); err == nil && !bytes.Equal(format.Wrap(payload), data) {
+			t.Fatal("unwrapped what Wrap would not have made")
 		}
 	})
 }

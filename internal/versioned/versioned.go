@@ -1,11 +1,11 @@
-// Package seal wraps stored bytes with their kind, a format version and a
+// Package versioned wraps stored bytes with their kind, a format version and a
 // checksum, so that damage and data from a newer release are told apart and
 // neither is misread.
 //
 //	| magic: 4 | version: 2 | payload | CRC-32C of all before: 4 |
 //
 // Integers are big-endian.
-package seal
+package versioned
 
 import (
 	"encoding/binary"
@@ -14,7 +14,7 @@ import (
 	"hash/crc32"
 )
 
-// The errors of Open match one of these.
+// The errors of Unwrap match one of these.
 var (
 	ErrDamaged = errors.New("is damaged")
 	ErrNewer   = errors.New("was written by a newer release of Quire")
@@ -27,7 +27,7 @@ const (
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
-// A Format is one kind of sealed data, at the version that this build writes.
+// A Format is one kind of wrapped data, at the version that this build writes.
 type Format struct {
 	// Name is what errors call the data.
 	Name    string
@@ -41,8 +41,8 @@ func (f Format) At(format int32) Format {
 	return f
 }
 
-// Seal wraps a payload.
-func (f Format) Seal(payload []byte) []byte {
+// Wrap wraps a payload.
+func (f Format) Wrap(payload []byte) []byte {
 	data := make([]byte, 0, headerSize+len(payload)+sumSize)
 	data = append(data, f.Magic[:]...)
 	data = binary.BigEndian.AppendUint16(data, f.Version)
@@ -50,8 +50,8 @@ func (f Format) Seal(payload []byte) []byte {
 	return binary.BigEndian.AppendUint32(data, crc32.Checksum(data, castagnoli))
 }
 
-// Open checks what Seal made and returns the payload, which points into it.
-func (f Format) Open(data []byte) ([]byte, error) {
+// Unwrap checks what Wrap made and returns the payload, which points into it.
+func (f Format) Unwrap(data []byte) ([]byte, error) {
 	end := len(data) - sumSize
 	if end < headerSize || [4]byte(data) != f.Magic ||
 		binary.BigEndian.Uint32(data[end:]) != crc32.Checksum(data[:end], castagnoli) {
