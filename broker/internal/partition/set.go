@@ -2,10 +2,9 @@ package partition
 
 import (
 	"context"
-	"maps"
-	"slices"
-	"sync"
+	"sync/atomic"
 
+	"github.com/quire-mq/quire/broker/internal/owned"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 )
@@ -13,119 +12,95 @@ import (
 // A Set runs a Partition for each one that the metadata gives this broker.
 type Set struct {
 	host    *Host
-	wg      sync.WaitGroup
+	owned   owned.Set[meta.PartitionKey, Partition]
 	traffic topicTraffic
-
-	mu      sync.RWMutex
-	owned   map[meta.PartitionKey]*Partition
-	leaving bool
+	leaving atomic.Bool
 }
 
 // NewSet returns an empty set.
-func NewSet(host *Host) *Set {
-	return &Set{host: host, owned: make(map[meta.PartitionKey]*Partition)}
-}
+func NewSet(host *Host) *Set { return &Set{host: host} }
 
 // Get returns a partition that this broker owns, or nil.
-func (s *Set) Get(key meta.PartitionKey) *Partition {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	return s.owned[key]
-}
+func (s *Set) Get(key meta.PartitionKey) *Partition { return s.owned.Get(key) }
 
 // Has reports whether p is still the current epoch of its partition.
 func (s *Set) Has(p *Partition) bool { return s.Get(p.key()) == p }
 
 // Len returns how many partitions this broker owns.
-func (s *Set) Len() int {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	return len(s.owned)
-}
+func (s *Set) Len() int { return s.owned.Len() }
 
-func (s *Set) all() []*Partition {
-	s.mu.RLock()
-	defer s.mu.RUnlock()
-	return slices.Collect(maps.Values(s.owned))
-}
+func (s *Set) all() []*Partition { return s.owned.Values() }
 
 // Observe brings the set in line with an update that state has just merged.
 // The partitions that it starts run until ctx ends, at the latest.
 func (s *Set) Observe(ctx context.Context, state *meta.State, update *metaapi.Update) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	sweep, review := update.Full, update.Full
+	topicRemoved, bookiesChanged := update.Full, update.Full
 	for _, change := range update.Changes {
 		switch {
 		case change.Partition != nil:
 			s.reconcile(ctx, state, meta.KeyOf(change.Partition))
 		case change.Topic != nil:
 			for id := range change.Topic.Width {
-				s.reconcile(ctx, state, meta.PartitionKey{Topic: change.Topic.ID, Partition: id})
-				s.alert(meta.PartitionKey{Topic: change.Topic.ID, Partition: id})
+				key := meta.PartitionKey{Topic: change.Topic.ID, Partition: id}
+				s.reconcile(ctx, state, key)
+				s.notify(key)
 			}
 		case change.Ledger != nil && change.Ledger.Roll:
-			s.alert(meta.PartitionKey{Topic: change.Ledger.Topic, Partition: change.Ledger.Partition})
+			s.notify(meta.PartitionKey{Topic: change.Ledger.Topic, Partition: change.Ledger.Partition})
 		case change.RemovedTopic != nil:
-			sweep = true
+			topicRemoved = true
 		case change.RemovedNode != nil, change.Node != nil && change.Node.Role == metaapi.Role_BOOKIE:
-			review = true
+			bookiesChanged = true
 		}
 	}
-	if sweep {
+	if topicRemoved {
 		s.traffic.prune(state)
 	}
-	if !sweep && !review {
+	if !topicRemoved && !bookiesChanged {
 		return
 	}
-	for key := range s.owned {
-		if s.reconcile(ctx, state, key); review {
-			s.alert(key)
+	for _, key := range s.owned.Keys() {
+		s.reconcile(ctx, state, key)
+		if bookiesChanged {
+			s.notify(key)
 		}
 	}
 }
 
-// alert has a partition, if it is owned, look again at the bookies and its topic.
-func (s *Set) alert(key meta.PartitionKey) {
-	if p := s.owned[key]; p != nil {
+// reconcile starts, stops or hands over one partition, as its record requires.
+func (s *Set) reconcile(ctx context.Context, state *meta.State, key meta.PartitionKey) {
+	record := state.Partition(key)
+	if record == nil || record.Owner != s.host.Broker {
+		s.owned.Remove(key)
+		return
+	}
+	topic := state.Topic(key.Topic)
+	p := s.owned.Ensure(ctx, key, record.Epoch, func(ctx context.Context) (*Partition, func()) {
+		p, run := newPartition(ctx, s.host, topic, record)
+		p.traffic = s.traffic.of(topic.Name)
+		return p, run
+	})
+	if s.leaving.Load() || record.Heir != "" || p.layout != topic.Layout {
+		p.resign()
+	}
+}
+
+// notify has a partition, if it is owned, look again at the bookies and its topic.
+func (s *Set) notify(key meta.PartitionKey) {
+	if p := s.owned.Get(key); p != nil {
 		p.review.raise()
 		p.untidy.raise()
 	}
 }
 
-func (s *Set) reconcile(ctx context.Context, state *meta.State, key meta.PartitionKey) {
-	record, p := state.Partition(key), s.owned[key]
-	mine := record != nil && record.Owner == s.host.Broker
-	if p != nil && (!mine || p.claim.Epoch != record.Epoch) {
-		p.depose()
-		delete(s.owned, key)
-		p = nil
-	}
-	if !mine {
-		return
-	}
-	if p == nil {
-		var run func()
-		p, run = newPartition(ctx, s.host, state.Topic(key.Topic), record)
-		p.traffic = s.traffic.of(state.Topic(key.Topic).Name)
-		s.owned[key] = p
-		s.wg.Go(run)
-	}
-	if s.leaving || record.Heir != "" || p.layout != state.Topic(key.Topic).Layout {
-		p.resign()
-	}
-}
-
-// Leave has every partition finish its writes and hand over, and any that is
-// given later too.
+// Leave has every partition finish its writes and hand over, including any that the broker is given later.
 func (s *Set) Leave() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.leaving = true
-	for _, p := range s.owned {
+	// The flag is set first, so a partition that starts meanwhile is either listed here or sees the flag.
+	s.leaving.Store(true)
+	for _, p := range s.all() {
 		p.resign()
 	}
 }
 
 // Wait returns once every partition has stopped. Call it after the last Observe.
-func (s *Set) Wait() { s.wg.Wait() }
+func (s *Set) Wait() { s.owned.Wait() }
