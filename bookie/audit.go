@@ -22,7 +22,7 @@ type audit struct {
 }
 
 // newAudit reads the metadata, as of the standing or later. A bookie without a record has nothing to check.
-func (s *Server) newAudit(ctx context.Context, standing *metaapi.Standing) (*audit, error) {
+func (s *Server) newAudit(ctx context.Context, standing *metaapi.ClusterInfo) (*audit, error) {
 	a := &audit{Server: s, state: meta.NewState(), pending: make(map[int64]bool)}
 	for standing.Node != nil && a.state.Version() < standing.Version {
 		if err := a.refresh(ctx); err != nil {
@@ -125,7 +125,7 @@ func (a *audit) fail(evidence ...any) {
 func (a *audit) reportStrays() {
 	for _, id := range a.journal.Ledgers() {
 		recorded := a.copyOf(a.state.Ledger(id)) != nil || a.state.Tombstone(a.id, id) != nil
-		if !recorded && meta.Drawn(a.state.Cluster(), id) {
+		if !recorded && meta.Issued(a.state.Cluster(), id) {
 			a.journal.Report(id)
 		}
 	}

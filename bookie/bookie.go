@@ -257,7 +257,7 @@ func (s *Server) Ready() error {
 		return *reason
 	}
 	if !s.known.Load() {
-		return fmt.Errorf("%w: %w", errJoining, s.meta.Trouble())
+		return fmt.Errorf("%w: %w", errJoining, s.meta.LastError())
 	}
 	if !s.reached.Load() {
 		return fmt.Errorf("the metastore has not yet reached the bookie at %s, the address that it advertises", s.addr)

@@ -27,7 +27,7 @@ const (
 
 // awaitSoleUse returns the bookie's standing once no other process is running under its id,
 // from a copy of its directory. A new run would evict that process and what only it holds.
-func (s *Server) awaitSoleUse(ctx context.Context) (*metaapi.Standing, error) {
+func (s *Server) awaitSoleUse(ctx context.Context) (*metaapi.ClusterInfo, error) {
 	if addr, err := disk.ReadFile(s.cfg.Env.FS, filepath.Join(s.cfg.Dir, duplicateFile)); err == nil {
 		return nil, fmt.Errorf("is a copy of the one that bookie %s was using at %s; %s", s.id, addr, duplicateAdvice)
 	} else if !errors.Is(err, fs.ErrNotExist) {
@@ -35,8 +35,8 @@ func (s *Server) awaitSoleUse(ctx context.Context) (*metaapi.Standing, error) {
 	}
 	defer s.duplicate.Store(nil)
 	for {
-		standing, err := insist(ctx, s, func(ctx context.Context) (*metaapi.Standing, error) {
-			return s.meta.Standing(ctx, s.id)
+		standing, err := insist(ctx, s, func(ctx context.Context) (*metaapi.ClusterInfo, error) {
+			return s.meta.ClusterInfo(ctx, s.id)
 		})
 		if err != nil || standing.Node == nil || standing.Node.Leaving {
 			return standing, err

@@ -86,8 +86,8 @@ type relay struct {
 	client *meta.Client
 }
 
-func (r relay) Standing(ctx context.Context, cluster, id string) (*metaapi.Standing, error) {
-	return meta.Call(ctx, r.client, func(api *metaapi.MetastoreClient, _ string) (*metaapi.Standing, error) {
+func (r relay) Standing(ctx context.Context, cluster, id string) (*metaapi.ClusterInfo, error) {
+	return meta.Call(ctx, r.client, func(api *metaapi.MetastoreClient, _ string) (*metaapi.ClusterInfo, error) {
 		return api.Standing(ctx, cluster, id)
 	})
 }
@@ -98,9 +98,9 @@ func (r relay) Watch(ctx context.Context, cluster string, after int64, waitMs in
 	})
 }
 
-func (r relay) Heartbeat(ctx context.Context, cluster string, beat *metaapi.Heartbeat) (*metaapi.Orders, error) {
+func (r relay) Heartbeat(ctx context.Context, cluster string, beat *metaapi.Heartbeat) (*metaapi.HeartbeatResponse, error) {
 	beat.LastLedger = 0
-	return meta.Call(ctx, r.client, func(api *metaapi.MetastoreClient, _ string) (*metaapi.Orders, error) {
+	return meta.Call(ctx, r.client, func(api *metaapi.MetastoreClient, _ string) (*metaapi.HeartbeatResponse, error) {
 		return api.Heartbeat(ctx, cluster, beat)
 	})
 }
@@ -108,7 +108,7 @@ func (r relay) Heartbeat(ctx context.Context, cluster string, beat *metaapi.Hear
 // record returns what the metastore knows of a bookie.
 func (c *cluster) record(b *testBookie) *metaapi.Node {
 	c.t.Helper()
-	standing, err := c.meta.Standing(c.t.Context(), b.id)
+	standing, err := c.meta.ClusterInfo(c.t.Context(), b.id)
 	must(c.t, err)
 	return standing.Node
 }

@@ -108,7 +108,7 @@ func (s *Server) join(ctx context.Context) (*audit, error) {
 	return audit, nil
 }
 
-func (s *Server) beginRun(standing *metaapi.Standing) (int64, error) {
+func (s *Server) beginRun(standing *metaapi.ClusterInfo) (int64, error) {
 	if identity := s.dir.Identity; identity.Cluster == "" {
 		identity.Cluster = standing.Cluster
 		if err := s.dir.Save(identity); err != nil {
@@ -129,7 +129,7 @@ func (s *Server) beginRun(standing *metaapi.Standing) (int64, error) {
 
 func (s *Server) heartbeat(ctx context.Context, graveyard *graveyard) error {
 	buried := graveyard.buried()
-	orders, err := insist(ctx, s, func(ctx context.Context) (*metaapi.Orders, error) {
+	orders, err := insist(ctx, s, func(ctx context.Context) (*metaapi.HeartbeatResponse, error) {
 		return s.meta.Heartbeat(ctx, func() *metaapi.Heartbeat { return s.report(buried) })
 	})
 	if err != nil {
@@ -192,7 +192,7 @@ func (s *Server) report(buried []*metaapi.Tombstone) *metaapi.Heartbeat {
 		Clock:      s.cfg.Env.ReadClock(),
 		UsedBytes:  usage.Bytes,
 		FreeBytes:  usage.Free,
-		Buried:     buried,
+		Deleted:    buried,
 		Damaged:    s.journal.Damaged(damagedSample),
 		Era:        s.journal.Era(),
 		LastLedger: s.journal.LastLedger(),

@@ -216,7 +216,7 @@ func (s *Server) Ready() error {
 	case s.leaving.Load():
 		return errors.New("the broker is shutting down")
 	case !known || !s.registered.Load():
-		return fmt.Errorf("the broker is waiting for the metastore: %w", s.metastore.Trouble())
+		return fmt.Errorf("the broker is waiting for the metastore: %w", s.metastore.LastError())
 	}
 	return nil
 }

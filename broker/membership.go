@@ -31,7 +31,7 @@ func (s *Server) takePart(ctx context.Context) error {
 	})
 	group.Go(func() error {
 		// From here on, every call names the cluster, so the broker can join no other.
-		if _, err := s.metastore.Standing(ctx, ""); err != nil {
+		if _, err := s.metastore.ClusterInfo(ctx, ""); err != nil {
 			return err
 		}
 		group.Go(func() error { return s.beat(ctx) })
@@ -115,9 +115,9 @@ func (s *Server) watchIsolation(ctx context.Context) {
 	// The first beat may come before the metastore has had time to answer.
 	backoff.Sleep(ctx, probeInterval)
 	for backoff.Sleep(ctx, backoff.UntilTick(probeInterval)) {
-		switch isolated := !s.mirror.InTouch(); {
+		switch isolated := !s.mirror.Connected(); {
 		case isolated && !warned:
-			s.logger.Warn("waiting for the metastore", "error", s.metastore.Trouble(), "partitions_still_served", s.partitions.Len())
+			s.logger.Warn("waiting for the metastore", "error", s.metastore.LastError(), "partitions_still_served", s.partitions.Len())
 			warned = true
 		case isolated:
 			s.ledgers.Probe(ctx)
@@ -132,7 +132,7 @@ func (s *Server) watchIsolation(ctx context.Context) {
 // If it cannot, their next owners recover them as they would after a crash.
 func (s *Server) handOver() {
 	s.leaving.Store(true)
-	if !s.mirror.InTouch() {
+	if !s.mirror.Connected() {
 		return
 	}
 	// The controller must know first, or it would hand them straight back.

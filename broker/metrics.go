@@ -17,7 +17,7 @@ func (s *Server) export(registerer prometheus.Registerer) {
 		Name: "quire_broker_metastore_reachable",
 		Help: "1 if the broker has heard from the metastore's leader lately, else 0.",
 	}, func() float64 {
-		if s.mirror.InTouch() {
+		if s.mirror.Connected() {
 			return 1
 		}
 		return 0

@@ -49,7 +49,7 @@ func (s *Server) heartbeats(ctx context.Context) {
 }
 
 // heartbeat sends one, and returns nil if it is not answered.
-func (s *Server) heartbeat(ctx context.Context) *metaapi.Orders {
+func (s *Server) heartbeat(ctx context.Context) *metaapi.HeartbeatResponse {
 	self := s.directory.Self()
 	applied, _ := s.raft.Version()
 	beat := &metaapi.Heartbeat{Applied: applied, Node: &metaapi.Node{
@@ -61,7 +61,7 @@ func (s *Server) heartbeat(ctx context.Context) *metaapi.Orders {
 	call, cancel := context.WithTimeout(ctx, s.callTime())
 	defer cancel()
 
-	var orders *metaapi.Orders
+	var orders *metaapi.HeartbeatResponse
 	var err error
 	addr := s.leaderAddr()
 	if referral := s.referral.Load(); referral == nil {
@@ -104,10 +104,10 @@ func (s *Server) leaderAddr() string {
 // groupOf names a cluster as its metastore nodes know it. A restore makes a new
 // Raft group, whose log must never meet that of the old one.
 func groupOf(cluster *metaapi.Cluster) string {
-	if cluster.Lineage == "" {
+	if cluster.RestoreID == "" {
 		return cluster.ID
 	}
-	return cluster.ID + "/" + cluster.Lineage
+	return cluster.ID + "/" + cluster.RestoreID
 }
 
 // adoptCluster saves the cluster's id in the node's identity, once the log has brought it.

@@ -8,7 +8,7 @@
  * state machine drops the fields of a later format than the cluster's, and the
  * leader refuses its commands, so replicas of two releases stay equal.
  *
- * Topic ids, ledger ids, epochs and stamps are all drawn from one sequence, so
+ * Topic ids, ledger ids, epochs and stamps are all issued from one sequence, so
  * each is unique and later ones are greater. The bits of such a number from the
  * 50th up are its era.
  */
@@ -21,7 +21,7 @@ enum Code {
   /** The caller belongs to another cluster. */
   WRONG_CLUSTER = 2,
   INVALID = 3,
-  /** The claim's epoch has moved on, or its topic is gone. */
+  /** The partition or group has a later epoch than the command names, or it has been deleted. */
   STALE_EPOCH = 4,
   TOPIC_EXISTS = 5,
   NOT_ENOUGH_BOOKIES = 6,
@@ -34,7 +34,7 @@ enum Code {
   QUEUE_EXISTS = 11,
   /** The call's subject has been changed since its index. No try with that index has been applied, or will be. */
   CALL_OVERTAKEN = 200,
-  /** The call's index is below the floor of the receipts, so nobody can tell whether it has been applied. */
+  /** The call's index is older than the receipts, so nobody can tell whether it has been applied. */
   CALL_FORGOTTEN = 201,
 }
 
@@ -55,18 +55,18 @@ struct Range {
 
 struct Cluster {
   1: string id
-  /** The last number drawn from the sequence. */
+  /** The last number issued from the sequence. */
   2: i64 sequence
   /** The last producer id leased to a broker. */
   3: i64 producers
   /** The ids of the disks that have been forgotten, which may not come back. */
   4: list<string> forgotten
-  /** The metadata has come from a backup, and nothing is drawn until its era begins. */
+  /** The metadata has come from a backup, and no number is issued until its new era begins. */
   5: bool restoring
-  /** Random at each restore, and empty before any. It keeps earlier metastore nodes out. */
-  6: string lineage
-  /** The numbers that may have been drawn between a backup and its restore. */
-  7: list<Range> unknown
+  /** A random id for each restore, and empty before any. It keeps out metastore nodes from before the restore. */
+  6: string restore_id
+  /** The ranges of numbers that may have been issued between a backup and its restore. */
+  7: list<Range> abandoned
   /** Every node supports this format, and an older one is refused. Unset, it is 1. */
   200: i32 format
 }
@@ -78,14 +78,14 @@ enum Role {
 }
 
 struct Node {
-  /** Random: a broker's names its process, a bookie's and a metastore node's its disk. */
+  /** A random id. A broker's identifies its process, and a bookie's or a metastore node's identifies its disk. */
   1: string id
   2: Role role
   3: string address
   /** The release that the node runs, and the newest format that it understands. */
   4: string version
   5: i32 format
-  /** The controller's verdict. */
+  /** Whether the controller considers the node alive. */
   6: bool live
   /** The node is shutting down, and is given nothing new. */
   7: bool leaving
@@ -96,13 +96,13 @@ struct Node {
   10: i64 run
   /** Why a bookie takes no appends; empty if it does. */
   11: string read_only
-  /** A bookie may have lost anything that it was given before this run. 0 if it never has. */
+  /** A bookie may have lost anything that it was given before this run. It is 0 if the bookie has never lost data. */
   12: i64 sure_since
-  /** An operator is emptying the node. Like `live`, this is not the node's to say. */
+  /** An operator is emptying the node. The metastore sets this and `live`, and ignores them in a heartbeat. */
   13: bool draining
-  /** A broker has yet to take its share of partitions, or a bookie of old ledgers. Not the node's to say. */
-  14: bool owed_share
-  /** The size of a bookie's segments, which is the grain in which it frees space. */
+  /** A broker has yet to be given its share of partitions, or a bookie of old ledgers. The metastore sets this. */
+  14: bool rebalancing
+  /** The size of a bookie's segments. It frees space a whole segment at a time. */
   15: i64 segment_bytes
   /** Why a bookie has taken itself out of service until it is restarted. It is then not live. */
   16: string offline
@@ -117,12 +117,12 @@ struct Topic {
   5: i32 replicas
   6: i32 quorum
   7: i32 max_message_bytes
-  /** Tells a repeat of the command that created the topic from a rival. */
-  8: i64 token
+  /** A random number from the command that created the topic. It tells a retry from another client's command. */
+  8: i64 nonce
   /** How long messages are kept, and how many bytes of each partition. 0 is no limit. */
   9: i64 retention_ms
   10: i64 retention_bytes
-  /** How many partitions it has ever had. Those that a resize has removed keep their records. */
+  /** The most partitions that the topic has ever had. Those that a resize has removed keep their records. */
   11: i32 width
   /** Its ledgers are buffered, and synced after so many messages, bytes or milliseconds. 0 is no limit. */
   12: bool buffered
@@ -143,8 +143,8 @@ struct Partition {
   /** A broker's id, or empty. */
   3: string owner
   4: i64 epoch
-  /** The broker that the controller wants the owner to hand over to, or empty. */
-  5: string heir
+  /** The broker that the owner has been asked to hand the partition over to, or empty. */
+  5: string next_owner
   /** Offsets below this have been trimmed. */
   6: i64 start_offset
   /** The greatest end of any closed ledger, or offset limit of any doubtful one. */
@@ -153,7 +153,7 @@ struct Partition {
   8: i64 last_ledger
   /** The layout of its new ledgers. It is one behind the topic's until it has been cut. */
   9: i32 layout
-  /** In order. Those with nothing retained below them are dropped. */
+  /** The cuts in order of offset. One is dropped once no message below it is retained. */
   10: list<Cut> cuts
 }
 
@@ -171,7 +171,10 @@ struct Member {
 /** A bookie that holds, or may hold, some of a ledger. */
 struct Copy {
   1: string bookie
-  /** When the copy was ordered, or last found damaged; for a member of the write set, at first the ledger's id. */
+  /**
+   * Issued when the copy was recorded, or last found damaged. For a member of the write set it starts as the ledger's
+   * id.
+   */
   2: i64 stamp
   /** It holds every entry of the closed ledger that is not lost. */
   3: bool whole
@@ -206,7 +209,7 @@ struct Ledger {
   9: list<Copy> copies
   /** Set once closed. */
   10: optional Extent extent
-  /** Entries of a closed ledger that every holder has lost: in order, and not touching. */
+  /** The entries of a closed ledger that every holder has lost. The ranges are in order, and none adjoins another. */
   11: list<Range> lost
   /** The controller asks the owner to roll this open ledger, so that it can be repaired. */
   12: bool roll
@@ -223,12 +226,12 @@ struct Tombstone {
 
 struct GroupMember {
   1: string id
-  /** Names the process that has the id now. */
-  2: i64 token
-  /** In order. Some may have been deleted. */
+  /** Identifies the process that has the id now. */
+  2: i64 incarnation
+  /** The ids of the topics that it subscribes to, in order. Some may have been deleted. */
   3: list<i64> topics
   4: i32 session_ms
-  /** It makes plans when it is the leader. */
+  /** The member makes the group's plans while it is the leader. */
   5: bool plans
 }
 
@@ -238,12 +241,12 @@ struct Group {
   /** A broker's id, or empty. */
   3: string coordinator
   4: i64 epoch
-  /** Oldest first. The first is the leader. */
+  /** The members, oldest first. The first is the leader. */
   5: list<GroupMember> members
-  /** Drawn at each change of members and each plan. The plan is current if the two are equal. */
+  /** `generation` is issued at each change of members and each plan. The plan is current if `planned` equals it. */
   6: i64 generation
   7: i64 planned
-  /** While it has no members, the topics of the last one. Empty if that is not known. */
+  /** While the group has no members, the topics of its last member. It is empty if those are not known. */
   200: list<i64> last_topics
 }
 
@@ -254,15 +257,15 @@ struct Cursor {
   3: i32 partition
   /** The next offset to handle, or -1. */
   4: i64 offset
-  /** The member that the plan gives it to, and the one that holds it. Either may be empty. */
+  /** The member that the plan gives the partition to, and the one that holds it. Either may be empty. */
   5: string planned
   6: string holder
   /** The number of the holder's grant, and that of the last to be released. */
   7: i64 grant
   8: i64 released
-  /** Drawn at the last seek. */
-  9: i64 sought
-  /** When it was last committed, in cluster time. It is for people only. */
+  /** The number issued at the last seek. */
+  9: i64 last_seek
+  /** When the cursor was last committed, in cluster time. It is only for display. */
   10: i64 time
   /** How many offsets it has passed over as gaps since the last seek. */
   200: i64 skipped
@@ -270,7 +273,7 @@ struct Cursor {
   201: optional i64 origin
 }
 
-/** What the bearer of a secret may do. It is never removed, so that a revoked hash stays so. */
+/** What the bearer of a secret may do. A token is never removed, so that a revoked hash stays revoked. */
 struct Token {
   /** The SHA-256 of the secret, in hexadecimal. */
   1: string hash
@@ -304,11 +307,11 @@ struct Queue {
   8: i64 max_backoff_ms
   /** The topic whose partition 0 takes the dead letters. */
   9: i64 dead_letter
-  /** Tells a repeat of the command that created the queue from a rival. */
-  10: i64 token
+  /** A random number from the command that created the queue. It tells a retry from another client's command. */
+  10: i64 nonce
   /** The dead letters below this offset have been redriven, or were there before the queue. */
   11: i64 redriven
-  /** Those of the last AdvanceQueue. */
+  /** The epoch and sequence of the last AdvanceQueue. */
   12: i64 epoch
   13: i64 sequence
   /** How many offsets it has passed over as gaps. */
@@ -317,37 +320,37 @@ struct Queue {
   200: i64 letters_checked
 }
 
-enum Fate {
-  /** Never tried. In a change, it takes the place of whatever was there. */
+enum SpanState {
+  /** The messages have never been tried. In a change, such a span erases whatever was there. */
   UNTRIED = 0,
   RETRYING = 1,
   LEASED = 2,
-  /** To be written to the dead-letter topic. */
-  DOOMED = 3,
-  /** Acked, dead-lettered or a gap. */
+  /** The messages are to be written to the dead-letter topic. */
+  DEAD_LETTERING = 3,
+  /** The messages are acked, dead-lettered or in a gap. */
   DONE = 4,
 }
 
-/** Offsets from `first` up to, not including, `limit`, which a queue has treated alike. */
+/** Offsets from `first` up to, not including, `limit`, whose messages are in the same state in a queue. */
 struct Span {
   1: i64 first
   2: i64 limit
-  3: Fate fate
+  3: SpanState state
   /** How many attempts have failed, and why the last did. */
   4: i32 failures
   5: string reason
   /** With LEASED, the lease's number. */
   6: i64 lease
-  /** With RETRYING, when, in cluster time. */
+  /** With RETRYING, when the next attempt is due, in cluster time. */
   7: i64 due
-  /** Its next attempt is to be a worker's only one. */
+  /** The next attempt is to be its worker's only job. */
   8: bool alone
   /** With LEASED, the worker, and the `call` and `retries` of its LeaseRequest. */
   200: optional string worker = ""
   201: optional i64 call = 0
   202: optional i32 retries = 0
   /**
-   * With DOOMED, for redriven letters: their place in the queue's topic, by which their next letters are
+   * With DEAD_LETTERING, for redriven letters: their place in the queue's topic, by which their next letters are
    * recognised. Adding the shift to an offset of the span gives the offset in that partition.
    */
   203: optional bool has_origin = false
@@ -356,22 +359,22 @@ struct Span {
 }
 
 /**
- * A queue's place in a partition; that in its dead letters has partition -1. As a
- * change, its spans are laid over those that are there.
+ * A queue's place in a partition. Its place in its dead-letter topic has partition -1. As a change, its spans are
+ * laid over those that are there.
  */
 struct QueueCursor {
   1: i64 queue
   2: i32 partition
-  /** Everything below is done. It moves past a span that is, and never back. */
+  /** Every offset below this is done. It moves past a span that is done, and never back. */
   3: i64 offset
-  /** In order. What they leave out is untried. */
+  /** The spans in order of offset. Offsets that none of them covers are untried. */
   4: list<Span> spans
 }
 
-/** The latest answers that a queue has taken from workers, oldest first. As a change, it adds to those that are there. */
+/** The latest answers that a queue has taken from workers, oldest first. As a change, it adds to those there. */
 struct QueueReceipts {
   1: i64 queue
-  /** Records of one size, which internal/meta/receipts.go describes. */
+  /** Records of one size, which internal/meta/queues.go describes. */
   2: binary packed
   /** How many of the latest records are kept. */
   3: i32 keep
@@ -383,13 +386,13 @@ struct TopicCursors {
   2: i64 topic
 }
 
-/** What became of a Call. Only the latest are kept. */
+/** The outcome of a Call. Only the latest receipts are kept. */
 struct Receipt {
-  /** One more than that of the receipt before, or than the base of its era. */
+  /** One more than the previous receipt's index, or than the first number of its era. */
   1: i64 index
   /** The receipts up to this index are removed when this one is put. */
   2: i64 floor
-  /** Those of the call. */
+  /** The call's id and subject. */
   3: i64 id
   4: string subject
   /** The command's outcome. */
@@ -445,7 +448,7 @@ struct Claim {
   3: i64 epoch
 }
 
-/** Makes a topic, without owners. The id and layout given are ignored. Result: the topic's id. */
+/** Creates a topic whose partitions have no owners. The id and layout given are ignored. Result: the topic's id. */
 struct CreateTopic {
   1: Topic topic
 }
@@ -456,9 +459,9 @@ struct DeleteTopic {
 }
 
 /**
- * Starts a new epoch under `owner`, clears the heir and marks the partition's
- * open ledgers recovering. If `owner` is not a live broker that is staying, the
- * partition is left without one. An owner in doubt assigns to itself.
+ * Starts a new epoch under `owner`, clears the next owner and marks the partition's open ledgers recovering. If
+ * `owner` is not a live broker that is staying, the partition is left without one. An owner that is in doubt about
+ * its writes assigns the partition to itself.
  */
 struct Assign {
   1: Claim claim
@@ -477,8 +480,8 @@ struct OpenLedger {
   /** Bookies that have just failed the caller, to be used only if the quorum needs them. */
   4: list<Member> avoid
   /**
-   * Filled in by the leader. Members that are draining or forgotten by then are
-   * passed over. If the rest are short of the quorum, the command is refused.
+   * The leader fills this in. Members that are draining or forgotten when the command is applied are left out. If the
+   * rest are short of the quorum, the command is refused.
    */
   5: list<Member> write_set
 }
@@ -501,13 +504,16 @@ struct CloseLedger {
   1: Claim claim
   2: i64 ledger
   3: Extent extent
-  /** The bookies that hold it whole and synced. One since forgotten, or unsure of the run that it wrote in, is passed over. */
+  /**
+   * The bookies that hold the ledger whole and synced. One is ignored if it has since been forgotten, or is unsure of
+   * the run that it wrote in.
+   */
   4: list<string> holders
 }
 
 /**
- * Removes closed ledgers from the chain, leaving tombstones, and raises the
- * partition's start to `start_offset`. Ledgers that are already gone are passed over.
+ * Removes closed ledgers from the chain, leaving tombstones, and raises the partition's start to `start_offset`.
+ * Ledgers that are already gone are ignored.
  */
 struct Trim {
   1: Claim claim
@@ -540,12 +546,12 @@ struct AlterTopic {
 }
 
 /**
- * Names a partition's heir, which must be a broker that may be given partitions.
- * Naming the owner changes nothing, unless it takes the place of another heir.
+ * Names a partition's next owner, which must be a broker that may be given partitions. Naming the owner changes
+ * nothing, unless that replaces another next owner.
  */
 struct Move {
   1: Claim claim
-  2: string heir
+  2: string next_owner
 }
 
 /**
@@ -576,8 +582,8 @@ struct DeleteGroup {
 }
 
 /**
- * Adds a member. One with a known id and a new token takes the old one's place,
- * with new grants; the plan stays current if it subscribes to the same topics.
+ * Adds a member. One with a known id and a new incarnation takes the old one's place, with new grants; the plan
+ * stays current if it subscribes to the same topics.
  */
 struct Join {
   1: i64 group
@@ -587,13 +593,13 @@ struct Join {
 }
 
 /**
- * Removes a member, if it is there with this token, and grants what it held to
- * those that the plan names. A coordinator that expires one gives its epoch.
+ * Removes a member, if it is there with this incarnation, and grants what it held to those that the plan names. A
+ * coordinator that expires a member gives its epoch.
  */
 struct Leave {
   1: i64 group
   2: string member
-  3: i64 token
+  3: i64 incarnation
   4: optional i64 epoch
 }
 
@@ -626,16 +632,16 @@ struct Commit {
   5: i64 offset
   6: bool release
   7: i64 time
-  /** The lost offsets that it may pass, in order. Only a broker can read their bounds from a ledger. */
+  /** The lost offsets that the cursor may pass, in order. Only a broker can read their bounds from a ledger. */
   200: list<Range> lost
 }
 
 struct CursorMove {
   1: i32 partition
   2: i64 offset
-  /** Unless 0, the grant that must hold. */
+  /** Unless this is 0, the move is refused if the partition is not held under this grant. */
   3: i64 grant
-  /** It applies only to a partition with no offset and no holder. */
+  /** The move applies only to a partition with no offset and no holder. */
   4: bool initial
 }
 
@@ -644,7 +650,7 @@ struct Seek {
   1: i64 group
   2: i64 topic
   3: list<CursorMove> moves
-  /** The sequence as the caller last saw it. A cursor that has been sought since is passed over. */
+  /** The sequence as the caller last saw it. A cursor that a later seek has moved is left as it is. */
   4: i64 after
   /** If set, it takes the place of `group`, and the same command makes the group if need be. */
   210: string group_name
@@ -686,7 +692,7 @@ struct DeleteQueue {
 struct Redrive {
   1: i64 queue
   2: i64 limit
-  /** How many letters that is. It is the command's result. */
+  /** How many letters the limit covers. It is the command's result. */
   200: i64 count
 }
 
@@ -701,7 +707,7 @@ struct AdvanceQueue {
   4: list<QueueCursor> changes
   /** How many of the offsets that are done were gaps. */
   5: i64 skipped
-  /** Raises the queue's. */
+  /** Raises the queue's `letters_checked`. */
   200: i64 letters_checked
   /** The answers that caused the changes, as in QueueReceipts. */
   201: binary receipts
@@ -710,7 +716,7 @@ struct AdvanceQueue {
 // The controller's own commands, which `propose` refuses.
 
 /** Gives the cluster its id, unless it has one. */
-struct Begin {
+struct BeginCluster {
   1: string cluster
 }
 
@@ -736,7 +742,7 @@ struct RemoveNode {
 }
 
 /** Removes the tombstones that have not since been replaced by ones with other stamps. */
-struct Bury {
+struct RemoveTombstones {
   1: list<Tombstone> tombstones
 }
 
@@ -756,13 +762,13 @@ struct Forget {
   1: string node
 }
 
-/** Records that a node is no longer owed a share. */
-struct Settle {
+/** Records that a node has been given its share, by clearing its `rebalancing`. */
+struct EndRebalance {
   1: string node
 }
 
 /** Records a bookie that takes writes as the target of a copy of a closed ledger, unless it is recorded already. */
-struct OrderCopy {
+struct BeginCopy {
   1: i64 ledger
   2: string bookie
 }
@@ -811,10 +817,10 @@ struct AssignGroup {
 }
 
 /**
- * Draws a number, and so raises the version. A change to the Raft group does
- * not, so this follows one to show which nodes have it.
+ * Issues a number, and so raises the version. A change of the Raft group's members does not raise it, so this
+ * command follows one, and the versions that nodes then report show which of them have the change.
  */
-struct Milestone {}
+struct BumpVersion {}
 
 /** Raises the cluster's format. It is refused while a known node does not support the new one. */
 struct RaiseFormat {
@@ -828,7 +834,7 @@ struct RaiseFormat {
  */
 struct Call {
   1: i64 id
-  /** That of the latest receipt when the call began. */
+  /** The index of the latest receipt when the call began. */
   2: i64 index
   /** What it changes, as a path: "group/billing" overlaps "group/billing/topic/orders". */
   3: string subject
@@ -864,23 +870,23 @@ union Command {
   25: Redrive redrive
   26: AdvanceQueue advance_queue
 
-  101: Begin begin_cluster
+  101: BeginCluster begin_cluster
   102: Register register_node
   103: MarkDead mark_dead
   104: RemoveNode remove_node
-  105: Bury bury
+  105: RemoveTombstones remove_tombstones
   106: BeginEra begin_era
   107: Drain drain
   108: Forget forget
-  109: Settle settle
-  110: OrderCopy order_copy
+  109: EndRebalance end_rebalance
+  110: BeginCopy begin_copy
   111: ConfirmCopy confirm_copy
   112: DropCopy drop_copy
   113: MarkDamaged mark_damaged
   114: DeclareLost declare_lost
-  115: Milestone milestone
+  115: BumpVersion bump_version
   116: AssignGroup assign_group
-  /** It ends format 1, so it is numbered as one of its commands. No node that lacks it is sent it. */
+  /** This command ends format 1, so it is numbered as one of that format's. No node that lacks it is sent it. */
   117: RaiseFormat raise_format
 
   /** Removes a group's cursors in a topic, unless a member subscribes to it. */
@@ -919,7 +925,10 @@ struct DiskProgress {
   3: i64 writes
 }
 
-/** A wall clock has gone forward to a reading, by so much more than its node saw pass. The node may have been down. */
+/**
+ * A wall clock has jumped forward to a reading, by so much more time than its node saw pass. The node may have been
+ * down. The fields' names are stored, as JSON, in a metastore node's clock log.
+ */
 struct ClockJump {
   1: i64 to_millis
   2: i64 size_millis
@@ -932,16 +941,16 @@ struct ClockReading {
   2: i64 wall_millis
   /** The cluster time that a broker keeps, once it has one. */
   3: optional i64 cluster_millis
-  /** Those that a metastore node has recorded. */
+  /** The jumps that a metastore node has recorded. */
   4: optional list<ClockJump> jumps
 }
 
 enum Agreement {
   /** The leader is about to hear more clocks, and the time is not to be used. */
   PENDING = 1,
-  /** It rests on one clock, though the cluster has others. Nothing is deleted by it. */
+  /** The time rests on one clock, though the cluster has others. Nothing is deleted by it. */
   UNCONFIRMED = 2,
-  /** No one machine has decided it, unless the cluster has no other. */
+  /** No single machine has decided the time, unless the cluster has no other. */
   AGREED = 3,
 }
 
@@ -956,37 +965,37 @@ struct ClusterTime {
 }
 
 struct Heartbeat {
-  /** The node as it sees itself; `live`, `draining` and `owed_share` are ignored. */
+  /** The node as it sees itself; `live`, `draining` and `rebalancing` are ignored. */
   1: Node node
-  /** A bookie's disk. */
+  /** The space on a bookie's disk. */
   2: i64 used_bytes
   3: i64 free_bytes
-  /** Tombstones that a bookie has durably carried out since its last answered heartbeat. */
-  4: list<Tombstone> buried
+  /** The tombstones whose copies a bookie has durably deleted since its last answered heartbeat. */
+  4: list<Tombstone> deleted
   /** The version of a metastore node's or a broker's own copy of the metadata. */
   5: i64 applied
-  /** Some of the ledgers in which a bookie knows of damage. Each is repeated until it is mended or deleted. */
+  /** Some of the ledgers in which a bookie knows of damage. Each is repeated until it is repaired or deleted. */
   6: list<i64> damaged
   /** The highest era that a bookie has ever seen. */
   7: i64 era
   /** Some of the topics in which a broker's partitions refuse writes. */
   200: list<Stall> stalls
-  /** A metastore node's own. */
+  /** How far a metastore node's own disk has got. */
   240: optional DiskProgress progress
   /** The highest ledger id that a bookie holds. */
   241: i64 last_ledger
   /** No call has yet reached this run of a bookie at its advertised address. */
   250: bool unreached
-  /** A node of format 1 gives none. */
+  /** The node's clocks. A node of format 1 gives none. */
   277: optional ClockReading clock
 }
 
-struct Orders {
-  /** Some of the bookie's tombstones. Each is repeated until it is reported buried. */
+struct HeartbeatResponse {
+  /** Some of the bookie's tombstones. Each is repeated until the bookie reports its copy deleted. */
   1: list<Tombstone> tombstones
   /** The addresses of the metastore's nodes. */
   2: list<string> metastore
-  /** The cluster's era. A bookie takes no appends or orders of an earlier one. */
+  /** The cluster's era. A bookie takes no appends or tombstones of an earlier one. */
   3: i64 era
   /** A metastore node has yet to catch up with the leader. */
   4: bool behind
@@ -994,17 +1003,17 @@ struct Orders {
   240: optional list<DiskProgress> progress
   /** The leader is calling an unreached bookie, which is not ready until a call arrives. */
   250: bool probing
-  /** For a broker. A leader of format 1 gives none. */
+  /** For a broker, the cluster time. A leader of format 1 gives none. */
   277: optional ClusterTime time
   /** For a bookie, the ids of the ledgers that restores have abandoned. Damage to those is never repaired. */
   278: optional list<Range> abandoned
 }
 
-/** A consistent reading. */
-struct Standing {
+/** The cluster's id and version, and one node's record, all read at the same moment. */
+struct ClusterInfo {
   1: string cluster
   2: i64 version
-  /** The node asked after, if the cluster knows it. */
+  /** The node that the caller named, if the cluster knows it. */
   3: optional Node node
 }
 
@@ -1015,21 +1024,21 @@ struct NodeHealth {
 }
 
 struct Health {
-  /** In words; none if the cluster is healthy. */
+  /** The problems in words. There are none if the cluster is healthy. */
   1: list<string> problems
   2: i64 under_replicated
   3: list<NodeHealth> nodes
 }
 
 /** How far the emptying of a node has got. */
-struct Draining {
+struct DrainStatus {
   1: Node node
   /** The node may be stopped for good. */
   2: bool done
   /** The partitions that a broker still owns, or the ledgers that a bookie still holds. */
   3: i64 remaining
   4: i64 remaining_bytes
-  /** Why it is not advancing, if it is not. */
+  /** Why the drain is not advancing, if it is not. */
   5: string note
 }
 
@@ -1041,7 +1050,7 @@ struct Loss {
   4: i64 end_offset
 }
 
-struct Forgetting {
+struct ForgetResponse {
   1: Node node
   2: list<Loss> losses
 }
@@ -1058,10 +1067,10 @@ service Metastore {
   Update watch(1: string cluster, 2: i64 after, 3: i32 wait_ms) throws (1: MetaError error)
 
   /** Reflects every command answered before the call began. `node` may be empty. */
-  Standing standing(1: string cluster, 2: string node) throws (1: MetaError error)
+  ClusterInfo standing(1: string cluster, 2: string node) throws (1: MetaError error)
 
   /** Answers once the metadata records the node as it describes itself, and as live. */
-  Orders heartbeat(1: string cluster, 2: Heartbeat heartbeat) throws (1: MetaError error)
+  HeartbeatResponse heartbeat(1: string cluster, 2: Heartbeat heartbeat) throws (1: MetaError error)
 
   Health health(1: string cluster) throws (1: MetaError error)
 
@@ -1071,14 +1080,14 @@ service Metastore {
    * name; of several nodes, it means the live one. `call`, which has no command, is
    * unset at format 1.
    */
-  Draining drain(1: string cluster, 2: string node, 3: bool cancel, 200: Call call) throws (1: MetaError error)
+  DrainStatus drain(1: string cluster, 2: string node, 3: bool cancel, 200: Call call) throws (1: MetaError error)
 
   /**
    * Lists what would be lost with a dead node and, if `confirm` is set, gives the
    * node up for good. Of several nodes, `node` means the dead one. A repeat that
    * names the id succeeds, and lists no losses. `call` is as in `drain`.
    */
-  Forgetting forget(1: string cluster, 2: string node, 3: bool confirm, 200: Call call) throws (1: MetaError error)
+  ForgetResponse forget(1: string cluster, 2: string node, 3: bool confirm, 200: Call call) throws (1: MetaError error)
 }
 
 // Among the metastore's own nodes
@@ -1101,9 +1110,9 @@ struct LogState {
   1: i64 term
   2: i64 vote_term
   3: string vote
-  /** As in DiskProgress. */
+  /** How many times the node has stored entries or a vote, as in DiskProgress. */
   4: i64 writes
-  /** The furthest that it has seen each other node get. */
+  /** The furthest that the node has seen each other node get. */
   5: list<DiskProgress> peers
   /** Why the log may lack what the node has acknowledged, until a leader has caught it up. */
   6: string doubt
@@ -1128,27 +1137,27 @@ struct Snapshot {
   6: binary state
 }
 
-/** A metastore node's account of itself. */
+/** How a metastore node describes itself to another. */
 struct Greeting {
   /** Empty until the node has learned it from the log. */
   1: string cluster
   2: string id
   3: string name
   4: string address
-  /** It holds some of a Raft log. */
-  5: bool begun
+  /** The node holds at least some of a Raft log. */
+  5: bool has_log
   /** The leader's address, if it is known. */
   6: string leader
   /** The names of the peers that it was started with, its own included, in order. */
   7: list<string> peers
-  /** As in DiskProgress, and how long that process has run. */
+  /** The node's process as in DiskProgress, and how long that has run. */
   240: string process
   241: i64 uptime_ms
   /** Its Raft term, and the term and index of its last entry. */
   242: i64 term
   243: i64 last_term
   244: i64 last_index
-  /** It has a vote, and no reason to doubt its log. */
+  /** The node has a vote, and no reason to doubt its log. */
   245: bool electable
   /** The furthest that it has seen each metastore node get. */
   246: optional list<DiskProgress> progress
@@ -1157,7 +1166,7 @@ struct Greeting {
 /** Opens a connection that then carries Raft's own protocol. */
 struct Handshake {
   1: Greeting sender
-  /** The id of the node that it is meant for. */
+  /** The id of the node that the connection is meant for. */
   2: string receiver
 }
 

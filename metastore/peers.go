@@ -26,7 +26,7 @@ const firstGreetingTime = 4 * time.Second
 
 func (s *Server) greeting() *metaapi.Greeting {
 	self := s.directory.Self()
-	self.Begun, self.Leader = s.raft.Begun(), s.leaderAddr()
+	self.HasLog, self.Leader = s.raft.Begun(), s.leaderAddr()
 	s.raft.Describe(self)
 	return self
 }
@@ -162,7 +162,7 @@ type finding struct {
 // in the wrong cluster, so a stray node never stops the others.
 func survey(self *metaapi.Greeting, answers map[string]*metaapi.Greeting) finding {
 	var silent []string
-	begun := self.Begun
+	begun := self.HasLog
 	clusters := make(map[string]int)
 	for _, name := range self.Peers {
 		peer := answers[name]
@@ -173,7 +173,7 @@ func survey(self *metaapi.Greeting, answers map[string]*metaapi.Greeting) findin
 			silent = append(silent, name)
 			continue
 		}
-		begun = begun || peer.Begun
+		begun = begun || peer.HasLog
 		if peer.Cluster != "" {
 			clusters[peer.Cluster]++
 		}

@@ -10,10 +10,10 @@ import (
 func TestWhatANodeMakesOfItsPeers(t *testing.T) {
 	// A node that has a cluster also knows of a leader, named after the cluster.
 	node := func(name, cluster string) *metaapi.Greeting {
-		return &metaapi.Greeting{ID: name + "1", Name: name, Cluster: cluster, Begun: cluster != "", Leader: cluster, Peers: []string{"a", "b", "c"}}
+		return &metaapi.Greeting{ID: name + "1", Name: name, Cluster: cluster, HasLog: cluster != "", Leader: cluster, Peers: []string{"a", "b", "c"}}
 	}
 	begun, otherPeers := node("c", ""), node("c", "")
-	begun.Begun, otherPeers.Peers = true, []string{"c", "d", "e"}
+	begun.HasLog, otherPeers.Peers = true, []string{"c", "d", "e"}
 	type nodes = map[string]*metaapi.Greeting
 	for name, tc := range map[string]struct {
 		self     *metaapi.Greeting

@@ -22,7 +22,7 @@ func TestMetadataSurvivesARestartOfEveryNodeAtNewAddresses(t *testing.T) {
 		t.Run(fmt.Sprint(size), func(t *testing.T) {
 			t.Parallel()
 			c := startCluster(t, size)
-			before, err := c.client.Standing(c.ctx, "")
+			before, err := c.client.ClusterInfo(c.ctx, "")
 			must(t, err)
 			leased := c.lease()
 			c.stop(c.names()...)
@@ -37,7 +37,7 @@ func TestMetadataSurvivesARestartOfEveryNodeAtNewAddresses(t *testing.T) {
 				nodes := s.Nodes(metaapi.Role_METASTORE)
 				return len(nodes) == size && !slices.ContainsFunc(nodes, func(n *metaapi.Node) bool { return n.Address != c.peers[n.Name] })
 			})
-			after, err := c.newClient(c.newPool()).Standing(c.ctx, "")
+			after, err := c.newClient(c.newPool()).ClusterInfo(c.ctx, "")
 			must(t, err)
 			if after.Cluster != before.Cluster {
 				t.Errorf("cluster %s became %s", before.Cluster, after.Cluster)

@@ -52,7 +52,7 @@ func (s *Server) compareLogs(self *metaapi.Greeting, answers map[string]*metaapi
 	for _, peer := range answers {
 		// A directory may have been copied before it knew its cluster.
 		knowsThis := slices.ContainsFunc(peer.Progress, func(p *metaapi.DiskProgress) bool { return p.Node == self.ID })
-		if peer.Begun && peer.ID != self.ID && (peer.Cluster == self.Cluster || self.Cluster == "" && knowsThis) {
+		if peer.HasLog && peer.ID != self.ID && (peer.Cluster == self.Cluster || self.Cluster == "" && knowsThis) {
 			peers = append(peers, peer)
 		}
 		if peer.ID == self.ID && peer.Process != self.Process && peer.UptimeMs >= self.UptimeMs {

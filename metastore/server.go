@@ -51,7 +51,7 @@ type Server struct {
 	// controller is set while this node leads.
 	controller atomic.Pointer[control.Controller]
 	// orders is the answer to this node's latest heartbeat; nil if it got none.
-	orders atomic.Pointer[metaapi.Orders]
+	orders atomic.Pointer[metaapi.HeartbeatResponse]
 	// referral is the leader's address according to the peers, for a node that
 	// Raft has not told.
 	referral atomic.Pointer[string]

@@ -115,17 +115,17 @@ func (s service) Watch(ctx context.Context, cluster string, after int64, waitMs 
 	return s.raft.Since(after), nil
 }
 
-func (s service) Standing(ctx context.Context, cluster, node string) (standing *metaapi.Standing, err error) {
+func (s service) Standing(ctx context.Context, cluster, node string) (standing *metaapi.ClusterInfo, err error) {
 	if _, err := s.current(ctx, cluster); err != nil {
 		return nil, err
 	}
 	s.raft.Read(func(state *meta.State) {
-		standing = &metaapi.Standing{Cluster: state.Cluster().ID, Version: state.Version(), Node: state.Node(node)}
+		standing = &metaapi.ClusterInfo{Cluster: state.Cluster().ID, Version: state.Version(), Node: state.Node(node)}
 	})
 	return standing, nil
 }
 
-func (s service) Heartbeat(ctx context.Context, cluster string, beat *metaapi.Heartbeat) (*metaapi.Orders, error) {
+func (s service) Heartbeat(ctx context.Context, cluster string, beat *metaapi.Heartbeat) (*metaapi.HeartbeatResponse, error) {
 	if beat != nil && beat.Node != nil && beat.Node.Role == metaapi.Role_METASTORE && cluster != "" {
 		var ours *metaapi.Cluster
 		s.raft.Read(func(state *meta.State) { ours = state.Cluster() })
@@ -174,7 +174,7 @@ func (s service) Health(ctx context.Context, cluster string) (*metaapi.Health, e
 
 func (s service) Drain(
 	ctx context.Context, cluster, node string, cancel bool, call *metaapi.Call,
-) (*metaapi.Draining, error) {
+) (*metaapi.DrainStatus, error) {
 	c, err := s.current(ctx, cluster)
 	if err != nil {
 		return nil, err
@@ -185,7 +185,7 @@ func (s service) Drain(
 
 func (s service) Forget(
 	ctx context.Context, cluster, node string, confirm bool, call *metaapi.Call,
-) (*metaapi.Forgetting, error) {
+) (*metaapi.ForgetResponse, error) {
 	c, err := s.current(ctx, cluster)
 	if err != nil {
 		return nil, err

@@ -134,7 +134,7 @@ func TestALedgerIsPlacedAndAtLastBuried(t *testing.T) {
 		if len(orders.Tombstones) != want {
 			t.Fatalf("got tombstones %v, not %d", orders.Tombstones, want)
 		}
-		beat.Buried = orders.Tombstones
+		beat.Deleted = orders.Tombstones
 	}
 	c.follow(s, func() bool { return s.Topic(topic) == nil && s.Tombstone("k2", ledger) == nil })
 	if s.Tombstone("k3", ledger) == nil {
@@ -186,7 +186,7 @@ func TestBadCallsAreRefused(t *testing.T) {
 	refused("the controller's command", metaapi.Code_INVALID, err)
 	refused("an empty heartbeat", metaapi.Code_INVALID, heartbeat(nil))
 	refused("an earlier run", metaapi.Code_REJECTED, heartbeat(&metaapi.Heartbeat{Node: bookie("k1")}))
-	_, err = meta.NewClient(c.newPool(), []string{c.peers["a"]}, "another").Standing(c.ctx, "")
+	_, err = meta.NewClient(c.newPool(), []string{c.peers["a"]}, "another").ClusterInfo(c.ctx, "")
 	refused("another cluster", metaapi.Code_WRONG_CLUSTER, err)
 
 	c.await(func() error {

@@ -191,7 +191,7 @@ func TestALateCallUndoesNoLaterOne(t *testing.T) {
 		}
 		p := s.Partition(meta.PartitionKey{Topic: f.topic.ID})
 		fmt.Fprintf(&text, "%d groups; cursor %d; owner %s%s; draining %v",
-			len(s.Groups()), f.committed(), p.Owner, p.Heir, spare.Record().Draining)
+			len(s.Groups()), f.committed(), p.Owner, p.NextOwner, spare.Record().Draining)
 		return text.String()
 	}
 
@@ -374,9 +374,9 @@ func TestALateJoinDisplacesNobody(t *testing.T) {
 	i := f.newInterceptor()
 	deliver := i.delay("heartbeat", true, func(ctx context.Context) error { return errorOf(i.NewConsumer(ctx, cfg)) })
 	successor := must(f.Client().NewConsumer(t.Context(), cfg))(t)
-	token := f.State().GroupNamed("g").Members[0].Token
+	token := f.State().GroupNamed("g").Members[0].Incarnation
 	deliver()
-	if f.State().GroupNamed("g").Members[0].Token != token {
+	if f.State().GroupNamed("g").Members[0].Incarnation != token {
 		t.Error("the join of a process that had given up took its successor's place")
 	}
 	f.succeed(successor.Close())

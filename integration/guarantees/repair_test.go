@@ -270,14 +270,14 @@ type replayer struct {
 	buried    func()
 }
 
-func (r replayer) Heartbeat(_ context.Context, _ string, beat *metaapi.Heartbeat) (*metaapi.Orders, error) {
+func (r replayer) Heartbeat(_ context.Context, _ string, beat *metaapi.Heartbeat) (*metaapi.HeartbeatResponse, error) {
 	if beat.Node.ID != r.tombstone.Bookie {
-		return &metaapi.Orders{}, nil
+		return &metaapi.HeartbeatResponse{}, nil
 	}
-	if slices.ContainsFunc(beat.Buried, r.tombstone.Equals) {
+	if slices.ContainsFunc(beat.Deleted, r.tombstone.Equals) {
 		r.buried()
 	}
-	return &metaapi.Orders{Tombstones: []*metaapi.Tombstone{r.tombstone}}, nil
+	return &metaapi.HeartbeatResponse{Tombstones: []*metaapi.Tombstone{r.tombstone}}, nil
 }
 
 func TestLedgerMovedAwayAndBackSurvivesItsFirstTombstone(t *testing.T) {

@@ -20,7 +20,7 @@ func (f fixture) awaitShares(counts ...float64) {
 // awaitSettled waits until a node is owed nothing more.
 func (f fixture) awaitSettled(n *node) {
 	f.t.Helper()
-	f.Until(n.Name+" has its share", func() bool { return !n.Record().OwedShare })
+	f.Until(n.Name+" has its share", func() bool { return !n.Record().Rebalancing })
 }
 
 func TestNewBrokerTakesItsShareAndNothingFlaps(t *testing.T) {

@@ -26,8 +26,8 @@ func overlap(a, b string) bool {
 	return strings.HasPrefix(b, a) && (len(a) == len(b) || b[len(a)] == '/')
 }
 
-// Enclose puts a command in a call. A nil call, as at format 1, leaves the command as it is.
-func Enclose(call *metaapi.Call, command *metaapi.Command) *metaapi.Command {
+// WrapInCall puts a command in a call. A nil call, as at format 1, leaves the command as it is.
+func WrapInCall(call *metaapi.Call, command *metaapi.Command) *metaapi.Command {
 	if call == nil {
 		return command
 	}
@@ -36,9 +36,9 @@ func Enclose(call *metaapi.Call, command *metaapi.Command) *metaapi.Command {
 	return &metaapi.Command{Call: &enclosing}
 }
 
-// Withdraw returns a command that overtakes every try of a call. It is for a call that is refused
+// CancelCall returns a command that overtakes every try of a call. It is for a call that is refused
 // before it reaches the state machine, since an earlier try may still be on its way.
-func Withdraw(call *metaapi.Call) *metaapi.Command {
+func CancelCall(call *metaapi.Call) *metaapi.Command {
 	return &metaapi.Command{Call: &metaapi.Call{ID: ^call.ID, Index: call.Index, Subject: call.Subject}}
 }
 

@@ -55,8 +55,8 @@ func Refused(err error, code metaapi.Code) bool {
 }
 
 // Standing reads the cluster's id and version, and a node's record, consistently.
-func (c *Client) Standing(ctx context.Context, node string) (*metaapi.Standing, error) {
-	standing, err := Call(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Standing, error) {
+func (c *Client) ClusterInfo(ctx context.Context, node string) (*metaapi.ClusterInfo, error) {
+	standing, err := Call(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.ClusterInfo, error) {
 		return api.Standing(ctx, cluster, node)
 	})
 	if err == nil {
@@ -119,8 +119,8 @@ func (c *Client) passOver(addr, hint string, why error) {
 	}
 }
 
-// Trouble says why a call that is waiting has found no leader.
-func (c *Client) Trouble() error {
+// LastError says why a call that is waiting has found no leader.
+func (c *Client) LastError() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.trouble == nil {
@@ -155,10 +155,10 @@ const (
 
 // Heartbeat sends one heartbeat. It calls report for each attempt, so that what
 // arrives is fresh.
-func (c *Client) Heartbeat(ctx context.Context, report func() *metaapi.Heartbeat) (*metaapi.Orders, error) {
-	orders, err := Call(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Orders, error) {
+func (c *Client) Heartbeat(ctx context.Context, report func() *metaapi.Heartbeat) (*metaapi.HeartbeatResponse, error) {
+	orders, err := Call(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.HeartbeatResponse, error) {
 		beat := report()
-		return c.attempt(func() (*metaapi.Orders, error) { return api.Heartbeat(ctx, cluster, beat) })
+		return c.attempt(func() (*metaapi.HeartbeatResponse, error) { return api.Heartbeat(ctx, cluster, beat) })
 	})
 	if err == nil {
 		c.Learn(orders.Metastore)
@@ -168,8 +168,8 @@ func (c *Client) Heartbeat(ctx context.Context, report func() *metaapi.Heartbeat
 
 // attempt waits for one heartbeat's answer, for a bounded time. The call goes on until it is
 // answered or its connection fails, since a late answer shows how long to wait for the next.
-func (c *Client) attempt(call func() (*metaapi.Orders, error)) (*metaapi.Orders, error) {
-	var orders *metaapi.Orders
+func (c *Client) attempt(call func() (*metaapi.HeartbeatResponse, error)) (*metaapi.HeartbeatResponse, error) {
+	var orders *metaapi.HeartbeatResponse
 	began, done := time.Now(), make(chan error, 1)
 	wait := c.heartbeatWait.Get(began)
 	go func() {

@@ -15,8 +15,8 @@ import (
 // A leader answers heartbeats, and nothing else.
 type leader struct{ metaapi.Metastore }
 
-func (leader) Heartbeat(context.Context, string, *metaapi.Heartbeat) (*metaapi.Orders, error) {
-	return &metaapi.Orders{Era: 7}, nil
+func (leader) Heartbeat(context.Context, string, *metaapi.Heartbeat) (*metaapi.HeartbeatResponse, error) {
+	return &metaapi.HeartbeatResponse{Era: 7}, nil
 }
 
 func listen(t *testing.T) net.Listener {

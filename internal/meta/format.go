@@ -25,8 +25,8 @@ func formatOf(c *metaapi.Cluster) int32 { return max(c.Format, 1) }
 // FormatOf returns the format of a State's export.
 func FormatOf(export *metaapi.Update) int32 { return formatOf(export.Changes[0].Cluster) }
 
-// Older returns the known nodes, live or not, that do not support a format.
-func (s *State) Older(format int32) []*metaapi.Node {
+// NodesBelowFormat returns the known nodes, live or not, that do not support a format.
+func (s *State) NodesBelowFormat(format int32) []*metaapi.Node {
 	nodes := slices.Concat(s.Nodes(metaapi.Role_METASTORE), s.Nodes(metaapi.Role_BOOKIE), s.Nodes(metaapi.Role_BROKER))
 	return slices.DeleteFunc(nodes, func(n *metaapi.Node) bool { return n.Format >= format })
 }
@@ -37,7 +37,7 @@ func (s *State) Require(format int32, feature string) *metaapi.MetaError {
 		return nil
 	}
 	advice := "it is raised once every node has been upgraded"
-	if older := s.Older(format); len(older) > 0 {
+	if older := s.NodesBelowFormat(format); len(older) > 0 {
 		advice += fmt.Sprintf(", and the %s at %s has not", strings.ToLower(older[0].Role.String()), older[0].Address)
 	}
 	return &metaapi.MetaError{

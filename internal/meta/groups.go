@@ -20,9 +20,9 @@ func Subscriptions(g *metaapi.Group) []int64 {
 	return slices.Compact(topics)
 }
 
-// Missed counts the offsets that a cursor passes over as gaps on its way to an offset:
+// CountSkipped counts the offsets that a cursor passes over as gaps on its way to an offset:
 // those below the partition's start, and those in the lost ranges.
-func Missed(c *metaapi.Cursor, start, to int64, lost []*metaapi.Range) (count int64) {
+func CountSkipped(c *metaapi.Cursor, start, to int64, lost []*metaapi.Range) (count int64) {
 	from := c.Offset
 	if from < 0 && c.Origin != nil {
 		from = *c.Origin

@@ -93,9 +93,9 @@ func (m *Mirror) View(read func(*State)) {
 	read(m.state)
 }
 
-// InTouch reports whether the metastore has been heard from lately. It is a hint
+// Connected reports whether the metastore has been heard from lately. It is a hint
 // for liveness, never grounds for safety.
-func (m *Mirror) InTouch() bool { return m.silence() < touchTime }
+func (m *Mirror) Connected() bool { return m.silence() < touchTime }
 
 func (m *Mirror) silence() time.Duration {
 	m.mu.RLock()
@@ -142,7 +142,7 @@ func (m *Mirror) awaitVersion(ctx context.Context, version int64) error {
 
 // Sync returns once the mirror reflects every change made before the call.
 func (m *Mirror) Sync(ctx context.Context) error {
-	standing, err := m.client.Standing(ctx, "")
+	standing, err := m.client.ClusterInfo(ctx, "")
 	if err != nil {
 		return err
 	}

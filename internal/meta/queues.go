@@ -73,7 +73,7 @@ func (s *State) advanceQueue(change *metaapi.QueueCursor) {
 	old := cmp.Or(cursors[change.Partition], new(metaapi.QueueCursor))
 	c := &metaapi.QueueCursor{Queue: change.Queue, Partition: change.Partition, Offset: max(old.Offset, change.Offset)}
 	c.Spans = overlay(old.Spans, change.Spans, c.Offset)
-	if len(c.Spans) > 0 && c.Spans[0].First == c.Offset && c.Spans[0].Fate == metaapi.Fate_DONE {
+	if len(c.Spans) > 0 && c.Spans[0].First == c.Offset && c.Spans[0].State == metaapi.SpanState_DONE {
 		c.Offset, c.Spans = c.Spans[0].Limit, c.Spans[1:]
 	}
 	cursors[c.Partition] = c
@@ -88,7 +88,7 @@ func overlay(lower, upper []*metaapi.Span, from int64) []*metaapi.Span {
 		if first >= limit {
 			return
 		}
-		if from = limit; span.Fate == metaapi.Fate_UNTRIED {
+		if from = limit; span.State == metaapi.SpanState_UNTRIED {
 			return
 		}
 		if first != span.First || limit != span.Limit {

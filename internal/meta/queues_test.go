@@ -12,7 +12,7 @@ type fates [64]metaapi.Span
 
 func (f *fates) lay(c *metaapi.QueueCursor) {
 	for offset := range c.Offset {
-		f[offset] = metaapi.Span{Fate: metaapi.Fate_DONE}
+		f[offset] = metaapi.Span{State: metaapi.SpanState_DONE}
 	}
 	for _, span := range c.Spans {
 		for offset := span.First; offset < span.Limit; offset++ {
@@ -23,7 +23,7 @@ func (f *fates) lay(c *metaapi.QueueCursor) {
 }
 
 func (f *fates) firstUndone() (offset int64) {
-	for offset < int64(len(f)) && f[offset].Fate == metaapi.Fate_DONE {
+	for offset < int64(len(f)) && f[offset].State == metaapi.SpanState_DONE {
 		offset++
 	}
 	return offset
@@ -32,8 +32,8 @@ func (f *fates) firstUndone() (offset int64) {
 func randomChange(r *rand.Rand) *metaapi.QueueCursor {
 	c := &metaapi.QueueCursor{Queue: 1}
 	for first := r.Int64N(12); first < int64(len(fates{})); first += r.Int64N(2) * r.Int64N(20) {
-		span := &metaapi.Span{First: first, Limit: min(first+1+r.Int64N(8), int64(len(fates{}))), Fate: metaapi.Fate(r.IntN(5))}
-		if span.Fate == metaapi.Fate_LEASED {
+		span := &metaapi.Span{First: first, Limit: min(first+1+r.Int64N(8), int64(len(fates{}))), State: metaapi.SpanState(r.IntN(5))}
+		if span.State == metaapi.SpanState_LEASED {
 			span.Lease = r.Int64N(2)
 		}
 		c.Spans, first = append(c.Spans, span), span.Limit
@@ -63,7 +63,7 @@ func TestAQueueCursorIsItsChangesLaidOverEachOther(t *testing.T) {
 			}
 			last := &metaapi.Span{Limit: c.Offset}
 			for _, span := range c.Spans {
-				if span.First < last.Limit || span.Limit <= span.First || span.Fate == metaapi.Fate_UNTRIED || Continues(last, span) {
+				if span.First < last.Limit || span.Limit <= span.First || span.State == metaapi.SpanState_UNTRIED || Continues(last, span) {
 					t.Fatalf("seed %d, step %d: %v is not in its shortest form", seed, step, c)
 				}
 				last = span

@@ -42,9 +42,9 @@ func LayoutReached(p *metaapi.Partition, offset int64) int32 {
 	return p.Layout
 }
 
-// Drawn reports whether this metadata has drawn an id. A ledger with such an id can be
+// Issued reports whether this metadata has drawn an id. A ledger with such an id can be
 // missing only because it was removed, unlike one that was opened after a backup.
-func Drawn(c *metaapi.Cluster, id int64) bool {
+func Issued(c *metaapi.Cluster, id int64) bool {
 	unknown := func(r *metaapi.Range) bool { return r.First <= id && id < r.Limit }
-	return id < c.Sequence && !slices.ContainsFunc(c.Unknown, unknown)
+	return id < c.Sequence && !slices.ContainsFunc(c.Abandoned, unknown)
 }

@@ -70,7 +70,7 @@ func (g *Guard) Heartbeat(ctx context.Context, request *brokerapi.Heartbeat) (*b
 	joined := false
 	g.mirror.View(func(s *meta.State) {
 		m := meta.MemberOf(orZero(s.GroupNamed(beat.Group)), beat.Member)
-		joined = m != nil && m.Token == beat.Token
+		joined = m != nil && m.Incarnation == beat.Token
 	})
 	if err := g.requireReach(ctx, t, beat.Group, topicsOfMember(beat.Member), joined); err != nil {
 		return nil, err

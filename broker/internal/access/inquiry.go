@@ -52,7 +52,7 @@ func (q *inquiry) share(ctx context.Context, read func(context.Context) bool) bo
 // inquire gives the mirror the chance to learn of a token that was made a moment
 // ago. It reports whether one that is still missing is certainly unknown.
 func (g *Guard) inquire(ctx context.Context, hash trust.Hash) bool {
-	if !g.mirror.InTouch() {
+	if !g.mirror.Connected() {
 		return false
 	}
 	ctx, cancel := g.mirror.WithTimeout(ctx, syncTime)
@@ -67,7 +67,7 @@ func (g *Guard) inquire(ctx context.Context, hash trust.Hash) bool {
 func (g *Guard) sync(ctx context.Context) bool {
 	ctx, cancel := g.mirror.WithTimeout(ctx, syncTime)
 	defer cancel()
-	return g.mirror.InTouch() && g.mirror.Sync(ctx) == nil
+	return g.mirror.Connected() && g.mirror.Sync(ctx) == nil
 }
 
 // KeepAdmin sees to it, until ctx ends, that the hash in the broker's
@@ -78,7 +78,7 @@ func (g *Guard) KeepAdmin(ctx context.Context) {
 	}
 	for backoff.Sleep(ctx, backoff.UntilTick(seedInterval)) {
 		admin, ok := g.credentials.AdminHash()
-		if token, restoring := g.lookUp(admin); ok && token == nil && !restoring && g.mirror.InTouch() {
+		if token, restoring := g.lookUp(admin); ok && token == nil && !restoring && g.mirror.Connected() {
 			g.seed(ctx, admin)
 		}
 	}

@@ -67,7 +67,7 @@ func (g *Guard) Fetch(ctx context.Context, request *brokerapi.FetchRequest) (res
 		return nil, err
 	}
 	if response == nil {
-		response = &brokerapi.FetchResponse{OutOfTouch: !g.mirror.InTouch()}
+		response = &brokerapi.FetchResponse{OutOfTouch: !g.mirror.Connected()}
 	}
 	return response, nil
 }

@@ -43,7 +43,7 @@ func (g *Guard) FollowBookies(ctx context.Context, pool *rpc.Pool) {
 	// A bookie has one call at a time, and one that is silent holds up no other.
 	var asking sync.Map
 	for backoff.Sleep(ctx, backoff.UntilTick(askInterval)) {
-		if g.mirror.InTouch() {
+		if g.mirror.Connected() {
 			continue
 		}
 		var bookies []*metaapi.Node

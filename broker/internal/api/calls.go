@@ -86,7 +86,7 @@ func (l *locator) change(
 	if receipt == nil {
 		var command *metaapi.Command
 		command, err = prepare()
-		if command = meta.Enclose(call, command); err == nil && command != nil {
+		if command = meta.WrapInCall(call, command); err == nil && command != nil {
 			value, err = l.command(ctx, command)
 		} else if err != nil {
 			err = l.refuse(ctx, call, err)
@@ -123,7 +123,7 @@ func (h *Handler) withdraw(ctx context.Context, call *metaapi.Call) *fault.Error
 	if call == nil || givenCall(ctx).ID == 0 {
 		return nil
 	}
-	_, err := h.command(ctx, meta.Withdraw(call))
+	_, err := h.command(ctx, meta.CancelCall(call))
 	return err
 }
 

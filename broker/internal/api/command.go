@@ -20,7 +20,7 @@ const (
 
 // await gives a condition a moment to come true.
 func (h *Handler) await(ctx context.Context, ready func(*meta.State) bool) {
-	if h.Mirror.InTouch() {
+	if h.Mirror.Connected() {
 		ctx, cancel := context.WithTimeout(ctx, settleTime)
 		defer cancel()
 		_ = h.Mirror.Await(ctx, ready)
@@ -29,7 +29,7 @@ func (h *Handler) await(ctx context.Context, ready func(*meta.State) bool) {
 
 // command has an operator's command applied.
 func (h *Handler) command(ctx context.Context, command *metaapi.Command) (int64, *fault.Error) {
-	if !h.Mirror.InTouch() {
+	if !h.Mirror.Connected() {
 		return 0, errNoMetastore()
 	}
 	ctx, cancel := h.Mirror.WithTimeout(ctx, commandTime)

@@ -23,7 +23,7 @@ func (h *Handler) Commit(ctx context.Context, name string, commits []*brokerapi.
 	h.Mirror.View(func(s *meta.State) {
 		unseen = slices.ContainsFunc(commits, func(c *brokerapi.Commit) bool { return c.Grant > s.Cluster().Sequence })
 	})
-	if !h.Mirror.InTouch() || unseen && !locator.fresh(ctx) {
+	if !h.Mirror.Connected() || unseen && !locator.fresh(ctx) {
 		return nil, errNoMetastore()
 	}
 	g, err := locator.group(ctx, name)

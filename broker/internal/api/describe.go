@@ -22,7 +22,7 @@ func (h *Handler) Route(ctx context.Context, name string, id int64) (*brokerapi.
 	if err != nil {
 		return nil, err
 	}
-	route := &brokerapi.Route{Topic: publicTopic(topic), OutOfTouch: !h.Mirror.InTouch()}
+	route := &brokerapi.Route{Topic: publicTopic(topic), OutOfTouch: !h.Mirror.Connected()}
 	h.Mirror.View(func(s *meta.State) {
 		for i := range topic.Width {
 			owner := new(brokerapi.Owner)

@@ -93,7 +93,7 @@ func (h *Handler) fetch(ctx context.Context, request *brokerapi.FetchRequest, de
 		}
 	}
 	response.Results = within(budget, response.Results)
-	response.OutOfTouch = response.OutOfTouch || !h.Mirror.InTouch()
+	response.OutOfTouch = response.OutOfTouch || !h.Mirror.Connected()
 	return response
 }
 

@@ -136,7 +136,7 @@ func (h *Handler) lags(ctx context.Context, survey *group.Survey, pulses map[str
 			d.Note = "unsubscribed: the group no longer reads this topic"
 		case p.Cursor.Offset > found.EndOffset:
 			d.Note = "a member has committed an offset past the end; seek the group back"
-		case found.Backlog > 0 && !h.Mirror.InTouch():
+		case found.Backlog > 0 && !h.Mirror.Connected():
 			d.Note = "commits cannot be confirmed while the metastore is out of reach"
 		case found.Backlog > 0:
 			d.Note = survey.Explain(p, oldest, pulses, now)

@@ -73,7 +73,7 @@ func thrown(err *fault.Error) error {
 // sync brings the mirror up to date, and reports whether it could. During an
 // outage it gives up at once, so that what the mirror knows is served promptly.
 func (h *Handler) sync(ctx context.Context) bool {
-	if !h.Mirror.InTouch() {
+	if !h.Mirror.Connected() {
 		return false
 	}
 	ctx, cancel := h.Mirror.WithTimeout(ctx, syncTime)

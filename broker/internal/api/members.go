@@ -39,7 +39,7 @@ func (h *Handler) Heartbeat(ctx context.Context, beat *brokerapi.Heartbeat) (*br
 		return nil, err
 	}
 	// The member may have joined through another broker a moment ago.
-	if m := meta.MemberOf(g, beat.Member); (m == nil || m.Token != beat.Token) && !locator.fresh(ctx) {
+	if m := meta.MemberOf(g, beat.Member); (m == nil || m.Incarnation != beat.Token) && !locator.fresh(ctx) {
 		return nil, errNoMetastore()
 	}
 
@@ -58,7 +58,7 @@ func (h *Handler) Heartbeat(ctx context.Context, beat *brokerapi.Heartbeat) (*br
 	}
 	// The coordinator's copy is shared with other calls.
 	answer := *assignment
-	answer.OutOfTouch = !h.Mirror.InTouch()
+	answer.OutOfTouch = !h.Mirror.Connected()
 	return &answer, nil
 }
 
@@ -93,7 +93,7 @@ func (l *locator) join(ctx context.Context, beat *brokerapi.Heartbeat) *fault.Er
 		return errNoMetastore()
 	}
 	member := &metaapi.GroupMember{
-		ID: beat.Member, Token: beat.Token, Plans: beat.Plans, SessionMs: cmp.Or(beat.SessionMs, int32(defaultSession.Milliseconds())),
+		ID: beat.Member, Incarnation: beat.Token, Plans: beat.Plans, SessionMs: cmp.Or(beat.SessionMs, int32(defaultSession.Milliseconds())),
 	}
 	for _, name := range beat.Topics {
 		topic, err := l.topic(ctx, name, 0)
@@ -153,7 +153,7 @@ func (h *Handler) LeaveGroup(ctx context.Context, name, member string, token int
 	_, err := locator.change(ctx, memberSubject(name, member), func() (*metaapi.Command, *fault.Error) {
 		switch g, err := locator.group(ctx, name); {
 		case err == nil:
-			return &metaapi.Command{Leave: &metaapi.Leave{Group: g.ID, Member: member, Token: token}}, nil
+			return &metaapi.Command{Leave: &metaapi.Leave{Group: g.ID, Member: member, Incarnation: token}}, nil
 		case err.Code == fault.GroupNotFound:
 			return nil, nil
 		default:

@@ -28,9 +28,9 @@ func (h *Handler) MovePartition(ctx context.Context, name string, topicID int64,
 		p := s.Partition(meta.PartitionKey{Topic: cmp.Or(topic, &metaapi.Topic{}).ID, Partition: id})
 		heir, absent := brokerAt(s, addr)
 		switch {
-		case p != nil && absent == nil && cmp.Or(p.Heir, p.Owner) == heir:
+		case p != nil && absent == nil && cmp.Or(p.NextOwner, p.Owner) == heir:
 			// Ledger ids and epochs are of one sequence.
-			if p.Heir != "" || p.LastLedger <= p.Epoch && !meta.Removed(topic, p) {
+			if p.NextOwner != "" || p.LastLedger <= p.Epoch && !meta.Removed(topic, p) {
 				return false
 			}
 			err = nil
@@ -57,9 +57,9 @@ func (l *locator) move(
 		var heir string
 		heir, err = brokerAt(s, addr)
 		p := s.Partition(meta.PartitionKey{Topic: t.topic.ID, Partition: id})
-		if p != nil && (p.Owner != heir || p.Heir != "") {
+		if p != nil && (p.Owner != heir || p.NextOwner != "") {
 			claim := &metaapi.Claim{Topic: p.Topic, Partition: id, Epoch: p.Epoch}
-			command = &metaapi.Command{Move: &metaapi.Move{Claim: claim, Heir: heir}}
+			command = &metaapi.Command{Move: &metaapi.Move{Claim: claim, NextOwner: heir}}
 		}
 	})
 	return command, err

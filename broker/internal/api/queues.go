@@ -67,13 +67,13 @@ func (l *locator) queueCreation(
 	}
 	return &metaapi.Command{CreateQueue: &metaapi.CreateQueue{Queue: &q, DeadLetter: &metaapi.Topic{
 		Name: deadLetter, Partitions: 1, Replicas: topic.Replicas, Quorum: topic.Quorum,
-		MaxMessageBytes: limits.MessageBytes + limits.DeadLetterBytes, Token: q.Token,
+		MaxMessageBytes: limits.MessageBytes + limits.DeadLetterBytes, Nonce: q.Nonce,
 	}}}, nil
 }
 
 func queueFrom(name string, s *brokerapi.QueueSettings, token int64) *metaapi.Queue {
 	q := &metaapi.Queue{
-		Name: name, Token: token, Ordered: s.Ordered,
+		Name: name, Nonce: token, Ordered: s.Ordered,
 		LeaseMs: cmp.Or(s.LeaseMs, defaultLease.Milliseconds()), MaxAttempts: cmp.Or(s.MaxAttempts, defaultAttempts),
 	}
 	// Either of the two may be given alone.

@@ -30,7 +30,7 @@ func (h *Handler) seekPatiently(ctx context.Context, queries []*brokerapi.SeekQu
 		},
 		func(i int, answer *brokerapi.Offsets) bool {
 			answers[i] = answer
-			return answer.Error != nil && answer.Error.Code == fault.NotOwner && h.Mirror.InTouch()
+			return answer.Error != nil && answer.Error.Code == fault.NotOwner && h.Mirror.Connected()
 		})
 	return answers
 }

@@ -61,7 +61,7 @@ func (h *Handler) send(
 		return fault.New(fault.Unavailable, "topic %q is being resized", topic.Name)
 	}
 	s := sending{Handler: h, request: request, topic: topic, first: rand.N(topic.Partitions), deadline: time.Now().Add(persistence)}
-	if !h.Mirror.InTouch() {
+	if !h.Mirror.Connected() {
 		s.first = s.candidates()[0]
 	}
 	// Each try is of fewer messages, routed alike, so only the first can be refused whole.

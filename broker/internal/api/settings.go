@@ -32,7 +32,7 @@ func (h *Handler) topicFrom(request *brokerapi.CreateTopicRequest) *metaapi.Topi
 		MaxMessageBytes: cmp.Or(settings.MaxMessageBytes, limits.MessageBytes),
 		RetentionMs:     max(cmp.Or(settings.RetentionMs, defaultRetention.Milliseconds()), 0),
 		RetentionBytes:  max(settings.RetentionBytes, 0),
-		Token:           cmp.Or(request.Token, rand.Int64()|1),
+		Nonce:           cmp.Or(request.Token, rand.Int64()|1),
 	}
 	if topic.Buffered = settings.Durability == brokerapi.Durability_BUFFERED; topic.Buffered {
 		topic.SyncCount, topic.SyncBytes = max(settings.SyncCount, 0), max(settings.SyncBytes, 0)

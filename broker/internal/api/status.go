@@ -35,7 +35,7 @@ func (h *Handler) ClusterStatus(ctx context.Context) (*brokerapi.ClusterStatus, 
 }
 
 func (h *Handler) health(ctx context.Context) *metaapi.Health {
-	if h.Mirror.InTouch() {
+	if h.Mirror.Connected() {
 		ctx, cancel := h.Mirror.WithTimeout(ctx, syncTime)
 		defer cancel()
 		if health, err := h.Metastore.Health(ctx); err == nil {

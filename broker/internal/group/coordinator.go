@@ -81,7 +81,7 @@ func (c *Coordinator) run(ctx context.Context) {
 		}
 		// A pause of this process would make every member look silent.
 		awake := time.Since(looked) < commandTime
-		for _, command := range c.decide(time.Now(), awake && c.host.Mirror.InTouch()) {
+		for _, command := range c.decide(time.Now(), awake && c.host.Mirror.Connected()) {
 			c.propose(ctx, command)
 		}
 	}
@@ -125,7 +125,7 @@ func (c *Coordinator) decide(now time.Time, able bool) (commands []*metaapi.Comm
 		if !heard || !able {
 			c.pulses[m.ID] = Pulse{At: now, Paused: pulse.Paused}
 		} else if now.Sub(pulse.At) > sessionOf(m) {
-			commands = append(commands, &metaapi.Command{Leave: &metaapi.Leave{Group: c.id, Member: m.ID, Token: m.Token, Epoch: &c.epoch}})
+			commands = append(commands, &metaapi.Command{Leave: &metaapi.Leave{Group: c.id, Member: m.ID, Incarnation: m.Incarnation, Epoch: &c.epoch}})
 		}
 	}
 	if able && commands == nil && c.request != nil && !now.Before(c.due) {

@@ -38,7 +38,7 @@ func (c *Coordinator) Heartbeat(ctx context.Context, beat *brokerapi.Heartbeat) 
 				return nil, err
 			}
 			surveyed := meta.MemberOf(survey.Group, member.ID)
-			if surveyed != nil && surveyed.Token == beat.Token && (waited || assignment.Version != beat.Version) {
+			if surveyed != nil && surveyed.Incarnation == beat.Token && (waited || assignment.Version != beat.Version) {
 				return assignment, nil
 			}
 		}
@@ -68,7 +68,7 @@ func (c *Coordinator) identify(beat *brokerapi.Heartbeat) (member *metaapi.Group
 		switch member, version = meta.MemberOf(g, beat.Member), s.Version(); {
 		case member == nil:
 			err = UnknownMember(beat)
-		case member.Token != beat.Token:
+		case member.Incarnation != beat.Token:
 			err = fault.New(fault.MemberReplaced, "another process has joined group %q as member %q", g.Name, beat.Member)
 		default:
 			for _, id := range member.Topics {

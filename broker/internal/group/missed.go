@@ -27,7 +27,7 @@ func Lost(ctx context.Context, partitions *partition.Set, c *metaapi.Cursor, to 
 // Skipped counts the offsets that the group has passed over as gaps, and those that
 // it is bound to before it reaches the partition's end.
 func (p Place) Skipped(ctx context.Context, partitions *partition.Set, end int64) int64 {
-	return p.Cursor.Skipped + meta.Missed(p.Cursor, p.Partition.StartOffset, end, Lost(ctx, partitions, p.Cursor, end))
+	return p.Cursor.Skipped + meta.CountSkipped(p.Cursor, p.Partition.StartOffset, end, Lost(ctx, partitions, p.Cursor, end))
 }
 
 // RetentionUsed returns the share of a topic's retention that a backlog takes, by its

@@ -136,7 +136,7 @@ func (p *Partition) run(ctx, tenure context.Context) {
 	}
 	// The metastore gives a broker that is leaving nothing, even if it names itself.
 	var successor string
-	p.host.Mirror.View(func(s *meta.State) { successor = cmp.Or(p.record(s).Heir, p.host.Broker) })
+	p.host.Mirror.View(func(s *meta.State) { successor = cmp.Or(p.record(s).NextOwner, p.host.Broker) })
 	// A refusal means that the partition has been passed on already.
 	_ = p.propose(ctx, metaapi.Command{Assign: &metaapi.Assign{Claim: p.claim, Owner: successor}})
 }

@@ -80,7 +80,7 @@ func (s *Set) reconcile(ctx context.Context, state *meta.State, key meta.Partiti
 		p.traffic = s.traffic.of(topic.Name)
 		return p, run
 	})
-	if s.leaving.Load() || record.Heir != "" || p.layout != topic.Layout {
+	if s.leaving.Load() || record.NextOwner != "" || p.layout != topic.Layout {
 		p.resign()
 	}
 }

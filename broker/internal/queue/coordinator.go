@@ -187,7 +187,7 @@ func (c *Coordinator) expire(now time.Time) {
 	if now.Sub(c.judged) < expiryTick/2 {
 		return
 	}
-	if now.Sub(c.judged) > lapseTime || !c.recording.IsZero() && now.Sub(c.recording) > lapseTime || !c.host.Mirror.InTouch() {
+	if now.Sub(c.judged) > lapseTime || !c.recording.IsZero() && now.Sub(c.recording) > lapseTime || !c.host.Mirror.Connected() {
 		c.fair = now
 	}
 	c.judged = now

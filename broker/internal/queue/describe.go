@@ -24,7 +24,7 @@ func (c *Coordinator) Describe() (*brokerapi.QueueDescription, []Reach) {
 
 func (c *Coordinator) trouble() string {
 	switch {
-	case !c.host.Mirror.InTouch():
+	case !c.host.Mirror.Connected():
 		return "nothing is leased or settled while the metastore is out of reach"
 	case c.buryTrouble != "":
 		return c.buryTrouble

@@ -46,7 +46,7 @@ func (c *Coordinator) dispatch(now time.Time) {
 func (c *Coordinator) Lease(
 	ctx context.Context, call Call, most int, wait time.Duration,
 ) ([]*brokerapi.Job, *fault.Error) {
-	if !c.host.Mirror.InTouch() {
+	if !c.host.Mirror.Connected() {
 		return nil, errNoMetastore()
 	}
 	t := &taker{call: call, most: most, served: make(chan struct{})}
@@ -93,7 +93,7 @@ func (c *Coordinator) serve(ctx context.Context, t *taker, wait time.Duration) (
 
 // Settle carries out valid settlements, and returns those that failed once the metastore has the rest.
 func (c *Coordinator) Settle(ctx context.Context, settlements []*brokerapi.Settlement) ([]*brokerapi.SettleFailure, *fault.Error) {
-	if !c.host.Mirror.InTouch() {
+	if !c.host.Mirror.Connected() {
 		return nil, errNoMetastore()
 	}
 	failures := []*brokerapi.SettleFailure{}

@@ -259,56 +259,56 @@ func (p *LedgerState) Value() (driver.Value, error) {
 	return int64(*p), nil
 }
 
-type Fate int64
+type SpanState int64
 
 const (
-	Fate_UNTRIED  Fate = 0
-	Fate_RETRYING Fate = 1
-	Fate_LEASED   Fate = 2
-	Fate_DOOMED   Fate = 3
-	Fate_DONE     Fate = 4
+	SpanState_UNTRIED        SpanState = 0
+	SpanState_RETRYING       SpanState = 1
+	SpanState_LEASED         SpanState = 2
+	SpanState_DEAD_LETTERING SpanState = 3
+	SpanState_DONE           SpanState = 4
 )
 
-func (p Fate) String() string {
+func (p SpanState) String() string {
 	switch p {
-	case Fate_UNTRIED:
+	case SpanState_UNTRIED:
 		return "UNTRIED"
-	case Fate_RETRYING:
+	case SpanState_RETRYING:
 		return "RETRYING"
-	case Fate_LEASED:
+	case SpanState_LEASED:
 		return "LEASED"
-	case Fate_DOOMED:
-		return "DOOMED"
-	case Fate_DONE:
+	case SpanState_DEAD_LETTERING:
+		return "DEAD_LETTERING"
+	case SpanState_DONE:
 		return "DONE"
 	}
 	return "<UNSET>"
 }
 
-func FateFromString(s string) (Fate, error) {
+func SpanStateFromString(s string) (SpanState, error) {
 	switch s {
 	case "UNTRIED":
-		return Fate_UNTRIED, nil
+		return SpanState_UNTRIED, nil
 	case "RETRYING":
-		return Fate_RETRYING, nil
+		return SpanState_RETRYING, nil
 	case "LEASED":
-		return Fate_LEASED, nil
-	case "DOOMED":
-		return Fate_DOOMED, nil
+		return SpanState_LEASED, nil
+	case "DEAD_LETTERING":
+		return SpanState_DEAD_LETTERING, nil
 	case "DONE":
-		return Fate_DONE, nil
+		return SpanState_DONE, nil
 	}
-	return Fate(0), fmt.Errorf("not a valid Fate string")
+	return SpanState(0), fmt.Errorf("not a valid SpanState string")
 }
 
-func FatePtr(v Fate) *Fate { return &v }
+func SpanStatePtr(v SpanState) *SpanState { return &v }
 
-func (p Fate) MarshalText() ([]byte, error) {
+func (p SpanState) MarshalText() ([]byte, error) {
 	return []byte(p.String()), nil
 }
 
-func (p *Fate) UnmarshalText(text []byte) error {
-	q, err := FateFromString(string(text))
+func (p *SpanState) UnmarshalText(text []byte) error {
+	q, err := SpanStateFromString(string(text))
 	if err != nil {
 		return err
 	}
@@ -316,16 +316,16 @@ func (p *Fate) UnmarshalText(text []byte) error {
 	return nil
 }
 
-func (p *Fate) Scan(value interface{}) error {
+func (p *SpanState) Scan(value interface{}) error {
 	v, ok := value.(int64)
 	if !ok {
 		return errors.New("Scan value is not int64")
 	}
-	*p = Fate(v)
+	*p = SpanState(v)
 	return nil
 }
 
-func (p *Fate) Value() (driver.Value, error) {
+func (p *SpanState) Value() (driver.Value, error) {
 	if p == nil {
 		return nil, nil
 	}
@@ -764,12 +764,12 @@ func (p *Range) String() string {
 
 // Attributes:
 //   - ID
-//   - Sequence: The last number drawn from the sequence.
+//   - Sequence: The last number issued from the sequence.
 //   - Producers: The last producer id leased to a broker.
 //   - Forgotten: The ids of the disks that have been forgotten, which may not come back.
-//   - Restoring: The metadata has come from a backup, and nothing is drawn until its era begins.
-//   - Lineage: Random at each restore, and empty before any. It keeps earlier metastore nodes out.
-//   - Unknown: The numbers that may have been drawn between a backup and its restore.
+//   - Restoring: The metadata has come from a backup, and no number is issued until its new era begins.
+//   - RestoreID: A random id for each restore, and empty before any. It keeps out metastore nodes from before the restore.
+//   - Abandoned: The ranges of numbers that may have been issued between a backup and its restore.
 //   - Format: Every node supports this format, and an older one is refused. Unset, it is 1.
 type Cluster struct {
 	ID        string   `thrift:"id,1" db:"id" json:"id"`
@@ -777,8 +777,8 @@ type Cluster struct {
 	Producers int64    `thrift:"producers,3" db:"producers" json:"producers"`
 	Forgotten []string `thrift:"forgotten,4" db:"forgotten" json:"forgotten"`
 	Restoring bool     `thrift:"restoring,5" db:"restoring" json:"restoring"`
-	Lineage   string   `thrift:"lineage,6" db:"lineage" json:"lineage"`
-	Unknown   []*Range `thrift:"unknown,7" db:"unknown" json:"unknown"`
+	RestoreID string   `thrift:"restore_id,6" db:"restore_id" json:"restore_id"`
+	Abandoned []*Range `thrift:"abandoned,7" db:"abandoned" json:"abandoned"`
 	// unused fields # 8 to 199
 	Format int32 `thrift:"format,200" db:"format" json:"format"`
 }
@@ -807,12 +807,12 @@ func (p *Cluster) GetRestoring() bool {
 	return p.Restoring
 }
 
-func (p *Cluster) GetLineage() string {
-	return p.Lineage
+func (p *Cluster) GetRestoreID() string {
+	return p.RestoreID
 }
 
-func (p *Cluster) GetUnknown() []*Range {
-	return p.Unknown
+func (p *Cluster) GetAbandoned() []*Range {
+	return p.Abandoned
 }
 
 func (p *Cluster) GetFormat() int32 {
@@ -989,7 +989,7 @@ func (p *Cluster) ReadField6(ctx context.Context, iprot thrift.TProtocol) error 
 	if v, err := iprot.ReadString(ctx); err != nil {
 		return thrift.PrependError("error reading field 6: ", err)
 	} else {
-		p.Lineage = v
+		p.RestoreID = v
 	}
 	return nil
 }
@@ -1000,13 +1000,13 @@ func (p *Cluster) ReadField7(ctx context.Context, iprot thrift.TProtocol) error 
 		return thrift.PrependError("error reading list begin: ", err)
 	}
 	tSlice := make([]*Range, 0, size)
-	p.Unknown = tSlice
+	p.Abandoned = tSlice
 	for i := 0; i < size; i++ {
 		_elem1 := &Range{}
 		if err := _elem1.Read(ctx, iprot); err != nil {
 			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem1), err)
 		}
-		p.Unknown = append(p.Unknown, _elem1)
+		p.Abandoned = append(p.Abandoned, _elem1)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -1136,26 +1136,26 @@ func (p *Cluster) writeField5(ctx context.Context, oprot thrift.TProtocol) (err 
 }
 
 func (p *Cluster) writeField6(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "lineage", thrift.STRING, 6); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:lineage: ", p), err)
+	if err := oprot.WriteFieldBegin(ctx, "restore_id", thrift.STRING, 6); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 6:restore_id: ", p), err)
 	}
-	if err := oprot.WriteString(ctx, string(p.Lineage)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.lineage (6) field write error: ", p), err)
+	if err := oprot.WriteString(ctx, string(p.RestoreID)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.restore_id (6) field write error: ", p), err)
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:lineage: ", p), err)
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 6:restore_id: ", p), err)
 	}
 	return err
 }
 
 func (p *Cluster) writeField7(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "unknown", thrift.LIST, 7); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:unknown: ", p), err)
+	if err := oprot.WriteFieldBegin(ctx, "abandoned", thrift.LIST, 7); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 7:abandoned: ", p), err)
 	}
-	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Unknown)); err != nil {
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Abandoned)); err != nil {
 		return thrift.PrependError("error writing list begin: ", err)
 	}
-	for _, v := range p.Unknown {
+	for _, v := range p.Abandoned {
 		if err := v.Write(ctx, oprot); err != nil {
 			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
 		}
@@ -1164,7 +1164,7 @@ func (p *Cluster) writeField7(ctx context.Context, oprot thrift.TProtocol) (err 
 		return thrift.PrependError("error writing list end: ", err)
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:unknown: ", p), err)
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 7:abandoned: ", p), err)
 	}
 	return err
 }
@@ -1209,14 +1209,14 @@ func (p *Cluster) Equals(other *Cluster) bool {
 	if p.Restoring != other.Restoring {
 		return false
 	}
-	if p.Lineage != other.Lineage {
+	if p.RestoreID != other.RestoreID {
 		return false
 	}
-	if len(p.Unknown) != len(other.Unknown) {
+	if len(p.Abandoned) != len(other.Abandoned) {
 		return false
 	}
-	for i, _tgt := range p.Unknown {
-		_src3 := other.Unknown[i]
+	for i, _tgt := range p.Abandoned {
+		_src3 := other.Abandoned[i]
 		if !_tgt.Equals(_src3) {
 			return false
 		}
@@ -1235,21 +1235,21 @@ func (p *Cluster) String() string {
 }
 
 // Attributes:
-//   - ID: Random: a broker's names its process, a bookie's and a metastore node's its disk.
+//   - ID: A random id. A broker's identifies its process, and a bookie's or a metastore node's identifies its disk.
 //   - Role
 //   - Address
 //   - Version: The release that the node runs, and the newest format that it understands.
 //   - Format
-//   - Live: The controller's verdict.
+//   - Live: Whether the controller considers the node alive.
 //   - Leaving: The node is shutting down, and is given nothing new.
 //   - Name: A metastore node's name, as its operator gave it.
 //   - Rack
 //   - Run: A bookie's run. It never goes back.
 //   - ReadOnly: Why a bookie takes no appends; empty if it does.
-//   - SureSince: A bookie may have lost anything that it was given before this run. 0 if it never has.
-//   - Draining: An operator is emptying the node. Like `live`, this is not the node's to say.
-//   - OwedShare: A broker has yet to take its share of partitions, or a bookie of old ledgers. Not the node's to say.
-//   - SegmentBytes: The size of a bookie's segments, which is the grain in which it frees space.
+//   - SureSince: A bookie may have lost anything that it was given before this run. It is 0 if the bookie has never lost data.
+//   - Draining: An operator is emptying the node. The metastore sets this and `live`, and ignores them in a heartbeat.
+//   - Rebalancing: A broker has yet to be given its share of partitions, or a bookie of old ledgers. The metastore sets this.
+//   - SegmentBytes: The size of a bookie's segments. It frees space a whole segment at a time.
 //   - Offline: Why a bookie has taken itself out of service until it is restarted. It is then not live.
 type Node struct {
 	ID           string `thrift:"id,1" db:"id" json:"id"`
@@ -1265,7 +1265,7 @@ type Node struct {
 	ReadOnly     string `thrift:"read_only,11" db:"read_only" json:"read_only"`
 	SureSince    int64  `thrift:"sure_since,12" db:"sure_since" json:"sure_since"`
 	Draining     bool   `thrift:"draining,13" db:"draining" json:"draining"`
-	OwedShare    bool   `thrift:"owed_share,14" db:"owed_share" json:"owed_share"`
+	Rebalancing  bool   `thrift:"rebalancing,14" db:"rebalancing" json:"rebalancing"`
 	SegmentBytes int64  `thrift:"segment_bytes,15" db:"segment_bytes" json:"segment_bytes"`
 	Offline      string `thrift:"offline,16" db:"offline" json:"offline"`
 }
@@ -1326,8 +1326,8 @@ func (p *Node) GetDraining() bool {
 	return p.Draining
 }
 
-func (p *Node) GetOwedShare() bool {
-	return p.OwedShare
+func (p *Node) GetRebalancing() bool {
+	return p.Rebalancing
 }
 
 func (p *Node) GetSegmentBytes() int64 {
@@ -1648,7 +1648,7 @@ func (p *Node) ReadField14(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadBool(ctx); err != nil {
 		return thrift.PrependError("error reading field 14: ", err)
 	} else {
-		p.OwedShare = v
+		p.Rebalancing = v
 	}
 	return nil
 }
@@ -1904,14 +1904,14 @@ func (p *Node) writeField13(ctx context.Context, oprot thrift.TProtocol) (err er
 }
 
 func (p *Node) writeField14(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "owed_share", thrift.BOOL, 14); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 14:owed_share: ", p), err)
+	if err := oprot.WriteFieldBegin(ctx, "rebalancing", thrift.BOOL, 14); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 14:rebalancing: ", p), err)
 	}
-	if err := oprot.WriteBool(ctx, bool(p.OwedShare)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.owed_share (14) field write error: ", p), err)
+	if err := oprot.WriteBool(ctx, bool(p.Rebalancing)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.rebalancing (14) field write error: ", p), err)
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 14:owed_share: ", p), err)
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 14:rebalancing: ", p), err)
 	}
 	return err
 }
@@ -1987,7 +1987,7 @@ func (p *Node) Equals(other *Node) bool {
 	if p.Draining != other.Draining {
 		return false
 	}
-	if p.OwedShare != other.OwedShare {
+	if p.Rebalancing != other.Rebalancing {
 		return false
 	}
 	if p.SegmentBytes != other.SegmentBytes {
@@ -2014,10 +2014,10 @@ func (p *Node) String() string {
 //   - Replicas
 //   - Quorum
 //   - MaxMessageBytes
-//   - Token: Tells a repeat of the command that created the topic from a rival.
+//   - Nonce: A random number from the command that created the topic. It tells a retry from another client's command.
 //   - RetentionMs: How long messages are kept, and how many bytes of each partition. 0 is no limit.
 //   - RetentionBytes
-//   - Width: How many partitions it has ever had. Those that a resize has removed keep their records.
+//   - Width: The most partitions that the topic has ever had. Those that a resize has removed keep their records.
 //   - Buffered: Its ledgers are buffered, and synced after so many messages, bytes or milliseconds. 0 is no limit.
 //   - SyncCount
 //   - SyncBytes
@@ -2030,7 +2030,7 @@ type Topic struct {
 	Replicas        int32  `thrift:"replicas,5" db:"replicas" json:"replicas"`
 	Quorum          int32  `thrift:"quorum,6" db:"quorum" json:"quorum"`
 	MaxMessageBytes int32  `thrift:"max_message_bytes,7" db:"max_message_bytes" json:"max_message_bytes"`
-	Token           int64  `thrift:"token,8" db:"token" json:"token"`
+	Nonce           int64  `thrift:"nonce,8" db:"nonce" json:"nonce"`
 	RetentionMs     int64  `thrift:"retention_ms,9" db:"retention_ms" json:"retention_ms"`
 	RetentionBytes  int64  `thrift:"retention_bytes,10" db:"retention_bytes" json:"retention_bytes"`
 	Width           int32  `thrift:"width,11" db:"width" json:"width"`
@@ -2072,8 +2072,8 @@ func (p *Topic) GetMaxMessageBytes() int32 {
 	return p.MaxMessageBytes
 }
 
-func (p *Topic) GetToken() int64 {
-	return p.Token
+func (p *Topic) GetNonce() int64 {
+	return p.Nonce
 }
 
 func (p *Topic) GetRetentionMs() int64 {
@@ -2349,7 +2349,7 @@ func (p *Topic) ReadField8(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadI64(ctx); err != nil {
 		return thrift.PrependError("error reading field 8: ", err)
 	} else {
-		p.Token = v
+		p.Nonce = v
 	}
 	return nil
 }
@@ -2569,14 +2569,14 @@ func (p *Topic) writeField7(ctx context.Context, oprot thrift.TProtocol) (err er
 }
 
 func (p *Topic) writeField8(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "token", thrift.I64, 8); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:token: ", p), err)
+	if err := oprot.WriteFieldBegin(ctx, "nonce", thrift.I64, 8); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 8:nonce: ", p), err)
 	}
-	if err := oprot.WriteI64(ctx, int64(p.Token)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.token (8) field write error: ", p), err)
+	if err := oprot.WriteI64(ctx, int64(p.Nonce)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.nonce (8) field write error: ", p), err)
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 8:token: ", p), err)
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 8:nonce: ", p), err)
 	}
 	return err
 }
@@ -2699,7 +2699,7 @@ func (p *Topic) Equals(other *Topic) bool {
 	if p.MaxMessageBytes != other.MaxMessageBytes {
 		return false
 	}
-	if p.Token != other.Token {
+	if p.Nonce != other.Nonce {
 		return false
 	}
 	if p.RetentionMs != other.RetentionMs {
@@ -2895,18 +2895,18 @@ func (p *Cut) String() string {
 //   - ID
 //   - Owner: A broker's id, or empty.
 //   - Epoch
-//   - Heir: The broker that the controller wants the owner to hand over to, or empty.
+//   - NextOwner: The broker that the owner has been asked to hand the partition over to, or empty.
 //   - StartOffset: Offsets below this have been trimmed.
 //   - NextOffset: The greatest end of any closed ledger, or offset limit of any doubtful one.
 //   - LastLedger: The ledger most recently opened, even if it has since been trimmed.
 //   - Layout: The layout of its new ledgers. It is one behind the topic's until it has been cut.
-//   - Cuts: In order. Those with nothing retained below them are dropped.
+//   - Cuts: The cuts in order of offset. One is dropped once no message below it is retained.
 type Partition struct {
 	Topic       int64  `thrift:"topic,1" db:"topic" json:"topic"`
 	ID          int32  `thrift:"id,2" db:"id" json:"id"`
 	Owner       string `thrift:"owner,3" db:"owner" json:"owner"`
 	Epoch       int64  `thrift:"epoch,4" db:"epoch" json:"epoch"`
-	Heir        string `thrift:"heir,5" db:"heir" json:"heir"`
+	NextOwner   string `thrift:"next_owner,5" db:"next_owner" json:"next_owner"`
 	StartOffset int64  `thrift:"start_offset,6" db:"start_offset" json:"start_offset"`
 	NextOffset  int64  `thrift:"next_offset,7" db:"next_offset" json:"next_offset"`
 	LastLedger  int64  `thrift:"last_ledger,8" db:"last_ledger" json:"last_ledger"`
@@ -2934,8 +2934,8 @@ func (p *Partition) GetEpoch() int64 {
 	return p.Epoch
 }
 
-func (p *Partition) GetHeir() string {
-	return p.Heir
+func (p *Partition) GetNextOwner() string {
+	return p.NextOwner
 }
 
 func (p *Partition) GetStartOffset() int64 {
@@ -3126,7 +3126,7 @@ func (p *Partition) ReadField5(ctx context.Context, iprot thrift.TProtocol) erro
 	if v, err := iprot.ReadString(ctx); err != nil {
 		return thrift.PrependError("error reading field 5: ", err)
 	} else {
-		p.Heir = v
+		p.NextOwner = v
 	}
 	return nil
 }
@@ -3285,14 +3285,14 @@ func (p *Partition) writeField4(ctx context.Context, oprot thrift.TProtocol) (er
 }
 
 func (p *Partition) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "heir", thrift.STRING, 5); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:heir: ", p), err)
+	if err := oprot.WriteFieldBegin(ctx, "next_owner", thrift.STRING, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:next_owner: ", p), err)
 	}
-	if err := oprot.WriteString(ctx, string(p.Heir)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.heir (5) field write error: ", p), err)
+	if err := oprot.WriteString(ctx, string(p.NextOwner)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.next_owner (5) field write error: ", p), err)
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:heir: ", p), err)
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:next_owner: ", p), err)
 	}
 	return err
 }
@@ -3388,7 +3388,7 @@ func (p *Partition) Equals(other *Partition) bool {
 	if p.Epoch != other.Epoch {
 		return false
 	}
-	if p.Heir != other.Heir {
+	if p.NextOwner != other.NextOwner {
 		return false
 	}
 	if p.StartOffset != other.StartOffset {
@@ -3581,7 +3581,9 @@ func (p *Member) String() string {
 //
 // Attributes:
 //   - Bookie
-//   - Stamp: When the copy was ordered, or last found damaged; for a member of the write set, at first the ledger's id.
+//   - Stamp: Issued when the copy was recorded, or last found damaged. For a member of the write set it starts as the ledger's
+//
+// id.
 //   - Whole: It holds every entry of the closed ledger that is not lost.
 type Copy struct {
 	Bookie string `thrift:"bookie,1" db:"bookie" json:"bookie"`
@@ -4168,7 +4170,7 @@ func (p *Extent) String() string {
 //   - OffsetLimit: No message in the ledger has this offset or a greater one.
 //   - Copies
 //   - Extent: Set once closed.
-//   - Lost: Entries of a closed ledger that every holder has lost: in order, and not touching.
+//   - Lost: The entries of a closed ledger that every holder has lost. The ranges are in order, and none adjoins another.
 //   - Roll: The controller asks the owner to roll this open ledger, so that it can be repaired.
 //   - Buffered: Its entries may be confirmed before they are synced. A whole copy is synced all the same.
 type Ledger struct {
@@ -5085,16 +5087,16 @@ func (p *Tombstone) String() string {
 
 // Attributes:
 //   - ID
-//   - Token: Names the process that has the id now.
-//   - Topics: In order. Some may have been deleted.
+//   - Incarnation: Identifies the process that has the id now.
+//   - Topics: The ids of the topics that it subscribes to, in order. Some may have been deleted.
 //   - SessionMs
-//   - Plans: It makes plans when it is the leader.
+//   - Plans: The member makes the group's plans while it is the leader.
 type GroupMember struct {
-	ID        string  `thrift:"id,1" db:"id" json:"id"`
-	Token     int64   `thrift:"token,2" db:"token" json:"token"`
-	Topics    []int64 `thrift:"topics,3" db:"topics" json:"topics"`
-	SessionMs int32   `thrift:"session_ms,4" db:"session_ms" json:"session_ms"`
-	Plans     bool    `thrift:"plans,5" db:"plans" json:"plans"`
+	ID          string  `thrift:"id,1" db:"id" json:"id"`
+	Incarnation int64   `thrift:"incarnation,2" db:"incarnation" json:"incarnation"`
+	Topics      []int64 `thrift:"topics,3" db:"topics" json:"topics"`
+	SessionMs   int32   `thrift:"session_ms,4" db:"session_ms" json:"session_ms"`
+	Plans       bool    `thrift:"plans,5" db:"plans" json:"plans"`
 }
 
 func NewGroupMember() *GroupMember {
@@ -5105,8 +5107,8 @@ func (p *GroupMember) GetID() string {
 	return p.ID
 }
 
-func (p *GroupMember) GetToken() int64 {
-	return p.Token
+func (p *GroupMember) GetIncarnation() int64 {
+	return p.Incarnation
 }
 
 func (p *GroupMember) GetTopics() []int64 {
@@ -5212,7 +5214,7 @@ func (p *GroupMember) ReadField2(ctx context.Context, iprot thrift.TProtocol) er
 	if v, err := iprot.ReadI64(ctx); err != nil {
 		return thrift.PrependError("error reading field 2: ", err)
 	} else {
-		p.Token = v
+		p.Incarnation = v
 	}
 	return nil
 }
@@ -5301,14 +5303,14 @@ func (p *GroupMember) writeField1(ctx context.Context, oprot thrift.TProtocol) (
 }
 
 func (p *GroupMember) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "token", thrift.I64, 2); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:token: ", p), err)
+	if err := oprot.WriteFieldBegin(ctx, "incarnation", thrift.I64, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:incarnation: ", p), err)
 	}
-	if err := oprot.WriteI64(ctx, int64(p.Token)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.token (2) field write error: ", p), err)
+	if err := oprot.WriteI64(ctx, int64(p.Incarnation)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.incarnation (2) field write error: ", p), err)
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:token: ", p), err)
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:incarnation: ", p), err)
 	}
 	return err
 }
@@ -5369,7 +5371,7 @@ func (p *GroupMember) Equals(other *GroupMember) bool {
 	if p.ID != other.ID {
 		return false
 	}
-	if p.Token != other.Token {
+	if p.Incarnation != other.Incarnation {
 		return false
 	}
 	if len(p.Topics) != len(other.Topics) {
@@ -5402,10 +5404,10 @@ func (p *GroupMember) String() string {
 //   - Name
 //   - Coordinator: A broker's id, or empty.
 //   - Epoch
-//   - Members: Oldest first. The first is the leader.
-//   - Generation: Drawn at each change of members and each plan. The plan is current if the two are equal.
+//   - Members: The members, oldest first. The first is the leader.
+//   - Generation: `generation` is issued at each change of members and each plan. The plan is current if `planned` equals it.
 //   - Planned
-//   - LastTopics: While it has no members, the topics of the last one. Empty if that is not known.
+//   - LastTopics: While the group has no members, the topics of its last member. It is empty if those are not known.
 type Group struct {
 	ID          int64          `thrift:"id,1" db:"id" json:"id"`
 	Name        string         `thrift:"name,2" db:"name" json:"name"`
@@ -5876,12 +5878,12 @@ func (p *Group) String() string {
 //   - Topic
 //   - Partition
 //   - Offset: The next offset to handle, or -1.
-//   - Planned: The member that the plan gives it to, and the one that holds it. Either may be empty.
+//   - Planned: The member that the plan gives the partition to, and the one that holds it. Either may be empty.
 //   - Holder
 //   - Grant: The number of the holder's grant, and that of the last to be released.
 //   - Released
-//   - Sought: Drawn at the last seek.
-//   - Time: When it was last committed, in cluster time. It is for people only.
+//   - LastSeek: The number issued at the last seek.
+//   - Time: When the cursor was last committed, in cluster time. It is only for display.
 //   - Skipped: How many offsets it has passed over as gaps since the last seek.
 //   - Origin: The partition's start when the cursor was made. Until there is an offset, gaps count from here.
 type Cursor struct {
@@ -5893,7 +5895,7 @@ type Cursor struct {
 	Holder    string `thrift:"holder,6" db:"holder" json:"holder"`
 	Grant     int64  `thrift:"grant,7" db:"grant" json:"grant"`
 	Released  int64  `thrift:"released,8" db:"released" json:"released"`
-	Sought    int64  `thrift:"sought,9" db:"sought" json:"sought"`
+	LastSeek  int64  `thrift:"last_seek,9" db:"last_seek" json:"last_seek"`
 	Time      int64  `thrift:"time,10" db:"time" json:"time"`
 	// unused fields # 11 to 199
 	Skipped int64  `thrift:"skipped,200" db:"skipped" json:"skipped"`
@@ -5936,8 +5938,8 @@ func (p *Cursor) GetReleased() int64 {
 	return p.Released
 }
 
-func (p *Cursor) GetSought() int64 {
-	return p.Sought
+func (p *Cursor) GetLastSeek() int64 {
+	return p.LastSeek
 }
 
 func (p *Cursor) GetTime() int64 {
@@ -6185,7 +6187,7 @@ func (p *Cursor) ReadField9(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadI64(ctx); err != nil {
 		return thrift.PrependError("error reading field 9: ", err)
 	} else {
-		p.Sought = v
+		p.LastSeek = v
 	}
 	return nil
 }
@@ -6373,14 +6375,14 @@ func (p *Cursor) writeField8(ctx context.Context, oprot thrift.TProtocol) (err e
 }
 
 func (p *Cursor) writeField9(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "sought", thrift.I64, 9); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:sought: ", p), err)
+	if err := oprot.WriteFieldBegin(ctx, "last_seek", thrift.I64, 9); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 9:last_seek: ", p), err)
 	}
-	if err := oprot.WriteI64(ctx, int64(p.Sought)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.sought (9) field write error: ", p), err)
+	if err := oprot.WriteI64(ctx, int64(p.LastSeek)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.last_seek (9) field write error: ", p), err)
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 9:sought: ", p), err)
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 9:last_seek: ", p), err)
 	}
 	return err
 }
@@ -6456,7 +6458,7 @@ func (p *Cursor) Equals(other *Cursor) bool {
 	if p.Released != other.Released {
 		return false
 	}
-	if p.Sought != other.Sought {
+	if p.LastSeek != other.LastSeek {
 		return false
 	}
 	if p.Time != other.Time {
@@ -6483,7 +6485,7 @@ func (p *Cursor) String() string {
 	return fmt.Sprintf("Cursor(%+v)", *p)
 }
 
-// What the bearer of a secret may do. It is never removed, so that a revoked hash stays so.
+// What the bearer of a secret may do. A token is never removed, so that a revoked hash stays revoked.
 //
 // Attributes:
 //   - Hash: The SHA-256 of the secret, in hexadecimal.
@@ -7255,9 +7257,9 @@ func (p *Token) String() string {
 //   - BackoffMs
 //   - MaxBackoffMs
 //   - DeadLetter: The topic whose partition 0 takes the dead letters.
-//   - Token: Tells a repeat of the command that created the queue from a rival.
+//   - Nonce: A random number from the command that created the queue. It tells a retry from another client's command.
 //   - Redriven: The dead letters below this offset have been redriven, or were there before the queue.
-//   - Epoch: Those of the last AdvanceQueue.
+//   - Epoch: The epoch and sequence of the last AdvanceQueue.
 //   - Sequence
 //   - Skipped: How many offsets it has passed over as gaps.
 //   - LettersChecked: Each dead letter below this offset is of a message that is done.
@@ -7271,7 +7273,7 @@ type Queue struct {
 	BackoffMs    int64  `thrift:"backoff_ms,7" db:"backoff_ms" json:"backoff_ms"`
 	MaxBackoffMs int64  `thrift:"max_backoff_ms,8" db:"max_backoff_ms" json:"max_backoff_ms"`
 	DeadLetter   int64  `thrift:"dead_letter,9" db:"dead_letter" json:"dead_letter"`
-	Token        int64  `thrift:"token,10" db:"token" json:"token"`
+	Nonce        int64  `thrift:"nonce,10" db:"nonce" json:"nonce"`
 	Redriven     int64  `thrift:"redriven,11" db:"redriven" json:"redriven"`
 	Epoch        int64  `thrift:"epoch,12" db:"epoch" json:"epoch"`
 	Sequence     int64  `thrift:"sequence,13" db:"sequence" json:"sequence"`
@@ -7320,8 +7322,8 @@ func (p *Queue) GetDeadLetter() int64 {
 	return p.DeadLetter
 }
 
-func (p *Queue) GetToken() int64 {
-	return p.Token
+func (p *Queue) GetNonce() int64 {
+	return p.Nonce
 }
 
 func (p *Queue) GetRedriven() int64 {
@@ -7607,7 +7609,7 @@ func (p *Queue) ReadField10(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadI64(ctx); err != nil {
 		return thrift.PrependError("error reading field 10: ", err)
 	} else {
-		p.Token = v
+		p.Nonce = v
 	}
 	return nil
 }
@@ -7835,14 +7837,14 @@ func (p *Queue) writeField9(ctx context.Context, oprot thrift.TProtocol) (err er
 }
 
 func (p *Queue) writeField10(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "token", thrift.I64, 10); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 10:token: ", p), err)
+	if err := oprot.WriteFieldBegin(ctx, "nonce", thrift.I64, 10); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 10:nonce: ", p), err)
 	}
-	if err := oprot.WriteI64(ctx, int64(p.Token)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.token (10) field write error: ", p), err)
+	if err := oprot.WriteI64(ctx, int64(p.Nonce)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.nonce (10) field write error: ", p), err)
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 10:token: ", p), err)
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 10:nonce: ", p), err)
 	}
 	return err
 }
@@ -7945,7 +7947,7 @@ func (p *Queue) Equals(other *Queue) bool {
 	if p.DeadLetter != other.DeadLetter {
 		return false
 	}
-	if p.Token != other.Token {
+	if p.Nonce != other.Nonce {
 		return false
 	}
 	if p.Redriven != other.Redriven {
@@ -7973,34 +7975,34 @@ func (p *Queue) String() string {
 	return fmt.Sprintf("Queue(%+v)", *p)
 }
 
-// Offsets from `first` up to, not including, `limit`, which a queue has treated alike.
+// Offsets from `first` up to, not including, `limit`, whose messages are in the same state in a queue.
 //
 // Attributes:
 //   - First
 //   - Limit
-//   - Fate
+//   - State
 //   - Failures: How many attempts have failed, and why the last did.
 //   - Reason
 //   - Lease: With LEASED, the lease's number.
-//   - Due: With RETRYING, when, in cluster time.
-//   - Alone: Its next attempt is to be a worker's only one.
+//   - Due: With RETRYING, when the next attempt is due, in cluster time.
+//   - Alone: The next attempt is to be its worker's only job.
 //   - Worker: With LEASED, the worker, and the `call` and `retries` of its LeaseRequest.
 //   - Call
 //   - Retries
-//   - HasOrigin: With DOOMED, for redriven letters: their place in the queue's topic, by which their next letters are
+//   - HasOrigin: With DEAD_LETTERING, for redriven letters: their place in the queue's topic, by which their next letters are
 //
 // recognised. Adding the shift to an offset of the span gives the offset in that partition.
 //   - OriginPartition
 //   - OriginShift
 type Span struct {
-	First    int64  `thrift:"first,1" db:"first" json:"first"`
-	Limit    int64  `thrift:"limit,2" db:"limit" json:"limit"`
-	Fate     Fate   `thrift:"fate,3" db:"fate" json:"fate"`
-	Failures int32  `thrift:"failures,4" db:"failures" json:"failures"`
-	Reason   string `thrift:"reason,5" db:"reason" json:"reason"`
-	Lease    int64  `thrift:"lease,6" db:"lease" json:"lease"`
-	Due      int64  `thrift:"due,7" db:"due" json:"due"`
-	Alone    bool   `thrift:"alone,8" db:"alone" json:"alone"`
+	First    int64     `thrift:"first,1" db:"first" json:"first"`
+	Limit    int64     `thrift:"limit,2" db:"limit" json:"limit"`
+	State    SpanState `thrift:"state,3" db:"state" json:"state"`
+	Failures int32     `thrift:"failures,4" db:"failures" json:"failures"`
+	Reason   string    `thrift:"reason,5" db:"reason" json:"reason"`
+	Lease    int64     `thrift:"lease,6" db:"lease" json:"lease"`
+	Due      int64     `thrift:"due,7" db:"due" json:"due"`
+	Alone    bool      `thrift:"alone,8" db:"alone" json:"alone"`
 	// unused fields # 9 to 199
 	Worker          string `thrift:"worker,200" db:"worker" json:"worker"`
 	Call            int64  `thrift:"call,201" db:"call" json:"call"`
@@ -8022,8 +8024,8 @@ func (p *Span) GetLimit() int64 {
 	return p.Limit
 }
 
-func (p *Span) GetFate() Fate {
-	return p.Fate
+func (p *Span) GetState() SpanState {
+	return p.State
 }
 
 func (p *Span) GetFailures() int32 {
@@ -8296,8 +8298,8 @@ func (p *Span) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadI32(ctx); err != nil {
 		return thrift.PrependError("error reading field 3: ", err)
 	} else {
-		temp := Fate(v)
-		p.Fate = temp
+		temp := SpanState(v)
+		p.State = temp
 	}
 	return nil
 }
@@ -8485,14 +8487,14 @@ func (p *Span) writeField2(ctx context.Context, oprot thrift.TProtocol) (err err
 }
 
 func (p *Span) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "fate", thrift.I32, 3); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:fate: ", p), err)
+	if err := oprot.WriteFieldBegin(ctx, "state", thrift.I32, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:state: ", p), err)
 	}
-	if err := oprot.WriteI32(ctx, int32(p.Fate)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.fate (3) field write error: ", p), err)
+	if err := oprot.WriteI32(ctx, int32(p.State)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.state (3) field write error: ", p), err)
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:fate: ", p), err)
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:state: ", p), err)
 	}
 	return err
 }
@@ -8664,7 +8666,7 @@ func (p *Span) Equals(other *Span) bool {
 	if p.Limit != other.Limit {
 		return false
 	}
-	if p.Fate != other.Fate {
+	if p.State != other.State {
 		return false
 	}
 	if p.Failures != other.Failures {
@@ -8710,14 +8712,14 @@ func (p *Span) String() string {
 	return fmt.Sprintf("Span(%+v)", *p)
 }
 
-// A queue's place in a partition; that in its dead letters has partition -1. As a
-// change, its spans are laid over those that are there.
+// A queue's place in a partition. Its place in its dead-letter topic has partition -1. As a change, its spans are
+// laid over those that are there.
 //
 // Attributes:
 //   - Queue
 //   - Partition
-//   - Offset: Everything below is done. It moves past a span that is, and never back.
-//   - Spans: In order. What they leave out is untried.
+//   - Offset: Every offset below this is done. It moves past a span that is done, and never back.
+//   - Spans: The spans in order of offset. Offsets that none of them covers are untried.
 type QueueCursor struct {
 	Queue     int64   `thrift:"queue,1" db:"queue" json:"queue"`
 	Partition int32   `thrift:"partition,2" db:"partition" json:"partition"`
@@ -8981,11 +8983,11 @@ func (p *QueueCursor) String() string {
 	return fmt.Sprintf("QueueCursor(%+v)", *p)
 }
 
-// The latest answers that a queue has taken from workers, oldest first. As a change, it adds to those that are there.
+// The latest answers that a queue has taken from workers, oldest first. As a change, it adds to those there.
 //
 // Attributes:
 //   - Queue
-//   - Packed: Records of one size, which internal/meta/receipts.go describes.
+//   - Packed: Records of one size, which internal/meta/queues.go describes.
 //   - Keep: How many of the latest records are kept.
 type QueueReceipts struct {
 	Queue  int64  `thrift:"queue,1" db:"queue" json:"queue"`
@@ -9339,12 +9341,12 @@ func (p *TopicCursors) String() string {
 	return fmt.Sprintf("TopicCursors(%+v)", *p)
 }
 
-// What became of a Call. Only the latest are kept.
+// The outcome of a Call. Only the latest receipts are kept.
 //
 // Attributes:
-//   - Index: One more than that of the receipt before, or than the base of its era.
+//   - Index: One more than the previous receipt's index, or than the first number of its era.
 //   - Floor: The receipts up to this index are removed when this one is put.
-//   - ID: Those of the call.
+//   - ID: The call's id and subject.
 //   - Subject
 //   - Value: The command's outcome.
 //   - Refusal
@@ -11468,7 +11470,7 @@ func (p *Claim) String() string {
 	return fmt.Sprintf("Claim(%+v)", *p)
 }
 
-// Makes a topic, without owners. The id and layout given are ignored. Result: the topic's id.
+// Creates a topic whose partitions have no owners. The id and layout given are ignored. Result: the topic's id.
 //
 // Attributes:
 //   - Topic
@@ -11702,9 +11704,9 @@ func (p *DeleteTopic) String() string {
 	return fmt.Sprintf("DeleteTopic(%+v)", *p)
 }
 
-// Starts a new epoch under `owner`, clears the heir and marks the partition's
-// open ledgers recovering. If `owner` is not a live broker that is staying, the
-// partition is left without one. An owner in doubt assigns to itself.
+// Starts a new epoch under `owner`, clears the next owner and marks the partition's open ledgers recovering. If
+// `owner` is not a live broker that is staying, the partition is left without one. An owner that is in doubt about
+// its writes assigns the partition to itself.
 //
 // Attributes:
 //   - Claim
@@ -11878,9 +11880,9 @@ func (p *Assign) String() string {
 //   - After
 //   - OffsetLimit
 //   - Avoid: Bookies that have just failed the caller, to be used only if the quorum needs them.
-//   - WriteSet: Filled in by the leader. Members that are draining or forgotten by then are
+//   - WriteSet: The leader fills this in. Members that are draining or forgotten when the command is applied are left out. If the
 //
-// passed over. If the rest are short of the quorum, the command is refused.
+// rest are short of the quorum, the command is refused.
 type OpenLedger struct {
 	Claim       *Claim    `thrift:"claim,1" db:"claim" json:"claim"`
 	After       int64     `thrift:"after,2" db:"after" json:"after"`
@@ -12437,7 +12439,9 @@ func (p *AddCopy) String() string {
 //   - Claim
 //   - Ledger
 //   - Extent
-//   - Holders: The bookies that hold it whole and synced. One since forgotten, or unsure of the run that it wrote in, is passed over.
+//   - Holders: The bookies that hold the ledger whole and synced. One is ignored if it has since been forgotten, or is unsure of
+//
+// the run that it wrote in.
 type CloseLedger struct {
 	Claim   *Claim   `thrift:"claim,1" db:"claim" json:"claim"`
 	Ledger  int64    `thrift:"ledger,2" db:"ledger" json:"ledger"`
@@ -12719,8 +12723,8 @@ func (p *CloseLedger) String() string {
 	return fmt.Sprintf("CloseLedger(%+v)", *p)
 }
 
-// Removes closed ledgers from the chain, leaving tombstones, and raises the
-// partition's start to `start_offset`. Ledgers that are already gone are passed over.
+// Removes closed ledgers from the chain, leaving tombstones, and raises the partition's start to `start_offset`.
+// Ledgers that are already gone are ignored.
 //
 // Attributes:
 //   - Claim
@@ -13725,15 +13729,15 @@ func (p *AlterTopic) String() string {
 	return fmt.Sprintf("AlterTopic(%+v)", *p)
 }
 
-// Names a partition's heir, which must be a broker that may be given partitions.
-// Naming the owner changes nothing, unless it takes the place of another heir.
+// Names a partition's next owner, which must be a broker that may be given partitions. Naming the owner changes
+// nothing, unless that replaces another next owner.
 //
 // Attributes:
 //   - Claim
-//   - Heir
+//   - NextOwner
 type Move struct {
-	Claim *Claim `thrift:"claim,1" db:"claim" json:"claim"`
-	Heir  string `thrift:"heir,2" db:"heir" json:"heir"`
+	Claim     *Claim `thrift:"claim,1" db:"claim" json:"claim"`
+	NextOwner string `thrift:"next_owner,2" db:"next_owner" json:"next_owner"`
 }
 
 func NewMove() *Move {
@@ -13749,8 +13753,8 @@ func (p *Move) GetClaim() *Claim {
 	return p.Claim
 }
 
-func (p *Move) GetHeir() string {
-	return p.Heir
+func (p *Move) GetNextOwner() string {
+	return p.NextOwner
 }
 func (p *Move) IsSetClaim() bool {
 	return p.Claim != nil
@@ -13817,7 +13821,7 @@ func (p *Move) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadString(ctx); err != nil {
 		return thrift.PrependError("error reading field 2: ", err)
 	} else {
-		p.Heir = v
+		p.NextOwner = v
 	}
 	return nil
 }
@@ -13857,14 +13861,14 @@ func (p *Move) writeField1(ctx context.Context, oprot thrift.TProtocol) (err err
 }
 
 func (p *Move) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "heir", thrift.STRING, 2); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:heir: ", p), err)
+	if err := oprot.WriteFieldBegin(ctx, "next_owner", thrift.STRING, 2); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:next_owner: ", p), err)
 	}
-	if err := oprot.WriteString(ctx, string(p.Heir)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.heir (2) field write error: ", p), err)
+	if err := oprot.WriteString(ctx, string(p.NextOwner)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.next_owner (2) field write error: ", p), err)
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:heir: ", p), err)
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 2:next_owner: ", p), err)
 	}
 	return err
 }
@@ -13878,7 +13882,7 @@ func (p *Move) Equals(other *Move) bool {
 	if !p.Claim.Equals(other.Claim) {
 		return false
 	}
-	if p.Heir != other.Heir {
+	if p.NextOwner != other.NextOwner {
 		return false
 	}
 	return true
@@ -14485,8 +14489,8 @@ func (p *DeleteGroup) String() string {
 	return fmt.Sprintf("DeleteGroup(%+v)", *p)
 }
 
-// Adds a member. One with a known id and a new token takes the old one's place,
-// with new grants; the plan stays current if it subscribes to the same topics.
+// Adds a member. One with a known id and a new incarnation takes the old one's place, with new grants; the plan
+// stays current if it subscribes to the same topics.
 //
 // Attributes:
 //   - Group
@@ -14696,19 +14700,19 @@ func (p *Join) String() string {
 	return fmt.Sprintf("Join(%+v)", *p)
 }
 
-// Removes a member, if it is there with this token, and grants what it held to
-// those that the plan names. A coordinator that expires one gives its epoch.
+// Removes a member, if it is there with this incarnation, and grants what it held to those that the plan names. A
+// coordinator that expires a member gives its epoch.
 //
 // Attributes:
 //   - Group
 //   - Member
-//   - Token
+//   - Incarnation
 //   - Epoch
 type Leave struct {
-	Group  int64  `thrift:"group,1" db:"group" json:"group"`
-	Member string `thrift:"member,2" db:"member" json:"member"`
-	Token  int64  `thrift:"token,3" db:"token" json:"token"`
-	Epoch  *int64 `thrift:"epoch,4" db:"epoch" json:"epoch,omitempty"`
+	Group       int64  `thrift:"group,1" db:"group" json:"group"`
+	Member      string `thrift:"member,2" db:"member" json:"member"`
+	Incarnation int64  `thrift:"incarnation,3" db:"incarnation" json:"incarnation"`
+	Epoch       *int64 `thrift:"epoch,4" db:"epoch" json:"epoch,omitempty"`
 }
 
 func NewLeave() *Leave {
@@ -14723,8 +14727,8 @@ func (p *Leave) GetMember() string {
 	return p.Member
 }
 
-func (p *Leave) GetToken() int64 {
-	return p.Token
+func (p *Leave) GetIncarnation() int64 {
+	return p.Incarnation
 }
 
 var Leave_Epoch_DEFAULT int64
@@ -14830,7 +14834,7 @@ func (p *Leave) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadI64(ctx); err != nil {
 		return thrift.PrependError("error reading field 3: ", err)
 	} else {
-		p.Token = v
+		p.Incarnation = v
 	}
 	return nil
 }
@@ -14898,14 +14902,14 @@ func (p *Leave) writeField2(ctx context.Context, oprot thrift.TProtocol) (err er
 }
 
 func (p *Leave) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "token", thrift.I64, 3); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:token: ", p), err)
+	if err := oprot.WriteFieldBegin(ctx, "incarnation", thrift.I64, 3); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:incarnation: ", p), err)
 	}
-	if err := oprot.WriteI64(ctx, int64(p.Token)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.token (3) field write error: ", p), err)
+	if err := oprot.WriteI64(ctx, int64(p.Incarnation)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.incarnation (3) field write error: ", p), err)
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:token: ", p), err)
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 3:incarnation: ", p), err)
 	}
 	return err
 }
@@ -14937,7 +14941,7 @@ func (p *Leave) Equals(other *Leave) bool {
 	if p.Member != other.Member {
 		return false
 	}
-	if p.Token != other.Token {
+	if p.Incarnation != other.Incarnation {
 		return false
 	}
 	if p.Epoch != other.Epoch {
@@ -15439,7 +15443,7 @@ func (p *Plan) String() string {
 //   - Offset
 //   - Release
 //   - Time
-//   - Lost: The lost offsets that it may pass, in order. Only a broker can read their bounds from a ledger.
+//   - Lost: The lost offsets that the cursor may pass, in order. Only a broker can read their bounds from a ledger.
 type Commit struct {
 	Group     int64 `thrift:"group,1" db:"group" json:"group"`
 	Topic     int64 `thrift:"topic,2" db:"topic" json:"topic"`
@@ -15879,8 +15883,8 @@ func (p *Commit) String() string {
 // Attributes:
 //   - Partition
 //   - Offset
-//   - Grant: Unless 0, the grant that must hold.
-//   - Initial: It applies only to a partition with no offset and no holder.
+//   - Grant: Unless this is 0, the move is refused if the partition is not held under this grant.
+//   - Initial: The move applies only to a partition with no offset and no holder.
 type CursorMove struct {
 	Partition int32 `thrift:"partition,1" db:"partition" json:"partition"`
 	Offset    int64 `thrift:"offset,2" db:"offset" json:"offset"`
@@ -16125,7 +16129,7 @@ func (p *CursorMove) String() string {
 //   - Group
 //   - Topic
 //   - Moves
-//   - After: The sequence as the caller last saw it. A cursor that has been sought since is passed over.
+//   - After: The sequence as the caller last saw it. A cursor that a later seek has moved is left as it is.
 //   - GroupName: If set, it takes the place of `group`, and the same command makes the group if need be.
 type Seek struct {
 	Group int64         `thrift:"group,1" db:"group" json:"group"`
@@ -17074,7 +17078,7 @@ func (p *DeleteQueue) String() string {
 // Attributes:
 //   - Queue
 //   - Limit
-//   - Count: How many letters that is. It is the command's result.
+//   - Count: How many letters the limit covers. It is the command's result.
 type Redrive struct {
 	Queue int64 `thrift:"queue,1" db:"queue" json:"queue"`
 	Limit int64 `thrift:"limit,2" db:"limit" json:"limit"`
@@ -17280,7 +17284,7 @@ func (p *Redrive) String() string {
 //   - Sequence
 //   - Changes
 //   - Skipped: How many of the offsets that are done were gaps.
-//   - LettersChecked: Raises the queue's.
+//   - LettersChecked: Raises the queue's `letters_checked`.
 //   - Receipts: The answers that caused the changes, as in QueueReceipts.
 type AdvanceQueue struct {
 	Claim    *Claim         `thrift:"claim,1" db:"claim" json:"claim"`
@@ -17687,18 +17691,18 @@ func (p *AdvanceQueue) String() string {
 //
 // Attributes:
 //   - Cluster
-type Begin struct {
+type BeginCluster struct {
 	Cluster string `thrift:"cluster,1" db:"cluster" json:"cluster"`
 }
 
-func NewBegin() *Begin {
-	return &Begin{}
+func NewBeginCluster() *BeginCluster {
+	return &BeginCluster{}
 }
 
-func (p *Begin) GetCluster() string {
+func (p *BeginCluster) GetCluster() string {
 	return p.Cluster
 }
-func (p *Begin) Read(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *BeginCluster) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
 	}
@@ -17737,7 +17741,7 @@ func (p *Begin) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Begin) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *BeginCluster) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadString(ctx); err != nil {
 		return thrift.PrependError("error reading field 1: ", err)
 	} else {
@@ -17746,8 +17750,8 @@ func (p *Begin) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Begin) Write(ctx context.Context, oprot thrift.TProtocol) error {
-	if err := oprot.WriteStructBegin(ctx, "Begin"); err != nil {
+func (p *BeginCluster) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "BeginCluster"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
 	}
 	if p != nil {
@@ -17764,7 +17768,7 @@ func (p *Begin) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Begin) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *BeginCluster) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "cluster", thrift.STRING, 1); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:cluster: ", p), err)
 	}
@@ -17777,7 +17781,7 @@ func (p *Begin) writeField1(ctx context.Context, oprot thrift.TProtocol) (err er
 	return err
 }
 
-func (p *Begin) Equals(other *Begin) bool {
+func (p *BeginCluster) Equals(other *BeginCluster) bool {
 	if p == other {
 		return true
 	} else if p == nil || other == nil {
@@ -17789,11 +17793,11 @@ func (p *Begin) Equals(other *Begin) bool {
 	return true
 }
 
-func (p *Begin) String() string {
+func (p *BeginCluster) String() string {
 	if p == nil {
 		return "<nil>"
 	}
-	return fmt.Sprintf("Begin(%+v)", *p)
+	return fmt.Sprintf("BeginCluster(%+v)", *p)
 }
 
 // Records a node as it describes itself, and as live unless it is offline. A bookie's
@@ -18149,18 +18153,18 @@ func (p *RemoveNode) String() string {
 //
 // Attributes:
 //   - Tombstones
-type Bury struct {
+type RemoveTombstones struct {
 	Tombstones []*Tombstone `thrift:"tombstones,1" db:"tombstones" json:"tombstones"`
 }
 
-func NewBury() *Bury {
-	return &Bury{}
+func NewRemoveTombstones() *RemoveTombstones {
+	return &RemoveTombstones{}
 }
 
-func (p *Bury) GetTombstones() []*Tombstone {
+func (p *RemoveTombstones) GetTombstones() []*Tombstone {
 	return p.Tombstones
 }
-func (p *Bury) Read(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *RemoveTombstones) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
 	}
@@ -18199,7 +18203,7 @@ func (p *Bury) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Bury) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *RemoveTombstones) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	_, size, err := iprot.ReadListBegin(ctx)
 	if err != nil {
 		return thrift.PrependError("error reading list begin: ", err)
@@ -18219,8 +18223,8 @@ func (p *Bury) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Bury) Write(ctx context.Context, oprot thrift.TProtocol) error {
-	if err := oprot.WriteStructBegin(ctx, "Bury"); err != nil {
+func (p *RemoveTombstones) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "RemoveTombstones"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
 	}
 	if p != nil {
@@ -18237,7 +18241,7 @@ func (p *Bury) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Bury) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *RemoveTombstones) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "tombstones", thrift.LIST, 1); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:tombstones: ", p), err)
 	}
@@ -18258,7 +18262,7 @@ func (p *Bury) writeField1(ctx context.Context, oprot thrift.TProtocol) (err err
 	return err
 }
 
-func (p *Bury) Equals(other *Bury) bool {
+func (p *RemoveTombstones) Equals(other *RemoveTombstones) bool {
 	if p == other {
 		return true
 	} else if p == nil || other == nil {
@@ -18276,11 +18280,11 @@ func (p *Bury) Equals(other *Bury) bool {
 	return true
 }
 
-func (p *Bury) String() string {
+func (p *RemoveTombstones) String() string {
 	if p == nil {
 		return "<nil>"
 	}
-	return fmt.Sprintf("Bury(%+v)", *p)
+	return fmt.Sprintf("RemoveTombstones(%+v)", *p)
 }
 
 // Ends a restore, by moving every sequence and every partition's offsets into a later era.
@@ -18666,22 +18670,22 @@ func (p *Forget) String() string {
 	return fmt.Sprintf("Forget(%+v)", *p)
 }
 
-// Records that a node is no longer owed a share.
+// Records that a node has been given its share, by clearing its `rebalancing`.
 //
 // Attributes:
 //   - Node
-type Settle struct {
+type EndRebalance struct {
 	Node string `thrift:"node,1" db:"node" json:"node"`
 }
 
-func NewSettle() *Settle {
-	return &Settle{}
+func NewEndRebalance() *EndRebalance {
+	return &EndRebalance{}
 }
 
-func (p *Settle) GetNode() string {
+func (p *EndRebalance) GetNode() string {
 	return p.Node
 }
-func (p *Settle) Read(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *EndRebalance) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
 	}
@@ -18720,7 +18724,7 @@ func (p *Settle) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Settle) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *EndRebalance) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadString(ctx); err != nil {
 		return thrift.PrependError("error reading field 1: ", err)
 	} else {
@@ -18729,8 +18733,8 @@ func (p *Settle) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Settle) Write(ctx context.Context, oprot thrift.TProtocol) error {
-	if err := oprot.WriteStructBegin(ctx, "Settle"); err != nil {
+func (p *EndRebalance) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "EndRebalance"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
 	}
 	if p != nil {
@@ -18747,7 +18751,7 @@ func (p *Settle) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Settle) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *EndRebalance) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRING, 1); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:node: ", p), err)
 	}
@@ -18760,7 +18764,7 @@ func (p *Settle) writeField1(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
-func (p *Settle) Equals(other *Settle) bool {
+func (p *EndRebalance) Equals(other *EndRebalance) bool {
 	if p == other {
 		return true
 	} else if p == nil || other == nil {
@@ -18772,11 +18776,11 @@ func (p *Settle) Equals(other *Settle) bool {
 	return true
 }
 
-func (p *Settle) String() string {
+func (p *EndRebalance) String() string {
 	if p == nil {
 		return "<nil>"
 	}
-	return fmt.Sprintf("Settle(%+v)", *p)
+	return fmt.Sprintf("EndRebalance(%+v)", *p)
 }
 
 // Records a bookie that takes writes as the target of a copy of a closed ledger, unless it is recorded already.
@@ -18784,23 +18788,23 @@ func (p *Settle) String() string {
 // Attributes:
 //   - Ledger
 //   - Bookie
-type OrderCopy struct {
+type BeginCopy struct {
 	Ledger int64  `thrift:"ledger,1" db:"ledger" json:"ledger"`
 	Bookie string `thrift:"bookie,2" db:"bookie" json:"bookie"`
 }
 
-func NewOrderCopy() *OrderCopy {
-	return &OrderCopy{}
+func NewBeginCopy() *BeginCopy {
+	return &BeginCopy{}
 }
 
-func (p *OrderCopy) GetLedger() int64 {
+func (p *BeginCopy) GetLedger() int64 {
 	return p.Ledger
 }
 
-func (p *OrderCopy) GetBookie() string {
+func (p *BeginCopy) GetBookie() string {
 	return p.Bookie
 }
-func (p *OrderCopy) Read(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *BeginCopy) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
 	}
@@ -18849,7 +18853,7 @@ func (p *OrderCopy) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *OrderCopy) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *BeginCopy) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadI64(ctx); err != nil {
 		return thrift.PrependError("error reading field 1: ", err)
 	} else {
@@ -18858,7 +18862,7 @@ func (p *OrderCopy) ReadField1(ctx context.Context, iprot thrift.TProtocol) erro
 	return nil
 }
 
-func (p *OrderCopy) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *BeginCopy) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadString(ctx); err != nil {
 		return thrift.PrependError("error reading field 2: ", err)
 	} else {
@@ -18867,8 +18871,8 @@ func (p *OrderCopy) ReadField2(ctx context.Context, iprot thrift.TProtocol) erro
 	return nil
 }
 
-func (p *OrderCopy) Write(ctx context.Context, oprot thrift.TProtocol) error {
-	if err := oprot.WriteStructBegin(ctx, "OrderCopy"); err != nil {
+func (p *BeginCopy) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "BeginCopy"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
 	}
 	if p != nil {
@@ -18888,7 +18892,7 @@ func (p *OrderCopy) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *OrderCopy) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *BeginCopy) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "ledger", thrift.I64, 1); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:ledger: ", p), err)
 	}
@@ -18901,7 +18905,7 @@ func (p *OrderCopy) writeField1(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
-func (p *OrderCopy) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *BeginCopy) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "bookie", thrift.STRING, 2); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:bookie: ", p), err)
 	}
@@ -18914,7 +18918,7 @@ func (p *OrderCopy) writeField2(ctx context.Context, oprot thrift.TProtocol) (er
 	return err
 }
 
-func (p *OrderCopy) Equals(other *OrderCopy) bool {
+func (p *BeginCopy) Equals(other *BeginCopy) bool {
 	if p == other {
 		return true
 	} else if p == nil || other == nil {
@@ -18929,11 +18933,11 @@ func (p *OrderCopy) Equals(other *OrderCopy) bool {
 	return true
 }
 
-func (p *OrderCopy) String() string {
+func (p *BeginCopy) String() string {
 	if p == nil {
 		return "<nil>"
 	}
-	return fmt.Sprintf("OrderCopy(%+v)", *p)
+	return fmt.Sprintf("BeginCopy(%+v)", *p)
 }
 
 // Marks a copy whole, unless its stamp has changed or its bookie has become unsure of `run`.
@@ -19977,16 +19981,16 @@ func (p *AssignGroup) String() string {
 	return fmt.Sprintf("AssignGroup(%+v)", *p)
 }
 
-// Draws a number, and so raises the version. A change to the Raft group does
-// not, so this follows one to show which nodes have it.
-type Milestone struct {
+// Issues a number, and so raises the version. A change of the Raft group's members does not raise it, so this
+// command follows one, and the versions that nodes then report show which of them have the change.
+type BumpVersion struct {
 }
 
-func NewMilestone() *Milestone {
-	return &Milestone{}
+func NewBumpVersion() *BumpVersion {
+	return &BumpVersion{}
 }
 
-func (p *Milestone) Read(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *BumpVersion) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
 	}
@@ -20012,8 +20016,8 @@ func (p *Milestone) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Milestone) Write(ctx context.Context, oprot thrift.TProtocol) error {
-	if err := oprot.WriteStructBegin(ctx, "Milestone"); err != nil {
+func (p *BumpVersion) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "BumpVersion"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
 	}
 	if p != nil {
@@ -20027,7 +20031,7 @@ func (p *Milestone) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Milestone) Equals(other *Milestone) bool {
+func (p *BumpVersion) Equals(other *BumpVersion) bool {
 	if p == other {
 		return true
 	} else if p == nil || other == nil {
@@ -20036,11 +20040,11 @@ func (p *Milestone) Equals(other *Milestone) bool {
 	return true
 }
 
-func (p *Milestone) String() string {
+func (p *BumpVersion) String() string {
 	if p == nil {
 		return "<nil>"
 	}
-	return fmt.Sprintf("Milestone(%+v)", *p)
+	return fmt.Sprintf("BumpVersion(%+v)", *p)
 }
 
 // Raises the cluster's format. It is refused while a known node does not support the new one.
@@ -20162,7 +20166,7 @@ func (p *RaiseFormat) String() string {
 //
 // Attributes:
 //   - ID
-//   - Index: That of the latest receipt when the call began.
+//   - Index: The index of the latest receipt when the call began.
 //   - Subject: What it changes, as a path: "group/billing" overlaps "group/billing/topic/orders".
 //   - Command: Unset if the call finds nothing to do. It must still overtake earlier calls.
 type Call struct {
@@ -20444,19 +20448,19 @@ func (p *Call) String() string {
 //   - RegisterNode
 //   - MarkDead
 //   - RemoveNode
-//   - Bury
+//   - RemoveTombstones
 //   - BeginEra
 //   - Drain
 //   - Forget
-//   - Settle
-//   - OrderCopy
+//   - EndRebalance
+//   - BeginCopy
 //   - ConfirmCopy
 //   - DropCopy
 //   - MarkDamaged
 //   - DeclareLost
-//   - Milestone
+//   - BumpVersion
 //   - AssignGroup
-//   - RaiseFormat: It ends format 1, so it is numbered as one of its commands. No node that lacks it is sent it.
+//   - RaiseFormat: This command ends format 1, so it is numbered as one of that format's. No node that lacks it is sent it.
 //   - DeleteCursors: Removes a group's cursors in a topic, unless a member subscribes to it.
 //   - Call
 type Command struct {
@@ -20487,23 +20491,23 @@ type Command struct {
 	Redrive        *Redrive        `thrift:"redrive,25" db:"redrive" json:"redrive,omitempty"`
 	AdvanceQueue   *AdvanceQueue   `thrift:"advance_queue,26" db:"advance_queue" json:"advance_queue,omitempty"`
 	// unused fields # 27 to 100
-	BeginCluster *Begin       `thrift:"begin_cluster,101" db:"begin_cluster" json:"begin_cluster,omitempty"`
-	RegisterNode *Register    `thrift:"register_node,102" db:"register_node" json:"register_node,omitempty"`
-	MarkDead     *MarkDead    `thrift:"mark_dead,103" db:"mark_dead" json:"mark_dead,omitempty"`
-	RemoveNode   *RemoveNode  `thrift:"remove_node,104" db:"remove_node" json:"remove_node,omitempty"`
-	Bury         *Bury        `thrift:"bury,105" db:"bury" json:"bury,omitempty"`
-	BeginEra     *BeginEra    `thrift:"begin_era,106" db:"begin_era" json:"begin_era,omitempty"`
-	Drain        *Drain       `thrift:"drain,107" db:"drain" json:"drain,omitempty"`
-	Forget       *Forget      `thrift:"forget,108" db:"forget" json:"forget,omitempty"`
-	Settle       *Settle      `thrift:"settle,109" db:"settle" json:"settle,omitempty"`
-	OrderCopy    *OrderCopy   `thrift:"order_copy,110" db:"order_copy" json:"order_copy,omitempty"`
-	ConfirmCopy  *ConfirmCopy `thrift:"confirm_copy,111" db:"confirm_copy" json:"confirm_copy,omitempty"`
-	DropCopy     *DropCopy    `thrift:"drop_copy,112" db:"drop_copy" json:"drop_copy,omitempty"`
-	MarkDamaged  *MarkDamaged `thrift:"mark_damaged,113" db:"mark_damaged" json:"mark_damaged,omitempty"`
-	DeclareLost  *DeclareLost `thrift:"declare_lost,114" db:"declare_lost" json:"declare_lost,omitempty"`
-	Milestone    *Milestone   `thrift:"milestone,115" db:"milestone" json:"milestone,omitempty"`
-	AssignGroup  *AssignGroup `thrift:"assign_group,116" db:"assign_group" json:"assign_group,omitempty"`
-	RaiseFormat  *RaiseFormat `thrift:"raise_format,117" db:"raise_format" json:"raise_format,omitempty"`
+	BeginCluster     *BeginCluster     `thrift:"begin_cluster,101" db:"begin_cluster" json:"begin_cluster,omitempty"`
+	RegisterNode     *Register         `thrift:"register_node,102" db:"register_node" json:"register_node,omitempty"`
+	MarkDead         *MarkDead         `thrift:"mark_dead,103" db:"mark_dead" json:"mark_dead,omitempty"`
+	RemoveNode       *RemoveNode       `thrift:"remove_node,104" db:"remove_node" json:"remove_node,omitempty"`
+	RemoveTombstones *RemoveTombstones `thrift:"remove_tombstones,105" db:"remove_tombstones" json:"remove_tombstones,omitempty"`
+	BeginEra         *BeginEra         `thrift:"begin_era,106" db:"begin_era" json:"begin_era,omitempty"`
+	Drain            *Drain            `thrift:"drain,107" db:"drain" json:"drain,omitempty"`
+	Forget           *Forget           `thrift:"forget,108" db:"forget" json:"forget,omitempty"`
+	EndRebalance     *EndRebalance     `thrift:"end_rebalance,109" db:"end_rebalance" json:"end_rebalance,omitempty"`
+	BeginCopy        *BeginCopy        `thrift:"begin_copy,110" db:"begin_copy" json:"begin_copy,omitempty"`
+	ConfirmCopy      *ConfirmCopy      `thrift:"confirm_copy,111" db:"confirm_copy" json:"confirm_copy,omitempty"`
+	DropCopy         *DropCopy         `thrift:"drop_copy,112" db:"drop_copy" json:"drop_copy,omitempty"`
+	MarkDamaged      *MarkDamaged      `thrift:"mark_damaged,113" db:"mark_damaged" json:"mark_damaged,omitempty"`
+	DeclareLost      *DeclareLost      `thrift:"declare_lost,114" db:"declare_lost" json:"declare_lost,omitempty"`
+	BumpVersion      *BumpVersion      `thrift:"bump_version,115" db:"bump_version" json:"bump_version,omitempty"`
+	AssignGroup      *AssignGroup      `thrift:"assign_group,116" db:"assign_group" json:"assign_group,omitempty"`
+	RaiseFormat      *RaiseFormat      `thrift:"raise_format,117" db:"raise_format" json:"raise_format,omitempty"`
 	// unused fields # 118 to 199
 	DeleteCursors *TopicCursors `thrift:"delete_cursors,200" db:"delete_cursors" json:"delete_cursors,omitempty"`
 	// unused fields # 201 to 209
@@ -20748,9 +20752,9 @@ func (p *Command) GetAdvanceQueue() *AdvanceQueue {
 	return p.AdvanceQueue
 }
 
-var Command_BeginCluster_DEFAULT *Begin
+var Command_BeginCluster_DEFAULT *BeginCluster
 
-func (p *Command) GetBeginCluster() *Begin {
+func (p *Command) GetBeginCluster() *BeginCluster {
 	if !p.IsSetBeginCluster() {
 		return Command_BeginCluster_DEFAULT
 	}
@@ -20784,13 +20788,13 @@ func (p *Command) GetRemoveNode() *RemoveNode {
 	return p.RemoveNode
 }
 
-var Command_Bury_DEFAULT *Bury
+var Command_RemoveTombstones_DEFAULT *RemoveTombstones
 
-func (p *Command) GetBury() *Bury {
-	if !p.IsSetBury() {
-		return Command_Bury_DEFAULT
+func (p *Command) GetRemoveTombstones() *RemoveTombstones {
+	if !p.IsSetRemoveTombstones() {
+		return Command_RemoveTombstones_DEFAULT
 	}
-	return p.Bury
+	return p.RemoveTombstones
 }
 
 var Command_BeginEra_DEFAULT *BeginEra
@@ -20820,22 +20824,22 @@ func (p *Command) GetForget() *Forget {
 	return p.Forget
 }
 
-var Command_Settle_DEFAULT *Settle
+var Command_EndRebalance_DEFAULT *EndRebalance
 
-func (p *Command) GetSettle() *Settle {
-	if !p.IsSetSettle() {
-		return Command_Settle_DEFAULT
+func (p *Command) GetEndRebalance() *EndRebalance {
+	if !p.IsSetEndRebalance() {
+		return Command_EndRebalance_DEFAULT
 	}
-	return p.Settle
+	return p.EndRebalance
 }
 
-var Command_OrderCopy_DEFAULT *OrderCopy
+var Command_BeginCopy_DEFAULT *BeginCopy
 
-func (p *Command) GetOrderCopy() *OrderCopy {
-	if !p.IsSetOrderCopy() {
-		return Command_OrderCopy_DEFAULT
+func (p *Command) GetBeginCopy() *BeginCopy {
+	if !p.IsSetBeginCopy() {
+		return Command_BeginCopy_DEFAULT
 	}
-	return p.OrderCopy
+	return p.BeginCopy
 }
 
 var Command_ConfirmCopy_DEFAULT *ConfirmCopy
@@ -20874,13 +20878,13 @@ func (p *Command) GetDeclareLost() *DeclareLost {
 	return p.DeclareLost
 }
 
-var Command_Milestone_DEFAULT *Milestone
+var Command_BumpVersion_DEFAULT *BumpVersion
 
-func (p *Command) GetMilestone() *Milestone {
-	if !p.IsSetMilestone() {
-		return Command_Milestone_DEFAULT
+func (p *Command) GetBumpVersion() *BumpVersion {
+	if !p.IsSetBumpVersion() {
+		return Command_BumpVersion_DEFAULT
 	}
-	return p.Milestone
+	return p.BumpVersion
 }
 
 var Command_AssignGroup_DEFAULT *AssignGroup
@@ -21010,7 +21014,7 @@ func (p *Command) CountSetFieldsCommand() int {
 	if p.IsSetRemoveNode() {
 		count++
 	}
-	if p.IsSetBury() {
+	if p.IsSetRemoveTombstones() {
 		count++
 	}
 	if p.IsSetBeginEra() {
@@ -21022,10 +21026,10 @@ func (p *Command) CountSetFieldsCommand() int {
 	if p.IsSetForget() {
 		count++
 	}
-	if p.IsSetSettle() {
+	if p.IsSetEndRebalance() {
 		count++
 	}
-	if p.IsSetOrderCopy() {
+	if p.IsSetBeginCopy() {
 		count++
 	}
 	if p.IsSetConfirmCopy() {
@@ -21040,7 +21044,7 @@ func (p *Command) CountSetFieldsCommand() int {
 	if p.IsSetDeclareLost() {
 		count++
 	}
-	if p.IsSetMilestone() {
+	if p.IsSetBumpVersion() {
 		count++
 	}
 	if p.IsSetAssignGroup() {
@@ -21179,8 +21183,8 @@ func (p *Command) IsSetRemoveNode() bool {
 	return p.RemoveNode != nil
 }
 
-func (p *Command) IsSetBury() bool {
-	return p.Bury != nil
+func (p *Command) IsSetRemoveTombstones() bool {
+	return p.RemoveTombstones != nil
 }
 
 func (p *Command) IsSetBeginEra() bool {
@@ -21195,12 +21199,12 @@ func (p *Command) IsSetForget() bool {
 	return p.Forget != nil
 }
 
-func (p *Command) IsSetSettle() bool {
-	return p.Settle != nil
+func (p *Command) IsSetEndRebalance() bool {
+	return p.EndRebalance != nil
 }
 
-func (p *Command) IsSetOrderCopy() bool {
-	return p.OrderCopy != nil
+func (p *Command) IsSetBeginCopy() bool {
+	return p.BeginCopy != nil
 }
 
 func (p *Command) IsSetConfirmCopy() bool {
@@ -21219,8 +21223,8 @@ func (p *Command) IsSetDeclareLost() bool {
 	return p.DeclareLost != nil
 }
 
-func (p *Command) IsSetMilestone() bool {
-	return p.Milestone != nil
+func (p *Command) IsSetBumpVersion() bool {
+	return p.BumpVersion != nil
 }
 
 func (p *Command) IsSetAssignGroup() bool {
@@ -21927,7 +21931,7 @@ func (p *Command) ReadField26(ctx context.Context, iprot thrift.TProtocol) error
 }
 
 func (p *Command) ReadField101(ctx context.Context, iprot thrift.TProtocol) error {
-	p.BeginCluster = &Begin{}
+	p.BeginCluster = &BeginCluster{}
 	if err := p.BeginCluster.Read(ctx, iprot); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.BeginCluster), err)
 	}
@@ -21959,9 +21963,9 @@ func (p *Command) ReadField104(ctx context.Context, iprot thrift.TProtocol) erro
 }
 
 func (p *Command) ReadField105(ctx context.Context, iprot thrift.TProtocol) error {
-	p.Bury = &Bury{}
-	if err := p.Bury.Read(ctx, iprot); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Bury), err)
+	p.RemoveTombstones = &RemoveTombstones{}
+	if err := p.RemoveTombstones.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.RemoveTombstones), err)
 	}
 	return nil
 }
@@ -21991,17 +21995,17 @@ func (p *Command) ReadField108(ctx context.Context, iprot thrift.TProtocol) erro
 }
 
 func (p *Command) ReadField109(ctx context.Context, iprot thrift.TProtocol) error {
-	p.Settle = &Settle{}
-	if err := p.Settle.Read(ctx, iprot); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Settle), err)
+	p.EndRebalance = &EndRebalance{}
+	if err := p.EndRebalance.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.EndRebalance), err)
 	}
 	return nil
 }
 
 func (p *Command) ReadField110(ctx context.Context, iprot thrift.TProtocol) error {
-	p.OrderCopy = &OrderCopy{}
-	if err := p.OrderCopy.Read(ctx, iprot); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.OrderCopy), err)
+	p.BeginCopy = &BeginCopy{}
+	if err := p.BeginCopy.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.BeginCopy), err)
 	}
 	return nil
 }
@@ -22039,9 +22043,9 @@ func (p *Command) ReadField114(ctx context.Context, iprot thrift.TProtocol) erro
 }
 
 func (p *Command) ReadField115(ctx context.Context, iprot thrift.TProtocol) error {
-	p.Milestone = &Milestone{}
-	if err := p.Milestone.Read(ctx, iprot); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Milestone), err)
+	p.BumpVersion = &BumpVersion{}
+	if err := p.BumpVersion.Read(ctx, iprot); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.BumpVersion), err)
 	}
 	return nil
 }
@@ -22682,15 +22686,15 @@ func (p *Command) writeField104(ctx context.Context, oprot thrift.TProtocol) (er
 }
 
 func (p *Command) writeField105(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if p.IsSetBury() {
-		if err := oprot.WriteFieldBegin(ctx, "bury", thrift.STRUCT, 105); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field begin error 105:bury: ", p), err)
+	if p.IsSetRemoveTombstones() {
+		if err := oprot.WriteFieldBegin(ctx, "remove_tombstones", thrift.STRUCT, 105); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 105:remove_tombstones: ", p), err)
 		}
-		if err := p.Bury.Write(ctx, oprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Bury), err)
+		if err := p.RemoveTombstones.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.RemoveTombstones), err)
 		}
 		if err := oprot.WriteFieldEnd(ctx); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field end error 105:bury: ", p), err)
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 105:remove_tombstones: ", p), err)
 		}
 	}
 	return err
@@ -22742,30 +22746,30 @@ func (p *Command) writeField108(ctx context.Context, oprot thrift.TProtocol) (er
 }
 
 func (p *Command) writeField109(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if p.IsSetSettle() {
-		if err := oprot.WriteFieldBegin(ctx, "settle", thrift.STRUCT, 109); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field begin error 109:settle: ", p), err)
+	if p.IsSetEndRebalance() {
+		if err := oprot.WriteFieldBegin(ctx, "end_rebalance", thrift.STRUCT, 109); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 109:end_rebalance: ", p), err)
 		}
-		if err := p.Settle.Write(ctx, oprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Settle), err)
+		if err := p.EndRebalance.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.EndRebalance), err)
 		}
 		if err := oprot.WriteFieldEnd(ctx); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field end error 109:settle: ", p), err)
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 109:end_rebalance: ", p), err)
 		}
 	}
 	return err
 }
 
 func (p *Command) writeField110(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if p.IsSetOrderCopy() {
-		if err := oprot.WriteFieldBegin(ctx, "order_copy", thrift.STRUCT, 110); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field begin error 110:order_copy: ", p), err)
+	if p.IsSetBeginCopy() {
+		if err := oprot.WriteFieldBegin(ctx, "begin_copy", thrift.STRUCT, 110); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 110:begin_copy: ", p), err)
 		}
-		if err := p.OrderCopy.Write(ctx, oprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.OrderCopy), err)
+		if err := p.BeginCopy.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.BeginCopy), err)
 		}
 		if err := oprot.WriteFieldEnd(ctx); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field end error 110:order_copy: ", p), err)
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 110:begin_copy: ", p), err)
 		}
 	}
 	return err
@@ -22832,15 +22836,15 @@ func (p *Command) writeField114(ctx context.Context, oprot thrift.TProtocol) (er
 }
 
 func (p *Command) writeField115(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if p.IsSetMilestone() {
-		if err := oprot.WriteFieldBegin(ctx, "milestone", thrift.STRUCT, 115); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field begin error 115:milestone: ", p), err)
+	if p.IsSetBumpVersion() {
+		if err := oprot.WriteFieldBegin(ctx, "bump_version", thrift.STRUCT, 115); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T write field begin error 115:bump_version: ", p), err)
 		}
-		if err := p.Milestone.Write(ctx, oprot); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.Milestone), err)
+		if err := p.BumpVersion.Write(ctx, oprot); err != nil {
+			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", p.BumpVersion), err)
 		}
 		if err := oprot.WriteFieldEnd(ctx); err != nil {
-			return thrift.PrependError(fmt.Sprintf("%T write field end error 115:milestone: ", p), err)
+			return thrift.PrependError(fmt.Sprintf("%T write field end error 115:bump_version: ", p), err)
 		}
 	}
 	return err
@@ -23002,7 +23006,7 @@ func (p *Command) Equals(other *Command) bool {
 	if !p.RemoveNode.Equals(other.RemoveNode) {
 		return false
 	}
-	if !p.Bury.Equals(other.Bury) {
+	if !p.RemoveTombstones.Equals(other.RemoveTombstones) {
 		return false
 	}
 	if !p.BeginEra.Equals(other.BeginEra) {
@@ -23014,10 +23018,10 @@ func (p *Command) Equals(other *Command) bool {
 	if !p.Forget.Equals(other.Forget) {
 		return false
 	}
-	if !p.Settle.Equals(other.Settle) {
+	if !p.EndRebalance.Equals(other.EndRebalance) {
 		return false
 	}
-	if !p.OrderCopy.Equals(other.OrderCopy) {
+	if !p.BeginCopy.Equals(other.BeginCopy) {
 		return false
 	}
 	if !p.ConfirmCopy.Equals(other.ConfirmCopy) {
@@ -23032,7 +23036,7 @@ func (p *Command) Equals(other *Command) bool {
 	if !p.DeclareLost.Equals(other.DeclareLost) {
 		return false
 	}
-	if !p.Milestone.Equals(other.Milestone) {
+	if !p.BumpVersion.Equals(other.BumpVersion) {
 		return false
 	}
 	if !p.AssignGroup.Equals(other.AssignGroup) {
@@ -23804,7 +23808,8 @@ func (p *DiskProgress) String() string {
 	return fmt.Sprintf("DiskProgress(%+v)", *p)
 }
 
-// A wall clock has gone forward to a reading, by so much more than its node saw pass. The node may have been down.
+// A wall clock has jumped forward to a reading, by so much more time than its node saw pass. The node may have been
+// down. The fields' names are stored, as JSON, in a metastore node's clock log.
 //
 // Attributes:
 //   - ToMillis
@@ -23967,7 +23972,7 @@ func (p *ClockJump) String() string {
 //   - Machine: The same for nodes that share a wall clock.
 //   - WallMillis
 //   - ClusterMillis: The cluster time that a broker keeps, once it has one.
-//   - Jumps: Those that a metastore node has recorded.
+//   - Jumps: The jumps that a metastore node has recorded.
 type ClockReading struct {
 	Machine       string       `thrift:"machine,1" db:"machine" json:"machine"`
 	WallMillis    int64        `thrift:"wall_millis,2" db:"wall_millis" json:"wall_millis"`
@@ -24535,23 +24540,23 @@ func (p *ClusterTime) String() string {
 }
 
 // Attributes:
-//   - Node: The node as it sees itself; `live`, `draining` and `owed_share` are ignored.
-//   - UsedBytes: A bookie's disk.
+//   - Node: The node as it sees itself; `live`, `draining` and `rebalancing` are ignored.
+//   - UsedBytes: The space on a bookie's disk.
 //   - FreeBytes
-//   - Buried: Tombstones that a bookie has durably carried out since its last answered heartbeat.
+//   - Deleted: The tombstones whose copies a bookie has durably deleted since its last answered heartbeat.
 //   - Applied: The version of a metastore node's or a broker's own copy of the metadata.
-//   - Damaged: Some of the ledgers in which a bookie knows of damage. Each is repeated until it is mended or deleted.
+//   - Damaged: Some of the ledgers in which a bookie knows of damage. Each is repeated until it is repaired or deleted.
 //   - Era: The highest era that a bookie has ever seen.
 //   - Stalls: Some of the topics in which a broker's partitions refuse writes.
-//   - Progress: A metastore node's own.
+//   - Progress: How far a metastore node's own disk has got.
 //   - LastLedger: The highest ledger id that a bookie holds.
 //   - Unreached: No call has yet reached this run of a bookie at its advertised address.
-//   - Clock: A node of format 1 gives none.
+//   - Clock: The node's clocks. A node of format 1 gives none.
 type Heartbeat struct {
 	Node      *Node        `thrift:"node,1" db:"node" json:"node"`
 	UsedBytes int64        `thrift:"used_bytes,2" db:"used_bytes" json:"used_bytes"`
 	FreeBytes int64        `thrift:"free_bytes,3" db:"free_bytes" json:"free_bytes"`
-	Buried    []*Tombstone `thrift:"buried,4" db:"buried" json:"buried"`
+	Deleted   []*Tombstone `thrift:"deleted,4" db:"deleted" json:"deleted"`
 	Applied   int64        `thrift:"applied,5" db:"applied" json:"applied"`
 	Damaged   []int64      `thrift:"damaged,6" db:"damaged" json:"damaged"`
 	Era       int64        `thrift:"era,7" db:"era" json:"era"`
@@ -24587,8 +24592,8 @@ func (p *Heartbeat) GetFreeBytes() int64 {
 	return p.FreeBytes
 }
 
-func (p *Heartbeat) GetBuried() []*Tombstone {
-	return p.Buried
+func (p *Heartbeat) GetDeleted() []*Tombstone {
+	return p.Deleted
 }
 
 func (p *Heartbeat) GetApplied() int64 {
@@ -24825,13 +24830,13 @@ func (p *Heartbeat) ReadField4(ctx context.Context, iprot thrift.TProtocol) erro
 		return thrift.PrependError("error reading list begin: ", err)
 	}
 	tSlice := make([]*Tombstone, 0, size)
-	p.Buried = tSlice
+	p.Deleted = tSlice
 	for i := 0; i < size; i++ {
 		_elem60 := &Tombstone{}
 		if err := _elem60.Read(ctx, iprot); err != nil {
 			return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", _elem60), err)
 		}
-		p.Buried = append(p.Buried, _elem60)
+		p.Deleted = append(p.Deleted, _elem60)
 	}
 	if err := iprot.ReadListEnd(ctx); err != nil {
 		return thrift.PrependError("error reading list end: ", err)
@@ -25024,13 +25029,13 @@ func (p *Heartbeat) writeField3(ctx context.Context, oprot thrift.TProtocol) (er
 }
 
 func (p *Heartbeat) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "buried", thrift.LIST, 4); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:buried: ", p), err)
+	if err := oprot.WriteFieldBegin(ctx, "deleted", thrift.LIST, 4); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:deleted: ", p), err)
 	}
-	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Buried)); err != nil {
+	if err := oprot.WriteListBegin(ctx, thrift.STRUCT, len(p.Deleted)); err != nil {
 		return thrift.PrependError("error writing list begin: ", err)
 	}
-	for _, v := range p.Buried {
+	for _, v := range p.Deleted {
 		if err := v.Write(ctx, oprot); err != nil {
 			return thrift.PrependError(fmt.Sprintf("%T error writing struct: ", v), err)
 		}
@@ -25039,7 +25044,7 @@ func (p *Heartbeat) writeField4(ctx context.Context, oprot thrift.TProtocol) (er
 		return thrift.PrependError("error writing list end: ", err)
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:buried: ", p), err)
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 4:deleted: ", p), err)
 	}
 	return err
 }
@@ -25183,11 +25188,11 @@ func (p *Heartbeat) Equals(other *Heartbeat) bool {
 	if p.FreeBytes != other.FreeBytes {
 		return false
 	}
-	if len(p.Buried) != len(other.Buried) {
+	if len(p.Deleted) != len(other.Deleted) {
 		return false
 	}
-	for i, _tgt := range p.Buried {
-		_src63 := other.Buried[i]
+	for i, _tgt := range p.Deleted {
+		_src63 := other.Deleted[i]
 		if !_tgt.Equals(_src63) {
 			return false
 		}
@@ -25239,15 +25244,15 @@ func (p *Heartbeat) String() string {
 }
 
 // Attributes:
-//   - Tombstones: Some of the bookie's tombstones. Each is repeated until it is reported buried.
+//   - Tombstones: Some of the bookie's tombstones. Each is repeated until the bookie reports its copy deleted.
 //   - Metastore: The addresses of the metastore's nodes.
-//   - Era: The cluster's era. A bookie takes no appends or orders of an earlier one.
+//   - Era: The cluster's era. A bookie takes no appends or tombstones of an earlier one.
 //   - Behind: A metastore node has yet to catch up with the leader.
 //   - Progress: For a metastore node, the progress of each of them.
 //   - Probing: The leader is calling an unreached bookie, which is not ready until a call arrives.
-//   - Time: For a broker. A leader of format 1 gives none.
+//   - Time: For a broker, the cluster time. A leader of format 1 gives none.
 //   - Abandoned: For a bookie, the ids of the ledgers that restores have abandoned. Damage to those is never repaired.
-type Orders struct {
+type HeartbeatResponse struct {
 	Tombstones []*Tombstone `thrift:"tombstones,1" db:"tombstones" json:"tombstones"`
 	Metastore  []string     `thrift:"metastore,2" db:"metastore" json:"metastore"`
 	Era        int64        `thrift:"era,3" db:"era" json:"era"`
@@ -25261,63 +25266,63 @@ type Orders struct {
 	Abandoned []*Range     `thrift:"abandoned,278" db:"abandoned" json:"abandoned,omitempty"`
 }
 
-func NewOrders() *Orders {
-	return &Orders{}
+func NewHeartbeatResponse() *HeartbeatResponse {
+	return &HeartbeatResponse{}
 }
 
-func (p *Orders) GetTombstones() []*Tombstone {
+func (p *HeartbeatResponse) GetTombstones() []*Tombstone {
 	return p.Tombstones
 }
 
-func (p *Orders) GetMetastore() []string {
+func (p *HeartbeatResponse) GetMetastore() []string {
 	return p.Metastore
 }
 
-func (p *Orders) GetEra() int64 {
+func (p *HeartbeatResponse) GetEra() int64 {
 	return p.Era
 }
 
-func (p *Orders) GetBehind() bool {
+func (p *HeartbeatResponse) GetBehind() bool {
 	return p.Behind
 }
 
-var Orders_Progress_DEFAULT []*DiskProgress
+var HeartbeatResponse_Progress_DEFAULT []*DiskProgress
 
-func (p *Orders) GetProgress() []*DiskProgress {
+func (p *HeartbeatResponse) GetProgress() []*DiskProgress {
 	return p.Progress
 }
 
-func (p *Orders) GetProbing() bool {
+func (p *HeartbeatResponse) GetProbing() bool {
 	return p.Probing
 }
 
-var Orders_Time_DEFAULT *ClusterTime
+var HeartbeatResponse_Time_DEFAULT *ClusterTime
 
-func (p *Orders) GetTime() *ClusterTime {
+func (p *HeartbeatResponse) GetTime() *ClusterTime {
 	if !p.IsSetTime() {
-		return Orders_Time_DEFAULT
+		return HeartbeatResponse_Time_DEFAULT
 	}
 	return p.Time
 }
 
-var Orders_Abandoned_DEFAULT []*Range
+var HeartbeatResponse_Abandoned_DEFAULT []*Range
 
-func (p *Orders) GetAbandoned() []*Range {
+func (p *HeartbeatResponse) GetAbandoned() []*Range {
 	return p.Abandoned
 }
-func (p *Orders) IsSetProgress() bool {
+func (p *HeartbeatResponse) IsSetProgress() bool {
 	return p.Progress != nil
 }
 
-func (p *Orders) IsSetTime() bool {
+func (p *HeartbeatResponse) IsSetTime() bool {
 	return p.Time != nil
 }
 
-func (p *Orders) IsSetAbandoned() bool {
+func (p *HeartbeatResponse) IsSetAbandoned() bool {
 	return p.Abandoned != nil
 }
 
-func (p *Orders) Read(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *HeartbeatResponse) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
 	}
@@ -25426,7 +25431,7 @@ func (p *Orders) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Orders) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *HeartbeatResponse) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	_, size, err := iprot.ReadListBegin(ctx)
 	if err != nil {
 		return thrift.PrependError("error reading list begin: ", err)
@@ -25446,7 +25451,7 @@ func (p *Orders) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Orders) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *HeartbeatResponse) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	_, size, err := iprot.ReadListBegin(ctx)
 	if err != nil {
 		return thrift.PrependError("error reading list begin: ", err)
@@ -25468,7 +25473,7 @@ func (p *Orders) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Orders) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *HeartbeatResponse) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadI64(ctx); err != nil {
 		return thrift.PrependError("error reading field 3: ", err)
 	} else {
@@ -25477,7 +25482,7 @@ func (p *Orders) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Orders) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *HeartbeatResponse) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadBool(ctx); err != nil {
 		return thrift.PrependError("error reading field 4: ", err)
 	} else {
@@ -25486,7 +25491,7 @@ func (p *Orders) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Orders) ReadField240(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *HeartbeatResponse) ReadField240(ctx context.Context, iprot thrift.TProtocol) error {
 	_, size, err := iprot.ReadListBegin(ctx)
 	if err != nil {
 		return thrift.PrependError("error reading list begin: ", err)
@@ -25506,7 +25511,7 @@ func (p *Orders) ReadField240(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
-func (p *Orders) ReadField250(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *HeartbeatResponse) ReadField250(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadBool(ctx); err != nil {
 		return thrift.PrependError("error reading field 250: ", err)
 	} else {
@@ -25515,7 +25520,7 @@ func (p *Orders) ReadField250(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
-func (p *Orders) ReadField277(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *HeartbeatResponse) ReadField277(ctx context.Context, iprot thrift.TProtocol) error {
 	p.Time = &ClusterTime{}
 	if err := p.Time.Read(ctx, iprot); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Time), err)
@@ -25523,7 +25528,7 @@ func (p *Orders) ReadField277(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
-func (p *Orders) ReadField278(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *HeartbeatResponse) ReadField278(ctx context.Context, iprot thrift.TProtocol) error {
 	_, size, err := iprot.ReadListBegin(ctx)
 	if err != nil {
 		return thrift.PrependError("error reading list begin: ", err)
@@ -25543,8 +25548,8 @@ func (p *Orders) ReadField278(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
-func (p *Orders) Write(ctx context.Context, oprot thrift.TProtocol) error {
-	if err := oprot.WriteStructBegin(ctx, "Orders"); err != nil {
+func (p *HeartbeatResponse) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "HeartbeatResponse"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
 	}
 	if p != nil {
@@ -25582,7 +25587,7 @@ func (p *Orders) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Orders) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *HeartbeatResponse) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "tombstones", thrift.LIST, 1); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:tombstones: ", p), err)
 	}
@@ -25603,7 +25608,7 @@ func (p *Orders) writeField1(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
-func (p *Orders) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *HeartbeatResponse) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "metastore", thrift.LIST, 2); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:metastore: ", p), err)
 	}
@@ -25624,7 +25629,7 @@ func (p *Orders) writeField2(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
-func (p *Orders) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *HeartbeatResponse) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "era", thrift.I64, 3); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:era: ", p), err)
 	}
@@ -25637,7 +25642,7 @@ func (p *Orders) writeField3(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
-func (p *Orders) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *HeartbeatResponse) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "behind", thrift.BOOL, 4); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:behind: ", p), err)
 	}
@@ -25650,7 +25655,7 @@ func (p *Orders) writeField4(ctx context.Context, oprot thrift.TProtocol) (err e
 	return err
 }
 
-func (p *Orders) writeField240(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *HeartbeatResponse) writeField240(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if p.IsSetProgress() {
 		if err := oprot.WriteFieldBegin(ctx, "progress", thrift.LIST, 240); err != nil {
 			return thrift.PrependError(fmt.Sprintf("%T write field begin error 240:progress: ", p), err)
@@ -25673,7 +25678,7 @@ func (p *Orders) writeField240(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
-func (p *Orders) writeField250(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *HeartbeatResponse) writeField250(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "probing", thrift.BOOL, 250); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 250:probing: ", p), err)
 	}
@@ -25686,7 +25691,7 @@ func (p *Orders) writeField250(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
-func (p *Orders) writeField277(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *HeartbeatResponse) writeField277(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if p.IsSetTime() {
 		if err := oprot.WriteFieldBegin(ctx, "time", thrift.STRUCT, 277); err != nil {
 			return thrift.PrependError(fmt.Sprintf("%T write field begin error 277:time: ", p), err)
@@ -25701,7 +25706,7 @@ func (p *Orders) writeField277(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
-func (p *Orders) writeField278(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *HeartbeatResponse) writeField278(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if p.IsSetAbandoned() {
 		if err := oprot.WriteFieldBegin(ctx, "abandoned", thrift.LIST, 278); err != nil {
 			return thrift.PrependError(fmt.Sprintf("%T write field begin error 278:abandoned: ", p), err)
@@ -25724,7 +25729,7 @@ func (p *Orders) writeField278(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
-func (p *Orders) Equals(other *Orders) bool {
+func (p *HeartbeatResponse) Equals(other *HeartbeatResponse) bool {
 	if p == other {
 		return true
 	} else if p == nil || other == nil {
@@ -25781,50 +25786,50 @@ func (p *Orders) Equals(other *Orders) bool {
 	return true
 }
 
-func (p *Orders) String() string {
+func (p *HeartbeatResponse) String() string {
 	if p == nil {
 		return "<nil>"
 	}
-	return fmt.Sprintf("Orders(%+v)", *p)
+	return fmt.Sprintf("HeartbeatResponse(%+v)", *p)
 }
 
-// A consistent reading.
+// The cluster's id and version, and one node's record, all read at the same moment.
 //
 // Attributes:
 //   - Cluster
 //   - Version
-//   - Node: The node asked after, if the cluster knows it.
-type Standing struct {
+//   - Node: The node that the caller named, if the cluster knows it.
+type ClusterInfo struct {
 	Cluster string `thrift:"cluster,1" db:"cluster" json:"cluster"`
 	Version int64  `thrift:"version,2" db:"version" json:"version"`
 	Node    *Node  `thrift:"node,3" db:"node" json:"node,omitempty"`
 }
 
-func NewStanding() *Standing {
-	return &Standing{}
+func NewClusterInfo() *ClusterInfo {
+	return &ClusterInfo{}
 }
 
-func (p *Standing) GetCluster() string {
+func (p *ClusterInfo) GetCluster() string {
 	return p.Cluster
 }
 
-func (p *Standing) GetVersion() int64 {
+func (p *ClusterInfo) GetVersion() int64 {
 	return p.Version
 }
 
-var Standing_Node_DEFAULT *Node
+var ClusterInfo_Node_DEFAULT *Node
 
-func (p *Standing) GetNode() *Node {
+func (p *ClusterInfo) GetNode() *Node {
 	if !p.IsSetNode() {
-		return Standing_Node_DEFAULT
+		return ClusterInfo_Node_DEFAULT
 	}
 	return p.Node
 }
-func (p *Standing) IsSetNode() bool {
+func (p *ClusterInfo) IsSetNode() bool {
 	return p.Node != nil
 }
 
-func (p *Standing) Read(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *ClusterInfo) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
 	}
@@ -25883,7 +25888,7 @@ func (p *Standing) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Standing) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *ClusterInfo) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadString(ctx); err != nil {
 		return thrift.PrependError("error reading field 1: ", err)
 	} else {
@@ -25892,7 +25897,7 @@ func (p *Standing) ReadField1(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
-func (p *Standing) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *ClusterInfo) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadI64(ctx); err != nil {
 		return thrift.PrependError("error reading field 2: ", err)
 	} else {
@@ -25901,7 +25906,7 @@ func (p *Standing) ReadField2(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
-func (p *Standing) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *ClusterInfo) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	p.Node = &Node{}
 	if err := p.Node.Read(ctx, iprot); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Node), err)
@@ -25909,8 +25914,8 @@ func (p *Standing) ReadField3(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
-func (p *Standing) Write(ctx context.Context, oprot thrift.TProtocol) error {
-	if err := oprot.WriteStructBegin(ctx, "Standing"); err != nil {
+func (p *ClusterInfo) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "ClusterInfo"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
 	}
 	if p != nil {
@@ -25933,7 +25938,7 @@ func (p *Standing) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Standing) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *ClusterInfo) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "cluster", thrift.STRING, 1); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:cluster: ", p), err)
 	}
@@ -25946,7 +25951,7 @@ func (p *Standing) writeField1(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
-func (p *Standing) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *ClusterInfo) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "version", thrift.I64, 2); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:version: ", p), err)
 	}
@@ -25959,7 +25964,7 @@ func (p *Standing) writeField2(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
-func (p *Standing) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *ClusterInfo) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if p.IsSetNode() {
 		if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRUCT, 3); err != nil {
 			return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:node: ", p), err)
@@ -25974,7 +25979,7 @@ func (p *Standing) writeField3(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
-func (p *Standing) Equals(other *Standing) bool {
+func (p *ClusterInfo) Equals(other *ClusterInfo) bool {
 	if p == other {
 		return true
 	} else if p == nil || other == nil {
@@ -25992,11 +25997,11 @@ func (p *Standing) Equals(other *Standing) bool {
 	return true
 }
 
-func (p *Standing) String() string {
+func (p *ClusterInfo) String() string {
 	if p == nil {
 		return "<nil>"
 	}
-	return fmt.Sprintf("Standing(%+v)", *p)
+	return fmt.Sprintf("ClusterInfo(%+v)", *p)
 }
 
 // Attributes:
@@ -26207,7 +26212,7 @@ func (p *NodeHealth) String() string {
 }
 
 // Attributes:
-//   - Problems: In words; none if the cluster is healthy.
+//   - Problems: The problems in words. There are none if the cluster is healthy.
 //   - UnderReplicated
 //   - Nodes
 type Health struct {
@@ -26464,8 +26469,8 @@ func (p *Health) String() string {
 //   - Done: The node may be stopped for good.
 //   - Remaining: The partitions that a broker still owns, or the ledgers that a bookie still holds.
 //   - RemainingBytes
-//   - Note: Why it is not advancing, if it is not.
-type Draining struct {
+//   - Note: Why the drain is not advancing, if it is not.
+type DrainStatus struct {
 	Node           *Node  `thrift:"node,1" db:"node" json:"node"`
 	Done           bool   `thrift:"done,2" db:"done" json:"done"`
 	Remaining      int64  `thrift:"remaining,3" db:"remaining" json:"remaining"`
@@ -26473,39 +26478,39 @@ type Draining struct {
 	Note           string `thrift:"note,5" db:"note" json:"note"`
 }
 
-func NewDraining() *Draining {
-	return &Draining{}
+func NewDrainStatus() *DrainStatus {
+	return &DrainStatus{}
 }
 
-var Draining_Node_DEFAULT *Node
+var DrainStatus_Node_DEFAULT *Node
 
-func (p *Draining) GetNode() *Node {
+func (p *DrainStatus) GetNode() *Node {
 	if !p.IsSetNode() {
-		return Draining_Node_DEFAULT
+		return DrainStatus_Node_DEFAULT
 	}
 	return p.Node
 }
 
-func (p *Draining) GetDone() bool {
+func (p *DrainStatus) GetDone() bool {
 	return p.Done
 }
 
-func (p *Draining) GetRemaining() int64 {
+func (p *DrainStatus) GetRemaining() int64 {
 	return p.Remaining
 }
 
-func (p *Draining) GetRemainingBytes() int64 {
+func (p *DrainStatus) GetRemainingBytes() int64 {
 	return p.RemainingBytes
 }
 
-func (p *Draining) GetNote() string {
+func (p *DrainStatus) GetNote() string {
 	return p.Note
 }
-func (p *Draining) IsSetNode() bool {
+func (p *DrainStatus) IsSetNode() bool {
 	return p.Node != nil
 }
 
-func (p *Draining) Read(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *DrainStatus) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
 	}
@@ -26584,7 +26589,7 @@ func (p *Draining) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Draining) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *DrainStatus) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	p.Node = &Node{}
 	if err := p.Node.Read(ctx, iprot); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Node), err)
@@ -26592,7 +26597,7 @@ func (p *Draining) ReadField1(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
-func (p *Draining) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *DrainStatus) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadBool(ctx); err != nil {
 		return thrift.PrependError("error reading field 2: ", err)
 	} else {
@@ -26601,7 +26606,7 @@ func (p *Draining) ReadField2(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
-func (p *Draining) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *DrainStatus) ReadField3(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadI64(ctx); err != nil {
 		return thrift.PrependError("error reading field 3: ", err)
 	} else {
@@ -26610,7 +26615,7 @@ func (p *Draining) ReadField3(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
-func (p *Draining) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *DrainStatus) ReadField4(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadI64(ctx); err != nil {
 		return thrift.PrependError("error reading field 4: ", err)
 	} else {
@@ -26619,7 +26624,7 @@ func (p *Draining) ReadField4(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
-func (p *Draining) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *DrainStatus) ReadField5(ctx context.Context, iprot thrift.TProtocol) error {
 	if v, err := iprot.ReadString(ctx); err != nil {
 		return thrift.PrependError("error reading field 5: ", err)
 	} else {
@@ -26628,8 +26633,8 @@ func (p *Draining) ReadField5(ctx context.Context, iprot thrift.TProtocol) error
 	return nil
 }
 
-func (p *Draining) Write(ctx context.Context, oprot thrift.TProtocol) error {
-	if err := oprot.WriteStructBegin(ctx, "Draining"); err != nil {
+func (p *DrainStatus) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "DrainStatus"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
 	}
 	if p != nil {
@@ -26658,7 +26663,7 @@ func (p *Draining) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Draining) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *DrainStatus) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRUCT, 1); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:node: ", p), err)
 	}
@@ -26671,7 +26676,7 @@ func (p *Draining) writeField1(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
-func (p *Draining) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *DrainStatus) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "done", thrift.BOOL, 2); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:done: ", p), err)
 	}
@@ -26684,7 +26689,7 @@ func (p *Draining) writeField2(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
-func (p *Draining) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *DrainStatus) writeField3(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "remaining", thrift.I64, 3); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 3:remaining: ", p), err)
 	}
@@ -26697,7 +26702,7 @@ func (p *Draining) writeField3(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
-func (p *Draining) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *DrainStatus) writeField4(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "remaining_bytes", thrift.I64, 4); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 4:remaining_bytes: ", p), err)
 	}
@@ -26710,7 +26715,7 @@ func (p *Draining) writeField4(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
-func (p *Draining) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *DrainStatus) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "note", thrift.STRING, 5); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:note: ", p), err)
 	}
@@ -26723,7 +26728,7 @@ func (p *Draining) writeField5(ctx context.Context, oprot thrift.TProtocol) (err
 	return err
 }
 
-func (p *Draining) Equals(other *Draining) bool {
+func (p *DrainStatus) Equals(other *DrainStatus) bool {
 	if p == other {
 		return true
 	} else if p == nil || other == nil {
@@ -26747,11 +26752,11 @@ func (p *Draining) Equals(other *Draining) bool {
 	return true
 }
 
-func (p *Draining) String() string {
+func (p *DrainStatus) String() string {
 	if p == nil {
 		return "<nil>"
 	}
-	return fmt.Sprintf("Draining(%+v)", *p)
+	return fmt.Sprintf("DrainStatus(%+v)", *p)
 }
 
 // Messages that only a dead node holds. An open ledger's range is an upper bound.
@@ -27002,32 +27007,32 @@ func (p *Loss) String() string {
 // Attributes:
 //   - Node
 //   - Losses
-type Forgetting struct {
+type ForgetResponse struct {
 	Node   *Node   `thrift:"node,1" db:"node" json:"node"`
 	Losses []*Loss `thrift:"losses,2" db:"losses" json:"losses"`
 }
 
-func NewForgetting() *Forgetting {
-	return &Forgetting{}
+func NewForgetResponse() *ForgetResponse {
+	return &ForgetResponse{}
 }
 
-var Forgetting_Node_DEFAULT *Node
+var ForgetResponse_Node_DEFAULT *Node
 
-func (p *Forgetting) GetNode() *Node {
+func (p *ForgetResponse) GetNode() *Node {
 	if !p.IsSetNode() {
-		return Forgetting_Node_DEFAULT
+		return ForgetResponse_Node_DEFAULT
 	}
 	return p.Node
 }
 
-func (p *Forgetting) GetLosses() []*Loss {
+func (p *ForgetResponse) GetLosses() []*Loss {
 	return p.Losses
 }
-func (p *Forgetting) IsSetNode() bool {
+func (p *ForgetResponse) IsSetNode() bool {
 	return p.Node != nil
 }
 
-func (p *Forgetting) Read(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *ForgetResponse) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	if _, err := iprot.ReadStructBegin(ctx); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T read error: ", p), err)
 	}
@@ -27076,7 +27081,7 @@ func (p *Forgetting) Read(ctx context.Context, iprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Forgetting) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *ForgetResponse) ReadField1(ctx context.Context, iprot thrift.TProtocol) error {
 	p.Node = &Node{}
 	if err := p.Node.Read(ctx, iprot); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Node), err)
@@ -27084,7 +27089,7 @@ func (p *Forgetting) ReadField1(ctx context.Context, iprot thrift.TProtocol) err
 	return nil
 }
 
-func (p *Forgetting) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
+func (p *ForgetResponse) ReadField2(ctx context.Context, iprot thrift.TProtocol) error {
 	_, size, err := iprot.ReadListBegin(ctx)
 	if err != nil {
 		return thrift.PrependError("error reading list begin: ", err)
@@ -27104,8 +27109,8 @@ func (p *Forgetting) ReadField2(ctx context.Context, iprot thrift.TProtocol) err
 	return nil
 }
 
-func (p *Forgetting) Write(ctx context.Context, oprot thrift.TProtocol) error {
-	if err := oprot.WriteStructBegin(ctx, "Forgetting"); err != nil {
+func (p *ForgetResponse) Write(ctx context.Context, oprot thrift.TProtocol) error {
+	if err := oprot.WriteStructBegin(ctx, "ForgetResponse"); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write struct begin error: ", p), err)
 	}
 	if p != nil {
@@ -27125,7 +27130,7 @@ func (p *Forgetting) Write(ctx context.Context, oprot thrift.TProtocol) error {
 	return nil
 }
 
-func (p *Forgetting) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *ForgetResponse) writeField1(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "node", thrift.STRUCT, 1); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 1:node: ", p), err)
 	}
@@ -27138,7 +27143,7 @@ func (p *Forgetting) writeField1(ctx context.Context, oprot thrift.TProtocol) (e
 	return err
 }
 
-func (p *Forgetting) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
+func (p *ForgetResponse) writeField2(ctx context.Context, oprot thrift.TProtocol) (err error) {
 	if err := oprot.WriteFieldBegin(ctx, "losses", thrift.LIST, 2); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T write field begin error 2:losses: ", p), err)
 	}
@@ -27159,7 +27164,7 @@ func (p *Forgetting) writeField2(ctx context.Context, oprot thrift.TProtocol) (e
 	return err
 }
 
-func (p *Forgetting) Equals(other *Forgetting) bool {
+func (p *ForgetResponse) Equals(other *ForgetResponse) bool {
 	if p == other {
 		return true
 	} else if p == nil || other == nil {
@@ -27180,11 +27185,11 @@ func (p *Forgetting) Equals(other *Forgetting) bool {
 	return true
 }
 
-func (p *Forgetting) String() string {
+func (p *ForgetResponse) String() string {
 	if p == nil {
 		return "<nil>"
 	}
-	return fmt.Sprintf("Forgetting(%+v)", *p)
+	return fmt.Sprintf("ForgetResponse(%+v)", *p)
 }
 
 // What one Raft entry holds.
@@ -27577,8 +27582,8 @@ func (p *LogEntry) String() string {
 //   - Term
 //   - VoteTerm
 //   - Vote
-//   - Writes: As in DiskProgress.
-//   - Peers: The furthest that it has seen each other node get.
+//   - Writes: How many times the node has stored entries or a vote, as in DiskProgress.
+//   - Peers: The furthest that the node has seen each other node get.
 //   - Doubt: Why the log may lack what the node has acknowledged, until a leader has caught it up.
 //   - Loss: How the metastore as a whole was found to have lost confirmed changes. The node does not start again.
 type LogState struct {
@@ -28550,29 +28555,29 @@ func (p *Snapshot) String() string {
 	return fmt.Sprintf("Snapshot(%+v)", *p)
 }
 
-// A metastore node's account of itself.
+// How a metastore node describes itself to another.
 //
 // Attributes:
 //   - Cluster: Empty until the node has learned it from the log.
 //   - ID
 //   - Name
 //   - Address
-//   - Begun: It holds some of a Raft log.
+//   - HasLog: The node holds at least some of a Raft log.
 //   - Leader: The leader's address, if it is known.
 //   - Peers: The names of the peers that it was started with, its own included, in order.
-//   - Process: As in DiskProgress, and how long that process has run.
+//   - Process: The node's process as in DiskProgress, and how long that has run.
 //   - UptimeMs
 //   - Term: Its Raft term, and the term and index of its last entry.
 //   - LastTerm
 //   - LastIndex
-//   - Electable: It has a vote, and no reason to doubt its log.
+//   - Electable: The node has a vote, and no reason to doubt its log.
 //   - Progress: The furthest that it has seen each metastore node get.
 type Greeting struct {
 	Cluster string   `thrift:"cluster,1" db:"cluster" json:"cluster"`
 	ID      string   `thrift:"id,2" db:"id" json:"id"`
 	Name    string   `thrift:"name,3" db:"name" json:"name"`
 	Address string   `thrift:"address,4" db:"address" json:"address"`
-	Begun   bool     `thrift:"begun,5" db:"begun" json:"begun"`
+	HasLog  bool     `thrift:"has_log,5" db:"has_log" json:"has_log"`
 	Leader  string   `thrift:"leader,6" db:"leader" json:"leader"`
 	Peers   []string `thrift:"peers,7" db:"peers" json:"peers"`
 	// unused fields # 8 to 239
@@ -28605,8 +28610,8 @@ func (p *Greeting) GetAddress() string {
 	return p.Address
 }
 
-func (p *Greeting) GetBegun() bool {
-	return p.Begun
+func (p *Greeting) GetHasLog() bool {
+	return p.HasLog
 }
 
 func (p *Greeting) GetLeader() string {
@@ -28859,7 +28864,7 @@ func (p *Greeting) ReadField5(ctx context.Context, iprot thrift.TProtocol) error
 	if v, err := iprot.ReadBool(ctx); err != nil {
 		return thrift.PrependError("error reading field 5: ", err)
 	} else {
-		p.Begun = v
+		p.HasLog = v
 	}
 	return nil
 }
@@ -29079,14 +29084,14 @@ func (p *Greeting) writeField4(ctx context.Context, oprot thrift.TProtocol) (err
 }
 
 func (p *Greeting) writeField5(ctx context.Context, oprot thrift.TProtocol) (err error) {
-	if err := oprot.WriteFieldBegin(ctx, "begun", thrift.BOOL, 5); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:begun: ", p), err)
+	if err := oprot.WriteFieldBegin(ctx, "has_log", thrift.BOOL, 5); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T write field begin error 5:has_log: ", p), err)
 	}
-	if err := oprot.WriteBool(ctx, bool(p.Begun)); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T.begun (5) field write error: ", p), err)
+	if err := oprot.WriteBool(ctx, bool(p.HasLog)); err != nil {
+		return thrift.PrependError(fmt.Sprintf("%T.has_log (5) field write error: ", p), err)
 	}
 	if err := oprot.WriteFieldEnd(ctx); err != nil {
-		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:begun: ", p), err)
+		return thrift.PrependError(fmt.Sprintf("%T write field end error 5:has_log: ", p), err)
 	}
 	return err
 }
@@ -29244,7 +29249,7 @@ func (p *Greeting) Equals(other *Greeting) bool {
 	if p.Address != other.Address {
 		return false
 	}
-	if p.Begun != other.Begun {
+	if p.HasLog != other.HasLog {
 		return false
 	}
 	if p.Leader != other.Leader {
@@ -29300,7 +29305,7 @@ func (p *Greeting) String() string {
 //
 // Attributes:
 //   - Sender
-//   - Receiver: The id of the node that it is meant for.
+//   - Receiver: The id of the node that the connection is meant for.
 type Handshake struct {
 	Sender   *Greeting `thrift:"sender,1" db:"sender" json:"sender"`
 	Receiver string    `thrift:"receiver,2" db:"receiver" json:"receiver"`
@@ -29482,13 +29487,13 @@ type Metastore interface { //Only the leader answers these, once it has applied 
 	// Parameters:
 	//  - Cluster
 	//  - Node
-	Standing(ctx context.Context, cluster string, node string) (_r *Standing, _err error)
+	Standing(ctx context.Context, cluster string, node string) (_r *ClusterInfo, _err error)
 	// Answers once the metadata records the node as it describes itself, and as live.
 	//
 	// Parameters:
 	//  - Cluster
 	//  - Heartbeat
-	Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *Orders, _err error)
+	Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *HeartbeatResponse, _err error)
 	// Parameters:
 	//  - Cluster
 	Health(ctx context.Context, cluster string) (_r *Health, _err error)
@@ -29502,7 +29507,7 @@ type Metastore interface { //Only the leader answers these, once it has applied 
 	//  - Node
 	//  - Cancel
 	//  - Call
-	Drain(ctx context.Context, cluster string, node string, cancel bool, call *Call) (_r *Draining, _err error)
+	Drain(ctx context.Context, cluster string, node string, cancel bool, call *Call) (_r *DrainStatus, _err error)
 	// Lists what would be lost with a dead node and, if `confirm` is set, gives the
 	// node up for good. Of several nodes, `node` means the dead one. A repeat that
 	// names the id succeeds, and lists no losses. `call` is as in `drain`.
@@ -29512,7 +29517,7 @@ type Metastore interface { //Only the leader answers these, once it has applied 
 	//  - Node
 	//  - Confirm
 	//  - Call
-	Forget(ctx context.Context, cluster string, node string, confirm bool, call *Call) (_r *Forgetting, _err error)
+	Forget(ctx context.Context, cluster string, node string, confirm bool, call *Call) (_r *ForgetResponse, _err error)
 }
 
 // Only the leader answers these, once it has applied everything from earlier
@@ -29613,7 +29618,7 @@ func (p *MetastoreClient) Watch(ctx context.Context, cluster string, after int64
 // Parameters:
 //   - Cluster
 //   - Node
-func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node string) (_r *Standing, _err error) {
+func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node string) (_r *ClusterInfo, _err error) {
 	var _args102 MetastoreStandingArgs
 	_args102.Cluster = cluster
 	_args102.Node = node
@@ -29640,7 +29645,7 @@ func (p *MetastoreClient) Standing(ctx context.Context, cluster string, node str
 // Parameters:
 //   - Cluster
 //   - Heartbeat
-func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *Orders, _err error) {
+func (p *MetastoreClient) Heartbeat(ctx context.Context, cluster string, heartbeat *Heartbeat) (_r *HeartbeatResponse, _err error) {
 	var _args106 MetastoreHeartbeatArgs
 	_args106.Cluster = cluster
 	_args106.Heartbeat = heartbeat
@@ -29695,7 +29700,7 @@ func (p *MetastoreClient) Health(ctx context.Context, cluster string) (_r *Healt
 //   - Node
 //   - Cancel
 //   - Call
-func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string, cancel bool, call *Call) (_r *Draining, _err error) {
+func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string, cancel bool, call *Call) (_r *DrainStatus, _err error) {
 	var _args114 MetastoreDrainArgs
 	_args114.Cluster = cluster
 	_args114.Node = node
@@ -29728,7 +29733,7 @@ func (p *MetastoreClient) Drain(ctx context.Context, cluster string, node string
 //   - Node
 //   - Confirm
 //   - Call
-func (p *MetastoreClient) Forget(ctx context.Context, cluster string, node string, confirm bool, call *Call) (_r *Forgetting, _err error) {
+func (p *MetastoreClient) Forget(ctx context.Context, cluster string, node string, confirm bool, call *Call) (_r *ForgetResponse, _err error) {
 	var _args118 MetastoreForgetArgs
 	_args118.Cluster = cluster
 	_args118.Node = node
@@ -31273,17 +31278,17 @@ func (p *MetastoreStandingArgs) String() string {
 //   - Success
 //   - Error
 type MetastoreStandingResult struct {
-	Success *Standing  `thrift:"success,0" db:"success" json:"success,omitempty"`
-	Error   *MetaError `thrift:"error,1" db:"error" json:"error,omitempty"`
+	Success *ClusterInfo `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *MetaError   `thrift:"error,1" db:"error" json:"error,omitempty"`
 }
 
 func NewMetastoreStandingResult() *MetastoreStandingResult {
 	return &MetastoreStandingResult{}
 }
 
-var MetastoreStandingResult_Success_DEFAULT *Standing
+var MetastoreStandingResult_Success_DEFAULT *ClusterInfo
 
-func (p *MetastoreStandingResult) GetSuccess() *Standing {
+func (p *MetastoreStandingResult) GetSuccess() *ClusterInfo {
 	if !p.IsSetSuccess() {
 		return MetastoreStandingResult_Success_DEFAULT
 	}
@@ -31356,7 +31361,7 @@ func (p *MetastoreStandingResult) Read(ctx context.Context, iprot thrift.TProtoc
 }
 
 func (p *MetastoreStandingResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
-	p.Success = &Standing{}
+	p.Success = &ClusterInfo{}
 	if err := p.Success.Read(ctx, iprot); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
 	}
@@ -31581,17 +31586,17 @@ func (p *MetastoreHeartbeatArgs) String() string {
 //   - Success
 //   - Error
 type MetastoreHeartbeatResult struct {
-	Success *Orders    `thrift:"success,0" db:"success" json:"success,omitempty"`
-	Error   *MetaError `thrift:"error,1" db:"error" json:"error,omitempty"`
+	Success *HeartbeatResponse `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *MetaError         `thrift:"error,1" db:"error" json:"error,omitempty"`
 }
 
 func NewMetastoreHeartbeatResult() *MetastoreHeartbeatResult {
 	return &MetastoreHeartbeatResult{}
 }
 
-var MetastoreHeartbeatResult_Success_DEFAULT *Orders
+var MetastoreHeartbeatResult_Success_DEFAULT *HeartbeatResponse
 
-func (p *MetastoreHeartbeatResult) GetSuccess() *Orders {
+func (p *MetastoreHeartbeatResult) GetSuccess() *HeartbeatResponse {
 	if !p.IsSetSuccess() {
 		return MetastoreHeartbeatResult_Success_DEFAULT
 	}
@@ -31664,7 +31669,7 @@ func (p *MetastoreHeartbeatResult) Read(ctx context.Context, iprot thrift.TProto
 }
 
 func (p *MetastoreHeartbeatResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
-	p.Success = &Orders{}
+	p.Success = &HeartbeatResponse{}
 	if err := p.Success.Read(ctx, iprot); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
 	}
@@ -32231,17 +32236,17 @@ func (p *MetastoreDrainArgs) String() string {
 //   - Success
 //   - Error
 type MetastoreDrainResult struct {
-	Success *Draining  `thrift:"success,0" db:"success" json:"success,omitempty"`
-	Error   *MetaError `thrift:"error,1" db:"error" json:"error,omitempty"`
+	Success *DrainStatus `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *MetaError   `thrift:"error,1" db:"error" json:"error,omitempty"`
 }
 
 func NewMetastoreDrainResult() *MetastoreDrainResult {
 	return &MetastoreDrainResult{}
 }
 
-var MetastoreDrainResult_Success_DEFAULT *Draining
+var MetastoreDrainResult_Success_DEFAULT *DrainStatus
 
-func (p *MetastoreDrainResult) GetSuccess() *Draining {
+func (p *MetastoreDrainResult) GetSuccess() *DrainStatus {
 	if !p.IsSetSuccess() {
 		return MetastoreDrainResult_Success_DEFAULT
 	}
@@ -32314,7 +32319,7 @@ func (p *MetastoreDrainResult) Read(ctx context.Context, iprot thrift.TProtocol)
 }
 
 func (p *MetastoreDrainResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
-	p.Success = &Draining{}
+	p.Success = &DrainStatus{}
 	if err := p.Success.Read(ctx, iprot); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
 	}
@@ -32622,17 +32627,17 @@ func (p *MetastoreForgetArgs) String() string {
 //   - Success
 //   - Error
 type MetastoreForgetResult struct {
-	Success *Forgetting `thrift:"success,0" db:"success" json:"success,omitempty"`
-	Error   *MetaError  `thrift:"error,1" db:"error" json:"error,omitempty"`
+	Success *ForgetResponse `thrift:"success,0" db:"success" json:"success,omitempty"`
+	Error   *MetaError      `thrift:"error,1" db:"error" json:"error,omitempty"`
 }
 
 func NewMetastoreForgetResult() *MetastoreForgetResult {
 	return &MetastoreForgetResult{}
 }
 
-var MetastoreForgetResult_Success_DEFAULT *Forgetting
+var MetastoreForgetResult_Success_DEFAULT *ForgetResponse
 
-func (p *MetastoreForgetResult) GetSuccess() *Forgetting {
+func (p *MetastoreForgetResult) GetSuccess() *ForgetResponse {
 	if !p.IsSetSuccess() {
 		return MetastoreForgetResult_Success_DEFAULT
 	}
@@ -32705,7 +32710,7 @@ func (p *MetastoreForgetResult) Read(ctx context.Context, iprot thrift.TProtocol
 }
 
 func (p *MetastoreForgetResult) ReadField0(ctx context.Context, iprot thrift.TProtocol) error {
-	p.Success = &Forgetting{}
+	p.Success = &ForgetResponse{}
 	if err := p.Success.Read(ctx, iprot); err != nil {
 		return thrift.PrependError(fmt.Sprintf("%T error reading struct: ", p.Success), err)
 	}

@@ -62,7 +62,7 @@ func assignOrphans(s *meta.State, live *liveness) []*metaapi.Command {
 	for p := range s.Partitions() {
 		if owner := s.Node(p.Owner); owner == nil || !owner.Live {
 			orphans = append(orphans, p)
-		} else if l := loads[cmp.Or(p.Heir, p.Owner)]; l != nil {
+		} else if l := loads[cmp.Or(p.NextOwner, p.Owner)]; l != nil {
 			l.add(p.Topic)
 		}
 	}
@@ -70,7 +70,7 @@ func assignOrphans(s *meta.State, live *liveness) []*metaapi.Command {
 
 	commands := make([]*metaapi.Command, len(orphans))
 	for i, p := range orphans {
-		owner := cmp.Or(loads[p.Heir], leastLoaded(takers, p.Topic))
+		owner := cmp.Or(loads[p.NextOwner], leastLoaded(takers, p.Topic))
 		owner.add(p.Topic)
 		commands[i] = &metaapi.Command{Assign: &metaapi.Assign{Claim: claimOf(p), Owner: owner.broker}}
 	}

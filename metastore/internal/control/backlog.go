@@ -257,6 +257,6 @@ func (r *round) advance(s *site) {
 }
 
 func (r *round) order(l *metaapi.Ledger, s *site) {
-	r.command(metaapi.Command{OrderCopy: &metaapi.OrderCopy{Ledger: l.ID, Bookie: s.ID}})
+	r.command(metaapi.Command{BeginCopy: &metaapi.BeginCopy{Ledger: l.ID, Bookie: s.ID}})
 	s.stored += l.Extent.Bytes
 }

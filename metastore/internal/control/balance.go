@@ -37,7 +37,7 @@ type taker struct {
 // stirs reports whether an update may have given a balancer work.
 func stirs(update *metaapi.Update) bool {
 	return update.Full || slices.ContainsFunc(update.Changes, func(c *metaapi.Change) bool {
-		return c.Node != nil && c.Node.Role == metaapi.Role_BROKER || c.Partition != nil && c.Partition.Heir != ""
+		return c.Node != nil && c.Node.Role == metaapi.Role_BROKER || c.Partition != nil && c.Partition.NextOwner != ""
 	})
 }
 
@@ -56,7 +56,7 @@ func (b *balancer) survey(s *meta.State, live *liveness, now time.Time) *roster 
 	for _, n := range s.Nodes(metaapi.Role_BROKER) {
 		r.brokers[n.ID] = n
 		if machine.TakesPartitions(n) && live.present(n.ID) {
-			r.takers = append(r.takers, taker{n.ID, n.OwedShare, n.OwedShare && live.steady(n.ID, now)})
+			r.takers = append(r.takers, taker{n.ID, n.Rebalancing, n.Rebalancing && live.steady(n.ID, now)})
 		} else if machine.TakesPartitions(n) {
 			r.complete = false
 		}
@@ -90,17 +90,17 @@ func (b *balancer) plan(r *roster, now time.Time) []*metaapi.Command {
 	var astray, evicted []*metaapi.Partition
 	for _, p := range r.partitions {
 		owner := r.brokers[p.Owner]
-		if l := loads[cmp.Or(p.Heir, p.Owner)]; l != nil {
+		if l := loads[cmp.Or(p.NextOwner, p.Owner)]; l != nil {
 			l.add(p.Topic)
 		}
 		switch claim := claimOf(p); {
 		case owner == nil || !owner.Live:
-		case p.Heir != "":
+		case p.NextOwner != "":
 			d.moving++
 			since[*claim] = cmp.Or(b.since[*claim], now)
 			if now.Sub(since[*claim]) >= handoverLimit {
-				d.commands = append(d.commands, &metaapi.Command{Assign: &metaapi.Assign{Claim: claim, Owner: p.Heir}})
-			} else if !machine.TakesPartitions(r.brokers[p.Heir]) {
+				d.commands = append(d.commands, &metaapi.Command{Assign: &metaapi.Assign{Claim: claim, Owner: p.NextOwner}})
+			} else if !machine.TakesPartitions(r.brokers[p.NextOwner]) {
 				astray = append(astray, p)
 			}
 		case owner.Draining:
@@ -129,7 +129,7 @@ func (b *balancer) plan(r *roster, now time.Time) []*metaapi.Command {
 
 func (d *deal) name(p *metaapi.Partition, heir *load) {
 	heir.add(p.Topic)
-	d.commands = append(d.commands, &metaapi.Command{Move: &metaapi.Move{Claim: claimOf(p), Heir: heir.broker}})
+	d.commands = append(d.commands, &metaapi.Command{Move: &metaapi.Move{Claim: claimOf(p), NextOwner: heir.broker}})
 }
 
 // share fills up the steady brokers that are owed a share. It leaves the others
@@ -160,7 +160,7 @@ func (d *deal) share() {
 	}
 	if d.moving == 0 && !unsteady {
 		for _, l := range owed {
-			d.commands = append(d.commands, &metaapi.Command{Settle: &metaapi.Settle{Node: l.broker}})
+			d.commands = append(d.commands, &metaapi.Command{EndRebalance: &metaapi.EndRebalance{Node: l.broker}})
 		}
 	}
 }

@@ -39,8 +39,8 @@ func (b *brokerage) run(d time.Duration) {
 		b.pass(tick)
 		var handovers []*metaapi.Command
 		for p := range b.state.Partitions() {
-			if p.Heir != "" && !b.stubborn {
-				handovers = append(handovers, &metaapi.Command{Assign: &metaapi.Assign{Claim: claimOf(p), Owner: p.Heir}})
+			if p.NextOwner != "" && !b.stubborn {
+				handovers = append(handovers, &metaapi.Command{Assign: &metaapi.Assign{Claim: claimOf(p), Owner: p.NextOwner}})
 			}
 		}
 		b.peak = max(b.peak, len(handovers))
@@ -84,7 +84,7 @@ func TestANewBrokerTakesItsShareOfEachTopicOnceSteady(t *testing.T) {
 	b.want("in all", b.shares(0), "a:7", "b:7", "c:7")
 	b.want("of the first topic", b.shares(b.state.Topics()[0].ID), "a:2", "b:2", "c:2")
 	b.want("of the second", b.shares(b.state.Topics()[1].ID), "a:4", "b:4", "c:4")
-	if b.state.Node("c").OwedShare || b.balancer.survey(b.state, b.live, b.now) != nil {
+	if b.state.Node("c").Rebalancing || b.balancer.survey(b.state, b.live, b.now) != nil {
 		t.Error("the balancer is not at rest")
 	}
 }
@@ -104,7 +104,7 @@ func TestBrokersThatJoinTogetherMoveNoPartitionTwiceAndFewAtOnce(t *testing.T) {
 func TestAnOperatorsMoveOutlastsANewLeader(t *testing.T) {
 	b := newBrokerage(t, []string{"a", "b"}, 4)
 	for p := range b.state.Partitions() {
-		b.apply(&metaapi.Command{Move: &metaapi.Move{Claim: claimOf(p), Heir: "a"}})
+		b.apply(&metaapi.Command{Move: &metaapi.Move{Claim: claimOf(p), NextOwner: "a"}})
 	}
 	b.wantMoves(10*time.Second, 0)
 	b.live, b.balancer, b.seen = newLiveness(b.now), balancer{}, 0
@@ -140,13 +140,13 @@ func TestAnHeirThatDiesIsReplaced(t *testing.T) {
 		b := newBrokerage(t, []string{"a", "b", "c"}, 1)
 		b.stubborn = true
 		key := meta.PartitionKey{Topic: b.state.Topics()[0].ID}
-		b.apply(&metaapi.Command{Move: &metaapi.Move{Claim: b.claim(key.Topic), Heir: "b"}})
+		b.apply(&metaapi.Command{Move: &metaapi.Move{Claim: b.claim(key.Topic), NextOwner: "b"}})
 		if want == "c" {
 			b.drain("a", false)
 		}
 		b.kill("b")
 		b.run(2 * hangUpLimit)
-		b.want("the heir", []string{b.state.Partition(key).Heir}, want)
+		b.want("the heir", []string{b.state.Partition(key).NextOwner}, want)
 	}
 }
 

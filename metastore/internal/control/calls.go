@@ -23,7 +23,7 @@ func (c *Controller) refuse(ctx context.Context, call *metaapi.Call, refusal err
 	if call == nil {
 		return refusal
 	}
-	return cmp.Or(c.command(ctx, meta.Withdraw(call)), refusal)
+	return cmp.Or(c.command(ctx, meta.CancelCall(call)), refusal)
 }
 
 // firstOutcome returns the node that an earlier try of a call was about, or why it was refused.

@@ -97,7 +97,7 @@ func New(ctx context.Context, raft *consensus.Node, cfg Config) (*Controller, er
 			c.liveness = newLiveness(time.Now())
 			return c, nil
 		}
-		begin := &metaapi.Command{BeginCluster: &metaapi.Begin{Cluster: node.NewID()}}
+		begin := &metaapi.Command{BeginCluster: &metaapi.BeginCluster{Cluster: node.NewID()}}
 		if err := c.propose(ctx, begin, raiseFormat()); err != nil {
 			return nil, err
 		}
@@ -281,7 +281,7 @@ func (c *Controller) regroup(ctx context.Context) error {
 		c.logger.Info("a new metastore node has caught up, and now votes", "id", next.promote)
 		return c.raft.Promote(ctx, next.promote)
 	case unmarked:
-		if err := c.propose(ctx, &metaapi.Command{Milestone: &metaapi.Milestone{}}); err != nil {
+		if err := c.propose(ctx, &metaapi.Command{BumpVersion: &metaapi.BumpVersion{}}); err != nil {
 			return err
 		}
 		c.view(func(s *meta.State) { c.liveness.regrouped = s.Version() })

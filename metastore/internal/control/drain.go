@@ -16,7 +16,7 @@ import (
 // A refusal is a *metaapi.MetaError.
 func (c *Controller) Drain(
 	ctx context.Context, name string, cancel bool, call *metaapi.Call,
-) (*metaapi.Draining, error) {
+) (*metaapi.DrainStatus, error) {
 	// Two metastore nodes that could each be spared might not both be.
 	c.operating.Lock()
 	defer c.operating.Unlock()
@@ -49,7 +49,7 @@ func (c *Controller) Drain(
 	// A call that changes nothing must still leave a receipt, to overtake earlier ones.
 	if changes || receipt == nil && call != nil {
 		drain := &metaapi.Command{Drain: &metaapi.Drain{Node: n.ID, Cancel: cancel}}
-		if err := c.command(ctx, meta.Enclose(call, drain)); err != nil {
+		if err := c.command(ctx, meta.WrapInCall(call, drain)); err != nil {
 			return nil, err
 		}
 	}
@@ -57,7 +57,7 @@ func (c *Controller) Drain(
 		c.logger.Info("an operator has started or cancelled a drain", append(describe(n), "draining", !cancel)...)
 	}
 
-	var progress *metaapi.Draining
+	var progress *metaapi.DrainStatus
 	c.view(func(s *meta.State) {
 		progress = drainProgress(s, members, n, c.liveness)
 		if progress.Done {
@@ -74,12 +74,12 @@ func (c *Controller) Drain(
 }
 
 // drainProgress says what a node still has. One whose record has gone has nothing.
-func drainProgress(s *meta.State, members []consensus.Member, n *metaapi.Node, live *liveness) *metaapi.Draining {
+func drainProgress(s *meta.State, members []consensus.Member, n *metaapi.Node, live *liveness) *metaapi.DrainStatus {
 	record := s.Node(n.ID)
 	if record == nil {
-		return &metaapi.Draining{Node: n, Done: true}
+		return &metaapi.DrainStatus{Node: n, Done: true}
 	}
-	d := &metaapi.Draining{Node: record}
+	d := &metaapi.DrainStatus{Node: record}
 	switch {
 	case !record.Draining:
 	case record.Role == metaapi.Role_BROKER:
@@ -92,7 +92,7 @@ func drainProgress(s *meta.State, members []consensus.Member, n *metaapi.Node, l
 	return d
 }
 
-func brokerProgress(s *meta.State, d *metaapi.Draining) {
+func brokerProgress(s *meta.State, d *metaapi.DrainStatus) {
 	for p := range s.Partitions() {
 		if p.Owner == d.Node.ID {
 			d.Remaining++
@@ -104,7 +104,7 @@ func brokerProgress(s *meta.State, d *metaapi.Draining) {
 	}
 }
 
-func bookieProgress(s *meta.State, d *metaapi.Draining) {
+func bookieProgress(s *meta.State, d *metaapi.DrainStatus) {
 	var unclosed int64
 	var replicas int32
 	for l := range s.Ledgers() {

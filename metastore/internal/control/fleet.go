@@ -95,7 +95,7 @@ func mostSpare(holders []*site) *site {
 		inRack[b.Rack]++
 	}
 	settled := func(b *site) int {
-		if b.OwedShare {
+		if b.Rebalancing {
 			return 0
 		}
 		return 1

@@ -16,13 +16,13 @@ import (
 // the node up for good. A refusal is a *metaapi.MetaError.
 func (c *Controller) Forget(
 	ctx context.Context, name string, confirm bool, call *metaapi.Call,
-) (*metaapi.Forgetting, error) {
+) (*metaapi.ForgetResponse, error) {
 	c.awaitVerdict(ctx, name)
 	c.operating.Lock()
 	defer c.operating.Unlock()
 
 	var (
-		f      metaapi.Forgetting
+		f      metaapi.ForgetResponse
 		repeat bool
 		err    error
 	)
@@ -46,7 +46,7 @@ func (c *Controller) Forget(
 	}
 	if !repeat {
 		forget := &metaapi.Command{Forget: &metaapi.Forget{Node: f.Node.ID}}
-		if err := c.command(ctx, meta.Enclose(call, forget)); err != nil {
+		if err := c.command(ctx, meta.WrapInCall(call, forget)); err != nil {
 			return nil, err
 		}
 		c.logger.Warn("an operator has given a node up for good", describe(f.Node)...)

@@ -33,5 +33,5 @@ func (c *Controller) upgrade(ctx context.Context) error {
 // that has no record may be of any release.
 func upgraded(s *meta.State, members []consensus.Member) bool {
 	unrecorded := func(m consensus.Member) bool { return s.Node(m.ID) == nil }
-	return s.Format() < node.Format && len(s.Older(node.Format)) == 0 && !slices.ContainsFunc(members, unrecorded)
+	return s.Format() < node.Format && len(s.NodesBelowFormat(node.Format)) == 0 && !slices.ContainsFunc(members, unrecorded)
 }

@@ -72,7 +72,7 @@ func (r *Report) annotate(live *liveness, drained func(*metaapi.Node) bool, repa
 			notes = append(notes, "drained, and safe to stop")
 		case n.Node.Draining:
 			notes = append(notes, "draining")
-		case n.Node.OwedShare && n.Node.Live:
+		case n.Node.Rebalancing && n.Node.Live:
 			notes = append(notes, "taking its share")
 		}
 		if count := incoming[n.Node.ID]; count > 0 {
@@ -189,7 +189,7 @@ func (r *Report) examineData(s *meta.State, up map[string]*metaapi.Node) {
 		switch key := meta.KeyOf(p); {
 		case up[p.Owner] == nil:
 			ownerless.add(key)
-		case p.Heir != "":
+		case p.NextOwner != "":
 			moving.add(key)
 		case inRecovery[key]:
 			recovering.add(key)

@@ -16,12 +16,12 @@ const ordersTombstones = 1024
 // Heartbeat notes that a node lives, and answers once the metadata says so too.
 // link ends when the connection that carried the heartbeat closes. A refusal
 // is a *metaapi.MetaError.
-func (c *Controller) Heartbeat(ctx, link context.Context, beat *metaapi.Heartbeat) (*metaapi.Orders, error) {
+func (c *Controller) Heartbeat(ctx, link context.Context, beat *metaapi.Heartbeat) (*metaapi.HeartbeatResponse, error) {
 	var (
 		refusal    *metaapi.MetaError
 		registered bool
 		old        *metaapi.Node
-		orders     *metaapi.Orders
+		orders     *metaapi.HeartbeatResponse
 	)
 	c.view(func(s *meta.State) {
 		if refusal = machine.CheckNode(s, beat.GetNode()); refusal != nil {
@@ -31,7 +31,7 @@ func (c *Controller) Heartbeat(ctx, link context.Context, beat *metaapi.Heartbea
 			c.heedHangUp(link)
 		}
 		c.liveness.hear(beat, link.Done(), s.Version(), time.Now())
-		for _, t := range beat.Buried {
+		for _, t := range beat.Deleted {
 			if t.Equals(s.Tombstone(beat.Node.ID, t.Ledger)) {
 				c.buried[*t] = true
 			}
@@ -79,13 +79,13 @@ func (c *Controller) heedHangUp(link context.Context) {
 	})
 }
 
-func (c *Controller) orders(s *meta.State, n *metaapi.Node) *metaapi.Orders {
-	orders := &metaapi.Orders{
+func (c *Controller) orders(s *meta.State, n *metaapi.Node) *metaapi.HeartbeatResponse {
+	orders := &metaapi.HeartbeatResponse{
 		Era:    meta.Era(s.Cluster().Sequence),
 		Behind: n.Role == metaapi.Role_METASTORE && !c.liveness.caughtUp(n.ID),
 	}
 	if n.Role == metaapi.Role_BOOKIE {
-		orders.Abandoned = s.Cluster().Unknown
+		orders.Abandoned = s.Cluster().Abandoned
 	}
 	if n.Role == metaapi.Role_BROKER {
 		now := time.Now()
@@ -118,7 +118,7 @@ func (c *Controller) bury(ctx context.Context) error {
 	if len(tombstones) == 0 {
 		return nil
 	}
-	if err := c.propose(ctx, &metaapi.Command{Bury: &metaapi.Bury{Tombstones: tombstones}}); err != nil {
+	if err := c.propose(ctx, &metaapi.Command{RemoveTombstones: &metaapi.RemoveTombstones{Tombstones: tombstones}}); err != nil {
 		return err
 	}
 	c.mu.Lock()

@@ -79,7 +79,7 @@ func (f fleet) assess(l *metaapi.Ledger, replicas int, hopeless func(bookie stri
 		n.surplus = c.useless
 		for _, b := range c.partial {
 			// On a bookie that is owed its share, it is a move under way.
-			if b.OwedShare && b.takesCopies() && !hopeless(b.ID) {
+			if b.Rebalancing && b.takesCopies() && !hopeless(b.ID) {
 				n.targets = append(n.targets, b)
 			} else if b.present {
 				n.surplus = append(n.surplus, b)

@@ -121,7 +121,7 @@ func TestAMetastoreNodeGoesOnlyIfTheRestHaveALiveMajority(t *testing.T) {
 func TestHealthWaitsForEveryVoterToLearnOfAChangeToTheGroup(t *testing.T) {
 	w := newWorld(t, bookie("k", ""), broker("r"), peer("a", "a"), peer("b", "b"))
 	w.beating["b"].Applied = w.state.Version()
-	w.apply(&metaapi.Command{Milestone: &metaapi.Milestone{}})
+	w.apply(&metaapi.Command{BumpVersion: &metaapi.BumpVersion{}})
 	w.live.regrouped = w.state.Version()
 	w.pass(tick)
 	w.want("problems", w.problems(voters("a", "b")...), "metastore node b at b is catching up")

@@ -143,7 +143,7 @@ func TestALedgerStaysUnreadableWhileRepairHasNothingToCopyFrom(t *testing.T) {
 	}
 	w.kill("x1")
 	wantUnreadable("with its bookie down", 1)
-	stamp := w.apply(&metaapi.Command{OrderCopy: &metaapi.OrderCopy{Ledger: ledger, Bookie: "y1"}})
+	stamp := w.apply(&metaapi.Command{BeginCopy: &metaapi.BeginCopy{Ledger: ledger, Bookie: "y1"}})
 	wantUnreadable("with a copy ordered", 1)
 	w.apply(&metaapi.Command{ConfirmCopy: &metaapi.ConfirmCopy{Ledger: ledger, Bookie: "y1", Stamp: stamp, Run: 1}})
 	wantUnreadable("with that copy made", 0)
@@ -307,7 +307,7 @@ func TestANewBookieTakesAShareByCapacityWithoutCrowdingARack(t *testing.T) {
 		}
 		w.run(20 * time.Second)
 		w.want("with "+c.id, w.holdings(), c.want...)
-		if moved := w.backlog.held[c.id].ledgers; len(w.attempts) != int(moved) || w.state.Node(c.id).OwedShare {
+		if moved := w.backlog.held[c.id].ledgers; len(w.attempts) != int(moved) || w.state.Node(c.id).Rebalancing {
 			t.Errorf("%d copies were made to move %d, and it is %v", len(w.attempts), moved, w.state.Node(c.id))
 		}
 		w.wantRest()
@@ -333,7 +333,7 @@ func TestADrainedBookieIsDoneOnceItsTombstonesAreBuriedAndGoesOnceDead(t *testin
 	w.run(time.Second)
 	w.wantCopies("once moved", ledger, "y1", "z1")
 	progress("with tombstones", "false 0 0 ")
-	w.apply(&metaapi.Command{Bury: &metaapi.Bury{Tombstones: slices.Collect(w.state.Tombstones("x1"))}})
+	w.apply(&metaapi.Command{RemoveTombstones: &metaapi.RemoveTombstones{Tombstones: slices.Collect(w.state.Tombstones("x1"))}})
 	progress("at last", "true 0 0 ")
 	w.wantRest()
 	w.kill("x1")

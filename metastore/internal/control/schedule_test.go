@@ -91,7 +91,7 @@ func (y *yard) deliverTombstones(id string) {
 		}
 		bury()
 		y.echoes = append(y.echoes, bury)
-		y.apply(&metaapi.Command{Bury: &metaapi.Bury{Tombstones: []*metaapi.Tombstone{t}}})
+		y.apply(&metaapi.Command{RemoveTombstones: &metaapi.RemoveTombstones{Tombstones: []*metaapi.Tombstone{t}}})
 	}
 }
 

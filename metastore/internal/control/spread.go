@@ -17,11 +17,11 @@ type tour struct {
 // nothing else to copy and no repair is waiting. The copy that this makes surplus
 // is dropped like any other. The bookie has its share after a tour with no move.
 func (r *round) spread(s *site) {
-	if !s.OwedShare {
+	if !s.Rebalancing {
 		delete(r.tours, s.ID)
 		return
 	}
-	ordered := slices.ContainsFunc(r.commands, func(c *metaapi.Command) bool { return c.OrderCopy != nil && c.OrderCopy.Bookie == s.ID })
+	ordered := slices.ContainsFunc(r.commands, func(c *metaapi.Command) bool { return c.BeginCopy != nil && c.BeginCopy.Bookie == s.ID })
 	busy := ordered || r.running(s.ID) > 0 || len(r.queued) > 0 || r.now.Before(r.lane(s.ID).resume)
 	if busy || !s.steady || !s.takesCopies() || r.fleet.inDoubt() {
 		return
@@ -44,6 +44,6 @@ func (r *round) spread(s *site) {
 	}
 	delete(r.tours, s.ID)
 	if !t.moved {
-		r.command(metaapi.Command{Settle: &metaapi.Settle{Node: s.ID}})
+		r.command(metaapi.Command{EndRebalance: &metaapi.EndRebalance{Node: s.ID}})
 	}
 }

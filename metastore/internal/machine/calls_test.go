@@ -10,7 +10,7 @@ import (
 
 // call encloses a command in a call that begins now.
 func (s *script) call(id int64, subject string, c command) command {
-	return meta.Enclose(&metaapi.Call{ID: id, Index: s.ChangeIndex(), Subject: subject}, c)
+	return meta.WrapInCall(&metaapi.Call{ID: id, Index: s.ChangeIndex(), Subject: subject}, c)
 }
 
 func TestACallIsAppliedOnce(t *testing.T) {
@@ -69,7 +69,7 @@ func TestACallIsTriedAgainAfterAStaleEpoch(t *testing.T) {
 	try := s.call(1, "topic/t", move(s.claim(), "r2"))
 	s.do(assign(s.claim(), "r1"))
 	s.refused(try, metaapi.Code_STALE_EPOCH, "epoch")
-	s.do(meta.Enclose(try.Call, move(s.claim(), "r2")))
+	s.do(meta.WrapInCall(try.Call, move(s.claim(), "r2")))
 }
 
 func TestACallOlderThanTheReceiptsIsRefused(t *testing.T) {
@@ -109,10 +109,10 @@ func TestACallFromBeforeARestoreIsNotAppliedAfterIt(t *testing.T) {
 
 func TestACallHidesNoCommandFromTheLeadersChecks(t *testing.T) {
 	call := &metaapi.Call{ID: 1}
-	if !Reserved(meta.Enclose(call, forget("k1"))) || Reserved(meta.Enclose(call, drop(1))) {
+	if !Reserved(meta.WrapInCall(call, forget("k1"))) || Reserved(meta.WrapInCall(call, drop(1))) {
 		t.Error("a call is not reserved as its command is")
 	}
-	if Known(meta.Enclose(call, &metaapi.Command{})) || Known(meta.Enclose(call, meta.Enclose(call, drop(1)))) {
+	if Known(meta.WrapInCall(call, &metaapi.Command{})) || Known(meta.WrapInCall(call, meta.WrapInCall(call, drop(1)))) {
 		t.Error("a call may hold an unknown command, or another call")
 	}
 }

@@ -79,7 +79,7 @@ func (d *decision) closedLedger(id int64) (*metaapi.Ledger, refusal) {
 	return l, nil
 }
 
-func (d *decision) orderCopy(c *metaapi.OrderCopy) refusal {
+func (d *decision) orderCopy(c *metaapi.BeginCopy) refusal {
 	l, refusal := d.closedLedger(c.Ledger)
 	if refusal != nil {
 		return refusal
@@ -164,7 +164,7 @@ func Unaware(state *meta.State, ledger int64, bookie string) bool {
 		return l.State == metaapi.LedgerState_CLOSED
 	}
 	// A ledger that was opened after a backup is for the operator.
-	return meta.Drawn(state.Cluster(), ledger)
+	return meta.Issued(state.Cluster(), ledger)
 }
 
 // doubtCopies has every copy on a bookie checked again.

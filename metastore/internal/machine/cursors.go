@@ -48,7 +48,7 @@ func (d *decision) commit(c *metaapi.Commit) refusal {
 	}
 	cursor := *old
 	if c.Offset > cursor.Offset {
-		cursor.Skipped += meta.Missed(old, d.state.Partition(meta.CursorKey(old)).StartOffset, c.Offset, c.Lost)
+		cursor.Skipped += meta.CountSkipped(old, d.state.Partition(meta.CursorKey(old)).StartOffset, c.Offset, c.Lost)
 		cursor.Offset, cursor.Time = c.Offset, c.Time
 	}
 	if c.Release {
@@ -69,12 +69,12 @@ func (d *decision) seek(c *metaapi.Seek) refusal {
 		switch {
 		case cursor == nil || move.Offset < 0:
 			return invalid("cannot seek to offset %d of partition %d of topic %d", move.Offset, move.Partition, c.Topic)
-		case cursor.Sought > c.After, move.Initial && (cursor.Offset >= 0 || cursor.Holder != ""):
+		case cursor.LastSeek > c.After, move.Initial && (cursor.Offset >= 0 || cursor.Holder != ""):
 			continue
 		case move.Grant != 0 && move.Grant != cursor.Grant:
 			return staleGrant(move.Partition)
 		}
-		cursor.Offset, cursor.Sought, cursor.Skipped = move.Offset, d.draw(), 0
+		cursor.Offset, cursor.LastSeek, cursor.Skipped = move.Offset, d.draw(), 0
 		d.grant(cursor, cursor.Holder)
 		d.putCursor(cursor)
 	}

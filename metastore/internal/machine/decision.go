@@ -42,9 +42,9 @@ func Reserved(c *metaapi.Command) bool {
 	if c.Call != nil && c.Call.Command != nil {
 		return Reserved(c.Call.Command)
 	}
-	return c.BeginCluster != nil || c.RegisterNode != nil || c.MarkDead != nil || c.RemoveNode != nil || c.Bury != nil || c.BeginEra != nil ||
-		c.Drain != nil || c.Forget != nil || c.Settle != nil || c.Milestone != nil || c.AssignGroup != nil || c.RaiseFormat != nil ||
-		c.OrderCopy != nil || c.ConfirmCopy != nil || c.DropCopy != nil || c.MarkDamaged != nil || c.DeclareLost != nil
+	return c.BeginCluster != nil || c.RegisterNode != nil || c.MarkDead != nil || c.RemoveNode != nil || c.RemoveTombstones != nil || c.BeginEra != nil ||
+		c.Drain != nil || c.Forget != nil || c.EndRebalance != nil || c.BumpVersion != nil || c.AssignGroup != nil || c.RaiseFormat != nil ||
+		c.BeginCopy != nil || c.ConfirmCopy != nil || c.DropCopy != nil || c.MarkDamaged != nil || c.DeclareLost != nil
 }
 
 func (d *decision) decide(c *metaapi.Command) refusal {
@@ -115,22 +115,22 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 		d.markDead(c.MarkDead.Node)
 	case c.RemoveNode != nil:
 		d.removeNode(c.RemoveNode.Node)
-	case c.Bury != nil:
-		d.bury(c.Bury.Tombstones)
+	case c.RemoveTombstones != nil:
+		d.bury(c.RemoveTombstones.Tombstones)
 	case c.BeginEra != nil:
 		return d.beginEra(c.BeginEra.Era)
 	case c.Drain != nil:
 		return d.drain(c.Drain)
 	case c.Forget != nil:
 		return d.forget(c.Forget.Node)
-	case c.Settle != nil:
-		d.settle(c.Settle.Node)
-	case c.Milestone != nil:
+	case c.EndRebalance != nil:
+		d.settle(c.EndRebalance.Node)
+	case c.BumpVersion != nil:
 		d.draw()
 	case c.RaiseFormat != nil:
 		return d.raiseFormat(c.RaiseFormat.Format)
-	case c.OrderCopy != nil:
-		return d.orderCopy(c.OrderCopy)
+	case c.BeginCopy != nil:
+		return d.orderCopy(c.BeginCopy)
 	case c.ConfirmCopy != nil:
 		return d.confirmCopy(c.ConfirmCopy)
 	case c.DropCopy != nil:

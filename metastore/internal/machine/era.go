@@ -23,14 +23,14 @@ func Restored(backup *meta.State, lineage string) *metaapi.Update {
 		switch {
 		case c.Cluster != nil:
 			c.Cluster = new(*c.Cluster)
-			c.Cluster.Restoring, c.Cluster.Lineage = true, lineage
+			c.Cluster.Restoring, c.Cluster.RestoreID = true, lineage
 		case c.Node != nil && c.Node.Role == metaapi.Role_BOOKIE:
 			c.Node = withLive(c.Node, false)
 		case c.Node != nil, c.Tombstone != nil:
 			continue
 		case c.Partition != nil:
 			c.Partition = new(*c.Partition)
-			c.Partition.Owner, c.Partition.Heir = "", ""
+			c.Partition.Owner, c.Partition.NextOwner = "", ""
 		case c.Group != nil:
 			c.Group = &metaapi.Group{ID: c.Group.ID, Name: c.Group.Name, LastTopics: meta.Subscriptions(c.Group)}
 		case c.Cursor != nil:
@@ -64,7 +64,7 @@ func (d *decision) beginEra(era int64) refusal {
 		return invalid("era %d cannot follow era %d", era, meta.Era(cluster.Sequence))
 	}
 	base := era << meta.EraShift
-	cluster.Unknown = append(slices.Clip(cluster.Unknown), &metaapi.Range{First: cluster.Sequence + 1, Limit: base})
+	cluster.Abandoned = append(slices.Clip(cluster.Abandoned), &metaapi.Range{First: cluster.Sequence + 1, Limit: base})
 	cluster.Restoring, cluster.Sequence, cluster.Producers = false, base, base
 	d.change(metaapi.Change{Cluster: &cluster})
 	for _, c := range d.state.Export().Changes {

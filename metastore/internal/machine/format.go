@@ -28,7 +28,7 @@ func (d *decision) raiseFormat(format int32) refusal {
 	if format <= d.state.Format() {
 		return nil
 	}
-	if older := d.state.Older(format); len(older) > 0 {
+	if older := d.state.NodesBelowFormat(format); len(older) > 0 {
 		return invalid("the node at %s does not support format %d", older[0].Address, format)
 	}
 	cluster := *d.state.Cluster()

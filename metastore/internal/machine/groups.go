@@ -111,7 +111,7 @@ func (d *decision) leave(c *metaapi.Leave) refusal {
 	if refusal != nil {
 		return refusal
 	}
-	if m := meta.MemberOf(g, c.Member); m != nil && m.Token == c.Token {
+	if m := meta.MemberOf(g, c.Member); m != nil && m.Incarnation == c.Incarnation {
 		g.Members = slices.DeleteFunc(slices.Clone(g.Members), m.Equals)
 		if len(g.Members) == 0 {
 			g.LastTopics = m.Topics

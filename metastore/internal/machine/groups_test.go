@@ -34,12 +34,12 @@ func (s groupScript) coordinate(broker string) command {
 }
 
 func (s groupScript) join(member string, token int64) command {
-	return &metaapi.Command{Join: &metaapi.Join{Group: s.id, Member: &metaapi.GroupMember{ID: member, Token: token, Topics: []int64{s.topic}}}}
+	return &metaapi.Command{Join: &metaapi.Join{Group: s.id, Member: &metaapi.GroupMember{ID: member, Incarnation: token, Topics: []int64{s.topic}}}}
 }
 
 func (s groupScript) expire(member string) command {
-	token := meta.MemberOf(s.Group(s.id), member).Token
-	return &metaapi.Command{Leave: &metaapi.Leave{Group: s.id, Member: member, Token: token, Epoch: new(s.Group(s.id).Epoch)}}
+	token := meta.MemberOf(s.Group(s.id), member).Incarnation
+	return &metaapi.Command{Leave: &metaapi.Leave{Group: s.id, Member: member, Incarnation: token, Epoch: new(s.Group(s.id).Epoch)}}
 }
 
 func (s groupScript) plan(member string) command {

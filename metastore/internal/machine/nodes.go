@@ -59,7 +59,7 @@ func Registered(state *meta.State, n *metaapi.Node) bool {
 // recordOf joins what a node says of itself to what is not its to say.
 func recordOf(n, old *metaapi.Node) *metaapi.Node {
 	record := withLive(n, n.Offline == "")
-	record.Draining, record.OwedShare, record.SureSince = old.Draining, old.OwedShare, max(n.SureSince, old.SureSince)
+	record.Draining, record.Rebalancing, record.SureSince = old.Draining, old.Rebalancing, max(n.SureSince, old.SureSince)
 	return record
 }
 
@@ -98,7 +98,7 @@ func (d *decision) register(n *metaapi.Node) refusal {
 	}
 	record := recordOf(n, old)
 	if arriving {
-		record.OwedShare = d.owedShare(record)
+		record.Rebalancing = d.owedShare(record)
 	}
 	d.change(metaapi.Change{Node: record})
 	if record.SureSince > old.SureSince {
@@ -124,7 +124,7 @@ func (d *decision) amend(id string, edit func(*metaapi.Node)) {
 
 func (d *decision) markDead(id string) { d.amend(id, func(n *metaapi.Node) { n.Live = false }) }
 
-func (d *decision) settle(id string) { d.amend(id, func(n *metaapi.Node) { n.OwedShare = false }) }
+func (d *decision) settle(id string) { d.amend(id, func(n *metaapi.Node) { n.Rebalancing = false }) }
 
 func (d *decision) drain(c *metaapi.Drain) refusal {
 	n := d.state.Node(c.Node)
@@ -141,7 +141,7 @@ func (d *decision) drain(c *metaapi.Drain) refusal {
 	}
 	d.amend(n.ID, func(n *metaapi.Node) {
 		n.Draining = !c.Cancel
-		n.OwedShare = d.owedShare(n)
+		n.Rebalancing = d.owedShare(n)
 	})
 	return nil
 }

@@ -37,9 +37,9 @@ func TestAMoveNamesAnHeirAndKeepsTheEpoch(t *testing.T) {
 	claim := s.claim()
 	s.idle(move(claim, "r1"))
 	s.twice(move(claim, "r2"))
-	equal(s, "the heir", s.partition().Heir, "r2")
+	equal(s, "the heir", s.partition().NextOwner, "r2")
 	s.twice(move(claim, "r1"))
-	equal(s, "the heir", s.partition().Heir, "r1")
+	equal(s, "the heir", s.partition().NextOwner, "r1")
 
 	s.refused(move(claim, "k1"), metaapi.Code_INVALID, "not a broker")
 	s.do(drain("r2", false))
@@ -71,7 +71,7 @@ func TestANodeIsOwedAShareOnlyWhenItArrivesToFindTopics(t *testing.T) {
 	s := newScript(t)
 	owed := func(when, id string, want bool) {
 		t.Helper()
-		equal(s, id+" being owed a share "+when, s.Node(id).OwedShare, want)
+		equal(s, id+" being owed a share "+when, s.Node(id).Rebalancing, want)
 	}
 	owed("from before any topic", "r2", false)
 	for _, n := range []*metaapi.Node{broker("r3"), bookie("k5", 1)} {

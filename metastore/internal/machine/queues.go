@@ -17,7 +17,7 @@ func (d *decision) createQueue(c *metaapi.CreateQueue) refusal {
 		return invalid("%v", err)
 	}
 	if existing := d.state.QueueNamed(q.Name); existing != nil {
-		if d.result = existing.ID; existing.Token != q.Token {
+		if d.result = existing.ID; existing.Nonce != q.Nonce {
 			return refuse(metaapi.Code_QUEUE_EXISTS, "queue %q already exists", q.Name)
 		}
 		return nil

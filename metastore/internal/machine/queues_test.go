@@ -11,7 +11,7 @@ import (
 
 func createQueue(name string, topic int64, deadLetter string, token int64) command {
 	return &metaapi.Command{CreateQueue: &metaapi.CreateQueue{
-		Queue: &metaapi.Queue{Name: name, Topic: topic, Token: token}, DeadLetter: create(deadLetter, 3, token).CreateTopic.Topic,
+		Queue: &metaapi.Queue{Name: name, Topic: topic, Nonce: token}, DeadLetter: create(deadLetter, 3, token).CreateTopic.Topic,
 	}}
 }
 
@@ -31,7 +31,7 @@ func advance(claim *metaapi.Claim, id, sequence int64, partition int32, spans ..
 }
 
 func acked(first, limit int64) *metaapi.Span {
-	return &metaapi.Span{First: first, Limit: limit, Fate: metaapi.Fate_DONE}
+	return &metaapi.Span{First: first, Limit: limit, State: metaapi.SpanState_DONE}
 }
 
 func resize(topic *metaapi.Topic, partitions int32) command {
@@ -49,7 +49,7 @@ func randomQueueCommand(r *rand.Rand, s *meta.State) command {
 	}
 	claim := &metaapi.Claim{Topic: q.Topic, Epoch: s.Partition(meta.PartitionKey{Topic: q.Topic}).Epoch}
 	first := r.Int64N(9)
-	span := &metaapi.Span{First: first, Limit: first + r.Int64N(5), Fate: metaapi.Fate(r.IntN(5))}
+	span := &metaapi.Span{First: first, Limit: first + r.Int64N(5), State: metaapi.SpanState(r.IntN(5))}
 	return advance(claim, q.ID, q.Sequence+r.Int64N(4), r.Int32N(4)-1, span)
 }
 
@@ -72,7 +72,7 @@ func TestAQueueHasItsNameAndItsDeadLettersToItself(t *testing.T) {
 
 func TestAnAdvanceCountsOnceAndOnlyInItsEpoch(t *testing.T) {
 	s, q := newQueueScript(t)
-	first := advance(s.claim(), q, 5, 0, &metaapi.Span{First: 1, Limit: 2, Fate: metaapi.Fate_LEASED})
+	first := advance(s.claim(), q, 5, 0, &metaapi.Span{First: 1, Limit: 2, State: metaapi.SpanState_LEASED})
 	s.twice(first)
 	s.twice(advance(s.claim(), q, 6, 0, acked(1, 2)))
 	s.idle(first)

@@ -112,7 +112,9 @@ func bookie(id string, run int64) *metaapi.Node {
 	return &metaapi.Node{ID: id, Role: metaapi.Role_BOOKIE, Address: id + ":1", Run: run, Format: node.Format}
 }
 
-func begin(id string) command { return &metaapi.Command{BeginCluster: &metaapi.Begin{Cluster: id}} }
+func begin(id string) command {
+	return &metaapi.Command{BeginCluster: &metaapi.BeginCluster{Cluster: id}}
+}
 
 func register(n *metaapi.Node) command {
 	return &metaapi.Command{RegisterNode: &metaapi.Register{Node: n}}
@@ -123,7 +125,7 @@ func markDead(id string) command { return &metaapi.Command{MarkDead: &metaapi.Ma
 func remove(id string) command { return &metaapi.Command{RemoveNode: &metaapi.RemoveNode{Node: id}} }
 
 func create(name string, replicas int32, token int64) command {
-	topic := &metaapi.Topic{Name: name, Partitions: 2, Replicas: replicas, Quorum: replicas/2 + 1, Token: token}
+	topic := &metaapi.Topic{Name: name, Partitions: 2, Replicas: replicas, Quorum: replicas/2 + 1, Nonce: token}
 	return &metaapi.Command{CreateTopic: &metaapi.CreateTopic{Topic: topic}}
 }
 
@@ -162,7 +164,7 @@ func lease(count int32) command {
 }
 
 func bury(tombstones ...*metaapi.Tombstone) command {
-	return &metaapi.Command{Bury: &metaapi.Bury{Tombstones: tombstones}}
+	return &metaapi.Command{RemoveTombstones: &metaapi.RemoveTombstones{Tombstones: tombstones}}
 }
 
 // unsure is a bookie that may have lost anything from before its run.
@@ -177,7 +179,7 @@ func alter(topic int64, replicas int32) command {
 }
 
 func move(claim *metaapi.Claim, heir string) command {
-	return &metaapi.Command{Move: &metaapi.Move{Claim: claim, Heir: heir}}
+	return &metaapi.Command{Move: &metaapi.Move{Claim: claim, NextOwner: heir}}
 }
 
 func drain(id string, cancel bool) command {
@@ -186,10 +188,12 @@ func drain(id string, cancel bool) command {
 
 func forget(id string) command { return &metaapi.Command{Forget: &metaapi.Forget{Node: id}} }
 
-func settle(id string) command { return &metaapi.Command{Settle: &metaapi.Settle{Node: id}} }
+func settle(id string) command {
+	return &metaapi.Command{EndRebalance: &metaapi.EndRebalance{Node: id}}
+}
 
 func order(ledger int64, bookie string) command {
-	return &metaapi.Command{OrderCopy: &metaapi.OrderCopy{Ledger: ledger, Bookie: bookie}}
+	return &metaapi.Command{BeginCopy: &metaapi.BeginCopy{Ledger: ledger, Bookie: bookie}}
 }
 
 func confirm(ledger int64, bookie string, stamp, run int64) command {

@@ -17,7 +17,7 @@ func (d *decision) createTopic(given *metaapi.Topic) refusal {
 		return refusal
 	}
 	if existing := d.state.TopicNamed(given.Name); existing != nil {
-		if existing.Token != given.Token {
+		if existing.Nonce != given.Nonce {
 			return refuse(metaapi.Code_TOPIC_EXISTS, "topic %q already exists", given.Name)
 		}
 		d.result = existing.ID
@@ -159,16 +159,16 @@ func (d *decision) move(c *metaapi.Move) refusal {
 	if refusal != nil {
 		return refusal
 	}
-	switch n := d.state.Node(c.Heir); {
+	switch n := d.state.Node(c.NextOwner); {
 	case n == nil || n.Role != metaapi.Role_BROKER:
-		return invalid("%q is not a broker", c.Heir)
+		return invalid("%q is not a broker", c.NextOwner)
 	case !TakesPartitions(n):
 		return invalid("the broker at %s %s, so it takes no partitions", n.Address, hindrance(n))
 	case p.Owner == "":
-		d.startEpoch(*p, c.Heir)
-	case p.Owner != c.Heir || p.Heir != "":
+		d.startEpoch(*p, c.NextOwner)
+	case p.Owner != c.NextOwner || p.NextOwner != "":
 		// An owner that has seen an heir has already stopped, so even to stay it must be named.
-		p.Heir = c.Heir
+		p.NextOwner = c.NextOwner
 		d.putPartition(p)
 	}
 	return nil
@@ -177,7 +177,7 @@ func (d *decision) move(c *metaapi.Move) refusal {
 // startEpoch ends every claim to a partition. The old owner may have written
 // more than anyone knows, so its ledgers must be recovered.
 func (d *decision) startEpoch(p metaapi.Partition, owner string) {
-	p.Owner, p.Heir, p.Epoch = owner, "", d.draw()
+	p.Owner, p.NextOwner, p.Epoch = owner, "", d.draw()
 	d.putPartition(&p)
 	for _, l := range d.state.Chain(meta.KeyOf(&p)) {
 		if l.State == metaapi.LedgerState_OPEN {

@@ -122,7 +122,7 @@ func New(
 	inherited := make(map[int64]*lease)
 	for _, s := range b.sources {
 		for _, span := range s.ahead {
-			for offset := span.First; span.Fate != metaapi.Fate_DONE && offset < span.Limit; offset++ {
+			for offset := span.First; span.State != metaapi.SpanState_DONE && offset < span.Limit; offset++ {
 				b.inherit(s, offset, span, inherited, now)
 			}
 		}
@@ -142,13 +142,13 @@ func (b *Board) inherit(s *source, offset int64, span *metaapi.Span, inherited m
 		b.unplaced++
 		s.missing.add(offset)
 	}
-	switch span.Fate {
-	case metaapi.Fate_LEASED:
+	switch span.State {
+	case metaapi.SpanState_LEASED:
 		if inherited[span.Lease] == nil {
 			inherited[span.Lease] = b.leases.begin(span.Lease, Call{span.Worker, span.Call, span.Retries}, nil, now)
 		}
 		b.lend(m, inherited[span.Lease], now)
-	case metaapi.Fate_DOOMED:
+	case metaapi.SpanState_DEAD_LETTERING:
 		b.move(m, doomed)
 	default:
 		// The time may have been stored by a clock that was ahead.

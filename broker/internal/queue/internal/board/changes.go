@@ -130,27 +130,27 @@ func cursorsOf(queue int64, stretches []stretch) (cursors []*metaapi.QueueCursor
 }
 
 func (c change) take(stamp func(time.Time) time.Time) metaapi.Span {
-	span, m := metaapi.Span{First: c.first, Limit: c.limit, Fate: metaapi.Fate_DONE}, c.message
+	span, m := metaapi.Span{First: c.first, Limit: c.limit, State: metaapi.SpanState_DONE}, c.message
 	if m == nil {
 		return span
 	}
 	if m.noted = false; m.state == done {
 		return span
 	}
-	span.Fate, span.Failures, span.Reason, span.Alone = metaapi.Fate_RETRYING, m.failures, m.reason, m.alone
+	span.State, span.Failures, span.Reason, span.Alone = metaapi.SpanState_RETRYING, m.failures, m.reason, m.alone
 	switch {
 	case m.state == leased:
-		span.Fate, span.Lease = metaapi.Fate_LEASED, m.lease.number
+		span.State, span.Lease = metaapi.SpanState_LEASED, m.lease.number
 		span.Worker, span.Call, span.Retries = m.lease.call.Worker, m.lease.call.ID, m.lease.call.Retries
 	case m.state == doomed:
-		span.Fate = metaapi.Fate_DOOMED
+		span.State = metaapi.SpanState_DEAD_LETTERING
 		if m.source.partition == meta.DeadLetters && m.hasOrigin {
 			span.HasOrigin, span.OriginPartition, span.OriginShift = true, m.origin.partition, m.origin.offset-m.offset
 		}
 	case m.state == delayed:
 		span.Due = stamp(m.due).UnixMilli()
 	case m.failures == 0 && !m.alone:
-		span.Fate = metaapi.Fate_UNTRIED
+		span.State = metaapi.SpanState_UNTRIED
 	}
 	return span
 }

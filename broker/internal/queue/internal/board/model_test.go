@@ -358,7 +358,7 @@ func (w *world) stored(it *item) standing {
 	c := w.state.QueueCursor(1, it.at.partition)
 	for _, span := range c.Spans {
 		if span.First <= it.at.offset && it.at.offset < span.Limit {
-			return standing{span.Fate == metaapi.Fate_DONE, span.Lease, span.Failures}
+			return standing{span.State == metaapi.SpanState_DONE, span.Lease, span.Failures}
 		}
 	}
 	return standing{done: it.at.offset < c.Offset}
