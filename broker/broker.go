@@ -146,17 +146,17 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	s.metastore = meta.NewClient(s.pool, cfg.Metastore, "")
 	s.mirror = meta.NewMirror(s.metastore)
 	s.ledgers = ledger.NewClient(cfg.Env, s.mirror, cmp.Or(cfg.RecoveryWait, 30*time.Second))
-	s.partitions = partition.NewSet(&partition.Host{
-		Broker:     s.id,
-		Mirror:     s.mirror,
-		Ledgers:    s.ledgers,
-		Cache:      cache.New(cacheBytes),
-		Clock:      s.clock,
-		Room:       semaphore.NewWeighted(roomBytes),
-		Metrics:    partition.NewMetrics(cfg.Metrics, s.ledgers),
-		Logger:     s.logger,
-		LedgerSize: cfg.LedgerSize,
-		LedgerAge:  cmp.Or(cfg.LedgerAge, time.Hour),
+	s.partitions = partition.NewSet(&partition.Config{
+		Broker:       s.id,
+		Mirror:       s.mirror,
+		Ledgers:      s.ledgers,
+		Cache:        cache.New(cacheBytes),
+		Clock:        s.clock,
+		AppendBudget: semaphore.NewWeighted(roomBytes),
+		Metrics:      partition.NewMetrics(cfg.Metrics, s.ledgers),
+		Logger:       s.logger,
+		LedgerSize:   cfg.LedgerSize,
+		LedgerAge:    cmp.Or(cfg.LedgerAge, time.Hour),
 	})
 	s.groups = group.NewSet(group.Host{Broker: s.id, Address: addr, Mirror: s.mirror, Logger: s.logger}, cfg.Metrics)
 	s.handler = &api.Handler{

@@ -76,9 +76,9 @@ func (s *Server) beat(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		s.clock.Hear(orders.Time, time.Since(sent))
+		s.clock.Observe(orders.Time, time.Since(sent))
 		s.registered.Store(true)
-		if s.clock.IsSet() {
+		if s.clock.IsReady() {
 			backoff.Sleep(ctx, backoff.UntilTick(meta.HeartbeatInterval))
 		} else {
 			pause.Wait(ctx)
@@ -95,7 +95,7 @@ func (s *Server) report() *metaapi.Heartbeat {
 		}
 	})
 	reading := s.env.ReadClock()
-	if s.clock.IsSet() {
+	if s.clock.IsReady() {
 		reading.ClusterMillis = new(s.clock.Now().UnixMilli())
 	}
 	return &metaapi.Heartbeat{Clock: reading, Applied: seen, Stalls: s.partitions.Stalls(), Node: &metaapi.Node{

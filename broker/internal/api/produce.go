@@ -35,7 +35,7 @@ func checkAcks(acks brokerapi.Acks) *fault.Error {
 
 func (h *Handler) produce(ctx context.Context, request *brokerapi.ProduceRequest) []*brokerapi.Receipt {
 	receipts := make([]*brokerapi.Receipt, len(request.Batches))
-	writes := make([]*partition.Write, len(request.Batches))
+	writes := make([]*partition.PendingAppend, len(request.Batches))
 	elsewhere := shares[*brokerapi.PartitionBatch]{}
 	locator := locator{Handler: h, direct: request.Direct}
 	for i, b := range request.Batches {
@@ -69,7 +69,7 @@ func (h *Handler) produce(ctx context.Context, request *brokerapi.ProduceRequest
 	return receipts
 }
 
-func (l *locator) submit(ctx context.Context, t target, b *brokerapi.PartitionBatch, acks brokerapi.Acks) (*partition.Write, *fault.Error) {
+func (l *locator) submit(ctx context.Context, t target, b *brokerapi.PartitionBatch, acks brokerapi.Acks) (*partition.PendingAppend, *fault.Error) {
 	batch, err := record.Validate(b.Batch, int(t.topic.MaxMessageBytes))
 	if err != nil {
 		return nil, batchFault(err)
@@ -88,7 +88,7 @@ func (l *locator) submit(ctx context.Context, t target, b *brokerapi.PartitionBa
 		return nil, fault.New(fault.Invalid, "a batch replaces at most %d producer ids, each lower than its own",
 			limits.ReplacedProducers)
 	}
-	return t.local.Submit(ctx, batch, b, acks)
+	return t.local.Append(ctx, batch, b, acks)
 }
 
 func batchFault(err error) *fault.Error {

@@ -41,14 +41,14 @@ func (h *Handler) seek(ctx context.Context, request *brokerapi.SeekRequest) []*b
 	locator := locator{Handler: h, direct: request.Direct}
 	// A reader may stop at the end that it is given, so that must not be a deposed owner's.
 	confirmed := len(request.Queries) == 0 || request.Unconfirmed || locator.fresh(ctx)
-	confirmations := make(map[int]*partition.Write)
+	confirmations := make(map[int]*partition.PendingAppend)
 	for i, query := range request.Queries {
 		switch t, err := locator.partition(ctx, query.Topic, query.TopicID, query.Partition); {
 		case err != nil:
 			answers[i] = &brokerapi.Offsets{Error: err}
 		case t.local != nil:
 			if answers[i] = t.local.Seek(ctx, query); answers[i].Error == nil && !confirmed {
-				confirmations[i] = t.local.Confirm()
+				confirmations[i] = t.local.ConfirmOwnership()
 			}
 		default:
 			elsewhere.add(t.addr, i, query)

@@ -68,7 +68,7 @@ func (l *locator) read(ctx context.Context, positions []localPosition, budget in
 	for _, p := range positions {
 		var pending *fault.Error
 		if last {
-			pending = p.partition.Pending()
+			pending = p.partition.NotReady()
 		}
 		result := p.partition.Read(ctx, p.from.Offset, p.from.Layout, budget)
 		switch {

@@ -80,11 +80,11 @@ func (c *Clock) Now() time.Time {
 	return kept
 }
 
-// Set returns a channel that is closed once Now is fit to be stored.
-func (c *Clock) Set() <-chan struct{} { return c.set }
+// Ready returns a channel that is closed once Now is fit to be stored.
+func (c *Clock) Ready() <-chan struct{} { return c.set }
 
-// IsSet reports whether Now is fit to be stored.
-func (c *Clock) IsSet() bool {
+// IsReady reports whether Now is fit to be stored.
+func (c *Clock) IsReady() bool {
 	select {
 	case <-c.set:
 		return true
@@ -117,9 +117,9 @@ func (c *Clock) Cutoff(age time.Duration) (_ time.Time, ok bool) {
 	return bySteps, c.agreed
 }
 
-// Hear takes in the answer to a heartbeat, which came roundTrip after that was sent. A metastore of format 1 gives
+// Observe takes in the answer to a heartbeat, which came roundTrip after that was sent. A metastore of format 1 gives
 // no time. The broker's own clock then has to do for stamps, and nothing is deleted on its word.
-func (c *Clock) Hear(told *metaapi.ClusterTime, roundTrip time.Duration) {
+func (c *Clock) Observe(told *metaapi.ClusterTime, roundTrip time.Duration) {
 	if told != nil && told.Agreement == metaapi.Agreement_PENDING {
 		return
 	}
@@ -131,7 +131,7 @@ func (c *Clock) Hear(told *metaapi.ClusterTime, roundTrip time.Duration) {
 			c.recorded = told.Jumps
 		}
 	}
-	if !c.IsSet() {
+	if !c.IsReady() {
 		close(c.set)
 	}
 }
@@ -147,7 +147,7 @@ func (c *Clock) adjust(told *metaapi.ClusterTime, roundTrip time.Duration) {
 	behind := time.UnixMilli(told.Millis).Sub(c.at(now))
 	change := step{size: max(behind, min(0, behind+roundTrip)), at: now}
 	switch {
-	case !c.IsSet() || change.size.Abs() <= slack:
+	case !c.IsReady() || change.size.Abs() <= slack:
 	case agreed && !c.agreed || c.lasted(change, time.Duration(told.SteadyMillis)*time.Millisecond):
 		c.logger.Warn("the cluster time has been stepped", "by", change.size.Round(time.Second))
 		c.remember(change)

@@ -35,7 +35,7 @@ func (m *machine) truth() time.Time { return time.Unix(1_800_000_000, 0).Add(m.u
 func (m *machine) tell(agreement metaapi.Agreement, off, span time.Duration) {
 	for _, wait := range []time.Duration{0, span} {
 		m.uptime += wait
-		m.Hear(&metaapi.ClusterTime{Millis: m.truth().Add(off).UnixMilli(), Agreement: agreement}, 0)
+		m.Observe(&metaapi.ClusterTime{Millis: m.truth().Add(off).UnixMilli(), Agreement: agreement}, 0)
 	}
 }
 
@@ -57,7 +57,7 @@ func (m *machine) wantCutoffOff(want time.Duration) {
 func TestTheClusterOverrulesTheWallClockEvenWhileTheMetastoreIsAway(t *testing.T) {
 	m := boot(t, 10*year)
 	m.tell(metaapi.Agreement_PENDING, 10*year, time.Second)
-	if m.IsSet() {
+	if m.IsReady() {
 		t.Fatal("the clock was set before the leader had heard enough")
 	}
 	m.tell(metaapi.Agreement_AGREED, 0, 0)
@@ -90,7 +90,7 @@ func TestABrokerWhoseMachineWasSuspendedStampsByTheClusterTimeAtOnce(t *testing.
 	m.skew = 8 * day
 	told := &metaapi.ClusterTime{Millis: m.truth().Add(m.skew).UnixMilli(), Agreement: metaapi.Agreement_AGREED}
 	told.SteadyMillis = m.skew.Milliseconds()
-	m.Hear(told, 0)
+	m.Observe(told, 0)
 	m.wantOff(8 * day)
 }
 
@@ -115,7 +115,7 @@ func TestJumpsFromBeforeTheStartAgeNothing(t *testing.T) {
 		jump := &metaapi.ClockJump{ToMillis: m.truth().Add(to).UnixMilli(), SizeMillis: (8 * day).Milliseconds()}
 		told.Jumps = append(told.Jumps, jump)
 	}
-	m.Hear(told, 0)
+	m.Observe(told, 0)
 	m.wantCutoffOff(0)
 	m.uptime += week
 	m.wantCutoffOff(16 * day)
@@ -123,9 +123,9 @@ func TestJumpsFromBeforeTheStartAgeNothing(t *testing.T) {
 
 func TestNothingExpiresByATimeThatIsNotAgreed(t *testing.T) {
 	m := boot(t, 0)
-	m.Hear(nil, 0)
-	if _, ok := m.Cutoff(week); ok || !m.IsSet() {
-		t.Fatalf("under a metastore that gives no time, there is a cutoff: %v; the clock is set: %v", ok, m.IsSet())
+	m.Observe(nil, 0)
+	if _, ok := m.Cutoff(week); ok || !m.IsReady() {
+		t.Fatalf("under a metastore that gives no time, there is a cutoff: %v; the clock is set: %v", ok, m.IsReady())
 	}
 	m.tell(metaapi.Agreement_UNCONFIRMED, -8*day, time.Hour)
 	if _, ok := m.Cutoff(week); ok {
@@ -143,6 +143,6 @@ func TestALateAnswerDoesNotSetTheClockBack(t *testing.T) {
 	m := boot(t, 0)
 	m.uptime += time.Minute
 	told := m.truth().Add(-time.Minute)
-	m.Hear(&metaapi.ClusterTime{Millis: told.UnixMilli(), Agreement: metaapi.Agreement_AGREED}, time.Minute)
+	m.Observe(&metaapi.ClusterTime{Millis: told.UnixMilli(), Agreement: metaapi.Agreement_AGREED}, time.Minute)
 	m.wantOff(0)
 }

@@ -16,7 +16,7 @@ type storedEntry struct {
 
 // readEntries returns consecutive entries below limit, from the first at or
 // after first that is not lost. There are none only if all are.
-func (h *Host) readEntries(ctx context.Context, ledger, first, limit int64, maxBytes int) ([]storedEntry, error) {
+func (h *Config) readEntries(ctx context.Context, ledger, first, limit int64, maxBytes int) ([]storedEntry, error) {
 	if l := h.lossy(ledger); l != nil {
 		for _, lost := range l.Lost {
 			if lost.First <= first {

@@ -9,7 +9,7 @@ import (
 )
 
 // lossy returns a ledger's record if it has lost entries, or else nil.
-func (h *Host) lossy(ledger int64) (record *metaapi.Ledger) {
+func (h *Config) lossy(ledger int64) (record *metaapi.Ledger) {
 	h.Mirror.View(func(s *meta.State) {
 		if l := s.Ledger(ledger); l != nil && len(l.Lost) > 0 {
 			record = l
@@ -45,7 +45,7 @@ func (s *Set) Gaps(ctx context.Context, key meta.PartitionKey, from, to int64) (
 
 // narrow finds the offsets of lost entries from their neighbours. If those cannot
 // be read now, the gap stays an upper bound.
-func (h *Host) narrow(ctx context.Context, g meta.Gap) (first, next int64) {
+func (h *Config) narrow(ctx context.Context, g meta.Gap) (first, next int64) {
 	first, next = g.First, g.Next
 	if g.Entries == nil {
 		return first, next

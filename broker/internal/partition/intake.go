@@ -18,10 +18,10 @@ import (
 // way to each bookie.
 const writeOverhead = 512
 
-// A Write is a batch on its way to being acknowledged. It belongs to the intake
+// A PendingAppend is a batch on its way to being acknowledged. It belongs to the intake
 // while it is queued, and then to the owner.
-type Write struct {
-	host      *Host
+type PendingAppend struct {
+	host      *Config
 	submitted time.Time
 	acks      brokerapi.Acks
 	layout    int32
@@ -51,13 +51,13 @@ type outcome struct {
 	length int64
 }
 
-// Submit queues a copy of a valid batch, behind those submitted before. It waits
+// Append queues a copy of a valid batch, behind those submitted before. It waits
 // while the broker has too much unacknowledged. The request gives the conditions
 // of the write, as broker.thrift describes them.
-func (p *Partition) Submit(
+func (p *Partition) Append(
 	ctx context.Context, batch record.Batch, request *brokerapi.PartitionBatch, acks brokerapi.Acks,
-) (*Write, *fault.Error) {
-	w := &Write{
+) (*PendingAppend, *fault.Error) {
+	w := &PendingAppend{
 		host:      p.host,
 		submitted: time.Now(),
 		acks:      acks,
@@ -71,7 +71,7 @@ func (p *Partition) Submit(
 	if request.InDoubt {
 		w.searchIn = p
 	}
-	if err := p.host.Room.Acquire(ctx, w.cost); err != nil {
+	if err := p.host.AppendBudget.Acquire(ctx, w.cost); err != nil {
 		return nil, p.moving()
 	}
 	w.entry = entry.New(batch)
@@ -80,10 +80,10 @@ func (p *Partition) Submit(
 	return w, nil
 }
 
-// Confirm queues a write of nothing, which succeeds only if no successor has
+// ConfirmOwnership queues a write of nothing, which succeeds only if no successor has
 // fenced this owner. It is for an owner that cannot ask the metastore.
-func (p *Partition) Confirm() *Write {
-	w := &Write{host: p.host, submitted: time.Now(), batch: dedup.Batch{Producer: -1}, done: make(chan struct{})}
+func (p *Partition) ConfirmOwnership() *PendingAppend {
+	w := &PendingAppend{host: p.host, submitted: time.Now(), batch: dedup.Batch{Producer: -1}, done: make(chan struct{})}
 	p.intake.add(w)
 	p.wake.raise()
 	return w
@@ -91,7 +91,7 @@ func (p *Partition) Confirm() *Write {
 
 // Wait returns the batch's first offset once it is as safe as its acks ask. The
 // offset is -1 if they ask for less than the quorum.
-func (w *Write) Wait(ctx context.Context) (int64, *fault.Error) {
+func (w *PendingAppend) Wait(ctx context.Context) (int64, *fault.Error) {
 	select {
 	case <-w.done:
 	case <-ctx.Done():
@@ -114,7 +114,7 @@ func (w *Write) Wait(ctx context.Context) (int64, *fault.Error) {
 }
 
 // stored is the outcome of a batch that a quorum has.
-func (w *Write) stored(offset int64) outcome {
+func (w *PendingAppend) stored(offset int64) outcome {
 	if w.acks == brokerapi.Acks_NONE || w.acks == brokerapi.Acks_ONE {
 		offset = -1
 	}
@@ -122,7 +122,7 @@ func (w *Write) stored(offset int64) outcome {
 }
 
 // answer gives the producer an outcome, unless it has had one.
-func (w *Write) answer(o outcome) {
+func (w *PendingAppend) answer(o outcome) {
 	if !w.answered {
 		w.answered, w.outcome = true, o
 		close(w.done)
@@ -130,12 +130,12 @@ func (w *Write) answer(o outcome) {
 }
 
 // finish ends the write's time in the broker.
-func (w *Write) finish(o outcome) {
+func (w *PendingAppend) finish(o outcome) {
 	w.answer(o)
-	w.host.Room.Release(w.cost)
+	w.host.AppendBudget.Release(w.cost)
 }
 
-func (w *Write) fail(err *fault.Error) {
+func (w *PendingAppend) fail(err *fault.Error) {
 	if w.exposed {
 		err = fault.Unknown(err)
 	}
@@ -148,13 +148,13 @@ func (w *Write) fail(err *fault.Error) {
 // An intake queues a partition's writes for its owner. The broker's room bounds it.
 type intake struct {
 	mu    sync.Mutex
-	queue []*Write
+	queue []*PendingAppend
 	// refusal fails each new write at once, so that a partition that is stuck
 	// does not use up the room of those that are not.
 	refusal *fault.Error
 }
 
-func (in *intake) add(w *Write) {
+func (in *intake) add(w *PendingAppend) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	if in.refusal != nil {
@@ -164,7 +164,7 @@ func (in *intake) add(w *Write) {
 	in.queue = append(in.queue, w)
 }
 
-func (in *intake) take() []*Write {
+func (in *intake) take() []*PendingAppend {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	queue := in.queue
@@ -173,7 +173,7 @@ func (in *intake) take() []*Write {
 }
 
 // putBack returns writes to the front of the queue.
-func (in *intake) putBack(writes []*Write) {
+func (in *intake) putBack(writes []*PendingAppend) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
 	in.queue = slices.Concat(writes, in.queue)

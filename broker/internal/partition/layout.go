@@ -8,7 +8,7 @@ import (
 // wrongLayout refuses a batch that is known not to be a repeat. One of an older
 // layout can never be stored now that the cut is committed, so even a deposed
 // owner may say so.
-func (o *owner) wrongLayout(w *Write) *fault.Error {
+func (o *owner) wrongLayout(w *PendingAppend) *fault.Error {
 	if w.layout > o.layout {
 		return fault.New(fault.Unavailable, "%s has layout %d, and has yet to reach %d", o.name, o.layout, w.layout)
 	}
@@ -18,7 +18,7 @@ func (o *owner) wrongLayout(w *Write) *fault.Error {
 // misrouted reports whether a write that is no repeat is to be refused for its layout. A forgotten producer's
 // batch of an earlier layout is not, since it may have been stored. One of a later layout cannot be in this log:
 // either the owner is behind, or a restore has undone that layout.
-func (o *owner) misrouted(w *Write, verdict dedup.Verdict) bool {
+func (o *owner) misrouted(w *PendingAppend, verdict dedup.Verdict) bool {
 	return w.layout > o.layout || w.layout != 0 && w.layout < o.layout && verdict.Kind != dedup.Expired
 }
 

@@ -86,7 +86,7 @@ type originIndex struct {
 // One of a later era used none of l's offsets, and may come from a backup that did not know l.
 // Nothing is found if a ledger of format 1 came between them, since that has no origin.
 func (x *originIndex) following(
-	ctx context.Context, h *Host, era int64, l *metaapi.Ledger,
+	ctx context.Context, h *Config, era int64, l *metaapi.Ledger,
 ) (next entry.Origin, found bool, err error) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
@@ -112,7 +112,7 @@ func (x *originIndex) following(
 
 // fill returns the addresses of the bookies that it has not heard. It asks each once, and
 // again only while they are enough to be a quorum.
-func (x *originIndex) fill(ctx context.Context, h *Host, quorum int) (unheard []string) {
+func (x *originIndex) fill(ctx context.Context, h *Config, quorum int) (unheard []string) {
 	var bookies []*metaapi.Node
 	h.Mirror.View(func(s *meta.State) { bookies = s.Nodes(metaapi.Role_BOOKIE) })
 	bookies = slices.DeleteFunc(bookies, func(n *metaapi.Node) bool { return x.heard[n.ID] || n.Format < originFormat })
@@ -127,7 +127,7 @@ func (x *originIndex) fill(ctx context.Context, h *Host, quorum int) (unheard []
 	return unheard
 }
 
-func (x *originIndex) readBookie(ctx context.Context, h *Host, bookie string) error {
+func (x *originIndex) readBookie(ctx context.Context, h *Config, bookie string) error {
 	var visiting sync.Mutex
 	wanted := func(id int64) bool {
 		var closed bool

@@ -53,7 +53,7 @@ func (p position) clone() position {
 }
 
 // add moves a position past a write, whose entry has the given header.
-func (p *position) add(w *Write, header entry.Header) {
+func (p *position) add(w *PendingAppend, header entry.Header) {
 	p.producers.Record(w.batch, header.Offset, header.Time)
 	p.offset = header.End()
 	if w.readTo != nil {
@@ -128,12 +128,12 @@ func (o *owner) chore(do func() error) {
 
 // awaitClock returns once the broker has the cluster time, with which to stamp entries.
 func (o *owner) awaitClock() error {
-	if o.host.Clock.IsSet() {
+	if o.host.Clock.IsReady() {
 		return nil
 	}
 	o.stall(o.waitingFor("the metastore to tell it the time"))
 	select {
-	case <-o.host.Clock.Set():
+	case <-o.host.Clock.Ready():
 		return nil
 	case <-o.tenure.Done():
 		return o.tenure.Err()

@@ -33,18 +33,18 @@ import (
 	"github.com/quire-mq/quire/ledger"
 )
 
-// Host is what all of a broker's partitions share.
-type Host struct {
+// Config is what all of a broker's partitions share.
+type Config struct {
 	// Broker is this broker's id.
 	Broker  string
 	Mirror  *meta.Mirror
 	Ledgers *ledger.Client
 	Cache   *cache.Cache
 	Clock   *clock.Clock
-	// Room bounds the bytes that have been submitted and not yet acknowledged.
-	Room    *semaphore.Weighted
-	Metrics *Metrics
-	Logger  *slog.Logger
+	// AppendBudget bounds the bytes that have been submitted and not yet acknowledged.
+	AppendBudget *semaphore.Weighted
+	Metrics      *Metrics
+	Logger       *slog.Logger
 
 	// A ledger is rolled at this size, unless it is 0, or when its first message is this old.
 	LedgerSize int64
@@ -59,7 +59,7 @@ type Host struct {
 // A Partition is one epoch of a broker's ownership. Its exported methods are
 // safe for concurrent use.
 type Partition struct {
-	host  *Host
+	host  *Config
 	claim *metaapi.Claim
 	name  string
 	// layout is the topic's when the epoch began. A resize ends the epoch, so the
@@ -98,7 +98,7 @@ func (s signal) raise() {
 var errFenced = errors.New("its ledger has been fenced")
 
 // newPartition returns a partition, and the body of its owner's goroutine.
-func newPartition(ctx context.Context, host *Host, topic *metaapi.Topic, record *metaapi.Partition) (*Partition, func()) {
+func newPartition(ctx context.Context, host *Config, topic *metaapi.Topic, record *metaapi.Partition) (*Partition, func()) {
 	p := &Partition{
 		host:    host,
 		claim:   &metaapi.Claim{Topic: record.Topic, Partition: record.ID, Epoch: record.Epoch},

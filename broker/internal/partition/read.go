@@ -66,8 +66,8 @@ func lost(first, next int64) *brokerapi.Gap {
 	return gap
 }
 
-// Pending returns why the partition cannot be read yet, or nil.
-func (p *Partition) Pending() *fault.Error {
+// NotReady returns why the partition cannot be read yet, or nil.
+func (p *Partition) NotReady() *fault.Error {
 	if v := p.log.find(func(span) bool { return true }); !v.ready {
 		return p.moving()
 	}

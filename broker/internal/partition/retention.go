@@ -31,7 +31,7 @@ func retentionOf(topic *metaapi.Topic) time.Duration {
 
 // ledgerSize is by default in proportion to the bookies' segments, so that small
 // disks are not tied up by one ledger.
-func (h *Host) ledgerSize(topic *metaapi.Topic, l *metaapi.Ledger) int64 {
+func (h *Config) ledgerSize(topic *metaapi.Topic, l *metaapi.Ledger) int64 {
 	size := h.LedgerSize
 	if size == 0 {
 		size = largestLedger
@@ -49,7 +49,7 @@ func (h *Host) ledgerSize(topic *metaapi.Topic, l *metaapi.Ledger) int64 {
 	return min(size, max(topic.RetentionBytes/ledgersRetained, smallestLedger))
 }
 
-func (h *Host) ledgerAge(topic *metaapi.Topic) time.Duration {
+func (h *Config) ledgerAge(topic *metaapi.Topic) time.Duration {
 	if topic.RetentionMs == 0 {
 		return h.LedgerAge
 	}

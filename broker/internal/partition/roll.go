@@ -163,7 +163,7 @@ func (o *owner) awaitLedger(ctx context.Context) (*metaapi.Ledger, error) {
 func (o *owner) stop(l *openLedger) {
 	l.writer.Stop()
 	o.acknowledge(l, l.writer.Progress())
-	var writes []*Write
+	var writes []*PendingAppend
 	for _, f := range l.flights {
 		if w := f.write; w != nil {
 			// The old ledger's bookies may still be being sent the original.

@@ -11,14 +11,14 @@ import (
 
 // A Set runs a Partition for each one that the metadata gives this broker.
 type Set struct {
-	host    *Host
+	host    *Config
 	owned   owned.Set[meta.PartitionKey, Partition]
 	traffic topicTraffic
 	leaving atomic.Bool
 }
 
 // NewSet returns an empty set.
-func NewSet(host *Host) *Set { return &Set{host: host} }
+func NewSet(host *Config) *Set { return &Set{host: host} }
 
 // Get returns a partition that this broker owns, or nil.
 func (s *Set) Get(key meta.PartitionKey) *Partition { return s.owned.Get(key) }

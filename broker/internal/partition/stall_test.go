@@ -10,7 +10,7 @@ import (
 func TestATakeoverHoldsWritesLongerOnlyWhileOthersAreUnderWay(t *testing.T) {
 	for _, c := range []struct{ finished, unfinished int }{{0, 0}, {1000, 0}, {0, 1000}} {
 		synctest.Test(t, func(t *testing.T) {
-			host := &Host{Metrics: NewMetrics(nil, nil), Logger: slog.New(slog.DiscardHandler)}
+			host := &Config{Metrics: NewMetrics(nil, nil), Logger: slog.New(slog.DiscardHandler)}
 			begin := func() *owner {
 				o := &owner{Partition: &Partition{host: host}}
 				o.stallForTakeover()

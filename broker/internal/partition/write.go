@@ -46,7 +46,7 @@ type flight struct {
 	// an answer that has to wait for those before it.
 	header entry.Header
 	// write is nil for a snapshot.
-	write   *Write
+	write   *PendingAppend
 	refusal *fault.Error
 	// retires lists the producer ids that a snapshot retires.
 	retires []int64
@@ -156,7 +156,7 @@ func (o *owner) refusal(batch dedup.Batch, verdict dedup.Verdict) *fault.Error {
 	return err
 }
 
-func (o *owner) store(l *openLedger, w *Write) {
+func (o *owner) store(l *openLedger, w *PendingAppend) {
 	// The snapshot goes first, so that no later owner has the batch without it.
 	if slices.ContainsFunc(w.replaces, o.sent.producers.Accepts) {
 		o.snapshot(l, w.replaces...)
@@ -187,7 +187,7 @@ func (o *owner) snapshot(l *openLedger, retires ...int64) {
 }
 
 // send stamps an entry as the ledger's next, and sends it.
-func (o *owner) send(l *openLedger, kind entry.Kind, count int32, e entry.Entry, w *Write) entry.Header {
+func (o *owner) send(l *openLedger, kind entry.Kind, count int32, e entry.Entry, w *PendingAppend) entry.Header {
 	h := l.lastSent
 	h.Kind, h.Count, h.Offset, h.Time = kind, count, o.sent.offset, o.time
 	h.LedgerBytes += int64(len(e))

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
-	"github.com/quire-mq/quire/broker/internal/queue/internal/board"
+	"github.com/quire-mq/quire/broker/internal/queue/internal/dispatch"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
@@ -42,11 +42,11 @@ type Coordinator struct {
 	chores sync.WaitGroup
 
 	// mu is taken around a view of the mirror, never inside one.
-	mu      sync.Mutex
-	board   *board.Board
-	feeds   feeds
-	takers  []*taker
-	burying bool
+	mu         sync.Mutex
+	dispatcher *dispatch.Dispatcher
+	feeds      feeds
+	takers     []*taker
+	burying    bool
 	// buryTrouble says why the dead letters cannot be written, while they cannot.
 	buryTrouble string
 
@@ -67,7 +67,7 @@ func newCoordinator(ctx context.Context, host *Host, state *meta.State, q *metaa
 		host: host, claim: &metaapi.Claim{Topic: q.Topic, Epoch: seat.Epoch},
 		queue: q, topic: state.Topic(q.Topic), deadLetter: state.Topic(q.DeadLetter),
 		wake: make(chan struct{}, 1), depose: depose, done: ctx.Done(), progress: make(chan struct{}),
-		board: board.New(q, state.QueueCursors(q.ID), state.QueueReceipts(q.ID), time.Now(), host.Clock.At),
+		dispatcher: dispatch.New(q, state.QueueCursors(q.ID), state.QueueReceipts(q.ID), time.Now(), host.Clock.At),
 	}
 	return c, func() {
 		defer c.chores.Wait()
@@ -99,12 +99,12 @@ func (c *Coordinator) step(ctx context.Context) (wait time.Duration, ok bool) {
 	defer c.mu.Unlock()
 	now := time.Now()
 	c.expire(now)
-	due, ok := c.board.Ripen(now)
+	due, ok := c.dispatcher.PromoteRetries(now)
 	c.dispatch(now)
 	c.bury(ctx)
 	resting := c.feed(ctx, now)
 	c.record(ctx, now)
-	if wait = due.Sub(now); (resting || c.board.Leasing()) && (!ok || wait > expiryTick) {
+	if wait = due.Sub(now); (resting || c.dispatcher.HasLeases()) && (!ok || wait > expiryTick) {
 		return expiryTick, true
 	}
 	return wait, ok
@@ -115,7 +115,7 @@ func (c *Coordinator) record(ctx context.Context, now time.Time) {
 	if !c.recording.IsZero() {
 		return
 	}
-	command, mark := c.board.Changes()
+	command, mark := c.dispatcher.NextCommand()
 	if command == nil {
 		return
 	}
@@ -191,5 +191,5 @@ func (c *Coordinator) expire(now time.Time) {
 		c.fair = now
 	}
 	c.judged = now
-	c.board.Expire(c.fair, now)
+	c.dispatcher.ExpireLeases(c.fair, now)
 }

@@ -5,19 +5,19 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/quire-mq/quire/broker/internal/queue/internal/board"
+	"github.com/quire-mq/quire/broker/internal/queue/internal/dispatch"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
 
 // A Reach is how far a queue has got in one partition.
-type Reach = board.Reach
+type Reach = dispatch.Progress
 
 // Describe returns what the coordinator knows of its queue, and where in each partition
 // the messages begin that it has not read. The first reach is that of the dead letters.
 func (c *Coordinator) Describe() (*brokerapi.QueueDescription, []Reach) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	d, reaches := c.board.Describe(time.Now())
+	d, reaches := c.dispatcher.Describe(time.Now())
 	d.Note = cmp.Or(c.trouble(), d.Note)
 	return d, reaches
 }

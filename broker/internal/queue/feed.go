@@ -54,19 +54,19 @@ type read struct {
 func (c *Coordinator) feed(ctx context.Context, now time.Time) (resting bool) {
 	layout, fs := c.follow(), &c.feeds
 	poll := &read{fresh: true, request: brokerapi.FetchRequest{WaitMs: int32(backoff.UntilTick(pollBeat).Milliseconds()) + 1}}
-	hungry, turn := c.board.Hungry(), fs.turn
+	hungry, turn := c.dispatcher.WantsMessages(), fs.turn
 	for i := range fs.all {
 		f := fs.all[(turn+i)%len(fs.all)]
 		if now.Before(f.retryAt) {
 			resting = true
 			continue
 		}
-		if offset, ok := c.board.Reread(f.partition); !ok {
+		if offset, ok := c.dispatcher.NextReread(f.partition); !ok {
 			f.rereadFault = nil
 		} else if !f.rereading && fs.fetches <= backlogFetches {
 			c.start(ctx, c.include(new(read), f, offset, 0), &fs.fetches)
 		}
-		switch offset, ok := c.board.Next(f.partition); {
+		switch offset, ok := c.dispatcher.NextRead(f.partition); {
 		case !ok || !hungry:
 			f.readFault = nil
 		case f.reading:
@@ -92,19 +92,19 @@ func (c *Coordinator) follow() (layout int32) {
 			return
 		}
 		var added []*metaapi.QueueCursor
-		for id := c.board.Partitions(); id < topic.Width; id++ {
+		for id := c.dispatcher.Partitions(); id < topic.Width; id++ {
 			added = append(added, s.QueueCursor(q.ID, id))
 		}
-		c.board.Follow(q, added)
+		c.dispatcher.Update(q, added)
 		// A key may have gone from any partition to any other. All that is below Next is
 		// done or in its key's line, so a stuck key holds up no cut.
 		layout = topic.Layout
 		for id := int32(0); id < topic.Width && topic.Layout > 1; id++ {
-			next, _ := c.board.Next(id)
+			next, _ := c.dispatcher.NextRead(id)
 			layout = min(layout, meta.LayoutReached(s.Partition(meta.PartitionKey{Topic: topic.ID, Partition: id}), next))
 		}
 	})
-	for id := int32(len(c.feeds.all)) + meta.DeadLetters; id < c.board.Partitions(); id++ {
+	for id := int32(len(c.feeds.all)) + meta.DeadLetters; id < c.dispatcher.Partitions(); id++ {
 		c.feeds.all = append(c.feeds.all, &feed{partition: id})
 	}
 	if !c.queue.Ordered {
@@ -174,13 +174,13 @@ func (c *Coordinator) take(r *read, response *brokerapi.FetchResponse, err error
 		case result.Error != nil:
 			trouble = result.Error
 		case result.Gap != nil:
-			c.pass(r.request.Positions[i], c.board.Pass(f.partition, result.Gap, r.fresh), result.Gap.Reason)
+			c.pass(r.request.Positions[i], c.dispatcher.AddGap(f.partition, result.Gap, r.fresh), result.Gap.Reason)
 		default:
-			if err := c.board.Take(f.partition, result.Batches, r.fresh); err != nil {
+			if err := c.dispatcher.AddBatches(f.partition, result.Batches, r.fresh); err != nil {
 				trouble = fault.New(fault.CorruptBatch, "%v", err)
 			}
 		}
-		if next, _ := c.board.Next(f.partition); r.fresh {
+		if next, _ := c.dispatcher.NextRead(f.partition); r.fresh {
 			f.backlog = results[i] != nil && next < results[i].EndOffset
 		}
 		if r.fresh {

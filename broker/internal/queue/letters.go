@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
-	"github.com/quire-mq/quire/broker/internal/queue/internal/board"
+	"github.com/quire-mq/quire/broker/internal/queue/internal/dispatch"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
@@ -17,7 +17,7 @@ const letterTime = 10 * time.Second
 
 // bury starts to write the doomed messages to the dead-letter topic, unless that is under way.
 func (c *Coordinator) bury(ctx context.Context) {
-	if !c.burying && c.board.HasLetters() {
+	if !c.burying && c.dispatcher.HasDeadLetters() {
 		c.burying = true
 		c.chores.Go(func() { c.keepBurying(ctx) })
 	}
@@ -28,10 +28,10 @@ func (c *Coordinator) bury(ctx context.Context) {
 // earlier try or an earlier coordinator stored. Of two writes of one letter, only the first can succeed.
 func (c *Coordinator) keepBurying(ctx context.Context) {
 	for pause := (backoff.Backoff{}); ; {
-		var burial *board.Burial
+		var burial *dispatch.DeadLetterBatch
 		var mark int64
 		c.update(func() {
-			burial, mark = c.board.Burial(c.topic.Name), c.board.Mark()
+			burial, mark = c.dispatcher.NextDeadLetters(c.topic.Name), c.dispatcher.Sequence()
 			if burial == nil {
 				c.burying, c.buryTrouble = false, ""
 			}
@@ -44,7 +44,7 @@ func (c *Coordinator) keepBurying(ctx context.Context) {
 		offset, err := c.writeLetters(ctx, burial)
 		if err == nil {
 			c.update(func() {
-				c.board.Buried(burial, offset)
+				c.dispatcher.DeadLettersStored(burial, offset)
 				c.buryTrouble = ""
 			})
 			pause = backoff.Backoff{}
@@ -62,14 +62,14 @@ func (c *Coordinator) keepBurying(ctx context.Context) {
 	}
 }
 
-func (c *Coordinator) failBurial(burial *board.Burial, err *fault.Error) {
+func (c *Coordinator) failBurial(burial *dispatch.DeadLetterBatch, err *fault.Error) {
 	c.update(func() {
 		c.buryTrouble = fmt.Sprintf("dead letters cannot be written to topic %s, and %s is the first that waits: %s",
 			c.deadLetter.Name, burial.First, err.Message)
 	})
 }
 
-func (c *Coordinator) writeLetters(ctx context.Context, burial *board.Burial) (offset int64, _ *fault.Error) {
+func (c *Coordinator) writeLetters(ctx context.Context, burial *dispatch.DeadLetterBatch) (offset int64, _ *fault.Error) {
 	ctx, cancel := context.WithTimeout(ctx, letterTime)
 	defer cancel()
 	batch := &brokerapi.PartitionBatch{Topic: c.deadLetter.Name, TopicID: c.deadLetter.ID, Batch: burial.Batch}
@@ -89,7 +89,7 @@ func (c *Coordinator) checkLetters(ctx context.Context, offset int64) *fault.Err
 			return failure
 		}
 		var err error
-		c.update(func() { offset, err = c.board.CheckLetters(c.topic.Name, fetched) })
+		c.update(func() { offset, err = c.dispatcher.CheckDeadLetters(c.topic.Name, fetched) })
 		if err != nil {
 			return fault.New(fault.CorruptBatch, "%v", err)
 		}

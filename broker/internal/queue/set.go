@@ -78,7 +78,7 @@ func (s *Set) Observe(ctx context.Context, state *meta.State, update *metaapi.Up
 // it to tell when retries are due.
 func (s *Set) StartOnTime(ctx context.Context) {
 	select {
-	case <-s.host.Clock.Set():
+	case <-s.host.Clock.Ready():
 		s.host.Mirror.View(func(state *meta.State) { s.Observe(ctx, state, &metaapi.Update{Full: true}) })
 	case <-ctx.Done():
 	}
@@ -99,7 +99,7 @@ func (s *Set) reconcile(ctx context.Context, state *meta.State, id int64) {
 		c.depose()
 		delete(s.coordinators, id)
 	}
-	if mine && s.host.Clock.IsSet() {
+	if mine && s.host.Clock.IsReady() {
 		var run func()
 		s.coordinators[id], run = newCoordinator(ctx, &s.host, state, q, seat)
 		s.wg.Go(run)

@@ -7,13 +7,13 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
-	"github.com/quire-mq/quire/broker/internal/queue/internal/board"
+	"github.com/quire-mq/quire/broker/internal/queue/internal/dispatch"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/rpc"
 )
 
 // A Call is one try of a worker's call for jobs.
-type Call = board.Call
+type Call = dispatch.Call
 
 // A taker is a worker's call that waits for jobs.
 type taker struct {
@@ -27,15 +27,15 @@ type taker struct {
 
 // dispatch serves the takers in the order that they came.
 func (c *Coordinator) dispatch(now time.Time) {
-	if !c.board.HasJobs() {
+	if !c.dispatcher.HasJobs() {
 		return
 	}
 	c.takers = slices.DeleteFunc(c.takers, func(t *taker) bool {
 		// A random number needs no memory of other coordinators' to be unlike theirs.
-		if t.jobs = c.board.Lease(t.call, t.most, rand.Int64(), now); t.jobs == nil {
+		if t.jobs = c.dispatcher.Lease(t.call, t.most, rand.Int64(), now); t.jobs == nil {
 			return false
 		}
-		t.mark = c.board.Mark()
+		t.mark = c.dispatcher.Sequence()
 		close(t.served)
 		return true
 	})
@@ -51,7 +51,7 @@ func (c *Coordinator) Lease(
 	}
 	t := &taker{call: call, most: most, served: make(chan struct{})}
 	c.update(func() {
-		c.board.Supersede(call)
+		c.dispatcher.Supersede(call)
 		c.takers = append(c.takers, t)
 		c.dispatch(time.Now())
 	})
@@ -63,7 +63,7 @@ func (c *Coordinator) Lease(
 	// The worker will never see these.
 	c.update(func() {
 		for _, job := range t.jobs {
-			c.board.Settle(&brokerapi.Settlement{Ticket: job.Ticket, Action: brokerapi.Action_RELEASE}, time.Now())
+			c.dispatcher.Settle(&brokerapi.Settlement{Ticket: job.Ticket, Action: brokerapi.Action_RELEASE}, time.Now())
 		}
 	})
 	return nil, err
@@ -102,13 +102,13 @@ func (c *Coordinator) Settle(ctx context.Context, settlements []*brokerapi.Settl
 	c.update(func() {
 		now := time.Now()
 		for i, s := range settlements {
-			if !c.board.Settle(s, now) {
+			if !c.dispatcher.Settle(s, now) {
 				failures = append(failures, &brokerapi.SettleFailure{Settlement: int32(i), Error: lost})
 			}
 		}
 		// A deposed coordinator would refuse its successor's leases, and confirm extensions.
-		c.board.Touch()
-		mark = c.board.Mark()
+		c.dispatcher.ForceCommand()
+		mark = c.dispatcher.Sequence()
 	})
 	ctx, cancel := context.WithTimeout(ctx, recordTime)
 	defer cancel()

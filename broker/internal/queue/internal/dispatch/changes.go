@@ -1,4 +1,4 @@
-package board
+package dispatch
 
 import (
 	"cmp"
@@ -46,21 +46,21 @@ func (c *changes) pass(s *source, first, limit int64) {
 	c.list = append(c.list, change{s, nil, first, limit})
 }
 
-// Touch sees to it that the metastore is asked about the next Mark, even if nothing has changed.
-func (b *Board) Touch() {
+// ForceCommand sees to it that the metastore is asked about the next Mark, even if nothing has changed.
+func (b *Dispatcher) ForceCommand() {
 	if len(b.changes.list) == 0 {
 		b.changes.list = append(b.changes.list, change{})
 	}
 }
 
-// Mark returns a number that stands for all the changes so far. They are recorded once
+// Sequence returns a number that stands for all the changes so far. They are recorded once
 // the metastore has the command that Changes returned with that number or a later one.
-func (b *Board) Mark() int64 { return b.changes.taken + int64(len(b.changes.list)) }
+func (b *Dispatcher) Sequence() int64 { return b.changes.taken + int64(len(b.changes.list)) }
 
-// Changes takes the earliest changes, and returns nil if there are none. A message goes
+// NextCommand takes the earliest changes, and returns nil if there are none. A message goes
 // as it is now, which may be later than its place in the list; but whatever it released
 // has a later place, so any prefix of the commands leaves each key one message out.
-func (b *Board) Changes() (_ *metaapi.AdvanceQueue, mark int64) {
+func (b *Dispatcher) NextCommand() (_ *metaapi.AdvanceQueue, mark int64) {
 	c := &b.changes
 	if len(c.list) == 0 {
 		return nil, c.taken

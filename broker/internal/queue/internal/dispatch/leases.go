@@ -1,4 +1,4 @@
-package board
+package dispatch
 
 import (
 	"slices"
@@ -67,19 +67,21 @@ func (ls *leases) end(m *message) {
 	}
 }
 
-func (b *Board) lend(m *message, l *lease, now time.Time) {
+func (b *Dispatcher) lend(m *message, l *lease, now time.Time) {
 	b.move(m, leased)
 	m.lease, m.due, m.urgent = l, now.Add(b.leaseTime()), false
 	l.messages, l.out = append(l.messages, m), l.out+1
 }
 
-func (b *Board) leaseTime() time.Duration { return time.Duration(b.queue.LeaseMs) * time.Millisecond }
+func (b *Dispatcher) leaseTime() time.Duration {
+	return time.Duration(b.queue.LeaseMs) * time.Millisecond
+}
 
 // HasJobs reports whether Lease might give any.
-func (b *Board) HasJobs() bool { return len(b.retries)+len(b.ready)+len(b.suspects) > 0 }
+func (b *Dispatcher) HasJobs() bool { return len(b.retries)+len(b.ready)+len(b.suspects) > 0 }
 
 // Lease gives a worker up to so many jobs, under a number that is never used again.
-func (b *Board) Lease(call Call, most int, number int64, now time.Time) (jobs []*brokerapi.Job) {
+func (b *Dispatcher) Lease(call Call, most int, number int64, now time.Time) (jobs []*brokerapi.Job) {
 	ls := &b.leases
 	b.progress.lastWorker, b.progress.heard = call.Worker, now
 	w, alone := ls.workers[call.Worker], false
@@ -118,7 +120,7 @@ func (b *Board) Lease(call Call, most int, number int64, now time.Time) (jobs []
 
 // nextList returns where the next job comes from. Retries take turns with the others, so
 // that they neither wait behind a backlog nor, if they keep failing, keep it waiting.
-func (b *Board) nextList(alone bool) *[]*message {
+func (b *Dispatcher) nextList(alone bool) *[]*message {
 	switch {
 	case alone:
 		return &b.suspects
@@ -147,9 +149,9 @@ func (m *message) job() *brokerapi.Job {
 	return &j.Job
 }
 
-// Expire fails the attempts whose leases have run out, but none until workers have had
+// ExpireLeases fails the attempts whose leases have run out, but none until workers have had
 // a chance to extend them since a given time.
-func (b *Board) Expire(since, now time.Time) {
+func (b *Dispatcher) ExpireLeases(since, now time.Time) {
 	for _, l := range b.leases.all {
 		for _, m := range l.messages {
 			if m.lease == l && now.After(m.due) && now.Sub(since) > min(b.leaseTime(), graceTime) {
@@ -160,13 +162,13 @@ func (b *Board) Expire(since, now time.Time) {
 	b.leases.all = slices.DeleteFunc(b.leases.all, func(l *lease) bool { return l.out == 0 })
 }
 
-// Leasing reports whether any message is out.
-func (b *Board) Leasing() bool { return b.counts[leased] > 0 }
+// HasLeases reports whether any message is out.
+func (b *Dispatcher) HasLeases() bool { return b.counts[leased] > 0 }
 
 // lapse ends an attempt that its worker never answered for. A message that kills its
 // worker takes that one's other jobs with it, so none is given up on such evidence:
 // its last attempt is made again, alone.
-func (b *Board) lapse(m *message, now time.Time) {
+func (b *Dispatcher) lapse(m *message, now time.Time) {
 	const reason = "its lease expired"
 	if m.failures+1 >= b.queue.MaxAttempts && m.lease.shared && !m.alone {
 		m.alone, m.reason = true, reason

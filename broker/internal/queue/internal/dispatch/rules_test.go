@@ -1,4 +1,4 @@
-package board
+package dispatch
 
 import (
 	"fmt"
@@ -244,10 +244,10 @@ func TestStallsDoNotKeepALongLeaseForEver(t *testing.T) {
 	w.store(0, batchOf(1, ""))
 	w.gets("x", 0)
 	stall := w.now.Add(2 * time.Hour)
-	if w.Expire(stall, stall.Add(time.Second)); !w.Leasing() {
+	if w.ExpireLeases(stall, stall.Add(time.Second)); !w.HasLeases() {
 		t.Error("the worker had no time to extend its lease after the stall")
 	}
-	if w.Expire(stall, stall.Add(time.Minute)); w.Leasing() {
+	if w.ExpireLeases(stall, stall.Add(time.Minute)); w.HasLeases() {
 		t.Error("the stall began the whole lease again")
 	}
 }
@@ -274,7 +274,7 @@ func TestWhatWaitsBehindAKeyIsEvictedAndReadAgain(t *testing.T) {
 	}
 	w.gets("x", 0)
 	w.gets("x")
-	if next, _ := w.Next(0); next != 20 || w.source(0).open.at(1).body != nil {
+	if next, _ := w.NextRead(0); next != 20 || w.source(0).open.at(1).body != nil {
 		t.Fatalf("%d messages are read, in %d bytes", next, w.shelf.bytes)
 	}
 	w.drain()
@@ -290,12 +290,12 @@ func TestACommandIsBoundedBySpansAndNotByChanges(t *testing.T) {
 	for n := range int64(spansAtOnce) {
 		w.finish(w.open(s, 4*spansAtOnce+2*n))
 	}
-	first, _ := w.Changes()
-	second, mark := w.Changes()
+	first, _ := w.NextCommand()
+	second, mark := w.NextCommand()
 	if spans := first.Changes[0].Spans; len(spans) != spansAtOnce || spans[0].First != 0 || spans[0].Limit != 3*spansAtOnce {
 		t.Errorf("the first command has %d spans, from %v", len(spans), spans[0])
 	}
-	if spans := second.Changes[0].Spans; len(spans) != 1 || spans[0].First != 6*spansAtOnce-2 || mark != w.Mark() {
-		t.Errorf("the second has %v, and reaches mark %d of %d", spans, mark, w.Mark())
+	if spans := second.Changes[0].Spans; len(spans) != 1 || spans[0].First != 6*spansAtOnce-2 || mark != w.Sequence() {
+		t.Errorf("the second has %v, and reaches mark %d of %d", spans, mark, w.Sequence())
 	}
 }

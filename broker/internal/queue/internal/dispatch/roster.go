@@ -1,4 +1,4 @@
-package board
+package dispatch
 
 import "iter"
 

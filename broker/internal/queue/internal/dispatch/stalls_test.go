@@ -1,4 +1,4 @@
-package board
+package dispatch
 
 import (
 	"slices"
@@ -28,7 +28,7 @@ func (w *world) answerNext(after time.Duration, s brokerapi.Settlement) {
 	s.Ticket = w.Lease(Call{Worker: "x"}, 1, w.now.UnixNano(), w.now)[0].Ticket
 	w.now = w.now.Add(after)
 	w.Settle(&s, w.now)
-	w.Ripen(w.now)
+	w.PromoteRetries(w.now)
 }
 
 func TestEachCauseOfAStallIsNamed(t *testing.T) {

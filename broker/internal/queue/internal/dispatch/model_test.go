@@ -1,4 +1,4 @@
-package board
+package dispatch
 
 import (
 	"bytes"
@@ -44,7 +44,7 @@ type standing struct {
 // it does against the items. Its topic has two partitions.
 type world struct {
 	*testing.T
-	*Board
+	*Dispatcher
 	state *meta.State
 	now   time.Time
 	// logs has the dead letters, and then the partitions.
@@ -123,7 +123,7 @@ func (w *world) fetch(partition int32, offset int64, fresh bool) bool {
 			first--
 		}
 		record.Batch(log[offset].batch.Batch).SetBaseOffset(first)
-		if err := w.Take(partition, []*brokerapi.StoredBatch{log[offset].batch}, fresh); err != nil {
+		if err := w.AddBatches(partition, []*brokerapi.StoredBatch{log[offset].batch}, fresh); err != nil {
 			w.Fatal(err)
 		}
 		return true
@@ -131,7 +131,7 @@ func (w *world) fetch(partition int32, offset int64, fresh bool) bool {
 	for limit < int64(len(log)) && log[limit].lost {
 		limit++
 	}
-	w.Pass(partition, &brokerapi.Gap{FirstOffset: first, NextOffset: limit}, fresh)
+	w.AddGap(partition, &brokerapi.Gap{FirstOffset: first, NextOffset: limit}, fresh)
 	for _, it := range log[first:limit] {
 		if !it.done && w.finished(it) {
 			if it.lease != 0 && w.queue.Ordered {
@@ -145,15 +145,15 @@ func (w *world) fetch(partition int32, offset int64, fresh bool) bool {
 
 // read makes one read that the board wants of a partition, and reports whether there was one.
 func (w *world) read(partition int32) bool {
-	if offset, ok := w.Reread(partition); ok {
+	if offset, ok := w.NextReread(partition); ok {
 		w.fetch(partition, offset, false)
-		if again, ok := w.Reread(partition); ok && again == offset {
+		if again, ok := w.NextReread(partition); ok && again == offset {
 			w.Fatalf("offset %d of partition %d is read again and again", offset, partition)
 		}
 		return true
 	}
-	offset, ok := w.Next(partition)
-	return ok && w.Hungry() && w.fetch(partition, offset, true)
+	offset, ok := w.NextRead(partition)
+	return ok && w.WantsMessages() && w.fetch(partition, offset, true)
 }
 
 func (w *world) readAll() {
@@ -168,7 +168,7 @@ func (w *world) finished(it *item) bool {
 	return s.open.at(offset) == nil && (offset < s.next || slices.ContainsFunc(s.ahead, holds))
 }
 
-func (w *world) set(it *item, to standing) { it.standing, it.mark = to, w.Mark() }
+func (w *world) set(it *item, to standing) { it.standing, it.mark = to, w.Sequence() }
 
 func (w *world) item(t *brokerapi.Ticket) *item { return w.logs[t.Source+1][t.Position] }
 
@@ -226,8 +226,8 @@ func (w *world) settle(t *brokerapi.Ticket, action brokerapi.Action) {
 
 func (w *world) wait(d time.Duration) {
 	w.now = w.now.Add(d)
-	w.Expire(time.Time{}, w.now)
-	w.Ripen(w.now)
+	w.ExpireLeases(time.Time{}, w.now)
+	w.PromoteRetries(w.now)
 	for _, it := range w.items() {
 		if it.lease == 0 || !w.now.After(it.due) {
 			continue
@@ -244,7 +244,7 @@ func (w *world) record(most int) {
 	n := min(most, spansAtOnce, len(w.changes.list))
 	rest := w.changes.list[n:]
 	w.changes.list = w.changes.list[:n]
-	command, mark := w.Changes()
+	command, mark := w.NextCommand()
 	if w.changes.list, w.recorded = rest, mark; command == nil {
 		return
 	}
@@ -266,25 +266,25 @@ func (w *world) record(most int) {
 }
 
 func (w *world) recordAll() {
-	for w.recorded < w.Mark() {
+	for w.recorded < w.Sequence() {
 		w.record(spansAtOnce)
 	}
 }
 
 // A write is a burial on its way to the dead-letter topic, and the items that it is for.
 type write struct {
-	*Burial
+	*DeadLetterBatch
 	items []*item
 }
 
 // send returns the write of the board's next burial, or nil.
 func (w *world) send() *write {
-	burial := w.Burial("t")
+	burial := w.NextDeadLetters("t")
 	if burial == nil {
 		return nil
 	}
 	w.recordAll()
-	sent := &write{Burial: burial}
+	sent := &write{DeadLetterBatch: burial}
 	for _, m := range w.doomed[:burial.Batch.Count()] {
 		sent.items = append(sent.items, w.logs[m.source.partition+1][m.offset])
 	}
@@ -320,7 +320,7 @@ func (w *world) bury(tell bool) {
 	case !w.arrive(sent):
 		w.checkLetters()
 	case tell:
-		w.Buried(sent.Burial, first)
+		w.DeadLettersStored(sent.DeadLetterBatch, first)
 		for _, it := range sent.items {
 			w.set(it, standing{done: true})
 		}
@@ -336,7 +336,7 @@ func (w *world) checkLetters() {
 			record.Batch(letter.batch.Batch).SetBaseOffset(int64(first))
 			fetched = &brokerapi.Fetched{Batches: []*brokerapi.StoredBatch{letter.batch}}
 		}
-		if _, err := w.CheckLetters("t", fetched); err != nil {
+		if _, err := w.CheckDeadLetters("t", fetched); err != nil {
 			w.Fatal(err)
 		}
 	}
@@ -351,7 +351,7 @@ func (w *world) redrive() {
 	q := *w.state.Queue(1)
 	q.Redriven = int64(len(w.logs[0]))
 	w.merge(&metaapi.Change{Queue: &q})
-	w.Follow(&q, nil)
+	w.Update(&q, nil)
 }
 
 func (w *world) stored(it *item) standing {
@@ -366,7 +366,7 @@ func (w *world) stored(it *item) standing {
 
 // failOver begins a new board. What was not recorded was never confirmed, and may be undone.
 func (w *world) failOver() {
-	w.Board = New(w.state.Queue(1), w.state.QueueCursors(1), w.state.QueueReceipts(1), w.now, time.Time.UTC)
+	w.Dispatcher = New(w.state.Queue(1), w.state.QueueCursors(1), w.state.QueueReceipts(1), w.now, time.Time.UTC)
 	for _, it := range w.items() {
 		stored := w.stored(it)
 		if it.mark <= w.recorded && stored != it.standing || stored.done && !it.done {

@@ -1,4 +1,4 @@
-package board
+package dispatch
 
 import (
 	"slices"
@@ -23,8 +23,8 @@ const (
 	burialBytes = 512 << 10
 )
 
-// A Burial is a batch for the dead-letter topic.
-type Burial struct {
+// A DeadLetterBatch is a batch for the dead-letter topic.
+type DeadLetterBatch struct {
 	Batch record.Batch
 	// ReadTo is the condition of the write: no letter may be stored at this offset or later.
 	ReadTo int64
@@ -32,13 +32,13 @@ type Burial struct {
 	First string
 }
 
-// HasLetters reports whether Burial would return one.
-func (b *Board) HasLetters() bool { return len(b.doomed) > 0 }
+// HasDeadLetters reports whether DeadLetterBatch would return one.
+func (b *Dispatcher) HasDeadLetters() bool { return len(b.doomed) > 0 }
 
-// Burial returns the letters of the first doomed messages, or nil if there are none. It is to be
+// NextDeadLetters returns the letters of the first doomed messages, or nil if there are none. It is to be
 // written once the changes so far are recorded. Call Buried if that succeeds, and else CheckLetters.
-func (b *Board) Burial(topic string) *Burial {
-	if !b.HasLetters() {
+func (b *Dispatcher) NextDeadLetters(topic string) *DeadLetterBatch {
+	if !b.HasDeadLetters() {
 		return nil
 	}
 	var builder record.Builder
@@ -52,11 +52,11 @@ func (b *Board) Burial(topic string) *Burial {
 			b.changes.note(m)
 		}
 	}
-	return &Burial{Batch: builder.Build(true), ReadTo: b.checked, First: b.doomed[0].String()}
+	return &DeadLetterBatch{Batch: builder.Build(true), ReadTo: b.checked, First: b.doomed[0].String()}
 }
 
-// Buried makes done the messages of the latest burial, which is stored at an offset.
-func (b *Board) Buried(burial *Burial, offset int64) {
+// DeadLettersStored makes done the messages of the latest burial, which is stored at an offset.
+func (b *Dispatcher) DeadLettersStored(burial *DeadLetterBatch, offset int64) {
 	count := burial.Batch.Count()
 	for range count {
 		b.finish(pop(&b.doomed))
@@ -64,9 +64,9 @@ func (b *Board) Buried(burial *Burial, offset int64) {
 	b.checkTo(offset + int64(count))
 }
 
-// CheckLetters takes in a read of the dead-letter topic from where it is checked, and makes done
+// CheckDeadLetters takes in a read of the dead-letter topic from where it is checked, and makes done
 // the doomed messages whose letters are there. It returns how far the topic is now checked.
-func (b *Board) CheckLetters(topic string, fetched *brokerapi.Fetched) (checked int64, _ error) {
+func (b *Dispatcher) CheckDeadLetters(topic string, fetched *brokerapi.Fetched) (checked int64, _ error) {
 	if fetched.Gap != nil {
 		b.checkTo(fetched.Gap.NextOffset)
 		return b.checked, nil
@@ -107,7 +107,7 @@ func (m *message) isLetter(letter record.Record, topic string) bool {
 }
 
 // checkTo notes that each letter below an offset is of a message that is done.
-func (b *Board) checkTo(offset int64) {
+func (b *Dispatcher) checkTo(offset int64) {
 	if offset > b.checked {
 		b.checked = offset
 		b.changes.list = append(b.changes.list, change{limit: offset})
@@ -117,7 +117,7 @@ func (b *Board) checkTo(offset int64) {
 
 // admitRedriven lets the redriven letters be read, as far as they are checked. If a letter were redriven,
 // acked and removed by retention while its message was still doomed, it would be written again.
-func (b *Board) admitRedriven() {
+func (b *Dispatcher) admitRedriven() {
 	checked := b.checked
 	if b.counts[doomed] == 0 {
 		checked = max(checked, b.queue.Redriven)

@@ -1,4 +1,4 @@
-package board
+package dispatch
 
 import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
@@ -14,8 +14,8 @@ const (
 	chunkBytes = 4 << 20
 )
 
-// Reread returns where a partition has the first body that is wanted and is not in hand.
-func (b *Board) Reread(partition int32) (offset int64, ok bool) {
+// NextReread returns where a partition has the first body that is wanted and is not in hand.
+func (b *Dispatcher) NextReread(partition int32) (offset int64, ok bool) {
 	s := b.source(partition)
 	if b.shelf.pinned >= readyBytes && b.unplaced == 0 || b.shelf.pinned >= shelfBytes {
 		return 0, false
@@ -26,20 +26,20 @@ func (b *Board) Reread(partition int32) (offset int64, ok bool) {
 	})
 }
 
-// Hungry reports whether new messages should be read.
-func (b *Board) Hungry() bool {
+// WantsMessages reports whether new messages should be read.
+func (b *Dispatcher) WantsMessages() bool {
 	return b.unplaced == 0 && b.opened() < OpenLimit && b.shelf.pinned < readyBytes
 }
 
-// Next returns the first offset of a partition that has not been read, and whether it may be.
-func (b *Board) Next(partition int32) (offset int64, ok bool) {
+// NextRead returns the first offset of a partition that has not been read, and whether it may be.
+func (b *Dispatcher) NextRead(partition int32) (offset int64, ok bool) {
 	s := b.source(partition)
 	return s.next, s.next < s.end
 }
 
-// Take takes in batches. With fresh, they were read from Next and may open messages;
+// AddBatches takes in batches. With fresh, they were read from Next and may open messages;
 // otherwise they only give bodies to those that are open.
-func (b *Board) Take(partition int32, batches []*brokerapi.StoredBatch, fresh bool) (err error) {
+func (b *Dispatcher) AddBatches(partition int32, batches []*brokerapi.StoredBatch, fresh bool) (err error) {
 	s, c := b.source(partition), &chunk{bytes: chunkOverhead}
 	for _, batch := range batches {
 		if err != nil || c.bytes >= chunkBytes {
@@ -61,7 +61,7 @@ func (b *Board) Take(partition int32, batches []*brokerapi.StoredBatch, fresh bo
 	return err
 }
 
-func (b *Board) unpack(s *source, batch *brokerapi.StoredBatch, c *chunk, fresh bool) error {
+func (b *Dispatcher) unpack(s *source, batch *brokerapi.StoredBatch, c *chunk, fresh bool) error {
 	bodies, size := make([]body, 0, min(record.Batch(batch.Batch).Count(), OpenLimit)), 0
 	defer func() { c.bytes += max(size, len(batch.Batch)) }()
 	for r, err := range record.Batch(batch.Batch).Records() {
@@ -97,7 +97,7 @@ func (b *Board) unpack(s *source, batch *brokerapi.StoredBatch, c *chunk, fresh 
 }
 
 // place puts a message in its key's line, if it is in none and has just got its body.
-func (b *Board) place(m *message) {
+func (b *Dispatcher) place(m *message) {
 	keyed := b.queue.Ordered && m.body.Key != nil //mutant:key-order
 	switch {
 	case m.unplaced:
@@ -109,8 +109,8 @@ func (b *Board) place(m *message) {
 	}
 }
 
-// Pass takes in a gap, as Take does batches, and returns how many offsets it is done with.
-func (b *Board) Pass(partition int32, gap *brokerapi.Gap, fresh bool) (skipped int64) {
+// AddGap takes in a gap, as Take does batches, and returns how many offsets it is done with.
+func (b *Dispatcher) AddGap(partition int32, gap *brokerapi.Gap, fresh bool) (skipped int64) {
 	s := b.source(partition)
 	defer func() { b.changes.skipped += skipped }()
 	if !fresh {

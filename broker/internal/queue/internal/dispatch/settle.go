@@ -1,4 +1,4 @@
-package board
+package dispatch
 
 import (
 	"slices"
@@ -14,7 +14,7 @@ const maxDelay = limits.RetryDelay
 
 // Settle carries out a valid settlement. It reports false if its lease does not hold, unless
 // the same settlement is what ended that lease.
-func (b *Board) Settle(settlement *brokerapi.Settlement, now time.Time) bool {
+func (b *Dispatcher) Settle(settlement *brokerapi.Settlement, now time.Time) bool {
 	t := settlement.Ticket
 	s := b.source(t.Source)
 	if s == nil {
@@ -53,25 +53,25 @@ func (b *Board) Settle(settlement *brokerapi.Settlement, now time.Time) bool {
 }
 
 // release ends a message's lease without using up an attempt.
-func (b *Board) release(m *message) {
+func (b *Dispatcher) release(m *message) {
 	b.move(m, ready)
 	b.changes.note(m)
 }
 
 // backoff returns the wait if the present attempt fails.
-func (b *Board) backoff(m *message) time.Duration {
+func (b *Dispatcher) backoff(m *message) time.Duration {
 	// The longest has 32 bits, so this is past it and has not overflowed.
 	return time.Duration(min(b.queue.BackoffMs<<min(m.failures, 31), b.queue.MaxBackoffMs)) * time.Millisecond
 }
 
-func (b *Board) blame(m *message, reason string) {
+func (b *Dispatcher) blame(m *message, reason string) {
 	m.failures, m.alone = m.failures+1, false
 	b.progress.setback = setback{message: m, worker: m.lease.call.Worker}
 	m.reason = strings.Clone(strings.ToValidUTF8(reason[:min(len(reason), limits.ReasonBytes)], ""))
 	b.changes.note(m)
 }
 
-func (b *Board) fail(m *message, reason string, delay time.Duration, now time.Time) {
+func (b *Dispatcher) fail(m *message, reason string, delay time.Duration, now time.Time) {
 	switch b.blame(m, reason); {
 	case m.failures >= b.queue.MaxAttempts: //mutant:attempts
 		b.move(m, doomed)
@@ -82,20 +82,20 @@ func (b *Board) fail(m *message, reason string, delay time.Duration, now time.Ti
 	}
 }
 
-func (b *Board) retry(m *message) {
+func (b *Dispatcher) retry(m *message) {
 	m.urgent = true
 	b.move(m, ready)
 }
 
-func (b *Board) delay(m *message, until time.Time) {
+func (b *Dispatcher) delay(m *message, until time.Time) {
 	b.move(m, delayed)
 	m.due = until
 	i := sort.Search(len(b.delayed), func(i int) bool { return b.delayed[i].due.After(until) })
 	b.delayed = slices.Insert(b.delayed, i, m)
 }
 
-// Ripen makes ready the retries that are due, and returns when the next is, if there is one.
-func (b *Board) Ripen(now time.Time) (next time.Time, ok bool) {
+// PromoteRetries makes ready the retries that are due, and returns when the next is, if there is one.
+func (b *Dispatcher) PromoteRetries(now time.Time) (next time.Time, ok bool) {
 	b.observe(now)
 	for len(b.delayed) > 0 {
 		if m := b.delayed[0]; m.state == delayed && m.due.After(now) {

@@ -1,4 +1,4 @@
-package board
+package dispatch
 
 import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"

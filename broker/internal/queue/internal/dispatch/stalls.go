@@ -1,4 +1,4 @@
-package board
+package dispatch
 
 import (
 	"cmp"
@@ -37,20 +37,20 @@ type setback struct {
 	handedBack bool
 }
 
-func (b *Board) observe(now time.Time) {
+func (b *Dispatcher) observe(now time.Time) {
 	if p := &b.progress; !p.current {
 		p.since, p.current = now, b.opened() > 0
 	}
 }
 
 // note says why nothing is being finished, and returns "" for a queue that is working or empty.
-func (b *Board) note(now time.Time) string {
+func (b *Dispatcher) note(now time.Time) string {
 	b.observe(now)
 	idle := now.Sub(b.progress.since)
 	full := b.opened() >= OpenLimit && b.counts[ready] == 0
 	var note string
 	switch {
-	case b.Leasing():
+	case b.HasLeases():
 		note = b.whyLeasesStall(idle, now)
 	case idle > stallTime || full && b.counts[delayed] > 0:
 		note = b.whyNothingIsLeased(now)
@@ -70,7 +70,7 @@ func (b *Board) note(now time.Time) string {
 	return note
 }
 
-func (b *Board) whyLeasesStall(idle time.Duration, now time.Time) string {
+func (b *Dispatcher) whyLeasesStall(idle time.Duration, now time.Time) string {
 	patience := max(stallTime, min(b.leaseTime(), slowJobTime), 2*b.progress.slowest)
 	if idle <= patience {
 		return ""
@@ -88,7 +88,7 @@ func (b *Board) whyLeasesStall(idle time.Duration, now time.Time) string {
 		workerLabel(m.lease.call.Worker), m, held.Round(time.Second), b.counts[leased])
 }
 
-func (b *Board) whyNothingIsLeased(now time.Time) string {
+func (b *Dispatcher) whyNothingIsLeased(now time.Time) string {
 	p := &b.progress
 	switch {
 	case b.HasJobs() && p.lastWorker == "":
@@ -110,7 +110,7 @@ func (b *Board) whyNothingIsLeased(now time.Time) string {
 }
 
 // longestLeased needs a message to be leased.
-func (b *Board) longestLeased() *message {
+func (b *Dispatcher) longestLeased() *message {
 	for _, l := range b.leases.all {
 		for _, m := range l.messages {
 			if m.lease == l {
@@ -122,7 +122,7 @@ func (b *Board) longestLeased() *message {
 }
 
 // earliest returns the first message in a state: by when it is due if it is delayed, and then by its place.
-func (b *Board) earliest(in state) (first *message) {
+func (b *Dispatcher) earliest(in state) (first *message) {
 	before := func(m, other *message) bool {
 		if in == delayed && !m.due.Equal(other.due) {
 			return m.due.Before(other.due)

@@ -1,4 +1,4 @@
-package board
+package dispatch
 
 import (
 	"bytes"
@@ -14,8 +14,8 @@ import (
 // keysShown bounds the blocked keys in a description.
 const keysShown = 100
 
-// A Reach is how far a board has got in one partition.
-type Reach struct {
+// A Progress is how far a board has got in one partition.
+type Progress struct {
 	Partition int32
 	// Oldest is the first offset that is not done, and Next the first not read.
 	Oldest, Next int64
@@ -25,7 +25,7 @@ type Reach struct {
 
 // Ahead counts the messages beyond Next that are open or done. An earlier board
 // may have passed over the partition's gaps, which hold none.
-func (r Reach) Ahead(gaps []meta.Gap) (messages int64) {
+func (r Progress) Ahead(gaps []meta.Gap) (messages int64) {
 	for _, span := range r.ahead {
 		messages += span.Limit - span.First
 		for _, gap := range gaps {
@@ -39,7 +39,7 @@ func (r Reach) Ahead(gaps []meta.Gap) (messages int64) {
 
 // Describe returns what the board knows of its queue. What it has not read, it leaves
 // to the caller, who is told where that begins.
-func (b *Board) Describe(now time.Time) (*brokerapi.QueueDescription, []Reach) {
+func (b *Dispatcher) Describe(now time.Time) (*brokerapi.QueueDescription, []Progress) {
 	d := &brokerapi.QueueDescription{
 		Ready:   int64(b.counts[ready]),
 		Leased:  int64(b.counts[leased]),
@@ -60,9 +60,9 @@ func (b *Board) Describe(now time.Time) (*brokerapi.QueueDescription, []Reach) {
 		d.Blocked = append(d.Blocked, l.describe(now))
 	}
 
-	reaches := make([]Reach, len(b.sources))
+	reaches := make([]Progress, len(b.sources))
 	for i, s := range b.sources {
-		r := Reach{Partition: s.partition, Oldest: s.next, Next: s.next, ahead: s.ahead}
+		r := Progress{Partition: s.partition, Oldest: s.next, Next: s.next, ahead: s.ahead}
 		for m := range s.open.all() {
 			r.Oldest = min(r.Oldest, m.offset)
 		}

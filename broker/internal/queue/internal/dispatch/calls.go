@@ -1,4 +1,4 @@
-package board
+package dispatch
 
 // retriedCallsKept bounds the retried calls that a board remembers.
 const retriedCallsKept = 4096
@@ -13,7 +13,7 @@ type Call struct {
 
 // Supersede takes in that a worker has given up on the earlier tries of a call. It never saw
 // their jobs, so those are handed back untried, and a try that is still on its way gets none.
-func (b *Board) Supersede(call Call) {
+func (b *Dispatcher) Supersede(call Call) {
 	ls := &b.leases
 	if call.ID == 0 || call.Retries <= ls.retried[call.ID] {
 		return

@@ -1,4 +1,4 @@
-package board
+package dispatch
 
 import (
 	"fmt"
@@ -78,7 +78,7 @@ func (w *world) upset(r *rand.Rand) {
 // drain acks all that there is, and checks that nothing is left, on the board or in the metastore.
 func (w *world) drain() {
 	for idle := 0; idle < 5; idle++ {
-		mark := w.Mark()
+		mark := w.Sequence()
 		w.readAll()
 		for _, job := range w.lease("x", 100) {
 			w.settle(job.Ticket, brokerapi.Action_ACK)
@@ -87,7 +87,7 @@ func (w *world) drain() {
 		w.redrive()
 		w.wait(time.Second)
 		w.recordAll()
-		if w.check(); w.Mark() > mark {
+		if w.check(); w.Sequence() > mark {
 			idle = 0
 		}
 	}

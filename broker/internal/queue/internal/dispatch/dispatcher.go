@@ -1,4 +1,4 @@
-// Package board holds the rules of one queue: which messages are out, which wait, and
+// Package dispatch holds the rules of one queue: which messages are out, which wait, and
 // for what. It does no I/O and reads no clock. Messages and workers' answers go in, and
 // jobs, reads to make and changes for the metastore come out.
 //
@@ -9,7 +9,7 @@
 //   - A redriven letter is read only once the message that it was written for is done.
 //   - Every change is noted in order. Whoever acts on one, by handing out a job or
 //     confirming an ack, must first see it recorded: see Mark.
-package board
+package dispatch
 
 import (
 	"math"
@@ -83,8 +83,8 @@ type source struct {
 	missing offsets
 }
 
-// A Board is not safe for concurrent use.
-type Board struct {
+// A Dispatcher is not safe for concurrent use.
+type Dispatcher struct {
 	queue *metaapi.Queue
 	stamp func(time.Time) time.Time
 	// sources has the dead letters, and then the partitions.
@@ -112,8 +112,8 @@ type Board struct {
 // monotonic clock, and stamp gives a reading of that as a time that may be stored.
 func New(
 	q *metaapi.Queue, cursors []*metaapi.QueueCursor, receipts []byte, now time.Time, stamp func(time.Time) time.Time,
-) *Board {
-	b := &Board{queue: q, stamp: stamp, lines: newLines(), leases: newLeases()}
+) *Dispatcher {
+	b := &Dispatcher{queue: q, stamp: stamp, lines: newLines(), leases: newLeases()}
 	b.addSources(cursors)
 	b.checked = max(q.LettersChecked, b.source(meta.DeadLetters).next)
 	for key, mask := range meta.UnpackQueueReceipts(receipts) {
@@ -132,7 +132,7 @@ func New(
 	return b
 }
 
-func (b *Board) inherit(s *source, offset int64, span *metaapi.Span, inherited map[int64]*lease, now time.Time) {
+func (b *Dispatcher) inherit(s *source, offset int64, span *metaapi.Span, inherited map[int64]*lease, now time.Time) {
 	m := b.open(s, offset)
 	m.failures, m.reason, m.alone = span.Failures, span.Reason, span.Alone
 	if span.HasOrigin {
@@ -156,24 +156,24 @@ func (b *Board) inherit(s *source, offset int64, span *metaapi.Span, inherited m
 	}
 }
 
-// Follow takes in a queue's latest record, and the cursors of any partitions that are new.
-func (b *Board) Follow(q *metaapi.Queue, added []*metaapi.QueueCursor) {
+// Update takes in a queue's latest record, and the cursors of any partitions that are new.
+func (b *Dispatcher) Update(q *metaapi.Queue, added []*metaapi.QueueCursor) {
 	b.queue = q
 	b.addSources(added)
 	b.admitRedriven()
 }
 
-func (b *Board) addSources(cursors []*metaapi.QueueCursor) {
+func (b *Dispatcher) addSources(cursors []*metaapi.QueueCursor) {
 	for _, c := range cursors {
 		b.sources = append(b.sources, &source{partition: c.Partition, open: roster{pages: make(map[int64]*page)}, next: c.Offset, ahead: c.Spans, end: math.MaxInt64})
 	}
 }
 
 // Partitions returns how many of the topic's partitions the board knows.
-func (b *Board) Partitions() int32 { return int32(len(b.sources) - 1) }
+func (b *Dispatcher) Partitions() int32 { return int32(len(b.sources) - 1) }
 
 // source returns nil for a partition that there is not.
-func (b *Board) source(partition int32) *source {
+func (b *Dispatcher) source(partition int32) *source {
 	if partition < meta.DeadLetters || partition >= b.Partitions() {
 		return nil
 	}
@@ -187,7 +187,7 @@ func (s *source) skip() {
 	}
 }
 
-func (b *Board) open(s *source, offset int64) *message {
+func (b *Dispatcher) open(s *source, offset int64) *message {
 	m := &message{source: s, offset: offset}
 	if s.partition != meta.DeadLetters {
 		m.origin, m.hasOrigin = origin{s.partition, offset}, true
@@ -197,7 +197,7 @@ func (b *Board) open(s *source, offset int64) *message {
 	return m
 }
 
-func (b *Board) opened() (n int) {
+func (b *Dispatcher) opened() (n int) {
 	for _, count := range b.counts {
 		n += count
 	}
@@ -206,7 +206,7 @@ func (b *Board) opened() (n int) {
 
 // move changes a message's state. It is in no list of its old one, unless that is
 // delayed or leased, whose lists pass over those that have left.
-func (b *Board) move(m *message, to state) {
+func (b *Dispatcher) move(m *message, to state) {
 	if m.wanted() && m.body != nil {
 		b.shelf.unpin(m.body.chunk)
 	}
@@ -231,7 +231,7 @@ func (b *Board) move(m *message, to state) {
 func (m *message) wanted() bool { return m.state == ready || m.state == doomed }
 
 // enlist puts a message that is wanted where it will be found, or has its body read.
-func (b *Board) enlist(m *message) {
+func (b *Dispatcher) enlist(m *message) {
 	switch {
 	case m.body == nil:
 		m.source.missing.add(m.offset)
@@ -249,7 +249,7 @@ func (b *Board) enlist(m *message) {
 }
 
 // finish makes a message done, and lets the next of its key go.
-func (b *Board) finish(m *message) {
+func (b *Dispatcher) finish(m *message) {
 	b.move(m, done)
 	b.changes.note(m)
 	m.source.open.remove(m)
