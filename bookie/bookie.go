@@ -164,7 +164,7 @@ func Start(ctx context.Context, cfg Config) (_ *Server, err error) {
 		return nil, err
 	}
 	s.addr, s.pool = addr, cfg.Env.NewPool()
-	s.meta = meta.NewClient(s.pool, cfg.Metastore, s.dir.Identity.Cluster)
+	s.meta = meta.NewClient(s.pool, cfg.Metastore, s.dir.Identity.Cluster).WithSpeedup(cfg.Env.Speedup)
 	server := rpc.Serve(listener, rpc.ServerConfig{
 		Processor: thrift.WrapProcessor(bookieapi.NewBookieProcessor(service{s}), s.metrics.requests.Middleware),
 		Ordered:   []string{"append", "fence"},

@@ -143,7 +143,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 		done:   make(chan struct{}),
 	}
 	s.clock = clock.New(s.env.WallClock, logger)
-	s.metastore = meta.NewClient(s.pool, cfg.Metastore, "")
+	s.metastore = meta.NewClient(s.pool, cfg.Metastore, "").WithSpeedup(cfg.Env.Speedup)
 	s.mirror = meta.NewMirror(s.metastore)
 	s.ledgers = ledger.NewClient(cfg.Env, s.mirror, cmp.Or(cfg.RecoveryWait, 30*time.Second))
 	s.partitions = partition.NewSet(&partition.Config{

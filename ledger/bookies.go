@@ -30,7 +30,8 @@ func (c *Client) suspect(member metaapi.Member) {
 func (c *Client) Suspects() []*metaapi.Member {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	maps.DeleteFunc(c.failed, func(_ metaapi.Member, at time.Time) bool { return time.Since(at) > suspicion })
+	limit := c.speedup.Shorten(suspicion)
+	maps.DeleteFunc(c.failed, func(_ metaapi.Member, at time.Time) bool { return time.Since(at) > limit })
 	var suspects []*metaapi.Member
 	for member := range c.failed {
 		suspects = append(suspects, &member)

@@ -25,6 +25,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
@@ -41,6 +42,7 @@ type Client struct {
 	// recoveryWait is how long recovery waits for a member that is down, when the
 	// answers of the others are enough but for their crashes.
 	recoveryWait time.Duration
+	speedup      backoff.Speedup
 	// Appends have connections of their own, so that no confirmation waits
 	// behind a large read.
 	appends, others *rpc.Pool
@@ -58,6 +60,7 @@ type Client struct {
 func NewClient(env node.Env, mirror *meta.Mirror, recoveryWait time.Duration) *Client {
 	return &Client{
 		recoveryWait: recoveryWait,
+		speedup:      env.Speedup,
 		mirror:       mirror,
 		appends:      env.NewPool(),
 		others:       env.NewPool(),

@@ -120,7 +120,8 @@ func (l *link) send(parcels []parcel, size int) {
 	}
 	conn := l.client.appends.Conn(addr)
 	// Only closing the connection frees what is queued on it.
-	overdue := time.AfterFunc(backlogTime, func() { conn.Abort(fmt.Errorf("%s: %w", addr, errBacklog)) })
+	limit := l.client.speedup.Shorten(backlogTime)
+	overdue := time.AfterFunc(limit, func() { conn.Abort(fmt.Errorf("%s: %w", addr, errBacklog)) })
 	var result bookieapi.BookieAppendResult
 	conn.Go("append", &bookieapi.BookieAppendArgs{Request: request}, &result, func(err error) {
 		overdue.Stop()

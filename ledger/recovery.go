@@ -179,7 +179,7 @@ func (c *Client) fence(ctx context.Context, ledger *metaapi.Ledger, setAside map
 		c.startFence(ledger, *member, func(answer quorum.Answer) { replies <- reply{i, answer} })
 	}
 
-	timer := time.NewTimer(fenceTime)
+	timer := time.NewTimer(c.speedup.Shorten(fenceTime))
 	defer timer.Stop()
 	for enough := false; awaited > 0; awaited-- {
 		select {

@@ -65,7 +65,7 @@ func (r *replication) run(ctx context.Context, answers []quorum.Answer, verdict 
 // suppliers returns the holders of a replication that has failed, each as what it is to count
 // for without its answer. One whose disk cannot read the entry that was wanted has failed.
 func (r *replication) suppliers(ctx context.Context) map[string]quorum.Kind {
-	ctx, cancel := context.WithTimeout(ctx, fenceTime)
+	ctx, cancel := context.WithTimeout(ctx, r.client.speedup.Shorten(fenceTime))
 	defer cancel()
 	kinds := make(map[string]quorum.Kind)
 	for _, holder := range r.holders {
@@ -99,7 +99,7 @@ func (r *replication) record(ctx context.Context, bookie string) (stamp int64, e
 // searchElsewhere looks outside the write set for more of a doubtful ledger.
 // Metadata from a backup may show as open one that has since been closed and moved.
 func (r *replication) searchElsewhere(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, fenceTime)
+	ctx, cancel := context.WithTimeout(ctx, r.client.speedup.Shorten(fenceTime))
 	defer cancel()
 	for _, n := range r.client.bookies() {
 		if !n.Live || r.member(n.ID) {

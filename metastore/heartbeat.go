@@ -14,7 +14,9 @@ import (
 )
 
 // callTime bounds a heartbeat or a greeting.
-func (s *Server) callTime() time.Duration { return 1500*time.Millisecond + s.raft.Slack() }
+func (s *Server) callTime() time.Duration {
+	return s.control.Speedup.Shorten(1500*time.Millisecond) + s.raft.Slack()
+}
 
 // heartbeats tells the leader that this node lives and how far it has got, as
 // every other node does. That is also how a node that is not a member asks to be one.

@@ -128,7 +128,10 @@ func start(ctx context.Context, cfg Config, snapshotEvery uint64) (_ *Server, er
 		return nil, err
 	}
 	s.pool = cfg.Env.NewPool()
-	s.control = control.Config{Self: s.id, RepairGrace: cfg.RepairGrace, Pool: s.pool, Metrics: s.metrics.control, Logger: cfg.Logger}
+	s.control = control.Config{
+		Self: s.id, RepairGrace: cfg.RepairGrace, Speedup: cfg.Env.Speedup,
+		Pool: s.pool, Metrics: s.metrics.control, Logger: cfg.Logger,
+	}
 	go s.run(listener, cfg.Env.Trust.Nodes())
 	return s, nil
 }

@@ -21,7 +21,8 @@ var ErrUnreachable = errors.New("the metastore is out of reach")
 // until it has a definite answer or its context ends. A refusal is a
 // *metaapi.MetaError.
 type Client struct {
-	pool *rpc.Pool
+	pool    *rpc.Pool
+	speedup backoff.Speedup
 	// heartbeatWait bounds one attempt at a heartbeat.
 	heartbeatWait backoff.Timeout
 
@@ -46,6 +47,13 @@ func NewClient(pool *rpc.Pool, addrs []string, cluster string) *Client {
 		pool: pool, cluster: cluster, addrs: slices.Clone(addrs), given: len(addrs), leader: addrs[0],
 		heartbeatWait: backoff.Timeout{Min: usualHeartbeatWait, Max: longestHeartbeatWait},
 	}
+}
+
+// WithSpeedup shortens the timeouts of the client and of its mirror. Call it before the client is used.
+func (c *Client) WithSpeedup(speedup backoff.Speedup) *Client {
+	c.speedup = speedup
+	c.heartbeatWait.Min = speedup.Shorten(usualHeartbeatWait)
+	return c
 }
 
 // Refused reports whether err is the metastore's refusal with the given code.

@@ -58,7 +58,7 @@ func (m *Mirror) Run(ctx context.Context, observe func(*State, *metaapi.Update))
 func (m *Mirror) follow(ctx context.Context, observe func(*State, *metaapi.Update)) error {
 	for version, restoring := int64(0), false; ; {
 		update, err := Call(ctx, m.client, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Update, error) {
-			return api.Watch(ctx, cluster, version, int32(watchWait.Milliseconds()))
+			return api.Watch(ctx, cluster, version, int32(m.client.speedup.Shorten(watchWait).Milliseconds()))
 		})
 		if err != nil {
 			return err
@@ -95,7 +95,7 @@ func (m *Mirror) View(read func(*State)) {
 
 // Connected reports whether the metastore has been heard from lately. It is a hint
 // for liveness, never grounds for safety.
-func (m *Mirror) Connected() bool { return m.silence() < touchTime }
+func (m *Mirror) Connected() bool { return m.silence() < m.client.speedup.Shorten(touchTime) }
 
 func (m *Mirror) silence() time.Duration {
 	m.mu.RLock()
@@ -107,9 +107,9 @@ func (m *Mirror) silence() time.Duration {
 // from, since one whose disks are slow answers late, and a caller that began again each time would never be answered.
 func (m *Mirror) WithTimeout(ctx context.Context, usual time.Duration) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithTimeout(ctx, usual+slowTime)
-	timer := time.AfterFunc(usual, func() {
+	timer := time.AfterFunc(m.client.speedup.Shorten(usual), func() {
 		defer cancel()
-		for ctx.Err() == nil && m.silence() < 2*watchWait {
+		for ctx.Err() == nil && m.silence() < m.client.speedup.Shorten(2*watchWait) {
 			backoff.Sleep(ctx, HeartbeatInterval)
 		}
 	})

@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/rpc"
@@ -21,7 +22,7 @@ import (
 const silence = 3 * time.Second
 
 // Env is the world that a node runs in. What is left nil is the operating
-// system's; tests fill it in to cut power and links, and to set clocks wrong.
+// system's; tests fill it in to cut power and links, set clocks wrong and shorten timeouts.
 type Env struct {
 	FS   disk.FS
 	Dial rpc.DialFunc
@@ -31,6 +32,8 @@ type Env struct {
 	WallClock func() time.Time
 	// Machine is the same for nodes that share a wall clock.
 	Machine string
+	// Speedup shortens the timeouts that detect failures.
+	Speedup backoff.Speedup
 	// Trust is set by Secured, and is nil for a node without TLS.
 	Trust *trust.Credentials
 }
@@ -81,5 +84,5 @@ func (e Env) ReadClock() *metaapi.ClockReading {
 
 // NewPool returns a pool for calls to other nodes.
 func (e Env) NewPool() *rpc.Pool {
-	return rpc.NewPool(e.Dial, silence).AsPeer()
+	return rpc.NewPool(e.Dial, e.Speedup.Shorten(silence)).AsPeer()
 }

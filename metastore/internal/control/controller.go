@@ -44,6 +44,8 @@ type Config struct {
 	Self string
 	// RepairGrace is how long a bookie may be gone before its copies are made again.
 	RepairGrace time.Duration
+	// Speedup shortens the time that it takes to find a node dead, or steady.
+	Speedup backoff.Speedup
 	// Pool is for calling bookies.
 	Pool    *rpc.Pool
 	Metrics *Metrics
@@ -95,6 +97,7 @@ func New(ctx context.Context, raft *consensus.Node, cfg Config) (*Controller, er
 		raft.Read(func(s *meta.State) { c.cluster = s.Cluster().ID })
 		if c.cluster != "" {
 			c.liveness = newLiveness(time.Now())
+			c.liveness.speedup = cfg.Speedup
 			return c, nil
 		}
 		begin := &metaapi.Command{BeginCluster: &metaapi.BeginCluster{Cluster: node.NewID()}}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 )
 
@@ -38,8 +39,9 @@ type liveness struct {
 	// looked is when they were last read.
 	began, start, looked time.Time
 	// slack is added to the limits while the metastore is slow, since heartbeats then are too.
-	slack  time.Duration
-	pulses map[string]*pulse
+	slack   time.Duration
+	speedup backoff.Speedup
+	pulses  map[string]*pulse
 	// deaths are by address, since a broker that is started again has another id.
 	deaths map[string]deaths
 	// asked holds when an operator last asked after a drain that was not done.
@@ -104,7 +106,7 @@ func (l *liveness) hear(beat *metaapi.Heartbeat, link <-chan struct{}, version i
 	owed, lag, since := version, lagLimit, now
 	if last := l.pulses[beat.Node.ID]; last != nil && last.link == link {
 		owed, lag = last.version, last.lag+1
-		if now.Sub(last.at) < stumbleTime+l.slack {
+		if now.Sub(last.at) < l.speedup.Shorten(stumbleTime)+l.slack {
 			since = last.since
 		}
 	}
@@ -135,8 +137,8 @@ func (l *liveness) knowsGroup(id string) bool {
 // steady reports whether a node has been live for long enough to be given a share.
 func (l *liveness) steady(id string, now time.Time) bool {
 	p := l.pulses[id]
-	return l.present(id) && now.Sub(p.at) < stumbleTime+l.slack &&
-		p.at.Sub(p.since) >= doubling(steadyTime, longestProbation, l.deaths[p.node.Address].count)
+	return l.present(id) && now.Sub(p.at) < l.speedup.Shorten(stumbleTime)+l.slack &&
+		p.at.Sub(p.since) >= doubling(l.speedup.Shorten(steadyTime), longestProbation, l.deaths[p.node.Address].count)
 }
 
 // freeBytes returns a bookie's free space, or 0 if it is not known.
@@ -187,7 +189,7 @@ func (l *liveness) succeeded(n *metaapi.Node) bool {
 // calm reports whether no node that is recorded as live is near a verdict.
 func (l *liveness) calm(nodes []*metaapi.Node, now time.Time) bool {
 	return !slices.ContainsFunc(nodes, func(n *metaapi.Node) bool {
-		return n.Live && (!l.present(n.ID) || l.silence(n.ID, now) >= stumbleTime)
+		return n.Live && (!l.present(n.ID) || l.silence(n.ID, now) >= l.speedup.Shorten(stumbleTime))
 	})
 }
 
@@ -225,7 +227,7 @@ func (l *liveness) judge(nodes []*metaapi.Node, now time.Time) []*metaapi.Node {
 	for _, n := range nodes {
 		p := l.pulses[n.ID]
 		gone := p != nil && !p.hungUp.IsZero() && now.Sub(p.hungUp) >= hangUpLimit+l.slack
-		if n.Live && (gone || l.silence(n.ID, now) >= silenceLimit+l.slack || l.succeeded(n)) {
+		if n.Live && (gone || l.silence(n.ID, now) >= l.speedup.Shorten(silenceLimit)+l.slack || l.succeeded(n)) {
 			dead = append(dead, n)
 			if p != nil && !p.mourned && !n.Leaving && !n.Draining {
 				p.mourned, l.deaths[n.Address] = true, deaths{l.deaths[n.Address].count + 1, now}

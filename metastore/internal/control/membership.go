@@ -90,7 +90,7 @@ func predecessor(s *meta.State, members []consensus.Member, name string, live *l
 	for _, m := range members {
 		switch record := s.Node(m.ID); {
 		case record == nil:
-			id, dead = m.ID, live.silence(m.ID, now) >= silenceLimit
+			id, dead = m.ID, live.silence(m.ID, now) >= live.speedup.Shorten(silenceLimit)
 		case record.Name == name:
 			return m.ID, !record.Live
 		}
