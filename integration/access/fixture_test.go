@@ -13,9 +13,9 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/integration/internal/testcluster"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/testcluster"
 	"github.com/quire-mq/quire/internal/trust"
 )
 
@@ -122,7 +122,7 @@ func (f *fixture) as(secret string) *client.Client {
 
 func (f *fixture) connect(cfg client.Config) *client.Client {
 	f.t.Helper()
-	if cfg.Dial = f.Clients.Boot().Dial; cfg.Brokers == nil {
+	if cfg.Dial = f.Clients.NewProcess().Dial; cfg.Brokers == nil {
 		cfg.Brokers = testcluster.Addrs(f.Brokers)
 	}
 	c := must(client.New(cfg))(f.t)
@@ -132,9 +132,9 @@ func (f *fixture) connect(cfg client.Config) *client.Client {
 
 func (f *fixture) dialer(cfg *tls.Config) rpc.DialFunc {
 	if cfg == nil {
-		return f.Clients.Boot().Dial
+		return f.Clients.NewProcess().Dial
 	}
-	return trust.Dial(f.Clients.Boot().Dial, cfg)
+	return trust.Dial(f.Clients.NewProcess().Dial, cfg)
 }
 
 // conn returns a new connection, which begins by showing the secret if there is one.

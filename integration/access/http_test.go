@@ -13,8 +13,8 @@ import (
 	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/integration/internal/procs"
-	"github.com/quire-mq/quire/integration/internal/secrets"
 	process "github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/internal/testcluster/secrets"
 	"github.com/quire-mq/quire/internal/trust"
 )
 

@@ -6,9 +6,9 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/integration/internal/secrets"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/testcluster/secrets"
 	"github.com/quire-mq/quire/internal/trust"
 )
 

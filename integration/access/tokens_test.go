@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/integration/internal/secrets"
-	"github.com/quire-mq/quire/integration/internal/testcluster"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testcluster/secrets"
 	"github.com/quire-mq/quire/internal/trust"
 )
 
@@ -123,7 +123,7 @@ func TestACreateWhoseAnswerIsLostStillGivesItsSecret(t *testing.T) {
 	c := must(client.New(client.Config{
 		Brokers: on(f.owner.Addr()), TLS: f.trusting(f.Secrets.Dir), Token: f.Secrets.Token,
 		Dial: func(ctx context.Context, network, addr string) (net.Conn, error) {
-			conn, err := f.Clients.Boot().Dial(ctx, network, addr)
+			conn, err := f.Clients.NewProcess().Dial(ctx, network, addr)
 			if err != nil {
 				return nil, err
 			}
@@ -169,7 +169,7 @@ func TestAClientThatCannotGetInIsToldAtOnce(t *testing.T) {
 	f := start(t)
 	ctx := t.Context()
 	plain := testcluster.Start(t, testcluster.Config{Bookies: 1})
-	misplaced := must(client.New(client.Config{Brokers: testcluster.Addrs(plain.Brokers), TLS: f.trusting(f.Secrets.Dir), Dial: plain.Clients.Boot().Dial, Timeout: client.Forever}))(t)
+	misplaced := must(client.New(client.Config{Brokers: testcluster.Addrs(plain.Brokers), TLS: f.trusting(f.Secrets.Dir), Dial: plain.Clients.NewProcess().Dial, Timeout: client.Forever}))(t)
 	defer misplaced.Close()
 	for c, sentinel := range map[*client.Client]error{
 		f.as(""):               client.ErrUnauthenticated,

@@ -23,7 +23,7 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/integration/internal/secrets"
+	"github.com/quire-mq/quire/internal/testcluster/secrets"
 )
 
 const (

@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/quire-mq/quire/integration/internal/secrets"
+	"github.com/quire-mq/quire/internal/testcluster/secrets"
 )
 
 func TestMetastoreNodeWithoutTLSGivesTheCauseAndPassesItOn(t *testing.T) {

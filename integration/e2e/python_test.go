@@ -12,7 +12,7 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/integration/internal/procs"
-	"github.com/quire-mq/quire/integration/internal/secrets"
+	"github.com/quire-mq/quire/internal/testcluster/secrets"
 	"github.com/quire-mq/quire/internal/trust"
 )
 

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/integration/internal/faultnet"
+	"github.com/quire-mq/quire/internal/testcluster/faultnet"
 )
 
 // A feed sends numbered messages for a few keys from each of several producers.
@@ -132,7 +132,7 @@ func (c *crew) keepUp(feed *feed) {
 type member struct {
 	*client.Consumer
 	host *faultnet.Host
-	boot *faultnet.Boot
+	boot *faultnet.Process
 	stop context.CancelFunc
 	done chan struct{}
 	// thaw, while it is set, keeps the member from finishing its message.
@@ -145,7 +145,7 @@ type member struct {
 // join adds a member. With CommitManual it waits for each commit, and records the outcome.
 func (c *crew) join(cfg client.ConsumerConfig) *member {
 	c.t.Helper()
-	cl, host, boot := c.LoneClient()
+	cl, host, boot := c.IsolatedClient()
 	ctx, stop := context.WithCancel(c.t.Context())
 	m := &member{host: host, boot: boot, stop: stop, done: make(chan struct{}), held: make(map[int]*tenure)}
 	unconfirmed := make(map[int]int64)

@@ -62,7 +62,7 @@ func TestBookieThatFailedASyncVouchesForNoBufferedLedger(t *testing.T) {
 	b := f.Bookies[0]
 	f.quiesce(b)
 	// These writes stand for pages that the cache lets go of after the failed sync.
-	b.BrownOut().Release()
+	b.LoseWrites().Release()
 	f.store(f.Brokers[0], batch(0, 0, "lost"))
 	b.Disk.Inject(failing(disktest.Sync))
 	f.Brokers[0].Kill()

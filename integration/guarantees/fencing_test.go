@@ -25,7 +25,7 @@ type sleeper struct {
 func (f fixture) wake(s sleeper) {
 	f.t.Helper()
 	for _, b := range f.Bookies {
-		f.Net.Mend(s.Host, b.Host)
+		f.Net.HealLink(s.Host, b.Host)
 	}
 	if receipt := <-s.receipt; receipt.Error == nil {
 		f.t.Fatalf("the old owner acknowledged offset %d", receipt.Offset)

@@ -29,7 +29,7 @@ func TestForgottenProducerWhoseReplyIsLostStoresItsMessageOnce(t *testing.T) {
 		t.Run(fmt.Sprint("stored before it was forgotten: ", storedFirst), func(t *testing.T) {
 			f := startAlone(t, config{}, client.TopicSettings{})
 			owner := f.owner()
-			_, host, boot := f.LoneClient()
+			_, host, boot := f.IsolatedClient()
 			c := must(client.New(client.Config{Brokers: []string{owner.Addr()}, Dial: boot.Dial}))(t)
 			defer c.Close()
 			p := must(c.NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)

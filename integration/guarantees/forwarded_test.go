@@ -29,7 +29,7 @@ func TestForwardedPollsFetchNoMoreThanTheirClientReads(t *testing.T) {
 	f := startAlone(t, config{Brokers: 2}, client.TopicSettings{})
 	owner := f.owner()
 	forwarder := f.otherBroker(owner)
-	boot := f.Clients.Boot()
+	boot := f.Clients.NewProcess()
 	pool := rpc.NewPool(func(ctx context.Context, network, addr string) (net.Conn, error) {
 		conn, err := boot.Dial(ctx, network, addr)
 		return deaf{conn, t.Context().Done()}, err

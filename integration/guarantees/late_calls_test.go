@@ -15,9 +15,9 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/integration/internal/testcluster"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/testcluster"
 	"github.com/quire-mq/quire/internal/trust"
 )
 
@@ -37,7 +37,7 @@ type requestTrap struct {
 }
 
 func (f fixture) newInterceptor() *interceptor {
-	_, _, boot := f.LoneClient()
+	_, _, boot := f.IsolatedClient()
 	i := &interceptor{f: f, dial: boot.Dial}
 	i.Client = must(client.New(client.Config{
 		Brokers: testcluster.Addrs(f.Brokers), Timeout: time.Minute,

@@ -13,9 +13,9 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/integration/internal/testcluster"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/internal/testcluster"
 )
 
 func TestMain(m *testing.M) {

@@ -10,9 +10,9 @@ import (
 
 	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/integration/internal/testcluster"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/testcluster"
 )
 
 const secondEra = 1 << meta.EraShift

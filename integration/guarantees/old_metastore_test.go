@@ -82,7 +82,7 @@ func TestAnOldMetastoreDiskThatAPeerRecognisesDoesNotVoteUntilCaughtUp(t *testin
 	behind.Stop()
 	f.storeInNewTopic()
 	f.cutAllPower()
-	hurt.PutBack(old)
+	hurt.RestoreDisk(old)
 
 	f.awaitNoVote(hurt.Start(), behind.Start(), "its directory is an old copy")
 	f.StartAll()
@@ -97,7 +97,7 @@ func TestAnOldMetastoreDiskThatOnlyASlowPeerCanTellWaitsForThatPeer(t *testing.T
 	old := hurt.CopyDisk()
 	f.storeInNewTopic()
 	f.cutAllPower()
-	hurt.PutBack(old)
+	hurt.RestoreDisk(old)
 
 	for _, m := range followers {
 		f.Net.Delay(leader.Host, m.Host, 1200*time.Millisecond)
@@ -118,7 +118,7 @@ func TestALeaderCatchesUpAFollowerWhoseDiskWasPutBack(t *testing.T) {
 	old := hurt.CopyDisk()
 	f.storeInNewTopic()
 	hurt.Kill()
-	hurt.PutBack(old)
+	hurt.RestoreDisk(old)
 	hurt.Start().AwaitReady()
 	leader.Kill()
 	f.CreateTopic("later", client.TopicSettings{})
@@ -134,7 +134,7 @@ func TestASecondProcessOnACopyOfAMetastoreDirectoryIsRefused(t *testing.T) {
 	})
 	twin := f.NewMetastore(f.Leader())
 	twin.Name = original.Name
-	twin.PutBack(original.CopyDisk())
+	twin.RestoreDisk(original.CopyDisk())
 	wantErrorText(t, twin.Start().AwaitExit(), "is a copy of the directory that the node at "+original.Addr())
 	f.AwaitHealthy()
 }
@@ -151,7 +151,7 @@ func TestALoneMetastoreNodeThatHasGoneBackStopsUntilItIsRestored(t *testing.T) {
 			old, orders := m.CopyDisk(), f.topic
 			f.storeInNewTopic()
 			f.Kill(append(slices.Clone(silence(f)), m)...)
-			m.PutBack(old)
+			m.RestoreDisk(old)
 			wantErrorText(t, m.Start().AwaitExit(), "the metastore has gone back in time: "+witness)
 			wantErrorText(t, m.TryStart(), "--restore")
 
@@ -181,7 +181,7 @@ func TestBrokersReturnToTheOldMetastoreWhenARestoreIsGivenUp(t *testing.T) {
 
 	m.Kill()
 	m.Restore = ""
-	m.PutBack(sound)
+	m.RestoreDisk(sound)
 	f.StartAll()
 	f.store(b, batch(0, 0, "b"))
 	f.CreateTopic("later", client.TopicSettings{})
@@ -196,7 +196,7 @@ func TestACopyFromWhenAMetastoreNodeWasAloneDoesNotElectItself(t *testing.T) {
 	others := []*node{f.AddMetastore(first), f.AddMetastore(first)}
 	f.storeInNewTopic()
 	first.Stop()
-	first.PutBack(old)
+	first.RestoreDisk(old)
 	first.Join = []string{others[0].Addr(), others[1].Addr()}
 	first.Start().AwaitReady()
 	f.AwaitHealthy()

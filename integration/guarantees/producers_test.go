@@ -61,7 +61,7 @@ func TestEachAckLevelWaitsForItsBookies(t *testing.T) {
 	}
 	for heard, want := range []int64{-1, -1, 3, 4} {
 		if heard > 0 {
-			f.Net.Mend(f.Bookies[heard-1].Host, b.Host)
+			f.Net.HealLink(f.Bookies[heard-1].Host, b.Host)
 		}
 		f.wantOffset(<-receipts[heard], want)
 		if end := f.seek(b, nil).EndOffset; heard < 2 && end != 1 {

@@ -305,7 +305,7 @@ func TestLedgerMovedAwayAndBackSurvivesItsFirstTombstone(t *testing.T) {
 	f.Brokers[0].Stop()
 	f.Metastores[0].Stop()
 	buried := make(chan struct{})
-	listener := must(f.Metastores[0].Host.Boot().Listen(t.Context(), "tcp", "127.0.0.1:0"))(t)
+	listener := must(f.Metastores[0].Host.NewProcess().Listen(t.Context(), "tcp", "127.0.0.1:0"))(t)
 	server := rpc.Serve(listener, rpc.ServerConfig{
 		Processor: metaapi.NewMetastoreProcessor(replayer{tombstone: first, buried: sync.OnceFunc(func() { close(buried) })}),
 	})

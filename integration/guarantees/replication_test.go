@@ -108,7 +108,7 @@ func TestDelayedAppendIsNotAcknowledgedPastTheRecoveredEnd(t *testing.T) {
 			f.store(next, batch(0, 0, "b"))
 
 			for _, i := range reached {
-				f.Net.Mend(old.Host, f.Bookies[i].Host)
+				f.Net.HealLink(old.Host, f.Bookies[i].Host)
 			}
 			if receipt := <-delayed; receipt.Error == nil {
 				t.Fatalf("the old owner acknowledged offset %d", receipt.Offset)

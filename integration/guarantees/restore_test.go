@@ -105,7 +105,7 @@ func (f fixture) returnToFormat1() *metaapi.Node {
 	m.Start()
 
 	host := must(f.Net.AddHost())(f.t)
-	pool := qnode.Env{Dial: host.Boot().Dial}.NewPool()
+	pool := qnode.Env{Dial: host.NewProcess().Dial}.NewPool()
 	defer pool.Close()
 	old := &metaapi.Node{ID: "old", Role: metaapi.Role_BOOKIE, Address: host.Addr(), Run: 1, Offline: "it has no disk"}
 	beat := func() *metaapi.Heartbeat { return &metaapi.Heartbeat{Node: old} }

@@ -78,7 +78,7 @@ func TestProducerThatSleptThroughARestoreAndAResizeRoutesByTheNewPartitions(t *t
 
 func TestBatchInDoubtDuringARestoreToBeforeAResizeIsRoutedAgain(t *testing.T) {
 	f := startUndoneResize(t)
-	c, host, _ := f.LoneClient()
+	c, host, _ := f.IsolatedClient()
 	p := must(c.NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)
 	f.sendKeys(p, 4)
 	owner := f.Brokers[0]

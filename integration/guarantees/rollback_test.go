@@ -11,10 +11,10 @@ import (
 
 	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/integration/internal/testcluster"
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/disk/disktest"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/testcluster"
 )
 
 // impatient goes on without a bookie that is down as soon as it may.
@@ -43,7 +43,7 @@ func startBlackout(t *testing.T, cfg config) blackout {
 	return b
 }
 
-func (b blackout) putBack() { b.bad.PutBack(b.before) }
+func (b blackout) putBack() { b.bad.RestoreDisk(b.before) }
 
 // damageLastWrite flips so many bits of the message, and erases whatever was written after it.
 func (b blackout) damageLastWrite(bits int64) {
@@ -204,7 +204,7 @@ func TestDiskPutBackWithinARunIsRepaired(t *testing.T) {
 	old := b.CopyDisk()
 	f.stockLedgers(3)
 	b.Kill()
-	b.PutBack(old)
+	b.RestoreDisk(old)
 	b.Start().AwaitReady()
 	if record := b.Record(); record.SureSince != record.Run {
 		t.Fatalf("it has joined without noticing, as %v", record)
@@ -221,7 +221,7 @@ func TestDiskPutBackUnderAnOpenLedgerIsRepaired(t *testing.T) {
 	// The owner closes the ledger, on the word of the earlier run, only once the bookie is back.
 	f.Cut(owner, f.Metastores...)
 	b.Kill()
-	b.PutBack(old)
+	b.RestoreDisk(old)
 	b.Start().AwaitReady()
 	f.Net.Heal()
 	f.awaitWhole(3, b)
@@ -241,7 +241,7 @@ func TestDiskPutBackToBeforeARepairIsRepairedAgain(t *testing.T) {
 	f.awaitWhole(1, b)
 
 	b.Stop()
-	b.PutBack(old)
+	b.RestoreDisk(old)
 	b.Start().AwaitReady()
 	f.awaitWhole(1, b)
 }
@@ -257,7 +257,7 @@ func TestLedgersThatAnOlderDiskBringsBackAreDeletedAgain(t *testing.T) {
 	}
 	f.Until("the ledger is deleted", deleted)
 	b.Kill()
-	b.PutBack(old)
+	b.RestoreDisk(old)
 	b.Start().AwaitReady()
 	f.Until("the ledger is deleted again", deleted)
 }
@@ -290,7 +290,7 @@ func TestCopyOfALiveBookiesDirectoryIsRefused(t *testing.T) {
 			run := live.Record().Run
 
 			second := f.NewBookie()
-			second.PutBack(old)
+			second.RestoreDisk(old)
 			f.wantRefused(second.Start(), "already running at "+live.Addr())
 			if record := live.Record(); record.Run != run || live.Ready() != nil {
 				t.Fatalf("the live bookie is recorded as %v, and says %v", record, live.Ready())
@@ -309,7 +309,7 @@ func TestCopyOfALiveBookiesDirectoryIsRefused(t *testing.T) {
 func TestCopyOfABookiesDirectoryWaitsWhileOnlyTheMetastoreHearsThatBookie(t *testing.T) {
 	f := start(t, config{Bookies: 1}, client.TopicSettings{Replicas: 1})
 	live, second := f.Bookies[0], f.NewBookie()
-	second.PutBack(live.CopyDisk())
+	second.RestoreDisk(live.CopyDisk())
 	f.Cut(second, live)
 	second.Start()
 	f.Until("the copy says what it waits for", func() bool {

@@ -5,9 +5,9 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/integration/internal/testcluster"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/internal/testcluster"
 )
 
 func TestAHeaderKeyThatIsNotUTF8IsRefused(t *testing.T) {

@@ -7,8 +7,8 @@ import (
 
 	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/integration/internal/testcluster"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/testcluster"
 )
 
 // retire drains a node through the first broker, and stops it for good.

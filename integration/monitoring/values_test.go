@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/integration/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testcluster"
 )
 
 const (

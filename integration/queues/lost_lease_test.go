@@ -16,7 +16,7 @@ func TestAJobWhoseLeaseReplyIsLostComesAgainWithoutUsingAnAttempt(t *testing.T) 
 			f := start(t, client.TopicSettings{}, client.QueueSettings{Lease: time.Hour, MaxAttempts: 1})
 			f.send(0, 1, nil)
 			// The worker knows only the coordinator, so that it has no connection to make during the cut.
-			_, host, boot := f.LoneClient()
+			_, host, boot := f.IsolatedClient()
 			lone, err := client.New(client.Config{Brokers: []string{f.Owner(f.topic, 0).Addr()}, Dial: boot.Dial})
 			f.must(err)
 			defer lone.Close()

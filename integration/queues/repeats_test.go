@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/integration/internal/testcluster"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/testcluster"
 )
 
 // jobBytes tells a dead letter from the small calls that cross the same link.

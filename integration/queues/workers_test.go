@@ -187,7 +187,7 @@ func TestASlowCallbackCostsNoLease(t *testing.T) {
 func TestAWorkerThatIsCutOffStopsItsHandler(t *testing.T) {
 	f := start(t, client.TopicSettings{}, client.QueueSettings{Lease: time.Second})
 	f.send(0, 1, nil)
-	lone, host, _ := f.LoneClient()
+	lone, host, _ := f.IsolatedClient()
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	var cause error

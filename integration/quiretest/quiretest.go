@@ -12,7 +12,6 @@ package quiretest
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"slices"
 	"testing"
@@ -21,7 +20,7 @@ import (
 	"github.com/quire-mq/quire/bookie"
 	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/testcluster/assembly"
 	"github.com/quire-mq/quire/metastore"
 )
 
@@ -64,54 +63,28 @@ func Start(tb testing.TB, options ...Option) *Cluster {
 	defer cancel()
 	logger := slog.New(slog.NewTextHandler(tb.Output(), &slog.HandlerOptions{Level: slog.LevelError}))
 
-	var servers []server
-	run := func(started server, err error) string {
-		tb.Helper()
-		if err != nil {
-			tb.Fatalf("quiretest: %v", err)
-		}
-		tb.Cleanup(func() {
-			if err := started.Close(); err != nil {
-				tb.Errorf("quiretest: %v", err)
-			}
-		})
-		servers = append(servers, started)
-		return started.Addr()
-	}
-	meta := []string{run(metastore.Start(ctx, metastore.Config{Dir: tb.TempDir(), ID: "test", Logger: logger}))}
-	for range s.bookies {
-		run(bookie.Start(ctx, bookie.Config{Dir: tb.TempDir(), Metastore: meta, SegmentSize: segmentSize, Logger: logger}))
-	}
-	c := new(Cluster)
-	for range s.brokers {
-		c.brokers = append(c.brokers, run(broker.Start(ctx, broker.Config{Metastore: meta, DefaultReplicas: min(s.bookies, 3), Logger: logger})))
-	}
-	err := awaitReady(ctx, servers)
-	if err == nil {
-		c.client, err = client.New(client.Config{Brokers: c.Brokers()})
-	}
+	nodes, err := assembly.Start(ctx, tb.TempDir(), s.bookies, s.brokers, assembly.Config{
+		Metastore: metastore.Config{ID: "test"},
+		Bookie:    bookie.Config{SegmentSize: segmentSize},
+		Broker:    broker.Config{DefaultReplicas: min(s.bookies, 3)},
+		Logger:    logger,
+	})
 	if err != nil {
 		tb.Fatalf("quiretest: %v", err)
 	}
-	tb.Cleanup(func() { c.client.Close() })
-	return c
-}
-
-type server interface {
-	Addr() string
-	Ready() error
-	Close() error
-}
-
-func awaitReady(ctx context.Context, servers []server) error {
-	for _, s := range servers {
-		for s.Ready() != nil {
-			if !backoff.Sleep(ctx, 2*time.Millisecond) {
-				return errors.Join(ctx.Err(), s.Ready())
-			}
+	tb.Cleanup(func() {
+		if err := nodes.Close(); err != nil {
+			tb.Errorf("quiretest: %v", err)
 		}
+	})
+
+	c := &Cluster{brokers: nodes.Brokers}
+	c.client, err = client.New(client.Config{Brokers: c.Brokers()})
+	if err != nil {
+		tb.Fatalf("quiretest: %v", err)
 	}
-	return nil
+	tb.Cleanup(c.client.Close)
+	return c
 }
 
 // Brokers returns the brokers' addresses.

@@ -10,8 +10,8 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/integration/internal/secrets"
 	"github.com/quire-mq/quire/internal/spawn"
+	"github.com/quire-mq/quire/internal/testcluster/secrets"
 )
 
 // ReserveAddr returns a loopback address on which nothing listens, and which no

@@ -26,7 +26,7 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
-	"github.com/quire-mq/quire/integration/internal/secrets"
+	"github.com/quire-mq/quire/internal/testcluster/secrets"
 	"github.com/quire-mq/quire/internal/trust"
 )
 

@@ -21,7 +21,7 @@ import (
 	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
-	"github.com/quire-mq/quire/integration/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testcluster"
 	"github.com/quire-mq/quire/metastore"
 )
 
@@ -66,7 +66,7 @@ func Start(t *testing.T, seed uint64) *Cluster {
 			return c.logs[node]
 		},
 	})
-	c.reach = client.Config{Brokers: testcluster.Addrs(c.real.Brokers), Dial: c.real.Clients.Boot().Dial}
+	c.reach = client.Config{Brokers: testcluster.Addrs(c.real.Brokers), Dial: c.real.Clients.NewProcess().Dial}
 	c.client = c.real.Client()
 	c.enrol(nemesis.Metastore, c.real.Metastores...)
 	c.enrol(nemesis.Bookie, c.real.Bookies...)

@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/integration/chaos/internal/disks"
-	"github.com/quire-mq/quire/integration/internal/testcluster"
 	"github.com/quire-mq/quire/internal/disk"
+	"github.com/quire-mq/quire/internal/testcluster"
 )
 
 const (
@@ -142,7 +142,7 @@ func oldDisk(n *testcluster.Node) effect {
 			if err != nil {
 				return "", err
 			}
-			n.PutBack(old)
+			n.RestoreDisk(old)
 			now, err := disks.Read(n.Disk.Mount(), n.Dir)
 			if err != nil {
 				return "", err

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
-	"github.com/quire-mq/quire/integration/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testcluster"
 )
 
 type effect struct {

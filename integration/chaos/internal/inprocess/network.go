@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
-	"github.com/quire-mq/quire/integration/internal/faultnet"
+	"github.com/quire-mq/quire/internal/testcluster/faultnet"
 )
 
 const probeTimeout = 20 * time.Millisecond
@@ -40,7 +40,7 @@ func (c *Cluster) links(f nemesis.Fault) (links []link) {
 func probe(ctx context.Context, l link) error {
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()
-	conn, err := l.from.Boot().Dial(ctx, "tcp", l.to.Addr())
+	conn, err := l.from.NewProcess().Dial(ctx, "tcp", l.to.Addr())
 	if err != nil {
 		return err
 	}
@@ -79,7 +79,7 @@ func (c *Cluster) cut(links []link) effect {
 			}
 			return fmt.Sprintf("a probe timed out, with %d bytes held back", total), nil
 		},
-		heal: claim(c.cuts, links, func(l link) { network.Mend(l.from, l.to) }),
+		heal: claim(c.cuts, links, func(l link) { network.HealLink(l.from, l.to) }),
 	}
 }
 

@@ -7,9 +7,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/quire-mq/quire/integration/internal/testcluster"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/disk/disktest"
+	"github.com/quire-mq/quire/internal/testcluster"
 )
 
 const (
@@ -61,7 +61,7 @@ func catchSync(ctx context.Context, n *testcluster.Node, total bool) *disktest.H
 	for {
 		var hold *disktest.Hold
 		if total {
-			hold = n.BrownOut()
+			hold = n.LoseWrites()
 		} else {
 			hold = n.Disk.HoldSyncs("")
 		}

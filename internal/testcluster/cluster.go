@@ -1,5 +1,12 @@
-// Package testcluster runs a whole cluster in one test process, on links that can
-// be cut and disks that can lose power. Everything else is real.
+// Package testcluster runs a whole cluster in one test process, on links that can be cut and on disks in memory that
+// can lose power. Everything else is real. It is how any test in this repository gets an in-process cluster:
+//
+//	c := testcluster.Start(t, testcluster.Config{Brokers: 2})
+//	topic := c.CreateTopic("orders", client.TopicSettings{})
+//	c.Owner(topic, 0).Kill()
+//
+// It imports all three roles, so their own tests can use it only from a package named with _test. To run the real
+// binary as separate processes, see integration/internal/procs.
 package testcluster
 
 import (
@@ -10,17 +17,20 @@ import (
 	"slices"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/quire-mq/quire/bookie"
 	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/integration/internal/faultnet"
-	"github.com/quire-mq/quire/integration/internal/secrets"
+	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/testcluster/faultnet"
+	"github.com/quire-mq/quire/internal/testcluster/secrets"
+	"github.com/quire-mq/quire/internal/testkit"
 	"github.com/quire-mq/quire/metastore"
 )
 
@@ -36,6 +46,9 @@ type Config struct {
 	Secure bool
 	// OneMachine has the nodes say that they share a wall clock, as the roles of an all-in-one server do.
 	OneMachine bool
+	// ShortTimeouts has the nodes detect failures three times sooner: a silent node is dead after 1 s. It is for a
+	// test that waits for such a timeout. One that must finish some steps before a timeout keeps the real ones.
+	ShortTimeouts bool
 	// Seed decides what the disks lose.
 	Seed uint64
 	// Log returns where a node logs; by default, to the test's output.
@@ -43,6 +56,18 @@ type Config struct {
 	// Dir returns a new real directory for a metastore node. Without it, each has a Disk, as a bookie does.
 	Dir func() string
 }
+
+func (cfg Config) speedup() backoff.Speedup {
+	// The race detector can starve a live node for a second.
+	if cfg.ShortTimeouts && !testkit.Race() {
+		return 3
+	}
+	return 1
+}
+
+// clientTimeout is how long a client tries a call. It is below testkit.Timeout, so that a test that hangs fails with
+// the client's own reason.
+const clientTimeout = time.Minute
 
 // A Cluster is a running cluster. Its methods fail its test if they cannot do
 // what they say, so call them from the test's own goroutine.
@@ -56,30 +81,29 @@ type Cluster struct {
 	// Secrets is nil unless the cluster is secure.
 	Secrets *secrets.Secrets
 
-	t    *testing.T
+	t    testing.TB
 	cfg  Config
 	dial rpc.DialFunc
 	pool *rpc.Pool
-	// dying waits for the servers of killed nodes, which nobody hears any more.
-	dying sync.WaitGroup
+	// crashed waits for the servers of killed nodes, which are cut off and stop in the background.
+	crashed sync.WaitGroup
 }
 
 // Start returns a cluster whose nodes are all ready. It stops with the test.
-func Start(t *testing.T, cfg Config) *Cluster {
-	t.Helper()
-	c := &Cluster{t: t, cfg: cfg, Net: faultnet.New()}
-	t.TempDir() // Its removal is to come after the nodes have stopped.
+func Start(tb testing.TB, cfg Config) *Cluster {
+	tb.Helper()
+	c := &Cluster{t: tb, cfg: cfg, Net: faultnet.New()}
+	tb.TempDir() // This registers the removal of the test's directories, which must follow the nodes' stop.
 	c.Clients = c.addHost()
-	c.dial = c.Clients.Boot().Dial
+	c.dial = c.Clients.NewProcess().Dial
 	if cfg.Secure {
-		c.Secrets = secrets.New(t)
+		c.Secrets = secrets.New(tb)
 	}
-	dir := c.Secrets.NodeDir()
-	c.cfg.Metastore.TLSDir, c.cfg.Bookie.TLSDir, c.cfg.Broker.TLSDir = dir, dir, dir
-	env, err := node.Env{Dial: c.dial}.Secured(dir, slog.New(slog.DiscardHandler))
+	env := node.Env{Dial: c.dial}
+	env, err := env.Secured(c.Secrets.NodeDir(), slog.New(slog.DiscardHandler))
 	c.check(err)
 	c.pool = env.NewPool()
-	t.Cleanup(c.close)
+	tb.Cleanup(c.close)
 
 	for range cmp.Or(cfg.Metastores, 1) {
 		c.add(metaapi.Role_METASTORE, &c.Metastores)
@@ -102,16 +126,14 @@ func (c *Cluster) close() {
 			n.Stop()
 		}
 	}
-	c.dying.Wait()
+	c.crashed.Wait()
 	c.pool.Close()
 	c.Net.Close()
 }
 
 func (c *Cluster) check(err error) {
 	c.t.Helper()
-	if err != nil {
-		c.t.Fatal(err)
-	}
+	testkit.Check(c.t, err)
 }
 
 func (c *Cluster) addHost() *faultnet.Host {
@@ -120,9 +142,12 @@ func (c *Cluster) addHost() *faultnet.Host {
 	return host
 }
 
+var roleNames = map[metaapi.Role]string{
+	metaapi.Role_METASTORE: "meta", metaapi.Role_BOOKIE: "bookie", metaapi.Role_BROKER: "broker",
+}
+
 func (c *Cluster) add(role metaapi.Role, to *[]*Node) *Node {
-	kind := map[metaapi.Role]string{metaapi.Role_METASTORE: "meta", metaapi.Role_BOOKIE: "bookie", metaapi.Role_BROKER: "broker"}[role]
-	n := &Node{Name: fmt.Sprintf("%s%d", kind, len(*to)+1), Host: c.addHost(), cluster: c, role: role}
+	n := &Node{Name: fmt.Sprint(roleNames[role], len(*to)+1), Host: c.addHost(), cluster: c, role: role}
 	*to = append(*to, n)
 	n.Wipe()
 	return n
@@ -205,18 +230,19 @@ func (c *Cluster) Client(brokers ...*Node) *client.Client {
 
 func (c *Cluster) newClient(dial rpc.DialFunc, brokers []*Node) *client.Client {
 	c.t.Helper()
-	cl, err := client.New(c.Secrets.Admin(client.Config{Brokers: Addrs(brokers), Dial: dial, Timeout: patience}))
+	cfg := client.Config{Brokers: Addrs(brokers), Dial: dial, Timeout: clientTimeout}
+	cl, err := client.New(c.Secrets.Admin(cfg))
 	c.check(err)
 	c.t.Cleanup(cl.Close)
 	return cl
 }
 
-// LoneClient returns a client on a host of its own, which can be cut off or crashed alone.
-func (c *Cluster) LoneClient() (*client.Client, *faultnet.Host, *faultnet.Boot) {
+// IsolatedClient returns a client on a host of its own, which can be cut off or crashed alone.
+func (c *Cluster) IsolatedClient() (*client.Client, *faultnet.Host, *faultnet.Process) {
 	c.t.Helper()
 	host := c.addHost()
-	boot := host.Boot()
-	return c.newClient(boot.Dial, c.Brokers), host, boot
+	process := host.NewProcess()
+	return c.newClient(process.Dial, c.Brokers), host, process
 }
 
 // CreateTopic makes a topic.

@@ -6,17 +6,17 @@ import (
 	"fmt"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/quire-mq/quire/bookie"
-	"github.com/quire-mq/quire/broker"
-	"github.com/quire-mq/quire/integration/internal/faultnet"
 	"github.com/quire-mq/quire/internal/disk/disktest"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/node"
-	"github.com/quire-mq/quire/metastore"
+	"github.com/quire-mq/quire/internal/testcluster/assembly"
+	"github.com/quire-mq/quire/internal/testcluster/faultnet"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 // A Node is a host and its disk, and the server that runs there, if any does.
@@ -34,17 +34,11 @@ type Node struct {
 
 	cluster *Cluster
 	role    metaapi.Role
-	boot    *faultnet.Boot
+	process *faultnet.Process
 	clock   wallClock
-	supply  *supply
-	server  server
+	fs      *lossyFS
+	server  assembly.Server
 	metrics *prometheus.Registry
-}
-
-type server interface {
-	Ready() error
-	Done() <-chan struct{}
-	Close() error
 }
 
 // Addr returns the node's address.
@@ -81,49 +75,48 @@ func (n *Node) Start() *Node {
 func (n *Node) TryStart() error {
 	c := n.cluster
 	c.t.Logf("starting %s at %s", n.Name, n.Addr())
-	n.boot, n.metrics = n.Host.Boot(), prometheus.NewRegistry()
-	log := c.t.Output()
-	if c.cfg.Log != nil {
-		log = c.cfg.Log(n.Name)
-	}
-	env := node.Env{Dial: n.boot.Dial, Listen: n.boot.Listen, WallClock: n.clock.now, Machine: n.machine()}
-	started, err := n.launch(env, slog.New(slog.NewTextHandler(log, nil)).With("node", n.Name))
+	n.process = n.Host.NewProcess()
+	n.metrics = prometheus.NewRegistry()
+	server, err := assembly.Launch(c.t.Context(), n.settings(), n.role, n.Dir, Addrs(c.Metastores))
 	if err == nil {
-		n.server = started
+		n.server = server
 	}
 	return err
 }
 
-func (n *Node) launch(env node.Env, logger *slog.Logger) (server, error) {
+// settings returns what the node's next server starts with, and mounts its disk.
+func (n *Node) settings() assembly.Config {
 	c := n.cluster
-	switch n.role {
-	case metaapi.Role_BROKER:
-		cfg := c.cfg.Broker
-		cfg.Metastore, cfg.Env, cfg.Logger, cfg.Metrics = Addrs(c.Metastores), env, logger, n.metrics
-		// The bookies' segments are small, and most tests want no rolls that they did not ask for.
-		cfg.LedgerSize = cmp.Or(cfg.LedgerSize, 128<<20)
-		return broker.Start(c.t.Context(), cfg)
-	case metaapi.Role_BOOKIE:
-		cfg := c.cfg.Bookie
-		n.supply = &supply{FS: n.Disk.Mount()}
-		env.FS = n.supply
-		cfg.Metastore, cfg.Env, cfg.Logger, cfg.Metrics = Addrs(c.Metastores), env, logger, n.metrics
-		cfg.Dir, cfg.SegmentSize = n.Dir, cmp.Or(cfg.SegmentSize, 1<<20)
-		return bookie.Start(c.t.Context(), cfg)
+	log := c.t.Output()
+	if c.cfg.Log != nil {
+		log = c.cfg.Log(n.Name)
+	}
+	cfg := assembly.Config{
+		Metastore: c.cfg.Metastore, Bookie: c.cfg.Bookie, Broker: c.cfg.Broker,
+		TLSDir:  c.Secrets.NodeDir(),
+		Logger:  slog.New(slog.NewTextHandler(log, nil)).With("node", n.Name),
+		Metrics: n.metrics,
+		Env: node.Env{
+			Dial: n.process.Dial, Listen: n.process.Listen,
+			WallClock: n.clock.now, Machine: n.machine(), Speedup: c.cfg.speedup(),
+		},
 	}
 	if n.Disk != nil {
-		n.supply = &supply{FS: n.Disk.Mount()}
-		env.FS = n.supply
+		n.fs = &lossyFS{FS: n.Disk.Mount()}
+		cfg.Env.FS = n.fs
 	}
-	cfg := c.cfg.Metastore
-	cfg.Dir, cfg.ID, cfg.Env, cfg.Logger, cfg.Metrics = n.Dir, n.Name, env, logger, n.metrics
-	if cfg.Join, cfg.Restore = n.Join, n.Restore; n.Join == nil && n.Restore == "" {
-		cfg.Peers = make(map[string]string)
+	// Small segments would make for small ledgers, and most tests want no rolls that they did not ask for.
+	cfg.Bookie.SegmentSize = cmp.Or(cfg.Bookie.SegmentSize, 1<<20)
+	cfg.Broker.LedgerSize = cmp.Or(cfg.Broker.LedgerSize, 128<<20)
+
+	cfg.Metastore.ID, cfg.Metastore.Join, cfg.Metastore.Restore = n.Name, n.Join, n.Restore
+	if n.Join == nil && n.Restore == "" {
+		cfg.Metastore.Peers = make(map[string]string)
 		for _, peer := range c.Metastores[:cmp.Or(c.cfg.Metastores, 1)] {
-			cfg.Peers[peer.Name] = peer.Addr()
+			cfg.Metastore.Peers[peer.Name] = peer.Addr()
 		}
 	}
-	return metastore.Start(c.t.Context(), cfg)
+	return cfg
 }
 
 // Ready returns nil if the node is running and can do its job.
@@ -156,7 +149,7 @@ func (n *Node) AwaitExit() error {
 	n.cluster.t.Helper()
 	select {
 	case <-n.server.Done():
-	case <-time.After(patience):
+	case <-time.After(testkit.Timeout):
 		n.cluster.t.Fatalf("%s is still running", n.Name)
 	}
 	defer func() { n.server = nil }()
@@ -177,7 +170,7 @@ func (c *Cluster) CutPower(nodes ...*Node) { c.crash(nodes, (*disktest.Disk).Cut
 
 func (c *Cluster) crash(nodes []*Node, disk func(*disktest.Disk)) {
 	for _, n := range nodes {
-		n.boot.Crash()
+		n.process.Crash()
 		if n.Disk != nil {
 			disk(n.Disk)
 		}
@@ -187,8 +180,9 @@ func (c *Cluster) crash(nodes []*Node, disk func(*disktest.Disk)) {
 	defer unlocking.Wait()
 	for _, n := range nodes {
 		c.t.Logf("crashed %s", n.Name)
-		dead, waiter := n.server, &c.dying
-		if n.server = nil; n.role == metaapi.Role_METASTORE {
+		dead, waiter := n.server, &c.crashed
+		n.server = nil
+		if n.role == metaapi.Role_METASTORE {
 			waiter = &unlocking
 		}
 		waiter.Go(func() { _ = dead.Close() })
@@ -219,4 +213,34 @@ func (n *Node) TryMetric(name string) (sum float64, err error) {
 		}
 	}
 	return 0, fmt.Errorf("%s has no metric %s", n.Name, name)
+}
+
+// SetClockOffset sets a node's wall clock ahead of the true time, or behind it if offset is negative. Zero puts it
+// right. The setting lasts across restarts, and any goroutine may make it. The monotonic clock is not affected.
+func (n *Node) SetClockOffset(offset time.Duration) { n.clock.offset.Store(int64(offset)) }
+
+// WrongClockReadings returns how often the node has read its wall clock while that was off.
+func (n *Node) WrongClockReadings() int64 { return n.clock.wrongReadings.Load() }
+
+// A wallClock is one host's date and time.
+type wallClock struct {
+	offset, wrongReadings atomic.Int64
+}
+
+func (c *wallClock) now() time.Time {
+	offset := time.Duration(c.offset.Load())
+	if offset != 0 {
+		c.wrongReadings.Add(1)
+	}
+	return time.Now().Round(0).Add(offset)
+}
+
+func (n *Node) machine() string {
+	switch {
+	case n.Machine != "":
+		return n.Machine
+	case n.cluster.cfg.OneMachine:
+		return "only"
+	}
+	return n.Name
 }

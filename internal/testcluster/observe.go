@@ -6,39 +6,24 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/testkit"
 )
-
-// patience bounds every wait. It is there to end a test that hangs, not to time one.
-const patience = time.Minute
 
 // Await waits until check returns nil.
 func (c *Cluster) Await(what string, check func() error) {
 	c.t.Helper()
-	ctx, cancel := context.WithTimeout(c.t.Context(), patience)
-	defer cancel()
-	for err := check(); err != nil; err = check() {
-		if !backoff.Sleep(ctx, 10*time.Millisecond) {
-			c.t.Fatalf("gave up waiting until %s: %v", what, err)
-		}
-	}
+	testkit.Await(c.t, what, check)
 }
 
 // Until waits until a condition holds.
 func (c *Cluster) Until(what string, holds func() bool) {
 	c.t.Helper()
-	c.Await(what, func() error {
-		if !holds() {
-			return errors.New("it never happened")
-		}
-		return nil
-	})
+	testkit.Until(c.t, what, holds)
 }
 
 // AwaitHealthy waits until the controller finds nothing wrong.
@@ -52,9 +37,10 @@ func (c *Cluster) AwaitHealthy() {
 	})
 }
 
-func ask[T any](c *Cluster, call func(context.Context, *metaapi.MetastoreClient) (T, error)) T {
+// callMetastore makes a call to the metastore's leader.
+func callMetastore[T any](c *Cluster, call func(context.Context, *metaapi.MetastoreClient) (T, error)) T {
 	c.t.Helper()
-	ctx, cancel := context.WithTimeout(c.t.Context(), patience)
+	ctx, cancel := context.WithTimeout(c.t.Context(), testkit.Timeout)
 	defer cancel()
 	result, err := meta.Call(ctx, meta.NewClient(c.pool, Addrs(c.Metastores), ""),
 		func(api *metaapi.MetastoreClient, _ string) (T, error) { return call(ctx, api) })
@@ -65,7 +51,7 @@ func ask[T any](c *Cluster, call func(context.Context, *metaapi.MetastoreClient)
 // Health returns the controller's view.
 func (c *Cluster) Health() *metaapi.Health {
 	c.t.Helper()
-	return ask(c, func(ctx context.Context, api *metaapi.MetastoreClient) (*metaapi.Health, error) {
+	return callMetastore(c, func(ctx context.Context, api *metaapi.MetastoreClient) (*metaapi.Health, error) {
 		return api.Health(ctx, "")
 	})
 }
@@ -74,7 +60,7 @@ func (c *Cluster) Health() *metaapi.Health {
 func (c *Cluster) State() *meta.State {
 	c.t.Helper()
 	state := meta.NewState()
-	state.Merge(ask(c, func(ctx context.Context, api *metaapi.MetastoreClient) (*metaapi.Update, error) {
+	state.Merge(callMetastore(c, func(ctx context.Context, api *metaapi.MetastoreClient) (*metaapi.Update, error) {
 		return api.Watch(ctx, "", 0, 0)
 	}))
 	return state
@@ -83,7 +69,7 @@ func (c *Cluster) State() *meta.State {
 // Propose has one command applied, as a broker would.
 func (c *Cluster) Propose(command *metaapi.Command) *metaapi.Outcome {
 	c.t.Helper()
-	return ask(c, func(ctx context.Context, api *metaapi.MetastoreClient) (*metaapi.Outcomes, error) {
+	return callMetastore(c, func(ctx context.Context, api *metaapi.MetastoreClient) (*metaapi.Outcomes, error) {
 		return api.Propose(ctx, "", []*metaapi.Command{command})
 	}).Outcomes[0]
 }

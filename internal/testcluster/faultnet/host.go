@@ -51,34 +51,34 @@ func (h *Host) listener() *listener {
 	return h.serving
 }
 
-// A Boot is one life of a process on a host.
-type Boot struct {
+// A Process is a program on a host, from its start until it crashes.
+type Process struct {
 	host *Host
 	// crashed is guarded by the network's lock.
 	crashed bool
 }
 
-// Boot begins a life.
-func (h *Host) Boot() *Boot { return &Boot{host: h} }
+// NewProcess starts a process on the host.
+func (h *Host) NewProcess() *Process { return &Process{host: h} }
 
 // Dial connects to another host.
-func (b *Boot) Dial(ctx context.Context, _, addr string) (net.Conn, error) {
-	return b.host.network.dial(ctx, b, addr)
+func (p *Process) Dial(ctx context.Context, _, addr string) (net.Conn, error) {
+	return p.host.network.dial(ctx, p, addr)
 }
 
 // Listen listens on the host's address, whichever is asked for.
-func (b *Boot) Listen(context.Context, string, string) (net.Listener, error) {
-	l := &listener{host: b.host, conns: make(chan net.Conn), closed: make(chan struct{})}
-	b.host.network.update(func() { b.host.serving = l })
+func (p *Process) Listen(context.Context, string, string) (net.Listener, error) {
+	l := &listener{host: p.host, conns: make(chan net.Conn), closed: make(chan struct{})}
+	p.host.network.update(func() { p.host.serving = l })
 	return l, nil
 }
 
 // Crash resets the process's connections. It can make and take no more, so
 // whatever it goes on to do, nobody hears of it.
-func (b *Boot) Crash() {
-	n := b.host.network
-	n.update(func() { b.crashed, b.host.serving = true, nil })
-	n.reset(func(r route) bool { return r.from == b.host || r.to == b.host })
+func (p *Process) Crash() {
+	n := p.host.network
+	n.update(func() { p.crashed, p.host.serving = true, nil })
+	n.reset(func(r route) bool { return r.from == p.host || r.to == p.host })
 }
 
 type listener struct {

@@ -36,11 +36,11 @@ type Load struct {
 	mu sync.Mutex
 	// stored and seen hold each offset's value, as its producer was told and as
 	// the live reader found.
-	stored, seen map[place]string
-	faults       []error
+	stored, seen map[position]string
+	failures     []error
 }
 
-type place struct {
+type position struct {
 	partition int
 	offset    int64
 }
@@ -48,7 +48,7 @@ type place struct {
 // StartLoad starts a load on an empty topic, and waits until it is under way.
 func (c *Cluster) StartLoad(topic client.Topic) *Load {
 	c.t.Helper()
-	l := &Load{cluster: c, client: c.Client(), topic: topic, stored: make(map[place]string), seen: make(map[place]string)}
+	l := &Load{cluster: c, client: c.Client(), topic: topic, stored: make(map[position]string), seen: make(map[position]string)}
 	reader, err := l.client.NewReader(c.t.Context(), client.ReaderConfig{Topics: []string{topic.Name}})
 	c.check(err)
 	var reading sync.WaitGroup
@@ -68,10 +68,10 @@ func (c *Cluster) StartLoad(topic client.Topic) *Load {
 	return l
 }
 
-func (l *Load) fault(err error) {
+func (l *Load) fail(err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.faults = append(l.faults, err)
+	l.failures = append(l.failures, err)
 }
 
 func (l *Load) produce(ctx context.Context, id int, producer *client.Producer) {
@@ -85,21 +85,21 @@ func (l *Load) produce(ctx context.Context, id int, producer *client.Producer) {
 		message := client.Message{Value: []byte(value)}
 		err := producer.SendToAsync(l.cluster.t.Context(), n%l.topic.Partitions, message, func(r client.Receipt, err error) {
 			if err != nil {
-				l.fault(err)
+				l.fail(err)
 				return
 			}
 			l.mu.Lock()
-			l.stored[place{r.Partition, r.Offset}] = value
+			l.stored[position{r.Partition, r.Offset}] = value
 			l.mu.Unlock()
 			l.acked.Add(1)
 		})
 		if err != nil {
-			l.fault(err)
+			l.fail(err)
 			break
 		}
 	}
 	if err := producer.Close(l.cluster.t.Context()); err != nil {
-		l.fault(err)
+		l.fail(err)
 	}
 }
 
@@ -108,25 +108,25 @@ func (l *Load) follow(ctx context.Context, reader *client.Reader) {
 	for {
 		m, err := reader.Next(ctx)
 		if err != nil {
-			l.fault(fmt.Errorf("live reader: %w", err))
+			l.fail(fmt.Errorf("live reader: %w", err))
 			return
 		}
 		l.mu.Lock()
-		if _, again := l.seen[place{m.Partition, m.Offset}]; again {
-			l.faults = append(l.faults, fmt.Errorf("live reader got offset %d of partition %d twice", m.Offset, m.Partition))
+		if _, again := l.seen[position{m.Partition, m.Offset}]; again {
+			l.failures = append(l.failures, fmt.Errorf("live reader got offset %d of partition %d twice", m.Offset, m.Partition))
 		}
-		l.seen[place{m.Partition, m.Offset}] = string(m.Value)
+		l.seen[position{m.Partition, m.Offset}] = string(m.Value)
 		l.mu.Unlock()
 	}
 }
 
-// counts fails the test at the first fault.
+// counts fails the test at the first failure.
 func (l *Load) counts() (stored []int, seen int) {
 	l.cluster.t.Helper()
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if len(l.faults) > 0 {
-		l.cluster.t.Fatalf("the load had %d errors, first: %v", len(l.faults), l.faults[0])
+	if len(l.failures) > 0 {
+		l.cluster.t.Fatalf("the load had %d errors, first: %v", len(l.failures), l.failures[0])
 	}
 	stored = make([]int, l.topic.Partitions)
 	for p := range l.stored {
@@ -175,7 +175,7 @@ func (l *Load) Verify() {
 	}
 	next := make(map[[2]int]int)
 	for _, m := range messages {
-		at, value := place{m.Partition, m.Offset}, string(m.Value)
+		at, value := position{m.Partition, m.Offset}, string(m.Value)
 		if l.stored[at] != value || l.seen[at] != value {
 			t.Fatalf("%+v holds %.20q; it was acknowledged for %.20q and read live as %.20q", at, value, l.stored[at], l.seen[at])
 		}

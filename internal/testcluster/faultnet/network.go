@@ -22,7 +22,7 @@ type Network struct {
 	hosts  map[string]*Host
 	links  map[route]*link
 	relays map[*relay]struct{}
-	// changed is closed, and replaced, whenever a link does.
+	// changed is closed, and replaced, whenever a link changes.
 	changed chan struct{}
 }
 
@@ -78,8 +78,8 @@ func (n *Network) update(change func()) {
 // Cut holds back what one host sends another.
 func (n *Network) Cut(from, to *Host) { n.update(func() { n.link(route{from, to}).cut = true }) }
 
-// Mend undoes Cut.
-func (n *Network) Mend(from, to *Host) { n.update(func() { n.link(route{from, to}).cut = false }) }
+// HealLink undoes Cut.
+func (n *Network) HealLink(from, to *Host) { n.update(func() { n.link(route{from, to}).cut = false }) }
 
 // Delay makes what one host sends another take this long.
 func (n *Network) Delay(from, to *Host, d time.Duration) {
@@ -146,7 +146,7 @@ func (n *Network) passable(ctx context.Context, r route) error {
 	}
 }
 
-func (n *Network) dial(ctx context.Context, from *Boot, addr string) (net.Conn, error) {
+func (n *Network) dial(ctx context.Context, from *Process, addr string) (net.Conn, error) {
 	n.mu.Lock()
 	to := n.hosts[addr]
 	n.mu.Unlock()
