@@ -30,6 +30,7 @@ import (
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 )
 
 const (
@@ -165,10 +166,10 @@ func Start(ctx context.Context, cfg Config) (_ *Server, err error) {
 	}
 	s.addr, s.pool = addr, cfg.Env.NewPool()
 	s.meta = meta.NewClient(s.pool, cfg.Metastore, s.dir.Identity.Cluster).WithSpeedup(cfg.Env.Speedup)
-	server := rpc.Serve(listener, rpc.ServerConfig{
+	server := rpcserver.Serve(listener, rpcserver.Config{
 		Processor: thrift.WrapProcessor(bookieapi.NewBookieProcessor(service{s}), s.metrics.requests.Middleware),
 		Ordered:   []string{"append", "fence"},
-		Gate:      cfg.Env.Trust.Nodes(),
+		TLS:       cfg.Env.Trust.AcceptNodes(),
 		Logger:    cfg.Logger,
 	})
 	life, stop := context.WithCancel(context.WithoutCancel(ctx))
@@ -204,7 +205,7 @@ func (s *Server) dirError(err error) error {
 }
 
 // live runs the bookie until it is closed or cannot go on, and then stops it.
-func (s *Server) live(ctx context.Context, server *rpc.Server) {
+func (s *Server) live(ctx context.Context, server *rpcserver.Server) {
 	defer close(s.done)
 	var chores sync.WaitGroup
 	graveyard := newGraveyard(s.journal)

@@ -19,6 +19,7 @@ import (
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 	"github.com/quire-mq/quire/metastore"
 )
 
@@ -71,7 +72,7 @@ func newCluster(t *testing.T) *cluster {
 	listener, addr, err := node.Env{}.WithDefaults().Bind(t.Context(), "", "")
 	must(t, err)
 	client := meta.NewClient(pool, []string{server.Addr()}, "")
-	relaying := rpc.Serve(listener, rpc.ServerConfig{
+	relaying := rpcserver.Serve(listener, rpcserver.Config{
 		Processor: metaapi.NewMetastoreProcessor(relay{client: client}),
 		Logger:    slog.New(slog.DiscardHandler),
 	})

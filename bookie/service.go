@@ -11,7 +11,7 @@ import (
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/meta"
-	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 )
 
 // listedLedgers bounds the answer of one ListLedgers.
@@ -85,7 +85,7 @@ func (s service) Append(ctx context.Context, req *bookieapi.AppendRequest) ([]*b
 		entries[i] = journal.Entry{Ledger: e.Ledger, ID: e.ID, Data: e.Data, SyncWithin: time.Duration(e.SyncWithinMs) * time.Millisecond}
 	}
 	commit, refused, err := s.journal.Append(ctx, entries)
-	rpc.Release(ctx)
+	rpcserver.Release(ctx)
 	if err == nil {
 		err = commit.Wait(ctx) //mutant:sync-before-confirm
 	}
@@ -108,7 +108,7 @@ func (s service) Fence(ctx context.Context, req *bookieapi.FenceRequest) (*booki
 		return nil, err
 	}
 	earlier := s.journal.Fence(req.Ledger) //mutant:fence
-	rpc.Release(ctx)
+	rpcserver.Release(ctx)
 	// Appends that failed were not confirmed, so the answer holds without them.
 	// Buffered ones were, and the answer must not count any that are not synced.
 	if err := earlier.Wait(ctx); err != nil && (!errors.Is(err, journal.ErrReadOnly) || req.Buffered && s.journal.Unsynced() > 0) {

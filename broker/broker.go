@@ -30,6 +30,7 @@ import (
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 	"github.com/quire-mq/quire/ledger"
 )
 
@@ -100,7 +101,7 @@ type Server struct {
 	env      node.Env
 	clock    *clock.Clock
 
-	rpc        *rpc.Server
+	rpc        *rpcserver.Server
 	pool       *rpc.Pool
 	metastore  *meta.Client
 	mirror     *meta.Mirror
@@ -176,11 +177,12 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 	s.guard = access.NewGuard(s.handler, s.mirror, cfg.Env.Trust, s.logger, cfg.Metrics)
 	s.handler.Sees = s.guard.Sees
 	s.console = console.New(s.guard, s.mirror, s.partitions)
-	s.rpc = serveCounting(listener, cfg.Metrics, rpc.ServerConfig{
+	s.rpc = rpcserver.Serve(listener, rpcserver.Config{
 		Processor: api.Measured(api.NewProcessor(s.guard), cfg.Metrics),
 		Ordered:   api.Ordered(),
 		Bulky:     api.Bulky(),
-		Gate:      cfg.Env.Trust.NodesAndClients(),
+		TLS:       cfg.Env.Trust.AcceptAll(),
+		Metrics:   prometheus.WrapRegistererWithPrefix("quire_broker_", cfg.Metrics),
 		Logger:    s.logger,
 
 		MaxConnections: cfg.MaxConnections,

@@ -27,7 +27,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/rpc"
-	"github.com/quire-mq/quire/internal/trust"
+	"github.com/quire-mq/quire/internal/tlsconn"
 )
 
 // Forever is the timeout that never passes, and the retention that never ends.
@@ -90,12 +90,12 @@ func (cfg Config) Format(f fmt.State, verb rune) {
 func (cfg Config) pools() func() *rpc.Pool {
 	dial := rpc.DialFunc(cfg.Dial)
 	if cfg.TLS != nil {
-		dial = trust.Dial(dial, cfg.TLS)
+		dial = tlsconn.Dial(dial, cfg.TLS)
 	}
 	return func() *rpc.Pool {
 		pool := rpc.NewPool(dial, silence)
 		if cfg.Token != "" {
-			pool.Greet("authenticate", &brokerapi.BrokerAuthenticateArgs{Token: cfg.Token})
+			pool.OnConnect("authenticate", &brokerapi.BrokerAuthenticateArgs{Token: cfg.Token})
 		}
 		return pool
 	}

@@ -8,7 +8,7 @@ import (
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/rpc"
-	"github.com/quire-mq/quire/internal/trust"
+	"github.com/quire-mq/quire/internal/tlsconn"
 )
 
 // Every failed send matches exactly one of these, as well as its reason.
@@ -195,7 +195,7 @@ func denied(err error) bool {
 
 // tlsMismatch reports whether a connection failed because its ends disagree over TLS.
 func tlsMismatch(err error) bool {
-	return errors.Is(err, trust.ErrUntrusted) || errors.Is(err, rpc.ErrNeedsTLS)
+	return errors.Is(err, tlsconn.ErrUntrusted) || errors.Is(err, rpc.ErrNeedsTLS)
 }
 
 // hopeless reports whether err blames a partition's request itself, so that no

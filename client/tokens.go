@@ -6,8 +6,8 @@ import (
 	"strings"
 	"unicode"
 
+	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
-	"github.com/quire-mq/quire/internal/trust"
 )
 
 // tokenBytes is far more than any secret takes, and less than a broker reads from a stranger.
@@ -76,8 +76,8 @@ func countNames(t *brokerapi.Token) int {
 // If the error matches ErrOutcomeUnknown the token may exist, and its secret is
 // returned all the same.
 func (c *Client) CreateToken(ctx context.Context, name string, settings TokenSettings) (secret string, err error) {
-	secret = trust.NewToken()
-	hash := trust.HashToken(secret)
+	secret = authtoken.New()
+	hash := authtoken.HashOf(secret)
 	token := &brokerapi.Token{Name: name, ProduceRate: settings.ProduceRate, ConsumeRate: settings.ConsumeRate}
 	token.ProduceNames, token.Produce = splitRight(settings.Produce)
 	token.ConsumeNames, token.Consume = splitRight(settings.Consume)

@@ -14,7 +14,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/rpc"
-	"github.com/quire-mq/quire/internal/trust"
+	"github.com/quire-mq/quire/internal/tlsconn"
 )
 
 // graceTime is how long a node is without a leader before that is worth a log line.
@@ -127,7 +127,7 @@ func (s *Server) greet(ctx context.Context, self *metaapi.Greeting, addrs []stri
 			switch {
 			case errors.Is(err, rpc.ErrNeedsTLS):
 				mismatches = append(mismatches, err.Error())
-			case errors.Is(err, trust.ErrUntrusted):
+			case errors.Is(err, tlsconn.ErrUntrusted):
 				mismatches = append(mismatches, err.Error()+"; every node needs the same cluster's --tls-dir")
 			case err == nil && answer != nil:
 				s.directory.Meet(answer)

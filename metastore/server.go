@@ -21,8 +21,10 @@ import (
 
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/netserve"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 	"github.com/quire-mq/quire/internal/versioned"
 	"github.com/quire-mq/quire/metastore/internal/consensus"
 	"github.com/quire-mq/quire/metastore/internal/control"
@@ -132,7 +134,7 @@ func start(ctx context.Context, cfg Config, snapshotEvery uint64) (_ *Server, er
 		Self: s.id, RepairGrace: cfg.RepairGrace, Speedup: cfg.Env.Speedup,
 		Pool: s.pool, Metrics: s.metrics.control, Logger: cfg.Logger,
 	}
-	go s.run(listener, cfg.Env.Trust.Nodes())
+	go s.run(listener, cfg.Env.Trust.AcceptNodes())
 	return s, nil
 }
 
@@ -157,14 +159,14 @@ func openDir(cfg Config) (*node.Dir, error) {
 }
 
 // run owns the node's goroutines, and takes it apart once it is told to stop.
-func (s *Server) run(listener net.Listener, gate rpc.Gate) {
+func (s *Server) run(listener net.Listener, handshake netserve.Handshake) {
 	defer close(s.done)
 	// Work goes on a little longer than running does, to hand over.
 	ctx, cancel := context.WithCancel(context.Background())
-	server := rpc.Serve(listener, rpc.ServerConfig{
+	server := rpcserver.Serve(listener, rpcserver.Config{
 		Processor: metaapi.NewPeerProcessor(service{s}),
 		Divert:    func(conn net.Conn) { s.raft.Accept(ctx, conn) },
-		Gate:      gate,
+		TLS:       handshake,
 		Logger:    s.logger,
 	})
 	var wg sync.WaitGroup

@@ -9,9 +9,9 @@ import (
 
 	"github.com/apache/thrift/lib/go/thrift"
 
+	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/record"
-	"github.com/quire-mq/quire/internal/trust"
 )
 
 // A rule is a call, a token that is just enough for it, and some that fall just short.
@@ -48,7 +48,7 @@ func (f *fixture) rules() []rule {
 	)
 	var builder record.Builder
 	builder.Add(record.Record{Value: []byte("lamp")})
-	batch, hash := builder.Build(false), trust.HashToken(trust.NewToken())
+	batch, hash := builder.Build(false), authtoken.HashOf(authtoken.New())
 	var grant int64
 	var ticket *brokerapi.Ticket
 
@@ -214,7 +214,7 @@ func TestEveryCallOfTheBrokerTakesItsRight(t *testing.T) {
 		}
 		return secrets[key]
 	}
-	wrong, conns := trust.NewToken(), make(map[string]*witness)
+	wrong, conns := authtoken.New(), make(map[string]*witness)
 
 	for _, r := range rules {
 		// Calls go to the broker that must forward them.

@@ -16,6 +16,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/testcluster"
+	"github.com/quire-mq/quire/internal/tlsconn"
 	"github.com/quire-mq/quire/internal/trust"
 )
 
@@ -134,7 +135,7 @@ func (f *fixture) dialer(cfg *tls.Config) rpc.DialFunc {
 	if cfg == nil {
 		return f.Clients.NewProcess().Dial
 	}
-	return trust.Dial(f.Clients.NewProcess().Dial, cfg)
+	return tlsconn.Dial(f.Clients.NewProcess().Dial, cfg)
 }
 
 // conn returns a new connection, which begins by showing the secret if there is one.
@@ -142,7 +143,7 @@ func (f *fixture) conn(n *node, cfg *tls.Config, secret string) *rpc.Conn {
 	pool := rpc.NewPool(f.dialer(cfg), time.Minute)
 	f.t.Cleanup(pool.Close)
 	if secret != "" {
-		pool.Greet("authenticate", &brokerapi.BrokerAuthenticateArgs{Token: secret})
+		pool.OnConnect("authenticate", &brokerapi.BrokerAuthenticateArgs{Token: secret})
 	}
 	return pool.Conn(n.Addr())
 }

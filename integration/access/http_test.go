@@ -13,9 +13,9 @@ import (
 	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/integration/internal/procs"
+	"github.com/quire-mq/quire/internal/authtoken"
 	process "github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/testcluster/secrets"
-	"github.com/quire-mq/quire/internal/trust"
 )
 
 // An httpRule says who gets what from a route. The topic, the group and the queue are all named shop.orders.
@@ -132,7 +132,7 @@ func webClientsOf(t *testing.T, c *procs.Cluster) map[string]webClient {
 	}
 	return map[string]webClient{
 		"nobody":          {},
-		"wrong token":     {token: trust.NewToken()},
+		"wrong token":     {token: authtoken.New()},
 		"revoked":         {token: revoked.token},
 		"neighbour":       bearer("neighbour", client.TokenSettings{Admin: []string{"bank.*"}}),
 		"producer":        bearer("producer", client.TokenSettings{Produce: []string{"shop.*"}}),

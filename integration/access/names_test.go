@@ -6,8 +6,8 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
-	"github.com/quire-mq/quire/internal/trust"
 )
 
 func TestANameIsExactAndAStarEndsAPrefix(t *testing.T) {
@@ -48,8 +48,8 @@ func TestANameIsExactAndAStarEndsAPrefix(t *testing.T) {
 	}
 
 	// This is the call, and the record, of the last release.
-	secret := trust.NewToken()
-	hash := trust.HashToken(secret)
+	secret := authtoken.New()
+	hash := authtoken.HashOf(secret)
 	old := &brokerapi.Token{Name: "old", Produce: on("orders")}
 	must(f.bare(f.owner, f.Secrets.Token).CreateToken(ctx, old, hash[:]))(t)
 	if got := writable(secret); len(got) != 2 || listed("old") != "orders*" {

@@ -16,6 +16,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 	"github.com/quire-mq/quire/internal/versioned"
 )
 
@@ -63,7 +64,7 @@ func (f *fixture) joinRaft(receiver *metaapi.Greeting, v visitor) error {
 	sender.ID, sender.Name, sender.Address = "visitor", "visitor", f.Clients.Addr()
 	format := versioned.Format{Magic: [4]byte{'Q', 'R', 'F', 'T'}, Version: 1}
 	sealed := format.Wrap(must(rpc.Marshal(&metaapi.Handshake{Sender: &sender, Receiver: receiver.ID}))(f.t))
-	if _, err := conn.Write(append(binary.BigEndian.AppendUint16([]byte{rpc.DivertByte}, uint16(len(sealed))), sealed...)); err != nil {
+	if _, err := conn.Write(append(binary.BigEndian.AppendUint16([]byte{rpcserver.DivertByte}, uint16(len(sealed))), sealed...)); err != nil {
 		return err
 	}
 	const welcome = 0xF8

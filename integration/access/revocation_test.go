@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/testcluster/secrets"
@@ -136,7 +137,7 @@ func TestARestoreDoesNotBringARevokedTokenBack(t *testing.T) {
 	f.awaitRestore()
 	f.wantRefusedEverywhere(app.secret)
 	c := f.as(kept.secret)
-	hash := trust.HashToken(later.secret)
+	hash := authtoken.HashOf(later.secret)
 	again := &brokerapi.Token{Name: later.name, Admin: on("")}
 	f.wantCode(only(f.bare(f.owner, kept.secret).CreateToken(ctx, again, hash[:])), brokerapi.ErrorCode_INVALID)
 	for _, listed := range must(c.ListTokens(ctx))(t) {

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/testcluster"
 	"github.com/quire-mq/quire/internal/testcluster/secrets"
@@ -73,8 +74,8 @@ func TestAWaitingReadDeliversNothingOnceRevoked(t *testing.T) {
 func TestABrokerThatLagsIsWaitedFor(t *testing.T) {
 	const lag = 200 * time.Millisecond
 	f := start(t)
-	ctx, near, secret := t.Context(), f.bare(f.owner, f.Secrets.Token), trust.NewToken()
-	far, hash := f.bare(f.other, ""), trust.HashToken(secret)
+	ctx, near, secret := t.Context(), f.bare(f.owner, f.Secrets.Token), authtoken.New()
+	far, hash := f.bare(f.other, ""), authtoken.HashOf(secret)
 	f.Net.Delay(f.Metastores[0].Host, f.other.Host, lag)
 	must(near.CreateToken(ctx, &brokerapi.Token{Name: "app", Consume: on("")}, hash[:]))(t)
 	f.check(far.Authenticate(ctx, secret))
@@ -89,7 +90,7 @@ func TestKnownTokensWorkWithoutTheMetastore(t *testing.T) {
 	member := f.bare(f.other, app.secret)
 	must(f.join(member, "ada", "orders"))(t)
 	f.Metastores[0].Kill()
-	f.wantCode(f.bare(f.owner, "").Authenticate(ctx, trust.NewToken()), brokerapi.ErrorCode_UNAVAILABLE)
+	f.wantCode(f.bare(f.owner, "").Authenticate(ctx, authtoken.New()), brokerapi.ErrorCode_UNAVAILABLE)
 	f.wantCode(f.bare(f.owner, "").Authenticate(ctx, old.secret), brokerapi.ErrorCode_UNAUTHENTICATED)
 	for _, n := range f.Brokers {
 		b := f.bare(n, app.secret)
@@ -172,8 +173,8 @@ func TestAClientThatCannotGetInIsToldAtOnce(t *testing.T) {
 	misplaced := must(client.New(client.Config{Brokers: testcluster.Addrs(plain.Brokers), TLS: f.trusting(f.Secrets.Dir), Dial: plain.Clients.NewProcess().Dial, Timeout: client.Forever}))(t)
 	defer misplaced.Close()
 	for c, sentinel := range map[*client.Client]error{
-		f.as(""):               client.ErrUnauthenticated,
-		f.as(trust.NewToken()): client.ErrUnauthenticated,
+		f.as(""):              client.ErrUnauthenticated,
+		f.as(authtoken.New()): client.ErrUnauthenticated,
 		f.as(f.mint(rights{Admin: on("payroll")}).secret):                                 client.ErrForbidden,
 		f.connect(client.Config{TLS: f.trusting(f.elsewhere()), Timeout: client.Forever}): client.ErrTLS,
 		f.connect(client.Config{Timeout: client.Forever}):                                 client.ErrTLS,

@@ -8,6 +8,7 @@ import (
 
 	"github.com/quire-mq/quire/integration/internal/procs"
 	"github.com/quire-mq/quire/internal/testcluster/secrets"
+	"github.com/quire-mq/quire/internal/tlsconn"
 	"github.com/quire-mq/quire/internal/trust"
 )
 
@@ -19,7 +20,7 @@ func scrape(t *testing.T, server *procs.Node, ca, monitorDir string) string {
 	if err != nil {
 		t.Fatal(err)
 	}
-	cfg := &tls.Config{RootCAs: roots, ServerName: trust.NodeName, Certificates: []tls.Certificate{keyPair(t, monitorDir)}}
+	cfg := &tls.Config{RootCAs: roots, ServerName: tlsconn.NodeName, Certificates: []tls.Certificate{keyPair(t, monitorDir)}}
 	web := http.Client{Transport: &http.Transport{DisableKeepAlives: true, TLSClientConfig: cfg}, Timeout: procs.Patience}
 	response, err := web.Get("https://" + server.HTTP + "/metrics")
 	if err != nil {

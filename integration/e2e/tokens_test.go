@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/integration/internal/procs"
+	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/testcluster/secrets"
 	"github.com/quire-mq/quire/internal/trust"
 )
@@ -48,7 +49,7 @@ func TestTokens(t *testing.T) {
 	}
 	c.Command(t, "topic", "create", "orders").Output()
 	secret := c.Command(t, "token", "create", "shop", "--produce", "orders", "--produce", "x*", "--consume", "*", "--produce-rate", "1mib").Output()
-	shop, wrong := tokenFile(t, secret), trust.NewToken()
+	shop, wrong := tokenFile(t, secret), authtoken.New()
 
 	for _, text := range fromWindows(secret) {
 		c.Command(t, "produce", "orders", tokenFile(t, text)).Input("lamp\n").Output()

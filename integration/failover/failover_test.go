@@ -18,7 +18,7 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/integration/internal/procs"
-	"github.com/quire-mq/quire/internal/drill"
+	"github.com/quire-mq/quire/internal/canary"
 )
 
 var backlogFlag = flag.String("backlog", "1GB", "how much the full partition holds")
@@ -87,7 +87,7 @@ type rig struct {
 	*procs.Cluster
 	b      *testing.B
 	client *client.Client
-	stream *drill.Stream
+	stream *canary.Stream
 }
 
 func newRig(b *testing.B, quire procs.Binary, backlog int64) *rig {
@@ -103,7 +103,7 @@ func newRig(b *testing.B, quire procs.Binary, backlog int64) *rig {
 	b.Cleanup(r.client.Close)
 	_, err = r.client.CreateTopic(b.Context(), topic, client.TopicSettings{})
 	r.check(err)
-	r.stream, err = drill.Start(b.Context(), r.client, topic, backlog)
+	r.stream, err = canary.Start(b.Context(), r.client, topic, backlog)
 	r.check(err)
 	b.Cleanup(r.stream.Close)
 	return r
@@ -119,12 +119,12 @@ func (r *rig) measure(e event) (pauses []time.Duration) {
 			down.AwaitReady()
 		}
 		r.Command(r.b, "cluster", "status", "--wait").Output()
-		r.check(r.stream.Flow(time.Second))
-		r.stream.Pause()
+		r.check(r.stream.RunFor(time.Second))
+		r.stream.LongestPause()
 		down = e.cause(r)
-		r.check(r.stream.Flow(0))
-		r.check(r.stream.Flow(aftermath))
-		pauses = append(pauses, r.stream.Pause())
+		r.check(r.stream.RunFor(0))
+		r.check(r.stream.RunFor(aftermath))
+		pauses = append(pauses, r.stream.LongestPause())
 	}
 	_, err := r.stream.Finish()
 	r.check(err)

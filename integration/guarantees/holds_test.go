@@ -9,9 +9,10 @@ import (
 	"github.com/quire-mq/quire/bookie"
 	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
-	"github.com/quire-mq/quire/internal/rpc"
-	"github.com/quire-mq/quire/internal/trust"
+	"github.com/quire-mq/quire/internal/netserve"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 )
 
 func startWithSmallDisks(t *testing.T, secure bool) fixture {
@@ -73,11 +74,11 @@ func TestAHoldIsNamedOnlyToATokenWithARightOnItsTopic(t *testing.T) {
 
 	// refusal sends a message as another broker would for the bearer of a secret.
 	refusal := func(secret string) string {
-		var bearer rpc.Caller
-		bearer.Token.Store(new([32]byte(trust.HashToken(secret))))
+		var bearer netserve.Caller
+		bearer.Token.Store(new([32]byte(authtoken.HashOf(secret))))
 		batches := []*brokerapi.PartitionBatch{{Topic: "bystander", Batch: batch(0, 0, "a")}}
 		args := &brokerapi.BrokerProduceArgs{Request: &brokerapi.ProduceRequest{Batches: batches}}
-		forwarded := rpc.Forwarding(rpc.WithCaller(t.Context(), &bearer), args)
+		forwarded := rpcserver.Forwarding(netserve.WithCaller(t.Context(), &bearer), args)
 		var result brokerapi.BrokerProduceResult
 		must(owner.BrokerAPI().Client_().Call(t.Context(), "produce", forwarded, &result))(t)
 		return fmt.Sprint(result.Success, result.Error)

@@ -15,10 +15,10 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/testcluster"
-	"github.com/quire-mq/quire/internal/trust"
 )
 
 // An interceptor is a client whose next request of one method is taken off the wire, and
@@ -404,7 +404,7 @@ func TestALateRevocationSparesALaterToken(t *testing.T) {
 	begin := func(id int64) *brokerapi.Call { return &brokerapi.Call{ID: id, Index: must(api.ChangeIndex(ctx))(t)} }
 	settings := client.TokenSettings{Produce: []string{"orders"}}
 
-	lateCreate, hash := begin(1), trust.HashToken(trust.NewToken())
+	lateCreate, hash := begin(1), authtoken.HashOf(authtoken.New())
 	must(f.Client().CreateToken(ctx, "shop", settings))(t)
 	revoke := begin(2)
 	f.succeed(admin.RevokeToken(ctx, "shop", 0, revoke))

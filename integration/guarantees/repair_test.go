@@ -13,7 +13,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
-	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 	"github.com/quire-mq/quire/metastore"
 )
 
@@ -306,7 +306,7 @@ func TestLedgerMovedAwayAndBackSurvivesItsFirstTombstone(t *testing.T) {
 	f.Metastores[0].Stop()
 	buried := make(chan struct{})
 	listener := must(f.Metastores[0].Host.NewProcess().Listen(t.Context(), "tcp", "127.0.0.1:0"))(t)
-	server := rpc.Serve(listener, rpc.ServerConfig{
+	server := rpcserver.Serve(listener, rpcserver.Config{
 		Processor: metaapi.NewMetastoreProcessor(replayer{tombstone: first, buried: sync.OnceFunc(func() { close(buried) })}),
 	})
 	stop := sync.OnceFunc(server.Close)

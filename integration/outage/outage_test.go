@@ -14,7 +14,7 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/integration/internal/procs"
-	"github.com/quire-mq/quire/internal/drill"
+	"github.com/quire-mq/quire/internal/canary"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 )
 
@@ -37,7 +37,7 @@ func TestProducersAndGroupsRunThroughAnOutageOfTheMetastore(t *testing.T) {
 	printed := func() int64 { return int64(strings.Count(printer.Stdout(), "\n")) }
 	r.awaitSettled("library", 2)
 	r.awaitSettled("printer", 1)
-	stream, err := drill.Start(t.Context(), r.client, topic, 0)
+	stream, err := canary.Start(t.Context(), r.client, topic, 0)
 	r.check(err)
 	defer stream.Close()
 	before := r.tenures()
@@ -48,9 +48,9 @@ func TestProducersAndGroupsRunThroughAnOutageOfTheMetastore(t *testing.T) {
 	began, early := time.Now(), r.stored()
 	r.checkRefusals()
 	r.checkNewClients()
-	r.check(stream.Flow(*length - time.Since(began)))
+	r.check(stream.RunFor(*length - time.Since(began)))
 	for r.stored() < early+2*ledgerMessages*partitions {
-		r.check(stream.Flow(time.Second))
+		r.check(stream.RunFor(time.Second))
 	}
 	late := r.stored()
 	printer.Await("both groups keep up", func() bool { return min(handled.Load(), printed()) >= late })
@@ -60,8 +60,8 @@ func TestProducersAndGroupsRunThroughAnOutageOfTheMetastore(t *testing.T) {
 		n.Start()
 	}
 	r.Command(t, "cluster", "status", "--wait").Output()
-	r.check(stream.Flow(aftermath))
-	pause := stream.Pause()
+	r.check(stream.RunFor(aftermath))
+	pause := stream.LongestPause()
 	total, err := stream.Finish()
 	r.check(err)
 	r.awaitSettled("library", 2)

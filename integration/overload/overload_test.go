@@ -28,9 +28,10 @@ import (
 	"github.com/quire-mq/quire/integration/internal/procs"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/netserve"
 	"github.com/quire-mq/quire/internal/record"
 	"github.com/quire-mq/quire/internal/rpc"
-	"github.com/quire-mq/quire/internal/trust"
+	"github.com/quire-mq/quire/internal/tlsconn"
 )
 
 const (
@@ -64,7 +65,7 @@ func crowd(t *testing.T, c *procs.Cluster) {
 	}{
 		{"oversized frames", 200, m.expect("over the limit of 16 MiB", prefix(1<<30))},
 		{"batches that decompress past the limit", 200, m.expect("the limit is 9", produce(t, inflating(t)))},
-		{"idle connections", rpc.DefaultConnections + 200, send()},
+		{"idle connections", netserve.DefaultConnections + 200, send()},
 		{"frames that are barely begun", 1000, send(prefix(limits.FrameBytes), make([]byte, 20<<10))},
 		{"frames that stop short", 70, send(prefix(limits.FrameBytes), make([]byte, limits.FrameBytes-1))},
 		{"replies that are never read", 50, send(bytes.Repeat(fetch(t), 16))},
@@ -85,7 +86,7 @@ func crowd(t *testing.T, c *procs.Cluster) {
 			return metric(t, server, `dismissed_connections_total{reason="`+reason+`"}`) > 0
 		})
 	}
-	if open := metric(t, server, "connections"); open > rpc.DefaultConnections+rpc.SpareConnections {
+	if open := metric(t, server, "connections"); open > netserve.DefaultConnections+netserve.SpareConnections {
 		t.Errorf("%d connections are open", open)
 	}
 	m.serve(served)
@@ -110,7 +111,7 @@ type mob struct {
 func (m *mob) gather(count int, act func(net.Conn)) {
 	dial, greeting := rpc.DialFunc(new(net.Dialer).DialContext), []byte(nil)
 	if m.Secrets != nil {
-		dial = trust.Dial(nil, &tls.Config{RootCAs: m.Secrets.Roots})
+		dial = tlsconn.Dial(nil, &tls.Config{RootCAs: m.Secrets.Roots})
 		greeting = call(m.t, "authenticate", &brokerapi.BrokerAuthenticateArgs{Token: m.Secrets.Token})
 	}
 	for range count {

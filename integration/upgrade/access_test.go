@@ -14,7 +14,7 @@ import (
 	"github.com/quire-mq/quire/integration/internal/procs"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/rpc"
-	"github.com/quire-mq/quire/internal/trust"
+	"github.com/quire-mq/quire/internal/tlsconn"
 )
 
 // Only the release can store such tokens and header keys.
@@ -50,9 +50,9 @@ func TestWhatOnlyTheReleaseAllowedStaysUsable(t *testing.T) {
 
 func (r *rig) checkStoredHeaderKey() {
 	ctx, cfg := r.t.Context(), r.ClientConfig()
-	pool := rpc.NewPool(trust.Dial(nil, cfg.TLS), procs.Patience)
+	pool := rpc.NewPool(tlsconn.Dial(nil, cfg.TLS), procs.Patience)
 	defer pool.Close()
-	pool.Greet("authenticate", &brokerapi.BrokerAuthenticateArgs{Token: cfg.Token})
+	pool.OnConnect("authenticate", &brokerapi.BrokerAuthenticateArgs{Token: cfg.Token})
 	received, err := brokerapi.NewBrokerClient(pool.Conn(r.Brokers[0].Addr)).Receive(ctx,
 		&brokerapi.FetchRequest{Positions: []*brokerapi.Position{{Topic: "orders"}}})
 	r.check(err)

@@ -15,7 +15,7 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/integration/internal/procs"
-	"github.com/quire-mq/quire/internal/drill"
+	"github.com/quire-mq/quire/internal/canary"
 )
 
 // A load is clients of both builds, which run for the whole upgrade. This build's producer
@@ -23,7 +23,7 @@ import (
 // commands write and work on "jobs", with a token that the release made.
 type load struct {
 	*rig
-	stream          *drill.Stream
+	stream          *canary.Stream
 	printer, worker *procs.Process
 	consumed        tally
 	worked          tally
@@ -82,7 +82,7 @@ func (r *rig) startLoad() *load {
 			return nil
 		})
 	})
-	l.stream, err = drill.Start(ctx, r.client, "orders", 0)
+	l.stream, err = canary.Start(ctx, r.client, "orders", 0)
 	r.check(err)
 	r.t.Cleanup(l.stream.Close)
 	return l
@@ -110,7 +110,7 @@ func (l *load) flow() {
 	produce := l.command(l.release, "produce jobs").Input(input.String())
 	produce.Env = append(produce.Env, "QUIRE_TOKEN_FILE="+l.tokenFile)
 	produce.Output()
-	l.check(l.stream.Flow(0))
+	l.check(l.stream.RunFor(0))
 }
 
 // finish requires every reader to have had each message exactly once.

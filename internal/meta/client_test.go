@@ -10,6 +10,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 )
 
 // A leader answers heartbeats, and nothing else.
@@ -31,7 +32,7 @@ func listen(t *testing.T) net.Listener {
 
 func TestHeartbeatLeavesASilentNodeBeforeItsConnectionGivesUp(t *testing.T) {
 	silent, live := listen(t), listen(t)
-	server := rpc.Serve(live, rpc.ServerConfig{Processor: metaapi.NewMetastoreProcessor(leader{}), Logger: slog.New(slog.DiscardHandler)})
+	server := rpcserver.Serve(live, rpcserver.Config{Processor: metaapi.NewMetastoreProcessor(leader{}), Logger: slog.New(slog.DiscardHandler)})
 	defer server.Close()
 	pool := rpc.NewPool(nil, time.Hour)
 	defer pool.Close()

@@ -4,25 +4,16 @@ import (
 	"context"
 	"crypto/tls"
 	"fmt"
-	"log/slog"
 	"net"
 	"net/http"
-	"sync"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
+	"github.com/quire-mq/quire/internal/netserve"
 	"github.com/quire-mq/quire/internal/trust"
 )
-
-// HTTP serves a process's Endpoints.
-type HTTP struct {
-	addr   string
-	server *http.Server
-	wg     sync.WaitGroup
-}
 
 // NewRegistry returns a registry with the metrics that every process has.
 func NewRegistry() *prometheus.Registry {
@@ -71,10 +62,10 @@ func (e Endpoints) Routes() map[string]http.HandlerFunc {
 }
 
 // ServeHTTP starts the endpoints.
-func ServeHTTP(ctx context.Context, addr string, e Endpoints) (*HTTP, error) {
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", addr)
+func ServeHTTP(ctx context.Context, addr string, e Endpoints) (*netserve.HTTPServer, error) {
+	listener, err := netserve.Listen(ctx, new(net.ListenConfig).Listen, addr)
 	if err != nil {
-		return nil, listenError(addr, err)
+		return nil, err
 	}
 	if e.Trust != nil {
 		listener = tls.NewListener(listener, e.Trust.ServerConfig())
@@ -88,21 +79,5 @@ func ServeHTTP(ctx context.Context, addr string, e Endpoints) (*HTTP, error) {
 	for path, handler := range e.Routes() {
 		mux.Handle("GET "+path, handler)
 	}
-	h := &HTTP{addr: listener.Addr().String(), server: &http.Server{
-		Handler: mux, ConnState: new(crowd).observe, MaxHeaderBytes: 16 << 10,
-		ReadTimeout: 10 * time.Second, WriteTimeout: time.Minute, IdleTimeout: 2 * time.Minute,
-		// It would report every stranger's failed handshake.
-		ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelDebug),
-	}}
-	h.wg.Go(func() { _ = h.server.Serve(listener) })
-	return h, nil
-}
-
-// Addr returns the address being served.
-func (h *HTTP) Addr() string { return h.addr }
-
-// Close stops serving.
-func (h *HTTP) Close() {
-	_ = h.server.Close()
-	h.wg.Wait()
+	return netserve.ServeHTTP(listener, mux), nil
 }

@@ -3,14 +3,14 @@ package node
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"os"
 	"strconv"
 	"strings"
-	"syscall"
+
+	"github.com/quire-mq/quire/internal/netserve"
 )
 
 // Bind opens a node's Thrift port, by default a free one on loopback. It
@@ -23,9 +23,9 @@ func (e Env) Bind(ctx context.Context, listen, advertise string) (net.Listener, 
 		}
 	}
 	listen = cmp.Or(listen, "127.0.0.1:0")
-	listener, err := e.WithDefaults().Listen(ctx, "tcp", listen)
+	listener, err := netserve.Listen(ctx, e.WithDefaults().Listen, listen)
 	if err != nil {
-		return nil, "", listenError(listen, err)
+		return nil, "", err
 	}
 	if advertise != "" {
 		return listener, advertise, nil
@@ -42,9 +42,9 @@ func (e Env) Bind(ctx context.Context, listen, advertise string) (net.Listener, 
 	return listener, net.JoinHostPort(host, strconv.Itoa(bound.Port)), nil
 }
 
-// Bracketed adds the brackets that an IPv6 address lacks if it has been joined to the port of
+// BracketIPv6 adds the brackets that an IPv6 address lacks if it has been joined to the port of
 // listen with a colon, as Kubernetes does with $(POD_IP):7650. Any other address is returned as it is.
-func Bracketed(addr, listen string) string {
+func BracketIPv6(addr, listen string) string {
 	_, port, _ := net.SplitHostPort(listen)
 	host, ok := strings.CutSuffix(addr, ":"+port)
 	if _, err := netip.ParseAddr(host); !ok || err != nil {
@@ -61,11 +61,4 @@ func CheckAddress(addr string) error {
 		return fmt.Errorf("address %q is not HOST:PORT", addr)
 	}
 	return nil
-}
-
-func listenError(addr string, err error) error {
-	if errno, ok := errors.AsType[syscall.Errno](err); ok {
-		err = errno
-	}
-	return fmt.Errorf("cannot listen on %s: %w", addr, err)
 }

@@ -16,42 +16,49 @@ import (
 
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/rpc/wire"
 )
 
-// ErrNotSent matches the error of a call that certainly did not reach its peer.
-// After any other error from a Conn, the call may or may not have taken effect.
-var ErrNotSent = errors.New("not sent")
+var (
+	// ErrNotSent matches the error of a call that certainly did not reach its server. After any other error from a
+	// Conn, the call may or may not have taken effect.
+	ErrNotSent = errors.New("not sent")
+	// ErrNeedsTLS matches the error of a call that was made without TLS to a port that needs it.
+	ErrNeedsTLS = wire.ErrNeedsTLS
+)
 
 type notSent struct{ error }
 
 func (e notSent) Is(target error) bool { return target == ErrNotSent }
 func (e notSent) Unwrap() error        { return e.error }
 
-// maxReply leaves room for a full copy of a large cluster's metadata. Read as a
-// size, the first bytes of any text protocol are above it.
+// maxReply leaves room for a full copy of a large cluster's metadata. Read as a size, the first bytes of any text
+// protocol are above it.
 const maxReply = 512 << 20
 
-// A Conn is one connection to a server, safe for concurrent use. Calls are sent
-// in the order they are made. After its first fault it fails every call, so a
-// call is never sent unless all the earlier ones were.
+// A Conn is one connection to a server, safe for concurrent use. Calls are sent in the order they are made. After its
+// first fault it fails every call, so a call is never sent unless all the earlier ones were.
 //
-// Large binary fields of a call's arguments are written from where they lie,
-// possibly after the call has been abandoned: never modify them. Those of its
-// result belong to the caller.
+// A call is encoded and queued by send, on its caller's goroutine. The connection's writer goroutine writes it, and its
+// reader goroutine, in readReplies, hands the reply to the call's callback.
+//
+// Large binary fields of a call's arguments are written from where they lie, possibly after the call has been
+// abandoned: never modify them. Those of its result belong to the caller.
 type Conn struct {
-	addr  string
-	out   *outbox
-	fail  context.CancelCauseFunc
-	heard atomic.Bool
-	// node is set if the caller is one.
-	node bool
+	addr   string
+	out    *wire.WriteQueue
+	cancel context.CancelCauseFunc
+	// received is set when bytes arrive, and cleared by keepAlive.
+	received atomic.Bool
+	// isNode is set if the caller is one of the cluster's nodes.
+	isNode bool
 
 	mu      sync.Mutex
 	seq     int32
 	pending map[int32]call
-	// owed counts the replies to come, for abandoned calls too.
-	owed int
-	err  error
+	// unanswered counts the replies to come, for abandoned calls too.
+	unanswered int
+	err        error
 }
 
 type call struct {
@@ -59,36 +66,39 @@ type call struct {
 	done   func(error)
 }
 
-// Go sends a call without waiting. It calls done exactly once, with result
-// filled in unless the error is set. done may run before Go returns, and holds
-// up the connection while it runs. A declared exception is part of the result.
-func (c *Conn) Go(method string, args, result thrift.TStruct, done func(error)) {
-	c.start(method, args, nil, call{result, done})
-}
-
-// Lend is Go, but calls written once the arguments may be modified again. If the
-// call is never sent, it may never be called.
-func (c *Conn) Lend(method string, args, result thrift.TStruct, written func(), done func(error)) {
-	c.start(method, args, written, call{result, done})
-}
-
-// Call implements thrift.TClient. Generated clients are not safe to share, so
-// make one around the Conn for each call.
+// Call implements thrift.TClient. Generated clients are not safe to share, so make one around the Conn for each call.
 func (c *Conn) Call(ctx context.Context, method string, args, result thrift.TStruct) (thrift.ResponseMeta, error) {
 	if err := ctx.Err(); err != nil {
 		return thrift.ResponseMeta{}, notSent{err}
 	}
 	done := make(chan error, 1)
-	seq := c.start(method, args, nil, call{result, func(err error) { done <- err }})
+	seq := c.send(method, args, nil, call{result, func(err error) { done <- err }})
 	select {
 	case err := <-done:
 		return thrift.ResponseMeta{}, err
 	case <-ctx.Done():
-		if _, abandoned := c.take(seq); abandoned {
+		if _, abandoned := c.takePending(seq); abandoned {
 			return thrift.ResponseMeta{}, fmt.Errorf("no answer from %s: %w", c.addr, ctx.Err())
 		}
 		return thrift.ResponseMeta{}, <-done
 	}
+}
+
+// Go sends a call without waiting. It calls done exactly once, with result filled in unless the error is set. A
+// declared exception is part of the result. done may run before Go returns, and holds up the connection while it runs.
+func (c *Conn) Go(method string, args, result thrift.TStruct, done func(error)) {
+	c.send(method, args, nil, call{result, done})
+}
+
+// Lend is like Go, and also calls written once the arguments may be modified again. If the call is never sent, written
+// may never be called.
+func (c *Conn) Lend(method string, args, result thrift.TStruct, written func(), done func(error)) {
+	c.send(method, args, written, call{result, done})
+}
+
+// notify sends a call and ignores its outcome.
+func (c *Conn) notify(method string, args thrift.TStruct) {
+	c.Go(method, args, wire.Empty{}, func(error) {})
 }
 
 // Abort closes the connection, and fails its calls with the given reason.
@@ -98,26 +108,24 @@ func (c *Conn) Abort(reason error) {
 		c.err = reason
 	}
 	c.mu.Unlock()
-	c.fail(reason)
+	c.cancel(reason)
 }
 
-func (c *Conn) ping(args thrift.TStruct) { c.Go(pingMethod, args, empty{}, func(error) {}) }
-
-func (c *Conn) broken() bool {
+// Failed reports whether the connection has had a fault, and so fails every call.
+func (c *Conn) Failed() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.err != nil
 }
 
-func (c *Conn) start(method string, args thrift.TStruct, written func(), call call) int32 {
+// send queues a call, and returns its sequence id.
+func (c *Conn) send(method string, args thrift.TStruct, written func(), call call) int32 {
 	c.mu.Lock()
-	c.seq = max(c.seq+1, unasked+1)
+	c.seq = max(c.seq+1, wire.Unsolicited+1)
 	seq := c.seq
 	c.mu.Unlock()
 
-	e := newEncoder()
-	err := e.message(method, thrift.CALL, seq, args)
-	frame, size := e.frame()
+	frame, size, err := wire.Encode(method, thrift.CALL, seq, args)
 	if size > limits.FrameBytes {
 		err = fmt.Errorf("request of %d bytes is over the frame limit of %d MiB", size, limits.FrameBytes>>20)
 	}
@@ -127,8 +135,8 @@ func (c *Conn) start(method string, args thrift.TStruct, written func(), call ca
 	}
 	if err == nil {
 		c.pending[seq] = call
-		c.owed++
-		c.out.put(frame, written)
+		c.unanswered++
+		c.out.Put(frame, written)
 	}
 	c.mu.Unlock()
 	if err != nil {
@@ -137,7 +145,7 @@ func (c *Conn) start(method string, args thrift.TStruct, written func(), call ca
 	return seq
 }
 
-func (c *Conn) take(seq int32) (call, bool) {
+func (c *Conn) takePending(seq int32) (call, bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	call, ok := c.pending[seq]
@@ -145,62 +153,30 @@ func (c *Conn) take(seq int32) (call, bool) {
 	return call, ok
 }
 
-// run dials, carries calls until ctx ends, and then fails those left.
+// run dials, carries calls until ctx ends, and then fails those that are left.
 func (c *Conn) run(ctx context.Context, dial DialFunc, silence time.Duration) {
 	dialCtx, cancel := context.WithTimeout(ctx, silence)
 	conn, err := dial(dialCtx, "tcp", c.addr)
 	cancel()
 	if err != nil {
-		c.finish(notSent{fmt.Errorf("cannot reach %s: %w", c.addr, rootCause(err))})
+		c.failPending(notSent{fmt.Errorf("cannot reach %s: %w", c.addr, rootCause(err))})
 		return
 	}
 	lost := func(err error) { c.Abort(fmt.Errorf("connection to %s lost: %w", c.addr, rootCause(err))) }
 	var wg sync.WaitGroup
-	wg.Go(func() { c.out.drain(func(parts net.Buffers) error { return writeBuffers(conn, parts) }, lost) })
-	wg.Go(func() { lost(c.read(conn)) })
-	c.watch(ctx, silence)
+	wg.Go(func() { c.out.Run(func(parts net.Buffers) error { return wire.WriteBuffers(conn, parts) }, lost) })
+	wg.Go(func() { lost(c.readReplies(conn)) })
+	c.keepAlive(ctx, silence)
 	_ = conn.Close()
-	c.out.close()
+	c.out.Close()
 	wg.Wait()
-	c.finish(context.Cause(ctx))
+	c.failPending(context.Cause(ctx))
 }
 
-func (c *Conn) finish(err error) {
-	c.Abort(err)
-	c.mu.Lock()
-	pending := c.pending
-	c.pending = nil
-	c.mu.Unlock()
-	for _, call := range pending {
-		call.done(err)
-	}
-}
-
-// watch pings a peer that owes replies and sends nothing, and gives up on one
-// that ignores that too. It counts ticks, not time, so that a pause of this
-// process is not blamed on the peer.
-func (c *Conn) watch(ctx context.Context, silence time.Duration) {
-	const patience = 4
-	for quiet := 0; backoff.Sleep(ctx, backoff.UntilTick(silence/patience)); {
-		c.mu.Lock()
-		owed := c.owed
-		c.mu.Unlock()
-		if quiet++; c.heard.Swap(false) || owed == 0 {
-			quiet = 0
-		}
-		switch quiet {
-		case 1:
-			c.ping(empty{})
-		case patience:
-			c.Abort(fmt.Errorf("%s has been silent for %v", c.addr, silence))
-		}
-	}
-}
-
-func (c *Conn) read(conn net.Conn) error {
-	in := bufio.NewReaderSize(listener{conn, &c.heard}, readBuffer)
+func (c *Conn) readReplies(conn net.Conn) error {
+	in := bufio.NewReaderSize(activityReader{conn, &c.received}, wire.ReadBuffer)
 	for {
-		var prefix [prefixSize]byte
+		var prefix [wire.PrefixSize]byte
 		if _, err := io.ReadFull(in, prefix[:]); err != nil {
 			return err
 		}
@@ -218,78 +194,101 @@ func (c *Conn) read(conn net.Conn) error {
 	}
 }
 
+// deliver completes the call that a frame answers. An error ends the connection.
 func (c *Conn) deliver(frame []byte) error {
 	ctx := context.Background()
-	reply := newDecoder(frame, len(frame))
+	reply := wire.NewDecoder(frame, len(frame), nil)
 	_, kind, seq, err := reply.ReadMessageBegin(ctx)
-	if err == nil && seq == unasked && kind == thrift.EXCEPTION {
-		return c.farewell(readException(ctx, reply))
-	}
-	if err != nil || seq == unasked {
+	if err != nil {
 		return err
 	}
-	c.mu.Lock()
-	c.owed--
-	c.mu.Unlock()
-	if kind == thrift.EXCEPTION {
-		return c.deliverException(seq, readException(ctx, reply))
+	if seq != wire.Unsolicited {
+		c.mu.Lock()
+		c.unanswered--
+		c.mu.Unlock()
 	}
-	if call, ok := c.take(seq); ok {
+	if kind == thrift.EXCEPTION {
+		return c.deliverException(ctx, seq, reply)
+	}
+	if call, ok := c.takePending(seq); ok {
 		call.done(call.result.Read(ctx, reply))
 	}
 	return nil
 }
 
-func (c *Conn) deliverException(seq int32, exception error) error {
-	err := fmt.Errorf("%s: %w", c.addr, exception)
-	e, ok := errors.AsType[thrift.TApplicationException](exception)
-	if ok && e.TypeId() == tooManyConnections {
+func (c *Conn) deliverException(ctx context.Context, seq int32, reply *wire.Decoder) error {
+	exception := thrift.NewTApplicationException(thrift.UNKNOWN_APPLICATION_EXCEPTION, "")
+	reason := exception.Read(ctx, reply)
+	if reason == nil {
+		reason = exception
+	}
+	// An exception that answers no call is the server's reason for hanging up.
+	if seq == wire.Unsolicited {
+		if exception.TypeId() == thrift.INVALID_PROTOCOL {
+			c.Abort(notSent{fmt.Errorf("%s: %w", c.addr, wire.NeedsTLS(c.isNode))})
+		}
+		return reason
+	}
+	err := fmt.Errorf("%s: %w", c.addr, reason)
+	if exception.TypeId() == wire.TooManyConnections {
 		// The server has run none of the calls that it has yet to answer, and will run no more.
 		c.Abort(notSent{err})
 		return err
 	}
-	if call, ok := c.take(seq); ok {
+	if call, ok := c.takePending(seq); ok {
 		call.done(err)
 	}
 	return nil
 }
 
-// farewell takes in an exception that answers no call: the server's reason for hanging up.
-func (c *Conn) farewell(reason error) error {
-	if e, ok := errors.AsType[thrift.TApplicationException](reason); ok && e.TypeId() == thrift.INVALID_PROTOCOL {
-		c.Abort(notSent{fmt.Errorf("%s: %w", c.addr, needsTLS(c.node))})
+// keepAlive pings a server that owes replies and sends nothing, and gives up on one that ignores the ping too. It
+// counts ticks, not time, so that a pause of this process does not look like the server's silence.
+func (c *Conn) keepAlive(ctx context.Context, silence time.Duration) {
+	const maxQuietTicks = 4
+	for quietTicks := 0; backoff.Sleep(ctx, backoff.UntilTick(silence/maxQuietTicks)); {
+		c.mu.Lock()
+		unanswered := c.unanswered
+		c.mu.Unlock()
+		quietTicks++
+		if c.received.Swap(false) || unanswered == 0 {
+			quietTicks = 0
+		}
+		switch quietTicks {
+		case 1:
+			c.notify(wire.PingMethod, wire.Empty{})
+		case maxQuietTicks:
+			c.Abort(fmt.Errorf("%s has been silent for %v", c.addr, silence))
+		}
 	}
-	return reason
 }
 
-func readException(ctx context.Context, reply *decoder) error {
-	exception := thrift.NewTApplicationException(thrift.UNKNOWN_APPLICATION_EXCEPTION, "")
-	if err := exception.Read(ctx, reply); err != nil {
-		return err
+func (c *Conn) failPending(err error) {
+	c.Abort(err)
+	c.mu.Lock()
+	pending := c.pending
+	c.pending = nil
+	c.mu.Unlock()
+	for _, call := range pending {
+		call.done(err)
 	}
-	return exception
 }
 
-// A listener notes that bytes have arrived, so that a large reply on a slow
-// link does not look like silence.
-type listener struct {
+// An activityReader notes that bytes have arrived, so that a large reply on a slow link does not look like silence.
+type activityReader struct {
 	io.Reader
-	heard *atomic.Bool
+	received *atomic.Bool
 }
 
-func (l listener) Read(p []byte) (int, error) {
-	n, err := l.Reader.Read(p)
-	l.heard.Store(true)
+func (r activityReader) Read(p []byte) (int, error) {
+	n, err := r.Reader.Read(p)
+	r.received.Store(true)
 	return n, err
 }
 
-// rootCause strips what net repeats of the operation and its addresses.
+// rootCause strips what package net repeats of the operation and its addresses.
 func rootCause(err error) error {
-	for {
-		inner := errors.Unwrap(err)
-		if inner == nil {
-			return err
-		}
-		err = inner
+	for errors.Unwrap(err) != nil {
+		err = errors.Unwrap(err)
 	}
+	return err
 }

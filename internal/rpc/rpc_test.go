@@ -22,6 +22,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -48,7 +49,7 @@ func (s *service) Append(ctx context.Context, r *bookieapi.AppendRequest) ([]*bo
 	if r.Bookie == "full" {
 		<-ctx.Done()
 	}
-	rpc.Release(ctx)
+	rpcserver.Release(ctx)
 	return []*bookieapi.Refusal{}, nil
 }
 
@@ -66,7 +67,7 @@ func (s *service) Probe(_ context.Context, _ string, ledgers []int64) ([]int64, 
 }
 
 func (s *service) Copy(ctx context.Context, _ *bookieapi.CopyRequest) error {
-	rpc.Park(ctx, func() {
+	rpcserver.Park(ctx, func() {
 		s.parked <- struct{}{}
 		<-ctx.Done()
 	})
@@ -79,7 +80,7 @@ const manyCalls = 100
 
 type fixture struct {
 	*service
-	server *rpc.Server
+	server *rpcserver.Server
 	addr   string
 	pool   *rpc.Pool
 }
@@ -105,7 +106,7 @@ func start(t *testing.T) fixture {
 	t.Helper()
 	listener := listen(t)
 	s := &service{parked: make(chan struct{}, 1), hungUp: make(chan struct{}, manyCalls)}
-	server := rpc.Serve(listener, rpc.ServerConfig{
+	server := rpcserver.Serve(listener, rpcserver.Config{
 		Processor: bookieapi.NewBookieProcessor(s),
 		Ordered:   []string{"append"},
 		Bulky:     []string{"read", "copy"},

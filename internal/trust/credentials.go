@@ -2,7 +2,7 @@
 // cluster, the TLS that is spoken with them, and the form of tokens.
 //
 // A certificate says what its holder is, not where: every node's has the one name
-// NodeName. So nodes may move and multiply without new certificates, and a certificate
+// tlsconn.NodeName. So nodes may move and multiply without new certificates, and a certificate
 // that the same authority issued for anything else does not make a node.
 package trust
 
@@ -10,6 +10,7 @@ import (
 	"bytes"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -17,15 +18,15 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"time"
+
+	"github.com/quire-mq/quire/internal/authtoken"
+	"github.com/quire-mq/quire/internal/tlsconn"
 )
 
-// The names that certificates are told apart by.
-const (
-	NodeName    = "quire-node"
-	monitorName = "quire-monitor"
-)
+const monitorName = "quire-monitor"
 
 // The files of a node's directory. The first three are named as Kubernetes names them.
 const (
@@ -60,7 +61,7 @@ type identity struct {
 	roots  *x509.CertPool
 	pair   tls.Certificate
 	expiry time.Time
-	admin  *Hash
+	admin  *authtoken.Hash
 }
 
 // Load reads a node's directory.
@@ -73,11 +74,11 @@ func Load(dir string, logger *slog.Logger) (*Credentials, error) {
 }
 
 // AdminHash returns the hash of the first admin token, if the directory has one.
-func (c *Credentials) AdminHash() (Hash, bool) {
+func (c *Credentials) AdminHash() (authtoken.Hash, bool) {
 	if admin := c.identity().admin; admin != nil {
 		return *admin, true
 	}
-	return Hash{}, false
+	return authtoken.Hash{}, false
 }
 
 // Expiry returns when the node's certificate, or one that vouches for it, expires.
@@ -163,8 +164,8 @@ func (f files) parse() (_ *identity, err error) {
 // verify holds the certificate to what other nodes will, so that a mistake is reported
 // where it was made.
 func (id *identity) verify() (expiry time.Time, err error) {
-	if !slices.Contains(id.pair.Leaf.DNSNames, NodeName) {
-		return expiry, fmt.Errorf("it lacks the DNS name %s", NodeName)
+	if !slices.Contains(id.pair.Leaf.DNSNames, tlsconn.NodeName) {
+		return expiry, fmt.Errorf("it lacks the DNS name %s", tlsconn.NodeName)
 	}
 	opts := x509.VerifyOptions{Roots: id.roots, Intermediates: x509.NewCertPool()}
 	opts.Intermediates.AppendCertsFromPEM([]byte(id.cert))
@@ -193,4 +194,13 @@ func parseRoots(name string, data []byte) (*x509.CertPool, error) {
 		return nil, fmt.Errorf("%s holds no certificate in PEM form", name)
 	}
 	return roots, nil
+}
+
+// parseHash keeps the text out of its error, since it may be the token itself.
+func parseHash(text string) (*authtoken.Hash, error) {
+	raw, err := hex.DecodeString(strings.TrimSpace(text))
+	if err != nil || len(raw) != len(authtoken.Hash{}) {
+		return nil, errors.New("it should hold a token's SHA-256 hash, as 64 hexadecimal digits")
+	}
+	return (*authtoken.Hash)(raw), nil
 }

@@ -9,6 +9,9 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+
+	"github.com/quire-mq/quire/internal/authtoken"
+	"github.com/quire-mq/quire/internal/tlsconn"
 )
 
 // What Create puts in a cluster's directory of secrets, beside CAFile.
@@ -52,7 +55,7 @@ func Renew(dir string, hosts []string) error {
 	}
 	authority := keyPair{cert, key}
 	old, _ := readText(filepath.Join(dir, NodeDir, certFile)) // A lost one is replaced too.
-	node, nodeErr := authority.issue(NodeName, slices.Concat(hostsOf(old), hosts), x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth)
+	node, nodeErr := authority.issue(tlsconn.NodeName, slices.Concat(hostsOf(old), hosts), x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth)
 	monitor, monitorErr := authority.issue(monitorName, nil, x509.ExtKeyUsageClientAuth)
 	if err := cmp.Or(nodeErr, monitorErr); err != nil {
 		return err
@@ -71,11 +74,11 @@ func ResetAdmin(dir string) error {
 	if _, err := os.Stat(filepath.Join(dir, NodeDir)); err != nil {
 		return suggest(err, filepath.Join(dir, ".."), filepath.Join(NodeDir, certFile))
 	}
-	token := NewToken()
+	token := authtoken.New()
 	if err := save(dir, AdminTokenFile, []byte(token+"\n"), private); err != nil {
 		return err
 	}
-	return save(filepath.Join(dir, NodeDir), adminHashFile, fmt.Appendf(nil, "%x\n", HashToken(token)), public)
+	return save(filepath.Join(dir, NodeDir), adminHashFile, fmt.Appendf(nil, "%x\n", authtoken.HashOf(token)), public)
 }
 
 // suggest adds to the error of a missing file the directory that was probably meant,

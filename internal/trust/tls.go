@@ -1,69 +1,65 @@
 package trust
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
-	"fmt"
 	"net"
 	"slices"
 
+	"github.com/quire-mq/quire/internal/netserve"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/tlsconn"
 )
 
-// ErrUntrusted matches the error of dialling something that did not prove to be a node.
-var ErrUntrusted = errors.New("not trusted")
-
-// An untrusted does not unwrap, since it says more than its cause does.
-type untrusted string
-
-func (u untrusted) Error() string      { return string(u) }
-func (untrusted) Is(target error) bool { return target == ErrUntrusted }
-
-// Dial returns a dial that speaks TLS over another, or over the system's if that is nil.
-// Unless cfg has a ServerName, it expects NodeName.
-func Dial(dial rpc.DialFunc, cfg *tls.Config) rpc.DialFunc {
-	cfg = cfg.Clone()
-	cfg.ServerName = cmp.Or(cfg.ServerName, NodeName)
-	return dialWith(dial, func() *tls.Config { return cfg })
-}
-
-// Dial is the package's Dial for a node, which proves itself too.
+// Dial is like tlsconn.Dial, for a node, which shows its own certificate too.
 func (c *Credentials) Dial(dial rpc.DialFunc) rpc.DialFunc {
-	return dialWith(dial, func() *tls.Config {
+	return tlsconn.DialWith(dial, func() *tls.Config {
 		id := c.identity()
-		return &tls.Config{MinVersion: tls.VersionTLS13, ServerName: NodeName, RootCAs: id.roots, Certificates: []tls.Certificate{id.pair}}
+		return &tls.Config{
+			MinVersion:   tls.VersionTLS13,
+			ServerName:   tlsconn.NodeName,
+			RootCAs:      id.roots,
+			Certificates: []tls.Certificate{id.pair},
+		}
 	})
 }
 
-func dialWith(dial rpc.DialFunc, config func() *tls.Config) rpc.DialFunc {
-	if dial == nil {
-		dial = new(net.Dialer).DialContext
+// AcceptNodes returns a handshake that fails for all but nodes, or nil if there are no credentials.
+func (c *Credentials) AcceptNodes() netserve.Handshake {
+	return c.handshake(func(cfg *tls.Config) {
+		cfg.ClientAuth = tls.RequireAndVerifyClientCert
+		cfg.VerifyConnection = func(state tls.ConnectionState) error {
+			if !peerHasName(&state, tlsconn.NodeName) {
+				return errors.New("the certificate is not a node's")
+			}
+			return nil
+		}
+	})
+}
+
+// AcceptAll returns a handshake that lets in both nodes and clients, or nil if there are no credentials.
+func (c *Credentials) AcceptAll() netserve.Handshake { return c.handshake(func(*tls.Config) {}) }
+
+func (c *Credentials) handshake(restrict func(*tls.Config)) netserve.Handshake {
+	if c == nil {
+		return nil
 	}
-	return func(ctx context.Context, network, addr string) (net.Conn, error) {
-		raw, err := dial(ctx, network, addr)
+	return func(ctx context.Context, raw net.Conn) (net.Conn, bool, error) {
+		cfg := c.serverConfig()
+		restrict(cfg)
+		conn, err := tlsconn.Handshake(ctx, raw, tls.Server, cfg)
 		if err != nil {
-			return nil, err
+			return nil, false, err
 		}
-		c, err := handshake(ctx, raw, tls.Client, config())
-		if refused, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-			return nil, untrusted(fmt.Sprintf("its certificate is not trusted: %v", refused.Err))
-		}
-		if header, ok := errors.AsType[tls.RecordHeaderError](err); ok && header.Conn != nil {
-			return nil, untrusted("it does not speak TLS")
-		}
-		if err != nil {
-			return nil, err
-		}
-		return c, nil
+		return conn, peerHasName(new(conn.ConnectionState()), tlsconn.NodeName), nil
 	}
 }
 
-// ServerConfig is for a port on which a certificate is optional, but must be the
-// cluster's if one is shown.
+// ServerConfig is for a port on which a client's certificate is optional, but must be the cluster's if one is shown.
 func (c *Credentials) ServerConfig() *tls.Config {
-	return &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) { return c.serverConfig(), nil }}
+	current := func(*tls.ClientHelloInfo) (*tls.Config, error) { return c.serverConfig(), nil }
+	return &tls.Config{GetConfigForClient: current}
 }
 
 func (c *Credentials) serverConfig() *tls.Config {
@@ -73,48 +69,16 @@ func (c *Credentials) serverConfig() *tls.Config {
 		Certificates: []tls.Certificate{id.pair},
 		ClientAuth:   tls.VerifyClientCertIfGiven,
 		ClientCAs:    id.roots,
-		// A resumed session would outlive the authority that vouched for it.
+		// A resumed session would outlive the authority that signed its certificate.
 		SessionTicketsDisabled: true,
-	}
-}
-
-// Nodes returns a gate that lets in only nodes, or nil if there are no credentials.
-func (c *Credentials) Nodes() rpc.Gate {
-	return c.gate(func(cfg *tls.Config) {
-		cfg.ClientAuth = tls.RequireAndVerifyClientCert
-		cfg.VerifyConnection = func(state tls.ConnectionState) error {
-			if !named(&state, NodeName) {
-				return errors.New("the certificate is not a node's")
-			}
-			return nil
-		}
-	})
-}
-
-// NodesAndClients returns a gate that lets in anyone and tells the two apart, or nil if
-// there are no credentials.
-func (c *Credentials) NodesAndClients() rpc.Gate { return c.gate(func(*tls.Config) {}) }
-
-func (c *Credentials) gate(narrow func(*tls.Config)) rpc.Gate {
-	if c == nil {
-		return nil
-	}
-	return func(ctx context.Context, raw net.Conn) (net.Conn, bool, error) {
-		cfg := c.serverConfig()
-		narrow(cfg)
-		conn, err := handshake(ctx, raw, tls.Server, cfg)
-		if err != nil {
-			return nil, false, err
-		}
-		return conn, named(new(conn.ConnectionState()), NodeName), nil
 	}
 }
 
 // MayMonitor reports whether a connection's client has shown a node's or a monitor's certificate.
 func MayMonitor(state *tls.ConnectionState) bool {
-	return named(state, NodeName) || named(state, monitorName)
+	return peerHasName(state, tlsconn.NodeName) || peerHasName(state, monitorName)
 }
 
-func named(state *tls.ConnectionState, name string) bool {
+func peerHasName(state *tls.ConnectionState, name string) bool {
 	return state != nil && len(state.VerifiedChains) > 0 && slices.Contains(state.VerifiedChains[0][0].DNSNames, name)
 }

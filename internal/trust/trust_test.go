@@ -16,7 +16,10 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/quire-mq/quire/internal/authtoken"
+	"github.com/quire-mq/quire/internal/netserve"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/tlsconn"
 )
 
 func must(t *testing.T, err error) {
@@ -63,14 +66,14 @@ func (c cluster) client(t *testing.T, dir string) *tls.Config {
 	return cfg
 }
 
-// A meeting is how a handshake ended for each side.
-type meeting struct {
+// A handshakeResult is how a handshake ended for each side.
+type handshakeResult struct {
 	client, server       net.Conn
 	node                 bool
 	clientErr, serverErr error
 }
 
-func meet(t *testing.T, gate rpc.Gate, wrap func(rpc.DialFunc) rpc.DialFunc) (m meeting) {
+func shakeHands(t *testing.T, accept netserve.Handshake, wrap func(rpc.DialFunc) rpc.DialFunc) (m handshakeResult) {
 	t.Helper()
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
 	must(t, err)
@@ -83,7 +86,7 @@ func meet(t *testing.T, gate rpc.Gate, wrap func(rpc.DialFunc) rpc.DialFunc) (m 
 	served := make(chan struct{})
 	go func() {
 		defer close(served)
-		m.server, m.node, m.serverErr = gate(t.Context(), far)
+		m.server, m.node, m.serverErr = accept(t.Context(), far)
 	}()
 	m.client, m.clientErr = wrap(func(context.Context, string, string) (net.Conn, error) { return near, nil })(t.Context(), "tcp", "")
 	<-served
@@ -91,7 +94,7 @@ func meet(t *testing.T, gate rpc.Gate, wrap func(rpc.DialFunc) rpc.DialFunc) (m 
 }
 
 func with(cfg *tls.Config) func(rpc.DialFunc) rpc.DialFunc {
-	return func(dial rpc.DialFunc) rpc.DialFunc { return Dial(dial, cfg) }
+	return func(dial rpc.DialFunc) rpc.DialFunc { return tlsconn.Dial(dial, cfg) }
 }
 
 func TestOnlyANodesCertificateMakesANode(t *testing.T) {
@@ -106,29 +109,30 @@ func TestOnlyANodesCertificateMakesANode(t *testing.T) {
 		{"another cluster's node", filepath.Join(other.dir, NodeDir), false, false},
 	} {
 		dial := with(c.client(t, caller.dir))
-		if m := meet(t, c.Nodes(), dial); (m.serverErr == nil) != caller.node || m.node != caller.node {
-			t.Errorf("%s at a gate for nodes: node is %t, and the error %v", caller.name, m.node, m.serverErr)
+		if m := shakeHands(t, c.AcceptNodes(), dial); (m.serverErr == nil) != caller.node || m.node != caller.node {
+			t.Errorf("%s at a port for nodes: node is %t, and the error %v", caller.name, m.node, m.serverErr)
 		}
-		if m := meet(t, c.NodesAndClients(), dial); (m.serverErr == nil) != caller.client || m.node != caller.node {
-			t.Errorf("%s at a gate for all: node is %t, and the error %v", caller.name, m.node, m.serverErr)
+		if m := shakeHands(t, c.AcceptAll(), dial); (m.serverErr == nil) != caller.client || m.node != caller.node {
+			t.Errorf("%s at a port for all: node is %t, and the error %v", caller.name, m.node, m.serverErr)
 		}
 	}
-	if m := meet(t, other.NodesAndClients(), c.Dial); !errors.Is(m.clientErr, ErrUntrusted) {
+	if m := shakeHands(t, other.AcceptAll(), c.Dial); !errors.Is(m.clientErr, tlsconn.ErrUntrusted) {
 		t.Errorf("dialling another cluster gave %v", m.clientErr)
 	}
 }
 
 func TestGatheredWritesArriveWhole(t *testing.T) {
 	c := newCluster(t)
-	m := meet(t, c.Nodes(), c.Dial)
+	m := shakeHands(t, c.AcceptNodes(), c.Dial)
 	must(t, errors.Join(m.clientErr, m.serverErr))
 	var parts net.Buffers
-	for i, size := range []int{1, recordBytes, 0, 7, 3*gatherBytes + 1, 2} {
+	// Among the sizes are that of a TLS record, and more than three system calls write.
+	for i, size := range []int{1, 16 << 10, 0, 7, 768<<10 + 1, 2} {
 		parts = append(parts, bytes.Repeat([]byte{byte(i)}, size))
 	}
 	go func() {
 		defer func() { _ = m.client.Close() }()
-		if err := m.client.(*conn).WriteBuffers(parts); err != nil {
+		if err := m.client.(*tlsconn.Conn).WriteBuffers(parts); err != nil {
 			t.Error(err)
 		}
 	}()
@@ -162,13 +166,13 @@ func TestARenewalIsTakenUpOnlyOnceItIsWhole(t *testing.T) {
 		if bytes.Equal(served(), first) || !c.Expiry().After(expiry) {
 			t.Fatal("the new certificate was not taken up")
 		}
-		for _, host := range []string{NodeName, "localhost", "127.0.0.1", "console.example", "192.0.2.1"} {
+		for _, host := range []string{tlsconn.NodeName, "localhost", "127.0.0.1", "console.example", "192.0.2.1"} {
 			must(t, c.identity().pair.Leaf.VerifyHostname(host))
 		}
 
 		must(t, ResetAdmin(c.dir))
 		served()
-		if hash, ok := c.AdminHash(); !ok || hash != HashToken(strings.TrimSpace(string(read(t, c.dir, AdminTokenFile)))) {
+		if hash, ok := c.AdminHash(); !ok || hash != authtoken.HashOf(strings.TrimSpace(string(read(t, c.dir, AdminTokenFile)))) {
 			t.Error("the new admin token was not taken up")
 		}
 	})

@@ -17,10 +17,12 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
-	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/netserve"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 	"github.com/quire-mq/quire/internal/trust"
 )
 
@@ -69,15 +71,15 @@ func NewGuard(
 // Present returns a context whose calls are those of a secret's bearer, or of a
 // stranger if it is empty. It is for callers that have no Thrift connection.
 func Present(ctx context.Context, secret string) context.Context {
-	caller := new(rpc.Caller)
+	caller := new(netserve.Caller)
 	show(caller, secret)
-	return rpc.WithCaller(ctx, caller)
+	return netserve.WithCaller(ctx, caller)
 }
 
-func show(caller *rpc.Caller, secret string) {
+func show(caller *netserve.Caller, secret string) {
 	var hash *[32]byte
 	if secret != "" {
-		hash = new([32]byte(trust.HashToken(secret)))
+		hash = new([32]byte(authtoken.HashOf(secret)))
 	}
 	caller.Token.Store(hash)
 }
@@ -85,7 +87,7 @@ func show(caller *rpc.Caller, secret string) {
 // Authenticate ties a token to the connection even if it is refused, so that a
 // client which ignores the answer learns the reason from its next call.
 func (g *Guard) Authenticate(ctx context.Context, secret string) error {
-	if caller := rpc.CallerOf(ctx); caller != nil {
+	if caller := netserve.CallerOf(ctx); caller != nil {
 		show(caller, secret)
 	}
 	if _, err := g.identify(ctx); err != nil {
@@ -96,7 +98,7 @@ func (g *Guard) Authenticate(ctx context.Context, secret string) error {
 
 // identify returns the caller's token, if that is in force.
 func (g *Guard) identify(ctx context.Context) (*metaapi.Token, error) {
-	caller := rpc.CallerOf(ctx)
+	caller := netserve.CallerOf(ctx)
 	if g.credentials == nil {
 		return g.trusted, nil
 	}
@@ -118,14 +120,14 @@ func (g *Guard) identify(ctx context.Context) (*metaapi.Token, error) {
 	if token == nil {
 		return nil, fault.New(fault.Unavailable, "the broker does not know the token, and cannot reach the metastore")
 	}
-	caller.Admit()
+	caller.MarkAuthenticated()
 	return token, nil
 }
 
 // identifyForwarded is identify for a node's call. The broker that forwarded it has checked rights
 // and rates, but may be cut off from the metastore, and so not know that the token is revoked.
 func (g *Guard) identifyForwarded(ctx context.Context) (*metaapi.Token, error) {
-	hash := rpc.BearerOf(ctx)
+	hash := rpcserver.BearerOf(ctx)
 	if hash == nil {
 		return g.trusted, nil
 	}
@@ -138,7 +140,7 @@ func (g *Guard) identifyForwarded(ctx context.Context) (*metaapi.Token, error) {
 
 // inForce returns the token that has a hash, or the reason to refuse it. It returns
 // neither if the broker does not know the token and cannot reach the metastore.
-func (g *Guard) inForce(ctx context.Context, hash trust.Hash) (*metaapi.Token, error) {
+func (g *Guard) inForce(ctx context.Context, hash authtoken.Hash) (*metaapi.Token, error) {
 	token, restoring := g.lookUp(hash)
 	sure := true
 	if token == nil && !restoring {
@@ -158,7 +160,7 @@ func (g *Guard) inForce(ctx context.Context, hash trust.Hash) (*metaapi.Token, e
 }
 
 // lookUp returns the mirror's record of a token, or nil, and whether the mirror is of an unfinished restore.
-func (g *Guard) lookUp(hash trust.Hash) (token *metaapi.Token, restoring bool) {
+func (g *Guard) lookUp(hash authtoken.Hash) (token *metaapi.Token, restoring bool) {
 	var text [2 * len(hash)]byte
 	hex.Encode(text[:], hash[:])
 	g.mirror.View(func(s *meta.State) { token, restoring = s.Token(string(text[:])), s.Cluster().Restoring })

@@ -5,9 +5,9 @@ import (
 	"encoding/hex"
 	"time"
 
+	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
-	"github.com/quire-mq/quire/internal/trust"
 )
 
 const (
@@ -51,7 +51,7 @@ func (q *inquiry) share(ctx context.Context, read func(context.Context) bool) bo
 
 // inquire gives the mirror the chance to learn of a token that was made a moment
 // ago. It reports whether one that is still missing is certainly unknown.
-func (g *Guard) inquire(ctx context.Context, hash trust.Hash) bool {
+func (g *Guard) inquire(ctx context.Context, hash authtoken.Hash) bool {
 	if !g.mirror.Connected() {
 		return false
 	}
@@ -84,7 +84,7 @@ func (g *Guard) KeepAdmin(ctx context.Context) {
 	}
 }
 
-func (g *Guard) seed(ctx context.Context, admin trust.Hash) bool {
+func (g *Guard) seed(ctx context.Context, admin authtoken.Hash) bool {
 	_, err := g.mirror.Propose(ctx, &metaapi.Command{SeedAdmin: &metaapi.SeedAdmin{Hash: hex.EncodeToString(admin[:])}})
 	if err == nil {
 		g.logger.Info("took the admin token from admin.sha256")

@@ -6,7 +6,7 @@ import (
 
 	"github.com/quire-mq/quire/broker/internal/api"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
-	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 )
 
 // A right on a queue is a right to its topic's messages, which whoever made the queue had to give.
@@ -87,7 +87,7 @@ func (g *Guard) Lease(ctx context.Context, request *brokerapi.LeaseRequest) (*br
 		return total(leased.Jobs, func(j *brokerapi.Job) int { return sizeOf(j.Message) }), g.confirm(t)
 	})
 	if err != nil && leased != nil && len(leased.Jobs) > 0 {
-		_, _ = g.next.Settle(rpc.AsNode(ctx), api.Release(leased)) // If this fails, the leases expire.
+		_, _ = g.next.Settle(rpcserver.AsNode(ctx), api.Release(leased)) // If this fails, the leases expire.
 	}
 	return leased, err
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
-	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 )
 
 // leastHold is how long a read over its rate is held even if it asked for no wait,
@@ -81,7 +81,7 @@ func (g *Guard) hold(ctx context.Context, t *metaapi.Token, d time.Duration, wai
 	began := time.Now()
 	bounded, cancel := context.WithTimeout(ctx, d)
 	defer cancel()
-	rpc.Park(ctx, func() { _ = g.mirror.Await(bounded, func(s *meta.State) bool { return g.revoked(s, t) }) })
+	rpcserver.Park(ctx, func() { _ = g.mirror.Await(bounded, func(s *meta.State) bool { return g.revoked(s, t) }) })
 	waited.Add(time.Since(began).Seconds())
 	if ctx.Err() != nil {
 		return fault.New(fault.Unavailable, "the connection ended while the call waited for its token's rate")

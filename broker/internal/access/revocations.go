@@ -6,12 +6,12 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/rpc"
-	"github.com/quire-mq/quire/internal/trust"
 )
 
 // askInterval is how often a broker without the metastore asks the bookies for revocations.
@@ -24,7 +24,7 @@ func (g *Guard) isRevoked(token *metaapi.Token) bool {
 
 // duringRestore judges a token while the bookies have yet to say which were revoked after the
 // backup. Only the one in admin.sha256 gets in, since an operator may have to forget a bookie.
-func (g *Guard) duringRestore(hash trust.Hash) (*metaapi.Token, error) {
+func (g *Guard) duringRestore(hash authtoken.Hash) (*metaapi.Token, error) {
 	if admin, ok := g.credentials.AdminHash(); ok && admin == hash {
 		return g.trusted, nil
 	}

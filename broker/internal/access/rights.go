@@ -8,7 +8,8 @@ import (
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/limits"
-	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/netserve"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 )
 
 // A right is what a call takes. Its text completes "the token may not".
@@ -44,13 +45,13 @@ func covers(names, prefixes []string, name string) bool {
 // Sees reports whether the client that a call is made or forwarded for has any right on a topic. A node's own
 // call has none here, since its errors may be shown to any client, as in a queue's description.
 func (g *Guard) Sees(ctx context.Context, topic string) bool {
-	caller := rpc.CallerOf(ctx)
+	caller := netserve.CallerOf(ctx)
 	if g.credentials == nil || caller == nil {
 		return g.credentials == nil
 	}
 	hash := caller.Token.Load()
 	if caller.Node {
-		hash = rpc.BearerOf(ctx)
+		hash = rpcserver.BearerOf(ctx)
 	}
 	if hash == nil {
 		return false

@@ -10,7 +10,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
-	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 )
 
 const (
@@ -87,7 +87,7 @@ func (h *Handler) fetch(ctx context.Context, request *brokerapi.FetchRequest, de
 		// Hearing from all before waiting keeps a busy owner from starving the rest. A
 		// call that is parked may hold nothing large, so it only peeks.
 		news := new(brokerapi.FetchResponse)
-		rpc.Park(ctx, func() { gather(ctx, news, sources(0), deadline) })
+		rpcserver.Park(ctx, func() { gather(ctx, news, sources(0), deadline) })
 		if response.OutOfTouch = response.OutOfTouch || news.OutOfTouch; len(news.Results) > 0 {
 			gather(ctx, response, sources(budget), time.Time{})
 		}

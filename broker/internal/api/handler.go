@@ -19,6 +19,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 )
 
 const (
@@ -84,7 +85,7 @@ func (h *Handler) sync(ctx context.Context) bool {
 // peer returns a client of another broker. Its calls name the token of their context's caller,
 // so that one which only that broker knows to be revoked is refused.
 func (h *Handler) peer(addr string) *brokerapi.BrokerClient {
-	return brokerapi.NewBrokerClient(rpc.Forwarder{Conn: h.Peers.Conn(addr)})
+	return brokerapi.NewBrokerClient(rpcserver.Forwarder{Conn: h.Peers.Conn(addr)})
 }
 
 // forwardFault is the error of a forwarded call that failed as a whole.

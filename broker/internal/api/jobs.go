@@ -10,7 +10,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
-	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 )
 
 // A seat is where a queue is coordinated: here, or at an address.
@@ -57,14 +57,14 @@ func (h *Handler) forwardLease(ctx context.Context, s seat, request brokerapi.Le
 	request.QueueID, request.Direct = s.ID, true
 	steady, cancel := context.WithDeadline(context.WithoutCancel(ctx), deadline.Add(persistence))
 	defer cancel()
-	rpc.Park(ctx, func() {
+	rpcserver.Park(ctx, func() {
 		for again := true; again; again = err == nil && len(leased.Jobs) == 0 && ctx.Err() == nil && time.Now().Before(deadline) {
 			request.WaitMs = int32(min(max(time.Until(deadline), 0), forwardWait).Milliseconds())
 			leased, err = forwarded(h.peer(s.addr).Lease(steady, &request))
 		}
 	})
 	if err == nil && ctx.Err() != nil && len(leased.Jobs) > 0 {
-		_, _ = h.Settle(rpc.AsNode(steady), Release(leased)) // If this fails, the leases expire.
+		_, _ = h.Settle(rpcserver.AsNode(steady), Release(leased)) // If this fails, the leases expire.
 		leased.Jobs = nil
 	}
 	return leased, err

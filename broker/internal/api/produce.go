@@ -12,6 +12,7 @@ import (
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/record"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 )
 
 // Produce stores batches. It holds its place on the connection until each has
@@ -57,7 +58,7 @@ func (h *Handler) produce(ctx context.Context, request *brokerapi.ProduceRequest
 		forwards.Add(1)
 		h.forwardProduce(ctx, addr, share, request.Acks, receipts, forwards.Done)
 	}
-	rpc.Release(ctx)
+	rpcserver.Release(ctx)
 
 	for i, w := range writes {
 		if w != nil {
@@ -109,7 +110,7 @@ func (h *Handler) forwardProduce(
 ) {
 	args := &brokerapi.BrokerProduceArgs{Request: &brokerapi.ProduceRequest{Batches: share.items, Acks: acks, Direct: true}}
 	var result brokerapi.BrokerProduceResult
-	h.Peers.Conn(addr).Go("produce", rpc.Forwarding(ctx, args), &result, func(err error) {
+	h.Peers.Conn(addr).Go("produce", rpcserver.Forwarding(ctx, args), &result, func(err error) {
 		defer done()
 		failure := result.Error
 		if errors.Is(err, rpc.ErrNotSent) {

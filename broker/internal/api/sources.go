@@ -7,7 +7,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/broker/internal/partition"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
-	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 )
 
 // forwardWait cuts a forwarded long poll into short ones. When another owner
@@ -54,7 +54,7 @@ func (l *locator) localSource(positions []localPosition, budget int, only bool) 
 				return response
 			}
 			if only {
-				rpc.Park(ctx, wait)
+				rpcserver.Park(ctx, wait)
 			} else {
 				wait()
 			}

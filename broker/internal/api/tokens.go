@@ -13,7 +13,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
-	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 )
 
 // Authenticate accepts anybody. Callers are checked by the guard in front.
@@ -95,7 +95,7 @@ func (h *Handler) RevokeToken(ctx context.Context, name string, id int64) error 
 		}
 	}
 	// The caller may have revoked its own token.
-	if behind := h.catchUp(rpc.AsNode(ctx)); len(behind) > 0 {
+	if behind := h.catchUp(rpcserver.AsNode(ctx)); len(behind) > 0 {
 		return fault.Unknown(fault.New(fault.Unavailable, "token %q is revoked, but %s may not know yet", name, strings.Join(behind, ", ")))
 	}
 	if unkept != nil {

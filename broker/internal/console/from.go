@@ -2,11 +2,11 @@ package console
 
 import (
 	"slices"
-	"strconv"
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/position"
 )
 
 // A from is where to begin reading, in the forms of `quire consume --from`. With
@@ -16,21 +16,20 @@ type from struct {
 }
 
 func parseFrom(text string) (from, error) {
-	if text == "earliest" {
-		return from{}, nil
+	// The browser's time zone is not known here, so a time must name its own.
+	p, err := position.Parse(text, time.Now(), nil)
+	if err != nil {
+		return from{}, fault.New(fault.Invalid, "cannot seek to %.40q: %v", text, err)
 	}
-	if text == "latest" {
-		return from{beforeEnd: new(int64)}, nil
+	switch p.Kind {
+	case position.AtOffset:
+		return from{offset: &p.N}, nil
+	case position.Latest, position.BeforeEnd:
+		return from{beforeEnd: &p.N}, nil
+	case position.AtTime:
+		return from{time: new(p.Time.UnixMilli())}, nil
 	}
-	if n, err := strconv.ParseInt(text, 10, 64); err == nil && text[0] != '-' {
-		return from{offset: &n}, nil
-	} else if err == nil && -n >= 0 {
-		return from{beforeEnd: new(-n)}, nil
-	}
-	if t, err := time.Parse(time.RFC3339, text); err == nil {
-		return from{time: new(t.UnixMilli())}, nil
-	}
-	return from{}, fault.New(fault.Invalid, "cannot seek to %.40q: give an offset, -N, earliest, latest or a time like 2026-01-31T09:00:00Z", text)
+	return from{}, nil
 }
 
 func (f from) resolve(offsets *brokerapi.Offsets, gaps []*brokerapi.Gap) int64 {

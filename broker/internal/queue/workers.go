@@ -9,7 +9,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/broker/internal/queue/internal/dispatch"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
-	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 )
 
 // A Call is one try of a worker's call for jobs.
@@ -42,7 +42,7 @@ func (c *Coordinator) dispatch(now time.Time) {
 }
 
 // Lease gives a worker up to so many jobs, and waits a while for one if there is none.
-// Like rpc.Park, it is for the goroutine of the call.
+// Like rpcserver.Park, it is for the goroutine of the call.
 func (c *Coordinator) Lease(
 	ctx context.Context, call Call, most int, wait time.Duration,
 ) ([]*brokerapi.Job, *fault.Error) {
@@ -56,7 +56,7 @@ func (c *Coordinator) Lease(
 		c.dispatch(time.Now())
 	})
 	var err *fault.Error
-	rpc.Park(ctx, func() { err = c.serve(ctx, t, wait) })
+	rpcserver.Park(ctx, func() { err = c.serve(ctx, t, wait) })
 	if err == nil && ctx.Err() == nil {
 		return t.jobs, nil
 	}

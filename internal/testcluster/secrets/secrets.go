@@ -12,6 +12,7 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/tlsconn"
 	"github.com/quire-mq/quire/internal/trust"
 )
 
@@ -79,5 +80,5 @@ func (s *Secrets) Monitor(dial rpc.DialFunc) rpc.DialFunc {
 	if s == nil {
 		return dial
 	}
-	return trust.Dial(dial, &tls.Config{RootCAs: s.Roots, Certificates: []tls.Certificate{s.MonitorCert}})
+	return tlsconn.Dial(dial, &tls.Config{RootCAs: s.Roots, Certificates: []tls.Certificate{s.MonitorCert}})
 }

@@ -9,10 +9,11 @@ import (
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 	"github.com/quire-mq/quire/internal/versioned"
 )
 
-// A Raft connection begins with rpc.DivertByte, two bytes of length and a sealed
+// A Raft connection begins with rpcserver.DivertByte, two bytes of length and a sealed
 // handshake. Its receiver answers with the welcome byte, or hangs up. Read as
 // the start of a Thrift frame, that byte is impossible, so no other kind of
 // node sends it.
@@ -30,7 +31,7 @@ func offerHandshake(conn io.ReadWriter, h *metaapi.Handshake) error {
 	if len(sealed) > math.MaxUint16 {
 		return fmt.Errorf("a handshake of %d bytes is too long", len(sealed))
 	}
-	if _, err := conn.Write(append(binary.BigEndian.AppendUint16([]byte{rpc.DivertByte}, uint16(len(sealed))), sealed...)); err != nil {
+	if _, err := conn.Write(append(binary.BigEndian.AppendUint16([]byte{rpcserver.DivertByte}, uint16(len(sealed))), sealed...)); err != nil {
 		return err
 	}
 	var answer [1]byte
@@ -43,7 +44,7 @@ func offerHandshake(conn io.ReadWriter, h *metaapi.Handshake) error {
 	return nil
 }
 
-// readHandshake reads what follows rpc.DivertByte.
+// readHandshake reads what follows rpcserver.DivertByte.
 func readHandshake(conn io.Reader) (*metaapi.Handshake, error) {
 	var size [2]byte
 	if _, err := io.ReadFull(conn, size[:]); err != nil {

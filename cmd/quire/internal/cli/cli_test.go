@@ -3,7 +3,6 @@ package cli
 import (
 	"fmt"
 	"testing"
-	"time"
 
 	"github.com/quire-mq/quire/client"
 )
@@ -29,30 +28,6 @@ func TestHealthAsksLoopbackForAWildcard(t *testing.T) {
 	for addr, want := range map[string]string{":1": "127.0.0.1:1", "0.0.0.0:1": "127.0.0.1:1", "[::]:1": "127.0.0.1:1", "[::1]:1": "[::1]:1"} {
 		if got := dialable(addr); got != want {
 			t.Errorf("%s: got %s", addr, got)
-		}
-	}
-}
-
-func TestTimesReadInTheUsersZone(t *testing.T) {
-	now := time.Date(2026, 3, 1, 12, 0, 0, 0, time.FixedZone("", 2*3600))
-	for text, want := range map[string]string{
-		"2026-03-01T09:00:00Z":        "09:00:00",
-		"2026-03-01t09:00:00.25z":     "09:00:00.25",
-		"2026-03-01 09:00:00+01:00":   "08:00:00",
-		"2026-03-01T09:00-0130":       "10:30:00",
-		"2026-03-01 09:00":            "07:00:00",
-		"2026-03-02":                  "22:00:00",
-		"15M":                         "09:45:00",
-		"-1h":                         "09:00:00",
-		"01/03/2026":                  "",
-		"2026-03-01T09:00:00 Mars/II": "",
-	} {
-		got := ""
-		if at, ok := parseTime(text, now); ok {
-			got = at.UTC().Format("15:04:05.999")
-		}
-		if got != want {
-			t.Errorf("%s: got %q, want %q", text, got, want)
 		}
 	}
 }

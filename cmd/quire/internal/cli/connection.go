@@ -13,8 +13,8 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/cmd/quire/internal/settings"
-	"github.com/quire-mq/quire/cmd/quire/internal/units"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/units"
 )
 
 // lookupTimeout bounds a look-up that only improves a hint or a completion.

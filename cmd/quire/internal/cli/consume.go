@@ -15,7 +15,7 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/cmd/quire/internal/stdio"
-	"github.com/quire-mq/quire/cmd/quire/internal/units"
+	"github.com/quire-mq/quire/internal/units"
 )
 
 // noCount is --count when it is not given.

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/cmd/quire/internal/units"
+	"github.com/quire-mq/quire/internal/units"
 )
 
 const (

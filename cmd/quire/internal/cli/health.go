@@ -17,6 +17,7 @@ import (
 
 	"github.com/quire-mq/quire/cmd/quire/internal/settings"
 	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/internal/tlsconn"
 	"github.com/quire-mq/quire/internal/trust"
 )
 
@@ -66,7 +67,7 @@ func checkReady(ctx context.Context, addr, ca string) error {
 		if err != nil {
 			return usageError{err}
 		}
-		transport.DialContext = trust.Dial(nil, &tls.Config{RootCAs: roots})
+		transport.DialContext = tlsconn.Dial(nil, &tls.Config{RootCAs: roots})
 	}
 	ctx, cancel := context.WithTimeout(ctx, healthTimeout)
 	defer cancel()

@@ -8,8 +8,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/cmd/quire/internal/units"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/units"
 )
 
 func newQueue() *cobra.Command {

@@ -6,7 +6,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/cmd/quire/internal/units"
+	"github.com/quire-mq/quire/internal/units"
 )
 
 type queueSummary struct {

@@ -16,10 +16,10 @@ import (
 	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/cmd/quire/internal/serve"
 	"github.com/quire-mq/quire/cmd/quire/internal/settings"
-	"github.com/quire-mq/quire/cmd/quire/internal/units"
 	"github.com/quire-mq/quire/internal/limits"
-	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/netserve"
 	"github.com/quire-mq/quire/internal/trust"
+	"github.com/quire-mq/quire/internal/units"
 	"github.com/quire-mq/quire/metastore"
 )
 
@@ -204,6 +204,6 @@ func brokerFlags(cmd *cobra.Command, cfg *broker.Config) {
 	cmd.Flags().Var((*units.Duration)(&cfg.LedgerAge), "ledger-age", "roll a partition's ledger this long after its first message (default 1h)")
 	cmd.Flags().Var((*units.Duration)(&cfg.RecoveryWait), "recovery-wait",
 		"after bookies crash, wait this long for one that is still down, then go on with a gap (default 30s)")
-	cmd.Flags().IntVar(&cfg.MaxConnections, "max-connections", rpc.DefaultConnections,
+	cmd.Flags().IntVar(&cfg.MaxConnections, "max-connections", netserve.DefaultConnections,
 		"serve `N` connections, and refuse more")
 }

@@ -91,7 +91,7 @@ func (s *server) settle(flags *pflag.FlagSet) error {
 		}
 	}
 	if s.advertise != "" {
-		s.advertise = node.Bracketed(s.advertise, s.listen)
+		s.advertise = node.BracketIPv6(s.advertise, s.listen)
 		if err := node.CheckAddress(s.advertise); err != nil {
 			return fmt.Errorf("--advertise: %w", err)
 		}

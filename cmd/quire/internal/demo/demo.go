@@ -18,7 +18,7 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/backoff"
-	"github.com/quire-mq/quire/internal/drill"
+	"github.com/quire-mq/quire/internal/canary"
 )
 
 const (
@@ -34,7 +34,7 @@ const (
 type demo struct {
 	cluster *cluster
 	client  *client.Client
-	stream  *drill.Stream
+	stream  *canary.Stream
 	out     io.Writer
 	began   time.Time
 }
@@ -83,7 +83,7 @@ func (d *demo) play(ctx context.Context) (err error) {
 	if _, err := d.client.CreateTopic(ctx, topic, client.TopicSettings{Partitions: partitions}); err != nil {
 		return err
 	}
-	if d.stream, err = drill.Start(ctx, d.client, topic, 0); err != nil {
+	if d.stream, err = canary.Start(ctx, d.client, topic, 0); err != nil {
 		return err
 	}
 	defer d.stream.Close()
@@ -91,7 +91,7 @@ func (d *demo) play(ctx context.Context) (err error) {
 		return err
 	}
 	for _, scene := range []func(context.Context) error{d.killBroker, d.killBookie, d.grow, d.verify} {
-		if err := d.stream.Flow(beat); err != nil {
+		if err := d.stream.RunFor(beat); err != nil {
 			return err
 		}
 		if err := scene(ctx); err != nil {
@@ -125,12 +125,12 @@ func (d *demo) killBookie(context.Context) error {
 
 // survive kills a server, and returns the longest pause in the stream that followed.
 func (d *demo) survive(addr string) (time.Duration, error) {
-	d.stream.Pause()
+	d.stream.LongestPause()
 	if err := d.cluster.kill(addr); err != nil {
 		return 0, err
 	}
-	err := d.stream.Flow(beat)
-	return d.stream.Pause(), err
+	err := d.stream.RunFor(beat)
+	return d.stream.LongestPause(), err
 }
 
 func (d *demo) grow(ctx context.Context) error {

@@ -14,8 +14,8 @@ import (
 	"io"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/cmd/quire/internal/units"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/units"
 )
 
 // Options say how to read.

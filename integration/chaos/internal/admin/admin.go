@@ -20,7 +20,7 @@ import (
 	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/meta"
-	"github.com/quire-mq/quire/internal/trust"
+	"github.com/quire-mq/quire/internal/tlsconn"
 )
 
 // callTimeout is short, so that faults leave some changes in doubt.
@@ -48,7 +48,7 @@ func New(cluster nemesis.Cluster, log *history.Recorder) (*Operator, error) {
 	cfg := cluster.ClientConfig()
 	upstream := cfg.Dial
 	if cfg.TLS != nil {
-		upstream = trust.Dial(upstream, cfg.TLS)
+		upstream = tlsconn.Dial(upstream, cfg.TLS)
 	}
 	o := &Operator{
 		log: log, reach: cfg, proxy: newProxy(upstream, cluster.ServerTLS()),

@@ -1,10 +1,10 @@
-// Package drill sends a steady stream of numbered messages through a topic while
+// Package canary sends a steady stream of numbered messages through a topic while
 // its caller disturbs the cluster. It times the producer's pauses, and fails at
 // any client error, loss, duplicate or reordering.
 //
 // The topic starts empty and has no other writer, so a message's number is the
 // offset that it must get, and nothing need be remembered to check it.
-package drill
+package canary
 
 import (
 	"bytes"
@@ -88,7 +88,7 @@ func (s *Stream) start(backlog int64) error {
 			s.sendRound(0)
 		}
 	})
-	return s.Flow(0)
+	return s.RunFor(0)
 }
 
 // sendRound sends each partition its next message, padded to size.
@@ -142,9 +142,9 @@ func (s *Stream) follow(reader *client.Reader) error {
 	}
 }
 
-// Flow lets the stream run for d, and then until each partition has acknowledged
+// RunFor lets the stream run for d, and then until each partition has acknowledged
 // and delivered a message sent after that.
-func (s *Stream) Flow(d time.Duration) error {
+func (s *Stream) RunFor(d time.Duration) error {
 	backoff.Sleep(s.life, d)
 	s.mu.Lock()
 	mark := slices.Clone(s.sent)
@@ -167,9 +167,9 @@ func (s *Stream) await(holds func(partition int) bool) error {
 	return context.Cause(s.life)
 }
 
-// Pause returns the longest time between two acknowledgements in one partition,
+// LongestPause returns the longest time between two acknowledgements in one partition,
 // of those that have ended since it was last called.
-func (s *Stream) Pause() time.Duration {
+func (s *Stream) LongestPause() time.Duration {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	pause := s.pause

@@ -1,0 +1,284 @@
+package rpcserver
+
+import (
+	"context"
+	"math/bits"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/netserve"
+	"github.com/quire-mq/quire/internal/rpc/wire"
+)
+
+// What one connection may hold.
+const (
+	// connBytes bounds its requests in progress. Each costs callOverhead more than its size, which bounds their number.
+	connBytes    = 2 * (limits.FrameBytes + callOverhead)
+	callOverhead = 4 << 10
+	// connBulkyCalls bounds its bulky calls that are running, or whose replies are unsent.
+	connBulkyCalls = 8
+	// guaranteedBytes is the cost of the small frames that it may have in progress however busy the server is.
+	guaranteedBytes = 32 << 10
+	smallFrame      = wire.ReadBuffer
+	// guaranteedElements is how many list elements each of its requests may have however busy the server is.
+	guaranteedElements = 32
+	// frameGrowth is how many times what it has sent of a frame may be reserved for that frame.
+	frameGrowth = 4
+)
+
+// What all of a server's clients may hold together, beyond what is guaranteed to each. Other nodes do not count: they
+// are few, bound their own requests, and would deadlock if they waited behind the clients whose calls they forward.
+const (
+	// serverBytes bounds the requests over smallFrame that are arriving or in progress.
+	serverBytes = 4 * limits.FrameBytes
+	// serverCalls bounds the number of smaller requests.
+	serverCalls = 8192
+	// serverReplies bounds the bulky calls that are running, or have a large reply unsent.
+	serverReplies = 32
+	// serverElements bounds list elements, since a byte on the wire may take a hundred once decoded.
+	serverElements = 4 * limits.FrameElements
+)
+
+// quotas are a server's limits. They are separate, so that small parked calls delay no producer.
+type quotas struct {
+	bytes, calls, replies, elements *quota
+	// overflow lets one request at a time go beyond bytes. Frames that are partly read could otherwise hold all of
+	// those between them, and each wait for the others.
+	overflow *quota
+}
+
+func newQuotas() quotas {
+	return quotas{
+		bytes:    newQuota(serverBytes),
+		calls:    newQuota(serverCalls),
+		replies:  newQuota(serverReplies),
+		elements: newQuota(serverElements),
+		overflow: newQuota(1),
+	}
+}
+
+// newUnauthenticatedQuotas needs none for bytes or calls, since such a connection is kept within guaranteedBytes.
+func newUnauthenticatedQuotas() quotas {
+	return quotas{replies: newQuota(connBulkyCalls), elements: newQuota(limits.FrameElements)}
+}
+
+// A quota is a semaphore that knows whether anybody is waiting for it.
+type quota struct {
+	sem     *semaphore.Weighted
+	waiting atomic.Int32
+}
+
+func newQuota(size int64) *quota { return &quota{sem: semaphore.NewWeighted(size)} }
+
+func (q *quota) contended() bool { return q.waiting.Load() > 0 }
+
+// A reservation is what one request holds of a quota. With no quota, it is unlimited.
+type reservation struct {
+	quota  *quota
+	amount int64
+}
+
+// grow waits until the reservation is at least total.
+func (r *reservation) grow(ctx context.Context, total int64) error {
+	if r.tryGrow(total) {
+		return nil
+	}
+	r.quota.waiting.Add(1)
+	defer r.quota.waiting.Add(-1)
+	err := r.quota.sem.Acquire(ctx, total-r.amount)
+	if err == nil {
+		r.amount = total
+	}
+	return err
+}
+
+func (r *reservation) tryGrow(total int64) bool {
+	if r.quota == nil || total <= r.amount {
+		return true
+	}
+	if !r.quota.sem.TryAcquire(total - r.amount) {
+		return false
+	}
+	r.amount = total
+	return true
+}
+
+func (r *reservation) release() {
+	if r.amount > 0 {
+		r.quota.sem.Release(r.amount)
+		r.amount = 0
+	}
+}
+
+// A request is a frame, and what has been reserved for it.
+type request struct {
+	frame                                  []byte
+	bytes, overflow, call, reply, elements reservation
+}
+
+// newRequest returns a request that is bound by the quotas for its kind of connection.
+func (s *Server) newRequest(conn *netserve.Conn) *request {
+	if conn.IsPeer() {
+		return new(request)
+	}
+	q := &s.quotas
+	if !conn.Authenticated() {
+		q = &s.unauthenticatedQuotas
+	}
+	return &request{
+		bytes:    reservation{quota: q.bytes},
+		overflow: reservation{quota: q.overflow},
+		call:     reservation{quota: q.calls},
+		reply:    reservation{quota: q.replies},
+		elements: reservation{quota: q.elements},
+	}
+}
+
+func (r *request) cost() int64 { return int64(len(r.frame) + callOverhead) }
+
+// reserveBytes waits until the frame may grow to size. A request that already holds some bytes takes the overflow
+// instead, if that is free first.
+func (r *request) reserveBytes(ctx context.Context, size int64) error {
+	if r.overflow.amount > 0 || r.bytes.tryGrow(size) {
+		return nil
+	}
+	if r.bytes.amount == 0 {
+		return r.bytes.grow(ctx, size)
+	}
+	race, endRace := context.WithCancel(ctx)
+	var wg sync.WaitGroup
+	wg.Go(func() {
+		defer endRace()
+		_ = r.overflow.grow(race, 1)
+	})
+	err := r.bytes.grow(race, size)
+	endRace()
+	wg.Wait()
+	if r.overflow.amount == 0 {
+		return err
+	}
+	r.bytes.release()
+	return nil
+}
+
+// ReserveElements implements wire.ElementQuota. To wait could deadlock, since each request may have more lists to come.
+func (r *request) ReserveElements(total int) bool {
+	return r.elements.tryGrow(int64(total - guaranteedElements))
+}
+
+func (r *request) release() {
+	for _, held := range [...]*reservation{&r.bytes, &r.overflow, &r.call, &r.reply, &r.elements} {
+		held.release()
+	}
+}
+
+// A framePool recycles request frames, by powers of two.
+type framePool [32]sync.Pool
+
+// minPooledFrame is the size below which a frame is cheaper to allocate than to pool.
+const minPooledFrame = 16 << 10
+
+func (p *framePool) get(size int) []byte {
+	if size < minPooledFrame {
+		return make([]byte, size)
+	}
+	class := bits.Len(uint(size - 1))
+	if frame, ok := p[class].Get().(*[]byte); ok {
+		return (*frame)[:size]
+	}
+	return make([]byte, size, 1<<class)
+}
+
+func (p *framePool) put(frame []byte) {
+	if len(frame) >= minPooledFrame {
+		p[bits.Len(uint(len(frame)-1))].Put(&frame)
+	}
+}
+
+const (
+	// reapInterval is how often a session checks its connection. The timeouts count these ticks and not the clock, so
+	// that a pause of the server does not look like the client's.
+	reapInterval = 500 * time.Millisecond
+
+	// A frame that is being read or written must move by chunkBytes in each stallTimeout, or in each
+	// contendedStallTimeout while other connections wait for what it holds.
+	chunkBytes            = 256 << 10
+	stallTimeout          = 30 * time.Second
+	contendedStallTimeout = 2 * time.Second
+)
+
+// reap cancels the connection if its client holds what it does not use. It also sends unsolicited replies while the
+// reader is busy, so that the client knows the server to be alive. It returns when ctx ends.
+func (s *session) reap(ctx context.Context) {
+	// Only one unsolicited reply is queued at a time, so that they do not pile up for a client that reads nothing.
+	var pongQueued atomic.Bool
+	var age, idle time.Duration
+	var largeFramesRead int64
+	// A refused client is given one whole interval in which to read why.
+	var wasRefused bool
+	lastActive := s.conn.LastActive()
+	for ; backoff.Sleep(ctx, backoff.UntilTick(reapInterval)); age += reapInterval {
+		if s.pinged.Load() && s.busy.Load() && !pongQueued.Swap(true) {
+			s.out.Put(pong(wire.Unsolicited), func() { pongQueued.Store(false) })
+		}
+		idle += reapInterval
+		if s.conn.InProgress() > 0 || s.reading.running.Load() || s.conn.LastActive().After(lastActive) {
+			idle = 0
+			lastActive = s.conn.LastActive()
+		}
+		// A frame that waits for memory is not stalled while those ahead of it are being read.
+		if read := s.server.largeFramesRead.Load(); read != largeFramesRead && s.busy.Load() {
+			largeFramesRead = read
+			s.reading.progressed.Store(true)
+		}
+		stalled := s.stalled(s.reading.tick(), s.writing.tick())
+		switch {
+		case wasRefused:
+			s.conn.Cancel(netserve.Refused)
+		case s.conn.IsPeer(): // A node's connection has no timeouts.
+		case !s.conn.Authenticated() && age >= netserve.AuthTimeout:
+			s.conn.Cancel(netserve.Unauthenticated)
+		case idle >= netserve.IdleTimeout:
+			s.conn.Cancel(netserve.Idle)
+		case stalled:
+			s.conn.Cancel(netserve.Stalled)
+		}
+		wasRefused = s.conn.Refused()
+	}
+}
+
+// stalled reports whether a read or a write has made no progress for too long.
+func (s *session) stalled(reading, writing time.Duration) bool {
+	q := &s.server.quotas
+	return max(reading, writing) >= stallTimeout ||
+		reading >= contendedStallTimeout && s.holdsPartialFrame.Load() && q.bytes.contended() ||
+		writing >= contendedStallTimeout && (q.bytes.contended() || q.calls.contended() || q.replies.contended())
+}
+
+// A stallTimer measures how long a read or a write has made no progress, without reading the clock for each.
+type stallTimer struct {
+	running, progressed atomic.Bool
+	stalledFor          time.Duration
+}
+
+// start starts the timer from zero, whether or not it is running.
+func (t *stallTimer) start() {
+	t.progressed.Store(true)
+	t.running.Store(true)
+}
+
+func (t *stallTimer) stop() { t.running.Store(false) }
+
+// tick is called once in each reapInterval, and returns how long the stall has lasted.
+func (t *stallTimer) tick() time.Duration {
+	t.stalledFor += reapInterval
+	if t.progressed.Swap(false) || !t.running.Load() {
+		t.stalledFor = 0
+	}
+	return t.stalledFor
+}
