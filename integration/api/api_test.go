@@ -1,6 +1,5 @@
-// Package api_test keeps the promise made to users' code: testdata/api.txt lists every
-// exported Go name outside internal/, and all of broker.thrift, and no line of it may
-// change or go. After adding to the API, record that:
+// Package api_test keeps the promise made to users' code: testdata/api.txt lists every exported name of client and
+// quiretest, and all of broker.thrift, and no line of it may change or go. After adding to the API, record that:
 //
 //	go test ./integration/api -update
 package api_test
@@ -14,6 +13,7 @@ import (
 )
 
 const (
+	module  = "github.com/quire-mq/quire/"
 	root    = "../.."
 	listing = "testdata/api.txt"
 )

@@ -8,27 +8,25 @@ import (
 	"io"
 	"os"
 	"os/exec"
-	"slices"
 	"strings"
 	"testing"
 )
 
-// listGo returns a line for each exported name of each package that a user can import.
+// public lists the packages that the user docs show. The roles' packages and ledger can be imported too, because the
+// binary and quiretest need them, but nothing is promised of them.
+var public = []string{module + "client", module + "integration/quiretest"}
+
+// listGo returns a line for each exported name of each public package.
 func listGo(t *testing.T) (lines []string) {
 	t.Helper()
-	var public []string
-	for _, path := range goList(t, "-f", `{{if and .GoFiles (ne .Name "main")}}{{.ImportPath}}{{end}}`, "./...") {
-		if !slices.Contains(strings.Split(path, "/"), "internal") {
-			public = append(public, path)
-		}
-	}
 	// The compiler's export data is in the build cache, and far quicker to load than source.
 	exports := make(map[string]string)
 	for _, line := range goList(t, append([]string{"-export", "-f", "{{.ImportPath}} {{.Export}}"}, public...)...) {
 		path, file, _ := strings.Cut(line, " ")
 		exports[path] = file
 	}
-	packages := importer.ForCompiler(token.NewFileSet(), "gc", func(path string) (io.ReadCloser, error) { return os.Open(exports[path]) })
+	open := func(path string) (io.ReadCloser, error) { return os.Open(exports[path]) }
+	packages := importer.ForCompiler(token.NewFileSet(), "gc", open)
 	for _, path := range public {
 		pkg, err := packages.Import(path)
 		if err != nil {
@@ -101,7 +99,7 @@ func listPackage(pkg *types.Package) (lines []string) {
 }
 
 func shortPath(pkg *types.Package) string {
-	return strings.TrimPrefix(pkg.Path(), "github.com/quire-mq/quire/")
+	return strings.TrimPrefix(pkg.Path(), module)
 }
 
 // unnamed takes the names from a function's parameters and results, since no caller depends on them.
