@@ -1,13 +1,12 @@
-// Package trust is how nodes and clients know each other: the certificates of a
-// cluster, the TLS that is spoken with them, and the form of tokens.
+// Package trust owns a cluster's certificates: the authority that issues them, a node's directory of them, and the TLS
+// that a node speaks with them.
 //
-// A certificate says what its holder is, not where: every node's has the one name
-// tlsconn.NodeName. So nodes may move and multiply without new certificates, and a certificate
-// that the same authority issued for anything else does not make a node.
+// A certificate says what its holder is, not where: every node's has the one name tlsconn.NodeName. So nodes may move
+// and multiply without new certificates, and one that the same authority issued for anything else does not make a node.
 package trust
 
 import (
-	"bytes"
+	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/hex"
@@ -15,7 +14,6 @@ import (
 	"fmt"
 	"io/fs"
 	"log/slog"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -24,9 +22,8 @@ import (
 
 	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/tlsconn"
+	"github.com/quire-mq/quire/internal/userfile"
 )
-
-const monitorName = "quire-monitor"
 
 // The files of a node's directory. The first three are named as Kubernetes names them.
 const (
@@ -36,26 +33,32 @@ const (
 	adminHashFile = "admin.sha256"
 )
 
-// recheckTime is how long the files are taken to be as they were last read.
-const recheckTime = time.Second
+const (
+	// monitorName is the DNS name in a monitor's certificate.
+	monitorName = "quire-monitor"
+	// reloadInterval is the least time between two readings of a node's directory.
+	reloadInterval = time.Second
+	// maxFileBytes is several times a bundle of every public authority.
+	maxFileBytes = 4 << 20
+)
 
-// Credentials are a node's, as its directory now has them. If that stops making sense,
-// as it does in the middle of a renewal, they stay as they were.
+// Credentials are a node's, as its directory now has them. While the files do not agree with each other, as in the
+// middle of a renewal, the credentials stay as they were.
 type Credentials struct {
 	dir    string
 	logger *slog.Logger
 
-	mu      sync.Mutex
-	current *identity
-	checked time.Time
-	// complaint is the latest that was logged.
-	complaint string
+	mu       sync.Mutex
+	current  *identity
+	loadedAt time.Time
+	// loggedError keeps the same failure to reload from being logged every second.
+	loggedError string
 }
 
 // files is the contents of a node's directory.
 type files struct{ ca, cert, key, adminHash string }
 
-// An identity is files that have been parsed and checked.
+// An identity is a node's files, parsed and checked.
 type identity struct {
 	files
 	roots  *x509.CertPool
@@ -66,9 +69,9 @@ type identity struct {
 
 // Load reads a node's directory.
 func Load(dir string, logger *slog.Logger) (*Credentials, error) {
-	c := &Credentials{dir: dir, logger: logger, checked: time.Now()}
+	c := &Credentials{dir: dir, logger: logger, loadedAt: time.Now()}
 	if err := c.reload(); err != nil {
-		return nil, fmt.Errorf("TLS directory %s: %w", dir, suggest(err, filepath.Join(dir, NodeDir), certFile))
+		return nil, fmt.Errorf("TLS directory %s: %w", dir, suggestDir(err, filepath.Join(dir, NodeDir), certFile))
 	}
 	return c, nil
 }
@@ -81,21 +84,21 @@ func (c *Credentials) AdminHash() (authtoken.Hash, bool) {
 	return authtoken.Hash{}, false
 }
 
-// Expiry returns when the node's certificate, or one that vouches for it, expires.
+// Expiry returns when the first certificate in the node's chain to expire does so.
 func (c *Credentials) Expiry() time.Time { return c.identity().expiry }
 
 func (c *Credentials) identity() *identity {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if time.Since(c.checked) < recheckTime {
+	if time.Since(c.loadedAt) < reloadInterval {
 		return c.current
 	}
 	before := c.current
-	c.checked = time.Now()
+	c.loadedAt = time.Now()
 	if err := c.reload(); err == nil {
-		c.complaint = ""
-	} else if err.Error() != c.complaint {
-		c.complaint = err.Error()
+		c.loggedError = ""
+	} else if err.Error() != c.loggedError {
+		c.loggedError = err.Error()
 		c.logger.Warn("cannot reload the TLS directory; going on with what it had", "dir", c.dir, "error", err)
 	}
 	if c.current != before {
@@ -105,8 +108,15 @@ func (c *Credentials) identity() *identity {
 }
 
 func (c *Credentials) reload() error {
-	f, err := readFiles(c.dir)
-	if err != nil || c.current != nil && c.current.files == f {
+	ca, caErr := readFile(c.dir, CAFile)
+	cert, certErr := readFile(c.dir, certFile)
+	key, keyErr := readFile(c.dir, keyFile)
+	adminHash, adminErr := readFile(c.dir, adminHashFile)
+	if errors.Is(adminErr, fs.ErrNotExist) {
+		adminErr = nil
+	}
+	f := files{ca, cert, key, adminHash}
+	if err := cmp.Or(caErr, certErr, keyErr, adminErr); err != nil || c.current != nil && c.current.files == f {
 		return err
 	}
 	id, err := f.parse()
@@ -116,35 +126,13 @@ func (c *Credentials) reload() error {
 	return err
 }
 
-func readFiles(dir string) (f files, err error) {
-	read := func(name string) string {
-		data, failure := readText(filepath.Join(dir, name))
-		if err == nil && (name != adminHashFile || !errors.Is(failure, fs.ErrNotExist)) {
-			err = failure
-		}
-		return string(data)
-	}
-	f = files{read(CAFile), read(certFile), read(keyFile), read(adminHashFile)}
-	return f, err
-}
-
-func readText(path string) ([]byte, error) {
-	data, err := os.ReadFile(path)
-	return ASCII(data), err
-}
-
-// ASCII undoes what Windows may have done to a file of certificates, a key or a token.
-func ASCII(data []byte) []byte {
-	// PowerShell's > writes UTF-16, in which ASCII differs only by a zero beside each byte.
-	if bytes.HasPrefix(data, []byte("\xff\xfe")) || bytes.HasPrefix(data, []byte("\xfe\xff")) {
-		return bytes.ReplaceAll(data[2:], []byte{0}, nil)
-	}
-	return bytes.TrimPrefix(data, []byte("\ufeff"))
+func readFile(path ...string) (string, error) {
+	return userfile.ReadText(filepath.Join(path...), maxFileBytes)
 }
 
 func (f files) parse() (_ *identity, err error) {
 	id := &identity{files: f}
-	if id.roots, err = parseRoots(CAFile, []byte(f.ca)); err != nil {
+	if id.roots, err = parseRoots(CAFile, f.ca); err != nil {
 		return nil, err
 	}
 	if id.pair, err = tls.X509KeyPair([]byte(f.cert), []byte(f.key)); err != nil {
@@ -154,15 +142,17 @@ func (f files) parse() (_ *identity, err error) {
 		return nil, fmt.Errorf("%s cannot serve a node: %w", certFile, err)
 	}
 	if f.adminHash != "" {
-		if id.admin, err = parseHash(f.adminHash); err != nil {
-			return nil, fmt.Errorf("%s: %w", adminHashFile, err)
+		// The text stays out of the error, since it may be the token itself.
+		hash, err := hex.DecodeString(strings.TrimSpace(f.adminHash))
+		if err != nil || len(hash) != len(authtoken.Hash{}) {
+			return nil, fmt.Errorf("%s: it should hold a token's SHA-256 hash, as 64 hexadecimal digits", adminHashFile)
 		}
+		id.admin = (*authtoken.Hash)(hash)
 	}
 	return id, nil
 }
 
-// verify holds the certificate to what other nodes will, so that a mistake is reported
-// where it was made.
+// verify checks the certificate as other nodes will, so that a mistake is reported on the node that has it.
 func (id *identity) verify() (expiry time.Time, err error) {
 	if !slices.Contains(id.pair.Leaf.DNSNames, tlsconn.NodeName) {
 		return expiry, fmt.Errorf("it lacks the DNS name %s", tlsconn.NodeName)
@@ -176,31 +166,23 @@ func (id *identity) verify() (expiry time.Time, err error) {
 			return expiry, err
 		}
 	}
-	return slices.MinFunc(chains[0], func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) }).NotAfter, nil
+	first := slices.MinFunc(chains[0], func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) })
+	return first.NotAfter, nil
 }
 
 // Roots reads the certificates of the authorities that a client is to trust.
 func Roots(path string) (*x509.CertPool, error) {
-	data, err := readText(path)
+	text, err := userfile.ReadText(path, maxFileBytes)
 	if err != nil {
 		return nil, err
 	}
-	return parseRoots(path, data)
+	return parseRoots(path, text)
 }
 
-func parseRoots(name string, data []byte) (*x509.CertPool, error) {
+func parseRoots(name, text string) (*x509.CertPool, error) {
 	roots := x509.NewCertPool()
-	if !roots.AppendCertsFromPEM(data) {
+	if !roots.AppendCertsFromPEM([]byte(text)) {
 		return nil, fmt.Errorf("%s holds no certificate in PEM form", name)
 	}
 	return roots, nil
-}
-
-// parseHash keeps the text out of its error, since it may be the token itself.
-func parseHash(text string) (*authtoken.Hash, error) {
-	raw, err := hex.DecodeString(strings.TrimSpace(text))
-	if err != nil || len(raw) != len(authtoken.Hash{}) {
-		return nil, errors.New("it should hold a token's SHA-256 hash, as 64 hexadecimal digits")
-	}
-	return (*authtoken.Hash)(raw), nil
 }

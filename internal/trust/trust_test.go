@@ -146,7 +146,7 @@ func TestARenewalIsTakenUpOnlyOnceItIsWhole(t *testing.T) {
 		c := newCluster(t, "console.example")
 		node := filepath.Join(c.dir, NodeDir)
 		served := func() []byte {
-			time.Sleep(recheckTime)
+			time.Sleep(reloadInterval)
 			return c.serverConfig().Certificates[0].Leaf.Raw
 		}
 		first, expiry := served(), c.Expiry()
@@ -211,6 +211,16 @@ func TestFilesSavedOnWindowsWork(t *testing.T) {
 	must(t, err)
 	if *again.identity().admin != *c.identity().admin {
 		t.Error("the admin's hash has changed")
+	}
+}
+
+func TestACertificateWithOnlyCarriageReturnsWorks(t *testing.T) {
+	c := newCluster(t)
+	must(t, save(c.dir, CAFile, bytes.ReplaceAll(read(t, c.dir, CAFile), []byte("\n"), []byte("\r")), public))
+	roots, err := Roots(filepath.Join(c.dir, CAFile))
+	must(t, err)
+	if !roots.Equal(c.identity().roots) {
+		t.Error("the authority has changed")
 	}
 }
 

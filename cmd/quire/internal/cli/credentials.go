@@ -4,14 +4,13 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
-	"os"
 	"strings"
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/cmd/quire/internal/settings"
 	"github.com/quire-mq/quire/internal/trust"
+	"github.com/quire-mq/quire/internal/userfile"
 )
 
 // tokenFileBytes is more than a token takes in any encoding.
@@ -47,16 +46,11 @@ func (c credentials) load(cfg *client.Config) error {
 }
 
 func readToken(path string) (string, error) {
-	file, err := os.Open(path)
+	text, err := userfile.ReadText(path, tokenFileBytes)
 	if err != nil {
 		return "", err
 	}
-	defer func() { _ = file.Close() }()
-	data, err := io.ReadAll(io.LimitReader(file, tokenFileBytes))
-	if err != nil {
-		return "", err
-	}
-	switch words := strings.Fields(string(trust.ASCII(data))); len(words) {
+	switch words := strings.Fields(text); len(words) {
 	case 0:
 		return "", errors.New("it is empty")
 	case 1:

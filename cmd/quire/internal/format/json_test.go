@@ -31,9 +31,9 @@ func TestJSONHasTheDocumentedFields(t *testing.T) {
 
 func TestJSONReadsAsOtherToolsWriteIt(t *testing.T) {
 	input := "\ufeff" + ` { "value" : "\u00e9\ud83d\ude00\/\\ud800", "headers": null, "timestamp": null }` + "\r\n \r\n" +
-		`{"value_base64":"","key_base64":null,"topic":{"any":["thing"]}}`
+		`{"value_base64":"","key_base64":null,"topic":{"any":["thing"]}}` + "\n" + `{"Value":"\uFFFD\uD83D\uDE00\ud7ff"}`
 	got, _, err := readAll(strings.NewReader(input), Options{JSON: true, MaxMessage: 100})
-	if want := values(`é😀/\ud800`, ""); err != nil || !reflect.DeepEqual(got, want) {
+	if want := values(`é😀/\ud800`, "", "\ufffd😀\ud7ff"); err != nil || !reflect.DeepEqual(got, want) {
 		t.Fatalf("got %v, %v", got, err)
 	}
 }
@@ -48,26 +48,32 @@ func TestTimestampsReadInTheirCommonSpellings(t *testing.T) {
 
 func TestJSONThatIsNotAMessageIsRefused(t *testing.T) {
 	for line, want := range map[string]string{
-		`plain`:                                 "not a JSON object",
-		`[{"value":"v"}]`:                       "not a JSON object",
-		`{`:                                     "does not end",
-		`{"value":"v"`:                          "does not end",
-		`{"value":"v",}`:                        "not valid JSON",
-		`{"value":"v"]`:                         "not valid JSON",
-		`{"value":"v"}{}`:                       "more follows",
-		`{"key":"k"}`:                           `no "value" field`,
-		`{"value":"v","user":1}`:                `unknown field "user"`,
-		`{"Value":"v"}`:                         `unknown field "Value"`,
-		`{"value":"v","value_base64":"dg=="}`:   `"value" is given twice`,
-		`{"value":{"a":1}}`:                     `"value" must be a string or null`,
-		`{"value_base64":"*"}`:                  "base64",
-		`{"value":"\ud800"}`:                    "surrogate",
-		`{"value":"\udc00\ud800"}`:              "surrogate",
-		"{\"value\":\"caf\xe9\"}":               "not UTF-8",
-		`{"value":"v","timestamp":"yesterday"}`: "not RFC 3339",
-		`{"value":"v","timestamp":1772355600}`:  "not RFC 3339",
-		`{"value":"v","headers":{"a":"b"}}`:     "must be a list",
-		`{"value":"v","headers":[{"key":"a"}]}`: "header 1: needs a key and a value",
+		`plain`:                     "not a JSON object",
+		`[{"value":"v"}]`:           "not a JSON object",
+		`{`:                         "does not end",
+		`{"value":"v"`:              "does not end",
+		`{"value":"v",}`:            "not valid JSON",
+		`{"value":"v"]`:             "not valid JSON",
+		`{"value":"v"}{}`:           "more follows",
+		`{"key":"k"}`:               `no "value" field`,
+		`{"value":"v","user":1}`:    `unknown field "user"`,
+		`{"value":"v","value":"w"}`: `"value" is given twice`,
+		`{"value":"v","Value":"w"}`: `"value" is given twice`,
+		`{"value":"v","headers":[],"headers":[]}`: `"headers" is given twice`,
+		`{"value":"v","headers":[1]}`:             "header 1: not a JSON object",
+		`{"value":"v","headers":[{"k":"a"}]}`:     `header 1: unknown field "k"`,
+		`{"value":"\ufffd\uD83D\u0041"}`:          "surrogate",
+		`{"value":"\ud83d\ude00\ude00"}`:          "surrogate",
+		`{"value":"v","value_base64":"dg=="}`:     `"value" is given twice`,
+		`{"value":{"a":1}}`:                       `"value" must be a string or null`,
+		`{"value_base64":"*"}`:                    "base64",
+		`{"value":"\ud800"}`:                      "surrogate",
+		`{"value":"\udc00\ud800"}`:                "surrogate",
+		"{\"value\":\"caf\xe9\"}":                 "not UTF-8",
+		`{"value":"v","timestamp":"yesterday"}`:   "not RFC 3339",
+		`{"value":"v","timestamp":1772355600}`:    "not RFC 3339",
+		`{"value":"v","headers":{"a":"b"}}`:       "must be a list",
+		`{"value":"v","headers":[{"key":"a"}]}`:   "header 1: needs a key and a value",
 		`{"value":"v","headers":[` + strings.Repeat(`{"key":"","value":""},`, limits.Headers) + `{}]}`: "limit of 1024",
 	} {
 		got, at, err := readAll(strings.NewReader("{\"value\":\"v\"}\n\n"+line), Options{JSON: true, MaxMessage: 100})

@@ -60,7 +60,9 @@ func TestLinesReadAsPeopleSaveThem(t *testing.T) {
 		"only the first BOM": {"\ufeffa\n\ufeffb\n", values("a", "\ufeffb")},
 		"half a BOM":         {"\xef\xbb", values("\xef\xbb")},
 		"not UTF-8":          {"caf\xe9\n\x00\xff\n", values("caf\xe9", "\x00\xff")},
-		"binary like a mark": {"\xff\xfe\x00\x01raw\nok\n", values("\xff\xfe\x00\x01raw", "ok")},
+		"binary after a BOM": {"\ufeffcaf\xe9\n", values("caf\xe9")},
+		"binary like a mark": {"\xff\xd8\x00\x01raw\n\xff\xfe\n", values("\xff\xd8\x00\x01raw", "\xff\xfe")},
+		"UTF-32BE is binary": {"\x00\x00\xfe\xff\x00\x00\x00a", values("\x00\x00\xfe\xff\x00\x00\x00a")},
 		"at the limit":       {long + "\r\n" + long, values(long, long)},
 		"UTF-16LE":           {asUTF16(binary.LittleEndian, "aé\r\n上😀"), values("aé", "上😀")},
 		"UTF-16BE":           {asUTF16(binary.BigEndian, "aé\n上😀\n"), values("aé", "上😀")},
@@ -68,7 +70,7 @@ func TestLinesReadAsPeopleSaveThem(t *testing.T) {
 		"UTF-16, long":       {asUTF16(binary.LittleEndian, long+"\n"), values(long)},
 	} {
 		converted := false
-		got, _, err := readAll(strings.NewReader(c.input), Options{MaxMessage: len(long), Warn: func(w string) { converted = converted || w == converting }})
+		got, _, err := readAll(strings.NewReader(c.input), Options{MaxMessage: len(long), Warn: func(w string) { converted = converted || w == warnUTF16 }})
 		if err != nil || !reflect.DeepEqual(got, c.want) || converted != strings.HasPrefix(name, "UTF-16") {
 			t.Errorf("%s: got %d messages, error %v, converted %v", name, len(got), err, converted)
 		}
@@ -78,7 +80,7 @@ func TestLinesReadAsPeopleSaveThem(t *testing.T) {
 func TestLinesEndedByCarriageReturnsAloneDrawAWarning(t *testing.T) {
 	var warning string
 	got, _, err := readAll(strings.NewReader("a\rb\r"), Options{MaxMessage: 8, Warn: func(w string) { warning = w }})
-	if err != nil || !reflect.DeepEqual(got, values("a\rb\r")) || warning != onlyCRs {
+	if err != nil || !reflect.DeepEqual(got, values("a\rb\r")) || warning != warnOnlyCRs {
 		t.Fatalf("got %v, %v and the warning %q", got, err, warning)
 	}
 }
@@ -105,7 +107,8 @@ func TestBadLineIsNamedAfterTheGoodOnes(t *testing.T) {
 		{asUTF16(binary.LittleEndian, "ok\nb") + "\x00\xd8\n\x00", "", 2, "not valid UTF-16"},
 		{asUTF16(binary.LittleEndian, "ok\nb") + "c", "", 2, "not valid UTF-16"},
 		{"\xff\xfe\x00\x00a\x00\x00\x00", "", 1, "UTF-32"},
-		{"\x00\x00\xfe\xff\x00\x00\x00a", "", 1, "UTF-32"},
+		{"\xff\xfe\x00\x01r\n\x01", "", 1, "value_base64"},
+		{asUTF16(binary.BigEndian, "ok\n\ufffd\n"), "", 2, "U+FFFD"},
 	} {
 		got, line, err := readAll(strings.NewReader(c.input), Options{KeySeparator: c.separator, MaxMessage: 8})
 		if err == nil || !strings.Contains(err.Error(), c.want) || line != c.line || len(got) != int(c.line-1) {
@@ -180,9 +183,15 @@ func TestWrittenLinesReadBack(t *testing.T) {
 		if strings.HasSuffix(text, "\n") || random.IntN(2) == 0 {
 			text += "\n"
 		}
-		for _, saved := range []string{text, "\ufeff" + text, asUTF16(binary.LittleEndian, text), asUTF16(binary.BigEndian, text)} {
+		// In UTF-16, a line that might have been altered is refused.
+		refusedAt := slices.IndexFunc(lines, func(line string) bool { return strings.ContainsAny(line, "\x00\ufffd") })
+		for i, saved := range []string{text, "\ufeff" + text, asUTF16(binary.LittleEndian, text), asUTF16(binary.BigEndian, text)} {
+			want, wantErr := lines, error(nil)
+			if i >= 2 && refusedAt >= 0 {
+				want, wantErr = lines[:refusedAt], errNotUTF16
+			}
 			got, _, err := readAll(iotest.OneByteReader(strings.NewReader(saved)), Options{MaxMessage: 16})
-			if err != nil || !reflect.DeepEqual(got, values(lines...)) {
+			if !errors.Is(err, wantErr) || !reflect.DeepEqual(got, values(want...)) {
 				t.Fatalf("%q: got %v, %v", saved, got, err)
 			}
 		}
@@ -196,8 +205,8 @@ func FuzzLines(f *testing.F) {
 	f.Fuzz(func(t *testing.T, input string) {
 		const limit = 32
 		converted := false
-		got, line, err := readAll(strings.NewReader(input), Options{MaxMessage: limit, Warn: func(w string) { converted = converted || w == converting }})
-		if converted || errors.Is(err, errUTF32) {
+		got, line, err := readAll(strings.NewReader(input), Options{MaxMessage: limit, Warn: func(w string) { converted = converted || w == warnUTF16 }})
+		if converted {
 			return
 		}
 		lines := strings.Split(strings.ReplaceAll(strings.TrimPrefix(input, "\ufeff"), "\r\n", "\n"), "\n")

@@ -2,6 +2,7 @@ package settings
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -36,6 +37,19 @@ func newSample() (*sample, *pflag.FlagSet) {
 	flags.Var(&s.Metastore, "metastore", "")
 	flags.Var(s.Peers, "peers", "")
 	return s, flags
+}
+
+// fromSaved reads settings from a file with the given bytes, and leaves its path out of any error.
+func fromSaved(t *testing.T, flags *pflag.FlagSet, data []byte) error {
+	t.Helper()
+	path := filepath.Join(t.TempDir(), "quire.yaml")
+	if err := os.WriteFile(path, data, 0o600); err != nil {
+		t.Fatal(err)
+	}
+	if err := FromFile(flags, path); err != nil {
+		return errors.New(strings.TrimPrefix(err.Error(), path+": "))
+	}
+	return nil
 }
 
 func TestFlagBeatsVariableWhichBeatsFile(t *testing.T) {
@@ -83,36 +97,34 @@ func TestFilesReadAsPeopleWriteThem(t *testing.T) {
 		"mapping":      "rack: 007\ninsecure: TRUE\nmetastore: [&a 'a:1', 'b:2']\npeers:\n  x: *a\n  y: b:2\n",
 	} {
 		got, flags := newSample()
-		if err := fromYAML(flags, []byte(text)); err != nil || !reflect.DeepEqual(got, want) {
+		if err := fromSaved(t, flags, []byte(text)); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%s: got %+v, %v", name, got, err)
 		}
 	}
 }
 
 func TestFilesSavedOnWindowsWorkAndTheirMistakesAreFound(t *testing.T) {
-	utf16In := func(order binary.ByteOrder, mark string) func(string) []byte {
+	utf16In := func(order binary.ByteOrder) func(string) []byte {
 		return func(text string) []byte {
-			data, _ := binary.Append(nil, order, utf16.Encode([]rune(mark+text))) // Any slice of numbers will do.
+			data, _ := binary.Append(nil, order, utf16.Encode([]rune("\ufeff"+text))) // Any slice of numbers will do.
 			return data
 		}
 	}
 	const good = "# Réglages\r\ndata: D:\\quire\r\nmetastore:\r\n  - a:1\r\n"
 	want := &sample{Data: `D:\quire`, Metastore: Addresses{"a:1"}, Peers: Peers{}}
 	for name, save := range map[string]func(string) []byte{
-		"UTF-8":            func(text string) []byte { return []byte(text) },
-		"UTF-8 with BOM":   func(text string) []byte { return []byte("\ufeff" + text) },
-		"Windows-1252":     func(text string) []byte { return []byte(strings.ReplaceAll(text, "é", "\xe9")) },
-		"UTF-16LE":         utf16In(binary.LittleEndian, "\ufeff"),
-		"UTF-16BE":         utf16In(binary.BigEndian, "\ufeff"),
-		"UTF-16LE, no BOM": utf16In(binary.LittleEndian, ""),
-		"UTF-16BE, no BOM": utf16In(binary.BigEndian, ""),
+		"UTF-8":          func(text string) []byte { return []byte(text) },
+		"UTF-8 with BOM": func(text string) []byte { return []byte("\ufeff" + text) },
+		"Windows-1252":   func(text string) []byte { return []byte(strings.ReplaceAll(text, "é", "\xe9")) },
+		"UTF-16LE":       utf16In(binary.LittleEndian),
+		"UTF-16BE":       utf16In(binary.BigEndian),
 	} {
 		got, flags := newSample()
-		if err := fromYAML(flags, save(good)); err != nil || !reflect.DeepEqual(got, want) {
+		if err := fromSaved(t, flags, save(good)); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%s: got %+v, %v", name, got, err)
 		}
 		_, flags = newSample()
-		if err := fromYAML(flags, save(good+"rakc: r\r\n")); err == nil || !strings.HasPrefix(err.Error(), `line 5: unknown key "rakc"`) {
+		if err := fromSaved(t, flags, save(good+"rakc: r\r\n")); err == nil || !strings.HasPrefix(err.Error(), `line 5: unknown key "rakc"`) {
 			t.Errorf("%s, misspelt: got %v", name, err)
 		}
 	}
@@ -138,10 +150,12 @@ func TestBadFilesAreRefusedByLine(t *testing.T) {
 		"data:\u00a0d\nrack: r":      "line 1 has a no-break space",
 		"data:\u00a0d":               "line 1 has a no-break space",
 		"```yaml\ndata: d\n```":      "line 1 is a Markdown fence",
+		"d\x00a\x00t\x00a\x00:\x00":  "line 1 has a NUL, so save the file as UTF-8",
+		"\x00d\x00a\x00t\x00a\x00:":  "line 1 has a NUL, so save the file as UTF-8",
 		"data: d\nrack: z\xfcrich":   "line 2: rack is in an unknown encoding",
 	} {
 		_, flags := newSample()
-		if err := fromYAML(flags, []byte(text)); err == nil || !strings.Contains(err.Error(), want) {
+		if err := fromSaved(t, flags, []byte(text)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: got %v, want %s", text, err, want)
 		}
 	}
@@ -163,7 +177,7 @@ func TestWrittenSettingsReadBack(t *testing.T) {
 			t.Fatal(err)
 		}
 		got, flags := newSample()
-		if err := fromYAML(flags, data); err != nil || !reflect.DeepEqual(got, want) {
+		if err := fromYAML(flags, string(data)); err != nil || !reflect.DeepEqual(got, want) {
 			t.Fatalf("got %+v, %v from:\n%s", got, err, data)
 		}
 	}
@@ -173,7 +187,7 @@ func FuzzFile(f *testing.F) {
 	f.Add([]byte("data: &d d\nrack: *d\ninsecure: yes\nmetastore: [a:1]\npeers:\n  x: a:1\n---\n"))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		_, flags := newSample()
-		if err := fromYAML(flags, data); err != nil && strings.Contains(err.Error(), "\n") {
+		if err := fromYAML(flags, string(data)); err != nil && strings.Contains(err.Error(), "\n") {
 			t.Fatalf("the error has several lines: %q", err)
 		}
 	})
