@@ -1,9 +1,8 @@
-// Package cli defines quire's commands, one family a file. To add one, write its
-// constructor and list it in newRoot or in its family.
+// Package cli defines quire's commands, in a file for each group of them. To add one, write its constructor with
+// command and connect, and list it in newRoot or in its group.
 //
-// Scripts rely on what every command keeps to. Data goes to standard output and
-// all else to standard error. An error is one line. The exit code is 0 only if
-// all of the work was done, 1 after a failure and 2 after bad usage.
+// Scripts rely on these rules, which every command keeps. Data goes to standard output and all else to standard error.
+// An error is one line. The exit code is 0 only if all of the work was done, 1 after a failure and 2 after bad usage.
 package cli
 
 import (
@@ -11,10 +10,15 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/signal"
 	"strings"
+	"syscall"
 
 	"github.com/spf13/cobra"
 
+	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/cmd/quire/internal/demo"
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/node"
 )
 
@@ -25,8 +29,20 @@ const (
 
 var errInterrupted = errors.New("interrupted")
 
-// Run runs a command line and returns its exit code. The end of ctx asks the
-// command to stop.
+// A usageError is a mistake in how a command was called.
+type usageError struct{ error }
+
+func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
+
+// invalidAsUsage makes a usageError of settings that the cluster has refused.
+func invalidAsUsage(err error) error {
+	if errors.Is(err, client.ErrInvalid) {
+		return usageError{err}
+	}
+	return err
+}
+
+// Run runs a command line and returns its exit code. The end of ctx asks the command to stop.
 func Run(ctx context.Context, args []string) int {
 	root := newRoot()
 	root.SetArgs(args)
@@ -42,7 +58,7 @@ func Run(ctx context.Context, args []string) int {
 		err = errInterrupted
 	}
 	message := strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "; ")
-	if _, misused := errors.AsType[usageError](err); misused || !parsed {
+	if _, isUsage := errors.AsType[usageError](err); isUsage || !parsed {
 		warnf("%s (see '%s --help')", message, cmd.CommandPath())
 		return exitUsage
 	}
@@ -51,8 +67,9 @@ func Run(ctx context.Context, args []string) int {
 }
 
 func newRoot() *cobra.Command {
-	root := family("quire", "Quire is a replicated message queue",
-		newServe(), newTopic(), newProduce(), newConsume(), newGroup(), newQueue(), newCluster(), newToken(), newSecurity(), newBench(), newDemo(), newHealth(), newVersion())
+	root := commandGroup("quire", "Quire is a replicated message queue",
+		newServe(), newTopic(), newProduce(), newConsume(), newGroup(), newQueue(), newCluster(), newToken(),
+		newSecurity(), newBench(), newDemo(), newHealth(), newVersion())
 	root.Example = `  quire serve
   quire topic create greetings
   echo hello | quire produce greetings
@@ -69,25 +86,116 @@ func newRoot() *cobra.Command {
 		case "completion":
 			requireSubcommand(cmd)
 		case "help":
-			cmd.Args = namesCommand
+			cmd.Args = checkHelpArgs
 		}
 	}
 	return root
 }
 
 func newVersion() *cobra.Command {
-	return &cobra.Command{
-		Use:   "version",
-		Short: "Print the version",
-		Args:  takes(),
-		RunE: func(*cobra.Command, []string) error {
-			_, err := fmt.Println("quire", node.Version())
-			return err
-		},
-	}
+	cmd := command("version", "Print the version")
+	cmd.RunE = func(*cobra.Command, []string) error { return sayf("quire %s", node.Version()) }
+	return cmd
 }
 
-// warnf tells the user something that is not the command's data.
-func warnf(format string, args ...any) {
-	fmt.Fprintln(os.Stderr, "quire:", printable(fmt.Sprintf(format, args...)))
+func newDemo() *cobra.Command {
+	cmd := command("demo", "Show a cluster of real processes losing and gaining nodes under load",
+		"It uses free loopback ports and a temporary directory, and cleans up within a minute.")
+	keep := cmd.Flags().Bool("keep", false, "leave the cluster running, and say how to use and stop it")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		// A terminal that closes must not leave the cluster's files behind either.
+		ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGHUP)
+		defer stop()
+		return demo.Run(ctx, os.Stdout, *keep)
+	}
+	return cmd
+}
+
+// command returns a command whose usage line also defines its arguments: they are the words between its name and its
+// first flag. A last one that ends in "..." may be repeated. The details are lines of help that follow the short
+// description.
+func command(use, short string, details ...string) *cobra.Command {
+	cmd := &cobra.Command{Use: use, Short: short, Args: checkArgs}
+	if len(details) > 0 {
+		cmd.Long = short + ".\n\n" + strings.Join(details, "\n")
+	}
+	return cmd
+}
+
+// argName returns the name of a command's argument at an index, or "" if it takes none there.
+func argName(cmd *cobra.Command, index int) string {
+	use, _, _ := strings.Cut(cmd.Use, " --")
+	names := strings.Fields(use)[1:]
+	if strings.HasSuffix(use, "...") {
+		index = min(index, len(names)-1)
+	}
+	if index >= len(names) {
+		return ""
+	}
+	return strings.TrimSuffix(names[index], "...")
+}
+
+// nameKinds lists the arguments that must be valid names, and of what.
+var nameKinds = map[string]string{"TOPIC": "topic", "GROUP": "group", "QUEUE": "queue", "NAME": "token"}
+
+func checkArgs(cmd *cobra.Command, args []string) error {
+	if next := argName(cmd, len(args)); next != "" && (len(args) == 0 || !strings.HasSuffix(cmd.Use, "...")) {
+		return usagef("%s is missing", next)
+	}
+	for i, arg := range args {
+		name := argName(cmd, i)
+		if name == "" {
+			return usagef("unexpected argument %q", arg)
+		}
+		if kind, ok := nameKinds[name]; ok {
+			if err := limits.CheckName(kind, arg); err != nil {
+				return usageError{err}
+			}
+		}
+	}
+	return nil
+}
+
+// commandGroup returns a command that only holds others.
+func commandGroup(name, short string, members ...*cobra.Command) *cobra.Command {
+	cmd := &cobra.Command{Use: name, Short: short}
+	cmd.AddCommand(members...)
+	requireSubcommand(cmd)
+	return cmd
+}
+
+// requireSubcommand makes a missing or mistyped subcommand bad usage, where cobra would print the help and succeed.
+func requireSubcommand(cmd *cobra.Command) {
+	cmd.Args = knownSubcommand
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		return usagef("give a command: %s", subcommands(cmd))
+	}
+	// The flags are those of the subcommand that was meant, so the error should be about its name.
+	cmd.FParseErrWhitelist.UnknownFlags = true
+}
+
+func knownSubcommand(cmd *cobra.Command, args []string) error {
+	if len(args) > 0 {
+		return usagef("unknown command %q; use %s", args[0], subcommands(cmd))
+	}
+	return nil
+}
+
+// checkHelpArgs requires the arguments to lead to a command.
+func checkHelpArgs(help *cobra.Command, args []string) error {
+	cmd, rest, err := help.Root().Find(args)
+	if err != nil || !cmd.HasSubCommands() {
+		return err
+	}
+	return knownSubcommand(cmd, rest)
+}
+
+func subcommands(cmd *cobra.Command) string {
+	var names []string
+	for _, sub := range cmd.Commands() {
+		if sub.IsAvailableCommand() {
+			names = append(names, sub.Name())
+		}
+	}
+	return oneOf(names)
 }

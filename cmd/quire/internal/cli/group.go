@@ -1,59 +1,114 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/internal/limits"
 )
 
 func newGroup() *cobra.Command {
-	return family("group", "List, describe, seek and delete consumer groups",
+	return commandGroup("group", "List, describe, seek and delete consumer groups",
 		newGroupList(), newGroupDescribe(), newGroupSeek(), newGroupDelete())
 }
 
-// connectGroup is connect for a command whose arguments are a group and then as
-// many topics as are named.
-func connectGroup(cmd *cobra.Command, run func(context.Context, *connection, []string) error, topics ...string) {
-	kinds := append([]string{"GROUP"}, topics...)
-	cmd.Args = cobra.MatchAll(takes(kinds...), func(_ *cobra.Command, args []string) error {
-		for i, arg := range args {
-			if err := limits.CheckName(strings.ToLower(kinds[i]), arg); err != nil {
-				return usageError{err}
-			}
-		}
-		return nil
-	})
-	c := connect(cmd, run)
-	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, prefix string) ([]string, cobra.ShellCompDirective) {
-		if len(args) == 0 {
-			return c.completer((*connection).existingGroups)(cmd, args, prefix)
-		}
-		return c.completeTopics(cmd, args, prefix)
-	}
-}
-
 func newGroupList() *cobra.Command {
-	cmd := &cobra.Command{Use: "list", Short: "List the groups", Args: takes()}
+	cmd := command("list", "List the groups")
 	show := jsonFlag(cmd)
 	connect(cmd, func(ctx context.Context, c *connection, _ []string) error {
 		groups, err := c.ListGroups(ctx)
 		if err != nil {
 			return err
 		}
-		list := make(groupList, len(groups))
-		for i, g := range groups {
-			list[i] = groupSummary{g.Name, g.Members, orEmpty(g.Topics)}
-		}
-		return show(list)
+		return show(groupList(convert(groups, func(g client.Group) groupSummary {
+			return groupSummary{g.Name, g.Members, orEmpty(g.Topics)}
+		})))
 	})
 	return cmd
+}
+
+func newGroupDescribe() *cobra.Command {
+	cmd := command("describe GROUP", "Show a group's members, its lag, and why it is not advancing")
+	show := jsonFlag(cmd)
+	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
+		found, err := c.DescribeGroup(ctx, args[0])
+		if err != nil {
+			return err
+		}
+		d := describeGroup(found)
+		if err := d.fillStarts(ctx, c); err != nil {
+			return err
+		}
+		return show(d)
+	})
+	return cmd
+}
+
+func newGroupSeek() *cobra.Command {
+	cmd := command("seek GROUP TOPIC --to POSITION", "Move a group's cursors in a topic, forwards or back")
+	cmd.Example = `  quire group seek billing orders --to earliest
+  quire group seek billing orders --to 15m
+  quire group seek billing orders --to 42 --partition 3`
+	var to positionValue
+	var partition int
+	positionFlag(cmd, &to, "to", "where to go in each partition")
+	partitionFlag(cmd, &partition, "move only this partition's cursor")
+	create := cmd.Flags().Bool("create", false, "make the group if it does not exist")
+	show := jsonFlag(cmd)
+	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
+		group, topic := args[0], args[1]
+		if to.text == "" {
+			return usagef("--to is required")
+		}
+		// A mistyped name would otherwise make a new group, and seem to have worked.
+		if !*create {
+			if _, err := c.DescribeGroup(ctx, group); errors.Is(err, client.ErrGroupNotFound) {
+				return fmt.Errorf("%w; to make it, add --create", err)
+			} else if err != nil {
+				return err
+			}
+		}
+		cursors, err := c.SeekGroup(ctx, group, topic, to.Position, partitionList(partition)...)
+		if errors.Is(err, client.ErrOffsetOutOfRange) && partition == anyPartition {
+			return fmt.Errorf("%w; --to is for every partition, so to move only one add --partition", err)
+		}
+		if err != nil {
+			return err
+		}
+		return show(cursorList(convert(cursors, func(at client.Cursor) cursor {
+			return cursor{at.Topic, at.Partition, at.Offset}
+		})))
+	})
+	return cmd
+}
+
+func newGroupDelete() *cobra.Command {
+	cmd := command("delete GROUP", "Delete a group that has no members, and its cursors")
+	ignoredYesFlag(cmd)
+	topic := cmd.Flags().String("topic", "", "delete only its cursors in this `TOPIC`, which no member may be reading")
+	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
+		// An empty name, as from an unset variable, must not delete the whole group.
+		if cmd.Flags().Changed("topic") {
+			return deleteCursors(ctx, c, args[0], *topic)
+		}
+		if err := c.DeleteGroup(ctx, args[0]); err != nil {
+			return err
+		}
+		return sayf("deleted group %s", args[0])
+	})
+	return cmd
+}
+
+func deleteCursors(ctx context.Context, c *connection, group, topic string) error {
+	if err := c.DeleteCursors(ctx, group, topic); err != nil {
+		return invalidAsUsage(err)
+	}
+	return sayf("deleted the cursors of group %s in %s", group, topic)
 }
 
 type groupList []groupSummary
@@ -71,53 +126,6 @@ func (l groupList) text(p *page) {
 	}
 }
 
-func newGroupSeek() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:   "seek GROUP TOPIC --to POSITION",
-		Short: "Move a group's cursors in a topic, forwards or back",
-		Example: `  quire group seek billing orders --to earliest
-  quire group seek billing orders --to 15m
-  quire group seek billing orders --to 42 --partition 3`,
-	}
-	var to position
-	partition := anyPartition
-	positionFlag(cmd, &to, "to", "where to go in each partition")
-	cmd.Flags().Var(number{&partition, 0, math.MaxInt}, "partition", "move only this partition's cursor")
-	create := cmd.Flags().Bool("create", false, "make the group if it does not exist")
-	show := jsonFlag(cmd)
-	connectGroup(cmd, func(ctx context.Context, c *connection, args []string) error {
-		group, topic := args[0], args[1]
-		if to.text == "" {
-			return usagef("--to is required")
-		}
-		// A mistyped name would otherwise make a new group, and seem to have worked.
-		if !*create {
-			if _, err := c.DescribeGroup(ctx, group); errors.Is(err, client.ErrGroupNotFound) {
-				return fmt.Errorf("%w; to make it, add --create", err)
-			} else if err != nil {
-				return err
-			}
-		}
-		var only []int
-		if partition != anyPartition {
-			only = []int{partition}
-		}
-		cursors, err := c.SeekGroup(ctx, group, topic, to.Position, only...)
-		if errors.Is(err, client.ErrOffsetOutOfRange) && only == nil {
-			return fmt.Errorf("%w; --to is for every partition, so to move only one add --partition", err)
-		}
-		if err != nil {
-			return err
-		}
-		moved := make(cursorList, len(cursors))
-		for i, at := range cursors {
-			moved[i] = cursor{at.Topic, at.Partition, at.Offset}
-		}
-		return show(moved)
-	}, "TOPIC")
-	return cmd
-}
-
 type cursorList []cursor
 
 type cursor struct {
@@ -133,24 +141,106 @@ func (l cursorList) text(p *page) {
 	}
 }
 
-func newGroupDelete() *cobra.Command {
-	cmd := &cobra.Command{Use: "delete GROUP", Short: "Delete a group that has no members, and its cursors"}
-	cmd.Flags().BoolP("yes", "y", false, "accepted, as by topic delete; nothing is asked")
-	topic := cmd.Flags().String("topic", "", "delete only its cursors in this `TOPIC`, which no member may be reading")
-	connectGroup(cmd, func(ctx context.Context, c *connection, args []string) error {
-		// An empty name, as from an unset variable, must not delete the whole group.
-		if cmd.Flags().Changed("topic") {
-			if err := c.DeleteCursors(ctx, args[0], *topic); err != nil {
-				return blameUsage(err)
+type groupDescription struct {
+	Name        string           `json:"name"`
+	Coordinator string           `json:"coordinator"`
+	Leader      string           `json:"leader"`
+	Members     []groupMember    `json:"members"`
+	Partitions  []groupPartition `json:"partitions"`
+}
+
+type groupMember struct {
+	ID     string   `json:"id"`
+	Topics []string `json:"topics"`
+}
+
+// unknownLag stands for the lag of a partition whose owner did not answer.
+const unknownLag = -1
+
+type groupPartition struct {
+	cursor
+	HasCursor  bool    `json:"has_cursor"`
+	End        int64   `json:"end"`
+	Lag        int64   `json:"lag"`
+	LagSeconds float64 `json:"lag_seconds"`
+	Member     string  `json:"member"`
+	Note       string  `json:"note"`
+	Skipped    int64   `json:"skipped"`
+	Subscribed bool    `json:"subscribed"`
+}
+
+func describeGroup(g client.GroupDescription) groupDescription {
+	members := convert(g.Members, func(m client.GroupMember) groupMember { return groupMember{m.ID, orEmpty(m.Topics)} })
+	return groupDescription{g.Name, g.Coordinator, g.Leader, members, convert(g.Partitions, describeGroupPartition)}
+}
+
+func describeGroupPartition(p client.GroupPartition) groupPartition {
+	d := groupPartition{
+		cursor: cursor{p.Topic, p.Partition, p.Committed}, HasCursor: p.Committed != client.NoOffset,
+		End: p.End, Lag: p.Lag, LagSeconds: seconds(p.LagTime), Member: p.Member, Note: p.Note,
+		Skipped: p.Skipped, Subscribed: p.Subscribed,
+	}
+	if p.Lag < 0 {
+		d.Lag, d.LagSeconds = unknownLag, unknownLag
+	}
+	return d
+}
+
+// fillStarts gives a partition without a cursor its earliest offset, which is where its lag is counted from, so that a
+// script can do sums with every row.
+func (d groupDescription) fillStarts(ctx context.Context, c *connection) error {
+	starts := make(map[string]map[int]int64)
+	for i, p := range d.Partitions {
+		if p.HasCursor {
+			continue
+		}
+		if starts[p.Topic] == nil {
+			topic, err := c.DescribeTopic(ctx, p.Topic)
+			if err != nil {
+				return err
 			}
-			_, err := fmt.Printf("deleted the cursors of group %s in %s\n", args[0], *topic)
-			return err
+			starts[p.Topic] = make(map[int]int64)
+			for _, part := range topic.Partitions {
+				starts[p.Topic][part.ID] = part.Start
+			}
 		}
-		if err := c.DeleteGroup(ctx, args[0]); err != nil {
-			return err
+		start, listed := starts[p.Topic][p.Partition]
+		if !listed {
+			start = p.End // It was removed, and has been emptied.
 		}
-		_, err := fmt.Println("deleted group", args[0])
-		return err
-	})
-	return cmd
+		d.Partitions[i].Committed = start
+	}
+	return nil
+}
+
+func (d groupDescription) text(p *page) {
+	held := make(map[string]int)
+	var lag int64
+	for _, part := range d.Partitions {
+		held[part.Member]++
+		if part.Subscribed {
+			lag += max(part.Lag, 0)
+		}
+	}
+	p.linef("group %s: %s, %s behind, coordinator %s",
+		d.Name, counted(len(d.Members), "member"), counted(lag, "message"), cmp.Or(d.Coordinator, "none"))
+	p.linef("")
+	if len(d.Members) > 0 {
+		p.row("MEMBER", "PARTITIONS", "TOPICS")
+		for _, m := range d.Members {
+			p.row(m.ID, held[m.ID], strings.Join(m.Topics, ","))
+		}
+		p.linef("")
+	}
+	p.row("TOPIC", "PARTITION", "MEMBER", "COMMITTED", "END", "LAG", "LAG-TIME", "NOTE")
+	for _, part := range d.Partitions {
+		var committed, lag, age string
+		if part.HasCursor {
+			committed = fmt.Sprint(part.Committed)
+		}
+		if part.Lag != unknownLag {
+			lag, age = fmt.Sprint(part.Lag), roundedSeconds(part.LagSeconds)
+		}
+		p.row(part.Topic, part.Partition, part.Member, committed, part.End, lag, age, part.Note)
+	}
 }

@@ -25,24 +25,20 @@ const healthTimeout = 5 * time.Second
 
 func newHealth() *cobra.Command {
 	var addr, ca, tlsDir string
-	cmd := &cobra.Command{
-		Use:   "health",
-		Short: "Exit 0 if a node is ready",
-		Long:  "Exit 0 if a node is ready. Beside a server, it reads the same QUIRE_HTTP and QUIRE_TLS_DIR as the server does.",
-		Args:  takes(),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := settings.FromEnv(without(cmd.Flags(), "help")); err != nil {
-				return usageError{err}
-			}
-			addr = dialable(addr)
-			if err := node.CheckAddress(addr); err != nil {
-				return usagef("--http: %w", err)
-			}
-			if ca == "" && tlsDir != "" {
-				ca = filepath.Join(tlsDir, trust.CAFile)
-			}
-			return checkReady(cmd.Context(), addr, ca)
-		},
+	cmd := command("health", "Exit 0 if a node is ready")
+	cmd.Long = cmd.Short + ". Beside a server, it reads the same QUIRE_HTTP and QUIRE_TLS_DIR as the server does."
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if err := settings.FromEnv(flagsExcept(cmd.Flags(), "help")); err != nil {
+			return usageError{err}
+		}
+		addr = dialable(addr)
+		if err := node.CheckAddress(addr); err != nil {
+			return usagef("--http: %w", err)
+		}
+		if ca == "" && tlsDir != "" {
+			ca = filepath.Join(tlsDir, trust.CAFile)
+		}
+		return checkReady(cmd.Context(), addr, ca)
 	}
 	cmd.Flags().StringVar(&addr, "http", defaultBrokerHTTP, "the node's HTTP `ADDR`")
 	cmd.Flags().Var((*settings.Path)(&ca), "tls-ca", "speak TLS, and trust the certificates in `FILE`")
@@ -85,8 +81,7 @@ func checkReady(ctx context.Context, addr, ca string) error {
 	defer func() { _ = response.Body.Close() }()
 	switch response.StatusCode {
 	case http.StatusOK:
-		_, err = fmt.Println("ready")
-		return err
+		return sayf("ready")
 	case http.StatusServiceUnavailable:
 		reason, _ := io.ReadAll(io.LimitReader(response.Body, 1024))
 		return fmt.Errorf("%s is not ready: %s", addr, strings.TrimSpace(string(reason)))

@@ -7,15 +7,31 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strconv"
 	"strings"
 	"syscall"
 	"text/tabwriter"
+	"time"
+	"unicode"
+	"unicode/utf8"
 
 	"github.com/spf13/cobra"
+
+	"github.com/quire-mq/quire/internal/units"
 )
 
-// A report is what a command that lists or describes prints: as its own JSON, or
-// as text for people.
+// sayf prints a line that tells what a command has done.
+func sayf(format string, args ...any) error {
+	_, err := fmt.Println(printable(fmt.Sprintf(format, args...)))
+	return err
+}
+
+// warnf tells the user something that is not the command's data.
+func warnf(format string, args ...any) {
+	fmt.Fprintln(os.Stderr, "quire:", printable(fmt.Sprintf(format, args...)))
+}
+
+// A report is what a command that lists or describes prints: as its own JSON, or as text for people.
 type report interface{ text(*page) }
 
 // jsonFlag defines --json, and returns the function that prints accordingly.
@@ -70,6 +86,36 @@ func (p *page) row(cells ...any) {
 	_, _ = fmt.Fprintln(p.columns, strings.Join(texts, "\t"))
 }
 
+// printable spells out, as Go would, whatever a terminal might obey and not show: control characters, marks that
+// reorder text, and bytes that are not UTF-8. All text for people passes through it, since much of it comes from other
+// machines.
+func printable(text string) string {
+	var out strings.Builder
+	for text != "" {
+		r, size := utf8.DecodeRuneInString(text)
+		char := text[:size]
+		if !unicode.IsGraphic(r) || r == utf8.RuneError {
+			char = strings.Trim(strconv.Quote(char), `"`)
+		}
+		out.WriteString(char)
+		text = text[size:]
+	}
+	return out.String()
+}
+
+// printableJSON escapes the control characters that JSON lets stand in a string. The value stays the same.
+func printableJSON(text string) string {
+	var out strings.Builder
+	for _, r := range text {
+		if r > '~' && unicode.IsControl(r) {
+			fmt.Fprintf(&out, `\u%04x`, r)
+		} else {
+			out.WriteRune(r)
+		}
+	}
+	return out.String()
+}
+
 // counted writes a number with its noun, which must have a regular plural.
 func counted[N int | int64](n N, noun string) string {
 	if n != 1 {
@@ -78,10 +124,34 @@ func counted[N int | int64](n N, noun string) string {
 	return fmt.Sprint(n, " ", noun)
 }
 
-// orEmpty makes a nil list read [] in JSON, not null.
-func orEmpty[T any](list []T) []T {
-	if list == nil {
-		return []T{}
+// oneOf lists two or more words as "a, b or c".
+func oneOf(words []string) string {
+	last := len(words) - 1
+	if last < 1 {
+		return strings.Join(words, "")
 	}
-	return list
+	return strings.Join(words[:last], ", ") + " or " + words[last]
 }
+
+// seconds returns a duration for a JSON field, to the millisecond.
+func seconds(d time.Duration) float64 { return float64(d.Milliseconds()) / 1000 }
+
+// roundedSeconds and exactMillis show the value of such a field to people.
+func roundedSeconds(seconds float64) string {
+	return time.Duration(seconds * float64(time.Second)).Round(100 * time.Millisecond).String()
+}
+
+func exactMillis(ms int64) string {
+	return units.Duration(time.Duration(ms) * time.Millisecond).String()
+}
+
+// convert maps a list. Like orEmpty it never returns nil, which would be null in JSON, not [].
+func convert[From, To any](list []From, f func(From) To) []To {
+	converted := make([]To, len(list))
+	for i, item := range list {
+		converted[i] = f(item)
+	}
+	return converted
+}
+
+func orEmpty(list []string) []string { return append([]string{}, list...) }

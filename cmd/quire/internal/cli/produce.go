@@ -1,14 +1,15 @@
 package cli
 
 import (
+	"bufio"
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"os"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -19,14 +20,10 @@ import (
 	"github.com/quire-mq/quire/cmd/quire/internal/stdio"
 )
 
-const (
-	// anyPartition is --partition when it is not given.
-	anyPartition = -1
-	// grace is how long an interrupted produce waits for what it has sent.
-	grace = 5 * time.Second
-)
+// interruptGrace is how long an interrupted produce waits for what it has sent.
+const interruptGrace = 5 * time.Second
 
-type produce struct {
+type produceOptions struct {
 	file      string
 	input     format.Options
 	key       []byte
@@ -37,29 +34,29 @@ type produce struct {
 }
 
 func newProduce() *cobra.Command {
-	p := &produce{partition: anyPartition}
-	cmd := &cobra.Command{
-		Use:   "produce TOPIC",
-		Short: "Send one message for each line of input",
-		Example: `  echo hello | quire produce greetings
+	p := new(produceOptions)
+	cmd := command("produce TOPIC", "Send one message for each line of input")
+	cmd.Example = `  echo hello | quire produce greetings
   quire produce orders --file orders.txt --key-separator :
-  quire consume old --until-end --json | quire produce new --format json`,
-	}
+  quire consume old --until-end --json | quire produce new --format json`
 	flags := cmd.Flags()
 	flags.StringVar(&p.file, "file", "", "read `FILE`, not standard input")
-	choiceFlag(cmd, &p.input.JSON, "format", map[string]bool{"lines": false, "json": true}, "each line is a value, or an object as consume --json writes")
+	choiceFlag(cmd, &p.input.JSON, "format", map[string]bool{"lines": false, "json": true},
+		"each line is a value, or an object as consume --json writes")
 	flags.Func("key", "give every message this `KEY`", func(key string) error { p.key = []byte(key); return nil })
 	flags.StringVar(&p.input.KeySeparator, "key-separator", "", "take the text before the first `SEPARATOR` as the key")
 	flags.Func("header", "add the header `K=V` to every message; may be repeated", p.addHeader)
-	flags.Var(number{&p.partition, 0, math.MaxInt}, "partition", "send to this partition, whatever the key")
+	partitionFlag(cmd, &p.partition, "send to this partition, whatever the key")
 	choiceFlag(cmd, &p.config.Acks, "acks", map[string]client.Acks{
 		"none": client.AcksNone, "one": client.AcksOne, "quorum": client.AcksQuorum, "all": client.AcksAll,
 	}, "how many bookies must have a message before it counts as sent")
 	choiceFlag(cmd, &p.config.Compression, "compression", map[string]client.Compression{
 		"snappy": client.CompressionSnappy, "none": client.CompressionNone,
 	}, "how to compress batches")
-	flags.BoolVar(&p.config.AllowDuplicates, "allow-duplicates", false, "move messages without a key away from a failing partition even if it may have stored them")
-	flags.BoolVar(&p.receipts, "receipts", false, "print each message's line, partition and offset once it is acknowledged")
+	flags.BoolVar(&p.config.AllowDuplicates, "allow-duplicates", false,
+		"move messages without a key away from a failing partition even if it may have stored them")
+	flags.BoolVar(&p.receipts, "receipts", false,
+		"print each message's line, partition and offset once it is acknowledged")
 	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
 		if err := p.check(flags); err != nil {
 			return err
@@ -69,7 +66,7 @@ func newProduce() *cobra.Command {
 	return cmd
 }
 
-func (p *produce) addHeader(text string) error {
+func (p *produceOptions) addHeader(text string) error {
 	key, value, ok := strings.Cut(text, "=")
 	if !ok {
 		return errors.New("want KEY=VALUE")
@@ -78,7 +75,7 @@ func (p *produce) addHeader(text string) error {
 	return nil
 }
 
-func (p *produce) check(flags *pflag.FlagSet) error {
+func (p *produceOptions) check(flags *pflag.FlagSet) error {
 	separated := flags.Changed("key-separator")
 	switch {
 	case flags.Changed("file") && p.file == "":
@@ -90,12 +87,13 @@ func (p *produce) check(flags *pflag.FlagSet) error {
 	case p.input.JSON && (separated || p.key != nil):
 		return usagef("--format json takes each key from its line, so --key and --key-separator do not apply")
 	case p.config.AllowDuplicates && (p.key != nil || p.partition != anyPartition):
-		return usagef("--allow-duplicates is for messages that may go to any partition, so it does not apply with --key or --partition")
+		return usagef("--allow-duplicates is for messages that may go to any partition, " +
+			"so it does not apply with --key or --partition")
 	}
 	return nil
 }
 
-func (p *produce) run(ctx context.Context, c *connection, topic string) error {
+func (p *produceOptions) run(ctx context.Context, c *connection, topic string) error {
 	in := os.Stdin
 	if p.file != "" && p.file != "-" {
 		var err error
@@ -106,33 +104,36 @@ func (p *produce) run(ctx context.Context, c *connection, topic string) error {
 	}
 	producer, err := c.NewProducer(ctx, topic, p.config)
 	if err != nil {
-		return c.suggestCreate(ctx, err, topic)
+		return c.suggestTopic(ctx, err, topic)
 	}
 	if count := producer.Topic().Partitions; p.partition >= count {
-		return fmt.Errorf("topic %q has no partition %d that takes writes: those that do are 0 to %d", topic, p.partition, count-1)
+		return fmt.Errorf("topic %q has no partition %d that takes writes: those that do are 0 to %d",
+			topic, p.partition, count-1)
 	}
 	p.input.MaxMessage = producer.Topic().MaxMessageBytes
 	p.input.Warn = func(warning string) { warnf("%s", warning) }
 
-	// A failed send ends both the reading and the wait for other sends. A signal
-	// ends the reading at once, and the wait after some grace.
+	// A failed send ends both the reading and the wait for other sends. A signal ends the reading at once, and the wait
+	// after some grace.
 	reading, stopReading := context.WithCancel(ctx)
 	defer stopReading()
 	waiting, stopWaiting := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopWaiting()
-	defer context.AfterFunc(ctx, func() { time.AfterFunc(grace, stopWaiting) })()
+	defer context.AfterFunc(ctx, func() { time.AfterFunc(interruptGrace, stopWaiting) })()
 
-	t := newTally(p.receipts, func() { stopReading(); stopWaiting() })
-	line, err := p.send(reading, producer, in, t)
+	results := newSendResults(p.receipts, func() { stopReading(); stopWaiting() })
+	lines := format.NewReader(stdio.NewReader(reading, in), p.input)
+	line, err := p.send(reading, producer, lines, results)
 	if err != nil && reading.Err() != nil {
 		err = errInterrupted
 	}
-	return t.finish(line, err, producer.Close(waiting))
+	return results.finish(line, err, producer.Close(waiting))
 }
 
 // send reads and sends until the input ends, or returns the line it stopped at.
-func (p *produce) send(ctx context.Context, producer *client.Producer, in *os.File, t *tally) (int64, error) {
-	lines := format.NewReader(stdio.NewReader(ctx, in), p.input)
+func (p *produceOptions) send(
+	ctx context.Context, producer *client.Producer, lines *format.Reader, results *sendResults,
+) (int64, error) {
 	for {
 		m, err := lines.Next()
 		line := lines.Line()
@@ -146,7 +147,7 @@ func (p *produce) send(ctx context.Context, producer *client.Producer, in *os.Fi
 			m.Key = p.key
 		}
 		m.Headers = append(m.Headers, p.headers...)
-		done := func(r client.Receipt, err error) { t.record(line, r, err) }
+		done := func(r client.Receipt, err error) { results.record(line, r, err) }
 		if p.partition == anyPartition {
 			err = producer.SendAsync(ctx, m, done)
 		} else {
@@ -156,4 +157,96 @@ func (p *produce) send(ctx context.Context, producer *client.Producer, in *os.Fi
 			return line, err
 		}
 	}
+}
+
+// sendResults counts the outcomes of a produce's sends, prints its receipts and says how far it got. Until finish, only
+// the producer's callbacks use it, and they run one at a time.
+type sendResults struct {
+	// abort is called when there is no point in going on.
+	abort func()
+
+	acknowledged, unknown int64
+	// failure is the error of the first send to fail, and failedLine the lowest line of any that has failed.
+	failure    error
+	failedLine int64
+
+	receipts chan receipt // nil unless they are printed
+	printer  sync.WaitGroup
+	printErr error
+}
+
+type receipt struct {
+	line int64
+	client.Receipt
+}
+
+func newSendResults(printReceipts bool, abort func()) *sendResults {
+	s := &sendResults{abort: abort}
+	if printReceipts {
+		s.receipts = make(chan receipt, 4096)
+		s.printer.Go(s.print)
+	}
+	return s
+}
+
+func (s *sendResults) record(line int64, r client.Receipt, err error) {
+	if err == nil {
+		s.acknowledged++
+		if s.receipts != nil {
+			s.receipts <- receipt{line, r}
+		}
+		return
+	}
+	if errors.Is(err, client.ErrOutcomeUnknown) {
+		s.unknown++
+	}
+	if s.failure == nil {
+		s.failure, s.failedLine = err, line
+		s.abort()
+	}
+	s.failedLine = min(s.failedLine, line)
+}
+
+// print flushes whenever it has caught up, so no receipt waits for a later one.
+func (s *sendResults) print() {
+	out := bufio.NewWriter(os.Stdout)
+	for r := range s.receipts {
+		_, err := fmt.Fprintf(out, `{"line":%d,"partition":%d,"offset":%d}`+"\n", r.line, r.Partition, r.Offset)
+		if len(s.receipts) == 0 {
+			err = out.Flush()
+		}
+		if err != nil && s.printErr == nil {
+			s.printErr = err
+			s.abort()
+		}
+	}
+}
+
+// finish returns the outcome of the whole produce, given where and why reading stopped early, if it did, and what
+// closing the producer returned.
+func (s *sendResults) finish(line int64, readErr, closeErr error) error {
+	if s.receipts != nil {
+		close(s.receipts)
+		s.printer.Wait()
+	}
+	var err error
+	switch {
+	case s.printErr != nil:
+		err = fmt.Errorf("cannot print receipts: %w", s.printErr)
+	case errors.Is(s.failure, client.ErrClosed):
+		err = fmt.Errorf("line %d: %w", s.failedLine, errInterrupted)
+	case s.failure != nil:
+		err = fmt.Errorf("line %d: %w", s.failedLine, s.failure)
+	case readErr != nil:
+		err = fmt.Errorf("line %d: %w", line, readErr)
+	case closeErr != nil:
+		err = closeErr
+	default:
+		return nil
+	}
+	progress := counted(s.acknowledged, "message") + " acknowledged"
+	if s.unknown > 0 {
+		progress += fmt.Sprintf("; %d more may have been stored", s.unknown)
+	}
+	return fmt.Errorf("%w (%s)", err, progress)
 }

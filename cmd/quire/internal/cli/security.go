@@ -11,8 +11,9 @@ import (
 )
 
 func newSecurity() *cobra.Command {
-	return family("security", "Make and renew a cluster's certificates and first admin token",
-		certificateCommand("init", "Make a cluster's certificates and first admin token, in a new directory", trust.Create, `Made the cluster's secrets. Keep %[1]s private.
+	return commandGroup("security", "Make and renew a cluster's certificates and first admin token",
+		certificateCommand("init", "Make a cluster's certificates and first admin token, in a new directory",
+			trust.Create, `Made the cluster's secrets. Keep %[1]s private.
 
   For every server:  --tls-dir %[2]s
   For a client:      --tls-ca %[3]s --token-file %[4]s
@@ -24,7 +25,7 @@ func newSecurity() *cobra.Command {
 			"Made %[4]s. It takes the old one's place once a broker has the new files of %[2]s.\n"))
 }
 
-func certificateCommand(verb, short string, do func(dir string, hosts []string) error, advice string) *cobra.Command {
+func certificateCommand(verb, short string, do func(string, []string) error, advice string) *cobra.Command {
 	var hosts []string
 	cmd := secretsCommand(verb, short, func(dir string) error {
 		for _, host := range hosts {
@@ -34,28 +35,27 @@ func certificateCommand(verb, short string, do func(dir string, hosts []string) 
 		}
 		return do(dir, hosts)
 	}, advice)
-	cmd.Flags().StringSliceVar(&hosts, "host", nil, "a further `NAME` or IP address by which browsers reach the console; may be repeated")
+	cmd.Flags().StringSliceVar(&hosts, "host", nil,
+		"a further `NAME` or IP address by which browsers reach the console; may be repeated")
 	return cmd
 }
 
-// secretsCommand makes a command that changes a directory of secrets, and then gives
-// advice that may name its parts.
+// secretsCommand makes a command that changes a directory of secrets, and then prints advice. The advice's five
+// arguments are the directory, and in it the nodes' files, the CA certificate, the admin token and the monitors' files.
 func secretsCommand(verb, short string, do func(dir string) error, advice string) *cobra.Command {
-	return &cobra.Command{
-		Use:   verb + " DIR",
-		Short: short,
-		Args:  takes("DIR"),
-		RunE: func(_ *cobra.Command, args []string) error {
-			dir := args[0]
-			if dir == "" {
-				return usagef("DIR cannot be empty")
-			}
-			if err := do(dir); err != nil {
-				return err
-			}
-			in := func(name string) string { return filepath.Join(dir, name) }
-			fmt.Fprintf(os.Stderr, advice, dir, in(trust.NodeDir), in(trust.CAFile), in(trust.AdminTokenFile), in(trust.MonitorDir))
-			return nil
-		},
+	cmd := command(verb+" DIR", short)
+	cmd.RunE = func(_ *cobra.Command, args []string) error {
+		dir := args[0]
+		if dir == "" {
+			return usagef("DIR cannot be empty")
+		}
+		if err := do(dir); err != nil {
+			return err
+		}
+		in := func(name string) string { return filepath.Join(dir, name) }
+		fmt.Fprintf(os.Stderr, advice,
+			dir, in(trust.NodeDir), in(trust.CAFile), in(trust.AdminTokenFile), in(trust.MonitorDir))
+		return nil
 	}
+	return cmd
 }

@@ -5,12 +5,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
+	"net"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/quire-mq/quire/bookie"
 	"github.com/quire-mq/quire/broker"
@@ -18,6 +24,7 @@ import (
 	"github.com/quire-mq/quire/cmd/quire/internal/settings"
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/netserve"
+	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/trust"
 	"github.com/quire-mq/quire/internal/units"
 	"github.com/quire-mq/quire/metastore"
@@ -36,26 +43,24 @@ const (
 )
 
 func newServe() *cobra.Command {
-	var (
-		dir     = "./quire-data"
-		restore string
-		store   bookie.Config
-		front   broker.Config
-	)
-	cmd := &cobra.Command{Use: "serve", Short: "Run the all-in-one server, or one role of a cluster"}
+	dir := "./quire-data"
+	var restore string
+	var bookieCfg bookie.Config
+	var brokerCfg broker.Config
+	cmd := command("serve", "Run the all-in-one server, or one role of a cluster")
 	dataFlag(cmd, &dir)
 	cmd.Flags().Var((*settings.Path)(&restore), "restore",
 		"fill the missing metastore directory in --data from a backup `FILE`, or from the one that was moved aside")
-	journalFlags(cmd, &store)
-	brokerFlags(cmd, &front)
-	s := newServer(cmd, defaultBroker, defaultBrokerHTTP, "data")
-	s.check = func() error { return checkJournal(store) }
+	journalFlags(cmd, &bookieCfg)
+	brokerFlags(cmd, &brokerCfg)
+	s := makeServer(cmd, defaultBroker, defaultBrokerHTTP, "data")
+	s.check = func() error { return checkJournal(bookieCfg) }
 	s.run = func(ctx context.Context, p serve.Process) error {
-		front.Listen, front.Advertise = s.listen, s.advertise
+		brokerCfg.Listen, brokerCfg.Advertise = s.listen, s.advertise
 		if !s.jsonLogs {
 			p.OnReady = func(addr string) { printNextSteps(addr, s.tlsDir) }
 		}
-		return p.AllInOne(ctx, dir, restore, store, front)
+		return p.AllInOne(ctx, dir, restore, bookieCfg, brokerCfg)
 	}
 	cmd.Args = knownSubcommand
 	cmd.AddCommand(newServeMetastore(), newServeBookie(), newServeBroker())
@@ -63,12 +68,13 @@ func newServe() *cobra.Command {
 }
 
 func printNextSteps(addr, tlsDir string) {
-	quire, brokers := os.Args[0], ""
+	var flags string
 	if addr != defaultBroker {
-		brokers = " --brokers " + addr
+		flags = " --brokers " + addr
 	}
 	if tlsDir != "" {
-		brokers += " --tls-ca " + filepath.Join(tlsDir, trust.CAFile) + " --token-file " + filepath.Join(tlsDir, "..", trust.AdminTokenFile)
+		flags += " --tls-ca " + filepath.Join(tlsDir, trust.CAFile)
+		flags += " --token-file " + filepath.Join(tlsDir, "..", trust.AdminTokenFile)
 	}
 	fmt.Fprintf(os.Stderr, `
 Quire is ready on %[1]s. In another terminal, try:
@@ -77,29 +83,31 @@ Quire is ready on %[1]s. In another terminal, try:
   echo hello | %[2]s produce greetings%[3]s
   %[2]s consume greetings --until-end%[3]s
 
-`, addr, quire, brokers)
+`, addr, os.Args[0], flags)
 }
 
 func newServeMetastore() *cobra.Command {
 	cfg := metastore.Config{Peers: map[string]string{}}
-	cmd := &cobra.Command{
-		Use:   "metastore --data DIR --id ID (--peers ID=ADDR,... | --join ADDR,... | --restore FILE)",
-		Short: "Run a metastore node, which keeps the cluster's metadata",
-		Example: `  quire serve metastore --data m1 --id a --peers a=127.0.0.1:7652
-  quire serve metastore --data m2 --id b --join 127.0.0.1:7652 --listen 127.0.0.1:7653 --http 127.0.0.1:7683`,
-	}
+	cmd := command("metastore --data DIR --id ID (--peers ID=ADDR,... | --join ADDR,... | --restore FILE)",
+		"Run a metastore node, which keeps the cluster's metadata")
+	cmd.Example = `  quire serve metastore --data m1 --id a --peers a=127.0.0.1:7652
+  quire serve metastore --data m2 --id b --join 127.0.0.1:7652 --listen 127.0.0.1:7653 --http 127.0.0.1:7683`
 	flags := cmd.Flags()
 	dataFlag(cmd, &cfg.Dir)
-	flags.Var(name{&cfg.ID, "metastore node"}, "id", "this node's `ID` among its peers")
+	flags.Var(nameValue{&cfg.ID, "metastore node"}, "id", "this node's `ID` among its peers")
 	flags.Var(settings.Peers(cfg.Peers), "peers", "every metastore node's Thrift address, this one's included")
-	flags.Var((*settings.Addresses)(&cfg.Join), "join", "join the running metastore that has a node at one of these addresses")
-	flags.Var((*settings.Path)(&cfg.Restore), "restore", "fill an empty --data from a backup `FILE`, or a stopped node's directory, as a metastore of one")
-	flags.Var(positive{(*units.Duration)(&cfg.RepairGrace)}, "repair-grace", "how long a bookie may be down before its copies are made again (default 1m)")
-	s := newServer(cmd, "", defaultMetastoreHTTP, "data")
+	flags.Var((*settings.Addresses)(&cfg.Join), "join",
+		"join the running metastore that has a node at one of these addresses")
+	flags.Var((*settings.Path)(&cfg.Restore), "restore",
+		"fill an empty --data from a backup `FILE`, or a stopped node's directory, as a metastore of one")
+	flags.Var(positiveDuration(&cfg.RepairGrace), "repair-grace",
+		"how long a bookie may be down before its copies are made again (default 1m)")
+	s := makeServer(cmd, "", defaultMetastoreHTTP, "data")
 	flags.Lookup("listen").Usage += " (default: this node's in --peers, else " + defaultMetastore + ")"
 	s.check = func() error {
 		own := cfg.Peers[cfg.ID]
-		s.listen, s.advertise = cmp.Or(s.listen, own, defaultMetastore), cmp.Or(s.advertise, own)
+		s.listen = cmp.Or(s.listen, own, defaultMetastore)
+		s.advertise = cmp.Or(s.advertise, own)
 		return checkMembership(cfg)
 	}
 	s.run = func(ctx context.Context, p serve.Process) error {
@@ -109,8 +117,8 @@ func newServeMetastore() *cobra.Command {
 	return cmd
 }
 
-// checkMembership requires one way of finding the other nodes. With none, a node
-// that has lost its directory would quietly begin another cluster.
+// checkMembership requires one way of finding the other nodes. With none, a node that has lost its directory would
+// quietly begin another cluster.
 func checkMembership(cfg metastore.Config) error {
 	peers, join, restore := len(cfg.Peers) > 0, len(cfg.Join) > 0, cfg.Restore != ""
 	switch {
@@ -130,7 +138,7 @@ func checkMembership(cfg metastore.Config) error {
 	return nil
 }
 
-// checkPeers finds, as bad usage, what the metastore would refuse as a failure.
+// checkPeers repeats checks of the metastore, so that such a mistake exits as bad usage and not as a failure.
 func checkPeers(peers map[string]string) error {
 	if n := len(peers); n != 1 && n != 3 && n != 5 {
 		return fmt.Errorf("--peers lists %d nodes, but a metastore has 1, 3 or 5", n)
@@ -150,13 +158,15 @@ func checkPeers(peers map[string]string) error {
 
 func newServeBookie() *cobra.Command {
 	var cfg bookie.Config
-	cmd := &cobra.Command{Use: "bookie --data DIR --metastore ADDR,...", Short: "Run a bookie, which stores messages"}
+	cmd := command("bookie --data DIR --metastore ADDR,...", "Run a bookie, which stores messages")
 	dataFlag(cmd, &cfg.Dir)
-	cmd.Flags().StringVar(&cfg.Rack, "rack", "", "replicas spread across racks; this one's `NAME` (default: the host name)")
+	cmd.Flags().StringVar(&cfg.Rack, "rack", "",
+		"replicas spread across racks; this one's `NAME` (default: the host name)")
 	metastoreFlag(cmd, &cfg.Metastore)
 	journalFlags(cmd, &cfg)
-	cmd.Flags().Var(positive{(*units.Size)(&cfg.RepairRate)}, "repair-rate", "the most to copy a second for repair, draining and rebalancing (default 32MiB)")
-	s := newServer(cmd, defaultBookie, defaultBookieHTTP, "data", "metastore")
+	cmd.Flags().Var(positiveSize(&cfg.RepairRate), "repair-rate",
+		"the most to copy a second for repair, draining and rebalancing (default 32MiB)")
+	s := makeServer(cmd, defaultBookie, defaultBookieHTTP, "data", "metastore")
 	s.check = func() error { return checkJournal(cfg) }
 	s.run = func(ctx context.Context, p serve.Process) error {
 		cfg.Listen, cfg.Advertise = s.listen, s.advertise
@@ -167,10 +177,10 @@ func newServeBookie() *cobra.Command {
 
 func newServeBroker() *cobra.Command {
 	var cfg broker.Config
-	cmd := &cobra.Command{Use: "broker --metastore ADDR,...", Short: "Run a broker, which serves clients and stores nothing"}
+	cmd := command("broker --metastore ADDR,...", "Run a broker, which serves clients and stores nothing")
 	metastoreFlag(cmd, &cfg.Metastore)
 	brokerFlags(cmd, &cfg)
-	s := newServer(cmd, defaultBroker, defaultBrokerHTTP, "metastore")
+	s := makeServer(cmd, defaultBroker, defaultBrokerHTTP, "metastore")
 	s.run = func(ctx context.Context, p serve.Process) error {
 		cfg.Listen, cfg.Advertise = s.listen, s.advertise
 		return p.Broker(ctx, cfg)
@@ -187,9 +197,12 @@ func metastoreFlag(cmd *cobra.Command, addrs *[]string) {
 }
 
 func journalFlags(cmd *cobra.Command, cfg *bookie.Config) {
-	cmd.Flags().Var((*units.Size)(&cfg.SegmentSize), "segment-size", "the size of each journal file, from 1MiB to 1GiB (default 64MiB)")
-	cmd.Flags().Var(positive{(*units.Size)(&cfg.MaxDisk)}, "max-disk", "turn read-only as the stored data nears this size (default: the whole disk)")
-	cmd.Flags().Var(positive{(*units.Duration)(&cfg.ScrubInterval)}, "scrub-interval", "how often to read everything stored, in search of damage (default 1d)")
+	cmd.Flags().Var((*units.Size)(&cfg.SegmentSize), "segment-size",
+		"the size of each journal file, from 1MiB to 1GiB (default 64MiB)")
+	cmd.Flags().Var(positiveSize(&cfg.MaxDisk), "max-disk",
+		"turn read-only as the stored data nears this size (default: the whole disk)")
+	cmd.Flags().Var(positiveDuration(&cfg.ScrubInterval), "scrub-interval",
+		"how often to read everything stored, in search of damage (default 1d)")
 }
 
 func checkJournal(cfg bookie.Config) error {
@@ -200,10 +213,117 @@ func checkJournal(cfg bookie.Config) error {
 }
 
 func brokerFlags(cmd *cobra.Command, cfg *broker.Config) {
-	cmd.Flags().Var((*units.Size)(&cfg.LedgerSize), "ledger-size", "roll a partition's ledger at this size (default 128MiB)")
-	cmd.Flags().Var((*units.Duration)(&cfg.LedgerAge), "ledger-age", "roll a partition's ledger this long after its first message (default 1h)")
+	cmd.Flags().Var((*units.Size)(&cfg.LedgerSize), "ledger-size",
+		"roll a partition's ledger at this size (default 128MiB)")
+	cmd.Flags().Var((*units.Duration)(&cfg.LedgerAge), "ledger-age",
+		"roll a partition's ledger this long after its first message (default 1h)")
 	cmd.Flags().Var((*units.Duration)(&cfg.RecoveryWait), "recovery-wait",
 		"after bookies crash, wait this long for one that is still down, then go on with a gap (default 30s)")
 	cmd.Flags().IntVar(&cfg.MaxConnections, "max-connections", netserve.DefaultConnections,
 		"serve `N` connections, and refuse more")
+}
+
+// serverOptions are what the serve commands share: their common flags, and how settings are gathered and checked.
+type serverOptions struct {
+	listen, advertise, http, config, tlsDir string
+	insecure                                bool
+	level                                   slog.Level
+	jsonLogs                                bool
+
+	required []string
+	// check, if set, checks a role's own settings, and may fill in defaults.
+	check func() error
+	run   func(context.Context, serve.Process) error
+}
+
+// makeServer makes cmd a server with the given default addresses, which cannot start without the required flags.
+func makeServer(cmd *cobra.Command, listen, http string, required ...string) *serverOptions {
+	s := &serverOptions{required: required}
+	flags := cmd.Flags()
+	flags.StringVar(&s.listen, "listen", listen, "serve Thrift on `ADDR`")
+	flags.StringVar(&s.advertise, "advertise", "", "the `ADDR` by which others reach this node, if not --listen")
+	flags.StringVar(&s.http, "http", http, "serve /healthz, /readyz, /metrics and a broker's console on `ADDR`")
+	flags.Var((*settings.Path)(&s.config), "config", "read settings from a YAML `FILE`, with keys named as these flags")
+	flags.Var((*settings.Path)(&s.tlsDir), "tls-dir",
+		"use TLS and tokens, with the node's `DIR` that 'quire security init' makes")
+	flags.BoolVar(&s.insecure, "insecure", false,
+		"allow listening beyond loopback, with no encryption or authentication")
+	choiceFlag(cmd, &s.level, "log-level", map[string]slog.Level{
+		"debug": slog.LevelDebug, "info": slog.LevelInfo, "warn": slog.LevelWarn, "error": slog.LevelError,
+	}, "the least severe level to log")
+	choiceFlag(cmd, &s.jsonLogs, "log-format", map[string]bool{"text": false, "json": true}, "how to write the log")
+
+	cmd.Long = cmd.Short + ".\n\nEach flag has a variable, such as QUIRE_LOG_LEVEL for --log-level. A flag beats its\n" +
+		"variable, which beats the --config file."
+	cmd.ValidArgsFunction = cobra.NoFileCompletions
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if err := s.loadSettings(cmd.Flags()); err != nil {
+			return usageError{err}
+		}
+		options := &slog.HandlerOptions{Level: s.level}
+		logger := slog.New(slog.NewTextHandler(os.Stderr, options))
+		if s.jsonLogs {
+			logger = slog.New(slog.NewJSONHandler(os.Stderr, options))
+		}
+		return s.run(cmd.Context(), serve.Process{HTTP: s.http, TLSDir: s.tlsDir, Logger: logger})
+	}
+	return s
+}
+
+// loadSettings gathers the settings from every source, and checks them.
+func (s *serverOptions) loadSettings(flags *pflag.FlagSet) error {
+	if err := settings.FromEnv(flagsExcept(flags, "help")); err != nil {
+		return err
+	}
+	if s.config != "" {
+		if err := settings.FromFile(flagsExcept(flags, "help", "config"), s.config); err != nil {
+			return err
+		}
+	}
+	for _, name := range s.required {
+		switch flag := flags.Lookup(name); {
+		case flag.Value.String() != "":
+		case flag.Changed:
+			return fmt.Errorf("--%s cannot be empty", name)
+		default:
+			return fmt.Errorf("--%s is required", name)
+		}
+	}
+	if s.check != nil {
+		if err := s.check(); err != nil {
+			return err
+		}
+	}
+	if s.advertise != "" {
+		s.advertise = node.BracketIPv6(s.advertise, s.listen)
+		if err := node.CheckAddress(s.advertise); err != nil {
+			return fmt.Errorf("--advertise: %w", err)
+		}
+	}
+	switch {
+	case flags.Changed("tls-dir") && s.tlsDir == "":
+		return errors.New("--tls-dir cannot be empty")
+	case s.tlsDir != "" && s.insecure:
+		return errors.New("give --tls-dir or --insecure, not both")
+	}
+	anywhere := s.insecure || s.tlsDir != ""
+	if err := checkListen("--listen", s.listen, anywhere); err != nil {
+		return err
+	}
+	return checkListen("--http", s.http, anywhere)
+}
+
+// checkListen keeps a server from being exposed by accident. It looks up no names, since what one means can change
+// before it is used.
+func checkListen(flag, addr string, anywhere bool) error {
+	host, port, err := net.SplitHostPort(addr)
+	if _, portErr := strconv.ParseUint(port, 10, 16); err != nil || portErr != nil {
+		return fmt.Errorf("%s: address %q is not HOST:PORT", flag, addr)
+	}
+	ip, _ := netip.ParseAddr(host)
+	if !anywhere && !ip.IsLoopback() && !strings.EqualFold(host, "localhost") {
+		return fmt.Errorf("%s %s is beyond loopback, where anyone who reaches it has full access; "+
+			"give --tls-dir (see 'quire security init'), or else --insecure", flag, addr)
+	}
+	return nil
 }

@@ -4,22 +4,32 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
+	"time"
 
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/units"
+)
+
+// The words for no limit.
+const (
+	forever   = "forever"
+	unlimited = "unlimited"
 )
 
 func newTopic() *cobra.Command {
-	return family("topic", "Create, list, describe, alter, resize and delete topics",
+	return commandGroup("topic", "Create, list, describe, alter, resize and delete topics",
 		newTopicCreate(), newTopicList(), newTopicDescribe(), newTopicAlter(), newTopicResize(), newTopicDelete())
 }
 
 func newTopicCreate() *cobra.Command {
-	cmd := &cobra.Command{Use: "create TOPIC", Short: "Create a topic"}
+	cmd := command("create TOPIC", "Create a topic")
 	want := client.TopicSettings{Partitions: 1}
 	flags := cmd.Flags()
 	flags.Var(number{&want.Partitions, 1, limits.Partitions}, "partitions", "how many partitions")
@@ -34,21 +44,256 @@ func newTopicCreate() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return show(creation{summarize(existing.Topic), false})
+			return show(topicCreation{summarizeTopic(existing.Topic), false})
 		case err != nil:
-			return blameUsage(err)
+			return invalidAsUsage(err)
 		}
-		return show(creation{summarize(topic), true})
+		return show(topicCreation{summarizeTopic(topic), true})
 	})
 	return cmd
 }
 
-type creation struct {
+func newTopicList() *cobra.Command {
+	cmd := command("list", "List the topics")
+	show := jsonFlag(cmd)
+	connect(cmd, func(ctx context.Context, c *connection, _ []string) error {
+		topics, err := c.ListTopics(ctx)
+		if err != nil {
+			return err
+		}
+		return show(topicList(convert(topics, summarizeTopic)))
+	})
+	return cmd
+}
+
+func newTopicDescribe() *cobra.Command {
+	cmd := command("describe TOPIC", "Show a topic's settings and partitions")
+	show := jsonFlag(cmd)
+	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
+		found, err := c.DescribeTopic(ctx, args[0])
+		if err != nil {
+			return c.suggestTopic(ctx, err, args[0])
+		}
+		return show(topicDescription{
+			topicSummary: summarizeTopic(found.Topic),
+			Unwritable:   found.Unwritable,
+			Partitions:   convert(found.Partitions, describePartition),
+			Holds:        convert(found.Holds, func(h client.RetentionHold) retentionHold { return retentionHold(h) }),
+		})
+	})
+	return cmd
+}
+
+func newTopicAlter() *cobra.Command {
+	cmd := command("alter TOPIC", "Change a live topic's settings",
+		"Those not given stay as they are, except that new replicas take a majority as their",
+		"quorum. Replicas and retention apply to stored messages too. To change the",
+		"number of partitions, use topic resize.")
+	var changes client.TopicSettings
+	topicFlags(cmd.Flags(), &changes, false)
+	show := jsonFlag(cmd)
+	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
+		if cmd.Flags().Changed("quorum") && changes.Quorum == 0 && changes.Replicas == 0 {
+			found, err := c.DescribeTopic(ctx, args[0])
+			if err != nil {
+				return c.suggestTopic(ctx, err, args[0])
+			}
+			changes.Quorum = found.Topic.Replicas/2 + 1
+		}
+		if changes == (client.TopicSettings{}) {
+			return usagef("give a setting to change, such as --replicas or --retention")
+		}
+		topic, err := c.AlterTopic(ctx, args[0], changes)
+		if err != nil {
+			return invalidAsUsage(c.suggestTopic(ctx, err, args[0]))
+		}
+		return show(topicChange{summarizeTopic(topic), "altered"})
+	})
+	return cmd
+}
+
+func newTopicResize() *cobra.Command {
+	cmd := command("resize TOPIC --partitions TOTAL", "Add or remove a live topic's partitions",
+		"No messages move, and running producers and consumers follow. A removed partition",
+		"takes no writes, and can be read until retention has emptied it.")
+	var total int
+	cmd.Flags().Var(number{&total, 1, limits.Partitions}, "partitions", "the `TOTAL` that take writes from now on")
+	show := jsonFlag(cmd)
+	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
+		if total == 0 {
+			return usagef("--partitions is required")
+		}
+		topic, err := c.ResizeTopic(ctx, args[0], total)
+		if err != nil {
+			return c.suggestTopic(ctx, err, args[0])
+		}
+		return show(topicChange{summarizeTopic(topic), "resized"})
+	})
+	return cmd
+}
+
+func newTopicDelete() *cobra.Command {
+	cmd := command("delete TOPIC", "Delete a topic and its messages")
+	confirm := confirmFlag(cmd)
+	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
+		if err := confirm("Delete topic " + args[0] + " and all its messages, with any queues on it?"); err != nil {
+			return err
+		}
+		if err := c.DeleteTopic(ctx, args[0]); err != nil {
+			return err
+		}
+		return sayf("deleted topic %s", args[0])
+	})
+	return cmd
+}
+
+// topicFlags defines the settings that a topic is created with and can later change. One that is not given stays zero,
+// and so is left to the cluster.
+func topicFlags(flags *pflag.FlagSet, s *client.TopicSettings, creating bool) {
+	define := func(value pflag.Value, name, usage, byDefault string) {
+		if creating {
+			usage += " (default " + byDefault + ")"
+		}
+		flags.Var(value, name, usage)
+	}
+	sizeLimit := func(bytes *int64) pflag.Value {
+		return positive{orWord[int64]{(*units.Size)(bytes), unlimited, bytes, client.Unlimited}}
+	}
+	define(number{&s.Replicas, 1, limits.Replicas},
+		"replicas", "how many bookies store each message", "3; 1 on an all-in-one server")
+	define(orWord[int]{number{&s.Quorum, 1, limits.Replicas}, "majority", &s.Quorum, 0},
+		"quorum", "how many must have a message before it is acknowledged", "majority")
+	define(messageSize{&s.MaxMessageBytes},
+		"max-message-size", "the limit on a message's key, value and headers together", "8MiB")
+	define(positive{orWord[time.Duration]{(*units.Duration)(&s.Retention), forever, &s.Retention, client.Forever}},
+		"retention", "how long to keep a message, or "+forever, "7d")
+	define(sizeLimit(&s.RetentionBytes),
+		"retention-size", "how much of each partition's newest data to keep, or "+unlimited, unlimited)
+	define(choice[client.Durability]{&s.Durability, map[string]client.Durability{
+		"synced": client.DurabilitySynced, "buffered": client.DurabilityBuffered,
+	}}, "durability", "confirm a message once it is synced, or once it is buffered by the operating system", "synced")
+	define(orWord[int64]{messageCount{&s.SyncCount}, unlimited, &s.SyncCount, client.Unlimited},
+		"sync-count", "sync a buffered partition after so many messages, or "+unlimited, unlimited)
+	define(sizeLimit(&s.SyncBytes),
+		"sync-size", "sync a buffered partition after so much data, or "+unlimited, unlimited)
+	define(positiveDuration(&s.SyncInterval),
+		"sync-interval", "sync a buffered message within this time, at most 1h", "1s")
+}
+
+type messageSize struct{ value *int }
+
+func (m messageSize) Set(text string) error {
+	var size units.Size
+	if err := size.Set(text); err != nil {
+		return err
+	}
+	if size < 1 || size > limits.MessageBytes {
+		return fmt.Errorf("want from 1 byte to the limit of %s", units.Size(limits.MessageBytes))
+	}
+	*m.value = int(size)
+	return nil
+}
+
+func (m messageSize) String() string { return units.Size(*m.value).String() }
+func (messageSize) Type() string     { return "SIZE" }
+
+type messageCount struct{ value *int64 }
+
+func (c messageCount) Set(text string) (err error) {
+	if *c.value, err = strconv.ParseInt(text, 10, 64); err != nil || *c.value < 1 {
+		return errors.New("want a whole number, at least 1")
+	}
+	return nil
+}
+
+func (c messageCount) String() string { return strconv.FormatInt(*c.value, 10) }
+func (messageCount) Type() string     { return "N" }
+
+type topicSummary struct {
+	Name           string     `json:"name"`
+	Partitions     int        `json:"partitions"`
+	Replicas       int        `json:"replicas"`
+	Quorum         int        `json:"quorum"`
+	MaxMessageSize units.Size `json:"max_message_size"`
+	// A limit that the topic does not have is null.
+	RetentionMillis *int64            `json:"retention_ms"`
+	RetentionSize   *units.Size       `json:"retention_size"`
+	Durability      client.Durability `json:"durability"`
+	// A synced topic has none of these three limits.
+	SyncCount          *int64      `json:"sync_count"`
+	SyncSize           *units.Size `json:"sync_size"`
+	SyncIntervalMillis *int64      `json:"sync_interval_ms"`
+}
+
+func summarizeTopic(t client.Topic) topicSummary {
+	s := topicSummary{
+		Name: t.Name, Partitions: t.Partitions, Replicas: t.Replicas, Quorum: t.Quorum,
+		MaxMessageSize: units.Size(t.MaxMessageBytes), Durability: t.Durability,
+	}
+	if t.Retention != client.Forever {
+		s.RetentionMillis = new(t.Retention.Milliseconds())
+	}
+	if t.RetentionBytes != client.Unlimited {
+		s.RetentionSize = new(units.Size(t.RetentionBytes))
+	}
+	if t.Durability != client.DurabilityBuffered {
+		return s
+	}
+	s.SyncIntervalMillis = new(t.SyncInterval.Milliseconds())
+	if t.SyncCount != client.Unlimited {
+		s.SyncCount = &t.SyncCount
+	}
+	if t.SyncBytes != client.Unlimited {
+		s.SyncSize = new(units.Size(t.SyncBytes))
+	}
+	return s
+}
+
+func (s topicSummary) durability() string {
+	if s.SyncIntervalMillis == nil {
+		return string(s.Durability)
+	}
+	var bounds []string
+	if s.SyncCount != nil {
+		bounds = append(bounds, counted(*s.SyncCount, "message"))
+	}
+	if s.SyncSize != nil {
+		bounds = append(bounds, s.SyncSize.String())
+	}
+	bounds = append(bounds, exactMillis(*s.SyncIntervalMillis))
+	return fmt.Sprintf("%s (synced after %s)", s.Durability, strings.Join(bounds, " or "))
+}
+
+func (s topicSummary) retention() string {
+	if s.RetentionMillis == nil {
+		return forever
+	}
+	return exactMillis(*s.RetentionMillis)
+}
+
+func (s topicSummary) retentionSize() string {
+	if s.RetentionSize == nil {
+		return unlimited
+	}
+	return s.RetentionSize.String()
+}
+
+func (s topicSummary) settings() string {
+	text := fmt.Sprintf("%s, %s, quorum %d, %s, messages up to %s, retention %s",
+		counted(s.Partitions, "partition"), counted(s.Replicas, "replica"), s.Quorum, s.durability(),
+		s.MaxMessageSize, s.retention())
+	if s.RetentionSize != nil {
+		text += fmt.Sprintf(", retention size %s a partition", s.RetentionSize)
+	}
+	return text
+}
+
+type topicCreation struct {
 	topicSummary
 	Created bool `json:"created"`
 }
 
-func (c creation) text(p *page) {
+func (c topicCreation) text(p *page) {
 	if c.Created {
 		p.linef("created topic %s: %s", c.Name, c.settings())
 	} else {
@@ -56,22 +301,12 @@ func (c creation) text(p *page) {
 	}
 }
 
-func newTopicList() *cobra.Command {
-	cmd := &cobra.Command{Use: "list", Short: "List the topics", Args: takes()}
-	show := jsonFlag(cmd)
-	connect(cmd, func(ctx context.Context, c *connection, _ []string) error {
-		topics, err := c.ListTopics(ctx)
-		if err != nil {
-			return err
-		}
-		list := make(topicList, len(topics))
-		for i, topic := range topics {
-			list[i] = summarize(topic)
-		}
-		return show(list)
-	})
-	return cmd
+type topicChange struct {
+	topicSummary
+	verb string
 }
+
+func (c topicChange) text(p *page) { p.linef("%s topic %s: %s", c.verb, c.Name, c.settings()) }
 
 type topicList []topicSummary
 
@@ -80,35 +315,6 @@ func (l topicList) text(p *page) {
 	for _, t := range l {
 		p.row(t.Name, t.Partitions, t.Replicas, t.Quorum, t.Durability, t.MaxMessageSize, t.retention(), t.retentionSize())
 	}
-}
-
-func newTopicDescribe() *cobra.Command {
-	cmd := &cobra.Command{Use: "describe TOPIC", Short: "Show a topic's settings and partitions"}
-	show := jsonFlag(cmd)
-	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
-		found, err := c.DescribeTopic(ctx, args[0])
-		if err != nil {
-			return c.suggestCreate(ctx, err, args[0])
-		}
-		d := topicDescription{topicSummary: summarize(found.Topic), Unwritable: found.Unwritable}
-		d.Holds = make([]retentionHold, len(found.Holds))
-		for i, hold := range found.Holds {
-			d.Holds[i] = retentionHold(hold)
-		}
-		for _, p := range found.Partitions {
-			partition := partitionDescription{ID: p.ID, Owner: p.Owner, Start: p.Start, End: p.End, Bookies: orEmpty(p.Bookies), Removed: p.Removed}
-			partition.Gaps = make([]gapDescription, len(p.Gaps))
-			for i, g := range p.Gaps {
-				partition.Gaps[i] = gapDescription{g.First, g.Next, g.Reason, g.Error()}
-			}
-			if p.Err != nil {
-				partition.Error = p.Err.Error()
-			}
-			d.Partitions = append(d.Partitions, partition)
-		}
-		return show(d)
-	})
-	return cmd
 }
 
 type topicDescription struct {
@@ -141,6 +347,19 @@ type gapDescription struct {
 	text   string
 }
 
+func describePartition(p client.PartitionDescription) partitionDescription {
+	d := partitionDescription{
+		ID: p.ID, Owner: p.Owner, Start: p.Start, End: p.End, Bookies: orEmpty(p.Bookies), Removed: p.Removed,
+		Gaps: convert(p.Gaps, func(g client.Gap) gapDescription {
+			return gapDescription{g.First, g.Next, g.Reason, g.Error()}
+		}),
+	}
+	if p.Err != nil {
+		d.Error = p.Err.Error()
+	}
+	return d
+}
+
 func (d topicDescription) text(p *page) {
 	if d.Unwritable != "" {
 		p.linef("%s", d.Unwritable)
@@ -170,83 +389,4 @@ func (d topicDescription) text(p *page) {
 		p.linef("queue %s keeps %s past the topic's retention, until it is worked on or deleted",
 			hold.Queue, humanize.IBytes(uint64(hold.Bytes)))
 	}
-}
-
-func newTopicAlter() *cobra.Command {
-	cmd := &cobra.Command{Use: "alter TOPIC", Short: "Change a live topic's settings"}
-	cmd.Long = cmd.Short + ".\n\nThose not given stay as they are, except that new replicas take a majority as their\nquorum. Replicas and retention apply to stored messages too. To change the\nnumber of partitions, use topic resize."
-	var changes client.TopicSettings
-	topicFlags(cmd.Flags(), &changes, false)
-	show := jsonFlag(cmd)
-	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
-		if cmd.Flags().Changed("quorum") && changes.Quorum == 0 && changes.Replicas == 0 {
-			found, err := c.DescribeTopic(ctx, args[0])
-			if err != nil {
-				return c.suggestCreate(ctx, err, args[0])
-			}
-			changes.Quorum = found.Topic.Replicas/2 + 1
-		}
-		if changes == (client.TopicSettings{}) {
-			return usagef("give a setting to change, such as --replicas or --retention")
-		}
-		topic, err := c.AlterTopic(ctx, args[0], changes)
-		if err != nil {
-			return blameUsage(c.suggestCreate(ctx, err, args[0]))
-		}
-		return show(alteration{summarize(topic)})
-	})
-	return cmd
-}
-
-type alteration struct{ topicSummary }
-
-func (a alteration) text(p *page) { p.linef("altered topic %s: %s", a.Name, a.settings()) }
-
-func newTopicResize() *cobra.Command {
-	cmd := &cobra.Command{Use: "resize TOPIC --partitions TOTAL", Short: "Add or remove a live topic's partitions"}
-	cmd.Long = cmd.Short + ".\n\nNo messages move, and running producers and consumers follow. A removed partition\ntakes no writes, and can be read until retention has emptied it."
-	var total int
-	cmd.Flags().Var(number{&total, 1, limits.Partitions}, "partitions", "the `TOTAL` that take writes from now on")
-	show := jsonFlag(cmd)
-	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
-		if total == 0 {
-			return usagef("--partitions is required")
-		}
-		topic, err := c.ResizeTopic(ctx, args[0], total)
-		if err != nil {
-			return c.suggestCreate(ctx, err, args[0])
-		}
-		return show(resizing{summarize(topic)})
-	})
-	return cmd
-}
-
-type resizing struct{ topicSummary }
-
-func (r resizing) text(p *page) { p.linef("resized topic %s: %s", r.Name, r.settings()) }
-
-func newTopicDelete() *cobra.Command {
-	cmd := &cobra.Command{Use: "delete TOPIC", Short: "Delete a topic and its messages"}
-	yes := cmd.Flags().BoolP("yes", "y", false, "do not ask first")
-	connect(cmd, func(ctx context.Context, c *connection, args []string) error {
-		if !*yes {
-			if err := confirm(ctx, fmt.Sprintf("Delete topic %s and all its messages, with any queues on it?", args[0])); err != nil {
-				return err
-			}
-		}
-		if err := c.DeleteTopic(ctx, args[0]); err != nil {
-			return err
-		}
-		_, err := fmt.Println("deleted topic", args[0])
-		return err
-	})
-	return cmd
-}
-
-// blameUsage makes settings that the cluster refuses a mistake in the call.
-func blameUsage(err error) error {
-	if errors.Is(err, client.ErrInvalid) {
-		return usageError{err}
-	}
-	return err
 }

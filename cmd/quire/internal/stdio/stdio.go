@@ -1,6 +1,5 @@
-// Package stdio lets a command wait on its standard input and output and still
-// stop when told to. Those files are shared with other processes, so they cannot
-// be made non-blocking and given deadlines, as Go's own are.
+// Package stdio lets a command wait on its standard input and output and still stop when told to. Those files are
+// shared with other processes, so they cannot be made non-blocking and given deadlines, as Go's own are.
 package stdio
 
 import (
@@ -17,8 +16,7 @@ import (
 // pollMillis is how long a wait may outlast its context.
 const pollMillis = 50
 
-// NewReader returns a reader of f that fails once ctx has ended, even while it
-// is waiting for input.
+// NewReader returns a reader of f that fails once ctx has ended, even while it is waiting for input.
 func NewReader(ctx context.Context, f *os.File) io.Reader { return reader{ctx, f} }
 
 type reader struct {
@@ -27,14 +25,15 @@ type reader struct {
 }
 
 func (r reader) Read(p []byte) (int, error) {
-	if await(r.ctx, r.file, unix.POLLIN); r.ctx.Err() != nil {
+	await(r.ctx, r.file, unix.POLLIN)
+	if r.ctx.Err() != nil {
 		return 0, context.Cause(r.ctx)
 	}
 	return r.file.Read(p)
 }
 
-// NewWriter returns a writer to f that fails once ctx has ended, even while it is
-// waiting for room. A write that has begun is finished: see Room.
+// NewWriter returns a writer to f that fails once ctx has ended, even while it is waiting for room. A write that has
+// begun is finished: see NonblockingSize.
 func NewWriter(ctx context.Context, f *os.File) io.Writer { return writer{ctx, f} }
 
 type writer struct {
@@ -43,15 +42,16 @@ type writer struct {
 }
 
 func (w writer) Write(p []byte) (int, error) {
-	if await(w.ctx, w.file, unix.POLLOUT); w.ctx.Err() != nil {
+	await(w.ctx, w.file, unix.POLLOUT)
+	if w.ctx.Err() != nil {
 		return 0, w.ctx.Err()
 	}
 	return w.file.Write(p)
 }
 
-// Room returns how much a pipe or socket that has any room will take without
-// blocking. It returns 0 for other files, which no reader holds up.
-func Room(f *os.File) int {
+// NonblockingSize returns how much a pipe or socket that has any room will take without blocking. It returns 0 for
+// other files, which no reader holds up.
+func NonblockingSize(f *os.File) int {
 	if info, err := f.Stat(); err != nil || info.Mode()&(fs.ModeNamedPipe|fs.ModeSocket) == 0 {
 		return 0
 	}
@@ -61,8 +61,15 @@ func Room(f *os.File) int {
 	return 512 // The least PIPE_BUF that POSIX allows.
 }
 
-// AwaitClosed waits until f, a pipe being written to, has lost its reader. It
-// returns false if ctx ends first, or if f is not a pipe.
+// IsClosed reports whether f, which is being written to, has lost its reader, as it does under head.
+func IsClosed(f *os.File) bool {
+	fds := []unix.PollFd{{Fd: int32(f.Fd())}}
+	_, err := unix.Poll(fds, 0)
+	return err == nil && fds[0].Revents&(unix.POLLERR|unix.POLLHUP) != 0
+}
+
+// AwaitClosed waits until f, a pipe being written to, has lost its reader. It returns false if ctx ends first, or if f
+// is not a pipe.
 func AwaitClosed(ctx context.Context, f *os.File) bool {
 	if info, err := f.Stat(); err != nil || info.Mode()&fs.ModeNamedPipe == 0 {
 		return false
@@ -70,8 +77,7 @@ func AwaitClosed(ctx context.Context, f *os.File) bool {
 	return await(ctx, f, 0)&(unix.POLLERR|unix.POLLHUP) != 0
 }
 
-// await returns the events that have come, or none if ctx has ended or f cannot
-// be polled.
+// await returns the events that have come, or none if ctx has ended or f cannot be polled.
 func await(ctx context.Context, f *os.File, events int16) int16 {
 	fds := []unix.PollFd{{Fd: int32(f.Fd()), Events: events}}
 	for ctx.Err() == nil {
