@@ -1,9 +1,8 @@
-// Package canary sends a steady stream of numbered messages through a topic while
-// its caller disturbs the cluster. It times the producer's pauses, and fails at
-// any client error, loss, duplicate or reordering.
+// Package canary sends a steady stream of numbered messages through a topic while its caller disturbs the cluster. It
+// times the producer's pauses, and fails at any client error, loss, duplicate or reordering.
 //
-// The topic starts empty and has no other writer, so a message's number is the
-// offset that it must get, and nothing need be remembered to check it.
+// The topic starts empty and has no other writer, so a message's number is the offset that it must get, and nothing
+// need be remembered to check it.
 package canary
 
 import (
@@ -32,22 +31,22 @@ type Stream struct {
 	client   *client.Client
 	topic    string
 	producer *client.Producer
-	// life ends at the first failure, which is its cause.
-	life        context.Context
+	// ctx ends at the first failure, which is its cause.
+	ctx         context.Context
 	fail        context.CancelCauseFunc
 	stopSending func()
 	following   sync.WaitGroup
 
 	mu sync.Mutex
-	// These are indexed by partition.
-	sent, acked []int64
-	seen        audit
-	lastAck     []time.Time
-	pause       time.Duration
+	// The slices are indexed by partition.
+	sent, acked  []int64
+	seen         audit
+	lastAck      []time.Time
+	longestPause time.Duration
 }
 
-// Start stores backlog bytes in each partition of an empty topic, and returns
-// once the stream is flowing after them. ctx bounds the stream's whole life.
+// Start stores backlog bytes in each partition of an empty topic, and returns once the stream is flowing after them.
+// ctx bounds the stream's whole life.
 func Start(ctx context.Context, c *client.Client, topic string, backlog int64) (*Stream, error) {
 	producer, err := c.NewProducer(ctx, topic, client.ProducerConfig{Compression: client.CompressionNone})
 	if err != nil {
@@ -58,7 +57,7 @@ func Start(ctx context.Context, c *client.Client, topic string, backlog int64) (
 		client: c, topic: topic, producer: producer, stopSending: func() {},
 		sent: make([]int64, n), acked: make([]int64, n), lastAck: make([]time.Time, n),
 	}
-	s.life, s.fail = context.WithCancelCause(ctx)
+	s.ctx, s.fail = context.WithCancelCause(ctx)
 	if err := s.start(backlog); err != nil {
 		s.Close()
 		return nil, err
@@ -67,20 +66,20 @@ func Start(ctx context.Context, c *client.Client, topic string, backlog int64) (
 }
 
 func (s *Stream) start(backlog int64) error {
-	for ; backlog > 0 && s.life.Err() == nil; backlog -= backlogMessage {
+	for ; backlog > 0 && s.ctx.Err() == nil; backlog -= backlogMessage {
 		s.sendRound(backlogMessage)
 	}
-	if err := s.producer.Flush(s.life); err != nil {
-		return cmp.Or(context.Cause(s.life), err)
+	if err := s.producer.Flush(s.ctx); err != nil {
+		return cmp.Or(context.Cause(s.ctx), err)
 	}
-	reader, err := s.client.NewReader(s.life, client.ReaderConfig{Topics: []string{s.topic}, From: client.Latest()})
+	reader, err := s.client.NewReader(s.ctx, client.ReaderConfig{Topics: []string{s.topic}, From: client.Latest()})
 	if err != nil {
 		return err
 	}
 	s.seen = slices.Clone(s.sent)
 	s.following.Go(func() { s.fail(s.follow(reader)) })
 
-	sending, stop := context.WithCancel(s.life)
+	sending, stop := context.WithCancel(s.ctx)
 	var sender sync.WaitGroup
 	s.stopSending = func() { stop(); sender.Wait() }
 	sender.Go(func() {
@@ -100,16 +99,14 @@ func (s *Stream) sendRound(size int) {
 		s.mu.Unlock()
 		value := label(partition, n)
 		value = append(value, bytes.Repeat([]byte(padding), max(size-len(value), 0))...)
-		err := s.producer.SendToAsync(s.life, partition, client.Message{Value: value}, func(r client.Receipt, err error) {
-			s.settle(partition, n, r, err)
-		})
-		if err != nil {
+		done := func(r client.Receipt, err error) { s.recordAck(partition, n, r, err) }
+		if err := s.producer.SendToAsync(s.ctx, partition, client.Message{Value: value}, done); err != nil {
 			s.fail(err)
 		}
 	}
 }
 
-func (s *Stream) settle(partition int, n int64, r client.Receipt, err error) {
+func (s *Stream) recordAck(partition int, n int64, r client.Receipt, err error) {
 	if err == nil && r.Offset != n {
 		err = fmt.Errorf("it was given offset %d", r.Offset)
 	}
@@ -121,7 +118,7 @@ func (s *Stream) settle(partition int, n int64, r client.Receipt, err error) {
 	defer s.mu.Unlock()
 	now := time.Now()
 	if last := s.lastAck[partition]; !last.IsZero() {
-		s.pause = max(s.pause, now.Sub(last))
+		s.longestPause = max(s.longestPause, now.Sub(last))
 	}
 	s.lastAck[partition] = now
 	s.acked[partition]++
@@ -130,7 +127,7 @@ func (s *Stream) settle(partition int, n int64, r client.Receipt, err error) {
 func (s *Stream) follow(reader *client.Reader) error {
 	defer reader.Close()
 	for {
-		m, err := reader.Next(s.life)
+		m, err := reader.Next(s.ctx)
 		if err == nil {
 			s.mu.Lock()
 			err = s.seen.check(m)
@@ -142,57 +139,56 @@ func (s *Stream) follow(reader *client.Reader) error {
 	}
 }
 
-// RunFor lets the stream run for d, and then until each partition has acknowledged
-// and delivered a message sent after that.
+// RunFor lets the stream run for d, and then until each partition has acknowledged and delivered a message sent after
+// that.
 func (s *Stream) RunFor(d time.Duration) error {
-	backoff.Sleep(s.life, d)
+	backoff.Sleep(s.ctx, d)
 	s.mu.Lock()
-	mark := slices.Clone(s.sent)
+	sentBefore := slices.Clone(s.sent)
 	s.mu.Unlock()
-	return s.await(func(partition int) bool { return min(s.acked[partition], s.seen[partition]) > mark[partition] })
+	return s.await(func(partition int) bool { return min(s.acked[partition], s.seen[partition]) > sentBefore[partition] })
 }
 
 // await waits until a condition has held of each partition.
 func (s *Stream) await(holds func(partition int) bool) error {
-	for partition := 0; partition < len(s.sent) && s.life.Err() == nil; {
+	for partition := 0; partition < len(s.sent) && s.ctx.Err() == nil; {
 		s.mu.Lock()
 		ok := holds(partition)
 		s.mu.Unlock()
 		if ok {
 			partition++
 		} else {
-			backoff.Sleep(s.life, tick)
+			backoff.Sleep(s.ctx, tick)
 		}
 	}
-	return context.Cause(s.life)
+	return context.Cause(s.ctx)
 }
 
-// LongestPause returns the longest time between two acknowledgements in one partition,
-// of those that have ended since it was last called.
+// LongestPause returns the longest time between two acknowledgements in one partition, of those that have ended since
+// it was last called.
 func (s *Stream) LongestPause() time.Duration {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	pause := s.pause
-	s.pause = 0
+	pause := s.longestPause
+	s.longestPause = 0
 	return pause
 }
 
-// Finish stops sending, waits for the live reader, and reads the topic again from
-// its start. It returns the number of messages if both readers found exactly
-// those sent.
+// Finish stops sending, waits for the live reader, and reads the topic again from its start. It returns the number of
+// messages if both readers found exactly those sent.
 func (s *Stream) Finish() (int64, error) {
 	s.stopSending()
 	if err := s.await(func(p int) bool { return min(s.acked[p], s.seen[p]) >= s.sent[p] }); err != nil {
 		return 0, err
 	}
-	reader, err := s.client.NewReader(s.life, client.ReaderConfig{Topics: []string{s.topic}, UntilEnd: true})
+	reader, err := s.client.NewReader(s.ctx, client.ReaderConfig{Topics: []string{s.topic}, UntilEnd: true})
 	if err != nil {
 		return 0, err
 	}
 	defer reader.Close()
 	stored := make(audit, len(s.sent))
 	var total int64
-	for m, err := range reader.All(s.life) {
+	for m, err := range reader.All(s.ctx) {
 		if err == nil {
 			err = stored.check(m)
 		}
@@ -212,5 +208,24 @@ func (s *Stream) Close() {
 	s.fail(nil)
 	s.stopSending()
 	s.following.Wait()
-	_ = s.producer.Close(s.life) // Any failure has been reported, or is this ending.
+	_ = s.producer.Close(s.ctx) // Any failure has been reported already, or comes of the cancellation above.
+}
+
+// label begins the value of a partition's nth message.
+func label(partition int, n int64) []byte {
+	return fmt.Appendf(nil, "message %d of partition %d", n, partition)
+}
+
+// An audit holds the number of the message that is due next in each partition.
+type audit []int64
+
+func (a audit) check(m client.Message) error {
+	due := a[m.Partition]
+	rest, ok := bytes.CutPrefix(m.Value, label(m.Partition, due))
+	if !ok || m.Offset != due || len(rest) != bytes.Count(rest, []byte(padding)) {
+		return fmt.Errorf("message %d of partition %d was due, but offset %d holds %.40q",
+			due, m.Partition, m.Offset, m.Value)
+	}
+	a[m.Partition]++
+	return nil
 }

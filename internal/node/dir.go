@@ -19,8 +19,7 @@ const IdentityFile = "identity"
 // The file's version stands for the whole directory, since every release reads it first. Its layout has not changed.
 var identityFormat = versioned.Format{Name: "identity file", Magic: [4]byte{'Q', 'I', 'D', 'N'}, Version: 2}
 
-// Identity says whose a data directory is. It belongs to the disk, so a wiped
-// directory is a new node.
+// Identity says whose a data directory is. It belongs to the disk, so a wiped directory is a new node.
 type Identity struct {
 	Role string `json:"role"`
 	ID   string `json:"id"`
@@ -44,8 +43,8 @@ type Dir struct {
 	older bool
 }
 
-// OpenDir locks a data directory for a role. It formats one that is missing or
-// empty, and refuses one that holds anything else.
+// OpenDir locks a data directory for a role. It formats one that is missing or empty, and refuses one that holds
+// anything else.
 func OpenDir(fsys disk.FS, path, role string) (*Dir, error) {
 	if path == "" {
 		return nil, fmt.Errorf("a %s needs a data directory", role)
@@ -112,8 +111,8 @@ func (d *Dir) Save(id Identity) error {
 	return err
 }
 
-// MarkUpgraded makes earlier releases refuse the directory as newer. They would otherwise
-// miss the files that this one has replaced, and call it damaged.
+// MarkUpgraded makes earlier releases refuse the directory as newer. They would otherwise miss the files that this one
+// has replaced, and call it damaged.
 func (d *Dir) MarkUpgraded() error {
 	if !d.older {
 		return nil

@@ -24,7 +24,8 @@ func NewRegistry() *prometheus.Registry {
 	})
 	info.Set(1)
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(info, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(info, collectors.NewGoCollector(),
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	return registry
 }
 
@@ -33,9 +34,9 @@ type Endpoints struct {
 	Metrics *prometheus.Registry
 	// Ready says why the process cannot do its job, or returns nil.
 	Ready func() error
-	// Rest answers for every other path.
-	Rest http.Handler
-	// Trust, if set, makes the port speak only TLS, and keeps the metrics for monitors.
+	// Other answers for every other path.
+	Other http.Handler
+	// Trust, if set, makes the port speak only TLS, and serves the metrics only to monitors and nodes.
 	Trust *trust.Credentials
 }
 
@@ -71,11 +72,11 @@ func ServeHTTP(ctx context.Context, addr string, e Endpoints) (*netserve.HTTPSer
 		listener = tls.NewListener(listener, e.Trust.ServerConfig())
 		e.Metrics.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{
 			Name: "quire_tls_certificate_expiry_timestamp_seconds",
-			Help: "When the node's certificate, or one that vouches for it, expires.",
+			Help: "When the node's certificate, or one in its chain, expires.",
 		}, func() float64 { return float64(e.Trust.Expiry().Unix()) }))
 	}
 	mux := http.NewServeMux()
-	mux.Handle("/", e.Rest)
+	mux.Handle("/", e.Other)
 	for path, handler := range e.Routes() {
 		mux.Handle("GET "+path, handler)
 	}

@@ -1,5 +1,5 @@
-// Package spawn holds what it takes to run several servers as child processes on
-// one machine: ports that stay theirs across restarts, and an end with their parent.
+// Package spawn holds what it takes to run several servers as child processes on one machine: ports that stay theirs
+// across restarts, and children that die with their parent.
 package spawn
 
 import (
@@ -11,16 +11,15 @@ import (
 	"syscall"
 )
 
-// These ports lie above Quire's defaults and below those that kernels hand out
-// by themselves, so nothing takes one by chance while its server is down.
+// These ports lie above Quire's defaults and below those that kernels hand out by themselves, so nothing takes one by
+// chance while its server is down.
 const (
 	firstPort = 10_000
 	portCount = 6_000
 )
 
-// ReserveAddr returns a loopback address on which nothing listens, and which no
-// other caller gets until lock is closed. That is the UDP port of the same
-// number: it holds across processes, and cannot be left behind.
+// ReserveAddr returns a loopback address on which nothing listens, and which no other caller gets until lock is closed.
+// The lock is the UDP port of the same number, so it holds across processes, and cannot be left behind.
 func ReserveAddr() (addr string, lock io.Closer, err error) {
 	for range portCount {
 		port := firstPort + rand.IntN(portCount)
@@ -37,8 +36,8 @@ func ReserveAddr() (addr string, lock io.Closer, err error) {
 	return "", nil, errors.New("no loopback port is free")
 }
 
-// canBind tries a TCP port without listening on it. A listener, even a closed
-// one, would hold the port for as long as a process forked meanwhile had a copy.
+// canBind tries a TCP port without listening on it. A listener, even a closed one, would hold the port for as long as a
+// process forked meanwhile had a copy.
 func canBind(port int) bool {
 	fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM, 0)
 	if err != nil {

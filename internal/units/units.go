@@ -1,8 +1,9 @@
-// Package units reads and writes durations and sizes as people type them, in
-// any letter case. What it writes, it reads back exactly.
+// Package units reads and writes durations and sizes as people type them, in any letter case. What it writes, it reads
+// back exactly.
 package units
 
 import (
+	"cmp"
 	"errors"
 	"math"
 	"strconv"
@@ -14,15 +15,13 @@ import (
 
 const day = 24 * time.Hour
 
-// The errors leave the text out, since whoever reports them also says where it
-// came from.
+// The errors leave the text out, since whoever reports them also says where it came from.
 var (
 	errDuration = errors.New("want a duration such as 500ms, 90s, 12h or 7d")
 	errSize     = errors.New("want a size such as 4096, 64KiB, 10MB or 1GiB")
 )
 
-// A Duration is a flag that reads as Go's durations do, with days besides. It
-// is never negative.
+// A Duration is a flag that reads as Go's durations do, with days besides. It is never negative.
 type Duration time.Duration
 
 // Set implements pflag.Value.
@@ -37,9 +36,8 @@ func (d *Duration) Set(text string) error {
 		if err != nil || strings.Trim(count, "0123456789.") != "" || hours > math.MaxInt64/24 {
 			return errDuration
 		}
-		if days, text = 24*hours, rest; rest == "" {
-			text = "0"
-		}
+		days = 24 * hours
+		text = cmp.Or(rest, "0")
 	}
 	rest, err := time.ParseDuration(text)
 	if err != nil || rest > math.MaxInt64-days {
@@ -67,8 +65,7 @@ func (d Duration) String() string {
 // Type implements pflag.Value.
 func (Duration) Type() string { return "DURATION" }
 
-// A Size is a flag that holds a number of bytes. KB, MB and GB are powers of
-// 1000; KiB, MiB and GiB are powers of 1024.
+// A Size is a flag that holds a number of bytes. KB, MB and GB are powers of 1000; KiB, MiB and GiB are powers of 1024.
 type Size int64
 
 // maxSize is the largest size that humanize's floating point keeps exact.

@@ -84,10 +84,10 @@ func TestQuantilesAreWithinOnePercent(t *testing.T) {
 func TestLateMessageIsTimedFromWhenItWasDue(t *testing.T) {
 	cfg := Config{Rate: 10, Duration: time.Hour}
 	began := time.Now().Add(-time.Minute)
-	if due, ok := cfg.awaitTurn(t.Context(), began, 5); !ok || due != 500*time.Millisecond {
+	if due, ok := cfg.awaitDue(t.Context(), began, 5); !ok || due != 500*time.Millisecond {
 		t.Errorf("got %v, %v", due, ok)
 	}
-	if _, ok := cfg.awaitTurn(t.Context(), began, 36_000); ok {
+	if _, ok := cfg.awaitDue(t.Context(), began, 36_000); ok {
 		t.Error("a message was due after the end")
 	}
 }
@@ -105,11 +105,11 @@ func TestWindowGrowsOnlyWhileMessagesDoNotQueue(t *testing.T) {
 	} {
 		w, took := newWindow(Config{Size: 1 << 10, InFlight: tc.inFlight}), tc.first
 		for range 20_000 {
-			w.enter(t.Context())
-			w.leave(took)
+			w.acquire(t.Context())
+			w.release(took)
 			took = tc.rest
 		}
-		if got := w.room.Load(); got != tc.want {
+		if got := w.free.Load(); got != tc.want {
 			t.Errorf("%s: the window is %d, want %d", name, got, tc.want)
 		}
 	}

@@ -17,8 +17,7 @@ import (
 	"github.com/quire-mq/quire/internal/spawn"
 )
 
-// A cluster is a temporary directory, and the servers that run in it as
-// processes of this same binary.
+// A cluster is a temporary directory, and the servers that run in it as processes of this same binary.
 type cluster struct {
 	binary, dir string
 	// detached servers outlive this process and its terminal.
@@ -65,12 +64,13 @@ func (c *cluster) addMetastore(nodes int) error {
 		if err != nil {
 			return err
 		}
-		c.metastore, peers = append(c.metastore, addr), append(peers, fmt.Sprintf("m%d=%s", i+1, addr))
+		c.metastore = append(c.metastore, addr)
+		peers = append(peers, fmt.Sprintf("m%d=%s", i+1, addr))
 	}
 	for i, addr := range c.metastore {
 		// A short grace lets the cluster heal while someone is still watching.
-		err := c.start("metastore", addr, "--id", fmt.Sprint("m", i+1), "--peers", strings.Join(peers, ","), "--repair-grace", "2s")
-		if err != nil {
+		flags := []string{"--id", fmt.Sprint("m", i+1), "--peers", strings.Join(peers, ","), "--repair-grace", "2s"}
+		if err := c.start("metastore", addr, flags...); err != nil {
 			return err
 		}
 	}
@@ -113,7 +113,8 @@ func (c *cluster) start(role, addr string, flags ...string) error {
 	cmd := exec.Command(c.binary, append([]string{"serve", role, "--listen", addr, "--http", http}, flags...)...)
 	// The user's variables are meant for their own servers.
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "QUIRE_") })
-	cmd.Stderr, cmd.SysProcAttr = log, spawn.DieWithParent()
+	cmd.Stderr = log
+	cmd.SysProcAttr = spawn.DieWithParent()
 	if c.detached {
 		cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	}
@@ -124,7 +125,8 @@ func (c *cluster) start(role, addr string, flags ...string) error {
 	c.servers = append(c.servers, s)
 	go func() {
 		defer close(s.ended)
-		if _ = cmd.Wait(); !s.killed.Load() {
+		_ = cmd.Wait()
+		if !s.killed.Load() {
 			c.fail(fmt.Errorf("the %s at %s ended (%v): %s", role, addr, cmd.ProcessState, lastLine(log.Name())))
 		}
 	}()

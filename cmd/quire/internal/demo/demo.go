@@ -1,6 +1,5 @@
-// Package demo shows a cluster of real processes losing and gaining nodes under
-// load. It says only what it has checked, and leaves nothing behind unless it
-// succeeds and was asked to.
+// Package demo shows a cluster of real processes losing and gaining nodes under load. It says only what it has checked,
+// and leaves nothing behind unless it succeeds and was asked to.
 package demo
 
 import (
@@ -24,13 +23,13 @@ import (
 const (
 	topic      = "demo"
 	partitions = 6
-	// limit leaves time to clean up within a minute.
-	limit = 55 * time.Second
-	// beat is how long messages flow between two events.
-	beat = time.Second
+	// timeLimit leaves time to clean up within a minute.
+	timeLimit = 55 * time.Second
+	// stepInterval is how long messages flow between two events.
+	stepInterval = time.Second
 )
 
-// A demo is one telling of the story.
+// A demo is one run of the demonstration.
 type demo struct {
 	cluster *cluster
 	client  *client.Client
@@ -39,10 +38,9 @@ type demo struct {
 	began   time.Time
 }
 
-// Run tells the story on out as it happens. With keep, the cluster goes on
-// running after this process has ended.
+// Run reports each step on out as it happens. With keep, the cluster goes on running after this process has ended.
 func Run(ctx context.Context, out io.Writer, keep bool) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, limit, fmt.Errorf("the demo did not finish in %v", limit))
+	ctx, cancel := context.WithTimeoutCause(ctx, timeLimit, fmt.Errorf("the demo did not finish in %v", timeLimit))
 	defer cancel()
 	running, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
@@ -51,19 +49,19 @@ func Run(ctx context.Context, out io.Writer, keep bool) error {
 		return err
 	}
 	d := &demo{cluster: c, out: out, began: time.Now()}
-	if err = d.play(running); err == nil && keep {
-		if err = d.handOver(); err == nil {
+	if err = d.runSteps(running); err == nil && keep {
+		if err = d.printNextSteps(); err == nil {
 			return nil
 		}
 	}
 	if removal := c.remove(); err != nil || removal != nil {
-		// A terminal interrupts the servers too, so their ends may only be echoes.
+		// A terminal interrupts the servers too, so a server that has ended may not be the cause.
 		return errors.Join(cmp.Or(context.Cause(ctx), context.Cause(running), err), removal)
 	}
 	return d.sayf("Stopped the cluster and removed its files.")
 }
 
-func (d *demo) play(ctx context.Context) (err error) {
+func (d *demo) runSteps(ctx context.Context) (err error) {
 	if err := d.cluster.addMetastore(3); err != nil {
 		return err
 	}
@@ -77,7 +75,8 @@ func (d *demo) play(ctx context.Context) (err error) {
 	if err := d.awaitHealth(ctx); err != nil {
 		return err
 	}
-	if err := d.sayf("Started 3 metastore nodes, 3 bookies and 2 brokers, each a process, in %s.", d.cluster.dir); err != nil {
+	err = d.sayf("Started 3 metastore nodes, 3 bookies and 2 brokers, each a process, in %s.", d.cluster.dir)
+	if err != nil {
 		return err
 	}
 	if _, err := d.client.CreateTopic(ctx, topic, client.TopicSettings{Partitions: partitions}); err != nil {
@@ -90,11 +89,11 @@ func (d *demo) play(ctx context.Context) (err error) {
 	if err := d.sayf("Streaming messages through %d partitions, with 3 replicas of each.", partitions); err != nil {
 		return err
 	}
-	for _, scene := range []func(context.Context) error{d.killBroker, d.killBookie, d.grow, d.verify} {
-		if err := d.stream.RunFor(beat); err != nil {
+	for _, step := range []func(context.Context) error{d.killBroker, d.killBookie, d.grow, d.verify} {
+		if err := d.stream.RunFor(stepInterval); err != nil {
 			return err
 		}
-		if err := scene(ctx); err != nil {
+		if err := step(ctx); err != nil {
 			return err
 		}
 	}
@@ -107,29 +106,31 @@ func (d *demo) killBroker(ctx context.Context) error {
 		return err
 	}
 	owner := found.Partitions[0].Owner
-	pause, err := d.survive(owner)
+	pause, err := d.killAndMeasure(owner)
 	if err != nil {
 		return err
 	}
-	return d.sayf("Killed the broker at %s. The other took its partitions; the longest pause was %d ms.", owner, pause.Milliseconds())
+	return d.sayf("Killed the broker at %s. The other took its partitions; the longest pause was %d ms.",
+		owner, pause.Milliseconds())
 }
 
 func (d *demo) killBookie(context.Context) error {
 	addr := d.cluster.addrs("bookie")[0]
-	pause, err := d.survive(addr)
+	pause, err := d.killAndMeasure(addr)
 	if err != nil {
 		return err
 	}
-	return d.sayf("Killed the bookie at %s. Writes went on to the other two; the longest pause was %d ms.", addr, pause.Milliseconds())
+	return d.sayf("Killed the bookie at %s. Writes went on to the other two; the longest pause was %d ms.",
+		addr, pause.Milliseconds())
 }
 
-// survive kills a server, and returns the longest pause in the stream that followed.
-func (d *demo) survive(addr string) (time.Duration, error) {
+// killAndMeasure kills a server, and returns the longest pause in the stream that followed.
+func (d *demo) killAndMeasure(addr string) (time.Duration, error) {
 	d.stream.LongestPause()
 	if err := d.cluster.kill(addr); err != nil {
 		return 0, err
 	}
-	err := d.stream.RunFor(beat)
+	err := d.stream.RunFor(stepInterval)
 	return d.stream.LongestPause(), err
 }
 
@@ -146,7 +147,9 @@ func (d *demo) grow(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		others := slices.DeleteFunc(found.Partitions, func(p client.PartitionDescription) bool { return p.Owner == newBroker })
+		others := slices.DeleteFunc(found.Partitions, func(p client.PartitionDescription) bool {
+			return p.Owner == newBroker
+		})
 		if len(others) == partitions/2 {
 			break
 		}
@@ -180,7 +183,7 @@ func (d *demo) awaitHealth(ctx context.Context) error {
 	}
 }
 
-func (d *demo) handOver() error {
+func (d *demo) printNextSteps() error {
 	var pids []string
 	for _, s := range d.cluster.running() {
 		pids = append(pids, fmt.Sprint(s.process.Pid))
@@ -195,7 +198,8 @@ The cluster is still running. Try:
 To stop it and remove its files:
 
   kill -9 %[4]s; rm -r %[5]s
-`, strings.Join(d.cluster.addrs("broker"), ","), quoted(os.Args[0]), topic, strings.Join(pids, " "), quoted(d.cluster.dir))
+`, strings.Join(d.cluster.addrs("broker"), ","), quoted(os.Args[0]), topic,
+		strings.Join(pids, " "), quoted(d.cluster.dir))
 	return err
 }
 

@@ -223,8 +223,8 @@ func decodeHeader(decoder *json.Decoder) (client.Header, error) {
 	return client.Header{Key: string(key), Value: value}, err
 }
 
-// AppendJSON appends a message as one JSON object, with no newline. It does not
-// use encoding/json, whose reflection would set the pace of a fast consumer.
+// AppendJSON appends a message as one JSON object, with no newline. It does not use encoding/json, whose reflection
+// would set the pace of a fast consumer.
 func AppendJSON(out []byte, m *client.Message) []byte {
 	out = appendString(append(out, `{"topic":`...), []byte(m.Topic))
 	out = strconv.AppendInt(append(out, `,"partition":`...), int64(m.Partition), 10)
@@ -258,8 +258,8 @@ func appendField(out []byte, name string, data []byte) []byte {
 	}
 }
 
-// appendString quotes text that is valid UTF-8. It escapes DEL and the C1 controls
-// too, which JSON allows and a terminal may obey.
+// appendString quotes text that is valid UTF-8. It escapes DEL and the C1 controls too, which JSON allows and a
+// terminal may obey.
 func appendString(out, text []byte) []byte {
 	const hex = "0123456789abcdef"
 	out = append(out, '"')
@@ -290,8 +290,8 @@ func appendString(out, text []byte) []byte {
 	return append(append(out, text[plain:]...), '"')
 }
 
-// appendTime falls back to milliseconds since 1970 for the years that RFC 3339
-// cannot write, which a producer that sent nanoseconds by mistake will reach.
+// appendTime falls back to milliseconds since 1970 for the years that RFC 3339 cannot write, which a producer that sent
+// nanoseconds by mistake will reach.
 func appendTime(out []byte, t time.Time) []byte {
 	if !fitsRFC3339(t) {
 		return strconv.AppendInt(out, t.UnixMilli(), 10)

@@ -1,8 +1,8 @@
 // Package format turns lines of text into messages and back: plain lines, and the JSON form that keeps every byte of a
 // message.
 //
-// A Reader takes files as people save them, spends memory only within the message limit, and never guesses: a line
-// that it cannot read exactly is an error.
+// A Reader takes files as people save them, spends memory only within the message limit, and never guesses: a line that
+// it cannot read exactly is an error.
 package format
 
 import (

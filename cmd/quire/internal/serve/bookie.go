@@ -12,14 +12,14 @@ import (
 	"github.com/quire-mq/quire/internal/disk"
 )
 
-// reopenInterval is how long a bookie that a shortage has made read-only is left so, and the time between attempts
-// to start it again.
-const reopenInterval = 5 * time.Second
+// restartInterval is how long a bookie that a shortage has made read-only is left so, and the time between attempts to
+// start it again.
+const restartInterval = 5 * time.Second
 
-// A reopeningBookie restarts its bookie when a write or sync has failed for want of space or memory, as can happen
-// on a file system that does not overwrite in place. Only recovery can tell what such a failure has left on the
-// disk, but the disk is sound, so nothing is gained by waiting for an operator.
-type reopeningBookie struct {
+// A restartingBookie restarts its bookie when a write or sync has failed for want of space or memory, as can happen on
+// a file system that does not overwrite in place. Only recovery can tell what such a failure has left on the disk, but
+// the disk is sound, so nothing is gained by waiting for an operator.
+type restartingBookie struct {
 	cfg     bookie.Config
 	current atomic.Pointer[bookie.Server]
 	stop    context.CancelFunc
@@ -28,12 +28,12 @@ type reopeningBookie struct {
 	err error
 }
 
-func startBookie(ctx context.Context, cfg bookie.Config, interval time.Duration) (*reopeningBookie, error) {
+func startBookie(ctx context.Context, cfg bookie.Config, interval time.Duration) (*restartingBookie, error) {
 	first, err := bookie.Start(ctx, cfg)
 	if err != nil {
 		return nil, err
 	}
-	b := &reopeningBookie{cfg: cfg, done: make(chan struct{})}
+	b := &restartingBookie{cfg: cfg, done: make(chan struct{})}
 	b.current.Store(first)
 	ctx, b.stop = context.WithCancel(context.WithoutCancel(ctx))
 	go func() {
@@ -46,7 +46,7 @@ func startBookie(ctx context.Context, cfg bookie.Config, interval time.Duration)
 func isShortage(err error) bool { return disk.IsFull(err) || disk.IsExhausted(err) }
 
 // supervise returns once the bookie has stopped for good.
-func (b *reopeningBookie) supervise(ctx context.Context, interval time.Duration) error {
+func (b *restartingBookie) supervise(ctx context.Context, interval time.Duration) error {
 	for {
 		running := b.current.Load()
 		select {
@@ -66,14 +66,14 @@ func (b *reopeningBookie) supervise(ctx context.Context, interval time.Duration)
 		}
 		b.cfg.Logger.Warn("restarting the bookie, since a shortage has failed a write", "error", running.Ready())
 		_ = running.Close() // Its error has just been logged.
-		if err := b.reopen(ctx, interval); err != nil || ctx.Err() != nil {
+		if err := b.restart(ctx, interval); err != nil || ctx.Err() != nil {
 			return err
 		}
 	}
 }
 
-// reopen starts the bookie as soon as the shortage allows.
-func (b *reopeningBookie) reopen(ctx context.Context, interval time.Duration) error {
+// restart starts the bookie as soon as the shortage allows.
+func (b *restartingBookie) restart(ctx context.Context, interval time.Duration) error {
 	for ctx.Err() == nil {
 		next, err := bookie.Start(context.WithoutCancel(ctx), b.cfg)
 		if err == nil {
@@ -89,11 +89,11 @@ func (b *reopeningBookie) reopen(ctx context.Context, interval time.Duration) er
 	return nil
 }
 
-func (b *reopeningBookie) Addr() string          { return b.current.Load().Addr() }
-func (b *reopeningBookie) Ready() error          { return b.current.Load().Ready() }
-func (b *reopeningBookie) Done() <-chan struct{} { return b.done }
+func (b *restartingBookie) Addr() string          { return b.current.Load().Addr() }
+func (b *restartingBookie) Ready() error          { return b.current.Load().Ready() }
+func (b *restartingBookie) Done() <-chan struct{} { return b.done }
 
-func (b *reopeningBookie) Close() error {
+func (b *restartingBookie) Close() error {
 	b.stop()
 	<-b.done
 	_ = b.current.Load().Close() // One that was started just as the stop came is still running.

@@ -1,8 +1,7 @@
 // Package settings fills in flags from the environment and from a YAML file.
 //
-// The flags are the only definition of a setting: a variable or a key is named
-// after its flag and parsed by it. A flag that has been set is never touched, so
-// calling FromEnv and then FromFile makes a flag beat its variable, and a
+// The flags are the only definition of a setting: a variable or a key is named after its flag and parsed by it. A flag
+// that has been set is never touched, so calling FromEnv and then FromFile makes a flag beat its variable, and a
 // variable beat the file.
 package settings
 
@@ -20,8 +19,8 @@ import (
 	"github.com/quire-mq/quire/internal/userfile"
 )
 
-// FromEnv sets each flag that has not been set from its variable: --ledger-age
-// from QUIRE_LEDGER_AGE. An empty variable counts as absent.
+// FromEnv sets each flag that has not been set from its variable: --ledger-age from QUIRE_LEDGER_AGE. An empty variable
+// counts as absent.
 func FromEnv(flags *pflag.FlagSet) error {
 	var err error
 	flags.VisitAll(func(flag *pflag.Flag) {
@@ -45,8 +44,8 @@ func set(flag *pflag.Flag, name, text string) error {
 	return nil
 }
 
-// FromFile sets each flag that has not been set from a YAML file whose keys are
-// the flags' names. It refuses any other key.
+// FromFile sets each flag that has not been set from a YAML file whose keys are the flags' names. It refuses any other
+// key.
 func FromFile(flags *pflag.FlagSet, path string) error {
 	text, err := userfile.ReadText(path, 1<<20)
 	if err != nil {
@@ -58,7 +57,8 @@ func FromFile(flags *pflag.FlagSet, path string) error {
 	return nil
 }
 
-// undecodable stands in for bytes that are not UTF-8, such as the letters of a Windows code page. They do no harm in a comment.
+// undecodable stands in for bytes that are not UTF-8, such as the letters of a Windows code page. They do no harm in a
+// comment.
 const undecodable = "\ufffd"
 
 func fromYAML(flags *pflag.FlagSet, text string) error {
@@ -168,7 +168,8 @@ func resolve(value *yaml.Node) *yaml.Node {
 
 func isNull(value *yaml.Node) bool { return value.ShortTag() == "!!null" }
 
-// likelyCause looks, in text that is not valid YAML, for mistakes that are hard to see and that the parser does not name. It returns words to add to the error, or none.
+// likelyCause looks, in text that is not valid YAML, for mistakes that are hard to see and that the parser does not
+// name. It returns words to add to the error, or none.
 func likelyCause(text string) string {
 	for i, line := range strings.Split(text, "\n") {
 		line, _, _ = strings.Cut(line, "#")

@@ -11,8 +11,8 @@ import (
 	"github.com/quire-mq/quire/internal/node"
 )
 
-// A list is a flag that takes items separated by commas, and more each time it
-// is repeated. A file may also give it a YAML list or mapping.
+// A list is a flag that takes items separated by commas, and more each time it is repeated. A file may also give it a
+// YAML list or mapping.
 type list interface{ add(item string) error }
 
 func setList(l list, text string) error {
@@ -84,8 +84,8 @@ func (p Peers) String() string {
 // Type implements pflag.Value.
 func (Peers) Type() string { return "ID=ADDR,..." }
 
-// A Path is a flag that names a file or directory. It reads a leading ~ as the
-// home directory, since no shell does that for a settings file or a quoted value.
+// A Path is a flag that names a file or directory. It reads a leading ~ as the home directory, since no shell does that
+// for a settings file or a quoted value.
 type Path string
 
 // Set implements pflag.Value.
