@@ -281,6 +281,10 @@ func TestGroupsAreListedDescribedSoughtAndDeleted(t *testing.T) {
 	}
 	wantError(t, p.command("group delete").Run(), 1, "has members")
 	wantText(t, stopQuietly(t, member, syscall.SIGTERM), numbers(11, 13))
+	c.Command(t, "topic", "create", "unread").Output()
+	wantText(t, p.command("group delete", "--topic", "unread").Output(), "group orders had no cursors in unread\n")
+	wantText(t, p.command("group delete", "--topic", "orders").Output(), "deleted the cursors of group orders in orders\n")
+	p.seek("--to", "latest", "--create").Output()
 	wantParts(t, p.command("group delete").Output(), "deleted group orders")
 	wantEachOnce(t, p.member("--until-end").Output(), 13)
 }

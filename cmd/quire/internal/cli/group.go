@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -105,8 +106,16 @@ func newGroupDelete() *cobra.Command {
 }
 
 func deleteCursors(ctx context.Context, c *connection, group, topic string) error {
+	// Deleting no cursors succeeds too. The look-up only chooses the message, so that a mistyped topic shows.
+	lookup, cancel := context.WithTimeout(ctx, lookupTimeout)
+	defer cancel()
+	before, lookupErr := c.DescribeGroup(lookup, group)
 	if err := c.DeleteCursors(ctx, group, topic); err != nil {
 		return invalidAsUsage(err)
+	}
+	hadCursor := func(p client.GroupPartition) bool { return p.Topic == topic && p.Committed != client.NoOffset }
+	if lookupErr == nil && !slices.ContainsFunc(before.Partitions, hadCursor) {
+		return sayf("group %s had no cursors in %s", group, topic)
 	}
 	return sayf("deleted the cursors of group %s in %s", group, topic)
 }
