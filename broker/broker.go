@@ -3,6 +3,17 @@
 // A broker stores nothing. It owns partitions for an epoch at a time, writes
 // their batches to bookies, and forwards calls for the partitions of others.
 // broker.thrift defines its protocol.
+//
+// A call goes down through these packages of broker/internal, and so do imports:
+//
+//	thriftapi, console     decode a protocol's calls, and encode the replies
+//	access                 checks rights and rates
+//	topics, group, queue,  do what the call asks
+//	cluster, tokens
+//	messages               writes and reads partitions, for clients and for those services
+//	route                  serves it here, or forwards it to the owner
+//	catalog                looks names up in the metadata, and changes it
+//	partition              is one owned partition: takeover, append, read, roll and trim
 package broker
 
 import (
@@ -11,6 +22,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/http"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -19,13 +31,19 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/quire-mq/quire/broker/internal/access"
-	"github.com/quire-mq/quire/broker/internal/api"
+	"github.com/quire-mq/quire/broker/internal/backlog"
 	"github.com/quire-mq/quire/broker/internal/cache"
 	"github.com/quire-mq/quire/broker/internal/clock"
+	"github.com/quire-mq/quire/broker/internal/cluster"
 	"github.com/quire-mq/quire/broker/internal/console"
 	"github.com/quire-mq/quire/broker/internal/group"
+	"github.com/quire-mq/quire/broker/internal/messages"
 	"github.com/quire-mq/quire/broker/internal/partition"
 	"github.com/quire-mq/quire/broker/internal/queue"
+	"github.com/quire-mq/quire/broker/internal/route"
+	"github.com/quire-mq/quire/broker/internal/thriftapi"
+	"github.com/quire-mq/quire/broker/internal/tokens"
+	"github.com/quire-mq/quire/broker/internal/topics"
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
@@ -36,8 +54,8 @@ import (
 
 const (
 	cacheBytes = 32 << 20
-	// roomBytes bounds the batches accepted and not yet acknowledged.
-	roomBytes = 24 << 20
+	// appendBytes bounds the batches that have been accepted and not yet acknowledged.
+	appendBytes = 24 << 20
 )
 
 // Config configures a broker. Only Metastore is required.
@@ -101,23 +119,22 @@ type Server struct {
 	env      node.Env
 	clock    *clock.Clock
 
-	rpc        *rpcserver.Server
 	pool       *rpc.Pool
 	metastore  *meta.Client
 	mirror     *meta.Mirror
 	ledgers    *ledger.Client
 	partitions *partition.Set
-	groups     *group.Set
-	queues     *queue.Set
-	handler    *api.Handler
-	guard      *access.Guard
+	services   access.Services
+	auth       *access.Authenticator
+	thrift     *rpcserver.Server
 	console    *console.Console
 
 	registered, leaving atomic.Bool
-	leave               sync.Once
+	handOverOnce        sync.Once
 	stop                context.CancelFunc
 	done                chan struct{}
-	err                 error
+	// err is set before done is closed.
+	err error
 }
 
 // Start starts a broker, and returns once it is listening. It joins the cluster
@@ -127,84 +144,114 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 		return nil, err
 	}
 	logger := cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
-	var err error
-	if cfg.Env, err = cfg.Env.Secured(cfg.TLSDir, logger); err != nil {
+	env, err := cfg.Env.Secured(cfg.TLSDir, logger)
+	if err != nil {
 		return nil, err
 	}
-	listener, addr, err := cfg.Env.Bind(ctx, cfg.Listen, cfg.Advertise)
+	listener, addr, err := env.Bind(ctx, cfg.Listen, cfg.Advertise)
 	if err != nil {
 		return nil, err
 	}
 	s := &Server{
-		id:     node.NewID(),
-		addr:   addr,
-		logger: logger,
-		env:    cfg.Env.WithDefaults(),
-		pool:   cfg.Env.NewPool(),
-		done:   make(chan struct{}),
+		id: node.NewID(), addr: addr, logger: logger, env: env.WithDefaults(), pool: env.NewPool(),
+		done: make(chan struct{}),
 	}
 	s.clock = clock.New(s.env.WallClock, logger)
-	s.metastore = meta.NewClient(s.pool, cfg.Metastore, "").WithSpeedup(cfg.Env.Speedup)
+	s.metastore = meta.NewClient(s.pool, cfg.Metastore, "").WithSpeedup(env.Speedup)
 	s.mirror = meta.NewMirror(s.metastore)
-	s.ledgers = ledger.NewClient(cfg.Env, s.mirror, cmp.Or(cfg.RecoveryWait, 30*time.Second))
+	s.ledgers = ledger.NewClient(env, s.mirror, cmp.Or(cfg.RecoveryWait, 30*time.Second))
 	s.partitions = partition.NewSet(&partition.Config{
 		Broker:       s.id,
 		Mirror:       s.mirror,
 		Ledgers:      s.ledgers,
 		Cache:        cache.New(cacheBytes),
 		Clock:        s.clock,
-		AppendBudget: semaphore.NewWeighted(roomBytes),
+		AppendBudget: semaphore.NewWeighted(appendBytes),
 		Metrics:      partition.NewMetrics(cfg.Metrics, s.ledgers),
-		Logger:       s.logger,
+		Logger:       logger,
 		LedgerSize:   cfg.LedgerSize,
 		LedgerAge:    cmp.Or(cfg.LedgerAge, time.Hour),
 	})
-	s.groups = group.NewSet(group.Host{Broker: s.id, Address: addr, Mirror: s.mirror, Logger: s.logger}, cfg.Metrics)
-	s.handler = &api.Handler{
-		Metastore:       s.metastore,
-		Mirror:          s.mirror,
-		Clock:           s.clock,
-		Partitions:      s.partitions,
-		Groups:          s.groups,
-		Peers:           s.pool,
-		DefaultReplicas: int32(cmp.Or(cfg.DefaultReplicas, 3)),
-	}
-	s.queues = queue.NewSet(queue.Host{
-		Broker: s.id, Mirror: s.mirror, Clock: s.clock, Topics: s.handler, Logger: s.logger,
-	})
-	s.handler.Queues = s.queues
-	s.export(cfg.Metrics)
-	s.guard = access.NewGuard(s.handler, s.mirror, cfg.Env.Trust, s.logger, cfg.Metrics)
-	s.handler.Sees = s.guard.Sees
-	s.console = console.New(s.guard, s.mirror, s.partitions)
-	s.rpc = rpcserver.Serve(listener, rpcserver.Config{
-		Processor: api.Measured(api.NewProcessor(s.guard), cfg.Metrics),
-		Ordered:   api.Ordered(),
-		Bulky:     api.Bulky(),
-		TLS:       cfg.Env.Trust.AcceptAll(),
-		Metrics:   prometheus.WrapRegistererWithPrefix("quire_broker_", cfg.Metrics),
-		Logger:    s.logger,
+	s.auth = access.NewAuthenticator(s.mirror, env.Trust, logger, cfg.Metrics)
+	s.services = s.newServices(cfg)
+	s.registerCollectors(cfg.Metrics)
 
+	// Each protocol is an adapter in front of the one guard.
+	guard := access.NewGuard(s.auth, s.services)
+	s.console = console.New(guard, s.mirror, s.partitions.Gaps)
+	s.thrift = rpcserver.Serve(listener, rpcserver.Config{
+		Processor:      thriftapi.NewProcessor(guard, cfg.Metrics),
+		Ordered:        thriftapi.Ordered(),
+		Bulky:          thriftapi.Bulky(),
+		TLS:            env.Trust.AcceptAll(),
 		MaxConnections: cfg.MaxConnections,
+		Metrics:        prometheus.WrapRegistererWithPrefix("quire_broker_", cfg.Metrics),
+		Logger:         logger,
 	})
 	ctx, s.stop = context.WithCancel(context.WithoutCancel(ctx))
 	go s.run(ctx)
 	return s, nil
 }
 
+func (s *Server) newServices(cfg Config) access.Services {
+	router := &route.Router{Mirror: s.mirror, Partitions: s.partitions, Peers: s.pool}
+	messageService := &messages.Service{
+		Mirror: s.mirror, Clock: s.clock, Router: router, Partitions: s.partitions, CanSee: s.auth.CanSee,
+	}
+	return access.Services{
+		Messages: messageService,
+		Topics: &topics.Service{
+			Mirror: s.mirror, Clock: s.clock, Router: router, Partitions: s.partitions, Messages: messageService,
+			DefaultReplicas: int32(cmp.Or(cfg.DefaultReplicas, 3)),
+		},
+		Groups: &group.Service{
+			Mirror: s.mirror, Clock: s.clock, Router: router, Partitions: s.partitions, Messages: messageService,
+			Broker: s.id, Address: s.addr, Logger: s.logger, Metrics: group.NewMetrics(cfg.Metrics),
+		},
+		Queues: &queue.Service{
+			Mirror: s.mirror, Clock: s.clock, Router: router, Messages: messageService, Broker: s.id, Logger: s.logger,
+		},
+		Cluster: &cluster.Service{Mirror: s.mirror, Metastore: s.metastore, Router: router},
+		Tokens:  &tokens.Service{Mirror: s.mirror, Router: router, Bookies: s.pool},
+	}
+}
+
+// registerCollectors registers the metrics that are worked out at each scrape, unless the registerer is nil.
+func (s *Server) registerCollectors(registerer prometheus.Registerer) {
+	if registerer == nil {
+		return
+	}
+	reachable := prometheus.NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "quire_broker_metastore_reachable",
+		Help: "1 if the broker has heard from the metastore's leader lately, else 0.",
+	}, func() float64 {
+		if s.mirror.Connected() {
+			return 1
+		}
+		return 0
+	})
+	registerer.MustRegister(reachable, s.partitions.Collector(), backlog.QueueCollector{Queues: s.services.Queues},
+		&backlog.GroupCollector{Mirror: s.mirror, Clock: s.clock, Partitions: s.partitions})
+}
+
 func (s *Server) run(ctx context.Context) {
 	defer close(s.done)
-	if err := s.takePart(ctx); ctx.Err() == nil {
+	err := s.stayInCluster(ctx)
+	if ctx.Err() == nil {
 		s.err = err
 	}
 	s.partitions.Wait()
-	s.groups.Wait()
-	s.queues.Wait()
-	// Forwarded calls end with the pool, and their handlers with them.
+	s.services.Groups.Wait()
+	s.services.Queues.Wait()
+	// Closing the pool ends the forwarded calls, whose handlers the Thrift server would wait for.
 	s.pool.Close()
-	s.rpc.Close()
+	s.thrift.Close()
 	s.ledgers.Close()
 }
+
+// Console returns the broker's web console, to be served at the root of a port. It only
+// reads, and takes the same tokens as the broker, so serve it over TLS if the broker has TLS.
+func (s *Server) Console() http.Handler { return s.console }
 
 // Addr returns the address that the broker advertises.
 func (s *Server) Addr() string { return s.addr }
@@ -229,7 +276,7 @@ func (s *Server) Done() <-chan struct{} { return s.done }
 // Close hands the broker's partitions over, if the metastore can be reached,
 // and stops it. It returns the fatal error that stopped it first, if any.
 func (s *Server) Close() error {
-	s.leave.Do(s.handOver)
+	s.handOverOnce.Do(s.handOver)
 	s.stop()
 	<-s.done
 	return s.err

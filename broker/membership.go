@@ -15,90 +15,84 @@ import (
 )
 
 const (
-	// Shutting down waits this long to be heard, and then this long to hand over.
-	noticeTime   = 2 * time.Second
-	handoverTime = 10 * time.Second
-
+	// leaveTimeout is how long a shutdown waits for the controller to record that the broker is leaving.
+	leaveTimeout = 2 * time.Second
+	// handOverTimeout is how long it then waits for the partitions to be handed over.
+	handOverTimeout = 10 * time.Second
+	// probeInterval is how often a disconnected broker checks its open ledgers for fences.
 	probeInterval = time.Second
 )
 
-// takePart keeps the broker in the cluster until ctx ends or the cluster refuses it.
-func (s *Server) takePart(ctx context.Context) error {
-	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error {
-		s.watchIsolation(ctx)
-		return nil
-	})
-	group.Go(func() error {
-		// From here on, every call names the cluster, so the broker can join no other.
+// stayInCluster runs the broker's background work until ctx ends or the metastore refuses the broker.
+func (s *Server) stayInCluster(ctx context.Context) error {
+	tasks, ctx := errgroup.WithContext(ctx)
+	start := func(task func(context.Context)) {
+		tasks.Go(func() error {
+			task(ctx)
+			return nil
+		})
+	}
+	start(s.probeWhileDisconnected)
+	tasks.Go(func() error {
+		// After this first call every call names the cluster, so the broker can join no other.
 		if _, err := s.metastore.ClusterInfo(ctx, ""); err != nil {
 			return err
 		}
-		group.Go(func() error { return s.beat(ctx) })
-		group.Go(func() error {
-			s.handler.KeepLease(ctx)
-			return nil
-		})
-		group.Go(func() error {
-			s.guard.KeepAdmin(ctx)
-			return nil
-		})
-		group.Go(func() error {
-			s.guard.FollowBookies(ctx, s.pool)
-			return nil
-		})
-		group.Go(func() error {
-			s.queues.StartOnTime(ctx)
-			return nil
-		})
+		tasks.Go(func() error { return s.sendHeartbeats(ctx) })
+		start(s.services.Messages.LeaseProducerIDs)
+		start(s.services.Queues.StartWhenClockReady)
+		start(s.auth.SeedAdmin)
+		start(func(ctx context.Context) { s.auth.PollRevocations(ctx, s.pool) })
 		return s.mirror.Run(ctx, func(state *meta.State, update *metaapi.Update) {
 			s.partitions.Observe(ctx, state, update)
-			s.groups.Observe(ctx, state, update)
-			s.queues.Observe(ctx, state, update)
+			s.services.Groups.Observe(ctx, state, update)
+			s.services.Queues.Observe(ctx, state, update)
 		})
 	})
-	err := group.Wait()
+	err := tasks.Wait()
 	if refusal, ok := errors.AsType[*metaapi.MetaError](err); ok {
 		return fmt.Errorf("the metastore refuses this broker: %s", refusal.Message)
 	}
 	return err
 }
 
-func (s *Server) beat(ctx context.Context) error {
-	// Writes wait for the cluster time, so heartbeats come sooner until one has brought it.
+// sendHeartbeats runs until ctx ends or the metastore refuses the broker.
+func (s *Server) sendHeartbeats(ctx context.Context) error {
 	var pause backoff.Backoff
 	for {
 		var sent time.Time
-		orders, err := s.metastore.Heartbeat(ctx, func() *metaapi.Heartbeat {
+		response, err := s.metastore.Heartbeat(ctx, func() *metaapi.Heartbeat {
 			sent = time.Now()
-			return s.report()
+			return s.heartbeat()
 		})
 		if err != nil {
 			return err
 		}
-		s.clock.Observe(orders.Time, time.Since(sent))
+		s.clock.Observe(response.Time, time.Since(sent))
 		s.registered.Store(true)
 		if s.clock.IsReady() {
 			backoff.Sleep(ctx, backoff.UntilTick(meta.HeartbeatInterval))
 		} else {
+			// Writes wait for the cluster time, so heartbeats come sooner until one has brought it.
 			pause.Wait(ctx)
 		}
 	}
 }
 
-func (s *Server) report() *metaapi.Heartbeat {
-	// A metastore that is short of this version has gone back in time. A restore that is under way may yet be given up.
-	var seen int64
+func (s *Server) heartbeat() *metaapi.Heartbeat {
+	// A metastore that is behind the version reported here knows that it has lost changes.
+	// None is reported from an unfinished restore, which may yet be given up.
+	var applied int64
 	s.mirror.View(func(state *meta.State) {
 		if !state.Cluster().Restoring {
-			seen = state.Version()
+			applied = state.Version()
 		}
 	})
 	reading := s.env.ReadClock()
 	if s.clock.IsReady() {
 		reading.ClusterMillis = new(s.clock.Now().UnixMilli())
 	}
-	return &metaapi.Heartbeat{Clock: reading, Applied: seen, Stalls: s.partitions.Stalls(), Node: &metaapi.Node{
+	return &metaapi.Heartbeat{Clock: reading, Applied: applied, Stalls: s.partitions.Stalls(), Node: &metaapi.Node{
 		ID:      s.id,
 		Role:    metaapi.Role_BROKER,
 		Address: s.addr,
@@ -108,18 +102,19 @@ func (s *Server) report() *metaapi.Heartbeat {
 	}}
 }
 
-// watchIsolation probes the open ledgers while the metastore is out of reach,
-// since that is when a broker can be deposed without hearing of it.
-func (s *Server) watchIsolation(ctx context.Context) {
+// probeWhileDisconnected checks the open ledgers for fences while the broker is disconnected
+// from the metastore, since that is when it can be deposed without hearing of it.
+func (s *Server) probeWhileDisconnected(ctx context.Context) {
 	warned := false
-	// The first beat may come before the metastore has had time to answer.
+	// The first tick may come before the metastore has had time to answer.
 	backoff.Sleep(ctx, probeInterval)
 	for backoff.Sleep(ctx, backoff.UntilTick(probeInterval)) {
-		switch isolated := !s.mirror.Connected(); {
-		case isolated && !warned:
-			s.logger.Warn("waiting for the metastore", "error", s.metastore.LastError(), "partitions_still_served", s.partitions.Len())
+		switch disconnected := !s.mirror.Connected(); {
+		case disconnected && !warned:
+			s.logger.Warn("waiting for the metastore",
+				"error", s.metastore.LastError(), "partitions_still_served", s.partitions.Len())
 			warned = true
-		case isolated:
+		case disconnected:
 			s.ledgers.Probe(ctx)
 		case warned:
 			s.logger.Info("reached the metastore")
@@ -128,7 +123,7 @@ func (s *Server) watchIsolation(ctx context.Context) {
 	}
 }
 
-// handOver passes the broker's partitions on, each once its writes are settled.
+// handOver passes the broker's partitions on, each once its writes are acknowledged.
 // If it cannot, their next owners recover them as they would after a crash.
 func (s *Server) handOver() {
 	s.leaving.Store(true)
@@ -136,11 +131,12 @@ func (s *Server) handOver() {
 		return
 	}
 	// The controller must know first, or it would hand them straight back.
-	if !s.awaitState(noticeTime, func(state *meta.State) bool { return state.Node(s.id) == nil || state.Node(s.id).Leaving }) {
+	recorded := func(state *meta.State) bool { return state.Node(s.id) == nil || state.Node(s.id).Leaving }
+	if !s.awaitState(leaveTimeout, recorded) {
 		return
 	}
 	s.partitions.Leave()
-	s.awaitState(handoverTime, func(*meta.State) bool { return s.partitions.Len() == 0 })
+	s.awaitState(handOverTimeout, func(*meta.State) bool { return s.partitions.Len() == 0 })
 }
 
 func (s *Server) awaitState(timeout time.Duration, ready func(*meta.State) bool) bool {

@@ -1,82 +1,63 @@
-// Package access decides who may make each call of the public protocol, and how fast.
+// Package access decides who may make each call, and how fast. Every protocol reaches the services through its Guard.
 //
-// A connection keeps only the hash of its token, and every call looks that up in
-// the mirror, so a revocation needs no list of connections. Rights and rates are
-// checked at the broker that the client reached. What that forwards names the token,
-// and the next broker checks only that it is still in force. A refusal comes before
-// the call has any effect, and names nothing that the caller did not.
+// A connection keeps only the hash of its token, and every call looks that up in the mirror, so a revocation needs
+// no list of connections. Rights and rates are checked at the broker that the client reached. A forwarded call names
+// the token, and the next broker checks only that it is still in force. A refusal comes before the call has any
+// effect, and names nothing that the caller did not.
 package access
 
 import (
 	"context"
-	"encoding/hex"
-	"log/slog"
-	"sync"
+	"fmt"
+	"slices"
+	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"golang.org/x/sync/semaphore"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 
+	"github.com/quire-mq/quire/broker/internal/catalog"
+	"github.com/quire-mq/quire/broker/internal/cluster"
 	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/broker/internal/group"
+	"github.com/quire-mq/quire/broker/internal/messages"
+	"github.com/quire-mq/quire/broker/internal/queue"
+	"github.com/quire-mq/quire/broker/internal/route"
+	"github.com/quire-mq/quire/broker/internal/tokens"
+	"github.com/quire-mq/quire/broker/internal/topics"
 	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/netserve"
-	"github.com/quire-mq/quire/internal/rpc/rpcserver"
-	"github.com/quire-mq/quire/internal/trust"
 )
 
-// A Service is what a Guard stands in front of.
-type Service interface {
-	brokerapi.Broker
-	// WithdrawGroupCall keeps every try of the request's change of a group from being applied.
-	WithdrawGroupCall(ctx context.Context, group string) error
+// Services are what a Guard stands in front of.
+type Services struct {
+	Topics   *topics.Service
+	Messages *messages.Service
+	Groups   *group.Service
+	Queues   *queue.Service
+	Cluster  *cluster.Service
+	Tokens   *tokens.Service
 }
 
-// A Guard implements the Broker service in front of another implementation. It
-// does not embed that, so a new call does not compile until it has a rule here.
+// A Guard has a method for each call, which checks the call's rule and then passes it to its
+// service. It gives no other way to the services, so a call without a rule cannot be served.
 type Guard struct {
-	next   Service
+	next   Services
+	auth   *Authenticator
+	rates  *rateLimiter
 	mirror *meta.Mirror
-	// credentials is nil without TLS, and then everybody is let through.
-	credentials *trust.Credentials
-	logger      *slog.Logger
-	metrics     metrics
-
-	// trusted stands in for the token of a caller that needs none.
-	trusted *metaapi.Token
-	inquiry inquiry
-	meters  meters
-	// reported holds, as keys, the hashes that bookies have reported as revoked.
-	reported sync.Map
-	// holding is the room for writes that wait for their rates.
-	holding *semaphore.Weighted
 }
 
-var _ brokerapi.Broker = (*Guard)(nil)
-
-// NewGuard returns a guard for next. The credentials and the registerer may be nil.
-func NewGuard(
-	next Service, mirror *meta.Mirror, credentials *trust.Credentials, logger *slog.Logger, registerer prometheus.Registerer,
-) *Guard {
-	return &Guard{
-		next: next, mirror: mirror, credentials: credentials, logger: logger, metrics: newMetrics(registerer),
-		trusted: &metaapi.Token{Admin: []string{""}},
-		inquiry: inquiry{turn: make(chan struct{}, 1)},
-		meters:  meters{all: make(map[meterKey]meter)},
-		holding: semaphore.NewWeighted(holdingBytes),
-	}
+// NewGuard returns a guard for the services.
+func NewGuard(auth *Authenticator, next Services) *Guard {
+	return &Guard{next: next, auth: auth, rates: newRateLimiter(auth), mirror: auth.mirror}
 }
 
-// Present returns a context whose calls are those of a secret's bearer, or of a
-// stranger if it is empty. It is for callers that have no Thrift connection.
-func Present(ctx context.Context, secret string) context.Context {
-	caller := new(netserve.Caller)
-	show(caller, secret)
-	return netserve.WithCaller(ctx, caller)
-}
-
-func show(caller *netserve.Caller, secret string) {
+// SetToken makes a caller's later calls those of a secret's bearer, or unauthenticated if it is empty.
+func SetToken(caller *netserve.Caller, secret string) {
 	var hash *[32]byte
 	if secret != "" {
 		hash = new([32]byte(authtoken.HashOf(secret)))
@@ -84,109 +65,135 @@ func show(caller *netserve.Caller, secret string) {
 	caller.Token.Store(hash)
 }
 
-// Authenticate ties a token to the connection even if it is refused, so that a
-// client which ignores the answer learns the reason from its next call.
-func (g *Guard) Authenticate(ctx context.Context, secret string) error {
-	if caller := netserve.CallerOf(ctx); caller != nil {
-		show(caller, secret)
-	}
-	if _, err := g.identify(ctx); err != nil {
-		return err
-	}
-	return g.next.Authenticate(ctx, secret)
+// WithToken is SetToken for a protocol that sends the secret with each request.
+func WithToken(ctx context.Context, secret string) context.Context {
+	caller := new(netserve.Caller)
+	SetToken(caller, secret)
+	return netserve.WithCaller(ctx, caller)
 }
 
-// identify returns the caller's token, if that is in force.
-func (g *Guard) identify(ctx context.Context) (*metaapi.Token, error) {
-	caller := netserve.CallerOf(ctx)
-	if g.credentials == nil {
-		return g.trusted, nil
-	}
-	if caller != nil && caller.Node {
-		return g.identifyForwarded(ctx)
-	}
-	var hash *[32]byte
-	if caller != nil {
-		hash = caller.Token.Load()
-	}
-	if hash == nil {
-		g.metrics.noToken.Inc()
-		return nil, fault.New(fault.Unauthenticated, "the cluster needs a token, and none was given")
-	}
-	token, err := g.inForce(ctx, *hash)
-	if err != nil {
-		return nil, err
-	}
-	if token == nil {
-		return nil, fault.New(fault.Unavailable, "the broker does not know the token, and cannot reach the metastore")
-	}
-	caller.MarkAuthenticated()
-	return token, nil
+// WithCall returns the context for a change that came with a Call, which lets it be retried safely. call may be nil.
+func WithCall(ctx context.Context, call *brokerapi.Call) context.Context {
+	return catalog.WithCall(ctx, call)
 }
 
-// identifyForwarded is identify for a node's call. The broker that forwarded it has checked rights
-// and rates, but may be cut off from the metastore, and so not know that the token is revoked.
-func (g *Guard) identifyForwarded(ctx context.Context) (*metaapi.Token, error) {
-	hash := rpcserver.BearerOf(ctx)
-	if hash == nil {
-		return g.trusted, nil
-	}
-	token, err := g.inForce(ctx, *hash)
-	if err != nil || token == nil || token == g.trusted {
-		return g.trusted, err
-	}
-	return &metaapi.Token{Hash: token.Hash, Admin: g.trusted.Admin}, nil
-}
-
-// inForce returns the token that has a hash, or the reason to refuse it. It returns
-// neither if the broker does not know the token and cannot reach the metastore.
-func (g *Guard) inForce(ctx context.Context, hash authtoken.Hash) (*metaapi.Token, error) {
-	token, restoring := g.lookUp(hash)
-	sure := true
-	if token == nil && !restoring {
-		sure = g.inquire(ctx, hash)
-		token, restoring = g.lookUp(hash)
-	}
-	switch {
-	case token != nil && g.isRevoked(token):
-		return nil, g.refuseRevoked()
-	case restoring:
-		return g.duringRestore(hash)
-	case token == nil && sure:
-		g.metrics.unknownToken.Inc()
-		return nil, fault.New(fault.Unauthenticated, "the token is not one of this cluster's")
-	}
-	return token, nil
-}
-
-// lookUp returns the mirror's record of a token, or nil, and whether the mirror is of an unfinished restore.
-func (g *Guard) lookUp(hash authtoken.Hash) (token *metaapi.Token, restoring bool) {
-	var text [2 * len(hash)]byte
-	hex.Encode(text[:], hash[:])
-	g.mirror.View(func(s *meta.State) { token, restoring = s.Token(string(text[:])), s.Cluster().Restoring })
-	return token, restoring
-}
-
-// confirm is for the end of a wait: it fails if the token has been revoked since it was identified.
-func (g *Guard) confirm(token *metaapi.Token) (err error) {
-	if token == g.trusted {
-		return nil
-	}
-	g.mirror.View(func(s *meta.State) {
-		if g.revoked(s, token) {
-			err = g.refuseRevoked()
-		}
-	})
+// CheckToken refuses a caller whose token is not in force.
+func (g *Guard) CheckToken(ctx context.Context) error {
+	_, err := g.auth.identify(ctx)
 	return err
 }
 
-func (g *Guard) refuseRevoked() error {
-	g.metrics.revokedToken.Inc()
-	return fault.New(fault.Unauthenticated, "the token has been revoked")
+// A right is what a call needs. Its text completes "the token may not".
+type right string
+
+const (
+	produce right = "produce to"
+	consume right = "consume from"
+	admin   right = "administer"
+	// see comes with any of the others.
+	see right = "see"
+)
+
+// everything is a name that only the empty prefix covers.
+const everything = ""
+
+// has reports whether a token has a right on the name of a topic, group or queue.
+func has(t *metaapi.Token, r right, name string) bool {
+	return covers(t.AdminNames, t.Admin, name) ||
+		(r == produce || r == see) && covers(t.ProduceNames, t.Produce, name) ||
+		(r == consume || r == see) && covers(t.ConsumeNames, t.Consume, name)
 }
 
-// revoked is also true of a token that a restore from backup has taken away.
-func (g *Guard) revoked(s *meta.State, token *metaapi.Token) bool {
-	now := s.Token(token.Hash)
-	return now == nil || g.isRevoked(now)
+func covers(names, prefixes []string, name string) bool {
+	for _, prefix := range prefixes {
+		if strings.HasPrefix(name, prefix) {
+			return true
+		}
+	}
+	return slices.Contains(names, name)
+}
+
+// A need is a right on a name that the caller gave.
+type need struct {
+	right right
+	// kind is "topic", "group" or "queue".
+	kind, name string
+}
+
+func (r right) onTopic(name string) need { return need{r, "topic", name} }
+func (r right) onGroup(name string) need { return need{r, "group", name} }
+func (r right) onQueue(name string) need { return need{r, "queue", name} }
+
+// allow returns the caller's token, if that is in force and meets every need.
+func (g *Guard) allow(ctx context.Context, needs ...need) (*metaapi.Token, error) {
+	t, err := g.auth.identify(ctx)
+	for i := 0; err == nil && i < len(needs); i++ {
+		err = g.require(t, needs[i])
+	}
+	return t, err
+}
+
+// allowTopics is allow for a right on the topic of each item.
+func allowTopics[T route.PartitionRef](ctx context.Context, g *Guard, r right, items []T) (*metaapi.Token, error) {
+	t, err := g.auth.identify(ctx)
+	for i := 0; err == nil && i < len(items); i++ {
+		err = g.require(t, r.onTopic(items[i].GetTopic()))
+	}
+	return t, err
+}
+
+// allowCluster is allow for a right on every name.
+func (g *Guard) allowCluster(ctx context.Context, r right) error {
+	t, err := g.auth.identify(ctx)
+	if err == nil && !has(t, r, everything) {
+		return g.forbid(t, "%s the cluster, which takes a right on '*'", r)
+	}
+	return err
+}
+
+func (g *Guard) require(t *metaapi.Token, n need) error {
+	if has(t, n.right, n.name) {
+		return nil
+	}
+	return g.forbid(t, "%s %s %.*q", n.right, n.kind, limits.NameLength, n.name)
+}
+
+func (g *Guard) forbid(t *metaapi.Token, format string, args ...any) error {
+	g.auth.metrics.forbidden.Inc()
+	return fault.New(fault.Forbidden, "token %q may not %s", t.Name, fmt.Sprintf(format, args...))
+}
+
+// orZero lets a missing request be checked like an empty one. Its service then refuses it.
+func orZero[T any](request *T) *T {
+	if request == nil {
+		return new(T)
+	}
+	return request
+}
+
+// metrics have no label for the token, since there is no bound on the number of tokens.
+type metrics struct {
+	noToken, unknownToken, revokedToken, forbidden, overRate prometheus.Counter
+	produceWait, consumeWait                                 prometheus.Counter
+}
+
+func newMetrics(registerer prometheus.Registerer) metrics {
+	factory := promauto.With(registerer)
+	denied := factory.NewCounterVec(prometheus.CounterOpts{
+		Name: "quire_broker_denied_calls_total",
+		Help: "Calls refused because of the caller's token, by reason.",
+	}, []string{"reason"})
+	throttled := factory.NewCounterVec(prometheus.CounterOpts{
+		Name: "quire_broker_throttled_seconds_total",
+		Help: "Time that calls have waited for their tokens' rates, by direction.",
+	}, []string{"direction"})
+	return metrics{
+		noToken:      denied.WithLabelValues("no_token"),
+		unknownToken: denied.WithLabelValues("unknown_token"),
+		revokedToken: denied.WithLabelValues("revoked_token"),
+		forbidden:    denied.WithLabelValues("forbidden"),
+		overRate:     denied.WithLabelValues("over_rate"),
+		produceWait:  throttled.WithLabelValues("produce"),
+		consumeWait:  throttled.WithLabelValues("consume"),
+	}
 }

@@ -8,141 +8,185 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 
-	"github.com/quire-mq/quire/broker/internal/api"
 	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/broker/internal/messages"
+	"github.com/quire-mq/quire/broker/internal/route"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 )
 
-// leastHold is how long a read over its rate is held even if it asked for no wait,
-// so that its client does not spin. A client takes twice as long for trouble.
-const leastHold = 500 * time.Millisecond
-
-// A write that is held back takes room that its server has for all clients, so those
-// held have only a small share of it. Each counts for more than its bytes, which
-// bounds their number too.
 const (
-	holdingBytes = 16 << 20
-	heldCall     = 8 << 10
-	heldItem     = 64
+	// minReadDelay is how long a read over its rate is delayed even if it asked for no wait, so
+	// that its client does not spin. A client suspects its broker only after twice as long.
+	minReadDelay = 500 * time.Millisecond
+
+	// A delayed write takes memory that the server has for all clients, so such writes may have only
+	// delayedBytes of it. Each call and item costs more than its bytes, which bounds their number too.
+	delayedBytes    = 16 << 20
+	delayedCallCost = 8 << 10
+	delayedItemCost = 64
+
+	// A plain message and a header count for this much beside their bytes, so that empty ones are not free.
+	messageOverhead = 8
+	headerOverhead  = 2
 )
 
-// A meter counts one token's bytes in one direction. It saves up a second's worth,
-// and goes into debt: a call waits only for the bytes of those before it. So a
-// message of any size gets through, and a read can be counted once it is done.
-type meter struct{ limiter *rate.Limiter }
+// A rateLimiter delays the calls of tokens that are over their rates at this broker.
+type rateLimiter struct {
+	auth *Authenticator
+	// delayed bounds the writes that are waiting.
+	delayed *semaphore.Weighted
 
-func newMeter(perSecond int64) meter {
-	return meter{rate.NewLimiter(rate.Limit(perSecond), int(min(perSecond, math.MaxInt32)))}
+	mu      sync.Mutex
+	buckets map[bucketKey]bucket
 }
 
-// charge counts bytes, and returns how long the earlier ones will take to pay for.
-func (m meter) charge(now time.Time, bytes int) time.Duration {
-	debt := m.limiter.ReserveN(now, 0).DelayFrom(now)
-	// A limiter lends no more than its burst at a time.
-	for burst := m.limiter.Burst(); bytes > 0; bytes -= burst {
-		m.limiter.ReserveN(now, min(bytes, burst))
-	}
-	return debt
-}
-
-// meters holds those of the tokens that have rates and have used this broker.
-type meters struct {
-	mu  sync.Mutex
-	all map[meterKey]meter
-}
-
-type meterKey struct {
+type bucketKey struct {
 	hash      string
 	direction right
 }
 
-func (m *meters) of(t *metaapi.Token, direction right, perSecond int64) meter {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	key := meterKey{t.Hash, direction}
-	found, ok := m.all[key]
-	if !ok {
-		found = newMeter(perSecond)
-		m.all[key] = found
-	}
-	return found
+func newRateLimiter(auth *Authenticator) *rateLimiter {
+	return &rateLimiter{auth: auth, delayed: semaphore.NewWeighted(delayedBytes), buckets: make(map[bucketKey]bucket)}
 }
 
-// hold waits, for less time if the token is revoked or the caller goes.
-func (g *Guard) hold(ctx context.Context, t *metaapi.Token, d time.Duration, waited prometheus.Counter) error {
-	if d <= 0 {
-		return nil
-	}
-	began := time.Now()
-	bounded, cancel := context.WithTimeout(ctx, d)
-	defer cancel()
-	rpcserver.Park(ctx, func() { _ = g.mirror.Await(bounded, func(s *meta.State) bool { return g.revoked(s, t) }) })
-	waited.Add(time.Since(began).Seconds())
-	if ctx.Err() != nil {
-		return fault.New(fault.Unavailable, "the connection ended while the call waited for its token's rate")
-	}
-	return g.confirm(t)
-}
-
-// paceWrite holds a write back for its token's rate. An ordered call keeps its
-// place meanwhile, so the rest of the flood waits in the client's memory.
-func paceWrite[Item any](ctx context.Context, g *Guard, t *metaapi.Token, items []Item, size func(Item) int) error {
+// throttleWrite delays a write for its token's rate. An ordered call keeps its
+// connection from being read meanwhile, so the writes behind it wait in the client's memory.
+func throttleWrite[Item any](
+	ctx context.Context, l *rateLimiter, t *metaapi.Token, items []Item, size func(Item) int,
+) error {
 	if t.ProduceRate == 0 {
 		return nil
 	}
-	m, bytes := g.meters.of(t, produce, t.ProduceRate), total(items, size)
-	debt := m.charge(time.Now(), 0)
+	b := l.bucket(t, produce, t.ProduceRate)
+	bytes := sum(items, size)
+	debt := b.charge(time.Now(), 0)
 	if debt > 0 {
-		weight := int64(heldCall + heldItem*len(items) + bytes)
-		if !g.holding.TryAcquire(weight) {
-			g.metrics.overRate.Inc()
+		cost := int64(delayedCallCost + delayedItemCost*len(items) + bytes)
+		if !l.delayed.TryAcquire(cost) {
+			l.auth.metrics.overRate.Inc()
 			return fault.New(fault.OverRate, "token %q is over its rate of %d bytes a second", t.Name, t.ProduceRate)
 		}
-		defer g.holding.Release(weight)
+		defer l.delayed.Release(cost)
 	}
-	m.charge(time.Now(), bytes)
-	return g.hold(ctx, t, debt, g.metrics.produceWait)
+	b.charge(time.Now(), bytes)
+	return l.delay(ctx, t, debt, l.auth.metrics.produceWait)
 }
 
-// paceRead is pace for a fetch.
-func (g *Guard) paceRead(
-	ctx context.Context, t *metaapi.Token, request *brokerapi.FetchRequest, read func(*brokerapi.FetchRequest) (int, error),
+// throttleRead delays a read for its token's rate, and then calls read with what is left of its wait. read returns
+// how many bytes it got. If the wait ends first, read is not called, so a spent rate looks like a quiet topic.
+func (l *rateLimiter) throttleRead(
+	ctx context.Context, t *metaapi.Token, waitMs int32, read func(waitMs int32) (int, error),
 ) error {
-	if t.ConsumeRate == 0 || request == nil || len(request.Positions) == 0 {
-		_, err := read(request)
-		return err
-	}
-	return g.pace(ctx, t, request.WaitMs, func(waitMs int32) (int, error) {
-		paced := *request
-		// Small reads keep the flow even.
-		paced.WaitMs, paced.MaxBytes = waitMs, int32(min(int64(cmp.Or(paced.MaxBytes, api.DefaultFetchBytes)), t.ConsumeRate))
-		return read(&paced)
-	})
-}
-
-// pace holds a read back for its token's rate, and then calls read with what is left
-// of its wait; read returns the bytes that it got. If the wait is over first it does
-// not, so to a client a spent rate looks like a quiet topic.
-func (g *Guard) pace(ctx context.Context, t *metaapi.Token, waitMs int32, read func(waitMs int32) (int, error)) error {
 	if t.ConsumeRate == 0 {
 		_, err := read(waitMs)
 		return err
 	}
-	m := g.meters.of(t, consume, t.ConsumeRate)
-	debt, wait := m.charge(time.Now(), 0), min(time.Duration(waitMs)*time.Millisecond, api.MaxWait)
-	patience := max(wait, leastHold)
-	if err := g.hold(ctx, t, min(debt, patience), g.metrics.consumeWait); err != nil || debt > patience {
+	b := l.bucket(t, consume, t.ConsumeRate)
+	debt := b.charge(time.Now(), 0)
+	wait := route.WaitTime(waitMs)
+	maxDelay := max(wait, minReadDelay)
+	if err := l.delay(ctx, t, min(debt, maxDelay), l.auth.metrics.consumeWait); err != nil || debt > maxDelay {
 		return err
 	}
 	if waitMs > 0 {
 		waitMs = int32(max(wait-debt, 0).Milliseconds())
 	}
 	bytes, err := read(waitMs)
-	m.charge(time.Now(), bytes)
+	b.charge(time.Now(), bytes)
 	return err
+}
+
+// throttleFetch is throttleRead for a fetch, which it also limits to a second's worth, so that the flow is even.
+func (l *rateLimiter) throttleFetch(
+	ctx context.Context, t *metaapi.Token, request *brokerapi.FetchRequest,
+	read func(*brokerapi.FetchRequest) (int, error),
+) error {
+	if t.ConsumeRate == 0 || request == nil || len(request.Positions) == 0 {
+		_, err := read(request)
+		return err
+	}
+	return l.throttleRead(ctx, t, request.WaitMs, func(waitMs int32) (int, error) {
+		throttled := *request
+		throttled.WaitMs = waitMs
+		throttled.MaxBytes = int32(min(int64(cmp.Or(request.MaxBytes, messages.DefaultFetchBytes)), t.ConsumeRate))
+		return read(&throttled)
+	})
+}
+
+// delay waits for a time, and fails sooner if the token is revoked or the caller goes.
+func (l *rateLimiter) delay(ctx context.Context, t *metaapi.Token, d time.Duration, waited prometheus.Counter) error {
+	if d <= 0 {
+		return nil
+	}
+	began := time.Now()
+	bounded, cancel := context.WithTimeout(ctx, d)
+	defer cancel()
+	revoked := func(s *meta.State) bool { return l.auth.revokedIn(s, t) }
+	rpcserver.Park(ctx, func() { _ = l.auth.mirror.Await(bounded, revoked) })
+	waited.Add(time.Since(began).Seconds())
+	if ctx.Err() != nil {
+		return fault.New(fault.Unavailable, "the connection ended while the call waited for its token's rate")
+	}
+	return l.auth.recheck(t)
+}
+
+func (l *rateLimiter) bucket(t *metaapi.Token, direction right, perSecond int64) bucket {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	key := bucketKey{t.Hash, direction}
+	b, ok := l.buckets[key]
+	if !ok {
+		b = newBucket(perSecond)
+		l.buckets[key] = b
+	}
+	return b
+}
+
+// A bucket counts one token's bytes in one direction. It saves up at most a second's worth, and can go into debt:
+// a call waits only for the bytes of those before it. So a message of any size gets through, and a read can be
+// counted once it is done.
+type bucket struct{ limiter *rate.Limiter }
+
+func newBucket(perSecond int64) bucket {
+	return bucket{rate.NewLimiter(rate.Limit(perSecond), int(min(perSecond, math.MaxInt32)))}
+}
+
+// charge counts bytes, and returns how long the earlier ones will take to pay for.
+func (b bucket) charge(now time.Time, bytes int) time.Duration {
+	debt := b.limiter.ReserveN(now, 0).DelayFrom(now)
+	// A limiter lends no more than its burst at a time.
+	for burst := b.limiter.Burst(); bytes > 0; bytes -= burst {
+		b.limiter.ReserveN(now, min(bytes, burst))
+	}
+	return debt
+}
+
+func batchSize(b *brokerapi.PartitionBatch) int { return len(b.Batch) }
+
+func fetchedSize(f *brokerapi.Fetched) int {
+	return sum(f.Batches, func(b *brokerapi.StoredBatch) int { return len(b.Batch) })
+}
+
+func receivedSize(r *brokerapi.Received) int {
+	return sum(r.Messages, func(m *brokerapi.StoredMessage) int { return messageSize(m.Message) })
+}
+
+func jobSize(j *brokerapi.Job) int { return messageSize(j.Message) }
+
+func messageSize(m *brokerapi.Message) int {
+	headers := sum(m.Headers, func(h *brokerapi.Header) int { return headerOverhead + len(h.Key) + len(h.Value) })
+	return messageOverhead + len(m.Key) + len(m.Value) + headers
+}
+
+func sum[T any](items []T, size func(T) int) (total int) {
+	for _, item := range items {
+		total += size(item)
+	}
+	return total
 }

@@ -13,7 +13,7 @@ import (
 type clusterReply struct {
 	Healthy  bool     `json:"healthy"`
 	Problems []string `json:"problems,omitempty"`
-	// Stale says that the nodes are as this broker last knew them.
+	// Stale is true if the nodes are as this broker last knew them.
 	Stale     bool      `json:"stale"`
 	Brokers   []nodeRow `json:"brokers"`
 	Bookies   []nodeRow `json:"bookies"`
@@ -34,18 +34,18 @@ type nodeRow struct {
 }
 
 func (c *Console) cluster(ctx context.Context, _ *http.Request) (*clusterReply, error) {
-	status, err := c.broker.ClusterStatus(ctx)
+	status, err := c.guard.ClusterStatus(ctx)
 	if err != nil {
 		return nil, err
 	}
-	holds := make(map[string]int)
+	counts := make(map[string]int)
 	c.mirror.View(func(s *meta.State) {
 		for p := range s.Partitions() {
-			holds[p.Owner]++
+			counts[p.Owner]++
 		}
 		for l := range s.Ledgers() {
 			for _, held := range l.Copies {
-				holds[held.Bookie]++
+				counts[held.Bookie]++
 			}
 		}
 	})
@@ -53,17 +53,17 @@ func (c *Console) cluster(ctx context.Context, _ *http.Request) (*clusterReply, 
 		Healthy:   status.Healthy,
 		Problems:  status.Problems,
 		Stale:     !slices.ContainsFunc(status.Metastore, (*brokerapi.NodeStatus).GetLeader),
-		Brokers:   nodeRows(status.Brokers, holds),
-		Bookies:   nodeRows(status.Bookies, holds),
-		Metastore: nodeRows(status.Metastore, holds),
+		Brokers:   nodeRows(status.Brokers, counts),
+		Bookies:   nodeRows(status.Bookies, counts),
+		Metastore: nodeRows(status.Metastore, counts),
 	}, nil
 }
 
-func nodeRows(nodes []*brokerapi.NodeStatus, holds map[string]int) []nodeRow {
+func nodeRows(nodes []*brokerapi.NodeStatus, counts map[string]int) []nodeRow {
 	rows := make([]nodeRow, len(nodes))
 	for i, n := range nodes {
 		rows[i] = nodeRow{
-			ID: n.ID, Address: n.Address, Version: n.Version, Note: n.Note, Holds: holds[n.ID],
+			ID: n.ID, Address: n.Address, Version: n.Version, Note: n.Note, Holds: counts[n.ID],
 			Live: n.Live, Writable: n.Writable, Leader: n.Leader, Draining: n.Draining,
 		}
 	}

@@ -42,7 +42,8 @@ func TestWithoutTLSLoopbackAnswersOnlyToItsOwnNames(t *testing.T) {
 		ctx := context.WithValue(t.Context(), http.LocalAddrContextKey, &net.TCPAddr{IP: c.arrival})
 		r, w := httptest.NewRequestWithContext(ctx, http.MethodGet, "/", nil), httptest.NewRecorder()
 		r.Host, r.TLS = c.host, c.tls
-		if New(nil, nil, nil).ServeHTTP(w, r); w.Code != c.want {
+		New(nil, nil, nil).ServeHTTP(w, r)
+		if w.Code != c.want {
 			t.Errorf("%q on %v, TLS %t: got %d, want %d", c.host, c.arrival, c.tls != nil, w.Code, c.want)
 		}
 	}
@@ -89,8 +90,8 @@ func TestFromFindsItsOffsetAcrossGaps(t *testing.T) {
 		"earliest": 3, "latest": far + 10, "0": 0, fmt.Sprint(far + 1): far + 1, "2026-01-31T09:00:00.5+02:00": 7,
 		"-0": far + 10, "-10": far, "-11": 205, "-12": 204, "-16": 200, "-17": 100, "-18": 99, fmt.Sprint(-math.MaxInt64): 3,
 	} {
-		if f, err := parseFrom(text); err != nil || f.resolve(offsets, gaps) != want {
-			t.Errorf("%s: got %d and %v, want %d", text, f.resolve(offsets, gaps), err, want)
+		if f, err := parseFrom(text); err != nil || offsetOf(f, offsets, gaps) != want {
+			t.Errorf("%s: got %d and %v, want %d", text, offsetOf(f, offsets, gaps), err, want)
 		}
 	}
 	if got := stepBack(far/2, 2, gaps); got != 204 {
@@ -127,15 +128,15 @@ func TestMeasuringPassesOverWhatIsBeyondTheBudget(t *testing.T) {
 }
 
 func TestSumsAreComparableOnlyOverTheSamePartitions(t *testing.T) {
-	before := summarise(1, []partitionRow{{ID: 0, End: math.MaxInt64}, {ID: 1, End: math.MaxInt64 - 7}, {ID: 2, Error: "moving"}, {ID: 3, End: 5}})
-	after := summarise(1, []partitionRow{{ID: 0, End: math.MaxInt64}, {ID: 1, End: math.MaxInt64}, {ID: 2, End: 9, Error: "moving"}, {ID: 3, End: 8}})
+	before := summariseTopic(1, []partitionRow{{ID: 0, End: math.MaxInt64}, {ID: 1, End: math.MaxInt64 - 7}, {ID: 2, Error: "moving"}, {ID: 3, End: 5}})
+	after := summariseTopic(1, []partitionRow{{ID: 0, End: math.MaxInt64}, {ID: 1, End: math.MaxInt64}, {ID: 2, End: 9, Error: "moving"}, {ID: 3, End: 8}})
 	if before.Basis != after.Basis || after.Written-before.Written != 10 {
 		t.Errorf("got %+v, then %+v", before, after)
 	}
-	if summarise(1, []partitionRow{{ID: 0}, {ID: 1}, {ID: 2}, {ID: 3}}).Basis == before.Basis {
+	if summariseTopic(1, []partitionRow{{ID: 0}, {ID: 1}, {ID: 2}, {ID: 3}}).Basis == before.Basis {
 		t.Error("a partition that answers again would count as traffic")
 	}
-	if summarise(2, []partitionRow{{ID: 0}, {ID: 1}, {ID: 3}}).Basis == before.Basis {
-		t.Error("a topic would be compared with its deleted namesake")
+	if summariseTopic(2, []partitionRow{{ID: 0}, {ID: 1}, {ID: 3}}).Basis == before.Basis {
+		t.Error("a topic would be compared with a deleted one of the same name")
 	}
 }

@@ -56,20 +56,27 @@ type cursorRow struct {
 
 func newGroupRow(name string, members int, topics []string) *groupRow {
 	named := min(len(topics), namedTopics)
-	return &groupRow{Name: name, Members: members, Topics: topics[:named], MoreTopics: len(topics) - named, allTopics: topics}
+	return &groupRow{
+		Name: name, Members: members, Topics: topics[:named], MoreTopics: len(topics) - named, allTopics: topics,
+	}
 }
 
 func (c *Console) groups(ctx context.Context, r *http.Request) (*page[*groupRow], error) {
-	groups, err := c.broker.ListGroups(ctx)
+	groups, err := c.guard.ListGroups(ctx)
 	if err != nil {
 		return nil, err
 	}
 	wanted := filterOf(r)
-	groups = slices.DeleteFunc(groups, func(g *brokerapi.GroupSummary) bool { return !wanted.matches(g.Name) && !wanted.matches(g.Topics...) })
-	reply := pageOf(r, groups, listRows, func(g *brokerapi.GroupSummary) *groupRow { return newGroupRow(g.Name, int(g.Members), g.Topics) })
-	measureWithin(groupsBudget, reply.Rows, func(row *groupRow) int { return c.width(row.allTopics...) }, func(row *groupRow) {
-		if d, err := c.broker.DescribeGroup(ctx, row.Name, false); err != nil {
-			row.Error = wordsOf(err)
+	groups = slices.DeleteFunc(groups, func(g *brokerapi.GroupSummary) bool {
+		return !wanted.matches(g.Name) && !wanted.matches(g.Topics...)
+	})
+	reply := pageOf(r, groups, listPageSize, func(g *brokerapi.GroupSummary) *groupRow {
+		return newGroupRow(g.Name, int(g.Members), g.Topics)
+	})
+	cost := func(row *groupRow) int { return c.countPartitions(row.allTopics...) }
+	measureWithin(groupsBudget, reply.Rows, cost, func(row *groupRow) {
+		if d, err := c.guard.DescribeGroup(ctx, row.Name, false); err != nil {
+			row.Error = messageOf(err)
 		} else {
 			row.Summary = summariseGroup(d.Partitions)
 		}
@@ -83,7 +90,8 @@ func summariseGroup(partitions []*brokerapi.GroupPartition) *groupSummary {
 		if p.Unsubscribed {
 			continue
 		}
-		s.Lag, s.LagMs = s.Lag+max(p.Lag, 0), max(s.LagMs, p.LagMs)
+		s.Lag += max(p.Lag, 0)
+		s.LagMs = max(s.LagMs, p.LagMs)
 		if p.Lag < 0 {
 			s.Unknown++
 		} else if p.Note != "" {
@@ -94,7 +102,7 @@ func summariseGroup(partitions []*brokerapi.GroupPartition) *groupSummary {
 }
 
 func (c *Console) group(ctx context.Context, r *http.Request) (*groupReply, error) {
-	d, err := c.broker.DescribeGroup(ctx, r.PathValue("group"), false)
+	d, err := c.guard.DescribeGroup(ctx, r.PathValue("group"), false)
 	if err != nil {
 		return nil, err
 	}
@@ -110,10 +118,12 @@ func (c *Console) group(ctx context.Context, r *http.Request) (*groupReply, erro
 		return troubled && p.Note == "" || !wanted.matchesPartition(p.Partition, p.Topic, p.Member)
 	})
 	if r.URL.Query().Has("by_lag") {
-		// As unsigned, an unknown lag comes first.
-		slices.SortStableFunc(partitions, func(a, b *brokerapi.GroupPartition) int { return cmp.Compare(uint64(b.Lag), uint64(a.Lag)) })
+		// An unknown lag is -1, which comes first when compared as unsigned.
+		slices.SortStableFunc(partitions, func(a, b *brokerapi.GroupPartition) int {
+			return cmp.Compare(uint64(b.Lag), uint64(a.Lag))
+		})
 	}
-	return &groupReply{group, d.Coordinator, pageOf(r, partitions, rows, func(p *brokerapi.GroupPartition) cursorRow {
+	return &groupReply{group, d.Coordinator, pageOf(r, partitions, pageSize, func(p *brokerapi.GroupPartition) cursorRow {
 		return cursorRow{p.Topic, p.Partition, p.Member, p.Committed, p.EndOffset, p.Lag, p.LagMs, p.Note}
 	})}, nil
 }

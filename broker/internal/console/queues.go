@@ -8,8 +8,8 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
 
-// blockedKeyBytes is a little less than a description has of a key, so that a key
-// which that has cut is shown as cut, and not as binary for half a character.
+// blockedKeyBytes is a little less than the 128 bytes that a description has of a key. A key that
+// was cut there in the middle of a character is then shown as text that is cut, and not as binary.
 const blockedKeyBytes = 120
 
 type queueRow struct {
@@ -68,17 +68,18 @@ func summariseQueue(d *brokerapi.QueueDescription) *queueSummary {
 }
 
 func (c *Console) queues(ctx context.Context, r *http.Request) (*page[*queueRow], error) {
-	queues, err := c.broker.ListQueues(ctx)
+	queues, err := c.guard.ListQueues(ctx)
 	if err != nil {
 		return nil, err
 	}
 	wanted := filterOf(r)
 	queues = slices.DeleteFunc(queues, func(q *brokerapi.Queue) bool { return !wanted.matches(q.Name, q.Settings.Topic) })
-	reply := pageOf(r, queues, listRows, newQueueRow)
-	// A queue's age costs what a group's does.
-	measureWithin(groupsBudget, reply.Rows, func(row *queueRow) int { return c.width(row.Topic) }, func(row *queueRow) {
-		if d, err := c.broker.DescribeQueue(ctx, row.Name, false); err != nil {
-			row.Error = wordsOf(err)
+	reply := pageOf(r, queues, listPageSize, newQueueRow)
+	cost := func(row *queueRow) int { return c.countPartitions(row.Topic) }
+	// Queues have the budget of groups, since the age of their backlog is read from a bookie too.
+	measureWithin(groupsBudget, reply.Rows, cost, func(row *queueRow) {
+		if d, err := c.guard.DescribeQueue(ctx, row.Name, false); err != nil {
+			row.Error = messageOf(err)
 		} else {
 			row.Summary = summariseQueue(d)
 		}
@@ -87,13 +88,16 @@ func (c *Console) queues(ctx context.Context, r *http.Request) (*page[*queueRow]
 }
 
 func (c *Console) queue(ctx context.Context, r *http.Request) (*queueReply, error) {
-	d, err := c.broker.DescribeQueue(ctx, r.PathValue("queue"), false)
+	d, err := c.guard.DescribeQueue(ctx, r.PathValue("queue"), false)
 	if err != nil {
 		return nil, err
 	}
 	queue := newQueueRow(d.Queue)
 	queue.Summary = summariseQueue(d)
-	return &queueReply{queue, d.Coordinator, pageOf(r, d.Blocked, rows, func(k *brokerapi.BlockedKey) blockedRow {
-		return blockedRow{contentOf(k.Key, blockedKeyBytes), k.Partition, k.Offset, k.State.String(), k.Failures, k.Reason, k.Worker, k.RetryInMs, k.Waiting}
+	return &queueReply{queue, d.Coordinator, pageOf(r, d.Blocked, pageSize, func(k *brokerapi.BlockedKey) blockedRow {
+		return blockedRow{
+			contentOf(k.Key, blockedKeyBytes), k.Partition, k.Offset,
+			k.State.String(), k.Failures, k.Reason, k.Worker, k.RetryInMs, k.Waiting,
+		}
 	})}, nil
 }

@@ -2,13 +2,18 @@
 package fault
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
+	"strings"
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
 )
 
-// Error is what a client is told. It is a value in results as often as it is an
-// error, so functions return it as itself, and one may be shared: never modify it.
+// Error is what a client is told. Replies hold it as a field as often as calls fail with it, so functions
+// return this type and not error. One value may be shared by many replies, and must never be modified.
 type Error = brokerapi.QuireError
 
 // The codes of an Error.
@@ -53,7 +58,69 @@ func Unknown(e *Error) *Error {
 	return &unknown
 }
 
-// Passing reports whether e is an error that time may cure.
-func Passing(e *Error) bool {
-	return e != nil && (e.Code == NotOwner || e.Code == Unavailable || e.Code == NotEnoughBookies)
+// NoRequest is the error of a call whose client left out an argument that is a struct.
+func NoRequest() *Error { return New(Invalid, "the request is missing") }
+
+// NoMetastore is the error of a call that needs the metastore while the broker is disconnected from it.
+func NoMetastore() *Error { return New(Unavailable, "the broker cannot reach the metastore") }
+
+// metastoreCodes has the public code of each refusal by the metastore. Any other refusal is Invalid.
+var metastoreCodes = map[metaapi.Code]brokerapi.ErrorCode{
+	metaapi.Code_CALL_FORGOTTEN:     StaleCall,
+	metaapi.Code_CALL_OVERTAKEN:     StaleCall,
+	metaapi.Code_TOPIC_EXISTS:       TopicExists,
+	metaapi.Code_TOKEN_EXISTS:       TokenExists,
+	metaapi.Code_QUEUE_EXISTS:       QueueExists,
+	metaapi.Code_STALE_EPOCH:        Unavailable,
+	metaapi.Code_STALE_GRANT:        StaleGrant,
+	metaapi.Code_GROUP_IN_USE:       GroupInUse,
+	metaapi.Code_NOT_ENOUGH_BOOKIES: NotEnoughBookies,
 }
+
+// FromMetastore translates the error of a command that the metastore refused, or did not answer.
+func FromMetastore(err error) *Error {
+	refusal, ok := errors.AsType[*metaapi.MetaError](err)
+	if !ok {
+		return Unknown(NoMetastore())
+	}
+	return &Error{
+		Code:           cmp.Or(metastoreCodes[refusal.Code], Invalid),
+		Message:        refusal.Message,
+		OutcomeUnknown: refusal.Code == metaapi.Code_CALL_FORGOTTEN,
+	}
+}
+
+// CheckName refuses a name that is not valid for its kind of thing, such as "topic".
+func CheckName(kind, name string) *Error {
+	if err := limits.CheckName(kind, name); err != nil {
+		return New(Invalid, "%v", err)
+	}
+	return nil
+}
+
+// CheckRange refuses a number that is not from 1 to most. bound says in words what most is.
+func CheckRange(what string, n, most int32, bound string) *Error {
+	if n < 1 || n > most {
+		return New(Invalid, "%s must be from 1 to %d, %s; got %d", what, most, bound, n)
+	}
+	return nil
+}
+
+// Is reports whether e, which may be nil, has a code.
+func Is(e *Error, code brokerapi.ErrorCode) bool { return e != nil && e.Code == code }
+
+// Retriable reports whether the same request may succeed later.
+func Retriable(e *Error) bool {
+	return Is(e, NotOwner) || Is(e, Unavailable) || Is(e, NotEnoughBookies)
+}
+
+// OrNil converts e to an error. A plain conversion would make an error that is not nil out of a nil e.
+func OrNil(e *Error) error {
+	if e == nil {
+		return nil
+	}
+	return e
+}
+
+// Label spells a code as metrics do.
+func Label(code brokerapi.ErrorCode) string { return strings.ToLower(code.String()) }

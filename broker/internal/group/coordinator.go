@@ -1,19 +1,14 @@
-// Package group coordinates the consumer groups that a broker has been given.
-//
-// Members, the plan, grants and cursors are all in the metadata, and the state
-// machine alone decides who holds a partition. A Coordinator adds only what must
-// not go through Raft: it times heartbeats, gets plans made, and tells each
-// member its part. So it can be replaced at any moment, and a slow or deposed one
-// can delay a group but never give a partition two holders.
 package group
 
 import (
 	"context"
 	"maps"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/broker/internal/owned"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
@@ -21,115 +16,118 @@ import (
 )
 
 const (
-	// planTime is how long the leader has to make a plan.
-	planTime = 5 * time.Second
-	// expiryTick is how often a group with members is checked for silent ones.
-	expiryTick = 100 * time.Millisecond
-	// commandTime bounds a command, which is made again if it is still wanted.
-	commandTime = time.Second
-	// After each survey the coordinator rests for so many times as long as it
-	// took, up to a tick, so that the commits of a large group do not keep it busy.
+	// planTimeout is how long the group's leader has to make a plan.
+	planTimeout = 5 * time.Second
+	// expiryInterval is how often a group with members is checked for silent ones.
+	expiryInterval = 100 * time.Millisecond
+	// proposeTimeout bounds a command. One that fails is proposed again if it is still wanted.
+	proposeTimeout = time.Second
+	// After each refresh the coordinator sleeps for restFactor times as long as that took, up to
+	// expiryInterval, so that the commits of a large group do not keep it busy.
 	restFactor = 10
 )
 
-// A Coordinator serves one group for one epoch.
-type Coordinator struct {
-	host      *Host
+// A coordinator serves one group for one epoch.
+type coordinator struct {
+	service   *Service
 	name      string
 	id, epoch int64
-	// stale is raised when the metadata of the group may have changed.
-	stale  chan struct{}
-	depose context.CancelFunc
-	done   <-chan struct{}
+	// stale is raised when the group's metadata may have changed.
+	stale owned.Signal
+	done  <-chan struct{}
 
 	mu sync.Mutex
-	// The survey and what follows from it are replaced together, and changed is then closed.
-	survey      *Survey
-	request     *brokerapi.PlanRequest
+	// The snapshot and what follows from it are replaced together, and changed is then closed.
+	snapshot    *Snapshot
+	planRequest *brokerapi.PlanRequest
 	assignments map[string]*brokerapi.Assignment
 	changed     chan struct{}
-	// due is when the coordinator stops waiting for the leader's plan.
-	due    time.Time
-	pulses map[string]Pulse
+	// planDue is when the coordinator stops waiting for the leader's plan, and makes its own.
+	planDue    time.Time
+	heartbeats map[string]lastHeartbeat
 }
 
-func (c *Coordinator) poke() {
-	select {
-	case c.stale <- struct{}{}:
-	default:
+type lastHeartbeat struct {
+	at time.Time
+	// paused holds the numbers of the grants that the member has paused.
+	paused []int64
+}
+
+// newCoordinator returns a coordinator, and the body of its goroutine.
+func newCoordinator(ctx context.Context, service *Service, g *metaapi.Group) (*coordinator, func()) {
+	c := &coordinator{
+		service: service, name: g.Name, id: g.ID, epoch: g.Epoch, done: ctx.Done(),
+		stale: owned.NewSignal(), changed: make(chan struct{}), heartbeats: make(map[string]lastHeartbeat),
 	}
+	return c, func() { c.run(ctx) }
 }
 
-func (c *Coordinator) run(ctx context.Context) {
-	for c.poke(); ; {
+func (c *coordinator) run(ctx context.Context) {
+	for {
 		var tick <-chan time.Time
-		if c.survey != nil && (len(c.survey.Members) > 0 || c.request != nil) {
-			tick = time.After(expiryTick)
+		if c.snapshot != nil && (len(c.snapshot.Members) > 0 || c.planRequest != nil) {
+			tick = time.After(expiryInterval)
 		}
-		looked := time.Now()
+		waitBegan := time.Now()
 		select {
 		case <-c.stale:
 			began := time.Now()
 			c.refresh(began)
-			backoff.Sleep(ctx, min(restFactor*time.Since(began), expiryTick))
+			backoff.Sleep(ctx, min(restFactor*time.Since(began), expiryInterval))
 		case <-tick:
 		case <-ctx.Done():
 			return
 		}
-		if c.survey == nil {
+		if c.snapshot == nil {
 			continue
 		}
 		// A pause of this process would make every member look silent.
-		awake := time.Since(looked) < commandTime
-		for _, command := range c.decide(time.Now(), awake && c.host.Mirror.Connected()) {
+		paused := time.Since(waitBegan) >= proposeTimeout
+		for _, command := range c.dueCommands(time.Now(), !paused && c.service.Mirror.Connected()) {
 			c.propose(ctx, command)
 		}
 	}
 }
 
-func (c *Coordinator) refresh(now time.Time) {
-	var survey *Survey
-	c.host.Mirror.View(func(s *meta.State) {
-		if g := s.Group(c.id); g != nil && g.Epoch == c.epoch {
-			survey = SurveyOf(s, g)
-		}
-	})
-	if survey == nil {
+// refresh takes a new snapshot of the group, and wakes the heartbeats that are waiting.
+func (c *coordinator) refresh(now time.Time) {
+	snapshot := SnapshotOf(c.service.Mirror, c.id)
+	if snapshot == nil || snapshot.Epoch != c.epoch {
 		return
 	}
-	request := survey.planRequest()
-	assignments := survey.assignments(request, c.host.Address)
+	request := snapshot.planRequest()
+	assignments := snapshot.assignments(request, c.service.Address)
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if request != nil && (c.request == nil || c.request.ID != request.ID) {
-		if c.due = now; len(survey.Members) > 0 && survey.Members[0].Plans {
-			c.due = now.Add(planTime)
+	if request != nil && (c.planRequest == nil || c.planRequest.ID != request.ID) {
+		c.planDue = now
+		if len(snapshot.Members) > 0 && snapshot.Members[0].Plans {
+			c.planDue = now.Add(planTimeout)
 		}
 	}
-	c.survey, c.request, c.assignments = survey, request, assignments
-	maps.DeleteFunc(c.pulses, func(id string, _ Pulse) bool { return assignments[id] == nil })
+	c.snapshot, c.planRequest, c.assignments = snapshot, request, assignments
+	maps.DeleteFunc(c.heartbeats, func(member string, _ lastHeartbeat) bool { return assignments[member] == nil })
 	close(c.changed)
 	c.changed = make(chan struct{})
 }
 
-// decide returns the expiries that are due, or else the plan if one is. Timers
-// run only while the coordinator is in a position to act on them, so nobody
-// expires for an outage of the metastore.
-func (c *Coordinator) decide(now time.Time, able bool) (commands []*metaapi.Command) {
+// dueCommands returns the expiries that are due, or else the plan if one is. Sessions start again
+// whenever the coordinator cannot act, so that no member expires for an outage of the metastore.
+func (c *coordinator) dueCommands(now time.Time, canAct bool) (commands []*metaapi.Command) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	v := c.survey
-	for _, m := range v.Members {
-		pulse, heard := c.pulses[m.ID]
-		if !heard || !able {
-			c.pulses[m.ID] = Pulse{At: now, Paused: pulse.Paused}
-		} else if now.Sub(pulse.At) > sessionOf(m) {
-			commands = append(commands, &metaapi.Command{Leave: &metaapi.Leave{Group: c.id, Member: m.ID, Incarnation: m.Incarnation, Epoch: &c.epoch}})
+	for _, m := range c.snapshot.Members {
+		last, heard := c.heartbeats[m.ID]
+		if !heard || !canAct {
+			c.heartbeats[m.ID] = lastHeartbeat{now, last.paused}
+		} else if now.Sub(last.at) > sessionOf(m) {
+			leave := &metaapi.Leave{Group: c.id, Member: m.ID, Incarnation: m.Incarnation, Epoch: &c.epoch}
+			commands = append(commands, &metaapi.Command{Leave: leave})
 		}
 	}
-	if able && commands == nil && c.request != nil && !now.Before(c.due) {
-		commands = append(commands, v.command(sticky(c.request)))
+	if canAct && commands == nil && c.planRequest != nil && !now.Before(c.planDue) {
+		commands = append(commands, c.snapshot.planCommand(stickyPlan(c.planRequest)))
 	}
 	return commands
 }
@@ -138,49 +136,117 @@ func sessionOf(m *metaapi.GroupMember) time.Duration {
 	return time.Duration(m.SessionMs) * time.Millisecond
 }
 
-func (v *Survey) session(member string) time.Duration {
-	return sessionOf(meta.MemberOf(v.Group, member))
-}
-
-// propose leaves a command that fails to be decided on again, after a fresh look.
-func (c *Coordinator) propose(ctx context.Context, command *metaapi.Command) {
-	ctx, cancel := context.WithTimeout(ctx, commandTime)
+// propose tries a command once. If it fails, the next refresh shows whether it is still wanted.
+func (c *coordinator) propose(ctx context.Context, command *metaapi.Command) {
+	ctx, cancel := context.WithTimeout(ctx, proposeTimeout)
 	defer cancel()
-	_, err := c.host.Mirror.Propose(ctx, command)
-	switch {
+	switch _, err := c.service.Mirror.Propose(ctx, command); {
 	case err != nil:
-		backoff.Sleep(ctx, expiryTick)
+		backoff.Sleep(ctx, expiryInterval)
 	case command.Leave != nil:
-		c.host.expired.Inc()
-		c.host.Logger.Info("a silent member has expired", "group", c.name, "member", command.Leave.Member)
+		c.service.Metrics.expired.Inc()
+		c.service.Logger.Info("a silent member has expired", "group", c.name, "member", command.Leave.Member)
 	default:
-		c.host.plans.Inc()
+		c.service.Metrics.plans.Inc()
 	}
-	c.poke()
+	c.stale.Raise()
 }
 
-// SubmitPlan puts the leader's plan into effect. If it is not valid, the
-// coordinator's own takes its place.
-func (c *Coordinator) SubmitPlan(ctx context.Context, id int64, shares []*brokerapi.Share) *fault.Error {
+// submitPlan puts the leader's plan into effect. If it is not valid, the sticky plan takes its place.
+func (c *coordinator) submitPlan(ctx context.Context, requestID int64, shares []*brokerapi.Share) *fault.Error {
 	c.mu.Lock()
-	survey, request := c.survey, c.request
+	snapshot, request := c.snapshot, c.planRequest
 	c.mu.Unlock()
-	if request == nil || request.ID != id {
+	if request == nil || request.ID != requestID {
 		return nil
 	}
-	p, err := validate(request, shares)
+	p, err := leadersPlan(request, shares)
 	if err != nil {
-		c.host.Logger.Warn("a leader's plan is not valid, so the sticky one is used", "group", survey.Name, "error", err)
-		c.propose(ctx, survey.command(sticky(request)))
+		c.service.Logger.Warn("a leader's plan is not valid, so the sticky one is used", "group", c.name, "error", err)
+		c.propose(ctx, snapshot.planCommand(stickyPlan(request)))
 		return fault.New(fault.Invalid, "the plan is not valid: %v", err)
 	}
-	c.propose(ctx, survey.command(p))
+	c.propose(ctx, snapshot.planCommand(p))
 	return nil
 }
 
-// Pulses returns what has last been heard from each member.
-func (c *Coordinator) Pulses() map[string]Pulse {
+// heartbeat notes that a member is alive, and waits for an assignment that it
+// has not seen. The member must be in the metadata already.
+func (c *coordinator) heartbeat(ctx context.Context, beat *brokerapi.Heartbeat) (*brokerapi.Assignment, *fault.Error) {
+	member, version, err := c.identify(beat)
+	if err != nil {
+		return nil, err
+	}
+	c.mu.Lock()
+	c.heartbeats[member.ID] = lastHeartbeat{time.Now(), beat.Paused}
+	c.mu.Unlock()
+	// A member that joins needs a snapshot that has its join. An earlier
+	// one may show its id with the grants of another process.
+	var minVersion int64
+	if beat.Version == 0 {
+		minVersion = version
+		c.stale.Raise()
+	}
+
+	timer := time.NewTimer(min(time.Duration(beat.WaitMs)*time.Millisecond, sessionOf(member)/3))
+	defer timer.Stop()
+	for waited := false; ; {
+		c.mu.Lock()
+		snapshot, assignment, changed := c.snapshot, c.assignments[member.ID], c.changed
+		c.mu.Unlock()
+		if snapshot != nil && snapshot.version >= minVersion {
+			if _, _, err := c.identify(beat); err != nil {
+				return nil, err
+			}
+			m := meta.MemberOf(snapshot.Group, member.ID)
+			if m != nil && m.Incarnation == beat.Token && (waited || assignment.Version != beat.Version) {
+				reply := *assignment // Other calls share the original.
+				reply.OutOfTouch = !c.service.Mirror.Connected()
+				return &reply, nil
+			}
+		}
+		select {
+		case <-changed:
+		case <-timer.C:
+			waited = true
+		case <-c.done:
+			return nil, errMoved()
+		case <-ctx.Done():
+			return nil, errMoved()
+		}
+	}
+}
+
+// identify finds the member that a heartbeat is from, and the version of the metadata that has it.
+func (c *coordinator) identify(beat *brokerapi.Heartbeat) (m *metaapi.GroupMember, version int64, err *fault.Error) {
+	c.service.Mirror.View(func(s *meta.State) {
+		g := s.Group(c.id)
+		if g == nil || g.Epoch != c.epoch {
+			err = errMoved()
+			return
+		}
+		version = s.Version()
+		switch m = meta.MemberOf(g, beat.Member); {
+		case m == nil:
+			err = errUnknownMember(beat)
+		case m.Incarnation != beat.Token:
+			err = fault.New(fault.MemberReplaced, "another process has joined group %q as member %q", g.Name, beat.Member)
+		case slices.ContainsFunc(m.Topics, func(id int64) bool { return s.Topic(id) == nil }):
+			err = fault.New(fault.TopicNotFound, "a topic that member %q subscribes to has been deleted", beat.Member)
+		}
+	})
+	return m, version, err
+}
+
+// lastHeartbeats returns the latest heartbeat of each member.
+func (c *coordinator) lastHeartbeats() map[string]lastHeartbeat {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return maps.Clone(c.pulses)
+	return maps.Clone(c.heartbeats)
+}
+
+func errMoved() *fault.Error { return fault.New(fault.NotOwner, "the group's coordinator is changing") }
+
+func errUnknownMember(beat *brokerapi.Heartbeat) *fault.Error {
+	return fault.New(fault.UnknownMember, "%q has expired from group %q, or has left it", beat.Member, beat.Group)
 }

@@ -15,7 +15,7 @@ func newRequest(partitions map[string]int32) *brokerapi.PlanRequest {
 	request := new(brokerapi.PlanRequest)
 	for _, topic := range slices.Sorted(maps.Keys(partitions)) {
 		for p := range partitions[topic] {
-			request.Shares = append(request.Shares, &share{Topic: topic, Partition: p})
+			request.Shares = append(request.Shares, &brokerapi.Share{Topic: topic, Partition: p})
 		}
 	}
 	return request
@@ -29,7 +29,7 @@ func adopt(t *testing.T, request *brokerapi.PlanRequest) (taken int, sizes map[s
 	for _, m := range request.Members {
 		sizes[m.ID] = 0
 	}
-	for i, member := range sticky(request) {
+	for i, member := range stickyPlan(request) {
 		s := request.Shares[i]
 		if _, remains := sizes[s.Member]; remains && s.Member != member {
 			taken++
@@ -37,7 +37,7 @@ func adopt(t *testing.T, request *brokerapi.PlanRequest) (taken int, sizes map[s
 		s.Member = member
 		sizes[member]++
 	}
-	if _, err := validate(request, request.Shares); err != nil {
+	if _, err := leadersPlan(request, request.Shares); err != nil {
 		t.Fatal(err)
 	}
 	return taken, sizes
@@ -79,7 +79,7 @@ func TestNobodyIsLeftWithOnlyRemovedPartitions(t *testing.T) {
 	for i, s := range request.Shares {
 		s.Member, s.Removed = request.Members[i/2].ID, i >= 2
 	}
-	if p := sticky(request); p[0] == p[1] {
+	if p := stickyPlan(request); p[0] == p[1] {
 		t.Fatalf("got %v", p)
 	}
 }
@@ -87,15 +87,15 @@ func TestNobodyIsLeftWithOnlyRemovedPartitions(t *testing.T) {
 func TestLeadersPlanMustGiveEachPartitionToOneSubscriber(t *testing.T) {
 	request := newRequest(map[string]int32{"a": 2})
 	request.Members = []*brokerapi.Member{{ID: "x", Topics: []string{"a"}}, {ID: "y", Topics: []string{"b"}}}
-	first := &share{Topic: "a", Member: "x"}
-	for text, answer := range map[string][]*share{
+	first := &brokerapi.Share{Topic: "a", Member: "x"}
+	for text, answer := range map[string][]*brokerapi.Share{
 		"given to nobody": {first},
 		"given twice":     {first, first},
 		"does not read":   {first, {Topic: "a", Partition: 2, Member: "x"}},
 		`"y" is not`:      {first, {Topic: "a", Partition: 1, Member: "y"}},
 		`"z" is not`:      {first, {Topic: "a", Partition: 1, Member: "z"}},
 	} {
-		if _, err := validate(request, answer); err == nil || !strings.Contains(err.Error(), text) {
+		if _, err := leadersPlan(request, answer); err == nil || !strings.Contains(err.Error(), text) {
 			t.Errorf("got %v, want an error with %q", err, text)
 		}
 	}

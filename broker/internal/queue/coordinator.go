@@ -1,195 +1,216 @@
-// Package queue coordinates the queues that a broker has been given.
-//
-// A queue goes with its topic's partition 0, and that partition's epoch fences its
-// coordinator. The coordinator keeps a board of the open messages, feeds it from the
-// topic, and records its changes in the metastore, a command at a time. No job is
-// handed out and no answer confirmed until the metastore has it, so a deposed
-// coordinator can do neither, and its successor knows every lease that a worker has.
 package queue
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/broker/internal/owned"
 	"github.com/quire-mq/quire/broker/internal/queue/internal/dispatch"
 	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 )
 
 const (
-	// expiryTick is how often a queue with leases is checked for those that have run out.
-	expiryTick = 100 * time.Millisecond
-	// A command or a pause of lapseTime may have kept workers from extending their leases.
-	lapseTime = 500 * time.Millisecond
-	// recordTime is how long a call waits for the metastore.
-	recordTime = 5 * time.Second
+	// expiryInterval is how often a queue with leases is checked for those that have run out.
+	expiryInterval = 100 * time.Millisecond
+	// A command, or a pause of this process, that lasts stallTime may have kept workers from extending their leases.
+	stallTime = 500 * time.Millisecond
+	// topicTimeout bounds one read or write of a topic, so that a frozen broker holds up no queue for long.
+	topicTimeout = 10 * time.Second
 )
 
-// A Coordinator serves one queue for one epoch.
-type Coordinator struct {
-	host  *Host
-	claim *metaapi.Claim
-	// These records are as they were at first, and serve for what never changes.
-	queue             *metaapi.Queue
-	topic, deadLetter *metaapi.Topic
+// A coordinator serves one queue for one epoch. Its goroutine never blocks: it
+// starts reads, dead-letter writes and commands as tasks, which report back through update.
+type coordinator struct {
+	service *Service
+	claim   *metaapi.Claim
+	// These records are from the start of the epoch, and serve only for what never changes.
+	queue                  *metaapi.Queue
+	topic, deadLetterTopic *metaapi.Topic
 
-	wake   chan struct{}
-	depose context.CancelFunc
-	done   <-chan struct{}
-	chores sync.WaitGroup
+	wake  owned.Signal
+	stop  context.CancelFunc
+	done  <-chan struct{}
+	tasks sync.WaitGroup
 
-	// mu is taken around a view of the mirror, never inside one.
-	mu         sync.Mutex
-	dispatcher *dispatch.Dispatcher
-	feeds      feeds
-	takers     []*taker
-	burying    bool
-	// buryTrouble says why the dead letters cannot be written, while they cannot.
-	buryTrouble string
+	// mu guards the rest. It may be held around a view of the mirror, and is never taken inside one.
+	mu          sync.Mutex
+	dispatcher  *dispatch.Dispatcher
+	reader      reader
+	deadLetters deadLetterWriter
+	waiters     []*waiter
 
-	// recorded is the board's mark that the metastore has. recording is when the command
-	// in progress began, and progress is closed when it ends.
-	recorded  int64
-	recording time.Time
-	progress  chan struct{}
-	// Leases have been judged up to judged, and fairly since fair.
-	judged, fair time.Time
+	// recorded is the dispatcher's sequence that the metastore has.
+	recorded int64
+	// commandBegan is zero unless a command is in flight. commandDone is closed when that has been applied.
+	commandBegan time.Time
+	commandDone  chan struct{}
+	// Leases were last checked at expiryChecked. Workers have been able to extend them since extendableSince.
+	expiryChecked, extendableSince time.Time
 }
 
-// newCoordinator returns a coordinator, and the body of its goroutine. The state
-// must be the first that has its epoch.
-func newCoordinator(ctx context.Context, host *Host, state *meta.State, q *metaapi.Queue, seat *metaapi.Partition) (*Coordinator, func()) {
-	ctx, depose := context.WithCancel(ctx)
-	c := &Coordinator{
-		host: host, claim: &metaapi.Claim{Topic: q.Topic, Epoch: seat.Epoch},
-		queue: q, topic: state.Topic(q.Topic), deadLetter: state.Topic(q.DeadLetter),
-		wake: make(chan struct{}, 1), depose: depose, done: ctx.Done(), progress: make(chan struct{}),
-		dispatcher: dispatch.New(q, state.QueueCursors(q.ID), state.QueueReceipts(q.ID), time.Now(), host.Clock.At),
+// newCoordinator returns a coordinator, and the body of its goroutine. state must be the first that has the epoch.
+func newCoordinator(
+	ctx context.Context, service *Service, state *meta.State, q *metaapi.Queue, epoch int64,
+) (*coordinator, func()) {
+	ctx, stop := context.WithCancel(ctx)
+	c := &coordinator{
+		service: service, claim: &metaapi.Claim{Topic: q.Topic, Epoch: epoch},
+		queue: q, topic: state.Topic(q.Topic), deadLetterTopic: state.Topic(q.DeadLetter),
+		wake: owned.NewSignal(), stop: stop, done: ctx.Done(), commandDone: make(chan struct{}),
+		dispatcher: dispatch.New(q, state.QueueCursors(q.ID), state.QueueReceipts(q.ID), time.Now(), service.Clock.At),
 	}
-	return c, func() {
-		defer c.chores.Wait()
-		timer := time.NewTimer(0)
-		defer timer.Stop()
-		for ctx.Err() == nil {
-			if wait, ok := c.step(ctx); ok {
-				timer.Reset(wait)
-			}
-			select {
-			case <-c.wake:
-			case <-timer.C:
-			case <-ctx.Done():
-			}
+	c.reader.coordinator = c
+	c.deadLetters.coordinator = c
+	return c, func() { c.run(ctx) }
+}
+
+func (c *coordinator) run(ctx context.Context) {
+	defer c.tasks.Wait()
+	timer := time.NewTimer(0)
+	defer timer.Stop()
+	for ctx.Err() == nil {
+		if wait, ok := c.step(ctx); ok {
+			timer.Reset(wait)
+		}
+		select {
+		case <-c.wake:
+		case <-timer.C:
+		case <-ctx.Done():
 		}
 	}
 }
 
-func (c *Coordinator) poke() {
-	select {
-	case c.wake <- struct{}{}:
-	default:
-	}
-}
-
-// step starts all that can be started, and returns how soon time alone will allow more.
-func (c *Coordinator) step(ctx context.Context) (wait time.Duration, ok bool) {
+// step starts all that can be started. If the passing of time alone will allow more, it returns how soon.
+func (c *coordinator) step(ctx context.Context) (wait time.Duration, ok bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	now := time.Now()
-	c.expire(now)
-	due, ok := c.dispatcher.PromoteRetries(now)
-	c.dispatch(now)
-	c.bury(ctx)
-	resting := c.feed(ctx, now)
-	c.record(ctx, now)
-	if wait = due.Sub(now); (resting || c.dispatcher.HasLeases()) && (!ok || wait > expiryTick) {
-		return expiryTick, true
+	c.expireLeases(now)
+	nextRetry, ok := c.dispatcher.PromoteRetries(now)
+	c.serveWaiters(now)
+	c.deadLetters.start(ctx)
+	backingOff := c.reader.startFetches(ctx, now)
+	c.startCommand(ctx, now)
+	wait = nextRetry.Sub(now)
+	if (backingOff || c.dispatcher.HasLeases()) && (!ok || wait > expiryInterval) {
+		return expiryInterval, true
 	}
 	return wait, ok
 }
 
-// record sends the board's next changes to the metastore, unless some are on their way.
-func (c *Coordinator) record(ctx context.Context, now time.Time) {
-	if !c.recording.IsZero() {
+// update makes a change from another goroutine than the coordinator's, and wakes that.
+func (c *coordinator) update(change func()) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	change()
+	c.wake.Raise()
+}
+
+// expireLeases fails the attempts whose leases have run out. Leases run only while workers can
+// extend them, so an outage of the metastore or a pause of this process costs no attempt.
+func (c *coordinator) expireLeases(now time.Time) {
+	sinceCheck := now.Sub(c.expiryChecked)
+	if sinceCheck < expiryInterval/2 {
 		return
 	}
-	command, mark := c.dispatcher.NextCommand()
+	slowCommand := !c.commandBegan.IsZero() && now.Sub(c.commandBegan) > stallTime
+	if sinceCheck > stallTime || slowCommand || !c.service.Mirror.Connected() {
+		c.extendableSince = now
+	}
+	c.expiryChecked = now
+	c.dispatcher.ExpireLeases(c.extendableSince, now)
+}
+
+// startCommand sends the dispatcher's next changes to the metastore, unless a command is in flight.
+func (c *coordinator) startCommand(ctx context.Context, now time.Time) {
+	if !c.commandBegan.IsZero() {
+		return
+	}
+	command, sequence := c.dispatcher.NextCommand()
 	if command == nil {
 		return
 	}
-	command.Claim, c.recording = c.claim, now
-	c.chores.Go(func() {
-		if c.host.advance(ctx, command) != nil {
+	command.Claim = c.claim
+	c.commandBegan = now
+	c.tasks.Go(func() {
+		if c.propose(ctx, command) != nil {
 			// The epoch has passed, or the queue is gone.
-			c.depose()
+			c.stop()
 			return
 		}
 		c.update(func() {
-			c.recorded, c.recording = mark, time.Time{}
-			close(c.progress)
-			c.progress = make(chan struct{})
+			c.recorded = sequence
+			c.commandBegan = time.Time{}
+			close(c.commandDone)
+			c.commandDone = make(chan struct{})
 		})
 	})
 }
 
-// advance proposes a command until it is applied or stale. One may be refused for another
-// in its batch, and a coordinator that gave up would have no successor in its epoch.
-func (h *Host) advance(ctx context.Context, command *metaapi.AdvanceQueue) error {
-	for pause := (backoff.Backoff{}); ; {
-		_, err := h.Mirror.Propose(ctx, &metaapi.Command{AdvanceQueue: command})
+// propose repeats a command until it is applied or its epoch has passed. It may be refused because of
+// another command in its batch, and a coordinator that gave up would have no successor in this epoch.
+func (c *coordinator) propose(ctx context.Context, command *metaapi.AdvanceQueue) error {
+	var pause backoff.Backoff
+	for {
+		_, err := c.service.Mirror.Propose(ctx, &metaapi.Command{AdvanceQueue: command})
 		if err == nil || meta.Refused(err, metaapi.Code_STALE_EPOCH) || !pause.Wait(ctx) {
 			return err
 		}
-		h.Logger.Warn("the metastore refused a queue's changes", "queue_id", command.Queue, "error", err)
+		c.service.Logger.Warn("the metastore refused a queue's changes", "queue_id", command.Queue, "error", err)
 	}
 }
 
-// update changes the coordinator from another goroutine than its own.
-func (c *Coordinator) update(change func()) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	change()
-	c.poke()
-}
-
-// await returns once the metastore has the changes up to a mark.
-func (c *Coordinator) await(ctx context.Context, mark int64) *fault.Error {
+// awaitRecorded returns once the metastore has the dispatcher's changes up to a sequence.
+func (c *coordinator) awaitRecorded(ctx context.Context, sequence int64) *fault.Error {
 	for {
 		c.mu.Lock()
-		recorded, progress := c.recorded, c.progress
+		recorded, commandDone := c.recorded, c.commandDone
 		c.mu.Unlock()
-		if recorded >= mark {
+		if recorded >= sequence {
 			return nil
 		}
 		select {
-		case <-progress:
+		case <-commandDone:
 		case <-c.done:
-			return fault.Unknown(c.moving())
+			return fault.Unknown(c.errMoved())
 		case <-ctx.Done():
-			return fault.Unknown(errNoMetastore())
+			return fault.Unknown(fault.NoMetastore())
 		}
 	}
 }
 
-func (c *Coordinator) moving() *fault.Error {
+func (c *coordinator) errMoved() *fault.Error {
 	return fault.New(fault.NotOwner, "queue %q is changing coordinator", c.queue.Name)
 }
 
-func errNoMetastore() *fault.Error {
-	return fault.New(fault.Unavailable, "the broker cannot reach the metastore")
+// position names an offset in one of the topic's partitions, or in the dead letters.
+func (c *coordinator) position(partition int32, offset int64, layout int32) *brokerapi.Position {
+	if partition == meta.DeadLetters {
+		return &brokerapi.Position{Topic: c.deadLetterTopic.Name, TopicID: c.deadLetterTopic.ID, Offset: offset}
+	}
+	return &brokerapi.Position{
+		Topic: c.topic.Name, TopicID: c.topic.ID, Partition: partition, Offset: offset, Layout: layout,
+	}
 }
 
-// expire fails the attempts whose leases have run out. Leases run only while workers
-// can extend them, so an outage of the metastore or a pause of this process costs none.
-func (c *Coordinator) expire(now time.Time) {
-	if now.Sub(c.judged) < expiryTick/2 {
-		return
+// fetch returns a result for each position, which is nil if there was nothing to report.
+func (c *coordinator) fetch(ctx context.Context, request *brokerapi.FetchRequest) []*brokerapi.Fetched {
+	ctx, cancel := context.WithTimeout(ctx, topicTimeout)
+	defer cancel()
+	results := make([]*brokerapi.Fetched, len(request.Positions))
+	response, err := c.service.Messages.Fetch(ctx, request)
+	if err != nil {
+		failed := &brokerapi.Fetched{Error: fault.New(fault.Unavailable, "%v", err)}
+		return slices.Repeat([]*brokerapi.Fetched{failed}, len(results))
 	}
-	if now.Sub(c.judged) > lapseTime || !c.recording.IsZero() && now.Sub(c.recording) > lapseTime || !c.host.Mirror.Connected() {
-		c.fair = now
+	for _, result := range response.Results {
+		results[result.Position] = result
 	}
-	c.judged = now
-	c.dispatcher.ExpireLeases(c.fair, now)
+	return results
 }

@@ -33,7 +33,8 @@ func TestAnotherCommandsRefusalDeposesNoCoordinator(t *testing.T) {
 	defer func() { _ = store.Close() }()
 	pool := rpc.NewPool(new(net.Dialer).DialContext, time.Minute)
 	defer pool.Close()
-	host := &Host{Mirror: meta.NewMirror(meta.NewClient(pool, []string{store.Addr()}, "")), Logger: slog.New(slog.DiscardHandler)}
+	mirror := meta.NewMirror(meta.NewClient(pool, []string{store.Addr()}, ""))
+	c := &coordinator{service: &Service{Mirror: mirror, Logger: slog.New(slog.DiscardHandler)}}
 
 	var queued, running sync.WaitGroup
 	defer running.Wait()
@@ -42,13 +43,13 @@ func TestAnotherCommandsRefusalDeposesNoCoordinator(t *testing.T) {
 	queued.Add(2)
 	// The metastore refuses the whole batch for a command that it does not take.
 	running.Go(func() {
-		_, _ = host.Mirror.Propose(watched{ctx, sync.OnceFunc(queued.Done)}, &metaapi.Command{MarkDead: &metaapi.MarkDead{}})
+		_, _ = mirror.Propose(watched{ctx, sync.OnceFunc(queued.Done)}, &metaapi.Command{MarkDead: &metaapi.MarkDead{}})
 	})
 	running.Go(func() {
 		queued.Wait()
-		_ = host.Mirror.Run(ctx, func(*meta.State, *metaapi.Update) {})
+		_ = mirror.Run(ctx, func(*meta.State, *metaapi.Update) {})
 	})
-	err = host.advance(watched{ctx, sync.OnceFunc(queued.Done)}, &metaapi.AdvanceQueue{Claim: &metaapi.Claim{Topic: 1}})
+	err = c.propose(watched{ctx, sync.OnceFunc(queued.Done)}, &metaapi.AdvanceQueue{Claim: &metaapi.Claim{Topic: 1}})
 	if !meta.Refused(err, metaapi.Code_STALE_EPOCH) {
 		t.Errorf("it gave up with %v, before its own answer", err)
 	}

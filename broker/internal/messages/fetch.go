@@ -1,0 +1,319 @@
+package messages
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/quire-mq/quire/broker/internal/catalog"
+	"github.com/quire-mq/quire/broker/internal/fault"
+	"github.com/quire-mq/quire/broker/internal/partition"
+	"github.com/quire-mq/quire/broker/internal/route"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
+)
+
+const (
+	// DefaultFetchBytes is the budget of a fetch that gives none.
+	DefaultFetchBytes = 1 << 20
+	// resultOverhead is about what a result takes in a reply beside its batches.
+	resultOverhead = 64
+)
+
+// Fetch reads batches, and waits for some if there are none.
+func (s *Service) Fetch(ctx context.Context, request *brokerapi.FetchRequest) (*brokerapi.FetchResponse, error) {
+	if err := checkFetch(request); err != nil {
+		return nil, err
+	}
+	return s.fetch(ctx, request, time.Now().Add(route.WaitTime(request.WaitMs))), nil
+}
+
+func checkFetch(request *brokerapi.FetchRequest) *fault.Error {
+	switch {
+	case request == nil:
+		return fault.NoRequest()
+	case request.MaxBytes < 0 || request.WaitMs < 0:
+		return fault.New(fault.Invalid, "max_bytes and wait_ms cannot be negative")
+	}
+	return nil
+}
+
+// budgetOf returns how many bytes of batches a reply may hold. A budget of 0 only peeks.
+func budgetOf(request *brokerapi.FetchRequest) int {
+	if request.Peek {
+		return 0
+	}
+	return min(cmp.Or(int(request.MaxBytes), DefaultFetchBytes), limits.FetchBytes)
+}
+
+// A fetch is one request's positions, sorted by owner.
+type fetch struct {
+	*Service
+	cat    *catalog.Catalog
+	local  []localPosition
+	remote route.Split[*brokerapi.Position]
+}
+
+type localPosition struct {
+	*brokerapi.Position
+	index     int32
+	partition *partition.Partition
+}
+
+func (s *Service) fetch(
+	ctx context.Context, request *brokerapi.FetchRequest, deadline time.Time,
+) *brokerapi.FetchResponse {
+	f := fetch{Service: s, cat: catalog.New(s.Mirror), remote: route.Split[*brokerapi.Position]{}}
+	response := new(brokerapi.FetchResponse)
+	for i, position := range request.Positions {
+		owner, err := s.Router.Owner(ctx, f.cat, position, request.Direct)
+		if err == nil && position.Offset < 0 {
+			err = fault.New(fault.Invalid, "offset %d is negative; seek gives a partition's start and end", position.Offset)
+		}
+		switch {
+		case err != nil:
+			response.Results = append(response.Results, &brokerapi.Fetched{Position: int32(i), Error: err})
+		case owner.Local != nil:
+			f.local = append(f.local, localPosition{position, int32(i), owner.Local})
+		default:
+			f.remote.Add(owner, i, position)
+		}
+	}
+
+	budget := budgetOf(request)
+	if len(response.Results) == 0 && len(f.remote) == 0 {
+		response.Results = f.pollLocal(ctx, budget, deadline, true)
+	} else {
+		f.pollAll(ctx, response, budget, deadline)
+	}
+	response.Results = trim(response.Results, budget)
+	response.OutOfTouch = response.OutOfTouch || !s.Mirror.Connected()
+	return response
+}
+
+// pollAll adds what every owner has to a response. If that is nothing, it waits for the first to have something.
+func (f fetch) pollAll(ctx context.Context, response *brokerapi.FetchResponse, budget int, deadline time.Time) {
+	// Hearing from all owners before waiting keeps a busy one from starving the rest.
+	f.gather(ctx, response, budget, time.Time{})
+	if len(response.Results) > 0 || !time.Now().Before(deadline) {
+		return
+	}
+	// A parked call may hold nothing large, so it only peeks, and reads once there is something to read.
+	peeked := new(brokerapi.FetchResponse)
+	rpcserver.Park(ctx, func() { f.gather(ctx, peeked, 0, deadline) })
+	response.OutOfTouch = response.OutOfTouch || peeked.OutOfTouch
+	if len(peeked.Results) > 0 {
+		f.gather(ctx, response, budget, time.Time{})
+	}
+}
+
+// gather polls the owners at once, and adds their results to a response. With a
+// deadline, it stops at the first owner that has any.
+func (f fetch) gather(ctx context.Context, response *brokerapi.FetchResponse, budget int, deadline time.Time) {
+	ctx, cancel := context.WithCancel(ctx)
+	var polls sync.WaitGroup
+	defer polls.Wait()
+	defer cancel()
+	parts := make(chan *brokerapi.FetchResponse, len(f.remote)+min(len(f.local), 1))
+	if len(f.local) > 0 {
+		polls.Go(func() { parts <- &brokerapi.FetchResponse{Results: f.pollLocal(ctx, budget, deadline, false)} })
+	}
+	for addr, positions := range f.remote {
+		polls.Go(func() { parts <- f.pollRemote(ctx, addr, positions, budget, deadline) })
+	}
+	for range cap(parts) {
+		part := <-parts
+		response.Results = append(response.Results, part.Results...)
+		response.OutOfTouch = response.OutOfTouch || part.OutOfTouch
+		if len(part.Results) > 0 && !deadline.IsZero() {
+			return
+		}
+	}
+}
+
+// pollLocal reads this broker's partitions, and waits until the deadline if they have nothing
+// to report. park may be true only on the call's own goroutine.
+func (f fetch) pollLocal(ctx context.Context, budget int, deadline time.Time, park bool) []*brokerapi.Fetched {
+	if results := f.readLocal(ctx, budget, false); len(results) > 0 {
+		return results
+	}
+	changed := make(chan struct{}, 1)
+	for _, p := range f.local {
+		p.partition.Watch(changed)
+		defer p.partition.Unwatch(changed)
+	}
+	timer := time.NewTimer(time.Until(deadline))
+	defer timer.Stop()
+	last := false
+	wait := func() {
+		select {
+		case <-changed:
+		case <-timer.C:
+			last = true
+		case <-ctx.Done():
+			last = true
+		}
+	}
+	for {
+		if results := f.readLocal(ctx, budget, last); last || len(results) > 0 {
+			return results
+		}
+		if park {
+			rpcserver.Park(ctx, wait)
+		} else {
+			wait()
+		}
+	}
+}
+
+// readLocal reads each position in turn until the budget is spent. A fetch's last read reports
+// the partitions that are still being taken over, which would otherwise seem empty.
+func (f fetch) readLocal(ctx context.Context, budget int, last bool) (results []*brokerapi.Fetched) {
+	for _, p := range f.local {
+		var notReady *fault.Error
+		if last {
+			notReady = p.partition.NotReady()
+		}
+		result := p.partition.Read(ctx, p.Offset, p.Layout, budget)
+		switch {
+		case result == nil && notReady == nil:
+			continue
+		case result == nil:
+			result = &brokerapi.Fetched{Error: notReady}
+		case fault.Is(result.Error, fault.OffsetOutOfRange) && (!f.cat.Sync(ctx) || !f.Partitions.Has(p.partition)):
+			// The reader may have got its offset from a later owner, whose end is beyond this one's.
+			result.Error = fault.New(fault.NotOwner, "%s, but this broker may no longer own it", result.Error.Message)
+		}
+		result.Position = p.index
+		results = append(results, result)
+		for _, batch := range result.Batches {
+			budget -= len(batch.Batch)
+		}
+		if budget <= 0 {
+			break
+		}
+	}
+	return results
+}
+
+// pollRemote is pollLocal for the positions of another broker.
+func (s *Service) pollRemote(
+	ctx context.Context, addr string, positions *route.Subset[*brokerapi.Position], budget int, deadline time.Time,
+) (response *brokerapi.FetchResponse) {
+	var err error
+	route.Poll(deadline, func(waitMs int32) bool {
+		response, err = s.Router.Peer(addr).Fetch(ctx, &brokerapi.FetchRequest{
+			Positions: positions.Items, MaxBytes: int32(budget), WaitMs: waitMs, Direct: true, Peek: budget == 0,
+		})
+		// An owner that is disconnected may have been replaced, which only another look at the mirror would show.
+		return err != nil || len(response.Results) > 0 || response.OutOfTouch
+	})
+	if failure := route.Fault(err); failure != nil {
+		response = new(brokerapi.FetchResponse)
+		for i := range positions.Items {
+			response.Results = append(response.Results, &brokerapi.Fetched{Position: int32(i), Error: failure})
+		}
+	}
+	for _, result := range response.Results {
+		result.Position = int32(positions.Indexes[result.Position])
+	}
+	return response
+}
+
+// trim puts results in the request's order, and keeps what fits the budget and one batch more.
+func trim(results []*brokerapi.Fetched, budget int) []*brokerapi.Fetched {
+	slices.SortFunc(results, func(a, b *brokerapi.Fetched) int { return cmp.Compare(a.Position, b.Position) })
+	for i, result := range results {
+		if budget <= 0 && i > 0 {
+			return results[:i]
+		}
+		for n, batch := range result.Batches {
+			budget -= len(batch.Batch)
+			if budget <= 0 {
+				result.Batches = result.Batches[:n+1]
+				break
+			}
+		}
+		budget -= resultOverhead
+		if result.Error != nil {
+			budget -= len(result.Error.Message)
+		}
+	}
+	return results
+}
+
+// Seek finds partitions' first and next offsets, offsets by time, and backlogs.
+func (s *Service) Seek(ctx context.Context, request *brokerapi.SeekRequest) ([]*brokerapi.Offsets, error) {
+	switch {
+	case request == nil:
+		return nil, fault.NoRequest()
+	case request.Direct:
+		return s.SeekOnce(ctx, request), nil
+	}
+	return s.seekWithin(ctx, route.MoveTimeout, request.Queries), nil
+}
+
+// Offsets is Seek for the broker's other services. It waits only briefly for a partition that is moving.
+func (s *Service) Offsets(ctx context.Context, queries ...*brokerapi.SeekQuery) []*brokerapi.Offsets {
+	return s.seekWithin(ctx, catalog.ReadyTimeout, queries)
+}
+
+func (s *Service) seekWithin(
+	ctx context.Context, timeout time.Duration, queries []*brokerapi.SeekQuery,
+) []*brokerapi.Offsets {
+	answers := make([]*brokerapi.Offsets, len(queries))
+	try := func(queries []*brokerapi.SeekQuery) []*brokerapi.Offsets {
+		return s.SeekOnce(ctx, &brokerapi.SeekRequest{Queries: queries})
+	}
+	route.RetryEach(ctx, timeout, queries, try, func(i int, answer *brokerapi.Offsets) bool {
+		answers[i] = answer
+		return fault.Is(answer.Error, fault.NotOwner) && s.Mirror.Connected()
+	})
+	return answers
+}
+
+// SeekOnce asks each partition's owner once, and reports a partition that is moving as NOT_OWNER.
+func (s *Service) SeekOnce(ctx context.Context, request *brokerapi.SeekRequest) []*brokerapi.Offsets {
+	cat := catalog.New(s.Mirror)
+	answers := make([]*brokerapi.Offsets, len(request.Queries))
+	remote := route.Split[*brokerapi.SeekQuery]{}
+	// A reader may stop at the end that it is given, so that must not be a deposed owner's.
+	// If the metastore cannot confirm who the owner is, the partition's bookies must.
+	confirmed := len(request.Queries) == 0 || request.Unconfirmed || cat.Sync(ctx)
+	confirmations := make(map[int]*partition.PendingAppend)
+	for i, query := range request.Queries {
+		switch owner, err := s.Router.Owner(ctx, cat, query, request.Direct); {
+		case err != nil:
+			answers[i] = failedSeek(query, err)
+		case owner.Local != nil:
+			answers[i] = owner.Local.Seek(ctx, query)
+			if answers[i].Error == nil && !confirmed {
+				confirmations[i] = owner.Local.ConfirmOwnership()
+			}
+		default:
+			remote.Add(owner, i, query)
+		}
+	}
+	var forwards sync.WaitGroup
+	for addr, queries := range remote {
+		forwards.Go(func() {
+			forward := &brokerapi.SeekRequest{Queries: queries.Items, Direct: true, Unconfirmed: request.Unconfirmed}
+			found, err := s.Router.Peer(addr).Seek(ctx, forward)
+			route.Merge(answers, queries, found, route.Fault(err), failedSeek)
+		})
+	}
+	for i, confirmation := range confirmations {
+		if _, err := confirmation.Wait(ctx); err != nil {
+			answers[i] = &brokerapi.Offsets{Error: fault.New(fault.Unavailable, "%s, and may have another owner", err.Message)}
+		}
+	}
+	forwards.Wait()
+	return answers
+}
+
+func failedSeek(_ *brokerapi.SeekQuery, err *fault.Error) *brokerapi.Offsets {
+	return &brokerapi.Offsets{Error: err}
+}
