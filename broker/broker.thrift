@@ -15,7 +15,7 @@
  *   choose an earlier one unless they are told. Check the certificate against the
  *   cluster's CA and the name "quire-node", then call `authenticate` on each
  *   connection. Any call may be refused, whole, as UNAUTHENTICATED or FORBIDDEN.
- *   docs/tasks/tokens.md lists the right that each takes.
+ *   docs/tasks/tokens.md lists the right that each needs.
  *
  * Two ways to move messages
  *   `send` and `receive` take plain structs. They need no codec and no routing,
@@ -41,7 +41,7 @@
  * Conventions
  *   Times are milliseconds since the Unix epoch. A number left at zero takes its
  *   default. An offset names one message of a partition for ever; offsets are
- *   dense except across a Gap. A fault of the whole call is thrown; a fault of
+ *   dense except across a Gap. An error of the whole call is thrown; an error of
  *   one partition comes in that partition's result, and the others go ahead.
  *
  *   Wherever a topic is named, `topic_id` may pin it. If the topic has been
@@ -52,7 +52,7 @@
  * Later releases
  *   Error codes may be added, and so may calls, fields and the values of other
  *   enums. Generated code shows a code that it does not know as a bare number, or
- *   as null in Java. Treat it as a failure: report `message`, and heed
+ *   as null in Java. Treat it as a failure: report `message`, and check
  *   `outcome_unknown`.
  */
 
@@ -114,17 +114,17 @@ enum ErrorCode {
   MEMBER_REPLACED = 16,
   /** The partition has been granted again. Stop reading it under this grant. */
   STALE_GRANT = 17,
-  /** The connection has shown no token, or one that is unknown or revoked. */
+  /** The connection has presented no token, or one that is unknown or revoked. */
   UNAUTHENTICATED = 18,
-  /** The token lacks a right that the call takes. */
+  /** The token lacks a right that the call needs. */
   FORBIDDEN = 19,
   TOKEN_EXISTS = 20,
   TOKEN_NOT_FOUND = 21,
-  /** The token is over its rate, and the broker has no room to hold the write back. Retry in a second. */
+  /** The token is over its rate, and the broker has no memory left for delaying the write. Retry in a second. */
   OVER_RATE = 22,
   QUEUE_NOT_FOUND = 23,
   QUEUE_EXISTS = 24,
-  /** The message is not out under that lease: it has expired, or was settled before. */
+  /** The job's lease has expired, or the job has already been settled in another way. */
   LEASE_LOST = 25,
   /**
    * The Call can no longer be applied, as when another has changed the same thing since
@@ -153,8 +153,8 @@ exception QuireError {
 }
 
 /**
- * Names one change, through all of its tries. A try that follows one which was applied gets
- * that one's result. The cluster remembers its last 8,192 changes.
+ * Identifies one change, and is the same in all of its tries. Once a try has been applied, later
+ * tries get its result. The cluster remembers its last 8,192 changes.
  */
 struct Call {
   /** Random, and not 0. */
@@ -176,7 +176,7 @@ enum Durability {
 }
 
 struct TopicSettings {
-  /** How many take writes, 1 to 10,000. Default 1. */
+  /** How many partitions take writes, 1 to 10,000. Default 1. */
   1: i32 partitions
   /** How many bookies store each message, 1 to 9. Default 3; 1 on an all-in-one server. */
   2: i32 replicas
@@ -187,8 +187,8 @@ struct TopicSettings {
   /** How long a message is kept after it is stored: at least 1,000, or -1 for ever. Default 7 days. */
   5: i64 retention_ms
   /**
-   * At least this many of each partition's newest stored bytes are kept, age
-   * permitting, and little more. Default, and -1: no limit.
+   * Each partition keeps this many of its newest stored bytes, and a little more,
+   * unless `retention_ms` removes them first. Default, and -1: no limit.
    */
   6: i64 retention_bytes
   /** Default SYNCED. */
@@ -216,7 +216,7 @@ struct Topic {
 struct CreateTopicRequest {
   1: string name
   2: TopicSettings settings
-  /** A random number. A retry that repeats it succeeds where it would get TOPIC_EXISTS. */
+  /** A random number, unrelated to access tokens. A retry that repeats it succeeds where it would get TOPIC_EXISTS. */
   3: i64 token
 }
 
@@ -298,8 +298,8 @@ struct Route {
   /** This broker cannot reach the metastore, so others may know better. */
   4: bool out_of_touch
   /**
-   * That of the caller's token. Unless it is 0, a live broker may hold a write
-   * back for any time, so a late answer is no sign of trouble.
+   * The produce rate of the caller's token. Unless it is 0, a healthy broker may delay
+   * a write for any length of time, so a late answer is no sign of trouble.
    */
   5: i64 produce_rate
 }
@@ -433,7 +433,7 @@ struct FetchRequest {
   3: i32 wait_ms
   /** As in ProduceRequest. */
   4: bool direct
-  /** Leave the batches out, and stop at the first position that has any. It tells when there is something to read. */
+  /** Only find out whether there is something to read: leave batches out, and stop at the first position with any. */
   5: bool peek
 }
 
@@ -523,38 +523,38 @@ struct Offsets {
 // Groups
 
 /**
- * A member's sign of life, and its request for news. Send the next as soon as one
- * is answered, whatever handling messages is doing. For each grant in the answer:
+ * Keeps a member in its group, and asks for its assignment. Send the next as soon as
+ * one is answered, even while a message is being handled. For each grant in the answer:
  *
  * - If its number is new, read the partition from its offset, with its layout in
  *   each Position. If that offset is -1, choose where to start and commit that.
  *   Commit the offset after each message or gap once it is handled.
- * - If it is revoked, finish the message in hand and commit with `release`. The
+ * - If it is revoked, finish the current message and commit with `release`. The
  *   partition goes to nobody else until then, or until this member expires.
  *
  * A grant that is no longer listed is lost: stop reading, and commit nothing.
  */
 struct Heartbeat {
-  /** Named as topics are, and so is `member`. The group is made if need be. */
+  /** The rules for a topic's name apply to this and to `member`. The group is created if it is missing. */
   1: string group
   /**
    * Random, or fixed. A process that joins under the id of a member takes its
    * place and its partitions, with new grants and no rebalance.
    */
   2: string member
-  /** Random, and not 0: it tells this process from others with the same id. */
+  /** A random number other than 0, which tells this process from others with the same id. It is no access token. */
   3: i64 token
-  /** That of the last Assignment received, or 0 to join. */
+  /** The version of the last Assignment received, or 0 to join. */
   4: i64 version
-  /** These three count only when joining. At most 1,000 topics. */
+  /** `topics`, `session_ms` and `plans` are read only when joining. At most 1,000 topics. */
   5: list<string> topics
   /** How long the member may be silent before it expires, from 1 s to 1 h. Default 10 s. */
   6: i32 session_ms
-  /** It will make the group's plans, if it is the leader. Otherwise the coordinator does. */
+  /** The member will make the group's plans while it is the leader. Otherwise the coordinator does. */
   7: bool plans
   /** How long to wait for an assignment of another version. It is cut to a third of the session. */
   8: i32 wait_ms
-  /** The grants that the member has paused, for `describeGroup` to tell. */
+  /** The grants that the member has paused, which `describeGroup` reports. */
   9: list<i64> paused
   /** As in ProduceRequest. */
   10: bool direct
@@ -584,7 +584,7 @@ struct Grant {
 struct Share {
   1: string topic
   2: i32 partition
-  /** Empty in a PlanRequest for a partition that is nobody's. */
+  /** Empty in a PlanRequest for a partition that has no member. */
   3: string member
   /** As in PartitionDescription. Such a partition has little left to read. */
   4: bool removed
@@ -644,21 +644,21 @@ struct CursorMove {
   2: i64 offset
   /** Unless 0, the move is refused if the partition is not held under this grant. */
   3: i64 grant
-  /** Pass the partition over if it has a cursor or a holder. This sets where a new group starts. */
+  /** Skip the partition if it has a cursor or a holder. This sets where a new group starts. */
   4: bool initial
 }
 
 struct GroupSummary {
   1: string name
   2: i32 members
-  /** Those that it subscribes to or has cursors in. */
+  /** The topics that it subscribes to or has cursors in. */
   3: list<string> topics
 }
 
 struct GroupPartition {
   1: string topic
   2: i32 partition
-  /** Its holder, or empty. */
+  /** The member that holds the partition, or empty. */
   3: string member
   /** The next offset to handle, or -1 if the group has never had one. */
   4: i64 committed
@@ -688,21 +688,27 @@ struct GroupDescription {
 
 struct QueueSettings {
   1: string topic
-  /** A key has one message out at a time, and its later ones wait for that one's retries. */
+  /** Only one message of a key is leased at a time, and its later ones wait for that one's retries. */
   2: bool ordered
   /** How long a worker has a message before that counts as a failed attempt: 1 s to 12 h. Default 30 s. */
   3: i64 lease_ms
   /** After so many failed attempts a message is dead-lettered. Default 10. */
   4: i32 max_attempts
-  /** The wait before the first retry, which doubles for each later one up to the most. Default 1 s and 5 min; at most 30 days. */
+  /**
+   * The wait before the first retry, which doubles for each later one up to `max_backoff_ms`.
+   * Default 1 s and 5 min; at most 30 days.
+   */
   5: i64 backoff_ms
   6: i64 max_backoff_ms
-  /** It is made if it is missing, and then kept for ever. Default: the queue's name and ".dead". */
+  /**
+   * The dead-letter topic. If it is missing it is created, and keeps messages for ever. Default:
+   * the queue's name and ".dead".
+   */
   7: string dead_letter
 }
 
 struct Queue {
-  /** Named as topics are. */
+  /** The rules for a topic's name apply. */
   1: string name
   /** Never reused. */
   2: i64 id
@@ -713,7 +719,7 @@ struct LeaseRequest {
   1: string queue
   /** Unless 0, it pins the queue as `topic_id` does a topic. */
   2: i64 queue_id
-  /** Names the process, as a group's member is named. One that is random will do. */
+  /** Names the process, by the rules for a topic's name. A random name will do. */
   3: string worker
   /** Default 1, at most 4,096. The reply stops at about 4 MiB. */
   4: i32 max_jobs
@@ -722,15 +728,15 @@ struct LeaseRequest {
   /** As in ProduceRequest. */
   6: bool direct
   /**
-   * Unless 0, a random number that stays the same when the call is retried, and how many tries came before this one.
-   * The jobs of those tries, whose replies were lost, are handed back untried. Without it they wait out their
-   * lease, which uses up an attempt.
+   * `call` is 0, or a random number that stays the same when the request is retried. `retries` is how many tries came
+   * before this one. The jobs of those tries, whose replies were lost, are released without using up an attempt.
+   * If `call` is 0 they wait out their lease, which does use one up.
    */
   7: i64 call
   8: i32 retries
 }
 
-/** Names a job to `settle`. Give it back as it came. */
+/** Identifies a job to `settle`. Send it back unchanged. */
 struct Ticket {
   1: i64 lease
   2: i32 source
@@ -824,7 +830,7 @@ struct QueueDescription {
   /** Messages that no worker has and that are not known to wait. It includes those not yet read. */
   3: i64 ready
   4: i64 leased
-  /** Those that wait for a retry, behind their key, or to be dead-lettered. */
+  /** Messages that wait for a retry, behind their key, or to be dead-lettered. */
   5: i64 waiting
   /** Dead letters that have not been redriven. */
   6: i64 dead
@@ -926,7 +932,7 @@ struct Backup {
  * A token has 1 to 100 names and prefixes in all. Admin includes the other two rights.
  */
 struct Token {
-  /** Named as topics are. No two tokens that are in force share a name. */
+  /** The rules for a topic's name apply. No two tokens that are in force share a name. */
   1: string name
   /** Never reused. Later tokens have greater ones. */
   2: i64 id
@@ -955,13 +961,16 @@ service Broker {
    */
   void authenticate(1: string token) throws (1: QuireError error)
 
-  /** Returns the index for a Call. It is 0 until the cluster has format 2. Any token may ask. */
+  /** Returns the index for a Call. It is 0 until the cluster has format 2. Any token may call it. */
   i64 changeIndex() throws (1: QuireError error)
 
   /** Returns the topic with its defaults filled in. */
   Topic createTopic(1: CreateTopicRequest request) throws (1: QuireError error)
 
-  /** Deletes a topic, its messages and its queues, unless it holds a queue's dead letters. With `topic_id`, a repeat succeeds. */
+  /**
+   * Deletes a topic, its messages and its queues, unless it holds a queue's dead letters. With
+   * `topic_id`, a repeat succeeds.
+   */
   void deleteTopic(1: string topic, 2: i64 topic_id) throws (1: QuireError error)
 
   /** Changes a live topic's settings. New replicas and retention apply to stored messages too. */
@@ -1022,8 +1031,8 @@ service Broker {
   void leaveGroup(1: string group, 2: string member, 3: i64 token) throws (1: QuireError error)
 
   /**
-   * Moves cursors of one topic, forwards or back, together. The group is made if
-   * need be. Partitions that are held are granted again, from the new offsets.
+   * Moves cursors of one topic, forwards or back, together. The group is created if
+   * it is missing. Partitions that are held are granted again, from the new offsets.
    */
   void seekGroup(1: string group, 2: string topic, 3: i64 topic_id, 4: list<CursorMove> moves) throws (1: QuireError error)
 
@@ -1052,23 +1061,23 @@ service Broker {
 
   QueueDescription describeQueue(1: string queue, 2: bool direct) throws (1: QuireError error)
 
-  /** Returns the dead letters to this queue alone, with all their attempts anew, and says how many. */
+  /** Returns the dead letters to this queue alone, with their attempts reset, and says how many. */
   i64 redriveQueue(1: string queue, 2: i64 queue_id) throws (1: QuireError error)
 
-  /** Takes jobs. After NOT_OWNER or UNAVAILABLE, call again. */
+  /** Leases jobs. After NOT_OWNER or UNAVAILABLE, call again. */
   Leased lease(1: LeaseRequest request) throws (1: QuireError error)
 
   /**
-   * Says what became of jobs, and returns those settlements that failed. The others are
-   * in the metastore. A repeat of one that got through succeeds and changes nothing, even after a failover,
-   * as long as the queue remembers it: see "Answers that are sent twice" in docs/queues.md.
+   * Reports the outcomes of jobs, and returns the settlements that failed. The others are in the
+   * metastore. A repeat of one that succeeded succeeds again and changes nothing, even after a failover,
+   * as long as the queue remembers it: see "Answers that are sent twice" in docs/tasks/queues.md.
    */
   list<SettleFailure> settle(1: SettleRequest request) throws (1: QuireError error)
 
   /** Answers even while the metastore is down, from what the broker last knew. */
   ClusterStatus clusterStatus() throws (1: QuireError error)
 
-  /** Hands a partition to the broker at an address, and returns once that serves it. */
+  /** Moves a partition to the broker at an address, and returns once that serves it. */
   void movePartition(1: string topic, 2: i64 topic_id, 3: i32 partition, 4: string broker) throws (1: QuireError error)
 
   /**
