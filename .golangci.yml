@@ -31,6 +31,56 @@ linters:
             - pkg: github.com/quire-mq/quire/bookie
             - pkg: github.com/quire-mq/quire/metastore
             - pkg: github.com/quire-mq/quire/client
+        # Within the broker, imports only go down. Any folder that is not named here is an adapter, and calls access.
+        broker-adapters:
+          files:
+            - "${base-path}/broker/internal/**"
+            - "!${base-path}/broker/internal/{access,backlog,topics,group,queue,cluster,tokens,messages,route,catalog,cache,clock,dedup,entry,fault,owned,partition}/**"
+            - "!$test"
+          deny:
+            - pkg: github.com/quire-mq/quire/broker/internal/topics
+            - pkg: github.com/quire-mq/quire/broker/internal/group
+            - pkg: github.com/quire-mq/quire/broker/internal/queue
+            - pkg: github.com/quire-mq/quire/broker/internal/cluster
+            - pkg: github.com/quire-mq/quire/broker/internal/tokens
+            - pkg: github.com/quire-mq/quire/broker/internal/messages
+            - pkg: github.com/quire-mq/quire/broker/internal/route
+            - pkg: github.com/quire-mq/quire/broker/internal/catalog
+            - pkg: github.com/quire-mq/quire/broker/internal/partition
+        broker-access:
+          files: ["${base-path}/broker/internal/**", "!$test"]
+          deny:
+            - pkg: github.com/quire-mq/quire/broker/internal/thriftapi
+            - pkg: github.com/quire-mq/quire/broker/internal/console
+        broker-services:
+          files:
+            - "${base-path}/broker/internal/{backlog,topics,group,queue,cluster,tokens,messages,route,catalog,cache,clock,dedup,entry,fault,owned,partition}/**"
+            - "!$test"
+          deny:
+            - pkg: github.com/quire-mq/quire/broker/internal/access
+        broker-messages:
+          files:
+            - "${base-path}/broker/internal/{messages,route,catalog,cache,clock,dedup,entry,fault,owned,partition}/**"
+            - "!$test"
+          deny:
+            - pkg: github.com/quire-mq/quire/broker/internal/backlog
+            - pkg: github.com/quire-mq/quire/broker/internal/topics
+            - pkg: github.com/quire-mq/quire/broker/internal/group
+            - pkg: github.com/quire-mq/quire/broker/internal/queue
+            - pkg: github.com/quire-mq/quire/broker/internal/cluster
+            - pkg: github.com/quire-mq/quire/broker/internal/tokens
+        broker-route:
+          files:
+            - "${base-path}/broker/internal/{route,catalog,cache,clock,dedup,entry,fault,owned,partition}/**"
+            - "!$test"
+          deny:
+            - pkg: github.com/quire-mq/quire/broker/internal/messages
+        broker-partition:
+          files:
+            - "${base-path}/broker/internal/{catalog,cache,clock,dedup,entry,fault,owned,partition}/**"
+            - "!$test"
+          deny:
+            - pkg: github.com/quire-mq/quire/broker/internal/route
         bookie:
           files: ["${base-path}/bookie/**", "!$test"]
           deny:
@@ -53,7 +103,7 @@ linters:
             - pkg: github.com/quire-mq/quire/metastore
             - pkg: github.com/quire-mq/quire/client
         client:
-          files: ["${base-path}/client/**", "${base-path}/internal/**", "!$test"]
+          files: ["${base-path}/client/**", "${base-path}/internal/**", "!${base-path}/internal/testcluster/**", "!$test"]
           deny:
             - pkg: github.com/quire-mq/quire/broker
             - pkg: github.com/quire-mq/quire/bookie

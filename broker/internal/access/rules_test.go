@@ -49,7 +49,8 @@ func createToken(t *testing.T, g *Guard, token *metaapi.Token) {
 	testkit.Must(g.mirror.Propose(t.Context(), &metaapi.Command{CreateToken: &metaapi.CreateToken{Token: token}}))(t)
 }
 
-// refusalOf makes a call in which every name is "orders", and returns the code that it is refused with, or 0.
+// refusalOf makes a call in which every name is "orders", and returns the code that its rule refuses it
+// with, or 0. An INVALID request has got past its rule, since that refusal is the service's.
 func refusalOf(ctx context.Context, g *Guard, call string) (code brokerapi.ErrorCode) {
 	method := reflect.ValueOf(g).MethodByName(call)
 	args := []reflect.Value{reflect.ValueOf(ctx)}
@@ -58,7 +59,7 @@ func refusalOf(ctx context.Context, g *Guard, call string) (code brokerapi.Error
 	}
 	defer func() { _ = recover() }() // The call has reached its service.
 	results := method.Call(args)
-	if refusal, ok := results[len(results)-1].Interface().(*fault.Error); ok {
+	if refusal, ok := results[len(results)-1].Interface().(*fault.Error); ok && refusal.Code != fault.Invalid {
 		return refusal.Code
 	}
 	return 0
