@@ -931,8 +931,8 @@ func (QuireError) TExceptionType() thrift.TExceptionType {
 
 var _ thrift.TException = (*QuireError)(nil)
 
-// Names one change, through all of its tries. A try that follows one which was applied gets
-// that one's result. The cluster remembers its last 8,192 changes.
+// Identifies one change, and is the same in all of its tries. Once a try has been applied, later
+// tries get its result. The cluster remembers its last 8,192 changes.
 //
 // Attributes:
 //   - ID: Random, and not 0.
@@ -1090,14 +1090,14 @@ func (p *Call) String() string {
 }
 
 // Attributes:
-//   - Partitions: How many take writes, 1 to 10,000. Default 1.
+//   - Partitions: How many partitions take writes, 1 to 10,000. Default 1.
 //   - Replicas: How many bookies store each message, 1 to 9. Default 3; 1 on an all-in-one server.
 //   - Quorum: How many of them must have confirmed it before it is acknowledged. Default: a majority.
 //   - MaxMessageBytes: The most bytes in a message's key, value and headers together. At most, and by default, 8 MiB.
 //   - RetentionMs: How long a message is kept after it is stored: at least 1,000, or -1 for ever. Default 7 days.
-//   - RetentionBytes: At least this many of each partition's newest stored bytes are kept, age
+//   - RetentionBytes: Each partition keeps this many of its newest stored bytes, and a little more,
 //
-// permitting, and little more. Default, and -1: no limit.
+// unless `retention_ms` removes them first. Default, and -1: no limit.
 //   - Durability: Default SYNCED.
 //   - SyncCount: Only with BUFFERED: a partition is synced after so many messages, stored bytes
 //
@@ -1856,7 +1856,7 @@ func (p *Topic) String() string {
 // Attributes:
 //   - Name
 //   - Settings
-//   - Token: A random number. A retry that repeats it succeeds where it would get TOPIC_EXISTS.
+//   - Token: A random number, unrelated to access tokens. A retry that repeats it succeeds where it would get TOPIC_EXISTS.
 type CreateTopicRequest struct {
 	Name     string         `thrift:"name,1" db:"name" json:"name"`
 	Settings *TopicSettings `thrift:"settings,2" db:"settings" json:"settings"`
@@ -3571,9 +3571,9 @@ func (p *Owner) String() string {
 //   - Owners: Indexed by partition. It goes on past `topic.settings.partitions` for those removed, which can still be read.
 //   - Brokers: The addresses of the live brokers.
 //   - OutOfTouch: This broker cannot reach the metastore, so others may know better.
-//   - ProduceRate: That of the caller's token. Unless it is 0, a live broker may hold a write
+//   - ProduceRate: The produce rate of the caller's token. Unless it is 0, a healthy broker may delay
 //
-// back for any time, so a late answer is no sign of trouble.
+// a write for any length of time, so a late answer is no sign of trouble.
 type Route struct {
 	Topic       *Topic   `thrift:"topic,1" db:"topic" json:"topic"`
 	Owners      []*Owner `thrift:"owners,2" db:"owners" json:"owners"`
@@ -6022,7 +6022,7 @@ func (p *Position) String() string {
 //   - MaxBytes: Default 1 MiB, at most 4 MiB. The reply may pass it by one batch or message.
 //   - WaitMs: How long to wait when there is nothing to return, at most 30,000. Default: no wait.
 //   - Direct: As in ProduceRequest.
-//   - Peek: Leave the batches out, and stop at the first position that has any. It tells when there is something to read.
+//   - Peek: Only find out whether there is something to read: leave batches out, and stop at the first position with any.
 type FetchRequest struct {
 	Positions []*Position `thrift:"positions,1" db:"positions" json:"positions"`
 	MaxBytes  int32       `thrift:"max_bytes,2" db:"max_bytes" json:"max_bytes"`
@@ -8601,29 +8601,29 @@ func (p *Offsets) String() string {
 	return fmt.Sprintf("Offsets(%+v)", *p)
 }
 
-// A member's sign of life, and its request for news. Send the next as soon as one
-// is answered, whatever handling messages is doing. For each grant in the answer:
+// Keeps a member in its group, and asks for its assignment. Send the next as soon as
+// one is answered, even while a message is being handled. For each grant in the answer:
 //
 //   - If its number is new, read the partition from its offset, with its layout in
 //     each Position. If that offset is -1, choose where to start and commit that.
 //     Commit the offset after each message or gap once it is handled.
-//   - If it is revoked, finish the message in hand and commit with `release`. The
+//   - If it is revoked, finish the current message and commit with `release`. The
 //     partition goes to nobody else until then, or until this member expires.
 //
 // A grant that is no longer listed is lost: stop reading, and commit nothing.
 //
 // Attributes:
-//   - Group: Named as topics are, and so is `member`. The group is made if need be.
+//   - Group: The rules for a topic's name apply to this and to `member`. The group is created if it is missing.
 //   - Member: Random, or fixed. A process that joins under the id of a member takes its
 //
 // place and its partitions, with new grants and no rebalance.
-//   - Token: Random, and not 0: it tells this process from others with the same id.
-//   - Version: That of the last Assignment received, or 0 to join.
-//   - Topics: These three count only when joining. At most 1,000 topics.
+//   - Token: A random number other than 0, which tells this process from others with the same id. It is no access token.
+//   - Version: The version of the last Assignment received, or 0 to join.
+//   - Topics: `topics`, `session_ms` and `plans` are read only when joining. At most 1,000 topics.
 //   - SessionMs: How long the member may be silent before it expires, from 1 s to 1 h. Default 10 s.
-//   - Plans: It will make the group's plans, if it is the leader. Otherwise the coordinator does.
+//   - Plans: The member will make the group's plans while it is the leader. Otherwise the coordinator does.
 //   - WaitMs: How long to wait for an assignment of another version. It is cut to a third of the session.
-//   - Paused: The grants that the member has paused, for `describeGroup` to tell.
+//   - Paused: The grants that the member has paused, which `describeGroup` reports.
 //   - Direct: As in ProduceRequest.
 //   - Index: When joining, what `changeIndex` has just returned, or 0. A join that arrives after a later
 //
@@ -9601,7 +9601,7 @@ func (p *Grant) String() string {
 // Attributes:
 //   - Topic
 //   - Partition
-//   - Member: Empty in a PlanRequest for a partition that is nobody's.
+//   - Member: Empty in a PlanRequest for a partition that has no member.
 //   - Removed: As in PartitionDescription. Such a partition has little left to read.
 type Share struct {
 	Topic     string `thrift:"topic,1" db:"topic" json:"topic"`
@@ -11100,7 +11100,7 @@ func (p *CommitOutcome) String() string {
 //   - Partition
 //   - Offset
 //   - Grant: Unless 0, the move is refused if the partition is not held under this grant.
-//   - Initial: Pass the partition over if it has a cursor or a holder. This sets where a new group starts.
+//   - Initial: Skip the partition if it has a cursor or a holder. This sets where a new group starts.
 type CursorMove struct {
 	Partition int32 `thrift:"partition,1" db:"partition" json:"partition"`
 	Offset    int64 `thrift:"offset,2" db:"offset" json:"offset"`
@@ -11342,7 +11342,7 @@ func (p *CursorMove) String() string {
 // Attributes:
 //   - Name
 //   - Members
-//   - Topics: Those that it subscribes to or has cursors in.
+//   - Topics: The topics that it subscribes to or has cursors in.
 type GroupSummary struct {
 	Name    string   `thrift:"name,1" db:"name" json:"name"`
 	Members int32    `thrift:"members,2" db:"members" json:"members"`
@@ -11568,7 +11568,7 @@ func (p *GroupSummary) String() string {
 // Attributes:
 //   - Topic
 //   - Partition
-//   - Member: Its holder, or empty.
+//   - Member: The member that holds the partition, or empty.
 //   - Committed: The next offset to handle, or -1 if the group has never had one.
 //   - EndOffset
 //   - Lag: How many messages are not committed, and how long ago the first was stored. -1 if its owner did not answer.
@@ -12411,12 +12411,16 @@ func (p *GroupDescription) String() string {
 
 // Attributes:
 //   - Topic
-//   - Ordered: A key has one message out at a time, and its later ones wait for that one's retries.
+//   - Ordered: Only one message of a key is leased at a time, and its later ones wait for that one's retries.
 //   - LeaseMs: How long a worker has a message before that counts as a failed attempt: 1 s to 12 h. Default 30 s.
 //   - MaxAttempts: After so many failed attempts a message is dead-lettered. Default 10.
-//   - BackoffMs: The wait before the first retry, which doubles for each later one up to the most. Default 1 s and 5 min; at most 30 days.
+//   - BackoffMs: The wait before the first retry, which doubles for each later one up to `max_backoff_ms`.
+//
+// Default 1 s and 5 min; at most 30 days.
 //   - MaxBackoffMs
-//   - DeadLetter: It is made if it is missing, and then kept for ever. Default: the queue's name and ".dead".
+//   - DeadLetter: The dead-letter topic. If it is missing it is created, and keeps messages for ever. Default:
+//
+// the queue's name and ".dead".
 type QueueSettings struct {
 	Topic        string `thrift:"topic,1" db:"topic" json:"topic"`
 	Ordered      bool   `thrift:"ordered,2" db:"ordered" json:"ordered"`
@@ -12785,7 +12789,7 @@ func (p *QueueSettings) String() string {
 }
 
 // Attributes:
-//   - Name: Named as topics are.
+//   - Name: The rules for a topic's name apply.
 //   - ID: Never reused.
 //   - Settings
 type Queue struct {
@@ -12994,14 +12998,14 @@ func (p *Queue) String() string {
 // Attributes:
 //   - Queue
 //   - QueueID: Unless 0, it pins the queue as `topic_id` does a topic.
-//   - Worker: Names the process, as a group's member is named. One that is random will do.
+//   - Worker: Names the process, by the rules for a topic's name. A random name will do.
 //   - MaxJobs: Default 1, at most 4,096. The reply stops at about 4 MiB.
 //   - WaitMs: How long to wait when there is no job, at most 30,000. Default: no wait.
 //   - Direct: As in ProduceRequest.
-//   - Call: Unless 0, a random number that stays the same when the call is retried, and how many tries came before this one.
+//   - Call: `call` is 0, or a random number that stays the same when the request is retried. `retries` is how many tries came
 //
-// The jobs of those tries, whose replies were lost, are handed back untried. Without it they wait out their
-// lease, which uses up an attempt.
+// before this one. The jobs of those tries, whose replies were lost, are released without using up an attempt.
+// If `call` is 0 they wait out their lease, which does use one up.
 //   - Retries
 type LeaseRequest struct {
 	Queue   string `thrift:"queue,1" db:"queue" json:"queue"`
@@ -13413,7 +13417,7 @@ func (p *LeaseRequest) String() string {
 	return fmt.Sprintf("LeaseRequest(%+v)", *p)
 }
 
-// Names a job to `settle`. Give it back as it came.
+// Identifies a job to `settle`. Send it back unchanged.
 //
 // Attributes:
 //   - Lease
@@ -15381,7 +15385,7 @@ func (p *BlockedKey) String() string {
 //   - Coordinator: A broker's address.
 //   - Ready: Messages that no worker has and that are not known to wait. It includes those not yet read.
 //   - Leased
-//   - Waiting: Those that wait for a retry, behind their key, or to be dead-lettered.
+//   - Waiting: Messages that wait for a retry, behind their key, or to be dead-lettered.
 //   - Dead: Dead letters that have not been redriven.
 //   - OldestMs: How long ago the oldest message that is not done was stored; 0 if there is none.
 //   - Skipped: An upper bound on the messages that were lost, or removed for their topic's size, before they were done.
@@ -17998,7 +18002,7 @@ func (p *Backup) String() string {
 // A token has 1 to 100 names and prefixes in all. Admin includes the other two rights.
 //
 // Attributes:
-//   - Name: Named as topics are. No two tokens that are in force share a name.
+//   - Name: The rules for a topic's name apply. No two tokens that are in force share a name.
 //   - ID: Never reused. Later tokens have greater ones.
 //   - Produce: Prefixes, without a "*": "orders" covers "orders-eu" too, and "" covers everything.
 //   - Consume
@@ -18720,14 +18724,15 @@ type Broker interface {
 	// Parameters:
 	//  - Token
 	Authenticate(ctx context.Context, token string) (_err error)
-	// Returns the index for a Call. It is 0 until the cluster has format 2. Any token may ask.
+	// Returns the index for a Call. It is 0 until the cluster has format 2. Any token may call it.
 	ChangeIndex(ctx context.Context) (_r int64, _err error)
 	// Returns the topic with its defaults filled in.
 	//
 	// Parameters:
 	//  - Request
 	CreateTopic(ctx context.Context, request *CreateTopicRequest) (_r *Topic, _err error)
-	// Deletes a topic, its messages and its queues, unless it holds a queue's dead letters. With `topic_id`, a repeat succeeds.
+	// Deletes a topic, its messages and its queues, unless it holds a queue's dead letters. With
+	// `topic_id`, a repeat succeeds.
 	//
 	// Parameters:
 	//  - Topic
@@ -18817,8 +18822,8 @@ type Broker interface {
 	//  - Member
 	//  - Token
 	LeaveGroup(ctx context.Context, group string, member string, token int64) (_err error)
-	// Moves cursors of one topic, forwards or back, together. The group is made if
-	// need be. Partitions that are held are granted again, from the new offsets.
+	// Moves cursors of one topic, forwards or back, together. The group is created if
+	// it is missing. Partitions that are held are granted again, from the new offsets.
 	//
 	// Parameters:
 	//  - Group
@@ -18864,27 +18869,27 @@ type Broker interface {
 	//  - Queue
 	//  - Direct
 	DescribeQueue(ctx context.Context, queue string, direct bool) (_r *QueueDescription, _err error)
-	// Returns the dead letters to this queue alone, with all their attempts anew, and says how many.
+	// Returns the dead letters to this queue alone, with their attempts reset, and says how many.
 	//
 	// Parameters:
 	//  - Queue
 	//  - QueueID
 	RedriveQueue(ctx context.Context, queue string, queue_id int64) (_r int64, _err error)
-	// Takes jobs. After NOT_OWNER or UNAVAILABLE, call again.
+	// Leases jobs. After NOT_OWNER or UNAVAILABLE, call again.
 	//
 	// Parameters:
 	//  - Request
 	Lease(ctx context.Context, request *LeaseRequest) (_r *Leased, _err error)
-	// Says what became of jobs, and returns those settlements that failed. The others are
-	// in the metastore. A repeat of one that got through succeeds and changes nothing, even after a failover,
-	// as long as the queue remembers it: see "Answers that are sent twice" in docs/queues.md.
+	// Reports the outcomes of jobs, and returns the settlements that failed. The others are in the
+	// metastore. A repeat of one that succeeded succeeds again and changes nothing, even after a failover,
+	// as long as the queue remembers it: see "Answers that are sent twice" in docs/tasks/queues.md.
 	//
 	// Parameters:
 	//  - Request
 	Settle(ctx context.Context, request *SettleRequest) (_r []*SettleFailure, _err error)
 	// Answers even while the metastore is down, from what the broker last knew.
 	ClusterStatus(ctx context.Context) (_r *ClusterStatus, _err error)
-	// Hands a partition to the broker at an address, and returns once that serves it.
+	// Moves a partition to the broker at an address, and returns once that serves it.
 	//
 	// Parameters:
 	//  - Topic
@@ -18987,7 +18992,7 @@ func (p *BrokerClient) Authenticate(ctx context.Context, token string) (_err err
 	return nil
 }
 
-// Returns the index for a Call. It is 0 until the cluster has format 2. Any token may ask.
+// Returns the index for a Call. It is 0 until the cluster has format 2. Any token may call it.
 func (p *BrokerClient) ChangeIndex(ctx context.Context) (_r int64, _err error) {
 	var _args79 BrokerChangeIndexArgs
 	var _result81 BrokerChangeIndexResult
@@ -19030,7 +19035,8 @@ func (p *BrokerClient) CreateTopic(ctx context.Context, request *CreateTopicRequ
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "createTopic failed: unknown result")
 }
 
-// Deletes a topic, its messages and its queues, unless it holds a queue's dead letters. With `topic_id`, a repeat succeeds.
+// Deletes a topic, its messages and its queues, unless it holds a queue's dead letters. With
+// `topic_id`, a repeat succeeds.
 //
 // Parameters:
 //   - Topic
@@ -19419,8 +19425,8 @@ func (p *BrokerClient) LeaveGroup(ctx context.Context, group string, member stri
 	return nil
 }
 
-// Moves cursors of one topic, forwards or back, together. The group is made if
-// need be. Partitions that are held are granted again, from the new offsets.
+// Moves cursors of one topic, forwards or back, together. The group is created if
+// it is missing. Partitions that are held are granted again, from the new offsets.
 //
 // Parameters:
 //   - Group
@@ -19636,7 +19642,7 @@ func (p *BrokerClient) DescribeQueue(ctx context.Context, queue string, direct b
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "describeQueue failed: unknown result")
 }
 
-// Returns the dead letters to this queue alone, with all their attempts anew, and says how many.
+// Returns the dead letters to this queue alone, with their attempts reset, and says how many.
 //
 // Parameters:
 //   - Queue
@@ -19660,7 +19666,7 @@ func (p *BrokerClient) RedriveQueue(ctx context.Context, queue string, queue_id 
 	return _result172.GetSuccess(), nil
 }
 
-// Takes jobs. After NOT_OWNER or UNAVAILABLE, call again.
+// Leases jobs. After NOT_OWNER or UNAVAILABLE, call again.
 //
 // Parameters:
 //   - Request
@@ -19685,9 +19691,9 @@ func (p *BrokerClient) Lease(ctx context.Context, request *LeaseRequest) (_r *Le
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "lease failed: unknown result")
 }
 
-// Says what became of jobs, and returns those settlements that failed. The others are
-// in the metastore. A repeat of one that got through succeeds and changes nothing, even after a failover,
-// as long as the queue remembers it: see "Answers that are sent twice" in docs/queues.md.
+// Reports the outcomes of jobs, and returns the settlements that failed. The others are in the
+// metastore. A repeat of one that succeeded succeeds again and changes nothing, even after a failover,
+// as long as the queue remembers it: see "Answers that are sent twice" in docs/tasks/queues.md.
 //
 // Parameters:
 //   - Request
@@ -19730,7 +19736,7 @@ func (p *BrokerClient) ClusterStatus(ctx context.Context) (_r *ClusterStatus, _e
 	return nil, thrift.NewTApplicationException(thrift.MISSING_RESULT, "clusterStatus failed: unknown result")
 }
 
-// Hands a partition to the broker at an address, and returns once that serves it.
+// Moves a partition to the broker at an address, and returns once that serves it.
 //
 // Parameters:
 //   - Topic
