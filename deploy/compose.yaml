@@ -14,7 +14,7 @@ x-node: &node
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   # Nodes look up only each other. With no outside resolver, the name of a
-  # stopped one fails at once, and never leads to a stranger.
+  # stopped one fails at once, and never resolves to an outside host.
   dns: 127.0.0.1
   logging:
     driver: json-file

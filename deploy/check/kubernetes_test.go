@@ -1,4 +1,4 @@
-// Package check holds the Kubernetes manifests against the API's types. It is a
+// Package check checks the Kubernetes manifests against the API's types. It is a
 // module of its own so that users of Quire's client do not depend on those.
 package check
 

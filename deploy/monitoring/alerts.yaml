@@ -70,7 +70,7 @@ groups:
 
   - name: quire-data
     rules:
-      # A gap stays until retention passes it, so only a new one is news. A node that
+      # A gap stays until retention passes it, so only a new one alerts. A node that
       # does not lead may still be replaying its log.
       - alert: QuireMessagesLost
         expr: |
@@ -142,7 +142,7 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "Messages in topic {{ $labels.topic }} will soon expire before group {{ $labels.group }} has read them."}
 
-      # The count stays until a seek, so only a rise is news. It dips while a partition moves, so it is
+      # The count stays until a seek, so only a rise alerts. It dips while a partition moves, so it is
       # compared with the most that it had been. That of "(other)" changes with the groups that it stands for.
       - alert: QuireGroupSkipping
         expr: |

@@ -2,7 +2,7 @@
 // seeded schedule of faults, and checks that every promise was kept. "make chaos"
 // builds the image and runs it.
 //
-// It exits 0 if the trial passed, 1 if it failed or could not be held, and 2 on bad usage.
+// It exits 0 if the trial passed, 1 if it failed or could not be run, and 2 on bad usage.
 package main
 
 import (

@@ -28,11 +28,11 @@ const callTimeout = 5 * time.Second
 
 // An Operator changes one cluster.
 type Operator struct {
-	log    *history.Recorder
-	reach  client.Config
-	proxy  *proxy
-	client *client.Client
-	fault  atomic.Pointer[misdelivery]
+	log          *history.Recorder
+	clientConfig client.Config
+	proxy        *proxy
+	client       *client.Client
+	fault        atomic.Pointer[misdelivery]
 
 	stop    context.CancelFunc
 	running sync.WaitGroup
@@ -51,7 +51,7 @@ func New(cluster nemesis.Cluster, log *history.Recorder) (*Operator, error) {
 		upstream = tlsconn.Dial(upstream, cfg.TLS)
 	}
 	o := &Operator{
-		log: log, reach: cfg, proxy: newProxy(upstream, cluster.ServerTLS()),
+		log: log, clientConfig: cfg, proxy: newProxy(upstream, cluster.ServerTLS()),
 		stop: func() {}, states: make(map[string]string),
 	}
 	cfg.Dial, cfg.Timeout = o.proxy.dial, callTimeout
@@ -65,14 +65,14 @@ func New(cluster nemesis.Cluster, log *history.Recorder) (*Operator, error) {
 
 // Start makes what the operator needs in a healthy cluster, and then changes an object at each interval.
 func (o *Operator) Start(ctx context.Context, interval, patience time.Duration) error {
-	cfg := o.reach
+	cfg := o.clientConfig
 	cfg.Timeout = patience
-	patient, err := client.New(cfg)
+	setup, err := client.New(cfg)
 	if err != nil {
 		return err
 	}
-	defer patient.Close()
-	if err := prepare(ctx, patient); err != nil {
+	defer setup.Close()
+	if err := prepare(ctx, setup); err != nil {
 		return err
 	}
 	if err := history.Retry(ctx, patience, o.observe); err != nil {
@@ -87,7 +87,7 @@ func (o *Operator) Start(ctx context.Context, interval, patience time.Duration) 
 	return nil
 }
 
-// Finish is for once the faults have ended. It ends the changes, and looks at what they have left.
+// Finish is called once the faults have ended. It ends the changes, and looks at what they have left.
 func (o *Operator) Finish(ctx context.Context, patience time.Duration) {
 	o.stop()
 	o.running.Wait()
@@ -102,7 +102,8 @@ func (o *Operator) Close() {
 	o.proxy.close()
 }
 
-// step changes an object. Under a fault it then makes two more changes, and the first of those arrives after the second.
+// step changes an object. Under a fault it then makes two more changes, and the first of those arrives after the
+// second.
 func (o *Operator) step(ctx context.Context, object object) {
 	o.apply(ctx, object, o.next(object))
 	if fault := o.fault.Load(); fault != nil {

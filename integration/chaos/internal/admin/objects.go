@@ -10,11 +10,11 @@ import (
 )
 
 const (
-	alteredTopic = "admin-altered"
-	resizedTopic = "admin-resized"
-	passingTopic = "admin-passing"
-	passingQueue = "admin-queue"
-	soughtGroup  = "admin-group"
+	alteredTopic   = "admin-altered"
+	resizedTopic   = "admin-resized"
+	transientTopic = "admin-passing"
+	transientQueue = "admin-queue"
+	soughtGroup    = "admin-group"
 
 	// messages is how many alteredTopic holds, for the group to seek among.
 	messages      = 16
@@ -106,12 +106,12 @@ func cursor(c *client.Client) object {
 }
 
 func topic(c *client.Client) object {
-	return object{"the topic " + passingTopic, readRetention(passingTopic), func(state string, serial int) change {
+	return object{"the topic " + transientTopic, readRetention(transientTopic), func(state string, serial int) change {
 		if state != absent {
-			return change{"deleteTopic", absent, func(ctx context.Context) error { return c.DeleteTopic(ctx, passingTopic) }}
+			return change{"deleteTopic", absent, func(ctx context.Context) error { return c.DeleteTopic(ctx, transientTopic) }}
 		}
 		return change{"createTopic", fmt.Sprint(retentionOf(serial)), func(ctx context.Context) error {
-			_, err := c.CreateTopic(ctx, passingTopic, client.TopicSettings{Retention: retentionOf(serial)})
+			_, err := c.CreateTopic(ctx, transientTopic, client.TopicSettings{Retention: retentionOf(serial)})
 			return err
 		}}
 	}}
@@ -119,18 +119,18 @@ func topic(c *client.Client) object {
 
 func queue(c *client.Client) object {
 	read := func(s *meta.State) string {
-		if q := s.QueueNamed(passingQueue); q != nil {
+		if q := s.QueueNamed(transientQueue); q != nil {
 			return fmt.Sprint(time.Duration(q.LeaseMs) * time.Millisecond)
 		}
 		return absent
 	}
-	return object{"the queue " + passingQueue, read, func(state string, serial int) change {
+	return object{"the queue " + transientQueue, read, func(state string, serial int) change {
 		if state != absent {
-			return change{"deleteQueue", absent, func(ctx context.Context) error { return c.DeleteQueue(ctx, passingQueue) }}
+			return change{"deleteQueue", absent, func(ctx context.Context) error { return c.DeleteQueue(ctx, transientQueue) }}
 		}
 		lease := time.Minute + time.Duration(serial)*time.Millisecond
 		return change{"createQueue", fmt.Sprint(lease), func(ctx context.Context) error {
-			_, err := c.CreateQueue(ctx, passingQueue, client.QueueSettings{Topic: alteredTopic, Lease: lease})
+			_, err := c.CreateQueue(ctx, transientQueue, client.QueueSettings{Topic: alteredTopic, Lease: lease})
 			return err
 		}}
 	}}

@@ -92,7 +92,7 @@ func (p *proxy) forward(ctx context.Context, addr string, client io.Reader, brok
 			greeting = frame
 		}
 		c := &call{addr, greeting, frame}
-		if t := p.spring(c); t != nil {
+		if t := p.match(c); t != nil {
 			if t.repeat {
 				_ = p.deliver(ctx, c) // Whatever comes of it, the client is not to hear.
 			}
@@ -104,8 +104,8 @@ func (p *proxy) forward(ctx context.Context, addr string, client io.Reader, brok
 	}
 }
 
-// spring returns the trap, if it catches a call.
-func (p *proxy) spring(c *call) *trap {
+// match returns the trap, if it catches a call.
+func (p *proxy) match(c *call) *trap {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.trap == nil || p.trap.caught != nil || p.trap.method != methodOf(c.frame) {

@@ -25,7 +25,8 @@ func (j *judge) changes() {
 	}
 }
 
-// contradicted returns the change that should have held when an object was seen, or nil if its state is one it may have.
+// contradicted returns the change that should have held when an object was seen, or nil if its state is one it may
+// have.
 func (j *judge) contradicted(seen *history.Event, made []*history.Event) *history.Event {
 	for _, c := range slices.Backward(made) {
 		switch {

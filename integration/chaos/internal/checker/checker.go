@@ -40,7 +40,7 @@ const (
 
 // Rules say what was asked of the cluster.
 type Rules struct {
-	Topics map[string]Terms
+	Topics map[string]TopicRules
 	// Each of Groups and Queues reads all of Topic.
 	Topic  string
 	Groups []string
@@ -49,8 +49,8 @@ type Rules struct {
 	MinAcknowledged int
 }
 
-// Terms are the settings that decide what a topic may lose.
-type Terms struct {
+// TopicRules holds the settings that decide what a topic may lose.
+type TopicRules struct {
 	Replicas, Quorum int
 	// SyncWindow is how long an acknowledged message may stay unsynced.
 	SyncWindow time.Duration
@@ -61,7 +61,7 @@ type Terms struct {
 // A Result is what a history shows.
 type Result struct {
 	Violations []Violation
-	// Excused counts by topic the acknowledged messages that were lost within its terms.
+	// Excused counts by topic the acknowledged messages that were lost as its settings allow.
 	Excused map[string]int
 }
 
@@ -78,18 +78,18 @@ func (v Violation) String() string { return fmt.Sprintf("%s (%d): %s", v.Check, 
 func Judge(events []history.Event, rules Rules) Result {
 	j := &judge{events: events, rules: rules, writes: make(map[history.ID]*history.Event), excused: make(map[string]int)}
 	j.events = j.withoutUntraceable()
-	j.blows, j.remains, j.restores = j.findBlows(), j.findRemains(), j.findRestores()
+	j.diskFaults, j.final, j.restores = j.findDiskFaults(), j.findFinalStates(), j.findRestores()
 	for w := range j.all(history.Write) {
 		j.writes[w.ID] = w
 	}
-	j.origins()
-	j.places()
-	j.survival()
+	j.readsWereWritten()
+	j.uniquePlaces()
+	j.nothingLost()
 	j.retention()
-	j.streams()
+	j.contiguousReads()
 	j.producerOrder()
 	j.gaps()
-	j.reuse()
+	j.noOffsetReuse()
 	j.groupDelivery()
 	j.cursors()
 	j.queuesAcrossRestores()
@@ -97,17 +97,17 @@ func Judge(events []history.Event, rules Rules) Result {
 	j.appendTimes()
 	j.copies()
 	j.progress()
-	j.substance()
+	j.enoughActivity()
 	return Result{j.violations, j.excused}
 }
 
 type judge struct {
-	events   []history.Event
-	rules    Rules
-	writes   map[history.ID]*history.Event
-	blows    []blow
-	remains  map[partition]remnant
-	restores []restore
+	events     []history.Event
+	rules      Rules
+	writes     map[history.ID]*history.Event
+	diskFaults []diskFault
+	final      map[partition]finalState
+	restores   []restore
 
 	violations []Violation
 	excused    map[string]int

@@ -78,10 +78,12 @@ func trial(parts ...[]event) []event {
 		list(event{Op: history.Healed}), stored(99, "z", 9, 0), list(audit("t", 7, 7, 7)))
 	for i := range events {
 		e := &events[i]
-		if e.End = time.Duration(i+1) * time.Second; e.Start == 0 {
+		e.End = time.Duration(i+1) * time.Second
+		if e.Start == 0 {
 			e.Start = e.End - time.Millisecond
 		}
-		if e.Confirmed = e.End; e.Outcome == "" {
+		e.Confirmed = e.End
+		if e.Outcome == "" {
 			e.Outcome = history.Succeeded
 		}
 	}
@@ -93,7 +95,7 @@ func without(op history.Op, events []event) []event {
 }
 
 func rules() Rules {
-	return Rules{Topic: "t", Groups: []string{"g"}, MinAcknowledged: 1, Topics: map[string]Terms{
+	return Rules{Topic: "t", Groups: []string{"g"}, MinAcknowledged: 1, Topics: map[string]TopicRules{
 		"t":          {Replicas: 3, Quorum: 2},
 		"churn":      {Replicas: 3, Quorum: 2, RetentionBytes: 105},
 		"synced-1":   {Replicas: 1, Quorum: 1},

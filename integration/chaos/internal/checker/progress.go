@@ -36,14 +36,15 @@ func (j *judge) progress() {
 	}
 }
 
-// substance checks that the trial put the cluster to the test.
-func (j *judge) substance() {
+// enoughActivity checks that the trial put the cluster to the test.
+func (j *judge) enoughActivity() {
 	var tried, acknowledged int
 	for w := range j.all(history.Write) {
 		if w.Topic != j.rules.Topic {
 			continue
 		}
-		if tried++; w.Outcome == history.Succeeded {
+		tried++
+		if w.Outcome == history.Succeeded {
 			acknowledged++
 		}
 	}

@@ -2,6 +2,7 @@ package checker
 
 import (
 	"cmp"
+	"math"
 	"slices"
 	"time"
 
@@ -22,7 +23,7 @@ type Queue struct {
 func (j *judge) queues() {
 	for _, q := range j.rules.Queues {
 		all := j.findJobs(q.Name)
-		j.endings(q, all)
+		j.allFinished(q, all)
 		j.letters(q, all)
 		j.acks(q, all)
 		if q.Ordered {
@@ -31,14 +32,14 @@ func (j *judge) queues() {
 	}
 }
 
-// endings checks that every message was acked or dead-lettered. An ack whose outcome
+// allFinished checks that every message was acked or dead-lettered. An ack whose outcome
 // is unknown will do, since the queue has drained.
-func (j *judge) endings(q Queue, all jobs) {
+func (j *judge) allFinished(q Queue, all jobs) {
 	if j.stuck() {
 		return
 	}
 	seen := make(map[history.ID]bool)
-	for _, e := range j.owed() {
+	for _, e := range j.mustDeliver() {
 		if b := all[e.ID]; !seen[e.ID] && b.letter == nil && b.openUntil() == never {
 			j.report(Unfinished, "queue %s dropped %s, of which handlers saw up to attempt %d", q.Name, describe(e), b.top)
 		}
@@ -114,13 +115,13 @@ func (j *judge) acks(q Queue, all jobs) {
 // keyOrder checks that no message begins while an earlier one of its key is open. Earlier
 // is by offset within a partition, and across resizes by what one producer had acknowledged.
 func (j *judge) keyOrder(q Queue, all jobs) {
-	type line struct {
+	type orderKey struct {
 		key, producer string
 		partition     int
 	}
-	// latest holds for each line the message so far that was open the longest.
-	latest := make(map[line]*history.Event)
-	follow := func(l line, e *history.Event) {
+	// latest holds, for each key of a partition or of a producer, the message so far that was open the longest.
+	latest := make(map[orderKey]*history.Event)
+	follow := func(l orderKey, e *history.Event) {
 		b, before := all[e.ID], latest[l]
 		if before != nil && len(b.runs) > 0 && b.runs[0].End < all[before.ID].openUntil() {
 			j.report(KeyOvertaken, "for key %s, queue %s began %s before it was done with %s", e.Key, q.Name, describe(b.runs[0]), describe(before))
@@ -131,13 +132,91 @@ func (j *judge) keyOrder(q Queue, all jobs) {
 	}
 	for r := range j.all(history.Read) {
 		if r.Actor == history.FinalReader && r.Topic == j.rules.Topic {
-			follow(line{key: r.Key, partition: r.Partition}, r)
+			follow(orderKey{key: r.Key, partition: r.Partition}, r)
 		}
 	}
 	bySequence := func(a, b *history.Event) int { return cmp.Compare(a.ID.Sequence, b.ID.Sequence) }
 	for _, w := range slices.SortedStableFunc(j.succeeded(history.Write), bySequence) {
 		if w.Topic == j.rules.Topic {
-			follow(line{key: w.Key, producer: w.ID.Producer}, w)
+			follow(orderKey{key: w.Key, producer: w.ID.Producer}, w)
 		}
 	}
+}
+
+const never = time.Duration(math.MaxInt64)
+
+// A job is all that one queue did with one message.
+//
+// A history does not say when a lease was taken, and a worker may begin a job, or answer
+// for it, long after its lease has expired. But attempts put leases in order: each that
+// expires raises the count, unless it was for the last attempt, which may be made again.
+type job struct {
+	runs, answers []*history.Event
+	// letter is the message's first dead letter that the final reader found.
+	letter *history.Event
+	// top is the highest attempt that a handler was given.
+	top int
+}
+
+// jobs holds one queue's jobs, by message.
+type jobs map[history.ID]job
+
+func (j *judge) findJobs(queue string) jobs {
+	all := make(jobs)
+	for i := range j.events {
+		e := &j.events[i]
+		if e.Queue != queue {
+			continue
+		}
+		b := all[e.ID]
+		switch {
+		case e.Op == history.Work:
+			b.runs, b.top = append(b.runs, e), max(b.top, e.Attempt)
+		case e.Op == history.Settle:
+			b.answers = append(b.answers, e)
+		case e.Op == history.Letter && e.Actor == history.FinalReader && b.letter == nil:
+			b.letter = e
+		}
+		all[e.ID] = b
+	}
+	return all
+}
+
+// answered returns when an attempt was first given a verdict that may have taken effect.
+func (b job) answered(attempt int, verdict string) time.Duration {
+	first := never
+	for _, a := range b.answers {
+		if a.Attempt == attempt && a.Note == verdict && a.Outcome != history.Failed {
+			first = min(first, a.Start)
+		}
+	}
+	return first
+}
+
+// confirmed returns the first confirmed answer that has the verdict, or nil.
+func (b job) confirmed(verdict string) *history.Event {
+	if i := slices.IndexFunc(b.answers, func(a *history.Event) bool { return a.Note == verdict && a.Outcome == history.Succeeded }); i >= 0 {
+		return b.answers[i]
+	}
+	return nil
+}
+
+// openUntil returns a time before which the message cannot have been done, or never.
+func (b job) openUntil() (until time.Duration) {
+	switch {
+	case b.letter == nil && b.confirmed(history.Reject) != nil:
+		return never
+	case b.letter == nil:
+		// Only the latest lease can ack.
+		until = b.answered(b.top, history.Ack)
+	case b.letter.Note != leaseExpired:
+		until = b.answered(b.letter.Attempt, b.letter.Note)
+	}
+	for _, a := range b.answers {
+		// An answer is confirmed only if it came under a lease that held.
+		if a.Outcome == history.Succeeded {
+			until = max(until, a.Start)
+		}
+	}
+	return until
 }

@@ -25,7 +25,8 @@ func (j *judge) findRestores() (restores []restore) {
 	return restores
 }
 
-// spans reports whether something that was done between two times may have come after the backup and before the restore.
+// spans reports whether something that was done between two times may have come after the backup and before the
+// restore.
 func (r restore) spans(start, end time.Duration) bool {
 	return end >= r.backup.Start && start <= r.fault.End
 }
@@ -49,7 +50,7 @@ func (j *judge) undone(e *history.Event, at time.Duration) bool {
 
 // restoreTook reports whether a restore can have cost a message, which is in a gap. It was stored by the end of seen.
 func (j *judge) restoreTook(write, seen *history.Event) bool {
-	return slices.ContainsFunc(j.remains[partitionOf(seen)].losses, func(g *history.Event) bool {
+	return slices.ContainsFunc(j.final[partitionOf(seen)].losses, func(g *history.Event) bool {
 		if !covers(g, seen.Offset) {
 			return false
 		}
@@ -68,7 +69,7 @@ func (j *judge) restoreExplains(g *history.Event) bool {
 }
 
 // cutByRestore reports whether the newest of a partition, which retention was to keep, has a restore's gap in it.
-func (r remnant) cutByRestore() bool {
+func (r finalState) cutByRestore() bool {
 	return slices.ContainsFunc(r.losses, func(g *history.Event) bool { return g.Note == restored })
 }
 
@@ -114,19 +115,20 @@ func (j *judge) repeats(q Queue) map[history.ID]bool {
 		}
 	}
 	if !j.stuck() {
-		j.repeatedEndings(q, repeated)
+		j.repeatsFinished(q, repeated)
 	}
 	return repeated
 }
 
-// repeatedEndings checks that each of some messages is a dead letter, or has an ack that no restore is sure to have undone.
-func (j *judge) repeatedEndings(q Queue, repeated map[history.ID]bool) {
+// repeatsFinished checks that each of some messages is a dead letter, or has an ack that no restore is sure to have
+// undone.
+func (j *judge) repeatsFinished(q Queue, repeated map[history.ID]bool) {
 	all, seen := j.findJobs(q.Name), make(map[history.ID]bool)
-	stands := func(a *history.Event) bool {
+	lasts := func(a *history.Event) bool {
 		return a.Note == history.Ack && a.Outcome != history.Failed && !j.undone(a, never)
 	}
-	for _, e := range j.owed() {
-		if b := all[e.ID]; repeated[e.ID] && !seen[e.ID] && b.letter == nil && !slices.ContainsFunc(b.answers, stands) {
+	for _, e := range j.mustDeliver() {
+		if b := all[e.ID]; repeated[e.ID] && !seen[e.ID] && b.letter == nil && !slices.ContainsFunc(b.answers, lasts) {
 			j.report(Unfinished, "queue %s did not finish %s after the restore", q.Name, describe(e))
 		}
 		seen[e.ID] = true

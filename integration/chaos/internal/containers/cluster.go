@@ -86,7 +86,7 @@ func Start(ctx context.Context, image string) (_ *Cluster, err error) {
 		slices.Repeat([]nemesis.Role{nemesis.Bookie}, 4),
 		slices.Repeat([]nemesis.Role{nemesis.Broker}, 2),
 	) {
-		c.allot(role)
+		c.newNode(role)
 	}
 	for _, n := range c.nodes {
 		if err := c.launch(ctx, n); err != nil {
@@ -226,7 +226,7 @@ func (c *Cluster) dial(ctx context.Context, network, addr string) (net.Conn, err
 
 // Add implements nemesis.Cluster.
 func (c *Cluster) Add(ctx context.Context, role nemesis.Role) (nemesis.Node, error) {
-	n := c.allot(role)
+	n := c.newNode(role)
 	return n.Node, c.launch(ctx, n)
 }
 

@@ -85,7 +85,8 @@ func TestCutHoldsThroughRestartAndCloseLeavesNothing(t *testing.T) {
 	must(c.Close())
 	for _, list := range []string{"ps --all", "network ls"} {
 		left, err := docker(ctx, append(strings.Fields(list), "--quiet", "--filter", "name="+c.name)...)
-		if must(err); left != "" {
+		must(err)
+		if left != "" {
 			t.Errorf("docker %s shows %s", list, left)
 		}
 	}

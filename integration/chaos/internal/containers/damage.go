@@ -28,9 +28,9 @@ type segment struct {
 	end     int
 }
 
-// settled returns where the last group but one begins. Damage past that could
+// damageLimit returns where the last group but one begins. Damage past that could
 // pass for a torn write, and beyond the last group is only unused space.
-func settled(content []byte) int {
+func damageLimit(content []byte) int {
 	before, last := firstGroup, firstGroup
 	for at := firstGroup; at+groupHeaderSize <= len(content); {
 		mark := content[at : at+markSize]
@@ -54,7 +54,7 @@ func chooseSegment(n *node, rng *rand.Rand) (segment, error) {
 		if err != nil {
 			return segment{}, err
 		}
-		if end := settled(content); end > firstGroup {
+		if end := damageLimit(content); end > firstGroup {
 			return segment{paths[i], content, end}, nil
 		}
 	}

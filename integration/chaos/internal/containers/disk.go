@@ -120,12 +120,12 @@ func tornWrite(n *node, bits int, rng *rand.Rand) nemesis.Effect {
 
 // restore follows the steps of docs/tasks/backup.md.
 func (c *Cluster) restore(ctx context.Context, nodes []*node, backup []byte) (nemesis.Effect, error) {
-	if err := together(nodes, func(n *node) error { return n.kill(ctx) }); err != nil {
+	if err := inParallel(nodes, func(n *node) error { return n.kill(ctx) }); err != nil {
 		return nil, err
 	}
 	first := nodes[0]
 	first.restoring = true
-	if err := errors.Join(first.writeFile(backupFile, backup), together(nodes, c.erase)); err != nil {
+	if err := errors.Join(first.writeFile(backupFile, backup), inParallel(nodes, c.erase)); err != nil {
 		return nil, err
 	}
 	return effect{
@@ -134,7 +134,7 @@ func (c *Cluster) restore(ctx context.Context, nodes []*node, backup []byte) (ne
 		},
 		heal: func(ctx context.Context) error {
 			first.restoring = false
-			return errors.Join(c.configure(first), together(nodes[1:], func(n *node) error { return c.start(ctx, n) }))
+			return errors.Join(c.configure(first), inParallel(nodes[1:], func(n *node) error { return c.start(ctx, n) }))
 		},
 	}, c.start(ctx, first)
 }
@@ -148,7 +148,7 @@ func (c *Cluster) fillDisk(ctx context.Context, n *node) (nemesis.Effect, error)
 	if err := n.resizeDisk(ctx, (fs.Blocks-fs.Bfree)*uint64(fs.Bsize)+slack); err != nil {
 		return nil, err
 	}
-	ballast := filepath.Join(n.dir, "ballast")
+	filler := filepath.Join(n.dir, "ballast")
 	return effect{
 		confirm: func(ctx context.Context) (string, error) {
 			const metric = "quire_bookie_out_of_space"
@@ -156,12 +156,12 @@ func (c *Cluster) fillDisk(ctx context.Context, n *node) (nemesis.Effect, error)
 				return "the bookie says that it is out of space", err
 			}
 			// It may have freed some.
-			return "", errors.Join(errors.New(metric+" is 0"), fill(ballast))
+			return "", errors.Join(errors.New(metric+" is 0"), fill(filler))
 		},
 		heal: func(ctx context.Context) error {
-			return errors.Join(os.Remove(ballast), n.resizeDisk(ctx, diskSize))
+			return errors.Join(os.Remove(filler), n.resizeDisk(ctx, diskSize))
 		},
-	}, fill(ballast)
+	}, fill(filler)
 }
 
 // fill lengthens a file until its disk is full.

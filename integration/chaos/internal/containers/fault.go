@@ -76,7 +76,7 @@ func (e effect) Heal(ctx context.Context) error              { return e.heal(ctx
 
 // halt stops nodes in one way, which should leave them with the given status.
 func halt(ctx context.Context, nodes []*node, stop func(*node, context.Context) error, want string, resume func(context.Context, *node) error) (nemesis.Effect, error) {
-	if err := together(nodes, func(n *node) error { return stop(n, ctx) }); err != nil {
+	if err := inParallel(nodes, func(n *node) error { return stop(n, ctx) }); err != nil {
 		return nil, err
 	}
 	return effect{
@@ -92,13 +92,13 @@ func halt(ctx context.Context, nodes []*node, stop func(*node, context.Context) 
 			return strings.Join(all, ", "), nil
 		},
 		heal: func(ctx context.Context) error {
-			return together(nodes, func(n *node) error { return resume(ctx, n) })
+			return inParallel(nodes, func(n *node) error { return resume(ctx, n) })
 		},
 	}, nil
 }
 
-// together does something to some nodes at once.
-func together(nodes []*node, do func(*node) error) error {
+// inParallel does something to some nodes at once.
+func inParallel(nodes []*node, do func(*node) error) error {
 	var group errgroup.Group
 	for _, n := range nodes {
 		group.Go(func() error { return do(n) })

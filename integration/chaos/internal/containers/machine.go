@@ -23,7 +23,8 @@ const (
 	machineSize = 32
 )
 
-// A setting is the place in that file of a 64-bit value. The next one counts the times that the value has had an effect.
+// A setting is the place in that file of a 64-bit value. The next one counts the times that the value has had an
+// effect.
 type setting int64
 
 const (
@@ -50,7 +51,7 @@ func (s setting) set(nodes []*node, value int64, counted string) (nemesis.Effect
 }
 
 func (s setting) write(nodes []*node, value int64) error {
-	return together(nodes, func(n *node) error {
+	return inParallel(nodes, func(n *node) error {
 		file, err := os.OpenFile(filepath.Join(n.dir, machineFile), os.O_WRONLY, 0)
 		if err != nil {
 			return err

@@ -5,10 +5,14 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
+	"net/http"
 	"net/netip"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
+	"time"
 
 	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
 )
@@ -37,11 +41,12 @@ type node struct {
 
 func (n *node) data() string { return filepath.Join(n.dir, "data") }
 
-// allot gives a new node a name and an address that no other has had.
-func (c *Cluster) allot(role nemesis.Role) *node {
+// newNode gives a new node a name and an address that no other has had.
+func (c *Cluster) newNode(role nemesis.Role) *node {
 	ip, number := c.gateway.Next(), 1
 	for _, other := range c.nodes {
-		if ip = other.ip.Next(); other.Role == role {
+		ip = other.ip.Next()
+		if other.Role == role {
 			number++
 		}
 	}
@@ -137,7 +142,7 @@ func (n *node) kill(ctx context.Context) error {
 	return err
 }
 
-// terminate stops a node politely, which must end in a clean exit whatever else is wrong.
+// terminate stops a node with SIGTERM, which must end in a clean exit whatever else is wrong.
 func (n *node) terminate(ctx context.Context) error {
 	n.netns = ""
 	if _, err := docker(ctx, "stop", "-t", "30", n.container); err != nil {
@@ -190,4 +195,60 @@ func (n *node) saveLog(ctx context.Context, path string) error {
 		return err
 	}
 	return errors.Join(execute(ctx, nil, file, file, "docker", "logs", n.container), file.Close())
+}
+
+const probeTimeout = 2 * time.Second
+
+// Ready implements nemesis.Cluster.
+func (c *Cluster) Ready(ctx context.Context, node nemesis.Node) error {
+	n := c.lookup(node)[0]
+	_, err := c.get(ctx, n, "/readyz")
+	if err != nil {
+		if s, inspectErr := n.inspect(ctx); inspectErr == nil && !s.State.Running {
+			return fmt.Errorf("%s is %s", n.Name, s)
+		}
+	}
+	return err
+}
+
+// Metric implements nemesis.Cluster.
+func (c *Cluster) Metric(ctx context.Context, node nemesis.Node, name string) (float64, error) {
+	page, err := c.get(ctx, c.lookup(node)[0], "/metrics")
+	if err != nil {
+		return 0, err
+	}
+	sum, found := 0.0, false
+	for line := range strings.Lines(page) {
+		if !strings.HasPrefix(line, name+" ") && !strings.HasPrefix(line, name+"{") {
+			continue
+		}
+		value, err := strconv.ParseFloat(strings.TrimSpace(line[strings.LastIndexByte(line, ' '):]), 64)
+		if err != nil {
+			return 0, err
+		}
+		sum, found = sum+value, true
+	}
+	if !found {
+		return 0, fmt.Errorf("%s has no metric %s", node.Name, name)
+	}
+	return sum, nil
+}
+
+func (c *Cluster) get(ctx context.Context, n *node, path string) (string, error) {
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+	defer cancel()
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+netip.AddrPortFrom(n.ip, httpPort).String()+path, nil)
+	if err != nil {
+		return "", err
+	}
+	response, err := c.http.Do(request)
+	if err != nil {
+		return "", err
+	}
+	defer func() { _ = response.Body.Close() }()
+	body, err := io.ReadAll(response.Body)
+	if err == nil && response.StatusCode != http.StatusOK {
+		err = fmt.Errorf("%s answered %s: %s", n.Name, response.Status, strings.TrimSpace(string(body)))
+	}
+	return string(body), err
 }

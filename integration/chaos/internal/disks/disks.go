@@ -33,8 +33,8 @@ type lastWrite struct {
 	start, end int
 }
 
-// DamageLastWrite inverts some bits of what a node wrote last, so that the write looks as if it had never been finished.
-// It returns what shows that it has.
+// DamageLastWrite inverts some bits of what a node wrote last, so that the write looks as if it had never been
+// finished. It returns what shows that it has.
 func DamageLastWrite(fs disk.FS, dir string, bits int, random *rand.Rand) (string, error) {
 	names, err := fs.List(dir)
 	if err != nil {

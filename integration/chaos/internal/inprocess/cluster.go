@@ -27,11 +27,11 @@ import (
 
 // A Cluster is a nemesis.Cluster that stops with its test.
 type Cluster struct {
-	real   *testcluster.Cluster
-	reach  client.Config
-	client *client.Client
-	nodes  []nemesis.Node
-	logs   map[string]*os.File
+	cluster      *testcluster.Cluster
+	clientConfig client.Config
+	client       *client.Client
+	nodes        []nemesis.Node
+	logs         map[string]*os.File
 	// backup is the path of the file that a restore reads.
 	backup string
 	// cuts and delays count the faults on each link, which heals with the last of them.
@@ -49,7 +49,7 @@ func Start(t *testing.T, seed uint64) *Cluster {
 			_ = file.Close()
 		}
 	})
-	c.real = testcluster.Start(t, testcluster.Config{
+	c.cluster = testcluster.Start(t, testcluster.Config{
 		Metastores: 3, Bookies: 3 + int(seed%2), Brokers: 2, Seed: seed << 8,
 		Metastore: metastore.Config{RepairGrace: time.Second},
 		Bookie:    bookie.Config{SegmentSize: 1 << 20, ScrubInterval: time.Second},
@@ -66,22 +66,22 @@ func Start(t *testing.T, seed uint64) *Cluster {
 			return c.logs[node]
 		},
 	})
-	c.reach = client.Config{Brokers: testcluster.Addrs(c.real.Brokers), Dial: c.real.Clients.NewProcess().Dial}
-	c.client = c.real.Client()
-	c.enrol(nemesis.Metastore, c.real.Metastores...)
-	c.enrol(nemesis.Bookie, c.real.Bookies...)
-	c.enrol(nemesis.Broker, c.real.Brokers...)
+	c.clientConfig = client.Config{Brokers: testcluster.Addrs(c.cluster.Brokers), Dial: c.cluster.Clients.NewProcess().Dial}
+	c.client = c.cluster.Client()
+	c.register(nemesis.Metastore, c.cluster.Metastores...)
+	c.register(nemesis.Bookie, c.cluster.Bookies...)
+	c.register(nemesis.Broker, c.cluster.Brokers...)
 	return c
 }
 
-func (c *Cluster) enrol(role nemesis.Role, nodes ...*testcluster.Node) {
+func (c *Cluster) register(role nemesis.Role, nodes ...*testcluster.Node) {
 	for _, n := range nodes {
 		c.nodes = append(c.nodes, nemesis.Node{Name: n.Name, Role: role, Addr: n.Addr()})
 	}
 }
 
 func (c *Cluster) find(node nemesis.Node) *testcluster.Node {
-	all := c.real.Nodes()
+	all := c.cluster.Nodes()
 	return all[slices.IndexFunc(all, func(n *testcluster.Node) bool { return n.Name == node.Name })]
 }
 
@@ -101,19 +101,19 @@ func (c *Cluster) Kinds() []nemesis.Kind {
 func (c *Cluster) Nodes() []nemesis.Node { return slices.Clone(c.nodes) }
 
 // ClientConfig implements nemesis.Cluster.
-func (c *Cluster) ClientConfig() client.Config { return c.reach }
+func (c *Cluster) ClientConfig() client.Config { return c.clientConfig }
 
 // ServerTLS implements nemesis.Cluster.
 func (*Cluster) ServerTLS() *tls.Config { return nil }
 
 // Add implements nemesis.Cluster.
 func (c *Cluster) Add(_ context.Context, role nemesis.Role) (nemesis.Node, error) {
-	create := c.real.NewBroker
+	create := c.cluster.NewBroker
 	if role == nemesis.Bookie {
-		create = c.real.NewBookie
+		create = c.cluster.NewBookie
 	}
 	n := create()
-	c.enrol(role, n)
+	c.register(role, n)
 	return c.nodes[len(c.nodes)-1], n.TryStart()
 }
 
@@ -146,5 +146,5 @@ func (c *Cluster) SaveLogs(_ context.Context, dir string) (failures error) {
 
 // DialAsNode implements nemesis.Cluster.
 func (c *Cluster) DialAsNode(ctx context.Context, network, addr string) (net.Conn, error) {
-	return c.reach.Dial(ctx, network, addr)
+	return c.clientConfig.Dial(ctx, network, addr)
 }

@@ -7,10 +7,14 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"path/filepath"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/quire-mq/quire/integration/chaos/internal/disks"
+	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/disk"
+	"github.com/quire-mq/quire/internal/disk/disktest"
 	"github.com/quire-mq/quire/internal/testcluster"
 )
 
@@ -64,7 +68,7 @@ func pickBit(held []byte, random *rand.Rand) int64 {
 	return int64(bounds[group] + random.IntN(bounds[group+1]-bounds[group]))
 }
 
-// flipBits strikes as it confirms, and so tries again until there is something to damage.
+// flipBits does its damage in Confirm, and so tries again until there is something to damage.
 func flipBits(n *testcluster.Node, random *rand.Rand) effect {
 	return effect{
 		confirm: func(context.Context) (string, error) {
@@ -86,7 +90,7 @@ func flipBits(n *testcluster.Node, random *rand.Rand) effect {
 	}
 }
 
-// shorten strikes as it confirms too.
+// shorten does its damage in Confirm, as flipBits does.
 func shorten(n *testcluster.Node, random *rand.Rand) effect {
 	return effect{
 		confirm: func(context.Context) (string, error) {
@@ -187,5 +191,81 @@ func slowSyncs(nodes []*testcluster.Node, delay time.Duration) effect {
 			set(0)
 			return nil
 		},
+	}
+}
+
+const (
+	// maxWait bounds each wait for a good moment. An idle or stalled node has none.
+	maxWait = time.Second
+	// hangTime is how long the disks hang before their power goes: enough for every
+	// producer to send something.
+	hangTime = 120 * time.Millisecond
+	// roundTrips take longer than an acknowledgement does, however busy the machine.
+	roundTrips = 10
+)
+
+// cutPower catches the disks in the middle of a sync. In memory one takes no time, so
+// a cut at a random moment would hardly ever find anything to lose. If total is set
+// the last writes are all lost; otherwise each disk keeps, tears or loses its own.
+func (c *Cluster) cutPower(ctx context.Context, nodes []*testcluster.Node, total bool) effect {
+	storing := slices.DeleteFunc(slices.Clone(nodes), func(n *testcluster.Node) bool { return n.Disk == nil })
+	holds := make([]*disktest.Hold, len(storing))
+	var catching sync.WaitGroup
+	for i, n := range storing {
+		catching.Go(func() { holds[i] = catchSync(ctx, n, total) })
+	}
+	catching.Wait()
+	if len(storing) > 0 {
+		c.awaitAcks(ctx)
+	}
+	c.cluster.CutPower(nodes...)
+	caught := 0
+	for _, hold := range holds {
+		select {
+		case <-hold.Reached():
+			caught++
+		default:
+		}
+		hold.Release()
+	}
+	detail := fmt.Sprintf("; %d of %d disks were syncing", caught, len(storing))
+	if total {
+		detail += ", and kept none of it"
+	}
+	return down(detail, nodes...)
+}
+
+// catchSync hangs a node's disk in a sync. On a bookie, synced topics keep the buffered ones'
+// window to a few milliseconds, so it lets syncs by until one has their entries in it.
+// LoseWrites cannot be undone, so with total set it takes the first sync.
+func catchSync(ctx context.Context, n *testcluster.Node, total bool) *disktest.Hold {
+	ctx, cancel := context.WithTimeout(ctx, maxWait)
+	defer cancel()
+	for {
+		var hold *disktest.Hold
+		if total {
+			hold = n.LoseWrites()
+		} else {
+			hold = n.Disk.HoldSyncs("")
+		}
+		select {
+		case <-hold.Reached():
+		case <-ctx.Done():
+			return hold
+		}
+		if unsynced, err := n.TryMetric("quire_bookie_unsynced_bytes"); total || err != nil || unsynced > 0 {
+			return hold
+		}
+		hold.Release()
+	}
+}
+
+// awaitAcks gives a confirmation that came too early time to reach its producer.
+func (c *Cluster) awaitAcks(ctx context.Context) {
+	backoff.Sleep(ctx, hangTime)
+	ctx, cancel := context.WithTimeout(ctx, maxWait)
+	defer cancel()
+	for range roundTrips {
+		_, _ = c.client.ListTopics(ctx)
 	}
 }

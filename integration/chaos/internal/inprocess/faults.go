@@ -28,7 +28,7 @@ func (c *Cluster) Inject(ctx context.Context, f nemesis.Fault) (nemesis.Effect, 
 	nodes, random := c.findAll(f.Nodes), rand.New(rand.NewPCG(f.Seed, 0))
 	switch f.Kind {
 	case nemesis.Kill:
-		c.real.Kill(nodes...)
+		c.cluster.Kill(nodes...)
 		return down("", nodes...), nil
 	case nemesis.Restart:
 		for _, n := range nodes {
@@ -93,21 +93,21 @@ func down(detail string, nodes ...*testcluster.Node) effect {
 func (c *Cluster) wipe(n *testcluster.Node) effect {
 	n.Kill()
 	n.Wipe()
-	if slices.Contains(c.real.Metastores, n) {
+	if slices.Contains(c.cluster.Metastores, n) {
 		n.Join = c.peersOf(n)
 	}
 	return down("; the disk is a new one", n)
 }
 
 func (c *Cluster) peersOf(n *testcluster.Node) []string {
-	return slices.DeleteFunc(testcluster.Addrs(c.real.Metastores), func(addr string) bool { return addr == n.Addr() })
+	return slices.DeleteFunc(testcluster.Addrs(c.cluster.Metastores), func(addr string) bool { return addr == n.Addr() })
 }
 
 func (c *Cluster) restore(nodes []*testcluster.Node, backup []byte) (nemesis.Effect, error) {
 	if err := os.WriteFile(c.backup, backup, 0o600); err != nil {
 		return nil, err
 	}
-	c.real.Kill(nodes...)
+	c.cluster.Kill(nodes...)
 	for _, n := range nodes {
 		n.Wipe()
 		n.Join = c.peersOf(n)

@@ -21,14 +21,15 @@ func (c *Cluster) links(f nemesis.Fault) (links []link) {
 		far = append(far, n.Host)
 	}
 	if f.Clients {
-		far = append(far, c.real.Clients)
+		far = append(far, c.cluster.Clients)
 	}
 	for _, n := range c.findAll(f.Nodes) {
 		for _, host := range far {
 			if host == n.Host {
 				continue
 			}
-			if links = append(links, link{n.Host, host}); f.Kind != nemesis.OneWay {
+			links = append(links, link{n.Host, host})
+			if f.Kind != nemesis.OneWay {
 				links = append(links, link{host, n.Host})
 			}
 		}
@@ -47,15 +48,16 @@ func probe(ctx context.Context, l link) error {
 	return conn.Close()
 }
 
-// claim counts a fault on some links, and returns what ends it.
-func claim(faults map[link]int, links []link, mend func(link)) func() error {
+// countFault counts a fault on some links, and returns what ends it.
+func countFault(faults map[link]int, links []link, heal func(link)) func() error {
 	for _, l := range links {
 		faults[l]++
 	}
 	return func() error {
 		for _, l := range links {
-			if faults[l]--; faults[l] == 0 {
-				mend(l)
+			faults[l]--
+			if faults[l] == 0 {
+				heal(l)
 			}
 		}
 		return nil
@@ -63,7 +65,7 @@ func claim(faults map[link]int, links []link, mend func(link)) func() error {
 }
 
 func (c *Cluster) cut(links []link) effect {
-	network := c.real.Net
+	network := c.cluster.Net
 	for _, l := range links {
 		network.Cut(l.from, l.to)
 	}
@@ -79,12 +81,12 @@ func (c *Cluster) cut(links []link) effect {
 			}
 			return fmt.Sprintf("a probe timed out, with %d bytes held back", total), nil
 		},
-		heal: claim(c.cuts, links, func(l link) { network.HealLink(l.from, l.to) }),
+		heal: countFault(c.cuts, links, func(l link) { network.HealLink(l.from, l.to) }),
 	}
 }
 
 func (c *Cluster) delay(links []link, d time.Duration) effect {
-	network := c.real.Net
+	network := c.cluster.Net
 	delayed := func() (total int64) {
 		for _, l := range links {
 			total += network.Delayed(l.from, l.to)
@@ -102,18 +104,18 @@ func (c *Cluster) delay(links []link, d time.Duration) effect {
 			}
 			return "", errors.New("nothing has been sent")
 		},
-		heal: claim(c.delays, links, func(l link) { network.Delay(l.from, l.to, 0) }),
+		heal: countFault(c.delays, links, func(l link) { network.Delay(l.from, l.to, 0) }),
 	}
 }
 
-// reset strikes as it confirms, and so tries again until there is a connection to break.
+// reset breaks the connections in Confirm, and so tries again until there is a connection to break.
 func (c *Cluster) reset(links []link) effect {
 	return effect{
 		confirm: func(context.Context) (string, error) {
 			broken := 0
 			// Links come in pairs, and a reset takes both directions.
 			for i := 0; i < len(links); i += 2 {
-				broken += c.real.Net.Reset(links[i].from, links[i].to)
+				broken += c.cluster.Net.Reset(links[i].from, links[i].to)
 			}
 			if broken == 0 {
 				return "", errors.New("no connection is open")

@@ -6,8 +6,6 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
-	"runtime/debug"
-	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -18,6 +16,7 @@ import (
 	"github.com/quire-mq/quire/integration/chaos/internal/inprocess"
 	"github.com/quire-mq/quire/integration/chaos/internal/nemesis"
 	"github.com/quire-mq/quire/integration/chaos/internal/trial"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 var (
@@ -31,12 +30,8 @@ var (
 
 func TestMain(m *testing.M) {
 	// A trial's clients keep their pace whatever they get, and need about a third of a core. With more trials than
-	// the cores can serve, every call outlasts its timeout. The command line may still say otherwise.
-	parallel := 2 * runtime.GOMAXPROCS(0)
-	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
-		parallel = runtime.GOMAXPROCS(0)
-	}
-	_ = flag.Set("test.parallel", strconv.Itoa(parallel))
+	// the cores can serve, every call outlasts its timeout.
+	testkit.SetParallel(2*runtime.GOMAXPROCS(0), runtime.GOMAXPROCS(0))
 	goleak.VerifyTestMain(m)
 }
 
@@ -103,7 +98,8 @@ func TestTrials(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			if t.Log(verdict); !verdict.Passed() {
+			t.Log(verdict)
+			if !verdict.Passed() {
 				t.Fail()
 			}
 		})

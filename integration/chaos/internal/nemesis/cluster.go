@@ -1,5 +1,5 @@
-// Package nemesis draws a schedule of faults from a seed, and carries it out on
-// any Cluster. Package trial runs that under a workload and judges the result.
+// Package nemesis is the fault injector, as Jepsen calls it. It draws a schedule of faults from a seed, and carries it
+// out on any Cluster. Package trial runs that under a workload and judges the result.
 //
 // A schedule stays within what a default topic is promised to survive: one disk
 // at a time is damaged, until its repair is done. It never has two faults at once

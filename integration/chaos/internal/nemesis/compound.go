@@ -20,26 +20,26 @@ const (
 	lateTime = 2 * time.Second
 )
 
-// rewind carries out a fault that takes a disk back in time, which can be done only while its node is stopped.
-func (n *Nemesis) rewind(ctx context.Context, m move) error {
-	victim := m.Nodes[0]
-	damage, err := n.inject(ctx, m.Fault)
+// rollBackDisk carries out a fault that takes a disk back in time, which can be done only while its node is stopped.
+func (n *Nemesis) rollBackDisk(ctx context.Context, s step) error {
+	target := s.Nodes[0]
+	damage, err := n.inject(ctx, s.Fault)
 	if err != nil {
 		return err
 	}
-	backoff.Sleep(ctx, m.hold)
-	if err := n.awaitWrite(ctx, victim); err != nil {
+	backoff.Sleep(ctx, s.hold)
+	if err := n.awaitWrite(ctx, target); err != nil {
 		return errors.Join(err, damage.heal(ctx))
 	}
-	stop, err := n.stopWithOneBehind(ctx, m.crash)
+	stop, err := n.stopWithOneBehind(ctx, s.crash)
 	if err != nil {
 		return errors.Join(err, damage.heal(ctx))
 	}
 	damage.confirm(ctx)
-	if err := errors.Join(damage.heal(ctx), n.startWithOneLate(ctx, m, stop)); err != nil {
+	if err := errors.Join(damage.heal(ctx), n.startWithOneLate(ctx, s, stop)); err != nil {
 		return err
 	}
-	return n.finishRepair(ctx, m.Fault)
+	return n.finishRepair(ctx, s.Fault)
 }
 
 // awaitWrite waits until a node has stored something more, so that it has something to lose.
@@ -68,19 +68,20 @@ func (n *Nemesis) stopWithOneBehind(ctx context.Context, c crash) (stop *injecte
 	return stop, nil
 }
 
-func (n *Nemesis) startWithOneLate(ctx context.Context, m move, stop *injected) error {
-	if m.crash.late.Kind == "" {
+func (n *Nemesis) startWithOneLate(ctx context.Context, s step, stop *injected) error {
+	if s.crash.late.Kind == "" {
 		return stop.heal(ctx)
 	}
-	late, err := n.inject(ctx, m.crash.late)
-	if err = errors.Join(err, stop.heal(ctx)); late == nil {
+	late, err := n.inject(ctx, s.crash.late)
+	err = errors.Join(err, stop.heal(ctx))
+	if late == nil {
 		return err
 	}
 	late.confirm(ctx)
-	if victim := m.Nodes[0]; err == nil && victim.Role == Bookie {
+	if target := s.Nodes[0]; err == nil && target.Role == Bookie {
 		// No ledger is recovered before the metastore is back, and has heard from the bookies.
-		err = n.await(ctx, victim.Name+" is back", func(ctx context.Context) error {
-			_, err := n.serving(ctx, victim)
+		err = n.await(ctx, target.Name+" is back", func(ctx context.Context) error {
+			_, err := n.serving(ctx, target)
 			return err
 		})
 	}
@@ -89,22 +90,23 @@ func (n *Nemesis) startWithOneLate(ctx context.Context, m move, stop *injected) 
 }
 
 // failOver kills the metastore's leader, and requires the others to take a change without it.
-func (n *Nemesis) failOver(ctx context.Context, m move) error {
+func (n *Nemesis) failOver(ctx context.Context, s step) error {
 	// A call takes several rounds of Raft, so this client has the default timeout.
-	patient, err := client.New(n.reach)
+	slowAdmin, err := client.New(n.clientConfig)
 	if err != nil {
 		return err
 	}
-	defer patient.Close()
+	defer slowAdmin.Close()
 	var leader Node
 	err = n.await(ctx, "the slow metastore has a leader", func(ctx context.Context) error {
-		status, err := patient.ClusterStatus(ctx)
+		status, err := slowAdmin.ClusterStatus(ctx)
 		if err != nil {
 			return err
 		}
-		for _, s := range status.Metastore {
-			if i := slices.IndexFunc(m.Nodes, func(node Node) bool { return node.Addr == s.Address }); s.Leader && i >= 0 {
-				leader = m.Nodes[i]
+		for _, listed := range status.Metastore {
+			i := slices.IndexFunc(s.Nodes, func(node Node) bool { return node.Addr == listed.Address })
+			if listed.Leader && i >= 0 {
+				leader = s.Nodes[i]
 				return nil
 			}
 		}
@@ -119,7 +121,7 @@ func (n *Nemesis) failOver(ctx context.Context, m move) error {
 	}
 	kill.confirm(ctx)
 	err = n.await(ctx, "the slow metastore has taken a change under a new leader", func(ctx context.Context) error {
-		_, err := patient.SeekGroup(ctx, "failover", n.cfg.Topic, client.Latest(), 0)
+		_, err := slowAdmin.SeekGroup(ctx, "failover", n.cfg.Topic, client.Latest(), 0)
 		return err
 	})
 	return errors.Join(err, kill.heal(ctx))
@@ -143,25 +145,25 @@ func (n *Nemesis) awaitClockProblem(ctx context.Context, node Node) error {
 func CurrentBackup(ctx context.Context, c *client.Client) ([]byte, error) {
 	backup, stale, err := c.Backup(ctx)
 	if err == nil && stale {
-		return nil, errors.New("the broker is out of touch with the metastore")
+		return nil, errors.New("the broker is disconnected from the metastore")
 	}
 	return backup, err
 }
 
 // restore takes a backup, lets the cluster go on for a while, and then replaces the whole metastore.
-func (n *Nemesis) restore(ctx context.Context, m move) error {
+func (n *Nemesis) restore(ctx context.Context, s step) error {
 	if err := n.AwaitHealthy(ctx); err != nil {
 		return err
 	}
 	var era float64
-	bookie := m.witness
+	bookie := s.eraBookie
 	taken := history.Event{Op: history.Backup}
 	err := n.await(ctx, "a backup is taken", func(ctx context.Context) (err error) {
 		if era, err = n.metric(ctx, bookie, eraMetric); err != nil {
 			return err
 		}
 		taken.Start = n.log.Now()
-		m.Backup, err = CurrentBackup(ctx, n.admin)
+		s.Backup, err = CurrentBackup(ctx, n.admin)
 		return err
 	})
 	if err != nil {
@@ -169,14 +171,14 @@ func (n *Nemesis) restore(ctx context.Context, m move) error {
 	}
 	n.log.Record(taken, nil)
 	partitions := 0
-	if m.resize {
-		if partitions, err = n.resize(ctx, m.Seed, 0); err != nil {
+	if s.resize {
+		if partitions, err = n.resize(ctx, s.Seed, 0); err != nil {
 			return err
 		}
 	}
-	backoff.Sleep(ctx, m.hold)
+	backoff.Sleep(ctx, s.hold)
 
-	restore, err := n.inject(ctx, m.Fault)
+	restore, err := n.inject(ctx, s.Fault)
 	if err != nil {
 		return err
 	}
@@ -187,16 +189,16 @@ func (n *Nemesis) restore(ctx context.Context, m move) error {
 		err = n.AwaitHealthy(ctx)
 	}
 	n.end(restore.event, restore.unconfirmed)
-	if err == nil && m.resize {
+	if err == nil && s.resize {
 		// Only a partition that exists can report a gap, so the operator makes the change again.
-		_, err = n.resize(ctx, m.Seed, partitions)
+		_, err = n.resize(ctx, s.Seed, partitions)
 	}
 	return err
 }
 
 const eraMetric = "quire_bookie_era"
 
-// newEra is the effect of a restore, which is confirmed once a bookie has gone on from an era.
+// newEra is the effect of a restore, which is confirmed once a bookie has entered a later era than from.
 type newEra struct {
 	Effect
 	cluster Cluster

@@ -82,8 +82,8 @@ const (
 	RepeatedCalls Kind = "repeated-calls"
 )
 
-// Restore kills and wipes the metastore's nodes, which are Fault.Nodes, and starts the first from Fault.Backup. Heal has
-// the others join it.
+// Restore kills and wipes the metastore's nodes, which are Fault.Nodes, and starts the first from Fault.Backup. Heal
+// has the others join it.
 const Restore Kind = "restore"
 
 // Changes that an operator makes, which the schedule carries out itself.
@@ -157,7 +157,7 @@ func (f Fault) Bits() int {
 // SyncDelay is from 150 to 199 ms.
 func (f Fault) SyncDelay() time.Duration { return time.Duration(150+f.Seed%50) * time.Millisecond }
 
-// Target names what the fault strikes.
+// Target names the nodes and links that the fault affects.
 func (f Fault) Target() string {
 	far := names(f.Peers)
 	if f.Clients {

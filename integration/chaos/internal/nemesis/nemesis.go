@@ -55,12 +55,12 @@ type Operator interface {
 	Misdeliver(repeat bool) Effect
 }
 
-// A Nemesis harms one cluster.
+// A Nemesis injects faults into one cluster.
 type Nemesis struct {
-	cfg   Config
-	log   *history.Recorder
-	reach client.Config
-	admin *client.Client
+	cfg          Config
+	log          *history.Recorder
+	clientConfig client.Config
+	admin        *client.Client
 
 	// mu makes calls to the cluster, its effects and Progress come one at a time.
 	mu      sync.Mutex
@@ -72,18 +72,18 @@ func New(cluster Cluster, cfg Config, log *history.Recorder) (*Nemesis, error) {
 	if len(cfg.Kinds) == 0 {
 		cfg.Kinds = cluster.Kinds()
 	}
-	reach := cluster.ClientConfig()
-	reach.Timeout = adminTimeout
-	admin, err := client.New(reach)
+	clientConfig := cluster.ClientConfig()
+	clientConfig.Timeout = adminTimeout
+	admin, err := client.New(clientConfig)
 	if err != nil {
 		return nil, err
 	}
-	n := &Nemesis{cfg: cfg, log: log, reach: cluster.ClientConfig(), admin: admin, cluster: cluster}
-	n.introduce(cluster.Nodes()...)
+	n := &Nemesis{cfg: cfg, log: log, clientConfig: cluster.ClientConfig(), admin: admin, cluster: cluster}
+	n.recordNodes(cluster.Nodes()...)
 	return n, nil
 }
 
-func (n *Nemesis) introduce(nodes ...Node) {
+func (n *Nemesis) recordNodes(nodes ...Node) {
 	for _, node := range nodes {
 		n.log.Record(history.Event{Op: history.Node, Start: n.log.Now(), Actor: node.Name, Key: node.Addr}, nil)
 	}
@@ -106,18 +106,18 @@ func (n *Nemesis) Close() { n.admin.Close() }
 // unless ctx ends. It stops at the first round in which something goes wrong.
 func (n *Nemesis) Run(ctx context.Context) error {
 	plan := newPlanner(n.cfg.Seed, n.cluster.Nodes(), n.cfg.Kinds, n.cluster.Kinds(), n.cfg.Hold)
-	var owed []Kind
+	var missing []Kind
 	if n.cfg.EachKind {
-		owed = slices.Clone(n.cfg.Kinds)
+		missing = slices.Clone(n.cfg.Kinds)
 	}
-	for end := n.log.Now() + n.cfg.Duration; n.log.Now() < end || len(owed) > 0; {
+	for end := n.log.Now() + n.cfg.Duration; n.log.Now() < end || len(missing) > 0; {
 		if !backoff.Sleep(ctx, n.cfg.Hold/5+plan.upTo(n.cfg.Hold/2)) {
 			return ctx.Err()
 		}
 		var round errgroup.Group
-		for _, m := range plan.round() {
-			owed = slices.DeleteFunc(owed, func(k Kind) bool { return k == m.Kind })
-			round.Go(func() error { return n.play(ctx, m) })
+		for _, s := range plan.round() {
+			missing = slices.DeleteFunc(missing, func(k Kind) bool { return k == s.Kind })
+			round.Go(func() error { return n.runStep(ctx, s) })
 		}
 		if err := round.Wait(); err != nil {
 			return err
@@ -126,52 +126,52 @@ func (n *Nemesis) Run(ctx context.Context) error {
 	return nil
 }
 
-func (n *Nemesis) play(ctx context.Context, m move) (err error) {
-	if !backoff.Sleep(ctx, m.delay) {
+func (n *Nemesis) runStep(ctx context.Context, s step) (err error) {
+	if !backoff.Sleep(ctx, s.delay) {
 		return ctx.Err()
 	}
-	switch m.Kind {
+	switch s.Kind {
 	case Scale:
-		err = n.scale(ctx, m)
+		err = n.scale(ctx, s)
 	case Resize:
-		_, err = n.resize(ctx, m.Seed, 0)
+		_, err = n.resize(ctx, s.Seed, 0)
 	case OldDisk, TornWrite:
-		err = n.rewind(ctx, m)
+		err = n.rollBackDisk(ctx, s)
 	case Restore:
-		err = n.restore(ctx, m)
+		err = n.restore(ctx, s)
 	default:
-		err = n.strike(ctx, m)
+		err = n.injectAndHeal(ctx, s)
 	}
 	if err != nil {
-		return fmt.Errorf("%s: %w", strings.TrimSpace(string(m.Kind)+" "+m.Target()), err)
+		return fmt.Errorf("%s: %w", strings.TrimSpace(string(s.Kind)+" "+s.Target()), err)
 	}
 	return nil
 }
 
-// strike injects a fault, holds it until its time is up and it is confirmed, and heals it.
-func (n *Nemesis) strike(ctx context.Context, m move) error {
-	fault, err := n.inject(ctx, m.Fault)
+// injectAndHeal injects a fault, holds it until its time is up and it is confirmed, and heals it.
+func (n *Nemesis) injectAndHeal(ctx context.Context, s step) error {
+	fault, err := n.inject(ctx, s.Fault)
 	if err != nil {
 		return err
 	}
-	due := n.log.Now() + m.hold
+	due := n.log.Now() + s.hold
 	fault.confirm(ctx)
 	backoff.Sleep(ctx, due-n.log.Now())
 	switch {
-	case m.Kind == Wipe && m.Nodes[0].Role == Metastore:
-		if err := n.forget(ctx, m.Nodes[0]); err != nil {
+	case s.Kind == Wipe && s.Nodes[0].Role == Metastore:
+		if err := n.forget(ctx, s.Nodes[0]); err != nil {
 			n.end(fault.event, fault.unconfirmed)
 			return err
 		}
-	case m.Kind == SlowSync && m.Nodes[0].Role == Metastore && len(m.Nodes) > 1:
-		err = n.failOver(ctx, m)
-	case m.Kind == WrongClock:
-		err = n.awaitClockProblem(ctx, m.Nodes[0])
+	case s.Kind == SlowSync && s.Nodes[0].Role == Metastore && len(s.Nodes) > 1:
+		err = n.failOver(ctx, s)
+	case s.Kind == WrongClock:
+		err = n.awaitClockProblem(ctx, s.Nodes[0])
 	}
-	if err = errors.Join(err, fault.heal(ctx)); err != nil || !m.Kind.onDisk() {
+	if err = errors.Join(err, fault.heal(ctx)); err != nil || !s.Kind.onDisk() {
 		return err
 	}
-	return n.finishRepair(ctx, m.Fault)
+	return n.finishRepair(ctx, s.Fault)
 }
 
 // finishRepair waits until the cluster has got over a fault of a disk, and records that.
@@ -196,7 +196,7 @@ type injected struct {
 
 func (n *Nemesis) inject(ctx context.Context, f Fault) (*injected, error) {
 	var began time.Duration
-	effect, err := exclusively(n, func() (Effect, error) {
+	effect, err := locked(n, func() (Effect, error) {
 		began = n.log.Now()
 		if f.Kind.onCalls() {
 			return n.cfg.Operator.Misdeliver(f.Kind == RepeatedCalls), nil
@@ -217,7 +217,7 @@ func (n *Nemesis) inject(ctx context.Context, f Fault) (*injected, error) {
 func (i *injected) confirm(ctx context.Context) {
 	n := i.nemesis
 	i.unconfirmed = history.Retry(ctx, n.cfg.Patience, func(ctx context.Context) (err error) {
-		i.event.Note, err = exclusively(n, func() (string, error) { return i.effect.Confirm(ctx) })
+		i.event.Note, err = locked(n, func() (string, error) { return i.effect.Confirm(ctx) })
 		return err
 	})
 	i.event.Confirmed = n.log.Now()
@@ -229,27 +229,27 @@ func (i *injected) heal(ctx context.Context) error {
 }
 
 func (n *Nemesis) begin(kind Kind, target string) history.Event {
-	n.say("%s %s", kind, target)
+	n.report("%s %s", kind, target)
 	return history.Event{Op: history.Fault, Start: n.log.Now(), Actor: string(kind), Key: target}
 }
 
 func (n *Nemesis) end(e history.Event, unconfirmed error) {
 	n.log.Record(e, unconfirmed)
 	if unconfirmed != nil {
-		n.say("%s %s is over, and was never confirmed: %v", e.Actor, e.Key, unconfirmed)
+		n.report("%s %s is over, and was never confirmed: %v", e.Actor, e.Key, unconfirmed)
 	} else {
-		n.say("%s %s is over; it was confirmed by %q", e.Actor, e.Key, e.Note)
+		n.report("%s %s is over; it was confirmed by %q", e.Actor, e.Key, e.Note)
 	}
 }
 
-func (n *Nemesis) say(format string, args ...any) {
+func (n *Nemesis) report(format string, args ...any) {
 	line := fmt.Sprintf("%7.2fs %s", n.log.Now().Seconds(), fmt.Sprintf(format, args...))
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.cfg.Progress(line)
 }
 
-func exclusively[T any](n *Nemesis, call func() (T, error)) (T, error) {
+func locked[T any](n *Nemesis, call func() (T, error)) (T, error) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	return call()
@@ -268,7 +268,7 @@ func (n *Nemesis) await(ctx context.Context, what string, try func(context.Conte
 // AwaitHealthy waits until every node is ready, and the cluster finds nothing wrong.
 func (n *Nemesis) AwaitHealthy(ctx context.Context) error {
 	return n.await(ctx, "the cluster is healthy", func(ctx context.Context) error {
-		nodes, _ := exclusively(n, func() ([]Node, error) { return n.cluster.Nodes(), nil })
+		nodes, _ := locked(n, func() ([]Node, error) { return n.cluster.Nodes(), nil })
 		return n.healthy(ctx, nodes...)
 	})
 }

@@ -13,19 +13,19 @@ import (
 const maxPartitions = 6
 
 // scale adds a node, lets it work for a while, then drains and removes it.
-func (n *Nemesis) scale(ctx context.Context, m move) error {
-	node, err := exclusively(n, func() (Node, error) { return n.cluster.Add(ctx, m.role) })
+func (n *Nemesis) scale(ctx context.Context, s step) error {
+	node, err := locked(n, func() (Node, error) { return n.cluster.Add(ctx, s.role) })
 	if err != nil {
 		return err
 	}
-	n.introduce(node)
+	n.recordNodes(node)
 	e := n.begin(Scale, node.Name)
 	err = n.await(ctx, node.Name+" has joined", func(ctx context.Context) error {
 		_, err := n.serving(ctx, node)
 		return err
 	})
 	if err == nil {
-		backoff.Sleep(ctx, m.hold)
+		backoff.Sleep(ctx, s.hold)
 		err = n.await(ctx, node.Name+" is drained", func(ctx context.Context) error { return n.admin.Drain(ctx, node.Addr, nil) })
 	}
 	if err == nil {
@@ -108,11 +108,11 @@ func (n *Nemesis) awaitGrowth(ctx context.Context, what string, node Node, name 
 }
 
 func (n *Nemesis) metric(ctx context.Context, node Node, name string) (float64, error) {
-	return exclusively(n, func() (float64, error) { return n.cluster.Metric(ctx, node, name) })
+	return locked(n, func() (float64, error) { return n.cluster.Metric(ctx, node, name) })
 }
 
-// forget gives up the node that a wiped disk was: a bookie, once its copies of the
-// durable topics have been made again. The checker judges what the others lose.
+// forget has the cluster forget the node whose disk was wiped. For a bookie it first waits until the
+// durable topics have been copied again. The checker judges what the others lose.
 func (n *Nemesis) forget(ctx context.Context, node Node) error {
 	var dead client.DeadNode
 	err := n.await(ctx, node.Name+" can be forgotten", func(ctx context.Context) (err error) {

@@ -6,17 +6,17 @@ import (
 	"time"
 )
 
-// A move is a fault with its timing, counted from the start of its round.
-type move struct {
+// A step is a fault with its timing, counted from the start of its round.
+type step struct {
 	Fault
 	delay, hold time.Duration
 	// role is what Scale adds.
 	role Role
 	// crash is how OldDisk and TornWrite stop their node.
 	crash crash
-	// witness is the bookie that confirms a Restore, and resize has the topic resized after its backup.
-	witness Node
-	resize  bool
+	// eraBookie is the bookie that confirms a Restore, and resize says to have the topic resized after its backup.
+	eraBookie Node
+	resize    bool
 }
 
 // A crash is a fault that stops nodes. If it stops them all, two peers of the node whose disk is harmed may have faults
@@ -32,8 +32,8 @@ type planner struct {
 	// kinds are those to draw, and supported those that a crash may be made of.
 	kinds, supported []Kind
 	hold             time.Duration
-	// deck holds the kinds yet to come before any comes round again.
-	deck []Kind
+	// pending holds the kinds yet to come before any comes round again.
+	pending []Kind
 }
 
 func newPlanner(seed uint64, nodes []Node, kinds, supported []Kind, hold time.Duration) *planner {
@@ -41,59 +41,59 @@ func newPlanner(seed uint64, nodes []Node, kinds, supported []Kind, hold time.Du
 }
 
 func (p *planner) shuffle() {
-	p.deck = slices.Clone(p.kinds)
-	for _, favourite := range []Kind{Orphan, Orphan, Resize, Resize} {
-		if slices.Contains(p.kinds, favourite) {
-			p.deck = append(p.deck, favourite)
+	p.pending = slices.Clone(p.kinds)
+	for _, frequent := range []Kind{Orphan, Orphan, Resize, Resize} {
+		if slices.Contains(p.kinds, frequent) {
+			p.pending = append(p.pending, frequent)
 		}
 	}
-	p.random.Shuffle(len(p.deck), func(i, j int) { p.deck[i], p.deck[j] = p.deck[j], p.deck[i] })
+	p.random.Shuffle(len(p.pending), func(i, j int) { p.pending[i], p.pending[j] = p.pending[j], p.pending[i] })
 }
 
 // round returns from one to four faults that may overlap.
-func (p *planner) round() (moves []move) {
+func (p *planner) round() (steps []step) {
 	for range 1 + p.random.IntN(4) {
-		if len(p.deck) == 0 {
+		if len(p.pending) == 0 {
 			p.shuffle()
 		}
-		m := p.draw(p.deck[0])
-		if slices.ContainsFunc(moves, m.clashes) {
+		s := p.draw(p.pending[0])
+		if slices.ContainsFunc(steps, s.conflictsWith) {
 			break
 		}
-		if len(moves) > 0 {
-			m.delay = p.upTo(p.hold)
+		if len(steps) > 0 {
+			s.delay = p.upTo(p.hold)
 		}
-		moves, p.deck = append(moves, m), p.deck[1:]
+		steps, p.pending = append(steps, s), p.pending[1:]
 	}
-	return moves
+	return steps
 }
 
-func (m move) clashes(other move) bool {
+func (s step) conflictsWith(other step) bool {
 	switch {
-	case m.Kind == Restore || other.Kind == Restore:
+	case s.Kind == Restore || other.Kind == Restore:
 		return true
-	case m.Kind == other.Kind && (m.Kind == Scale || m.Kind == Resize || m.Kind == WrongClock):
+	case s.Kind == other.Kind && (s.Kind == Scale || s.Kind == Resize || s.Kind == WrongClock):
 		return true
-	case m.Kind == Scale && other.stopsAll(), m.stopsAll() && other.Kind == Scale:
+	case s.Kind == Scale && other.stopsAll(), s.stopsAll() && other.Kind == Scale:
 		return true
-	case m.Kind.onDisk() && other.Kind.onDisk(), m.Kind.onCalls() && other.Kind.onCalls():
+	case s.Kind.onDisk() && other.Kind.onDisk(), s.Kind.onCalls() && other.Kind.onCalls():
 		return true
 	}
-	return slices.ContainsFunc(m.takes(), func(n Node) bool { return slices.Contains(other.takes(), n) })
+	return slices.ContainsFunc(s.occupiedNodes(), func(n Node) bool { return slices.Contains(other.occupiedNodes(), n) })
 }
 
-// takes returns the nodes that a move stops, or whose disks it touches.
-func (m move) takes() []Node {
+// occupiedNodes returns the nodes that a step stops, or whose disks it touches.
+func (s step) occupiedNodes() []Node {
 	switch {
-	case m.Kind.onNetwork() || m.Kind == WrongClock:
+	case s.Kind.onNetwork() || s.Kind == WrongClock:
 		return nil
-	case m.crash.stop.Kind != "":
-		return m.crash.stop.Nodes
+	case s.crash.stop.Kind != "":
+		return s.crash.stop.Nodes
 	}
-	return m.Nodes
+	return s.Nodes
 }
 
-func (m move) stopsAll() bool { return m.Kind == Blackout || len(m.crash.stop.Nodes) > 1 }
+func (s step) stopsAll() bool { return s.Kind == Blackout || len(s.crash.stop.Nodes) > 1 }
 
 func (k Kind) onDisk() bool {
 	return slices.Contains([]Kind{Wipe, FlipBits, Shorten, FullDisk, OldDisk, TornWrite}, k)
@@ -105,79 +105,83 @@ func (k Kind) onNetwork() bool {
 	return slices.Contains([]Kind{Partition, OneWay, Partial, Orphan, Loss, Delay, Reset}, k)
 }
 
-func (p *planner) draw(kind Kind) move {
-	m := move{Fault: Fault{Kind: kind, Seed: p.random.Uint64()}, hold: p.hold/10 + p.upTo(p.hold)}
-	// Only a long silence gets a node declared dead, and replaced behind its back.
+func (p *planner) draw(kind Kind) step {
+	s := step{Fault: Fault{Kind: kind, Seed: p.random.Uint64()}, hold: p.hold/10 + p.upTo(p.hold)}
+	// Only a long silence gets a node declared dead, and replaced while it still runs.
 	if silent := slices.Contains([]Kind{Pause, Partition, OneWay, Partial}, kind); kind == Orphan || silent && p.chance(2) {
-		m.hold = 3 * p.hold
+		s.hold = 3 * p.hold
 	}
 	role := []Role{Metastore, Bookie, Broker}[p.random.IntN(3)]
 	switch kind {
 	case Kill, Restart, Pause, PowerCut:
-		m.Nodes = p.pick(1, p.of(role))
+		s.Nodes = p.pick(1, p.of(role))
 		if p.chance(4) {
-			m.Nodes = p.pick(2, p.nodes)
+			s.Nodes = p.pick(2, p.nodes)
 		}
 	case Blackout:
-		m.Nodes = p.nodes
+		s.Nodes = p.nodes
 	case Partition:
-		m.Nodes = p.pick(1+p.random.IntN(len(p.nodes)/2), p.nodes)
-		m.Peers, m.Clients = p.except(m.Nodes), p.chance(2)
+		s.Nodes = p.pick(1+p.random.IntN(len(p.nodes)/2), p.nodes)
+		s.Peers, s.Clients = p.except(s.Nodes), p.chance(2)
 	case OneWay:
-		m.Nodes = p.pick(1, p.of(role))
-		if m.Peers, m.Clients = p.except(m.Nodes), p.chance(2); p.chance(2) {
-			m.Nodes, m.Peers, m.Clients = m.Peers, m.Nodes, false
+		s.Nodes = p.pick(1, p.of(role))
+		s.Peers, s.Clients = p.except(s.Nodes), p.chance(2)
+		if p.chance(2) {
+			s.Nodes, s.Peers, s.Clients = s.Peers, s.Nodes, false
 		}
 	case Partial:
-		m.Nodes = p.pick(1, p.of(role))
-		others := p.except(m.Nodes)
-		m.Peers = p.pick(2+p.random.IntN(len(others)-2), others)
+		s.Nodes = p.pick(1, p.of(role))
+		others := p.except(s.Nodes)
+		s.Peers = p.pick(2+p.random.IntN(len(others)-2), others)
 	case Orphan:
-		m.Nodes, m.Peers = p.pick(1, p.of(Broker)), p.of(Metastore)
+		s.Nodes, s.Peers = p.pick(1, p.of(Broker)), p.of(Metastore)
 	case Loss, Delay, Reset:
-		m.Nodes = p.pick(1, p.of(role))
-		m.Peers, m.Clients = p.except(m.Nodes), true
+		s.Nodes = p.pick(1, p.of(role))
+		s.Peers, s.Clients = p.except(s.Nodes), true
 	case Wipe:
-		if m.Nodes = p.pick(1, p.of(Bookie)); p.chance(3) {
-			m.Nodes = p.pick(1, p.of(Metastore))
+		s.Nodes = p.pick(1, p.of(Bookie))
+		if p.chance(3) {
+			s.Nodes = p.pick(1, p.of(Metastore))
 		}
 	case FlipBits, Shorten, FullDisk:
-		m.Nodes = p.pick(1, p.of(Bookie))
+		s.Nodes = p.pick(1, p.of(Bookie))
 	case OldDisk, TornWrite:
-		m.Nodes = p.pick(1, p.of(p.storingRole()))
-		m.crash = p.drawCrash(m.Nodes[0])
+		s.Nodes = p.pick(1, p.of(p.storingRole()))
+		s.crash = p.drawCrash(s.Nodes[0])
 	case WrongClock:
 		// Owners see to retention, and do so when a ledger is closed.
-		m.Nodes, m.hold = p.pick(1, p.of(role)), 2*p.hold
+		s.Nodes, s.hold = p.pick(1, p.of(role)), 2*p.hold
 	case SlowSync:
-		m.hold += p.hold / 2
-		if m.Nodes = p.of(p.storingRole()); p.chance(3) {
-			m.Nodes = p.pick(1, m.Nodes)
+		s.hold += p.hold / 2
+		s.Nodes = p.of(p.storingRole())
+		if p.chance(3) {
+			s.Nodes = p.pick(1, s.Nodes)
 		}
 	case Restore:
-		m.Nodes, m.witness, m.resize = p.of(Metastore), p.pick(1, p.of(Bookie))[0], p.chance(2)
-		m.hold += p.hold / 2
+		s.Nodes, s.eraBookie, s.resize = p.of(Metastore), p.pick(1, p.of(Bookie))[0], p.chance(2)
+		s.hold += p.hold / 2
 	case Scale:
-		m.role = []Role{Bookie, Broker}[p.random.IntN(2)]
+		s.role = []Role{Bookie, Broker}[p.random.IntN(2)]
 	}
-	return m
+	return s
 }
 
 func (p *planner) storingRole() Role { return []Role{Metastore, Bookie}[p.random.IntN(2)] }
 
 // drawCrash stops a node alone, or in two cases of three with all the others.
-func (p *planner) drawCrash(victim Node) (c crash) {
+func (p *planner) drawCrash(target Node) (c crash) {
 	fault := func(nodes []Node, kinds ...Kind) Fault {
 		kinds = slices.DeleteFunc(kinds, func(k Kind) bool { return !slices.Contains(p.supported, k) })
 		return Fault{Kind: kinds[p.random.IntN(len(kinds))], Nodes: nodes, Seed: p.random.Uint64()}
 	}
 	if p.chance(3) {
-		return crash{stop: fault([]Node{victim}, Kill, PowerCut)}
+		return crash{stop: fault([]Node{target}, Kill, PowerCut)}
 	}
-	if c.stop = fault(p.nodes, Kill, Blackout, Blackout, Blackout); p.chance(4) {
+	c.stop = fault(p.nodes, Kill, Blackout, Blackout, Blackout)
+	if p.chance(4) {
 		return c
 	}
-	peers := slices.DeleteFunc(p.of(victim.Role), func(n Node) bool { return n == victim })
+	peers := slices.DeleteFunc(p.of(target.Role), func(n Node) bool { return n == target })
 	order := p.random.Perm(len(peers))
 	c.behind, c.late = fault([]Node{peers[order[0]]}, Partition), fault([]Node{peers[order[1]]}, Partition, Delay)
 	c.behind.Peers, c.late.Peers = p.except(c.behind.Nodes), p.except(c.late.Nodes)

@@ -9,7 +9,7 @@ import (
 	"time"
 )
 
-func rounds(seed uint64, count int) (all [][]move) {
+func rounds(seed uint64, count int) (all [][]step) {
 	var nodes []Node
 	for i, role := range []Role{Metastore, Metastore, Metastore, Bookie, Bookie, Bookie, Broker, Broker} {
 		nodes = append(nodes, Node{Name: fmt.Sprint(role, i), Role: role})
@@ -31,7 +31,7 @@ func TestEveryKindComesInTheFirstPass(t *testing.T) {
 	for seed := range uint64(50) {
 		first := slices.Concat(rounds(seed, 40)...)[:len(Kinds())+4]
 		for _, kind := range Kinds() {
-			if !slices.ContainsFunc(first, func(m move) bool { return m.Kind == kind }) {
+			if !slices.ContainsFunc(first, func(s step) bool { return s.Kind == kind }) {
 				t.Fatalf("seed %d has no %s", seed, kind)
 			}
 		}
@@ -39,27 +39,27 @@ func TestEveryKindComesInTheFirstPass(t *testing.T) {
 }
 
 func TestRoundsOverlapButDamageOneDiskAndStopANodeOnce(t *testing.T) {
-	sizes, struck := make(map[int]bool), make(map[string]bool)
+	sizes, hit := make(map[int]bool), make(map[string]bool)
 	for _, round := range rounds(1, 2000) {
 		sizes[len(round)] = true
 		disks, taken := 0, make(map[Node]bool)
-		for _, m := range round {
-			if m.Kind.onDisk() {
+		for _, s := range round {
+			if s.Kind.onDisk() {
 				disks++
 			}
-			for _, n := range m.Nodes {
-				struck[fmt.Sprint(m.Kind, " ", n.Role)] = true
+			for _, n := range s.Nodes {
+				hit[fmt.Sprint(s.Kind, " ", n.Role)] = true
 			}
-			if m.Kind == Restore && len(round) > 1 {
+			if s.Kind == Restore && len(round) > 1 {
 				t.Fatalf("a restore is not alone: %+v", round)
 			}
-			if m.Kind.onNetwork() || m.Kind == WrongClock {
+			if s.Kind.onNetwork() || s.Kind == WrongClock {
 				continue
 			}
-			stopped := m.Nodes
-			if m.Kind == OldDisk || m.Kind == TornWrite {
-				if stopped = m.crash.stop.Nodes; !slices.Contains(stopped, m.Nodes[0]) {
-					t.Fatalf("the disk of a running node is changed: %+v", m)
+			stopped := s.Nodes
+			if s.Kind == OldDisk || s.Kind == TornWrite {
+				if stopped = s.crash.stop.Nodes; !slices.Contains(stopped, s.Nodes[0]) {
+					t.Fatalf("the disk of a running node is changed: %+v", s)
 				}
 			}
 			for _, n := range stopped {
@@ -75,13 +75,13 @@ func TestRoundsOverlapButDamageOneDiskAndStopANodeOnce(t *testing.T) {
 	}
 	for _, kind := range []Kind{Kill, Restart, Pause, PowerCut, Partition, OneWay, Partial, Loss, Delay, Reset, WrongClock} {
 		for _, role := range []Role{Metastore, Bookie, Broker} {
-			if !struck[fmt.Sprint(kind, " ", role)] {
+			if !hit[fmt.Sprint(kind, " ", role)] {
 				t.Errorf("no %s strikes a %s", kind, role)
 			}
 		}
 	}
 	for _, kind := range []Kind{Wipe, OldDisk, TornWrite, SlowSync} {
-		if !struck[fmt.Sprint(kind, " ", Metastore)] || !struck[fmt.Sprint(kind, " ", Bookie)] {
+		if !hit[fmt.Sprint(kind, " ", Metastore)] || !hit[fmt.Sprint(kind, " ", Bookie)] {
 			t.Errorf("%s does not strike both roles that have disks", kind)
 		}
 	}

@@ -97,7 +97,8 @@ func latencyChart(step float64, latencies [][]time.Duration) chart {
 	median, worst := series{name: "median", colour: "#0072b2"}, series{name: "worst", colour: "#882255"}
 	for _, bucket := range latencies {
 		middle, last := math.NaN(), math.NaN()
-		if slices.Sort(bucket); len(bucket) > 0 {
+		slices.Sort(bucket)
+		if len(bucket) > 0 {
 			middle, last = float64(bucket[len(bucket)/2]), float64(bucket[len(bucket)-1])
 		}
 		median.values, worst.values = append(median.values, middle), append(worst.values, last)

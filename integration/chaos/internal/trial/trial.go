@@ -22,8 +22,32 @@ import (
 // saveTimeout bounds the fetching of logs, which is done even after an interrupt.
 const saveTimeout = 30 * time.Second
 
-// Run holds one trial on a cluster that has no topics. An error means that the trial
-// could not be held, or was interrupted; what there is of its evidence is still saved.
+// Options say which trial to run.
+type Options struct {
+	Seed uint64
+	// Duration is how long new faults keep coming.
+	Duration time.Duration
+	// Kinds chooses the faults. The default is all that the cluster supports.
+	Kinds []nemesis.Kind
+	// EachKind goes on past Duration until each of Kinds has been confirmed.
+	EachKind bool
+	// Hold is how long a typical fault lasts; some last three times that. The
+	// default, 3 seconds, is what it takes for a silent node to be found dead.
+	Hold time.Duration
+	// Patience bounds each wait for what a sound cluster does unaided, such as a
+	// repair. The default is 90 seconds.
+	Patience time.Duration
+
+	// Dir is made, and gets verdict.txt, history.jsonl, report.html, repeat.sh and logs/.
+	Dir string
+	// Command is the shell command that repeats the trial.
+	Command string
+	// Progress, unless nil, is given a line as each fault begins and ends.
+	Progress func(line string)
+}
+
+// Run runs one trial on a cluster that has no topics. An error means that the trial
+// could not be run, or was interrupted; what there is of its evidence is still saved.
 func Run(ctx context.Context, cluster nemesis.Cluster, opts Options) (Verdict, error) {
 	opts.Hold, opts.Patience = cmp.Or(opts.Hold, 3*time.Second), cmp.Or(opts.Patience, 90*time.Second)
 	if opts.Duration <= 0 || opts.Hold < 10*time.Millisecond {
@@ -36,21 +60,21 @@ func Run(ctx context.Context, cluster nemesis.Cluster, opts Options) (Verdict, e
 		return Verdict{}, err
 	}
 	log := history.NewRecorder()
-	mishap, err := hold(ctx, cluster, opts, log)
+	scheduleErr, err := drive(ctx, cluster, opts, log)
 	events := log.Events()
 	verdict := Verdict{Summary: summarise(opts.Seed, events)}
 	if err = cmp.Or(ctx.Err(), err); err != nil {
 		verdict.Violations = []string{"the trial was not completed: " + err.Error()}
 	} else {
-		verdict.judge(events, opts, mishap)
+		verdict.judge(events, opts, scheduleErr)
 	}
-	verdict.Notes = append(verdict.Notes, setting(log.Began(), events)...)
+	verdict.Notes = append(verdict.Notes, logNotes(log.Began(), events)...)
 	return verdict, errors.Join(err, save(ctx, cluster, opts, verdict, events))
 }
 
-// hold fills the history. A mishap is what cut the faults short, such as a node that
+// drive fills the history. scheduleErr is what cut the faults short, such as a node that
 // would not start again: the trial fails, but is still finished and judged.
-func hold(ctx context.Context, cluster nemesis.Cluster, opts Options, log *history.Recorder) (mishap, err error) {
+func drive(ctx context.Context, cluster nemesis.Cluster, opts Options, log *history.Recorder) (scheduleErr, err error) {
 	auditor := audit.New(cluster, log)
 	defer auditor.Close()
 	operator, err := admin.New(cluster, log)
@@ -58,7 +82,7 @@ func hold(ctx context.Context, cluster nemesis.Cluster, opts Options, log *histo
 		return nil, err
 	}
 	defer operator.Close()
-	foe, err := nemesis.New(cluster, nemesis.Config{
+	faults, err := nemesis.New(cluster, nemesis.Config{
 		Seed: opts.Seed, Duration: opts.Duration, Kinds: opts.Kinds, EachKind: opts.EachKind,
 		Hold: opts.Hold, Patience: opts.Patience, Topic: workload.Topic, Progress: opts.Progress,
 		Durable: durableTopics(), Auditor: auditor, Operator: operator,
@@ -66,11 +90,11 @@ func hold(ctx context.Context, cluster nemesis.Cluster, opts Options, log *histo
 	if err != nil {
 		return nil, err
 	}
-	defer foe.Close()
-	if err := foe.AwaitHealthy(ctx); err != nil {
+	defer faults.Close()
+	if err := faults.AwaitHealthy(ctx); err != nil {
 		return nil, err
 	}
-	if err := foe.RecordBuild(ctx); err != nil {
+	if err := faults.RecordBuild(ctx); err != nil {
 		return nil, err
 	}
 	load, err := workload.Start(ctx, workload.Config{
@@ -84,15 +108,16 @@ func hold(ctx context.Context, cluster nemesis.Cluster, opts Options, log *histo
 		return nil, err
 	}
 
-	if mishap = foe.Run(ctx); ctx.Err() != nil {
+	scheduleErr = faults.Run(ctx)
+	if ctx.Err() != nil {
 		return nil, ctx.Err()
 	}
 	log.Record(history.Event{Op: history.Healed, Start: log.Now()}, nil)
 	operator.Finish(ctx, opts.Patience)
 	load.Finish(ctx)
-	_ = foe.AwaitHealthy(ctx) // The history has the outcome.
+	_ = faults.AwaitHealthy(ctx) // The history has the outcome.
 	auditor.Run(ctx, opts.Patience)
-	return mishap, nil
+	return scheduleErr, nil
 }
 
 // durableTopics names those that no schedule of faults may cost a message.

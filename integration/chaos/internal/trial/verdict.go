@@ -36,9 +36,9 @@ func (v Verdict) String() string {
 	return strings.Join(slices.Concat([]string{word + ": " + v.Summary}, v.Violations, v.Notes), "\n  ")
 }
 
-func (v *Verdict) judge(events []history.Event, opts Options, mishap error) {
-	if mishap != nil {
-		v.Violations = append(v.Violations, "the schedule broke off: "+mishap.Error())
+func (v *Verdict) judge(events []history.Event, opts Options, scheduleErr error) {
+	if scheduleErr != nil {
+		v.Violations = append(v.Violations, "the schedule broke off: "+scheduleErr.Error())
 	}
 	result := checker.Judge(events, rules(opts))
 	for _, violation := range result.Violations {
@@ -60,22 +60,22 @@ func (v *Verdict) judge(events []history.Event, opts Options, mishap error) {
 }
 
 func rules(opts Options) checker.Rules {
-	terms := make(map[string]checker.Terms)
+	topics := make(map[string]checker.TopicRules)
 	for _, t := range workload.Topics() {
-		terms[t.Name] = checker.Terms{Replicas: t.Replicas, Quorum: t.Quorum, SyncWindow: t.SyncInterval, RetentionBytes: int(t.RetentionBytes)}
+		topics[t.Name] = checker.TopicRules{Replicas: t.Replicas, Quorum: t.Quorum, SyncWindow: t.SyncInterval, RetentionBytes: int(t.RetentionBytes)}
 	}
 	var queues []checker.Queue
 	for _, q := range workload.Queues() {
 		queues = append(queues, checker.Queue{Name: q.Name, Ordered: q.Ordered, Lease: q.Lease, MaxAttempts: q.MaxAttempts})
 	}
 	return checker.Rules{
-		Topics: terms, Topic: workload.Topic, Groups: workload.Groups(), Queues: queues,
+		Topics: topics, Topic: workload.Topic, Groups: workload.Groups(), Queues: queues,
 		MinAcknowledged: int(minWriteRate * opts.Duration.Seconds()),
 	}
 }
 
-// setting says what it takes to read the nodes' logs beside the history.
-func setting(began time.Time, events []history.Event) []string {
+// logNotes returns what is needed to read the nodes' logs beside the history.
+func logNotes(began time.Time, events []history.Event) []string {
 	version := "unknown"
 	var nodes []string
 	for _, e := range events {
@@ -96,7 +96,8 @@ func summarise(seed uint64, events []history.Event) string {
 	writes, ops := make(map[history.Outcome]int), make(map[history.Op]int)
 	var end time.Duration
 	for _, e := range events {
-		if end = e.End; e.Op == history.Write {
+		end = e.End
+		if e.Op == history.Write {
 			writes[e.Outcome]++
 		} else if e.Outcome == history.Succeeded {
 			ops[e.Op]++

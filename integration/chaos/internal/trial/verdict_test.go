@@ -8,8 +8,8 @@ import (
 	"github.com/quire-mq/quire/integration/chaos/internal/history"
 )
 
-func TestSettingGivesTheBuildTheStartInUTCAndTheNodes(t *testing.T) {
-	got := setting(time.Date(2030, 1, 2, 4, 0, 0, 5e6, time.FixedZone("east", 3600)), []history.Event{
+func TestLogNotesGiveTheBuildTheStartInUTCAndTheNodes(t *testing.T) {
+	got := logNotes(time.Date(2030, 1, 2, 4, 0, 0, 5e6, time.FixedZone("east", 3600)), []history.Event{
 		{Op: history.Node, Actor: "bookie-1", Key: "10.0.0.2:7650"},
 		{Op: history.Build, Note: "v1"},
 		{Op: history.Node, Actor: "broker-3", Key: "10.0.0.9:7650"},

@@ -18,35 +18,36 @@ const (
 	commitInterval = 200 * time.Millisecond
 )
 
-// fillSeat keeps one member after another in a group.
-func (w *Workload) fillSeat(ctx context.Context, group string, seat int, random *rand.Rand) {
-	for life := 0; ctx.Err() == nil; life++ {
+// runMembers keeps one member after another in a group.
+func (w *Workload) runMembers(ctx context.Context, group string, slot int, random *rand.Rand) {
+	for generation := 0; ctx.Err() == nil; generation++ {
 		m := &member{
-			witness: witness{log: w.log, actor: fmt.Sprintf("%s-%d.%d", group, seat, life), group: group},
-			marked:  make(map[int]int64),
+			readRecorder: readRecorder{log: w.log, actor: fmt.Sprintf("%s-%d.%d", group, slot, generation), group: group},
+			marked:       make(map[int]int64),
 		}
 		stay := w.cfg.Pace/2 + time.Duration(random.Int64N(int64(2*w.cfg.Pace)))
-		w.live(ctx, m, stay, random.IntN(4) == 0)
+		w.runMember(ctx, m, stay, random.IntN(4) == 0)
 		backoff.Sleep(ctx, time.Duration(random.Int64N(int64(w.cfg.Pace/4))))
 	}
 }
 
-// live has a member join, read for a while, and then leave or vanish.
-func (w *Workload) live(ctx context.Context, m *member, stay time.Duration, vanish bool) {
+// runMember has a member join, read for a while, and then leave or vanish.
+func (w *Workload) runMember(ctx context.Context, m *member, stay time.Duration, vanish bool) {
 	join := m.event(history.Join)
 	c, err := w.newClient(memberTimeout)
 	if err == nil {
 		defer c.Close()
 		err = m.join(ctx, c)
 	}
-	if w.log.Record(join, err); err != nil {
+	w.log.Record(join, err)
+	if err != nil {
 		return
 	}
 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	timer := time.AfterFunc(stay, func() {
-		if w.faulty.Err() == nil {
+		if w.duringFaults.Err() == nil {
 			cancel()
 		}
 	})
@@ -63,7 +64,7 @@ func (w *Workload) live(ctx context.Context, m *member, stay time.Duration, vani
 
 // A member is one consumer, and belongs to one goroutine.
 type member struct {
-	witness
+	readRecorder
 	consumer *client.Consumer
 	// marked holds the cursors that the next commit would move, by partition.
 	marked map[int]int64
@@ -110,7 +111,8 @@ func (m *member) consume(ctx context.Context) {
 			m.commit(ctx)
 			committed = m.log.Now()
 		}
-		if m.marked[message.Partition] = message.Offset + 1; m.group == manualGroup {
+		m.marked[message.Partition] = message.Offset + 1
+		if m.group == manualGroup {
 			m.consumer.Mark(message)
 		}
 	}

@@ -18,8 +18,8 @@ import (
 // keys bounds how many jobs the ordered queue has out, and so how soon it drains.
 const keys = 48
 
-// A habit is how one producer behaves.
-type habit struct {
+// A producerSpec is how one producer behaves.
+type producerSpec struct {
 	name, topic string
 	timeout     time.Duration
 	config      client.ProducerConfig
@@ -30,34 +30,34 @@ type habit struct {
 	unkeyed bool
 }
 
-// habits has one producer give up sooner than the cluster gets over a fault, so
+// producerSpecs lists the producers. One gives up sooner than the cluster gets over a fault, so
 // that writes fail and are left in doubt as well as retried.
-func habits(patience time.Duration) []habit {
-	return []habit{
+func producerSpecs(patience time.Duration) []producerSpec {
+	return []producerSpec{
 		{name: "steady", topic: Topic, timeout: patience, interval: 30 * time.Millisecond, burst: 2, padding: 200},
 		{
 			name: "bursty", topic: Topic, timeout: patience, interval: 100 * time.Millisecond, burst: 10, padding: 400,
 			config: client.ProducerConfig{Acks: client.AcksAll, Compression: client.CompressionNone},
 		},
-		{name: "hasty", topic: Topic, timeout: 300 * time.Millisecond, interval: 40 * time.Millisecond, burst: 2, padding: 50},
+		{name: "short-timeout", topic: Topic, timeout: 300 * time.Millisecond, interval: 40 * time.Millisecond, burst: 2, padding: 50},
 		{
 			name: "bulk", topic: churnTopic, timeout: patience, interval: 100 * time.Millisecond, burst: 1, padding: 64 << 10,
 			// It waits out a stall, rather than swamp the cluster that is getting over it.
 			config: client.ProducerConfig{BufferBytes: 256 << 10, BatchBytes: 64 << 10},
 		},
-		{name: "diarist", topic: dailyTopic, timeout: patience, interval: 120 * time.Millisecond, burst: 1, padding: 50},
+		{name: "daily", topic: dailyTopic, timeout: patience, interval: 120 * time.Millisecond, burst: 1, padding: 50},
 		{
 			name: "unkeyed", topic: dailyTopic, timeout: patience, interval: 45 * time.Millisecond, burst: 2,
 			unkeyed: true,
 		},
-		{name: "cheap", topic: bufferedSingle, timeout: patience, interval: 35 * time.Millisecond, burst: 1, padding: 400},
-		{name: "lone", topic: syncedSingle, timeout: patience, interval: 110 * time.Millisecond, burst: 2, padding: 400},
-		{name: "eager", topic: bufferedTriple, timeout: patience, interval: 55 * time.Millisecond, burst: 1, padding: 400},
+		{name: "buffered-single", topic: bufferedSingle, timeout: patience, interval: 35 * time.Millisecond, burst: 1, padding: 400},
+		{name: "synced-single", topic: syncedSingle, timeout: patience, interval: 110 * time.Millisecond, burst: 2, padding: 400},
+		{name: "buffered-triple", topic: bufferedTriple, timeout: patience, interval: 55 * time.Millisecond, burst: 1, padding: 400},
 	}
 }
 
 type producer struct {
-	habit
+	producerSpec
 	log      *history.Recorder
 	producer *client.Producer
 	random   *rand.Rand
@@ -67,14 +67,14 @@ type producer struct {
 	latestSuccess atomic.Int64
 }
 
-func (w *Workload) newProducer(ctx context.Context, h habit) (*producer, error) {
-	c, err := w.connect(h.timeout)
+func (w *Workload) newProducer(ctx context.Context, spec producerSpec) (*producer, error) {
+	c, err := w.connect(spec.timeout)
 	if err != nil {
 		return nil, err
 	}
-	p := &producer{habit: h, log: w.log, random: w.random(h.name), patience: w.cfg.Patience}
+	p := &producer{producerSpec: spec, log: w.log, random: w.random(spec.name), patience: w.cfg.Patience}
 	return p, history.Retry(ctx, w.cfg.Patience, func(ctx context.Context) (err error) {
-		p.producer, err = c.NewProducer(ctx, h.topic, h.config)
+		p.producer, err = c.NewProducer(ctx, spec.topic, spec.config)
 		return err
 	})
 }
@@ -85,7 +85,7 @@ func (p *producer) run(ctx context.Context) {
 	defer ticker.Stop()
 	for ctx.Err() == nil {
 		for range p.burst {
-			m, done := p.compose(fmt.Sprint("key", p.random.IntN(keys)))
+			m, done := p.nextMessage(fmt.Sprint("key", p.random.IntN(keys)))
 			if err := p.producer.SendAsync(ctx, m, done); err != nil {
 				done(client.Receipt{Offset: -1}, err)
 			}
@@ -103,8 +103,8 @@ func (p *producer) run(ctx context.Context) {
 	}
 }
 
-// compose returns the next message, and what records its outcome.
-func (p *producer) compose(key string) (client.Message, func(client.Receipt, error)) {
+// nextMessage returns the next message, and what records its outcome.
+func (p *producer) nextMessage(key string) (client.Message, func(client.Receipt, error)) {
 	id := history.ID{Producer: p.name, Sequence: p.sent}
 	p.sent++
 	words := p.random.IntN(p.padding/8 + 1)
@@ -131,14 +131,14 @@ func (p *producer) compose(key string) (client.Message, func(client.Receipt, err
 
 // newProbe returns what writes a message to each partition of Topic.
 func (w *Workload) newProbe() func(context.Context) error {
-	p := &producer{habit: habit{name: "probe", topic: Topic}, log: w.log, random: w.random("probe")}
+	p := &producer{producerSpec: producerSpec{name: "probe", topic: Topic}, log: w.log, random: w.random("probe")}
 	return func(ctx context.Context) error {
 		sender, err := w.admin.NewProducer(ctx, Topic, client.ProducerConfig{})
 		if err != nil {
 			return err
 		}
 		for partition := range sender.Topic().Partitions {
-			m, done := p.compose(fmt.Sprint("probe", p.sent))
+			m, done := p.nextMessage(fmt.Sprint("probe", p.sent))
 			if err := sender.SendToAsync(ctx, partition, m, done); err != nil {
 				done(client.Receipt{Offset: -1}, err)
 				return errors.Join(err, sender.Close(ctx))
@@ -151,9 +151,9 @@ func (w *Workload) newProbe() func(context.Context) error {
 // digest leaves out the headers that make a message a dead letter.
 func digest(m client.Message) uint32 {
 	sum := checksum(m.Value)
-	for _, h := range m.Headers {
-		if !strings.HasPrefix(h.Key, letterPrefix) {
-			sum = crc32.Update(sum, crc32.IEEETable, append([]byte(h.Key), h.Value...))
+	for _, spec := range m.Headers {
+		if !strings.HasPrefix(spec.Key, letterPrefix) {
+			sum = crc32.Update(sum, crc32.IEEETable, append([]byte(spec.Key), spec.Value...))
 		}
 	}
 	return sum

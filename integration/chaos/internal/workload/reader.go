@@ -13,21 +13,21 @@ import (
 	"github.com/quire-mq/quire/integration/chaos/internal/history"
 )
 
-// A witness records what one reader or member is given.
-type witness struct {
+// A readRecorder records what one reader or member is given.
+type readRecorder struct {
 	log          *history.Recorder
 	actor, group string
 	// topic is set for a plain reader, whose errors concern only that.
 	topic string
 }
 
-func (w witness) event(op history.Op) history.Event {
+func (w readRecorder) event(op history.Op) history.Event {
 	return history.Event{Op: op, Start: w.log.Now(), Actor: w.actor, Group: w.group, Topic: w.topic}
 }
 
 // observe records a result of Next. It returns how many offsets that passed, and
 // the error if it is one to stop at.
-func (w witness) observe(ctx context.Context, m client.Message, err error) (int64, error) {
+func (w readRecorder) observe(ctx context.Context, m client.Message, err error) (int64, error) {
 	if gap, ok := errors.AsType[*client.Gap](err); ok {
 		e := w.event(history.Gap)
 		e.Topic, e.Partition, e.Offset, e.Next, e.Note = gap.Topic, gap.Partition, gap.First, gap.Next, string(gap.Reason)
@@ -36,7 +36,7 @@ func (w witness) observe(ctx context.Context, m client.Message, err error) (int6
 	}
 	switch {
 	case err == nil:
-		e := about(w.event(history.Read), m)
+		e := withMessage(w.event(history.Read), m)
 		e.Stamped = m.AppendTime.Sub(w.log.Began())
 		if strings.HasSuffix(m.Topic, deadSuffix) {
 			e = asLetter(e, m)
@@ -45,7 +45,7 @@ func (w witness) observe(ctx context.Context, m client.Message, err error) (int6
 		return 1, nil
 	case ctx.Err() != nil:
 		return 0, err
-	case passing(err):
+	case transient(err):
 		w.log.Record(w.event(history.Poll), err)
 		return 0, nil
 	case !errors.Is(err, io.EOF):
@@ -56,8 +56,8 @@ func (w witness) observe(ctx context.Context, m client.Message, err error) (int6
 	return 0, err
 }
 
-// about returns an event with a message's place and contents.
-func about(e history.Event, m client.Message) history.Event {
+// withMessage returns an event with a message's place and contents.
+func withMessage(e history.Event, m client.Message) history.Event {
 	e.Topic, e.Partition, e.Offset = m.Topic, m.Partition, m.Offset
 	e.ID, e.Key, e.Sum, e.Size = identify(m.Value), string(m.Key), digest(m), len(m.Value)
 	return e
@@ -74,24 +74,24 @@ func identify(value []byte) history.ID {
 	return history.ID{Producer: string(producer), Sequence: sequence}
 }
 
-// A follower is a plain reader.
-type follower struct {
-	witness
+// A plainReader reads one topic outside any group.
+type plainReader struct {
+	readRecorder
 	reader *client.Reader
 	// passed counts the offsets that it has read or been told are gaps.
 	passed atomic.Int64
 }
 
-func (w *Workload) newFollower(ctx context.Context, actor string, cfg client.ReaderConfig) (*follower, error) {
+func (w *Workload) newPlainReader(ctx context.Context, actor string, cfg client.ReaderConfig) (*plainReader, error) {
 	reader, err := w.admin.NewReader(ctx, cfg)
 	if err != nil {
 		return nil, err
 	}
-	return &follower{witness: witness{log: w.log, actor: actor, topic: cfg.Topics[0]}, reader: reader}, nil
+	return &plainReader{readRecorder: readRecorder{log: w.log, actor: actor, topic: cfg.Topics[0]}, reader: reader}, nil
 }
 
 // run returns nil at the end that UntilEnd set.
-func (f *follower) run(ctx context.Context) error {
+func (f *plainReader) run(ctx context.Context) error {
 	defer f.reader.Close()
 	for {
 		m, err := f.reader.Next(ctx)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net"
 	"sync"
 	"time"
 
@@ -27,7 +28,7 @@ const (
 type worker struct {
 	log         *history.Recorder
 	name, queue string
-	born        time.Duration
+	started     time.Duration
 	script      *script
 
 	mu sync.Mutex
@@ -41,20 +42,20 @@ type answer struct {
 	verdict string
 }
 
-// fillBench keeps one worker after another on a queue.
-func (w *Workload) fillBench(ctx context.Context, s *script, seat int, random *rand.Rand) {
-	for life := 0; ctx.Err() == nil; life++ {
+// runWorkers keeps one worker after another on a queue.
+func (w *Workload) runWorkers(ctx context.Context, s *script, slot int, random *rand.Rand) {
+	for generation := 0; ctx.Err() == nil; generation++ {
 		k := &worker{
-			log: w.log, name: fmt.Sprintf("%s-%d.%d", s.queue, seat, life), queue: s.queue,
-			born: w.log.Now(), script: s, given: make(map[answer]time.Duration),
+			log: w.log, name: fmt.Sprintf("%s-%d.%d", s.queue, slot, generation), queue: s.queue,
+			started: w.log.Now(), script: s, given: make(map[answer]time.Duration),
 		}
 		stay := w.cfg.Pace/4 + time.Duration(random.Int64N(int64(2*w.cfg.Pace)))
 		exit := []string{stopped, stopped, vanished, stalled}[random.IntN(4)]
-		err := w.employ(ctx, k, 1<<(2*random.IntN(3)+1), stay, exit)
-		e := history.Event{Op: history.Quit, Start: k.born, Actor: k.name, Queue: k.queue, Note: exit}
+		err := w.runWorker(ctx, k, 1<<(2*random.IntN(3)+1), stay, exit)
+		e := history.Event{Op: history.Quit, Start: k.started, Actor: k.name, Queue: k.queue, Note: exit}
 		if errors.Is(err, context.Canceled) {
 			err = nil
-		} else if ctx.Err() == nil && !passing(err) && !errors.Is(err, client.ErrClosed) {
+		} else if ctx.Err() == nil && !transient(err) && !errors.Is(err, client.ErrClosed) {
 			e.Outcome = history.Failed
 		}
 		w.log.Record(e, err)
@@ -62,35 +63,35 @@ func (w *Workload) fillBench(ctx context.Context, s *script, seat int, random *r
 	}
 }
 
-// employ has a worker work for a while and then go, unless the faults have ended.
-func (w *Workload) employ(ctx context.Context, k *worker, concurrency int, stay time.Duration, exit string) error {
+// runWorker has a worker work for a while and then go, unless the faults have ended.
+func (w *Workload) runWorker(ctx context.Context, k *worker, concurrency int, stay time.Duration, exit string) error {
 	cfg := w.cfg.Client
-	line := newLine(ctx, cfg.Dial)
-	cfg.Dial, cfg.Timeout = line.dial, memberTimeout
+	network := newWorkerNetwork(ctx, cfg.Dial)
+	cfg.Dial, cfg.Timeout = network.dial, memberTimeout
 	var going sync.WaitGroup
 	defer going.Wait()
-	defer line.cut()
+	defer network.cut()
 	c, err := client.New(cfg)
 	if err != nil {
 		return err
 	}
 	defer c.Close()
 	// Its last answers would otherwise be tried until the timeout.
-	context.AfterFunc(line.up, func() { c.Close() })
+	context.AfterFunc(network.up, func() { c.Close() })
 
-	ctx, stop := context.WithCancel(line.up)
+	ctx, stop := context.WithCancel(network.up)
 	defer stop()
 	going.Go(func() {
-		if !backoff.Sleep(ctx, stay) || w.faulty.Err() != nil {
+		if !backoff.Sleep(ctx, stay) || w.duringFaults.Err() != nil {
 			return
 		}
 		switch exit {
 		case vanished:
-			line.cut()
+			network.cut()
 		case stalled:
-			line.stalled.Lock()
-			backoff.Sleep(w.faulty, stallTime)
-			line.stalled.Unlock()
+			network.stalled.Lock()
+			backoff.Sleep(w.duringFaults, stallTime)
+			network.stalled.Unlock()
 		}
 		stop()
 	})
@@ -98,9 +99,9 @@ func (w *Workload) employ(ctx context.Context, k *worker, concurrency int, stay 
 }
 
 func (k *worker) event(op history.Op, job client.Job) history.Event {
-	e := about(history.Event{Op: op, Actor: k.name, Queue: k.queue, Attempt: job.Attempt}, job.Message)
+	e := withMessage(history.Event{Op: op, Actor: k.name, Queue: k.queue, Attempt: job.Attempt}, job.Message)
 	// The client does not say when it took a lease, which may be long before its job begins.
-	e.Start = k.born
+	e.Start = k.started
 	return e
 }
 
@@ -127,4 +128,89 @@ func (k *worker) settled(job client.Job, result, err error) {
 		e.Outcome = history.Failed
 	}
 	k.log.Record(e, err)
+}
+
+// A script says what the handlers of a queue do with each message.
+type script struct {
+	queue        string
+	seed         uint64
+	duringFaults context.Context
+	// handedBack holds the messages that a handler has handed back, since that happens only once to each.
+	handedBack sync.Map
+}
+
+// perform gives a handler's result. An error's text is its verdict, which a dead
+// letter then has for its reason.
+func (s *script) perform(id history.ID, attempt int) error {
+	actor := uint64(checksum([]byte(s.queue + id.Producer)))
+	switch draw := rand.New(rand.NewPCG(s.seed, actor<<32|uint64(id.Sequence))).IntN(100); {
+	case draw == 0, draw < maxAttempts && attempt <= draw:
+		return errors.New(history.Fail)
+	case draw < maxAttempts:
+	case draw == maxAttempts:
+		return client.Reject(errors.New(history.Reject))
+	case draw <= maxAttempts+2:
+		if _, again := s.handedBack.LoadOrStore(id, true); !again {
+			return client.ErrUntried
+		}
+	case attempt > 1 && draw%2 == 0:
+		// A lease has expired. If its worker has stalled, that worker's late ack arrives during this attempt.
+		backoff.Sleep(s.duringFaults, stallTime-lease+lease/4)
+	}
+	return nil
+}
+
+func verdictOf(result error) string {
+	switch {
+	case result == nil:
+		return history.Ack
+	case errors.Is(result, client.ErrUntried):
+		return history.HandBack
+	}
+	return result.Error()
+}
+
+// A workerNetwork lets a trial cut or stall one worker's connections. The cluster's faults seldom cost a worker its
+// lease, since leases stand still while the cluster is at fault.
+type workerNetwork struct {
+	next func(ctx context.Context, network, addr string) (net.Conn, error)
+	// up ends when the network is cut, which is for good.
+	up  context.Context
+	cut context.CancelFunc
+	// stalled is held to keep back all that the worker sends.
+	stalled sync.RWMutex
+}
+
+func newWorkerNetwork(ctx context.Context, next func(context.Context, string, string) (net.Conn, error)) *workerNetwork {
+	l := &workerNetwork{next: next}
+	l.up, l.cut = context.WithCancel(ctx)
+	return l
+}
+
+func (l *workerNetwork) dial(ctx context.Context, network, addr string) (net.Conn, error) {
+	if l.up.Err() != nil {
+		return nil, net.ErrClosed
+	}
+	conn, err := l.next(ctx, network, addr)
+	if err != nil {
+		return nil, err
+	}
+	context.AfterFunc(l.up, func() { _ = conn.Close() })
+	return workerConn{conn, l}, nil
+}
+
+type workerConn struct {
+	net.Conn
+	network *workerNetwork
+}
+
+func (c workerConn) Write(p []byte) (int, error) {
+	// The lock is not held for the write, which a fault may block for long.
+	c.network.stalled.RLock()
+	cut := c.network.up.Err() != nil
+	c.network.stalled.RUnlock()
+	if cut {
+		return 0, net.ErrClosed
+	}
+	return c.Conn.Write(p)
 }

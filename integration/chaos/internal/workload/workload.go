@@ -48,10 +48,10 @@ type Workload struct {
 	admin *client.Client
 
 	producers []*producer
-	followers []*follower
-	// faulty ends with the faults. Members and workers then stay, so that they can finish.
-	faulty context.Context
-	heal   context.CancelFunc
+	readers   []*plainReader
+	// duringFaults ends with the faults. Members and workers then stay, so that they can finish.
+	duringFaults context.Context
+	endFaults    context.CancelFunc
 
 	stopWriting, stopReading context.CancelFunc
 	writing, reading         sync.WaitGroup
@@ -65,7 +65,7 @@ func Start(ctx context.Context, cfg Config, log *history.Recorder) (*Workload, e
 	writing, stopWriting := context.WithCancel(ctx)
 	reading, stopReading := context.WithCancel(ctx)
 	w.stopWriting, w.stopReading = stopWriting, stopReading
-	w.faulty, w.heal = context.WithCancel(reading)
+	w.duringFaults, w.endFaults = context.WithCancel(reading)
 	if err := w.open(ctx); err != nil {
 		w.Close()
 		return nil, err
@@ -73,20 +73,20 @@ func Start(ctx context.Context, cfg Config, log *history.Recorder) (*Workload, e
 	for _, p := range w.producers {
 		w.writing.Go(func() { p.run(writing) })
 	}
-	for _, f := range w.followers {
+	for _, f := range w.readers {
 		w.reading.Go(func() { _ = f.run(reading) })
 	}
 	for _, group := range Groups() {
-		for seat := range membersPerGroup {
-			random := w.random(fmt.Sprint(group, seat))
-			w.reading.Go(func() { w.fillSeat(reading, group, seat, random) })
+		for slot := range membersPerGroup {
+			random := w.random(fmt.Sprint(group, slot))
+			w.reading.Go(func() { w.runMembers(reading, group, slot, random) })
 		}
 	}
 	for _, q := range Queues() {
-		s := &script{queue: q.Name, seed: cfg.Seed, faulty: w.faulty}
-		for seat := range workersPerQueue {
-			random := w.random(fmt.Sprint(q.Name, seat))
-			w.reading.Go(func() { w.fillBench(reading, s, seat, random) })
+		s := &script{queue: q.Name, seed: cfg.Seed, duringFaults: w.duringFaults}
+		for slot := range workersPerQueue {
+			random := w.random(fmt.Sprint(q.Name, slot))
+			w.reading.Go(func() { w.runWorkers(reading, s, slot, random) })
 		}
 	}
 	if err := w.awaitWrites(ctx, "every producer is under way"); err != nil {
@@ -104,19 +104,19 @@ func (w *Workload) open(ctx context.Context) (err error) {
 		if _, err := w.admin.CreateTopic(ctx, topic.Name, topic.TopicSettings); err != nil {
 			return err
 		}
-		f, err := w.newFollower(ctx, "reader", client.ReaderConfig{Topics: []string{topic.Name}})
+		f, err := w.newPlainReader(ctx, "reader", client.ReaderConfig{Topics: []string{topic.Name}})
 		if err != nil {
 			return err
 		}
-		w.followers = append(w.followers, f)
+		w.readers = append(w.readers, f)
 	}
 	for _, q := range Queues() {
 		if _, err := w.admin.CreateQueue(ctx, q.Name, q.QueueSettings); err != nil {
 			return err
 		}
 	}
-	for _, h := range habits(w.cfg.Patience) {
-		p, err := w.newProducer(ctx, h)
+	for _, spec := range producerSpecs(w.cfg.Patience) {
+		p, err := w.newProducer(ctx, spec)
 		if err != nil {
 			return err
 		}
@@ -157,11 +157,11 @@ func (w *Workload) awaitWrites(ctx context.Context, what string) error {
 	})
 }
 
-// Finish is for once the faults have ended. It has every producer and partition show
+// Finish is called once the faults have ended. It has every producer and partition show
 // that it works, ends the writes, lets the readers and queues catch up and reads each
 // topic through. What goes wrong is in the history.
 func (w *Workload) Finish(ctx context.Context) {
-	w.heal()
+	w.endFaults()
 	err := w.awaitWrites(ctx, "every producer has resumed")
 	w.stopWriting()
 	w.writing.Wait()
@@ -186,7 +186,7 @@ func (w *Workload) caughtUp(ctx context.Context) error {
 	for _, o := range offsets {
 		total += o.End
 	}
-	if passed := w.followers[0].passed.Load(); passed < total {
+	if passed := w.readers[0].passed.Load(); passed < total {
 		return fmt.Errorf("the reader has passed %d offsets of %d", passed, total)
 	}
 	for _, group := range Groups() {
@@ -211,7 +211,7 @@ func (w *Workload) readThrough(ctx context.Context, topic string) {
 	ctx, cancel := context.WithTimeout(ctx, w.cfg.Patience)
 	defer cancel()
 	e := history.Event{Op: history.Await, Start: w.log.Now(), Note: topic + " has been read through", Outcome: history.Failed}
-	f, err := w.newFollower(ctx, history.FinalReader, client.ReaderConfig{Topics: []string{topic}, UntilEnd: true})
+	f, err := w.newPlainReader(ctx, history.FinalReader, client.ReaderConfig{Topics: []string{topic}, UntilEnd: true})
 	if err == nil {
 		err = f.run(ctx)
 	}
@@ -229,5 +229,5 @@ func (w *Workload) Close() {
 	w.reading.Wait()
 }
 
-// passing reports whether a read's error is one after which to read on.
-func passing(err error) bool { return errors.Is(err, client.ErrUnavailable) }
+// transient reports whether a read's error is one after which to read on.
+func transient(err error) bool { return errors.Is(err, client.ErrUnavailable) }
