@@ -9,22 +9,23 @@ import (
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
-// cheap is a single copy that no timer syncs while a test lasts.
-var cheap = client.TopicSettings{Replicas: 1, Durability: client.DurabilityBuffered, SyncInterval: time.Hour}
+// bufferedSingle is a buffered topic of one replica, which no timer syncs while a test lasts.
+var bufferedSingle = client.TopicSettings{Replicas: 1, Durability: client.DurabilityBuffered, SyncInterval: time.Hour}
 
 // holder returns the first bookie that partition 0 is written to.
 func (f fixture) holder() *node {
 	f.t.Helper()
 	f.owner()
-	addr := must(f.Client().DescribeTopic(f.t.Context(), f.topic.Name))(f.t).Partitions[0].Bookies[0]
+	addr := testkit.Must(f.Client().DescribeTopic(f.t.Context(), f.topic.Name))(f.t).Partitions[0].Bookies[0]
 	return f.Bookies[slices.IndexFunc(f.Bookies, func(b *node) bool { return b.Addr() == addr })]
 }
 
-// quiesce waits for the two syncs that a new ledger costs a bookie: of its first
-// entry, and of the group that vouches for that.
-func (f fixture) quiesce(bookies ...*node) {
+// awaitFirstSyncs waits for the two syncs that a new ledger costs a bookie: of its first
+// entry, and of the journal group that records that sync.
+func (f fixture) awaitFirstSyncs(bookies ...*node) {
 	f.t.Helper()
 	for _, b := range bookies {
 		f.Until(b.Name+" has no sync to come", func() bool { return b.Metric("quire_bookie_sync_duration_seconds") >= 2 })
@@ -37,7 +38,7 @@ func unsynced(b *node) float64 { return b.Metric("quire_bookie_unsynced_bytes") 
 func (f fixture) wantGaps(want ...string) {
 	f.t.Helper()
 	var got []string
-	for _, g := range must(f.Client().DescribeTopic(f.t.Context(), f.topic.Name))(f.t).Partitions[0].Gaps {
+	for _, g := range testkit.Must(f.Client().DescribeTopic(f.t.Context(), f.topic.Name))(f.t).Partitions[0].Gaps {
 		got = append(got, fmt.Sprint(g.Reason, " ", g.First, "-", g.Next))
 	}
 	if count := f.Metastores[0].Metric("quire_metastore_gaps"); !slices.Equal(got, want) || int(count) != len(want) {
@@ -46,20 +47,21 @@ func (f fixture) wantGaps(want ...string) {
 }
 
 func TestBufferedWritesWaitForNoSyncAndOutliveEveryProcess(t *testing.T) {
+	t.Parallel()
 	for _, replicas := range []int{1, 3} {
 		t.Run(fmt.Sprint(replicas, " replicas"), func(t *testing.T) {
-			settings := cheap
+			settings := bufferedSingle
 			settings.Replicas = replicas
 			f := start(t, config{Bookies: replicas}, settings)
-			f.quiesce(f.Bookies...)
+			f.awaitFirstSyncs(f.Bookies...)
 			var holds []func()
 			for _, b := range f.Bookies {
 				holds = append(holds, b.Disk.HoldSyncs("").Release)
 			}
 			for i, value := range []string{"a", "b"} {
-				f.wantOffset(<-f.submit(f.Brokers[0], brokerapi.Acks_ALL, batch(0, 0, bulky(value))), int64(i))
+				f.wantOffset(<-f.submit(f.Brokers[0], brokerapi.Acks_ALL, batch(0, 0, padded(value))), int64(i))
 			}
-			if bytes := unsynced(f.Bookies[0]); bytes < 2*bulkySize {
+			if bytes := unsynced(f.Bookies[0]); bytes < 2*paddedSize {
 				t.Fatalf("%v bytes are unsynced", bytes)
 			}
 			f.Kill(f.Nodes()...)
@@ -75,21 +77,22 @@ func TestBufferedWritesWaitForNoSyncAndOutliveEveryProcess(t *testing.T) {
 }
 
 func TestBufferedTopicIsSyncedByCountSizeOrTime(t *testing.T) {
+	t.Parallel()
 	for name, limit := range map[string]client.TopicSettings{
 		"count": {SyncCount: 4},
-		"size":  {SyncBytes: 4*bulkySize - 100},
+		"size":  {SyncBytes: 4*paddedSize - 100},
 		"time":  {SyncInterval: 50 * time.Millisecond},
 	} {
 		t.Run(name, func(t *testing.T) {
-			f := start(t, config{Bookies: 1}, cheap)
+			f := start(t, config{Bookies: 1}, bufferedSingle)
 			b := f.Bookies[0]
-			f.quiesce(b)
-			f.store(f.Brokers[0], batch(0, 0, bulky("a"), bulky("b")))
+			f.awaitFirstSyncs(b)
+			f.store(f.Brokers[0], batch(0, 0, padded("a"), padded("b")))
 			f.alter(limit)
 			if unsynced(b) == 0 {
 				t.Fatal("it was synced before its limit")
 			}
-			f.store(f.Brokers[0], batch(0, 0, bulky("c"), bulky("d")))
+			f.store(f.Brokers[0], batch(0, 0, padded("c"), padded("d")))
 			if name == "time" {
 				f.Until("it is synced", func() bool { return unsynced(b) == 0 })
 			} else if bytes := unsynced(b); bytes != 0 {
@@ -103,17 +106,17 @@ func TestBufferedTopicIsSyncedByCountSizeOrTime(t *testing.T) {
 }
 
 func TestPowerCutThatErasesABufferedLedgerIsAGapAndReusesNoOffset(t *testing.T) {
-	f := start(t, config{Bookies: 1}, cheap)
+	f := start(t, config{Bookies: 1}, bufferedSingle)
 	b := f.Bookies[0]
-	f.quiesce(b)
-	producer := must(f.Client().NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)
+	f.awaitFirstSyncs(b)
+	producer := testkit.Must(f.Client().NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)
 	hold := b.LoseWrites()
-	must(producer.Send(t.Context(), client.Message{Value: []byte("lost")}))(t)
+	testkit.Must(producer.Send(t.Context(), client.Message{Value: []byte("lost")}))(t)
 	f.CutPower(f.Nodes()...)
 	hold.Release()
 	f.StartAll()
 
-	after := must(producer.Send(t.Context(), client.Message{Value: []byte("after")}))(t).Offset
+	after := testkit.Must(producer.Send(t.Context(), client.Message{Value: []byte("after")}))(t).Offset
 	if after < 1 {
 		t.Fatalf("offset %d was used again", after)
 	}
@@ -123,9 +126,9 @@ func TestPowerCutThatErasesABufferedLedgerIsAGapAndReusesNoOffset(t *testing.T) 
 }
 
 func TestSingleCopyGoesOnElsewhereAndWhatItsBookieLostIsAGap(t *testing.T) {
-	f := start(t, config{Bookies: 2}, cheap)
+	f := start(t, config{Bookies: 2}, bufferedSingle)
 	b, owner := f.holder(), f.owner()
-	f.quiesce(b)
+	f.awaitFirstSyncs(b)
 	f.store(owner, batch(0, 0, "kept"))
 	hold := b.LoseWrites()
 	f.store(owner, batch(0, 0, "lost", "lost"))
@@ -141,10 +144,10 @@ func TestSingleCopyGoesOnElsewhereAndWhatItsBookieLostIsAGap(t *testing.T) {
 }
 
 func TestPowerCutOnOneOfThreeBufferedCopiesLosesNothing(t *testing.T) {
-	settings := cheap
+	settings := bufferedSingle
 	settings.Replicas = 3
 	f := start(t, config{}, settings)
-	f.quiesce(f.Bookies...)
+	f.awaitFirstSyncs(f.Bookies...)
 	hold := f.Bookies[0].LoseWrites()
 	f.wantOffset(<-f.submit(f.Brokers[0], brokerapi.Acks_ALL, batch(0, 0, "a")), 0)
 	f.CutPower(f.Brokers[0], f.Bookies[0])
@@ -156,12 +159,12 @@ func TestPowerCutOnOneOfThreeBufferedCopiesLosesNothing(t *testing.T) {
 }
 
 func TestBufferedLedgerIsSyncedWhenItIsClosed(t *testing.T) {
-	f := start(t, config{Bookies: 1}, cheap)
+	f := start(t, config{Bookies: 1}, bufferedSingle)
 	b := f.Bookies[0]
-	f.quiesce(b)
+	f.awaitFirstSyncs(b)
 	f.store(f.Brokers[0], batch(0, 0, "a"))
 	f.Brokers[0].Stop()
-	if l := f.stocked()[0]; unsynced(b) != 0 || wholeCopies(l) != 1 {
+	if l := f.closedLedgers()[0]; unsynced(b) != 0 || wholeCopies(l) != 1 {
 		t.Fatalf("%v bytes are unsynced, and the ledger has the copies %v", unsynced(b), l.Copies)
 	}
 	b.CutPower()
@@ -171,14 +174,14 @@ func TestBufferedLedgerIsSyncedWhenItIsClosed(t *testing.T) {
 
 func TestSyncedTopicKeepsItsGuaranteeBesideABufferedOne(t *testing.T) {
 	f := start(t, config{Bookies: 1}, client.TopicSettings{Replicas: 1})
-	logs := fixture{f.Cluster, t, f.CreateTopic("logs", cheap)}
+	logs := fixture{f.Cluster, t, f.CreateTopic("logs", bufferedSingle)}
 	var want []string
 	for i := range 20 {
-		logs.store(f.Brokers[0], batch(0, 0, bulky("log")))
+		logs.store(f.Brokers[0], batch(0, 0, padded("log")))
 		f.store(f.Brokers[0], batch(0, 0, "order"))
 		want = append(want, fmt.Sprint(i, ":order"))
 	}
-	logs.store(f.Brokers[0], batch(0, 0, bulky("log")))
+	logs.store(f.Brokers[0], batch(0, 0, padded("log")))
 	f.CutPower(f.Nodes()...)
 	f.StartAll()
 	f.store(f.Brokers[0], batch(0, 0, "after"))
@@ -186,9 +189,9 @@ func TestSyncedTopicKeepsItsGuaranteeBesideABufferedOne(t *testing.T) {
 }
 
 func TestDurabilityChangesWhileATopicIsWritten(t *testing.T) {
-	f := start(t, config{Bookies: 1}, cheap)
+	f := start(t, config{Bookies: 1}, bufferedSingle)
 	b := f.Bookies[0]
-	f.quiesce(b)
+	f.awaitFirstSyncs(b)
 	f.store(f.Brokers[0], batch(0, 0, "a"))
 	f.alter(client.TopicSettings{Durability: client.DurabilitySynced})
 	f.store(f.Brokers[0], batch(0, 0, "b"))
@@ -205,7 +208,7 @@ func TestDurabilityChangesWhileATopicIsWritten(t *testing.T) {
 
 	_, err := f.Client().AlterTopic(t.Context(), f.topic.Name, client.TopicSettings{SyncCount: 5})
 	wantIs(t, err, client.ErrInvalid)
-	got := must(f.Client().AlterTopic(t.Context(), f.topic.Name, client.TopicSettings{Durability: client.DurabilityBuffered}))(t)
+	got := testkit.Must(f.Client().AlterTopic(t.Context(), f.topic.Name, client.TopicSettings{Durability: client.DurabilityBuffered}))(t)
 	if got.SyncInterval != time.Second || got.SyncCount != client.Unlimited || got.SyncBytes != client.Unlimited {
 		t.Fatalf("the settings are %+v", got.TopicSettings)
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 const (
@@ -20,7 +21,7 @@ const (
 func (f fixture) storeOnTime(broker *node, value string) {
 	f.t.Helper()
 	offset := f.store(broker, batch(0, 0, value))
-	response := must(broker.BrokerAPI().Fetch(f.t.Context(), f.fetchRequest(offset, 0)))(f.t)
+	response := testkit.Must(broker.BrokerAPI().Fetch(f.t.Context(), f.fetchRequest(offset, 0)))(f.t)
 	stamp := time.UnixMilli(response.Results[0].Batches[0].AppendTime)
 	if off := time.Until(stamp); off.Abs() > time.Minute {
 		f.t.Fatalf("the append time of %q is off by %v", value, off)

@@ -12,17 +12,18 @@ import (
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
-// sleeper is an owner that has been deposed without knowing it, with an append
+// A deposedOwner is an owner that has been deposed without knowing it, with an append
 // on its way to every bookie.
-type sleeper struct {
+type deposedOwner struct {
 	*node
 	receipt <-chan *brokerapi.Receipt
 }
 
-// wake delivers the append, which must not be acknowledged.
-func (f fixture) wake(s sleeper) {
+// deliverLateAppend delivers the append, which must not be acknowledged.
+func (f fixture) deliverLateAppend(s deposedOwner) {
 	f.t.Helper()
 	for _, b := range f.Bookies {
 		f.Net.HealLink(s.Host, b.Host)
@@ -65,9 +66,9 @@ func TestOldOwnerIsRefusedAfterItsLedgerIsFencedAndDeleted(t *testing.T) {
 	f.awaitLength(1, f.Bookies...)
 	stale := f.Chain(f.topic, 0)[0]
 	f.Cut(old, f.Metastores...)
-	f.mute(old, f.Bookies...)
-	s := sleeper{old, f.submit(old, brokerapi.Acks_QUORUM, batch(0, 0, bulky("late")))}
-	f.AwaitHeld(old, f.Bookies[0], bulkySize)
+	f.cutRequests(old, f.Bookies...)
+	s := deposedOwner{old, f.submit(old, brokerapi.Acks_QUORUM, batch(0, 0, padded("late")))}
+	f.AwaitHeld(old, f.Bookies[0], paddedSize)
 	// The ledger has no messages, so the next owner trims it.
 	f.depose(f.otherBroker(old))
 	f.Until("the ledger is deleted everywhere", func() bool { return f.State().Ledger(stale.ID) == nil && f.metadataSize() == 1 })
@@ -75,7 +76,7 @@ func TestOldOwnerIsRefusedAfterItsLedgerIsFencedAndDeleted(t *testing.T) {
 	for _, b := range f.Bookies {
 		wantRefusal(t, f.append(b, stale, 0), bookieapi.Code_BELOW_FLOOR, bookieapi.Code_FENCED)
 	}
-	f.wake(s)
+	f.deliverLateAppend(s)
 	f.wantValues()
 }
 
@@ -83,10 +84,10 @@ func TestEntryCopiedByRecoveryIsNotConfirmedToItsOldWriter(t *testing.T) {
 	f := start(t, config{Brokers: 2}, client.TopicSettings{})
 	old := f.owner()
 	next := f.otherBroker(old)
-	f.mute(old, f.Bookies[1:]...)
+	f.cutRequests(old, f.Bookies[1:]...)
 	stale := f.Chain(f.topic, 0)[0]
 	f.Cut(old, f.Metastores...)
-	s := sleeper{old, f.submit(old, brokerapi.Acks_QUORUM, batch(0, 0, "a"))}
+	s := deposedOwner{old, f.submit(old, brokerapi.Acks_QUORUM, batch(0, 0, "a"))}
 	f.awaitLength(2, f.Bookies[0])
 	f.Cut(next, f.Bookies[2])
 	f.depose(next)
@@ -95,7 +96,7 @@ func TestEntryCopiedByRecoveryIsNotConfirmedToItsOldWriter(t *testing.T) {
 	wantRefusal(t, f.append(f.Bookies[1], stale, 1), bookieapi.Code_FENCED)
 	// The third bookie was never fenced, and would make a true quorum with the first.
 	f.Bookies[2].Kill()
-	f.wake(s)
+	f.deliverLateAppend(s)
 	f.wantValues("a", "b")
 }
 
@@ -104,7 +105,7 @@ func TestRestartedBookieStillRefusesAFencedLedger(t *testing.T) {
 	b := f.Bookies[0]
 	f.awaitLength(1, b)
 	l, record := f.Chain(f.topic, 0)[0], b.Record()
-	must(b.BookieAPI().Fence(t.Context(), &bookieapi.FenceRequest{Bookie: record.ID, Run: record.Run, Ledger: l.ID}))(t)
+	testkit.Must(b.BookieAPI().Fence(t.Context(), &bookieapi.FenceRequest{Bookie: record.ID, Run: record.Run, Ledger: l.ID}))(t)
 	b.CutPower()
 	b.Start().AwaitReady()
 	wantRefusal(t, f.append(b, l, 1), bookieapi.Code_WRONG_RUN)
@@ -115,10 +116,10 @@ func TestRecoveryFinishesWhenTheLongestAnswerIsUnreadable(t *testing.T) {
 	old := f.owner()
 	next := f.otherBroker(old)
 	f.wantOffset(<-f.submit(old, brokerapi.Acks_ALL, batch(0, 0, "a")), 0)
-	f.mute(old, f.Bookies[1:]...)
-	f.submit(old, brokerapi.Acks_QUORUM, batch(0, 0, bulky("unreadable")))
+	f.cutRequests(old, f.Bookies[1:]...)
+	f.submit(old, brokerapi.Acks_QUORUM, batch(0, 0, padded("unreadable")))
 	f.awaitLength(3, f.Bookies[0])
-	if err := f.Bookies[0].Disk.FlipBit(f.segments(f.Bookies[0])[0], 8*bulkySize/2); err != nil {
+	if err := f.Bookies[0].Disk.FlipBit(f.segments(f.Bookies[0])[0], 8*paddedSize/2); err != nil {
 		t.Fatal(err)
 	}
 	// Until the bookie has found the damage, recovery cannot do without its answer.
@@ -132,17 +133,17 @@ func TestRecoveryFinishesWhenTheLongestAnswerIsUnreadable(t *testing.T) {
 }
 
 func TestLedgerRecoveredInDoubtChangesNoOffsetOfTheNext(t *testing.T) {
-	f := start(t, config{Broker: broker.Config{LedgerSize: bulkySize}}, client.TopicSettings{})
+	f := start(t, config{Broker: broker.Config{LedgerSize: paddedSize}}, client.TopicSettings{})
 	b := f.Brokers[0]
 	// The close of the first ledger waits for this bookie, so the next is written meanwhile.
-	f.mute(b, f.Bookies[2])
-	f.store(b, batch(0, 0, bulky("lost")))
+	f.cutRequests(b, f.Bookies[2])
+	f.store(b, batch(0, 0, padded("lost")))
 	f.Until("the owner has rolled", func() bool { return b.Metric("quire_broker_rolls_total") > 0 })
 	f.store(b, batch(0, 0, "kept"))
 	b.Kill()
 	first := f.Chain(f.topic, 0)[0]
 	for _, holder := range f.Bookies[:2] {
-		if err := holder.Disk.FlipBit(f.segments(holder)[0], 8*bulkySize/2); err != nil {
+		if err := holder.Disk.FlipBit(f.segments(holder)[0], 8*paddedSize/2); err != nil {
 			t.Fatal(err)
 		}
 	}
@@ -157,12 +158,12 @@ func TestLedgerRecoveredInDoubtChangesNoOffsetOfTheNext(t *testing.T) {
 }
 
 func TestSlowThirdBookieIsDroppedBeforeItsBacklogGrowsLarge(t *testing.T) {
-	f := startAlone(t, config{}, client.TopicSettings{})
+	f := startHeavy(t, config{}, client.TopicSettings{})
 	b, slow := f.Brokers[0], f.Bookies[2]
 	f.awaitLength(1, slow)
 	hold := slow.Disk.HoldSyncs("")
 	defer hold.Release()
-	value := batch(0, 0, string(noise(1<<20)))
+	value := batch(0, 0, string(randomBytes(1<<20)))
 	var peak float64
 	for i := 0; b.Metric("quire_broker_rolls_total") == 0; i++ {
 		if i == 100 {
@@ -178,7 +179,7 @@ func TestSlowThirdBookieIsDroppedBeforeItsBacklogGrowsLarge(t *testing.T) {
 }
 
 func TestCommandsWhoseRepliesAreLostApplyOnce(t *testing.T) {
-	f := start(t, config{Broker: broker.Config{LedgerSize: bulkySize}}, client.TopicSettings{})
+	f := start(t, config{Broker: broker.Config{LedgerSize: paddedSize}}, client.TopicSettings{})
 	b, metastore := f.Brokers[0], f.Metastores[0]
 	const replyDelay = 300 * time.Millisecond
 	// unanswered has a command commit, and loses its reply.
@@ -191,7 +192,7 @@ func TestCommandsWhoseRepliesAreLostApplyOnce(t *testing.T) {
 		f.Net.Heal()
 	}
 
-	unanswered("the roll commits", func() { f.store(b, batch(0, 0, bulky("a"))) },
+	unanswered("the roll commits", func() { f.store(b, batch(0, 0, padded("a"))) },
 		func() bool { return len(f.Chain(f.topic, 0)) > 1 })
 	f.Until("the first ledger is closed", func() bool { return f.Chain(f.topic, 0)[0].State == metaapi.LedgerState_CLOSED })
 	f.store(b, batch(0, 0, "b"))
@@ -217,4 +218,79 @@ func TestCommandsWhoseRepliesAreLostApplyOnce(t *testing.T) {
 	f.Until("nothing is left of the topic", func() bool {
 		return f.metadataSize() == 0 && f.Bookies[0].Metric("quire_bookie_ledgers") == 0
 	})
+}
+
+func TestTakeoverKeepsTheProducersOfALedgerThatExpiresMeanwhile(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	b := f.Brokers[0]
+	id := f.issueProducer(b)
+	f.store(b, batch(id, 0, "a"))
+	b.Stop()
+	for _, bookie := range f.Bookies {
+		bookie.Stop()
+	}
+	b.Start().AwaitReady()
+	f.awaitStart(0)
+	f.alter(client.TopicSettings{Retention: time.Second})
+	f.awaitStart(1)
+	f.StartAll()
+	if offset := f.store(b, batch(id, 1, "b")); offset != 1 {
+		t.Fatalf("writing resumed at %d", offset)
+	}
+}
+
+func TestRecoveryWaitsForADistantBookieThatItNeeds(t *testing.T) {
+	f := start(t, config{Brokers: 2}, client.TopicSettings{Quorum: 3})
+	old := f.owner()
+	next := f.otherBroker(old)
+	f.store(old, batch(0, 0, "a"))
+	f.Net.Delay(next.Host, f.Bookies[0].Host, 200*time.Millisecond)
+	old.Kill()
+	f.store(next, batch(0, 0, "b"))
+	f.wantValues("a", "b")
+}
+
+func TestPartitionWhoseLedgersKeepFailingRefusesWritesAndSparesItsNeighbours(t *testing.T) {
+	f := startHeavy(t, config{}, client.TopicSettings{})
+	b, strict := f.Brokers[0], f
+	strict.topic = f.CreateTopic("strict", client.TopicSettings{Quorum: 3})
+	strict.store(b, batch(0, 0, "a"))
+	// The controller still finds the bookie live, and goes on handing it out.
+	f.Cut(b, f.Bookies[0])
+	var stuck []<-chan *brokerapi.Receipt
+	for range 4 {
+		stuck = append(stuck, strict.submit(b, brokerapi.Acks_QUORUM, batch(0, 0, string(randomBytes(7<<20)))))
+	}
+	for _, receipt := range stuck {
+		f.Until("the write is refused", func() bool { return len(receipt) > 0 })
+		if (<-receipt).Error == nil {
+			t.Fatal("a write was acknowledged without its quorum")
+		}
+	}
+	f.store(b, batch(0, 0, string(randomBytes(7<<20))))
+	f.Net.Heal()
+	strict.store(b, batch(0, 0, "b"))
+	strict.wantValues("a", "b")
+}
+
+func TestDeposedOwnerConfirmsNeitherItsEndNorItsSequences(t *testing.T) {
+	f := start(t, config{Brokers: 2, ShortTimeouts: true}, client.TopicSettings{})
+	old := f.owner()
+	id := f.issueProducer(old)
+	f.store(old, batch(id, 0, "a"))
+	f.Cut(old, f.Nodes()...)
+	next := f.owner(old)
+	f.store(next, batch(id, 1, "b"))
+
+	receipt := f.submit(old, brokerapi.Acks_QUORUM, batch(id, 2, "c"))
+	if got := f.seek(old, nil); got.Error == nil {
+		t.Fatalf("the old owner says that the partition ends at %d", got.EndOffset)
+	}
+	if err := (<-receipt).Error; err == nil || err.Code == brokerapi.ErrorCode_OUT_OF_SEQUENCE {
+		t.Fatalf("the old owner answered a producer's next batch with %v", err)
+	}
+	if got := testkit.Must(f.Client(old, next).Offsets(t.Context(), "orders"))(t); got[0].End != 2 {
+		t.Fatalf("a client that asks the old owner first got %v", got)
+	}
+	f.Net.Heal()
 }

@@ -8,12 +8,13 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 // progress returns a group's standing in partition 0 of a topic.
 func (f fixture) progress(group, topic string) client.GroupPartition {
 	f.t.Helper()
-	for _, p := range must(f.Client().DescribeGroup(f.t.Context(), group))(f.t).Partitions {
+	for _, p := range testkit.Must(f.Client().DescribeGroup(f.t.Context(), group))(f.t).Partitions {
 		if p.Topic == topic {
 			return p
 		}
@@ -27,7 +28,7 @@ func (f fixture) catchUp(group string, topics ...string) {
 	f.t.Helper()
 	passOver := func(context.Context, *client.Gap) error { return nil }
 	cfg := client.ConsumerConfig{Group: group, Topics: topics, OnGap: passOver}
-	consumer := must(f.Client().NewConsumer(f.t.Context(), cfg))(f.t)
+	consumer := testkit.Must(f.Client().NewConsumer(f.t.Context(), cfg))(f.t)
 	ctx, cancel := context.WithCancel(f.t.Context())
 	ended := make(chan error, 1)
 	go func() { ended <- consumer.Run(ctx, func(context.Context, client.Message) error { return nil }) }()
@@ -41,7 +42,7 @@ func (f fixture) catchUp(group string, topics ...string) {
 	if err := <-ended; !errors.Is(err, context.Canceled) {
 		f.t.Fatal(err)
 	}
-	f.succeed(consumer.Close())
+	f.check(consumer.Close())
 }
 
 func (f fixture) wantSkipped(group string, want int64) {
@@ -75,7 +76,7 @@ func TestAGroupCountsWhatExpiredUntilItIsSought(t *testing.T) {
 	if got := b.Metric("quire_broker_group_skipped_messages"); got != 7 {
 		t.Errorf("the metric adds up to %v", got)
 	}
-	must(f.Client().SeekGroup(t.Context(), "behind", "orders", client.Latest()))(t)
+	testkit.Must(f.Client().SeekGroup(t.Context(), "behind", "orders", client.Latest()))(t)
 	f.wantSkipped("behind", 0)
 }
 
@@ -92,7 +93,7 @@ func TestAGroupCountsOnlyTheLostMessagesThatItHadNotRead(t *testing.T) {
 	first.Start().AwaitReady()
 	f.store(b, batch(0, 0, "after"))
 	f.Until("a ledger is unreadable", func() bool { return strings.Contains(strings.Join(f.Health().Problems, ""), "unreadable") })
-	f.succeed(f.Client().Forget(t.Context(), f.deadNode(second.Addr())))
+	f.check(f.Client().Forget(t.Context(), f.deadNode(second.Addr())))
 	f.wantGaps("lost 1-4")
 
 	for group, want := range map[string]int64{"behind": 3, "prompt": 0} {
@@ -103,11 +104,11 @@ func TestAGroupCountsOnlyTheLostMessagesThatItHadNotRead(t *testing.T) {
 }
 
 func TestAGroupIsWarnedBeforeItsBacklogExpires(t *testing.T) {
-	f := start(t, config{}, client.TopicSettings{RetentionBytes: 10 * bulkySize})
+	f := start(t, config{}, client.TopicSettings{RetentionBytes: 10 * paddedSize})
 	b := f.Brokers[0]
 	f.catchUp("g", "orders")
 	for stored := 1; stored <= 9; stored++ {
-		f.store(b, batch(0, 0, bulky("m")))
+		f.store(b, batch(0, 0, padded("m")))
 		p, used := f.progress("g", "orders"), b.Metric("quire_broker_group_retention_used_ratio")
 		near := stored >= 8
 		if p.Skipped != 0 || strings.Contains(p.Note, "will soon expire") != near || (used >= 0.75) != near {
@@ -133,14 +134,14 @@ func TestATopicThatAGroupHasLeftIsShownSoAndCanBeDropped(t *testing.T) {
 	// A group that is merely stopped is still behind.
 	want(true, 2)
 
-	member := must(cl.NewConsumer(t.Context(), client.ConsumerConfig{Group: "g", Topics: []string{"payments"}}))(t)
+	member := testkit.Must(cl.NewConsumer(t.Context(), client.ConsumerConfig{Group: "g", Topics: []string{"payments"}}))(t)
 	want(false, 0)
 	wantIs(t, cl.DeleteCursors(t.Context(), "g", "payments"), client.ErrGroupInUse)
-	f.succeed(member.Close())
+	f.check(member.Close())
 	want(false, 0)
 
-	f.succeed(cl.DeleteCursors(t.Context(), "g", "orders"))
-	left := must(cl.DescribeGroup(t.Context(), "g"))(t).Partitions
+	f.check(cl.DeleteCursors(t.Context(), "g", "orders"))
+	left := testkit.Must(cl.DescribeGroup(t.Context(), "g"))(t).Partitions
 	if len(left) != 1 || left[0].Topic != "payments" || !left[0].Subscribed {
 		t.Errorf("the group is left with %+v", left)
 	}

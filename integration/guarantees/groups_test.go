@@ -9,9 +9,10 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
-func (c *crew) wantNoRepeats() {
+func (c *testGroup) wantNoRepeats() {
 	c.t.Helper()
 	if _, repeats := c.progress(); repeats > 0 {
 		c.t.Fatalf("%d messages were handled again", repeats)
@@ -20,7 +21,7 @@ func (c *crew) wantNoRepeats() {
 
 func TestCleanJoinsAndLeavesRepeatNothing(t *testing.T) {
 	f := start(t, config{Brokers: 2}, client.TopicSettings{Partitions: 8})
-	feed, c, bystander := f.startFeed(), f.newCrew("g"), f.newCrew("other")
+	load, c, bystander := f.startKeyedLoad(), f.newGroup("g"), f.newGroup("other")
 	bystander.join(client.ConsumerConfig{})
 	for _, change := range []int{+1, +1, +1, -1, +1, +1, -1, -1, -1} {
 		if change > 0 {
@@ -29,26 +30,26 @@ func TestCleanJoinsAndLeavesRepeatNothing(t *testing.T) {
 			c.leave(c.members[0])
 		}
 		c.awaitShares(c.members...)
-		c.keepUp(feed)
+		c.awaitCaughtUp(load)
 	}
-	sent := feed.finish()
-	for _, crew := range []*crew{c, bystander} {
-		crew.awaitHandled(sent)
-		crew.wantNoRepeats()
+	sent := load.finish()
+	for _, g := range []*testGroup{c, bystander} {
+		g.awaitHandled(sent)
+		g.wantNoRepeats()
 	}
-	if tenures := len(bystander.tenures[0]); tenures != 1 {
-		t.Fatalf("the other group's partition changed hands %d times", tenures)
+	if terms := len(bystander.terms[0]); terms != 1 {
+		t.Fatalf("the other group's partition changed members %d times", terms)
 	}
 }
 
 func TestGroupOutlivesKilledAndFrozenMembersAndCoordinators(t *testing.T) {
 	f := start(t, config{Metastores: 3, Brokers: 3}, client.TopicSettings{Partitions: 6})
-	feed, c := f.startFeed(), f.newCrew("g")
+	load, c := f.startKeyedLoad(), f.newGroup("g")
 	cfg := client.ConsumerConfig{Commit: client.CommitManual, SessionTimeout: 2 * time.Second}
 	settle := func() {
 		t.Helper()
 		c.awaitShares(c.members...)
-		c.keepUp(feed)
+		c.awaitCaughtUp(load)
 	}
 	for range 3 {
 		c.join(cfg)
@@ -57,21 +58,21 @@ func TestGroupOutlivesKilledAndFrozenMembersAndCoordinators(t *testing.T) {
 	c.kill(c.members[0])
 	settle()
 
-	// A frozen member wakes with a message in hand, long after it has been replaced.
-	frozen, thaw := c.members[0], make(chan struct{})
-	frozen.thaw.Store(&thaw)
+	// A frozen member wakes in the middle of a message, long after it has been replaced.
+	frozen, unfreeze := c.members[0], make(chan struct{})
+	frozen.unfreeze.Store(&unfreeze)
 	f.Until("the member is in the middle of a message", frozen.stuck.Load)
 	for _, b := range f.Brokers {
 		f.Net.Cut(frozen.host, b.Host)
 		f.Net.Cut(b.Host, frozen.host)
 	}
 	c.awaitShares(c.members[1:]...)
-	c.keepUp(feed)
+	c.awaitCaughtUp(load)
 	frozen.MarkAll()
 	f.Net.Heal()
 	wantIs(t, frozen.Commit(t.Context()), client.ErrNotHeld)
-	frozen.thaw.Store(nil)
-	close(thaw)
+	frozen.unfreeze.Store(nil)
+	close(unfreeze)
 	settle()
 
 	f.Coordinator("g").Kill()
@@ -84,24 +85,24 @@ func TestGroupOutlivesKilledAndFrozenMembersAndCoordinators(t *testing.T) {
 	c.join(cfg)
 	settle()
 
-	sent := feed.finish()
+	sent := load.finish()
 	c.awaitHandled(sent)
-	confirmed := c.checkTenures()
+	confirmed := c.checkTerms()
 	if _, repeats := c.progress(); confirmed < int64(sent)/2 {
 		t.Fatalf("of %d messages, with %d repeats, only %d were confirmed as committed", sent, repeats, confirmed)
 	}
 }
 
 func TestMembersLeaveACoordinatorThatIsCutFromTheMetastore(t *testing.T) {
-	f := start(t, config{Brokers: 2}, client.TopicSettings{Partitions: 4})
-	feed, c := f.startFeed(), f.newCrew("g")
+	f := start(t, config{Brokers: 2, ShortTimeouts: true}, client.TopicSettings{Partitions: 4})
+	load, c := f.startKeyedLoad(), f.newGroup("g")
 	c.join(client.ConsumerConfig{})
 	c.join(client.ConsumerConfig{})
 	c.awaitShares(c.members...)
-	c.awaitHandled(feed.finish())
+	c.awaitHandled(load.finish())
 	f.awaitNoLag("g")
 
-	// With nothing to commit, only the coordinator's own doubt can send them elsewhere.
+	// With nothing to commit, they move only because the coordinator says that it is disconnected.
 	old := f.Coordinator("g")
 	f.Cut(old, f.Metastores...)
 	f.Until("the group has another coordinator", func() bool { return f.Coordinator("g") != old })
@@ -115,7 +116,7 @@ func TestMembersLeaveACoordinatorThatIsCutFromTheMetastore(t *testing.T) {
 
 func TestMemberWithAFixedIDRestartsWithoutARebalance(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{Partitions: 4})
-	feed, c := f.startFeed(), f.newCrew("g")
+	load, c := f.startKeyedLoad(), f.newGroup("g")
 	cfg := client.ConsumerConfig{Member: "fixed", SessionTimeout: time.Minute}
 	c.join(client.ConsumerConfig{})
 	first := c.join(cfg)
@@ -125,7 +126,7 @@ func TestMemberWithAFixedIDRestartsWithoutARebalance(t *testing.T) {
 	c.kill(first)
 	second := c.join(cfg)
 	c.awaitShares(c.members...)
-	c.keepUp(feed)
+	c.awaitCaughtUp(load)
 	if now := f.Brokers[0].Metric("quire_broker_group_plans_total"); !slices.Equal(c.holdings(second), held) || now != plans {
 		t.Fatalf("it held %v and now holds %v, after %v more plans", held, c.holdings(second), now-plans)
 	}
@@ -133,22 +134,22 @@ func TestMemberWithAFixedIDRestartsWithoutARebalance(t *testing.T) {
 
 func TestGroupRunsOnWithoutTheMetastoreAndNobodyExpires(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{Partitions: 4})
-	feed, c := f.startFeed(), f.newCrew("g")
+	load, c := f.startKeyedLoad(), f.newGroup("g")
 	c.join(client.ConsumerConfig{SessionTimeout: 3 * time.Second})
 	c.join(client.ConsumerConfig{SessionTimeout: 3 * time.Second})
 	c.awaitShares(c.members...)
 	generation := f.State().GroupNamed("g").Generation
 
 	f.Metastores[0].Kill()
-	f.Until("the broker knows that it is out of touch", func() bool {
-		return must(f.Brokers[0].BrokerAPI().Route(t.Context(), "orders", f.topic.ID))(t).OutOfTouch
+	f.Until("the broker knows that it is disconnected", func() bool {
+		return testkit.Must(f.Brokers[0].BrokerAPI().Route(t.Context(), "orders", f.topic.ID))(t).OutOfTouch
 	})
-	c.keepUp(feed)
+	c.awaitCaughtUp(load)
 	_, err := f.Brokers[0].BrokerAPI().Commit(t.Context(), "g", []*brokerapi.Commit{{TopicID: f.topic.ID}})
 	wantCode(t, err, brokerapi.ErrorCode_UNAVAILABLE, "metastore")
 
 	f.StartAll()
-	c.awaitHandled(feed.finish())
+	c.awaitHandled(load.finish())
 	f.awaitNoLag("g")
 	c.wantNoRepeats()
 	if now := f.State().GroupNamed("g").Generation; now != generation {
@@ -160,7 +161,7 @@ func (f fixture) awaitNoLag(group string) {
 	f.t.Helper()
 	cl := f.Client()
 	f.Await("the group has committed everything", func() error {
-		for _, p := range must(cl.DescribeGroup(f.t.Context(), group))(f.t).Partitions {
+		for _, p := range testkit.Must(cl.DescribeGroup(f.t.Context(), group))(f.t).Partitions {
 			if p.Lag != 0 {
 				return fmt.Errorf("%+v", p)
 			}
@@ -177,7 +178,7 @@ func TestCommitsOfManyGroupsShareRaftEntries(t *testing.T) {
 	for i := range groups {
 		beat := &brokerapi.Heartbeat{Group: fmt.Sprint(i), Member: "m", Token: 1, Topics: []string{"orders"}, SessionMs: 60_000, WaitMs: 1000}
 		for len(grants) == i {
-			assignment := must(b.BrokerAPI().Heartbeat(t.Context(), beat))(t)
+			assignment := testkit.Must(b.BrokerAPI().Heartbeat(t.Context(), beat))(t)
 			beat.Version, grants = assignment.Version, append(grants, assignment.Grants...)
 		}
 	}
@@ -212,22 +213,22 @@ func TestCursorInExpiredDataGivesAGapAndGoesOn(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{})
 	cl := f.Client()
 	f.store(f.Brokers[0], batch(0, 0, "a", "b", "c"))
-	must(cl.SeekGroup(t.Context(), "g", "orders", client.AtOffset(1)))(t)
+	testkit.Must(cl.SeekGroup(t.Context(), "g", "orders", client.AtOffset(1)))(t)
 	f.alter(client.TopicSettings{Retention: time.Second})
 	f.awaitStart(3)
 	f.alter(client.TopicSettings{Retention: client.Forever})
 	f.store(f.Brokers[0], batch(0, 0, "d"))
-	if p := must(cl.DescribeGroup(t.Context(), "g"))(t).Partitions[0]; p.Committed != 1 || p.Lag != 1 || p.Skipped != 2 ||
+	if p := testkit.Must(cl.DescribeGroup(t.Context(), "g"))(t).Partitions[0]; p.Committed != 1 || p.Lag != 1 || p.Skipped != 2 ||
 		p.Note != "up to 2 messages expired or were lost before the group read them; the group has no members" {
 		t.Fatalf("got %+v", p)
 	}
 
-	consumer := must(cl.NewConsumer(t.Context(), client.ConsumerConfig{Group: "g", Topics: []string{"orders"}}))(t)
+	consumer := testkit.Must(cl.NewConsumer(t.Context(), client.ConsumerConfig{Group: "g", Topics: []string{"orders"}}))(t)
 	_, err := consumer.Next(t.Context())
 	if gap, _ := errors.AsType[*client.Gap](err); gap == nil || gap.First != 1 || gap.Next != 3 {
 		t.Fatalf("got %v, want a gap", err)
 	}
-	if m := must(consumer.Next(t.Context()))(t); string(m.Value) != "d" {
+	if m := testkit.Must(consumer.Next(t.Context()))(t); string(m.Value) != "d" {
 		t.Fatalf("after the gap came %q", m.Value)
 	}
 }
@@ -236,8 +237,8 @@ func TestOldCursorsSkipNothingOfATopicMadeAgain(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{})
 	cl, cfg := f.Client(), client.ConsumerConfig{Group: "g", Topics: []string{"orders"}}
 	f.store(f.Brokers[0], batch(0, 0, "a", "b"))
-	must(cl.SeekGroup(t.Context(), "g", "orders", client.Latest()))(t)
-	running := must(cl.NewConsumer(t.Context(), cfg))(t)
+	testkit.Must(cl.SeekGroup(t.Context(), "g", "orders", client.Latest()))(t)
+	running := testkit.Must(cl.NewConsumer(t.Context(), cfg))(t)
 
 	if err := cl.DeleteTopic(t.Context(), "orders"); err != nil {
 		t.Fatal(err)
@@ -246,7 +247,7 @@ func TestOldCursorsSkipNothingOfATopicMadeAgain(t *testing.T) {
 	f.store(f.Brokers[0], batch(0, 0, "x", "y", "z"))
 	_, err := running.Next(t.Context())
 	wantIs(t, err, client.ErrTopicNotFound)
-	if m := must(must(cl.NewConsumer(t.Context(), cfg))(t).Next(t.Context()))(t); string(m.Value) != "x" {
+	if m := testkit.Must(testkit.Must(cl.NewConsumer(t.Context(), cfg))(t).Next(t.Context()))(t); string(m.Value) != "x" {
 		t.Fatalf("a new member began at %q", m.Value)
 	}
 }

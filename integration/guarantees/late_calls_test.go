@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -17,8 +18,10 @@ import (
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 // An interceptor is a client whose next request of one method is taken off the wire, and
@@ -37,12 +40,12 @@ type requestTrap struct {
 }
 
 func (f fixture) newInterceptor() *interceptor {
-	_, _, boot := f.IsolatedClient()
-	i := &interceptor{f: f, dial: boot.Dial}
-	i.Client = must(client.New(client.Config{
+	_, _, process := f.IsolatedClient()
+	i := &interceptor{f: f, dial: process.Dial}
+	i.Client = testkit.Must(client.New(client.Config{
 		Brokers: testcluster.Addrs(f.Brokers), Timeout: time.Minute,
 		Dial: func(ctx context.Context, network, addr string) (net.Conn, error) {
-			conn, err := boot.Dial(ctx, network, addr)
+			conn, err := process.Dial(ctx, network, addr)
 			if err != nil {
 				return nil, err
 			}
@@ -125,8 +128,6 @@ func (i *interceptor) loseReply(method string, meanwhile func() error) {
 		}
 	})
 }
-
-func errorOf[T any](_ T, err error) error { return err }
 
 // committed returns the cursor of group g in partition 0, or -1.
 func (f fixture) committed() int64 {
@@ -227,7 +228,7 @@ func TestALateCallUndoesNoLaterOne(t *testing.T) {
 	} {
 		deliver := i.delay(test.method, test.giveUp, func(ctx context.Context) error { return test.late(ctx, i.Client) })
 		for _, call := range test.later {
-			f.succeed(call(t.Context(), other))
+			f.check(call(t.Context(), other))
 		}
 		want := summary()
 		deliver()
@@ -255,8 +256,8 @@ func TestACallThatWasRefusedIsNotAppliedLater(t *testing.T) {
 	wantIs(t, i.DeleteCursors(ctx, "g", "orders"), client.ErrGroupNotFound)
 	f.store(f.owner(), batch(0, 0, "a"))
 	api := f.Brokers[0].BrokerAPI()
-	must(api.Commit(ctx, "g", []*brokerapi.Commit{{TopicID: f.topic.ID, Grant: f.firstGrant(), Offset: 1}}))(t)
-	f.succeed(api.LeaveGroup(ctx, "g", "m", 1))
+	testkit.Must(api.Commit(ctx, "g", []*brokerapi.Commit{{TopicID: f.topic.ID, Grant: f.firstGrant(), Offset: 1}}))(t)
+	f.check(api.LeaveGroup(ctx, "g", "m", 1))
 	(<-held)()
 	if at := f.committed(); at != 1 {
 		t.Errorf("the cursor is %d, though 1 was committed after its deletion had been refused", at)
@@ -290,13 +291,13 @@ func TestARetryGetsTheFirstResult(t *testing.T) {
 	i.loseReply("alterTopic", func() error {
 		return errorOf(other.AlterTopic(ctx, "orders", client.TopicSettings{Retention: client.Forever}))
 	})
-	altered := must(i.AlterTopic(ctx, "orders", client.TopicSettings{Retention: time.Hour}))(t)
+	altered := testkit.Must(i.AlterTopic(ctx, "orders", client.TopicSettings{Retention: time.Hour}))(t)
 	if ms := f.State().Topic(f.topic.ID).RetentionMs; altered.Retention != time.Hour || ms != 0 {
 		t.Errorf("the alter returned a retention of %v, and the topic keeps %d ms", altered.Retention, ms)
 	}
 
 	i.loseReply("createTopic", func() error { return other.DeleteTopic(ctx, "t") })
-	created := must(i.CreateTopic(ctx, "t", client.TopicSettings{}))(t)
+	created := testkit.Must(i.CreateTopic(ctx, "t", client.TopicSettings{}))(t)
 	if now := f.State().TopicNamed("t"); created.ID == 0 || now != nil {
 		t.Errorf("the create returned %v, and the deleted topic is %v", created, now)
 	}
@@ -307,20 +308,20 @@ func TestARetryGetsTheFirstResult(t *testing.T) {
 		api := f.Brokers[0].BrokerAPI()
 		return errors.Join(errorOf(api.Commit(ctx, "g", commit)), api.LeaveGroup(ctx, "g", "m", 1))
 	})
-	must(i.SeekGroup(ctx, "g", "orders", client.Earliest()))(t)
+	testkit.Must(i.SeekGroup(ctx, "g", "orders", client.Earliest()))(t)
 	if at := f.committed(); at != 3 {
 		t.Errorf("the cursor is %d, though 3 was committed after the seek", at)
 	}
 
 	i.loseReply("deleteGroup", func() error { return nil })
-	f.succeed(i.DeleteGroup(ctx, "g"))
+	f.check(i.DeleteGroup(ctx, "g"))
 
-	must(other.CreateQueue(ctx, "q", client.QueueSettings{Topic: "orders"}))(t)
+	testkit.Must(other.CreateQueue(ctx, "q", client.QueueSettings{Topic: "orders"}))(t)
 	letters := &brokerapi.SendRequest{Topic: "q.dead", Messages: []*brokerapi.Message{{}, {}}}
 	send := func() error { return errorOf(f.Brokers[0].BrokerAPI().Send(ctx, letters)) }
-	f.succeed(send())
+	f.check(send())
 	i.loseReply("redriveQueue", func() error { return errors.Join(send(), send()) })
-	if count := must(i.RedriveQueue(ctx, "q"))(t); count != 2 || f.State().QueueNamed("q").Redriven != 2 {
+	if count := testkit.Must(i.RedriveQueue(ctx, "q"))(t); count != 2 || f.State().QueueNamed("q").Redriven != 2 {
 		t.Errorf("the redrive counted %d letters, and went to %d", count, f.State().QueueNamed("q").Redriven)
 	}
 }
@@ -362,7 +363,7 @@ func TestConcurrentChangesOfOneThingAllSucceed(t *testing.T) {
 			t.Error(err)
 		}
 	}})
-	must(i.AlterTopic(t.Context(), "orders", client.TopicSettings{Retention: client.Forever}))(t)
+	testkit.Must(i.AlterTopic(t.Context(), "orders", client.TopicSettings{Retention: client.Forever}))(t)
 	if ms := f.State().Topic(f.topic.ID).RetentionMs; ms != 0 || i.trap.Load() != nil {
 		t.Errorf("the topic keeps %d ms", ms)
 	}
@@ -373,13 +374,13 @@ func TestALateJoinDisplacesNobody(t *testing.T) {
 	cfg := client.ConsumerConfig{Group: "g", Member: "m", Topics: []string{"orders"}}
 	i := f.newInterceptor()
 	deliver := i.delay("heartbeat", true, func(ctx context.Context) error { return errorOf(i.NewConsumer(ctx, cfg)) })
-	successor := must(f.Client().NewConsumer(t.Context(), cfg))(t)
+	successor := testkit.Must(f.Client().NewConsumer(t.Context(), cfg))(t)
 	token := f.State().GroupNamed("g").Members[0].Incarnation
 	deliver()
 	if f.State().GroupNamed("g").Members[0].Incarnation != token {
 		t.Error("the join of a process that had given up took its successor's place")
 	}
-	f.succeed(successor.Close())
+	f.check(successor.Close())
 }
 
 func TestADrainThatIsCancelledStaysSo(t *testing.T) {
@@ -389,7 +390,7 @@ func TestADrainThatIsCancelledStaysSo(t *testing.T) {
 	var cancel sync.Once
 	ctx := t.Context()
 	err := f.Client().Drain(ctx, holder.ID, func(client.DrainProgress) {
-		cancel.Do(func() { f.succeed(f.Client().CancelDrain(ctx, holder.ID)) })
+		cancel.Do(func() { f.check(f.Client().CancelDrain(ctx, holder.ID)) })
 	})
 	wantErrorText(t, err, "cancelled")
 	if f.State().Node(holder.ID).Draining {
@@ -401,18 +402,20 @@ func TestALateRevocationSparesALaterToken(t *testing.T) {
 	f := start(t, config{Secure: true}, client.TopicSettings{})
 	ctx, api := t.Context(), f.Brokers[0].BrokerAPI()
 	admin := brokerapi.NewAdminClient(api.Client_())
-	begin := func(id int64) *brokerapi.Call { return &brokerapi.Call{ID: id, Index: must(api.ChangeIndex(ctx))(t)} }
+	begin := func(id int64) *brokerapi.Call {
+		return &brokerapi.Call{ID: id, Index: testkit.Must(api.ChangeIndex(ctx))(t)}
+	}
 	settings := client.TokenSettings{Produce: []string{"orders"}}
 
 	lateCreate, hash := begin(1), authtoken.HashOf(authtoken.New())
-	must(f.Client().CreateToken(ctx, "shop", settings))(t)
+	testkit.Must(f.Client().CreateToken(ctx, "shop", settings))(t)
 	revoke := begin(2)
-	f.succeed(admin.RevokeToken(ctx, "shop", 0, revoke))
+	f.check(admin.RevokeToken(ctx, "shop", 0, revoke))
 	_, err := admin.CreateToken(ctx, &brokerapi.Token{Name: "shop", Produce: settings.Produce}, hash[:], lateCreate)
 	wantCode(t, err, brokerapi.ErrorCode_STALE_CALL, "token/shop")
 
-	must(f.Client().CreateToken(ctx, "shop", settings))(t)
-	f.succeed(admin.RevokeToken(ctx, "shop", 0, revoke))
+	testkit.Must(f.Client().CreateToken(ctx, "shop", settings))(t)
+	f.check(admin.RevokeToken(ctx, "shop", 0, revoke))
 	if f.State().TokenNamed("shop").Revoked {
 		t.Error("a repeat of the revocation hit the later token")
 	}
@@ -427,14 +430,14 @@ func TestABrokerGuardsACallThatHasNoIndex(t *testing.T) {
 	settings := &brokerapi.QueueSettings{Topic: "orders", DeadLetter: letters.Name}
 	// The link must be open before it is cut.
 	question := &brokerapi.SeekRequest{Queries: []*brokerapi.SeekQuery{{Topic: letters.Name}}}
-	must(slow.BrokerAPI().Seek(t.Context(), question))(t)
+	testkit.Must(slow.BrokerAPI().Seek(t.Context(), question))(t)
 
 	f.Net.Cut(slow.Host, owner.Host)
 	late := make(chan error, 1)
 	go func() { late <- errorOf(slow.BrokerAPI().CreateQueue(t.Context(), "q", settings, 0)) }()
 	f.AwaitHeld(slow, owner, int64(len(letters.Name)))
-	must(owner.BrokerAPI().CreateQueue(t.Context(), "q", settings, 0))(t)
-	f.succeed(owner.BrokerAPI().DeleteQueue(t.Context(), "q", 0))
+	testkit.Must(owner.BrokerAPI().CreateQueue(t.Context(), "q", settings, 0))(t)
+	f.check(owner.BrokerAPI().DeleteQueue(t.Context(), "q", 0))
 	f.Net.Heal()
 
 	if err := <-late; err == nil || f.State().QueueNamed("q") != nil {
@@ -443,14 +446,14 @@ func TestABrokerGuardsACallThatHasNoIndex(t *testing.T) {
 }
 
 func TestACommitPastTheEndIsRefused(t *testing.T) {
-	f := start(t, config{Brokers: 2}, client.TopicSettings{})
+	f := start(t, config{Brokers: 2, ShortTimeouts: true}, client.TopicSettings{})
 	owner := f.owner()
 	other := f.otherBroker(owner)
 	f.store(owner, batch(0, 0, "a", "b", "c"))
 	grant := f.firstGrant()
 	commit := func(via *node, offset int64, checked bool) *brokerapi.QuireError {
 		commits := []*brokerapi.Commit{{TopicID: f.topic.ID, Grant: grant, Offset: offset, Checked: checked}}
-		return must(via.BrokerAPI().Commit(t.Context(), "g", commits))(t)[0].Error
+		return testkit.Must(via.BrokerAPI().Commit(t.Context(), "g", commits))(t)[0].Error
 	}
 	wantConfirmed := func(via *node, offset int64, checked bool) {
 		t.Helper()
@@ -470,7 +473,7 @@ func TestACommitPastTheEndIsRefused(t *testing.T) {
 
 	// Without the owner, a commit is confirmed if the metadata or the caller knows that it is in range.
 	f.store(owner, batch(0, 0, "d", "e"))
-	f.succeed(f.Client().MovePartition(t.Context(), "orders", 0, other.Addr()))
+	f.check(f.Client().MovePartition(t.Context(), "orders", 0, other.Addr()))
 	f.store(other, batch(0, 0, "f"))
 	grant = f.firstGrant()
 	f.Cut(owner, other)
@@ -481,4 +484,51 @@ func TestACommitPastTheEndIsRefused(t *testing.T) {
 		t.Errorf("a commit that nobody could check gave %v", unchecked)
 	}
 	f.Net.Heal()
+}
+
+func TestDeletionIsNotMisledByABrokerThatKnowsAnEarlierNamesake(t *testing.T) {
+	t.Parallel()
+	for name, kind := range map[string]struct {
+		create func(context.Context, *client.Client) error
+		remove func(*client.Client, context.Context, string) error
+		exists func(*meta.State) bool
+	}{
+		"topic": {
+			func(ctx context.Context, c *client.Client) error {
+				return errorOf(c.CreateTopic(ctx, "x", client.TopicSettings{}))
+			},
+			(*client.Client).DeleteTopic,
+			func(s *meta.State) bool { return s.TopicNamed("x") != nil },
+		},
+		"queue": {
+			func(ctx context.Context, c *client.Client) error {
+				return errorOf(c.CreateQueue(ctx, "x", client.QueueSettings{Topic: "orders"}))
+			},
+			(*client.Client).DeleteQueue,
+			func(s *meta.State) bool { return s.QueueNamed("x") != nil },
+		},
+		"token": {
+			func(ctx context.Context, c *client.Client) error {
+				return errorOf(c.CreateToken(ctx, "x", client.TokenSettings{Produce: []string{"orders"}}))
+			},
+			(*client.Client).RevokeToken,
+			func(s *meta.State) bool {
+				return slices.ContainsFunc(s.Tokens(), func(t *metaapi.Token) bool { return t.Name == "x" && !t.Revoked })
+			},
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := start(t, config{Brokers: 2, Secure: true, ShortTimeouts: true}, client.TopicSettings{})
+			ctx, stale, current := t.Context(), f.Brokers[0], f.Client(f.Brokers[1])
+			f.check(kind.create(ctx, f.Client(stale)))
+			f.Cut(stale, f.Metastores...)
+			f.check(errors.Join(kind.remove(current, ctx, "x"), kind.create(ctx, current)))
+
+			// A client tries its first address first.
+			f.check(kind.remove(f.Client(stale, f.Brokers[1]), ctx, "x"))
+			if kind.exists(f.State()) {
+				t.Errorf("the %s is still there", name)
+			}
+		})
+	}
 }

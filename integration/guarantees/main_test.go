@@ -1,9 +1,8 @@
-// Package guarantees_test holds the cluster to its promises, through faults.
+// Package guarantees_test checks each of the cluster's guarantees, on an in-process cluster under faults.
 package guarantees_test
 
 import (
 	"errors"
-	"flag"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -16,12 +15,11 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/record"
 	"github.com/quire-mq/quire/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 func TestMain(m *testing.M) {
-	// These tests mostly wait for verdicts and elections, so more can run than
-	// there are cores. The command line may still say otherwise.
-	_ = flag.Set("test.parallel", "8")
+	testkit.SetParallel(16, 8)
 	goleak.VerifyTestMain(m)
 }
 
@@ -41,25 +39,23 @@ type fixture struct {
 func start(t *testing.T, cfg config, settings client.TopicSettings) fixture {
 	t.Helper()
 	t.Parallel()
-	return startAlone(t, cfg, settings)
+	return newFixture(t, cfg, settings)
 }
 
-// startAlone is for tests that move tens of megabytes. Under the race detector that takes
-// the processors for seconds, and other tests' nodes would rightly take each other for dead.
-func startAlone(t *testing.T, cfg config, settings client.TopicSettings) fixture {
+// startHeavy is for tests that move tens of megabytes. Under the race detector they run alone: that takes the
+// processors for seconds, and other tests' nodes would rightly take each other for dead.
+func startHeavy(t *testing.T, cfg config, settings client.TopicSettings) fixture {
+	t.Helper()
+	if !testkit.Race() {
+		t.Parallel()
+	}
+	return newFixture(t, cfg, settings)
+}
+
+func newFixture(t *testing.T, cfg config, settings client.TopicSettings) fixture {
 	t.Helper()
 	c := testcluster.Start(t, cfg)
 	return fixture{c, t, c.CreateTopic("orders", settings)}
-}
-
-func must[T any](value T, err error) func(*testing.T) T {
-	return func(t *testing.T) T {
-		t.Helper()
-		if err != nil {
-			t.Fatal(err)
-		}
-		return value
-	}
 }
 
 func (f fixture) owner(not ...*node) *node {
@@ -74,7 +70,7 @@ func (f fixture) otherBroker(n *node) *node {
 
 func (f fixture) issueProducer(broker *node) int64 {
 	f.t.Helper()
-	return must(broker.BrokerAPI().IssueProducer(f.t.Context(), 0))(f.t)
+	return testkit.Must(broker.BrokerAPI().IssueProducer(f.t.Context(), 0))(f.t)
 }
 
 // batch builds a batch, without deduplication if producer is 0.
@@ -90,12 +86,12 @@ func batch(producer int64, sequence int32, values ...string) record.Batch {
 	return b
 }
 
-// bulky returns a value that stands out from heartbeats and pings on a link.
-func bulky(name string) string { return name + strings.Repeat(" ", bulkySize) }
+// padded returns a value that is large enough to tell from heartbeats and pings on a link.
+func padded(name string) string { return name + strings.Repeat(" ", paddedSize) }
 
-const bulkySize = 32 << 10
+const paddedSize = 32 << 10
 
-func noise(size int) []byte {
+func randomBytes(size int) []byte {
 	data := make([]byte, size)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(data)
 	return data
@@ -147,7 +143,7 @@ func (f fixture) wantOffset(receipt *brokerapi.Receipt, want int64) {
 	}
 }
 
-// wantValues checks all that the topic holds, ignoring what bulky adds.
+// wantValues checks all that the topic holds, ignoring the padding.
 func (f fixture) wantValues(want ...string) {
 	f.t.Helper()
 	var got []string
@@ -163,13 +159,13 @@ func (f fixture) wantValues(want ...string) {
 // "reason first-next" for a gap.
 func (f fixture) wantReading(want ...string) {
 	f.t.Helper()
-	reader := must(f.Client().NewReader(f.t.Context(), client.ReaderConfig{Topics: []string{f.topic.Name}, UntilEnd: true}))(f.t)
+	reader := testkit.Must(f.Client().NewReader(f.t.Context(), client.ReaderConfig{Topics: []string{f.topic.Name}, UntilEnd: true}))(f.t)
 	var got []string
 	for m, err := range reader.All(f.t.Context()) {
 		if gap, ok := errors.AsType[*client.Gap](err); ok {
 			got = append(got, fmt.Sprint(gap.Reason, " ", gap.First, "-", gap.Next))
 		} else {
-			got = append(got, fmt.Sprint(m.Offset, ":", strings.TrimSpace(string(must(m, err)(f.t).Value))))
+			got = append(got, fmt.Sprint(m.Offset, ":", strings.TrimSpace(string(testkit.Must(m, err)(f.t).Value))))
 		}
 	}
 	if !slices.Equal(got, want) {
@@ -192,7 +188,7 @@ func (f fixture) fetchRequest(offset int64, waitMs int32) *brokerapi.FetchReques
 func (f fixture) seek(broker *node, time *int64) *brokerapi.Offsets {
 	f.t.Helper()
 	request := &brokerapi.SeekRequest{Queries: []*brokerapi.SeekQuery{{Topic: f.topic.Name, Time: time}}}
-	return must(broker.BrokerAPI().Seek(f.t.Context(), request))(f.t)[0]
+	return testkit.Must(broker.BrokerAPI().Seek(f.t.Context(), request))(f.t)[0]
 }
 
 func wantIs(t *testing.T, err error, targets ...error) {
@@ -202,4 +198,23 @@ func wantIs(t *testing.T, err error, targets ...error) {
 			t.Fatalf("got %v, want %v", err, target)
 		}
 	}
+}
+
+func (f fixture) check(err error) {
+	f.t.Helper()
+	testkit.Check(f.t, err)
+}
+
+func wantErrorText(t *testing.T, err error, text string) {
+	t.Helper()
+	if err == nil || !strings.Contains(err.Error(), text) {
+		t.Fatalf("got %v, want an error with %q", err, text)
+	}
+}
+
+func errorOf[T any](_ T, err error) error { return err }
+
+func (f fixture) alter(changes client.TopicSettings) {
+	f.t.Helper()
+	testkit.Must(f.Client().AlterTopic(f.t.Context(), f.topic.Name, changes))(f.t)
 }

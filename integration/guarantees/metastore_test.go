@@ -1,214 +1,282 @@
 package guarantees_test
 
 import (
+	"bytes"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
-	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/disk"
+	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
-const secondEra = 1 << meta.EraShift
+// metastoreFollowers returns the metastore nodes that do not lead.
+func (f fixture) metastoreFollowers() []*node {
+	leader := f.Leader()
+	return slices.DeleteFunc(slices.Clone(f.Metastores), func(n *node) bool { return n == leader })
+}
 
-// backup saves a backup through the first broker, and returns its path.
-func (f fixture) backup() string {
+// storeInNewTopic moves the fixture to a topic that only the running metastore nodes know of.
+func (f *fixture) storeInNewTopic() {
+	f.topic = f.CreateTopic("payments", client.TopicSettings{})
+	f.store(f.Brokers[0], batch(0, 0, "paid"))
+}
+
+func (f fixture) cutAllPower() {
+	f.CutPower(slices.DeleteFunc(f.Nodes(), func(n *node) bool { return !n.Running() })...)
+}
+
+// awaitNoVote waits until a node says that it will not vote, and its one running peer has had time to stand.
+func (f fixture) awaitNoVote(doubted, peer *node, reason string) {
 	f.t.Helper()
-	path := filepath.Join(f.t.TempDir(), "backup")
-	if err := os.WriteFile(path, must(f.Brokers[0].BrokerAPI().Backup(f.t.Context()))(f.t).Data, 0o600); err != nil {
-		f.t.Fatal(err)
+	f.Await(doubted.Name+" doubts its log", func() error {
+		if err := doubted.Ready(); err == nil || !strings.Contains(err.Error(), reason) {
+			return errors.Join(errors.New("it does not"), err)
+		}
+		return nil
+	})
+	// Nothing is to happen, so there is no condition to wait for. An election begins within a second.
+	for end := time.Now().Add(2 * time.Second); time.Now().Before(end); time.Sleep(50 * time.Millisecond) {
+		if peer.Metric("quire_metastore_has_leader") > 0 {
+			f.t.Fatalf("%s and %s have elected a leader", doubted.Name, peer.Name)
+		}
 	}
-	return path
 }
 
-// restore starts a stopped metastore node on an empty disk, from a backup.
-func (f fixture) restore(n *node, from string) {
-	f.t.Helper()
-	n.Wipe()
-	n.Restore = from
-	n.Start().AwaitReady()
+func TestAMetastoreNodeWithABitFlippedInItsLogDoesNotVoteUntilCaughtUp(t *testing.T) {
+	f := start(t, config{Metastores: 3}, client.TopicSettings{})
+	followers := f.metastoreFollowers()
+	damaged, behind := followers[0], followers[1]
+	behind.Stop()
+	f.storeInNewTopic()
+	f.cutAllPower()
+	// The power may have torn a later write, so the one to damage is known by what it holds.
+	path := damaged.Dir + "/raft.log"
+	at := bytes.Index(testkit.Must(disk.ReadFile(damaged.Disk.Mount(), path))(t), []byte("payments"))
+	f.check(damaged.Disk.FlipBit(path, int64(at)*8))
+
+	f.awaitNoVote(damaged.Start(), behind.Start(), "raft.log cannot be read")
+	f.StartAll()
+	f.wantValues("paid")
+
+	// It counts towards a majority again.
+	f.AwaitHealthy()
+	slices.DeleteFunc(slices.Clone(f.Metastores), func(n *node) bool { return n == damaged || n == behind })[0].Kill()
+	f.CreateTopic("later", client.TopicSettings{})
 }
 
-func (f fixture) awaitEra(era int64) {
-	f.t.Helper()
-	for _, b := range f.Brokers {
-		f.Until(b.Name+" is in the new era", func() bool {
-			route, err := b.BrokerAPI().Route(f.t.Context(), f.topic.Name, f.topic.ID)
-			return err == nil && meta.Era(route.Owners[0].Epoch) == era
+func TestAnOldMetastoreDiskThatAPeerRecognisesDoesNotVoteUntilCaughtUp(t *testing.T) {
+	f := start(t, config{Metastores: 3}, client.TopicSettings{})
+	followers := f.metastoreFollowers()
+	damaged, behind := followers[0], followers[1]
+	old := damaged.CopyDisk()
+	f.CreateTopic("between", client.TopicSettings{})
+	// Progress travels in heartbeats, and these restarts are ready only once each has had one answered.
+	for _, m := range followers {
+		m.Stop()
+		m.Start().AwaitReady()
+	}
+	behind.Stop()
+	f.storeInNewTopic()
+	f.cutAllPower()
+	damaged.RestoreDisk(old)
+
+	f.awaitNoVote(damaged.Start(), behind.Start(), "its directory is an old copy")
+	f.StartAll()
+	f.wantValues("paid")
+}
+
+func TestAnOldMetastoreDiskThatOnlyASlowPeerCanTellWaitsForThatPeer(t *testing.T) {
+	f := start(t, config{Metastores: 3}, client.TopicSettings{})
+	leader, followers := f.Leader(), f.metastoreFollowers()
+	damaged, behind := followers[0], followers[1]
+	behind.Stop()
+	old := damaged.CopyDisk()
+	f.storeInNewTopic()
+	f.cutAllPower()
+	damaged.RestoreDisk(old)
+
+	for _, m := range followers {
+		f.Net.Delay(leader.Host, m.Host, 1200*time.Millisecond)
+	}
+	leader.Start()
+	damaged.Start()
+	behind.Start()
+	f.Until("there is a leader", func() bool { return behind.Metric("quire_metastore_has_leader") > 0 })
+	f.Net.Heal()
+	f.StartAll()
+	f.wantValues("paid")
+}
+
+func TestALeaderCatchesUpAFollowerWhoseDiskWasPutBack(t *testing.T) {
+	f := start(t, config{Metastores: 3}, client.TopicSettings{})
+	leader, followers := f.Leader(), f.metastoreFollowers()
+	damaged := followers[0]
+	old := damaged.CopyDisk()
+	f.storeInNewTopic()
+	damaged.Kill()
+	damaged.RestoreDisk(old)
+	damaged.Start().AwaitReady()
+	leader.Kill()
+	f.CreateTopic("later", client.TopicSettings{})
+	f.wantValues("paid")
+}
+
+func TestASecondProcessOnACopyOfAMetastoreDirectoryIsRefused(t *testing.T) {
+	f := start(t, config{Metastores: 3}, client.TopicSettings{})
+	original := f.metastoreFollowers()[0]
+	f.Until("it has saved its own address", func() bool {
+		saved, _ := disk.ReadFile(original.Disk.Mount(), original.Dir+"/addresses")
+		return bytes.Contains(saved, []byte(original.Addr()))
+	})
+	duplicate := f.NewMetastore(f.Leader())
+	duplicate.Name = original.Name
+	duplicate.RestoreDisk(original.CopyDisk())
+	wantErrorText(t, duplicate.Start().AwaitExit(), "is a copy of the directory that the node at "+original.Addr())
+	f.AwaitHealthy()
+}
+
+func TestALoneMetastoreNodeThatHasGoneBackStopsUntilItIsRestored(t *testing.T) {
+	t.Parallel()
+	for reporter, silence := range map[string]func(fixture) []*node{
+		"broker": func(f fixture) []*node { return f.Bookies },
+		"bookie": func(f fixture) []*node { return f.Brokers },
+	} {
+		t.Run(reporter, func(t *testing.T) {
+			f := start(t, config{Dir: t.TempDir}, client.TopicSettings{})
+			m := f.Metastores[0]
+			f.store(f.Brokers[0], batch(0, 0, "a"))
+			old, orders := m.CopyDisk(), f.topic
+			f.storeInNewTopic()
+			f.Kill(append(slices.Clone(silence(f)), m)...)
+			m.RestoreDisk(old)
+			wantErrorText(t, m.Start().AwaitExit(), "the metastore has gone back in time: "+reporter)
+			wantErrorText(t, m.TryStart(), "--restore")
+
+			m.Restore = m.Dir
+			m.Wipe()
+			f.StartAll()
+			f.topic = orders
+			f.awaitEra(1)
+			if offset := f.store(f.Brokers[0], batch(0, 0, "b")); offset != secondEra {
+				t.Errorf("the next offset is %d", offset)
+			}
 		})
 	}
 }
 
-func wantErrorText(t *testing.T, err error, text string) {
-	t.Helper()
-	if err == nil || !strings.Contains(err.Error(), text) {
-		t.Fatalf("got %v, want an error with %q", err, text)
-	}
-}
-
-func TestRestoringAnOldBackupReusesNothingAndDeletesNothingNewer(t *testing.T) {
-	f := start(t, config{Broker: broker.Config{LedgerSize: bulkySize}}, client.TopicSettings{})
-	b, m := f.Brokers[0], f.Metastores[0]
-	f.store(b, batch(0, 0, "before"))
-	backup := f.backup()
-	f.store(b, batch(0, 0, bulky("same ledger")))
-	f.Until("the owner has rolled", func() bool { return b.Metric("quire_broker_rolls_total") > 0 })
-	f.wantOffset(<-f.submit(b, brokerapi.Acks_ALL, batch(0, 0, "unknown ledger")), 2)
-	newer, producer := f.Chain(f.topic, 0)[1], f.issueProducer(b)
-
-	// The second restore of the same backup must not reuse what the first issued.
-	for era := int64(1); era <= 2; era++ {
-		m.Kill()
-		f.restore(m, backup)
-		f.awaitEra(era)
-		if offset := f.store(b, batch(0, 0, "after")); offset != era*secondEra {
-			t.Fatalf("era %d resumed at offset %d", era, offset)
-		}
-		f.wantReading("0:before", "1:same ledger", fmt.Sprint("restored 2-", era*secondEra), fmt.Sprint(era*secondEra, ":after"))
-		if topic := f.CreateTopic("later", client.TopicSettings{}); meta.Era(topic.ID) != era {
-			t.Fatalf("era %d issued topic id %d", era, topic.ID)
-		}
-		if id := must(b.BrokerAPI().IssueProducer(t.Context(), era*secondEra))(t); id <= producer {
-			t.Fatalf("era %d issued producer id %d", era, id)
-		}
-		f.AwaitHealthy()
-	}
-	for _, bookie := range f.Bookies {
-		must(bookie.BookieAPI().Read(t.Context(), readRequest(bookie, newer.ID, 1)))(t)
-		if f.append(bookie, newer, 2) == nil {
-			t.Fatalf("%s took an append of an earlier era", bookie.Name)
-		}
-	}
-}
-
-func TestRestoreReportsWhatWasTrimmedSinceTheBackupAsAGap(t *testing.T) {
-	f := start(t, config{Broker: smallLedgers}, client.TopicSettings{})
-	f.stockLedgers(2)
-	backup := f.backup()
-	f.alter(client.TopicSettings{Retention: time.Second})
-	f.Until("the messages are deleted", func() bool { return f.metadataSize() == 1 && len(f.stocked()) == 0 })
-	f.Brokers[0].Kill()
-	f.Metastores[0].Kill()
-	f.restore(f.Metastores[0], backup)
-	f.StartAll()
-	f.AwaitHealthy()
-	f.wantReading("lost 0-1", "lost 1-2", fmt.Sprint("restored 2-", secondEra))
-}
-
-func TestRestoreFindsLedgersThatHaveMovedSinceTheBackup(t *testing.T) {
-	f := start(t, config{Broker: smallLedgers}, client.TopicSettings{})
-	f.stockLedgers(1)
-	f.store(f.owner(), batch(0, 0, "open"))
-	backup := f.backup()
-	var replaced []string
-	for _, old := range f.Bookies[:3] {
-		replaced = append(replaced, old.Record().ID)
-		f.AddBookie()
-		f.retire(old)
-	}
-	f.Brokers[0].Kill()
-	f.Metastores[0].Kill()
-	f.restore(f.Metastores[0], backup)
-	f.Brokers[0].Start().AwaitReady()
-	for _, id := range replaced {
-		must(f.Brokers[0].BrokerAPI().ForgetNode(t.Context(), id, true))(t)
-	}
-	f.AwaitHealthy()
-	f.wantReading("0:0", "1:open", fmt.Sprint("restored 2-", secondEra))
-}
-
-func TestRestoreWaitsForEveryBookieOrItsForgetting(t *testing.T) {
+func TestBrokersReturnToTheOldMetastoreWhenARestoreIsGivenUp(t *testing.T) {
 	f := start(t, config{Bookies: 4}, client.TopicSettings{})
 	b, m, absent := f.Brokers[0], f.Metastores[0], f.Bookies[3]
 	f.store(b, batch(0, 0, "a"))
 	backup := f.backup()
-	b.Kill()
-	m.Kill()
-	absent.Kill()
+	f.Kill(m, absent)
+	sound := m.CopyDisk()
 	f.restore(m, backup)
-	b.Start().AwaitReady()
-	f.Until("the status names the bookie", func() bool {
-		problems := strings.Join(f.Health().Problems, "\n")
-		return strings.Contains(problems, "restore is waiting for bookies "+absent.Addr()+" to")
+	f.Until("the broker follows the restore", func() bool {
+		return testkit.Must(meta.DecodeBackup(testkit.Must(b.BrokerAPI().Backup(t.Context()))(t).Data))(t).Cluster().Restoring
 	})
-	if cluster := f.State().Cluster(); !cluster.Restoring || meta.Era(cluster.Sequence) != 0 {
-		t.Fatalf("the cluster has become %v", cluster)
-	}
 
-	must(b.BrokerAPI().ForgetNode(t.Context(), absent.Addr(), true))(t)
-	f.awaitEra(1)
-	f.wantReading("0:a", fmt.Sprint("restored 1-", secondEra))
+	m.Kill()
+	m.Restore = ""
+	m.RestoreDisk(sound)
+	f.StartAll()
+	f.store(b, batch(0, 0, "b"))
+	f.CreateTopic("later", client.TopicSettings{})
+	f.AwaitHealthy()
+	f.wantValues("a", "b")
 }
 
-func TestClusterComesBackFromALostMajority(t *testing.T) {
-	for name, source := range map[string]func(fixture, *node) string{
-		"by a broker's last knowledge": func(f fixture, _ *node) string { return f.backup() },
-		"by the survivor's directory":  func(_ fixture, survivor *node) string { return survivor.Dir },
-	} {
-		t.Run(name, func(t *testing.T) {
-			f := start(t, config{Metastores: 3, Dir: t.TempDir}, client.TopicSettings{})
-			b, survivor := f.Brokers[0], f.Leader()
-			f.store(b, batch(0, 0, "a"))
-			var lost []*node
-			for _, m := range f.Metastores {
-				if m != survivor {
-					m.Kill()
-					lost = append(lost, m)
-				}
-			}
-			f.store(b, batch(0, 0, "during"))
-			survivor.Stop()
-			f.restore(survivor, source(f, survivor))
-			f.awaitEra(1)
-			f.store(b, batch(0, 0, "after"))
-
-			for _, m := range lost {
-				m.Join = []string{survivor.Addr()}
-				wantErrorText(t, m.Start().AwaitExit(), "give an empty directory")
-				m.Wipe()
-				m.Start().AwaitReady()
-			}
-			f.AwaitHealthy()
-			// Its settings still name the backup, which it must not restore again.
-			survivor.Kill()
-			f.CreateTopic("later", client.TopicSettings{})
-			survivor.Start().AwaitReady()
-			f.AwaitHealthy()
-			f.wantReading("0:a", "1:during", fmt.Sprint("restored 2-", secondEra), fmt.Sprint(secondEra, ":after"))
-		})
-	}
+func TestACopyFromWhenAMetastoreNodeWasAloneDoesNotElectItself(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	first := f.Metastores[0]
+	old := first.CopyDisk()
+	others := []*node{f.AddMetastore(first), f.AddMetastore(first)}
+	f.storeInNewTopic()
+	first.Stop()
+	first.RestoreDisk(old)
+	first.Join = []string{others[0].Addr(), others[1].Addr()}
+	first.Start().AwaitReady()
+	f.AwaitHealthy()
+	others[0].Kill()
+	f.CreateTopic("later", client.TopicSettings{})
+	f.wantValues("paid")
 }
 
-func TestBadRestoreIsRefusedAndHarmsNothing(t *testing.T) {
-	f := start(t, config{Dir: t.TempDir}, client.TopicSettings{})
-	m := f.Metastores[0]
-	f.store(f.Brokers[0], batch(0, 0, "a"))
-	backup := f.backup()
-	damaged := backup + ".damaged"
-	data := must(os.ReadFile(backup))(t)
-	if err := os.WriteFile(damaged, data[:len(data)-1], 0o600); err != nil {
+func TestAMetastoreThatAnswersIn800msElectsALeaderAndReplacesABroker(t *testing.T) {
+	f := start(t, config{Metastores: 3, Brokers: 2}, client.TopicSettings{})
+	owner, leader := f.owner(), f.Leader()
+	f.store(owner, batch(0, 0, "before"))
+	for _, m := range f.Metastores {
+		for _, n := range f.Nodes() {
+			f.Net.Delay(m.Host, n.Host, 400*time.Millisecond)
+			f.Net.Delay(n.Host, m.Host, 400*time.Millisecond)
+		}
+	}
+	f.Kill(leader, owner)
+	f.store(f.otherBroker(owner), batch(0, 0, "after"))
+	f.Net.Heal()
+	f.wantValues("before", "after")
+}
+
+func TestAMetastoreWhoseSyncsAreSlowElectsALeaderAndReplacesABroker(t *testing.T) {
+	f := start(t, config{Metastores: 3, Brokers: 2}, client.TopicSettings{})
+	owner, leader := f.owner(), f.Leader()
+	f.store(owner, batch(0, 0, "before"))
+	for _, m := range f.Metastores {
+		m.Disk.SlowSyncs(150 * time.Millisecond)
+	}
+	f.Kill(leader, owner)
+	f.store(f.otherBroker(owner), batch(0, 0, "after"))
+	f.wantValues("before", "after")
+}
+
+func TestAdminCallsWaitForAMetastoreThatIsSlowButAnswers(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	f.owner()
+	// A consistent reading is a write to the log, which takes two syncs. That is longer than an election does.
+	f.Metastores[0].Disk.SlowSyncs(1100 * time.Millisecond)
+	defer f.Metastores[0].Disk.SlowSyncs(0)
+	if _, err := f.Brokers[0].BrokerAPI().ChangeIndex(t.Context()); err != nil {
 		t.Fatal(err)
 	}
+}
+
+// The all-in-one server is one node of each role on one disk.
+func TestOnASharedDiskThatIsFullNodesRestartAndATopicCanBeDeleted(t *testing.T) {
+	f := start(t, config{Bookies: 1}, client.TopicSettings{Replicas: 1})
+	m, bookie := f.Metastores[0], f.Bookies[0]
 	m.Stop()
-	for source, text := range map[string]string{
-		backup:           "already holds metadata",
-		damaged:          "backup is damaged",
-		backup + ".none": "no such file",
-		m.Dir:            "restore into an empty one",
-		t.TempDir():      "not a metastore node's data directory",
-	} {
-		m.Restore = source
-		wantErrorText(t, m.TryStart(), text)
+	for _, name := range testkit.Must(m.Disk.Mount().List(m.Dir))(t) {
+		fsys, path := bookie.Disk.Mount(), m.Dir+"/"+name
+		f.check(fsys.MkdirAll(m.Dir))
+		f.check(disk.Replace(fsys, path, testkit.Must(disk.ReadFile(m.Disk.Mount(), path))(t)))
 	}
-	m.Restore = ""
+	m.Disk = bookie.Disk
 	m.Start().AwaitReady()
-	f.wantReading("0:a")
+	f.store(f.owner(), batch(0, 0, "a"))
+
+	m.Disk.SetCapacity(m.Disk.Used())
+	f.Until("the disk is said to be full", func() bool { return strings.Contains(bookie.Record().ReadOnly, "full") })
+	// These are refused, but go in the log, and outgrow the space that it had allocated.
+	bulk := &metaapi.Topic{Name: strings.Repeat("x", 100_000)}
+	for range 5 {
+		f.Propose(&metaapi.Command{CreateTopic: &metaapi.CreateTopic{Topic: bulk}})
+	}
+	f.Kill(f.Nodes()...)
+	m.Start().AwaitReady()
+	bookie.Start()
+	f.Brokers[0].Start().AwaitReady()
+	f.check(f.Client().DeleteTopic(t.Context(), f.topic.Name))
 }
 
 func TestDamagedMetastoreNodeStaysOutThenRejoinsEmpty(t *testing.T) {
@@ -216,7 +284,7 @@ func TestDamagedMetastoreNodeStaysOutThenRejoinsEmpty(t *testing.T) {
 	f.store(f.Brokers[0], batch(0, 0, "a"))
 	m := f.Leader()
 	m.Kill()
-	if err := os.WriteFile(filepath.Join(m.Dir, "snapshot-00000000000000000002"), noise(100), 0o600); err != nil {
+	if err := os.WriteFile(filepath.Join(m.Dir, "snapshot-00000000000000000002"), randomBytes(100), 0o600); err != nil {
 		t.Fatal(err)
 	}
 	wantErrorText(t, m.TryStart(), "snapshot is damaged")

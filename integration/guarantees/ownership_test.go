@@ -3,13 +3,16 @@ package guarantees_test
 import (
 	"errors"
 	"testing"
+	"time"
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 func TestPartitionsLeaveABrokerThatFails(t *testing.T) {
+	t.Parallel()
 	for name, fail := range map[string]func(fixture, *node){
 		"stopped":                 func(_ fixture, n *node) { n.Stop() },
 		"killed":                  func(_ fixture, n *node) { n.Kill() },
@@ -18,7 +21,7 @@ func TestPartitionsLeaveABrokerThatFails(t *testing.T) {
 		"cut from all but client": func(f fixture, n *node) { f.Cut(n, f.Nodes()...) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			f := start(t, config{Brokers: 2, Broker: smallLedgers}, client.TopicSettings{Partitions: 4})
+			f := start(t, config{Brokers: 2, Broker: smallLedgers, ShortTimeouts: true}, client.TopicSettings{Partitions: 4})
 			load := f.StartLoad(f.topic)
 			old := f.owner()
 			fail(f, old)
@@ -31,24 +34,41 @@ func TestPartitionsLeaveABrokerThatFails(t *testing.T) {
 	}
 }
 
+// Other tests shorten the timeouts, so this one pins them as production has them.
+func TestByDefaultASilentBrokerIsLiveForThreeSeconds(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	began := time.Now()
+	silent := f.AddBroker()
+	id := silent.Record().ID
+	f.Freeze(silent)
+	f.Until("the broker is found dead", func() bool {
+		n := f.State().Node(id)
+		return n == nil || !n.Live
+	})
+	if took := time.Since(began); took < 3*time.Second {
+		t.Errorf("it was found dead within %v", took)
+	}
+	f.Net.Heal()
+}
+
 func TestDeposedOwnersClientsFindTheNewOne(t *testing.T) {
-	f := start(t, config{Brokers: 2}, client.TopicSettings{})
+	f := start(t, config{Brokers: 2, ShortTimeouts: true}, client.TopicSettings{})
 	old := f.owner()
 	next := f.otherBroker(old)
 	f.store(old, batch(0, 0, "a"))
-	reader := must(f.Client(old).NewReader(t.Context(), client.ReaderConfig{Topics: []string{"orders"}}))(t)
-	must(reader.Next(t.Context()))(t)
+	reader := testkit.Must(f.Client(old).NewReader(t.Context(), client.ReaderConfig{Topics: []string{"orders"}}))(t)
+	testkit.Must(reader.Next(t.Context()))(t)
 	stale := f.Chain(f.topic, 0)[0]
 
 	f.Cut(old, f.Metastores...)
 	f.owner(old)
 	f.store(next, batch(0, 0, "b"))
-	if m := must(reader.Next(t.Context()))(t); string(m.Value) != "b" {
+	if m := testkit.Must(reader.Next(t.Context()))(t); string(m.Value) != "b" {
 		t.Fatalf("the reader got %q", m.Value)
 	}
 	// With no write to be refused, only its probe of the ledger can tell it.
 	f.Await("the old owner stops answering long polls", func() error {
-		if results := must(old.BrokerAPI().Fetch(t.Context(), f.fetchRequest(1, 100)))(t).Results; len(results) > 0 {
+		if results := testkit.Must(old.BrokerAPI().Fetch(t.Context(), f.fetchRequest(1, 100)))(t).Results; len(results) > 0 {
 			wantCode(t, results[0].Error, brokerapi.ErrorCode_NOT_OWNER, "")
 			return nil
 		}
@@ -71,13 +91,13 @@ func TestBrokersServeOldAndNewClientsWithoutTheMetastore(t *testing.T) {
 		n.Kill()
 	}
 	for _, b := range f.Brokers {
-		f.Until(b.Name+" knows that it is out of touch", func() bool {
-			return must(b.BrokerAPI().Route(t.Context(), "orders", f.topic.ID))(t).OutOfTouch
+		f.Until(b.Name+" knows that it is disconnected", func() bool {
+			return testkit.Must(b.BrokerAPI().Route(t.Context(), "orders", f.topic.ID))(t).OutOfTouch
 		})
 	}
 	load.AwaitProgress()
-	producer := must(f.Client().NewProducer(t.Context(), "quiet", client.ProducerConfig{}))(t)
-	must(producer.Send(t.Context(), client.Message{Value: []byte("new")}))(t)
+	producer := testkit.Must(f.Client().NewProducer(t.Context(), "quiet", client.ProducerConfig{}))(t)
+	testkit.Must(producer.Send(t.Context(), client.Message{Value: []byte("new")}))(t)
 	if got := f.ReadAll(quiet); len(got) != 1 {
 		t.Fatalf("a new reader got %v", got)
 	}
@@ -121,7 +141,7 @@ func TestDescribingATopicLeavesItsWriterAlone(t *testing.T) {
 	load := f.StartLoad(f.topic)
 	owner, ledger := f.owner(), f.Chain(f.topic, 0)[0]
 	for range 20 {
-		p := must(f.otherBroker(owner).BrokerAPI().DescribeTopic(t.Context(), "orders"))(t).Partitions[0]
+		p := testkit.Must(f.otherBroker(owner).BrokerAPI().DescribeTopic(t.Context(), "orders"))(t).Partitions[0]
 		if p.Owner != owner.Addr() || len(p.Bookies) != 3 || p.EndOffset == 0 || p.Error != nil {
 			t.Fatalf("got %v", p)
 		}

@@ -5,53 +5,16 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/testkit"
 )
-
-// awaitLength waits until bookies have synced so many entries of the last
-// ledger, whose first is its snapshot.
-func (f fixture) awaitLength(length int64, bookies ...*node) {
-	f.t.Helper()
-	chain := f.Chain(f.topic, 0)
-	for _, b := range bookies {
-		request := readRequest(b, chain[len(chain)-1].ID, length-1)
-		f.Await(b.Name+" has the entry", func() error {
-			_, err := b.BookieAPI().Read(f.t.Context(), request)
-			return err
-		})
-	}
-}
-
-func readRequest(b *node, ledger, entry int64) *bookieapi.ReadRequest {
-	return &bookieapi.ReadRequest{Bookie: b.Record().ID, Ledger: ledger, First: entry, Limit: entry + 1}
-}
-
-// deafen holds back what the bookies say to a broker. Like mute, it first waits
-// for the broker to have reached them, since no connection crosses a cut.
-func (f fixture) deafen(broker *node, bookies ...*node) {
-	f.t.Helper()
-	f.awaitLength(1, bookies...)
-	for _, b := range bookies {
-		f.Net.Cut(b.Host, broker.Host)
-	}
-}
-
-// mute holds back what a broker says to the bookies.
-func (f fixture) mute(broker *node, bookies ...*node) {
-	f.t.Helper()
-	f.awaitLength(1, bookies...)
-	for _, b := range bookies {
-		f.Net.Cut(broker.Host, b.Host)
-	}
-}
 
 func TestEachAckLevelWaitsForItsBookies(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{})
 	b := f.Brokers[0]
 	f.wantOffset(<-f.submit(b, brokerapi.Acks_ALL, batch(0, 0, "first")), 0)
-	f.deafen(b, f.Bookies...)
+	f.cutReplies(b, f.Bookies...)
 
 	levels := []brokerapi.Acks{brokerapi.Acks_NONE, brokerapi.Acks_ONE, brokerapi.Acks_QUORUM, brokerapi.Acks_ALL}
 	var receipts []<-chan *brokerapi.Receipt
@@ -81,7 +44,7 @@ func TestRepeatOfABatchInFlightWaitsForIt(t *testing.T) {
 	b := f.Brokers[0]
 	id := f.issueProducer(b)
 	f.store(b, batch(id, 0, "a"))
-	f.deafen(b, f.Bookies...)
+	f.cutReplies(b, f.Bookies...)
 	first := f.submit(b, brokerapi.Acks_QUORUM, batch(id, 1, "b"))
 	f.awaitLength(3, f.Bookies...)
 	repeat := f.submit(b, brokerapi.Acks_QUORUM, batch(id, 1, "b"))
@@ -103,7 +66,7 @@ func TestRetryAfterTheOwnerDiesBeforeAnsweringGetsTheFirstOffset(t *testing.T) {
 	owner := f.owner()
 	id := f.issueProducer(owner)
 	f.store(owner, batch(id, 0, "a"))
-	f.deafen(owner, f.Bookies...)
+	f.cutReplies(owner, f.Bookies...)
 	unanswered := f.submit(owner, brokerapi.Acks_QUORUM, batch(id, 1, "b", "c"))
 	f.awaitLength(3, f.Bookies...)
 	owner.Kill()
@@ -122,7 +85,7 @@ func TestAppendWhoseRepliesAreLostIsDeliveredOnceAfterTheRoll(t *testing.T) {
 	b := f.Brokers[0]
 	f.store(b, batch(0, 0, "a"))
 	before := f.Chain(f.topic, 0)[0]
-	f.deafen(b, f.Bookies...)
+	f.cutReplies(b, f.Bookies...)
 	receipt := f.submit(b, brokerapi.Acks_QUORUM, batch(0, 0, "b"))
 	f.awaitLength(3, f.Bookies...)
 	for _, bookie := range f.Bookies {
@@ -144,7 +107,7 @@ func TestRetryOfAFailedWriteIsStoredNotTakenForARepeat(t *testing.T) {
 	b := f.Brokers[0]
 	id := f.issueProducer(b)
 	f.store(b, batch(id, 0, "a"))
-	f.mute(b, f.Bookies[1:]...)
+	f.cutRequests(b, f.Bookies[1:]...)
 	failed := f.submit(b, brokerapi.Acks_QUORUM, batch(id, 1, "b"))
 	f.awaitLength(3, f.Bookies[0])
 	f.Bookies[1].Kill()
@@ -186,12 +149,12 @@ func TestTakeoverReadsLittleOfALongLedger(t *testing.T) {
 	early, late := f.issueProducer(owner), f.issueProducer(owner)
 	f.store(owner, batch(early, 0, "early"))
 	for i := range int32(200) {
-		f.wantOffset(<-f.submit(owner, brokerapi.Acks_ALL, batch(late, i, bulky("late"))), int64(i)+1)
+		f.wantOffset(<-f.submit(owner, brokerapi.Acks_ALL, batch(late, i, padded("late"))), int64(i)+1)
 	}
 	owner.Kill()
 	next := f.owner()
 	f.wantOffset(f.produce(next, batch(early, 0, "early")), 0)
-	f.wantOffset(f.produce(next, batch(late, 199, bulky("late"))), 200)
+	f.wantOffset(f.produce(next, batch(late, 199, padded("late"))), 200)
 	var read int64
 	for _, b := range f.Bookies {
 		_, carried := f.Net.Traffic(b.Host, next.Host)
@@ -199,6 +162,68 @@ func TestTakeoverReadsLittleOfALongLedger(t *testing.T) {
 	}
 	// A slow read may be asked of each bookie.
 	if read > 1<<20 {
-		t.Fatalf("taking over %d bytes read %d", 200*bulkySize, read)
+		t.Fatalf("taking over %d bytes read %d", 200*paddedSize, read)
+	}
+}
+
+// forgetProducers makes partition 0 forget those that it knows, by writing as more than it remembers.
+func (f fixture) forgetProducers(owner *node) {
+	f.t.Helper()
+	const others = 10_100
+	// A broker's ids are consecutive, and nobody else takes any meanwhile.
+	first := f.issueProducer(owner) + 1000
+	request := new(brokerapi.ProduceRequest)
+	for id := range int64(others) {
+		b := &brokerapi.PartitionBatch{Topic: f.topic.Name, Batch: batch(first+id, 0, "")}
+		request.Batches = append(request.Batches, b)
+	}
+	testkit.Must(owner.BrokerAPI().Produce(f.t.Context(), request))(f.t)
+	// A refusal waits for a snapshot, which is when producers are forgotten.
+	wantCode(f.t, f.produce(owner, batch(first+others, 1, "")).Error, brokerapi.ErrorCode_OUT_OF_SEQUENCE, "")
+}
+
+func TestForgottenProducerWhoseReplyIsLostStoresItsMessageOnce(t *testing.T) {
+	if !testkit.Race() {
+		t.Parallel()
+	}
+	for _, storedFirst := range []bool{false, true} {
+		t.Run(fmt.Sprint("stored before it was forgotten: ", storedFirst), func(t *testing.T) {
+			f := startHeavy(t, config{}, client.TopicSettings{})
+			owner := f.owner()
+			_, host, process := f.IsolatedClient()
+			c := testkit.Must(client.New(client.Config{Brokers: []string{owner.Addr()}, Dial: process.Dial}))(t)
+			defer c.Close()
+			p := testkit.Must(c.NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)
+			testkit.Must(p.Send(t.Context(), client.Message{Value: []byte("first")}))(t)
+			if !storedFirst {
+				f.forgetProducers(owner)
+			}
+
+			const refusals = "quire_broker_failed_batches_total"
+			refused := owner.Metric(refusals)
+			f.Net.Cut(owner.Host, host)
+			var receipt client.Receipt
+			done := func(r client.Receipt, _ error) { receipt = r }
+			f.check(p.SendAsync(t.Context(), client.Message{Value: []byte("second")}, done))
+			if storedFirst {
+				f.Until("the message is stored", func() bool { return f.seek(owner, nil).EndOffset == 2 })
+				f.forgetProducers(owner)
+			} else {
+				f.Until("the message is refused", func() bool { return owner.Metric(refusals) > refused })
+			}
+			f.Net.Reset(owner.Host, host)
+			f.Net.Heal()
+			f.check(p.Close(t.Context()))
+
+			var offsets []int64
+			for _, m := range f.ReadAll(f.topic) {
+				if string(m.Value) == "second" {
+					offsets = append(offsets, m.Offset)
+				}
+			}
+			if len(offsets) != 1 || offsets[0] != receipt.Offset {
+				t.Errorf("the message is at the offsets %v, and its receipt is %+v", offsets, receipt)
+			}
+		})
 	}
 }

@@ -2,18 +2,27 @@ package guarantees_test
 
 import (
 	"bytes"
+	"context"
+	"errors"
 	"fmt"
+	"io"
 	"math"
+	"net"
 	"reflect"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
+	"time"
 
 	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 func TestPlainMessagesComeBackExactlyThroughAnyBroker(t *testing.T) {
@@ -23,19 +32,19 @@ func TestPlainMessagesComeBackExactlyThroughAnyBroker(t *testing.T) {
 		{Key: nil, Value: []byte{}, Headers: []*brokerapi.Header{{Key: "b", Value: []byte{0xFF}}, {Key: "a"}, {Key: "b", Value: []byte{}}}},
 	}
 	for i := range 20 {
-		sent = append(sent, &brokerapi.Message{Key: fmt.Append(nil, "key", i), Value: noise(i), Headers: []*brokerapi.Header{}})
+		sent = append(sent, &brokerapi.Message{Key: fmt.Append(nil, "key", i), Value: randomBytes(i), Headers: []*brokerapi.Header{}})
 	}
 	for i, m := range sent {
 		m.Timestamp = new(int64(1000 - i))
 	}
-	receipts := must(f.Brokers[0].BrokerAPI().Send(t.Context(), &brokerapi.SendRequest{Topic: "orders", Messages: sent}))(t)
+	receipts := testkit.Must(f.Brokers[0].BrokerAPI().Send(t.Context(), &brokerapi.SendRequest{Topic: "orders", Messages: sent}))(t)
 
 	request := new(brokerapi.FetchRequest)
 	for p := range int32(4) {
 		request.Positions = append(request.Positions, &brokerapi.Position{Topic: "orders", Partition: p})
 	}
 	got := make(map[[2]int64]*brokerapi.Message)
-	for _, r := range must(f.Brokers[1].BrokerAPI().Receive(t.Context(), request))(t) {
+	for _, r := range testkit.Must(f.Brokers[1].BrokerAPI().Receive(t.Context(), request))(t) {
 		for _, m := range r.Messages {
 			got[[2]int64{int64(r.Position), m.Offset}] = m.Message
 		}
@@ -63,7 +72,7 @@ func TestBatchIsServedAsItWasProducedButForItsOffset(t *testing.T) {
 
 	// The first owner reads from its cache, and the second from a bookie.
 	for range 2 {
-		got := must(f.otherBroker(owner).BrokerAPI().Fetch(t.Context(), f.fetchRequest(2, 0)))(t).Results[0]
+		got := testkit.Must(f.otherBroker(owner).BrokerAPI().Fetch(t.Context(), f.fetchRequest(2, 0)))(t).Results[0]
 		if len(got.Batches) != 1 || !bytes.Equal(got.Batches[0].Batch, want) || got.Batches[0].Layout != 1 || got.EndOffset != 3 {
 			t.Fatalf("got %v", got)
 		}
@@ -86,14 +95,14 @@ func TestLongPollWakesForAnyOfItsPartitions(t *testing.T) {
 			response, _ := f.Brokers[0].BrokerAPI().Fetch(t.Context(), request)
 			polled <- response
 		}()
-		must(f.Brokers[0].BrokerAPI().Send(t.Context(), &brokerapi.SendRequest{Topic: "orders", Partition: &p, Messages: []*brokerapi.Message{{}}}))(t)
+		testkit.Must(f.Brokers[0].BrokerAPI().Send(t.Context(), &brokerapi.SendRequest{Topic: "orders", Partition: &p, Messages: []*brokerapi.Message{{}}}))(t)
 		if got := <-polled; got == nil || len(got.Results) != 1 || got.Results[0].Position != p || len(got.Results[0].Batches) != 1 {
 			t.Fatalf("after a write to partition %d, got %v", p, got)
 		}
 		request.Positions[p].Offset = 1
 	}
 	request.WaitMs = 10
-	if got := must(f.Brokers[1].BrokerAPI().Fetch(t.Context(), request))(t); len(got.Results) != 0 {
+	if got := testkit.Must(f.Brokers[1].BrokerAPI().Fetch(t.Context(), request))(t); len(got.Results) != 0 {
 		t.Fatalf("at the end, got %v", got)
 	}
 }
@@ -102,9 +111,9 @@ func TestSeeksFindEveryOffsetAndTimeAcrossLedgers(t *testing.T) {
 	f := start(t, config{Broker: broker.Config{LedgerSize: 400 << 10}}, client.TopicSettings{})
 	b := f.Brokers[0]
 	for i := range 40 {
-		f.store(b, batch(0, 0, bulky(fmt.Sprint(3*i)), fmt.Sprint(3*i+1), fmt.Sprint(3*i+2)))
+		f.store(b, batch(0, 0, padded(fmt.Sprint(3*i)), fmt.Sprint(3*i+1), fmt.Sprint(3*i+2)))
 		if i == 15 || i == 30 {
-			f.Until("the ledger has rolled by size", func() bool { return len(f.stocked()) >= i/15 })
+			f.Until("the ledger has rolled by size", func() bool { return len(f.closedLedgers()) >= i/15 })
 		}
 	}
 	// A new broker has no cache, and no hints if the offsets are asked for backwards.
@@ -114,7 +123,7 @@ func TestSeeksFindEveryOffsetAndTimeAcrossLedgers(t *testing.T) {
 	for offset := int64(119); offset >= 0; offset-- {
 		request := f.fetchRequest(offset, 0)
 		request.MaxBytes = 1
-		got := must(b.BrokerAPI().Receive(t.Context(), request))(t)[0]
+		got := testkit.Must(b.BrokerAPI().Receive(t.Context(), request))(t)[0]
 		if len(got.Messages) != 1 || strings.TrimSpace(string(got.Messages[0].Message.Value)) != fmt.Sprint(offset) || got.NextOffset != offset+1 {
 			t.Fatalf("at offset %d got %.200v", offset, got)
 		}
@@ -157,15 +166,15 @@ func TestBadBatchesAreRefusedAndTheirNeighboursStored(t *testing.T) {
 		request.Batches = append(request.Batches, &c.batch)
 	}
 	request.Batches = append(request.Batches, &brokerapi.PartitionBatch{Topic: "orders", Batch: batch(0, 0, "good")})
-	receipts := must(f.Brokers[0].BrokerAPI().Produce(t.Context(), request))(t)
+	receipts := testkit.Must(f.Brokers[0].BrokerAPI().Produce(t.Context(), request))(t)
 	for i, c := range cases {
 		wantCode(t, receipts[i].Error, c.code, c.text)
 	}
 	f.wantValues("good")
 
 	api := f.Brokers[0].BrokerAPI()
-	wantCode(t, must(api.Fetch(t.Context(), f.fetchRequest(2, 0)))(t).Results[0].Error, brokerapi.ErrorCode_OFFSET_OUT_OF_RANGE, "which is 1")
-	wantCode(t, must(api.Fetch(t.Context(), f.fetchRequest(-1, 0)))(t).Results[0].Error, brokerapi.ErrorCode_INVALID, "negative")
+	wantCode(t, testkit.Must(api.Fetch(t.Context(), f.fetchRequest(2, 0)))(t).Results[0].Error, brokerapi.ErrorCode_OFFSET_OUT_OF_RANGE, "which is 1")
+	wantCode(t, testkit.Must(api.Fetch(t.Context(), f.fetchRequest(-1, 0)))(t).Results[0].Error, brokerapi.ErrorCode_INVALID, "negative")
 	_, err := api.Produce(t.Context(), &brokerapi.ProduceRequest{Acks: 9})
 	wantCode(t, err, brokerapi.ErrorCode_INVALID, "acks 9")
 }
@@ -192,12 +201,12 @@ func TestTopicLimitsAreNamed(t *testing.T) {
 }
 
 func TestLargestMessageMakesTheWholeTrip(t *testing.T) {
-	f := startAlone(t, config{Brokers: 2}, client.TopicSettings{})
+	f := startHeavy(t, config{Brokers: 2}, client.TopicSettings{})
 	owner := f.owner()
 	other := f.otherBroker(owner)
-	value := noise(limits.MessageBytes)
+	value := randomBytes(limits.MessageBytes)
 	request := &brokerapi.SendRequest{Topic: "orders", Messages: []*brokerapi.Message{{Value: value}}}
-	f.wantOffset(must(other.BrokerAPI().Send(t.Context(), request))(t)[0], 0)
+	f.wantOffset(testkit.Must(other.BrokerAPI().Send(t.Context(), request))(t)[0], 0)
 	request.Messages[0].Key = []byte("k")
 	_, err := other.BrokerAPI().Send(t.Context(), request)
 	wantCode(t, err, brokerapi.ErrorCode_TOO_LARGE, "8")
@@ -211,11 +220,11 @@ func TestLargestMessageMakesTheWholeTrip(t *testing.T) {
 func TestTopicMadeAgainInheritsNothing(t *testing.T) {
 	f := start(t, config{Brokers: 2}, client.TopicSettings{})
 	cl := f.Client()
-	producer := must(cl.NewProducer(t.Context(), "orders", client.ProducerConfig{}))(t)
-	reader := must(cl.NewReader(t.Context(), client.ReaderConfig{Topics: []string{"orders"}, From: client.Latest()}))(t)
+	producer := testkit.Must(cl.NewProducer(t.Context(), "orders", client.ProducerConfig{}))(t)
+	reader := testkit.Must(cl.NewReader(t.Context(), client.ReaderConfig{Topics: []string{"orders"}, From: client.Latest()}))(t)
 	id := f.issueProducer(f.Brokers[0])
 	f.store(f.Brokers[0], batch(id, 0, "old"))
-	must(reader.Next(t.Context()))(t)
+	testkit.Must(reader.Next(t.Context()))(t)
 
 	if err := cl.DeleteTopic(t.Context(), "orders"); err != nil {
 		t.Fatal(err)
@@ -229,4 +238,162 @@ func TestTopicMadeAgainInheritsNothing(t *testing.T) {
 	_, err = reader.Next(t.Context())
 	wantIs(t, err, client.ErrTopicNotFound)
 	f.wantValues("new")
+}
+
+func TestAHeaderKeyThatIsNotUTF8IsRefused(t *testing.T) {
+	t.Parallel()
+	const bad, good = "caf\xe9", "café"
+	ctx, c := t.Context(), testcluster.Start(t, testcluster.Config{Bookies: 1})
+	c.CreateTopic("orders", client.TopicSettings{Replicas: 1})
+	b := c.Brokers[0].BrokerAPI()
+	invalid := func(err error) bool {
+		refusal, ok := errors.AsType[*brokerapi.QuireError](err)
+		return ok && refusal != nil && refusal.Code == brokerapi.ErrorCode_INVALID
+	}
+
+	p := testkit.Must(c.Client().NewProducer(ctx, "orders", client.ProducerConfig{}))(t)
+	_, err := p.Send(ctx, client.Message{Headers: []client.Header{{Key: bad}}})
+	if !errors.Is(err, client.ErrInvalid) || !errors.Is(err, client.ErrNotStored) {
+		t.Errorf("the Go client's send: got %v", err)
+	}
+	messages := []*brokerapi.Message{{}, {Headers: []*brokerapi.Header{{Key: bad}}}}
+	if _, err := b.Send(ctx, &brokerapi.SendRequest{Topic: "orders", Messages: messages}); !invalid(err) {
+		t.Errorf("Thrift's send: got %v", err)
+	}
+	for _, compress := range []bool{false, true} {
+		var builder record.Builder
+		builder.Add(record.Record{Value: make([]byte, 1000), Headers: []record.Header{{Key: good}, {Key: bad}}})
+		batches := []*brokerapi.PartitionBatch{{Topic: "orders", Batch: builder.Build(compress)}}
+		if receipt := testkit.Must(b.Produce(ctx, &brokerapi.ProduceRequest{Batches: batches}))(t)[0]; !invalid(receipt.Error) {
+			t.Errorf("a batch: got %v", receipt)
+		}
+	}
+
+	receipt := testkit.Must(p.Send(ctx, client.Message{Headers: []client.Header{{Key: good, Value: []byte(bad)}}}))(t)
+	if receipt.Offset != 0 {
+		t.Errorf("%d refused messages were stored", receipt.Offset)
+	}
+}
+
+func TestAConditionalWriteIsRefusedOnlyIfAnotherMayLieBeyondWhatWasRead(t *testing.T) {
+	f := start(t, config{Brokers: 2}, client.TopicSettings{})
+	owner := f.owner()
+	other := f.otherBroker(owner)
+	write := func(readTo int64, value string) *brokerapi.Receipt {
+		batches := []*brokerapi.PartitionBatch{{Topic: f.topic.Name, Batch: batch(0, 0, value), ReadTo: &readTo}}
+		return testkit.Must(other.BrokerAPI().Produce(t.Context(), &brokerapi.ProduceRequest{Batches: batches}))(t)[0]
+	}
+	f.store(owner, batch(0, 0, "plain"))
+	f.wantOffset(write(0, "first"), 1)
+	wantCode(t, write(1, "rival").Error, brokerapi.ErrorCode_OUT_OF_SEQUENCE, "offset 1")
+
+	owner.Kill()
+	f.owner(owner)
+	wantCode(t, write(1, "late").Error, brokerapi.ErrorCode_OUT_OF_SEQUENCE, "offset 1")
+	f.wantOffset(write(2, "second"), 2)
+	f.wantValues("plain", "first", "second")
+}
+
+// A refusalLog counts the warnings of refused connections.
+type refusalLog struct {
+	mu    sync.Mutex
+	lines int
+}
+
+func (l *refusalLog) Write(line []byte) (int, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.lines += bytes.Count(line, []byte("refusing connections"))
+	return len(line), nil
+}
+
+func TestReadersBeyondTheConnectionLimitAreRefusedAndTheRestStayServed(t *testing.T) {
+	const served, excess = 3, 4
+	log := new(refusalLog)
+	// The test's own connection takes one place, and the client that makes the topic two.
+	cfg := config{Broker: broker.Config{MaxConnections: 3 + 2*served}, Log: func(string) io.Writer { return log }}
+	f := start(t, cfg, client.TopicSettings{})
+	b, began := f.owner(), time.Now()
+	f.store(b, batch(0, 0, "first"))
+	wanted := client.ReaderConfig{Topics: []string{f.topic.Name}}
+	var readers []*client.Reader
+	for range served {
+		reader := testkit.Must(f.Client().NewReader(t.Context(), wanted))(t)
+		testkit.Must(reader.Next(t.Context()))(t)
+		readers = append(readers, reader)
+	}
+
+	for range excess {
+		// The client goes on trying until its context ends, and then gives the broker's reason.
+		late := f.Client()
+		f.Until("a further reader is told why it is refused", func() bool {
+			ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+			defer cancel()
+			_, err := late.NewReader(ctx, wanted)
+			if err == nil {
+				t.Fatal("a reader got in beyond the limit")
+			}
+			return strings.Contains(err.Error(), "too many connections: the server is serving the 9")
+		})
+		f.store(b, batch(0, 0, "next"))
+		for _, reader := range readers {
+			testkit.Must(reader.Next(t.Context()))(t)
+		}
+	}
+	refusals := int(b.Metric("quire_broker_dismissed_connections_total"))
+	log.mu.Lock()
+	defer log.mu.Unlock()
+	if most := 1 + int(time.Since(began)/(10*time.Second)); refusals < excess || log.lines == 0 || log.lines > most {
+		t.Errorf("%d refusals were logged in %d lines", refusals, log.lines)
+	}
+}
+
+// A stalledConn reads nothing until it is told to.
+type stalledConn struct {
+	net.Conn
+	until <-chan struct{}
+}
+
+func (d stalledConn) Read(p []byte) (int, error) {
+	<-d.until
+	return d.Conn.Read(p)
+}
+
+func TestForwardedPollsFetchNoMoreThanTheirClientReads(t *testing.T) {
+	const polls, size = 200, 1 << 20
+	f := startHeavy(t, config{Brokers: 2}, client.TopicSettings{})
+	owner := f.owner()
+	forwarder := f.otherBroker(owner)
+	process := f.Clients.NewProcess()
+	pool := rpc.NewPool(func(ctx context.Context, network, addr string) (net.Conn, error) {
+		conn, err := process.Dial(ctx, network, addr)
+		return stalledConn{conn, t.Context().Done()}, err
+	}, time.Hour)
+	t.Cleanup(pool.Close)
+	request := &brokerapi.FetchRequest{Positions: []*brokerapi.Position{{Topic: f.topic.Name}}, WaitMs: 30_000}
+	for range polls {
+		pool.Conn(forwarder.Addr()).Go("fetch", &brokerapi.BrokerFetchArgs{Request: request}, new(brokerapi.BrokerFetchResult), func(error) {})
+	}
+	answered := func(least float64) func() error {
+		return func() error {
+			if got := owner.Metric("quire_broker_request_duration_seconds"); got < least {
+				return fmt.Errorf("it has answered %v calls", got)
+			}
+			return nil
+		}
+	}
+	// Each poll looks once, and then waits in short polls of its own.
+	f.Await("the owner has had the polls", answered(owner.Metric("quire_broker_request_duration_seconds")+2*polls))
+
+	f.store(owner, batch(0, 0, string(randomBytes(size))))
+	f.Await("the forwarder has read for its client", func() error {
+		if owner.Metric("quire_broker_read_bytes_total") < 8*size {
+			return errors.New("it has yet to")
+		}
+		return nil
+	})
+	forwarder.Stop()
+	if read := owner.Metric("quire_broker_read_bytes_total"); read > polls/4*size {
+		t.Errorf("%.0f MiB were fetched for a client that reads nothing", read/size)
+	}
 }

@@ -14,20 +14,8 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 )
 
-// smallLedgers makes a load roll several times a second.
-var smallLedgers = broker.Config{LedgerSize: 16 << 10}
-
-// wholeCopies counts the bookies recorded as holding all of a ledger.
-func wholeCopies(l *metaapi.Ledger) (n int) {
-	for _, c := range l.Copies {
-		if c.Whole {
-			n++
-		}
-	}
-	return n
-}
-
 func TestAcknowledgedMessagesSurvivePowerLossOnEveryNode(t *testing.T) {
+	t.Parallel()
 	for seed := range uint64(3) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			f := start(t, config{Metastores: 3, Brokers: 2, Broker: smallLedgers, Seed: seed}, client.TopicSettings{Partitions: 3})
@@ -92,6 +80,7 @@ func TestReadsFallBackToAnyReplica(t *testing.T) {
 }
 
 func TestDelayedAppendIsNotAcknowledgedPastTheRecoveredEnd(t *testing.T) {
+	t.Parallel()
 	// Recovery fences the first two bookies, and never reaches the third.
 	for name, reached := range map[string][]int{"both fenced": {0, 1}, "one not fenced": {1, 2}} {
 		t.Run(name, func(t *testing.T) {
@@ -101,9 +90,9 @@ func TestDelayedAppendIsNotAcknowledgedPastTheRecoveredEnd(t *testing.T) {
 			f.wantOffset(<-f.submit(old, brokerapi.Acks_ALL, batch(0, 0, "a")), 0)
 			f.Cut(next, f.Bookies[2])
 			f.Cut(old, f.Metastores...)
-			f.mute(old, f.Bookies...)
-			delayed := f.submit(old, brokerapi.Acks_QUORUM, batch(0, 0, bulky("late")))
-			f.AwaitHeld(old, f.Bookies[2], bulkySize)
+			f.cutRequests(old, f.Bookies...)
+			delayed := f.submit(old, brokerapi.Acks_QUORUM, batch(0, 0, padded("late")))
+			f.AwaitHeld(old, f.Bookies[2], paddedSize)
 			f.depose(next)
 			f.store(next, batch(0, 0, "b"))
 
@@ -119,32 +108,13 @@ func TestDelayedAppendIsNotAcknowledgedPastTheRecoveredEnd(t *testing.T) {
 	}
 }
 
-// depose gives the partition to a broker at once, as the controller would after
-// its owner's silence. It waits until that broker knows, and so forwards nothing to the old.
-func (f fixture) depose(next *node) {
-	f.t.Helper()
-	id := next.Record().ID
-	f.Await("the partition is reassigned", func() error {
-		for p := range f.State().Partitions() {
-			claim := &metaapi.Claim{Topic: p.Topic, Partition: p.ID, Epoch: p.Epoch}
-			if refusal := f.Propose(&metaapi.Command{Assign: &metaapi.Assign{Claim: claim, Owner: id}}).Refusal; refusal != nil {
-				return refusal
-			}
-		}
-		return nil
-	})
-	f.Until(next.Name+" knows that it is the owner", func() bool {
-		return must(next.BrokerAPI().Route(f.t.Context(), f.topic.Name, f.topic.ID))(f.t).Owners[0].Address == next.Addr()
-	})
-}
-
 func TestRecoveryCopiesAnEntryThatOneBookieHasBeforeServingIt(t *testing.T) {
 	// Repair is all but stopped, so that it cannot do recovery's work.
 	f := start(t, config{Brokers: 2, Bookie: bookie.Config{RepairRate: 1}}, client.TopicSettings{})
 	old := f.owner()
 	next := f.otherBroker(old)
 	f.wantOffset(<-f.submit(old, brokerapi.Acks_ALL, batch(0, 0, "a")), 0)
-	f.mute(old, f.Bookies[1:]...)
+	f.cutRequests(old, f.Bookies[1:]...)
 	f.submit(old, brokerapi.Acks_QUORUM, batch(0, 0, "b"))
 	f.awaitLength(3, f.Bookies[0])
 	// Recovery cannot do without the first bookie's answer, which is the longest.
@@ -191,7 +161,7 @@ func TestRecoveryWaitsForTheOtherHolderWhenOneIsWiped(t *testing.T) {
 	f := start(t, config{Brokers: 2}, client.TopicSettings{})
 	old := f.owner()
 	next := f.otherBroker(old)
-	f.mute(old, f.Bookies[2])
+	f.cutRequests(old, f.Bookies[2])
 	f.store(old, batch(0, 0, "a"))
 	f.Cut(next, f.Bookies...)
 	old.Kill()
@@ -217,11 +187,11 @@ func TestLossOfTheOnlyCopyIsAGapAndReusesNoOffset(t *testing.T) {
 	f := start(t, config{Bookies: 1}, client.TopicSettings{Replicas: 1})
 	b, bookie := f.Brokers[0], f.Bookies[0]
 	for i := range 4 {
-		f.store(b, batch(0, 0, bulky(fmt.Sprint(i))))
+		f.store(b, batch(0, 0, padded(fmt.Sprint(i))))
 	}
 	b.Kill()
 	bookie.Kill()
-	f.shortenSegments(bookie, 2*bulkySize+bulkySize/2)
+	f.shortenSegments(bookie, 2*paddedSize+paddedSize/2)
 	f.StartAll()
 	after := f.store(b, batch(0, 0, "after"))
 
@@ -231,25 +201,15 @@ func TestLossOfTheOnlyCopyIsAGapAndReusesNoOffset(t *testing.T) {
 	f.wantReading("0:0", "1:1", fmt.Sprint("lost 2-", after), fmt.Sprint(after, ":after"))
 }
 
-// shortenSegments cuts each of a stopped bookie's segments down to a size.
-func (f fixture) shortenSegments(bookie *node, size int64) {
-	f.t.Helper()
-	for _, path := range f.segments(bookie) {
-		if err := bookie.Disk.Shorten(path, size); err != nil {
-			f.t.Fatal(err)
-		}
+func TestNothingIsAcknowledgedBeforeItIsSynced(t *testing.T) {
+	f := start(t, config{ShortTimeouts: true}, client.TopicSettings{})
+	b := f.Brokers[0]
+	f.wantOffset(<-f.submit(b, brokerapi.Acks_ALL, batch(0, 0, "a")), 0)
+	for _, bookie := range f.Bookies[1:] {
+		defer bookie.Disk.HoldSyncs("").Release()
 	}
-}
-
-func (f fixture) segments(bookie *node) (paths []string) {
-	f.t.Helper()
-	for _, name := range must(bookie.Disk.Mount().List(bookie.Dir))(f.t) {
-		if strings.HasSuffix(name, ".segment") {
-			paths = append(paths, bookie.Dir+"/"+name)
-		}
+	// The writer gives up on the two bookies, and no later ledger can start without one.
+	if receipt := f.produce(b, batch(0, 0, "b")); receipt.Error == nil {
+		t.Fatalf("offset %d was acknowledged while only one bookie could sync", receipt.Offset)
 	}
-	if len(paths) == 0 {
-		f.t.Fatal("the bookie has no segments")
-	}
-	return paths
 }

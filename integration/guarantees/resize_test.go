@@ -10,11 +10,12 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 func (f fixture) resize(partitions int) {
 	f.t.Helper()
-	must(f.Client().ResizeTopic(f.t.Context(), f.topic.Name, partitions))(f.t)
+	testkit.Must(f.Client().ResizeTopic(f.t.Context(), f.topic.Name, partitions))(f.t)
 }
 
 // beginResize commits a resize without waiting for any broker to hear of it.
@@ -28,13 +29,13 @@ func (f fixture) beginResize(partitions int32) {
 
 func TestKeysStayInOrderThroughResizesAndABrokersDeath(t *testing.T) {
 	f := start(t, config{Brokers: 3, Broker: smallLedgers}, client.TopicSettings{Partitions: 4})
-	feed, live := f.startFeed(), f.newCrew("live")
+	load, live := f.startKeyedLoad(), f.newGroup("live")
 	for range 3 {
 		live.join(client.ConsumerConfig{})
 	}
-	live.keepUp(feed)
+	live.awaitCaughtUp(load)
 	f.resize(7)
-	live.keepUp(feed)
+	live.awaitCaughtUp(load)
 
 	// The victim dies after the other owners have made their cuts, and before its own.
 	victim := f.Owner(f.topic, 3)
@@ -51,16 +52,16 @@ func TestKeysStayInOrderThroughResizesAndABrokersDeath(t *testing.T) {
 	victim.Kill()
 	f.Net.Heal()
 	f.resize(2)
-	live.keepUp(feed)
+	live.awaitCaughtUp(load)
 	f.resize(5)
-	live.keepUp(feed)
+	live.awaitCaughtUp(load)
 
-	sent := feed.finish()
-	late := f.newCrew("late")
+	sent := load.finish()
+	late := f.newGroup("late")
 	for range 3 {
 		late.join(client.ConsumerConfig{})
 	}
-	for _, c := range []*crew{live, late} {
+	for _, c := range []*testGroup{live, late} {
 		c.awaitHandled(sent)
 		f.awaitNoLag(c.group)
 		c.wantNoRepeats()
@@ -69,20 +70,20 @@ func TestKeysStayInOrderThroughResizesAndABrokersDeath(t *testing.T) {
 
 func TestProducerThatLearnsOfAResizeBeforeAnOwnerKeepsItsKeysInOrder(t *testing.T) {
 	f := start(t, config{Brokers: 2}, client.TopicSettings{Partitions: 2})
-	feed, c := f.startFeed(), f.newCrew("g")
+	load, c := f.startKeyedLoad(), f.newGroup("g")
 	c.join(client.ConsumerConfig{})
-	c.keepUp(feed)
+	c.awaitCaughtUp(load)
 	// The owner's heartbeats get through, so it keeps its partition, and hears nothing.
 	behind := f.owner()
 	f.Net.Delay(f.Metastores[0].Host, behind.Host, time.Second)
 	f.beginResize(3)
 
 	request := &brokerapi.ProduceRequest{Batches: []*brokerapi.PartitionBatch{{Topic: "orders", Layout: 2, Batch: batch(0, 0, "early")}}}
-	wantCode(t, must(behind.BrokerAPI().Produce(t.Context(), request))(t)[0].Error, brokerapi.ErrorCode_UNAVAILABLE, "yet to reach 2")
+	wantCode(t, testkit.Must(behind.BrokerAPI().Produce(t.Context(), request))(t)[0].Error, brokerapi.ErrorCode_UNAVAILABLE, "yet to reach 2")
 	f.Until("the owner has caught up", func() bool { return f.State().Partition(meta.PartitionKey{Topic: f.topic.ID}).Layout == 2 })
 	f.Net.Heal()
-	c.keepUp(feed)
-	c.awaitHandled(feed.finish())
+	c.awaitCaughtUp(load)
+	c.awaitHandled(load.finish())
 	c.wantNoRepeats()
 }
 
@@ -94,7 +95,7 @@ func TestOldLayoutsBatchesAreDeduplicatedThenRefused(t *testing.T) {
 		request := &brokerapi.ProduceRequest{Batches: []*brokerapi.PartitionBatch{
 			{Topic: "orders", Partition: partition, Layout: layout, Batch: batch(id, sequence, "m")},
 		}}
-		return must(b.BrokerAPI().Produce(t.Context(), request))(t)[0]
+		return testkit.Must(b.BrokerAPI().Produce(t.Context(), request))(t)[0]
 	}
 	f.wantOffset(produce(0, 1, 0), 0)
 	f.wantOffset(produce(1, 1, 0), 0)
@@ -112,11 +113,11 @@ func TestRemovedPartitionIsReadUntilEmptiedAndRemembersItsNextOffset(t *testing.
 	f := start(t, config{}, client.TopicSettings{Partitions: 2})
 	cl := f.Client()
 	sendToSecond := func() int64 {
-		producer := must(cl.NewProducer(t.Context(), "orders", client.ProducerConfig{}))(t)
-		return must(producer.SendTo(t.Context(), 1, client.Message{Value: []byte("m")}))(t).Offset
+		producer := testkit.Must(cl.NewProducer(t.Context(), "orders", client.ProducerConfig{}))(t)
+		return testkit.Must(producer.SendTo(t.Context(), 1, client.Message{Value: []byte("m")}))(t).Offset
 	}
 	partitions := func() []client.PartitionDescription {
-		return must(cl.DescribeTopic(t.Context(), "orders"))(t).Partitions
+		return testkit.Must(cl.DescribeTopic(t.Context(), "orders"))(t).Partitions
 	}
 	sendToSecond()
 	f.resize(1)
@@ -141,7 +142,7 @@ func TestRemovedPartitionIsReadUntilEmptiedAndRemembersItsNextOffset(t *testing.
 
 func TestPlainSendsFollowResizes(t *testing.T) {
 	f := start(t, config{Brokers: 2}, client.TopicSettings{Partitions: 4})
-	c := f.newCrew("g")
+	c := f.newGroup("g")
 	c.join(client.ConsumerConfig{})
 	const rounds = 60
 	for n := range rounds {
@@ -151,16 +152,16 @@ func TestPlainSendsFollowResizes(t *testing.T) {
 			f.beginResize(int32(f.topic.Partitions))
 		}
 		request := &brokerapi.SendRequest{Topic: "orders"}
-		for key := range feedKeys {
+		for key := range keyCount {
 			request.Messages = append(request.Messages, &brokerapi.Message{Key: fmt.Append(nil, key), Value: fmt.Append(nil, 0, n)})
 		}
-		for _, receipt := range must(f.Brokers[n%2].BrokerAPI().Send(t.Context(), request))(t) {
+		for _, receipt := range testkit.Must(f.Brokers[n%2].BrokerAPI().Send(t.Context(), request))(t) {
 			if receipt.Error != nil {
 				t.Fatalf("round %d: %v", n, receipt.Error)
 			}
 		}
 	}
-	c.awaitHandled(rounds * feedKeys)
+	c.awaitHandled(rounds * keyCount)
 	f.awaitNoLag("g")
 	c.wantNoRepeats()
 }
@@ -186,21 +187,21 @@ func TestPlainSendsThroughABrokerThatIsBehindKeepAKeyInOrder(t *testing.T) {
 	send(behind, 0)
 	f.Net.Delay(f.Metastores[0].Host, behind.Host, time.Second)
 	f.beginResize(2)
-	must(ahead.BrokerAPI().Route(t.Context(), "orders", 0))(t)
+	testkit.Must(ahead.BrokerAPI().Route(t.Context(), "orders", 0))(t)
 	send(ahead, 1)
 	send(behind, 2)
 	f.Net.Heal()
-	c := f.newCrew("g")
+	c := f.newGroup("g")
 	c.join(client.ConsumerConfig{})
 	c.awaitHandled(3)
 }
 
 func TestBrokerThatMissedAResizeDoesNotDenyTheNewPartition(t *testing.T) {
-	f := start(t, config{}, client.TopicSettings{})
+	f := start(t, config{ShortTimeouts: true}, client.TopicSettings{})
 	behind := f.owner()
 	fetch := func(partition int32) brokerapi.ErrorCode {
 		request := &brokerapi.FetchRequest{MaxBytes: 1, Positions: []*brokerapi.Position{{Topic: f.topic.Name, Partition: partition}}}
-		return must(behind.BrokerAPI().Fetch(t.Context(), request))(t).Results[0].Error.Code
+		return testkit.Must(behind.BrokerAPI().Fetch(t.Context(), request))(t).Results[0].Error.Code
 	}
 	if code := fetch(1); code != brokerapi.ErrorCode_INVALID {
 		t.Fatalf("before the resize, the answer is %v", code)
@@ -213,26 +214,26 @@ func TestBrokerThatMissedAResizeDoesNotDenyTheNewPartition(t *testing.T) {
 	}
 }
 
-func TestDeposedOwnerOfARemovedPartitionDoesNotVouchForItsEnd(t *testing.T) {
-	f := start(t, config{Brokers: 1}, client.TopicSettings{Partitions: 2})
+func TestDeposedOwnerOfARemovedPartitionDoesNotConfirmItsEnd(t *testing.T) {
+	f := start(t, config{Brokers: 1, ShortTimeouts: true}, client.TopicSettings{Partitions: 2})
 	old := f.Brokers[0]
 	send := func(via *node) {
-		producer := must(f.Client(via).NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)
-		f.succeed(producer.SendToAsync(t.Context(), 1, client.Message{Value: []byte("a")}, nil))
-		f.succeed(producer.Close(t.Context()))
+		producer := testkit.Must(f.Client(via).NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)
+		f.check(producer.SendToAsync(t.Context(), 1, client.Message{Value: []byte("a")}, nil))
+		f.check(producer.Close(t.Context()))
 	}
 	send(old)
 	f.resize(1)
-	must(f.Client(old).Offsets(t.Context(), f.topic.Name))(t)
+	testkit.Must(f.Client(old).Offsets(t.Context(), f.topic.Name))(t)
 	f.Cut(old, f.Metastores...)
 	next := f.NewBroker()
 	next.Start().AwaitReady()
 	f.owner(old)
-	must(f.Client(next).ResizeTopic(t.Context(), f.topic.Name, 2))(t)
+	testkit.Must(f.Client(next).ResizeTopic(t.Context(), f.topic.Name, 2))(t)
 	send(next)
 
 	request := &brokerapi.SeekRequest{Queries: []*brokerapi.SeekQuery{{Topic: f.topic.Name, Partition: 1}}}
-	if got := must(old.BrokerAPI().Seek(t.Context(), request))(t)[0]; got.Error == nil && got.EndOffset != 2 {
+	if got := testkit.Must(old.BrokerAPI().Seek(t.Context(), request))(t)[0]; got.Error == nil && got.EndOffset != 2 {
 		t.Errorf("the old owner says that the partition ends at %d, not 2", got.EndOffset)
 	}
 	f.Net.Heal()

@@ -14,6 +14,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 // An undoneResize is a topic that was backed up with two partitions, and has four until it is restored.
@@ -25,10 +26,10 @@ type undoneResize struct {
 func startUndoneResize(t *testing.T) undoneResize {
 	t.Helper()
 	f := start(t, config{}, client.TopicSettings{Partitions: 2})
-	must(f.Client().CreateQueue(t.Context(), "jobs", client.QueueSettings{Topic: f.topic.Name}))(t)
+	testkit.Must(f.Client().CreateQueue(t.Context(), "jobs", client.QueueSettings{Topic: f.topic.Name}))(t)
 	f.AwaitHealthy()
 	backup := f.backup()
-	must(f.Client().ResizeTopic(t.Context(), f.topic.Name, 4))(t)
+	testkit.Must(f.Client().ResizeTopic(t.Context(), f.topic.Name, 4))(t)
 	return undoneResize{f, backup}
 }
 
@@ -39,7 +40,7 @@ func (f undoneResize) undo() {
 }
 
 func (f undoneResize) resizeTo(partitions int) {
-	must(f.Client().ResizeTopic(f.t.Context(), f.topic.Name, partitions))(f.t)
+	testkit.Must(f.Client().ResizeTopic(f.t.Context(), f.topic.Name, partitions))(f.t)
 }
 
 // sendKeys sends 16 keys, which reach every partition, and checks that they are routed among so many.
@@ -47,7 +48,7 @@ func (f undoneResize) sendKeys(p *client.Producer, partitions int32) {
 	f.t.Helper()
 	for n := range 16 {
 		key := fmt.Append(nil, 15-n)
-		receipt := must(p.Send(f.t.Context(), client.Message{Key: key}))(f.t)
+		receipt := testkit.Must(p.Send(f.t.Context(), client.Message{Key: key}))(f.t)
 		if want := int(record.Partition(key, partitions)); receipt.Partition != want {
 			f.t.Fatalf("key %s went to partition %d, not %d of %d", key, receipt.Partition, want, partitions)
 		}
@@ -56,7 +57,7 @@ func (f undoneResize) sendKeys(p *client.Producer, partitions int32) {
 
 func TestProducerFollowsARestoreToBeforeAResize(t *testing.T) {
 	f := startUndoneResize(t)
-	p := must(f.Client().NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)
+	p := testkit.Must(f.Client().NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)
 	f.sendKeys(p, 4)
 	f.undo()
 	_, err := p.SendTo(t.Context(), 3, client.Message{})
@@ -68,7 +69,7 @@ func TestProducerFollowsARestoreToBeforeAResize(t *testing.T) {
 
 func TestProducerThatSleptThroughARestoreAndAResizeRoutesByTheNewPartitions(t *testing.T) {
 	f := startUndoneResize(t)
-	p := must(f.Client().NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)
+	p := testkit.Must(f.Client().NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)
 	f.sendKeys(p, 4)
 	f.undo()
 	f.resizeTo(8)
@@ -79,20 +80,20 @@ func TestProducerThatSleptThroughARestoreAndAResizeRoutesByTheNewPartitions(t *t
 func TestBatchInDoubtDuringARestoreToBeforeAResizeIsRoutedAgain(t *testing.T) {
 	f := startUndoneResize(t)
 	c, host, _ := f.IsolatedClient()
-	p := must(c.NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)
+	p := testkit.Must(c.NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{}))(t)
 	f.sendKeys(p, 4)
 	owner := f.Brokers[0]
 	f.Net.Cut(owner.Host, host)
 	outcomes := make(chan error, 16)
 	for n := range cap(outcomes) {
 		m := client.Message{Key: fmt.Append(nil, n), Value: []byte("in doubt")}
-		f.succeed(p.SendAsync(t.Context(), m, func(_ client.Receipt, err error) { outcomes <- err }))
+		f.check(p.SendAsync(t.Context(), m, func(_ client.Receipt, err error) { outcomes <- err }))
 	}
 	f.undo()
 	f.Net.Reset(owner.Host, host)
 	f.Net.Heal()
 	for range cap(outcomes) {
-		f.succeed(<-outcomes)
+		f.check(<-outcomes)
 	}
 }
 
@@ -102,7 +103,7 @@ func TestBatchOfAnUndoneLayoutIsNotJudgedByWhatThePartitionHasForgotten(t *testi
 	f := startUndoneResize(t)
 	b := f.Brokers[0]
 	producer := f.issueProducer(b)
-	undone := must(b.BrokerAPI().Route(t.Context(), f.topic.Name, 0))(t).Topic.Layout
+	undone := testkit.Must(b.BrokerAPI().Route(t.Context(), f.topic.Name, 0))(t).Topic.Layout
 	// The backup's ledger is empty. Once it is deleted, nothing says which producers wrote to it.
 	f.owner()
 	f.Until("the backup's ledger is deleted", func() bool {
@@ -117,7 +118,7 @@ func TestBatchOfAnUndoneLayoutIsNotJudgedByWhatThePartitionHasForgotten(t *testi
 	f.undo()
 	f.store(b, batch(0, 0, "the partition takes writes"))
 	wantCode(t, f.produce(b, batch(producer, 0, "new")).Error, brokerapi.ErrorCode_PRODUCER_EXPIRED, "no longer")
-	receipts := must(b.BrokerAPI().Produce(t.Context(), &brokerapi.ProduceRequest{Batches: []*brokerapi.PartitionBatch{
+	receipts := testkit.Must(b.BrokerAPI().Produce(t.Context(), &brokerapi.ProduceRequest{Batches: []*brokerapi.PartitionBatch{
 		{Topic: f.topic.Name, Batch: batch(producer, 0, "in doubt"), Layout: undone, InDoubt: true},
 	}}))(t)
 	wantCode(t, receipts[0].Error, brokerapi.ErrorCode_UNAVAILABLE, "has yet to reach")
@@ -156,7 +157,7 @@ func TestReadersConsumersAndWorkersFollowARestoreToBeforeAResize(t *testing.T) {
 			}
 		})
 	}
-	reader := must(c.NewReader(ctx, client.ReaderConfig{Topics: topics}))(t)
+	reader := testkit.Must(c.NewReader(ctx, client.ReaderConfig{Topics: topics}))(t)
 	run("reader", func() error {
 		for {
 			m, err := reader.Next(ctx)
@@ -179,7 +180,7 @@ func TestReadersConsumersAndWorkersFollowARestoreToBeforeAResize(t *testing.T) {
 			}
 		}
 	}
-	consumer := must(c.NewConsumer(ctx, client.ConsumerConfig{
+	consumer := testkit.Must(c.NewConsumer(ctx, client.ConsumerConfig{
 		Group: "billing", Topics: topics, OnGap: func(context.Context, *client.Gap) error { return nil },
 	}))(t)
 	run("consumer", func() error {
@@ -196,8 +197,8 @@ func TestReadersConsumersAndWorkersFollowARestoreToBeforeAResize(t *testing.T) {
 	})
 	deliver := func(partition int, value string) {
 		t.Helper()
-		p := must(c.NewProducer(ctx, f.topic.Name, client.ProducerConfig{}))(t)
-		must(p.SendTo(ctx, partition, client.Message{Value: []byte(value)}))(t)
+		p := testkit.Must(c.NewProducer(ctx, f.topic.Name, client.ProducerConfig{}))(t)
+		testkit.Must(p.SendTo(ctx, partition, client.Message{Value: []byte(value)}))(t)
 		for _, who := range []string{"reader", "consumer", "worker"} {
 			f.Until("the "+who+" gets "+value, func() bool { return given.has(who+": "+value) || t.Failed() })
 		}
@@ -210,4 +211,42 @@ func TestReadersConsumersAndWorkersFollowARestoreToBeforeAResize(t *testing.T) {
 	f.Until("the reader is told of partition 3", func() bool { return given.has("reader: restored 3") || t.Failed() })
 	f.resizeTo(4)
 	deliver(3, "after the second resize")
+}
+
+func TestPartitionThatARestoreUndidBeginsWithAGapWhenItIsAddedAgain(t *testing.T) {
+	f := start(t, config{}, client.TopicSettings{})
+	c, ctx, topics := f.Client(), t.Context(), []string{f.topic.Name}
+	testkit.Must(c.SeekGroup(ctx, "billing", f.topic.Name, client.Earliest()))(t)
+	undone := undoneResize{f, f.backup()}
+	growAndSend := func(value string) {
+		undone.resizeTo(2)
+		p := testkit.Must(c.NewProducer(ctx, f.topic.Name, client.ProducerConfig{}))(t)
+		testkit.Must(p.SendTo(ctx, 1, client.Message{Value: []byte(value)}))(t)
+	}
+	growAndSend("undone")
+	undone.undo()
+	growAndSend("after")
+
+	reader := testkit.Must(c.NewReader(ctx, client.ReaderConfig{Topics: topics, Partitions: []int{1}}))(t)
+	defer reader.Close()
+	_, err := reader.Next(ctx)
+	want := client.Gap{Topic: f.topic.Name, Partition: 1, Next: secondEra, Reason: client.GapRestored}
+	if gap, ok := errors.AsType[*client.Gap](err); !ok || *gap != want {
+		t.Errorf("a new reader got %v, want %v", err, &want)
+	}
+
+	consumer := testkit.Must(c.NewConsumer(ctx, client.ConsumerConfig{Group: "billing", Topics: topics}))(t)
+	defer func() { f.check(consumer.Close()) }()
+	told := false
+	for _, err := range consumer.All(ctx) {
+		gap, ok := errors.AsType[*client.Gap](err)
+		if !ok {
+			f.check(err)
+			break
+		}
+		told = told || *gap == want
+	}
+	if !told {
+		t.Error("the group got the new message, and no gap before it")
+	}
 }

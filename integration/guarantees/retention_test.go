@@ -11,9 +11,13 @@ import (
 	"github.com/quire-mq/quire/bookie"
 	"github.com/quire-mq/quire/broker"
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/disk/disktest"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/netserve"
+	"github.com/quire-mq/quire/internal/rpc/rpcserver"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 const segmentSize = 1 << 20
@@ -26,11 +30,6 @@ func (f fixture) awaitStart(want int64) {
 		}
 		return nil
 	})
-}
-
-func (f fixture) alter(changes client.TopicSettings) {
-	f.t.Helper()
-	must(f.Client().AlterTopic(f.t.Context(), f.topic.Name, changes))(f.t)
 }
 
 func TestIdleTopicExpiresAndItsReadersAreTold(t *testing.T) {
@@ -49,12 +48,12 @@ func TestIdleTopicExpiresAndItsReadersAreTold(t *testing.T) {
 		t.Fatalf("a retry of the expired batch was stored again, at %d", offset)
 	}
 	f.store(b, batch(id, 2, "c"))
-	reader := must(f.Client().NewReader(t.Context(), client.ReaderConfig{Topics: []string{"orders"}, From: client.AtOffset(1)}))(t)
+	reader := testkit.Must(f.Client().NewReader(t.Context(), client.ReaderConfig{Topics: []string{"orders"}, From: client.AtOffset(1)}))(t)
 	_, err := reader.Next(t.Context())
 	if gap, _ := errors.AsType[*client.Gap](err); gap == nil || gap.First != 1 || gap.Next != 2 || gap.Reason != client.GapExpired {
 		t.Fatalf("got %v, want a gap", err)
 	}
-	if m := must(reader.Next(t.Context()))(t); m.Offset != 2 {
+	if m := testkit.Must(reader.Next(t.Context()))(t); m.Offset != 2 {
 		t.Fatalf("after the gap came offset %d", m.Offset)
 	}
 }
@@ -62,10 +61,10 @@ func TestIdleTopicExpiresAndItsReadersAreTold(t *testing.T) {
 func TestRetentionBySizeKeepsThatMuchAndLittleMore(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{})
 	b := f.Brokers[0]
-	// Each entry takes a little over bulkySize, so 9.5 of those keep 10.
-	limit := client.TopicSettings{RetentionBytes: 19 * bulkySize / 2}
+	// Each entry takes a little over paddedSize, so 9.5 of those keep 10.
+	limit := client.TopicSettings{RetentionBytes: 19 * paddedSize / 2}
 	for range 40 {
-		f.store(b, batch(0, 0, bulky("m")))
+		f.store(b, batch(0, 0, padded("m")))
 	}
 	f.alter(limit)
 	f.awaitStart(30)
@@ -75,7 +74,7 @@ func TestRetentionBySizeKeepsThatMuchAndLittleMore(t *testing.T) {
 	}
 
 	for range 40 {
-		f.store(b, batch(0, 0, bulky("m")))
+		f.store(b, batch(0, 0, padded("m")))
 	}
 	f.Await("little more than the limit is kept", func() error {
 		switch kept := 80 - f.seek(b, nil).StartOffset; {
@@ -107,8 +106,8 @@ func TestExpiryOfTheLastSnapshotLetsNoRetryBeStoredTwice(t *testing.T) {
 
 	f.owner()
 	wantCode(t, f.produce(b, batch(id, 0, "a")).Error, brokerapi.ErrorCode_PRODUCER_EXPIRED, "")
-	producer := must(f.Client().NewProducer(t.Context(), "orders", client.ProducerConfig{}))(t)
-	if receipt := must(producer.Send(t.Context(), client.Message{}))(t); receipt.Offset != 1 {
+	producer := testkit.Must(f.Client().NewProducer(t.Context(), "orders", client.ProducerConfig{}))(t)
+	if receipt := testkit.Must(producer.Send(t.Context(), client.Message{}))(t); receipt.Offset != 1 {
 		t.Fatalf("the next message got offset %d", receipt.Offset)
 	}
 }
@@ -148,16 +147,16 @@ func TestDiskAndMetadataFollowTheLiveData(t *testing.T) {
 		short = append(short, f.CreateTopic(name, client.TopicSettings{RetentionBytes: retained}))
 	}
 	for _, name := range []string{"orders", "short-1", "short-2", "deleted"} {
-		producers[name] = must(cl.NewProducer(t.Context(), name, client.ProducerConfig{}))(t)
+		producers[name] = testkit.Must(cl.NewProducer(t.Context(), name, client.ProducerConfig{}))(t)
 	}
 	// Every segment gets a little of the long-lived topic, which pins it.
 	for round := range int64(rounds) {
 		for name, producer := range producers {
-			value := noise(message)
+			value := randomBytes(message)
 			if name == "orders" {
 				value = value[:100]
 			}
-			must(producer.Send(t.Context(), client.Message{Value: value}))(t)
+			testkit.Must(producer.Send(t.Context(), client.Message{Value: value}))(t)
 		}
 		// A ledger grows while the metastore registers the next, and is retained whole.
 		for _, topic := range short {
@@ -202,7 +201,7 @@ func TestFullDisksRefuseWritesAllowTakeoverAndRecoverByExpiry(t *testing.T) {
 		value := fmt.Sprint(len(want))
 		if refusal = f.produce(b, batch(0, 0, value)).Error; refusal == nil {
 			want = append(want, value)
-			refusal = short.produce(b, batch(0, 0, string(noise(128<<10)))).Error
+			refusal = short.produce(b, batch(0, 0, string(randomBytes(128<<10)))).Error
 		}
 		if refusal != nil {
 			wantCode(t, refusal, brokerapi.ErrorCode_NOT_ENOUGH_BOOKIES, "space")
@@ -226,4 +225,85 @@ func TestFullDisksRefuseWritesAllowTakeoverAndRecoverByExpiry(t *testing.T) {
 		}
 		return true
 	})
+}
+
+func startWithSmallDisks(t *testing.T, secure bool) fixture {
+	t.Helper()
+	cfg := config{Bookie: bookie.Config{MaxDisk: 24 * segmentSize}, Broker: broker.Config{LedgerSize: 2 * segmentSize}}
+	cfg.Secure = secure
+	return start(t, cfg, client.TopicSettings{Retention: time.Second})
+}
+
+func (f fixture) fillDisks(owner *node) {
+	f.t.Helper()
+	for sent := 0; f.produce(owner, batch(0, 0, string(randomBytes(128<<10)))).Error == nil; sent++ {
+		if sent > 1000 {
+			f.t.Fatal("the disks never filled")
+		}
+	}
+}
+
+func TestAQueueThatHoldsBackRetentionIsNamedUntilItIsDeleted(t *testing.T) {
+	f := startWithSmallDisks(t, false)
+	c, owner := f.Client(), f.owner()
+	bystander := f
+	bystander.topic = f.CreateTopic("bystander", client.TopicSettings{})
+	testkit.Must(c.CreateQueue(t.Context(), "forgotten", client.QueueSettings{Topic: f.topic.Name}))(t)
+	testkit.Must(c.CreateQueue(t.Context(), "innocent", client.QueueSettings{Topic: bystander.topic.Name}))(t)
+	bystander.store(owner, batch(0, 0, "within its retention"))
+	f.fillDisks(owner)
+
+	for _, writer := range []fixture{f, bystander} {
+		f.Until("a write to "+writer.topic.Name+" names the queue", func() bool {
+			err := writer.produce(owner, batch(0, 0, "x")).Error
+			return err != nil && strings.Contains(err.Message, "queue forgotten keeps ") &&
+				strings.Contains(err.Message, "of topic orders") && !strings.Contains(err.Message, "innocent")
+		})
+	}
+	holds := func(topic string) []client.RetentionHold {
+		return testkit.Must(c.DescribeTopic(t.Context(), topic))(t).Holds
+	}
+	if got := holds(f.topic.Name); len(got) != 1 || got[0].Queue != "forgotten" || got[0].Bytes < 128<<10 {
+		t.Errorf("the topic is held by %+v", got)
+	}
+	if got := holds(bystander.topic.Name); len(got) > 0 {
+		t.Errorf("a topic with nothing past its retention is held by %+v", got)
+	}
+
+	f.check(c.DeleteQueue(t.Context(), "forgotten"))
+	if got := holds(f.topic.Name); len(got) > 0 {
+		t.Errorf("without its queue the topic is held by %+v", got)
+	}
+	f.store(owner, batch(0, 0, "resumed"))
+}
+
+func TestAHoldIsNamedOnlyToATokenWithARightOnItsTopic(t *testing.T) {
+	f := startWithSmallDisks(t, true)
+	c, owner := f.Client(), f.owner()
+	f.CreateTopic("bystander", client.TopicSettings{})
+	testkit.Must(c.CreateQueue(t.Context(), "forgotten", client.QueueSettings{Topic: f.topic.Name}))(t)
+	narrow := testkit.Must(c.CreateToken(t.Context(), "narrow", client.TokenSettings{Produce: []string{"bystander"}}))(t)
+	wide := testkit.Must(c.CreateToken(t.Context(), "wide", client.TokenSettings{Produce: []string{"bystander", "orders"}}))(t)
+	f.fillDisks(owner)
+
+	// refusal sends a message as another broker would for the bearer of a secret.
+	refusal := func(secret string) string {
+		var bearer netserve.Caller
+		bearer.Token.Store(new([32]byte(authtoken.HashOf(secret))))
+		batches := []*brokerapi.PartitionBatch{{Topic: "bystander", Batch: batch(0, 0, "a")}}
+		args := &brokerapi.BrokerProduceArgs{Request: &brokerapi.ProduceRequest{Batches: batches}}
+		forwarded := rpcserver.Forwarding(netserve.WithCaller(t.Context(), &bearer), args)
+		var result brokerapi.BrokerProduceResult
+		testkit.Must(owner.BrokerAPI().Client_().Call(t.Context(), "produce", forwarded, &result))(t)
+		return fmt.Sprint(result.Success, result.Error)
+	}
+	f.Until("the queue is named", func() bool { return strings.Contains(refusal(wide), "queue forgotten keeps") })
+	var got string
+	f.Until("a queue is given as the cause", func() bool {
+		got = refusal(narrow)
+		return strings.Contains(got, "retention")
+	})
+	if strings.Contains(got, "forgotten") || strings.Contains(got, "orders") {
+		t.Errorf("a token with no right on orders is told %s", got)
+	}
 }

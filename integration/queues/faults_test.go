@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 	"strconv"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -28,7 +30,8 @@ func TestNoConfirmedAckReturnsFromAmongManyHoles(t *testing.T) {
 	for seen := 0; seen < total; {
 		var even []*brokerapi.Job
 		for _, job := range f.lease("first", limits.Jobs) {
-			if seen++; number(job)%2 == 0 {
+			seen++
+			if number(job)%2 == 0 {
 				even = append(even, job)
 			} else {
 				odd = append(odd, job)
@@ -66,10 +69,10 @@ func TestOtherKeysFlowPastAStuckOneThroughChurnResizesAndFailover(t *testing.T) 
 	f := start(t, client.TopicSettings{Partitions: 3},
 		client.QueueSettings{Ordered: true, MaxAttempts: 1 << 20, Backoff: 20 * time.Millisecond, MaxBackoff: 20 * time.Millisecond})
 	key := func(i int) string { return fmt.Sprint("key-", i%keys) }
-	var done journal
-	var mended atomic.Bool
+	var done handledValues
+	var unstuck atomic.Bool
 	handle := func(_ context.Context, job client.Job) error {
-		if string(job.Value) == "0" && !mended.Load() {
+		if string(job.Value) == "0" && !unstuck.Load() {
 			return errors.New("stuck")
 		}
 		done.add(job)
@@ -88,10 +91,10 @@ func TestOtherKeysFlowPastAStuckOneThroughChurnResizesAndFailover(t *testing.T) 
 			f.Kill(f.Owner(f.topic, 0))
 		} else {
 			_, err := f.client.ResizeTopic(t.Context(), f.topic.Name, []int{7, 2, 0, 5}[round])
-			f.must(err)
+			f.check(err)
 		}
 	}
-	mended.Store(true)
+	unstuck.Store(true)
 	stop := f.work(4, handle)
 	f.awaitCounts(counts{})
 	stop()
@@ -110,12 +113,13 @@ func TestAMessageThatKillsItsWorkersIsDeadLetteredWithoutItsNeighbours(t *testin
 	f.send(0, total, nil)
 	// Each worker takes all that it can, and dies with all of it if the poison is there.
 	acked := 0
-	for life, last := 0, false; acked < total-1 || !last; life++ {
-		jobs, killed := f.lease(fmt.Sprint("life-", life), total), false
+	for worker, last := 0, false; acked < total-1 || !last; worker++ {
+		jobs, killed := f.lease(fmt.Sprint("life-", worker), total), false
 		for _, job := range jobs {
 			killed = killed || number(job) == poison
 		}
-		if last = last || killed && len(jobs) == 1 && jobs[0].Attempt == 2; !killed {
+		last = last || killed && len(jobs) == 1 && jobs[0].Attempt == 2
+		if !killed {
 			acked += len(jobs) - f.settle(brokerapi.Action_ACK, jobs...)
 		}
 	}
@@ -123,5 +127,88 @@ func TestAMessageThatKillsItsWorkersIsDeadLetteredWithoutItsNeighbours(t *testin
 	dead := f.ReadAll(client.Topic{Name: queue + ".dead"})
 	if len(dead) != 1 || string(dead[0].Value) != fmt.Sprint(poison) {
 		t.Fatalf("the dead letters are %+v", dead)
+	}
+}
+
+func TestAJobWhoseLeaseReplyIsLostComesAgainWithoutUsingAnAttempt(t *testing.T) {
+	t.Parallel()
+	for name, between := range map[string]func(*fixture){"in place": func(*fixture) {}, "after a move": (*fixture).moveQueue} {
+		t.Run(name, func(t *testing.T) {
+			f := start(t, client.TopicSettings{}, client.QueueSettings{Lease: time.Hour, MaxAttempts: 1})
+			f.send(0, 1, nil)
+			// The worker knows only the coordinator, so that it has no connection to make during the cut.
+			_, host, process := f.IsolatedClient()
+			isolated, err := client.New(client.Config{Brokers: []string{f.Owner(f.topic, 0).Addr()}, Dial: process.Dial})
+			f.check(err)
+			defer isolated.Close()
+			ctx, cancel := context.WithCancel(t.Context())
+			var working sync.WaitGroup
+			defer working.Wait()
+			defer cancel()
+			busy, cut := make(chan struct{}), make(chan struct{})
+			working.Go(func() {
+				_ = isolated.Work(ctx, queue, client.WorkerConfig{}, func(ctx context.Context, job client.Job) error {
+					if string(job.Value) == "0" {
+						close(busy)
+						select {
+						case <-cut:
+						case <-ctx.Done():
+						}
+					}
+					return nil
+				})
+			})
+			<-busy
+			f.send(1, 2, nil)
+			f.awaitCounts(counts{ready: 1, leased: 1})
+			for _, broker := range f.Brokers {
+				f.Net.Cut(broker.Host, host)
+			}
+			close(cut)
+			f.awaitCounts(counts{leased: 1})
+			between(f)
+			for _, broker := range f.Brokers {
+				f.Net.Reset(broker.Host, host)
+			}
+			f.Net.Heal()
+			f.awaitCounts(counts{})
+		})
+	}
+}
+
+func TestRetriesAreDueByTheClusterTime(t *testing.T) {
+	const (
+		ahead   = 8 * 24 * time.Hour
+		backoff = 3 * time.Second
+	)
+	f := start(t, client.TopicSettings{}, client.QueueSettings{Backoff: backoff})
+	// The other nodes agree on a later time, so it is the brokers' clocks that are wrong.
+	for _, n := range f.Brokers {
+		n.Stop()
+	}
+	for _, n := range slices.Concat(f.Bookies, f.Metastores) {
+		n.Stop()
+		n.SetClockOffset(ahead)
+	}
+	f.StartAll()
+	f.send(0, 1, nil)
+	f.settle(brokerapi.Action_RETRY, f.lease("first", 1)...)
+
+	state := f.State()
+	var due time.Time
+	for _, cursor := range state.QueueCursors(state.Queues()[0].ID) {
+		for _, span := range cursor.Spans {
+			due = time.UnixMilli(span.Due)
+		}
+	}
+	if off := time.Until(due) - ahead; off.Abs() > time.Minute {
+		t.Fatalf("the retry is due at %v, which is %v from the cluster time", due, off)
+	}
+	f.Owner(f.topic, 0).Stop()
+	if job := f.lease("second", 1)[0]; job.Attempt != 2 {
+		t.Fatalf("the job came back as attempt %d", job.Attempt)
+	}
+	if d := f.awaitCounts(counts{leased: 1}); d.Oldest <= 0 || d.Oldest > time.Hour {
+		t.Fatalf("the oldest message is %v old", d.Oldest)
 	}
 }

@@ -1,10 +1,9 @@
-// Package queues_test holds work queues to their promises, through faults.
+// Package queues_test checks the guarantees of work queues, on an in-process cluster under faults.
 package queues_test
 
 import (
 	"context"
 	"errors"
-	"flag"
 	"fmt"
 	"sync"
 	"testing"
@@ -14,11 +13,11 @@ import (
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 func TestMain(m *testing.M) {
-	// These tests mostly wait for leases and verdicts, so more can run than there are cores.
-	_ = flag.Set("test.parallel", "6")
+	testkit.SetParallel(12, 6)
 	goleak.VerifyTestMain(m)
 }
 
@@ -40,17 +39,15 @@ func start(t *testing.T, topic client.TopicSettings, settings client.QueueSettin
 	f.client, f.topic = f.Client(), f.CreateTopic("orders", topic)
 	settings.Topic = f.topic.Name
 	_, err := f.client.CreateQueue(t.Context(), queue, settings)
-	f.must(err)
+	f.check(err)
 	f.producer, err = f.client.NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{})
-	f.must(err)
+	f.check(err)
 	return f
 }
 
-func (f *fixture) must(err error) {
+func (f *fixture) check(err error) {
 	f.t.Helper()
-	if err != nil {
-		f.t.Fatal(err)
-	}
+	testkit.Check(f.t, err)
 }
 
 // send stores a message for each number from first up to limit, with the key that it is given.
@@ -61,9 +58,9 @@ func (f *fixture) send(first, limit int, key func(int) string) {
 		if key != nil {
 			m.Key = []byte(key(i))
 		}
-		f.must(f.producer.SendAsync(f.t.Context(), m, nil))
+		f.check(f.producer.SendAsync(f.t.Context(), m, nil))
 	}
-	f.must(f.producer.Flush(f.t.Context()))
+	f.check(f.producer.Flush(f.t.Context()))
 }
 
 // work starts a worker, and returns what stops it.
@@ -134,13 +131,13 @@ func (f *fixture) settle(action brokerapi.Action, jobs ...*brokerapi.Job) (lost 
 	return lost
 }
 
-// A journal records the values that handlers have done, by key.
-type journal struct {
+// A handledValues records the values that handlers have done, by key.
+type handledValues struct {
 	mu   sync.Mutex
 	done map[string][]string
 }
 
-func (j *journal) add(job client.Job) {
+func (j *handledValues) add(job client.Job) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if j.done == nil {

@@ -23,7 +23,7 @@ func (f *fixture) otherBroker(not *testcluster.Node) *testcluster.Node {
 func (f *fixture) moveQueue() {
 	f.t.Helper()
 	from := f.Owner(f.topic, 0)
-	f.must(f.client.MovePartition(f.t.Context(), f.topic.Name, 0, f.otherBroker(from).Addr()))
+	f.check(f.client.MovePartition(f.t.Context(), f.topic.Name, 0, f.otherBroker(from).Addr()))
 	f.Owner(f.topic, 0, from)
 }
 
@@ -41,9 +41,9 @@ func startRejection(t *testing.T, redrives int64) *rejection {
 	f := start(t, client.TopicSettings{}, client.QueueSettings{Lease: time.Hour})
 	r := &rejection{fixture: f, coordinator: f.Owner(f.topic, 0), earlier: redrives}
 	r.letterOwner = f.otherBroker(r.coordinator)
-	f.must(f.client.MovePartition(t.Context(), queue+".dead", 0, r.letterOwner.Addr()))
+	f.check(f.client.MovePartition(t.Context(), queue+".dead", 0, r.letterOwner.Addr()))
 	dead, err := f.client.DescribeTopic(t.Context(), queue+".dead")
-	f.must(err)
+	f.check(err)
 	f.Owner(dead.Topic, 0, r.coordinator)
 
 	// The first message keeps the job's offset apart from that of its letter.
@@ -52,12 +52,12 @@ func startRejection(t *testing.T, redrives int64) *rejection {
 	value := make([]byte, jobBytes)
 	_, _ = rand.Read(value)
 	_, err = f.producer.Send(t.Context(), client.Message{Value: value})
-	f.must(err)
+	f.check(err)
 	for range redrives {
 		f.settle(brokerapi.Action_REJECT, f.lease("worker", 1)...)
 		f.awaitCounts(counts{dead: 1})
 		_, err = f.client.RedriveQueue(t.Context(), queue)
-		f.must(err)
+		f.check(err)
 	}
 	r.job = f.lease("worker", 1)[0]
 	// Describing it leaves the coordinator connected to the other broker.
@@ -70,7 +70,7 @@ func (r *rejection) reject() {
 	_, err := r.coordinator.BrokerAPI().Settle(r.t.Context(), &brokerapi.SettleRequest{
 		Queue: queue, Settlements: []*brokerapi.Settlement{{Ticket: r.job.Ticket, Action: brokerapi.Action_REJECT}},
 	})
-	r.must(err)
+	r.check(err)
 }
 
 func (r *rejection) awaitLetter() {
@@ -93,7 +93,7 @@ func (r *rejection) wantOneLetterAndOneJob() {
 		r.t.Fatalf("the message was dead-lettered %d times", got)
 	}
 	_, err := r.client.RedriveQueue(r.t.Context(), queue)
-	r.must(err)
+	r.check(err)
 	r.settle(brokerapi.Action_ACK, r.lease("worker", 1)...)
 	r.awaitCounts(counts{})
 }
@@ -127,14 +127,14 @@ func TestADeposedCoordinatorsLateDeadLetterIsRefused(t *testing.T) {
 	r.Net.Cut(r.coordinator.Host, r.letterOwner.Host)
 	r.reject()
 	r.AwaitHeld(r.coordinator, r.letterOwner, jobBytes)
-	r.must(r.Client(r.letterOwner).MovePartition(t.Context(), r.topic.Name, 0, r.letterOwner.Addr()))
+	r.check(r.Client(r.letterOwner).MovePartition(t.Context(), r.topic.Name, 0, r.letterOwner.Addr()))
 	r.awaitLetter()
 	r.Net.Heal()
 	// This follows the late write on its connection.
 	receipts, err := r.coordinator.BrokerAPI().Send(t.Context(), &brokerapi.SendRequest{
 		Topic: queue + ".dead", Messages: []*brokerapi.Message{{Value: []byte("no letter")}},
 	})
-	r.must(err)
+	r.check(err)
 	if receipts[0].Error != nil {
 		t.Fatal(receipts[0].Error)
 	}
@@ -160,8 +160,8 @@ func TestRepeatedAnswersAreConfirmedAfterAMoveAndARestartAndOthersAreNot(t *test
 		f.CutPower(f.Nodes()...)
 		f.StartAll()
 	}
-	for _, upset := range []func(){f.moveQueue, restart} {
-		upset()
+	for _, disruption := range []func(){f.moveQueue, restart} {
+		disruption()
 		for i, action := range actions {
 			if f.settle(action, jobs[i]) > 0 {
 				t.Errorf("a repeated %v was refused", action)

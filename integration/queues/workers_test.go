@@ -32,11 +32,12 @@ func TestAHandlersResultDecidesItsJobsFate(t *testing.T) {
 	f := start(t, client.TopicSettings{}, client.QueueSettings{MaxAttempts: 3, Backoff: time.Millisecond})
 	names := []string{"ack", "fail", "panic", "reject", "untried", "later"}
 	f.send(0, len(names), func(i int) string { return names[i] })
-	var attempts journal
+	var attempts handledValues
 	var handedBack atomic.Bool
 	stop := f.work(2, func(_ context.Context, job client.Job) error {
 		job.Value = fmt.Append(nil, job.Attempt)
-		switch attempts.add(job); string(job.Key) {
+		attempts.add(job)
+		switch string(job.Key) {
 		case "fail":
 			return errors.New("no luck")
 		case "panic":
@@ -98,7 +99,8 @@ func TestALeaseIsExtendedWhileItsHandlerRuns(t *testing.T) {
 	}
 	close(finish)
 	f.awaitCounts(counts{})
-	if stop(); runs.Load() != 1 {
+	stop()
+	if runs.Load() != 1 {
 		t.Errorf("the job ran %d times", runs.Load())
 	}
 }
@@ -129,7 +131,7 @@ func TestALateAckOfADeadLetterIsRefusedAndARepeatedAckIsNot(t *testing.T) {
 		t.Error("the late ack was confirmed")
 	}
 	_, err := f.client.RedriveQueue(t.Context(), queue)
-	f.must(err)
+	f.check(err)
 	redriven := f.lease("newer", 1)
 	if lost := f.settle(brokerapi.Action_ACK, redriven[0], redriven[0]); lost > 0 {
 		t.Errorf("%d of an ack and its repeat were refused", lost)
@@ -173,13 +175,15 @@ func TestASlowCallbackCostsNoLease(t *testing.T) {
 	f.send(3, 4, nil)
 	for attempt := int32(1); attempt < 3; {
 		job := f.lease("idler", 1)[0]
-		if attempt = job.Attempt; number(job) != 3 {
+		attempt = job.Attempt
+		if number(job) != 3 {
 			t.Fatalf("the worker has lost message %d", number(job))
 		}
 	}
 	release()
 	cancel()
-	if working.Wait(); len(told) < 3 || errors.Join(told...) != nil {
+	working.Wait()
+	if len(told) < 3 || errors.Join(told...) != nil {
 		t.Errorf("by the end of Work the callback was told %v", told)
 	}
 }
@@ -187,11 +191,11 @@ func TestASlowCallbackCostsNoLease(t *testing.T) {
 func TestAWorkerThatIsCutOffStopsItsHandler(t *testing.T) {
 	f := start(t, client.TopicSettings{}, client.QueueSettings{Lease: time.Second})
 	f.send(0, 1, nil)
-	lone, host, _ := f.IsolatedClient()
+	isolated, host, _ := f.IsolatedClient()
 	ctx, cancel := context.WithCancel(t.Context())
 	defer cancel()
 	var cause error
-	err := lone.Work(ctx, queue, client.WorkerConfig{}, func(ctx context.Context, _ client.Job) error {
+	err := isolated.Work(ctx, queue, client.WorkerConfig{}, func(ctx context.Context, _ client.Job) error {
 		for _, broker := range f.Brokers {
 			f.Net.Cut(host, broker.Host)
 		}
@@ -209,14 +213,14 @@ func TestAWorkerThatIsCutOffStopsItsHandler(t *testing.T) {
 func TestTheLargestMessageIsDeadLetteredWholeAndRedrivenToItsQueueAlone(t *testing.T) {
 	f := start(t, client.TopicSettings{}, client.QueueSettings{})
 	_, err := f.client.CreateQueue(t.Context(), "other", client.QueueSettings{Topic: f.topic.Name})
-	f.must(err)
+	f.check(err)
 	sent := client.Message{
 		Value: bytes.Repeat([]byte{7}, limits.MessageBytes-limits.Headers), Timestamp: time.UnixMilli(1234),
 		Headers: slices.Repeat([]client.Header{{Key: "h"}}, limits.Headers),
 	}
 	f.send(0, 1, nil)
 	_, err = f.producer.Send(t.Context(), sent)
-	f.must(err)
+	f.check(err)
 	f.settle(brokerapi.Action_ACK, f.lease("worker", 1)...)
 	for range 2 {
 		job := f.lease("worker", 1)[0]
@@ -240,16 +244,16 @@ func TestTheLargestMessageIsDeadLetteredWholeAndRedrivenToItsQueueAlone(t *testi
 
 func TestADeadLetterTopicThatWasThereTakesAnyLetter(t *testing.T) {
 	f := start(t, client.TopicSettings{}, client.QueueSettings{})
-	f.must(f.client.DeleteQueue(t.Context(), queue))
+	f.check(f.client.DeleteQueue(t.Context(), queue))
 	small := client.TopicSettings{MaxMessageBytes: 1 << 10}
-	graves := f.CreateTopic("graves", small)
-	_, err := f.client.CreateQueue(t.Context(), queue, client.QueueSettings{Topic: f.topic.Name, DeadLetter: graves.Name})
-	f.must(err)
-	if _, err := f.client.AlterTopic(t.Context(), graves.Name, small); !errors.Is(err, client.ErrInvalid) {
+	deadLetters := f.CreateTopic("graves", small)
+	_, err := f.client.CreateQueue(t.Context(), queue, client.QueueSettings{Topic: f.topic.Name, DeadLetter: deadLetters.Name})
+	f.check(err)
+	if _, err := f.client.AlterTopic(t.Context(), deadLetters.Name, small); !errors.Is(err, client.ErrInvalid) {
 		t.Errorf("lowering its limit gave %v", err)
 	}
 	_, err = f.producer.Send(t.Context(), client.Message{Value: make([]byte, limits.MessageBytes)})
-	f.must(err)
+	f.check(err)
 	f.settle(brokerapi.Action_REJECT, f.lease("worker", 1)...)
 	f.awaitCounts(counts{dead: 1})
 }
@@ -258,17 +262,17 @@ func TestATopicWithRoomForLettersTakesNoMessageTooLargeToBecomeOne(t *testing.T)
 	f := start(t, client.TopicSettings{}, client.QueueSettings{})
 	f.CreateTopic("upstream", client.TopicSettings{})
 	_, err := f.client.CreateQueue(t.Context(), "first", client.QueueSettings{Topic: "upstream", DeadLetter: f.topic.Name})
-	f.must(err)
+	f.check(err)
 	// The fixture's producer knows only the old limit.
 	producer, err := f.client.NewProducer(t.Context(), f.topic.Name, client.ProducerConfig{})
-	f.must(err)
-	defer func() { f.must(producer.Close(t.Context())) }()
+	f.check(err)
+	defer func() { f.check(producer.Close(t.Context())) }()
 	_, err = producer.Send(t.Context(), client.Message{Value: make([]byte, limits.MessageBytes+limits.DeadLetterBytes)})
 	if !errors.Is(err, client.ErrTooLarge) {
 		t.Errorf("a message whose own letter would fit nowhere gave %v", err)
 	}
 	_, err = producer.Send(t.Context(), client.Message{Value: make([]byte, limits.MessageBytes)})
-	f.must(err)
+	f.check(err)
 	f.settle(brokerapi.Action_REJECT, f.lease("worker", 1)...)
 	f.awaitCounts(counts{dead: 1})
 }
@@ -337,9 +341,9 @@ func TestANewQueueInheritsNoDeadLettersFromItsNamesake(t *testing.T) {
 	f.send(0, 1, nil)
 	f.settle(brokerapi.Action_REJECT, f.lease("worker", 1)...)
 	f.awaitCounts(counts{dead: 1})
-	f.must(f.client.DeleteQueue(t.Context(), queue))
+	f.check(f.client.DeleteQueue(t.Context(), queue))
 	_, err := f.client.CreateQueue(t.Context(), queue, client.QueueSettings{Topic: f.topic.Name})
-	f.must(err)
+	f.check(err)
 	if count, err := f.client.RedriveQueue(t.Context(), queue); count != 0 || err != nil {
 		t.Fatalf("redrove %d, with %v", count, err)
 	}

@@ -11,10 +11,11 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/testcluster/faultnet"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
-// A feed sends numbered messages for a few keys from each of several producers.
-type feed struct {
+// A keyedLoad sends numbered messages for a few keys from each of several producers.
+type keyedLoad struct {
 	stop context.CancelFunc
 	wg   sync.WaitGroup
 	// acked counts the messages acknowledged.
@@ -22,26 +23,26 @@ type feed struct {
 }
 
 const (
-	feedProducers = 3
-	feedKeys      = 16
-	feedRounds    = 10_000
+	keyedProducers = 3
+	keyCount       = 16
+	keyedRounds    = 10_000
 )
 
-func (f fixture) startFeed() *feed {
+func (f fixture) startKeyedLoad() *keyedLoad {
 	f.t.Helper()
 	ctx, stop := context.WithCancel(f.t.Context())
-	feed := &feed{stop: stop}
-	f.t.Cleanup(feed.wg.Wait)
-	for id := range feedProducers {
-		producer := must(f.Client().NewProducer(ctx, f.topic.Name, client.ProducerConfig{}))(f.t)
-		feed.wg.Go(func() {
+	load := &keyedLoad{stop: stop}
+	f.t.Cleanup(load.wg.Wait)
+	for id := range keyedProducers {
+		producer := testkit.Must(f.Client().NewProducer(ctx, f.topic.Name, client.ProducerConfig{}))(f.t)
+		load.wg.Go(func() {
 			ticker := time.NewTicker(20 * time.Millisecond)
 			defer ticker.Stop()
-			for n := 0; n < feedRounds && ctx.Err() == nil; n++ {
-				for key := range feedKeys {
+			for n := 0; n < keyedRounds && ctx.Err() == nil; n++ {
+				for key := range keyCount {
 					m := client.Message{Key: fmt.Append(nil, key), Value: fmt.Append(nil, id, n)}
 					// A failure shows at Close.
-					_ = producer.SendAsync(f.t.Context(), m, func(client.Receipt, error) { feed.acked.Add(1) })
+					_ = producer.SendAsync(f.t.Context(), m, func(client.Receipt, error) { load.acked.Add(1) })
 				}
 				<-ticker.C
 			}
@@ -50,18 +51,18 @@ func (f fixture) startFeed() *feed {
 			}
 		})
 	}
-	return feed
+	return load
 }
 
-// finish stops the feed, and returns how many messages it sent.
-func (feed *feed) finish() int {
-	feed.stop()
-	feed.wg.Wait()
-	return int(feed.acked.Load())
+// finish stops the load, and returns how many messages it sent.
+func (load *keyedLoad) finish() int {
+	load.stop()
+	load.wg.Wait()
+	return int(load.acked.Load())
 }
 
-// A crew is the members of one group, and a record of what they have handled.
-type crew struct {
+// A testGroup is the members of one group, and a record of what they have handled.
+type testGroup struct {
 	fixture
 	group string
 
@@ -71,20 +72,21 @@ type crew struct {
 	// fresh counts the messages handled for the first time.
 	fresh, repeats int
 	disorder       error
-	// tenures holds, for each partition, what each holder was told that it had committed.
-	tenures map[int][]*tenure
+	// terms holds, for each partition, what each holder was told that it had committed.
+	terms   map[int][]*term
 	members []*member
 }
 
-type tenure struct {
+// A term is one member's hold on a partition, from the offset that it was granted to the last that it committed.
+type term struct {
 	first, committed int64
 }
 
-func (f fixture) newCrew(group string) *crew {
-	return &crew{fixture: f, group: group, next: make(map[string]int), tenures: make(map[int][]*tenure)}
+func (f fixture) newGroup(group string) *testGroup {
+	return &testGroup{fixture: f, group: group, next: make(map[string]int), terms: make(map[int][]*term)}
 }
 
-func (c *crew) handle(m client.Message) {
+func (c *testGroup) handle(m client.Message) {
 	var producer, n int
 	_, _ = fmt.Sscan(string(m.Value), &producer, &n)
 	stream := fmt.Sprintf("producer %d, key %s", producer, m.Key)
@@ -102,7 +104,7 @@ func (c *crew) handle(m client.Message) {
 }
 
 // progress fails the test if a message has overtaken another.
-func (c *crew) progress() (fresh, repeats int) {
+func (c *testGroup) progress() (fresh, repeats int) {
 	c.t.Helper()
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -112,7 +114,7 @@ func (c *crew) progress() (fresh, repeats int) {
 	return c.fresh, c.repeats
 }
 
-func (c *crew) awaitHandled(messages int) {
+func (c *testGroup) awaitHandled(messages int) {
 	c.t.Helper()
 	c.Await("the group has handled the messages", func() error {
 		if fresh, _ := c.progress(); fresh < messages {
@@ -122,40 +124,40 @@ func (c *crew) awaitHandled(messages int) {
 	})
 }
 
-// keepUp waits until the group has handled more than the feed had sent.
-func (c *crew) keepUp(feed *feed) {
+// awaitCaughtUp waits until the group has handled more than the load had sent.
+func (c *testGroup) awaitCaughtUp(load *keyedLoad) {
 	c.t.Helper()
-	c.awaitHandled(int(feed.acked.Load()) + 2*feedProducers*feedKeys)
+	c.awaitHandled(int(load.acked.Load()) + 2*keyedProducers*keyCount)
 }
 
 // A member is a consumer in a process of its own.
 type member struct {
 	*client.Consumer
-	host *faultnet.Host
-	boot *faultnet.Process
-	stop context.CancelFunc
-	done chan struct{}
-	// thaw, while it is set, keeps the member from finishing its message.
-	thaw  atomic.Pointer[chan struct{}]
-	stuck atomic.Bool
-	// held is guarded by the crew's lock.
-	held map[int]*tenure
+	host    *faultnet.Host
+	process *faultnet.Process
+	stop    context.CancelFunc
+	done    chan struct{}
+	// unfreeze, while it is set, keeps the member from finishing its message.
+	unfreeze atomic.Pointer[chan struct{}]
+	stuck    atomic.Bool
+	// held is guarded by the group's lock.
+	held map[int]*term
 }
 
 // join adds a member. With CommitManual it waits for each commit, and records the outcome.
-func (c *crew) join(cfg client.ConsumerConfig) *member {
+func (c *testGroup) join(cfg client.ConsumerConfig) *member {
 	c.t.Helper()
-	cl, host, boot := c.IsolatedClient()
+	cl, host, process := c.IsolatedClient()
 	ctx, stop := context.WithCancel(c.t.Context())
-	m := &member{host: host, boot: boot, stop: stop, done: make(chan struct{}), held: make(map[int]*tenure)}
+	m := &member{host: host, process: process, stop: stop, done: make(chan struct{}), held: make(map[int]*term)}
 	unconfirmed := make(map[int]int64)
 	cfg.Group, cfg.Topics = c.group, []string{c.topic.Name}
 	cfg.OnGained = func(_ context.Context, gained []client.Cursor) error {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		for _, cursor := range gained {
-			t := &tenure{max(cursor.Offset, 0), max(cursor.Offset, 0)}
-			m.held[cursor.Partition], c.tenures[cursor.Partition] = t, append(c.tenures[cursor.Partition], t)
+			t := &term{max(cursor.Offset, 0), max(cursor.Offset, 0)}
+			m.held[cursor.Partition], c.terms[cursor.Partition] = t, append(c.terms[cursor.Partition], t)
 		}
 		return nil
 	}
@@ -168,7 +170,7 @@ func (c *crew) join(cfg client.ConsumerConfig) *member {
 		}
 		return nil
 	}
-	m.Consumer = must(cl.NewConsumer(ctx, cfg))(c.t)
+	m.Consumer = testkit.Must(cl.NewConsumer(ctx, cfg))(c.t)
 	c.members = append(c.members, m)
 	c.t.Cleanup(func() { <-m.done })
 	go func() {
@@ -178,7 +180,8 @@ func (c *crew) join(cfg client.ConsumerConfig) *member {
 			m.freeze(ctx)
 			if cfg.Commit == client.CommitManual {
 				m.Mark(message)
-				if unconfirmed[message.Partition] = message.Offset + 1; !m.Buffered() {
+				unconfirmed[message.Partition] = message.Offset + 1
+				if !m.Buffered() {
 					c.commit(ctx, m, unconfirmed)
 				}
 			}
@@ -192,16 +195,16 @@ func (c *crew) join(cfg client.ConsumerConfig) *member {
 }
 
 func (m *member) freeze(ctx context.Context) {
-	if thaw := m.thaw.Load(); thaw != nil {
+	if unfreeze := m.unfreeze.Load(); unfreeze != nil {
 		m.stuck.Store(true)
 		select {
-		case <-*thaw:
+		case <-*unfreeze:
 		case <-ctx.Done():
 		}
 	}
 }
 
-func (c *crew) commit(ctx context.Context, m *member, unconfirmed map[int]int64) {
+func (c *testGroup) commit(ctx context.Context, m *member, unconfirmed map[int]int64) {
 	if m.Commit(ctx) != nil {
 		return
 	}
@@ -213,7 +216,7 @@ func (c *crew) commit(ctx context.Context, m *member, unconfirmed map[int]int64)
 	clear(unconfirmed)
 }
 
-func (c *crew) leave(m *member) {
+func (c *testGroup) leave(m *member) {
 	c.t.Helper()
 	m.stop()
 	<-m.done
@@ -223,20 +226,20 @@ func (c *crew) leave(m *member) {
 	c.members = slices.DeleteFunc(c.members, func(other *member) bool { return other == m })
 }
 
-func (c *crew) kill(m *member) {
-	m.boot.Crash()
+func (c *testGroup) kill(m *member) {
+	m.process.Crash()
 	m.stop()
 	c.members = slices.DeleteFunc(c.members, func(other *member) bool { return other == m })
 }
 
-func (c *crew) holdings(m *member) []int {
+func (c *testGroup) holdings(m *member) []int {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return slices.Sorted(maps.Keys(m.held))
 }
 
 // awaitShares waits until the members hold the partitions evenly between them.
-func (c *crew) awaitShares(members ...*member) {
+func (c *testGroup) awaitShares(members ...*member) {
 	c.t.Helper()
 	c.Await("the members share the partitions", func() error {
 		var all, sizes []int
@@ -252,16 +255,16 @@ func (c *crew) awaitShares(members ...*member) {
 	})
 }
 
-// checkTenures checks that each holder of a partition began at or after all that
+// checkTerms checks that each holder of a partition began at or after all that
 // earlier ones were told they had committed. A confirmed commit that was lost
 // would break that, and so would one accepted from a member that had been replaced.
-func (c *crew) checkTenures() (confirmed int64) {
+func (c *testGroup) checkTerms() (confirmed int64) {
 	c.t.Helper()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for partition, tenures := range c.tenures {
+	for partition, terms := range c.terms {
 		var reached int64
-		for _, t := range tenures {
+		for _, t := range terms {
 			if t.committed == t.first {
 				continue
 			}

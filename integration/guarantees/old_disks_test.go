@@ -15,10 +15,11 @@ import (
 	"github.com/quire-mq/quire/internal/disk/disktest"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
-// impatient goes on without a bookie that is down as soon as it may.
-var impatient = broker.Config{RecoveryWait: time.Millisecond}
+// noRecoveryWait has recovery go on without a bookie that is down as soon as it may.
+var noRecoveryWait = broker.Config{RecoveryWait: time.Millisecond}
 
 // A blackout is a power cut just after two of three bookies have confirmed "paid" at offset 1.
 type blackout struct {
@@ -36,26 +37,26 @@ func startBlackout(t *testing.T, cfg config) blackout {
 	b := blackout{fixture: f, broker: f.owner(), bad: f.Bookies[0], sound: f.Bookies[1], behind: f.Bookies[2]}
 	f.wantOffset(<-f.submit(b.broker, brokerapi.Acks_ALL, batch(0, 0, "first")), 0)
 	b.before = b.bad.CopyDisk()
-	f.mute(b.broker, b.behind)
+	f.cutRequests(b.broker, b.behind)
 	f.wantOffset(f.produce(b.broker, batch(0, 0, "paid")), 1)
 	f.CutPower(f.Nodes()...)
 	f.Net.Heal()
 	return b
 }
 
-func (b blackout) putBack() { b.bad.RestoreDisk(b.before) }
+func (b blackout) restoreOldDisk() { b.bad.RestoreDisk(b.before) }
 
 // damageLastWrite flips so many bits of the message, and erases whatever was written after it.
 func (b blackout) damageLastWrite(bits int64) {
 	b.t.Helper()
 	path, fsys := b.segments(b.bad)[0], b.bad.Disk.Mount()
-	data := must(disk.ReadFile(fsys, path))(b.t)
+	data := testkit.Must(disk.ReadFile(fsys, path))(b.t)
 	at := bytes.Index(data, []byte("paid"))
 	// The record ends one byte after its value.
 	clear(data[at+len("paid")+1:])
-	b.succeed(disk.Replace(fsys, path, data))
+	b.check(disk.Replace(fsys, path, data))
 	for bit := range bits {
-		b.succeed(b.bad.Disk.FlipBit(path, 8*int64(at)+bit))
+		b.check(b.bad.Disk.FlipBit(path, 8*int64(at)+bit))
 	}
 }
 
@@ -85,13 +86,13 @@ func (f fixture) awaitWaitFor(owner, bookie *node) {
 
 func TestRecoveryAfterAPowerCutWaitsForTheSoundHolder(t *testing.T) {
 	t.Parallel()
-	for name, harm := range map[string]func(blackout){
-		"an older disk":        blackout.putBack,
+	for name, damage := range map[string]func(blackout){
+		"an older disk":        blackout.restoreOldDisk,
 		"a garbled last write": func(b blackout) { b.damageLastWrite(5) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			b := startBlackout(t, config{})
-			harm(b)
+			damage(b)
 			b.startAllBut(b.sound)
 			b.awaitWaitFor(b.broker, b.sound)
 			b.sound.Start()
@@ -104,13 +105,13 @@ func TestRecoveryAfterAPowerCutWaitsForTheSoundHolder(t *testing.T) {
 
 func TestARecoveryThatWaitsSaysWhatEndsTheWait(t *testing.T) {
 	t.Parallel()
-	for advice, harm := range map[string]func(blackout){
-		"; start it, or after 1h0m0s (--recovery-wait) the partition goes on with a gap": blackout.putBack,
+	for advice, damage := range map[string]func(blackout){
+		"; start it, or after 1h0m0s (--recovery-wait) the partition goes on with a gap": blackout.restoreOldDisk,
 		"; bring it back, or forget it if it is gone for good":                           func(b blackout) { b.damageLastWrite(1) },
 	} {
 		t.Run(advice, func(t *testing.T) {
 			b := startBlackout(t, config{Broker: broker.Config{RecoveryWait: time.Hour}})
-			harm(b)
+			damage(b)
 			b.startAllBut(b.sound)
 			b.Until("the owner gives the advice", func() bool { return strings.HasSuffix(b.unwritable("orders"), advice) })
 		})
@@ -118,8 +119,8 @@ func TestARecoveryThatWaitsSaysWhatEndsTheWait(t *testing.T) {
 }
 
 func TestRecoveryThatGoesOnWithoutTheSoundHolderReusesNoOffset(t *testing.T) {
-	b := startBlackout(t, config{Broker: impatient})
-	b.putBack()
+	b := startBlackout(t, config{Broker: noRecoveryWait})
+	b.restoreOldDisk()
 	b.startAllBut(b.sound)
 	after := b.store(b.broker, batch(0, 0, "after"))
 	b.wantReading("0:first", fmt.Sprint("lost 1-", after), fmt.Sprint(after, ":after"))
@@ -133,20 +134,20 @@ func TestRecoveryNeverGoesOnWithoutAHolderThatItKnowsItNeeds(t *testing.T) {
 			b.startAllBut(b.sound)
 		},
 		"it is live, and out of the broker's reach": func(b blackout) {
-			b.putBack()
+			b.restoreOldDisk()
 			b.Cut(b.broker, b.sound)
 			b.StartAll()
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			b := startBlackout(t, config{Broker: impatient})
+			b := startBlackout(t, config{Broker: noRecoveryWait, ShortTimeouts: true})
 			absent(b)
 			b.awaitWaitFor(b.broker, b.sound)
 			// The wait would have run out by the time that a node started now has been found dead.
 			clock := b.AddBroker()
 			id := clock.Record().ID
 			b.Freeze(clock)
-			b.Until("a verdict has had time to fall", func() bool {
+			b.Until("the frozen broker is found dead", func() bool {
 				n := b.State().Node(id)
 				return n == nil || !n.Live
 			})
@@ -164,11 +165,11 @@ func TestRecoveryNeverGoesOnWithoutAHolderThatItKnowsItNeeds(t *testing.T) {
 }
 
 func TestRecoveryAfterACrashGoesOnWithoutALiveBookieWhoseDiskHasFailed(t *testing.T) {
-	settings := cheap
+	settings := bufferedSingle
 	settings.Replicas = 3
-	f := start(t, config{Broker: impatient}, settings)
+	f := start(t, config{Broker: noRecoveryWait}, settings)
 	owner, crashed, failing := f.owner(), f.Bookies[0], f.Bookies[1]
-	f.quiesce(f.Bookies...)
+	f.awaitFirstSyncs(f.Bookies...)
 	f.wantOffset(<-f.submit(owner, brokerapi.Acks_ALL, batch(0, 0, "a")), 0)
 	f.Kill(owner, crashed)
 	// It cannot sync the buffered entry, so it answers no fence.
@@ -202,7 +203,7 @@ func TestDiskPutBackWithinARunIsRepaired(t *testing.T) {
 	f := start(t, config{Broker: smallLedgers}, client.TopicSettings{})
 	b := f.Bookies[0]
 	old := b.CopyDisk()
-	f.stockLedgers(3)
+	f.storeClosedLedgers(3)
 	b.Kill()
 	b.RestoreDisk(old)
 	b.Start().AwaitReady()
@@ -217,7 +218,7 @@ func TestDiskPutBackUnderAnOpenLedgerIsRepaired(t *testing.T) {
 	b, owner := f.Bookies[0], f.owner()
 	f.awaitLength(1, b)
 	old := b.CopyDisk()
-	f.stock(3)
+	f.storeOnEveryReplica(3)
 	// The owner closes the ledger, on the word of the earlier run, only once the bookie is back.
 	f.Cut(owner, f.Metastores...)
 	b.Kill()
@@ -231,8 +232,8 @@ func TestDiskPutBackToBeforeARepairIsRepairedAgain(t *testing.T) {
 	f := start(t, config{Broker: smallLedgers, Metastore: shortGrace}, client.TopicSettings{})
 	b := f.Bookies[0]
 	b.Stop()
-	f.store(f.owner(), batch(0, 0, bulky("0")))
-	f.Until("its ledger is closed", func() bool { return len(f.stocked()) == 1 })
+	f.store(f.owner(), batch(0, 0, padded("0")))
+	f.Until("its ledger is closed", func() bool { return len(f.closedLedgers()) == 1 })
 	// Without sources, the bookie begins its run and copies nothing.
 	f.Cut(b, f.Bookies...)
 	b.Start().AwaitReady()
@@ -248,10 +249,10 @@ func TestDiskPutBackToBeforeARepairIsRepairedAgain(t *testing.T) {
 
 func TestLedgersThatAnOlderDiskBringsBackAreDeletedAgain(t *testing.T) {
 	f := start(t, config{}, client.TopicSettings{})
-	f.stock(2)
+	f.storeOnEveryReplica(2)
 	b := f.Bookies[0]
 	id, old := b.Record().ID, b.CopyDisk()
-	f.succeed(f.Client().DeleteTopic(t.Context(), f.topic.Name))
+	f.check(f.Client().DeleteTopic(t.Context(), f.topic.Name))
 	deleted := func() bool {
 		return b.Metric("quire_bookie_ledgers") == 0 && len(slices.Collect(f.State().Tombstones(id))) == 0
 	}
@@ -300,7 +301,7 @@ func TestCopyOfALiveBookiesDirectoryIsRefused(t *testing.T) {
 			// A supervisor that keeps starting the copy must not have it join while the bookie restarts.
 			live.Stop()
 			f.wantRefused(second.Start(), "remove the file duplicate")
-			f.succeed(second.Disk.Mount().Remove(second.Dir + "/duplicate"))
+			f.check(second.Disk.Mount().Remove(second.Dir + "/duplicate"))
 			second.Start().AwaitReady()
 		})
 	}
@@ -333,8 +334,8 @@ func TestTakeoverEndsWithoutATailThatOneBookieCannotRead(t *testing.T) {
 			f := start(t, config{}, client.TopicSettings{})
 			owner, failing := f.owner(), f.Bookies[2]
 			// The first segment stays readable, so that the bookie does not go offline.
-			values := f.stock(40)
-			f.mute(owner, f.Bookies[:2]...)
+			values := f.storeOnEveryReplica(40)
+			f.cutRequests(owner, f.Bookies[:2]...)
 			<-f.submit(owner, brokerapi.Acks_ONE, batch(0, 0, "unacknowledged"))
 			f.Kill(crash(f)...)
 			f.Net.Heal()

@@ -5,10 +5,11 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 func (f fixture) unwritable(topic string) string {
-	return must(f.Client().DescribeTopic(f.t.Context(), topic))(f.t).Unwritable
+	return testkit.Must(f.Client().DescribeTopic(f.t.Context(), topic))(f.t).Unwritable
 }
 
 // awaitFirstProblem waits until the cluster's status begins with a text.
@@ -51,7 +52,7 @@ func TestReportsSayWhyABookieIsReadOnly(t *testing.T) {
 }
 
 func TestReportsNameATopicWhoseOwnerCannotReachTheBookies(t *testing.T) {
-	f := start(t, config{}, client.TopicSettings{})
+	f := start(t, config{ShortTimeouts: true}, client.TopicSettings{})
 	owner := f.owner()
 	f.Cut(owner, f.Bookies...)
 	refused := f.produce(owner, batch(0, 0, "a"))

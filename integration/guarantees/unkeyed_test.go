@@ -11,19 +11,20 @@ import (
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
-// A steering is a topic of two partitions with an owner each. Partition 0 is the one
+// A twoOwners is a topic of two partitions with an owner each. Partition 0 is the one
 // that gets into trouble.
-type steering struct {
+type twoOwners struct {
 	fixture
 	bad, good *node
 }
 
-func startSteering(t *testing.T, cfg config, settings client.TopicSettings) steering {
+func startTwoOwners(t *testing.T, cfg config, settings client.TopicSettings) twoOwners {
 	t.Helper()
 	cfg.Brokers, settings.Partitions = 2, 2
-	f := steering{fixture: start(t, cfg, settings)}
+	f := twoOwners{fixture: start(t, cfg, settings)}
 	f.bad, f.good = f.Brokers[0], f.Brokers[1]
 	for partition, owner := range f.Brokers {
 		if err := f.Client().MovePartition(t.Context(), f.topic.Name, partition, owner.Addr()); err != nil {
@@ -36,9 +37,9 @@ func startSteering(t *testing.T, cfg config, settings client.TopicSettings) stee
 
 // startStalled returns a single-copy topic whose partition 0 has lost its owner and
 // its bookie, and so cannot be taken over until that bookie is back.
-func startStalled(t *testing.T) steering {
+func startStalled(t *testing.T) twoOwners {
 	t.Helper()
-	f := startSteering(t, config{Bookies: 1}, client.TopicSettings{Replicas: 1})
+	f := startTwoOwners(t, config{Bookies: 1}, client.TopicSettings{Replicas: 1})
 	f.AddBookie()
 	f.Kill(f.bad, f.Bookies[0])
 	f.Await("partition 1 takes writes on the other bookie", func() error {
@@ -48,7 +49,7 @@ func startStalled(t *testing.T) steering {
 	return f
 }
 
-func (f steering) plainSend(request *brokerapi.SendRequest) error {
+func (f twoOwners) plainSend(request *brokerapi.SendRequest) error {
 	request.Topic = f.topic.Name
 	receipts, err := f.good.BrokerAPI().Send(f.t.Context(), request)
 	for _, r := range receipts {
@@ -60,18 +61,18 @@ func (f steering) plainSend(request *brokerapi.SendRequest) error {
 }
 
 // freeze leaves partition 0 with an owner that says nothing, and that nobody can replace.
-func (f steering) freeze() {
+func (f twoOwners) freeze() {
 	f.Kill(f.Metastores...)
 	f.Freeze(f.bad)
 }
 
-func (f steering) thaw() {
+func (f twoOwners) unfreeze() {
 	f.Net.Heal()
 	f.StartAll()
 }
 
 // copies returns the partitions that hold each value, once for each copy.
-func (f steering) copies() map[string][]int {
+func (f twoOwners) copies() map[string][]int {
 	f.t.Helper()
 	copies := map[string][]int{}
 	for _, m := range f.ReadAll(f.topic) {
@@ -90,23 +91,23 @@ func keyForZero() (key []byte) {
 	return key
 }
 
-// A steered is a producer whose messages are numbered, and whose receipts are kept.
-type steered struct {
+// A numberedProducer is a producer whose messages are numbered, and whose receipts are kept.
+type numberedProducer struct {
 	*client.Producer
-	f    steering
+	f    twoOwners
 	sent int
 
 	mu       sync.Mutex
 	receipts map[int]client.Receipt
 }
 
-func (f steering) newProducer(c *client.Client, cfg client.ProducerConfig) *steered {
+func (f twoOwners) newProducer(c *client.Client, cfg client.ProducerConfig) *numberedProducer {
 	f.t.Helper()
-	return &steered{Producer: must(c.NewProducer(f.t.Context(), f.topic.Name, cfg))(f.t), f: f, receipts: map[int]client.Receipt{}}
+	return &numberedProducer{Producer: testkit.Must(c.NewProducer(f.t.Context(), f.topic.Name, cfg))(f.t), f: f, receipts: map[int]client.Receipt{}}
 }
 
-// post sends a message without waiting, and returns its number.
-func (p *steered) post(key []byte) int {
+// send sends a message without waiting, and returns its number.
+func (p *numberedProducer) send(key []byte) int {
 	p.f.t.Helper()
 	n := p.sent
 	p.sent++
@@ -123,7 +124,7 @@ func (p *steered) post(key []byte) int {
 	return n
 }
 
-func (p *steered) receipt(n int) (client.Receipt, bool) {
+func (p *numberedProducer) receipt(n int) (client.Receipt, bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	r, ok := p.receipts[n]
@@ -131,19 +132,20 @@ func (p *steered) receipt(n int) (client.Receipt, bool) {
 }
 
 // await returns the partition that acknowledges a message.
-func (p *steered) await(n int) int {
+func (p *numberedProducer) await(n int) int {
 	p.f.t.Helper()
 	p.f.Until(fmt.Sprint("message ", n, " is acknowledged"), func() bool { _, ok := p.receipt(n); return ok })
 	r, _ := p.receipt(n)
 	return r.Partition
 }
 
-// useUntil sends one unkeyed message at a time until a run of them goes to one partition.
-func (p *steered) useUntil(partition, run int) {
+// sendUntil sends one unkeyed message at a time until a run of them goes to one partition.
+func (p *numberedProducer) sendUntil(partition, run int) {
 	p.f.t.Helper()
 	count := 0
 	p.f.Until(fmt.Sprint(run, " messages in a row go to partition ", partition), func() bool {
-		if count++; p.await(p.post(nil)) != partition {
+		count++
+		if p.await(p.send(nil)) != partition {
 			count = 0
 		}
 		return count == run
@@ -152,7 +154,7 @@ func (p *steered) useUntil(partition, run int) {
 
 // finish checks that every message is acknowledged, and is where its receipt says. It
 // returns the numbers of those that are stored more than once.
-func (p *steered) finish() (duplicated []int) {
+func (p *numberedProducer) finish() (duplicated []int) {
 	t := p.f.t
 	t.Helper()
 	if err := p.Close(t.Context()); err != nil {
@@ -174,7 +176,7 @@ func (p *steered) finish() (duplicated []int) {
 	return duplicated
 }
 
-func (p *steered) wantOnceEachInOrder() {
+func (p *numberedProducer) wantOnceEachInOrder() {
 	p.f.t.Helper()
 	if duplicated := p.finish(); len(duplicated) > 0 {
 		p.f.t.Fatalf("the messages %v are stored twice", duplicated)
@@ -189,11 +191,11 @@ func (p *steered) wantOnceEachInOrder() {
 	}
 }
 
-// postMixed sends keyed and unkeyed messages in turn, so that they share batches
+// sendMixed sends keyed and unkeyed messages in turn, so that they share batches
 // and both partitions get some of the unkeyed. The producer must have smallBatches.
-func (p *steered) postMixed() (keyed, unkeyed []int) {
+func (p *numberedProducer) sendMixed() (keyed, unkeyed []int) {
 	for range 20 {
-		keyed, unkeyed = append(keyed, p.post(keyForZero())), append(unkeyed, p.post(nil))
+		keyed, unkeyed = append(keyed, p.send(keyForZero())), append(unkeyed, p.send(nil))
 	}
 	return keyed, unkeyed
 }
@@ -201,7 +203,7 @@ func (p *steered) postMixed() (keyed, unkeyed []int) {
 const smallBatches = 100
 
 // wantInOrderInZero checks messages that have been acknowledged.
-func (p *steered) wantInOrderInZero(messages []int) {
+func (p *numberedProducer) wantInOrderInZero(messages []int) {
 	p.f.t.Helper()
 	last := int64(-1)
 	for _, n := range messages {
@@ -216,7 +218,7 @@ func (p *steered) wantInOrderInZero(messages []int) {
 func TestUnkeyedMessagesLeaveAStalledPartitionAndKeyedOnesWait(t *testing.T) {
 	f := startStalled(t)
 	p := f.newProducer(f.Client(), client.ProducerConfig{BatchBytes: smallBatches})
-	keyed, unkeyed := p.postMixed()
+	keyed, unkeyed := p.sendMixed()
 	for _, n := range unkeyed {
 		if partition := p.await(n); partition != 1 {
 			t.Fatalf("message %d went to partition %d", n, partition)
@@ -230,9 +232,9 @@ func TestUnkeyedMessagesLeaveAStalledPartitionAndKeyedOnesWait(t *testing.T) {
 func TestProbesAloneBringAStalledPartitionBack(t *testing.T) {
 	f := startStalled(t)
 	p := f.newProducer(f.Client(), client.ProducerConfig{})
-	p.useUntil(1, 10)
+	p.sendUntil(1, 10)
 	f.Bookies[0].Start()
-	p.useUntil(0, 1)
+	p.sendUntil(0, 1)
 	p.wantOnceEachInOrder()
 	if stored := len(f.ReadAll(f.topic)); stored != p.sent+1 {
 		t.Fatalf("%d messages were sent after the first, and %d are stored", p.sent, stored)
@@ -240,38 +242,38 @@ func TestProbesAloneBringAStalledPartitionBack(t *testing.T) {
 }
 
 func TestMessagesInDoubtWaitForAFrozenOwnerWhileLaterOnesGoRoundIt(t *testing.T) {
-	f := startSteering(t, config{}, client.TopicSettings{})
+	f := startTwoOwners(t, config{}, client.TopicSettings{})
 	p := f.newProducer(f.Client(), client.ProducerConfig{BatchBytes: 1})
-	p.useUntil(0, 1)
-	p.useUntil(1, 1)
+	p.sendUntil(0, 1)
+	p.sendUntil(1, 1)
 	f.freeze()
 	// This is more than partition 0 can have in flight, so some wait that were never sent.
 	for range 60 {
-		p.post(nil)
+		p.send(nil)
 	}
-	p.useUntil(1, 20)
-	f.thaw()
-	p.useUntil(0, 1)
+	p.sendUntil(1, 20)
+	f.unfreeze()
+	p.sendUntil(0, 1)
 	p.wantOnceEachInOrder()
 }
 
 func TestAllowDuplicatesMovesUnkeyedMessagesInDoubtAndNoOthers(t *testing.T) {
-	f := startSteering(t, config{}, client.TopicSettings{})
+	f := startTwoOwners(t, config{}, client.TopicSettings{})
 	c := f.Client(f.good)
 	// It lingers, so that batches hold messages of both kinds.
 	p := f.newProducer(c, client.ProducerConfig{AllowDuplicates: true, BatchBytes: smallBatches, Linger: 50 * time.Millisecond})
-	p.await(p.post(keyForZero()))
+	p.await(p.send(keyForZero()))
 	// The owner stores what it gets, but is not heard, directly or through the other.
 	f.Kill(f.Metastores...)
 	f.Net.Cut(f.bad.Host, f.Clients)
 	f.Net.Cut(f.bad.Host, f.good.Host)
-	keyed, unkeyed := p.postMixed()
+	keyed, unkeyed := p.sendMixed()
 	for _, n := range unkeyed {
 		if partition := p.await(n); partition != 1 {
 			t.Fatalf("message %d went to partition %d", n, partition)
 		}
 	}
-	f.thaw()
+	f.unfreeze()
 	duplicated := p.finish()
 	p.wantInOrderInZero(keyed)
 	if len(duplicated) == 0 || slices.ContainsFunc(duplicated, func(n int) bool { return !slices.Contains(unkeyed, n) }) {
@@ -280,45 +282,45 @@ func TestAllowDuplicatesMovesUnkeyedMessagesInDoubtAndNoOthers(t *testing.T) {
 }
 
 func TestAllowDuplicatesLetsAFlushEndWhileAnOwnerIsFrozen(t *testing.T) {
-	f := startSteering(t, config{}, client.TopicSettings{})
+	f := startTwoOwners(t, config{}, client.TopicSettings{})
 	p := f.newProducer(f.Client(), client.ProducerConfig{AllowDuplicates: true, BatchBytes: 1})
-	p.useUntil(0, 1)
+	p.sendUntil(0, 1)
 	f.freeze()
 	for range 40 {
-		p.post(nil)
+		p.send(nil)
 	}
 	if err := p.Flush(t.Context()); err != nil {
 		t.Fatal(err)
 	}
-	f.thaw()
-	p.useUntil(0, 1)
+	f.unfreeze()
+	p.sendUntil(0, 1)
 	p.finish()
 }
 
 func TestNewProducerRisksNothingOnAnOwnerThatIsAlreadyFrozen(t *testing.T) {
-	f := startSteering(t, config{}, client.TopicSettings{})
+	f := startTwoOwners(t, config{}, client.TopicSettings{})
 	// With a connection to the owner, whatever the other broker forwards is left in doubt.
 	if err := f.plainSend(&brokerapi.SendRequest{Messages: []*brokerapi.Message{{Key: keyForZero()}}}); err != nil {
 		t.Fatal(err)
 	}
 	f.freeze()
 	p := f.newProducer(f.Client(f.good), client.ProducerConfig{})
-	p.useUntil(1, 10)
-	f.thaw()
-	p.useUntil(0, 1)
+	p.sendUntil(1, 10)
+	f.unfreeze()
+	p.sendUntil(0, 1)
 	p.wantOnceEachInOrder()
 }
 
 func TestSlowOwnerLosesItsUnkeyedMessagesUntilItIsQuickAgain(t *testing.T) {
-	f := startSteering(t, config{}, client.TopicSettings{})
+	f := startTwoOwners(t, config{}, client.TopicSettings{})
 	p := f.newProducer(f.Client(), client.ProducerConfig{})
 	f.Net.Delay(f.Clients, f.bad.Host, 600*time.Millisecond)
-	p.useUntil(1, 20)
-	if partition := p.await(p.post(keyForZero())); partition != 0 {
+	p.sendUntil(1, 20)
+	if partition := p.await(p.send(keyForZero())); partition != 0 {
 		t.Fatalf("a keyed message went to partition %d", partition)
 	}
 	f.Net.Heal()
-	p.useUntil(0, 1)
+	p.sendUntil(0, 1)
 	p.wantOnceEachInOrder()
 }
 
@@ -333,7 +335,7 @@ func TestPlainSendTakesUnkeyedMessagesPastAStalledPartition(t *testing.T) {
 	mixed := &brokerapi.SendRequest{Topic: f.topic.Name, Messages: []*brokerapi.Message{
 		{Value: []byte("first")}, {Key: keyForZero(), Value: []byte("keyed")}, {Value: []byte("second")},
 	}}
-	r := must(f.good.BrokerAPI().Send(t.Context(), mixed))(t)
+	r := testkit.Must(f.good.BrokerAPI().Send(t.Context(), mixed))(t)
 	f.wantOffset(r[2], r[0].Offset+1)
 	if r[0].Partition != 1 || r[1].Partition != 0 || r[1].Error == nil || r[1].Error.OutcomeUnknown {
 		t.Fatalf("got the receipts %v", r)
@@ -349,18 +351,18 @@ func TestPlainSendTakesUnkeyedMessagesPastAStalledPartition(t *testing.T) {
 }
 
 func TestPlainSendWithoutTheMetastoreAvoidsAFrozenOwner(t *testing.T) {
-	f := startSteering(t, config{}, client.TopicSettings{})
+	f := startTwoOwners(t, config{ShortTimeouts: true}, client.TopicSettings{})
 	if err := f.plainSend(&brokerapi.SendRequest{Messages: []*brokerapi.Message{{Key: keyForZero()}}}); err != nil {
 		t.Fatal(err)
 	}
 	f.freeze()
 	f.Until("the broker misses the metastore", func() bool {
-		return must(f.good.BrokerAPI().Route(t.Context(), f.topic.Name, 0))(t).OutOfTouch
+		return testkit.Must(f.good.BrokerAPI().Route(t.Context(), f.topic.Name, 0))(t).OutOfTouch
 	})
 	for range 20 {
 		if err := f.plainSend(&brokerapi.SendRequest{Messages: []*brokerapi.Message{{}}}); err != nil {
 			t.Fatal(err)
 		}
 	}
-	f.thaw()
+	f.unfreeze()
 }
