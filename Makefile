@@ -8,6 +8,8 @@ FUZZTIME ?= 3s
 MUTANTS  ?= all
 ROUNDS   ?= 3
 BENCH    ?= .
+SYSTEMS  ?=
+BASELINE ?=
 BACKLOG  ?= 1GB
 VERSION  ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 
@@ -33,8 +35,9 @@ LINT_VERSION := 2.15.0
 # Tests that need more than Go are behind these build tags.
 TAGS := python,module,compose,containers,overload,promtool,upgrade
 
-.PHONY: build run demo image up scale-bookies scale-brokers down destroy chaos mutants \
-	test test-race test-python test-languages test-module test-upgrade test-compose test-containers test-kubernetes test-overload test-monitoring test-console bench bench-failover bench-rebalance bench-durability \
+.PHONY: build build-race run demo image up scale-bookies scale-brokers down destroy chaos mutants \
+	test test-race test-python test-languages test-module test-upgrade test-compose test-containers \
+	test-kubernetes test-overload test-monitoring test-console bench \
 	fuzz vet lint check-tidy generate check-generated clean help need-thrift need-docker
 
 build: ## Build bin/quire, a static binary
@@ -73,44 +76,53 @@ chaos: need-docker ## Check the guarantees in containers, through FAULTS drawn f
 	$(GO) build -o bin/chaos ./integration/chaos
 	@exec bin/chaos -image '$(IMAGE)-chaos' -seed '$(SEED)' -duration '$(DURATION)' -faults '$(FAULTS)'
 
-# Go's test cache cannot see the sources of a binary that a test builds, hence -count=1.
-test: ## Run the tests that need only Go
-	$(GO) test -count=1 ./...
+# Go's test cache cannot see the sources of the binary that tests run, hence -count=1. "make vet" does the vetting.
+GOTEST := $(GO) test -count=1 -vet=off
+
+# These take the longest, so they start first. Most tests wait more than they compute, so three packages run at once.
+LONGEST := ./integration/e2e ./integration/guarantees ./integration/chaos/internal/inprocess ./client
+
+# The tests run the binary that QUIRE_TEST_BINARY names. Without it, each package that needs one links its own.
+test: build ## Run the tests that need only Go
+	QUIRE_TEST_BINARY='$(abspath $(BINARY))' $(GOTEST) -p 3 $(LONGEST) ./...
 
 # One package at a time: under the detector, one package's clusters take all the processors,
 # and nodes that are starved for seconds rightly take each other for dead.
-test-race: ## Run them under the race detector (needs a C compiler)
-	CGO_ENABLED=1 $(GO) test -count=1 -race -p 1 ./...
+test-race: build-race ## Run them under the race detector (needs a C compiler)
+	QUIRE_TEST_BINARY='$(abspath $(BINARY))-race' CGO_ENABLED=1 $(GOTEST) -race -p 1 ./...
+
+build-race:
+	CGO_ENABLED=1 $(GO) build -race -o '$(BINARY)-race' ./cmd/quire
 
 test-python: need-thrift ## Test the Python example (needs Thrift's compiler and Python library)
 	@$(PYTHON) -c 'import thrift.transport.TSocket' 2>/dev/null || { \
 		echo "$(PYTHON) lacks Thrift's library: pip install thrift, or apt-get install python3-thrift and set PYTHON=/usr/bin/python3" >&2; \
 		exit 1; }
-	PYTHON='$(PYTHON)' $(GO) test -count=1 -tags python -run '^TestPython' ./integration/e2e
+	PYTHON='$(PYTHON)' $(GOTEST) -tags python -run '^TestPython' ./integration/e2e
 
 test-languages: need-thrift ## Test Thrift clients in Java, C++, Ruby and PHP (needs those, and Debian's Thrift libraries for them)
-	$(GO) test -count=1 -tags python -run '^TestThrift' ./integration/e2e
+	$(GOTEST) -tags python -run '^TestThrift' ./integration/e2e
 
 test-module: ## Test that another module can use client and quiretest (needs git)
 	@command -v git >/dev/null || { echo 'this target needs git' >&2; exit 1; }
 	$(GO) mod download
-	$(GO) test -count=1 -tags module -run '^TestAnotherModule' ./integration/e2e
+	$(GOTEST) -tags module -run '^TestAnotherModule' ./integration/e2e
 
 test-upgrade: ## Upgrade a cluster of the last release, node by node under load (needs git, and the repository's history)
-	$(GO) test -count=1 -tags upgrade ./integration/upgrade
+	$(GOTEST) -tags upgrade ./integration/upgrade
 
 test-compose: need-docker ## Test up, scaling and down, on a cluster of its own (needs Docker and Compose)
-	$(GO) test -count=1 -tags compose ./integration/compose
+	$(GOTEST) -tags compose ./integration/compose
 
 test-containers: image ## Test the harness that chaos uses (needs what chaos does)
-	$(GO) test -count=1 -tags containers ./integration/chaos/internal/containers -image '$(IMAGE)'
+	$(GOTEST) -tags containers ./integration/chaos/internal/containers -image '$(IMAGE)'
 
-test-overload: ## Crowd a server whose memory is capped with unruly clients (needs Linux)
-	$(GO) test -count=1 -tags overload ./integration/overload
+test-overload: ## Flood a server whose memory is capped with misbehaving clients (needs Linux)
+	$(GOTEST) -tags overload ./integration/overload
 
 test-monitoring: ## Check the metrics, alerts and dashboard with Prometheus (needs prometheus and promtool)
 	@command -v promtool >/dev/null || { echo 'this target needs Prometheus: apt-get install prometheus' >&2; exit 1; }
-	$(GO) test -count=1 -tags promtool -run Prom ./integration/monitoring
+	$(GOTEST) -tags promtool -run Prom ./integration/monitoring
 
 test-console: ## Test the console in a headless browser (needs Chromium)
 	$(GO) -C integration/console test -count=1 ./...
@@ -118,17 +130,11 @@ test-console: ## Test the console in a headless browser (needs Chromium)
 test-kubernetes: ## Check the Kubernetes manifests against the API's types
 	$(GO) -C deploy/check test -count=1 ./...
 
-bench: build ## Compare with NATS JetStream, in ROUNDS turns of each measure that matches BENCH (needs Linux and 35 GB of disk)
-	$(GO) -C integration/bench test -run '^$$' -bench '$(BENCH)' -timeout 0 -rounds $(ROUNDS) -quire '$(CURDIR)/$(BINARY)' -chart '$(CURDIR)/bin/bench.svg'
-
-bench-failover: ## Measure the pauses that a producer sees, ROUNDS times each, with no backlog and with BACKLOG
-	$(GO) test -run '^$$' -bench . -benchtime $(ROUNDS)x -timeout 0 ./integration/failover -backlog $(BACKLOG)
-
-bench-rebalance: ## Measure ROUNDS clean joins and leaves in a group of 20 members and 200 partitions
-	$(GO) test -run '^$$' -bench . -benchtime $(ROUNDS)x -timeout 0 ./integration/rebalance
-
-bench-durability: ## Measure what each choice of replicas and durability costs, in ROUNDS turns
-	$(GO) test -run '^$$' -bench . -benchtime $(ROUNDS)x -timeout 0 ./integration/durability
+# BENCH is a pattern of benchmarks, such as Throughput or 'Failover|Rebalance', and SYSTEMS one of the systems that take
+# turns, such as Quire. BASELINE is the path of another build of quire, which then takes turns too.
+bench: build ## Run ROUNDS of each benchmark that matches BENCH (needs Linux, and 35 GB of disk for all)
+	$(GO) -C integration/bench test -run '^$$' -bench '$(BENCH)' -timeout 0 -rounds $(ROUNDS) -systems '$(SYSTEMS)' \
+		-quire '$(abspath $(BINARY))' -baseline '$(abspath $(BASELINE))' -backlog $(BACKLOG) -chart '$(CURDIR)/bin/bench.svg'
 
 mutants: ## Break the product one way at a time, and check that a test catches each (MUTANTS=sample runs a few)
 	$(GO) test -count=1 -v -timeout 30m ./integration/mutants -mutants $(MUTANTS)

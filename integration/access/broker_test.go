@@ -12,6 +12,7 @@ import (
 	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 // A rule is a call, a token that is just enough for it, and some that fall just short.
@@ -28,23 +29,23 @@ type rule struct {
 func (f *fixture) rules() []rule {
 	ctx := f.t.Context()
 	var (
-		stranger = rights{Admin: on("payroll", "orders2", "rders")}
-		producer = rights{Produce: on("ord*")}
-		consumer = rights{Consume: on("orders")}
-		member   = rights{Consume: on("orders", "crew")}
-		manager  = rights{Admin: on("new*")}
-		taker    = rights{Consume: on("jobs")}
-		foreman  = rights{Admin: on("jobs")}
-		operator = rights{Admin: on("")}
+		unrelated   = rights{Admin: on("payroll", "orders2", "rders")}
+		producer    = rights{Produce: on("ord*")}
+		consumer    = rights{Consume: on("orders")}
+		member      = rights{Consume: on("orders", "team")}
+		manager     = rights{Admin: on("new*")}
+		queueWorker = rights{Consume: on("jobs")}
+		queueAdmin  = rights{Admin: on("jobs")}
+		operator    = rights{Admin: on("")}
 
-		worker       = rights{Produce: on(""), Consume: on("")}
-		notProducers = []rights{stranger, {Consume: on("")}}
-		notConsumers = []rights{stranger, {Produce: on("")}}
-		notMembers   = []rights{consumer, {Admin: on("crew"), Produce: on("")}}
-		notTakers    = []rights{{Admin: on("orders")}, {Produce: on("")}}
-		notForemen   = []rights{{Admin: on("orders", "jobs.dead")}, worker}
-		notManagers  = []rights{stranger, worker}
-		notOperators = []rights{worker, {Admin: on("orders", "new", "token", "made")}}
+		worker          = rights{Produce: on(""), Consume: on("")}
+		notProducers    = []rights{unrelated, {Consume: on("")}}
+		notConsumers    = []rights{unrelated, {Produce: on("")}}
+		notMembers      = []rights{consumer, {Admin: on("team"), Produce: on("")}}
+		notQueueWorkers = []rights{{Admin: on("orders")}, {Produce: on("")}}
+		notQueueAdmins  = []rights{{Admin: on("orders", "jobs.dead")}, worker}
+		notManagers     = []rights{unrelated, worker}
+		notOperators    = []rights{worker, {Admin: on("orders", "new", "token", "made")}}
 	)
 	var builder record.Builder
 	builder.Add(record.Record{Value: []byte("lamp")})
@@ -54,56 +55,56 @@ func (f *fixture) rules() []rule {
 
 	return []rule{
 		{method: "authenticate", enough: producer}, // Its call depends on the secret.
-		{"changeIndex", func(b api) error { return only(b.ChangeIndex(ctx)) }, producer, nil, 0},
+		{"changeIndex", func(b api) error { return errorOf(b.ChangeIndex(ctx)) }, producer, nil, 0},
 		{"createTopic", func(b api) error {
-			return only(b.CreateTopic(ctx, &brokerapi.CreateTopicRequest{Name: "news", Settings: &brokerapi.TopicSettings{Replicas: 1}}))
+			return errorOf(b.CreateTopic(ctx, &brokerapi.CreateTopicRequest{Name: "news", Settings: &brokerapi.TopicSettings{Replicas: 1}}))
 		}, manager, notManagers, 0},
 		{"alterTopic", func(b api) error {
-			return only(b.AlterTopic(ctx, &brokerapi.AlterTopicRequest{Topic: "news", Settings: &brokerapi.TopicSettings{RetentionMs: -1}}))
+			return errorOf(b.AlterTopic(ctx, &brokerapi.AlterTopicRequest{Topic: "news", Settings: &brokerapi.TopicSettings{RetentionMs: -1}}))
 		}, manager, notManagers, 0},
-		{"resizeTopic", func(b api) error { return only(b.ResizeTopic(ctx, "news", 0, 2)) }, manager, notManagers, 0},
+		{"resizeTopic", func(b api) error { return errorOf(b.ResizeTopic(ctx, "news", 0, 2)) }, manager, notManagers, 0},
 		{"deleteTopic", func(b api) error { return b.DeleteTopic(ctx, "news", 0) }, manager, notManagers, 0},
-		{"listTopics", func(b api) error { return only(b.ListTopics(ctx)) }, producer, nil, 0},
-		{"describeTopic", func(b api) error { return only(b.DescribeTopic(ctx, "orders")) }, producer, []rights{stranger}, 0},
-		{"route", func(b api) error { return only(b.Route(ctx, "orders", 0)) }, consumer, []rights{stranger}, 0},
+		{"listTopics", func(b api) error { return errorOf(b.ListTopics(ctx)) }, producer, nil, 0},
+		{"describeTopic", func(b api) error { return errorOf(b.DescribeTopic(ctx, "orders")) }, producer, []rights{unrelated}, 0},
+		{"route", func(b api) error { return errorOf(b.Route(ctx, "orders", 0)) }, consumer, []rights{unrelated}, 0},
 		{"seek", func(b api) error {
-			return partFault(b.Seek(ctx, &brokerapi.SeekRequest{Queries: []*brokerapi.SeekQuery{{Topic: "orders"}}}))
-		}, producer, []rights{stranger}, 0},
-		{"issueProducer", func(b api) error { return only(b.IssueProducer(ctx, 0)) }, producer, []rights{consumer}, 0},
+			return partError(b.Seek(ctx, &brokerapi.SeekRequest{Queries: []*brokerapi.SeekQuery{{Topic: "orders"}}}))
+		}, producer, []rights{unrelated}, 0},
+		{"issueProducer", func(b api) error { return errorOf(b.IssueProducer(ctx, 0)) }, producer, []rights{consumer}, 0},
 		{"produce", func(b api) error {
-			return partFault(b.Produce(ctx, &brokerapi.ProduceRequest{Batches: []*brokerapi.PartitionBatch{{Topic: "orders", Batch: batch}}}))
+			return partError(b.Produce(ctx, &brokerapi.ProduceRequest{Batches: []*brokerapi.PartitionBatch{{Topic: "orders", Batch: batch}}}))
 		}, producer, notProducers, 0},
 		{"send", func(b api) error {
-			return partFault(b.Send(ctx, &brokerapi.SendRequest{Topic: "orders", Messages: []*brokerapi.Message{{}}}))
+			return partError(b.Send(ctx, &brokerapi.SendRequest{Topic: "orders", Messages: []*brokerapi.Message{{}}}))
 		}, producer, notProducers, 0},
 		{"fetch", func(b api) error {
 			response, err := b.Fetch(ctx, fromStart(0, "orders"))
 			if err != nil {
 				return err
 			}
-			return partFault(response.Results, nil)
+			return partError(response.Results, nil)
 		}, consumer, notConsumers, 0},
-		{"receive", func(b api) error { return partFault(b.Receive(ctx, fromStart(0, "orders"))) }, consumer, notConsumers, 0},
+		{"receive", func(b api) error { return partError(b.Receive(ctx, fromStart(0, "orders"))) }, consumer, notConsumers, 0},
 		{"seekGroup", func(b api) error {
-			return b.SeekGroup(ctx, "crew", "orders", 0, []*brokerapi.CursorMove{{Offset: 1}})
+			return b.SeekGroup(ctx, "team", "orders", 0, []*brokerapi.CursorMove{{Offset: 1}})
 		}, member, notMembers, 0},
 		{"heartbeat", func(b api) (err error) {
 			grant, err = f.join(b, "ada", "orders")
 			return err
 		}, member, notMembers, 0},
-		{"submitPlan", func(b api) error { return b.SubmitPlan(ctx, "crew", 0, nil, false) }, member, notMembers, 0},
+		{"submitPlan", func(b api) error { return b.SubmitPlan(ctx, "team", 0, nil, false) }, member, notMembers, 0},
 		{"commit", func(b api) error {
-			return partFault(b.Commit(ctx, "crew", []*brokerapi.Commit{{TopicID: f.orders.ID, Grant: grant, Offset: 2}}))
+			return partError(b.Commit(ctx, "team", []*brokerapi.Commit{{TopicID: f.orders.ID, Grant: grant, Offset: 2}}))
 		}, member, notMembers, 0},
-		{"listGroups", func(b api) error { return only(b.ListGroups(ctx)) }, producer, nil, 0},
-		{"describeGroup", func(b api) error { return only(b.DescribeGroup(ctx, "crew", false)) }, rights{Consume: on("crew")}, notConsumers, 0},
-		{"leaveGroup", func(b api) error { return b.LeaveGroup(ctx, "crew", "ada", 1) }, member, notMembers, 0},
-		{"deleteGroup", func(b api) error { return b.DeleteGroup(ctx, "crew") },
-			rights{Admin: on("crew"), Consume: on("orders")}, []rights{worker, notMembers[1]}, 0},
-		{"deleteCursors", func(b api) error { return b.DeleteCursors(ctx, "crew", "orders", 0) },
-			rights{Admin: on("crew"), Consume: on("orders")}, []rights{worker, {Admin: on("crew")}}, brokerapi.ErrorCode_GROUP_NOT_FOUND},
+		{"listGroups", func(b api) error { return errorOf(b.ListGroups(ctx)) }, producer, nil, 0},
+		{"describeGroup", func(b api) error { return errorOf(b.DescribeGroup(ctx, "team", false)) }, rights{Consume: on("team")}, notConsumers, 0},
+		{"leaveGroup", func(b api) error { return b.LeaveGroup(ctx, "team", "ada", 1) }, member, notMembers, 0},
+		{"deleteGroup", func(b api) error { return b.DeleteGroup(ctx, "team") },
+			rights{Admin: on("team"), Consume: on("orders")}, []rights{worker, notMembers[1]}, 0},
+		{"deleteCursors", func(b api) error { return b.DeleteCursors(ctx, "team", "orders", 0) },
+			rights{Admin: on("team"), Consume: on("orders")}, []rights{worker, {Admin: on("team")}}, brokerapi.ErrorCode_GROUP_NOT_FOUND},
 		{"createQueue", func(b api) error {
-			return only(b.CreateQueue(ctx, "jobs", &brokerapi.QueueSettings{Topic: "orders", DeadLetter: "failed"}, 0))
+			return errorOf(b.CreateQueue(ctx, "jobs", &brokerapi.QueueSettings{Topic: "orders", DeadLetter: "failed"}, 0))
 		}, rights{Admin: on("jobs", "failed"), Consume: on("orders")}, []rights{
 			{Admin: on("failed"), Consume: on("")}, {Admin: on("jobs"), Produce: on(""), Consume: on("")}, {Admin: on("jobs", "failed"), Produce: on("")},
 		}, 0},
@@ -117,32 +118,32 @@ func (f *fixture) rules() []rule {
 		{"lease", func(b api) (err error) {
 			ticket, err = f.lease(b)
 			return err
-		}, taker, notTakers, 0},
+		}, queueWorker, notQueueWorkers, 0},
 		{"settle", func(b api) error {
 			failures, err := b.Settle(ctx, &brokerapi.SettleRequest{Queue: "jobs", Settlements: []*brokerapi.Settlement{{Ticket: ticket, Action: brokerapi.Action_ACK}}})
 			if len(failures) > 0 {
 				return failures[0].Error
 			}
 			return err
-		}, taker, notTakers, 0},
-		{"describeQueue", func(b api) error { return only(b.DescribeQueue(ctx, "jobs", false)) }, taker, notTakers, 0},
-		{"redriveQueue", func(b api) error { return only(b.RedriveQueue(ctx, "jobs", 0)) }, foreman, notForemen, 0},
-		{"deleteQueue", func(b api) error { return b.DeleteQueue(ctx, "jobs", 0) }, foreman, notForemen, 0},
-		{"clusterStatus", func(b api) error { return only(b.ClusterStatus(ctx)) }, rights{Consume: on("")}, []rights{stranger}, 0},
+		}, queueWorker, notQueueWorkers, 0},
+		{"describeQueue", func(b api) error { return errorOf(b.DescribeQueue(ctx, "jobs", false)) }, queueWorker, notQueueWorkers, 0},
+		{"redriveQueue", func(b api) error { return errorOf(b.RedriveQueue(ctx, "jobs", 0)) }, queueAdmin, notQueueAdmins, 0},
+		{"deleteQueue", func(b api) error { return b.DeleteQueue(ctx, "jobs", 0) }, queueAdmin, notQueueAdmins, 0},
+		{"clusterStatus", func(b api) error { return errorOf(b.ClusterStatus(ctx)) }, rights{Consume: on("")}, []rights{unrelated}, 0},
 		{"movePartition", func(b api) error { return b.MovePartition(ctx, "orders", 0, 0, f.other.Addr()) }, operator, notOperators, 0},
-		{"drainNode", func(b api) error { return only(b.DrainNode(ctx, f.owner.Addr(), true)) }, operator, notOperators, 0},
-		{"forgetNode", func(b api) error { return only(b.ForgetNode(ctx, "nobody", false)) }, operator, notOperators, brokerapi.ErrorCode_INVALID},
-		{"backup", func(b api) error { return only(b.Backup(ctx)) }, operator, notOperators, 0},
+		{"drainNode", func(b api) error { return errorOf(b.DrainNode(ctx, f.owner.Addr(), true)) }, operator, notOperators, 0},
+		{"forgetNode", func(b api) error { return errorOf(b.ForgetNode(ctx, "nobody", false)) }, operator, notOperators, brokerapi.ErrorCode_INVALID},
+		{"backup", func(b api) error { return errorOf(b.Backup(ctx)) }, operator, notOperators, 0},
 		{"createToken", func(b api) error {
-			return only(b.CreateToken(ctx, &brokerapi.Token{Name: "made", Produce: on("orders")}, hash[:]))
+			return errorOf(b.CreateToken(ctx, &brokerapi.Token{Name: "made", Produce: on("orders")}, hash[:]))
 		}, operator, notOperators, 0},
-		{"listTokens", func(b api) error { return only(b.ListTokens(ctx)) }, operator, notOperators, 0},
+		{"listTokens", func(b api) error { return errorOf(b.ListTokens(ctx)) }, operator, notOperators, 0},
 		{"revokeToken", func(b api) error { return b.RevokeToken(ctx, "made", 0) }, operator, notOperators, 0},
 	}
 }
 
-// partFault returns the error of a call, or else that of its one part.
-func partFault[T interface{ GetError() *brokerapi.QuireError }](parts []T, err error) error {
+// partError returns the error of a call, or else that of its one part.
+func partError[T interface{ GetError() *brokerapi.QuireError }](parts []T, err error) error {
 	switch {
 	case err != nil:
 		return err
@@ -154,9 +155,9 @@ func partFault[T interface{ GetError() *brokerapi.QuireError }](parts []T, err e
 	return nil
 }
 
-// join makes a member of the group crew, under the token 1, and returns its first grant.
+// join makes a member of the group team, under the token 1, and returns its first grant.
 func (f *fixture) join(b api, member, topic string) (int64, error) {
-	beat := &brokerapi.Heartbeat{Group: "crew", Member: member, Token: 1, Topics: on(topic), SessionMs: 600_000, WaitMs: 1000}
+	beat := &brokerapi.Heartbeat{Group: "team", Member: member, Token: 1, Topics: on(topic), SessionMs: 600_000, WaitMs: 1000}
 	for {
 		switch a, err := b.Heartbeat(f.t.Context(), beat); {
 		case err != nil:
@@ -185,13 +186,13 @@ func (f *fixture) lease(b api) (ticket *brokerapi.Ticket, err error) {
 	return ticket, err
 }
 
-// A witness notes the last method called, so that a rule cannot stand in for another.
-type witness struct {
+// A methodRecorder notes the last method called, so that a rule cannot stand in for another.
+type methodRecorder struct {
 	thrift.TClient
 	method string
 }
 
-func (w *witness) Call(ctx context.Context, method string, args, result thrift.TStruct) (thrift.ResponseMeta, error) {
+func (w *methodRecorder) Call(ctx context.Context, method string, args, result thrift.TStruct) (thrift.ResponseMeta, error) {
 	w.method = method
 	return w.TClient.Call(ctx, method, args, result)
 }
@@ -204,24 +205,24 @@ func TestEveryCallOfTheBrokerTakesItsRight(t *testing.T) {
 			t.Errorf("%s has no rule", method)
 		}
 	}
-	revoked := f.mint(rights{Admin: on("")})
+	revoked := f.createToken(rights{Admin: on("")})
 	f.revoke(revoked)
 	secrets := make(map[string]string)
 	secretOf := func(r rights) string {
 		key := fmt.Sprintf("%q%q%q", r.Produce, r.Consume, r.Admin)
 		if secrets[key] == "" {
-			secrets[key] = f.mint(r).secret
+			secrets[key] = f.createToken(r).secret
 		}
 		return secrets[key]
 	}
-	wrong, conns := authtoken.New(), make(map[string]*witness)
+	wrong, conns := authtoken.New(), make(map[string]*methodRecorder)
 
 	for _, r := range rules {
 		// Calls go to the broker that must forward them.
 		try := func(who, secret string, want brokerapi.ErrorCode) {
 			// One without a valid token is soon closed, so it serves one call.
 			if conns[secret] == nil || want == brokerapi.ErrorCode_UNAUTHENTICATED {
-				conns[secret] = &witness{TClient: f.conn(f.other, f.trusting(f.Secrets.Dir), secret)}
+				conns[secret] = &methodRecorder{TClient: f.conn(f.other, f.clientTLS(f.Secrets.Dir), secret)}
 			}
 			call := r.call
 			if r.method == "authenticate" {
@@ -243,7 +244,7 @@ func TestEveryCallOfTheBrokerTakesItsRight(t *testing.T) {
 		}
 		try("enough", secretOf(r.enough), r.refusal)
 	}
-	if end := must(f.admin.DescribeTopic(t.Context(), "orders"))(t).Partitions[0].End; end != 2 {
+	if end := testkit.Must(f.admin.DescribeTopic(t.Context(), "orders"))(t).Partitions[0].End; end != 2 {
 		t.Errorf("%d messages are stored, and 2 were allowed", end)
 	}
 	if denied := f.other.Metric("quire_broker_denied_calls_total"); denied < float64(3*len(rules)) {
@@ -253,55 +254,57 @@ func TestEveryCallOfTheBrokerTakesItsRight(t *testing.T) {
 
 func TestATopicOutsideTheTokenCannotBeReachedSideways(t *testing.T) {
 	f := start(t)
-	ctx, root := t.Context(), f.bare(f.owner, f.Secrets.Token)
-	b := f.bare(f.other, f.mint(rights{Admin: on("orders", "crew")}).secret)
-	must(f.join(b, "ada", "orders"))(t)
-	grant := must(f.join(root, "bob", "payroll"))(t)
+	ctx, root := t.Context(), f.thriftClient(f.owner, f.Secrets.Token)
+	b := f.thriftClient(f.other, f.createToken(rights{Admin: on("orders", "team")}).secret)
+	testkit.Must(f.join(b, "ada", "orders"))(t)
+	grant := testkit.Must(f.join(root, "bob", "payroll"))(t)
 	f.check(root.SeekGroup(ctx, "payroll-readers", "orders", 0, nil))
 
 	mixed := []*brokerapi.PartitionBatch{{Topic: "orders"}, {Topic: "payroll"}}
-	f.wantCode(only(b.Produce(ctx, &brokerapi.ProduceRequest{Batches: mixed, Direct: true})), brokerapi.ErrorCode_FORBIDDEN)
-	f.wantCode(only(b.Fetch(ctx, fromStart(0, "orders", "payroll"))), brokerapi.ErrorCode_FORBIDDEN)
-	f.wantCode(only(b.DescribeTopic(ctx, "absent")), brokerapi.ErrorCode_FORBIDDEN)
+	f.wantCode(errorOf(b.Produce(ctx, &brokerapi.ProduceRequest{Batches: mixed, Direct: true})), brokerapi.ErrorCode_FORBIDDEN)
+	f.wantCode(errorOf(b.Fetch(ctx, fromStart(0, "orders", "payroll"))), brokerapi.ErrorCode_FORBIDDEN)
+	f.wantCode(errorOf(b.DescribeTopic(ctx, "absent")), brokerapi.ErrorCode_FORBIDDEN)
 	pinned := &brokerapi.FetchRequest{Positions: []*brokerapi.Position{{Topic: "orders", TopicID: f.payroll.ID}}}
-	f.wantCode(partFault(b.Receive(ctx, pinned)), brokerapi.ErrorCode_TOPIC_NOT_FOUND)
+	f.wantCode(partError(b.Receive(ctx, pinned)), brokerapi.ErrorCode_TOPIC_NOT_FOUND)
 
 	var said strings.Builder
 	for what, err := range map[string]error{
-		"commit by id":           only(b.Commit(ctx, "crew", []*brokerapi.Commit{{TopicID: f.payroll.ID, Grant: grant, Offset: 1}})),
-		"commit to a future id":  only(b.Commit(ctx, "crew", []*brokerapi.Commit{{TopicID: 1 << 40, Grant: grant}})),
-		"take a member's place":  only(f.join(b, "bob", "orders")),
-		"beat in a member's way": only(b.Heartbeat(ctx, &brokerapi.Heartbeat{Group: "crew", Member: "bob", Token: 1, Version: 1})),
-		"remove a member":        b.LeaveGroup(ctx, "crew", "bob", 1),
-		"plan":                   b.SubmitPlan(ctx, "crew", 0, nil, false),
-		"delete":                 b.DeleteGroup(ctx, "crew"),
+		"commit by id":           errorOf(b.Commit(ctx, "team", []*brokerapi.Commit{{TopicID: f.payroll.ID, Grant: grant, Offset: 1}})),
+		"commit to a future id":  errorOf(b.Commit(ctx, "team", []*brokerapi.Commit{{TopicID: 1 << 40, Grant: grant}})),
+		"take a member's place":  errorOf(f.join(b, "bob", "orders")),
+		"beat in a member's way": errorOf(b.Heartbeat(ctx, &brokerapi.Heartbeat{Group: "team", Member: "bob", Token: 1, Version: 1})),
+		"remove a member":        b.LeaveGroup(ctx, "team", "bob", 1),
+		"plan":                   b.SubmitPlan(ctx, "team", 0, nil, false),
+		"delete":                 b.DeleteGroup(ctx, "team"),
 	} {
-		if fmt.Fprintln(&said, err); codeOf(err) != brokerapi.ErrorCode_FORBIDDEN {
+		fmt.Fprintln(&said, err)
+		if codeOf(err) != brokerapi.ErrorCode_FORBIDDEN {
 			t.Errorf("%s: got %v", what, err)
 		}
 	}
-	topics, groups, crew := must(b.ListTopics(ctx))(t), must(b.ListGroups(ctx))(t), must(b.DescribeGroup(ctx, "crew", false))(t)
-	if len(topics) != 1 || len(groups) != 1 || len(crew.Partitions) != 1 || len(crew.Members) != 2 {
-		t.Errorf("got %v, %v and %v", topics, groups, crew)
+	topics, groups, team := testkit.Must(b.ListTopics(ctx))(t), testkit.Must(b.ListGroups(ctx))(t), testkit.Must(b.DescribeGroup(ctx, "team", false))(t)
+	if len(topics) != 1 || len(groups) != 1 || len(team.Partitions) != 1 || len(team.Members) != 2 {
+		t.Errorf("got %v, %v and %v", topics, groups, team)
 	}
 
 	// As the leader and a planner, ada is due a request that names every member's topics.
-	lead := &brokerapi.Heartbeat{Group: "crew", Member: "ada", Token: 2, Topics: on("orders"), SessionMs: 600_000, Plans: true}
-	must(b.Heartbeat(ctx, lead))(t)
-	must(root.Heartbeat(ctx, &brokerapi.Heartbeat{Group: "crew", Member: "cy", Token: 1, Topics: on("payroll")}))(t)
-	f.Until("a plan is wanted", func() bool { return must(root.Heartbeat(ctx, lead))(t).PlanRequest != nil })
-	if fmt.Fprintln(&said, topics, groups, crew, must(b.Heartbeat(ctx, lead))(t)); strings.Contains(said.String(), "payroll") {
+	lead := &brokerapi.Heartbeat{Group: "team", Member: "ada", Token: 2, Topics: on("orders"), SessionMs: 600_000, Plans: true}
+	testkit.Must(b.Heartbeat(ctx, lead))(t)
+	testkit.Must(root.Heartbeat(ctx, &brokerapi.Heartbeat{Group: "team", Member: "cy", Token: 1, Topics: on("payroll")}))(t)
+	f.Until("a plan is wanted", func() bool { return testkit.Must(root.Heartbeat(ctx, lead))(t).PlanRequest != nil })
+	fmt.Fprintln(&said, topics, groups, team, testkit.Must(b.Heartbeat(ctx, lead))(t))
+	if strings.Contains(said.String(), "payroll") {
 		t.Errorf("the other topic's name is in:\n%s", &said)
 	}
 }
 
 func TestADeletionThatWasForbiddenIsNotAppliedLater(t *testing.T) {
 	f := start(t)
-	ctx, root := t.Context(), f.bare(f.owner, f.Secrets.Token)
-	b := f.bare(f.other, f.mint(rights{Admin: on("crew")}).secret)
-	f.check(root.SeekGroup(ctx, "crew", "payroll", 0, []*brokerapi.CursorMove{{}}))
-	call := &brokerapi.Call{ID: 7, Index: must(b.ChangeIndex(ctx))(t)}
-	try := func() error { return brokerapi.NewAdminClient(b.Client_()).DeleteGroup(ctx, "crew", call) }
+	ctx, root := t.Context(), f.thriftClient(f.owner, f.Secrets.Token)
+	b := f.thriftClient(f.other, f.createToken(rights{Admin: on("team")}).secret)
+	f.check(root.SeekGroup(ctx, "team", "payroll", 0, []*brokerapi.CursorMove{{}}))
+	call := &brokerapi.Call{ID: 7, Index: testkit.Must(b.ChangeIndex(ctx))(t)}
+	try := func() error { return brokerapi.NewAdminClient(b.Client_()).DeleteGroup(ctx, "team", call) }
 	f.wantCode(try(), brokerapi.ErrorCode_FORBIDDEN)
 
 	f.check(root.DeleteTopic(ctx, "payroll", 0))

@@ -30,21 +30,21 @@ type httpRule struct {
 }
 
 var (
-	seers   = []string{"admin", "consumer of all", "consumer", "producer"}
-	readers = []string{"admin", "consumer of all", "consumer"}
+	topicViewers = []string{"admin", "consumer of all", "consumer", "producer"}
+	readers      = []string{"admin", "consumer of all", "consumer"}
 
 	consoleRules = map[string]httpRule{
 		"GET /{$}":                {path: "/", shows: "<title>Quire"},
 		"GET /assets/{file}":      {path: "/assets/main.js", shows: "import"},
 		"GET /api/cluster":        {path: "/api/cluster", shows: "127.0.0.1", allowed: []string{"admin", "consumer of all"}},
-		"GET /api/topics":         {path: "/api/topics", shows: "shop.orders", allowed: seers, filtered: true},
-		"GET /api/topics/{topic}": {path: "/api/topics/shop.orders", shows: "127.0.0.1", allowed: seers},
+		"GET /api/topics":         {path: "/api/topics", shows: "shop.orders", allowed: topicViewers, filtered: true},
+		"GET /api/topics/{topic}": {path: "/api/topics/shop.orders", shows: "127.0.0.1", allowed: topicViewers},
 		"GET /api/groups":         {path: "/api/groups", shows: "shop.orders", allowed: readers, filtered: true},
 		"GET /api/groups/{group}": {path: "/api/groups/shop.orders", shows: "committed", allowed: readers},
 		"GET /api/queues":         {path: "/api/queues", shows: "shop.orders", allowed: readers, filtered: true},
 		"GET /api/queues/{queue}": {path: "/api/queues/shop.orders", shows: "127.0.0.1", allowed: readers},
 
-		"GET /api/topics/{topic}/partitions/{partition}":          {path: "/api/topics/shop.orders/partitions/0", shows: "127.0.0.1", allowed: seers},
+		"GET /api/topics/{topic}/partitions/{partition}":          {path: "/api/topics/shop.orders/partitions/0", shows: "127.0.0.1", allowed: topicViewers},
 		"GET /api/topics/{topic}/partitions/{partition}/messages": {path: "/api/topics/shop.orders/partitions/0/messages", shows: "the contents", allowed: readers},
 	}
 	nodeRules = map[string]httpRule{
@@ -147,10 +147,7 @@ func webClientsOf(t *testing.T, c *procs.Cluster) map[string]webClient {
 
 func TestHTTPRoutesObeyCredentials(t *testing.T) {
 	t.Parallel()
-	quire, err := procs.Build(t.TempDir())
-	if err != nil {
-		t.Fatal(err)
-	}
+	quire := procs.Build(t)
 	c := quire.NewCluster(t, 1, 1, 1).Secure().Start()
 	c.Command(t, "topic", "create", "shop.orders", "--replicas", "1").Output()
 	c.Command(t, "produce", "shop.orders").Input("the contents\n").Output()

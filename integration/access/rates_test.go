@@ -7,6 +7,7 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 const (
@@ -14,15 +15,15 @@ const (
 	throttled = "quire_broker_throttled_seconds_total"
 )
 
-// impatient returns a client whose timeout is shorter than the waits that the tests cause.
-func (f *fixture) impatient(r rights) *client.Client {
+// shortTimeoutClient returns a client whose timeout is shorter than the waits that the tests cause.
+func (f *fixture) shortTimeoutClient(r rights) *client.Client {
 	f.t.Helper()
-	return f.connect(client.Config{TLS: f.trusting(f.Secrets.Dir), Token: f.mint(r).secret, Timeout: 2 * time.Second})
+	return f.connect(client.Config{TLS: f.clientTLS(f.Secrets.Dir), Token: f.createToken(r).secret, Timeout: 2 * time.Second})
 }
 
 func TestAWriteWaitsForItsRateLongerThanTheTimeout(t *testing.T) {
 	f := start(t)
-	p := f.producer(f.impatient(rights{Produce: on(""), ProduceRate: kib}))
+	p := f.producer(f.shortTimeoutClient(rights{Produce: on(""), ProduceRate: kib}))
 	f.check(f.send(p, 4*kib))
 	f.check(f.send(p, 1))
 	if waited, repeats := f.owner.Metric(throttled), f.owner.Metric("quire_broker_repeated_batches_total"); waited == 0 || repeats > 0 {
@@ -35,11 +36,11 @@ func TestAReadWaitsForItsRateLongerThanTheTimeout(t *testing.T) {
 	p := f.producer(f.admin)
 	f.check(f.send(p, 4*kib))
 	f.check(f.send(p, 1))
-	r := must(f.impatient(rights{Consume: on(""), ConsumeRate: kib}).NewReader(t.Context(), client.ReaderConfig{
+	r := testkit.Must(f.shortTimeoutClient(rights{Consume: on(""), ConsumeRate: kib}).NewReader(t.Context(), client.ReaderConfig{
 		Topics: on("orders"), OnWait: func(reason error) { t.Errorf("the reader sees trouble: %v", reason) },
 	}))(t)
-	must(r.Next(t.Context()))(t)
-	must(r.Next(t.Context()))(t)
+	testkit.Must(r.Next(t.Context()))(t)
+	testkit.Must(r.Next(t.Context()))(t)
 	if f.owner.Metric(throttled) == 0 {
 		t.Error("it did not wait")
 	}
@@ -49,26 +50,26 @@ func TestAReadWaitsForItsRateLongerThanTheTimeout(t *testing.T) {
 func TestASpentRateHoldsBackNothingElse(t *testing.T) {
 	f := start(t)
 	ctx := t.Context()
-	greedy := f.mint(rights{Admin: on(""), ProduceRate: kib, ConsumeRate: kib})
-	c, bare := f.as(greedy.secret), f.bare(f.owner, greedy.secret)
+	greedy := f.createToken(rights{Admin: on(""), ProduceRate: kib, ConsumeRate: kib})
+	c, raw := f.as(greedy.secret), f.thriftClient(f.owner, greedy.secret)
 	p := f.producer(c)
 	f.check(f.send(p, kib*kib))
-	member := must(c.NewConsumer(ctx, client.ConsumerConfig{Group: "crew", Topics: on("orders"), Commit: client.CommitManual}))(t)
-	m := must(member.Next(ctx))(t)
+	member := testkit.Must(c.NewConsumer(ctx, client.ConsumerConfig{Group: "team", Topics: on("orders"), Commit: client.CommitManual}))(t)
+	m := testkit.Must(member.Next(ctx))(t)
 	held := make(chan error, 2)
 	f.check(p.SendAsync(ctx, client.Message{}, func(_ client.Receipt, err error) { held <- err }))
-	sender := f.bare(f.owner, greedy.secret)
+	sender := f.thriftClient(f.owner, greedy.secret)
 	go func() {
-		held <- only(sender.Send(ctx, &brokerapi.SendRequest{Topic: "orders", Messages: []*brokerapi.Message{{}}}))
+		held <- errorOf(sender.Send(ctx, &brokerapi.SendRequest{Topic: "orders", Messages: []*brokerapi.Message{{}}}))
 	}()
 
-	neighbour := f.as(f.mint(rights{Admin: on(""), ProduceRate: kib, ConsumeRate: kib}).secret)
+	neighbour := f.as(f.createToken(rights{Admin: on(""), ProduceRate: kib, ConsumeRate: kib}).secret)
 	f.check(f.send(f.producer(neighbour), 1))
-	must(must(neighbour.NewReader(ctx, client.ReaderConfig{Topics: on("orders")}))(t).Next(ctx))(t)
+	testkit.Must(testkit.Must(neighbour.NewReader(ctx, client.ReaderConfig{Topics: on("orders")}))(t).Next(ctx))(t)
 	member.Mark(m)
 	f.check(member.Commit(ctx))
-	must(f.join(bare, "ada", "payroll"))(t)
-	if received := must(bare.Receive(ctx, fromStart(0, "orders")))(t); len(received) > 0 {
+	testkit.Must(f.join(raw, "ada", "payroll"))(t)
+	if received := testkit.Must(raw.Receive(ctx, fromStart(0, "orders")))(t); len(received) > 0 {
 		t.Error("a read got past a spent rate")
 	}
 
@@ -83,10 +84,10 @@ func TestASpentRateHoldsBackNothingElse(t *testing.T) {
 func TestAWriteThatCannotBeHeldIsSentAgain(t *testing.T) {
 	f := start(t)
 	ctx := t.Context()
-	hog := f.mint(rights{Produce: on(""), ProduceRate: kib})
+	hog := f.createToken(rights{Produce: on(""), ProduceRate: kib})
 	f.check(f.send(f.producer(f.as(hog.secret)), kib*kib))
 	// More small writes than there is room to hold, so that the last are refused.
-	refused, conn := make(chan struct{}), f.conn(f.owner, f.trusting(f.Secrets.Dir), hog.secret)
+	refused, conn := make(chan struct{}), f.conn(f.owner, f.clientTLS(f.Secrets.Dir), hog.secret)
 	signal := sync.OnceFunc(func() { close(refused) })
 	for range 2100 {
 		var result brokerapi.BrokerSendResult
@@ -98,8 +99,8 @@ func TestAWriteThatCannotBeHeldIsSentAgain(t *testing.T) {
 	}
 	<-refused
 
-	must(f.producer(f.admin).Send(ctx, client.Message{}))(t)
-	p := f.producer(f.impatient(rights{Produce: on(""), ProduceRate: kib}))
+	testkit.Must(f.producer(f.admin).Send(ctx, client.Message{}))(t)
+	p := f.producer(f.shortTimeoutClient(rights{Produce: on(""), ProduceRate: kib}))
 	f.check(f.send(p, 4*kib))
 	f.check(f.send(p, 1))
 	if waited := f.owner.Metric(throttled); waited > 0 {

@@ -10,6 +10,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/testcluster/secrets"
+	"github.com/quire-mq/quire/internal/testkit"
 	"github.com/quire-mq/quire/internal/trust"
 )
 
@@ -19,18 +20,18 @@ const unauthenticated = brokerapi.ErrorCode_UNAUTHENTICATED
 func TestTheOwnerRefusesARevokedTokenThatACutOffBrokerForwards(t *testing.T) {
 	f := start(t)
 	ctx := t.Context()
-	app, kept := f.mint(rights{Admin: on("")}), f.mint(rights{Admin: on("")})
-	must(f.admin.CreateQueue(ctx, "jobs", client.QueueSettings{Topic: "orders"}))(t)
-	must(f.join(f.bare(f.owner, app.secret), "ada", "orders"))(t)
-	if f.State().Node(f.State().GroupNamed("crew").Coordinator).Address == f.other.Addr() {
+	app, kept := f.createToken(rights{Admin: on("")}), f.createToken(rights{Admin: on("")})
+	testkit.Must(f.admin.CreateQueue(ctx, "jobs", client.QueueSettings{Topic: "orders"}))(t)
+	testkit.Must(f.join(f.thriftClient(f.owner, app.secret), "ada", "orders"))(t)
+	if f.State().Node(f.State().GroupNamed("team").Coordinator).Address == f.other.Addr() {
 		f.owner, f.other = f.other, f.owner
 		f.check(f.admin.MovePartition(ctx, "orders", 0, f.owner.Addr()))
 	}
 	f.check(f.send(f.producer(f.admin), 1))
-	ticket := must(f.lease(f.bare(f.other, app.secret)))(t)
-	must(f.bare(f.other, kept.secret).ListTokens(ctx))(t)
+	ticket := testkit.Must(f.lease(f.thriftClient(f.other, app.secret)))(t)
+	testkit.Must(f.thriftClient(f.other, kept.secret).ListTokens(ctx))(t)
 	behindOnePort := f.connect(client.Config{
-		Brokers: on(f.other.Addr()), TLS: f.trusting(f.Secrets.Dir), Token: app.secret, Timeout: client.Forever,
+		Brokers: on(f.other.Addr()), TLS: f.clientTLS(f.Secrets.Dir), Token: app.secret, Timeout: client.Forever,
 	})
 	producer := f.producer(behindOnePort)
 
@@ -44,23 +45,23 @@ func TestTheOwnerRefusesARevokedTokenThatACutOffBrokerForwards(t *testing.T) {
 	ack := &brokerapi.SettleRequest{
 		Queue: "jobs", Settlements: []*brokerapi.Settlement{{Ticket: ticket, Action: brokerapi.Action_ACK}},
 	}
-	beat := &brokerapi.Heartbeat{Group: "crew", Member: "ada", Token: 1, Version: 1}
+	beat := &brokerapi.Heartbeat{Group: "team", Member: "ada", Token: 1, Version: 1}
 	for name, call := range map[string]func(api) error{
-		"send":    func(b api) error { return partFault(b.Send(ctx, send)) },
-		"receive": func(b api) error { return partFault(b.Receive(ctx, fromStart(0, "orders"))) },
-		"seek":    func(b api) error { return partFault(b.Seek(ctx, seek)) },
+		"send":    func(b api) error { return partError(b.Send(ctx, send)) },
+		"receive": func(b api) error { return partError(b.Receive(ctx, fromStart(0, "orders"))) },
+		"seek":    func(b api) error { return partError(b.Seek(ctx, seek)) },
 		"lease": func(b api) error {
-			return only(b.Lease(ctx, &brokerapi.LeaseRequest{Queue: "jobs", Worker: "ada"}))
+			return errorOf(b.Lease(ctx, &brokerapi.LeaseRequest{Queue: "jobs", Worker: "ada"}))
 		},
-		"settle":        func(b api) error { return only(b.Settle(ctx, ack)) },
-		"describeQueue": func(b api) error { return only(b.DescribeQueue(ctx, "jobs", false)) },
-		"heartbeat":     func(b api) error { return only(b.Heartbeat(ctx, beat)) },
-		"submitPlan":    func(b api) error { return b.SubmitPlan(ctx, "crew", 0, nil, false) },
+		"settle":        func(b api) error { return errorOf(b.Settle(ctx, ack)) },
+		"describeQueue": func(b api) error { return errorOf(b.DescribeQueue(ctx, "jobs", false)) },
+		"heartbeat":     func(b api) error { return errorOf(b.Heartbeat(ctx, beat)) },
+		"submitPlan":    func(b api) error { return b.SubmitPlan(ctx, "team", 0, nil, false) },
 	} {
-		if err := call(f.bare(f.other, app.secret)); codeOf(err) != unauthenticated {
+		if err := call(f.thriftClient(f.other, app.secret)); codeOf(err) != unauthenticated {
 			t.Errorf("%s with the revoked token: got %v", name, err)
 		}
-		if err := call(f.bare(f.other, kept.secret)); err != nil {
+		if err := call(f.thriftClient(f.other, kept.secret)); err != nil {
 			t.Errorf("%s with a token that is in force: got %v", name, err)
 		}
 	}
@@ -70,26 +71,26 @@ func TestTheOwnerRefusesARevokedTokenThatACutOffBrokerForwards(t *testing.T) {
 func TestACutOffBrokerLearnsOfARevocationFromTheBookies(t *testing.T) {
 	f := start(t)
 	ctx := t.Context()
-	app, kept := f.mint(rights{Admin: on("")}), f.mint(rights{Admin: on("")})
-	must(f.bare(f.owner, kept.secret).ListTokens(ctx))(t)
+	app, kept := f.createToken(rights{Admin: on("")}), f.createToken(rights{Admin: on("")})
+	testkit.Must(f.thriftClient(f.owner, kept.secret).ListTokens(ctx))(t)
 	f.Cut(f.owner, f.Metastores...)
 	defer f.Net.Heal()
 	f.check(f.Client(f.other).RevokeToken(ctx, app.name))
-	b := f.bare(f.owner, app.secret)
-	f.Until("the broker refuses the token", func() bool { return codeOf(only(b.Backup(ctx))) == unauthenticated })
-	must(f.bare(f.owner, kept.secret).Backup(ctx))(t)
+	b := f.thriftClient(f.owner, app.secret)
+	f.Until("the broker refuses the token", func() bool { return codeOf(errorOf(b.Backup(ctx))) == unauthenticated })
+	testkit.Must(f.thriftClient(f.owner, kept.secret).Backup(ctx))(t)
 }
 
 func TestAnAdminCanRevokeItsOwnToken(t *testing.T) {
 	f := start(t)
-	app := f.mint(rights{Admin: on("")})
-	f.check(f.bare(f.owner, app.secret).RevokeToken(t.Context(), app.name, 0))
+	app := f.createToken(rights{Admin: on("")})
+	f.check(f.thriftClient(f.owner, app.secret).RevokeToken(t.Context(), app.name, 0))
 }
 
 // backUp returns the path of a new backup.
 func (f *fixture) backUp() string {
 	path := filepath.Join(f.t.TempDir(), "backup")
-	f.check(os.WriteFile(path, must(f.bare(f.owner, f.Secrets.Token).Backup(f.t.Context()))(f.t).Data, 0o600))
+	f.check(os.WriteFile(path, testkit.Must(f.thriftClient(f.owner, f.Secrets.Token).Backup(f.t.Context()))(f.t).Data, 0o600))
 	return path
 }
 
@@ -109,7 +110,7 @@ func (f *fixture) wantRefusedEverywhere(secret string) {
 	f.t.Helper()
 	for _, n := range f.Brokers {
 		f.Await("the broker judges the token", func() error {
-			err := f.bare(n, "").Authenticate(f.t.Context(), secret)
+			err := f.thriftClient(n, "").Authenticate(f.t.Context(), secret)
 			if codeOf(err) == brokerapi.ErrorCode_UNAVAILABLE {
 				return err
 			}
@@ -122,9 +123,9 @@ func (f *fixture) wantRefusedEverywhere(secret string) {
 func TestARestoreDoesNotBringARevokedTokenBack(t *testing.T) {
 	f := start(t)
 	ctx := t.Context()
-	app, kept := f.mint(rights{Admin: on("")}), f.mint(rights{Admin: on("")})
+	app, kept := f.createToken(rights{Admin: on("")}), f.createToken(rights{Admin: on("")})
 	backup := f.backUp()
-	later := f.mint(rights{Admin: on("")})
+	later := f.createToken(rights{Admin: on("")})
 	f.revoke(later)
 	f.revoke(app)
 	f.loseMetastore(backup)
@@ -132,15 +133,15 @@ func TestARestoreDoesNotBringARevokedTokenBack(t *testing.T) {
 	// Until a bookie has reported, nothing can tell which of the backup's tokens were revoked.
 	f.Metastores[0].Start().AwaitReady()
 	f.owner.Start().AwaitReady()
-	f.wantCode(f.bare(f.owner, "").Authenticate(ctx, app.secret), brokerapi.ErrorCode_UNAVAILABLE)
+	f.wantCode(f.thriftClient(f.owner, "").Authenticate(ctx, app.secret), brokerapi.ErrorCode_UNAVAILABLE)
 
 	f.awaitRestore()
 	f.wantRefusedEverywhere(app.secret)
 	c := f.as(kept.secret)
 	hash := authtoken.HashOf(later.secret)
 	again := &brokerapi.Token{Name: later.name, Admin: on("")}
-	f.wantCode(only(f.bare(f.owner, kept.secret).CreateToken(ctx, again, hash[:])), brokerapi.ErrorCode_INVALID)
-	for _, listed := range must(c.ListTokens(ctx))(t) {
+	f.wantCode(errorOf(f.thriftClient(f.owner, kept.secret).CreateToken(ctx, again, hash[:])), brokerapi.ErrorCode_INVALID)
+	for _, listed := range testkit.Must(c.ListTokens(ctx))(t) {
 		if listed.Name == "" || listed.Revoked != (listed.Name == app.name) {
 			t.Errorf("the list has %+v", listed)
 		}
@@ -149,14 +150,14 @@ func TestARestoreDoesNotBringARevokedTokenBack(t *testing.T) {
 
 func TestARevocationOutlivesTheBookieThatFirstKeptIt(t *testing.T) {
 	f := start(t)
-	app := f.mint(rights{Admin: on("")})
+	app := f.createToken(rights{Admin: on("")})
 	backup := f.backUp()
 	f.revoke(app)
 	first, second := f.Bookies[0], f.AddBookie()
 	f.Until("the new bookie has the revocation", func() bool {
 		for _, n := range f.State().Nodes(metaapi.Role_BOOKIE) {
 			if n.Address == second.Addr() {
-				return len(must(second.BookieAPI().ListRevoked(t.Context(), n.ID, 0))(t)) == 1
+				return len(testkit.Must(second.BookieAPI().ListRevoked(t.Context(), n.ID, 0))(t)) == 1
 			}
 		}
 		return false
@@ -170,8 +171,8 @@ func TestARevocationOutlivesTheBookieThatFirstKeptIt(t *testing.T) {
 // replaceAdmin returns the new secret, once it has taken the place of the last.
 func (f *fixture) replaceAdmin() string {
 	f.check(trust.ResetAdmin(f.Secrets.Dir))
-	secret := must(secrets.Open(f.Secrets.Dir))(f.t).Token
-	f.Await("the new admin token works", func() error { return only(f.bare(f.owner, secret).ListTokens(f.t.Context())) })
+	secret := testkit.Must(secrets.Open(f.Secrets.Dir))(f.t).Token
+	f.Await("the new admin token works", func() error { return errorOf(f.thriftClient(f.owner, secret).ListTokens(f.t.Context())) })
 	return secret
 }
 
@@ -180,18 +181,18 @@ func TestARestoreDoesNotBringAReplacedAdminTokenBack(t *testing.T) {
 	ctx, backup := t.Context(), f.backUp()
 	hashFile := filepath.Join(f.Secrets.NodeDir(), "admin.sha256")
 	first, second := f.Secrets.Token, f.replaceAdmin()
-	secondHash := must(os.ReadFile(hashFile))(t)
+	secondHash := testkit.Must(os.ReadFile(hashFile))(t)
 	third := f.replaceAdmin()
 	f.Until("the bookie has both revocations", func() bool {
 		id := f.State().Nodes(metaapi.Role_BOOKIE)[0].ID
-		return len(must(f.Bookies[0].BookieAPI().ListRevoked(ctx, id, 0))(t)) == 2
+		return len(testkit.Must(f.Bookies[0].BookieAPI().ListRevoked(ctx, id, 0))(t)) == 2
 	})
 	f.loseMetastore(backup)
 
 	// The operator must get in while the restore waits, to forget bookies that are gone.
 	f.Metastores[0].Start().AwaitReady()
 	f.owner.Start().AwaitReady()
-	must(f.bare(f.owner, third).ClusterStatus(ctx))(t)
+	testkit.Must(f.thriftClient(f.owner, third).ClusterStatus(ctx))(t)
 	f.owner.Kill()
 
 	// The backup has never seen the second hash, and a broker with a stale file offers it.

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/integration/internal/procs"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 // A flood writes ceilingChunk at a time, and has at most ceilingChunks unacknowledged.
@@ -47,7 +48,7 @@ type ceilingSend struct {
 
 func (c ceilingCluster) create(int) topic {
 	conn, err := net.Dial("tcp", c.relay)
-	check(c.b, err)
+	testkit.Check(c.b, err)
 	s := &ceilingStream{b: c.b, conn: conn, sent: make(chan ceilingSend, ceilingChunks)}
 	s.waiting.Go(func() {
 		var synced uint64
@@ -56,7 +57,7 @@ func (c ceilingCluster) create(int) topic {
 			for synced < send.end && err == nil {
 				err = binary.Read(conn, binary.BigEndian, &synced)
 			}
-			note(c.b, err)
+			reportError(c.b, err)
 			send.done()
 		}
 	})
@@ -93,5 +94,5 @@ func (s *ceilingStream) consume(context.Context, func([]byte)) {
 func (s *ceilingStream) remove() {
 	close(s.sent)
 	s.waiting.Wait()
-	check(s.b, s.conn.Close())
+	testkit.Check(s.b, s.conn.Close())
 }

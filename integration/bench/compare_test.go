@@ -12,17 +12,17 @@ const kibibyte payloads = 1024
 
 // BenchmarkThroughput floods each system, and then has a group read the backlog.
 func BenchmarkThroughput(b *testing.B) {
-	rivals := start(b, quire, quireTLS, ceiling, natsSynced, natsUnsynced)
+	competitors := start(b, quire, baseline, quireTLS, ceiling, natsSynced, natsUnsynced)
 	for range *roundsFlag {
 		for _, p := range []payloads{kibibyte, 100} {
-			for _, r := range rivals {
-				for _, partitions := range r.shapes() {
+			for _, r := range competitors {
+				for _, partitions := range r.partitionCounts() {
 					variant := fmt.Sprint("x", partitions)
 					t := r.create(partitions)
 					count, rate := saturate(t, p)
-					board.recordVariant(acknowledged(p), r.name, variant, rate)
+					results.recordVariant(acknowledged(p), r.name, variant, rate)
 					if r.name != ceiling {
-						board.recordVariant(backlog(p), r.name, variant, readBack(b, t, p, count, nil))
+						results.recordVariant(backlog(p), r.name, variant, readBack(b, t, p, count, nil))
 					}
 					t.remove()
 				}
@@ -39,13 +39,13 @@ type workable interface {
 
 // BenchmarkQueue floods each system, and then has one worker ack the backlog.
 func BenchmarkQueue(b *testing.B) {
-	rivals := start(b, quire, natsSynced, natsUnsynced)
+	competitors := start(b, quire, baseline, natsSynced, natsUnsynced)
 	for range *roundsFlag {
-		for _, r := range rivals {
-			for _, partitions := range r.shapes() {
+		for _, r := range competitors {
+			for _, partitions := range r.partitionCounts() {
 				t := r.create(partitions).(workable)
 				count, _ := saturate(t, kibibyte)
-				board.recordVariant(worked, r.name, fmt.Sprint("x", partitions), readWith(b, t.work, kibibyte, count, nil))
+				results.recordVariant(worked, r.name, fmt.Sprint("x", partitions), readWith(b, t.work, kibibyte, count, nil))
 				t.remove()
 			}
 		}
@@ -53,9 +53,9 @@ func BenchmarkQueue(b *testing.B) {
 }
 
 func BenchmarkOneInFlight(b *testing.B) {
-	rivals := start(b, quire, quireTLS, ceiling, natsSynced, natsUnsynced)
+	competitors := start(b, quire, baseline, quireTLS, ceiling, natsSynced, natsUnsynced)
 	for range *roundsFlag {
-		for _, r := range rivals {
+		for _, r := range competitors {
 			t, acked := r.create(1), make(chan struct{})
 			var times []time.Duration
 			for end := time.Now().Add(*turnFlag / 2); time.Now().Before(end); {
@@ -65,7 +65,7 @@ func BenchmarkOneInFlight(b *testing.B) {
 					<-acked
 				}))
 			}
-			board.record(oneInFlight, r.name, quantile(times, 0.5))
+			results.record(oneInFlight, r.name, quantile(times, 0.5))
 			if r.name != ceiling {
 				readBack(b, t, kibibyte, int64(len(times)), nil)
 			}
@@ -76,9 +76,9 @@ func BenchmarkOneInFlight(b *testing.B) {
 
 // BenchmarkEndToEnd times a steady load from its schedule to a group's handler.
 func BenchmarkEndToEnd(b *testing.B) {
-	rivals := start(b, quire, quireTLS, natsSynced, natsUnsynced)
+	competitors := start(b, quire, baseline, quireTLS, natsSynced, natsUnsynced)
 	for range *roundsFlag {
-		for _, r := range rivals {
+		for _, r := range competitors {
 			// The lead is for the group to join.
 			t, load := r.create(1), newSchedule(time.Second, 2**turnFlag)
 			times := make([]time.Duration, load.count)
@@ -88,8 +88,8 @@ func BenchmarkEndToEnd(b *testing.B) {
 			})
 			load.run(t, kibibyte)
 			reading.Wait()
-			board.record(endToEndP50, r.name, quantile(times, 0.5))
-			board.record(endToEndP99, r.name, quantile(times, 0.99))
+			results.record(endToEndP50, r.name, quantile(times, 0.5))
+			results.record(endToEndP99, r.name, quantile(times, 0.99))
 			t.remove()
 		}
 	}

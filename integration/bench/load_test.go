@@ -11,14 +11,14 @@ import (
 	"testing"
 	"time"
 
-	"github.com/quire-mq/quire/integration/internal/procs"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 // steadyRate is the messages a second at which latency is measured.
 const steadyRate = 5000
 
-// noise is far longer than anything that a system compresses together.
-var noise = sync.OnceValue(func() []byte {
+// randomBytes is far longer than anything that a system compresses together.
+var randomBytes = sync.OnceValue(func() []byte {
 	data := make([]byte, 8<<20)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(data)
 	return data
@@ -31,7 +31,7 @@ type payloads int
 const scatter, gather = 0x9e3779b97f4a7c15, 0xf1de83e19937733d
 
 func (p payloads) body(serial int64) []byte {
-	return noise()[uint64(serial)*uint64(p)%uint64(len(noise())-int(p)):][:p-8]
+	return randomBytes()[uint64(serial)*uint64(p)%uint64(len(randomBytes())-int(p)):][:p-8]
 }
 
 // append appends a message to a buffer.
@@ -76,7 +76,7 @@ func readBack(b *testing.B, t topic, p payloads, count int64, arrived func(seria
 // readWith is readBack by any way of reading.
 func readWith(b *testing.B, read func(context.Context, func([]byte)), p payloads, count int64, arrived func(serial int64)) (rate float64) {
 	b.Helper()
-	ctx, stop := context.WithTimeout(b.Context(), 5*procs.Patience)
+	ctx, stop := context.WithTimeout(b.Context(), 5*testkit.Timeout)
 	defer stop()
 	seen := make([]atomic.Uint64, count/64+1)
 	var got atomic.Int64

@@ -1,6 +1,10 @@
-// Package bench compares Quire, on real processes, with NATS JetStream and with the
-// least that a replicated log can do. Rivals take turns within each round. A missed
-// target is reported and is no failure; a lost, repeated or altered message is.
+// Package bench holds every benchmark of a whole cluster, each on real processes. "make bench BENCH=..." selects them.
+//
+// Throughput, Queue, OneInFlight and EndToEnd compare Quire with NATS JetStream, and with the least that a replicated
+// log can do. Those systems take turns within each round, so that they meet the same noise. The other benchmarks
+// measure Quire alone. A missed target is reported and is no failure; a lost, repeated or altered message is.
+//
+// It is a module of its own so that users of Quire's client do not depend on NATS.
 package bench
 
 import (
@@ -18,19 +22,20 @@ import (
 )
 
 var (
-	quireFlag   = flag.String("quire", "../../bin/quire", "the binary to measure")
-	roundsFlag  = flag.Int("rounds", 3, "how many turns each system gets")
-	systemsFlag = flag.String("systems", "", "measure only the systems whose names match")
-	turnFlag    = flag.Duration("turn", 5*time.Second, "how long each system writes in each round")
-	chartFlag   = flag.String("chart", "", "draw the comparison in this SVG file")
+	quireFlag    = flag.String("quire", "../../bin/quire", "the binary to measure")
+	baselineFlag = flag.String("baseline", "", "another build of quire, to take turns with the first")
+	roundsFlag   = flag.Int("rounds", 3, "how many turns each system gets")
+	systemsFlag  = flag.String("systems", "", "measure only the systems whose names match")
+	turnFlag     = flag.Duration("turn", 5*time.Second, "how long each system writes in each round")
+	chartFlag    = flag.String("chart", "", "draw the comparison in this SVG file")
 )
 
 func TestMain(m *testing.M) {
 	_ = flag.Set("test.benchtime", "1x") // Each benchmark counts its own rounds.
 	m.Run()
-	board.print(os.Stdout)
+	results.print(os.Stdout)
 	if *chartFlag != "" {
-		if err := os.WriteFile(*chartFlag, board.chart(), 0o644); err != nil {
+		if err := os.WriteFile(*chartFlag, results.chart(), 0o644); err != nil {
 			panic(err)
 		}
 	}
@@ -56,15 +61,15 @@ type topic interface {
 	remove()
 }
 
-// A rival is a system in the comparison.
-type rival struct {
+// A competitor is a system in the comparison.
+type competitor struct {
 	system
 	name string
 }
 
-// shapes lists the numbers of partitions to flood. Which suits NATS better varies, so it
+// partitionCounts lists the numbers of partitions to flood. Which suits NATS better varies, so it
 // gets both, and the better counts.
-func (r rival) shapes() []int {
+func (r competitor) partitionCounts() []int {
 	if r.name == natsSynced || r.name == natsUnsynced {
 		return []int{1, 4}
 	}
@@ -73,6 +78,7 @@ func (r rival) shapes() []int {
 
 const (
 	quire        = "Quire"
+	baseline     = "Quire baseline"
 	quireTLS     = "Quire with TLS"
 	ceiling      = "ceiling"
 	natsSynced   = "NATS synced"
@@ -80,24 +86,28 @@ const (
 )
 
 // start starts those of the named systems that are to be measured.
-func start(b *testing.B, names ...string) (rivals []rival) {
+func start(b *testing.B, names ...string) (competitors []competitor) {
 	b.Helper()
 	for _, name := range names {
 		switch {
 		case !regexp.MustCompile(*systemsFlag).MatchString(name):
 		case name == quire:
-			rivals = append(rivals, rival{startQuire(b), name})
+			competitors = append(competitors, competitor{startQuire(b), name})
+		case name == baseline:
+			if *baselineFlag != "" {
+				competitors = append(competitors, competitor{newQuire(b, *baselineFlag).start(), name})
+			}
 		case name == quireTLS:
-			c := newQuire(b)
+			c := newQuire(b, *quireFlag)
 			c.Secure()
-			rivals = append(rivals, rival{c.start(), name})
+			competitors = append(competitors, competitor{c.start(), name})
 		case name == ceiling:
-			rivals = append(rivals, rival{startCeiling(b), name})
+			competitors = append(competitors, competitor{startCeiling(b), name})
 		default:
-			rivals = append(rivals, rival{startNATS(b, name == natsSynced), name})
+			competitors = append(competitors, competitor{startNATS(b, name == natsSynced), name})
 		}
 	}
-	return rivals
+	return competitors
 }
 
 func build(b *testing.B, pkg string) procs.Binary {
@@ -109,15 +119,8 @@ func build(b *testing.B, pkg string) procs.Binary {
 	return procs.Binary(path)
 }
 
-func check(b *testing.B, err error) {
-	b.Helper()
-	if err != nil {
-		b.Fatal(err)
-	}
-}
-
-// note is check for any goroutine. The benchmark fails, but goes on.
-func note(b *testing.B, err error) {
+// reportError is testkit.Check for any goroutine. The benchmark fails, but goes on.
+func reportError(b *testing.B, err error) {
 	b.Helper()
 	if err != nil && !b.Failed() {
 		b.Error(err)

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/quire-mq/quire/integration/internal/procs"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 const (
@@ -43,7 +44,7 @@ func startNATS(b *testing.B, synced bool) *natsCluster {
 	for i, route := range routes {
 		name, addr, dir := fmt.Sprint("n", i), procs.ReserveAddr(b), b.TempDir()
 		config := filepath.Join(dir, "nats.conf")
-		check(b, os.WriteFile(config, fmt.Appendf(nil,
+		testkit.Check(b, os.WriteFile(config, fmt.Appendf(nil,
 			"server_name: %s\nlisten: %q\njetstream {store_dir: %q%s}\ncluster {name: bench, listen: %q, routes: [\"nats://%s\"]}\n",
 			name, addr, dir, syncing, route, strings.Join(routes, `", "nats://`)), 0o600))
 		last = binary.Command(b, "-c", config).Start()
@@ -53,7 +54,7 @@ func startNATS(b *testing.B, synced bool) *natsCluster {
 				return false
 			}
 			b.Cleanup(conn.Close)
-			c.servers[name], err = jetstream.New(conn, jetstream.WithDefaultTimeout(procs.Patience), jetstream.WithPublishAsyncMaxPending(natsWindow))
+			c.servers[name], err = jetstream.New(conn, jetstream.WithDefaultTimeout(testkit.Timeout), jetstream.WithPublishAsyncMaxPending(natsWindow))
 			return err == nil
 		})
 	}
@@ -103,13 +104,13 @@ func (c *natsCluster) create(partitions int) topic {
 			return err
 		})
 	}
-	check(c.b, creating.Wait())
+	testkit.Check(c.b, creating.Wait())
 	t.waiting.Go(func() {
 		for s := range t.sent {
 			select {
 			case <-s.ack.Ok():
 			case err := <-s.ack.Err():
-				note(c.b, err)
+				reportError(c.b, err)
 			}
 			s.done()
 		}
@@ -133,7 +134,7 @@ func (t *natsTopic) flood(p payloads, more func(int64) bool) (count int64) {
 	for _, s := range t.streams {
 		publishing.Go(func() error {
 			publisher, err := jetstreamext.NewFastPublisher(s.js, jetstreamext.FastPublishFlowControl{
-				Flow: flow, MaxOutstandingAcks: uint16(natsWindow / flow / len(t.streams)), AckTimeout: procs.Patience,
+				Flow: flow, MaxOutstandingAcks: uint16(natsWindow / flow / len(t.streams)), AckTimeout: testkit.Timeout,
 			})
 			var payload []byte
 			for first, ok := next(); ok && err == nil; first, ok = next() {
@@ -148,13 +149,13 @@ func (t *natsTopic) flood(p payloads, more func(int64) bool) (count int64) {
 			return err
 		})
 	}
-	check(t.b, publishing.Wait())
+	testkit.Check(t.b, publishing.Wait())
 	return count
 }
 
 func (t *natsTopic) send(payload []byte, done func()) {
 	s := t.streams[0]
-	ack, err := s.js.PublishAsync(s.name, payload, jetstream.WithStallWait(procs.Patience))
+	ack, err := s.js.PublishAsync(s.name, payload, jetstream.WithStallWait(testkit.Timeout))
 	if err != nil {
 		t.b.Fatal(err)
 	}
@@ -175,7 +176,7 @@ func (t *natsTopic) pull(ctx context.Context, policy jetstream.AckPolicy, ackEve
 	for _, s := range t.streams {
 		reading.Go(func() error {
 			consumer, err := s.js.CreateConsumer(ctx, s.name, jetstream.ConsumerConfig{
-				Durable: "group", AckPolicy: policy, MaxAckPending: -1, AckWait: procs.Patience,
+				Durable: "group", AckPolicy: policy, MaxAckPending: -1, AckWait: testkit.Timeout,
 			})
 			if err != nil {
 				return err
@@ -183,8 +184,9 @@ func (t *natsTopic) pull(ctx context.Context, policy jetstream.AckPolicy, ackEve
 			handled := 0
 			session, err := consumer.Consume(func(m jetstream.Msg) {
 				handle(m.Data())
-				if handled++; handled%ackEvery == 0 {
-					note(t.b, m.Ack())
+				handled++
+				if handled%ackEvery == 0 {
+					reportError(t.b, m.Ack())
 				}
 			}, jetstream.PullMaxMessages(natsPull/len(t.streams)), jetstream.PullExpiry(time.Second))
 			if err != nil {
@@ -196,13 +198,13 @@ func (t *natsTopic) pull(ctx context.Context, policy jetstream.AckPolicy, ackEve
 			return nil
 		})
 	}
-	note(t.b, reading.Wait())
+	reportError(t.b, reading.Wait())
 }
 
 func (t *natsTopic) remove() {
 	close(t.sent)
 	t.waiting.Wait()
 	for _, s := range t.streams {
-		check(t.b, s.js.DeleteStream(t.b.Context(), s.name))
+		testkit.Check(t.b, s.js.DeleteStream(t.b.Context(), s.name))
 	}
 }

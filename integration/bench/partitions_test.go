@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 const manyPartitions = 10_000
@@ -20,7 +21,7 @@ func BenchmarkWideTopic(b *testing.B) {
 			t := c.createTopic(partitions)
 			t.scattered = true
 			count, rate := saturate(t, kibibyte)
-			board.record(scattered, fmt.Sprint(partitions, " partitions"), rate)
+			results.record(scattered, fmt.Sprint(partitions, " partitions"), rate)
 			readBack(b, t, kibibyte, count, nil)
 			t.remove()
 		}
@@ -34,7 +35,7 @@ func BenchmarkManyPartitions(b *testing.B) {
 		b.Run("Quire", manyQuirePartitions)
 		b.Run("NATS", func(b *testing.B) {
 			for _, r := range start(b, natsUnsynced) {
-				board.record(creation, r.name, timed(func() { r.create(manyPartitions / 10) }).Seconds())
+				results.record(creation, r.name, timed(func() { r.create(manyPartitions / 10) }).Seconds())
 			}
 		})
 	}
@@ -43,10 +44,10 @@ func BenchmarkManyPartitions(b *testing.B) {
 func manyQuirePartitions(b *testing.B) {
 	b.Helper()
 	c := startQuire(b)
-	owner, heir := c.Brokers[0], c.Brokers[1]
-	heir.Kill()
+	owner, standby := c.Brokers[0], c.Brokers[1]
+	standby.Kill()
 	var t *quireTopic
-	board.record(creation, quire, timed(func() {
+	results.record(creation, quire, timed(func() {
 		t = c.createTopic(manyPartitions)
 		owner.Await("every partition has a ledger", func() bool {
 			d, err := c.client.DescribeTopic(b.Context(), t.Name)
@@ -60,15 +61,15 @@ func manyQuirePartitions(b *testing.B) {
 	nodes := slices.Concat(c.Metastore, c.Bookies, c.Brokers[:1])
 	before := cpuTime(b, nodes)
 	time.Sleep(2 * *turnFlag)
-	board.record(idleCores, quire, (cpuTime(b, nodes)-before).Seconds()/(2**turnFlag).Seconds())
+	results.record(idleCores, quire, (cpuTime(b, nodes)-before).Seconds()/(2**turnFlag).Seconds())
 
-	board.record(takeover, quire, timed(func() {
+	results.record(takeover, quire, timed(func() {
 		owner.Kill()
-		heir.Start()
+		standby.Start()
 		for serial := int64(manyPartitions); serial < 2*manyPartitions; serial++ {
-			check(b, t.producer.SendToAsync(b.Context(), int(serial%manyPartitions), client.Message{Value: kibibyte.append(nil, serial)}, nil))
+			testkit.Check(b, t.producer.SendToAsync(b.Context(), int(serial%manyPartitions), client.Message{Value: kibibyte.append(nil, serial)}, nil))
 		}
-		check(b, t.producer.Flush(b.Context()))
+		testkit.Check(b, t.producer.Flush(b.Context()))
 	}).Seconds())
 	readBack(b, t, kibibyte, 2*manyPartitions, nil)
 }

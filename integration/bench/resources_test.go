@@ -16,6 +16,7 @@ import (
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/integration/internal/procs"
 	"github.com/quire-mq/quire/internal/disk"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 // gigabyte is how many messages of a kibibyte make one.
@@ -41,12 +42,13 @@ func BenchmarkColdBacklog(b *testing.B) {
 				reading.Go(func() { old.consume(ctx, func([]byte) { read.Add(1) }) })
 			}
 			load := newSchedule(0, *turnFlag)
-			board.record(coldP99, name, quantile(load.run(t, kibibyte), 0.99))
+			results.record(coldP99, name, quantile(load.run(t, kibibyte), 0.99))
 			stop()
-			if reading.Wait(); read.Load() == stored {
+			reading.Wait()
+			if read.Load() == stored {
 				b.Fatal("the backlog ran out before the turn did")
 			} else if name == besideReader {
-				board.record(coldRead, quire, float64(read.Load())/turnFlag.Seconds())
+				results.record(coldRead, quire, float64(read.Load())/turnFlag.Seconds())
 			}
 			readBack(b, t, kibibyte, load.count, nil)
 			t.remove()
@@ -78,7 +80,7 @@ func BenchmarkMemory(b *testing.B) {
 				for _, n := range c.Nodes() {
 					most = max(most, resident(b, n, "VmHWM"))
 				}
-				board.record(memory, name, most)
+				results.record(memory, name, most)
 			})
 		}
 	}
@@ -101,14 +103,14 @@ func BenchmarkStoredData(b *testing.B) {
 			c.awaitHealthy()
 			stored += t.flood(kibibyte, upTo(gigabyte/32))
 			bookie.Kill()
-			board.record(restart, name, milliseconds(timed(func() {
+			results.record(restart, name, milliseconds(timed(func() {
 				bookie.Start()
 				bookie.AwaitReady()
 			})))
 			c.awaitHealthy()
 			c.evict()
-			board.record(seek, name, t.seekAround(stored))
-			board.record(bookieMemory, name, resident(b, bookie, "VmRSS"))
+			results.record(seek, name, t.seekAround(stored))
+			results.record(bookieMemory, name, resident(b, bookie, "VmRSS"))
 		}
 	}
 }
@@ -117,7 +119,7 @@ func BenchmarkStoredData(b *testing.B) {
 func (t *quireTopic) seekAround(stored int64) float64 {
 	ctx := t.b.Context()
 	ranges, err := t.client.Offsets(ctx, t.Name)
-	check(t.b, err)
+	testkit.Check(t.b, err)
 	for _, r := range ranges {
 		stored -= r.End - r.Start
 	}
@@ -130,7 +132,7 @@ func (t *quireTopic) seekAround(stored int64) float64 {
 		offset := rand.Int64N(r.End)
 		times[i] = timed(func() {
 			reader, err := t.client.NewReader(ctx, client.ReaderConfig{Topics: []string{t.Name}, Partitions: []int{r.Partition}, From: client.AtOffset(offset)})
-			check(t.b, err)
+			testkit.Check(t.b, err)
 			defer reader.Close()
 			if m, err := reader.Next(ctx); err != nil || m.Offset != offset || kibibyte.serial(m.Value) < 0 {
 				t.b.Fatalf("at offset %d, got that of %d and %v", offset, m.Offset, err)
@@ -144,11 +146,11 @@ func (t *quireTopic) seekAround(stored int64) float64 {
 func (c *quireCluster) evict() {
 	for _, n := range c.Bookies {
 		paths, err := filepath.Glob(filepath.Join(n.Dir, "*"))
-		check(c.b, err)
+		testkit.Check(c.b, err)
 		for _, path := range paths {
 			if file, err := (disk.OS{}).Open(path); err == nil {
 				file.Evict()
-				check(c.b, file.Close())
+				testkit.Check(c.b, file.Close())
 			}
 		}
 	}
@@ -165,11 +167,11 @@ func needSpace(b *testing.B, gigabytes int64) {
 func resident(b *testing.B, n *procs.Node, field string) float64 {
 	b.Helper()
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", n.Pid()))
-	check(b, err)
+	testkit.Check(b, err)
 	_, rest, _ := strings.Cut(string(status), field+":")
 	var kibibytes float64
 	_, err = fmt.Sscan(rest, &kibibytes)
-	check(b, err)
+	testkit.Check(b, err)
 	return kibibytes / 1024
 }
 
@@ -178,13 +180,13 @@ func cpuTime(b *testing.B, nodes []*procs.Node) (sum time.Duration) {
 	b.Helper()
 	for _, n := range nodes {
 		paths, err := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/schedstat", n.Pid()))
-		check(b, err)
+		testkit.Check(b, err)
 		for _, path := range paths {
 			stat, err := os.ReadFile(path)
-			check(b, err)
+			testkit.Check(b, err)
 			var ran int64
 			_, err = fmt.Sscan(string(stat), &ran)
-			check(b, err)
+			testkit.Check(b, err)
 			sum += time.Duration(ran)
 		}
 	}

@@ -24,6 +24,7 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/testcluster/secrets"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 const (
@@ -138,7 +139,7 @@ func (d *deployment) start(args ...string) {
 	d.brokers = strings.Split(found[1], ",")
 	var err error
 	d.secrets, err = secrets.Open(filepath.Dir(found[2]))
-	d.must(err)
+	d.check(err)
 }
 
 func (d *deployment) containers() []string {
@@ -172,16 +173,14 @@ func (d *deployment) onHost() *client.Client {
 			return new(net.Dialer).DialContext(ctx, network, addr)
 		},
 	}))
-	d.must(err)
+	d.check(err)
 	d.t.Cleanup(c.Close)
 	return c
 }
 
-func (d *deployment) must(err error) {
+func (d *deployment) check(err error) {
 	d.t.Helper()
-	if err != nil {
-		d.t.Fatal(err)
-	}
+	testkit.Check(d.t, err)
 }
 
 func numbered(prefix string) []string {
@@ -197,12 +196,12 @@ func (d *deployment) writeFromHost() []string {
 	c := d.onHost()
 	defer c.Close()
 	producer, err := c.NewProducer(d.ctx, topic, client.ProducerConfig{})
-	d.must(err)
+	d.check(err)
 	values := numbered("host")
 	for _, value := range values {
-		d.must(producer.SendAsync(d.ctx, client.Message{Key: []byte(value), Value: []byte(value)}, nil))
+		d.check(producer.SendAsync(d.ctx, client.Message{Key: []byte(value), Value: []byte(value)}, nil))
 	}
-	d.must(producer.Close(d.ctx))
+	d.check(producer.Close(d.ctx))
 	return values
 }
 
@@ -222,14 +221,14 @@ func (d *deployment) readFromHost() []string {
 	c := d.onHost()
 	defer c.Close()
 	reader, err := c.NewReader(d.ctx, client.ReaderConfig{Topics: []string{topic}, UntilEnd: true})
-	d.must(err)
+	d.check(err)
 	var values []string
 	for {
 		m, err := reader.Next(d.ctx)
 		if errors.Is(err, io.EOF) {
 			return values
 		}
-		d.must(err)
+		d.check(err)
 		values = append(values, string(m.Value))
 	}
 }
@@ -240,7 +239,8 @@ func (d *deployment) expectMessages(want []string) {
 		"the host":    d.readFromHost(),
 		"a container": strings.Fields(d.inContainer("", "consume", topic, "--until-end")),
 	} {
-		if slices.Sort(got); !slices.Equal(got, want) {
+		slices.Sort(got)
+		if !slices.Equal(got, want) {
 			d.t.Fatalf("%s read %d messages, which are not the %d written", place, len(got), len(want))
 		}
 	}
@@ -251,7 +251,7 @@ func (d *deployment) expectSize(bookies, brokers int) {
 	c := d.onHost()
 	defer c.Close()
 	status, err := c.ClusterStatus(d.ctx)
-	d.must(err)
+	d.check(err)
 	working := func(nodes []client.NodeStatus) int {
 		return len(slices.DeleteFunc(slices.Clone(nodes), func(n client.NodeStatus) bool { return !n.Live || n.Draining }))
 	}

@@ -2,7 +2,6 @@ package console
 
 import (
 	"context"
-	"crypto/tls"
 	"fmt"
 	"sync"
 	"testing"
@@ -10,6 +9,7 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/integration/internal/procs"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 // A cluster is real processes, and an admin's client of them.
@@ -19,23 +19,9 @@ type cluster struct {
 	t      *testing.T
 }
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func start(t *testing.T, c *procs.Cluster) cluster {
 	t.Helper()
-	cfg := c.Start().ClientConfig()
-	if c.Secrets != nil {
-		cfg.TLS, cfg.Token = &tls.Config{RootCAs: c.Secrets.Roots}, c.Secrets.Token
-	}
-	admin, err := client.New(cfg)
-	check(t, err)
-	t.Cleanup(admin.Close)
-	return cluster{c, admin, t}
+	return cluster{c, c.Start().Client(), t}
 }
 
 // console returns the address of the first broker's.
@@ -49,7 +35,7 @@ func (c cluster) console() string {
 func (c cluster) create(topic string, partitions int) {
 	c.t.Helper()
 	_, err := c.client.CreateTopic(c.t.Context(), topic, client.TopicSettings{Partitions: partitions, Replicas: min(max(len(c.Bookies), 1), 3)})
-	check(c.t, err)
+	testkit.Check(c.t, err)
 }
 
 // send stores messages in a partition, and returns the last one's offset.
@@ -57,13 +43,13 @@ func (c cluster) send(topic string, partition int, messages ...client.Message) i
 	c.t.Helper()
 	ctx, last := c.t.Context(), len(messages)-1
 	producer, err := c.client.NewProducer(ctx, topic, client.ProducerConfig{})
-	check(c.t, err)
+	testkit.Check(c.t, err)
 	for _, m := range messages[:last] {
-		check(c.t, producer.SendToAsync(ctx, partition, m, nil))
+		testkit.Check(c.t, producer.SendToAsync(ctx, partition, m, nil))
 	}
 	receipt, err := producer.SendTo(ctx, partition, messages[last])
-	check(c.t, err)
-	check(c.t, producer.Close(ctx))
+	testkit.Check(c.t, err)
+	testkit.Check(c.t, producer.Close(ctx))
 	return receipt.Offset
 }
 

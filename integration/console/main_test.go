@@ -11,21 +11,13 @@ import (
 
 var shots = flag.String("shots", "", "a directory, from the root of the checkout, to save screenshots in; the tests then wait for the charts to fill")
 
-// quire is built once, outside the checkout, before any test runs.
+// quire is the binary under test, which TestMain sets.
 var quire procs.Binary
 
 func TestMain(m *testing.M) {
-	dir, err := os.MkdirTemp("", "quire-console-")
-	if err == nil {
-		defer func() { _ = os.RemoveAll(dir) }()
-		// This module lacks the command's dependencies.
-		err = os.Chdir("../..")
-	}
-	if err == nil {
-		quire, err = procs.Build(dir)
-	}
-	if err != nil {
+	// The binary is built from the main module, since this one lacks the command's dependencies.
+	if err := os.Chdir("../.."); err != nil {
 		panic(err)
 	}
-	m.Run()
+	procs.Main(m, &quire)
 }

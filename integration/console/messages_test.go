@@ -12,6 +12,7 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 const browser = "#/topics/events/partitions/0/messages"
@@ -95,12 +96,12 @@ func TestContentsAndNamesStayText(t *testing.T) {
 	tab.seeRow("3", "null")
 	tab.seeRow("4", "ééé…", "8 MiB")
 	tab.seeRow("5", "9007199254740993")
-	tab.shoot("contents")
+	tab.screenshot("contents")
 	tab.until(`[...document.querySelectorAll('details')].every((d) => d.open = true)`)
 	tab.see("Header "+markup, "and 984 more headers", "9223372036854775807 ms", "the first 4,096 of 8,388,608 bytes")
 	tab.until(`document.documentElement.scrollWidth <= innerWidth`)
 	tab.wantRepliesUnder(16 << 10)
-	tab.shoot("details")
+	tab.screenshot("details")
 
 	inert := func() {
 		t.Helper()
@@ -130,14 +131,14 @@ func TestGapsAreShownAndOffsetsKeepEveryDigit(t *testing.T) {
 	c.send("events", 0, numbered(0, 100)...)
 
 	data, _, err := c.client.Backup(t.Context())
-	check(t, err)
+	testkit.Check(t, err)
 	state, err := meta.DecodeBackup(data)
-	check(t, err)
+	testkit.Check(t, err)
 	state.Cluster().Sequence += 100 << meta.EraShift
 	data, err = meta.EncodeBackup(state.Export())
-	check(t, err)
+	testkit.Check(t, err)
 	backup := filepath.Join(t.TempDir(), "backup")
-	check(t, os.WriteFile(backup, data, 0o600))
+	testkit.Check(t, os.WriteFile(backup, data, 0o600))
 	c.Metastore[0].Kill()
 	restored := quire.NewNode(t, "metastore", "--id", "r1", "--restore", backup, "--listen", c.Metastore[0].Addr)
 	restored.Start()
@@ -161,7 +162,7 @@ func TestGapsAreShownAndOffsetsKeepEveryDigit(t *testing.T) {
 	tab.see("Offsets " + gap)
 	tab.submit("[name=from]", "95")
 	tab.seeOffsets(95, last-16)
-	tab.shoot("gap")
+	tab.screenshot("gap")
 	tab.submit("[name=from]", fmt.Sprint(last-2))
 	tab.seeOffsets(last-2, last)
 	tab.click("Tail")

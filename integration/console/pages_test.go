@@ -10,13 +10,14 @@ import (
 	"github.com/chromedp/chromedp/kb"
 
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 func TestAnEmptyClusterSaysWhatToDo(t *testing.T) {
 	c := start(t, quire.NewAllInOne(t))
 	tab := openTab(t, c.console())
 	tab.see("Healthy", c.Brokers[0].Addr, "No topics to show", "quire topic create", "No groups to show")
-	tab.shoot("empty")
+	tab.screenshot("empty")
 	tab.seeNo("Sign out")
 
 	tab.allow("status of 400", "status of 404")
@@ -33,7 +34,7 @@ func TestAnEmptyClusterSaysWhatToDo(t *testing.T) {
 	tab.allow("net::ERR_")
 	c.Kill()
 	tab.see("does not answer", "What follows is from", "late")
-	tab.shoot("unanswered")
+	tab.screenshot("unanswered")
 	c.Start()
 	tab.seeNo("does not answer")
 }
@@ -45,7 +46,7 @@ func TestPagesFollowABusyClusterIntoTrouble(t *testing.T) {
 	c.create("orders", 6)
 	c.send("audit", 0, numbered(0, 1234)...)
 	_, err := c.client.SeekGroup(t.Context(), "archiver", "audit", client.AtOffset(34))
-	check(t, err)
+	testkit.Check(t, err)
 	c.stream("orders", func(float64) float64 { return 500 })
 	c.stream("clicks", func(s float64) float64 { return 2000 + 900*math.Sin(s/7) + 400*math.Sin(s/2) })
 	c.consume("billing", "billing-1", "orders")
@@ -57,7 +58,7 @@ func TestPagesFollowABusyClusterIntoTrouble(t *testing.T) {
 	tab.seeRow("archiver", "No members", "1,200")
 	tab.seeRow("billing", "orders", "2")
 	tab.until(`document.querySelectorAll('.chart .reading').length >= ` + map[bool]string{false: "1", true: "30"}[*shots != ""])
-	tab.shoot("busy")
+	tab.screenshot("busy")
 
 	// The focus outlasts refreshes, and the keyboard alone leads on.
 	tab.focus("orders")
@@ -67,20 +68,20 @@ func TestPagesFollowABusyClusterIntoTrouble(t *testing.T) {
 	tab.see("3, quorum 2")
 	tab.until(`Math.abs(document.querySelector('.latest')?.textContent - 500) < 100`)
 	orders, err := c.client.DescribeTopic(t.Context(), "orders")
-	check(t, err)
+	testkit.Check(t, err)
 	bookies := []string{c.Bookies[0].Addr, c.Bookies[1].Addr, c.Bookies[2].Addr}
 	for _, p := range orders.Partitions {
 		tab.seeRow(fmt.Sprint(p.ID), slices.Concat([]string{"Healthy", p.Owner}, bookies)...)
 	}
-	tab.shoot("topic")
+	tab.screenshot("topic")
 	tab.click("Browse messages")
 	tab.see("customer-")
-	tab.shoot("messages")
+	tab.screenshot("messages")
 
 	tab.click("Groups")
 	tab.click("billing")
 	tab.see("billing-1", "billing-2")
-	tab.shoot("group")
+	tab.screenshot("group")
 	tab.visit("#/groups/archiver")
 	tab.seeRow("audit / 0", "34", "1234", "1,200", "the group has no members")
 	tab.click("34")
@@ -97,21 +98,21 @@ func TestPagesFollowABusyClusterIntoTrouble(t *testing.T) {
 	broker.Kill()
 	tab.seeRow(bookie.Addr, "Down", "gone for")
 	tab.seeRow(c.Brokers[0].Addr, "Live", "19")
-	tab.shoot("nodes")
+	tab.screenshot("nodes")
 	tab.click("Overview")
 	tab.see("Degraded", "Bookie "+bookie.Addr+" is down", "Broker "+broker.Addr+" is down", "short of replicas on live bookies")
 	tab.seeRow("orders", "6 partitions short of replicas")
 	tab.seeRow("billing")
 	tab.until(`document.querySelector('.latest')`)
-	tab.shoot("degraded")
+	tab.screenshot("degraded")
 	tab.visit("#/topics/audit/partitions/0", c.Brokers[0].Addr, "Short of replicas", bookie.Addr+" down", "0 to 1233")
-	tab.shoot("partition")
+	tab.screenshot("partition")
 
 	tab.click("Overview")
 	tab.do(chromedp.EmulateViewport(390, 720))
 	tab.seeRow("billing")
 	tab.until(`document.documentElement.scrollWidth <= 390`)
-	tab.shoot("phone")
+	tab.screenshot("phone")
 	c.Metastore[0].Kill()
 	c.Metastore[1].Kill()
 	tab.see("Metastore out of reach", "Last seen live")
@@ -123,7 +124,7 @@ func TestPartitionsThatCannotWorkSayWhy(t *testing.T) {
 	c.create("events", 2)
 	c.send("events", 0, numbered(0, 3)...)
 	_, err := c.client.SeekGroup(t.Context(), "readers", "events", client.Earliest())
-	check(t, err)
+	testkit.Check(t, err)
 	tab := openTab(t, c.console(), "net::ERR_", "status of 503")
 	tab.seeRow("events", "Healthy")
 
@@ -135,10 +136,10 @@ func TestPartitionsThatCannotWorkSayWhy(t *testing.T) {
 	tab.see("No bookie is live")
 	tab.seeRow("events", "2 partitions not served")
 	tab.seeRow("readers", "2 partitions not served")
-	tab.shoot("down")
+	tab.screenshot("down")
 	tab.visit("#/topics/events?troubled=on")
 	tab.seeRow("1", "Not served")
-	tab.shoot("down-topic")
+	tab.screenshot("down-topic")
 	tab.click("Browse messages")
 	tab.see("Trying again")
 	c.Bookies[0].Start()
@@ -150,7 +151,7 @@ func TestTenThousandPartitionsArePagedAndFiltered(t *testing.T) {
 	c.create("wide", 10_000)
 	c.send("wide", 9876, numbered(0, 7)...)
 	_, err := c.client.SeekGroup(t.Context(), "readers", "wide", client.Earliest())
-	check(t, err)
+	testkit.Check(t, err)
 	for i := range 20 {
 		c.create(fmt.Sprint("narrow-", i), 1)
 	}
@@ -172,7 +173,7 @@ func TestTenThousandPartitionsArePagedAndFiltered(t *testing.T) {
 	tab.reload()
 	tab.seeRow("9999")
 	tab.until(`document.querySelectorAll('tbody tr').length === 50`)
-	tab.shoot("wide")
+	tab.screenshot("wide")
 
 	tab.submit("[name=filter]", "9876")
 	tab.until(`document.querySelectorAll('tbody tr').length === 1`)

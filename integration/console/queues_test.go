@@ -10,6 +10,7 @@ import (
 	"github.com/chromedp/chromedp"
 
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 func TestAQueueShowsWhatBlocksItsKeysAsText(t *testing.T) {
@@ -33,7 +34,7 @@ func TestAQueueShowsWhatBlocksItsKeysAsText(t *testing.T) {
 	c.send("orders", 0, messages...)
 	for name, ordered := range map[string]bool{"emails": true, "idle": false} {
 		_, err := c.client.CreateQueue(t.Context(), name, client.QueueSettings{Topic: "orders", Ordered: ordered})
-		check(t, err)
+		testkit.Check(t, err)
 	}
 	c.background(func(ctx context.Context) error {
 		return c.client.Work(ctx, "emails", client.WorkerConfig{Name: "mailer-1", Concurrency: 3}, func(ctx context.Context, job client.Job) error {
@@ -51,7 +52,7 @@ func TestAQueueShowsWhatBlocksItsKeysAsText(t *testing.T) {
 	tab.click("Queues")
 	tab.seeRow("idle", "Nothing leased", "orders", "6")
 	tab.seeRow("emails", "2 keys blocked", "Dead letters")
-	tab.shoot("queues")
+	tab.screenshot("queues")
 	tab.submit("[name=filter]", "mail")
 	tab.seeNo("idle")
 	tab.click("emails")
@@ -61,7 +62,7 @@ func TestAQueueShowsWhatBlocksItsKeysAsText(t *testing.T) {
 	if evaluate[bool](tab, `document.querySelector('main img, main script') !== null || document.title === 'ran'`) {
 		t.Error("a key or a reason was taken for markup")
 	}
-	tab.shoot("queue")
+	tab.screenshot("queue")
 	tab.click("0 / 2")
 	tab.see("an order")
 	tab.seeNo("poison")
@@ -74,7 +75,7 @@ func TestAQueueShowsWhatBlocksItsKeysAsText(t *testing.T) {
 	tab.visit("#/queues/emails")
 	c.Metastore[0].Kill()
 	tab.see("This queue is in trouble", "while the metastore is out of reach")
-	tab.shoot("queue-paused")
+	tab.screenshot("queue-paused")
 	tab.do(chromedp.EmulateViewport(390, 720))
 	tab.until(`document.documentElement.scrollWidth <= 390`)
 	// The worker has a job to hand back as the test ends.

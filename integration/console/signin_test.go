@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/client"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 func TestSigningInShowsWhatTheTokenAllows(t *testing.T) {
@@ -14,13 +15,13 @@ func TestSigningInShowsWhatTheTokenAllows(t *testing.T) {
 		c.send(topic, 0, numbered(0, 1)...)
 	}
 	shop, err := c.client.CreateToken(t.Context(), "shop", client.TokenSettings{Produce: []string{"shop.*"}, Consume: []string{"shop.orders"}})
-	check(t, err)
+	testkit.Check(t, err)
 
 	tab := openTab(t, c.console()+"#/topics/bank.loans", "status of 401", "status of 403")
 	tab.see("Sign in")
 	tab.submit("[type=password]", "quire_wrong")
 	tab.see("not one of this cluster's")
-	tab.shoot("sign-in")
+	tab.screenshot("sign-in")
 	tab.submit("[type=password]", c.Secrets.Token)
 	tab.see("bank.loans", "Retention", "Healthy")
 	tab.reload()
@@ -37,11 +38,11 @@ func TestSigningInShowsWhatTheTokenAllows(t *testing.T) {
 	tab.click("Overview")
 	tab.see("Your token covers only some names", "shop.orders", "shop.audit")
 	tab.seeNo("bank.loans")
-	tab.shoot("narrow-token")
+	tab.screenshot("narrow-token")
 	tab.visit("#/topics/shop.audit/partitions/0/messages", "Your token does not allow this")
 	tab.visit("#/topics/shop.orders/partitions/0/messages?tail=on", "message 0.")
 
-	check(t, c.client.RevokeToken(t.Context(), "shop"))
+	testkit.Check(t, c.client.RevokeToken(t.Context(), "shop"))
 	tab.see("Sign in", "has been revoked")
 	tab.seeNo("message 0.")
 	tab.until(`sessionStorage.length === 0`)

@@ -15,13 +15,13 @@ import (
 	"github.com/chromedp/chromedp"
 	"github.com/chromedp/chromedp/kb"
 
-	"github.com/quire-mq/quire/integration/internal/procs"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 // A tab is a browser with one page open. Its methods act as a person would, and
 // wait for what they look for.
 type tab struct {
-	*watch
+	*monitor
 	ctx context.Context
 }
 
@@ -39,7 +39,7 @@ func openTab(t *testing.T, address string, allowed ...string) *tab {
 		chromedp.IgnoreCertErrors,
 	)
 	origin, _, _ := strings.Cut(address, "#")
-	tab := &tab{watch: &watch{t: t, origin: origin, allowed: allowed, apiCalls: make(map[network.RequestID]float64)}}
+	tab := &tab{monitor: &monitor{t: t, origin: origin, allowed: allowed, apiCalls: make(map[network.RequestID]float64)}}
 	t.Cleanup(tab.report)
 	allocator, stop := chromedp.NewExecAllocator(context.WithoutCancel(t.Context()), options...)
 	t.Cleanup(stop)
@@ -54,10 +54,10 @@ func openTab(t *testing.T, address string, allowed ...string) *tab {
 
 func run[T any](tab *tab, action chromedp.Action[T]) T {
 	tab.t.Helper()
-	ctx, cancel := context.WithTimeout(tab.ctx, procs.Patience)
+	ctx, cancel := context.WithTimeout(tab.ctx, testkit.Timeout)
 	defer cancel()
 	result, err := chromedp.Run(ctx, action)
-	check(tab.t, err)
+	testkit.Check(tab.t, err)
 	return result
 }
 
@@ -79,7 +79,7 @@ func literal[T string | []string](value T) string {
 
 func (tab *tab) until(condition string) {
 	tab.t.Helper()
-	deadline := time.Now().Add(procs.Patience)
+	deadline := time.Now().Add(testkit.Timeout)
 	for poll := time.Tick(25 * time.Millisecond); !evaluate[bool](tab, "Boolean("+condition+")"); <-poll {
 		if time.Now().After(deadline) {
 			tab.t.Fatalf("gave up waiting until %s, at:\n%.3000s", condition, evaluate[string](tab, `location.href + '\n' + document.body.innerText`))
@@ -137,11 +137,11 @@ func (tab *tab) click(text string) {
 		const hit = document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2);
 		return e.contains(hit) && (hit.click(), true);
 	})(` + control(text) + `)`)
-	tab.settle()
+	tab.awaitFrame()
 }
 
-// settle lets the page hear of a change of address, so that the next step does not act on the old one.
-func (tab *tab) settle() {
+// awaitFrame lets the page hear of a change of address, so that the next step does not act on the old one.
+func (tab *tab) awaitFrame() {
 	tab.t.Helper()
 	run(tab, chromedp.Evaluate[bool](`new Promise((done) => requestAnimationFrame(() => setTimeout(done, 0, true)))`, chromedp.EvalAwaitPromise))
 }
@@ -162,7 +162,7 @@ func (tab *tab) focus(text string) {
 func (tab *tab) press(keys string) {
 	tab.t.Helper()
 	tab.do(chromedp.KeyEvent(keys))
-	tab.settle()
+	tab.awaitFrame()
 }
 
 // submit types over what a field holds, and presses Enter.
@@ -172,18 +172,18 @@ func (tab *tab) submit(selector, text string) {
 	tab.press(text + kb.Enter)
 }
 
-// shoot saves the page in dark and in light, if screenshots were asked for.
-func (tab *tab) shoot(name string) {
+// screenshot saves the page in dark and in light, if screenshots were asked for.
+func (tab *tab) screenshot(name string) {
 	tab.t.Helper()
 	if *shots == "" {
 		return
 	}
-	check(tab.t, os.MkdirAll(*shots, 0o755))
+	testkit.Check(tab.t, os.MkdirAll(*shots, 0o755))
 	for _, look := range []struct{ scheme, suffix string }{{"dark", "-dark.png"}, {"light", ".png"}} {
 		_, err := chromedp.Call(tab.ctx, emulation.SetEmulatedMedia, emulation.SetEmulatedMediaParams{
 			Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: look.scheme}},
 		})
-		check(tab.t, err)
-		check(tab.t, os.WriteFile(filepath.Join(*shots, name+look.suffix), run(tab, chromedp.FullScreenshot(100)), 0o644))
+		testkit.Check(tab.t, err)
+		testkit.Check(tab.t, os.WriteFile(filepath.Join(*shots, name+look.suffix), run(tab, chromedp.FullScreenshot(100)), 0o644))
 	}
 }

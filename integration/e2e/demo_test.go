@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/integration/internal/procs"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 // demo starts the demo with a temporary directory of its own.
@@ -30,7 +31,7 @@ func wantEmpty(t *testing.T, dir string) {
 	}
 }
 
-func TestDemoTellsItsStoryAndCleansUp(t *testing.T) {
+func TestDemoRunsEveryStepAndCleansUp(t *testing.T) {
 	t.Parallel()
 	p, tmp := demo(t)
 	result := p.Wait()
@@ -74,7 +75,7 @@ func TestKeptDemoRunsUntilStoppedAsItSays(t *testing.T) {
 	}
 	defer func() { _ = conn.Close() }()
 	stop()
-	if err := conn.SetReadDeadline(time.Now().Add(procs.Patience)); err != nil {
+	if err := conn.SetReadDeadline(time.Now().Add(testkit.Timeout)); err != nil {
 		t.Fatal(err)
 	}
 	if _, err := conn.Read(make([]byte, 1)); errors.Is(err, os.ErrDeadlineExceeded) {

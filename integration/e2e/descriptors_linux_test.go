@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/quire-mq/quire/client"
-	"github.com/quire-mq/quire/integration/internal/procs"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 func TestAServerOutlastsAFloodOfConnectionsAndAShortageOfDescriptors(t *testing.T) {
@@ -33,7 +33,7 @@ func TestAServerOutlastsAFloodOfConnectionsAndAShortageOfDescriptors(t *testing.
 		check(unix.Prlimit(server.Pid(), unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: n, Max: descriptors}, nil))
 	}
 	c.Command(t, "topic", "create", "orders").Output()
-	ctx, cancel := context.WithTimeout(t.Context(), procs.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), testkit.Timeout)
 	defer cancel()
 	cl, err := client.New(c.ClientConfig())
 	check(err)

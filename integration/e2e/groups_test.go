@@ -79,9 +79,9 @@ func keyed(first, end int) string {
 
 const keys = 32
 
-// flow produces keyed numbers from 0 until the function that it returns is called.
+// produceSteadily produces keyed numbers from 0 until the function that it returns is called.
 // That says how many there were.
-func (p topic) flow() (stop func() int) {
+func (p topic) produceSteadily() (stop func() int) {
 	r, w := pipe(p.t)
 	cmd := p.command("produce", "--key-separator", "=", "--receipts")
 	receipts, out := pipe(p.t)
@@ -207,13 +207,13 @@ func TestConsumeInAGroup(t *testing.T) {
 
 	t.Run("hands over under load and repeats nothing", func(t *testing.T) {
 		p := newTopic(t, c, "--partitions", "4")
-		stop, printed := p.flow(), ""
+		stop, printed := p.produceSteadily(), ""
 		old := p.member().Start()
 		for range 3 {
 			old.Await("it prints", func() bool { return old.Stdout() != "" })
-			heir := p.member().Start()
-			heir.Await("it prints", func() bool { return heir.Stdout() != "" })
-			printed, old = printed+stopQuietly(t, old, syscall.SIGTERM), heir
+			next := p.member().Start()
+			next.Await("it prints", func() bool { return next.Stdout() != "" })
+			printed, old = printed+stopQuietly(t, old, syscall.SIGTERM), next
 		}
 		total := stop()
 		p.awaitNoLag()
@@ -255,7 +255,8 @@ func TestGroupsAreListedDescribedSoughtAndDeleted(t *testing.T) {
 	wantParts(t, p.command("group describe").Output(), "0 members", "9 messages behind", "the group has no members")
 	for i, got := range p.group().Partitions {
 		want := []groupPartition{{Committed: 4, End: 10, Lag: 6, HasCursor: true}, {Partition: 1, End: 3, Lag: 3}}[i]
-		if want.Topic, want.Note, want.LagSeconds = "orders", "the group has no members", got.LagSeconds; got != want || got.LagSeconds <= 0 {
+		want.Topic, want.Note, want.LagSeconds = "orders", "the group has no members", got.LagSeconds
+		if got != want || got.LagSeconds <= 0 {
 			t.Errorf("got %+v, want %+v", got, want)
 		}
 	}
@@ -292,7 +293,7 @@ func TestGroupsAreListedDescribedSoughtAndDeleted(t *testing.T) {
 func TestResizedTopicKeepsEachKeyInOrder(t *testing.T) {
 	t.Parallel()
 	p := newTopic(t, quire.NewAllInOne(t).Start(), "--partitions", "4")
-	stop, live := p.flow(), p.member().Start()
+	stop, live := p.produceSteadily(), p.member().Start()
 	for _, total := range []string{"7", "2", "5"} {
 		before := len(live.Stdout())
 		live.Await("it prints more", func() bool { return len(live.Stdout()) > before+1000 })

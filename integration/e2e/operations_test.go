@@ -57,8 +57,8 @@ func (o operator) addBookie() *procs.Node {
 	return o.add("bookie", "--metastore", procs.Addrs(o.Metastore), "--segment-size", "1MiB", "--repair-rate", "64MiB")
 }
 
-// retire drains a node and stops it for good.
-func (o operator) retire(n *procs.Node) {
+// drainAndStop drains a node and stops it for good.
+func (o operator) drainAndStop(n *procs.Node) {
 	o.t.Helper()
 	result := o.cluster("drain", n.Addr).Run()
 	if result.Code != 0 {
@@ -109,7 +109,7 @@ func TestBrokersAreMovedFromAndDrained(t *testing.T) {
 	o.cluster("drain", first.Addr, "--cancel").Output()
 	p.command("cluster move", "0", "--to", first.Addr).Output()
 
-	o.retire(first)
+	o.drainAndStop(first)
 	wantError(t, o.cluster("drain", second.Addr).Run(), 1, "broker")
 	wantError(t, o.cluster("drain", "nobody").Run(), 1, "nobody")
 	p.produce(numbers(100, 200)).Output()
@@ -126,7 +126,7 @@ func TestBookiesAreReplacedAndForgotten(t *testing.T) {
 	wantError(t, o.cluster("forget", original.Addr, "--yes").Run(), 1, "live")
 
 	replacement := o.addBookie()
-	o.retire(original)
+	o.drainAndStop(original)
 	wantText(t, p.contents(), numbers(0, 100))
 
 	// Raising the replicas copies what is stored, so one holder can then be lost.
@@ -140,7 +140,7 @@ func TestBookiesAreReplacedAndForgotten(t *testing.T) {
 	})
 	wantParts(t, o.cluster("forget", replacement.Addr, "--yes").Output(), "no messages would be lost", "forgot bookie")
 	wantText(t, p.contents(), numbers(0, 100))
-	wantError(t, fail(t, replacement, "--log-level", "warn"), 1, "forgotten", "empty its data directory")
+	wantError(t, runFailing(t, replacement, "--log-level", "warn"), 1, "forgotten", "empty its data directory")
 
 	p.command("topic alter", "--replicas", "1").Output()
 	o.kill(last)
@@ -165,7 +165,7 @@ func TestMetastoreNodesAreReplaced(t *testing.T) {
 	p.produce(numbers(0, 100)).Output()
 
 	o.add("metastore", "--id", "m4", "--join", procs.Addrs(o.Metastore))
-	o.retire(o.Metastore[0])
+	o.drainAndStop(o.Metastore[0])
 
 	o.kill(o.Metastore[1])
 	o.cluster("forget", "m2", "--yes").Output()
@@ -216,11 +216,11 @@ func TestFullDiskIsFreedByDeletingATopicOrLoweringItsRetention(t *testing.T) {
 	o := operator{quire.NewAllInOne(t, "--max-disk", "16MiB", "--segment-size", "1MiB").Start(), t}
 	p := newTopic(t, o.Cluster)
 	flood := strings.Repeat(strings.Repeat("x", 1023)+"\n", 20<<10)
-	for _, cure := range [][]string{{"topic delete", "--yes"}, {"topic alter", "--retention-size", "1MiB"}} {
+	for _, remedy := range [][]string{{"topic delete", "--yes"}, {"topic alter", "--retention-size", "1MiB"}} {
 		wantError(t, p.produce(flood, "--compression", "none", "--timeout", "3s").Run(), 1, "out of space")
 		wantParts(t, o.cluster("status").Run().Stdout, "read-only", "cannot take writes")
 
-		p.command(cure[0], cure[1:]...).Output()
+		p.command(remedy[0], remedy[1:]...).Output()
 		o.Brokers[0].Await("the bookie is writable", func() bool { return *o.status().Bookies[0].Writable })
 		p.command("topic create", "--if-not-exists").Output()
 		p.produce("again\n").Output()
@@ -296,7 +296,7 @@ func TestBackupReplacesAFileOnlyWithAGoodOne(t *testing.T) {
 	}
 
 	write(t, path, good[:len(good)-1])
-	wantError(t, fail(t, quire.NewNode(t, "metastore", "--restore", path)), 1, path, "damaged")
+	wantError(t, runFailing(t, quire.NewNode(t, "metastore", "--restore", path)), 1, path, "damaged")
 }
 
 func TestStaleBackupSparesANewerOne(t *testing.T) {
@@ -317,4 +317,43 @@ func TestStaleBackupSparesANewerOne(t *testing.T) {
 
 	wantError(t, o.cluster("backup", path, "--brokers", behind.Addr).Run(), 1, path, "newer")
 	wantText(t, read(t, path), newer)
+}
+
+func TestAnAllInOneServerWithADamagedLogIsRestored(t *testing.T) {
+	t.Parallel()
+	for _, source := range []string{"backup", "directory"} {
+		t.Run(source, func(t *testing.T) {
+			t.Parallel()
+			c := quire.NewAllInOne(t).Start()
+			server, p := c.Brokers[0], newTopic(t, c)
+			p.produce(numbers(0, 3)).Output()
+			aside := t.TempDir()
+			c.Command(t, "cluster", "backup", filepath.Join(aside, "backup")).Output()
+			c.Command(t, "topic", "create", "later").Output()
+			server.Signal(syscall.SIGTERM)
+			server.Wait()
+
+			dir := filepath.Join(server.Dir, "metastore")
+			log := []byte(read(t, filepath.Join(dir, "raft.log")))
+			log[strings.Index(string(log), "later")] ^= 1
+			write(t, filepath.Join(dir, "raft.log"), string(log))
+			server.Start()
+			wantError(t, server.Wait(), 1, dir, "damaged", "move the directory aside", "--restore")
+
+			if err := os.Rename(dir, filepath.Join(aside, "directory")); err != nil {
+				t.Fatal(err)
+			}
+			server.Args = append(server.Args, "--restore", filepath.Join(aside, source))
+			server.Start()
+			server.AwaitReady()
+			p.produce(numbers(3, 5)).Output()
+			wantText(t, p.command("consume", "--until-end").Run().Stdout, numbers(0, 5))
+
+			// The flag may stay, and restores nothing again.
+			server.Kill()
+			server.Start()
+			server.AwaitReady()
+			wantText(t, p.command("consume", "--until-end").Run().Stdout, numbers(0, 5))
+		})
+	}
 }

@@ -3,7 +3,6 @@ package e2e
 import (
 	"fmt"
 	"io"
-	"path"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -12,48 +11,6 @@ import (
 
 	"github.com/quire-mq/quire/integration/internal/procs"
 )
-
-// A topic is one test's own, on a server that it may share.
-type topic struct {
-	t       *testing.T
-	cluster *procs.Cluster
-	name    string
-}
-
-// newTopic creates a topic named after the test.
-func newTopic(t *testing.T, c *procs.Cluster, flags ...string) topic {
-	t.Helper()
-	p := topic{t, c, path.Base(t.Name())}
-	p.command("topic create", flags...).Output()
-	return p
-}
-
-func (p topic) command(words string, flags ...string) *procs.Command {
-	return p.cluster.Command(p.t, append(strings.Fields(words+" "+p.name), flags...)...)
-}
-
-func (p topic) produce(input string, flags ...string) *procs.Command {
-	return p.command("produce", flags...).Input(input)
-}
-
-// contents returns what consume prints on its way to the end.
-func (p topic) contents(flags ...string) string {
-	p.t.Helper()
-	return p.command("consume", append(flags, "--until-end")...).Output()
-}
-
-// stream starts a produce whose input stays open, and waits for the receipt of
-// a first line.
-func (p topic) stream(flags ...string) (*procs.Process, io.WriteCloser) {
-	p.t.Helper()
-	r, w := pipe(p.t)
-	cmd := p.command("produce", append(flags, "--receipts")...)
-	cmd.Stdin = r
-	producer := cmd.Start()
-	_, _ = io.WriteString(w, "a\n")
-	producer.Await("it prints a receipt", func() bool { return producer.Stdout() == `{"line":1,"partition":0,"offset":0}`+"\n" })
-	return producer, w
-}
 
 func TestProduce(t *testing.T) {
 	t.Parallel()

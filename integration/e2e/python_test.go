@@ -138,7 +138,7 @@ func TestPythonMember(t *testing.T) {
 
 	t.Run("hands over to and from another and repeats nothing", func(t *testing.T) {
 		p := newTopic(t, c, "--partitions", "4")
-		stop, py := p.flow(), p.pythonMember()
+		stop, py := p.produceSteadily(), p.pythonMember()
 		py.Await("it prints", func() bool { return py.Stdout() != "" })
 		other := p.member().Start()
 		other.Await("it prints", func() bool { return other.Stdout() != "" })
@@ -183,4 +183,33 @@ func TestPythonMember(t *testing.T) {
 		wantError(t, p.member("--until-end").Run(), 0, "offsets 1 to 4 are expired")
 		wantQuietEnd(t, p.member("--until-end").Start())
 	})
+}
+
+// The handler's clock is a second job, whose lease nobody extends. It runs until that has expired twice.
+func TestPythonWorkerExtendsItsLease(t *testing.T) {
+	run, c := python(t), quire.NewAllInOne(t).Start()
+	p := newQueue(t, c, "--lease", "2s", "--backoff", "1ms")
+	p.produce("slow\nclock\n").Output()
+	got := run("-c", `
+import argparse, sys, threading
+from quire.ttypes import *
+import example, worker
+
+queue = sys.argv.pop()
+args = example.parse_arguments(argparse.ArgumentParser())
+stopping = threading.Event()
+
+def outlast_the_lease(_):
+    stopping.set()
+    with example.Connection(args) as broker:
+        attempts = {}
+        while max(attempts.values(), default=0) < 3:
+            for job in broker.lease(LeaseRequest(queue=queue, worker="idler", wait_ms=1000)).jobs:
+                attempts[job.message.value] = job.attempt
+        print(attempts)
+
+example.run_or_exit(args, lambda broker: worker.work(broker, queue, outlast_the_lease, stopping))
+`, "--broker="+c.Brokers[0].Addr, p.name).Run()
+	wantText(t, got.Stderr, "")
+	wantText(t, got.Stdout, "{b'clock': 3}\n")
 }

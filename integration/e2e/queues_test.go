@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/integration/internal/procs"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 type queueDescription struct {
@@ -61,8 +62,8 @@ func awaitOutput(p *procs.Process, want string) {
 	p.Await(fmt.Sprintf("it prints %q", want), func() bool { return p.Stdout() == want })
 }
 
-// gate returns a pipe that commands can wait on by its path, until the test writes a line or ends.
-func gate(t *testing.T) *os.File {
+// namedPipe returns a pipe that commands can wait on by its path, until the test writes a line or ends.
+func namedPipe(t *testing.T) *os.File {
 	t.Helper()
 	path := filepath.Join(t.TempDir(), "gate")
 	if err := syscall.Mkfifo(path, 0o600); err != nil {
@@ -172,7 +173,7 @@ func TestQueueWork(t *testing.T) {
 
 	t.Run("lets a command finish when it is stopped", func(t *testing.T) {
 		t.Parallel()
-		p, g := newQueue(t, c), gate(t)
+		p, g := newQueue(t, c), namedPipe(t)
 		p.produce("1\n").Output()
 		w := p.worker(`cat; read line < ` + g.Name() + `; echo " $line"`).Start()
 		awaitOutput(w, "1")
@@ -191,7 +192,7 @@ func TestQueueWork(t *testing.T) {
 		}
 		p := newQueue(t, c, "--ordered", "--lease", "1s", "--backoff", "1ms")
 		p.produce("a\nb\n", "--key", "k").Output()
-		w := p.worker("cat; read line < " + gate(t).Name()).Start()
+		w := p.worker("cat; read line < " + namedPipe(t).Name()).Start()
 		awaitOutput(w, "a")
 		// This waits for the output to close, and so for the command to die too.
 		w.Signal(syscall.SIGKILL)
@@ -204,7 +205,7 @@ func TestQueueWork(t *testing.T) {
 		p := newQueue(t, c, "--lease", "1s", "--max-attempts", "1")
 		p.produce("a\n").Output()
 		r, out := pipe(t)
-		cmd := p.worker("(echo; read line) < " + gate(t).Name() + " & wait")
+		cmd := p.worker("(echo; read line) < " + namedPipe(t).Name() + " & wait")
 		cmd.Stdout = out
 		w := cmd.Start()
 		_ = out.Close()
@@ -218,9 +219,28 @@ func TestQueueWork(t *testing.T) {
 		w.Signal(syscall.SIGCONT)
 		wantError(t, w.Wait(), 0, "lease lost")
 		// The output ends only once the child is gone.
-		_ = r.SetReadDeadline(time.Now().Add(procs.Patience))
+		_ = r.SetReadDeadline(time.Now().Add(testkit.Timeout))
 		if _, err := io.ReadAll(r); err != nil {
 			t.Fatal(err)
 		}
 	})
+}
+
+func TestTopicDescribeNamesAQueueThatHoldsBackRetention(t *testing.T) {
+	t.Parallel()
+	c := quire.NewAllInOne(t).Start()
+	p := newTopic(t, c, "--retention", "1s")
+	c.Command(t, "queue", "create", "forgotten", "--topic", p.name).Output()
+	p.produce("one\n").Output()
+	c.Brokers[0].Await("the queue is named", func() bool {
+		return strings.Contains(p.command("topic describe").Output(), "queue forgotten keeps ")
+	})
+	type hold struct {
+		Queue string `json:"queue"`
+		Bytes int64  `json:"bytes"`
+	}
+	holds := decode[struct{ Holds []hold }](t, p.command("topic describe", "--json").Output()).Holds
+	if len(holds) != 1 || holds[0].Queue != "forgotten" || holds[0].Bytes == 0 {
+		t.Errorf("the holds are %+v", holds)
+	}
 }

@@ -15,10 +15,11 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/integration/internal/procs"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
-// fail runs a server that must not last, with flags that override its own.
-func fail(t *testing.T, n *procs.Node, flags ...string) procs.Result {
+// runFailing runs a server that must not last, with flags that override its own.
+func runFailing(t *testing.T, n *procs.Node, flags ...string) procs.Result {
 	t.Helper()
 	n.Args = append(n.Args, flags...)
 	n.Start()
@@ -28,20 +29,20 @@ func fail(t *testing.T, n *procs.Node, flags ...string) procs.Result {
 func TestServerRefusesWhatAnotherHolds(t *testing.T) {
 	t.Parallel()
 	first := quire.NewAllInOne(t).Start().Brokers[0]
-	wantError(t, fail(t, quire.NewNode(t, ""), "--data", first.Dir), 1, first.Dir, "in use by another Quire server")
-	wantError(t, fail(t, quire.NewNode(t, ""), "--listen", first.Addr), 1, first.Addr, "address already in use")
-	wantError(t, fail(t, quire.NewNode(t, ""), "--http", first.HTTP), 1, first.HTTP, "address already in use")
+	wantError(t, runFailing(t, quire.NewNode(t, ""), "--data", first.Dir), 1, first.Dir, "in use by another Quire server")
+	wantError(t, runFailing(t, quire.NewNode(t, ""), "--listen", first.Addr), 1, first.Addr, "address already in use")
+	wantError(t, runFailing(t, quire.NewNode(t, ""), "--http", first.HTTP), 1, first.HTTP, "address already in use")
 	first.AwaitReady()
 
 	first.Kill()
 	nowhere := procs.ReserveAddr(t)
-	wantError(t, fail(t, quire.NewNode(t, "bookie", "--metastore", nowhere), "--data", first.Dir), 1, first.Dir, "belongs to", "all-in-one")
-	wantError(t, fail(t, quire.NewNode(t, "metastore", "--id", "a", "--peers", "a="+nowhere), "--data", first.Dir), 1, first.Dir, "belongs to", "all-in-one")
-	wantError(t, fail(t, quire.NewNode(t, ""), "--data", filepath.Join(first.Dir, "bookie")), 1, "belongs to a bookie")
+	wantError(t, runFailing(t, quire.NewNode(t, "bookie", "--metastore", nowhere), "--data", first.Dir), 1, first.Dir, "belongs to", "all-in-one")
+	wantError(t, runFailing(t, quire.NewNode(t, "metastore", "--id", "a", "--peers", "a="+nowhere), "--data", first.Dir), 1, first.Dir, "belongs to", "all-in-one")
+	wantError(t, runFailing(t, quire.NewNode(t, ""), "--data", filepath.Join(first.Dir, "bookie")), 1, "belongs to a bookie")
 
 	foreign := quire.NewNode(t, "")
 	write(t, filepath.Join(foreign.Dir, "thesis.tex"), "")
-	wantError(t, fail(t, foreign), 1, "thesis.tex", "empty directory")
+	wantError(t, runFailing(t, foreign), 1, "thesis.tex", "empty directory")
 }
 
 func TestBookieRefusesAnotherClustersDirectory(t *testing.T) {
@@ -53,9 +54,9 @@ func TestBookieRefusesAnotherClustersDirectory(t *testing.T) {
 	used := ours.Bookies[0]
 	used.AwaitReady()
 	theirs.Metastore[0].AwaitReady()
-	wantError(t, fail(t, quire.NewNode(t, "bookie", "--metastore", ours.Metastore[0].Addr), "--data", used.Dir), 1, "in use")
+	wantError(t, runFailing(t, quire.NewNode(t, "bookie", "--metastore", ours.Metastore[0].Addr), "--data", used.Dir), 1, "in use")
 	used.Kill()
-	wantError(t, fail(t, theirs.Bookies[0], "--data", used.Dir), 1, "cluster")
+	wantError(t, runFailing(t, theirs.Bookies[0], "--data", used.Dir), 1, "cluster")
 }
 
 func TestServerWithoutItsMetastoreIsAliveButNotReady(t *testing.T) {
@@ -89,7 +90,7 @@ func TestFlagBeatsVariableWhichBeatsFile(t *testing.T) {
 	}
 
 	write(t, config, "# Settings\ndta: here\n")
-	wantError(t, fail(t, quire.NewNode(t, ""), "--config", config), 2, config, "line 2", `"dta"`)
+	wantError(t, runFailing(t, quire.NewNode(t, ""), "--config", config), 2, config, "line 2", `"dta"`)
 }
 
 func TestTildeInSettingsIsTheHomeDirectory(t *testing.T) {
@@ -128,7 +129,7 @@ func TestRubbishOnTheThriftPortHarmsNoOtherConnection(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		_ = conn.SetDeadline(time.Now().Add(procs.Patience))
+		_ = conn.SetDeadline(time.Now().Add(testkit.Timeout))
 		_, _ = io.WriteString(conn, rubbish)
 		if _, err := conn.Read(make([]byte, 1)); os.IsTimeout(err) {
 			t.Errorf("%q was neither answered nor cut off", rubbish)
@@ -163,4 +164,70 @@ func TestBinaryFromMakeRunsAlone(t *testing.T) {
 	c.Command(t, "topic", "create", "t").Output()
 	c.Command(t, "produce", "t").Input("hello\n").Output()
 	wantText(t, c.Command(t, "consume", "t", "--until-end").Output(), "hello\n")
+}
+
+// relay makes one address lead to another, until the test ends.
+func relay(t *testing.T, from, to string) {
+	t.Helper()
+	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", from)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = listener.Close() })
+	pipe := func(dst, src net.Conn) {
+		_, _ = io.Copy(dst, src)
+		_ = dst.Close()
+	}
+	go func() {
+		for {
+			in, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			out, err := new(net.Dialer).DialContext(t.Context(), "tcp", to)
+			if err != nil {
+				_ = in.Close()
+				continue
+			}
+			go pipe(in, out)
+			go pipe(out, in)
+		}
+	}()
+}
+
+// A pod that has moved can call out at once, while DNS still gives its old address to others.
+func TestABookieIsReadyOnlyOnceItsAdvertisedAddressLeadsToIt(t *testing.T) {
+	t.Parallel()
+	c := quire.NewCluster(t, 1, 1, 0)
+	bookie, advertised := c.Bookies[0], procs.ReserveAddr(t)
+	bookie.Args = append(bookie.Args, "--advertise", advertised)
+	c.Metastore[0].Start()
+	bookie.Start()
+
+	var status int
+	var reason string
+	bookie.Await("it has joined", func() bool {
+		status, reason = bookie.Get("/readyz")
+		return status != 0 && !strings.Contains(reason, "waiting for the metastore") && !strings.Contains(reason, "starting")
+	})
+	if status != http.StatusServiceUnavailable || !strings.Contains(reason, advertised) {
+		t.Fatalf("nothing can reach the bookie, and it answers %d %q", status, reason)
+	}
+	relay(t, advertised, bookie.Addr)
+	bookie.AwaitReady()
+}
+
+// Kubernetes expands $(POD_IP):7650 without brackets.
+func TestABrokerCanAdvertiseAnIPv6AddressWithoutBrackets(t *testing.T) {
+	t.Parallel()
+	c := quire.NewAllInOne(t)
+	broker := c.Brokers[0]
+	_, port, _ := net.SplitHostPort(broker.Addr)
+	// This IPv6 address leads to IPv4's loopback, so the test needs no IPv6 network.
+	broker.Args = append(broker.Args, "--advertise", "::ffff:127.0.0.1:"+port)
+	c.Start()
+	wantParts(t, c.Command(t, "cluster", "status").Output(), "[::ffff:127.0.0.1]:"+port)
+
+	// Only the port that it listens on tells a port from the last group of an address.
+	wantError(t, quire.Command(t, "serve", "--data", t.TempDir(), "--advertise", "::ffff:7f00:1").Run(), 2, "HOST:PORT")
 }

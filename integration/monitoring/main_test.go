@@ -10,6 +10,7 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/integration/internal/procs"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 const (
@@ -20,32 +21,18 @@ const (
 	manual    = "../../docs/reference/metrics.md"
 )
 
-// quire is built once, outside the checkout, before any test runs.
+// quire is the binary under test, which TestMain sets.
 var quire procs.Binary
 
 func TestMain(m *testing.M) {
-	dir, err := os.MkdirTemp("", "quire-monitoring-")
-	if err == nil {
-		defer func() { _ = os.RemoveAll(dir) }()
-		quire, err = procs.Build(dir)
-	}
-	if err != nil {
-		panic(err)
-	}
-	m.Run()
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
+	testkit.SetParallel(8, 4)
+	procs.Main(m, &quire)
 }
 
 func read(t *testing.T, path string) string {
 	t.Helper()
 	data, err := os.ReadFile(path)
-	must(t, err)
+	testkit.Check(t, err)
 	return string(data)
 }
 
@@ -65,10 +52,10 @@ func work(t *testing.T, c *procs.Cluster) {
 	const topic = "orders"
 	c.Command(t, "topic", "create", topic, "--partitions", "4").Output()
 	admin, err := client.New(c.ClientConfig())
-	must(t, err)
+	testkit.Check(t, err)
 	defer admin.Close()
 	_, err = admin.CreateQueue(t.Context(), "emails", client.QueueSettings{Topic: topic})
-	must(t, err)
+	testkit.Check(t, err)
 	c.Command(t, "bench", topic, "--duration", "300ms", "--rate", "5000").Output()
 	c.Command(t, "consume", topic, "--group", "billing", "--until-end").Output()
 	if got := c.Command(t, "topic", "describe", "missing").Run(); !strings.Contains(got.Stderr, "does not exist") {

@@ -8,6 +8,8 @@ import (
 	"testing"
 
 	"go.yaml.in/yaml/v3"
+
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 var (
@@ -58,7 +60,7 @@ func TestEveryAlertIsTestedBothWaysAndDocumented(t *testing.T) {
 	var ruleFile struct {
 		Groups []struct{ Rules []struct{ Alert string } }
 	}
-	must(t, yaml.Unmarshal([]byte(read(t, rules)), &ruleFile))
+	testkit.Check(t, yaml.Unmarshal([]byte(read(t, rules)), &ruleFile))
 	var testFile struct {
 		Tests []struct {
 			Checks []struct {
@@ -67,7 +69,7 @@ func TestEveryAlertIsTestedBothWaysAndDocumented(t *testing.T) {
 			} `yaml:"alert_rule_test"`
 		}
 	}
-	must(t, yaml.Unmarshal([]byte(read(t, ruleTests)), &testFile))
+	testkit.Check(t, yaml.Unmarshal([]byte(read(t, ruleTests)), &testFile))
 	fires, quiet := make(map[string]bool), make(map[string]bool)
 	for _, test := range testFile.Tests {
 		for _, check := range test.Checks {
@@ -82,7 +84,8 @@ func TestEveryAlertIsTestedBothWaysAndDocumented(t *testing.T) {
 	var alerts []string
 	for _, group := range ruleFile.Groups {
 		for _, rule := range group.Rules {
-			if alerts = append(alerts, rule.Alert); !fires[rule.Alert] || !quiet[rule.Alert] {
+			alerts = append(alerts, rule.Alert)
+			if !fires[rule.Alert] || !quiet[rule.Alert] {
 				t.Errorf("%s needs a test in which it fires, and one in which it does not", rule.Alert)
 			}
 		}

@@ -16,6 +16,7 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/integration/internal/procs"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 func promtool(t *testing.T, input string, args ...string) {
@@ -46,15 +47,15 @@ func TestPromtoolPassesEachRolesMetrics(t *testing.T) {
 func install(t *testing.T, c *procs.Cluster) string {
 	t.Helper()
 	dir := t.TempDir()
-	must(t, os.CopyFS(dir, os.DirFS(kit)))
-	must(t, os.Symlink(c.Secrets.Dir, filepath.Join(dir, "tls")))
+	testkit.Check(t, os.CopyFS(dir, os.DirFS(kit)))
+	testkit.Check(t, os.Symlink(c.Secrets.Dir, filepath.Join(dir, "tls")))
 	var targets []string
 	for _, n := range c.Nodes() {
 		targets = append(targets, n.HTTP)
 	}
 	path := filepath.Join(dir, "prometheus.yaml")
 	text := regexp.MustCompile(`targets: .*`).ReplaceAllString(read(t, path), "targets: ["+strings.Join(targets, ", ")+"]")
-	must(t, os.WriteFile(path, []byte(strings.ReplaceAll(text, "15s", "1s")), 0o600))
+	testkit.Check(t, os.WriteFile(path, []byte(strings.ReplaceAll(text, "15s", "1s")), 0o600))
 	return path
 }
 
@@ -94,7 +95,7 @@ func TestPrometheusFillsEveryPanelAndRaisesNoAlert(t *testing.T) {
 			Targets     []struct{ Expr string }
 		}
 	}
-	must(t, json.Unmarshal([]byte(read(t, dashboard)), &board))
+	testkit.Check(t, json.Unmarshal([]byte(read(t, dashboard)), &board))
 	variables := strings.NewReplacer("$job", "quire", "$__rate_interval", "1m")
 	for _, panel := range board.Panels {
 		if panel.Type != "row" && len(panel.Targets) == 0 {

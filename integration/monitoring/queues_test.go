@@ -9,6 +9,7 @@ import (
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 const queueMetric = "quire_broker_queue_"
@@ -17,13 +18,13 @@ const queueMetric = "quire_broker_queue_"
 func holdUp(t *testing.T, c *testcluster.Cluster, topic client.Topic) {
 	t.Helper()
 	_, err := c.Client().CreateQueue(t.Context(), "emails", client.QueueSettings{Topic: topic.Name, Ordered: true, Lease: time.Hour, Backoff: time.Hour})
-	must(t, err)
+	testkit.Check(t, err)
 	producer, err := c.Client().NewProducer(t.Context(), topic.Name, client.ProducerConfig{})
-	must(t, err)
+	testkit.Check(t, err)
 	send := func(keys ...string) {
 		for _, key := range keys {
 			_, err := producer.SendTo(t.Context(), 0, client.Message{Key: []byte(key)})
-			must(t, err)
+			testkit.Check(t, err)
 		}
 	}
 	send("dead", "dead too", "retried", "retried too", "leased", "leased", "retried")
@@ -37,15 +38,15 @@ func holdUp(t *testing.T, c *testcluster.Cluster, topic client.Topic) {
 			return err == nil && len(leased.Jobs) > 0
 		})
 		_, err = api.Settle(t.Context(), &brokerapi.SettleRequest{Queue: "emails", Settlements: []*brokerapi.Settlement{{Ticket: leased.Jobs[0].Ticket, Action: action}}})
-		must(t, err)
+		testkit.Check(t, err)
 	}
 	send("a", "b", "c", "d", "e")
-	must(t, producer.Close(t.Context()))
+	testkit.Check(t, producer.Close(t.Context()))
 }
 
 func TestAQueueCountsOnceAndSaysWhenItIsTroubled(t *testing.T) {
 	t.Parallel()
-	c := testcluster.Start(t, testcluster.Config{Brokers: 2})
+	c := testcluster.Start(t, testcluster.Config{Brokers: 2, ShortTimeouts: true})
 	topic := c.CreateTopic("orders", client.TopicSettings{})
 	holdUp(t, c, topic)
 	for name, want := range map[string]float64{
@@ -68,12 +69,12 @@ func TestAQueueCountsOnceAndSaysWhenItIsTroubled(t *testing.T) {
 
 func TestDeadLettersThatCannotBeCountedAreNotReportedAsNone(t *testing.T) {
 	t.Parallel()
-	c := testcluster.Start(t, testcluster.Config{Brokers: 2})
+	c := testcluster.Start(t, testcluster.Config{Brokers: 2, ShortTimeouts: true})
 	topic, dead := c.CreateTopic("orders", client.TopicSettings{}), c.CreateTopic("emails.dead", client.TopicSettings{})
 	holdUp(t, c, topic)
 	coordinator := c.Owner(topic, 0)
 	other := c.Brokers[1-slices.Index(c.Brokers, coordinator)]
-	must(t, c.Client().MovePartition(t.Context(), dead.Name, 0, other.Addr()))
+	testkit.Check(t, c.Client().MovePartition(t.Context(), dead.Name, 0, other.Addr()))
 	awaitTotal(c, queueMetric+"dead_messages", 2)
 
 	c.Cut(coordinator, other)

@@ -8,6 +8,7 @@ import (
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 const (
@@ -40,20 +41,20 @@ func awaitTotal(c *testcluster.Cluster, name string, want float64) {
 func fill(t *testing.T, c *testcluster.Cluster, topic client.Topic, count int) {
 	t.Helper()
 	producer, err := c.Client().NewProducer(t.Context(), topic.Name, client.ProducerConfig{})
-	must(t, err)
+	testkit.Check(t, err)
 	for i := range count * topic.Partitions {
 		_, err := producer.SendTo(t.Context(), i%topic.Partitions, client.Message{Value: []byte("m")})
-		must(t, err)
+		testkit.Check(t, err)
 		stored := time.Now().UnixMilli()
 		c.Until("the clock has moved", func() bool { return time.Now().UnixMilli() > stored })
 	}
-	must(t, producer.Close(t.Context()))
+	testkit.Check(t, producer.Close(t.Context()))
 }
 
 func seek(t *testing.T, c *testcluster.Cluster, topic client.Topic, to client.Position) {
 	t.Helper()
 	_, err := c.Client().SeekGroup(t.Context(), "billing", topic.Name, to)
-	must(t, err)
+	testkit.Check(t, err)
 }
 
 func TestEachMessageCountsOnceInTrafficAndLag(t *testing.T) {
@@ -74,7 +75,7 @@ func TestEachMessageCountsOnceInTrafficAndLag(t *testing.T) {
 	awaitTotal(c, "quire_broker_read_messages_total", 20)
 	awaitTotal(c, "quire_broker_read_bytes_total", total(c, "quire_broker_stored_bytes_total"))
 
-	must(t, c.Client().DeleteTopic(t.Context(), topic.Name))
+	testkit.Check(t, c.Client().DeleteTopic(t.Context(), topic.Name))
 	awaitTotal(c, "quire_broker_stored_messages_total", 0)
 }
 

@@ -1,7 +1,7 @@
 //go:build overload && linux
 
-// Package overload has unruly clients of its own crowd a real server, whose memory is
-// capped, while a normal client uses it.
+// Package overload floods a real server with misbehaving clients. The server's memory is capped, and a normal client
+// must still be served.
 package overload
 
 import (
@@ -15,7 +15,6 @@ import (
 	"os"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -31,6 +30,7 @@ import (
 	"github.com/quire-mq/quire/internal/netserve"
 	"github.com/quire-mq/quire/internal/record"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/testkit"
 	"github.com/quire-mq/quire/internal/tlsconn"
 )
 
@@ -41,21 +41,20 @@ const (
 	topic     = "orders"
 )
 
-func TestAServerUnderAMemoryCapServesThroughACrowd(t *testing.T) {
-	quire, err := procs.Build(t.TempDir())
-	must(t, err)
-	t.Run("plain", func(t *testing.T) { crowd(t, quire.NewAllInOne(t)) })
-	t.Run("secure", func(t *testing.T) { crowd(t, quire.NewAllInOne(t).Secure()) })
+func TestAServerUnderAMemoryCapServesThroughAFlood(t *testing.T) {
+	quire := procs.Build(t)
+	t.Run("plain", func(t *testing.T) { overload(t, quire.NewAllInOne(t)) })
+	t.Run("secure", func(t *testing.T) { overload(t, quire.NewAllInOne(t).Secure()) })
 }
 
-func crowd(t *testing.T, c *procs.Cluster) {
+func overload(t *testing.T, c *procs.Cluster) {
 	t.Helper()
 	server := c.Start().Brokers[0]
-	must(t, unix.Prlimit(server.Pid(), unix.RLIMIT_DATA, &unix.Rlimit{Cur: memoryCap, Max: memoryCap}, nil))
+	testkit.Check(t, unix.Prlimit(server.Pid(), unix.RLIMIT_DATA, &unix.Rlimit{Cur: memoryCap, Max: memoryCap}, nil))
 	c.Command(t, "topic", "create", topic).Output()
-	m := &mob{t: t, Cluster: c}
-	defer m.disperse()
-	served := m.serve(0)
+	f := &flood{t: t, Cluster: c}
+	defer f.close()
+	served := f.useNormally(0)
 
 	// Each kind stays while the next comes.
 	for _, kind := range []struct {
@@ -63,41 +62,42 @@ func crowd(t *testing.T, c *procs.Cluster) {
 		count int
 		act   func(net.Conn)
 	}{
-		{"oversized frames", 200, m.expect("over the limit of 16 MiB", prefix(1<<30))},
-		{"batches that decompress past the limit", 200, m.expect("the limit is 9", produce(t, inflating(t)))},
+		{"oversized frames", 200, f.expect("over the limit of 16 MiB", prefix(1<<30))},
+		{"batches that decompress past the limit", 200, f.expect("the limit is 9", produce(t, highlyCompressed(t)))},
 		{"idle connections", netserve.DefaultConnections + 200, send()},
 		{"frames that are barely begun", 1000, send(prefix(limits.FrameBytes), make([]byte, 20<<10))},
 		{"frames that stop short", 70, send(prefix(limits.FrameBytes), make([]byte, limits.FrameBytes-1))},
 		{"replies that are never read", 50, send(bytes.Repeat(fetch(t), 16))},
 	} {
-		m.gather(kind.count, kind.act)
-		served = m.serve(served)
+		f.connect(kind.count, kind.act)
+		served = f.useNormally(served)
 		t.Logf("with %d %s: %s", kind.count, kind.name, peak(t, server))
 	}
 	for range 1000 {
 		conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", server.HTTP)
-		must(t, err)
-		m.keep(conn)
+		testkit.Check(t, err)
+		f.keep(conn)
 	}
 
 	server.AwaitReady()
 	for _, reason := range []string{"oversized", "crowded", "stalled"} {
 		server.Await("it has dismissed connections as "+reason, func() bool {
-			return metric(t, server, `dismissed_connections_total{reason="`+reason+`"}`) > 0
+			return server.Metric(`quire_broker_dismissed_connections_total{reason="`+reason+`"}`) > 0
 		})
 	}
-	if open := metric(t, server, "connections"); open > netserve.DefaultConnections+netserve.SpareConnections {
-		t.Errorf("%d connections are open", open)
+	if open := server.Metric("quire_broker_connections"); open > netserve.DefaultConnections+netserve.SpareConnections {
+		t.Errorf("%v connections are open", open)
 	}
-	m.serve(served)
-	if m.disperse(); m.refused.Load() != 400 {
-		t.Errorf("%d of 400 bad requests were refused by name", m.refused.Load())
+	f.useNormally(served)
+	f.close()
+	if f.refused.Load() != 400 {
+		t.Errorf("%d of 400 bad requests were refused by name", f.refused.Load())
 	}
 }
 
-// A mob is the unruly clients. On a secure server they have a valid token, since
+// A flood is the misbehaving clients. On a secure server they have a valid token, since
 // without one they could do little.
-type mob struct {
+type flood struct {
 	*procs.Cluster
 	t       *testing.T
 	acting  sync.WaitGroup
@@ -107,35 +107,35 @@ type mob struct {
 	conns []net.Conn
 }
 
-// gather connects some clients, and leaves them acting.
-func (m *mob) gather(count int, act func(net.Conn)) {
+// connect connects some clients, and leaves them acting.
+func (f *flood) connect(count int, act func(net.Conn)) {
 	dial, greeting := rpc.DialFunc(new(net.Dialer).DialContext), []byte(nil)
-	if m.Secrets != nil {
-		dial = tlsconn.Dial(nil, &tls.Config{RootCAs: m.Secrets.Roots})
-		greeting = call(m.t, "authenticate", &brokerapi.BrokerAuthenticateArgs{Token: m.Secrets.Token})
+	if f.Secrets != nil {
+		dial = tlsconn.Dial(nil, &tls.Config{RootCAs: f.Secrets.Roots})
+		greeting = call(f.t, "authenticate", &brokerapi.BrokerAuthenticateArgs{Token: f.Secrets.Token})
 	}
 	for range count {
-		conn, err := dial(m.t.Context(), "tcp", m.Brokers[0].Addr)
-		must(m.t, err)
-		m.keep(conn)
-		m.acting.Go(func() {
+		conn, err := dial(f.t.Context(), "tcp", f.Brokers[0].Addr)
+		testkit.Check(f.t, err)
+		f.keep(conn)
+		f.acting.Go(func() {
 			_, _ = conn.Write(greeting)
 			act(conn)
 		})
 	}
 }
 
-func (m *mob) keep(conn net.Conn) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.conns = append(m.conns, conn)
+func (f *flood) keep(conn net.Conn) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.conns = append(f.conns, conn)
 }
 
-func (m *mob) disperse() {
-	for _, conn := range m.conns {
+func (f *flood) close() {
+	for _, conn := range f.conns {
 		_ = conn.Close()
 	}
-	m.acting.Wait()
+	f.acting.Wait()
 }
 
 // send returns an act that sends some bytes, for as long as the server takes them.
@@ -145,42 +145,43 @@ func send(parts ...[]byte) func(net.Conn) {
 }
 
 // expect returns an act that sends a request, and counts a reply that has some text.
-func (m *mob) expect(text string, request []byte) func(net.Conn) {
+func (f *flood) expect(text string, request []byte) func(net.Conn) {
 	return func(conn net.Conn) {
 		_, _ = conn.Write(request)
 		for size := uint32(0); binary.Read(conn, binary.BigEndian, &size) == nil; {
 			if reply, _ := io.ReadAll(io.LimitReader(conn, int64(size))); bytes.Contains(reply, []byte(text)) {
-				m.refused.Add(1)
+				f.refused.Add(1)
 				return
 			}
 		}
 	}
 }
 
-// serve has a new, normal client write some megabytes after those before, and read them back.
-func (m *mob) serve(before int) (after int) {
-	m.t.Helper()
-	ctx, cancel := context.WithTimeout(m.t.Context(), procs.Patience)
+// useNormally has a new, normal client write some megabytes after those before, and read them back.
+func (f *flood) useNormally(before int) (after int) {
+	f.t.Helper()
+	ctx, cancel := context.WithTimeout(f.t.Context(), testkit.Timeout)
 	defer cancel()
-	cfg := m.ClientConfig()
+	cfg := f.ClientConfig()
 	cfg.Timeout = client.Forever
 	c, err := client.New(cfg)
-	must(m.t, err)
+	testkit.Check(f.t, err)
 	defer c.Close()
 	producer, err := c.NewProducer(ctx, topic, client.ProducerConfig{Compression: client.CompressionNone})
-	must(m.t, err)
+	testkit.Check(f.t, err)
 	value := func(i int) []byte { return fmt.Appendf(nil, "%1024d", i) }
 	after = before + 5000
 	for i := before; i < after; i++ {
-		must(m.t, producer.SendAsync(ctx, client.Message{Value: value(i)}, nil))
+		testkit.Check(f.t, producer.SendAsync(ctx, client.Message{Value: value(i)}, nil))
 	}
-	must(m.t, producer.Close(ctx))
+	testkit.Check(f.t, producer.Close(ctx))
 	reader, err := c.NewReader(ctx, client.ReaderConfig{Topics: []string{topic}, From: client.AtOffset(int64(before))})
-	must(m.t, err)
+	testkit.Check(f.t, err)
 	for i := before; i < after; i++ {
 		got, err := reader.Next(ctx)
-		if must(m.t, err); !bytes.Equal(got.Value, value(i)) {
-			m.t.Fatalf("message %d is %s", i, bytes.TrimSpace(got.Value))
+		testkit.Check(f.t, err)
+		if !bytes.Equal(got.Value, value(i)) {
+			f.t.Fatalf("message %d is %s", i, bytes.TrimSpace(got.Value))
 		}
 	}
 	return after
@@ -192,8 +193,8 @@ func call(t *testing.T, method string, args thrift.TStruct) []byte {
 	t.Helper()
 	buffer := thrift.NewTMemoryBuffer()
 	protocol := thrift.NewTBinaryProtocolConf(buffer, nil)
-	must(t, protocol.WriteMessageBegin(t.Context(), method, thrift.CALL, 1))
-	must(t, args.Write(t.Context(), protocol))
+	testkit.Check(t, protocol.WriteMessageBegin(t.Context(), method, thrift.CALL, 1))
+	testkit.Check(t, args.Write(t.Context(), protocol))
 	return append(prefix(buffer.Len()), buffer.Bytes()...)
 }
 
@@ -211,8 +212,8 @@ func fetch(t *testing.T) []byte {
 	}})
 }
 
-// inflating returns a sound batch that is a twentieth of the size of its records.
-func inflating(t *testing.T) []byte {
+// highlyCompressed returns a sound batch that is a twentieth of the size of its records.
+func highlyCompressed(t *testing.T) []byte {
 	t.Helper()
 	var builder record.Builder
 	for range 3 {
@@ -221,26 +222,9 @@ func inflating(t *testing.T) []byte {
 	return builder.Build(true)
 }
 
-func metric(t *testing.T, server *procs.Node, name string) int {
-	t.Helper()
-	_, page := server.Get("/metrics")
-	_, rest, _ := strings.Cut(page, "\nquire_broker_"+name+" ")
-	text, _, _ := strings.Cut(rest, "\n")
-	value, err := strconv.Atoi(text)
-	must(t, err)
-	return value
-}
-
 func peak(t *testing.T, server *procs.Node) string {
 	t.Helper()
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", server.Pid()))
-	must(t, err)
+	testkit.Check(t, err)
 	return strings.Join(strings.Fields(strings.Join(regexp.MustCompile(`Vm(HWM|Data):.*`).FindAllString(string(status), -1), " ")), " ")
-}
-
-func must(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
 }

@@ -22,22 +22,22 @@ import (
 // streams to "orders", which a group of each build and a queue read. The release's
 // commands write and work on "jobs", with a token that the release made.
 type load struct {
-	*rig
+	*cluster
 	stream          *canary.Stream
 	printer, worker *procs.Process
-	consumed        tally
-	worked          tally
+	consumed        valueCounts
+	worked          valueCounts
 	tokenFile       string
 	jobs            int64
 }
 
-// A tally counts how often each value has come.
-type tally struct {
+// A valueCounts counts how often each value has come.
+type valueCounts struct {
 	mu     sync.Mutex
 	counts map[string]int
 }
 
-func (t *tally) add(value []byte) {
+func (t *valueCounts) add(value []byte) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.counts == nil {
@@ -46,7 +46,7 @@ func (t *tally) add(value []byte) {
 	t.counts[string(value)]++
 }
 
-func (t *tally) values() (all []string) {
+func (t *valueCounts) values() (all []string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for value, count := range t.counts {
@@ -55,41 +55,41 @@ func (t *tally) values() (all []string) {
 	return all
 }
 
-func (r *rig) startLoad() *load {
-	l := &load{rig: r}
-	r.run(r.release, "topic create orders --partitions 2")
-	r.run(r.release, "topic create jobs --partitions 2")
-	r.run(r.release, "queue create fulfil --topic orders --lease 10s")
-	r.run(r.release, "queue create chores --topic jobs --lease 10s")
+func (c *cluster) startLoad() *load {
+	l := &load{cluster: c}
+	c.run(c.release, "topic create orders --partitions 2")
+	c.run(c.release, "topic create jobs --partitions 2")
+	c.run(c.release, "queue create fulfil --topic orders --lease 10s")
+	c.run(c.release, "queue create chores --topic jobs --lease 10s")
 	// In the release, a name in a token's rights is a prefix.
-	l.tokenFile = filepath.Join(r.t.TempDir(), "shop.token")
-	r.check(os.WriteFile(l.tokenFile, []byte(r.run(r.release, "token create shop --produce job")), 0o600))
+	l.tokenFile = filepath.Join(c.t.TempDir(), "shop.token")
+	c.check(os.WriteFile(l.tokenFile, []byte(c.run(c.release, "token create shop --produce job")), 0o600))
 
-	l.printer = r.command(r.release, "consume orders --group printer").Start()
-	l.worker = r.command(r.release, "queue work chores --concurrency 2 -- /bin/cat").Start()
-	ctx := r.t.Context()
-	consumer, err := r.client.NewConsumer(ctx, client.ConsumerConfig{Group: "library", Topics: []string{"orders"}})
-	r.check(err)
-	l.keep(func() error {
+	l.printer = c.command(c.release, "consume orders --group printer").Start()
+	l.worker = c.command(c.release, "queue work chores --concurrency 2 -- /bin/cat").Start()
+	ctx := c.t.Context()
+	consumer, err := c.client.NewConsumer(ctx, client.ConsumerConfig{Group: "library", Topics: []string{"orders"}})
+	c.check(err)
+	l.background(func() error {
 		return consumer.Run(ctx, func(_ context.Context, m client.Message) error {
 			l.consumed.add(m.Value)
 			return nil
 		})
 	})
-	l.keep(func() error {
-		return r.client.Work(ctx, "fulfil", client.WorkerConfig{Concurrency: 8}, func(_ context.Context, j client.Job) error {
+	l.background(func() error {
+		return c.client.Work(ctx, "fulfil", client.WorkerConfig{Concurrency: 8}, func(_ context.Context, j client.Job) error {
 			l.worked.add(j.Value)
 			return nil
 		})
 	})
-	l.stream, err = canary.Start(ctx, r.client, "orders", 0)
-	r.check(err)
-	r.t.Cleanup(l.stream.Close)
+	l.stream, err = canary.Start(ctx, c.client, "orders", 0)
+	c.check(err)
+	c.t.Cleanup(l.stream.Close)
 	return l
 }
 
-// keep runs what must not stop before the test ends.
-func (l *load) keep(run func() error) {
+// background runs what must not stop before the test ends.
+func (l *load) background(run func() error) {
 	var running sync.WaitGroup
 	l.t.Cleanup(running.Wait)
 	running.Go(func() {

@@ -15,10 +15,11 @@ import (
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/integration/internal/procs"
 	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
-// A rig is a secure cluster that begins on the release, and a client of this build.
-type rig struct {
+// A cluster is a secure cluster that begins on the release, and a client of this build.
+type cluster struct {
 	*procs.Cluster
 	t              *testing.T
 	release, build procs.Binary
@@ -27,74 +28,70 @@ type rig struct {
 
 func TestAClusterOfTheReleaseUpgradesUnderLoad(t *testing.T) {
 	release := buildRelease(t)
-	build, err := procs.Build(t.TempDir())
-	if err != nil {
-		t.Fatal(err)
-	}
+	build := procs.Build(t)
 	t.Run("in the documented order", func(t *testing.T) {
-		r := newRig(t, release, build)
-		r.upgrade(slices.Concat(r.Metastore, r.Bookies, r.Brokers), syscall.SIGTERM)
+		t.Parallel()
+		c := startCluster(t, release, build)
+		c.upgrade(slices.Concat(c.Metastore, c.Bookies, c.Brokers), syscall.SIGTERM)
 	})
 	t.Run("backwards, with each node killed", func(t *testing.T) {
-		r := newRig(t, release, build)
-		r.upgrade(slices.Concat(r.Brokers, r.Bookies, r.Metastore), os.Kill)
+		t.Parallel()
+		c := startCluster(t, release, build)
+		c.upgrade(slices.Concat(c.Brokers, c.Bookies, c.Metastore), os.Kill)
 	})
 }
 
-func newRig(t *testing.T, release, build procs.Binary) *rig {
+func startCluster(t *testing.T, release, build procs.Binary) *cluster {
 	t.Helper()
-	r := &rig{Cluster: release.NewCluster(t, 3, 3, 2).Secure(), t: t, release: release, build: build}
-	for _, n := range r.Brokers {
+	c := &cluster{Cluster: release.NewCluster(t, 3, 3, 2).Secure(), t: t, release: release, build: build}
+	for _, n := range c.Brokers {
 		n.Args = append(n.Args, "--ledger-size", "64KiB")
 	}
-	r.Start()
-	var err error
-	r.client, err = client.New(r.ClientConfig())
-	r.check(err)
-	t.Cleanup(r.client.Close)
-	return r
+	c.Start()
+	c.client = c.Client()
+	return c
 }
 
-func (r *rig) upgrade(order []*procs.Node, stop os.Signal) {
-	load := r.startLoad()
+func (c *cluster) upgrade(order []*procs.Node, stop os.Signal) {
+	load := c.startLoad()
 	for i, n := range order {
 		if i == len(order)-1 {
-			r.checkFormatWaits(n)
+			c.checkFormatWaits(n)
 		}
-		n.Binary = r.build
-		r.restart(n, stop)
+		n.Binary = c.build
+		c.restart(n, stop)
 		load.flow()
-		r.administer(r.release, i)
-		r.administer(r.build, i)
+		c.administer(c.release, i)
+		c.administer(c.build, i)
 	}
-	r.Brokers[0].Await("the format is raised", func() bool { return r.status().Format == node.Format })
-	r.run(r.build, "token create exact --produce orders")
+	c.Brokers[0].Await("the format is raised", func() bool { return c.status().Format == node.Format })
+	c.run(c.build, "token create exact --produce orders")
 	load.flow()
 
 	// Each metastore node now replays a log that has both formats, and leads in turn.
-	for _, n := range r.Metastore {
-		r.restart(n, stop)
+	for _, n := range c.Metastore {
+		c.restart(n, stop)
 		load.flow()
 	}
-	r.checkReleaseIsRefused()
+	c.checkReleaseIsRefused()
 	load.finish()
 }
 
-func (r *rig) restart(n *procs.Node, stop os.Signal) {
-	r.t.Helper()
-	r.t.Logf("restarting %v", n.Args[:4])
+func (c *cluster) restart(n *procs.Node, stop os.Signal) {
+	c.t.Helper()
+	c.t.Logf("restarting %v", n.Args[:4])
 	n.Signal(stop)
 	if result := n.Wait(); stop != os.Kill && result.Code != 0 {
-		r.t.Fatalf("it ended with %d", result.Code)
+		c.t.Fatalf("it ended with %d", result.Code)
 	}
 	n.Start()
 	n.AwaitReady()
-	r.run(r.release, "cluster status --wait")
+	c.run(c.release, "cluster status --wait")
 }
 
 // administer makes each kind of change with a build's command line, whichever nodes answer it.
-func (r *rig) administer(binary procs.Binary, step int) {
-	r.t.Helper()
+func (c *cluster) administer(binary procs.Binary, step int) {
+	c.t.Helper()
 	for _, words := range []string{
 		"topic create NAME",
 		"topic alter NAME --retention 3h",
@@ -105,54 +102,52 @@ func (r *rig) administer(binary procs.Binary, step int) {
 		"group delete NAME",
 		"topic delete NAME --yes",
 	} {
-		r.run(binary, strings.ReplaceAll(words, "NAME", fmt.Sprint("scratch", step)))
+		c.run(binary, strings.ReplaceAll(words, "NAME", fmt.Sprint("scratch", step)))
 	}
 }
 
 // checkFormatWaits requires a feature of the next format to be refused by name while one node is left.
-func (r *rig) checkFormatWaits(last *procs.Node) {
+func (c *cluster) checkFormatWaits(last *procs.Node) {
 	// Only an upgraded broker knows of the feature.
-	cmd := r.command(r.build, "token create exact --produce orders --brokers "+r.Brokers[0].Addr)
+	cmd := c.command(c.build, "token create exact --produce orders --brokers "+c.Brokers[0].Addr)
 	result := cmd.Run()
 	want := fmt.Sprintf("needs cluster format %d, and the format is %d", node.Format, releaseFormat)
 	if result.Code == 0 || !strings.Contains(result.Stderr, want) || !strings.Contains(result.Stderr, last.Addr) {
-		r.t.Errorf("with the node at %s still to be upgraded, an exact name in a token gave %+v", last.Addr, result)
+		c.t.Errorf("with the node at %s still to be upgraded, an exact name in a token gave %+v", last.Addr, result)
 	}
 }
 
-func (r *rig) checkReleaseIsRefused() {
+func (c *cluster) checkReleaseIsRefused() {
 	for role, flag := range map[string]string{"broker": "--metastore", "bookie": "--metastore", "metastore": "--id m4 --join"} {
-		flags := append(strings.Fields(flag), procs.Addrs(r.Metastore), "--tls-dir", r.Secrets.NodeDir())
-		n := r.release.NewNode(r.t, role, flags...)
+		flags := append(strings.Fields(flag), procs.Addrs(c.Metastore), "--tls-dir", c.Secrets.NodeDir())
+		n := c.release.NewNode(c.t, role, flags...)
 		n.Start()
 		want := fmt.Sprintf("the cluster has format %d", node.Format)
 		if result := n.Wait(); result.Code != 1 || !strings.Contains(result.Stderr, want) {
-			r.t.Errorf("a %s of the release ended with %+v", role, result)
+			c.t.Errorf("a %s of the release ended with %+v", role, result)
 		}
 	}
 }
 
-func (r *rig) status() client.ClusterStatus {
-	status, err := r.client.ClusterStatus(r.t.Context())
-	r.check(err)
+func (c *cluster) status() client.ClusterStatus {
+	status, err := c.client.ClusterStatus(c.t.Context())
+	c.check(err)
 	return status
 }
 
 // command prepares a build's client command, as the admin.
-func (r *rig) command(binary procs.Binary, words string) *procs.Command {
-	cmd := r.Command(r.t, strings.Fields(words)...)
+func (c *cluster) command(binary procs.Binary, words string) *procs.Command {
+	cmd := c.Command(c.t, strings.Fields(words)...)
 	cmd.Path = string(binary)
 	return cmd
 }
 
-func (r *rig) run(binary procs.Binary, words string) string {
-	r.t.Helper()
-	return r.command(binary, words).Output()
+func (c *cluster) run(binary procs.Binary, words string) string {
+	c.t.Helper()
+	return c.command(binary, words).Output()
 }
 
-func (r *rig) check(err error) {
-	r.t.Helper()
-	if err != nil {
-		r.t.Fatal(err)
-	}
+func (c *cluster) check(err error) {
+	c.t.Helper()
+	testkit.Check(c.t, err)
 }

@@ -145,7 +145,8 @@ func (r *ring) sink(conn net.Conn) {
 		}
 		group, pending = pending, group[:0]
 		mu.Unlock()
-		if changed.Broadcast(); len(group) == 0 {
+		changed.Broadcast()
+		if len(group) == 0 {
 			return
 		}
 		r.commit(group)

@@ -6,12 +6,14 @@ import (
 	"net/http"
 	"os"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
 	"github.com/quire-mq/quire/client"
 	"github.com/quire-mq/quire/internal/spawn"
 	"github.com/quire-mq/quire/internal/testcluster/secrets"
+	"github.com/quire-mq/quire/internal/testkit"
 )
 
 // ReserveAddr returns a loopback address on which nothing listens, and which no
@@ -66,7 +68,8 @@ func (n *Node) Start() {
 
 // Get fetches a path from the HTTP port, as a monitor. The status is 0 if nothing answers.
 func (n *Node) Get(path string) (status int, body string) {
-	web := http.Client{Transport: &http.Transport{DisableKeepAlives: true, DialContext: n.secrets.Monitor(nil)}, Timeout: Patience}
+	transport := &http.Transport{DisableKeepAlives: true, DialContext: n.secrets.Monitor(nil)}
+	web := http.Client{Transport: transport, Timeout: testkit.Timeout}
 	response, err := web.Get("http://" + n.HTTP + path)
 	if err != nil {
 		return 0, err.Error()
@@ -77,6 +80,19 @@ func (n *Node) Get(path string) (status int, body string) {
 		return 0, err.Error()
 	}
 	return response.StatusCode, string(data)
+}
+
+// Metric returns the value of one series, such as `quire_broker_partitions` or `name{label="value"}`.
+func (n *Node) Metric(series string) float64 {
+	n.t.Helper()
+	_, page := n.Get("/metrics")
+	_, rest, _ := strings.Cut(page, "\n"+series+" ")
+	text, _, _ := strings.Cut(rest, "\n")
+	value, err := strconv.ParseFloat(text, 64)
+	if err != nil {
+		n.t.Fatalf("metric %s: %v", series, err)
+	}
+	return value
 }
 
 // AwaitReady waits until the server says that it can do its job.
@@ -141,6 +157,14 @@ func (c *Cluster) ClientConfig() client.Config {
 	return c.Secrets.Admin(client.Config{Brokers: strings.Split(Addrs(c.Brokers), ",")})
 }
 
+// Client returns a new client of this cluster, which is closed with the test.
+func (c *Cluster) Client() *client.Client {
+	c.t.Helper()
+	cl := testkit.Must(client.New(c.ClientConfig()))(c.t)
+	c.t.Cleanup(cl.Close)
+	return cl
+}
+
 // Addrs lists the nodes' Thrift addresses as a flag takes them.
 func Addrs(nodes []*Node) string {
 	addrs := make([]string, len(nodes))
@@ -181,7 +205,7 @@ func (c *Cluster) Kill() {
 func (c *Cluster) Command(tb testing.TB, args ...string) *Command {
 	tb.Helper()
 	cmd := c.binary.Command(tb, args...)
-	cmd.Env = append(cmd.Env, "QUIRE_BROKERS="+Addrs(c.Brokers), "QUIRE_TIMEOUT="+(Patience/2).String())
+	cmd.Env = append(cmd.Env, "QUIRE_BROKERS="+Addrs(c.Brokers), "QUIRE_TIMEOUT="+(testkit.Timeout/2).String())
 	cmd.Env = append(cmd.Env, c.Secrets.Environ()...)
 	return cmd
 }

@@ -8,43 +8,18 @@ package procs
 
 import (
 	"bytes"
-	"context"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
-	"path/filepath"
-	"runtime/debug"
-	"slices"
 	"strings"
 	"sync"
 	"testing"
 	"time"
 
 	"github.com/quire-mq/quire/internal/spawn"
+	"github.com/quire-mq/quire/internal/testkit"
 )
-
-// Patience bounds every wait. Only a failing test uses it up.
-const Patience = 2 * time.Minute
-
-// A Binary is the path of a quire executable.
-type Binary string
-
-// Build compiles the command into dir. When the calling test has the race
-// detector so does the binary; otherwise it is static, like a release.
-func Build(dir string) (Binary, error) {
-	path := filepath.Join(dir, "quire")
-	args, cgo := []string{"build", "-trimpath", "-o", path}, "CGO_ENABLED=0"
-	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
-		args, cgo = []string{"build", "-race", "-o", path}, "CGO_ENABLED=1"
-	}
-	build := exec.Command("go", append(args, "github.com/quire-mq/quire/cmd/quire")...)
-	build.Env = append(os.Environ(), cgo)
-	if out, err := build.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("cannot build quire: %w\n%s", err, out)
-	}
-	return Binary(path), nil
-}
 
 // A Command is a process that has not been started. Set its input, output,
 // directory or environment, then call Run or Start.
@@ -165,7 +140,7 @@ func (p *Process) Wait() Result {
 	p.t.Helper()
 	select {
 	case <-p.done:
-	case <-time.After(Patience):
+	case <-time.After(testkit.Timeout):
 		p.t.Fatalf("%v did not end", p.cmd.Args[1:])
 	}
 	return Result{Code: p.cmd.ProcessState.ExitCode(), Stdout: p.Stdout(), Stderr: p.Stderr()}
@@ -175,22 +150,14 @@ func (p *Process) Wait() Result {
 // first.
 func (p *Process) Await(what string, holds func() bool) {
 	p.t.Helper()
-	ctx, cancel := context.WithTimeout(p.t.Context(), Patience)
-	defer cancel()
-	for {
+	testkit.Until(p.t, fmt.Sprintf("%s (%v)", what, p.cmd.Args[1:]), func() bool {
 		exited := p.Exited()
-		if holds() {
-			return
-		}
-		if exited {
+		held := holds()
+		if exited && !held {
 			p.t.Fatalf("%v ended before %s", p.cmd.Args[1:], what)
 		}
-		select {
-		case <-ctx.Done():
-			p.t.Fatalf("%v: gave up waiting until %s", p.cmd.Args[1:], what)
-		case <-time.After(10 * time.Millisecond):
-		}
-	}
+		return held
+	})
 }
 
 // output is a buffer that can be read while a process writes to it.

@@ -11,41 +11,41 @@ import (
 	"github.com/chromedp/cdproto/runtime"
 )
 
-// A watch fails its test if the page throws, complains or asks another origin for anything.
-type watch struct {
+// A monitor fails its test if the page throws, complains or asks another origin for anything.
+type monitor struct {
 	t      *testing.T
 	origin string
 
-	mu                         sync.Mutex
-	allowed, faults, addresses []string
+	mu                           sync.Mutex
+	allowed, failures, addresses []string
 	// apiCalls holds the size of each call's reply.
 	apiCalls map[network.RequestID]float64
 }
 
 // allow expects, from now on, the browser's messages that hold one of these texts.
-func (w *watch) allow(texts ...string) {
+func (w *monitor) allow(texts ...string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.allowed = append(w.allowed, texts...)
 }
 
-func (w *watch) observe(event any) {
+func (w *monitor) observe(event any) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	switch e := event.(type) {
 	case *runtime.EventExceptionThrown:
-		w.faults = append(w.faults, "exception: "+e.ExceptionDetails.Exception.Description)
+		w.failures = append(w.failures, "exception: "+e.ExceptionDetails.Exception.Description)
 	case *runtime.EventConsoleAPICalled:
-		w.faults = append(w.faults, "a call of console."+string(e.Type))
+		w.failures = append(w.failures, "a call of console."+string(e.Type))
 	case *log.EventEntryAdded:
 		expected := slices.ContainsFunc(w.allowed, func(text string) bool { return strings.Contains(e.Entry.Text, text) })
 		if !expected && (e.Entry.Level == "error" || e.Entry.Level == "warning") {
-			w.faults = append(w.faults, e.Entry.Text+" "+e.Entry.URL)
+			w.failures = append(w.failures, e.Entry.Text+" "+e.Entry.URL)
 		}
 	case *network.EventRequestWillBeSent:
 		w.addresses = append(w.addresses, e.Request.URL+e.Request.URLFragment)
 		if !strings.HasPrefix(e.Request.URL, w.origin) || e.Request.Method != "GET" {
-			w.faults = append(w.faults, "a request to "+e.Request.Method+" "+e.Request.URL)
+			w.failures = append(w.failures, "a request to "+e.Request.Method+" "+e.Request.URL)
 		}
 		if strings.HasPrefix(e.Request.URL, w.origin+"api/") {
 			w.apiCalls[e.RequestID] = 0
@@ -57,18 +57,18 @@ func (w *watch) observe(event any) {
 	}
 }
 
-func (w *watch) report() {
+func (w *monitor) report() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if len(w.addresses) == 0 {
 		w.t.Error("no request was seen")
 	}
-	for _, fault := range w.faults {
-		w.t.Error(fault)
+	for _, failure := range w.failures {
+		w.t.Error(failure)
 	}
 }
 
-func (w *watch) wantRepliesUnder(limit float64) {
+func (w *monitor) wantRepliesUnder(limit float64) {
 	w.t.Helper()
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -81,7 +81,7 @@ func (w *watch) wantRepliesUnder(limit float64) {
 	}
 }
 
-func (w *watch) wantInNoAddress(secrets ...string) {
+func (w *monitor) wantInNoAddress(secrets ...string) {
 	w.t.Helper()
 	w.mu.Lock()
 	defer w.mu.Unlock()

@@ -1,10 +1,9 @@
-// Package access_test holds a secure cluster to what its tokens and certificates allow.
+// Package access_test checks that a secure cluster allows only what its tokens and certificates do.
 package access_test
 
 import (
 	"crypto/tls"
 	"errors"
-	"flag"
 	"fmt"
 	"path/filepath"
 	"testing"
@@ -16,13 +15,13 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/testcluster"
+	"github.com/quire-mq/quire/internal/testkit"
 	"github.com/quire-mq/quire/internal/tlsconn"
 	"github.com/quire-mq/quire/internal/trust"
 )
 
 func TestMain(m *testing.M) {
-	// These tests mostly wait, so more can run than there are cores.
-	_ = flag.Set("test.parallel", "8")
+	testkit.SetParallel(12, 8)
 	goleak.VerifyTestMain(m)
 }
 
@@ -34,16 +33,6 @@ type (
 
 func on(prefixes ...string) []string { return prefixes }
 
-func must[T any](value T, err error) func(*testing.T) T {
-	return func(t *testing.T) T {
-		t.Helper()
-		if err != nil {
-			t.Fatal(err)
-		}
-		return value
-	}
-}
-
 // A fixture is a secure cluster of two brokers, with the topics orders and payroll.
 type fixture struct {
 	*testcluster.Cluster
@@ -52,7 +41,7 @@ type fixture struct {
 	orders, payroll client.Topic
 	// owner serves orders, and other forwards to it.
 	owner, other *node
-	minted       int
+	tokensMade   int
 }
 
 func start(t *testing.T) *fixture {
@@ -61,8 +50,8 @@ func start(t *testing.T) *fixture {
 	c := testcluster.Start(t, testcluster.Config{Secure: true, Bookies: 1, Brokers: 2})
 	f := &fixture{Cluster: c, t: t}
 	f.admin = f.as(c.Secrets.Token)
-	f.orders = must(f.admin.CreateTopic(t.Context(), "orders", client.TopicSettings{Replicas: 1}))(t)
-	f.payroll = must(f.admin.CreateTopic(t.Context(), "payroll", client.TopicSettings{Replicas: 1}))(t)
+	f.orders = testkit.Must(f.admin.CreateTopic(t.Context(), "orders", client.TopicSettings{Replicas: 1}))(t)
+	f.payroll = testkit.Must(f.admin.CreateTopic(t.Context(), "payroll", client.TopicSettings{Replicas: 1}))(t)
 	f.owner, f.other = c.Brokers[0], c.Brokers[1]
 	f.check(f.admin.MovePartition(t.Context(), "orders", 0, f.owner.Addr()))
 	return f
@@ -70,9 +59,7 @@ func start(t *testing.T) *fixture {
 
 func (f *fixture) check(err error) {
 	f.t.Helper()
-	if err != nil {
-		f.t.Fatal(err)
-	}
+	testkit.Check(f.t, err)
 }
 
 // want requires an error to match all the sentinels.
@@ -88,11 +75,11 @@ func (f *fixture) want(err error, sentinels ...error) {
 // A token is a name and its secret.
 type token struct{ name, secret string }
 
-func (f *fixture) mint(r rights) token {
+func (f *fixture) createToken(r rights) token {
 	f.t.Helper()
-	f.minted++
-	name := fmt.Sprint("token", f.minted)
-	return token{name, must(f.admin.CreateToken(f.t.Context(), name, r))(f.t)}
+	f.tokensMade++
+	name := fmt.Sprint("token", f.tokensMade)
+	return token{name, testkit.Must(f.admin.CreateToken(f.t.Context(), name, r))(f.t)}
 }
 
 func (f *fixture) revoke(t token) {
@@ -100,14 +87,14 @@ func (f *fixture) revoke(t token) {
 	f.check(f.admin.RevokeToken(f.t.Context(), t.name))
 }
 
-// trusting returns the TLS of a client of the cluster whose files are in dir.
-func (f *fixture) trusting(dir string) *tls.Config {
+// clientTLS returns the TLS of a client of the cluster whose files are in dir.
+func (f *fixture) clientTLS(dir string) *tls.Config {
 	f.t.Helper()
-	return &tls.Config{RootCAs: must(trust.Roots(filepath.Join(dir, "ca.crt")))(f.t)}
+	return &tls.Config{RootCAs: testkit.Must(trust.Roots(filepath.Join(dir, "ca.crt")))(f.t)}
 }
 
-// elsewhere returns the directory of another cluster's files.
-func (f *fixture) elsewhere() string {
+// otherClustersSecrets returns the directory of another cluster's files.
+func (f *fixture) otherClustersSecrets() string {
 	f.t.Helper()
 	dir := filepath.Join(f.t.TempDir(), "other")
 	f.check(trust.Create(dir, nil))
@@ -118,15 +105,16 @@ func (f *fixture) elsewhere() string {
 // ought to report at once cannot be mistaken for one that it gave up on.
 func (f *fixture) as(secret string) *client.Client {
 	f.t.Helper()
-	return f.connect(client.Config{TLS: f.trusting(f.Secrets.Dir), Token: secret, Timeout: client.Forever})
+	return f.connect(client.Config{TLS: f.clientTLS(f.Secrets.Dir), Token: secret, Timeout: client.Forever})
 }
 
 func (f *fixture) connect(cfg client.Config) *client.Client {
 	f.t.Helper()
-	if cfg.Dial = f.Clients.NewProcess().Dial; cfg.Brokers == nil {
+	cfg.Dial = f.Clients.NewProcess().Dial
+	if cfg.Brokers == nil {
 		cfg.Brokers = testcluster.Addrs(f.Brokers)
 	}
-	c := must(client.New(cfg))(f.t)
+	c := testkit.Must(client.New(cfg))(f.t)
 	f.t.Cleanup(c.Close)
 	return c
 }
@@ -148,10 +136,10 @@ func (f *fixture) conn(n *node, cfg *tls.Config, secret string) *rpc.Conn {
 	return pool.Conn(n.Addr())
 }
 
-// bare returns a Thrift client of a broker, each of whose calls is one attempt.
-func (f *fixture) bare(n *node, secret string) api {
+// thriftClient returns a Thrift client of a broker, each of whose calls is one attempt.
+func (f *fixture) thriftClient(n *node, secret string) api {
 	f.t.Helper()
-	return brokerapi.NewBrokerClient(f.conn(n, f.trusting(f.Secrets.Dir), secret))
+	return brokerapi.NewBrokerClient(f.conn(n, f.clientTLS(f.Secrets.Dir), secret))
 }
 
 // codeOf is 0 unless a broker has refused a call.
@@ -169,15 +157,15 @@ func (f *fixture) wantCode(err error, code brokerapi.ErrorCode) {
 	}
 }
 
-func only[T any](_ T, err error) error { return err }
+func errorOf[T any](_ T, err error) error { return err }
 
 func (f *fixture) producer(c *client.Client) *client.Producer {
 	f.t.Helper()
-	return must(c.NewProducer(f.t.Context(), "orders", client.ProducerConfig{Compression: client.CompressionNone}))(f.t)
+	return testkit.Must(c.NewProducer(f.t.Context(), "orders", client.ProducerConfig{Compression: client.CompressionNone}))(f.t)
 }
 
 func (f *fixture) send(p *client.Producer, size int) error {
-	return only(p.Send(f.t.Context(), client.Message{Value: make([]byte, size)}))
+	return errorOf(p.Send(f.t.Context(), client.Message{Value: make([]byte, size)}))
 }
 
 func fromStart(waitMs int32, topics ...string) *brokerapi.FetchRequest {
