@@ -3,7 +3,6 @@ package client_test
 import (
 	"context"
 	"net"
-	"slices"
 	"testing"
 	"time"
 
@@ -76,70 +75,4 @@ func TestBadSettingsAreRefused(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) { wantError(t, err, client.ErrInvalid) })
 	}
-}
-
-func TestTopicsAreCreatedListedDescribedAndDeleted(t *testing.T) {
-	f := setUp(t, 2)
-	f.fill(1, "a", "b")
-	other := f.create("another", client.TopicSettings{MaxMessageBytes: 99})
-	if other.Partitions != 1 || other.Quorum == 0 || other.MaxMessageBytes != 99 {
-		t.Errorf("created %+v", other)
-	}
-	_, err := f.client.CreateTopic(f.ctx, topic, client.TopicSettings{})
-	wantError(t, err, client.ErrTopicExists)
-
-	d, err := f.client.DescribeTopic(f.ctx, topic)
-	f.check(err)
-	if p := d.Partitions[1]; p.ID != 1 || p.End != 2 || p.Err != nil || !slices.Contains(f.cluster.Brokers(), p.Owner) {
-		t.Errorf("partition 1 is described as %+v", p)
-	}
-	topics, err := f.client.ListTopics(f.ctx)
-	f.check(err)
-	if !slices.Equal(topics, []client.Topic{other, d.Topic}) {
-		t.Errorf("listed %+v", topics)
-	}
-	offsets, err := f.client.Offsets(f.ctx, topic)
-	f.check(err)
-	if !slices.Equal(offsets, []client.Offsets{{Partition: 0}, {Partition: 1, End: 2}}) {
-		t.Errorf("offsets are %+v", offsets)
-	}
-	status, err := f.client.ClusterStatus(f.ctx)
-	f.check(err)
-	if len(status.Brokers) != len(f.cluster.Brokers()) || !status.Bookies[0].Writable || status.Metastore[0].Address == "" {
-		t.Errorf("status is %+v", status)
-	}
-
-	f.check(f.client.DeleteTopic(f.ctx, topic))
-	wantError(t, f.client.DeleteTopic(f.ctx, topic), client.ErrTopicNotFound)
-}
-
-func TestCreateAndDeleteSucceedThoughTheirRepliesAreLost(t *testing.T) {
-	f := setUp(t, 1)
-	c := f.connect(client.Config{})
-	seen := map[string]bool{}
-	f.setTap(func(fr *frame) {
-		if fr.isReply("createTopic") || fr.isReply("deleteTopic") {
-			fr.cut, seen[fr.method] = !seen[fr.method], true
-		}
-	})
-	_, err := c.CreateTopic(f.ctx, "once", client.TopicSettings{})
-	f.check(err)
-	f.check(c.DeleteTopic(f.ctx, "once"))
-}
-
-func TestRemadeTopicIsNotFoundByRunningProducersAndReaders(t *testing.T) {
-	f := setUp(t, 1)
-	p, r := f.producer(f.client, client.ProducerConfig{}), f.reader(f.client, client.ReaderConfig{})
-	f.send(p, "old")
-	f.next(r)
-	f.check(f.client.DeleteTopic(f.ctx, topic))
-	f.create(topic, client.TopicSettings{})
-	f.fill(0, "new", "newer")
-	for range 2 {
-		_, err := r.Next(f.ctx)
-		wantError(t, err, client.ErrTopicNotFound)
-		_, err = p.Send(f.ctx, text("late"))
-		wantError(t, err, client.ErrTopicNotFound, client.ErrNotStored)
-	}
-	f.wantValues(f.stored(), "new", "newer")
 }

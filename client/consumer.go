@@ -1,86 +1,187 @@
 package client
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"io"
 	"iter"
-	"sync"
+	"slices"
 	"time"
 
+	"github.com/quire-mq/quire/client/internal/consumer"
+	"github.com/quire-mq/quire/client/internal/errs"
+	"github.com/quire-mq/quire/client/internal/fetch"
 	"github.com/quire-mq/quire/client/internal/group"
+	"github.com/quire-mq/quire/client/internal/xslices"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
 
-// A Consumer is a member of a group. It reads the partitions that the group
-// gives it, each in order, and moves the group's cursors as its CommitMode says.
-// Heartbeats and commits go on in the background, however long a message takes.
-//
-// Run, All, Next and Buffered are for one goroutine at a time. The other methods
-// are safe for concurrent use.
-type Consumer struct {
-	cfg ConsumerConfig
-	// client is for the calls that the user makes. Those of Next go through the fetcher's, which may wait for ever.
-	client  *Client
-	member  *group.Member
-	session *session
-	// topics does not change once the consumer is made.
-	topics map[string]*subscription
+const defaultSessionTimeout = 10 * time.Second
 
-	// reading ends when Close begins.
-	reading     context.Context
-	stopReading context.CancelFunc
-	closeOnce   sync.Once
-	closeErr    error
+// A CommitMode says when a consumer moves its group's cursor past a message.
+type CommitMode int
 
-	// turn keeps Close and its callback apart from Next, and guards the rest.
-	turn    sync.Mutex
-	fetcher *fetcher
-	sources map[*group.Claim]*source
-	// outage measures how long Next has waited for the coordinator, in the outage that began at outageSince.
-	outage      stopwatch
-	outageSince time.Time
-	// nextSurvey is when to ask again whether the group has reached its ends.
-	nextSurvey time.Time
-	// idleSince is when UntilEnd left the consumer nothing to do but wait for others.
-	idleSince time.Time
+const (
+	// CommitAfter commits a message once it has been processed: when its handler returns nil, or the next message is asked
+	// for. Each is processed at least once, and more often only after a fault.
+	CommitAfter CommitMode = iota
+	// CommitBefore returns a message only once its commit is confirmed. Each is processed at most once, and costs a
+	// write to the metastore.
+	CommitBefore
+	// CommitManual commits only what is given to Mark or MarkAll. Mark what has been processed whenever Buffered is false,
+	// and in OnLost: a group reads past a resize only once all that came before it is committed.
+	CommitManual
+)
+
+// NoOffset is the offset of a partition in which a group has never had a cursor.
+const NoOffset int64 = -1
+
+// A Cursor is a place in one partition.
+type Cursor struct {
+	Topic     string
+	Partition int
+	// Offset is the next to be processed, or NoOffset.
+	Offset int64
 }
 
-// NewConsumer joins a group. ctx bounds only this call. Partitions may be given
-// to the consumer from then on, so read from it or close it.
+// ConsumerConfig says which group to join, and how to read for it.
+//
+// Its callbacks run inside Next, Run and Close, between messages and one at a time. They may call Mark, MarkAll,
+// Commit, Pause and Resume.
+type ConsumerConfig struct {
+	// Group is named as topics are. It is made if need be.
+	Group string
+	// Topics names at least one topic. Members may differ in their topics.
+	Topics []string
+	// From is where to start in a partition that has no cursor, as it lay when the consumer was made. The default is
+	// Earliest, which is also where a partition that is added later starts.
+	From Position
+	// UntilEnd stops once the group has reached the ends that the partitions had when the consumer was made: this member
+	// has returned all of its own, and the rest are committed that far.
+	UntilEnd bool
+	// Commit is CommitAfter by default.
+	Commit CommitMode
+
+	// Member is a fixed id, named as topics are. The default is a new one for each consumer. With a fixed id Close does
+	// not leave the group, so a restart within SessionTimeout finds the same partitions and moves no others.
+	Member string
+	// SessionTimeout is how long the member may go unheard before it loses its partitions: from a second to an hour, by
+	// default 10 seconds. It has nothing to do with how long a message takes.
+	SessionTimeout time.Duration
+	// Plan shares out the partitions while this member leads the group, so give every member the same. The default is the
+	// coordinator's sticky plan, which is even and moves as few as it can.
+	Plan Planner
+	// BufferBytes is as in ReaderConfig.
+	BufferBytes int
+
+	// OnGained is told of partitions before any of their messages, with the group's cursors. To start elsewhere, as from
+	// offsets in a store of your own, it changes their Offset; NoOffset means From. If it fails, Next returns its error,
+	// and calls it again the next time.
+	OnGained func(ctx context.Context, gained []Cursor) error
+	// OnLost is told of partitions after the last of their messages, with the offset that follows it. Next or Close
+	// returns its error.
+	//
+	// A clean loss is a handover, or Close. With CommitManual the partitions go to nobody else until OnLost returns, and
+	// what it marks is committed first. In the other modes they may have gone already, with all that was processed
+	// committed. After a loss that is not clean, nothing more can be committed, and another member may be repeating what
+	// was not.
+	OnLost func(ctx context.Context, lost []Cursor, clean bool) error
+	// OnGap, if set, is given each gap in place of Next or Run returning it. If it fails, they return its error, and the
+	// gap comes again.
+	OnGap func(ctx context.Context, gap *Gap) error
+	// OnWait is as in ReaderConfig, and runs inside NewConsumer too. It is also told when the coordinator is out of reach,
+	// and when UntilEnd waits for other members.
+	OnWait func(reason error)
+}
+
+func (cfg ConsumerConfig) check() error {
+	if err := errs.CheckName("group", cfg.Group); err != nil {
+		return err
+	}
+	if err := errs.CheckName("member", cfg.Member); err != nil && cfg.Member != "" {
+		return err
+	}
+	switch {
+	case len(cfg.Topics) == 0:
+		return errs.New(ErrInvalid, "a consumer needs at least one topic")
+	case cfg.Commit < CommitAfter || cfg.Commit > CommitManual:
+		return errs.New(ErrInvalid, "there is no commit mode %d", cfg.Commit)
+	case cfg.SessionTimeout < time.Second || cfg.SessionTimeout > time.Hour:
+		return errs.New(ErrInvalid, "the session timeout must be from 1s to 1h; got %v", cfg.SessionTimeout)
+	case cfg.BufferBytes < 0:
+		return errs.New(ErrInvalid, "a consumer's buffer size cannot be negative")
+	}
+	return nil
+}
+
+func (cfg ConsumerConfig) onGained(ctx context.Context, gained []group.View) (map[group.Key]int64, error) {
+	if cfg.OnGained == nil {
+		return nil, nil
+	}
+	cursors := xslices.Map(gained, cursorFrom)
+	err := cfg.OnGained(ctx, cursors)
+	// The callback may have sorted the cursors.
+	starts := make(map[group.Key]int64, len(cursors))
+	for _, c := range cursors {
+		starts[group.Key{Topic: c.Topic, Partition: c.Partition}] = c.Offset
+	}
+	return starts, err
+}
+
+func (cfg ConsumerConfig) onLost(ctx context.Context, lost []group.View, clean bool) error {
+	if cfg.OnLost == nil {
+		return nil
+	}
+	return cfg.OnLost(ctx, xslices.Map(lost, cursorFrom), clean)
+}
+
+func cursorFrom(v group.View) Cursor { return Cursor{v.Topic, v.Partition, v.Next} }
+
+// A Consumer is a member of a group. It reads the partitions that the group gives it, each in order, and moves the
+// group's cursors as its CommitMode says. Heartbeats and commits go on in the background, however long a message takes.
+//
+// Run, All, Next and Buffered are for one goroutine at a time. The other methods are safe for concurrent use.
+type Consumer struct {
+	inner *consumer.Consumer
+}
+
+// NewConsumer joins a group. ctx bounds only this call. Partitions may be given to the consumer from then on, so read
+// from it or close it.
 func (c *Client) NewConsumer(ctx context.Context, cfg ConsumerConfig) (*Consumer, error) {
-	if err := cfg.settle(); err != nil {
+	cfg.SessionTimeout = cmp.Or(cfg.SessionTimeout, defaultSessionTimeout)
+	if err := cfg.check(); err != nil {
 		return nil, err
 	}
-	reading := c
-	if !cfg.UntilEnd {
-		reading = c.endless()
+	settings := consumer.Config{
+		Config: fetch.Config{
+			Topics: xslices.Distinct(cfg.Topics), From: cfg.From.inner, UntilEnd: cfg.UntilEnd,
+			BufferBytes: cmp.Or(cfg.BufferBytes, defaultPrefetchBytes), OnWait: cfg.OnWait,
+		},
+		Group: cfg.Group, Member: cfg.Member, SessionTimeout: cfg.SessionTimeout,
+		CommitBefore: cfg.Commit == CommitBefore, CommitManual: cfg.Commit == CommitManual,
+		OnGained: cfg.onGained, OnLost: cfg.onLost,
 	}
-	f := newFetcher(reading, cfg.BufferBytes, cfg.OnWait)
-	co := &Consumer{cfg: cfg, client: c, fetcher: f, topics: make(map[string]*subscription), sources: make(map[*group.Claim]*source)}
-	for _, topic := range cfg.Topics {
-		if err := co.subscribe(ctx, topic); err != nil {
-			return nil, err
+	if cfg.Plan != nil {
+		settings.Plan = cfg.Plan.answer
+	}
+	if cfg.OnGap != nil {
+		settings.OnGap = func(ctx context.Context, item fetch.Item) error {
+			return cfg.OnGap(ctx, new(gapFrom(item.Topic, item.Partition, item.Gap)))
 		}
 	}
-	if err := co.recordStarts(ctx); err != nil {
+	inner, err := consumer.New(ctx, c.conn, settings)
+	if err != nil {
 		return nil, err
 	}
-	co.session = newSession(c, cfg, func() { f.events.post(func() {}) })
-	co.member = co.session.member
-	if err := co.session.join(ctx, f.pool.Close); err != nil {
-		return nil, err
-	}
-	co.reading, co.stopReading = context.WithCancel(co.session.life)
-	return co, nil
+	return &Consumer{inner}, nil
 }
 
-// Run calls handle with each message in turn. With CommitAfter, a message is
-// committed once handle has returned nil for it.
+// Run calls handle with each message in turn. With CommitAfter, a message is committed once handle has returned nil for
+// it.
 //
-// It returns nil at the end that UntilEnd set, and otherwise the first error
-// from handle or from Next, which includes a *Gap unless OnGap is set. It may
-// then be called again. A message that handle failed or panicked on is not
-// committed and comes again, except with CommitBefore.
+// It returns nil at the end that UntilEnd set, and otherwise the first error from handle or from Next, which includes a
+// *Gap unless OnGap is set. It may then be called again. A message that handle failed or panicked on is not committed
+// and comes again, except with CommitBefore.
 func (c *Consumer) Run(ctx context.Context, handle func(context.Context, Message) error) error {
 	for {
 		m, err := c.Next(ctx)
@@ -97,32 +198,21 @@ func (c *Consumer) Run(ctx context.Context, handle func(context.Context, Message
 }
 
 func (c *Consumer) process(ctx context.Context, m Message, handle func(context.Context, Message) error) error {
-	done := c.cfg.Commit == CommitBefore
-	defer func() {
-		if done {
-			c.member.Finish()
-			return
-		}
-		c.turn.Lock()
-		defer c.turn.Unlock()
-		c.putBack()
-	}()
+	processed := false
+	defer func() { c.inner.Finish(processed) }() // even if handle panics
 	err := handle(ctx, m)
-	done = done || err == nil
+	processed = err == nil
 	return err
 }
 
-// All yields what Next returns. It goes on after a *Gap, and ends after any
-// other error, or quietly at io.EOF.
+// All yields what Next returns. It goes on after a *Gap, and ends after any other error, or quietly at io.EOF.
 //
-// A loop that breaks has not asked for another message, so its last one is not
-// committed. If that one was processed, Mark it.
-func (c *Consumer) All(ctx context.Context) iter.Seq2[Message, error] {
-	return messages(ctx, c.Next)
-}
+// A loop that breaks has not asked for another message, so its last one is not committed. If that one was processed,
+// Mark it.
+func (c *Consumer) All(ctx context.Context) iter.Seq2[Message, error] { return messages(ctx, c.Next) }
 
-// Next returns the next message, waiting for one if need be. With CommitAfter,
-// calling it says that the last message has been processed, even if ctx has ended.
+// Next returns the next message, waiting for one if need be. With CommitAfter, calling it says that the last message
+// has been processed, even if ctx has ended.
 //
 // After these errors, call Next again to go on; no message is lost:
 //   - a *Gap, which the cursor moves past as it would a message;
@@ -132,165 +222,131 @@ func (c *Consumer) All(ctx context.Context) iter.Seq2[Message, error] {
 //   - ErrTLS, when no broker can be trusted;
 //   - ErrInvalid, when the coordinator refused the plan and made its own.
 //
-// Any other is returned again at every call: io.EOF at the end that UntilEnd set,
-// ErrMemberReplaced, ErrTopicNotFound, ErrUnauthenticated, ErrForbidden, ErrClosed,
-// or a partition's fault such as ErrCorrupt, which lasts until the partition is sought or lost.
-func (c *Consumer) Next(ctx context.Context) (Message, error) {
-	c.turn.Lock()
-	defer c.turn.Unlock()
-	if c.reading.Err() != nil {
-		return Message{}, errConsumerClosed()
-	}
-	c.member.Finish()
-	for {
-		if err := ctx.Err(); err != nil {
-			return Message{}, err
-		}
-		m, ok, err := c.take(ctx)
-		if !ok && err == nil {
-			err = c.replenish(ctx)
-		}
-		if ok || err != nil {
-			return m, err
-		}
-	}
-}
+// Any other is returned again at every call: io.EOF at the end that UntilEnd set, ErrMemberReplaced, ErrTopicNotFound,
+// ErrUnauthenticated, ErrForbidden, ErrClosed, or a partition's fault such as ErrCorrupt, which lasts until the
+// partition is sought or lost.
+func (c *Consumer) Next(ctx context.Context) (Message, error) { return messageFrom(c.inner.Next(ctx)) }
 
-// take hands out the message or gap at the head of the fetcher, if it may.
-func (c *Consumer) take(ctx context.Context) (Message, bool, error) {
-	from, next, isGap := c.fetcher.peek()
-	if from == nil || !c.member.Take(from.claim, next, isGap, time.Now()) {
-		return Message{}, false, nil
-	}
-	m, gap := c.fetcher.pop()
-	switch {
-	case gap != nil && c.cfg.OnGap == nil:
-		return Message{}, false, gap
-	case gap != nil:
-		err := c.cfg.OnGap(ctx, gap)
-		if err != nil {
-			c.putBack()
-		}
-		c.member.Finish()
-		return Message{}, false, err
-	case c.cfg.Commit == CommitBefore:
-		if err := c.commitHand(ctx); err != nil {
-			c.putBack()
-			if errors.Is(err, ErrNotHeld) {
-				err = nil
-			}
-			return Message{}, false, err
-		}
-	}
-	return m, true, nil
-}
+// Buffered reports whether Next has something to return without waiting for messages. When it is false, it is time to
+// flush any output and mark it.
+func (c *Consumer) Buffered() bool { return c.inner.Buffered() }
 
-// commitHand outlasts ctx for a moment. Otherwise an orderly stop would often
-// skip a message that had just been committed.
-func (c *Consumer) commitHand(ctx context.Context) error {
-	b := c.member.FlushHand()
-	select {
-	case <-b.Done:
-	case <-time.After(stall):
-	}
-	ctx, cancel := c.whileReading(ctx)
-	defer cancel()
-	return c.orClosed(c.session.await(c.fetcher.notices.attach(ctx), c.fetcher.client.timeout, b))
-}
-
-// Buffered reports whether Next has something at hand, and so will not wait for
-// messages. When it is false, it is time to flush any output and mark it.
-func (c *Consumer) Buffered() bool {
-	return c.fetcher.atHand() && c.member.Calm(time.Now())
-}
-
-// Mark says that a message has been processed, as have all before it in its
-// partition. It does not block: the commit follows within about 100 ms, and is
-// retried for as long as the partition is held. After that, Mark does nothing.
+// Mark says that a message has been processed, as have all before it in its partition. It does not block: the commit
+// follows within about 100 ms, and is retried for as long as the partition is held. After that, Mark does nothing.
 func (c *Consumer) Mark(m Message) {
-	c.member.Mark(group.Key{Topic: m.Topic, Partition: m.Partition}, m.Offset+1)
+	c.inner.Member.Mark(group.Key{Topic: m.Topic, Partition: m.Partition}, m.Offset+1)
 }
 
-// MarkAll marks every message that has been handed out, the last one included.
-func (c *Consumer) MarkAll() { c.member.MarkAll() }
+// MarkAll marks every message that has been returned, the last one included.
+func (c *Consumer) MarkAll() { c.inner.Member.MarkAll() }
 
-// Commit commits what has been marked, by the user or by CommitAfter, and waits
-// until that is in the metastore. It fails with ErrNotHeld if a partition was
-// taken away first, unless Next has dealt with that loss already. After
+// Commit commits what has been marked, by the user or by CommitAfter, and waits until that is in the metastore. It
+// fails with ErrNotHeld if a partition was taken away first, unless Next has dealt with that loss already. After
 // ErrUnavailable or cancellation the consumer goes on trying.
-func (c *Consumer) Commit(ctx context.Context) error {
-	return c.session.await(ctx, c.client.timeout, c.member.Flush())
-}
+func (c *Consumer) Commit(ctx context.Context) error { return c.inner.Commit(ctx) }
 
-// Pause stops a partition's messages until Resume, and discards what had been
-// fetched from it. The member keeps the partition, and the pause outlasts a
-// rebalance. To pause them all, just stop asking for messages.
+// Pause stops a partition's messages until Resume, and discards what had been fetched from it. The member keeps the
+// partition, and the pause outlasts a rebalance. To pause them all, just stop asking for messages.
 func (c *Consumer) Pause(topic string, partition int) {
-	c.member.SetPaused(group.Key{Topic: topic, Partition: partition}, true)
+	c.inner.Member.SetPaused(group.Key{Topic: topic, Partition: partition}, true)
 }
 
 // Resume undoes Pause, and wakes a Next that is waiting.
 func (c *Consumer) Resume(topic string, partition int) {
-	c.member.SetPaused(group.Key{Topic: topic, Partition: partition}, false)
+	c.inner.Member.SetPaused(group.Key{Topic: topic, Partition: partition}, false)
 }
 
-// Seek moves the group's cursor in a partition that this member holds, forwards
-// or back, and blocks until the next message of it will come from there. It calls
-// neither OnLost nor OnGained. It fails with ErrNotHeld if the partition is
-// another's. After ErrUnavailable or cancellation the cursor may yet move.
+// Seek moves the group's cursor in a partition that this member holds, forwards or back, and blocks until the next
+// message of it will come from there. It calls neither OnLost nor OnGained. It fails with ErrNotHeld if the partition
+// is another's. After ErrUnavailable or cancellation the cursor may yet move.
 func (c *Consumer) Seek(ctx context.Context, topic string, partition int, to Position) error {
-	if c.session.life.Err() != nil {
-		return errConsumerClosed()
-	}
-	sub, key := c.topics[topic], group.Key{Topic: topic, Partition: partition}
-	if sub == nil || !c.member.Holds(key) {
-		return errNotHeld(key)
-	}
-	spans, err := c.client.locate(ctx, sub.topic, []int{partition}, to)
-	if err != nil {
-		return err
-	}
-	return c.session.seek(ctx, c.client, key, spans[0].from)
+	return c.inner.Seek(ctx, group.Key{Topic: topic, Partition: partition}, to.inner)
 }
 
-// Close calls OnLost, commits what has been marked and leaves the group, unless
-// the member's id is fixed. It gives up on the cluster after 10 seconds, or
-// Config.Timeout if that is less. Its errors are those of OnLost and Commit.
+// Close calls OnLost, commits what has been marked and leaves the group, unless the member's id is fixed. It gives up
+// on the cluster after 10 seconds, or Config.Timeout if that is less. Its errors are those of OnLost and Commit.
 //
-// A message still in hand is not committed unless it was marked, so to stop Run
-// without a repeat, end its context and let it return first. A waiting Next
-// returns ErrClosed. Close may be called more than once, but not from a callback.
-func (c *Consumer) Close() error {
-	c.closeOnce.Do(func() {
-		c.stopReading()
-		c.turn.Lock()
-		defer c.turn.Unlock()
-		c.member.Leave()
-		told := c.depart(c.session.life)
-		if c.closeErr = c.session.close(); told != nil {
-			c.closeErr = told
-		}
+// A message that is still being processed is not committed unless it was marked, so to stop Run without a repeat, end its context and
+// let it return first. A waiting Next returns ErrClosed. Close may be called more than once, but not from a callback.
+func (c *Consumer) Close() error { return c.inner.Close() }
+
+// A Planner shares out a group's partitions, by setting the Member of each share to one that subscribes to its topic.
+// Members come in order of id, and shares topic by topic, in order of partition.
+//
+// It runs on a goroutine of its own, and Close waits for it. If it takes over 5 seconds or its plan is wrong, the
+// coordinator makes a sticky one.
+type Planner func(members []GroupMember, shares []Share)
+
+func (plan Planner) answer(request *brokerapi.PlanRequest) []*brokerapi.Share {
+	shares := xslices.Map(request.Shares, func(s *brokerapi.Share) Share {
+		return Share{s.Topic, int(s.Partition), s.Member, s.Removed}
 	})
-	return c.closeErr
+	plan(membersFrom(request.Members), shares)
+	return xslices.Map(shares, func(s Share) *brokerapi.Share {
+		return &brokerapi.Share{Topic: s.Topic, Partition: int32(s.Partition), Member: s.Member, Removed: s.Removed}
+	})
 }
 
-// whileReading returns a context that Close ends too.
-func (c *Consumer) whileReading(ctx context.Context) (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithCancel(ctx)
-	stop := context.AfterFunc(c.reading, cancel)
-	return ctx, func() { stop(); cancel() }
+// A Share is a partition and the member that is to read it.
+type Share struct {
+	Topic     string
+	Partition int
+	// Member comes as it is in the current plan, and is empty if there is none.
+	Member string
+	// Removed says that a resize has removed the partition, so that it has little left to read.
+	Removed bool
 }
 
-// orClosed blames Close for an error that it may have caused.
-func (c *Consumer) orClosed(err error) error {
-	if err != nil && c.reading.Err() != nil {
-		return errConsumerClosed()
+// PlanRange gives each member a run of consecutive partitions of each of its topics. Topics with the same size and
+// subscribers are split alike, so equal keys meet in one member.
+func PlanRange(members []GroupMember, shares []Share) {
+	type kind struct {
+		topic   string
+		removed bool
 	}
-	return err
+	runs := make(map[kind][]*Share)
+	for i, s := range shares {
+		k := kind{s.Topic, s.Removed}
+		runs[k] = append(runs[k], &shares[i])
+	}
+	for k, run := range runs {
+		readers := subscribers(members, k.topic)
+		if len(readers) == 0 {
+			continue
+		}
+		for i, s := range run {
+			s.Member = members[readers[i*len(readers)/len(run)]].ID
+		}
+	}
 }
 
-func errConsumerClosed() error { return errorf(ErrClosed, "consumer is closed") }
+// PlanRoundRobin deals the partitions of all topics to the members in turn.
+func PlanRoundRobin(members []GroupMember, shares []Share) {
+	var (
+		topic   string
+		readers []int
+		turn    int
+	)
+	for _, removed := range []bool{false, true} {
+		for i, s := range shares {
+			if s.Topic != topic {
+				topic, readers = s.Topic, subscribers(members, s.Topic)
+			}
+			if s.Removed == removed && len(readers) > 0 {
+				next, _ := slices.BinarySearch(readers, turn)
+				reader := readers[next%len(readers)]
+				shares[i].Member, turn = members[reader].ID, reader+1
+			}
+		}
+	}
+}
 
-func errNotHeld(key group.Key) error {
-	return errorf(ErrNotHeld, "this member does not hold topic %q partition %d", key.Topic, key.Partition)
+// subscribers returns the indexes of the members that read a topic.
+func subscribers(members []GroupMember, topic string) (indexes []int) {
+	for i, m := range members {
+		if slices.Contains(m.Topics, topic) {
+			indexes = append(indexes, i)
+		}
+	}
+	return indexes
 }

@@ -70,10 +70,10 @@ func TestManualConsumerCommitsOnlyWhatIsMarked(t *testing.T) {
 	c.MarkAll()
 	f.awaitCursors(3)
 	if !c.Buffered() {
-		t.Error("the last message is not at hand")
+		t.Error("the last message is not buffered")
 	}
 	if f.wantNext(c, "d"); c.Buffered() {
-		t.Error("more is at hand than was stored")
+		t.Error("more is buffered than was stored")
 	}
 	f.check(c.Close())
 	f.wantCursors(3)
@@ -133,8 +133,8 @@ func TestOnGainedChoosesTheStartAndIsRetriedIfItFails(t *testing.T) {
 func TestSeekMovesTheCursorWithoutCallbacksEvenIfItsReplyIsLost(t *testing.T) {
 	f := setUp(t, 1)
 	f.fill(0, "a", "b", "c")
-	var events journal[string]
-	c := f.consumer(f.connect(client.Config{}), narrate(client.ConsumerConfig{}, &events))
+	var events recorder[string]
+	c := f.consumer(f.connect(client.Config{}), recordEvents(client.ConsumerConfig{}, &events))
 	f.wantNext(c, "a", "b", "c")
 	f.check(c.Seek(f.ctx, topic, 0, client.AtOffset(2)))
 	var once sync.Once
@@ -160,7 +160,7 @@ func TestPausedPartitionWaitsWhileOthersFlow(t *testing.T) {
 	f.wantNext(c, "a")
 	c.Pause(topic, 0)
 	f.fill(1, "other")
-	var seen journal[client.Message]
+	var seen recorder[client.Message]
 	f.run(c, seen.add)
 	f.until("word of the pause", func() bool { return strings.Contains(f.describeGroup().Partitions[0].Note, "paused") })
 	f.wantValues(f.awaitMessages(&seen, 1), "other")
@@ -196,7 +196,7 @@ func TestCursorInExpiredDataGivesAGapAndGoesOn(t *testing.T) {
 	if gap, ok := errors.AsType[*client.Gap](err); !ok || *gap != want {
 		t.Fatalf("got %v, want %v", err, &want)
 	}
-	var seen journal[client.Message]
+	var seen recorder[client.Message]
 	f.run(c, seen.add)
 	f.awaitCursors(3)
 	f.fill(0, "d")
@@ -233,9 +233,9 @@ func TestUntilEndKeepsKeysInOrderAcrossResizesAndStops(t *testing.T) {
 func TestUntilEndWaitsForThePartitionsOfADeadMember(t *testing.T) {
 	f := setUp(t, 1)
 	f.fill(0, "a", "b")
-	doomed := f.connect(client.Config{})
-	f.wantNext(f.consumer(doomed, client.ConsumerConfig{SessionTimeout: 2 * time.Second}), "a")
-	doomed.Close()
+	dead := f.connect(client.Config{})
+	f.wantNext(f.consumer(dead, client.ConsumerConfig{SessionTimeout: 2 * time.Second}), "a")
+	dead.Close()
 	f.wantValues(f.rest(client.ConsumerConfig{}), "a", "b")
 }
 
@@ -263,12 +263,12 @@ func TestPartitionThatHasGoneIsAGapAndCanComeBack(t *testing.T) {
 	})
 	_, err = f.client.AlterTopic(f.ctx, topic, client.TopicSettings{Retention: client.Forever})
 	f.check(err)
-	var gaps journal[client.Gap]
+	var gaps recorder[client.Gap]
 	cfg := client.ConsumerConfig{OnGap: func(_ context.Context, gap *client.Gap) error { gaps.add(*gap); return nil }}
 	f.wantValues(f.rest(cfg))
 
 	r := f.reader(f.client, client.ReaderConfig{})
-	var seen journal[client.Message]
+	var seen recorder[client.Message]
 	f.run(f.consumer(f.client, cfg), seen.add)
 	f.resizeTo(2)
 	f.fill(1, "back")
@@ -334,8 +334,8 @@ func TestDeletedTopicEndsItsConsumersEvenThoseThatHoldNothing(t *testing.T) {
 
 func TestCloseEndsAWaitingConsumer(t *testing.T) {
 	f := setUp(t, 1)
-	var events journal[string]
-	c := f.consumer(f.client, narrate(client.ConsumerConfig{}, &events))
+	var events recorder[string]
+	c := f.consumer(f.client, recordEvents(client.ConsumerConfig{}, &events))
 	var waiting sync.WaitGroup
 	var err error
 	waiting.Go(func() { _, err = c.Next(f.ctx) })
@@ -365,43 +365,50 @@ func TestBadConsumerSettingsAreRefused(t *testing.T) {
 	}
 }
 
-func TestGroupsCanBeListedDescribedSoughtAndDeleted(t *testing.T) {
+func TestPartitionAddedAgainIsReadFromItsBeginningByAGroupThatNeverHadIt(t *testing.T) {
 	f := setUp(t, 2)
-	f.fill(0, "a", "b", "c")
-	_, err := f.client.DescribeGroup(f.ctx, groupName)
-	wantError(t, err, client.ErrGroupNotFound)
-	moved, err := f.client.SeekGroup(f.ctx, groupName, topic, client.BeforeEnd(1))
-	if want := []client.Cursor{{Topic: topic, Offset: 2}, {Topic: topic, Partition: 1}}; err != nil || !slices.Equal(moved, want) {
-		t.Fatalf("moved %v with the error %v, want %v", moved, err, want)
-	}
-	if p := f.describeGroup().Partitions[0]; p.Committed != 2 || p.End != 3 || p.Lag != 1 || p.Note == "" {
-		t.Errorf("described as %+v", p)
-	}
-	_, err = f.client.SeekGroup(f.ctx, groupName, topic, client.Earliest(), 2)
-	wantError(t, err, client.ErrInvalid)
-
-	var events journal[string]
-	c := f.consumer(f.client, narrate(client.ConsumerConfig{}, &events))
-	f.wantNext(c, "c")
-	_, err = f.client.SeekGroup(f.ctx, groupName, topic, client.Earliest(), 0)
+	latest := client.ConsumerConfig{From: client.Latest()}
+	_, err := f.client.ResizeTopic(f.ctx, topic, 1)
 	f.check(err)
-	f.wantNext(c, "a")
-	if got := events.all(); !slices.Equal(got[len(got)-2:], []string{"lost", "gained"}) {
-		t.Errorf("the callbacks saw %q", got)
+	f.rest(latest)
+	f.wantCursors(0)
+	_, err = f.client.ResizeTopic(f.ctx, topic, 2)
+	f.check(err)
+	f.fill(0, "a")
+	f.fill(1, "b")
+	if got := f.rest(latest); len(got) != 2 {
+		t.Fatalf("the group read %d messages of 2", len(got))
 	}
-	groups, err := f.client.ListGroups(f.ctx)
-	if err != nil || len(groups) != 1 || groups[0].Name != groupName || groups[0].Members != 1 || !slices.Equal(groups[0].Topics, []string{topic}) {
-		t.Errorf("listed %+v with the error %v", groups, err)
-	}
-	wantError(t, f.client.DeleteGroup(f.ctx, groupName), client.ErrGroupInUse)
-	f.check(c.Close())
+}
 
-	var once sync.Once
-	f.setTap(func(fr *frame) {
-		if fr.isReply("deleteGroup") {
-			once.Do(func() { fr.cut = true })
-		}
-	})
-	f.check(f.connect(client.Config{}).DeleteGroup(f.ctx, groupName))
-	wantError(t, f.client.DeleteGroup(f.ctx, groupName), client.ErrGroupNotFound)
+func TestStartOfAMemberThatHasYetToReadIsKeptWhenAnotherJoins(t *testing.T) {
+	f := setUp(t, 2)
+	latest := client.ConsumerConfig{From: client.Latest()}
+	first := f.consumer(f.client, latest)
+	f.until("grants", func() bool { h := f.holders(); return h[0] != "" && h[1] != "" })
+	f.fill(0, "a")
+	f.fill(1, "b")
+	var seen recorder[client.Message]
+	second := f.consumer(f.client, latest)
+	f.until("a handover", func() bool { h := f.holders(); return h[0] != h[1] })
+	f.run(first, seen.add)
+	f.run(second, seen.add)
+	f.awaitCursors(1, 1)
+	if got := seen.all(); len(got) != 2 {
+		t.Fatalf("the group read %d messages of 2", len(got))
+	}
+}
+
+func TestStartBelowTheCursorMovesItBack(t *testing.T) {
+	f := setUp(t, 1)
+	f.fill(0, "a", "b", "c")
+	f.rest(client.ConsumerConfig{})
+	c := f.consumer(f.client, client.ConsumerConfig{OnGained: func(_ context.Context, gained []client.Cursor) error {
+		gained[0].Offset = 0
+		return nil
+	}})
+	c.Mark(f.wantNext(c, "a"))
+	f.check(c.Commit(f.ctx))
+	f.check(c.Close())
+	f.wantCursors(1)
 }

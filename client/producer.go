@@ -5,6 +5,8 @@ import (
 	"context"
 	"time"
 
+	"github.com/quire-mq/quire/client/internal/errs"
+	"github.com/quire-mq/quire/client/internal/producer"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/record"
@@ -16,8 +18,7 @@ type Acks int
 const (
 	// AcksQuorum waits until the topic's quorum of bookies have synced it.
 	AcksQuorum Acks = iota
-	// AcksNone waits until the partition's owner has taken it. There is no
-	// offset, and it may be lost.
+	// AcksNone waits until the partition's owner has taken it. There is no offset, and it may be lost.
 	AcksNone
 	// AcksOne waits until one bookie has it. There is no offset, and it may be lost.
 	AcksOne
@@ -25,12 +26,17 @@ const (
 	AcksAll
 )
 
+var wireAcks = [...]brokerapi.Acks{
+	AcksQuorum: brokerapi.Acks_QUORUM, AcksNone: brokerapi.Acks_NONE,
+	AcksOne: brokerapi.Acks_ONE, AcksAll: brokerapi.Acks_ALL,
+}
+
 // Compression says how batches are compressed.
 type Compression int
 
 const (
-	// CompressionSnappy compresses each batch that shrinks by it. A large one is first
-	// sampled at both ends, and left alone if neither shrinks.
+	// CompressionSnappy compresses each batch that shrinks by it. A large one is first sampled at both ends, and left
+	// alone if neither shrinks.
 	CompressionSnappy Compression = iota
 	// CompressionNone saves the time where messages are known not to shrink.
 	CompressionNone
@@ -48,47 +54,41 @@ type ProducerConfig struct {
 	// Compression defaults to CompressionSnappy.
 	Compression Compression
 
-	// BatchBytes is the size, before compression, at which a batch is full. The
-	// default is 512 KiB and the most is 8 MiB. A larger message goes alone.
+	// BatchBytes is the size, before compression, at which a batch is full. The default is 512 KiB and the most is 8 MiB.
+	// A larger message goes alone.
 	BatchBytes int
-	// Linger is how long a batch that is not full waits for more messages. By
-	// default it waits only while its broker is busy with earlier ones, so a lone
-	// message goes at once and batches grow with the load.
+	// Linger is how long a batch that is not full waits for more messages. By default it waits only while its broker is
+	// busy with earlier ones, so a lone message goes at once and batches grow with the load.
 	Linger time.Duration
-	// BufferBytes bounds the messages that await their outcome; sending blocks
-	// once it is reached. The default is 32 MiB. What waits for a partition in
-	// trouble does not count against messages without a key, up to as much again.
+	// BufferBytes bounds the messages that await their outcome; sending blocks once it is reached. The default is 32 MiB.
+	// What waits for a failing partition does not count against messages without a key, up to as much again.
 	BufferBytes int
 
-	// AllowDuplicates chooses availability over deduplication for messages without
-	// a key. By default they leave a partition in trouble only if it is certain that
-	// they are not stored there. With this, those of unknown outcome leave too, after
-	// a second without progress, and so may be stored in more than one partition.
-	// They may also follow later messages in the partition that they move to.
+	// AllowDuplicates chooses availability over deduplication for messages without a key. By default they leave a
+	// failing partition only if it is certain that they are not stored there. With this, those of unknown outcome leave
+	// too, after a second without progress, and so may be stored in more than one partition. They may also follow later
+	// messages in the partition that they move to.
 	AllowDuplicates bool
 
-	// Partitioner chooses a message's partition, from 0 to partitions-1. By
-	// default a key picks the partition that it would with Kafka's Java client,
-	// and messages without one fill a batch for one healthy partition at a time.
+	// Partitioner chooses a message's partition, from 0 to partitions-1. By default a key picks the partition that it
+	// would with Kafka's Java client, and messages without one fill a batch for one healthy partition at a time.
 	//
-	// It is called on the goroutine that sends the message. If the topic is
-	// resized before the message is stored it is called again, perhaps on the
-	// producer's own goroutine with a copy of the key, value, headers and
-	// timestamp. So it must be safe for concurrent use, and must not send, flush
-	// or close.
+	// It is called on the goroutine that sends the message. If the topic is resized before the message is stored it is
+	// called again, perhaps on the producer's own goroutine with a copy of the key, value, headers and timestamp. So it
+	// must be safe for concurrent use, and must not send, flush or close.
 	Partitioner func(m Message, partitions int) int
 }
 
 func (cfg ProducerConfig) check() error {
 	switch {
 	case cfg.Acks < AcksQuorum || cfg.Acks > AcksAll:
-		return errorf(ErrInvalid, "acks %d is not one of the Acks constants", cfg.Acks)
+		return errs.New(ErrInvalid, "acks %d is not one of the Acks constants", cfg.Acks)
 	case cfg.Compression != CompressionSnappy && cfg.Compression != CompressionNone:
-		return errorf(ErrInvalid, "compression %d is not one of the Compression constants", cfg.Compression)
+		return errs.New(ErrInvalid, "compression %d is not one of the Compression constants", cfg.Compression)
 	case cfg.BatchBytes < 0 || cfg.BufferBytes < 0 || cfg.Linger < 0:
-		return errorf(ErrInvalid, "a producer's batch size, buffer size and linger cannot be negative")
+		return errs.New(ErrInvalid, "a producer's batch size, buffer size and linger cannot be negative")
 	case cfg.BatchBytes > limits.MessageBytes:
-		return errorf(ErrInvalid, "batch size %d is over the limit of %d MiB", cfg.BatchBytes, limits.MessageBytes>>20)
+		return errs.New(ErrInvalid, "batch size %d is over the limit of %d MiB", cfg.BatchBytes, limits.MessageBytes>>20)
 	}
 	return nil
 }
@@ -102,28 +102,20 @@ type Receipt struct {
 
 // A Producer writes to one topic, and is safe for concurrent use.
 //
-// Each partition stores its messages in the order that the producer accepted
-// them, and once each however often they are retried. When a partition makes no
-// progress for Config.Timeout, all the messages then buffered for it fail, so
-// that none is stored after an earlier one is known to be missing. Messages
-// accepted after that are tried afresh.
+// Each partition stores its messages in the order that the producer accepted them, and once each however often they are
+// retried. When a partition makes no progress for Config.Timeout, all the messages then buffered for it fail, so that
+// none is stored after an earlier one is known to be missing. Messages accepted after that are tried afresh.
 //
-// A message that has no key, and that neither SendTo nor a Partitioner has placed,
-// avoids partitions that are failing or slow. If its partition fails, it moves to
-// one that works and has been sent no later message. Failing that it waits, as every
-// other message does.
+// A message that has no key, and that neither SendTo nor a Partitioner has placed, avoids partitions that are failing
+// or slow. If its partition fails, it moves to one that works and has been sent no later message. Failing that it
+// waits, as every other message does.
 //
-// When the topic is resized, the messages not yet stored are routed again, in order
-// and ahead of any that are accepted later. Each key keeps its order. A message that
-// the resize sends to another partition follows what that had already stored.
+// When the topic is resized, the messages not yet stored are routed again, in order and ahead of any that are accepted
+// later. Each key keeps its order. A message that the resize sends to another partition follows what that had already
+// stored.
 type Producer struct {
-	client *Client
-	buffer *buffer
-	// learn passes a route to the sender.
-	learn   func(*brokerapi.Route) <-chan struct{}
-	life    context.Context
-	stop    context.CancelFunc
-	stopped chan struct{}
+	inner       *producer.Producer
+	partitioner func(Message, int) int
 }
 
 // NewProducer returns a producer for an existing topic. ctx bounds only this call.
@@ -131,107 +123,76 @@ func (c *Client) NewProducer(ctx context.Context, topic string, cfg ProducerConf
 	if err := cfg.check(); err != nil {
 		return nil, err
 	}
-	cfg.BatchBytes = cmp.Or(cfg.BatchBytes, defaultBatchBytes)
-	cfg.BufferBytes = cmp.Or(cfg.BufferBytes, defaultBufferBytes)
-	router, err := c.newRouter(ctx, topic, newMailbox[func()]())
+	settings := producer.Config{
+		Acks:            wireAcks[cfg.Acks],
+		Compress:        cfg.Compression == CompressionSnappy,
+		BatchBytes:      cmp.Or(cfg.BatchBytes, defaultBatchBytes),
+		BufferBytes:     cmp.Or(cfg.BufferBytes, defaultBufferBytes),
+		Linger:          cfg.Linger,
+		AllowDuplicates: cfg.AllowDuplicates,
+	}
+	if cfg.Partitioner != nil {
+		settings.Repartition = func(r record.Record, partitions int) int {
+			m := Message{Key: r.Key, Value: r.Value, Headers: headersFrom(r.Headers), Timestamp: time.UnixMilli(r.Timestamp)}
+			return cfg.Partitioner(m, partitions)
+		}
+	}
+	inner, err := producer.New(ctx, c.conn, topic, settings)
 	if err != nil {
 		return nil, err
 	}
-	id, err := c.newProducerID(ctx, 0)
-	if err != nil {
-		return nil, err
-	}
-	probeID, err := c.newProducerID(ctx, 0)
-	if err != nil {
-		return nil, err
-	}
-	life, stop := context.WithCancel(c.tasks.ctx)
-	p := &Producer{
-		client:  c,
-		buffer:  newBuffer(cfg, router.topic),
-		life:    life,
-		stop:    stop,
-		stopped: make(chan struct{}),
-	}
-	s := newSender(c, cfg, router, p.buffer, id, probeID)
-	p.learn = s.learn
-	if !c.tasks.start(func() { defer close(p.stopped); s.run(life) }) {
-		return nil, ErrClosed
-	}
-	return p, nil
+	return &Producer{inner, cfg.Partitioner}, nil
 }
 
-func (c *Client) newProducerID(ctx context.Context, floor int64) (int64, error) {
-	var id int64
-	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
-		id, err = b.IssueProducer(ctx, floor)
-		return err
-	})
-	return id, err
+// Topic returns the topic as the producer now routes by it. The producer learns of a change when that affects a
+// message, so an idle one may be behind.
+func (p *Producer) Topic() Topic {
+	t := p.inner.Topic()
+	return Topic{t.Name, t.ID, settingsFrom(&t.Settings)}
 }
 
-// Topic returns the topic as the producer now routes by it. The producer learns of
-// a change when that affects a message, so an idle one may be behind.
-func (p *Producer) Topic() Topic { return *p.buffer.topic.Load() }
-
-// Send sends a message and waits until it is acknowledged. Concurrent calls
-// share batches. If ctx ends after the message was accepted, Send returns
-// ErrOutcomeUnknown and the producer goes on trying to store it.
+// Send sends a message and waits until it is acknowledged. Concurrent calls share batches. If ctx ends after the
+// message was accepted, Send returns ErrOutcomeUnknown and the producer goes on trying to store it.
 func (p *Producer) Send(ctx context.Context, m Message) (Receipt, error) {
 	return await(ctx, func(done func(Receipt, error)) error { return p.SendAsync(ctx, m, done) })
 }
 
-// SendTo is Send to a chosen partition, whatever the message's key. If a resize
-// removes the partition first, it fails with ErrNotStored and ErrInvalid.
+// SendTo is Send to a chosen partition, whatever the message's key. If a resize removes the partition first, it fails
+// with ErrNotStored and ErrInvalid.
 func (p *Producer) SendTo(ctx context.Context, partition int, m Message) (Receipt, error) {
 	return await(ctx, func(done func(Receipt, error)) error { return p.SendToAsync(ctx, partition, m, done) })
 }
 
-// SendAsync copies a message into the producer's buffer and returns. It blocks
-// while the buffer is full, and to ask whether the topic has changed before it
-// refuses a message for its size or partition. ctx bounds only those waits. If it
-// returns an error, which matches ErrNotStored, done is never called.
+// SendAsync copies a message into the producer's buffer and returns. It blocks while the buffer is full, and to ask
+// whether the topic has changed before it refuses a message for its size or partition. ctx bounds only those waits. If
+// it returns an error, which matches ErrNotStored, done is never called.
 //
-// Otherwise done, unless nil, is called once with the outcome. Callbacks run one
-// at a time, and in the order stored within a partition. A message takes up room
-// until its callback returns, so a callback must not wait on the producer: it
-// should not send, flush or close.
+// Otherwise done, unless nil, is called once with the outcome. Callbacks run one at a time, and in the order stored
+// within a partition. A message takes up room until its callback returns, so a callback must not wait on the producer:
+// it should not send, flush or close.
 func (p *Producer) SendAsync(ctx context.Context, m Message, done func(Receipt, error)) error {
-	return p.accept(ctx, destination{}, &m, done)
+	return p.send(ctx, producer.Destination{}, &m, done)
 }
 
 // SendToAsync is SendAsync to a chosen partition, whatever the message's key.
 func (p *Producer) SendToAsync(ctx context.Context, partition int, m Message, done func(Receipt, error)) error {
-	return p.accept(ctx, destination{partition, true}, &m, done)
+	return p.send(ctx, producer.Destination{Partition: partition, Pinned: true}, &m, done)
 }
 
-// Flush sends what is buffered without lingering, and waits until every message
-// accepted before the call has had its outcome and its callback. It returns nil
-// only if all of them were stored, whichever goroutine sent them. If ctx ends
+// Flush sends what is buffered without lingering, and waits until every message accepted before the call has had its
+// outcome and its callback. It returns nil only if all of them were stored, whichever goroutine sent them. If ctx ends
 // first, the producer goes on trying.
 //
-// Its error is the first failure among those messages, or ErrLost. Once a Flush has
-// taken a failure to report, each that begins later and has no other returns
-// ErrFailedEarlier, for the life of the producer. To learn the fate of some messages
-// alone, use Send or callbacks.
-func (p *Producer) Flush(ctx context.Context) error {
-	return p.buffer.flush(ctx)
-}
+// Its error is the first failure among those messages, or ErrLost. Once a Flush has taken a failure to report, each
+// that begins later and has no other returns ErrFailedEarlier, for the life of the producer. To learn the fate of some
+// messages alone, use Send or callbacks.
+func (p *Producer) Flush(ctx context.Context) error { return p.inner.Flush(ctx) }
 
-// Close refuses further messages, flushes, and returns as Flush does. If ctx
-// ends first, the messages left fail with ErrClosed. Either way every callback
-// has run when it returns. It may be called more than once.
-func (p *Producer) Close(ctx context.Context) error {
-	p.buffer.refuse(errProducerClosed())
-	err := p.Flush(ctx)
-	p.stop()
-	<-p.stopped
-	return err
-}
+// Close refuses further messages, flushes, and returns as Flush does. If ctx ends first, the messages left fail with
+// ErrClosed. Either way every callback has run when it returns. It may be called more than once.
+func (p *Producer) Close(ctx context.Context) error { return p.inner.Close(ctx) }
 
-func errProducerClosed() error { return errorf(ErrClosed, "producer is closed") }
-
-func (p *Producer) accept(ctx context.Context, to destination, m *Message, done func(Receipt, error)) error {
+func (p *Producer) send(ctx context.Context, to producer.Destination, m *Message, done callback) error {
 	r := record.Record{Key: m.Key, Value: m.Value, Timestamp: m.Timestamp.UnixMilli()}
 	if m.Timestamp.IsZero() {
 		r.Timestamp = time.Now().UnixMilli()
@@ -242,23 +203,19 @@ func (p *Producer) accept(ctx context.Context, to destination, m *Message, done 
 			r.Headers = append(r.Headers, record.Header(h))
 		}
 	}
-	topic := p.buffer.topic.Load()
-	if r.Check(topic.MaxMessageBytes) != nil || to.pinned && to.partition >= topic.Partitions {
-		if err := p.reconsider(ctx, &r); err != nil {
-			return notStored(err)
-		}
+	var partitioner func(int) int
+	if p.partitioner != nil {
+		partitioner = func(partitions int) int { return p.partitioner(*m, partitions) }
 	}
-	for added := false; !added; {
-		topic = p.buffer.topic.Load()
-		routed, err := to.resolve(topic, p.buffer.cfg.Partitioner, m)
-		if err == nil {
-			added, err = p.buffer.add(ctx, topic.layout, routed, &r, done)
-		}
-		if err != nil {
-			return notStored(err)
-		}
+	return p.inner.Send(ctx, &r, to, partitioner, done)
+}
+
+type callback func(Receipt, error)
+
+func (f callback) Done(partition int, offset int64, err error) {
+	if f != nil {
+		f(Receipt{partition, offset}, err)
 	}
-	return nil
 }
 
 func await(ctx context.Context, send func(done func(Receipt, error)) error) (Receipt, error) {
@@ -274,6 +231,6 @@ func await(ctx context.Context, send func(done func(Receipt, error)) error) (Rec
 	case o := <-done:
 		return o.receipt, o.err
 	case <-ctx.Done():
-		return Receipt{Partition: -1, Offset: -1}, unknown(ctx.Err())
+		return Receipt{Partition: -1, Offset: -1}, errs.WrapUnknown(ctx.Err())
 	}
 }

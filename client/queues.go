@@ -5,26 +5,28 @@ import (
 	"math"
 	"time"
 
+	"github.com/quire-mq/quire/client/internal/conn"
+	"github.com/quire-mq/quire/client/internal/errs"
+	"github.com/quire-mq/quire/client/internal/xslices"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
-	"github.com/quire-mq/quire/internal/limits"
 )
 
 // QueueSettings say how a queue hands out its topic's messages. Only Topic is required.
 type QueueSettings struct {
 	Topic string
-	// Ordered gives a key one message out at a time. While that waits for a retry, the
-	// key's later messages wait, and all other keys flow.
+	// Ordered gives a key one message out at a time. While that waits for a retry, the key's later messages wait, and all
+	// other keys flow.
 	Ordered bool
-	// Lease is how long a worker may go unheard before its jobs count as failed attempts:
-	// from 1 second to 12 hours, and by default 30 seconds.
+	// Lease is how long a worker may go unheard before its jobs count as failed attempts: from 1 second to 12 hours, and
+	// by default 30 seconds.
 	Lease time.Duration
 	// MaxAttempts is how many fail before a message is dead-lettered; by default 10.
 	MaxAttempts int
-	// Backoff is the wait before the first retry, which doubles for each later one up to
-	// MaxBackoff. The defaults are 1 second and 5 minutes, and the most is 30 days.
+	// Backoff is the wait before the first retry, which doubles for each later one up to MaxBackoff. The defaults are 1
+	// second and 5 minutes, and the most is 30 days.
 	Backoff, MaxBackoff time.Duration
-	// DeadLetter is the topic for messages that have had their last attempt; by default
-	// the queue's name and ".dead". If it is missing it is made, and kept for ever.
+	// DeadLetter is the topic for messages that have had their last attempt; by default the queue's name and ".dead". If
+	// it is missing it is made, and kept for ever.
 	DeadLetter string
 }
 
@@ -41,15 +43,14 @@ type QueueDescription struct {
 	Queue
 	// Coordinator is a broker's address.
 	Coordinator string
-	// Ready counts the messages that are not known to wait, those not yet read included.
-	// Waiting counts those that wait for a retry, behind their key, or to be dead-lettered.
+	// Ready counts the messages that are not known to wait, those not yet read included. Waiting counts those that wait
+	// for a retry, behind their key, or to be dead-lettered.
 	Ready, Leased, Waiting int64
 	// Dead counts the dead letters that have not been redriven.
 	Dead int64
 	// Oldest is the age of the oldest message that is not done.
 	Oldest time.Duration
-	// Skipped is an upper bound on the messages that were lost, or removed for their
-	// topic's size, before they were done.
+	// Skipped is an upper bound on the messages that were lost, or removed for their topic's size, before they were done.
 	Skipped int64
 	// BlockedCount is how many keys are blocked, and Blocked has the 100 with most waiting.
 	BlockedCount int64
@@ -85,18 +86,17 @@ const (
 	JobDying    JobState = "dying"
 )
 
-// CreateQueue makes a queue, which begins at its topic's earliest message, and returns it
-// with its defaults filled in. It fails with ErrQueueExists only if the queue is another's.
-// After ErrUnavailable or cancellation the queue may or may not exist.
-func (c *Client) CreateQueue(ctx context.Context, name string, settings QueueSettings) (Queue, error) {
+// CreateQueue makes a queue, which begins at its topic's earliest message, and returns it with its defaults filled in.
+// It fails with ErrQueueExists only if the queue is another's. After ErrUnavailable or cancellation the queue may or
+// may not exist.
+func (c *Client) CreateQueue(ctx context.Context, name string, settings QueueSettings) (queue Queue, err error) {
 	wanted, err := settings.encode()
 	if err != nil {
 		return Queue{}, err
 	}
-	token := newID()
-	var queue Queue
-	err = c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
-		q, err := a.CreateQueue(ctx, name, wanted, token, call)
+	creationID := conn.NewID()
+	err = c.conn.Change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
+		q, err := a.CreateQueue(ctx, name, wanted, creationID, call)
 		if err == nil {
 			queue = queueFrom(q)
 		}
@@ -106,27 +106,24 @@ func (c *Client) CreateQueue(ctx context.Context, name string, settings QueueSet
 }
 
 // ListQueues returns the queues, in order of name.
-func (c *Client) ListQueues(ctx context.Context) ([]Queue, error) { return listQueues(ctx, c.call) }
-
-func listQueues(ctx context.Context, call caller) ([]Queue, error) {
-	var queues []Queue
-	err := call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+func (c *Client) ListQueues(ctx context.Context) (queues []Queue, err error) {
+	err = c.conn.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
 		list, err := b.ListQueues(ctx)
-		queues = convert(list, queueFrom)
+		queues = xslices.Map(list, queueFrom)
 		return err
 	})
 	return queues, err
 }
 
 // DescribeQueue returns a queue's counts, and which of its keys are blocked by what.
-func (c *Client) DescribeQueue(ctx context.Context, name string) (QueueDescription, error) {
-	var description QueueDescription
-	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+func (c *Client) DescribeQueue(ctx context.Context, name string) (description QueueDescription, err error) {
+	err = c.conn.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
 		d, err := b.DescribeQueue(ctx, name, false)
 		if err == nil {
 			description = QueueDescription{
-				Queue: queueFrom(d.Queue), Coordinator: d.Coordinator, Ready: d.Ready, Leased: d.Leased, Waiting: d.Waiting, Dead: d.Dead,
-				Oldest: milliseconds(d.OldestMs), Skipped: d.Skipped, BlockedCount: d.BlockedCount, Blocked: convert(d.Blocked, blockedFrom), Note: d.Note,
+				Queue: queueFrom(d.Queue), Coordinator: d.Coordinator, Ready: d.Ready, Leased: d.Leased, Waiting: d.Waiting,
+				Dead: d.Dead, Oldest: milliseconds(d.OldestMs), Skipped: d.Skipped, Note: d.Note,
+				BlockedCount: d.BlockedCount, Blocked: xslices.Map(d.Blocked, blockedFrom),
 			}
 		}
 		return err
@@ -134,54 +131,36 @@ func (c *Client) DescribeQueue(ctx context.Context, name string) (QueueDescripti
 	return description, err
 }
 
-// RedriveQueue returns a queue's dead letters to it, and not to its topic's other readers,
-// with all their attempts anew. It returns how many.
+// RedriveQueue returns a queue's dead letters to it, and not to its topic's other readers, with all their attempts
+// anew. It returns how many.
 func (c *Client) RedriveQueue(ctx context.Context, name string) (count int64, err error) {
-	err = c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
+	err = c.conn.Change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
 		count, err = a.RedriveQueue(ctx, name, 0, call)
 		return err
 	})
 	return count, err
 }
 
-// DeleteQueue deletes a queue, and leaves its topic and its dead letters. Its retries
-// never delete a later queue of the same name.
+// DeleteQueue deletes a queue, and leaves its topic and its dead letters. Its retries never delete a later queue of the
+// same name.
 func (c *Client) DeleteQueue(ctx context.Context, name string) error {
-	queue, err := c.findQueue(ctx, c.callCurrent, name)
+	queue, err := c.conn.UpToDate().LookupQueue(ctx, name)
 	if err != nil {
 		return err
 	}
-	return c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
+	return c.conn.Change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
 		return a.DeleteQueue(ctx, name, queue.ID, call)
 	})
-}
-
-func (c *Client) findQueue(ctx context.Context, call caller, name string) (Queue, error) {
-	if err := limits.CheckName("queue", name); err != nil {
-		return Queue{}, errorf(ErrInvalid, "%v", err)
-	}
-	queues, err := listQueues(ctx, call)
-	if err != nil {
-		return Queue{}, err
-	}
-	for _, q := range queues {
-		if q.Name == name {
-			return q, nil
-		}
-	}
-	// The list leaves out what the token may not see, and this says which it is.
-	d, err := c.DescribeQueue(ctx, name)
-	return d.Queue, err
 }
 
 func (s QueueSettings) encode() (*brokerapi.QueueSettings, error) {
 	for _, d := range []time.Duration{s.Lease, s.Backoff, s.MaxBackoff} {
 		if d != 0 && d < time.Millisecond {
-			return nil, errorf(ErrInvalid, "a queue's lease and backoff cannot be under a millisecond; got %v", d)
+			return nil, errs.New(ErrInvalid, "a queue's lease and backoff cannot be under a millisecond; got %v", d)
 		}
 	}
 	if s.MaxAttempts < 0 || s.MaxAttempts > math.MaxInt32 {
-		return nil, errorf(ErrInvalid, "a message cannot have %d attempts", s.MaxAttempts)
+		return nil, errs.New(ErrInvalid, "a message cannot have %d attempts", s.MaxAttempts)
 	}
 	return &brokerapi.QueueSettings{
 		Topic: s.Topic, Ordered: s.Ordered, LeaseMs: s.Lease.Milliseconds(), MaxAttempts: int32(s.MaxAttempts),

@@ -4,29 +4,27 @@ import (
 	"context"
 	"errors"
 	"strings"
-	"unicode"
 
+	"github.com/quire-mq/quire/client/internal/conn"
+	"github.com/quire-mq/quire/client/internal/errs"
+	"github.com/quire-mq/quire/client/internal/xslices"
 	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
 
-// tokenBytes is far more than any secret takes, and less than a broker reads from a stranger.
-const tokenBytes = 512
-
-// TokenSettings says what the bearer of a token may do. They cannot be changed:
-// make another token, and revoke this one.
+// TokenSettings says what the bearer of a token may do. They cannot be changed: make another token, and revoke this
+// one.
 type TokenSettings struct {
-	// Each right lists the topics, groups and queues that it covers. "orders" is that
-	// name alone, "orders*" is every name that begins so, and "*" is everything, as is "".
-	// Admin includes the other two. Operating the cluster and managing tokens take
-	// Admin on "*". ListTokens gives the exact names first.
+	// Each right lists the topics, groups and queues that it covers. "orders" is that name alone, "orders*" is every name
+	// that begins so, and "*" is everything, as is "". Admin includes the other two. Operating the cluster and managing
+	// tokens take Admin on "*". ListTokens gives the exact names first.
 	Produce, Consume, Admin []string
-	// The rates are in bytes a second at each broker: at least 1,024, or 0 for no
-	// limit. A producer or reader that would go faster is slowed, and does not fail.
+	// The rates are in bytes a second at each broker: at least 1,024, or 0 for no limit. A producer or reader that would
+	// go faster is slowed, and does not fail.
 	ProduceRate, ConsumeRate int64
 }
 
-// A Token is what a cluster knows of one. That does not include its secret.
+// A Token is an access token as the cluster knows it, without its secret.
 type Token struct {
 	Name string
 	// ID tells the token from any other that has had or will have its name.
@@ -35,17 +33,80 @@ type Token struct {
 	Revoked bool
 }
 
-func (cfg Config) checkToken() error {
+// CreateToken makes a token, and returns the secret for Config.Token. The secret is drawn here and only its hash is
+// sent, so it cannot be had again. It works at every broker at once. The error is ErrTokenExists only if the token is
+// another's, not because of the call's own retries.
+//
+// If the error matches ErrOutcomeUnknown the token may exist, and its secret is returned all the same.
+func (c *Client) CreateToken(ctx context.Context, name string, settings TokenSettings) (secret string, err error) {
+	secret = authtoken.New()
+	hash := authtoken.HashOf(secret)
+	token := &brokerapi.Token{Name: name, ProduceRate: settings.ProduceRate, ConsumeRate: settings.ConsumeRate}
+	token.ProduceNames, token.Produce = splitRight(settings.Produce)
+	token.ConsumeNames, token.Consume = splitRight(settings.Consume)
+	token.AdminNames, token.Admin = splitRight(settings.Admin)
+	var made *brokerapi.Token
+	inDoubt := false
+	err = c.conn.Change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
+		made, err = a.CreateToken(ctx, token, hash[:], call)
+		inDoubt = inDoubt || errs.InDoubt(err)
+		return err
+	})
 	switch {
-	case cfg.Token != "" && cfg.TLS == nil:
-		return errorf(ErrInvalid, "a token needs TLS, or anybody on the network could read it")
-	case len(cfg.Token) > tokenBytes || strings.ContainsFunc(cfg.Token, unicode.IsSpace):
-		return errorf(ErrInvalid, "a token is one word of at most %d bytes; trim the line ending from a file's", tokenBytes)
+	case err == nil && countNames(made) < countNames(token):
+		// A broker of format 1 drops the fields that it does not know.
+		return "", errors.Join(
+			errs.New(ErrInvalid, "a right on an exact name needs cluster format 2, and the broker has not been upgraded"),
+			c.RevokeToken(ctx, name))
+	case err == nil:
+		return secret, nil
+	case inDoubt && !errors.Is(err, ErrTokenExists) && !errors.Is(err, ErrInvalid):
+		return secret, errs.WrapUnknown(err)
 	}
-	return nil
+	return "", err
 }
 
-// splitRight parts a right into the protocol's exact names and prefixes.
+// ListTokens returns the tokens, with those revoked, in order of name and then of age.
+func (c *Client) ListTokens(ctx context.Context) ([]Token, error) { return listTokens(ctx, c.conn) }
+
+func listTokens(ctx context.Context, c *conn.Client) (tokens []Token, err error) {
+	err = c.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+		list, err := b.ListTokens(ctx)
+		tokens = xslices.Map(list, tokenFrom)
+		return err
+	})
+	return tokens, err
+}
+
+// RevokeToken revokes a token for good, and frees its name. It returns once every live broker refuses the token, on
+// open connections too. After ErrUnavailable or cancellation it may or may not be revoked; a repeat succeeds.
+func (c *Client) RevokeToken(ctx context.Context, name string) error {
+	tokens, err := listTokens(ctx, c.conn.UpToDate())
+	if err != nil {
+		return err
+	}
+	// The id keeps a retry from revoking a token that has taken the name since.
+	var id int64
+	for _, t := range tokens {
+		if t.Name == name {
+			id = t.ID
+		}
+	}
+	return c.conn.Change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
+		return a.RevokeToken(ctx, name, id, call)
+	})
+}
+
+func tokenFrom(t *brokerapi.Token) Token {
+	return Token{Name: t.Name, ID: t.ID, Revoked: t.Revoked, TokenSettings: TokenSettings{
+		Produce:     joinRight(t.ProduceNames, t.Produce),
+		Consume:     joinRight(t.ConsumeNames, t.Consume),
+		Admin:       joinRight(t.AdminNames, t.Admin),
+		ProduceRate: t.ProduceRate, ConsumeRate: t.ConsumeRate,
+	}}
+}
+
+// splitRight splits a right into the protocol's exact names and prefixes.
 func splitRight(patterns []string) (names, prefixes []string) {
 	for _, pattern := range patterns {
 		if prefix, ok := strings.CutSuffix(pattern, "*"); ok || pattern == "" {
@@ -66,80 +127,4 @@ func joinRight(names, prefixes []string) []string {
 
 func countNames(t *brokerapi.Token) int {
 	return len(t.ProduceNames) + len(t.ConsumeNames) + len(t.AdminNames)
-}
-
-// CreateToken makes a token, and returns the secret for Config.Token. The secret
-// is drawn here and only its hash is sent, so it cannot be had again. It works at
-// every broker at once. The error is ErrTokenExists only if the token is another's,
-// not because of the call's own retries.
-//
-// If the error matches ErrOutcomeUnknown the token may exist, and its secret is
-// returned all the same.
-func (c *Client) CreateToken(ctx context.Context, name string, settings TokenSettings) (secret string, err error) {
-	secret = authtoken.New()
-	hash := authtoken.HashOf(secret)
-	token := &brokerapi.Token{Name: name, ProduceRate: settings.ProduceRate, ConsumeRate: settings.ConsumeRate}
-	token.ProduceNames, token.Produce = splitRight(settings.Produce)
-	token.ConsumeNames, token.Consume = splitRight(settings.Consume)
-	token.AdminNames, token.Admin = splitRight(settings.Admin)
-	var made *brokerapi.Token
-	doubtful := false
-	err = c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
-		made, err = a.CreateToken(ctx, token, hash[:], call)
-		doubtful = doubtful || err != nil && mayHaveWorked(err)
-		return err
-	})
-	switch {
-	case err == nil && countNames(made) < countNames(token):
-		// A broker of format 1 drops the fields that it does not know.
-		return "", errors.Join(
-			errorf(ErrInvalid, "a right on an exact name needs cluster format 2, and the broker has not been upgraded"),
-			c.RevokeToken(ctx, name))
-	case err == nil:
-		return secret, nil
-	case doubtful && !errors.Is(err, ErrTokenExists) && !errors.Is(err, ErrInvalid):
-		return secret, unknown(err)
-	}
-	return "", err
-}
-
-// ListTokens returns the tokens, with those revoked, in order of name and then of age.
-func (c *Client) ListTokens(ctx context.Context) ([]Token, error) {
-	var tokens []*brokerapi.Token
-	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
-		tokens, err = b.ListTokens(ctx)
-		return err
-	})
-	return convert(tokens, func(t *brokerapi.Token) Token {
-		return Token{Name: t.Name, ID: t.ID, Revoked: t.Revoked, TokenSettings: TokenSettings{
-			Produce:     joinRight(t.ProduceNames, t.Produce),
-			Consume:     joinRight(t.ConsumeNames, t.Consume),
-			Admin:       joinRight(t.AdminNames, t.Admin),
-			ProduceRate: t.ProduceRate, ConsumeRate: t.ConsumeRate,
-		}}
-	}), err
-}
-
-// RevokeToken revokes a token for good, and frees its name. It returns once every
-// live broker refuses the token, on open connections too. After ErrUnavailable or
-// cancellation it may or may not be revoked; a repeat succeeds.
-func (c *Client) RevokeToken(ctx context.Context, name string) error {
-	var tokens []*brokerapi.Token
-	err := c.callCurrent(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
-		tokens, err = b.ListTokens(ctx)
-		return err
-	})
-	if err != nil {
-		return err
-	}
-	// The id keeps a retry from revoking a token that has taken the name since.
-	var id int64
-	for _, t := range tokens {
-		if t.Name == name {
-			id = t.ID
-		}
-	}
-	return c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
-		return a.RevokeToken(ctx, name, id, call)
-	})
 }

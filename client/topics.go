@@ -2,12 +2,57 @@ package client
 
 import (
 	"context"
-	"strings"
+	"math"
 	"time"
 
+	"github.com/quire-mq/quire/client/internal/conn"
+	"github.com/quire-mq/quire/client/internal/errs"
+	"github.com/quire-mq/quire/client/internal/fetch"
+	"github.com/quire-mq/quire/client/internal/xslices"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
 )
+
+// Unlimited is the size or count that is never reached.
+const Unlimited int64 = math.MaxInt64
+
+// Durability says when a bookie confirms a message.
+type Durability string
+
+const (
+	// DurabilitySynced confirms a message once it is synced to disk.
+	DurabilitySynced Durability = "synced"
+	// DurabilityBuffered confirms a message once the operating system has it, and syncs it soon after. The death of a
+	// process loses nothing. A power cut may lose what was not yet synced, and readers then get a Gap.
+	DurabilityBuffered Durability = "buffered"
+)
+
+// TopicSettings say how a topic stores its messages. Zero takes the default in CreateTopic, and leaves a setting as it
+// is in AlterTopic.
+type TopicSettings struct {
+	// Partitions is from 1, the default, to 10,000. ResizeTopic changes it. It does not count removed partitions.
+	Partitions int
+	// Replicas is how many bookies store each message, from 1 to 9. The default is 3, or 1 on an all-in-one server.
+	Replicas int
+	// Quorum is how many of them must have confirmed a message before it is acknowledged. The default is a majority.
+	Quorum int
+	// MaxMessageBytes bounds a message's key, value and headers together. It is at most, and by default, 8 MiB.
+	MaxMessageBytes int
+	// Retention is how long a message is kept after it is stored: from a second to 100 years, or Forever. The default is 7
+	// days.
+	Retention time.Duration
+	// RetentionBytes keeps at least this much of each partition's newest stored data, age permitting, and little more. The
+	// default is Unlimited.
+	RetentionBytes int64
+
+	// Durability defaults to DurabilitySynced. Changing to that clears the next three.
+	Durability Durability
+	// A buffered partition is synced after SyncCount messages, SyncBytes stored bytes or SyncInterval, whichever comes
+	// first. The first two are Unlimited by default. The interval is from a millisecond to an hour, and by default a
+	// second. All are zero for a synced topic.
+	SyncCount, SyncBytes int64
+	SyncInterval         time.Duration
+}
 
 // A Topic is a named set of partitions.
 type Topic struct {
@@ -15,8 +60,6 @@ type Topic struct {
 	// ID tells the topic from any other that has had or will have its name.
 	ID int64
 	TopicSettings
-
-	layout int32
 }
 
 // A TopicDescription is a topic and the state of its partitions.
@@ -29,8 +72,8 @@ type TopicDescription struct {
 	Holds []RetentionHold
 }
 
-// A RetentionHold is what a queue keeps of a topic past its retention, because it has yet to
-// finish those messages or, in its dead-letter topic, to redrive them.
+// A RetentionHold is what a queue keeps of a topic past its retention, because it has yet to finish those messages or,
+// in its dead-letter topic, to redrive them.
 type RetentionHold struct {
 	Queue string
 	// Bytes is about how much they take in one replica.
@@ -46,13 +89,11 @@ type PartitionDescription struct {
 	Start, End int64
 	// Bookies holds the addresses now written to; none while it is idle.
 	Bookies []string
-	// Removed says that a resize has removed it. It takes no writes, and can be
-	// read until retention has emptied it.
+	// Removed says that a resize has removed it. It takes no writes, and can be read until retention has emptied it.
 	Removed bool
 	// Gaps are what it has lost from Start on, in order.
 	Gaps []Gap
-	// Err is set if the owner did not answer. Start and End are then those last
-	// recorded.
+	// Err is set if the owner did not answer. Start and End are then those last recorded.
 	Err error
 }
 
@@ -63,221 +104,228 @@ type Offsets struct {
 	Start, End int64
 }
 
-// CreateTopic makes a topic and returns it with its defaults filled in. It fails
-// with ErrTopicExists only if the topic is another's, not because of its own
-// retries. After ErrUnavailable or cancellation the topic may or may not exist.
+// CreateTopic makes a topic and returns it with its defaults filled in. It fails with ErrTopicExists only if the topic
+// is another's, not because of its own retries. After ErrUnavailable or cancellation the topic may or may not exist.
 func (c *Client) CreateTopic(ctx context.Context, name string, settings TopicSettings) (Topic, error) {
-	if err := checkTopicName(name); err != nil {
+	if err := errs.CheckName("topic", name); err != nil {
 		return Topic{}, err
 	}
 	wanted, err := settings.encode()
 	if err != nil {
 		return Topic{}, err
 	}
-	request := &brokerapi.CreateTopicRequest{Name: name, Token: newID(), Settings: wanted}
+	request := &brokerapi.CreateTopicRequest{Name: name, Token: conn.NewID(), Settings: wanted}
 	var topic *brokerapi.Topic
-	err = c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
+	err = c.conn.Change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
 		topic, err = a.CreateTopic(ctx, request, call)
 		return err
 	})
 	return topicFrom(topic), err
 }
 
-// AlterTopic changes those of a live topic's settings that are not zero, and
-// returns the result. New replicas without a quorum take a majority. Replicas
-// and retention apply to stored messages too, in the background. The number of
+// AlterTopic changes those of a live topic's settings that are not zero, and returns the result. New replicas without a
+// quorum take a majority. Replicas and retention apply to stored messages too, in the background. The number of
 // partitions is for ResizeTopic to change.
 func (c *Client) AlterTopic(ctx context.Context, name string, changes TopicSettings) (Topic, error) {
 	wanted, err := changes.encode()
 	if err != nil {
 		return Topic{}, err
 	}
-	route, err := c.route(ctx, c.callCurrent, name)
+	route, err := c.conn.UpToDate().LookupTopic(ctx, name, 0)
 	if err != nil {
 		return Topic{}, err
 	}
-	request := &brokerapi.AlterTopicRequest{Topic: name, TopicID: topicFrom(route.Topic).ID, Settings: wanted}
+	request := &brokerapi.AlterTopicRequest{Topic: name, TopicID: route.Topic.ID, Settings: wanted}
 	var topic *brokerapi.Topic
-	err = c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
+	err = c.conn.Change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
 		topic, err = a.AlterTopic(ctx, request, call)
 		return err
 	})
 	return topicFrom(topic), err
 }
 
-// ResizeTopic sets how many of a topic's partitions take writes, and returns the
-// result once every partition has changed over. It moves no data: a removed
-// partition can be read until retention has emptied it. Running producers follow,
-// and keep each key's order. After ErrUnavailable or cancellation the topic may or
-// may not have been resized.
+// ResizeTopic sets how many of a topic's partitions take writes, and returns the result once every partition has
+// changed over. It moves no data: a removed partition can be read until retention has emptied it. Running producers
+// follow, and keep each key's order. After ErrUnavailable or cancellation the topic may or may not have been resized.
 func (c *Client) ResizeTopic(ctx context.Context, name string, partitions int) (Topic, error) {
 	if partitions < 1 || partitions > limits.Partitions {
-		return Topic{}, errorf(ErrInvalid, "a topic has 1 to %d partitions; got %d", limits.Partitions, partitions)
+		return Topic{}, errs.New(ErrInvalid, "a topic has 1 to %d partitions; got %d", limits.Partitions, partitions)
 	}
-	route, err := c.route(ctx, c.callCurrent, name)
+	route, err := c.conn.UpToDate().LookupTopic(ctx, name, 0)
 	if err != nil {
 		return Topic{}, err
 	}
 	var topic *brokerapi.Topic
-	err = c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
-		topic, err = a.ResizeTopic(ctx, name, topicFrom(route.Topic).ID, int32(partitions), call)
+	err = c.conn.Change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
+		topic, err = a.ResizeTopic(ctx, name, route.Topic.ID, int32(partitions), call)
 		return err
 	})
 	return topicFrom(topic), err
 }
 
-// DeleteTopic deletes a topic and its messages. Its retries never delete a later
-// topic of the same name. After ErrUnavailable or cancellation the topic may or
-// may not exist.
+// DeleteTopic deletes a topic and its messages. Its retries never delete a later topic of the same name. After
+// ErrUnavailable or cancellation the topic may or may not exist.
 func (c *Client) DeleteTopic(ctx context.Context, name string) error {
-	route, err := c.route(ctx, c.callCurrent, name)
+	route, err := c.conn.UpToDate().LookupTopic(ctx, name, 0)
 	if err != nil {
 		return err
 	}
-	return c.change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
-		return a.DeleteTopic(ctx, name, topicFrom(route.Topic).ID, call)
+	return c.conn.Change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) error {
+		return a.DeleteTopic(ctx, name, route.Topic.ID, call)
 	})
 }
 
 // ListTopics returns every topic, in order of name.
 func (c *Client) ListTopics(ctx context.Context) ([]Topic, error) {
-	var topics []Topic
-	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
-		list, err := b.ListTopics(ctx)
-		topics = convert(list, topicFrom)
+	var topics []*brokerapi.Topic
+	err := c.conn.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
+		topics, err = b.ListTopics(ctx)
 		return err
 	})
-	return topics, err
+	return xslices.Map(topics, topicFrom), err
 }
 
-// DescribeTopic returns a topic and the state of each partition, in order. It
-// does not wait for a partition that is not being served: see
-// PartitionDescription.Err.
-func (c *Client) DescribeTopic(ctx context.Context, name string) (TopicDescription, error) {
-	if err := checkTopicName(name); err != nil {
+// DescribeTopic returns a topic and the state of each partition, in order. It does not wait for a partition that is not
+// being served: see PartitionDescription.Err.
+func (c *Client) DescribeTopic(ctx context.Context, name string) (description TopicDescription, err error) {
+	if err := errs.CheckName("topic", name); err != nil {
 		return TopicDescription{}, err
 	}
-	var description TopicDescription
-	err := c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+	err = c.conn.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
 		d, err := b.DescribeTopic(ctx, name)
 		if err == nil {
-			description = TopicDescription{Topic: topicFrom(d.Topic), Unwritable: d.Unwritable}
-			description.Holds = convert(d.Holds, func(h *brokerapi.RetentionHold) RetentionHold {
-				return RetentionHold{Queue: h.Queue, Bytes: h.Bytes}
-			})
-			description.Partitions = convert(d.Partitions, func(p *brokerapi.PartitionDescription) PartitionDescription {
-				return partitionFrom(name, p)
-			})
+			description = topicDescriptionFrom(name, d)
 		}
 		return err
 	})
 	return description, err
 }
 
-// Offsets returns the range that each partition of a topic holds, in order. A
-// removed partition is listed while it holds anything. It waits for every
-// partition's owner, so each End is past all that was readable when it was called.
+// Offsets returns the range that each partition of a topic holds, in order. A removed partition is listed while it
+// holds anything. It waits for every partition's owner, so each End is past all that was readable when it was called.
 func (c *Client) Offsets(ctx context.Context, topic string) ([]Offsets, error) {
-	route, err := c.route(ctx, c.call, topic)
+	route, err := c.conn.LookupTopic(ctx, topic, 0)
 	if err != nil {
 		return nil, err
 	}
-	current := topicFrom(route.Topic)
-	found, err := c.seek(ctx, current, upTo(len(route.Owners)), nil)
-	if err != nil {
-		return nil, err
-	}
-	offsets := make([]Offsets, 0, len(found))
-	for i, o := range found {
-		if i < current.Partitions || o.StartOffset < o.EndOffset {
-			offsets = append(offsets, Offsets{i, o.StartOffset, o.EndOffset})
+	current := conn.TopicFrom(route.Topic)
+	spans, err := fetch.Spans(ctx, c.conn, current, xslices.Range(len(route.Owners)), fetch.Earliest)
+	var offsets []Offsets
+	for partition, s := range spans {
+		if partition < current.Partitions || s.From < s.End {
+			offsets = append(offsets, Offsets{partition, s.From, s.End})
 		}
 	}
-	return offsets, nil
+	return offsets, err
 }
 
-// seek returns the offsets of the given partitions, in order, searching for an
-// append time if there is one. It asks again only about those that failed.
-func (c *Client) seek(ctx context.Context, topic Topic, partitions []int, at *time.Time) ([]*brokerapi.Offsets, error) {
-	var millis *int64
-	if at != nil {
-		// Rounding down errs on the side of reading a message rather than missing it.
-		millis = new(at.UnixMilli())
+// noLimit is the protocol's word for both Forever and Unlimited.
+const noLimit = -1
+
+// encode refuses only what the protocol would misread. The broker judges the rest.
+func (s TopicSettings) encode() (*brokerapi.TopicSettings, error) {
+	for _, n := range []int{s.Partitions, s.Replicas, s.Quorum, s.MaxMessageBytes} {
+		if n != int(int32(n)) {
+			return nil, errs.New(ErrInvalid,
+				"topic setting %d is out of range: the limits are %d partitions, %d replicas and %d MiB a message",
+				n, limits.Partitions, limits.Replicas, limits.MessageBytes>>20)
+		}
 	}
-	found := make([]*brokerapi.Offsets, len(partitions))
-	missing := upTo(len(partitions))
-	return found, c.call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
-		answers, err := b.Seek(ctx, &brokerapi.SeekRequest{Queries: convert(missing, func(i int) *brokerapi.SeekQuery {
-			return &brokerapi.SeekQuery{Topic: topic.Name, TopicID: topic.ID, Partition: int32(partitions[i]), Time: millis}
-		})})
-		if err != nil {
-			return err
-		}
-		if len(answers) != len(missing) {
-			return errorf(ErrUnavailable, "a broker gave %d answers to %d queries", len(answers), len(missing))
-		}
-		var failed []int
-		for i, answer := range answers {
-			if found[missing[i]] = answer; answer.Error != nil {
-				failed = append(failed, missing[i])
-				if passing(err) {
-					err = answer.Error
-				}
-			}
-		}
-		missing = failed
-		return err
-	})
+	if s.Retention != 0 && s.Retention < time.Millisecond {
+		return nil, errs.New(ErrInvalid, "retention must be at least 1s; got %v", s.Retention)
+	}
+	if s.RetentionBytes < 0 {
+		return nil, errs.New(ErrInvalid, "the retention size cannot be %d bytes", s.RetentionBytes)
+	}
+	if s.SyncCount < 0 || s.SyncBytes < 0 {
+		return nil, errs.New(ErrInvalid, "the sync count and size cannot be negative; got %d and %d",
+			s.SyncCount, s.SyncBytes)
+	}
+	if s.SyncInterval != 0 && (s.SyncInterval < time.Millisecond || s.SyncInterval > limits.SyncInterval) {
+		return nil, errs.New(ErrInvalid, "the sync interval must be from 1ms to 1h; got %v", s.SyncInterval)
+	}
+	encoded := &brokerapi.TopicSettings{
+		Partitions:      int32(s.Partitions),
+		Replicas:        int32(s.Replicas),
+		Quorum:          int32(s.Quorum),
+		MaxMessageBytes: int32(s.MaxMessageBytes),
+		RetentionMs:     s.Retention.Milliseconds(),
+		RetentionBytes:  encodeLimit(s.RetentionBytes),
+		SyncCount:       encodeLimit(s.SyncCount),
+		SyncBytes:       encodeLimit(s.SyncBytes),
+		SyncIntervalMs:  s.SyncInterval.Milliseconds(),
+	}
+	if s.Retention == Forever {
+		encoded.RetentionMs = noLimit
+	}
+	switch s.Durability {
+	case "":
+	case DurabilitySynced:
+		encoded.Durability = brokerapi.Durability_SYNCED
+	case DurabilityBuffered:
+		encoded.Durability = brokerapi.Durability_BUFFERED
+	default:
+		return nil, errs.New(ErrInvalid, "durability is %q or %q; got %q", DurabilitySynced, DurabilityBuffered, s.Durability)
+	}
+	return encoded, nil
 }
 
-func checkTopicName(name string) error {
-	if err := limits.CheckName("topic", name); err != nil {
-		return errorf(ErrInvalid, "%v", err)
+func encodeLimit(limit int64) int64 {
+	if limit == Unlimited {
+		return noLimit
 	}
-	return nil
+	return limit
 }
 
-func (t *Topic) checkPartition(partition int) error {
-	if partition < 0 || partition >= t.Partitions {
-		return errorf(ErrInvalid, "topic %q has no partition %d: its partitions are 0 to %d", t.Name, partition, t.Partitions-1)
+func limitFrom(encoded int64) int64 {
+	if encoded <= 0 {
+		return Unlimited
 	}
-	return nil
+	return encoded
 }
 
 func topicFrom(t *brokerapi.Topic) Topic {
 	if t == nil || t.Settings == nil {
 		return Topic{}
 	}
-	return Topic{Name: t.Name, ID: t.ID, layout: t.Layout, TopicSettings: settingsFrom(t.Settings)}
+	return Topic{t.Name, t.ID, settingsFrom(t.Settings)}
 }
 
-func partitionFrom(topic string, p *brokerapi.PartitionDescription) PartitionDescription {
-	d := PartitionDescription{ID: int(p.ID), Owner: p.Owner, Start: p.StartOffset, End: p.EndOffset, Bookies: p.Bookies, Removed: p.Removed}
-	for _, g := range p.Gaps {
-		d.Gaps = append(d.Gaps, Gap{topic, d.ID, g.FirstOffset, g.NextOffset, GapReason(strings.ToLower(g.Reason.String()))})
+func settingsFrom(encoded *brokerapi.TopicSettings) TopicSettings {
+	s := TopicSettings{
+		Partitions:      int(encoded.Partitions),
+		Replicas:        int(encoded.Replicas),
+		Quorum:          int(encoded.Quorum),
+		MaxMessageBytes: int(encoded.MaxMessageBytes),
+		Retention:       Forever,
+		RetentionBytes:  limitFrom(encoded.RetentionBytes),
+		Durability:      DurabilitySynced,
 	}
-	if p.Error != nil {
-		d.Err = public(p.Error)
+	if encoded.RetentionMs > 0 {
+		s.Retention = milliseconds(encoded.RetentionMs)
 	}
-	return d
+	if encoded.Durability == brokerapi.Durability_BUFFERED {
+		s.Durability = DurabilityBuffered
+		s.SyncInterval = milliseconds(encoded.SyncIntervalMs)
+		s.SyncCount, s.SyncBytes = limitFrom(encoded.SyncCount), limitFrom(encoded.SyncBytes)
+	}
+	return s
 }
 
-func convert[From, To any](from []From, f func(From) To) []To {
-	if len(from) == 0 {
-		return nil
+func topicDescriptionFrom(name string, d *brokerapi.TopicDescription) TopicDescription {
+	description := TopicDescription{Topic: topicFrom(d.Topic), Unwritable: d.Unwritable}
+	for _, h := range d.Holds {
+		description.Holds = append(description.Holds, RetentionHold{h.Queue, h.Bytes})
 	}
-	to := make([]To, len(from))
-	for i, item := range from {
-		to[i] = f(item)
+	for _, p := range d.Partitions {
+		partition := PartitionDescription{
+			ID: int(p.ID), Owner: p.Owner, Start: p.StartOffset, End: p.EndOffset, Bookies: p.Bookies, Removed: p.Removed,
+			Gaps: xslices.Map(p.Gaps, func(g *brokerapi.Gap) Gap { return gapFrom(name, int(p.ID), g) }),
+		}
+		if p.Error != nil {
+			partition.Err = errs.Translate(p.Error)
+		}
+		description.Partitions = append(description.Partitions, partition)
 	}
-	return to
-}
-
-// upTo returns 0 to n-1.
-func upTo(n int) []int {
-	all := make([]int, n)
-	for i := range all {
-		all[i] = i
-	}
-	return all
+	return description
 }

@@ -11,6 +11,7 @@ import (
 )
 
 func TestAWorkerIsToldWhetherItsAckMayHaveCounted(t *testing.T) {
+	t.Parallel()
 	for name, c := range map[string]struct{ replyLost, leaseLost bool }{
 		"a repeat is confirmed":  {replyLost: true},
 		"a first try is refused": {leaseLost: true},

@@ -51,7 +51,7 @@ func TestBatchRefusedForItsLayoutIsNotStoredWhateverWentBefore(t *testing.T) {
 	r := newRig(t, 1)
 	r.Fail(r.send(1, 0)[0], lostReply)
 	r.Fail(r.send(1, 0)[0], wrongLayout)
-	r.GiveUp(errFault)
+	r.FailAll(errFault)
 	r.wantOutcomes(NotStored)
 }
 
@@ -91,16 +91,16 @@ func TestRecallingOnAnyNetworkStoresEachBatchOnceAndInOrder(t *testing.T) {
 		}
 
 		const batches = 60
-		next, settled := 0, 0
+		next, completed := 0, 0
 		w := NewWindow(1, func(b routed, r Result) {
-			if b.number != settled || r != (Result{Offset: int64(settled)}) {
-				t.Fatalf("seed %d: batch %d has %+v after %d others", seed, b.number, r, settled)
+			if b.number != completed || r != (Result{Offset: int64(completed)}) {
+				t.Fatalf("seed %d: batch %d has %+v after %d others", seed, b.number, r, completed)
 			}
-			settled++
+			completed++
 		})
 		var network []func()
 		later := func(f func()) { network = append(network, f) }
-		for step := 0; settled < batches || len(network) > 0; step++ {
+		for step := 0; completed < batches || len(network) > 0; step++ {
 			if step > 50_000 {
 				t.Fatalf("seed %d: no progress", seed)
 			}
@@ -112,7 +112,7 @@ func TestRecallingOnAnyNetworkStoresEachBatchOnceAndInOrder(t *testing.T) {
 			case event < 22:
 				known = latest
 			case event < 24:
-				w.Abandon()
+				w.NewRound()
 			}
 			if known > routedBy {
 				if recalled := w.Recall(); len(recalled) > 0 {

@@ -20,7 +20,7 @@ func TestARefusalForGoodSaysNothingOfALaterAttempt(t *testing.T) {
 
 			first, _ := w.Next()
 			if refusalComesLate {
-				w.Abandon()
+				w.NewRound()
 			} else {
 				w.Fail(first, refusal)
 			}
@@ -30,7 +30,7 @@ func TestARefusalForGoodSaysNothingOfALaterAttempt(t *testing.T) {
 			if refusalComesLate {
 				w.Fail(first, refusal)
 			}
-			w.GiveUp(refusal.Err)
+			w.FailAll(refusal.Err)
 			if len(outcomes) != 1 || outcomes[0] != Unknown {
 				t.Errorf("the outcomes are %v, though an attempt is still in flight", outcomes)
 			}

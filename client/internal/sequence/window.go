@@ -1,14 +1,12 @@
-// Package sequence decides what a producer sends to one partition, and what
-// became of each batch. It does no I/O and reads no clock.
+// Package sequence decides what a producer sends to one partition, and what became of each batch. It does no I/O and
+// reads no clock.
 //
-// Batches go out in passes. A pass sends those unacknowledged, oldest first, and
-// then new ones as they come, until an attempt fails. Once the rest of its
-// attempts are answered or abandoned, the next pass begins.
+// Batches go out in rounds. A round sends those unacknowledged, oldest first, and then new ones as they come, until an
+// attempt fails. Once the rest of its attempts are answered or abandoned, the next round begins.
 //
-// The invariants: batches settle in the order added; a batch is sent under a
-// second producer id only if it can never be stored under the first, and is
-// recalled or withdrawn on the same condition; bytes that have been sent are never
-// changed; and no more batches are unsettled than a partition remembers.
+// The invariants: batches complete in the order added; a batch is sent under a second producer id only if it can never
+// be stored under the first, and is recalled or withdrawn on the same condition; bytes that have been sent are never
+// changed; and no more batches are incomplete than a partition remembers.
 package sequence
 
 import (
@@ -20,22 +18,21 @@ import (
 	"github.com/quire-mq/quire/internal/record"
 )
 
-// errForgotten is for a batch that was refused although a later one had been
-// acknowledged, as can happen when acknowledgements do not wait for a quorum.
+// errForgotten is for a batch that was refused although a later one had been acknowledged, as can happen when
+// acknowledgements do not wait for a quorum.
 var errForgotten = errors.New("the partition has forgotten messages that it had taken")
 
 // An Outcome is what became of a batch.
 type Outcome int
 
-// The outcomes.
+// A batch is stored, is certainly not, or may be.
 const (
 	Stored Outcome = iota
 	NotStored
 	Unknown
 )
 
-// A Result is the last word on a batch. Offset goes with Stored, and Err with
-// the other outcomes.
+// A Result is the final outcome of a batch. Offset goes with Stored, and Err with the other outcomes.
 type Result struct {
 	Outcome Outcome
 	Offset  int64
@@ -47,11 +44,10 @@ type Failure struct {
 	Err error
 	// Unknown means that the attempt may have stored the batch, or may yet.
 	Unknown bool
-	// Never means that no attempt up to this one has stored the batch, or will. A later
-	// attempt may, since a restore can bring back the layout that the batch was refused for.
+	// Never means that no attempt up to this one has stored the batch, or will. A later attempt may, since a restore can
+	// bring back the layout that the batch was refused for.
 	Never bool
-	// Renew means that the partition will not go on from this id and sequence.
-	// A new id must then exceed Floor.
+	// Renew means that the partition will not go on from this id and sequence. A new id must then exceed Floor.
 	Renew bool
 	Floor int64
 }
@@ -60,18 +56,18 @@ type Failure struct {
 type Attempt[T any] struct {
 	Data    record.Batch
 	Payload T
-	// Oldest means that all earlier batches had been acknowledged when it was
-	// made, so its failure is not a mere consequence of theirs.
+	// Oldest means that all earlier batches had been acknowledged when the attempt was made, so its failure is not a mere
+	// consequence of theirs.
 	Oldest bool
 	// InDoubt means that an earlier attempt may have stored the batch.
 	InDoubt bool
-	// Replaces lists the earlier ids under which a stray attempt may yet be stored.
-	// The partition must shut them out, or that would follow this batch.
+	// Replaces lists the earlier ids under which a late attempt may yet be stored. The partition must retire them, or that
+	// attempt would be stored after this batch.
 	Replaces []int64
 
 	batch *batch[T]
 	id    int64
-	pass  int
+	round int
 	// number counts the batch's attempts, up to this one.
 	number int
 }
@@ -79,60 +75,58 @@ type Attempt[T any] struct {
 type batch[T any] struct {
 	data    record.Batch
 	payload T
-	// sent says that a connection may still be reading data, and stamped that
-	// data bears the window's id.
+	// sent is set if a connection may still be reading data, and stamped if data bears the window's id.
 	sent, stamped bool
 
 	attempts, unanswered int
-	doubtful             bool
-	never                bool
-	acked                bool
-	offset               int64
+	// doubtful and never record that an attempt failed with Unknown, or with Never.
+	doubtful, never bool
+	acked           bool
+	offset          int64
 }
 
 // mayBeStored reports whether an attempt so far may have stored the batch, or may yet.
 func (b *batch[T]) mayBeStored() bool { return !b.never && (b.doubtful || b.unanswered > 0) }
 
-// A Window holds one partition's unsettled batches, each with a payload of the
-// caller's.
+// A Window holds one partition's incomplete batches, each with a payload of the caller's.
 type Window[T any] struct {
-	settle  func(T, Result)
-	batches []*batch[T]
+	complete func(T, Result)
+	batches  []*batch[T]
 
 	// While needsID is set, id is only a floor for the next.
 	id       int64
 	needsID  bool
 	sequence int32
-	// strays lists the ids given up with a batch in doubt since the last acknowledgement.
-	strays []int64
+	// abandonedIDs lists the ids given up with a batch in doubt since the last acknowledgement.
+	abandonedIDs []int64
 
-	pass     int
-	cursor   int // how many of batches this pass has dealt with
+	round    int
+	cursor   int // how many of batches this round has dealt with
 	inFlight int
 	failed   bool
-	// verdict is the failure of the oldest batch in this pass, if any.
-	verdict Failure
+	// oldestFailure is the failure of the oldest batch in this round, if any.
+	oldestFailure Failure
 }
 
-// NewWindow returns a window that starts at sequence 0 of the given producer id,
-// and calls settle once for each batch that is not recalled or withdrawn.
-func NewWindow[T any](id int64, settle func(T, Result)) *Window[T] {
-	return &Window[T]{id: id, settle: settle}
+// NewWindow returns a window that starts at sequence 0 of the given producer id, and calls complete once for each batch
+// that is not recalled or withdrawn.
+func NewWindow[T any](id int64, complete func(T, Result)) *Window[T] {
+	return &Window[T]{id: id, complete: complete}
 }
 
-// Empty reports whether every batch has settled.
+// Empty reports whether every batch has completed.
 func (w *Window[T]) Empty() bool { return len(w.batches) == 0 }
 
 // Full reports whether Add must wait.
 func (w *Window[T]) Full() bool { return len(w.batches) >= limits.ProducerWindow }
 
-// InFlight reports whether this pass awaits an answer.
+// InFlight reports whether this round awaits an answer.
 func (w *Window[T]) InFlight() bool { return w.inFlight > 0 }
 
 // InDoubt reports whether an attempt that has ended may have stored the oldest batch.
 func (w *Window[T]) InDoubt() bool { return !w.Empty() && w.batches[0].doubtful && !w.batches[0].never }
 
-// Add takes over a batch.
+// Add appends a batch, whose bytes the window then owns.
 func (w *Window[T]) Add(data record.Batch, payload T) {
 	w.batches = append(w.batches, &batch[T]{data: data, payload: payload})
 }
@@ -166,8 +160,8 @@ func (w *Window[T]) Next() (Attempt[T], bool) {
 	}
 	b.attempts++
 	a := Attempt[T]{
-		Data: b.data, Payload: b.payload, Oldest: w.cursor == 0, InDoubt: b.mayBeStored(), Replaces: w.strays,
-		batch: b, id: w.id, pass: w.pass, number: b.attempts,
+		Data: b.data, Payload: b.payload, Oldest: w.cursor == 0, InDoubt: b.mayBeStored(), Replaces: w.abandonedIDs,
+		batch: b, id: w.id, round: w.round, number: b.attempts,
 	}
 	b.doubtful, b.never = b.doubtful && !b.never, false
 	b.unanswered++
@@ -176,97 +170,94 @@ func (w *Window[T]) Next() (Attempt[T], bool) {
 	return a, true
 }
 
-// Ack records that an attempt, of any pass, was acknowledged.
+// Ack records that an attempt, of any round, was acknowledged.
 func (w *Window[T]) Ack(a Attempt[T], offset int64) {
 	a.batch.unanswered--
 	a.batch.acked, a.batch.offset = true, offset
 	if !w.needsID && a.id == w.id {
-		w.strays = nil
+		w.abandonedIDs = nil
 	}
 	for !w.Empty() && w.batches[0].acked {
-		w.verdict = Failure{}
+		w.oldestFailure = Failure{}
 		w.pop(NotStored, nil)
 	}
 	if w.Empty() {
-		w.Abandon() // no answer still to come can matter
-	} else if a.pass == w.pass {
+		w.NewRound() // no answer still to come can matter
+	} else if a.round == w.round {
 		w.answered()
 	}
 }
 
-// Fail records that an attempt failed. It reports whether that is news: the
-// failure of the oldest batch in this pass.
+// Fail records that an attempt failed. It reports whether it was the failure of the oldest batch in this round, which
+// is the only one that says anything about the partition.
 func (w *Window[T]) Fail(a Attempt[T], f Failure) bool {
 	a.batch.unanswered--
 	a.batch.doubtful = a.batch.doubtful || f.Unknown
 	a.batch.never = a.batch.never || f.Never && a.number == a.batch.attempts
-	if a.pass != w.pass {
+	if a.round != w.round {
 		return false
 	}
-	// A later batch is out of sequence whenever an earlier one fails or is
-	// overtaken. Resending cures that, or makes it the oldest.
-	news := a.Oldest && !a.batch.acked
-	if news {
-		w.verdict = f
+	// A later batch is out of sequence whenever an earlier one fails or is overtaken. Resending cures that, or makes it
+	// the oldest.
+	oldest := a.Oldest && !a.batch.acked
+	if oldest {
+		w.oldestFailure = f
 	}
 	w.failed = true
 	w.answered()
-	return news
+	return oldest
 }
 
-// Abandon starts a new pass without waiting for answers. They count if they come.
-func (w *Window[T]) Abandon() {
-	w.pass++
-	w.cursor, w.inFlight, w.failed, w.verdict = 0, 0, false, Failure{}
+// NewRound starts a new round without waiting for answers. They count if they come.
+func (w *Window[T]) NewRound() {
+	w.round++
+	w.cursor, w.inFlight, w.failed, w.oldestFailure = 0, 0, false, Failure{}
 }
 
-// GiveUp settles every batch. Later ones go under a new id.
-func (w *Window[T]) GiveUp(reason error) {
-	w.Abandon()
+// FailAll completes every batch. Later ones go under a new id.
+func (w *Window[T]) FailAll(reason error) {
+	w.NewRound()
 	w.retire(reason)
 	for !w.Empty() {
 		w.pop(NotStored, reason)
 	}
 }
 
-// Restart has an empty window's later batches go under a new id.
-func (w *Window[T]) Restart() { w.needsID = true }
+// RequireNewID has an empty window's later batches go under a new id.
+func (w *Window[T]) RequireNewID() { w.needsID = true }
 
-// Void records that no batch in the window is stored or ever will be, whatever its attempts did.
-func (w *Window[T]) Void() {
+// MarkNeverStored records that no batch in the window is stored or ever will be, whatever its attempts did.
+func (w *Window[T]) MarkNeverStored() {
 	for _, b := range w.batches {
 		b.never = true
 	}
 }
 
-// Recall empties the window and returns its payloads, oldest first, once it is
-// certain that none of its batches is stored. Until then it returns nothing, and
-// sending must go on. Their sequences are used again, which is safe only for
-// batches of a later layout: a partition that takes those refuses any stray
-// attempt of these.
+// Recall empties the window and returns its payloads, oldest first, once it is certain that none of its batches is
+// stored. Until then it returns nothing, and sending must go on. Their sequences are used again, which is safe only for
+// batches of a later layout: a partition that takes those refuses any late attempt of these.
 func (w *Window[T]) Recall() []T {
 	if w.Empty() || w.batches[0].mayBeStored() {
 		return nil
 	}
-	w.Abandon()
+	w.NewRound()
 	if w.anyAcked() {
 		w.retire(errForgotten)
 	}
 	return w.truncate(0)
 }
 
-// Withdraw removes the oldest wanted batch that can never be stored once it is
-// removed, and all that follow it. It returns their payloads, oldest first. A
-// connection may still be reading their bytes.
+// Withdraw removes the oldest wanted batch that can never be stored once it is removed, and all that follow it. It
+// returns their payloads, oldest first. A connection may still be reading their bytes.
 func (w *Window[T]) Withdraw(wanted func(T) bool) []T {
 	isWanted := func(b *batch[T]) bool { return wanted(b.payload) }
 	if !slices.ContainsFunc(w.batches, isWanted) {
 		return nil
 	}
-	// A stray attempt of a later batch is harmless only while nothing takes the
-	// oldest one's sequence, so the id is given up with it.
-	if !w.InFlight() && !w.anyAcked() && !w.batches[0].mayBeStored() && slices.ContainsFunc(w.batches, (*batch[T]).mayBeStored) {
-		w.Abandon()
+	// A late attempt of a later batch is harmless only while nothing takes the oldest one's sequence, so the id is given
+	// up with it.
+	if !w.InFlight() && !w.anyAcked() && !w.batches[0].mayBeStored() && w.anyMayBeStored() {
+		w.NewRound()
 		w.retire(nil)
 	}
 	keep := len(w.batches)
@@ -279,12 +270,12 @@ func (w *Window[T]) Withdraw(wanted func(T) bool) []T {
 		}
 	}
 	if keep == 0 {
-		w.Abandon()
+		w.NewRound()
 	}
 	return w.truncate(keep)
 }
 
-// Payloads yields those of the unsettled batches, oldest first.
+// Payloads yields the payloads of the incomplete batches, oldest first.
 func (w *Window[T]) Payloads() iter.Seq[T] {
 	return func(yield func(T) bool) {
 		for _, b := range w.batches {
@@ -303,7 +294,8 @@ func (w *Window[T]) truncate(keep int) (removed []T) {
 		}
 		removed = append(removed, b.payload)
 	}
-	w.batches, w.cursor = slices.Delete(w.batches, keep, len(w.batches)), min(w.cursor, keep)
+	w.batches = slices.Delete(w.batches, keep, len(w.batches))
+	w.cursor = min(w.cursor, keep)
 	return removed
 }
 
@@ -311,46 +303,48 @@ func (w *Window[T]) anyAcked() bool {
 	return slices.ContainsFunc(w.batches, func(b *batch[T]) bool { return b.acked })
 }
 
+func (w *Window[T]) anyMayBeStored() bool {
+	return slices.ContainsFunc(w.batches, (*batch[T]).mayBeStored)
+}
+
+// answered counts an answer in this round. If the round has failed, its last answer begins the next.
 func (w *Window[T]) answered() {
-	if w.inFlight--; w.inFlight > 0 || !w.failed {
+	w.inFlight--
+	if w.inFlight > 0 || !w.failed {
 		return
 	}
-	verdict := w.verdict
-	w.Abandon()
-	if verdict.Renew {
-		w.retire(verdict.Err)
-		w.id = max(w.id, verdict.Floor)
+	oldestFailure := w.oldestFailure
+	w.NewRound()
+	if oldestFailure.Renew {
+		w.retire(oldestFailure.Err)
+		w.id = max(w.id, oldestFailure.Floor)
 	}
 }
 
-// retire stops using the id, and settles the batches that may be stored under
-// it. A partition takes sequences only in order, so those end at the first batch
-// that is certainly not stored, whatever became of the attempts that follow it.
+// retire stops using the id, and completes the batches that may be stored under it. A partition takes sequences only in
+// order, so those end at the first batch that is certainly not stored, whatever became of the attempts that follow it.
 func (w *Window[T]) retire(reason error) {
-	if !w.needsID && slices.ContainsFunc(w.batches, (*batch[T]).mayBeStored) {
-		w.strays = append(w.strays[max(len(w.strays)+1-limits.ReplacedProducers, 0):], w.id)
+	if !w.needsID && w.anyMayBeStored() {
+		w.abandonedIDs = append(w.abandonedIDs[max(len(w.abandonedIDs)+1-limits.ReplacedProducers, 0):], w.id)
 	}
 	w.needsID = true
-	for w.anyAcked() {
-		w.pop(Unknown, reason)
-	}
-	for !w.Empty() && w.batches[0].mayBeStored() {
+	for w.anyAcked() || !w.Empty() && w.batches[0].mayBeStored() {
 		w.pop(Unknown, reason)
 	}
 	for i, b := range w.batches {
-		// A fresh value, which answers to the old attempts cannot touch.
+		// The batch is replaced, so that answers to the old attempts cannot touch it.
 		w.batches[i] = &batch[T]{data: b.data, payload: b.payload, sent: b.sent}
 	}
 }
 
-// pop settles the oldest batch: as stored if it was, or else as given.
+// pop completes the oldest batch: as stored if it was, or else as given.
 func (w *Window[T]) pop(otherwise Outcome, reason error) {
 	b := w.batches[0]
 	w.batches = slices.Delete(w.batches, 0, 1)
 	w.cursor = max(w.cursor-1, 0)
 	if b.acked {
-		w.settle(b.payload, Result{Outcome: Stored, Offset: b.offset})
+		w.complete(b.payload, Result{Outcome: Stored, Offset: b.offset})
 		return
 	}
-	w.settle(b.payload, Result{Outcome: otherwise, Err: reason})
+	w.complete(b.payload, Result{Outcome: otherwise, Err: reason})
 }

@@ -32,7 +32,7 @@ func newRig(t *testing.T, batches int) *rig {
 	r := &rig{t: t}
 	r.Window = NewWindow(1, func(n int, result Result) {
 		if n != len(r.results) {
-			t.Fatalf("batch %d settled after %d others", n, len(r.results))
+			t.Fatalf("batch %d completed after %d others", n, len(r.results))
 		}
 		r.results = append(r.results, result)
 	})
@@ -84,7 +84,7 @@ func (r *rig) wantOutcomes(want ...Outcome) {
 	}
 }
 
-func TestBatchesSettleInOrderWhateverTheOrderOfAnswers(t *testing.T) {
+func TestBatchesCompleteInOrderWhateverTheOrderOfAnswers(t *testing.T) {
 	r := newRig(t, 2)
 	a := r.send(1, 0, 2)
 	r.Ack(a[1], 12)
@@ -95,7 +95,7 @@ func TestBatchesSettleInOrderWhateverTheOrderOfAnswers(t *testing.T) {
 	}
 }
 
-func TestResendingWaitsForThePassAndSkipsWhatWasAcknowledged(t *testing.T) {
+func TestResendingWaitsForTheRoundAndSkipsWhatWasAcknowledged(t *testing.T) {
 	r := newRig(t, 3)
 	a := r.send(1, 0, 2, 4)
 	r.Fail(a[0], lostReply)
@@ -148,10 +148,10 @@ func TestRenewalNeverResendsWhatMayHaveBeenStored(t *testing.T) {
 	r.wantOutcomes(Unknown, Stored)
 }
 
-func TestGivingUpTakesEveryAttemptIntoAccount(t *testing.T) {
+func TestFailingAllTakesEveryAttemptIntoAccount(t *testing.T) {
 	r := newRig(t, 5)
 	a := r.send(1, 0, 2, 4, 6, 8)
-	r.Abandon()
+	r.NewRound()
 	r.Fail(a[0], lostReply)
 	r.Ack(a[1], 2)
 	// a[2] is never answered, and a[4] cannot be stored unless a[3] is.
@@ -160,7 +160,7 @@ func TestGivingUpTakesEveryAttemptIntoAccount(t *testing.T) {
 	for _, again := range r.send(1, 0, 4, 6, 8) {
 		r.Fail(again, refused)
 	}
-	r.GiveUp(errFault)
+	r.FailAll(errFault)
 	r.wantOutcomes(Unknown, Stored, Unknown, NotStored, NotStored)
 	r.add()
 	if floor, needed := r.NeedsID(); floor != 1 || !needed {
@@ -229,12 +229,12 @@ func TestOutcomesAreTrueOnAnyNetwork(t *testing.T) {
 			switch event := rng.IntN(200); {
 			case !faulty:
 			case event == 0:
-				r.GiveUp(errFault)
+				r.FailAll(errFault)
 			case event < 3:
 				clear(p.recent)
 				p.floor = id
 			case event < 6:
-				r.Abandon()
+				r.NewRound()
 			case event < 40 && !r.Full():
 				r.add()
 			}

@@ -39,14 +39,14 @@ func TestBatchInDoubtIsNotWithdrawnButThoseRefusedAfterItAre(t *testing.T) {
 	r.wantWithdrawn(0)
 }
 
-func TestStrayAttemptBehindARefusalCostsTheID(t *testing.T) {
+func TestLateAttemptBehindARefusalCostsTheID(t *testing.T) {
 	r := newRig(t, 2)
 	a := r.send(1, 0, 2)
 	r.Fail(a[0], refused)
 	r.Fail(a[1], lostReply)
 	r.wantWithdrawn(1, 1)
 	if _, needed := r.NeedsID(); !needed {
-		t.Fatal("the oldest batch may go under the same id, and let the stray attempt in")
+		t.Fatal("the oldest batch may go under the same id, and let the late attempt in")
 	}
 	r.wantOutcomes()
 }
@@ -73,7 +73,7 @@ func TestWithdrawingOnAnyNetworkTakesOnlyWhatIsNeverStored(t *testing.T) {
 			switch event := rng.IntN(100); {
 			case !faulty:
 			case event < 2:
-				w.Abandon()
+				w.NewRound()
 			case event < 40:
 				withdrawals += len(w.Withdraw(func(n int) bool { return n%3 != 0 }))
 			case event < 60 && !w.Full():

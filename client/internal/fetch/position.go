@@ -1,0 +1,223 @@
+package fetch
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"github.com/quire-mq/quire/client/internal/conn"
+	"github.com/quire-mq/quire/client/internal/errs"
+	"github.com/quire-mq/quire/client/internal/xslices"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+)
+
+// A Position is a place in a partition, of which Locate finds the offset.
+type Position struct {
+	Kind Kind
+	N    int64
+	Time *time.Time
+}
+
+// Earliest is the oldest message that a partition holds.
+var Earliest Position
+
+// A Kind says what a Position counts from. The zero value is the partition's start.
+type Kind int
+
+// A position may also be the offset N, N messages before the end, or the first message from Time on.
+const (
+	AtOffset Kind = iota + 1
+	BeforeEnd
+	AtTime
+)
+
+// A Span is the offset of a position in a partition, and the end that the partition then had.
+type Span struct{ From, End int64 }
+
+// Check fails if the partition does not reach From.
+func (s Span) Check(topic string, partition int) error {
+	switch {
+	case s.From < 0:
+		return errs.New(errs.Invalid, "offset %d of topic %q partition %d is negative", s.From, topic, partition)
+	case s.From > s.End:
+		return errs.New(errs.OffsetOutOfRange, "offset %d is past the end of topic %q partition %d, which is %d",
+			s.From, topic, partition, s.End)
+	}
+	return nil
+}
+
+// Choose returns the wanted partitions in order, or all if none is named. The count includes removed partitions, which
+// can still be read.
+func Choose(topic string, wanted []int, count int) ([]int, error) {
+	if len(wanted) == 0 {
+		return xslices.Range(count), nil
+	}
+	for _, partition := range wanted {
+		if err := errs.CheckPartition(topic, partition, count); err != nil {
+			return nil, err
+		}
+	}
+	return xslices.Distinct(wanted), nil
+}
+
+// Locate finds a position in each of the given partitions, which must hold it.
+func Locate(ctx context.Context, c *conn.Client, topic conn.Topic, partitions []int, p Position) ([]Span, error) {
+	spans, err := Spans(ctx, c, topic, partitions, p)
+	for i, s := range spans {
+		if err := s.Check(topic.Name, partitions[i]); err != nil {
+			return nil, err
+		}
+	}
+	return spans, err
+}
+
+// Spans is Locate, except that a position may lie past a partition's end.
+func Spans(ctx context.Context, c *conn.Client, topic conn.Topic, partitions []int, p Position) ([]Span, error) {
+	if p.N < 0 {
+		return nil, errs.New(errs.Invalid, "offset or count %d is negative", p.N)
+	}
+	found, err := offsets(ctx, c, topic, partitions, p.Time)
+	if err != nil {
+		return nil, err
+	}
+	if p.Kind == BeforeEnd {
+		return lastMessages(ctx, c, topic, partitions, found, p.N)
+	}
+	return xslices.Map(found, func(o *brokerapi.Offsets) Span {
+		switch p.Kind {
+		case AtOffset:
+			return Span{p.N, o.EndOffset}
+		case AtTime:
+			return Span{o.Offset, o.EndOffset}
+		}
+		return Span{o.StartOffset, o.EndOffset}
+	}), nil
+}
+
+// Starts is Locate for Earliest, for a caller that has no use for the ends. The metastore has each start, so a
+// partition that is not being served need hold up no other.
+func Starts(ctx context.Context, c *conn.Client, topic conn.Topic, partitions []int) ([]Span, error) {
+	brief, cancel := context.WithTimeout(ctx, conn.Stall)
+	defer cancel()
+	spans, err := Spans(brief, c, topic, partitions, Earliest)
+	if !errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil {
+		return spans, err
+	}
+	var d *brokerapi.TopicDescription
+	err = c.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
+		d, err = b.DescribeTopic(ctx, topic.Name)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	unserved := make(map[int]*Span)
+	for _, p := range d.Partitions {
+		if p.Error != nil && conn.TopicFrom(d.Topic).ID == topic.ID {
+			unserved[int(p.ID)] = &Span{p.StartOffset, p.EndOffset}
+		}
+	}
+	served := slices.DeleteFunc(slices.Clone(partitions), func(partition int) bool { return unserved[partition] != nil })
+	if spans, err = Spans(ctx, c, topic, served, Earliest); err != nil {
+		return nil, err
+	}
+	for i, partition := range partitions {
+		if s := unserved[partition]; s != nil {
+			spans = slices.Insert(spans, i, *s)
+		}
+	}
+	return spans, nil
+}
+
+// offsets returns the offsets of the given partitions, in order, and searches for an append time if there is one. A
+// retry asks only about the partitions that failed.
+func offsets(
+	ctx context.Context, c *conn.Client, topic conn.Topic, partitions []int, at *time.Time,
+) ([]*brokerapi.Offsets, error) {
+	var millis *int64
+	if at != nil {
+		// Rounding down errs on the side of reading a message rather than missing it.
+		millis = new(at.UnixMilli())
+	}
+	found := make([]*brokerapi.Offsets, len(partitions))
+	missing := xslices.Range(len(partitions))
+	return found, c.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+		answers, err := seek(ctx, b, xslices.Map(missing, func(i int) *brokerapi.SeekQuery {
+			return &brokerapi.SeekQuery{Topic: topic.Name, TopicID: topic.ID, Partition: int32(partitions[i]), Time: millis}
+		}))
+		if err != nil {
+			return err
+		}
+		var failed []int
+		for i, answer := range answers {
+			found[missing[i]] = answer
+			if answer.Error != nil {
+				failed = append(failed, missing[i])
+				if errs.Retriable(err) {
+					err = answer.Error
+				}
+			}
+		}
+		missing = failed
+		return err
+	})
+}
+
+// lastMessages returns the spans of partitions' last n messages. Each starts n offsets back unless there is a gap among
+// those, and is then found by bisection.
+func lastMessages(
+	ctx context.Context, c *conn.Client, topic conn.Topic, partitions []int, found []*brokerapi.Offsets, n int64,
+) ([]Span, error) {
+	// The span's start lies from low to high, and guess is the offset to try next.
+	type search struct {
+		*Span
+		partition        int32
+		low, high, guess int64
+	}
+	spans := make([]Span, len(found))
+	var open []*search
+	for i, o := range found {
+		high := max(o.StartOffset, o.EndOffset-n)
+		spans[i] = Span{high, o.EndOffset}
+		if n > 0 && high > o.StartOffset {
+			open = append(open, &search{&spans[i], int32(partitions[i]), o.StartOffset, high, high})
+		}
+	}
+	for len(open) > 0 {
+		var answers []*brokerapi.Offsets
+		err := c.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
+			answers, err = seek(ctx, b, xslices.Map(open, func(s *search) *brokerapi.SeekQuery {
+				return &brokerapi.SeekQuery{Topic: topic.Name, TopicID: topic.ID, Partition: s.partition, BacklogFrom: new(s.guess)}
+			}))
+			for _, answer := range answers {
+				if answer.Error != nil && answer.Backlog == 0 { // a broker can count messages that it cannot read
+					return answer.Error
+				}
+			}
+			return err
+		})
+		if err != nil {
+			return nil, err
+		}
+		for i, s := range open {
+			if appended := answers[i].EndOffset - s.End; answers[i].Backlog-appended >= n {
+				s.low = s.guess
+			} else {
+				s.high = s.guess - 1
+			}
+			s.From = s.low
+			s.guess = s.high - (s.high-s.low)/2
+		}
+		open = slices.DeleteFunc(open, func(s *search) bool { return s.low == s.high })
+	}
+	return spans, nil
+}
+
+func seek(ctx context.Context, b *brokerapi.BrokerClient, qs []*brokerapi.SeekQuery) ([]*brokerapi.Offsets, error) {
+	answers, err := b.Seek(ctx, &brokerapi.SeekRequest{Queries: qs})
+	if err == nil && len(answers) != len(qs) {
+		return nil, errs.New(errs.Unavailable, "a broker gave %d answers to %d queries", len(answers), len(qs))
+	}
+	return answers, err
+}

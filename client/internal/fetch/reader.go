@@ -1,0 +1,127 @@
+package fetch
+
+import (
+	"context"
+	"io"
+	"math"
+
+	"github.com/quire-mq/quire/client/internal/conn"
+	"github.com/quire-mq/quire/client/internal/errs"
+	"github.com/quire-mq/quire/client/internal/group"
+)
+
+var errClosed = errs.New(errs.Closed, "reader is closed")
+
+// A Reader fetches chosen partitions. Only Close may be called while another of its methods is running.
+type Reader struct {
+	*Fetcher
+	// client has the timeout of ordinary calls.
+	client  *conn.Client
+	task    *conn.Task
+	streams map[group.Key]*Stream
+	// known is how many partitions of each topic the reader has seen.
+	known map[*conn.Router]int
+}
+
+// NewReader returns a reader of the given partitions of each topic, or of all, once it has found their starts.
+func NewReader(ctx context.Context, c *conn.Client, cfg Config, partitions []int) (r *Reader, err error) {
+	r = &Reader{Fetcher: New(c, cfg), client: c, streams: map[group.Key]*Stream{}, known: map[*conn.Router]int{}}
+	if len(partitions) == 0 && !cfg.UntilEnd {
+		r.onRoutes = r.followResizes
+	}
+	for _, topic := range cfg.Topics {
+		if err := r.addTopic(r.Waits.Attach(ctx), topic, partitions, cfg); err != nil {
+			return nil, err
+		}
+	}
+	r.task, err = c.Start(func(ctx context.Context) {
+		<-ctx.Done()
+		r.Loop.Close()
+	})
+	return r, err
+}
+
+func (r *Reader) addTopic(ctx context.Context, topic string, partitions []int, cfg Config) error {
+	router, err := r.client.NewRouter(ctx, r.Loop, topic)
+	if err != nil {
+		return err
+	}
+	if partitions, err = Choose(topic, partitions, len(router.Owners)); err != nil {
+		return err
+	}
+	var spans []Span
+	if cfg.From == Earliest && !cfg.UntilEnd {
+		spans, err = Starts(ctx, r.client, router.Topic, partitions)
+	} else {
+		spans, err = Locate(ctx, r.client, router.Topic, partitions, cfg.From)
+	}
+	if err != nil {
+		return err
+	}
+	r.known[router] = len(router.Owners)
+	for i, partition := range partitions {
+		if !cfg.UntilEnd {
+			spans[i].End = math.MaxInt64
+		}
+		r.addStream(router, partition, spans[i])
+	}
+	return nil
+}
+
+func (r *Reader) addStream(router *conn.Router, partition int, span Span) {
+	s := &Stream{PartitionRoute: conn.PartitionRoute{Router: router, Partition: partition}, End: span.End}
+	r.streams[group.Key{Topic: router.Topic.Name, Partition: partition}] = s
+	r.Seek(s, span.From)
+}
+
+// followResizes adds the new partitions. They start at zero, so that whatever has already expired is a gap.
+func (r *Reader) followResizes() {
+	for _, router := range r.Loop.Routers {
+		for ; r.known[router] < len(router.Owners); r.known[router]++ {
+			r.addStream(router, r.known[router], Span{End: math.MaxInt64})
+		}
+	}
+}
+
+// Next returns the next item, waiting for one if need be, or io.EOF once every stream has finished.
+func (r *Reader) Next(ctx context.Context) (Item, error) {
+	for {
+		if r.task.Ctx.Err() != nil {
+			return Item{}, errClosed
+		}
+		if err := ctx.Err(); err != nil {
+			return Item{}, err
+		}
+		if !r.current.empty() {
+			return r.Pop(), nil
+		}
+		switch loaded, err := r.Load(); {
+		case err != nil:
+			return Item{}, err
+		case loaded:
+			return r.Pop(), nil
+		case len(r.polls) == 0 && len(r.idle) == 0:
+			return Item{}, io.EOF
+		}
+		r.Loop.Wait(ctx)
+	}
+}
+
+// SeekTo moves one of the reader's partitions.
+func (r *Reader) SeekTo(ctx context.Context, topic string, partition int, to Position) error {
+	if r.task.Ctx.Err() != nil {
+		return errClosed
+	}
+	s := r.streams[group.Key{Topic: topic, Partition: partition}]
+	if s == nil {
+		return errs.New(errs.Invalid, "the reader does not read topic %q partition %d", topic, partition)
+	}
+	spans, err := Locate(ctx, r.client, s.Router.Topic, []int{partition}, to)
+	if err == nil {
+		r.Seek(s, spans[0].From)
+	}
+	return err
+}
+
+// Close closes the reader's connections, and ends a Next that is waiting.
+func (r *Reader) Close() { r.task.Stop() }

@@ -1,0 +1,159 @@
+// Package producer batches messages and gets them stored.
+//
+// Callers add messages to a buffer, which is all that they share with the producer's one sender goroutine. The sender
+// moves batches into each partition's window (package sequence), packs them into requests, and retries them. Another
+// goroutine runs the callbacks. Resizes are followed in resize.go, and failing partitions avoided in failover.go.
+//
+// The invariants: a partition stores messages in the order in which they were accepted; a message is reported as not
+// stored only if no attempt has stored it or ever can; each callback runs once; and a flush returns nil only if every
+// message before it was stored.
+package producer
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/quire-mq/quire/client/internal/conn"
+	"github.com/quire-mq/quire/client/internal/errs"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/record"
+)
+
+var errClosed = errs.New(errs.Closed, "producer is closed")
+
+// Config is client.ProducerConfig, checked and with its defaults filled in.
+type Config struct {
+	Acks                    brokerapi.Acks
+	Compress                bool
+	BatchBytes, BufferBytes int
+	Linger                  time.Duration
+	AllowDuplicates         bool
+	// Repartition, if set, chooses a queued message's partition again after a resize.
+	Repartition func(r record.Record, partitions int) int
+}
+
+// A Callback is told the outcome of a message. It is an interface so that the user's function needs no closure.
+type Callback interface {
+	Done(partition int, offset int64, err error)
+}
+
+// anyPartition is the destination of a movable message: one that may be stored in any partition.
+const anyPartition = -1
+
+// A Destination is where a message is to go. The zero value leaves that to the key or the partitioner.
+type Destination struct {
+	Partition int
+	// Pinned is set if the caller chose the partition, so that no resize changes it.
+	Pinned bool
+}
+
+// resolve returns where a message goes in a topic's layout.
+func (d Destination) resolve(topic *conn.Topic, key []byte, partitioner func(int) int) (Destination, error) {
+	switch {
+	case d.Pinned:
+	case partitioner != nil:
+		d.Partition = partitioner(topic.Partitions)
+	case key != nil:
+		return Destination{Partition: int(record.Partition(key, int32(topic.Partitions)))}, nil
+	default:
+		return Destination{Partition: anyPartition}, nil
+	}
+	return d, errs.CheckPartition(topic.Name, d.Partition, topic.Partitions)
+}
+
+// A Producer writes to one topic, and is safe for concurrent use.
+type Producer struct {
+	client *conn.Client
+	buffer *buffer
+	sender *sender
+	task   *conn.Task
+}
+
+// New starts a producer. ctx bounds only this call.
+func New(ctx context.Context, c *conn.Client, topic string, cfg Config) (*Producer, error) {
+	s, err := newSender(ctx, c, topic, cfg)
+	if err != nil {
+		return nil, err
+	}
+	task, err := c.Start(s.run)
+	return &Producer{client: c, buffer: s.buffer, sender: s, task: task}, err
+}
+
+// Topic returns the topic that messages are now routed by.
+func (p *Producer) Topic() *conn.Topic { return p.buffer.topic.Load() }
+
+// Send copies a record into the buffer. Unless partitioner is nil, it chooses among the given number of partitions.
+// After an error the record is not stored, and done is not called.
+func (p *Producer) Send(
+	ctx context.Context, r *record.Record, to Destination, partitioner func(int) int, done Callback,
+) error {
+	topic := p.Topic()
+	if r.Check(int(topic.Settings.MaxMessageBytes)) != nil || to.Pinned && to.Partition >= topic.Partitions {
+		if err := p.recheck(ctx, r); err != nil {
+			return errs.WrapNotStored(err)
+		}
+	}
+	for added := false; !added; {
+		topic = p.Topic()
+		resolved, err := to.resolve(topic, r.Key, partitioner)
+		if err == nil {
+			added, err = p.buffer.add(ctx, topic.Layout, resolved, r, done)
+		}
+		if err != nil {
+			return errs.WrapNotStored(err)
+		}
+	}
+	return nil
+}
+
+// recheck is for a record that does not fit the topic as the producer knows it. It brings the producer up to date, and
+// returns an error if the record is still too large, or is invalid.
+func (p *Producer) recheck(ctx context.Context, r *record.Record) (err error) {
+	topic := *p.Topic()
+	if r.Check(limits.MessageBytes) == nil {
+		if topic, err = p.refreshTopic(ctx); err != nil {
+			return err
+		}
+	}
+	switch err := r.Check(int(topic.Settings.MaxMessageBytes)); {
+	case errors.Is(err, record.ErrHeaderKey):
+		return errs.New(errs.Invalid, "%v", err)
+	case err != nil:
+		return errs.New(errs.TooLarge, "%v in topic %q", err, topic.Name)
+	}
+	return nil
+}
+
+// refreshTopic looks the topic up, and returns it once the sender has reached its layout.
+func (p *Producer) refreshTopic(ctx context.Context) (conn.Topic, error) {
+	if err := p.buffer.closeReason(); err != nil {
+		return conn.Topic{}, err
+	}
+	bounded, cancel := conn.EndingWith(ctx, p.task.Ctx)
+	defer cancel()
+	route, err := p.client.LookupTopic(bounded, p.Topic().Name, p.Topic().ID)
+	if err == nil {
+		select {
+		case <-p.sender.mergeRoute(route):
+			return conn.TopicFrom(route.Topic), p.buffer.closeReason()
+		case <-bounded.Done():
+			err = ctx.Err()
+		}
+	}
+	if p.task.Ctx.Err() != nil {
+		err = errClosed
+	}
+	return conn.Topic{}, err
+}
+
+// Flush waits for the callbacks of all the messages accepted so far.
+func (p *Producer) Flush(ctx context.Context) error { return p.buffer.flush(ctx) }
+
+// Close refuses further messages, flushes, and fails what is left when ctx ends.
+func (p *Producer) Close(ctx context.Context) error {
+	p.buffer.close(errClosed)
+	defer p.task.Stop()
+	return p.Flush(ctx)
+}

@@ -1,0 +1,571 @@
+package producer
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/quire-mq/quire/client/internal/conn"
+	"github.com/quire-mq/quire/client/internal/errs"
+	"github.com/quire-mq/quire/client/internal/sequence"
+	"github.com/quire-mq/quire/client/internal/wake"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/record"
+)
+
+// timeoutGrace is how long an attempt in flight may delay a timeout. Its answer can make an unknown outcome certain.
+const timeoutGrace = 250 * time.Millisecond
+
+// A sender moves batches from the buffer to the brokers. All of its state belongs to the goroutine in run.
+type sender struct {
+	cfg      Config
+	client   *conn.Client
+	loop     *conn.Loop
+	router   *conn.Router
+	buffer   *buffer
+	requests *requests
+	// completed passes batches to the callbacks, which have their own goroutine so that a slow one delays no retry.
+	completed *wake.Mailbox[*batch]
+
+	// partitions is filled in as they are used, and active holds those that have anything to do.
+	partitions, active []*partitionState
+	lastStep           time.Time
+
+	id       producerID
+	layout   layoutState
+	failover failoverState
+}
+
+// A producerID is the newest id. The partitions that need a new one share it, since each counts sequences apart.
+type producerID struct {
+	value    int64
+	issuedAt time.Time
+	renewing bool
+	renewal  sync.WaitGroup
+}
+
+// A partitionState is what the sender knows of one partition. Its Cause is why its oldest batch last failed.
+type partitionState struct {
+	conn.PartitionRoute
+	window *sequence.Window[*batch]
+	active bool
+	// via is the path of the attempts in flight.
+	via conn.Path
+	// progressAt is when the window last began to wait for an acknowledgement, and heardAt for any answer.
+	progressAt, heardAt time.Time
+
+	// lastCompleted is the number of the latest message that has left the window and may be stored.
+	lastCompleted uint64
+	// heldSince is when the partition's messages began to be held back, or zero if they are not.
+	heldSince time.Time
+	// probing is the path of a probe that has yet to be answered.
+	probing conn.Path
+}
+
+func newSender(ctx context.Context, c *conn.Client, topic string, cfg Config) (*sender, error) {
+	loop := c.NewLoop()
+	router, err := c.NewRouter(ctx, loop, topic)
+	if err != nil {
+		return nil, err
+	}
+	id, err := issueID(ctx, c, 0)
+	if err != nil {
+		return nil, err
+	}
+	probeID, err := issueID(ctx, c, 0)
+	if err != nil {
+		return nil, err
+	}
+	s := &sender{
+		cfg:        cfg,
+		client:     c,
+		loop:       loop,
+		router:     router,
+		buffer:     newBuffer(cfg, router.Topic, loop.Wake),
+		completed:  wake.NewMailbox[*batch](wake.NewSignal()),
+		partitions: make([]*partitionState, router.Topic.Partitions),
+		id:         producerID{value: id, issuedAt: time.Now()},
+		layout:     layoutState{topic: router.Topic, era: router.Era},
+		failover:   newFailoverState(cfg, probeID),
+	}
+	s.requests = newRequests(loop, &s.layout.topic, cfg.Acks, s.handleReply)
+	s.updateOwners()
+	return s, nil
+}
+
+// run sends until ctx ends, and returns once every callback has run.
+func (s *sender) run(ctx context.Context) {
+	defer s.id.renewal.Wait()
+	defer s.completed.Serve(s.buffer.finish)()
+	for {
+		if len(s.active) > 0 || s.router.Stale() {
+			s.loop.Wait(ctx)
+		} else {
+			s.loop.Wake.Wait(ctx)
+		}
+		if ctx.Err() != nil {
+			break
+		}
+		s.step(ctx)
+	}
+	s.buffer.close(errClosed)
+	s.loop.Close()
+	s.loop.HandleEvents()
+	for partition := range s.partitions {
+		s.failAll(s.partition(partition), errClosed)
+	}
+}
+
+// step does all that can be done now. New messages advance only their own partitions, which keeps their cost the same
+// however many partitions there are.
+func (s *sender) step(ctx context.Context) {
+	s.skipSuspension(time.Now())
+	hadEvents := s.loop.HandleEvents()
+	now := time.Now()
+	if s.router.Err != nil {
+		s.buffer.close(s.router.Err)
+	}
+	s.resetPendingMoves()
+	changed := s.buffer.changed.Take()
+	for _, partition := range changed {
+		if p := s.partition(partition); !p.active {
+			p.active = true
+			s.active = append(s.active, p)
+		}
+	}
+	if hadEvents || !now.Before(s.loop.Due) || s.resizing() {
+		s.loop.Due = now.Add(conn.Tick)
+		for _, p := range s.active {
+			p.active = s.advance(ctx, p, now)
+		}
+		s.active = slices.DeleteFunc(s.active, func(p *partitionState) bool { return !p.active })
+		s.followTopic()
+	} else {
+		for _, partition := range changed {
+			s.advance(ctx, s.partitions[partition], now)
+		}
+	}
+	s.requests.flush()
+	s.reviewHealth(now)
+	s.router.Refresh(now)
+}
+
+// skipSuspension keeps a long interval between steps from counting towards any partition's timeout.
+func (s *sender) skipSuspension(now time.Time) {
+	if away := now.Sub(s.lastStep) - conn.MaxStep; away > 0 {
+		for _, p := range s.active {
+			p.progressAt, p.heardAt = p.progressAt.Add(away), p.heardAt.Add(away)
+			if !p.heldSince.IsZero() {
+				p.heldSince = p.heldSince.Add(away)
+			}
+		}
+	}
+	s.lastStep = now
+}
+
+func (s *sender) partition(partition int) *partitionState {
+	if s.partitions[partition] == nil {
+		s.partitions[partition] = &partitionState{
+			PartitionRoute: conn.PartitionRoute{Router: s.router, Partition: partition},
+			window:         sequence.NewWindow(s.id.value, s.complete),
+			progressAt:     s.id.issuedAt,
+		}
+	}
+	return s.partitions[partition]
+}
+
+// advance sends what a partition may send now, and reports whether it has more to do.
+func (s *sender) advance(ctx context.Context, p *partitionState, now time.Time) bool {
+	if s.router.Err != nil {
+		return s.failAfterGrace(p, s.router.Err, conn.Stall, now)
+	}
+	if s.resizing() && s.recall(p) {
+		return false
+	}
+	s.allowForRateLimit(p, now)
+	if !p.window.Empty() && now.Sub(p.progressAt) > s.client.Timeout {
+		cause := cmp.Or(p.Cause, errs.NoAnswer(p.via.Addr))
+		return s.failAfterGrace(p, errs.TimedOut(s.client.Timeout, cause), timeoutGrace, now)
+	}
+	ready := s.choosePath(p, now)
+	held := s.failOver(p, now)
+	if !ready {
+		return true
+	}
+	// The partition may have forgotten the id so long ago that it could not say what became of a batch whose answer was
+	// lost. A new id leaves no such doubt.
+	if p.window.Empty() && now.Sub(p.progressAt) > s.client.ProducerIdle {
+		p.window.RequireNewID()
+	}
+	waiting := held || !s.resizing() && s.fillWindow(p, now)
+	if held {
+		p.heldSince = cmp.Or(p.heldSince, now)
+	} else {
+		p.heldSince = time.Time{}
+	}
+	if floor, needed := p.window.NeedsID(); needed {
+		if s.id.value <= floor || now.Sub(s.id.issuedAt) > s.client.ProducerIdle {
+			s.renewID(ctx, max(floor, s.id.value))
+			return true
+		}
+		p.window.SetID(s.id.value)
+	}
+	if !p.window.InFlight() {
+		p.heardAt = now
+	}
+	for attempt, ok := p.window.Next(); ok; attempt, ok = p.window.Next() {
+		s.requests.add(p, attempt)
+	}
+	return waiting || !p.window.Empty()
+}
+
+// allowForRateLimit stops a partition's clocks while it may be waiting for its token's rate, which can take any time. A
+// broker that answers probes will answer the partition too, if only to refuse it, and refusals time out as usual.
+func (s *sender) allowForRateLimit(p *partitionState, now time.Time) {
+	if !s.router.RateLimited || !p.window.InFlight() || now.Sub(p.heardAt) < conn.Tick {
+		return
+	}
+	s.client.Probe(p.via.Addr, now)
+	if s.client.Reachable(p.via.Addr, now) {
+		p.heardAt = now
+		if p.Cause == nil {
+			p.progressAt = now
+		}
+	}
+}
+
+// choosePath sets a partition's path, and reports whether it may send along it now.
+func (s *sender) choosePath(p *partitionState, now time.Time) bool {
+	if p.Moved() {
+		p.window.NewRound()
+	}
+	stalled := p.window.InFlight() && now.Sub(p.heardAt) > conn.Stall
+	if stalled {
+		s.client.Probe(p.via.Addr, now)
+		s.router.MarkStale()
+	}
+	if stalled || p.Cause != nil {
+		s.failover.health.Failed(p.Partition, now)
+	}
+	via, ready := p.Ready(now)
+	if !ready {
+		return false
+	}
+	if !via.Direct {
+		s.failover.health.Unreachable(p.Partition, now)
+	}
+	if p.window.InFlight() && via != p.via {
+		// Batches on two paths would overtake each other.
+		if !stalled || via.Addr == p.via.Addr {
+			return false
+		}
+		p.window.NewRound()
+	}
+	p.via = via
+	return true
+}
+
+// fillWindow moves batches from the buffer to a partition's window, and reports whether it may have left any behind.
+func (s *sender) fillWindow(p *partitionState, now time.Time) bool {
+	partial := false
+	mayGoPartial := func(openedAt time.Time) bool {
+		readyAt := s.requests.busyUntil(p.via.Addr)
+		if lingered := openedAt.Add(s.cfg.Linger); s.cfg.Linger > 0 && lingered.After(readyAt) {
+			readyAt = lingered
+		}
+		partial = !now.Before(readyAt)
+		if !partial {
+			s.loop.WakeBy(readyAt)
+		}
+		return partial
+	}
+	for !partial && !p.window.Full() {
+		b, waiting := s.buffer.take(p.Partition, mayGoPartial)
+		if b == nil {
+			return waiting
+		}
+		if s.mustHoldBack(b, now) {
+			s.buffer.putBack(b)
+			return true
+		}
+		if p.window.Empty() && p.Cause == nil { // with a cause, the failing batches were only withdrawn
+			p.progressAt = cmp.Or(p.heldSince, now)
+		}
+		p.window.Add(s.buffer.encode(b), b)
+	}
+	return true
+}
+
+// renewID fetches a producer id above floor, unless one is on its way.
+func (s *sender) renewID(ctx context.Context, floor int64) {
+	if s.id.renewing {
+		return
+	}
+	s.id.renewing = true
+	s.id.renewal.Go(func() {
+		id, err := issueID(ctx, s.client, floor)
+		if ctx.Err() == nil {
+			s.loop.Post(func(err error) { s.handleNewID(id, err) }, err)
+		}
+	})
+}
+
+func (s *sender) handleNewID(id int64, err error) {
+	s.id.renewing = false
+	if err == nil {
+		s.id.value, s.id.issuedAt = id, time.Now()
+		return
+	}
+	for _, p := range s.active {
+		if _, needed := p.window.NeedsID(); needed {
+			s.failAll(p, err)
+		}
+	}
+}
+
+func issueID(ctx context.Context, c *conn.Client, floor int64) (id int64, err error) {
+	err = c.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
+		id, err = b.IssueProducer(ctx, floor)
+		return err
+	})
+	return id, err
+}
+
+// handleReply gives each partition in a request its part of the reply.
+func (s *sender) handleReply(r *request, err error) {
+	receipts := r.result.Success
+	switch {
+	case err != nil:
+	case r.result.Error != nil:
+		err = r.result.Error
+	case len(receipts) != len(r.parts):
+		err = errs.New(errs.Unavailable, "%s gave %d receipts for %d batches", r.via.Addr, len(receipts), len(r.parts))
+	}
+	now := time.Now()
+	for i, part := range r.parts {
+		p := part.partition
+		if r.via == p.via {
+			p.heardAt = now
+		}
+		switch {
+		case err != nil:
+			s.handleFailure(part, r.via, err, now)
+		case receipts[i].Error != nil:
+			s.handleFailure(part, r.via, receipts[i].Error, now)
+		default:
+			p.window.Ack(part.attempt, receipts[i].Offset)
+			p.progressAt = now
+			p.Report(r.via, nil, now)
+			s.layout.acknowledged = true
+			s.failover.health.Worked(p.Partition, r.sentAt, now)
+		}
+	}
+}
+
+func (s *sender) handleFailure(part part, via conn.Path, err error, now time.Time) {
+	p := part.partition
+	refusal := errs.Refusal(err)
+	f := sequence.Failure{Err: errs.Translate(err), Unknown: errs.InDoubt(err)}
+	if refusal != nil {
+		f.Never = refusal.NeverStored || refusal.Code == brokerapi.ErrorCode_WRONG_LAYOUT
+		f.Renew = errs.HasCode(err, brokerapi.ErrorCode_OUT_OF_SEQUENCE, brokerapi.ErrorCode_PRODUCER_EXPIRED)
+		f.Floor = refusal.ProducerFloor
+	}
+	if !p.window.Fail(part.attempt, f) {
+		return
+	}
+	p.Report(via, err, now)
+	switch {
+	case errs.HasCode(err, brokerapi.ErrorCode_OVER_RATE):
+		// The partition is healthy, and the wait does not count towards the timeout.
+		p.Cause, p.RetryAt = nil, now.Add(conn.Stall)
+		p.progressAt = p.RetryAt
+	case p.Permanent(err):
+		s.router.MarkStale() // the topic's size limit may have been lowered
+		s.failAll(p, f.Err)
+	case s.client.TLSMismatch(err):
+		s.failAll(p, f.Err)
+	case !p.window.Empty():
+		p.Cause, p.RetryAt = f.Err, now.Add(max(p.Backoff.Next(), s.router.MinPause()))
+	}
+	if errs.HasCode(err, brokerapi.ErrorCode_OUT_OF_SEQUENCE) {
+		// Everything before this batch was acknowledged, yet the partition may want some of it again.
+		lost := record.NextSequence(part.attempt.Data.Sequence(), -refusal.ExpectedSequence)
+		if 0 < lost && lost < math.MaxInt32/2 {
+			s.buffer.reportLoss("topic %q partition %d may have lost up to %d acknowledged messages",
+				s.router.Topic.Name, p.Partition, lost)
+		}
+	}
+}
+
+// complete passes a batch that has left its window on to the callbacks.
+func (s *sender) complete(b *batch, result sequence.Result) {
+	p := s.partitions[b.partition]
+	p.ResetRetries()
+	if result.Outcome != sequence.NotStored {
+		p.lastCompleted = max(p.lastCompleted, b.last())
+	}
+	switch {
+	case result.Outcome == sequence.Stored:
+		b.offset = result.Offset
+	case result.Outcome == sequence.Unknown || b.doubtful:
+		b.offset, b.err = -1, errs.WrapUnknown(result.Err)
+	default:
+		b.offset, b.err = -1, errs.WrapNotStored(result.Err)
+	}
+	s.completed.Post(b)
+}
+
+// failAfterGrace is failAll, unless an attempt is in flight whose answer may still come in time to make its outcome
+// certain. It reports whether it is waiting for that.
+func (s *sender) failAfterGrace(p *partitionState, reason error, grace time.Duration, now time.Time) bool {
+	if p.window.InFlight() && now.Sub(p.heardAt) < grace {
+		return true
+	}
+	s.failAll(p, reason)
+	return false
+}
+
+// failAll fails all of a partition's messages, since storing only the later ones would break their order.
+func (s *sender) failAll(p *partitionState, reason error) {
+	// The queue is taken first, so that a message sent in answer to a failure does not fail with it.
+	queued := s.buffer.takeAll(p.Partition)
+	if !p.window.Empty() {
+		p.window.FailAll(reason)
+	}
+	for _, b := range queued {
+		s.complete(b, sequence.Result{Outcome: sequence.NotStored, Err: reason})
+	}
+}
+
+const (
+	// requestBytes is where a request is cut, unless it is one larger batch. It is far inside the limits on a frame.
+	requestBytes = 1 << 20
+	// partOverhead bounds what a batch adds to a request beside its topic's name.
+	partOverhead = 64
+
+	// Partial batches wait while their broker has this many requests with partial batches to answer. That is what makes
+	// batches grow with the load.
+	maxPartialRequests = 3
+	// A request stops counting after this long, so that a failing partition does not hold up its neighbours.
+	partialRequestAge = 100 * time.Millisecond
+)
+
+// requests packs attempts into produce calls.
+type requests struct {
+	loop *conn.Loop
+	// topic is the sender's, and has the layout that every attempt is routed by.
+	topic   *conn.Topic
+	acks    brokerapi.Acks
+	onReply func(*request, error)
+
+	packing map[packingKey]*request
+	// partial holds each address's unanswered requests with partial batches, oldest first. Those in newlyPartial join it
+	// at the next flush, so that every partition gets the same answer from busyUntil during one step.
+	partial      map[string][]*request
+	newlyPartial []*request
+}
+
+// A packingKey is what the batches of one request share. A reply waits for its slowest partition, so retries go apart.
+type packingKey struct {
+	via   conn.Path
+	retry bool
+}
+
+// A request is one produce call.
+type request struct {
+	via     conn.Path
+	parts   []part
+	args    brokerapi.ProduceRequest
+	result  brokerapi.BrokerProduceResult
+	size    int
+	partial bool
+	sentAt  time.Time
+}
+
+type part struct {
+	partition *partitionState
+	attempt   sequence.Attempt[*batch]
+	// unwritten is copied from the batch, which may have been recycled by the time that the request is written.
+	unwritten *atomic.Int32
+}
+
+func newRequests(loop *conn.Loop, topic *conn.Topic, acks brokerapi.Acks, onReply func(*request, error)) *requests {
+	return &requests{
+		loop: loop, topic: topic, acks: acks, onReply: onReply,
+		packing: make(map[packingKey]*request), partial: make(map[string][]*request),
+	}
+}
+
+// add puts an attempt in a request along its partition's path.
+func (q *requests) add(p *partitionState, a sequence.Attempt[*batch]) {
+	key := packingKey{p.via, p.Cause != nil}
+	size := len(a.Data) + len(q.topic.Name) + partOverhead + 8*len(a.Replaces)
+	r := q.packing[key]
+	if r != nil && r.size+size > requestBytes {
+		q.send(r)
+		r = nil
+	}
+	if r == nil {
+		r = &request{via: p.via, args: brokerapi.ProduceRequest{Acks: q.acks, Direct: p.via.Direct}}
+		q.packing[key] = r
+	}
+	r.size += size
+	r.partial = r.partial || a.Payload.partial && !key.retry
+	a.Payload.unwritten.Add(1)
+	r.parts = append(r.parts, part{p, a, a.Payload.unwritten})
+	addressed := q.address(p.Partition, a.Data)
+	addressed.InDoubt, addressed.Replaces = a.InDoubt, a.Replaces
+	r.args.Batches = append(r.args.Batches, addressed)
+}
+
+func (q *requests) address(partition int, data record.Batch) *brokerapi.PartitionBatch {
+	return &brokerapi.PartitionBatch{
+		Topic: q.topic.Name, TopicID: q.topic.ID, Partition: int32(partition), Layout: q.topic.Layout, Batch: data,
+	}
+}
+
+// flush sends the requests that are being packed.
+func (q *requests) flush() {
+	for _, r := range q.packing {
+		q.send(r)
+	}
+	clear(q.packing)
+	for _, r := range q.newlyPartial {
+		q.partial[r.via.Addr] = append(q.partial[r.via.Addr], r)
+	}
+	q.newlyPartial = nil
+}
+
+func (q *requests) send(r *request) {
+	r.sentAt = time.Now()
+	if r.partial {
+		q.newlyPartial = append(q.newlyPartial, r)
+	}
+	written := func() {
+		for _, p := range r.parts {
+			p.unwritten.Add(-1)
+		}
+	}
+	q.loop.Go(r.via.Addr, "produce", &brokerapi.BrokerProduceArgs{Request: &r.args}, &r.result, written, func(err error) {
+		addr := r.via.Addr
+		q.partial[addr] = slices.DeleteFunc(q.partial[addr], func(other *request) bool { return other == r })
+		if len(q.partial[addr]) == 0 {
+			delete(q.partial, addr)
+		}
+		q.onReply(r, err)
+	})
+}
+
+// busyUntil returns the time before which only full batches should go to addr.
+func (q *requests) busyUntil(addr string) time.Time {
+	partial := q.partial[addr]
+	if len(partial) < maxPartialRequests {
+		return time.Time{}
+	}
+	return partial[len(partial)-maxPartialRequests].sentAt.Add(partialRequestAge)
+}
