@@ -29,6 +29,7 @@ import (
 
 	"github.com/quire-mq/quire/client/internal/conn"
 	"github.com/quire-mq/quire/client/internal/errs"
+	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
 
 // Forever is the timeout that never passes, and the retention that never ends.
@@ -106,13 +107,25 @@ func New(cfg Config) (*Client, error) {
 	if err := cfg.check(); err != nil {
 		return nil, err
 	}
-	cfg.Brokers = slices.Clone(cfg.Brokers)
-	if len(cfg.Brokers) == 0 {
-		cfg.Brokers = []string{defaultBroker}
+	seeds := slices.Clone(cfg.Brokers)
+	if len(seeds) == 0 {
+		seeds = []string{defaultBroker}
 	}
-	return &Client{conn.New(conn.Config(cfg))}, nil
+	return &Client{conn.New(seeds, cfg.Timeout, cfg.Dial, cfg.TLS, cfg.Token)}, nil
 }
 
 // Close ends every call, producer and reader of the client with ErrClosed, and waits for their callbacks. It does not
 // flush: close producers first. It may be called more than once.
 func (c *Client) Close() { c.conn.Close() }
+
+type brokerClient = *brokerapi.BrokerClient
+
+// get makes a call that has no arguments, such as brokerClient.ListTopics.
+func get[T any](ctx context.Context, c *conn.Client, call func(brokerClient, context.Context) (T, error)) (T, error) {
+	var result T
+	err := c.Call(ctx, func(ctx context.Context, b brokerClient) (err error) {
+		result, err = call(b, ctx)
+		return err
+	})
+	return result, err
+}

@@ -46,15 +46,12 @@ type NodeStatus struct {
 
 // ClusterStatus returns the state of the cluster. Ill health is not an error: while the metastore is down, a broker
 // answers from what it last knew.
-func (c *Client) ClusterStatus(ctx context.Context) (status ClusterStatus, err error) {
-	err = c.conn.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
-		s, err := b.ClusterStatus(ctx)
-		if err == nil {
-			status = statusFrom(s)
-		}
-		return err
-	})
-	return status, err
+func (c *Client) ClusterStatus(ctx context.Context) (ClusterStatus, error) {
+	status, err := get(ctx, c.conn, brokerClient.ClusterStatus)
+	if err != nil {
+		return ClusterStatus{}, err
+	}
+	return statusFrom(status), nil
 }
 
 // MovePartition hands a partition to the broker at an address, and returns once that broker serves it. No message is
@@ -165,14 +162,11 @@ func (c *Client) forgetNode(ctx context.Context, node string, confirm bool) (dea
 // Backup returns the contents of a file for "quire serve metastore --restore": the cluster's metadata, and none of its
 // messages. If stale is true the broker could not reach the metastore, and gave what it last knew.
 func (c *Client) Backup(ctx context.Context) (data []byte, stale bool, err error) {
-	err = c.conn.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
-		backup, err := b.Backup(ctx)
-		if err == nil {
-			data, stale = backup.Data, backup.OutOfTouch
-		}
-		return err
-	})
-	return data, stale, err
+	backup, err := get(ctx, c.conn, brokerClient.Backup)
+	if err != nil {
+		return nil, false, err
+	}
+	return backup.Data, backup.OutOfTouch, nil
 }
 
 func statusFrom(s *brokerapi.ClusterStatus) ClusterStatus {

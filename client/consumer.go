@@ -25,8 +25,8 @@ const (
 	// CommitAfter commits a message once it has been processed: when its handler returns nil, or the next message is asked
 	// for. Each is processed at least once, and more often only after a fault.
 	CommitAfter CommitMode = iota
-	// CommitBefore returns a message only once its commit is confirmed. Each is processed at most once, and costs a
-	// write to the metastore.
+	// CommitBefore returns a message only once its commit is confirmed. Each is processed at most once, and costs a write
+	// to the metastore.
 	CommitBefore
 	// CommitManual commits only what is given to Mark or MarkAll. Mark what has been processed whenever Buffered is false,
 	// and in OnLost: a group reads past a resize only once all that came before it is committed.
@@ -83,11 +83,9 @@ type ConsumerConfig struct {
 	//
 	// A clean loss is a handover, or Close. With CommitManual the partitions go to nobody else until OnLost returns, and
 	// what it marks is committed first. In the other modes they may have gone already, with all that was processed
-	// committed. After a loss that is not clean, nothing more can be committed, and another member may be repeating what
-	// was not.
+	// committed. After a loss that is not clean, nothing more can be committed, and another member may repeat the rest.
 	OnLost func(ctx context.Context, lost []Cursor, clean bool) error
-	// OnGap, if set, is given each gap in place of Next or Run returning it. If it fails, they return its error, and the
-	// gap comes again.
+	// OnGap, if set, is given the gaps that Next or Run would return. They return its error, and the gap then comes again.
 	OnGap func(ctx context.Context, gap *Gap) error
 	// OnWait is as in ReaderConfig, and runs inside NewConsumer too. It is also told when the coordinator is out of reach,
 	// and when UntilEnd waits for other members.
@@ -176,8 +174,7 @@ func (c *Client) NewConsumer(ctx context.Context, cfg ConsumerConfig) (*Consumer
 	return &Consumer{inner}, nil
 }
 
-// Run calls handle with each message in turn. With CommitAfter, a message is committed once handle has returned nil for
-// it.
+// Run calls handle with each message in turn. With CommitAfter, a message is committed once handle returns nil.
 //
 // It returns nil at the end that UntilEnd set, and otherwise the first error from handle or from Next, which includes a
 // *Gap unless OnGap is set. It may then be called again. A message that handle failed or panicked on is not committed
@@ -207,8 +204,7 @@ func (c *Consumer) process(ctx context.Context, m Message, handle func(context.C
 
 // All yields what Next returns. It goes on after a *Gap, and ends after any other error, or quietly at io.EOF.
 //
-// A loop that breaks has not asked for another message, so its last one is not committed. If that one was processed,
-// Mark it.
+// A loop that breaks has not asked for another message, so its last one is committed only if you Mark it.
 func (c *Consumer) All(ctx context.Context) iter.Seq2[Message, error] { return messages(ctx, c.Next) }
 
 // Next returns the next message, waiting for one if need be. With CommitAfter, calling it says that the last message
@@ -227,8 +223,8 @@ func (c *Consumer) All(ctx context.Context) iter.Seq2[Message, error] { return m
 // partition is sought or lost.
 func (c *Consumer) Next(ctx context.Context) (Message, error) { return messageFrom(c.inner.Next(ctx)) }
 
-// Buffered reports whether Next has something to return without waiting for messages. When it is false, it is time to
-// flush any output and mark it.
+// Buffered reports whether Next has something to return without waiting. When it is false, flush any output and mark
+// it.
 func (c *Consumer) Buffered() bool { return c.inner.Buffered() }
 
 // Mark says that a message has been processed, as have all before it in its partition. It does not block: the commit
@@ -266,8 +262,9 @@ func (c *Consumer) Seek(ctx context.Context, topic string, partition int, to Pos
 // Close calls OnLost, commits what has been marked and leaves the group, unless the member's id is fixed. It gives up
 // on the cluster after 10 seconds, or Config.Timeout if that is less. Its errors are those of OnLost and Commit.
 //
-// A message that is still being processed is not committed unless it was marked, so to stop Run without a repeat, end its context and
-// let it return first. A waiting Next returns ErrClosed. Close may be called more than once, but not from a callback.
+// A message that is still being processed is not committed unless it was marked, so to stop Run without a repeat, end
+// its context and let it return first. A waiting Next returns ErrClosed. Close may be called more than once, but not
+// from a callback.
 func (c *Consumer) Close() error { return c.inner.Close() }
 
 // A Planner shares out a group's partitions, by setting the Member of each share to one that subscribes to its topic.

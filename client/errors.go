@@ -6,15 +6,14 @@ import "github.com/quire-mq/quire/client/internal/errs"
 var (
 	// ErrNotStored means that the message is not in the topic and never will be. Sending it again cannot duplicate it.
 	ErrNotStored = errs.NotStored
-	// ErrOutcomeUnknown means that the message may be in the topic, once, or may yet get there. Sending it again may
-	// duplicate it.
+	// ErrOutcomeUnknown means that the message may be stored, once, now or later. Sending it again may duplicate it.
 	ErrOutcomeUnknown = errs.OutcomeUnknown
 )
 
 // The reasons for which calls fail. Of these, only ErrUnavailable and ErrNotEnoughBookies are worth retrying unchanged.
 var (
 	// ErrUnavailable means that the cluster could not be reached or used for Config.Timeout. The error's text gives the
-	// cause. While the metastore is down, a call that needs it fails within seconds, unless that is Forever.
+	// cause. While the metastore is down, a call that needs it fails within seconds, unless the timeout is Forever.
 	ErrUnavailable = errs.Unavailable
 	// ErrNotEnoughBookies means that too few bookies can take writes for the topic's settings.
 	ErrNotEnoughBookies = errs.NotEnoughBookies
@@ -49,8 +48,7 @@ var (
 	// ErrLost means that a partition no longer knows of messages that it had acknowledged, as AcksOne and AcksNone allow.
 	// The producer carries on.
 	ErrLost = errs.Lost
-	// ErrFailedEarlier is what Flush and Close return when the only messages that have failed are ones that another Flush
-	// reports.
+	// ErrFailedEarlier is what Flush and Close return when the only failures are ones that another Flush reports.
 	ErrFailedEarlier = errs.FailedEarlier
 	// ErrUnauthenticated means that the cluster wants a token, and the client's is missing, unknown or revoked.
 	ErrUnauthenticated = errs.Unauthenticated

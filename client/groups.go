@@ -50,8 +50,7 @@ type GroupPartition struct {
 	// partition's owner did not answer.
 	Lag     int64
 	LagTime time.Duration
-	// Note says why the cursor is not advancing, or that the group has missed messages or soon will. It is empty if all is
-	// well.
+	// Note is empty, or says why the cursor is not advancing, or that the group has missed messages or soon will.
 	Note string
 	// Skipped is an upper bound on the messages that expired or were lost before the group read them. A seek sets it to 0.
 	Skipped int64
@@ -60,13 +59,9 @@ type GroupPartition struct {
 }
 
 // ListGroups returns every group, in order of name.
-func (c *Client) ListGroups(ctx context.Context) (groups []Group, err error) {
-	err = c.conn.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
-		list, err := b.ListGroups(ctx)
-		groups = xslices.Map(list, func(g *brokerapi.GroupSummary) Group { return Group{g.Name, int(g.Members), g.Topics} })
-		return err
-	})
-	return groups, err
+func (c *Client) ListGroups(ctx context.Context) ([]Group, error) {
+	groups, err := get(ctx, c.conn, brokerClient.ListGroups)
+	return xslices.Map(groups, groupFrom), err
 }
 
 // DescribeGroup returns a group's members, and its progress in each partition.
@@ -74,7 +69,7 @@ func (c *Client) DescribeGroup(ctx context.Context, group string) (description G
 	if err := errs.CheckName("group", group); err != nil {
 		return GroupDescription{}, err
 	}
-	err = c.conn.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+	err = c.conn.Call(ctx, func(ctx context.Context, b brokerClient) error {
 		d, err := b.DescribeGroup(ctx, group, false)
 		if err == nil {
 			partitions := xslices.Map(d.Partitions, groupPartitionFrom)
@@ -141,6 +136,8 @@ func (c *Client) DeleteCursors(ctx context.Context, group, topic string) error {
 		return a.DeleteCursors(ctx, group, topic, 0, call)
 	})
 }
+
+func groupFrom(g *brokerapi.GroupSummary) Group { return Group{g.Name, int(g.Members), g.Topics} }
 
 func membersFrom(members []*brokerapi.Member) []GroupMember {
 	list := xslices.Map(members, func(m *brokerapi.Member) GroupMember { return GroupMember{m.ID, m.Topics} })

@@ -21,13 +21,11 @@ type Message struct {
 	// Timestamp is the producer's, kept to the millisecond. If zero, it is set to the time of sending.
 	Timestamp time.Time
 
-	// Topic, Partition and Offset name the message for ever. Like AppendTime, they are set by a reader and ignored by a
-	// producer.
+	// Topic, Partition and Offset name the message for ever. Readers set them and AppendTime; producers ignore them.
 	Topic     string
 	Partition int
 	Offset    int64
-	// AppendTime is when the partition stored the message. It never goes back within a partition, and is what AtTime
-	// searches.
+	// AppendTime is when the message was stored. It never goes back within a partition, and AtTime searches by it.
 	AppendTime time.Time
 }
 

@@ -64,10 +64,10 @@ type ProducerConfig struct {
 	// What waits for a failing partition does not count against messages without a key, up to as much again.
 	BufferBytes int
 
-	// AllowDuplicates chooses availability over deduplication for messages without a key. By default they leave a
-	// failing partition only if it is certain that they are not stored there. With this, those of unknown outcome leave
-	// too, after a second without progress, and so may be stored in more than one partition. They may also follow later
-	// messages in the partition that they move to.
+	// AllowDuplicates chooses availability over deduplication for messages without a key. By default they leave a failing
+	// partition only if it is certain that they are not stored there. With this, those of unknown outcome leave too, after
+	// a second without progress, and so may be stored in more than one partition. They may also follow later messages in
+	// the partition that they move to.
 	AllowDuplicates bool
 
 	// Partitioner chooses a message's partition, from 0 to partitions-1. By default a key picks the partition that it
@@ -111,8 +111,7 @@ type Receipt struct {
 // waits, as every other message does.
 //
 // When the topic is resized, the messages not yet stored are routed again, in order and ahead of any that are accepted
-// later. Each key keeps its order. A message that the resize sends to another partition follows what that had already
-// stored.
+// later. Each key keeps its order. A message that the resize sends to another partition follows those already there.
 type Producer struct {
 	inner       *producer.Producer
 	partitioner func(Message, int) int

@@ -106,18 +106,14 @@ func (c *Client) CreateQueue(ctx context.Context, name string, settings QueueSet
 }
 
 // ListQueues returns the queues, in order of name.
-func (c *Client) ListQueues(ctx context.Context) (queues []Queue, err error) {
-	err = c.conn.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
-		list, err := b.ListQueues(ctx)
-		queues = xslices.Map(list, queueFrom)
-		return err
-	})
-	return queues, err
+func (c *Client) ListQueues(ctx context.Context) ([]Queue, error) {
+	queues, err := get(ctx, c.conn, brokerClient.ListQueues)
+	return xslices.Map(queues, queueFrom), err
 }
 
 // DescribeQueue returns a queue's counts, and which of its keys are blocked by what.
 func (c *Client) DescribeQueue(ctx context.Context, name string) (description QueueDescription, err error) {
-	err = c.conn.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+	err = c.conn.Call(ctx, func(ctx context.Context, b brokerClient) error {
 		d, err := b.DescribeQueue(ctx, name, false)
 		if err == nil {
 			description = QueueDescription{
@@ -131,8 +127,8 @@ func (c *Client) DescribeQueue(ctx context.Context, name string) (description Qu
 	return description, err
 }
 
-// RedriveQueue returns a queue's dead letters to it, and not to its topic's other readers, with all their attempts
-// anew. It returns how many.
+// RedriveQueue gives a queue's dead letters back to it with their attempts reset, and returns how many. The topic's
+// other readers do not see them again.
 func (c *Client) RedriveQueue(ctx context.Context, name string) (count int64, err error) {
 	err = c.conn.Change(ctx, func(ctx context.Context, a *brokerapi.AdminClient, call *brokerapi.Call) (err error) {
 		count, err = a.RedriveQueue(ctx, name, 0, call)

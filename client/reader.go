@@ -42,8 +42,7 @@ type ReaderConfig struct {
 	// Topics names at least one topic.
 	Topics []string
 	// Partitions chooses the partitions to read, of each topic. The default is all, which follows a resize: an added
-	// partition is read from its beginning, and a removed one to its end. Only a Consumer keeps a key's order across a
-	// resize.
+	// partition is read from its beginning, and a removed one to its end. Only a Consumer keeps a key's order through one.
 	Partitions []int
 	// From is where to start in each partition. The default is Earliest.
 	From Position
@@ -53,7 +52,7 @@ type ReaderConfig struct {
 	BufferBytes int
 	// OnWait, if set, is told why a partition has been unreadable for two seconds, as when the only bookie that has its
 	// next message is offline. The wait goes on, and ends by itself or at Config.Timeout. Each reason is given at most
-	// once a minute. Of many that arise together it gets three, and the last counts the rest. It runs inside NewReader and
+	// once a minute. If many arise together, it gets three, and the third counts the rest. It runs inside NewReader and
 	// Next, and must not call the reader. Without it, a reader that has no timeout logs the reasons with log/slog.
 	OnWait func(reason error)
 }
@@ -102,8 +101,7 @@ func (r *Reader) Next(ctx context.Context) (Message, error) { return messageFrom
 // All yields what Next returns. It goes on after a *Gap, and ends after any other error, or quietly at io.EOF.
 func (r *Reader) All(ctx context.Context) iter.Seq2[Message, error] { return messages(ctx, r.Next) }
 
-// Buffered reports whether Next has something to return without waiting. When it is false, it is time to flush any
-// output.
+// Buffered reports whether Next has something to return without waiting. When it is false, flush any output.
 func (r *Reader) Buffered() bool { return r.inner.Buffered() }
 
 // Seek moves one of the reader's partitions, forwards or back, and discards what had been fetched from it. It blocks to
@@ -112,8 +110,7 @@ func (r *Reader) Seek(ctx context.Context, topic string, partition int, to Posit
 	return r.inner.SeekTo(ctx, topic, partition, to.inner)
 }
 
-// Close releases the reader's connections, and makes Next return ErrClosed even if it is waiting. It may be called more
-// than once.
+// Close disconnects the reader, and makes Next return ErrClosed even if it is waiting. It may be called more than once.
 func (r *Reader) Close() { r.inner.Close() }
 
 // messages yields what next returns, up to the first error that is not a gap.

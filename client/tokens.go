@@ -5,15 +5,13 @@ import (
 	"errors"
 	"strings"
 
-	"github.com/quire-mq/quire/client/internal/conn"
 	"github.com/quire-mq/quire/client/internal/errs"
 	"github.com/quire-mq/quire/client/internal/xslices"
 	"github.com/quire-mq/quire/internal/authtoken"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
 
-// TokenSettings says what the bearer of a token may do. They cannot be changed: make another token, and revoke this
-// one.
+// TokenSettings say what the bearer of a token may do. To change them, make another token and revoke this one.
 type TokenSettings struct {
 	// Each right lists the topics, groups and queues that it covers. "orders" is that name alone, "orders*" is every name
 	// that begins so, and "*" is everything, as is "". Admin includes the other two. Operating the cluster and managing
@@ -67,21 +65,15 @@ func (c *Client) CreateToken(ctx context.Context, name string, settings TokenSet
 }
 
 // ListTokens returns the tokens, with those revoked, in order of name and then of age.
-func (c *Client) ListTokens(ctx context.Context) ([]Token, error) { return listTokens(ctx, c.conn) }
-
-func listTokens(ctx context.Context, c *conn.Client) (tokens []Token, err error) {
-	err = c.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
-		list, err := b.ListTokens(ctx)
-		tokens = xslices.Map(list, tokenFrom)
-		return err
-	})
-	return tokens, err
+func (c *Client) ListTokens(ctx context.Context) ([]Token, error) {
+	tokens, err := get(ctx, c.conn, brokerClient.ListTokens)
+	return xslices.Map(tokens, tokenFrom), err
 }
 
 // RevokeToken revokes a token for good, and frees its name. It returns once every live broker refuses the token, on
 // open connections too. After ErrUnavailable or cancellation it may or may not be revoked; a repeat succeeds.
 func (c *Client) RevokeToken(ctx context.Context, name string) error {
-	tokens, err := listTokens(ctx, c.conn.UpToDate())
+	tokens, err := get(ctx, c.conn.UpToDate(), brokerClient.ListTokens)
 	if err != nil {
 		return err
 	}

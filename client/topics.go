@@ -38,8 +38,7 @@ type TopicSettings struct {
 	Quorum int
 	// MaxMessageBytes bounds a message's key, value and headers together. It is at most, and by default, 8 MiB.
 	MaxMessageBytes int
-	// Retention is how long a message is kept after it is stored: from a second to 100 years, or Forever. The default is 7
-	// days.
+	// Retention is how long a message is kept after it is stored: from 1s to 100 years, or Forever. The default is 7 days.
 	Retention time.Duration
 	// RetentionBytes keeps at least this much of each partition's newest stored data, age permitting, and little more. The
 	// default is Unlimited.
@@ -177,11 +176,7 @@ func (c *Client) DeleteTopic(ctx context.Context, name string) error {
 
 // ListTopics returns every topic, in order of name.
 func (c *Client) ListTopics(ctx context.Context) ([]Topic, error) {
-	var topics []*brokerapi.Topic
-	err := c.conn.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
-		topics, err = b.ListTopics(ctx)
-		return err
-	})
+	topics, err := get(ctx, c.conn, brokerClient.ListTopics)
 	return xslices.Map(topics, topicFrom), err
 }
 
@@ -191,7 +186,7 @@ func (c *Client) DescribeTopic(ctx context.Context, name string) (description To
 	if err := errs.CheckName("topic", name); err != nil {
 		return TopicDescription{}, err
 	}
-	err = c.conn.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
+	err = c.conn.Call(ctx, func(ctx context.Context, b brokerClient) error {
 		d, err := b.DescribeTopic(ctx, name)
 		if err == nil {
 			description = topicDescriptionFrom(name, d)
@@ -231,17 +226,15 @@ func (s TopicSettings) encode() (*brokerapi.TopicSettings, error) {
 				n, limits.Partitions, limits.Replicas, limits.MessageBytes>>20)
 		}
 	}
-	if s.Retention != 0 && s.Retention < time.Millisecond {
+	switch {
+	case s.Retention != 0 && s.Retention < time.Millisecond:
 		return nil, errs.New(ErrInvalid, "retention must be at least 1s; got %v", s.Retention)
-	}
-	if s.RetentionBytes < 0 {
+	case s.RetentionBytes < 0:
 		return nil, errs.New(ErrInvalid, "the retention size cannot be %d bytes", s.RetentionBytes)
-	}
-	if s.SyncCount < 0 || s.SyncBytes < 0 {
+	case s.SyncCount < 0 || s.SyncBytes < 0:
 		return nil, errs.New(ErrInvalid, "the sync count and size cannot be negative; got %d and %d",
 			s.SyncCount, s.SyncBytes)
-	}
-	if s.SyncInterval != 0 && (s.SyncInterval < time.Millisecond || s.SyncInterval > limits.SyncInterval) {
+	case s.SyncInterval != 0 && (s.SyncInterval < time.Millisecond || s.SyncInterval > limits.SyncInterval):
 		return nil, errs.New(ErrInvalid, "the sync interval must be from 1ms to 1h; got %v", s.SyncInterval)
 	}
 	encoded := &brokerapi.TopicSettings{

@@ -28,11 +28,11 @@ type WorkerConfig struct {
 	Concurrency int
 	// Name tells this worker from others in a queue's description, and must be its own. The default is random.
 	Name string
-	// Drain lets running handlers finish once Work's context has ended: theirs then end only with their leases, and their
-	// errors count as at any other time.
+	// Drain lets running handlers finish once Work's context has ended. Their contexts then end only with their leases,
+	// and their errors count as at any other time.
 	Drain bool
-	// OnSettled, if set, is told of each job that the handler has finished: what that returned, and then nil once the
-	// metastore has it, or else why it may not. With ErrLeaseLost the result did not count, unless the error is also
+	// OnSettled, if set, is told of each job that the handler has finished. result is what the handler returned, and err
+	// is nil if the metastore has recorded it. With ErrLeaseLost the result did not count, unless the error is also
 	// ErrOutcomeUnknown: then it had to be sent again, and an earlier try may have got through. Calls come one at a time,
 	// and all before Work returns. Slow ones cost no lease, but the worker takes no more jobs while they are far behind.
 	OnSettled func(job Job, result, err error)

@@ -92,8 +92,7 @@ func (c *Client) CallOnce(ctx context.Context, addr string, timeout time.Duratio
 	return err
 }
 
-// disconnected reports whether a broker says that it cannot reach the metastore. An empty fetch is the cheapest call
-// whose answer tells.
+// disconnected asks a broker whether it has lost the metastore. An empty fetch is the cheapest call that tells.
 func disconnected(ctx context.Context, b *brokerapi.BrokerClient) bool {
 	response, err := b.Fetch(ctx, &brokerapi.FetchRequest{})
 	return err == nil && response.OutOfTouch

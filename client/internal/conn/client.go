@@ -15,7 +15,6 @@ import (
 	"crypto/tls"
 	"math"
 	"math/rand/v2"
-	"net"
 	"slices"
 	"sync"
 	"time"
@@ -38,19 +37,9 @@ const (
 	defaultTimeout = 30 * time.Second
 	// closeTimeout bounds the last calls of a consumer or worker that is stopping.
 	closeTimeout = 10 * time.Second
-	// silenceTimeout is how long a connection may be silent before it is dropped. It can be generous because failover does
-	// not wait for it.
+	// silenceTimeout is how long a connection may be silent before it is dropped. Failover does not wait for it.
 	silenceTimeout = 10 * time.Second
 )
-
-// Config is client.Config, once that has been checked.
-type Config struct {
-	Brokers []string
-	Timeout time.Duration
-	TLS     *tls.Config
-	Token   string
-	Dial    func(ctx context.Context, network, addr string) (net.Conn, error)
-}
 
 // A Client reaches one cluster, and is safe for concurrent use. The variants that its methods return share its
 // goroutines and its knowledge of the brokers.
@@ -76,27 +65,26 @@ type Client struct {
 	needsLatestChange bool
 }
 
-// New returns a client that has yet to connect.
-func New(cfg Config) *Client {
+// New returns a client that has yet to connect. The arguments are the fields of a client.Config that has been checked.
+func New(seeds []string, timeout time.Duration, dial rpc.DialFunc, secure *tls.Config, token string) *Client {
 	c := &Client{
-		Timeout:            cmp.Or(cfg.Timeout, defaultTimeout),
+		Timeout:            cmp.Or(timeout, defaultTimeout),
 		ProducerIdle:       limits.ProducerIdle,
 		ReportDelay:        2 * time.Second,
-		longRunningTimeout: cmp.Or(cfg.Timeout, Forever),
+		longRunningTimeout: cmp.Or(timeout, Forever),
 		tasks:              new(tasks),
 	}
 	c.tasks.ctx, c.tasks.cancel = context.WithCancel(context.Background())
-	c.brokers = &brokers{seeds: cfg.Brokers, client: c, peers: make(map[string]*peer)}
+	c.brokers = &brokers{seeds: seeds, client: c, peers: make(map[string]*peer)}
 
-	dial := rpc.DialFunc(cfg.Dial)
-	if cfg.TLS != nil {
-		dial = tlsconn.Dial(dial, cfg.TLS)
+	if secure != nil {
+		dial = tlsconn.Dial(dial, secure)
 	}
 	id := NewID()
 	c.newPool = func(control bool) *rpc.Pool {
 		pool := rpc.NewPool(dial, silenceTimeout)
-		if cfg.Token != "" {
-			pool.OnConnect("authenticate", &brokerapi.BrokerAuthenticateArgs{Token: cfg.Token})
+		if token != "" {
+			pool.OnConnect("authenticate", &brokerapi.BrokerAuthenticateArgs{Token: token})
 		}
 		return pool.OfClient(id, control)
 	}

@@ -89,10 +89,11 @@ func (c *Coordinator) Call(ctx context.Context, f func(context.Context, *brokera
 	if via := c.Path(time.Now()); via.Direct {
 		bounded, cancel := context.WithTimeout(ctx, silenceTimeout)
 		defer cancel()
-		if f(bounded, brokerapi.NewBrokerClient(watchedConn{c.client, via.Addr}), true) == nil {
+		err := f(bounded, brokerapi.NewBrokerClient(watchedConn{c.client, via.Addr}), true)
+		if err == nil {
 			return nil
 		}
-		c.AvoidDirect()
+		c.Failed(via, err)
 	}
 	return c.client.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error { return f(ctx, b, false) })
 }
@@ -107,25 +108,26 @@ func (c *Coordinator) Path(now time.Time) Path {
 	return c.proxy.path(c.client.brokers, now)
 }
 
-// SetAddr notes the address that a reply gave for the coordinator.
-func (c *Coordinator) SetAddr(addr string) {
+// Answered notes the address that a reply gave for the coordinator. A stale reply counts against both kinds of path.
+func (c *Coordinator) Answered(addr string, stale bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.addr = addr
+	if stale {
+		c.direct.avoid(time.Now())
+		c.proxy.next()
+	}
 }
 
-// AvoidDirect sends calls through a proxy for a while.
-func (c *Coordinator) AvoidDirect() {
+// Failed notes a call that failed along a path.
+func (c *Coordinator) Failed(via Path, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.direct.avoid(time.Now())
-}
-
-// NextProxy changes to another proxy.
-func (c *Coordinator) NextProxy() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.proxy.next()
+	if via.Direct {
+		c.direct.avoid(time.Now())
+	} else if errs.Retriable(err) {
+		c.proxy.next()
+	}
 }
 
 // A Topic is a topic as a route describes it, in a form that can be compared.

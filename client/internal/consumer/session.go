@@ -71,20 +71,16 @@ func (s *session) runHeartbeats(ctx context.Context) {
 		longPoll = err == nil
 		if err == nil {
 			pause = backoff.Backoff{}
-			coordinator.SetAddr(a.Coordinator)
-			if deposed := s.member.Assign(a, sentAt); deposed || a.OutOfTouch {
-				coordinator.AvoidDirect()
-				coordinator.NextProxy()
-			}
+			deposed := s.member.Assign(a, sentAt)
+			coordinator.Answered(a.Coordinator, deposed || a.OutOfTouch)
 			continue
 		}
 		s.member.HeartbeatFailed(errs.Translate(err), sentAt)
+		coordinator.Failed(via, err)
 		switch {
 		case via.Direct:
-			coordinator.AvoidDirect()
 			continue
 		case errs.Retriable(err):
-			coordinator.NextProxy()
 		case errs.HasCode(err, brokerapi.ErrorCode_UNKNOWN_MEMBER, brokerapi.ErrorCode_GROUP_NOT_FOUND):
 			s.member.Expire()
 		default:
@@ -120,7 +116,8 @@ func (s *session) heartbeat(ctx context.Context, via conn.Path, longPoll bool) (
 // nextHeartbeat returns a join if the member has no version.
 func (s *session) nextHeartbeat() *brokerapi.Heartbeat {
 	h := &brokerapi.Heartbeat{Group: s.cfg.Group, Member: s.id, Token: s.incarnation}
-	if h.Version, h.Paused = s.member.Heartbeat(); h.Version == 0 {
+	h.Version, h.Paused = s.member.Heartbeat()
+	if h.Version == 0 {
 		h.Topics = s.cfg.Topics
 		h.SessionMs = int32(s.cfg.SessionTimeout.Milliseconds())
 		h.Plans = s.cfg.Plan != nil

@@ -1,7 +1,6 @@
 // Package errs makes the errors that the client's users see, and classifies the errors of calls to brokers.
 //
-// A call's error is raw until it has been through Translate. Classify only raw errors, and give users only translated
-// ones.
+// A call's error is raw until it has been through Translate. Classify raw errors, and give users translated ones.
 package errs
 
 import (

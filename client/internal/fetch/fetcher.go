@@ -327,8 +327,8 @@ func (f *Fetcher) overdue(d time.Duration) iter.Seq[*Stream] {
 			}
 		}
 		for _, p := range f.polls {
-			for _, s := range p.waiting() {
-				if late(s) && !yield(s) {
+			for _, s := range p.streams {
+				if s.poll == p && late(s) && !yield(s) {
 					return
 				}
 			}
@@ -356,8 +356,7 @@ func (s *Stream) corruptAt(offset int64, problem string) error {
 }
 
 const (
-	// pollWait is how long a broker holds a poll that has nothing to return. A frozen broker looks like a quiet one until
-	// then.
+	// pollWait is how long a broker holds a poll with nothing to return. Until then, a frozen broker looks merely quiet.
 	pollWait = 2 * time.Second
 	// quietAge is the age at which a poll is taken to have nothing to return.
 	quietAge = pollWait / 4

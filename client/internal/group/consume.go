@@ -166,8 +166,7 @@ func (m *Member) views(want func(*Claim) bool) (views []View) {
 	return views
 }
 
-// Lost returns the claims whose end the user has yet to be told of: those that are handed over cleanly, or else those
-// that were taken away.
+// Lost returns the ended claims that the user has yet to be told of: those handed over cleanly, or those taken away.
 func (m *Member) Lost(clean bool) []View {
 	return m.views(func(c *Claim) bool {
 		// A release may show in an assignment before its own answer comes.
@@ -233,8 +232,7 @@ func (m *Member) Readable() []View {
 	return m.views(func(c *Claim) bool { return c.stage == started && c.live() && !m.paused[c.Key] })
 }
 
-// Share returns the member's share of the plan, paused or not. It reports false while any of that has yet to be granted
-// or started.
+// Share returns the member's share of the plan, paused or not. It is whole once all of it is granted and started.
 func (m *Member) Share() (views []View, whole bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -94,8 +94,7 @@ func (s *sender) reviewHealth(now time.Time) {
 	}
 }
 
-// probe finds out whether a partition takes writes. It has a request to itself, since a reply waits for its slowest
-// partition.
+// probe finds out whether a partition takes writes. It goes alone, since a reply waits for its slowest partition.
 func (s *sender) probe(p *partitionState, sentAt time.Time) {
 	s.router.MarkStale() // the partition may have a new owner
 	via, _ := p.Path(sentAt)
@@ -128,8 +127,7 @@ func (s *sender) probe(p *partitionState, sentAt time.Time) {
 	})
 }
 
-// failOver moves what it can out of an unhealthy partition. It reports whether movable messages are left in the buffer
-// that should not be sent yet.
+// failOver moves what it can out of an unhealthy partition, and reports whether to hold back those left to move.
 func (s *sender) failOver(p *partitionState, now time.Time) (held bool) {
 	table := &s.failover.health
 	if !table.Unhealthy(p.Partition) || s.resizing() {
@@ -277,8 +275,7 @@ func (b *buffer) move(from, to int, after uint64, mayMove func(*batch) bool, now
 	return len(staying) > 0
 }
 
-// duplicate copies the movable messages of a batch that is still being sent. The copies take over their callbacks and
-// their cost.
+// duplicate copies the movable messages of a batch that is still being sent. The copies take their callbacks and cost.
 func (b *buffer) duplicate(from *batch, to int, now time.Time) {
 	copies, _ := from.split(0)
 	if copies == nil {
@@ -319,8 +316,7 @@ func (b *buffer) queued(partition int) (cost int, movable bool) {
 	return q.cost + q.open.cost, q.movable+q.open.movable > 0
 }
 
-// firstMovable returns the number of the first movable message in a partition's oldest queued batch that matches, or 0
-// if none does.
+// firstMovable returns the number of the first movable message in the oldest queued batch that matches, or else 0.
 func (b *buffer) firstMovable(partition int, match func(*batch) bool) uint64 {
 	b.mu.Lock()
 	defer b.mu.Unlock()

@@ -92,7 +92,10 @@ func newSender(ctx context.Context, c *conn.Client, topic string, cfg Config) (*
 		layout:     layoutState{topic: router.Topic, era: router.Era},
 		failover:   newFailoverState(cfg, probeID),
 	}
-	s.requests = newRequests(loop, &s.layout.topic, cfg.Acks, s.handleReply)
+	s.requests = &requests{
+		loop: loop, topic: &s.layout.topic, acks: cfg.Acks, onReply: s.handleReply,
+		packing: make(map[packingKey]*request), partial: make(map[string][]*request),
+	}
 	s.updateOwners()
 	return s, nil
 }
@@ -492,13 +495,6 @@ type part struct {
 	attempt   sequence.Attempt[*batch]
 	// unwritten is copied from the batch, which may have been recycled by the time that the request is written.
 	unwritten *atomic.Int32
-}
-
-func newRequests(loop *conn.Loop, topic *conn.Topic, acks brokerapi.Acks, onReply func(*request, error)) *requests {
-	return &requests{
-		loop: loop, topic: topic, acks: acks, onReply: onReply,
-		packing: make(map[packingKey]*request), partial: make(map[string][]*request),
-	}
 }
 
 // add puts an attempt in a request along its partition's path.

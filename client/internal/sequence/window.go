@@ -101,7 +101,7 @@ type Window[T any] struct {
 	abandonedIDs []int64
 
 	round    int
-	cursor   int // how many of batches this round has dealt with
+	cursor   int // how many batches this round has dealt with
 	inFlight int
 	failed   bool
 	// oldestFailure is the failure of the oldest batch in this round, if any.
@@ -337,7 +337,7 @@ func (w *Window[T]) retire(reason error) {
 	}
 }
 
-// pop completes the oldest batch: as stored if it was, or else as given.
+// pop completes the oldest batch: as stored if it was acknowledged, or else with the given outcome.
 func (w *Window[T]) pop(otherwise Outcome, reason error) {
 	b := w.batches[0]
 	w.batches = slices.Delete(w.batches, 0, 1)

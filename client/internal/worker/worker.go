@@ -142,7 +142,7 @@ func (w *worker[J]) runLeases(ctx, calls context.Context) error {
 				w.state.addLease(handling, leased.Jobs, time.Now())
 			}
 			if leased.Coordinator != "" {
-				w.coordinator.SetAddr(leased.Coordinator)
+				w.coordinator.Answered(leased.Coordinator, false)
 			}
 			return nil
 		})
