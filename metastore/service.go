@@ -71,10 +71,10 @@ func (s service) Propose(ctx context.Context, cluster string, commands []*metaap
 		return nil, &metaapi.MetaError{Code: metaapi.Code_NOT_LEADER, Message: "the metastore is being restored"}
 	}
 	for _, command := range commands {
-		if !machine.Known(command) {
+		if !machine.IsKnown(command) {
 			return nil, invalid("a command is not one that this release of the metastore knows")
 		}
-		if machine.Reserved(command) {
+		if machine.IsReserved(command) {
 			return nil, invalid("a command is one that only the controller may give")
 		}
 	}

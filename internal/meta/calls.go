@@ -26,14 +26,14 @@ func overlap(a, b string) bool {
 	return strings.HasPrefix(b, a) && (len(a) == len(b) || b[len(a)] == '/')
 }
 
-// WrapInCall puts a command in a call. A nil call, as at format 1, leaves the command as it is.
+// WrapInCall wraps a command in a call. A nil call, as at format 1, leaves the command as it is.
 func WrapInCall(call *metaapi.Call, command *metaapi.Command) *metaapi.Command {
 	if call == nil {
 		return command
 	}
-	enclosing := *call
-	enclosing.Command = command
-	return &metaapi.Command{Call: &enclosing}
+	wrapped := *call
+	wrapped.Command = command
+	return &metaapi.Command{Call: &wrapped}
 }
 
 // CancelCall returns a command that overtakes every try of a call. It is for a call that is refused
@@ -60,8 +60,8 @@ func (s *State) lastReceipt() *metaapi.Receipt {
 // Receipts returns the receipts that are kept, oldest first. The slice must not be kept or modified.
 func (s *State) Receipts() []*metaapi.Receipt { return s.receipts }
 
-// ReceiptFloor returns the index of the last receipt to have been removed. Of a call with a
-// lower index and no receipt, nobody can tell whether it has been applied or overtaken.
+// ReceiptFloor returns the index of the last receipt to have been removed. If a call has a lower index and no receipt,
+// nobody can tell whether it has been applied or overtaken.
 func (s *State) ReceiptFloor() int64 { return s.lastReceipt().Floor }
 
 // Receipt returns a call's receipt, or nil. The call may be nil.

@@ -1,6 +1,8 @@
 package meta
 
 import (
+	"bytes"
+	"errors"
 	"fmt"
 	"reflect"
 	"slices"
@@ -10,6 +12,9 @@ import (
 	"github.com/apache/thrift/lib/go/thrift"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
 // fieldsPerFormat is how many Thrift field ids each format has in metastore.thrift.
@@ -19,7 +24,7 @@ const fieldsPerFormat = 100
 // Format returns the cluster's format: the newest that every node is known to support.
 func (s *State) Format() int32 { return formatOf(s.cluster) }
 
-// formatOf reads a cluster's record. Format 1 did not record itself.
+// formatOf returns the format in a cluster's record. Format 1 left the field unset.
 func formatOf(c *metaapi.Cluster) int32 { return max(c.Format, 1) }
 
 // FormatOf returns the format of a State's export.
@@ -31,7 +36,7 @@ func (s *State) NodesBelowFormat(format int32) []*metaapi.Node {
 	return slices.DeleteFunc(nodes, func(n *metaapi.Node) bool { return n.Format >= format })
 }
 
-// Require refuses a feature, by name, until the cluster has the format that it needs.
+// Require returns a refusal that names a feature, unless the cluster has the format that the feature needs.
 func (s *State) Require(format int32, feature string) *metaapi.MetaError {
 	if s.Format() >= format {
 		return nil
@@ -86,4 +91,50 @@ func restrict(v reflect.Value, format int32) {
 func fieldFormat(field reflect.StructField) int32 {
 	id, _ := strconv.Atoi(strings.Split(field.Tag.Get("thrift"), ",")[1])
 	return int32(max(id/fieldsPerFormat, 1))
+}
+
+// Encode serialises a Thrift struct, and wraps it with a format's version and a checksum.
+func Encode(format versioned.Format, s thrift.TStruct) ([]byte, error) {
+	payload, err := rpc.Marshal(s)
+	if err != nil {
+		return nil, err
+	}
+	return format.Wrap(payload), nil
+}
+
+// Decode reverses Encode. Its error matches versioned.ErrDamaged or versioned.ErrNewer.
+func Decode(format versioned.Format, data []byte, s thrift.TStruct) error {
+	payload, err := format.Unwrap(data)
+	if err != nil {
+		return err
+	}
+	if err := rpc.Unmarshal(payload, s); err != nil {
+		return fmt.Errorf("%s %w: %w", format.Name, versioned.ErrDamaged, err)
+	}
+	return nil
+}
+
+var backupFormat = versioned.Format{Name: "backup", Magic: [4]byte{'Q', 'B', 'A', 'K'}, Version: node.Format}
+
+// EncodeBackup returns the contents of a backup file, given a State's export.
+func EncodeBackup(export *metaapi.Update) ([]byte, error) {
+	return Encode(backupFormat.At(FormatOf(export)), export)
+}
+
+// DecodeBackup returns the state in a backup file.
+func DecodeBackup(data []byte) (*State, error) {
+	// An operator picks the file, so the wrong one is likelier than damage.
+	switch {
+	case len(data) == 0:
+		return nil, errors.New("it is empty")
+	case !bytes.HasPrefix(data, backupFormat.Magic[:]):
+		return nil, errors.New("it does not begin as a Quire backup does; if it is compressed, unpack it first")
+	}
+	var export metaapi.Update
+	if err := Decode(backupFormat, data, &export); err != nil {
+		return nil, err
+	}
+	state := NewState()
+	state.Merge(&export)
+	return state, nil
 }

@@ -7,10 +7,10 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 )
 
-// A fates is the model of a cursor: for each offset, its span without the bounds.
-type fates [64]metaapi.Span
+// A cursorModel holds, for each offset of a cursor, its span without the bounds.
+type cursorModel [64]metaapi.Span
 
-func (f *fates) lay(c *metaapi.QueueCursor) {
+func (f *cursorModel) lay(c *metaapi.QueueCursor) {
 	for offset := range c.Offset {
 		f[offset] = metaapi.Span{State: metaapi.SpanState_DONE}
 	}
@@ -22,7 +22,7 @@ func (f *fates) lay(c *metaapi.QueueCursor) {
 	}
 }
 
-func (f *fates) firstUndone() (offset int64) {
+func (f *cursorModel) firstUndone() (offset int64) {
 	for offset < int64(len(f)) && f[offset].State == metaapi.SpanState_DONE {
 		offset++
 	}
@@ -31,8 +31,8 @@ func (f *fates) firstUndone() (offset int64) {
 
 func randomChange(r *rand.Rand) *metaapi.QueueCursor {
 	c := &metaapi.QueueCursor{Queue: 1}
-	for first := r.Int64N(12); first < int64(len(fates{})); first += r.Int64N(2) * r.Int64N(20) {
-		span := &metaapi.Span{First: first, Limit: min(first+1+r.Int64N(8), int64(len(fates{}))), State: metaapi.SpanState(r.IntN(5))}
+	for first := r.Int64N(12); first < int64(len(cursorModel{})); first += r.Int64N(2) * r.Int64N(20) {
+		span := &metaapi.Span{First: first, Limit: min(first+1+r.Int64N(8), int64(len(cursorModel{}))), State: metaapi.SpanState(r.IntN(5))}
 		if span.State == metaapi.SpanState_LEASED {
 			span.Lease = r.Int64N(2)
 		}
@@ -46,14 +46,14 @@ func TestAQueueCursorIsItsChangesLaidOverEachOther(t *testing.T) {
 		r, s := rand.New(rand.NewPCG(seed, 0)), NewState()
 		s.putQueue(&metaapi.Queue{ID: 1})
 		s.advanceQueue(&metaapi.QueueCursor{Queue: 1})
-		var want fates
+		var want cursorModel
 		for step := range 40 {
 			old, change, before := s.QueueCursor(1, 0), randomChange(r), want
 			s.advanceQueue(change)
 			want.lay(change)
 			want.lay(&metaapi.QueueCursor{Offset: before.firstUndone()})
 
-			var got, kept fates
+			var got, kept cursorModel
 			c := s.QueueCursor(1, 0)
 			if got.lay(c); got != want || c.Offset != want.firstUndone() {
 				t.Fatalf("seed %d, step %d: %v over %v made %v", seed, step, change, old, c)

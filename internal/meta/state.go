@@ -1,9 +1,9 @@
-// Package meta holds the cluster's metadata as every role sees it, and the
-// client that other nodes use to reach the metastore.
+// Package meta holds the cluster's metadata as every role sees it, and the client through which other nodes reach the
+// metastore.
 //
-// The metastore decides on changes, and State merges them. A broker's Mirror
-// merges the same changes in the same order, so it is always a state that the
-// metastore once had.
+// The metastore decides on changes, and State merges them. A broker's Mirror merges the same changes in the same order,
+// so it is always a state that the metastore once had. A record is never modified once it is published, only replaced,
+// so any goroutine may keep one.
 package meta
 
 import (
@@ -31,6 +31,11 @@ type PartitionKey struct {
 	Partition int32
 }
 
+// Compare orders keys by topic, then partition.
+func (k PartitionKey) Compare(other PartitionKey) int {
+	return cmp.Or(cmp.Compare(k.Topic, other.Topic), cmp.Compare(k.Partition, other.Partition))
+}
+
 // KeyOf returns a partition's key.
 func KeyOf(p *metaapi.Partition) PartitionKey { return PartitionKey{p.Topic, p.ID} }
 
@@ -44,7 +49,7 @@ type State struct {
 	cluster       *metaapi.Cluster
 	nodes         map[string]*metaapi.Node
 	topics        map[int64]*metaapi.Topic
-	named         map[string]*metaapi.Topic
+	topicsByName  map[string]*metaapi.Topic
 	partitions    map[PartitionKey]*metaapi.Partition
 	ledgers       map[int64]*metaapi.Ledger
 	chains        map[PartitionKey][]int64
@@ -60,13 +65,13 @@ type State struct {
 	receipts      []*metaapi.Receipt
 }
 
-// NewState returns the metadata of a cluster that has not begun.
+// NewState returns the empty metadata of a cluster that does not exist yet.
 func NewState() *State {
 	return &State{
 		cluster:       &metaapi.Cluster{},
 		nodes:         make(map[string]*metaapi.Node),
 		topics:        make(map[int64]*metaapi.Topic),
-		named:         make(map[string]*metaapi.Topic),
+		topicsByName:  make(map[string]*metaapi.Topic),
 		partitions:    make(map[PartitionKey]*metaapi.Partition),
 		ledgers:       make(map[int64]*metaapi.Ledger),
 		chains:        make(map[PartitionKey][]int64),
@@ -85,7 +90,7 @@ func NewState() *State {
 // Version returns the version of the last update.
 func (s *State) Version() int64 { return s.version }
 
-// Cluster returns the cluster's record, which is blank before it has begun.
+// Cluster returns the cluster's record, which is blank until the first leader has given it an id.
 func (s *State) Cluster() *metaapi.Cluster { return s.cluster }
 
 // Node returns a node, or nil.
@@ -107,11 +112,13 @@ func (s *State) Nodes(role metaapi.Role) []*metaapi.Node {
 func (s *State) Topic(id int64) *metaapi.Topic { return s.topics[id] }
 
 // TopicNamed returns a topic, or nil.
-func (s *State) TopicNamed(name string) *metaapi.Topic { return s.named[name] }
+func (s *State) TopicNamed(name string) *metaapi.Topic { return s.topicsByName[name] }
 
 // Topics returns the topics in order of name.
-func (s *State) Topics() []*metaapi.Topic {
-	return slices.SortedFunc(maps.Values(s.topics), func(a, b *metaapi.Topic) int { return strings.Compare(a.Name, b.Name) })
+func (s *State) Topics() []*metaapi.Topic { return byName(s.topics) }
+
+func byName[R interface{ GetName() string }](records map[int64]R) []R {
+	return slices.SortedFunc(maps.Values(records), func(a, b R) int { return strings.Compare(a.GetName(), b.GetName()) })
 }
 
 // Partition returns a partition, or nil.
@@ -152,16 +159,16 @@ func (s *State) Group(id int64) *metaapi.Group { return s.groups[id] }
 func (s *State) GroupNamed(name string) *metaapi.Group { return s.groups[s.groupIDs[name]] }
 
 // Groups returns the groups in order of name.
-func (s *State) Groups() []*metaapi.Group {
-	return slices.SortedFunc(maps.Values(s.groups), func(a, b *metaapi.Group) int { return strings.Compare(a.Name, b.Name) })
-}
+func (s *State) Groups() []*metaapi.Group { return byName(s.groups) }
 
 // Cursor returns a group's cursor in a partition, or nil.
 func (s *State) Cursor(group int64, key PartitionKey) *metaapi.Cursor { return s.cursors[group][key] }
 
 // Cursors returns a group's cursors, in order of topic id and partition.
 func (s *State) Cursors(group int64) []*metaapi.Cursor {
-	return slices.SortedFunc(maps.Values(s.cursors[group]), func(a, b *metaapi.Cursor) int { return CursorKey(a).Compare(CursorKey(b)) })
+	return slices.SortedFunc(maps.Values(s.cursors[group]), func(a, b *metaapi.Cursor) int {
+		return CursorKey(a).Compare(CursorKey(b))
+	})
 }
 
 // Token returns the token that has a hash, in hexadecimal, or nil. It may be revoked.
@@ -182,6 +189,16 @@ func (s *State) Tokens() []*metaapi.Token {
 	return slices.SortedFunc(maps.Values(s.tokens), func(a, b *metaapi.Token) int {
 		return cmp.Or(strings.Compare(a.Name, b.Name), cmp.Compare(a.ID, b.ID), strings.Compare(a.Hash, b.Hash))
 	})
+}
+
+// RevokedHashes returns the hashes of the revoked tokens, in no order.
+func (s *State) RevokedHashes() (hashes []string) {
+	for hash, token := range s.tokens {
+		if token.Revoked {
+			hashes = append(hashes, hash)
+		}
+	}
+	return hashes
 }
 
 // Export returns the full update that makes this state. Equal states give equal updates.
@@ -228,7 +245,130 @@ func (s *State) Export() *metaapi.Update {
 	return &metaapi.Update{Version: s.version, Full: true, Changes: changes}
 }
 
-// Compare orders keys by topic, then partition.
-func (k PartitionKey) Compare(other PartitionKey) int {
-	return cmp.Or(cmp.Compare(k.Topic, other.Topic), cmp.Compare(k.Partition, other.Partition))
+// Merge applies an update. The state keeps the update's records.
+func (s *State) Merge(update *metaapi.Update) {
+	if update.Full {
+		*s = *NewState()
+	}
+	for _, change := range update.Changes {
+		s.merge(change)
+	}
+	s.version = update.Version
+}
+
+func (s *State) merge(c *metaapi.Change) {
+	switch {
+	case c.Cluster != nil:
+		s.cluster = c.Cluster
+	case c.Node != nil:
+		s.nodes[c.Node.ID] = c.Node
+	case c.Topic != nil:
+		s.topics[c.Topic.ID] = c.Topic
+		s.topicsByName[c.Topic.Name] = c.Topic
+	case c.Partition != nil:
+		s.partitions[KeyOf(c.Partition)] = c.Partition
+	case c.Ledger != nil:
+		s.putLedger(c.Ledger)
+	case c.Tombstone != nil:
+		s.putTombstone(c.Tombstone)
+	case c.Group != nil:
+		s.putGroup(c.Group)
+	case c.Cursor != nil:
+		s.cursors[c.Cursor.Group][CursorKey(c.Cursor)] = c.Cursor
+	case c.Token != nil:
+		s.tokens[c.Token.Hash] = c.Token
+	case c.Queue != nil:
+		s.putQueue(c.Queue)
+	case c.QueueCursor != nil:
+		s.advanceQueue(c.QueueCursor)
+	case c.Receipt != nil:
+		s.putReceipt(c.Receipt)
+	case c.RemovedCursors != nil:
+		s.removeCursors(c.RemovedCursors.Group, c.RemovedCursors.Topic)
+	case c.QueueReceipts != nil:
+		s.addQueueReceipts(c.QueueReceipts)
+	case c.RemovedQueue != nil:
+		s.removeQueue(*c.RemovedQueue)
+	case c.RemovedGroup != nil:
+		s.removeGroup(*c.RemovedGroup)
+	case c.RemovedNode != nil:
+		delete(s.nodes, *c.RemovedNode)
+	case c.RemovedTopic != nil:
+		s.removeTopic(*c.RemovedTopic)
+	case c.RemovedLedger != nil:
+		s.removeLedger(*c.RemovedLedger)
+	case c.RemovedTombstone != nil:
+		s.removeTombstone(c.RemovedTombstone)
+	}
+}
+
+func (s *State) removeTopic(id int64) {
+	topic := s.topics[id]
+	if topic == nil {
+		return
+	}
+	for p := range topic.Width {
+		delete(s.partitions, PartitionKey{id, p})
+	}
+	for group := range s.cursors {
+		s.removeCursors(group, id)
+	}
+	delete(s.topicsByName, topic.Name)
+	delete(s.topics, id)
+}
+
+func (s *State) removeCursors(group, topic int64) {
+	maps.DeleteFunc(s.cursors[group], func(key PartitionKey, _ *metaapi.Cursor) bool { return key.Topic == topic })
+}
+
+func (s *State) putLedger(l *metaapi.Ledger) {
+	key := PartitionKey{l.Topic, l.Partition}
+	if i, found := slices.BinarySearch(s.chains[key], l.ID); !found {
+		s.chains[key] = slices.Insert(s.chains[key], i, l.ID)
+	}
+	s.ledgers[l.ID] = l
+}
+
+func (s *State) removeLedger(id int64) {
+	l := s.ledgers[id]
+	if l == nil {
+		return
+	}
+	key := PartitionKey{l.Topic, l.Partition}
+	i, _ := slices.BinarySearch(s.chains[key], id)
+	s.chains[key] = slices.Delete(s.chains[key], i, i+1)
+	if len(s.chains[key]) == 0 {
+		delete(s.chains, key)
+	}
+	delete(s.ledgers, id)
+}
+
+func (s *State) putTombstone(t *metaapi.Tombstone) {
+	if s.tombstones[t.Bookie] == nil {
+		s.tombstones[t.Bookie] = make(map[int64]*metaapi.Tombstone)
+	}
+	s.tombstones[t.Bookie][t.Ledger] = t
+}
+
+func (s *State) removeTombstone(t *metaapi.Tombstone) {
+	delete(s.tombstones[t.Bookie], t.Ledger)
+	if len(s.tombstones[t.Bookie]) == 0 {
+		delete(s.tombstones, t.Bookie)
+	}
+}
+
+func (s *State) putGroup(g *metaapi.Group) {
+	if s.groups[g.ID] == nil {
+		s.groupIDs[g.Name] = g.ID
+		s.cursors[g.ID] = make(map[PartitionKey]*metaapi.Cursor)
+	}
+	s.groups[g.ID] = g
+}
+
+func (s *State) removeGroup(id int64) {
+	if g := s.groups[id]; g != nil {
+		delete(s.groupIDs, g.Name)
+	}
+	delete(s.groups, id)
+	delete(s.cursors, id)
 }

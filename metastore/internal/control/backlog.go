@@ -186,7 +186,7 @@ func (r *round) lane(bookie string) *lane {
 
 func (r *round) heedDamage(s *site) {
 	for _, id := range slices.Sorted(maps.Keys(s.damaged)) {
-		if machine.Unaware(r.state, id, s.ID) {
+		if machine.IsNewDamage(r.state, id, s.ID) {
 			r.command(metaapi.Command{MarkDamaged: &metaapi.MarkDamaged{Ledger: id, Bookie: s.ID}})
 		}
 	}

@@ -132,7 +132,7 @@ func dependsOn(s *meta.State, l *metaapi.Ledger, bookie string) bool {
 	}
 	if l.State == metaapi.LedgerState_CLOSED {
 		// Another dead bookie's copy may have gone with its disk.
-		return !machine.Hollow(l) && !slices.ContainsFunc(l.Copies, func(c *metaapi.Copy) bool {
+		return !machine.HoldsNothing(l) && !slices.ContainsFunc(l.Copies, func(c *metaapi.Copy) bool {
 			return c.Whole && c.Bookie != bookie && s.Node(c.Bookie).Live
 		})
 	}

@@ -228,7 +228,7 @@ func underReplicated(l *metaapi.Ledger, replicas int32, up map[string]*metaapi.N
 				held++
 			}
 		}
-	case machine.Hollow(l):
+	case machine.HoldsNothing(l):
 		return false
 	default:
 		for _, c := range l.Copies {

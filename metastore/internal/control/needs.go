@@ -73,7 +73,7 @@ func (f fleet) assess(l *metaapi.Ledger, replicas int, hopeless func(bookie stri
 	c := f.census(l)
 	n := need{safety: c.safety}
 	switch {
-	case machine.Hollow(l):
+	case machine.HoldsNothing(l):
 		n.surplus = slices.Concat(c.useless, slices.DeleteFunc(c.partial, func(b *site) bool { return !b.present }))
 	case len(c.firm) >= replicas:
 		n.surplus = c.useless
@@ -140,7 +140,7 @@ func (f fleet) targets(l *metaapi.Ledger, c census, replicas int, hopeless func(
 // evensOut reports whether moving a sound ledger to a bookie would leave that no
 // fuller than the one that it came from. No series of such moves goes in a circle.
 func (f fleet) evensOut(l *metaapi.Ledger, replicas int, to *site) bool {
-	if l.State != metaapi.LedgerState_CLOSED || machine.Hollow(l) || machine.CopyOn(l, to.ID) != nil {
+	if l.State != metaapi.LedgerState_CLOSED || machine.HoldsNothing(l) || machine.CopyOn(l, to.ID) != nil {
 		return false
 	}
 	c := f.census(l)

@@ -8,8 +8,8 @@ import (
 	"github.com/quire-mq/quire/internal/meta"
 )
 
-// keptReceipts bounds the memory of calls. Every replica must use the same number, so
-// to change it takes a new format.
+// keptReceipts is how many calls are remembered. Every replica must use the same number, so to change it takes a new
+// format.
 const keptReceipts = 8192
 
 // call decides the command of a client's call at most once, and never lets it undo a later call.

@@ -109,10 +109,10 @@ func TestACallFromBeforeARestoreIsNotAppliedAfterIt(t *testing.T) {
 
 func TestACallHidesNoCommandFromTheLeadersChecks(t *testing.T) {
 	call := &metaapi.Call{ID: 1}
-	if !Reserved(meta.WrapInCall(call, forget("k1"))) || Reserved(meta.WrapInCall(call, drop(1))) {
+	if !IsReserved(meta.WrapInCall(call, forget("k1"))) || IsReserved(meta.WrapInCall(call, drop(1))) {
 		t.Error("a call is not reserved as its command is")
 	}
-	if Known(meta.WrapInCall(call, &metaapi.Command{})) || Known(meta.WrapInCall(call, meta.WrapInCall(call, drop(1)))) {
+	if IsKnown(meta.WrapInCall(call, &metaapi.Command{})) || IsKnown(meta.WrapInCall(call, meta.WrapInCall(call, drop(1)))) {
 		t.Error("a call may hold an unknown command, or another call")
 	}
 }

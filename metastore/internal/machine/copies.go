@@ -18,17 +18,17 @@ func CopyOn(l *metaapi.Ledger, bookie string) *metaapi.Copy {
 	return nil
 }
 
-// Hollow reports whether a closed ledger has no entry to hold: it is empty, or wholly lost.
-func Hollow(l *metaapi.Ledger) bool {
+// HoldsNothing reports whether a closed ledger is empty, or wholly lost.
+func HoldsNothing(l *metaapi.Ledger) bool {
 	return l.Extent.Length == 0 || len(l.Lost) == 1 && l.Lost[0].First == 0 && l.Lost[0].Limit == l.Extent.Length
 }
 
-func without(copies []*metaapi.Copy, bookie string) []*metaapi.Copy {
+func withoutCopyOn(copies []*metaapi.Copy, bookie string) []*metaapi.Copy {
 	return slices.DeleteFunc(slices.Clone(copies), func(c *metaapi.Copy) bool { return c.Bookie == bookie })
 }
 
-// heldBy returns the ledgers that have a copy on a bookie, in order.
-func (d *decision) heldBy(bookie string) []*metaapi.Ledger {
+// ledgersOn returns the ledgers that have a copy on a bookie, in order.
+func (d *decision) ledgersOn(bookie string) []*metaapi.Ledger {
 	var held []*metaapi.Ledger
 	for l := range d.state.Ledgers() {
 		if CopyOn(l, bookie) != nil {
@@ -40,14 +40,16 @@ func (d *decision) heldBy(bookie string) []*metaapi.Ledger {
 }
 
 func (d *decision) tombstonesOf(bookie string) []*metaapi.Tombstone {
-	return slices.SortedFunc(d.state.Tombstones(bookie), func(a, b *metaapi.Tombstone) int { return cmp.Compare(a.Ledger, b.Ledger) })
+	return slices.SortedFunc(d.state.Tombstones(bookie), func(a, b *metaapi.Tombstone) int {
+		return cmp.Compare(a.Ledger, b.Ledger)
+	})
 }
 
-// putCopies records a ledger with other copies. A closed one left with none is wholly lost.
-func (d *decision) putCopies(old *metaapi.Ledger, copies []*metaapi.Copy) {
+// setCopies replaces a ledger's copies. A closed ledger that is left with none is wholly lost.
+func (d *decision) setCopies(old *metaapi.Ledger, copies []*metaapi.Copy) {
 	l := *old
 	l.Copies = copies
-	// A backup does not know where a ledger has moved since, so repair has to ask.
+	// A backup does not know where a ledger has moved since, so during a restore repair has to ask the bookies.
 	if l.State == metaapi.LedgerState_CLOSED && len(copies) == 0 && l.Extent.Length > 0 && !d.state.Cluster().Restoring {
 		l.Lost = []*metaapi.Range{{Limit: l.Extent.Length}}
 	}
@@ -58,15 +60,15 @@ func (d *decision) putCopies(old *metaapi.Ledger, copies []*metaapi.Copy) {
 func (d *decision) putCopy(l *metaapi.Ledger, c metaapi.Copy) {
 	copies := slices.Clone(l.Copies)
 	copies[slices.Index(copies, CopyOn(l, c.Bookie))] = &c
-	d.putCopies(l, copies)
+	d.setCopies(l, copies)
 }
 
 // recordTarget gives a ledger a copy on a bookie, unless it has one. Its stamp is the result.
 func (d *decision) recordTarget(l *metaapi.Ledger, bookie string) {
 	target := CopyOn(l, bookie)
 	if target == nil {
-		target = &metaapi.Copy{Bookie: bookie, Stamp: d.draw()}
-		d.putCopies(l, append(slices.Clip(l.Copies), target))
+		target = &metaapi.Copy{Bookie: bookie, Stamp: d.issue()}
+		d.setCopies(l, append(slices.Clip(l.Copies), target))
 	}
 	d.result = target.Stamp
 }
@@ -79,7 +81,7 @@ func (d *decision) closedLedger(id int64) (*metaapi.Ledger, refusal) {
 	return l, nil
 }
 
-func (d *decision) orderCopy(c *metaapi.BeginCopy) refusal {
+func (d *decision) beginCopy(c *metaapi.BeginCopy) refusal {
 	l, refusal := d.closedLedger(c.Ledger)
 	if refusal != nil {
 		return refusal
@@ -115,42 +117,43 @@ func (d *decision) dropCopy(c *metaapi.DropCopy) refusal {
 	if held := CopyOn(l, c.Bookie); held == nil || held.Stamp != c.Stamp {
 		return nil
 	}
-	rest := without(l.Copies, c.Bookie)
+	rest := withoutCopyOn(l.Copies, c.Bookie)
 	var whole int32
 	for _, other := range rest {
 		if n := d.state.Node(other.Bookie); other.Whole && n != nil && n.Live && !n.Draining {
 			whole++
 		}
 	}
-	if replicas := d.state.Topic(l.Topic).Replicas; whole < replicas && !Hollow(l) {
-		return refuse(metaapi.Code_NOT_ENOUGH_BOOKIES, "ledger %d would be left with %d of its %d replicas", l.ID, whole, replicas)
+	if replicas := d.state.Topic(l.Topic).Replicas; whole < replicas && !HoldsNothing(l) {
+		return refuse(metaapi.Code_NOT_ENOUGH_BOOKIES, "ledger %d would be left with %d of its %d replicas",
+			l.ID, whole, replicas)
 	}
-	d.putCopies(l, rest)
-	d.change(metaapi.Change{Tombstone: &metaapi.Tombstone{Bookie: c.Bookie, Ledger: l.ID, Stamp: d.draw()}})
+	d.setCopies(l, rest)
+	d.change(metaapi.Change{Tombstone: &metaapi.Tombstone{Bookie: c.Bookie, Ledger: l.ID, Stamp: d.issue()}})
 	return nil
 }
 
-// markDamaged draws a stamp, so that a confirmation from before the damage cannot undo it.
+// markDamaged issues a new stamp, so that a confirmation from before the damage cannot undo it.
 func (d *decision) markDamaged(c *metaapi.MarkDamaged) {
 	switch l := d.state.Ledger(c.Ledger); {
-	case !Unaware(d.state, c.Ledger, c.Bookie):
+	case !IsNewDamage(d.state, c.Ledger, c.Bookie):
 	case l == nil:
-		d.change(metaapi.Change{Tombstone: &metaapi.Tombstone{Bookie: c.Bookie, Ledger: c.Ledger, Stamp: d.draw()}})
+		d.change(metaapi.Change{Tombstone: &metaapi.Tombstone{Bookie: c.Bookie, Ledger: c.Ledger, Stamp: d.issue()}})
 	case CopyOn(l, c.Bookie) == nil:
-		// On record, it is mended if it is needed and dropped if it is not.
-		d.putCopies(l, append(slices.Clip(l.Copies), &metaapi.Copy{Bookie: c.Bookie, Stamp: d.draw()}))
+		// Once the copy is on record, repair makes it whole if it is needed and drops it if it is not.
+		d.setCopies(l, append(slices.Clip(l.Copies), &metaapi.Copy{Bookie: c.Bookie, Stamp: d.issue()}))
 	case l.State == metaapi.LedgerState_OPEN:
 		rolling := *l
 		rolling.Roll = true
 		d.change(metaapi.Change{Ledger: &rolling})
 	default:
-		d.putCopy(l, metaapi.Copy{Bookie: c.Bookie, Stamp: d.draw()})
+		d.putCopy(l, metaapi.Copy{Bookie: c.Bookie, Stamp: d.issue()})
 	}
 }
 
-// Unaware reports whether a damaged copy on a bookie would be news. It may be that
-// there is a copy at all: the damage can have taken its tombstone.
-func Unaware(state *meta.State, ledger int64, bookie string) bool {
+// IsNewDamage reports whether a bookie's report of a damaged copy would change the metadata. The copy need not be on
+// record: the damage may have erased the bookie's note that it was deleted.
+func IsNewDamage(state *meta.State, ledger int64, bookie string) bool {
 	l := state.Ledger(ledger)
 	if l != nil {
 		if held := CopyOn(l, bookie); held != nil {
@@ -163,14 +166,14 @@ func Unaware(state *meta.State, ledger int64, bookie string) bool {
 	if l != nil {
 		return l.State == metaapi.LedgerState_CLOSED
 	}
-	// A ledger that was opened after a backup is for the operator.
+	// A ledger that was opened after the backup is left for the operator to deal with.
 	return meta.Issued(state.Cluster(), ledger)
 }
 
-// doubtCopies has every copy on a bookie checked again.
-func (d *decision) doubtCopies(bookie string) {
-	for _, l := range d.heldBy(bookie) {
-		if held := CopyOn(l, bookie); held.Whole && !Hollow(l) {
+// unconfirmCopies marks every copy on a bookie as not whole, so that repair checks each again.
+func (d *decision) unconfirmCopies(bookie string) {
+	for _, l := range d.ledgersOn(bookie) {
+		if held := CopyOn(l, bookie); held.Whole && !HoldsNothing(l) {
 			d.putCopy(l, metaapi.Copy{Bookie: bookie, Stamp: held.Stamp})
 		}
 	}
@@ -188,14 +191,15 @@ func (d *decision) declareLost(c *metaapi.DeclareLost) refusal {
 		return invalid("the copies of ledger %d have changed", old.ID)
 	}
 	l := *old
-	if l.Lost = join(old.Lost, *c.Entries); !l.Equals(old) {
+	l.Lost = addRange(old.Lost, *c.Entries)
+	if !l.Equals(old) {
 		d.change(metaapi.Change{Ledger: &l})
 	}
 	return nil
 }
 
-// join adds a range to some that are in order and do not touch, and keeps them so.
-func join(ranges []*metaapi.Range, added metaapi.Range) []*metaapi.Range {
+// addRange adds a range to some that are in order and do not adjoin, and keeps them so.
+func addRange(ranges []*metaapi.Range, added metaapi.Range) []*metaapi.Range {
 	var before, after []*metaapi.Range
 	for _, r := range ranges {
 		switch {
@@ -208,4 +212,12 @@ func join(ranges []*metaapi.Range, added metaapi.Range) []*metaapi.Range {
 		}
 	}
 	return slices.Concat(before, []*metaapi.Range{&added}, after)
+}
+
+func (d *decision) removeTombstones(tombstones []*metaapi.Tombstone) {
+	for _, t := range tombstones {
+		if t.Equals(d.state.Tombstone(t.Bookie, t.Ledger)) {
+			d.change(metaapi.Change{RemovedTombstone: t})
+		}
+	}
 }

@@ -25,7 +25,7 @@ func (s *script) lost(ledger int64) (ranges string) {
 func TestACopyIsDroppedOnlyOnceAnotherIsWhole(t *testing.T) {
 	s := newScript(t)
 	ledger := s.closed()
-	stamp := s.twice(order(ledger, "k4"))
+	stamp := s.twice(beginCopy(ledger, "k4"))
 	s.refused(dropCopy(ledger, "k1", ledger), metaapi.Code_NOT_ENOUGH_BOOKIES, "2 of its 3")
 	s.twice(confirm(ledger, "k4", stamp, 1))
 
@@ -43,9 +43,9 @@ func TestACopyIsDroppedOnlyOnceAnotherIsWhole(t *testing.T) {
 func TestACopyMadeAgainIsNewerThanItsTombstoneAndItsOldCommands(t *testing.T) {
 	s := newScript(t)
 	ledger := s.closed()
-	first := s.do(order(ledger, "k4"))
+	first := s.do(beginCopy(ledger, "k4"))
 	s.do(dropCopy(ledger, "k4", first))
-	second := s.do(order(ledger, "k4"))
+	second := s.do(beginCopy(ledger, "k4"))
 	equal(s, "the copy being later", second > s.Tombstone("k4", ledger).Stamp, true)
 	s.idle(dropCopy(ledger, "k4", first))
 	s.refused(confirm(ledger, "k4", first, 1), metaapi.Code_INVALID, "no copy with stamp")
@@ -54,11 +54,11 @@ func TestACopyMadeAgainIsNewerThanItsTombstoneAndItsOldCommands(t *testing.T) {
 func TestRepairTouchesOnlyClosedLedgersAndWritableBookies(t *testing.T) {
 	s := newScript(t)
 	closed, unclosed := s.closed(), s.open()
-	for _, c := range []command{order(unclosed, "k4"), confirm(unclosed, "k1", unclosed, 1), dropCopy(unclosed, "k1", unclosed), lose(unclosed, 0, 1, nil)} {
+	for _, c := range []command{beginCopy(unclosed, "k4"), confirm(unclosed, "k1", unclosed, 1), dropCopy(unclosed, "k1", unclosed), lose(unclosed, 0, 1, nil)} {
 		s.refused(c, metaapi.Code_INVALID, "no closed ledger")
 	}
 	s.do(drain("k4", false))
-	s.refused(order(closed, "k4"), metaapi.Code_INVALID, "takes writes")
+	s.refused(beginCopy(closed, "k4"), metaapi.Code_INVALID, "takes writes")
 }
 
 func TestDamageOvertakesAConfirmationAndRollsAnOpenLedger(t *testing.T) {
@@ -94,7 +94,7 @@ func TestDamagedCopyThatIsNotOnRecordIsDeletedOnlyIfItsLedgerIsKnownToBeRemoved(
 	s.twice(damage(removed, "k4"))
 }
 
-func TestABookieThatBecomesUnsureVouchesForNothingEarlier(t *testing.T) {
+func TestABookieThatBecomesUnsureConfirmsNothingEarlier(t *testing.T) {
 	s := newScript(t)
 	closed, unclosed := s.closed(), s.open()
 	s.twice(register(unsure("k2", 2)))
@@ -119,7 +119,7 @@ func TestLossIsRecordedOnlyAgainstTheCopiesThatWereAsked(t *testing.T) {
 	s.do(lose(ledger, 2, 6, asked))
 	equal(s, "what is lost", s.lost(ledger), "[1,8)")
 	s.refused(lose(ledger, 9, 11, asked), metaapi.Code_INVALID, "not among")
-	s.do(order(ledger, "k4"))
+	s.do(beginCopy(ledger, "k4"))
 	s.refused(lose(ledger, 0, 10, asked), metaapi.Code_INVALID, "have changed")
 
 	s.do(lose(ledger, 0, 10, s.Ledger(ledger).Copies))
@@ -158,4 +158,14 @@ func TestAWriteSetPassesOverBookiesThatWentAfterItWasChosen(t *testing.T) {
 
 	s.do(alter(s.topic, 1))
 	equal(s, "a write set chosen for more replicas", len(s.Ledger(s.do(open(s.claim(), ledger, "k3", "k4"))).WriteSet), 1)
+}
+
+func TestATombstoneIsRemovedOnlyUnderItsOwnStamp(t *testing.T) {
+	s := newScript(t)
+	ledger := s.open()
+	s.do(drop(s.topic))
+	tombstone := s.Tombstone("k1", ledger)
+	s.idle(removeTombstones(&metaapi.Tombstone{Bookie: "k1", Ledger: ledger, Stamp: tombstone.Stamp - 1}))
+	s.twice(removeTombstones(tombstone))
+	equal(s, "the tombstone", s.Tombstone("k1", ledger), nil)
 }

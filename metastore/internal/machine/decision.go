@@ -2,9 +2,11 @@ package machine
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
 )
 
 // A decision gathers what one command would do. The state does not change while
@@ -13,12 +15,13 @@ type decision struct {
 	state   *meta.State
 	changes []*metaapi.Change
 	result  int64
-	// refusal is the outcome of a call whose command is refused. Its receipt is put all the same.
+	// refusal is the outcome of a call whose command is refused. The call still leaves a receipt.
 	refusal refusal
-	drawn   int64
+	// issued counts the numbers that the command has taken from the cluster's sequence.
+	issued int64
 }
 
-// A refusal is why a command changes nothing; nil if it is accepted.
+// A refusal says why a command changes nothing. It is nil if the command is accepted.
 type refusal = *metaapi.MetaError
 
 func refuse(code metaapi.Code, format string, args ...any) refusal {
@@ -29,24 +32,42 @@ func invalid(format string, args ...any) refusal {
 	return refuse(metaapi.Code_INVALID, format, args...)
 }
 
-// Known reports whether a command is exactly one of those in this release.
-func Known(c *metaapi.Command) bool {
+// IsKnown reports whether a command is exactly one of those in this release.
+func IsKnown(c *metaapi.Command) bool {
 	if c == nil || c.CountSetFieldsCommand() != 1 {
 		return false
 	}
-	return c.Call == nil || c.Call.Command == nil || c.Call.Command.Call == nil && Known(c.Call.Command)
+	return c.Call == nil || c.Call.Command == nil || c.Call.Command.Call == nil && IsKnown(c.Call.Command)
 }
 
-// Reserved reports whether a command is one that only the controller may give.
-func Reserved(c *metaapi.Command) bool {
+// IsReserved reports whether a command is one that only the controller may give.
+func IsReserved(c *metaapi.Command) bool {
 	if c.Call != nil && c.Call.Command != nil {
-		return Reserved(c.Call.Command)
+		return IsReserved(c.Call.Command)
 	}
-	return c.BeginCluster != nil || c.RegisterNode != nil || c.MarkDead != nil || c.RemoveNode != nil || c.RemoveTombstones != nil || c.BeginEra != nil ||
-		c.Drain != nil || c.Forget != nil || c.EndRebalance != nil || c.BumpVersion != nil || c.AssignGroup != nil || c.RaiseFormat != nil ||
+	return c.BeginCluster != nil || c.BeginEra != nil || c.RaiseFormat != nil || c.BumpVersion != nil ||
+		c.RegisterNode != nil || c.MarkDead != nil || c.RemoveNode != nil || c.Drain != nil || c.Forget != nil ||
+		c.EndRebalance != nil || c.AssignGroup != nil || c.RemoveTombstones != nil ||
 		c.BeginCopy != nil || c.ConfirmCopy != nil || c.DropCopy != nil || c.MarkDamaged != nil || c.DeclareLost != nil
 }
 
+// decideInFormat decides a command as a node of the cluster's format would. During an upgrade
+// such nodes apply the same entries, and all replicas must come to the same state.
+func (d *decision) decideInFormat(c *metaapi.Command) refusal {
+	format := d.state.Format()
+	if format == node.Format || c.RaiseFormat != nil {
+		return d.decide(c)
+	}
+	meta.Restrict(c, format)
+	refusal := d.decide(c)
+	d.changes = slices.DeleteFunc(d.changes, func(change *metaapi.Change) bool {
+		meta.Restrict(change, format)
+		return change.CountSetFieldsChange() == 0
+	})
+	return refusal
+}
+
+// decide dispatches a command to its rule. metastore.thrift documents each command.
 func (d *decision) decide(c *metaapi.Command) refusal {
 	switch {
 	case c.Call != nil:
@@ -108,7 +129,7 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 	case c.AssignGroup != nil:
 		return d.assignGroup(c.AssignGroup)
 	case c.BeginCluster != nil:
-		d.begin(c.BeginCluster.Cluster)
+		d.beginCluster(c.BeginCluster.Cluster)
 	case c.RegisterNode != nil:
 		return d.register(c.RegisterNode.Node)
 	case c.MarkDead != nil:
@@ -116,7 +137,7 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 	case c.RemoveNode != nil:
 		d.removeNode(c.RemoveNode.Node)
 	case c.RemoveTombstones != nil:
-		d.bury(c.RemoveTombstones.Tombstones)
+		d.removeTombstones(c.RemoveTombstones.Tombstones)
 	case c.BeginEra != nil:
 		return d.beginEra(c.BeginEra.Era)
 	case c.Drain != nil:
@@ -124,13 +145,13 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 	case c.Forget != nil:
 		return d.forget(c.Forget.Node)
 	case c.EndRebalance != nil:
-		d.settle(c.EndRebalance.Node)
+		d.endRebalance(c.EndRebalance.Node)
 	case c.BumpVersion != nil:
-		d.draw()
+		d.issue()
 	case c.RaiseFormat != nil:
 		return d.raiseFormat(c.RaiseFormat.Format)
 	case c.BeginCopy != nil:
-		return d.orderCopy(c.BeginCopy)
+		return d.beginCopy(c.BeginCopy)
 	case c.ConfirmCopy != nil:
 		return d.confirmCopy(c.ConfirmCopy)
 	case c.DropCopy != nil:
@@ -147,42 +168,24 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 
 func (d *decision) change(c metaapi.Change) { d.changes = append(d.changes, &c) }
 
-// draw takes the next number from the cluster's sequence.
-func (d *decision) draw() int64 {
-	d.drawn++
-	cluster := *d.state.Cluster()
-	cluster.Sequence += d.drawn
-	d.change(metaapi.Change{Cluster: &cluster})
-	return cluster.Sequence
+// issue takes the next number from the cluster's sequence.
+func (d *decision) issue() int64 {
+	d.issued++
+	return d.editCluster().Sequence
 }
 
-// claimed returns a copy of a partition, if the claim to it still holds.
-func (d *decision) claimed(claim *metaapi.Claim) (*metaapi.Partition, refusal) {
-	if claim == nil {
-		return nil, invalid("the command names no partition")
-	}
-	p := d.state.Partition(meta.PartitionKey{Topic: claim.Topic, Partition: claim.Partition})
-	if p == nil {
-		return nil, refuse(metaapi.Code_STALE_EPOCH, "partition %d of topic %d does not exist", claim.Partition, claim.Topic)
-	}
-	if p.Epoch != claim.Epoch {
-		return nil, refuse(metaapi.Code_STALE_EPOCH, "partition %d of topic %q is at epoch %d, not %d",
-			p.ID, d.state.Topic(p.Topic).Name, p.Epoch, claim.Epoch)
-	}
-	return new(*p), nil
+// editCluster puts a copy of the cluster's record, with the numbers issued so far, for the caller to change.
+// It is made from the state, so it replaces any other change that this decision has made to the record.
+func (d *decision) editCluster() *metaapi.Cluster {
+	cluster := new(*d.state.Cluster())
+	cluster.Sequence += d.issued
+	d.change(metaapi.Change{Cluster: cluster})
+	return cluster
 }
 
-// putPartition records a partition, if it differs from its record.
-func (d *decision) putPartition(p *metaapi.Partition) {
-	if !p.Equals(d.state.Partition(meta.KeyOf(p))) {
-		d.change(metaapi.Change{Partition: p})
-	}
-}
-
-func (d *decision) begin(id string) {
-	if cluster := *d.state.Cluster(); cluster.ID == "" {
-		cluster.ID = id
-		d.change(metaapi.Change{Cluster: &cluster})
+func (d *decision) beginCluster(id string) {
+	if d.state.Cluster().ID == "" {
+		d.editCluster().ID = id
 	}
 }
 
@@ -190,9 +193,18 @@ func (d *decision) leaseProducers(count int32) refusal {
 	if count < 1 {
 		return invalid("cannot lease %d producer ids", count)
 	}
-	cluster := *d.state.Cluster()
-	d.result = cluster.Producers + 1
-	cluster.Producers += int64(count)
-	d.change(metaapi.Change{Cluster: &cluster})
+	d.result = d.state.Cluster().Producers + 1
+	d.editCluster().Producers += int64(count)
+	return nil
+}
+
+func (d *decision) raiseFormat(format int32) refusal {
+	if format <= d.state.Format() {
+		return nil
+	}
+	if older := d.state.NodesBelowFormat(format); len(older) > 0 {
+		return invalid("the node at %s does not support format %d", older[0].Address, format)
+	}
+	d.editCluster().Format = format
 	return nil
 }

@@ -24,7 +24,7 @@ func (d *decision) groupNamed(name string) (*metaapi.Group, refusal) {
 	}
 	g := d.state.GroupNamed(name)
 	if g == nil {
-		g = &metaapi.Group{ID: d.draw(), Name: name}
+		g = &metaapi.Group{ID: d.issue(), Name: name}
 		d.change(metaapi.Change{Group: g})
 	}
 	return new(*g), nil
@@ -42,7 +42,8 @@ func (d *decision) deleteGroup(id int64) refusal {
 	switch g := d.state.Group(id); {
 	case g == nil:
 	case len(g.Members) > 0:
-		return refuse(metaapi.Code_GROUP_IN_USE, "group %q has members, such as %s; stop them, and wait %v for any that did not leave to expire",
+		return refuse(metaapi.Code_GROUP_IN_USE,
+			"group %q has members, such as %s; stop them, and wait %v for any that did not leave to expire",
 			g.Name, g.Members[0].ID, time.Duration(g.Members[0].SessionMs)*time.Millisecond)
 	default:
 		d.change(metaapi.Change{RemovedGroup: &id})
@@ -67,7 +68,9 @@ func (d *decision) assignGroup(c *metaapi.AssignGroup) refusal {
 	if refusal != nil {
 		return refusal
 	}
-	if g.Coordinator, g.Epoch = "", d.draw(); TakesPartitions(d.state.Node(c.Coordinator)) {
+	g.Epoch = d.issue()
+	g.Coordinator = ""
+	if TakesPartitions(d.state.Node(c.Coordinator)) {
 		g.Coordinator = c.Coordinator
 	}
 	d.change(metaapi.Change{Group: g})
@@ -94,10 +97,10 @@ func (d *decision) join(c *metaapi.Join) refusal {
 	default:
 		g.Members = slices.Clone(g.Members)
 		g.Members[slices.Index(g.Members, old)] = m
-		d.evict(g, m.ID, m.Topics)
+		d.revokeGrants(g, m.ID, m.Topics)
 	}
 	if old == nil || !slices.Equal(old.Topics, m.Topics) || old.Plans != m.Plans {
-		g.Generation = d.draw()
+		g.Generation = d.issue()
 	}
 	d.change(metaapi.Change{Group: g})
 	return nil
@@ -116,15 +119,15 @@ func (d *decision) leave(c *metaapi.Leave) refusal {
 		if len(g.Members) == 0 {
 			g.LastTopics = m.Topics
 		}
-		g.Generation = d.draw()
+		g.Generation = d.issue()
 		d.change(metaapi.Change{Group: g})
-		d.evict(g, m.ID, nil)
+		d.revokeGrants(g, m.ID, nil)
 	}
 	return nil
 }
 
-// evict ends a member's grants, and takes it out of the plan for all but some topics.
-func (d *decision) evict(g *metaapi.Group, member string, keep []int64) {
+// revokeGrants ends a member's grants, and takes it out of the plan for all topics but those to keep.
+func (d *decision) revokeGrants(g *metaapi.Group, member string, keep []int64) {
 	for _, old := range d.state.Cursors(g.ID) {
 		c := *old
 		if c.Planned == member && !slices.Contains(keep, c.Topic) {
@@ -146,21 +149,118 @@ func (d *decision) plan(c *metaapi.Plan) refusal {
 		return refuse(metaapi.Code_STALE_EPOCH, "group %q has changed since the plan was made", g.Name)
 	}
 	for _, share := range c.Shares {
-		// Its topic may have been deleted since.
+		// The topic may have been deleted since the plan was made.
 		cursor := d.cursor(g.ID, meta.PartitionKey{Topic: share.Topic, Partition: share.Partition})
 		if cursor == nil {
 			continue
 		}
-		if m := meta.MemberOf(g, share.Member); share.Member != "" && (m == nil || !slices.Contains(m.Topics, share.Topic)) {
+		m := meta.MemberOf(g, share.Member)
+		if share.Member != "" && (m == nil || !slices.Contains(m.Topics, share.Topic)) {
 			return invalid("%q is not a member that subscribes to topic %d", share.Member, share.Topic)
 		}
-		if cursor.Planned = share.Member; cursor.Holder == "" {
+		cursor.Planned = share.Member
+		if cursor.Holder == "" {
 			d.grant(cursor, share.Member)
 		}
 		d.putCursor(cursor)
 	}
-	g.Generation = d.draw()
+	g.Generation = d.issue()
 	g.Planned = g.Generation
 	d.change(metaapi.Change{Group: g})
+	return nil
+}
+
+// cursor returns a copy of a cursor, or a new one, or nil if there is no such partition.
+func (d *decision) cursor(group int64, key meta.PartitionKey) *metaapi.Cursor {
+	if c := d.state.Cursor(group, key); c != nil {
+		return new(*c)
+	}
+	p := d.state.Partition(key)
+	if p == nil {
+		return nil
+	}
+	return &metaapi.Cursor{Group: group, Topic: p.Topic, Partition: p.ID, Offset: -1, Origin: new(p.StartOffset)}
+}
+
+func (d *decision) putCursor(c *metaapi.Cursor) {
+	if !c.Equals(d.state.Cursor(c.Group, meta.CursorKey(c))) {
+		d.change(metaapi.Change{Cursor: c})
+	}
+}
+
+// grant gives a partition to a member, or to nobody. Every earlier grant ends.
+func (d *decision) grant(c *metaapi.Cursor, member string) {
+	c.Holder, c.Grant = member, 0
+	if member != "" {
+		c.Grant = d.issue()
+	}
+}
+
+func staleGrant(partition int32) refusal {
+	return refuse(metaapi.Code_STALE_GRANT, "the member no longer holds partition %d under that grant", partition)
+}
+
+// commit moves a group's cursor forward. A repeat of a commit that released the partition succeeds, though its grant
+// has ended.
+func (d *decision) commit(c *metaapi.Commit) refusal {
+	old := d.state.Cursor(c.Group, meta.PartitionKey{Topic: c.Topic, Partition: c.Partition})
+	switch {
+	case old == nil || c.Grant == 0:
+		return staleGrant(c.Partition)
+	case c.Release && c.Grant == old.Released && c.Offset <= old.Offset:
+		return nil
+	case c.Grant != old.Grant: //mutant:grant
+		return staleGrant(c.Partition)
+	}
+	cursor := *old
+	if c.Offset > cursor.Offset {
+		cursor.Skipped += meta.CountSkipped(old, d.state.Partition(meta.CursorKey(old)).StartOffset, c.Offset, c.Lost)
+		cursor.Offset, cursor.Time = c.Offset, c.Time
+	}
+	if c.Release {
+		cursor.Released = c.Grant //mutant:release
+		d.grant(&cursor, cursor.Planned)
+	}
+	d.putCursor(&cursor)
+	return nil
+}
+
+func (d *decision) seek(c *metaapi.Seek) refusal {
+	g, refusal := d.groupOf(c.Group, c.GroupName)
+	if refusal != nil {
+		return refusal
+	}
+	for _, move := range c.Moves {
+		cursor := d.cursor(g.ID, meta.PartitionKey{Topic: c.Topic, Partition: move.Partition})
+		switch {
+		case cursor == nil || move.Offset < 0:
+			return invalid("cannot seek to offset %d of partition %d of topic %d", move.Offset, move.Partition, c.Topic)
+		case cursor.LastSeek > c.After, move.Initial && (cursor.Offset >= 0 || cursor.Holder != ""):
+			continue
+		case move.Grant != 0 && move.Grant != cursor.Grant:
+			return staleGrant(move.Partition)
+		}
+		cursor.Offset, cursor.Skipped = move.Offset, 0
+		cursor.LastSeek = d.issue()
+		d.grant(cursor, cursor.Holder)
+		d.putCursor(cursor)
+	}
+	return nil
+}
+
+func (d *decision) deleteCursors(c *metaapi.TopicCursors) refusal {
+	g, topic := d.state.Group(c.Group), d.state.Topic(c.Topic)
+	if g == nil || topic == nil {
+		return nil
+	}
+	for _, m := range g.Members {
+		if slices.Contains(m.Topics, topic.ID) {
+			return refuse(metaapi.Code_GROUP_IN_USE, "member %s of group %q subscribes to %s; stop it first",
+				m.ID, g.Name, topic.Name)
+		}
+	}
+	if slices.ContainsFunc(d.state.Cursors(g.ID), func(held *metaapi.Cursor) bool { return held.Topic == c.Topic }) {
+		d.change(metaapi.Change{RemovedCursors: c})
+	}
 	return nil
 }

@@ -33,13 +33,13 @@ func (s groupScript) coordinate(broker string) command {
 	return &metaapi.Command{AssignGroup: &metaapi.AssignGroup{Group: s.id, Epoch: s.Group(s.id).Epoch, Coordinator: broker}}
 }
 
-func (s groupScript) join(member string, token int64) command {
-	return &metaapi.Command{Join: &metaapi.Join{Group: s.id, Member: &metaapi.GroupMember{ID: member, Incarnation: token, Topics: []int64{s.topic}}}}
+func (s groupScript) join(member string, incarnation int64) command {
+	return &metaapi.Command{Join: &metaapi.Join{Group: s.id, Member: &metaapi.GroupMember{ID: member, Incarnation: incarnation, Topics: []int64{s.topic}}}}
 }
 
 func (s groupScript) expire(member string) command {
-	token := meta.MemberOf(s.Group(s.id), member).Incarnation
-	return &metaapi.Command{Leave: &metaapi.Leave{Group: s.id, Member: member, Incarnation: token, Epoch: new(s.Group(s.id).Epoch)}}
+	incarnation := meta.MemberOf(s.Group(s.id), member).Incarnation
+	return &metaapi.Command{Leave: &metaapi.Leave{Group: s.id, Member: member, Incarnation: incarnation, Epoch: new(s.Group(s.id).Epoch)}}
 }
 
 func (s groupScript) plan(member string) command {

@@ -1,35 +1,36 @@
-// Package machine is the metastore's state machine: the rules by which commands
-// change the metadata. It does no I/O, reads no clock and draws no random
-// numbers, so the same entries make the same state on every node.
+// Package machine is the metastore's state machine: the rules by which commands change the metadata. It does no I/O,
+// reads no clock and uses no random numbers, so the same entries make the same state on every node. That includes the
+// text of a refusal, which a receipt may store.
 //
-// A command is decided against the state, which gives its outcome and a list of
-// changes, and those are merged before the next command is decided. A refused
-// command changes nothing, though a client's call may leave a receipt that says so.
+// Apply decides each command against the state, which gives an outcome and a list of changes, and merges those before
+// it decides the next. A refused command changes nothing, though a client's call may leave a receipt that says so.
 // Records are copied and never modified, because watchers and snapshots share them.
 package machine
 
 import (
+	"fmt"
 	"slices"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/node"
+	"github.com/quire-mq/quire/internal/versioned"
 )
 
-// historyChanges bounds the changes kept for watchers. It has room for a few
-// moves of every partition of the largest topic.
-const historyChanges = 1 << 16
+// maxHistoryWeight bounds the changes kept for watchers. It has room for a few moves of every partition of the largest
+// topic.
+const maxHistoryWeight = 1 << 16
 
 // A Machine is the metadata and its recent history. It is not safe for
 // concurrent use.
 type Machine struct {
 	state *meta.State
-	// history holds the updates that made the latest versions, oldest first,
-	// and kept counts their changes.
+	// history holds the updates that made the latest versions, oldest first, and weight is the sum of their weights.
 	history []*metaapi.Update
-	kept    int
+	weight  int
 }
 
-// New returns the machine of a cluster that has not begun.
+// New returns a machine with empty metadata.
 func New() *Machine { return &Machine{state: meta.NewState()} }
 
 // State returns the metadata, to be read only.
@@ -53,31 +54,31 @@ func (m *Machine) Apply(commands []*metaapi.Command) *metaapi.Outcomes {
 		}
 	}
 	if era := meta.Era(m.state.Cluster().Sequence); era > meta.Era(update.Version) {
-		// A watcher's version may be of any earlier era's making, so each starts afresh.
+		// A watcher may hold a version from any earlier era, so every watcher must start again from a full update.
 		m.state.Merge(&metaapi.Update{Version: era << meta.EraShift})
-		m.history, m.kept = nil, 0
+		m.history, m.weight = nil, 0
 	} else if len(update.Changes) > 0 {
-		m.remember(update)
+		m.addToHistory(update)
 	}
 	return &metaapi.Outcomes{Version: m.state.Version(), Outcomes: outcomes}
 }
 
-func (m *Machine) remember(update *metaapi.Update) {
-	// Most commands draw a number, and only the last record of that matters.
+func (m *Machine) addToHistory(update *metaapi.Update) {
+	// Most commands issue a number and so replace the cluster's record, of which only the last matters.
 	update.Changes = slices.DeleteFunc(update.Changes, func(c *metaapi.Change) bool {
 		return c.Cluster != nil && c.Cluster != m.state.Cluster()
 	})
 	m.history = append(m.history, update)
-	m.kept += weight(update)
-	for m.kept > historyChanges {
-		m.kept -= weight(m.history[0])
+	m.weight += weightOf(update)
+	for m.weight > maxHistoryWeight {
+		m.weight -= weightOf(m.history[0])
 		m.history[0] = nil
 		m.history = m.history[1:]
 	}
 }
 
-// weight counts an update's changes, and more for those that have many spans or receipts.
-func weight(update *metaapi.Update) int {
+// weightOf counts an update's changes, and more for those that have many spans or receipts.
+func weightOf(update *metaapi.Update) int {
 	spans := 0
 	for _, c := range update.Changes {
 		if c.QueueCursor != nil {
@@ -94,7 +95,7 @@ func weight(update *metaapi.Update) int {
 // It is a full one for version 0, and for any that the history does not reach.
 func (m *Machine) Since(version int64) *metaapi.Update {
 	now := m.state.Version()
-	// A copy at the backup's version is not what a restore begins with.
+	// A restore changes the backup's records but not its version, so during one only a full update is safe.
 	restoring := m.state.Cluster().Restoring && version != now
 	if restoring || version <= 0 || version > now || now-version > int64(len(m.history)) {
 		return m.state.Export()
@@ -110,4 +111,61 @@ func (m *Machine) Since(version int64) *metaapi.Update {
 func (m *Machine) Restore(snapshot *metaapi.Update) {
 	*m = *New()
 	m.state.Merge(snapshot)
+}
+
+// Thrift ignores fields that it does not know, so entries and snapshots are marked with the cluster's format, and an
+// older node stops rather than misread them.
+var (
+	entryFormat    = versioned.Format{Name: "Raft entry", Magic: [4]byte{'Q', 'C', 'M', 'D'}, Version: node.Format}
+	snapshotFormat = versioned.Format{
+		Name: "metadata snapshot", Magic: [4]byte{'Q', 'M', 'E', 'T'}, Version: node.Format,
+	}
+)
+
+// EncodeEntry makes a Raft entry of commands, for a cluster of the given format.
+func EncodeEntry(commands []*metaapi.Command, format int32) ([]byte, error) {
+	for _, c := range commands {
+		if format < node.Format && meta.CommandFormat(c) > format {
+			return nil, invalid("a command is not one that a cluster of format %d knows", format)
+		}
+	}
+	return meta.Encode(entryFormat.At(format), &metaapi.Entry{Commands: commands})
+}
+
+// DecodeEntry returns an entry's commands. A node that cannot read an entry must stop, since to skip it would leave its
+// state different from the others'.
+func DecodeEntry(data []byte) ([]*metaapi.Command, error) {
+	var entry metaapi.Entry
+	if err := meta.Decode(entryFormat, data, &entry); err != nil {
+		return nil, err
+	}
+	for _, c := range entry.Commands {
+		if !IsKnown(c) {
+			return nil, errUnknown(entryFormat, "command")
+		}
+	}
+	return entry.Commands, nil
+}
+
+// EncodeSnapshot makes a snapshot of an exported state.
+func EncodeSnapshot(export *metaapi.Update) ([]byte, error) {
+	return meta.Encode(snapshotFormat.At(meta.FormatOf(export)), export)
+}
+
+// DecodeSnapshot returns what EncodeSnapshot was given.
+func DecodeSnapshot(data []byte) (*metaapi.Update, error) {
+	var export metaapi.Update
+	if err := meta.Decode(snapshotFormat, data, &export); err != nil {
+		return nil, err
+	}
+	for _, c := range export.Changes {
+		if c.CountSetFieldsChange() != 1 {
+			return nil, errUnknown(snapshotFormat, "record")
+		}
+	}
+	return &export, nil
+}
+
+func errUnknown(format versioned.Format, what string) error {
+	return fmt.Errorf("%s %w: it has a %s that this release does not know", format.Name, versioned.ErrNewer, what)
 }

@@ -18,7 +18,8 @@ func CheckNode(state *meta.State, n *metaapi.Node) *metaapi.MetaError {
 	}
 	switch old := state.Node(n.ID); {
 	case n.Format < state.Cluster().Format:
-		return refuse(metaapi.Code_REJECTED, "the cluster has format %d, and this node's release, %s, supports up to %d; upgrade it",
+		return refuse(metaapi.Code_REJECTED,
+			"the cluster has format %d, and this node's release, %s, supports up to %d; upgrade it",
 			state.Format(), n.Version, n.Format)
 	case old == nil && Forgotten(state, n.ID):
 		advice := "empty its data directory, and it will join as a new one"
@@ -56,10 +57,11 @@ func Registered(state *meta.State, n *metaapi.Node) bool {
 	return record.Equals(old)
 }
 
-// recordOf joins what a node says of itself to what is not its to say.
+// recordOf combines a node's description of itself with the fields that only the metastore sets.
 func recordOf(n, old *metaapi.Node) *metaapi.Node {
 	record := withLive(n, n.Offline == "")
-	record.Draining, record.Rebalancing, record.SureSince = old.Draining, old.Rebalancing, max(n.SureSince, old.SureSince)
+	record.Draining, record.Rebalancing = old.Draining, old.Rebalancing
+	record.SureSince = max(n.SureSince, old.SureSince)
 	return record
 }
 
@@ -69,8 +71,8 @@ func withLive(n *metaapi.Node, live bool) *metaapi.Node {
 	return &record
 }
 
-// hindrance says why a node is given nothing new, as a predicate; "" if it is.
-func hindrance(n *metaapi.Node) string {
+// whyUnavailable says why a node is given no new work, as in "is down". It returns "" for a node that takes work.
+func whyUnavailable(n *metaapi.Node) string {
 	switch {
 	case n.Offline != "":
 		return "is offline: " + n.Offline
@@ -98,33 +100,36 @@ func (d *decision) register(n *metaapi.Node) refusal {
 	}
 	record := recordOf(n, old)
 	if arriving {
-		record.Rebalancing = d.owedShare(record)
+		record.Rebalancing = d.needsRebalance(record)
 	}
 	d.change(metaapi.Change{Node: record})
 	if record.SureSince > old.SureSince {
-		d.doubtCopies(n.ID)
+		d.unconfirmCopies(n.ID)
 	}
 	return nil
 }
 
-// owedShare reports whether there is anything for a node that has just arrived to have a share of.
-func (d *decision) owedShare(n *metaapi.Node) bool {
+// needsRebalance reports whether a node that has just arrived may have partitions or ledgers to take a share of.
+func (d *decision) needsRebalance(n *metaapi.Node) bool {
 	return n.Role != metaapi.Role_METASTORE && !n.Draining && len(d.state.Topics()) > 0
 }
 
-// amend changes a node's record, if it has one.
-func (d *decision) amend(id string, edit func(*metaapi.Node)) {
+// editNode changes a node's record, if it has one.
+func (d *decision) editNode(id string, edit func(*metaapi.Node)) {
 	if old := d.state.Node(id); old != nil {
 		n := new(*old)
-		if edit(n); !n.Equals(old) {
+		edit(n)
+		if !n.Equals(old) {
 			d.change(metaapi.Change{Node: n})
 		}
 	}
 }
 
-func (d *decision) markDead(id string) { d.amend(id, func(n *metaapi.Node) { n.Live = false }) }
+func (d *decision) markDead(id string) { d.editNode(id, func(n *metaapi.Node) { n.Live = false }) }
 
-func (d *decision) settle(id string) { d.amend(id, func(n *metaapi.Node) { n.Rebalancing = false }) }
+func (d *decision) endRebalance(id string) {
+	d.editNode(id, func(n *metaapi.Node) { n.Rebalancing = false })
+}
 
 func (d *decision) drain(c *metaapi.Drain) refusal {
 	n := d.state.Node(c.Node)
@@ -139,9 +144,9 @@ func (d *decision) drain(c *metaapi.Drain) refusal {
 			return refusal
 		}
 	}
-	d.amend(n.ID, func(n *metaapi.Node) {
+	d.editNode(n.ID, func(n *metaapi.Node) {
 		n.Draining = !c.Cancel
-		n.Rebalancing = d.owedShare(n)
+		n.Rebalancing = d.needsRebalance(n)
 	})
 	return nil
 }
@@ -160,7 +165,8 @@ func (d *decision) checkRemaining(going *metaapi.Node) refusal {
 	for _, t := range d.state.Topics() {
 		if remaining < int(t.Replicas) {
 			return refuse(metaapi.Code_NOT_ENOUGH_BOOKIES,
-				"cannot drain the bookie at %s: topic %q needs a live bookie for each of its replicas (%d), and %d would remain; add a bookie or lower the replicas first",
+				"cannot drain the bookie at %s: topic %q needs a live bookie for each of its replicas (%d), "+
+					"and %d would remain; add a bookie or lower the replicas first",
 				going.Address, t.Name, t.Replicas, remaining)
 		}
 	}
@@ -170,19 +176,20 @@ func (d *decision) checkRemaining(going *metaapi.Node) refusal {
 // removeNode leaves no partition, copy or tombstone whose node has no record.
 func (d *decision) removeNode(id string) {
 	n := d.state.Node(id)
-	if n == nil || n.Live || n.Role == metaapi.Role_BOOKIE && (len(d.heldBy(id)) > 0 || !n.Draining && len(d.tombstonesOf(id)) > 0) {
+	if n == nil || n.Live ||
+		n.Role == metaapi.Role_BOOKIE && (len(d.ledgersOn(id)) > 0 || !n.Draining && len(d.tombstonesOf(id)) > 0) {
 		return
 	}
 	if n.Draining && n.Role != metaapi.Role_BROKER {
-		// It was called safe to destroy, so it must not come back as a new node.
+		// The operator was told that the node is safe to destroy, so it must not come back as a new one.
 		_ = d.forget(id) // It is dead, so this is not refused.
 		return
 	}
-	d.disown(id)
+	d.releasePartitions(id)
 	d.change(metaapi.Change{RemovedNode: &id})
 }
 
-func (d *decision) disown(broker string) {
+func (d *decision) releasePartitions(broker string) {
 	var owned []meta.PartitionKey
 	for p := range d.state.Partitions() {
 		if p.Owner == broker {
@@ -206,9 +213,9 @@ func (d *decision) forget(id string) refusal {
 	case n != nil && n.Live:
 		return invalid("the node at %s is live, and only a dead one can be forgotten", n.Address)
 	}
-	d.disown(id)
-	for _, l := range d.heldBy(id) {
-		d.putCopies(l, without(l.Copies, id))
+	d.releasePartitions(id)
+	for _, l := range d.ledgersOn(id) {
+		d.setCopies(l, withoutCopyOn(l.Copies, id))
 	}
 	for _, t := range d.tombstonesOf(id) {
 		d.change(metaapi.Change{RemovedTombstone: t})
@@ -216,9 +223,7 @@ func (d *decision) forget(id string) refusal {
 	if n != nil {
 		d.change(metaapi.Change{RemovedNode: &id})
 	}
-	cluster := *d.state.Cluster()
-	cluster.Sequence += d.drawn
+	cluster := d.editCluster()
 	cluster.Forgotten = append(slices.Clip(cluster.Forgotten), id)
-	d.change(metaapi.Change{Cluster: &cluster})
 	return nil
 }

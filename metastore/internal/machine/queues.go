@@ -17,7 +17,8 @@ func (d *decision) createQueue(c *metaapi.CreateQueue) refusal {
 		return invalid("%v", err)
 	}
 	if existing := d.state.QueueNamed(q.Name); existing != nil {
-		if d.result = existing.ID; existing.Nonce != q.Nonce {
+		d.result = existing.ID
+		if existing.Nonce != q.Nonce {
 			return refuse(metaapi.Code_QUEUE_EXISTS, "queue %q already exists", q.Name)
 		}
 		return nil
@@ -26,29 +27,31 @@ func (d *decision) createQueue(c *metaapi.CreateQueue) refusal {
 	if topic == nil {
 		return refuse(metaapi.Code_STALE_EPOCH, "the queue's topic has been deleted")
 	}
-	start, refusal := d.claimDeadLetter(&q, c.DeadLetter)
+	start, refusal := d.attachDeadLetterTopic(&q, c.DeadLetter)
 	if refusal != nil {
 		return refusal
 	}
-	q.ID, q.Redriven = d.draw(), max(q.Redriven, start)
+	q.ID = d.issue()
+	q.Redriven = max(q.Redriven, start)
 	d.change(metaapi.Change{Queue: &q})
-	d.beginQueue(q.ID, meta.DeadLetters, q.Redriven)
+	d.addQueueCursor(q.ID, meta.DeadLetters, q.Redriven)
 	for id := range topic.Width {
-		d.beginQueue(q.ID, id, d.state.Partition(meta.PartitionKey{Topic: topic.ID, Partition: id}).StartOffset)
+		d.addQueueCursor(q.ID, id, d.state.Partition(meta.PartitionKey{Topic: topic.ID, Partition: id}).StartOffset)
 	}
 	d.result = q.ID
 	return nil
 }
 
-// claimDeadLetter gives a queue a dead-letter topic of its own, and returns where that starts.
-func (d *decision) claimDeadLetter(q *metaapi.Queue, wanted *metaapi.Topic) (start int64, _ refusal) {
+// attachDeadLetterTopic gives a queue a dead-letter topic of its own, and returns where that starts.
+func (d *decision) attachDeadLetterTopic(q *metaapi.Queue, wanted *metaapi.Topic) (start int64, _ refusal) {
 	topic := d.state.TopicNamed(wanted.Name)
 	if topic == nil {
 		refusal := d.createTopic(wanted)
 		q.DeadLetter = d.result
 		return 0, refusal
 	}
-	if q.DeadLetter = topic.ID; topic.ID == q.Topic {
+	q.DeadLetter = topic.ID
+	if topic.ID == q.Topic {
 		return 0, invalid("a queue's dead letters cannot go to the topic that it reads")
 	}
 	if d.takesDeadLetters(topic.ID) {
@@ -56,12 +59,12 @@ func (d *decision) claimDeadLetter(q *metaapi.Queue, wanted *metaapi.Topic) (sta
 	}
 	// A letter that did not fit would hold up all that came after it.
 	if topic.MaxMessageBytes < wanted.MaxMessageBytes {
-		roomy := *topic
-		roomy.MaxMessageBytes = wanted.MaxMessageBytes
-		if refusal := checkTopic(&roomy); refusal != nil {
+		enlarged := *topic
+		enlarged.MaxMessageBytes = wanted.MaxMessageBytes
+		if refusal := checkTopic(&enlarged); refusal != nil {
 			return 0, refusal
 		}
-		d.change(metaapi.Change{Topic: &roomy})
+		d.change(metaapi.Change{Topic: &enlarged})
 	}
 	return d.state.Partition(meta.PartitionKey{Topic: topic.ID}).StartOffset, nil
 }
@@ -70,7 +73,7 @@ func (d *decision) takesDeadLetters(topic int64) bool {
 	return slices.ContainsFunc(d.state.Queues(), func(q *metaapi.Queue) bool { return q.DeadLetter == topic })
 }
 
-func (d *decision) beginQueue(queue int64, partition int32, offset int64) {
+func (d *decision) addQueueCursor(queue int64, partition int32, offset int64) {
 	d.change(metaapi.Change{QueueCursor: &metaapi.QueueCursor{Queue: queue, Partition: partition, Offset: offset}})
 }
 
@@ -98,8 +101,10 @@ func (d *decision) redrive(c *metaapi.Redrive) refusal {
 	return refusal
 }
 
+// advanceQueue records a coordinator's leases, acks and failures. The claim fences a coordinator that has been
+// deposed, and the sequence makes a repeat harmless.
 func (d *decision) advanceQueue(c *metaapi.AdvanceQueue) refusal {
-	p, refusal := d.claimed(c.Claim)
+	p, refusal := d.claimedPartition(c.Claim)
 	if refusal != nil {
 		return refusal
 	}
@@ -112,7 +117,8 @@ func (d *decision) advanceQueue(c *metaapi.AdvanceQueue) refusal {
 	case p.Epoch == q.Epoch && c.Sequence <= q.Sequence:
 		return nil
 	}
-	q.Epoch, q.Sequence, q.Skipped = p.Epoch, c.Sequence, q.Skipped+c.Skipped
+	q.Epoch, q.Sequence = p.Epoch, c.Sequence
+	q.Skipped += c.Skipped
 	q.LettersChecked = max(q.LettersChecked, c.LettersChecked)
 	d.change(metaapi.Change{Queue: q})
 	for _, change := range c.Changes {
@@ -124,10 +130,10 @@ func (d *decision) advanceQueue(c *metaapi.AdvanceQueue) refusal {
 	return d.addQueueReceipts(q, c.Receipts)
 }
 
-// Queues share allQueueReceipts evenly, but each may keep fewestQueueReceipts.
+// Queues share totalQueueReceipts evenly, but each may keep minQueueReceipts.
 const (
-	allQueueReceipts    = 10 * meta.QueueReceiptsKept
-	fewestQueueReceipts = 1000
+	totalQueueReceipts = 10 * meta.QueueReceiptsKept
+	minQueueReceipts   = 1000
 )
 
 func (d *decision) addQueueReceipts(q *metaapi.Queue, packed []byte) refusal {
@@ -135,7 +141,7 @@ func (d *decision) addQueueReceipts(q *metaapi.Queue, packed []byte) refusal {
 		return invalid("the receipts of queue %q are malformed", q.Name)
 	}
 	if len(packed) > 0 {
-		keep := min(max(allQueueReceipts/d.state.QueueCount(), fewestQueueReceipts), meta.QueueReceiptsKept)
+		keep := min(max(totalQueueReceipts/d.state.QueueCount(), minQueueReceipts), meta.QueueReceiptsKept)
 		d.change(metaapi.Change{QueueReceipts: &metaapi.QueueReceipts{Queue: q.ID, Packed: packed, Keep: int32(keep)}})
 	}
 	return nil

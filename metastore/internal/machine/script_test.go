@@ -124,8 +124,8 @@ func markDead(id string) command { return &metaapi.Command{MarkDead: &metaapi.Ma
 
 func remove(id string) command { return &metaapi.Command{RemoveNode: &metaapi.RemoveNode{Node: id}} }
 
-func create(name string, replicas int32, token int64) command {
-	topic := &metaapi.Topic{Name: name, Partitions: 2, Replicas: replicas, Quorum: replicas/2 + 1, Nonce: token}
+func create(name string, replicas int32, nonce int64) command {
+	topic := &metaapi.Topic{Name: name, Partitions: 2, Replicas: replicas, Quorum: replicas/2 + 1, Nonce: nonce}
 	return &metaapi.Command{CreateTopic: &metaapi.CreateTopic{Topic: topic}}
 }
 
@@ -163,7 +163,7 @@ func lease(count int32) command {
 	return &metaapi.Command{LeaseProducers: &metaapi.LeaseProducers{Count: count}}
 }
 
-func bury(tombstones ...*metaapi.Tombstone) command {
+func removeTombstones(tombstones ...*metaapi.Tombstone) command {
 	return &metaapi.Command{RemoveTombstones: &metaapi.RemoveTombstones{Tombstones: tombstones}}
 }
 
@@ -178,8 +178,8 @@ func alter(topic int64, replicas int32) command {
 	return &metaapi.Command{AlterTopic: &metaapi.AlterTopic{Topic: topic, Replicas: &replicas}}
 }
 
-func move(claim *metaapi.Claim, heir string) command {
-	return &metaapi.Command{Move: &metaapi.Move{Claim: claim, NextOwner: heir}}
+func move(claim *metaapi.Claim, nextOwner string) command {
+	return &metaapi.Command{Move: &metaapi.Move{Claim: claim, NextOwner: nextOwner}}
 }
 
 func drain(id string, cancel bool) command {
@@ -188,11 +188,11 @@ func drain(id string, cancel bool) command {
 
 func forget(id string) command { return &metaapi.Command{Forget: &metaapi.Forget{Node: id}} }
 
-func settle(id string) command {
+func endRebalance(id string) command {
 	return &metaapi.Command{EndRebalance: &metaapi.EndRebalance{Node: id}}
 }
 
-func order(ledger int64, bookie string) command {
+func beginCopy(ledger int64, bookie string) command {
 	return &metaapi.Command{BeginCopy: &metaapi.BeginCopy{Ledger: ledger, Bookie: bookie}}
 }
 

@@ -13,8 +13,8 @@ const (
 	adminName = "admin"
 	// maxRights bounds the names and prefixes that a broker looks through at every call.
 	maxRights = 100
-	// A rate below this is more likely a size without its unit.
-	leastRate = 1 << 10
+	// minRate catches a rate that was given without its unit.
+	minRate = 1 << 10
 )
 
 func (d *decision) createToken(given *metaapi.Token) refusal {
@@ -23,21 +23,22 @@ func (d *decision) createToken(given *metaapi.Token) refusal {
 	}
 	token := *given
 	token.Revoked = false
-	twin := d.state.Token(token.Hash)
-	if twin != nil {
-		token.ID = twin.ID
+	sameHash := d.state.Token(token.Hash)
+	if sameHash != nil {
+		token.ID = sameHash.ID
 	}
-	switch namesake := d.state.TokenNamed(token.Name); {
-	case token.Equals(twin):
+	sameName := d.state.TokenNamed(token.Name)
+	switch {
+	case token.Equals(sameHash):
 		return nil
-	case namesake != nil && !namesake.Revoked:
+	case sameName != nil && !sameName.Revoked:
 		return refuse(metaapi.Code_TOKEN_EXISTS, "token %q already exists", token.Name)
-	case twin != nil:
+	case sameHash != nil:
 		return invalid("the secret has been used before; draw another")
 	case token.Name == adminName:
 		return invalid("the name %q is kept for the token that admin.sha256 stands for", adminName)
 	}
-	token.ID = d.draw()
+	token.ID = d.issue()
 	d.change(metaapi.Change{Token: &token})
 	return nil
 }
@@ -61,14 +62,14 @@ func checkToken(t *metaapi.Token) refusal {
 		}
 	}
 	for _, prefix := range prefixes {
-		// Dots alone begin names, though they are not names.
+		// "." and ".." can begin a name, though they are not names themselves.
 		if prefix != "" && prefix != "." && prefix != ".." && limits.CheckName("topic", prefix) != nil {
 			return invalid("no name can begin with %.64q; a prefix has no wildcards within it", prefix)
 		}
 	}
 	for _, rate := range []int64{t.ProduceRate, t.ConsumeRate} {
-		if rate != 0 && rate < leastRate {
-			return invalid("a token's rate is at least %d bytes a second, not %d", leastRate, rate)
+		if rate != 0 && rate < minRate {
+			return invalid("a token's rate is at least %d bytes a second, not %d", minRate, rate)
 		}
 	}
 	return checkHash(t.Hash)
@@ -99,13 +100,13 @@ func (d *decision) revokeToken(t *metaapi.Token) {
 	}
 }
 
-// seedAdmin ignores a hash that it has seen, so that a broker with an old file
-// neither brings a revoked token back nor unseats a new one.
+// seedAdmin ignores a hash that it has seen, so that a broker with an old file neither brings a revoked token back nor
+// replaces a newer one.
 func (d *decision) seedAdmin(hash string) refusal {
 	if refusal := checkHash(hash); refusal != nil || d.state.Token(hash) != nil {
 		return refusal
 	}
 	d.revokeToken(d.state.TokenNamed(adminName))
-	d.change(metaapi.Change{Token: &metaapi.Token{Hash: hash, ID: d.draw(), Name: adminName, Admin: []string{""}}})
+	d.change(metaapi.Change{Token: &metaapi.Token{Hash: hash, ID: d.issue(), Name: adminName, Admin: []string{""}}})
 	return nil
 }

@@ -10,7 +10,7 @@ import (
 
 func hash(digit string) string { return strings.Repeat(digit, 64) }
 
-func mint(name, digit string, prefixes ...string) command {
+func createToken(name, digit string, prefixes ...string) command {
 	return &metaapi.Command{CreateToken: &metaapi.CreateToken{Token: &metaapi.Token{Name: name, Hash: hash(digit), Produce: prefixes}}}
 }
 
@@ -24,16 +24,16 @@ func seedAdmin(digit string) command {
 
 func TestATokensNameIsFreedByRevokingAndItsSecretNever(t *testing.T) {
 	s := newScript(t)
-	s.twice(mint("app", "1", "a"))
-	s.refused(mint("app", "2", "a"), metaapi.Code_TOKEN_EXISTS, "app")
-	s.refused(mint("app", "1", "b"), metaapi.Code_TOKEN_EXISTS, "app")
-	s.refused(mint("other", "1", "a"), metaapi.Code_INVALID, "used before")
+	s.twice(createToken("app", "1", "a"))
+	s.refused(createToken("app", "2", "a"), metaapi.Code_TOKEN_EXISTS, "app")
+	s.refused(createToken("app", "1", "b"), metaapi.Code_TOKEN_EXISTS, "app")
+	s.refused(createToken("other", "1", "a"), metaapi.Code_INVALID, "used before")
 	s.twice(revoke("1"))
-	s.refused(mint("app", "1", "a"), metaapi.Code_INVALID, "used before")
-	s.twice(mint("app", "2", "b"))
+	s.refused(createToken("app", "1", "a"), metaapi.Code_INVALID, "used before")
+	s.twice(createToken("app", "2", "b"))
 	s.idle(revoke("1"))
 	s.twice(revoke("3"))
-	s.refused(mint("late", "3", "a"), metaapi.Code_INVALID, "used before")
+	s.refused(createToken("late", "3", "a"), metaapi.Code_INVALID, "used before")
 	s.idle(seedAdmin("3"))
 	equal(s, "the name's token", s.TokenNamed("app"), s.Token(hash("2")))
 	equal(s, "its being revoked", s.Token(hash("2")).Revoked, false)
@@ -41,18 +41,18 @@ func TestATokensNameIsFreedByRevokingAndItsSecretNever(t *testing.T) {
 
 func TestBadTokensAreRefused(t *testing.T) {
 	s := newScript(t)
-	slow := mint("app", "1", "a")
+	slow := createToken("app", "1", "a")
 	slow.CreateToken.Token.ConsumeRate = 10
 	for words, c := range map[string]command{
 		"no token":    {CreateToken: &metaapi.CreateToken{}},
-		"token name":  mint("an app", "1", "a"),
-		"not 0":       mint("app", "1"),
-		"not 101":     mint("app", "1", make([]string, 101)...),
-		"wildcards":   mint("app", "1", "orders*"),
+		"token name":  createToken("an app", "1", "a"),
+		"not 0":       createToken("app", "1"),
+		"not 101":     createToken("app", "1", make([]string, 101)...),
+		"wildcards":   createToken("app", "1", "orders*"),
 		"at least":    slow,
-		"SHA-256":     mint("app", "x", "a"),
+		"SHA-256":     createToken("app", "x", "a"),
 		"bytes of a":  seedAdmin("12"),
-		"is kept for": mint("admin", "1", "a"),
+		"is kept for": createToken("admin", "1", "a"),
 	} {
 		s.refused(c, metaapi.Code_INVALID, words)
 	}
@@ -66,14 +66,14 @@ func TestOnlyAHashNeverSeenBecomesTheAdminToken(t *testing.T) {
 	s.idle(seedAdmin("1"))
 	s.do(revoke("2"))
 	s.idle(seedAdmin("2"))
-	s.do(mint("app", "3", "a"))
+	s.do(createToken("app", "3", "a"))
 	s.idle(seedAdmin("3"))
 }
 
 func TestARestoreKeepsTokensAndRevocations(t *testing.T) {
 	s := newScript(t)
-	s.do(mint("old", "1", "a"))
-	s.do(mint("new", "2", "a"))
+	s.do(createToken("old", "1", "a"))
+	s.do(createToken("new", "2", "a"))
 	s.do(revoke("1"))
 	restored := meta.NewState()
 	restored.Merge(Restored(must(meta.DecodeBackup(must(meta.EncodeBackup(s.Export())))), "lineage"))

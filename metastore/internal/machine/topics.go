@@ -28,7 +28,9 @@ func (d *decision) createTopic(given *metaapi.Topic) refusal {
 	}
 
 	topic := *given
-	topic.ID, topic.Layout, topic.Width = d.draw(), firstLayout, topic.Partitions
+	topic.ID = d.issue()
+	topic.Layout = firstLayout
+	topic.Width = topic.Partitions
 	d.change(metaapi.Change{Topic: &topic})
 	for id := range topic.Partitions {
 		d.change(metaapi.Change{Partition: &metaapi.Partition{Topic: topic.ID, ID: id, Layout: firstLayout}})
@@ -57,8 +59,10 @@ func checkTopic(t *metaapi.Topic) refusal {
 		return invalid("a topic's retention cannot be negative")
 	case !t.Buffered && (t.SyncCount != 0 || t.SyncBytes != 0 || t.SyncIntervalMs != 0):
 		return invalid("only a buffered topic has a sync count, size or interval")
-	case t.Buffered && (t.SyncCount < 0 || t.SyncBytes < 0 || t.SyncIntervalMs < 1 || t.SyncIntervalMs > limits.SyncInterval.Milliseconds()):
-		return invalid("a buffered topic cannot be synced after %d messages, %d bytes or %d ms", t.SyncCount, t.SyncBytes, t.SyncIntervalMs)
+	case t.Buffered && (t.SyncCount < 0 || t.SyncBytes < 0 ||
+		t.SyncIntervalMs < 1 || t.SyncIntervalMs > limits.SyncInterval.Milliseconds()):
+		return invalid("a buffered topic cannot be synced after %d messages, %d bytes or %d ms",
+			t.SyncCount, t.SyncBytes, t.SyncIntervalMs)
 	}
 	return nil
 }
@@ -66,7 +70,8 @@ func checkTopic(t *metaapi.Topic) refusal {
 // checkReplicas counts bookies that are down, since they may come back.
 func (d *decision) checkReplicas(t *metaapi.Topic) refusal {
 	bookies := d.state.Nodes(metaapi.Role_BOOKIE)
-	all, staying := len(bookies), len(slices.DeleteFunc(bookies, (*metaapi.Node).GetDraining))
+	all := len(bookies)
+	staying := len(slices.DeleteFunc(bookies, (*metaapi.Node).GetDraining))
 	if staying >= int(t.Replicas) {
 		return nil
 	}
@@ -74,8 +79,8 @@ func (d *decision) checkReplicas(t *metaapi.Topic) refusal {
 	if staying < all {
 		aside = fmt.Sprintf(", apart from %d being drained", all-staying)
 	}
-	return refuse(metaapi.Code_NOT_ENOUGH_BOOKIES, "topic %q needs a bookie for each of its replicas (%d), and the cluster has %d%s",
-		t.Name, t.Replicas, staying, aside)
+	return refuse(metaapi.Code_NOT_ENOUGH_BOOKIES,
+		"topic %q needs a bookie for each of its replicas (%d), and the cluster has %d%s", t.Name, t.Replicas, staying, aside)
 }
 
 func (d *decision) alterTopic(c *metaapi.AlterTopic) refusal {
@@ -91,7 +96,8 @@ func (d *decision) alterTopic(c *metaapi.AlterTopic) refusal {
 	topic.MaxMessageBytes = *cmp.Or(c.MaxMessageBytes, &topic.MaxMessageBytes)
 	topic.RetentionMs = *cmp.Or(c.RetentionMs, &topic.RetentionMs)
 	topic.RetentionBytes = *cmp.Or(c.RetentionBytes, &topic.RetentionBytes)
-	if topic.Buffered = *cmp.Or(c.Buffered, &topic.Buffered); !topic.Buffered {
+	topic.Buffered = *cmp.Or(c.Buffered, &topic.Buffered)
+	if !topic.Buffered {
 		topic.SyncCount, topic.SyncBytes, topic.SyncIntervalMs = 0, 0, 0
 	}
 	topic.SyncCount = *cmp.Or(c.SyncCount, &topic.SyncCount)
@@ -136,54 +142,109 @@ func (d *decision) deleteTopic(id int64) refusal {
 	return nil
 }
 
-func (d *decision) assign(c *metaapi.Assign) refusal {
-	p, refusal := d.claimed(c.Claim)
-	if refusal != nil {
+func (d *decision) resize(c *metaapi.Resize) refusal {
+	old := d.state.Topic(c.Topic)
+	switch {
+	case old == nil:
+		return refuse(metaapi.Code_STALE_EPOCH, "topic %d does not exist", c.Topic)
+	case old.Partitions == c.Partitions:
+		return nil
+	case old.Layout != c.Layout:
+		return refuse(metaapi.Code_STALE_EPOCH, "topic %q has been resized meanwhile", old.Name)
+	}
+	topic := *old
+	topic.Partitions, topic.Width = c.Partitions, max(old.Width, c.Partitions)
+	topic.Layout = d.nextLayout(old)
+	if refusal := checkTopic(&topic); refusal != nil {
 		return refusal
 	}
-	owner := ""
-	if TakesPartitions(d.state.Node(c.Owner)) {
-		owner = c.Owner
-	}
-	d.startEpoch(*p, owner)
-	return nil
-}
-
-// TakesPartitions reports whether a node, which may be nil, is a broker that may be given partitions.
-func TakesPartitions(n *metaapi.Node) bool {
-	return n != nil && n.Role == metaapi.Role_BROKER && n.Live && !n.Leaving && !n.Draining
-}
-
-func (d *decision) move(c *metaapi.Move) refusal {
-	p, refusal := d.claimed(c.Claim)
-	if refusal != nil {
-		return refusal
-	}
-	switch n := d.state.Node(c.NextOwner); {
-	case n == nil || n.Role != metaapi.Role_BROKER:
-		return invalid("%q is not a broker", c.NextOwner)
-	case !TakesPartitions(n):
-		return invalid("the broker at %s %s, so it takes no partitions", n.Address, hindrance(n))
-	case p.Owner == "":
-		d.startEpoch(*p, c.NextOwner)
-	case p.Owner != c.NextOwner || p.NextOwner != "":
-		// An owner that has seen an heir has already stopped, so even to stay it must be named.
-		p.NextOwner = c.NextOwner
-		d.putPartition(p)
-	}
-	return nil
-}
-
-// startEpoch ends every claim to a partition. The old owner may have written
-// more than anyone knows, so its ledgers must be recovered.
-func (d *decision) startEpoch(p metaapi.Partition, owner string) {
-	p.Owner, p.NextOwner, p.Epoch = owner, "", d.draw()
-	d.putPartition(&p)
-	for _, l := range d.state.Chain(meta.KeyOf(&p)) {
-		if l.State == metaapi.LedgerState_OPEN {
-			recovering := *l
-			recovering.State = metaapi.LedgerState_RECOVERING
-			d.change(metaapi.Change{Ledger: &recovering})
+	for id := range old.Width {
+		if d.state.Partition(meta.PartitionKey{Topic: old.ID, Partition: id}).Layout != old.Layout {
+			return refuse(metaapi.Code_STALE_EPOCH, "partition %d of topic %q has yet to finish the last resize", id, old.Name)
 		}
+	}
+	d.change(metaapi.Change{Topic: &topic})
+	d.addPartitions(&topic, old.Partitions)
+	return nil
+}
+
+// layoutEraShift is the position of the era in a layout. Every era fits in the bits above it.
+const layoutEraShift = 31 - (63 - meta.EraShift)
+
+// nextLayout returns a layout that the topic has never had. A restore may have undone
+// resizes, and a producer that still routes by one of those must be refused.
+func (d *decision) nextLayout(topic *metaapi.Topic) int32 {
+	era := meta.Era(d.state.Cluster().Sequence)
+	if d.state.Format() >= 2 && era > meta.Era(topic.ID) {
+		return max(topic.Layout, int32(era<<layoutEraShift)) + 1
+	}
+	return topic.Layout + 1
+}
+
+// addPartitions adds a topic's partitions from the given id up, with a cursor in each for those that read the topic.
+func (d *decision) addPartitions(topic *metaapi.Topic, from int32) {
+	// A topic from a backup may once have had these partitions, in an earlier era. Their earlier offsets are then a gap,
+	// so that no reader skips what they held without being told.
+	var start, first int64
+	if era := meta.Era(d.state.Cluster().Sequence); era > meta.Era(topic.ID) {
+		first = era << meta.EraShift
+	}
+	if d.state.Format() < 2 {
+		start = first
+	}
+	readers := slices.DeleteFunc(d.state.Groups(), func(g *metaapi.Group) bool {
+		return !slices.ContainsFunc(d.state.Cursors(g.ID), func(c *metaapi.Cursor) bool { return c.Topic == topic.ID })
+	})
+	queues := slices.DeleteFunc(d.state.Queues(), func(q *metaapi.Queue) bool { return q.Topic != topic.ID })
+	for id := from; id < topic.Partitions; id++ {
+		key := meta.PartitionKey{Topic: topic.ID, Partition: id}
+		p := d.state.Partition(key)
+		if p == nil {
+			p = &metaapi.Partition{Topic: topic.ID, ID: id, Layout: topic.Layout, StartOffset: start, NextOffset: first}
+			d.change(metaapi.Change{Partition: p})
+			for _, q := range queues {
+				d.addQueueCursor(q.ID, id, start)
+			}
+		} else if p.StartOffset < p.NextOffset {
+			// The partition still holds messages from before it was removed, so groups have been given it already.
+			continue
+		}
+		offset := min(p.StartOffset, p.NextOffset)
+		for _, g := range readers {
+			if d.state.Cursor(g.ID, key) == nil {
+				cursor := &metaapi.Cursor{Group: g.ID, Topic: topic.ID, Partition: id, Offset: offset}
+				d.change(metaapi.Change{Cursor: cursor})
+			}
+		}
+	}
+}
+
+func (d *decision) makeCut(c *metaapi.MakeCut) refusal {
+	p, refusal := d.claimedPartition(c.Claim)
+	if refusal != nil || p.Layout >= c.Layout {
+		return refusal
+	}
+	if layout := d.state.Topic(p.Topic).Layout; c.Layout != layout {
+		return invalid("the topic has layout %d, not %d", layout, c.Layout)
+	}
+	for _, l := range d.state.Chain(meta.KeyOf(p)) {
+		if l.State != metaapi.LedgerState_CLOSED {
+			return invalid("ledger %d may yet take batches of the old layout", l.ID)
+		}
+	}
+	p.Layout = c.Layout
+	// An earlier cut at the same offset holds readers back at least as far.
+	if len(p.Cuts) == 0 || p.Cuts[len(p.Cuts)-1].Offset < p.NextOffset {
+		p.Cuts = append(slices.Clip(p.Cuts), &metaapi.Cut{Layout: c.Layout, Offset: p.NextOffset})
+	}
+	dropCuts(p)
+	d.putPartition(p)
+	return nil
+}
+
+// dropCuts forgets the cuts that no reader can still be behind.
+func dropCuts(p *metaapi.Partition) {
+	for len(p.Cuts) > 0 && p.Cuts[0].Offset <= p.StartOffset {
+		p.Cuts = p.Cuts[1:]
 	}
 }

@@ -4,9 +4,11 @@ import (
 	"errors"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/versioned"
@@ -36,11 +38,11 @@ func randomCommand(r *rand.Rand, s *meta.State) command {
 		stamp, copies = CopyOn(l, k).Stamp, l.Copies
 	}
 	return pick(r,
-		pick(r, alter(p.Topic, 1+r.Int32N(3)), move(claim, b), drain(pick(r, b, k), r.IntN(3) > 0), settle(b), forget("k4")),
-		pick(r, order(ledger, k), confirm(ledger, k, stamp, r.Int64N(9)), dropCopy(ledger, k, stamp), damage(ledger, k),
+		pick(r, alter(p.Topic, 1+r.Int32N(3)), move(claim, b), drain(pick(r, b, k), r.IntN(3) > 0), endRebalance(b), forget("k4")),
+		pick(r, beginCopy(ledger, k), confirm(ledger, k, stamp, r.Int64N(9)), dropCopy(ledger, k, stamp), damage(ledger, k),
 			lose(ledger, r.Int64N(9), r.Int64N(20), copies), register(unsure(k, r.Int64N(9)))),
 		pick(r, create(pick(r, "t", "u", "v"), 3, r.Int64N(2)), drop(p.Topic), lease(r.Int32N(5)),
-			mint(pick(r, "a", "b"), digit, "t"), revoke(digit), seedAdmin(digit)),
+			createToken(pick(r, "a", "b"), digit, "t"), revoke(digit), seedAdmin(digit)),
 		pick(r, register(broker(b)), register(bookie(k, r.Int64N(9))), markDead(pick(r, b, k)), remove(b)),
 		randomQueueCommand(r, s),
 		randomQueueCommand(r, s),
@@ -49,7 +51,7 @@ func randomCommand(r *rand.Rand, s *meta.State) command {
 		addCopy(claim, ledger, k),
 		closeAt(claim, ledger, r.Int64N(50), "k1", k),
 		trim(claim, r.Int64N(50), ledger),
-		bury(tombstones[:r.IntN(len(tombstones)+1)]...),
+		removeTombstones(tombstones[:r.IntN(len(tombstones)+1)]...),
 	)
 }
 
@@ -98,6 +100,28 @@ func TestEveryCopyOfTheMetadataAgrees(t *testing.T) {
 	}
 }
 
+func TestAnEntrysCommandsSeeEachOtherAndShareAVersion(t *testing.T) {
+	s := newScript(t)
+	before := s.Version()
+	outcomes := s.machine.Apply([]command{lease(1), lease(0), lease(1)})
+	equal(s, "the version", outcomes.Version, before+1)
+	equal(s, "the last result", outcomes.Outcomes[2].Value, 2)
+	equal(s, "the changes for watchers", len(s.machine.Since(before).Changes), 1)
+}
+
+func TestAWatcherTooFarBehindGetsAFullUpdate(t *testing.T) {
+	s := newScript(t)
+	start := s.Version()
+	for name := range strings.SplitSeq("abcdefg", "") {
+		big := create(name, 1, 1)
+		big.CreateTopic.Topic.Partitions = limits.Partitions
+		s.machine.Apply([]command{big})
+	}
+	for version, full := range map[int64]bool{0: true, start: true, start + 1: false, s.Version(): false, s.Version() + 1: true} {
+		equal(s, "the update being full", s.machine.Since(version).Full, full)
+	}
+}
+
 func TestWhatANewerReleaseWroteIsRefused(t *testing.T) {
 	// A list whose one element has only an empty struct, as its field 99.
 	unknown := func(field byte) []byte { return []byte{15, 0, field, 12, 0, 0, 0, 1, 12, 0, 99, 0, 0, 0} }
@@ -121,11 +145,11 @@ func FuzzNoEntryPanics(f *testing.F) {
 	claim := &metaapi.Claim{Topic: 1, Epoch: 2}
 	f.Add(must(entryFormat.Unwrap(must(EncodeEntry([]command{
 		open(claim, 0, "k1", "k2"), addCopy(claim, 3, "k3"), closeAt(claim, 3, 5, "k1"), trim(claim, 5, 3),
-		bury(&metaapi.Tombstone{Bookie: "k1", Ledger: 3, Stamp: 5}), assign(claim, "r2"), markDead("r2"), remove("r2"),
-		alter(1, 2), move(claim, "r1"), drain("k4", false), forget("k9"), settle("r1"), order(3, "k4"),
+		removeTombstones(&metaapi.Tombstone{Bookie: "k1", Ledger: 3, Stamp: 5}), assign(claim, "r2"), markDead("r2"), remove("r2"),
+		alter(1, 2), move(claim, "r1"), drain("k4", false), forget("k9"), endRebalance("r1"), beginCopy(3, "k4"),
 		confirm(3, "k4", 5, 1), dropCopy(3, "k1", 3), damage(3, "k1"), lose(3, 0, 1, nil),
 		createQueue("q", 1, "dead", 1), advance(&metaapi.Claim{Topic: 1}, 9, 1, 0, acked(0, 1)), redrive(9, 1), dropQueue(9),
-		register(bookie("k5", 1)), create("u", 1, 1), drop(1), lease(1), mint("a", "1", "t"), revoke("1"), seedAdmin("2"),
+		register(bookie("k5", 1)), create("u", 1, 1), drop(1), lease(1), createToken("a", "1", "t"), revoke("1"), seedAdmin("2"),
 	}, node.Format)))))
 	f.Fuzz(func(t *testing.T, payload []byte) {
 		if commands, err := DecodeEntry(entryFormat.Wrap(payload)); err == nil {

@@ -6,10 +6,88 @@ import (
 	"strings"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
 )
 
+// claimedPartition returns a copy of a partition, if the claim to it still holds.
+func (d *decision) claimedPartition(claim *metaapi.Claim) (*metaapi.Partition, refusal) {
+	if claim == nil {
+		return nil, invalid("the command names no partition")
+	}
+	p := d.state.Partition(meta.PartitionKey{Topic: claim.Topic, Partition: claim.Partition})
+	if p == nil {
+		return nil, refuse(metaapi.Code_STALE_EPOCH, "partition %d of topic %d does not exist",
+			claim.Partition, claim.Topic)
+	}
+	if p.Epoch != claim.Epoch {
+		return nil, refuse(metaapi.Code_STALE_EPOCH, "partition %d of topic %q is at epoch %d, not %d",
+			p.ID, d.state.Topic(p.Topic).Name, p.Epoch, claim.Epoch)
+	}
+	return new(*p), nil
+}
+
+// putPartition records a partition, if it differs from its record.
+func (d *decision) putPartition(p *metaapi.Partition) {
+	if !p.Equals(d.state.Partition(meta.KeyOf(p))) {
+		d.change(metaapi.Change{Partition: p})
+	}
+}
+
+func (d *decision) assign(c *metaapi.Assign) refusal {
+	p, refusal := d.claimedPartition(c.Claim)
+	if refusal != nil {
+		return refusal
+	}
+	owner := ""
+	if TakesPartitions(d.state.Node(c.Owner)) {
+		owner = c.Owner
+	}
+	d.startEpoch(*p, owner)
+	return nil
+}
+
+// TakesPartitions reports whether a node, which may be nil, is a broker that may be given partitions.
+func TakesPartitions(n *metaapi.Node) bool {
+	return n != nil && n.Role == metaapi.Role_BROKER && n.Live && !n.Leaving && !n.Draining
+}
+
+func (d *decision) move(c *metaapi.Move) refusal {
+	p, refusal := d.claimedPartition(c.Claim)
+	if refusal != nil {
+		return refusal
+	}
+	switch n := d.state.Node(c.NextOwner); {
+	case n == nil || n.Role != metaapi.Role_BROKER:
+		return invalid("%q is not a broker", c.NextOwner)
+	case !TakesPartitions(n):
+		return invalid("the broker at %s %s, so it takes no partitions", n.Address, whyUnavailable(n))
+	case p.Owner == "":
+		d.startEpoch(*p, c.NextOwner)
+	case p.Owner != c.NextOwner || p.NextOwner != "":
+		// An owner that has seen a next owner named has already stopped, so even to stay it must be named in turn.
+		p.NextOwner = c.NextOwner
+		d.putPartition(p)
+	}
+	return nil
+}
+
+// startEpoch ends every claim to a partition. The old owner may have written
+// more than anyone knows, so its ledgers must be recovered.
+func (d *decision) startEpoch(p metaapi.Partition, owner string) {
+	p.Owner, p.NextOwner = owner, ""
+	p.Epoch = d.issue()
+	d.putPartition(&p)
+	for _, l := range d.state.Chain(meta.KeyOf(&p)) {
+		if l.State == metaapi.LedgerState_OPEN {
+			recovering := *l
+			recovering.State = metaapi.LedgerState_RECOVERING
+			d.change(metaapi.Change{Ledger: &recovering})
+		}
+	}
+}
+
 func (d *decision) openLedger(c *metaapi.OpenLedger) refusal {
-	p, refusal := d.claimed(c.Claim)
+	p, refusal := d.claimedPartition(c.Claim)
 	if refusal != nil {
 		return refusal
 	}
@@ -22,7 +100,7 @@ func (d *decision) openLedger(c *metaapi.OpenLedger) refusal {
 		return invalid("a ledger's offset limit cannot be %d", c.OffsetLimit)
 	}
 	topic := d.state.Topic(p.Topic)
-	// The write set was chosen before the command took its turn.
+	// The leader chose the write set before the command entered the log, and bookies may have gone since.
 	members := slices.DeleteFunc(slices.Clone(c.WriteSet), func(m *metaapi.Member) bool {
 		n := d.state.Node(m.Bookie)
 		return n == nil || n.Draining
@@ -33,7 +111,7 @@ func (d *decision) openLedger(c *metaapi.OpenLedger) refusal {
 	}
 
 	ledger := &metaapi.Ledger{
-		ID:          d.draw(),
+		ID:          d.issue(),
 		Topic:       p.Topic,
 		Partition:   p.ID,
 		State:       metaapi.LedgerState_OPEN,
@@ -55,8 +133,9 @@ func (d *decision) openLedger(c *metaapi.OpenLedger) refusal {
 
 func (d *decision) checkWriteSet(topic *metaapi.Topic, members []*metaapi.Member) refusal {
 	if len(members) < int(topic.Quorum) {
-		return refuse(metaapi.Code_NOT_ENOUGH_BOOKIES, "too few bookies can take writes for topic %q: it needs %d and has %d%s",
-			topic.Name, topic.Quorum, len(members), unwritable(d.state.Nodes(metaapi.Role_BOOKIE)))
+		return refuse(metaapi.Code_NOT_ENOUGH_BOOKIES,
+			"too few bookies can take writes for topic %q: it needs %d and has %d%s",
+			topic.Name, topic.Quorum, len(members), describeUnwritable(d.state.Nodes(metaapi.Role_BOOKIE)))
 	}
 	for i, member := range members {
 		if !d.isBookie(member.Bookie) {
@@ -69,20 +148,20 @@ func (d *decision) checkWriteSet(topic *metaapi.Topic, members []*metaapi.Member
 	return nil
 }
 
-// unwritable says why bookies take no writes, as the end of a sentence.
-func unwritable(bookies []*metaapi.Node) string {
-	const most = 5
+// describeUnwritable says why bookies take no writes, as the end of a sentence.
+func describeUnwritable(bookies []*metaapi.Node) string {
+	const maxReasons = 5
 	var reasons []string
 	for _, b := range bookies {
-		if why := hindrance(b); why != "" {
+		if why := whyUnavailable(b); why != "" {
 			reasons = append(reasons, b.Address+" "+why)
 		}
 	}
 	if len(reasons) == 0 {
 		return ""
 	}
-	if len(reasons) > most {
-		reasons = append(reasons[:most], fmt.Sprintf("and %d more", len(reasons)-most))
+	if len(reasons) > maxReasons {
+		reasons = append(reasons[:maxReasons], fmt.Sprintf("and %d more", len(reasons)-maxReasons))
 	}
 	return " (" + strings.Join(reasons, "; ") + ")"
 }
@@ -106,7 +185,7 @@ func (d *decision) ledgerOf(p *metaapi.Partition, id int64) (*metaapi.Ledger, re
 }
 
 func (d *decision) addCopy(c *metaapi.AddCopy) refusal {
-	p, refusal := d.claimed(c.Claim)
+	p, refusal := d.claimedPartition(c.Claim)
 	if refusal != nil {
 		return refusal
 	}
@@ -126,7 +205,7 @@ func (d *decision) addCopy(c *metaapi.AddCopy) refusal {
 }
 
 func (d *decision) closeLedger(c *metaapi.CloseLedger) refusal {
-	p, refusal := d.claimed(c.Claim)
+	p, refusal := d.claimedPartition(c.Claim)
 	if refusal != nil {
 		return refusal
 	}
@@ -144,7 +223,7 @@ func (d *decision) closeLedger(c *metaapi.CloseLedger) refusal {
 		copies[i].Whole = c.Extent.Length == 0 || slices.Contains(c.Holders, old.Bookie) && d.isSure(l, old.Bookie)
 	}
 	l.State, l.Extent, l.Roll = metaapi.LedgerState_CLOSED, c.Extent, false
-	d.putCopies(l, copies)
+	d.setCopies(l, copies)
 
 	p.NextOffset = max(p.NextOffset, c.Extent.EndOffset)
 	if c.Extent.Doubtful {
@@ -154,8 +233,8 @@ func (d *decision) closeLedger(c *metaapi.CloseLedger) refusal {
 	return nil
 }
 
-// isSure reports whether a bookie can have lost nothing that it was given of an
-// unclosed ledger. A spare's run is not recorded, so any doubt counts against it.
+// isSure reports whether a bookie can have lost nothing that it was given of an unclosed ledger. The run of a spare,
+// which is not in the write set, is not recorded, so a spare is sure only if it has never lost data.
 func (d *decision) isSure(l *metaapi.Ledger, bookie string) bool {
 	var run int64
 	for _, m := range l.WriteSet {
@@ -186,7 +265,7 @@ func (d *decision) checkClose(l *metaapi.Ledger, c *metaapi.CloseLedger) refusal
 }
 
 func (d *decision) trim(c *metaapi.Trim) refusal {
-	p, refusal := d.claimed(c.Claim)
+	p, refusal := d.claimedPartition(c.Claim)
 	if refusal != nil {
 		return refusal
 	}
@@ -214,19 +293,11 @@ func (d *decision) removeLedgers(ledgers []*metaapi.Ledger) {
 	if len(ledgers) == 0 {
 		return
 	}
-	stamp := d.draw()
+	stamp := d.issue()
 	for _, l := range ledgers {
 		for _, c := range l.Copies {
 			d.change(metaapi.Change{Tombstone: &metaapi.Tombstone{Bookie: c.Bookie, Ledger: l.ID, Stamp: stamp}})
 		}
 		d.change(metaapi.Change{RemovedLedger: new(l.ID)})
-	}
-}
-
-func (d *decision) bury(tombstones []*metaapi.Tombstone) {
-	for _, t := range tombstones {
-		if t.Equals(d.state.Tombstone(t.Bookie, t.Ledger)) {
-			d.change(metaapi.Change{RemovedTombstone: t})
-		}
 	}
 }

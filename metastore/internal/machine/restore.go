@@ -15,15 +15,15 @@ import (
 //   - A tombstone may be for a copy that has since been made again.
 //   - A copy may have been dropped, so each is to be verified.
 //
-// Nothing may be drawn from its sequences until BeginEra, because the cluster
+// Nothing may be issued from its sequences until BeginEra, because the cluster
 // may have gone on to use any number of the backup's era.
-func Restored(backup *meta.State, lineage string) *metaapi.Update {
+func Restored(backup *meta.State, restoreID string) *metaapi.Update {
 	restored := &metaapi.Update{Version: backup.Version(), Full: true}
 	for _, c := range backup.Export().Changes {
 		switch {
 		case c.Cluster != nil:
 			c.Cluster = new(*c.Cluster)
-			c.Cluster.Restoring, c.Cluster.RestoreID = true, lineage
+			c.Cluster.Restoring, c.Cluster.RestoreID = true, restoreID
 		case c.Node != nil && c.Node.Role == metaapi.Role_BOOKIE:
 			c.Node = withLive(c.Node, false)
 		case c.Node != nil, c.Tombstone != nil:
@@ -65,7 +65,8 @@ func (d *decision) beginEra(era int64) refusal {
 	}
 	base := era << meta.EraShift
 	cluster.Abandoned = append(slices.Clip(cluster.Abandoned), &metaapi.Range{First: cluster.Sequence + 1, Limit: base})
-	cluster.Restoring, cluster.Sequence, cluster.Producers = false, base, base
+	cluster.Restoring = false
+	cluster.Sequence, cluster.Producers = base, base
 	d.change(metaapi.Change{Cluster: &cluster})
 	for _, c := range d.state.Export().Changes {
 		switch {

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/versioned"
@@ -105,4 +106,48 @@ func TestInFormat1AGroupBeginsAPartitionThatReturnsAtItsNextOffset(t *testing.T)
 	s.do(&metaapi.Command{Seek: &metaapi.Seek{Group: group, Topic: s.topic, Moves: []*metaapi.CursorMove{{}}}})
 	resizeTo(2)
 	equal(s, "the cursor", s.Cursor(group, key).Offset, 0)
+}
+
+func TestTheFirstClusterIDStays(t *testing.T) {
+	s := newScript(t)
+	s.idle(begin("another"))
+	equal(s, "the id", s.Cluster().ID, "cluster")
+}
+
+func TestProducerLeasesNeverOverlap(t *testing.T) {
+	s := newScript(t)
+	equal(s, "the first lease", s.do(lease(10)), 1)
+	equal(s, "its repeat", s.do(lease(10)), 11)
+}
+
+func TestMalformedCommandsAreRefused(t *testing.T) {
+	s := newScript(t)
+	ledger := s.open()
+	topic := func(edit func(*metaapi.Topic)) command {
+		c := create("u", 3, 1)
+		edit(c.CreateTopic.Topic)
+		return c
+	}
+	for words, c := range map[string]command{
+		"empty":              {},
+		"has no topic":       {CreateTopic: &metaapi.CreateTopic{}},
+		"topic name":         create("a b", 1, 1),
+		"partitions":         topic(func(t *metaapi.Topic) { t.Partitions = limits.Partitions + 1 }),
+		"replicas":           create("u", 0, 1),
+		"quorum":             topic(func(t *metaapi.Topic) { t.Quorum = 4 }),
+		"largest message":    topic(func(t *metaapi.Topic) { t.MaxMessageBytes = limits.MessageBytes + limits.DeadLetterBytes + 1 }),
+		"names no partition": assign(nil, "r1"),
+		"offset limit":       {OpenLedger: &metaapi.OpenLedger{Claim: s.claim(), After: ledger}},
+		"twice":              open(s.claim(), ledger, "k1", "k1"),
+		"not a bookie":       addCopy(s.claim(), ledger, "r1"),
+		"needs its extent":   {CloseLedger: &metaapi.CloseLedger{Claim: s.claim(), Ledger: ledger}},
+		"cannot hold":        closeAt(s.claim(), ledger, -1),
+		"past its limit":     closeAt(s.claim(), ledger, 1001),
+		"no copy recorded":   closeAt(s.claim(), ledger, 1, "k4"),
+		"cannot lease":       lease(0),
+		"needs an id":        register(nil),
+		"unknown role":       register(&metaapi.Node{ID: "x", Address: "x:1"}),
+	} {
+		s.refused(c, metaapi.Code_INVALID, words)
+	}
 }
