@@ -30,7 +30,7 @@ func (s *Server) heartbeats(ctx context.Context) {
 		orders := s.heartbeat(ctx)
 		s.orders.Store(orders)
 		if orders != nil {
-			s.raft.Learn(orders.Progress...)
+			s.raft.NoteProgress(orders.Progress...)
 			if err := s.addresses.set(orders.Metastore); err != nil {
 				s.logger.Debug("cannot save the metastore's addresses", "error", err)
 			}

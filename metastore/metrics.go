@@ -123,7 +123,7 @@ func (m *metrics) Collect(out chan<- prometheus.Metric) {
 	m.control.Collect(out)
 
 	raft, controller := m.server.raft, m.server.controller.Load()
-	term, index := raft.Progress()
+	term, index := raft.Term(), raft.LastIndex()
 	gauges := map[*prometheus.Desc]float64{
 		m.leader: truth(controller != nil), m.hasLeader: truth(raft.Leader() != ""),
 		m.term: float64(term), m.index: float64(index), m.committed: float64(raft.Committed()),

@@ -26,7 +26,7 @@ const firstGreetingTime = 4 * time.Second
 
 func (s *Server) greeting() *metaapi.Greeting {
 	self := s.directory.Self()
-	self.HasLog, self.Leader = s.raft.Begun(), s.leaderAddr()
+	self.HasLog, self.Leader = s.raft.HasLog(), s.leaderAddr()
 	s.raft.Describe(self)
 	return self
 }
@@ -47,7 +47,7 @@ func (s *Server) meetPeers(ctx context.Context) {
 			led, said = time.Now(), ""
 		}
 		wait := backoff.UntilTick(meta.HeartbeatInterval)
-		if !s.raft.Proven() || !s.confirmed.Load() || s.orders.Load() == nil {
+		if !s.raft.Verified() || !s.confirmed.Load() || s.orders.Load() == nil {
 			v := s.lookAround(ctx)
 			if v.err != nil {
 				s.fail(v.err)
@@ -130,7 +130,7 @@ func (s *Server) greet(ctx context.Context, self *metaapi.Greeting, addrs []stri
 			case errors.Is(err, tlsconn.ErrUntrusted):
 				mismatches = append(mismatches, err.Error()+"; every node needs the same cluster's --tls-dir")
 			case err == nil && answer != nil:
-				s.directory.Meet(answer)
+				s.directory.NotePeer(answer)
 				answers[addr] = answer
 			}
 		})

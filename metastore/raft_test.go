@@ -92,10 +92,10 @@ func TestAClosingLeaderHandsOver(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, 3)
 	old := c.servers[c.leader()]
-	term, _ := old.raft.Progress()
+	term := old.raft.Term()
 	c.stop(c.leader())
 	// Left to themselves, its peers would call no election while it still ran.
-	if after, _ := old.raft.Progress(); after == term {
+	if after := old.raft.Term(); after == term {
 		t.Errorf("the leader stopped in its own term, %d", term)
 	}
 }
@@ -218,7 +218,7 @@ func TestAWipedNodeCannotHelpAStaleOneLoseACommand(t *testing.T) {
 	c.startWith(cfg)
 	c.start("a")
 	c.await(waiting)
-	if c.servers["a"].raft.Begun() || c.servers["c"].raft.Leader() != "" {
+	if c.servers["a"].raft.HasLog() || c.servers["c"].raft.Leader() != "" {
 		t.Fatal("a and c went on without b")
 	}
 	c.start("b")
@@ -234,7 +234,7 @@ func TestANewClusterWaitsForAllItsNodes(t *testing.T) {
 	c.startWith(cfg)
 	c.start("b")
 	c.await(waiting)
-	if c.servers["a"].raft.Begun() || c.servers["a"].Ready() == nil {
+	if c.servers["a"].raft.HasLog() || c.servers["a"].Ready() == nil {
 		t.Fatal("a went on without c")
 	}
 	c.start("c")

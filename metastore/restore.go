@@ -26,7 +26,7 @@ func restore(cfg Config, dir *node.Dir) error {
 		return err
 	}
 	identity, digest := dir.Identity, fmt.Sprintf("%x", sha256.Sum256(contents))
-	present, err := consensus.Salvage(dir, cfg.Env)
+	present, err := consensus.ReadStopped(dir, cfg.Env)
 	switch {
 	case err != nil:
 		return fmt.Errorf("data directory %s: %w", dir.Path, err)
@@ -41,7 +41,7 @@ func restore(cfg Config, dir *node.Dir) error {
 	}
 	cfg.Logger.Info("restoring; the cluster resumes once every bookie has reported or been forgotten",
 		"from", cfg.Restore, "topics", len(backup.Topics()))
-	return consensus.Seed(dir, cfg.Env, machine.Restored(backup, node.NewID()))
+	return consensus.InitFromBackup(dir, cfg.Env, machine.Restored(backup, node.NewID()))
 }
 
 func readBackup(cfg Config, into *node.Dir) (*meta.State, error) {
@@ -69,7 +69,7 @@ func readBackup(cfg Config, into *node.Dir) (*meta.State, error) {
 		return nil, err
 	}
 	defer func() { _ = survivor.Close() }()
-	state, err := consensus.Salvage(survivor, cfg.Env)
+	state, err := consensus.ReadStopped(survivor, cfg.Env)
 	if err == nil && state.Version() == 0 {
 		err = errors.New("it holds no metadata")
 	}

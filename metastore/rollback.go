@@ -25,7 +25,7 @@ func (s service) checkWitness(ctx context.Context, beat *metaapi.Heartbeat) erro
 	if s.raft.Read(look); evidence == "" {
 		return nil
 	}
-	s.raft.Abandon(evidence)
+	s.raft.HaltOnLoss(evidence)
 	return &metaapi.MetaError{Code: metaapi.Code_NOT_LEADER, Message: "the metastore has gone back in time: " + evidence}
 }
 
@@ -59,6 +59,6 @@ func (s *Server) compareLogs(self *metaapi.Greeting, answers map[string]*metaapi
 			return fmt.Errorf("is a copy of the directory that the node at %s runs on; give an empty one", peer.Address)
 		}
 	}
-	s.raft.Survey(peers)
+	s.raft.ComparePeers(peers)
 	return nil
 }

@@ -176,7 +176,7 @@ func (s *Server) run(listener net.Listener, handshake netserve.Handshake) {
 
 	<-s.running.Done()
 	if c := s.controller.Load(); c != nil {
-		s.raft.HandOver(c.Heirs())
+		s.raft.TransferLeadership(c.Heirs())
 	}
 	cancel()
 	wg.Wait()
@@ -198,7 +198,7 @@ func (s *Server) lead(ctx context.Context) {
 			return
 		}
 	}
-	term, _ := s.raft.Progress()
+	term := s.raft.Term()
 	s.logger.Info("leading the metastore", "cluster", c.Cluster(), "term", term)
 	s.controller.Store(c)
 	c.Run(ctx)
@@ -214,7 +214,7 @@ func (s *Server) fail(err error) { s.stop(s.dirError(err)) }
 func (s *Server) dirError(err error) error {
 	advice := ""
 	switch damaged := errors.Is(err, versioned.ErrDamaged); {
-	case errors.Is(err, consensus.ErrGoneBack):
+	case errors.Is(err, consensus.ErrRolledBack):
 		advice = "; stop every metastore node, and start one with --restore on the latest backup or directory"
 	case damaged && len(s.peers)+len(s.join) > 1:
 		advice = "; if the other metastore nodes have a leader, empty the directory and this one will rejoin them"
@@ -233,7 +233,7 @@ func (s *Server) Ready() error {
 	switch orders := s.orders.Load(); {
 	case s.running.Err() != nil:
 		return context.Cause(s.running)
-	case !s.raft.Begun():
+	case !s.raft.HasLog():
 		return errors.New(s.withMismatch("waiting for the other metastore nodes"))
 	case s.raft.Doubt() != "":
 		return fmt.Errorf("waiting for a leader to catch this node up: %s", s.raft.Doubt())

@@ -150,7 +150,7 @@ func (s service) Heartbeat(ctx context.Context, cluster string, beat *metaapi.He
 	// A handler's context ends when its connection closes.
 	orders, err := c.Heartbeat(ctx, ctx, beat)
 	if err == nil && beat.Progress != nil {
-		s.raft.Learn(beat.Progress)
+		s.raft.NoteProgress(beat.Progress)
 		orders.Progress = s.raft.DiskProgress()
 	}
 	return orders, s.refusal(err)
@@ -195,6 +195,6 @@ func (s service) Forget(
 }
 
 func (s service) Hello(_ context.Context, caller *metaapi.Greeting) (*metaapi.Greeting, error) {
-	s.directory.Meet(caller)
+	s.directory.NotePeer(caller)
 	return s.greeting(), nil
 }

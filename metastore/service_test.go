@@ -151,7 +151,7 @@ func TestHeartbeatsWriteNothing(t *testing.T) {
 	}
 	beat()
 	version, _ := c.servers["a"].raft.Version()
-	_, before := c.servers["a"].raft.Progress()
+	before := c.servers["a"].raft.LastIndex()
 	for range 3 {
 		beat()
 		update, err := metaapi.NewMetastoreClient(c.newPool().Conn(c.peers["a"])).Watch(c.ctx, "", version, 100)
@@ -160,7 +160,7 @@ func TestHeartbeatsWriteNothing(t *testing.T) {
 			t.Fatalf("an idle watch got %v", update)
 		}
 	}
-	if _, after := c.servers["a"].raft.Progress(); after != before {
+	if after := c.servers["a"].raft.LastIndex(); after != before {
 		t.Errorf("the log grew from %d to %d", before, after)
 	}
 }

@@ -28,23 +28,23 @@ type Client struct {
 
 	mu      sync.Mutex
 	cluster string
-	// joined is set once the cluster has answered. From then on, a node of another
-	// cluster is one that has taken over an address, and is passed over.
+	// joined is set once the cluster has answered. From then on, a node of another cluster is one that has taken over an
+	// address, and is skipped.
 	joined bool
-	// addrs holds the given addresses, then those learned. The first given are
-	// never forgotten, since they may be names that come to mean other nodes.
-	addrs  []string
-	given  int
-	leader string
-	// trouble is why the last node tried did not answer as the leader.
-	trouble error
+	// addrs holds the configured addresses, and then those learned. The configured ones are never forgotten, since they
+	// may be names that come to mean other nodes.
+	addrs      []string
+	configured int
+	leader     string
+	// lastErr is why the last node tried did not answer as the leader.
+	lastErr error
 }
 
 // NewClient returns a client for the metastore that has a node at any of addrs.
-// If cluster is empty, it is that of the first metastore to answer Standing.
+// If cluster is empty, it is that of the first metastore to answer ClusterInfo.
 func NewClient(pool *rpc.Pool, addrs []string, cluster string) *Client {
 	return &Client{
-		pool: pool, cluster: cluster, addrs: slices.Clone(addrs), given: len(addrs), leader: addrs[0],
+		pool: pool, cluster: cluster, addrs: slices.Clone(addrs), configured: len(addrs), leader: addrs[0],
 		heartbeatWait: backoff.Timeout{Min: usualHeartbeatWait, Max: longestHeartbeatWait},
 	}
 }
@@ -56,23 +56,17 @@ func (c *Client) WithSpeedup(speedup backoff.Speedup) *Client {
 	return c
 }
 
-// Refused reports whether err is the metastore's refusal with the given code.
-func Refused(err error, code metaapi.Code) bool {
-	refusal, ok := errors.AsType[*metaapi.MetaError](err)
-	return ok && refusal.Code == code
-}
-
-// Standing reads the cluster's id and version, and a node's record, consistently.
+// ClusterInfo reads the cluster's id and version, and a node's record, consistently.
 func (c *Client) ClusterInfo(ctx context.Context, node string) (*metaapi.ClusterInfo, error) {
-	standing, err := Call(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.ClusterInfo, error) {
+	info, err := Call(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.ClusterInfo, error) {
 		return api.Standing(ctx, cluster, node)
 	})
 	if err == nil {
 		c.mu.Lock()
-		c.cluster, c.joined = standing.Cluster, true
+		c.cluster, c.joined = info.Cluster, true
 		c.mu.Unlock()
 	}
-	return standing, err
+	return info, err
 }
 
 // Health asks the controller how the cluster is.
@@ -82,8 +76,11 @@ func (c *Client) Health(ctx context.Context) (*metaapi.Health, error) {
 	})
 }
 
-// Call makes any call that is safe to repeat.
-func Call[T any](ctx context.Context, c *Client, call func(api *metaapi.MetastoreClient, cluster string) (T, error)) (T, error) {
+// Call makes a call to the leader, and repeats it at other nodes until one answers as the leader. The call must be safe
+// to repeat.
+func Call[T any](
+	ctx context.Context, c *Client, call func(api *metaapi.MetastoreClient, cluster string) (T, error),
+) (T, error) {
 	var pause backoff.Backoff
 	for tries := 1; ; tries++ {
 		c.mu.Lock()
@@ -98,10 +95,11 @@ func Call[T any](ctx context.Context, c *Client, call func(api *metaapi.Metastor
 		}
 		hint := ""
 		if refused {
-			hint, err = refusal.Leader, fmt.Errorf("%s: %s", addr, refusal.Message)
+			hint = refusal.Leader
+			err = fmt.Errorf("%s: %s", addr, refusal.Message)
 		}
 		if ctx.Err() == nil {
-			c.passOver(addr, hint, err)
+			c.tryNext(addr, hint, err)
 		}
 		// Pause only after trying every node, so that one dead node costs no time.
 		if ctx.Err() != nil || tries%known == 0 && !pause.Wait(ctx) {
@@ -110,11 +108,17 @@ func Call[T any](ctx context.Context, c *Client, call func(api *metaapi.Metastor
 	}
 }
 
-// passOver moves on from a node that did not answer as the leader.
-func (c *Client) passOver(addr, hint string, why error) {
+// Refused reports whether err is the metastore's refusal with the given code.
+func Refused(err error, code metaapi.Code) bool {
+	refusal, ok := errors.AsType[*metaapi.MetaError](err)
+	return ok && refusal.Code == code
+}
+
+// tryNext moves on from a node that did not answer as the leader.
+func (c *Client) tryNext(addr, hint string, why error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.trouble = why
+	c.lastErr = why
 	switch {
 	case c.leader != addr:
 	case hint != "" && hint != addr:
@@ -131,31 +135,18 @@ func (c *Client) passOver(addr, hint string, why error) {
 func (c *Client) LastError() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.trouble == nil {
+	if c.lastErr == nil {
 		return fmt.Errorf("no answer from %s", c.leader)
 	}
-	return c.trouble
+	return c.lastErr
 }
 
-// Learn replaces the learned addresses of the metastore's nodes, so that the
-// client outlives those it was given.
-func (c *Client) Learn(addrs []string) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.addrs = c.addrs[:c.given]
-	for _, addr := range addrs {
-		if !slices.Contains(c.addrs, addr) {
-			c.addrs = append(c.addrs, addr)
-		}
-	}
-}
-
-// HeartbeatInterval is how often a node tells the controller that it lives.
+// HeartbeatInterval is how often a node tells the controller that it is alive.
 const HeartbeatInterval = 250 * time.Millisecond
 
-// A new leader takes a node for dead after no longer than a connection takes to give up, so
-// a heartbeat that waited that long on a metastore node that is still down would reach the
-// leader too late. It waits longer only while answers are slow, when the leader does too.
+// These bound one attempt at a heartbeat. A new leader takes a node for dead about as soon as a connection gives up, so
+// a heartbeat that waited that long on a metastore node that is down would reach the leader too late. An attempt waits
+// longer only while answers are slow, when the leader waits longer too.
 const (
 	usualHeartbeatWait   = 1500 * time.Millisecond
 	longestHeartbeatWait = 5 * time.Second
@@ -164,25 +155,26 @@ const (
 // Heartbeat sends one heartbeat. It calls report for each attempt, so that what
 // arrives is fresh.
 func (c *Client) Heartbeat(ctx context.Context, report func() *metaapi.Heartbeat) (*metaapi.HeartbeatResponse, error) {
-	orders, err := Call(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.HeartbeatResponse, error) {
+	response, err := Call(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.HeartbeatResponse, error) {
 		beat := report()
-		return c.attempt(func() (*metaapi.HeartbeatResponse, error) { return api.Heartbeat(ctx, cluster, beat) })
+		return c.awaitHeartbeat(func() (*metaapi.HeartbeatResponse, error) { return api.Heartbeat(ctx, cluster, beat) })
 	})
 	if err == nil {
-		c.Learn(orders.Metastore)
+		c.Learn(response.Metastore)
 	}
-	return orders, err
+	return response, err
 }
 
-// attempt waits for one heartbeat's answer, for a bounded time. The call goes on until it is
+// awaitHeartbeat waits for one heartbeat's answer, for a bounded time. The call goes on until it is
 // answered or its connection fails, since a late answer shows how long to wait for the next.
-func (c *Client) attempt(call func() (*metaapi.HeartbeatResponse, error)) (*metaapi.HeartbeatResponse, error) {
-	var orders *metaapi.HeartbeatResponse
-	began, done := time.Now(), make(chan error, 1)
+func (c *Client) awaitHeartbeat(call func() (*metaapi.HeartbeatResponse, error)) (*metaapi.HeartbeatResponse, error) {
+	var response *metaapi.HeartbeatResponse
+	done := make(chan error, 1)
+	began := time.Now()
 	wait := c.heartbeatWait.Get(began)
 	go func() {
 		var err error
-		orders, err = call()
+		response, err = call()
 		if err == nil {
 			c.heartbeatWait.Observe(began, time.Now())
 		}
@@ -190,8 +182,21 @@ func (c *Client) attempt(call func() (*metaapi.HeartbeatResponse, error)) (*meta
 	}()
 	select {
 	case err := <-done:
-		return orders, err
+		return response, err
 	case <-time.After(wait):
 		return nil, fmt.Errorf("no answer to a heartbeat in %v", wait)
+	}
+}
+
+// Learn replaces the learned addresses of the metastore's nodes, so that the
+// client outlives those it was given.
+func (c *Client) Learn(addrs []string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.addrs = c.addrs[:c.configured]
+	for _, addr := range addrs {
+		if !slices.Contains(c.addrs, addr) {
+			c.addrs = append(c.addrs, addr)
+		}
 	}
 }

@@ -2,6 +2,7 @@ package meta
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -12,33 +13,34 @@ import (
 )
 
 const (
-	// watchWait is how often a quiet metastore is heard from.
+	// watchWait is how long the leader holds a watch while nothing changes.
 	watchWait = time.Second
-	// touchTime without a word from it outlasts an election.
-	touchTime = 3 * time.Second
-	// slowTime is how much longer than usual a caller waits for a leader that is slow, but there.
-	slowTime = 10 * time.Second
+	// disconnectTime is how long a mirror goes without an answer before it counts as disconnected. It outlasts an
+	// election.
+	disconnectTime = 3 * time.Second
+	// slowLeaderTime is how much longer than usual a caller waits for a leader that is slow, but still heard from.
+	slowLeaderTime = 10 * time.Second
 )
 
-// A Mirror follows the metadata, and proposes changes to it. Without the
-// metastore it keeps the last state it had.
+// A Mirror is a broker's copy of the metadata, and its way to propose changes. While the metastore is unreachable it
+// keeps the last state that it had.
 type Mirror struct {
-	client    *Client
-	proposals proposals
+	client  *Client
+	batcher batcher
 
 	mu      sync.RWMutex
 	state   *State
-	heard   time.Time
+	heardAt time.Time
 	changed chan struct{}
 }
 
 // NewMirror returns an empty mirror, which Run fills.
 func NewMirror(client *Client) *Mirror {
 	return &Mirror{
-		client:    client,
-		proposals: proposals{wake: make(chan struct{}, 1)},
-		state:     NewState(),
-		changed:   make(chan struct{}),
+		client:  client,
+		batcher: batcher{wake: make(chan struct{}, 1)},
+		state:   NewState(),
+		changed: make(chan struct{}),
 	}
 }
 
@@ -48,7 +50,7 @@ func NewMirror(client *Client) *Mirror {
 func (m *Mirror) Run(ctx context.Context, observe func(*State, *metaapi.Update)) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error {
-		m.proposals.send(ctx, m.client)
+		m.batcher.send(ctx, m.client)
 		return nil
 	})
 	group.Go(func() error { return m.follow(ctx, observe) })
@@ -56,7 +58,9 @@ func (m *Mirror) Run(ctx context.Context, observe func(*State, *metaapi.Update))
 }
 
 func (m *Mirror) follow(ctx context.Context, observe func(*State, *metaapi.Update)) error {
-	for version, restoring := int64(0), false; ; {
+	var version int64
+	restoring := false
+	for {
 		update, err := Call(ctx, m.client, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Update, error) {
 			return api.Watch(ctx, cluster, version, int32(m.client.speedup.Shorten(watchWait).Milliseconds()))
 		})
@@ -64,12 +68,13 @@ func (m *Mirror) follow(ctx context.Context, observe func(*State, *metaapi.Updat
 			return err
 		}
 		if restoring && !update.Full {
-			// The restore may have been given up. The same versions mean other things to the old metastore.
+			// The restore may have been given up and the old metastore started again. The same versions mean other things there,
+			// so ask for a full update.
 			version = 0
 			continue
 		}
 		m.mu.Lock()
-		m.heard = time.Now()
+		m.heardAt = time.Now()
 		if update.Version > version || restoring {
 			m.state.Merge(update)
 			version, restoring = update.Version, m.state.Cluster().Restoring
@@ -78,7 +83,7 @@ func (m *Mirror) follow(ctx context.Context, observe func(*State, *metaapi.Updat
 			m.changed = make(chan struct{})
 		}
 		m.mu.Unlock()
-		// A restored metastore is behind until its era begins, and does not hold the call.
+		// A restored metastore is behind this mirror until its era begins, and answers each watch at once.
 		if update.Version < version {
 			backoff.Sleep(ctx, HeartbeatInterval)
 		}
@@ -95,18 +100,18 @@ func (m *Mirror) View(read func(*State)) {
 
 // Connected reports whether the metastore has been heard from lately. It is a hint
 // for liveness, never grounds for safety.
-func (m *Mirror) Connected() bool { return m.silence() < m.client.speedup.Shorten(touchTime) }
+func (m *Mirror) Connected() bool { return m.silence() < m.client.speedup.Shorten(disconnectTime) }
 
 func (m *Mirror) silence() time.Duration {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
-	return time.Since(m.heard)
+	return time.Since(m.heardAt)
 }
 
-// WithTimeout bounds a wait for the metastore. The context ends after the usual time unless a leader is still heard
-// from, since one whose disks are slow answers late, and a caller that began again each time would never be answered.
+// WithTimeout bounds a wait for the metastore. The context ends after the usual time, unless a leader is still heard
+// from: one whose disks are slow answers late, and a caller that began again each time would never be answered.
 func (m *Mirror) WithTimeout(ctx context.Context, usual time.Duration) (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithTimeout(ctx, usual+slowTime)
+	ctx, cancel := context.WithTimeout(ctx, usual+slowLeaderTime)
 	timer := time.AfterFunc(m.client.speedup.Shorten(usual), func() {
 		defer cancel()
 		for ctx.Err() == nil && m.silence() < m.client.speedup.Shorten(2*watchWait) {
@@ -142,18 +147,17 @@ func (m *Mirror) awaitVersion(ctx context.Context, version int64) error {
 
 // Sync returns once the mirror reflects every change made before the call.
 func (m *Mirror) Sync(ctx context.Context) error {
-	standing, err := m.client.ClusterInfo(ctx, "")
+	info, err := m.client.ClusterInfo(ctx, "")
 	if err != nil {
 		return err
 	}
-	return m.awaitVersion(ctx, standing.Version)
+	return m.awaitVersion(ctx, info.Version)
 }
 
-// Propose has a command applied, and returns its result once the mirror shows
-// its effect. It repeats the command until the outcome is settled, so the error
-// is a refusal, unless ctx ended first.
+// Propose has a command applied, and returns its result once the mirror shows its effect. It repeats the command until
+// it has a definite outcome, so an error is a refusal unless ctx ended first.
 func (m *Mirror) Propose(ctx context.Context, command *metaapi.Command) (int64, error) {
-	return m.settle(ctx, m.proposals.add(ctx, command))
+	return m.awaitOutcome(ctx, m.batcher.add(ctx, command))
 }
 
 // ProposeAll is Propose for commands that may share a Raft entry. Each succeeds
@@ -161,16 +165,16 @@ func (m *Mirror) Propose(ctx context.Context, command *metaapi.Command) (int64, 
 func (m *Mirror) ProposeAll(ctx context.Context, commands []*metaapi.Command) []error {
 	proposed := make([]*proposal, len(commands))
 	for i, command := range commands {
-		proposed[i] = m.proposals.add(ctx, command)
+		proposed[i] = m.batcher.add(ctx, command)
 	}
 	errs := make([]error, len(commands))
 	for i, p := range proposed {
-		_, errs[i] = m.settle(ctx, p)
+		_, errs[i] = m.awaitOutcome(ctx, p)
 	}
 	return errs
 }
 
-func (m *Mirror) settle(ctx context.Context, p *proposal) (int64, error) {
+func (m *Mirror) awaitOutcome(ctx context.Context, p *proposal) (int64, error) {
 	select {
 	case <-p.done:
 	case <-ctx.Done():
@@ -181,4 +185,113 @@ func (m *Mirror) settle(ctx context.Context, p *proposal) (int64, error) {
 		return 0, err
 	}
 	return p.value, p.err
+}
+
+const (
+	// batchSize bounds the commands in one Raft entry.
+	batchSize = 2048
+	// batchSpans bounds the queues' spans in a batch, so that it fits in a frame.
+	batchSpans = 16 << 10
+	// A batch of busyBatch commands is a sign that more are coming, so unless it was full the next is given gatherTime to
+	// grow. A round of Raft costs as much as hundreds of commands.
+	busyBatch  = 16
+	gatherTime = 25 * time.Millisecond
+)
+
+// A batcher sends a node's commands to the leader: those that gather during one round of Raft go together in the next.
+// Each has a caller waiting for it, which bounds the queue.
+type batcher struct {
+	wake chan struct{}
+
+	mu    sync.Mutex
+	queue []*proposal
+}
+
+type proposal struct {
+	command *metaapi.Command
+	// abandoned reports whether the caller has given up.
+	abandoned func() bool
+	done      chan struct{}
+
+	version int64
+	value   int64
+	err     error
+}
+
+func (b *batcher) add(ctx context.Context, command *metaapi.Command) *proposal {
+	p := &proposal{command: command, abandoned: func() bool { return ctx.Err() != nil }, done: make(chan struct{})}
+	b.mu.Lock()
+	b.queue = append(b.queue, p)
+	b.mu.Unlock()
+	select {
+	case b.wake <- struct{}{}:
+	default:
+	}
+	return p
+}
+
+func (b *batcher) send(ctx context.Context, client *Client) {
+	for ctx.Err() == nil {
+		batch := b.refill(nil)
+		if len(batch) == 0 {
+			select {
+			case <-b.wake:
+			case <-ctx.Done():
+			}
+			continue
+		}
+		reply, err := Call(ctx, client, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Outcomes, error) {
+			batch = b.refill(batch)
+			if len(batch) == 0 {
+				return nil, nil
+			}
+			commands := make([]*metaapi.Command, len(batch))
+			for i, p := range batch {
+				commands[i] = p.command
+			}
+			return api.Propose(ctx, cluster, commands)
+		})
+		for i, p := range batch {
+			p.err = err
+			if err == nil {
+				p.version, p.value = reply.Version, reply.Outcomes[i].Value
+				if refusal := reply.Outcomes[i].Refusal; refusal != nil {
+					p.err = refusal
+				}
+			}
+			close(p.done)
+		}
+		if busyBatch <= len(batch) && len(batch) < batchSize {
+			backoff.Sleep(ctx, gatherTime)
+		}
+	}
+}
+
+// refill tops a batch up from the queue. It drops what callers have given up
+// on, so that an outage does not end in a burst of stale commands.
+func (b *batcher) refill(batch []*proposal) []*proposal {
+	abandoned := func(p *proposal) bool { return p.abandoned() }
+	batch = slices.DeleteFunc(batch, abandoned)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.queue = slices.DeleteFunc(b.queue, abandoned)
+	n, spans := 0, 0
+	for _, p := range batch {
+		spans += p.spans()
+	}
+	for ; n < len(b.queue) && len(batch) < batchSize && spans < batchSpans; n++ {
+		batch = append(batch, b.queue[n])
+		spans += b.queue[n].spans()
+	}
+	b.queue = slices.Delete(b.queue, 0, n)
+	return batch
+}
+
+func (p *proposal) spans() (n int) {
+	if advance := p.command.AdvanceQueue; advance != nil {
+		for _, c := range advance.Changes {
+			n += len(c.Spans)
+		}
+	}
+	return n
 }

@@ -18,17 +18,17 @@ import (
 	"github.com/quire-mq/quire/internal/versioned"
 )
 
-// boltName is the log of format 1, which is read once and replaced. Bolt has no checksums over
-// what it stores, so each value in it is sealed together with a label that says which value it is.
+// boltName is the log of format 1, which is read once and replaced. Bolt has no checksums over what it stores, so each
+// value in it is wrapped with one, together with a label that says which value it is.
 const boltName = "raft.db"
 
 var boltFormat = versioned.Format{Name: boltName, Magic: [4]byte{'Q', 'L', 'O', 'G'}, Version: 1}
 
-var errTangled = errors.New("its pages make no sense")
+var errBadPages = errors.New("its pages make no sense")
 
-// readBolt returns what a log of format 1 holds, but for the entries that a snapshot covers.
+// readBolt returns what a log of format 1 holds, except the entries that a snapshot covers.
 //
-// Bolt trusts its pages, and meets damage by panicking or reading outside its file. Both are caught here.
+// Bolt trusts its pages, so damage makes it panic or read outside its file. Both are caught here.
 func readBolt(path string, covered int64) (contents logContents, err error) {
 	file, err := os.Open(path)
 	if err != nil {
@@ -59,7 +59,7 @@ func readBolt(path string, covered int64) (contents logContents, err error) {
 		return contents, err
 	}
 	defer func() { _ = store.Close() }()
-	if !soundMetaPage(file, 0) || !soundMetaPage(file, int64(pages.Info().PageSize)) {
+	if !validMetaPage(file, 0) || !validMetaPage(file, int64(pages.Info().PageSize)) {
 		contents.state.Doubt = "a meta page of " + boltName + " is damaged, so its last write may be missing"
 	}
 	if err := contents.readBoltState(store); err != nil {
@@ -68,8 +68,8 @@ func readBolt(path string, covered int64) (contents logContents, err error) {
 	return contents, contents.readBoltEntries(store, covered)
 }
 
-// soundMetaPage checks one of Bolt's two roots. Bolt itself silently falls back on the other.
-func soundMetaPage(file io.ReaderAt, at int64) bool {
+// validMetaPage checks one of Bolt's two roots. Bolt itself silently falls back on the other.
+func validMetaPage(file io.ReaderAt, at int64) bool {
 	const headerSize, metaSize = 16, 56
 	var meta [metaSize + 8]byte
 	_, err := file.ReadAt(meta[:], at+headerSize)
@@ -78,8 +78,8 @@ func soundMetaPage(file io.ReaderAt, at int64) bool {
 	return err == nil && sum.Sum64() == binary.NativeEndian.Uint64(meta[metaSize:])
 }
 
-func openBoltValue(label, sealed []byte) ([]byte, error) {
-	payload, err := boltFormat.Unwrap(sealed)
+func openBoltValue(label, wrapped []byte) ([]byte, error) {
+	payload, err := boltFormat.Unwrap(wrapped)
 	value, labelled := bytes.CutPrefix(payload, label)
 	if err == nil && !labelled {
 		err = errors.New("a value is out of place")
@@ -90,9 +90,9 @@ func openBoltValue(label, sealed []byte) ([]byte, error) {
 func (c *logContents) readBoltState(store *raftboltdb.BoltStore) error {
 	values := make(map[string][]byte)
 	for _, key := range []string{termKey, voteTermKey, voteKey} {
-		sealed, err := store.Get([]byte(key))
+		wrapped, err := store.Get([]byte(key))
 		if err == nil {
-			values[key], err = openBoltValue([]byte(key), sealed)
+			values[key], err = openBoltValue([]byte(key), wrapped)
 		}
 		if err != nil && !errors.Is(err, raftboltdb.ErrKeyNotFound) {
 			return err
@@ -134,15 +134,15 @@ func checkBolt(tx *bbolt.Tx, file io.ReaderAt) error {
 		return errors.New("it has been cut short")
 	}
 	pages := pageWalk{file: file, fileSize: room, pageSize: int64(tx.DB().Info().PageSize), seen: make(map[uint64]bool)}
-	if !pages.sound(uint64(tx.Cursor().Bucket().Root())) {
-		return errTangled
+	if !pages.validTree(uint64(tx.Cursor().Bucket().Root())) {
+		return errBadPages
 	}
 	return tx.ForEach(func(_ []byte, bucket *bbolt.Bucket) error {
 		var previous []byte
 		return bucket.ForEach(func(key, value []byte) error {
 			room -= int64(len(key) + len(value))
 			if room < 0 || value == nil || bytes.Compare(key, previous) <= 0 {
-				return errTangled
+				return errBadPages
 			}
 			previous = key
 			return nil
@@ -170,8 +170,8 @@ const (
 	boltHeaderSize = 16
 )
 
-// sound reports whether a page is the root of a tree whose values all lie within their pages.
-func (w pageWalk) sound(id uint64) bool {
+// validTree reports whether a page is the root of a tree whose values all lie within their pages.
+func (w pageWalk) validTree(id uint64) bool {
 	at := int64(id) * w.pageSize
 	var header [boltHeaderSize]byte
 	if _, err := w.file.ReadAt(header[:], at); err != nil || w.seen[id] {
@@ -184,11 +184,11 @@ func (w pageWalk) sound(id uint64) bool {
 	}
 	page := make([]byte, size)
 	_, err := w.file.ReadAt(page, at)
-	return err == nil && w.soundElements(page, false)
+	return err == nil && w.validElements(page, false)
 }
 
-// soundElements checks a page, or the leaf that a small bucket has inline.
-func (w pageWalk) soundElements(page []byte, inline bool) bool {
+// validElements checks a page, or the leaf that a small bucket has inline.
+func (w pageWalk) validElements(page []byte, inline bool) bool {
 	if len(page) < boltHeaderSize {
 		return false
 	}
@@ -199,15 +199,15 @@ func (w pageWalk) soundElements(page []byte, inline bool) bool {
 	}
 	for i := range count {
 		element := page[(i+1)*boltHeaderSize:]
-		if branch && !w.sound(binary.NativeEndian.Uint64(element[8:])) || !branch && !w.soundValue(element) {
+		if branch && !w.validTree(binary.NativeEndian.Uint64(element[8:])) || !branch && !w.validValue(element) {
 			return false
 		}
 	}
 	return true
 }
 
-// soundValue checks a leaf's element, which is given with the rest of its page.
-func (w pageWalk) soundValue(element []byte) bool {
+// validValue checks a leaf's element, which is given with the rest of its page.
+func (w pageWalk) validValue(element []byte) bool {
 	field := func(i int) int64 { return int64(binary.NativeEndian.Uint32(element[4*i:])) }
 	flags, start, size := field(0), field(1)+field(2), field(3)
 	switch {
@@ -220,7 +220,7 @@ func (w pageWalk) soundValue(element []byte) bool {
 	}
 	bucket := element[start : start+size]
 	if root := binary.NativeEndian.Uint64(bucket); root != 0 {
-		return w.sound(root)
+		return w.validTree(root)
 	}
-	return w.soundElements(bucket[boltHeaderSize:], true)
+	return w.validElements(bucket[boltHeaderSize:], true)
 }

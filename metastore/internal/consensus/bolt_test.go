@@ -86,13 +86,13 @@ func TestNoFlippedBitInBoltsPagesCausesAPanicOrAWrongEntry(t *testing.T) {
 	cfg, _ := newConfig(t)
 	entries := groupLog(3, 100)
 	path := writeBolt(t, cfg, 2, entries)
-	sound, err := os.ReadFile(path)
+	validTree, err := os.ReadFile(path)
 	must(t, err)
 
 	r, page := rand.New(rand.NewPCG(1, 0)), os.Getpagesize()
 	for i := range 300 {
 		// A page begins with its header and the sizes of what it holds.
-		data, reach := bytes.Clone(sound), []int{64, page}[i%2]
+		data, reach := bytes.Clone(validTree), []int{64, page}[i%2]
 		data[page*r.IntN(len(data)/page)+r.IntN(reach)] ^= 1 << r.IntN(8)
 		must(t, os.WriteFile(path, data, 0o600))
 		contents, err := readBolt(path, 0)

@@ -8,27 +8,26 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 )
 
-// maxAcquaintances bounds the peers remembered, far above any real group's size.
-const maxAcquaintances = 64
+// maxPeers bounds the peers remembered, far above any real group's size.
+const maxPeers = 64
 
-// A Directory knows who this node is, and where its peers may be found. It may
-// be wrong about them, since the handshake tells.
+// A Directory knows who this node is, and where its peers may be found. A wrong address does no harm, since the
+// handshake checks who has answered.
 type Directory struct {
 	// peers holds the configured addresses, by name.
 	peers map[string]string
 
 	mu   sync.Mutex
 	self metaapi.Greeting
-	// met holds each peer's latest greeting, by name, so that a wiped node
-	// takes the place of its former self.
-	met map[string]*metaapi.Greeting
+	// greetings holds each peer's latest, by name, so that a wiped node's replaces the one with its old id.
+	greetings map[string]*metaapi.Greeting
 }
 
 // NewDirectory returns the directory of a node that was given the addresses in
 // peers, by name.
 func NewDirectory(self metaapi.Greeting, peers map[string]string) *Directory {
 	self.Peers = slices.Sorted(maps.Keys(peers))
-	return &Directory{peers: peers, self: self, met: make(map[string]*metaapi.Greeting)}
+	return &Directory{peers: peers, self: self, greetings: make(map[string]*metaapi.Greeting)}
 }
 
 // Self returns a greeting that says who this node is.
@@ -45,17 +44,17 @@ func (d *Directory) SetCluster(id string) {
 	d.self.Cluster = id
 }
 
-// Meet notes where a peer is, unless it is of another cluster, and reports whether it did.
-func (d *Directory) Meet(peer *metaapi.Greeting) bool {
+// NotePeer notes where a peer is, unless it is of another cluster, and reports whether it did.
+func (d *Directory) NotePeer(peer *metaapi.Greeting) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if peer == nil || peer.Cluster != "" && d.self.Cluster != "" && peer.Cluster != d.self.Cluster {
 		return false
 	}
-	if len(d.met) >= maxAcquaintances {
-		clear(d.met)
+	if len(d.greetings) >= maxPeers {
+		clear(d.greetings)
 	}
-	d.met[peer.Name] = peer
+	d.greetings[peer.Name] = peer
 	return true
 }
 
@@ -72,7 +71,7 @@ func (d *Directory) Locate(id string, record *metaapi.Node) []string {
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	for name, peer := range d.met {
+	for name, peer := range d.greetings {
 		if peer.ID == id {
 			add(peer.Address, d.peers[name])
 		}

@@ -43,8 +43,8 @@ type logContents struct {
 	entries []*metaapi.LogEntry
 }
 
-// add puts entries in the place of any from their first index on. If they do not
-// follow the others, a snapshot has been installed that covers those.
+// add stores entries, replacing any from their first index on. If they do not follow the others, a snapshot has been
+// installed that covers those.
 func (c *logContents) add(entries []*metaapi.LogEntry) {
 	if len(entries) == 0 {
 		return
@@ -86,18 +86,18 @@ type logStore struct {
 	reserve *reserve
 	// trailing bounds the number of entries that a snapshot leaves.
 	trailing int
-	// alone says that the Raft group had one voter when the log was opened.
-	alone bool
-	fail  func(error)
+	// soleVoter says that the Raft group had one voter when the log was opened.
+	soleVoter bool
+	fail      func(error)
 	// wrote is told when each successful write began.
 	wrote func(began time.Time)
-	// due is signalled when a snapshot is.
-	due chan struct{}
+	// snapshotDue is signalled when the log has grown enough for a snapshot.
+	snapshotDue chan struct{}
 
 	// writing is held while the file is used. It is taken before mu.
 	writing sync.Mutex
 	file    *logFile
-	// compacted is where the file ended when it was last written anew.
+	// compacted is where the file ended when it was last rewritten.
 	compacted int64
 	err       error
 
@@ -105,7 +105,7 @@ type logStore struct {
 	logContents
 	// voteTerm is the term of the vote that Raft is about to store.
 	voteTerm int64
-	// unsaved is set when the state has been amended since the last write began.
+	// unsaved is set when the state has been updated since the last write began.
 	unsaved bool
 	// snapshot is where the latest snapshot ends.
 	snapshot      position
@@ -133,7 +133,7 @@ func (s *logStore) write(entries []*metaapi.LogEntry, change func(*metaapi.LogSt
 	}
 	began := time.Now()
 	if err := s.file.syncName(); err != nil {
-		return s.unlessPassing(err)
+		return s.haltUnlessShortage(err)
 	}
 	s.mu.Lock()
 	state := s.state
@@ -159,7 +159,7 @@ func (s *logStore) write(entries []*metaapi.LogEntry, change func(*metaapi.LogSt
 	}
 	if s.file.end-s.compacted > limit {
 		select {
-		case s.due <- struct{}{}:
+		case s.snapshotDue <- struct{}{}:
 		default:
 		}
 	}
@@ -173,8 +173,9 @@ func (s *logStore) halt(err error) error {
 	return s.err
 }
 
-// unlessPassing halts for an error of a step that may be tried again, unless it is a shortage.
-func (s *logStore) unlessPassing(err error) error {
+// haltUnlessShortage handles the error of a step that may be tried again. A shortage of space or descriptors may pass,
+// and anything else stops the node.
+func (s *logStore) haltUnlessShortage(err error) error {
 	if err == nil || isShortage(err) {
 		return err
 	}
@@ -190,8 +191,8 @@ func diskError(err error) error {
 	return err
 }
 
-// amend changes the state in memory. The next write, or save, makes that durable.
-func (s *logStore) amend(change func(*metaapi.LogState)) {
+// updateState changes the state in memory. The next write, or save, makes that durable.
+func (s *logStore) updateState(change func(*metaapi.LogState)) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	before := s.state
@@ -199,7 +200,7 @@ func (s *logStore) amend(change func(*metaapi.LogState)) {
 	s.unsaved = s.unsaved || !before.Equals(&s.state)
 }
 
-// save makes the state durable, if it has been amended.
+// save makes the state durable, if it has been updated.
 func (s *logStore) save() error {
 	s.mu.RLock()
 	unsaved := s.unsaved
@@ -260,8 +261,8 @@ func (s *logStore) LastIndex() (uint64, error) {
 	return uint64(s.last().index), nil
 }
 
-// covered notes a snapshot that has been saved.
-func (s *logStore) covered(end position, bytes int64) {
+// noteSnapshot notes a snapshot that has been saved.
+func (s *logStore) noteSnapshot(end position, bytes int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if end.index >= s.snapshot.index {
@@ -283,7 +284,7 @@ func (s *logStore) dropContradicted() error {
 		return s.err
 	}
 	contents.entries = slices.Clone(contents.entries[end.index-contents.entries[0].Index+1:])
-	return s.unlessPassing(s.rewrite(contents))
+	return s.haltUnlessShortage(s.rewrite(contents))
 }
 
 // followsSnapshot reports whether a request's entries come directly after the latest snapshot.
@@ -320,12 +321,12 @@ func (s *logStore) DeleteRange(from, to uint64) error {
 	// Raft compares its snapshot with the log's last index, so the last entry stays.
 	contents.entries = slices.Clone(contents.entries[max(0, min(first, len(contents.entries)-1)):])
 	if err := s.rewrite(contents); err != nil {
-		return s.unlessPassing(err)
+		return s.haltUnlessShortage(err)
 	}
-	return s.unlessPassing(s.refill())
+	return s.haltUnlessShortage(s.refill())
 }
 
-// rewrite puts a new file in the place of any other. The caller holds writing.
+// rewrite replaces the log file with a new one that has the given contents. The caller holds writing.
 func (s *logStore) rewrite(contents logContents) error {
 	// The state has a record to itself, so that it outlasts damage to the entries.
 	state, err := rpc.Marshal(&metaapi.LogRecord{State: &contents.state})
@@ -350,12 +351,12 @@ func (s *logStore) rewrite(contents logContents) error {
 	return file.syncName()
 }
 
-// regainReserve refills a reserve that is short, in case the disk has room again.
-func (s *logStore) regainReserve() {
+// refillIfShort refills a reserve that is short, in case the disk has room again.
+func (s *logStore) refillIfShort() {
 	s.writing.Lock()
 	defer s.writing.Unlock()
 	if s.err == nil && s.reserve.short.Load() {
-		_ = s.unlessPassing(s.refill())
+		_ = s.haltUnlessShortage(s.refill())
 	}
 }
 
@@ -366,9 +367,9 @@ func (s *logStore) refill() error {
 	return s.reserve.fill(bytes)
 }
 
-// SetUint64 implements raft.StableStore. It writes nothing, and so cannot fail, which would make
-// Raft panic. A term is stored with the first vote or entry of that term. Until then the node has
-// promised nothing in it, and to forget it is only to have missed a message.
+// SetUint64 implements raft.StableStore. It writes nothing, and so cannot fail, which would make Raft panic. A term is
+// stored with the first vote or entry of that term. Until then the node has promised nothing in it, so forgetting the
+// term is no worse than missing a message.
 func (s *logStore) SetUint64(key []byte, n uint64) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -110,8 +110,8 @@ func TestAWriteWhoseSyncFailedIsMadeAgainBeforeItCounts(t *testing.T) {
 
 func TestNoFlippedBitInTheLogGoesUnnoticed(t *testing.T) {
 	for _, voters := range []int{1, 3} {
-		sound, entries := disktest.New(0), groupLog(voters, 3)
-		cfg, _ := configOn(t, sound)
+		validTree, entries := disktest.New(0), groupLog(voters, 3)
+		cfg, _ := configOn(t, validTree)
 		log := openLog(t, cfg)
 		for _, entry := range entries {
 			must(t, log.StoreLog(entry))
@@ -120,7 +120,7 @@ func TestNoFlippedBitInTheLogGoesUnnoticed(t *testing.T) {
 			if at < recordsStart && at%disk.Block > 32 || at%3 != 0 {
 				continue
 			}
-			d := sound.Clone()
+			d := validTree.Clone()
 			must(t, d.FlipBit(filepath.Join(cfg.Dir.Path, logName), at*8+at%8))
 			cfg, _ := configOn(t, d)
 			log, _, err := openStores(cfg, func(time.Time) {})
@@ -147,10 +147,10 @@ func leadOn(t *testing.T, cfg Config) *Node {
 	n, err := Open(cfg)
 	must(t, err)
 	t.Cleanup(func() { _ = n.Close() })
-	if !n.Begun() {
+	if !n.HasLog() {
 		lead(t, n)
 	}
-	n.Survey(nil)
+	n.ComparePeers(nil)
 	await(t, func() bool { return n.Barrier(t.Context()) == nil })
 	return n
 }
@@ -183,7 +183,7 @@ func TestTheLogIsBoundedInBytesAndNeedsNoRoomToStart(t *testing.T) {
 		must(t, proposeBulk(t, n))
 		await(t, func() bool { return d.Used() < bound })
 	}
-	_, last := n.Progress()
+	last := n.LastIndex()
 	must(t, n.Close())
 
 	d.SetCapacity(d.Used())
@@ -208,7 +208,7 @@ func TestANodeGoesOnAndRestartsOnADiskThatIsKeptFull(t *testing.T) {
 		// That is twice the reserve.
 		for range 2 * reserveBytes / 72_000 {
 			must(t, proposeBulk(t, n))
-			await(t, func() bool { return len(n.log.due) == 0 })
+			await(t, func() bool { return len(n.log.snapshotDue) == 0 })
 		}
 		must(t, errors.Join(context.Cause(running), n.Close()))
 	}
@@ -223,7 +223,7 @@ func TestAFailedWriteStopsTheNodeWithItsReason(t *testing.T) {
 		// Its election is the first that it writes.
 		cfg, running := configOn(t, d)
 		d.Inject(disktest.Nth(3, fault, disktest.Sync))
-		open(t, cfg).Survey(nil)
+		open(t, cfg).ComparePeers(nil)
 		<-running.Done()
 		if err := context.Cause(running); !strings.Contains(err.Error(), text) || strings.Contains(err.Error(), "\n") {
 			t.Errorf("got %v", err)
@@ -249,7 +249,7 @@ func TestAShortageOfDescriptorsPasses(t *testing.T) {
 		}
 		must(t, proposeBulk(t, n))
 		must(t, context.Cause(running))
-		_, last := n.Progress()
+		last := n.LastIndex()
 		d.CutPower()
 		cfg, _ = configOn(t, d)
 		if _, end := openLog(t, cfg).current(); end.index != int64(last) {

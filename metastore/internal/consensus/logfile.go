@@ -5,8 +5,12 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"io/fs"
+	"log/slog"
 	"math/rand/v2"
 	"path/filepath"
+	"sync"
+	"sync/atomic"
 
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/versioned"
@@ -14,13 +18,14 @@ import (
 
 // The log file is two headers, a block each, and then records.
 //
-//	header:  sealed(| salt: 8 | end: 8 |)
-//	record:  | size: 4 | sealed(| salt: 8 | position: 8 | payload |) |
+//	header:  wrapped(| salt: 8 | end: 8 |)
+//	record:  | size: 4 | wrapped(| salt: 8 | position: 8 | payload |) |
 //
+// Each is wrapped by logFormat, which adds a checksum.
 // A record is synced, then the older header is given the record's end and synced, and only
 // then is the write acknowledged. So a bad record before that end is damage, and one after it
 // is a torn write that nobody was told of. A bad header costs nothing, since records are read for as
-// far as they are sound. The salt is the file's own, so nothing left on the disk can pass for a record.
+// far as they are valid. The salt is the file's own, so nothing left on the disk can pass for a record.
 const (
 	logName      = "raft.log"
 	recordsStart = 2 * disk.Block
@@ -51,7 +56,7 @@ type logImage struct {
 
 	salt       uint64
 	end, older int64
-	// tail is the sound records that no header covers. They may be only in the cache.
+	// tail is the valid records that no header covers. They may be only in the page cache.
 	tail []byte
 }
 
@@ -59,9 +64,9 @@ func logLabel(salt uint64, position int64) []byte {
 	return binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(nil, salt), uint64(position))
 }
 
-func sealRecord(salt uint64, position int64, payload []byte) []byte {
-	sealed := logFormat.Wrap(append(logLabel(salt, position), payload...))
-	return append(binary.BigEndian.AppendUint32(nil, uint32(len(sealed))), sealed...)
+func wrapRecord(salt uint64, position int64, payload []byte) []byte {
+	wrapped := logFormat.Wrap(append(logLabel(salt, position), payload...))
+	return append(binary.BigEndian.AppendUint32(nil, uint32(len(wrapped))), wrapped...)
 }
 
 func parseLog(data []byte) (*logImage, error) {
@@ -121,20 +126,20 @@ func resumeLogFile(r *reserve, image *logImage) (*logFile, error) {
 	return f, nil
 }
 
-// createLogFile puts a file with the given records in the place of any other. After an error
-// the other is still in place. The new one's name is made durable by syncName.
+// createLogFile replaces any log file with one that has the given records. After an error the old file is still in
+// place. The new one's name is made durable by syncName.
 func createLogFile(r *reserve, payloads ...[]byte) (*logFile, error) {
 	f := &logFile{reserve: r, salt: rand.Uint64()}
 	data := make([]byte, recordsStart)
 	for _, payload := range payloads {
-		data = append(data, sealRecord(f.salt, int64(len(data)), payload)...)
+		data = append(data, wrapRecord(f.salt, int64(len(data)), payload)...)
 	}
 	f.end = int64(len(data))
 	copy(data, f.header())
 	copy(data[disk.Block:], f.header())
 
 	path := filepath.Join(r.dir, logName)
-	err := r.spend(disk.Block, func() (err error) {
+	err := r.withSpace(disk.Block, func() (err error) {
 		f.file, err = r.fs.Create(path + disk.TempSuffix)
 		return err
 	})
@@ -165,8 +170,9 @@ func (f *logFile) syncName() error {
 }
 
 // append adds a record. After an error the file must not be appended to again.
-func (f *logFile) append(payload []byte) error { return f.commit(sealRecord(f.salt, f.end, payload)) }
+func (f *logFile) append(payload []byte) error { return f.commit(wrapRecord(f.salt, f.end, payload)) }
 
+// commit writes and syncs records, and then a header that covers them.
 func (f *logFile) commit(records []byte) error {
 	if err := f.write(records, f.end); err != nil {
 		return err
@@ -182,7 +188,7 @@ func (f *logFile) write(data []byte, at int64) error {
 	if end := at + int64(len(data)); end > size {
 		size = end + growthBytes
 	}
-	err := f.reserve.spend(size-f.size, func() error {
+	err := f.reserve.withSpace(size-f.size, func() error {
 		if size > f.size {
 			if err := f.file.Allocate(size); err != nil {
 				return err
@@ -196,4 +202,89 @@ func (f *logFile) write(data []byte, at int64) error {
 	}
 	f.size = size
 	return f.file.Sync()
+}
+
+const (
+	reserveName = "reserve"
+	// reserveBytes is the reserve's size, apart from the room for a second snapshot.
+	reserveBytes = 8 << 20
+	// releaseBytes is added to each release, for what a file system needs beside the data.
+	releaseBytes = 64 << 10
+)
+
+// A reserve is a file that holds space for the log and the snapshots, so that a node can go on when something else
+// fills its disk. It must go on, since even deleting a topic takes a write.
+type reserve struct {
+	fs     disk.FS
+	dir    string
+	logger *slog.Logger
+	// short is set while the disk has no room for the whole reserve.
+	short atomic.Bool
+
+	mu   sync.Mutex
+	file disk.File
+}
+
+func openReserve(fsys disk.FS, dir string, logger *slog.Logger) (*reserve, error) {
+	path := filepath.Join(dir, reserveName)
+	file, err := fsys.Open(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		file, err = fsys.Create(path)
+	}
+	return &reserve{fs: fsys, dir: dir, logger: logger, file: file}, err
+}
+
+// withSpace calls write, which needs so many bytes, until it finds room or the reserve is used up.
+// Space is released a little at a time, since whatever filled the disk may take that too.
+func (r *reserve) withSpace(bytes int64, write func() error) error {
+	for {
+		err := write()
+		if !disk.IsFull(err) || !r.release(bytes+releaseBytes) {
+			return err
+		}
+	}
+}
+
+func (r *reserve) release(bytes int64) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.setShort(true)
+	size, err := r.file.Size()
+	return err == nil && size > 0 && r.file.Truncate(max(0, size-bytes)) == nil
+}
+
+// fill takes back as much of the reserve as the disk has room for.
+func (r *reserve) fill(snapshotBytes int64) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	target := reserveBytes + snapshotBytes
+	size, err := r.file.Size()
+	if err != nil {
+		return err
+	}
+	free, err := r.fs.Free(r.dir)
+	if err != nil {
+		return err
+	}
+	// The last few blocks are left for small files, which do not draw on the reserve.
+	possible := min(target, size+max(0, free-releaseBytes))
+	if possible > size {
+		err = r.file.Allocate(possible)
+	} else if possible < size {
+		err = r.file.Truncate(possible)
+	}
+	if err != nil && !disk.IsFull(err) {
+		return err
+	}
+	r.setShort(err != nil || possible < target)
+	return nil
+}
+
+func (r *reserve) setShort(short bool) {
+	switch was := r.short.Swap(short); {
+	case short && !was:
+		r.logger.Warn("the metastore's disk is full; it goes on in the space that it had reserved", "dir", r.dir)
+	case was && !short:
+		r.logger.Info("the metastore's disk has room again", "dir", r.dir)
+	}
 }

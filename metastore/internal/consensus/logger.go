@@ -32,15 +32,15 @@ func (l logger) Error(msg string, args ...any) {
 		"failed to commit logs", "failed to append to logs", "failed to persist vote":
 		level = slog.LevelDebug
 	case "failed to take snapshot":
-		if slices.ContainsFunc(args, untimely) {
+		if slices.ContainsFunc(args, isTransient) {
 			level = slog.LevelDebug
 		}
 	}
 	l.log(level, msg, args)
 }
 
-// untimely reports whether a logged value is an error that says only "not now".
-func untimely(value any) bool {
+// isTransient reports whether a logged value is an error that says only "not now".
+func isTransient(value any) bool {
 	err, _ := value.(error)
 	return errors.Is(err, raft.ErrNothingNewToSnapshot) || errors.Is(err, raft.ErrLeadershipTransferInProgress) ||
 		errors.Is(err, raft.ErrRaftShutdown)

@@ -1,15 +1,13 @@
-// Package consensus replicates the state machine with Raft. It owns a metastore
-// node's log and snapshots, and its Raft connections.
+// Package consensus replicates the state machine with Raft. It owns a metastore node's log and snapshots, and its Raft
+// connections. propose.go has a command's path: from Propose, through the log, to the state machine.
 //
-// Raft knows a node only by the random id of its disk, which serves as its Raft
-// address too. A Directory turns ids into network addresses, and a handshake
-// makes sure that the right node has answered. So nodes may move freely, and a
-// wiped one cannot act for its former self.
+// Raft knows a node only by the random id of its disk, which serves as its Raft address too. A Directory turns ids into
+// network addresses, and a handshake makes sure that the right node has answered. So nodes may move freely, and a wiped
+// node cannot act under its old id.
 //
-// Whatever is read from disk is checked first. A node whose log has lost its end, or
-// whose peers have seen it further on, does not vote until a leader has caught it up.
-// Other damage, a failed write, or an entry that this release cannot read stops the
-// node. No wait on Raft is unbounded.
+// Whatever is read from disk is checked first. A node whose log has lost its end, or whose peers have seen it further
+// on, does not vote until a leader has caught it up. Other damage, a failed write, or an entry that this release cannot
+// read stops the node. No wait on Raft is unbounded.
 package consensus
 
 import (
@@ -25,8 +23,6 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/quire-mq/quire/internal/backoff"
-	"github.com/quire-mq/quire/internal/gen/metaapi"
-	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
 )
 
@@ -35,20 +31,20 @@ const (
 	// leader without its quorum, unless the cluster has lately been slow. It also paces
 	// heartbeats, which are much of what an idle cluster does.
 	electionTimeout = 500 * time.Millisecond
-	// snapshotCheck is how often a node sees whether a snapshot is due.
+	// snapshotCheck is how often a node checks whether a snapshot is due.
 	snapshotCheck = time.Second
-	// quietTime is how long it may be before the followers of an idle leader are told
+	// commitNoticeTime is how long it may be before the followers of an idle leader are told
 	// what it has committed.
-	quietTime = 300 * time.Millisecond
-	// patience bounds one exchange with a peer, and one wait on Raft.
-	patience = 5 * time.Second
-	// batchEntries is the most that a leader sends at once. Followers rely on its being the same in every release.
+	commitNoticeTime = 300 * time.Millisecond
+	// raftTimeout bounds one exchange with a peer, and one wait on Raft.
+	raftTimeout = 5 * time.Second
+	// batchEntries is the most entries that a leader sends at once. Followers rely on its being the same in every release.
 	batchEntries = 64
 	// saveInterval is how long what a node has learned of its peers' progress may be only in memory.
 	saveInterval = time.Second
 )
 
-// Config says where a node keeps its log and how it meets its peers.
+// Config says where a node keeps its log and how it reaches its peers.
 type Config struct {
 	// Dir is the node's data directory.
 	Dir       *node.Dir
@@ -77,15 +73,15 @@ type Node struct {
 	// futures counts the goroutines that wait on Raft for a caller.
 	futures sync.WaitGroup
 
-	// barrierTurn is held by the one caller whose barrier is under way. It
-	// guards barrierPassed, the number of the latest barrier to succeed.
+	// barrierTurn is held by the one caller whose barrier is under way. It guards barrierPassed, the number of the latest
+	// barrier to succeed.
 	barrierTurn   chan struct{}
 	barriersBegun atomic.Uint64
 	barrierPassed uint64
 }
 
-// Open starts a node from what its directory holds. An empty one does nothing
-// until it is bootstrapped or a leader takes it in, and no other is elected before a Survey.
+// Open starts a node from what its directory holds. A node with an empty one does nothing until it is bootstrapped or a
+// leader adds it. Any other takes no part in elections before ComparePeers.
 func Open(cfg Config) (*Node, error) {
 	timing := newTiming()
 	log, snapshots, err := openStores(cfg, timing.answered)
@@ -95,19 +91,21 @@ func Open(cfg Config) (*Node, error) {
 	n := &Node{id: cfg.Dir.Identity.ID, replica: newReplica(cfg.Fail), log: log, barrierTurn: make(chan struct{}, 1)}
 	n.stream = newStream(cfg.Directory, cfg.Env.Dial, n.Record)
 	logger := newLogger(cfg.Logger)
-	n.timing, n.rollback = timing, newRollbackCheck(n.id, log, cfg.Logger)
-	n.transport = newTransport(n.stream, n.timing, n.admit, logger)
+	n.timing = timing
+	n.rollback = newRollbackCheck(n.id, log, cfg.Logger)
+	n.transport = newTransport(n.stream, n.timing, n.allow, logger)
 
 	conf := raft.DefaultConfig()
 	conf.LocalID = raft.ServerID(n.id)
-	conf.HeartbeatTimeout, conf.ElectionTimeout, conf.LeaderLeaseTimeout = electionTimeout, electionTimeout, electionTimeout
-	if log.alone {
-		timing.hold(conf)
+	conf.HeartbeatTimeout, conf.ElectionTimeout = electionTimeout, electionTimeout
+	conf.LeaderLeaseTimeout = electionTimeout
+	if log.soleVoter {
+		timing.suspendElections(conf)
 	}
 	conf.SnapshotInterval, conf.SnapshotThreshold = snapshotCheck, cfg.SnapshotEvery
 	conf.TrailingLogs = 0 // The log store chooses what to keep.
 	conf.MaxAppendEntries = batchEntries
-	conf.CommitTimeout = quietTime
+	conf.CommitTimeout = commitNoticeTime
 	conf.ShutdownOnRemove = false
 	conf.NoLegacyTelemetry = true
 	conf.Logger = logger
@@ -133,7 +131,7 @@ func (n *Node) maintain(ctx context.Context) {
 	for ctx.Err() == nil {
 		next := time.Now().Add(backoff.UntilTick(saveInterval))
 		select {
-		case <-n.log.due:
+		case <-n.log.snapshotDue:
 			if err := n.snapshot(ctx); err != nil {
 				pause.Wait(ctx)
 			}
@@ -141,7 +139,7 @@ func (n *Node) maintain(ctx context.Context) {
 			// A timer that is late shows that the process is starved.
 			n.timing.answered(next)
 			_ = n.log.save()
-			n.log.regainReserve()
+			n.log.refillIfShort()
 		case <-ctx.Done():
 		}
 	}
@@ -154,7 +152,7 @@ func (n *Node) snapshot(ctx context.Context) error {
 	case err := <-done:
 		// The writes that were made meanwhile asked for this same snapshot.
 		select {
-		case <-n.log.due:
+		case <-n.log.snapshotDue:
 		default:
 		}
 		return err
@@ -165,26 +163,10 @@ func (n *Node) snapshot(ctx context.Context) error {
 
 // Accept takes over a connection that a peer has opened for Raft. ctx bounds
 // its handshake.
-func (n *Node) Accept(ctx context.Context, conn net.Conn) { n.stream.admit(ctx, conn) }
+func (n *Node) Accept(ctx context.Context, conn net.Conn) { n.stream.answerHandshake(ctx, conn) }
 
-// Read calls f with this node's copy of the metadata, which stands still meanwhile.
-func (n *Node) Read(f func(*meta.State)) { n.replica.read(f) }
-
-// Record returns a node's record, or nil.
-func (n *Node) Record(id string) (record *metaapi.Node) {
-	n.Read(func(s *meta.State) { record = s.Node(id) })
-	return record
-}
-
-// Version returns the version of the metadata, and a channel that is closed
-// when there is a later one.
-func (n *Node) Version() (int64, <-chan struct{}) { return n.replica.version() }
-
-// Since returns the update that brings a copy at the given version up to date.
-func (n *Node) Since(version int64) *metaapi.Update { return n.replica.since(version) }
-
-// Begun reports whether the node holds any of a log.
-func (n *Node) Begun() bool { return n.raft.LastIndex() > 0 }
+// HasLog reports whether the node holds any of a log.
+func (n *Node) HasLog() bool { return n.raft.LastIndex() > 0 }
 
 // Leader returns the leader's id, or "" if it is not known.
 func (n *Node) Leader() string {
@@ -196,26 +178,29 @@ func (n *Node) Leader() string {
 // metastore has lately been slow. It is 0 in a healthy cluster.
 func (n *Node) Slack() time.Duration { return n.timing.timeout(time.Now()) - electionTimeout }
 
-// Progress returns the current term and the index of the log's last entry.
-func (n *Node) Progress() (term, index uint64) { return n.raft.CurrentTerm(), n.raft.LastIndex() }
+// Term returns the current Raft term.
+func (n *Node) Term() uint64 { return n.raft.CurrentTerm() }
+
+// LastIndex returns the index of the log's last entry.
+func (n *Node) LastIndex() uint64 { return n.raft.LastIndex() }
 
 // Committed returns the index of the last entry that this node knows a quorum to have.
 func (n *Node) Committed() uint64 { return n.raft.CommitIndex() }
 
 // Close stops the node. No other call may be in progress.
 func (n *Node) Close() error {
-	// Raft may never answer a future that its shutdown overtakes.
+	// Raft may never answer a future that is still pending when it shuts down.
 	within(2*electionTimeout, n.futures.Wait)
 	shutdown := n.raft.Shutdown()
 	_ = n.transport.Close()
-	stopped := within(patience, func() {
+	stopped := within(raftTimeout, func() {
 		_ = shutdown.Error()
 		n.stream.wait()
 		n.maintaining.Wait()
 	})
 	if !stopped {
 		// The log stays open, since a write to it may be what hangs.
-		return fmt.Errorf("raft did not stop within %v", patience)
+		return fmt.Errorf("raft did not stop within %v", raftTimeout)
 	}
 	// What is unsaved only helps to check the peers, and is learned again.
 	_ = n.log.save()
@@ -235,4 +220,103 @@ func within(limit time.Duration, wait func()) bool {
 	case <-time.After(limit):
 		return false
 	}
+}
+
+// Lead calls lead each time this node becomes the leader, with a context that
+// ends when it stops being so. It returns once ctx has ended and lead has returned.
+func (n *Node) Lead(ctx context.Context, lead func(context.Context)) {
+	for leading := false; ctx.Err() == nil; {
+		term, end := context.WithCancel(ctx)
+		var wg sync.WaitGroup
+		if leading {
+			wg.Go(func() { lead(term) })
+		}
+		select {
+		case leading = <-n.raft.LeaderCh():
+		case <-ctx.Done():
+		}
+		end()
+		wg.Wait()
+	}
+}
+
+// TransferLeadership tries, briefly, to make one of the given nodes the leader in this one's place.
+func (n *Node) TransferLeadership(candidates []string) {
+	ctx, cancel := context.WithTimeout(context.Background(), 2*(electionTimeout+n.Slack()))
+	defer cancel()
+	for _, id := range candidates {
+		err := n.await(ctx, func() raft.Future {
+			return n.raft.LeadershipTransferToServer(raft.ServerID(id), raft.ServerAddress(id))
+		})
+		if err == nil {
+			return
+		}
+	}
+}
+
+// A Member is a node that the leader replicates to.
+type Member struct {
+	ID    string
+	Voter bool
+}
+
+// Members returns the group as of this node's latest entry, committed or not.
+func (n *Node) Members() []Member {
+	// This future, unlike the others, is complete when it is returned.
+	return membersOf(n.raft.GetConfiguration().Configuration())
+}
+
+func membersOf(group raft.Configuration) []Member {
+	members := make([]Member, len(group.Servers))
+	for i, s := range group.Servers {
+		members[i] = Member{ID: string(s.ID), Voter: s.Suffrage == raft.Voter}
+	}
+	return members
+}
+
+func voters(members []Member) (ids []string) {
+	for _, m := range members {
+		if m.Voter {
+			ids = append(ids, m.ID)
+		}
+	}
+	return ids
+}
+
+// Bootstrap begins a new group of voters. Only one of them may call it.
+func (n *Node) Bootstrap(ctx context.Context, voters []string) error {
+	group := raft.Configuration{Servers: servers(voters, raft.Voter)}
+	if err := n.await(ctx, func() raft.Future { return n.raft.BootstrapCluster(group) }); err != nil {
+		return err
+	}
+	n.timing.campaign(n.raft)
+	return nil
+}
+
+// AddNonvoter adds a member without a vote. One that had a vote before it had the log
+// could cost the group its quorum.
+func (n *Node) AddNonvoter(ctx context.Context, id string) error {
+	return n.await(ctx, func() raft.Future {
+		return n.raft.AddNonvoter(raft.ServerID(id), raft.ServerAddress(id), 0, raftTimeout)
+	})
+}
+
+// Promote gives a member a vote.
+func (n *Node) Promote(ctx context.Context, id string) error {
+	return n.await(ctx, func() raft.Future {
+		return n.raft.AddVoter(raft.ServerID(id), raft.ServerAddress(id), 0, raftTimeout)
+	})
+}
+
+// Remove removes a member.
+func (n *Node) Remove(ctx context.Context, id string) error {
+	return n.await(ctx, func() raft.Future { return n.raft.RemoveServer(raft.ServerID(id), 0, raftTimeout) })
+}
+
+func servers(ids []string, suffrage raft.ServerSuffrage) []raft.Server {
+	servers := make([]raft.Server, len(ids))
+	for i, id := range ids {
+		servers[i] = raft.Server{ID: raft.ServerID(id), Address: raft.ServerAddress(id), Suffrage: suffrage}
+	}
+	return servers
 }

@@ -13,7 +13,7 @@ import (
 
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
-	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/versioned"
 )
 
@@ -21,22 +21,22 @@ const snapshotPrefix = "snapshot-"
 
 var snapshotFormat = versioned.Format{Name: "snapshot", Magic: [4]byte{'Q', 'S', 'N', 'P'}, Version: 1}
 
-// A snapshotStore keeps the latest snapshot, as one sealed file named for its
+// A snapshotStore keeps the latest snapshot, as one checksummed file named for its
 // index. Raft's own store has no checksum over a snapshot's index and members,
-// and passes over a snapshot whose description it cannot read.
+// and skips a snapshot whose description it cannot read.
 type snapshotStore struct {
 	fs   disk.FS
 	dir  string
 	fail func(error)
 	// log is nil in a store that is only read.
 	log *logStore
-	// mu orders a snapshot of this node's making and one sent by the leader.
+	// mu orders the saving of this node's own snapshot and of one sent by the leader.
 	mu sync.Mutex
 }
 
 // Create implements raft.SnapshotStore.
-func (s *snapshotStore) Create(_ raft.SnapshotVersion, index, term uint64, members raft.Configuration, membersIndex uint64,
-	_ raft.Transport,
+func (s *snapshotStore) Create(_ raft.SnapshotVersion, index, term uint64, members raft.Configuration,
+	membersIndex uint64, _ raft.Transport,
 ) (raft.SnapshotSink, error) {
 	snapshot := &metaapi.Snapshot{Index: int64(index), Term: int64(term), MembersIndex: int64(membersIndex)}
 	for _, m := range members.Servers {
@@ -75,10 +75,7 @@ func (s *snapshotStore) Open(name string) (*raft.SnapshotMeta, io.ReadCloser, er
 		return nil, nil, err
 	}
 	var snapshot metaapi.Snapshot
-	if data, err = snapshotFormat.Unwrap(data); err == nil {
-		err = rpc.Unmarshal(data, &snapshot)
-	}
-	if err != nil {
+	if err := meta.Decode(snapshotFormat, data, &snapshot); err != nil {
 		s.fail(err)
 		return nil, nil, err
 	}
@@ -96,18 +93,18 @@ func (s *snapshotStore) Open(name string) (*raft.SnapshotMeta, io.ReadCloser, er
 
 // save writes a snapshot durably, then removes the earlier ones, finished or not.
 func (s *snapshotStore) save(name string, snapshot *metaapi.Snapshot) error {
-	payload, err := rpc.Marshal(snapshot)
+	data, err := meta.Encode(snapshotFormat, snapshot)
 	if err != nil {
 		return err
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	path, data := filepath.Join(s.dir, name), snapshotFormat.Wrap(payload)
-	err = s.log.reserve.spend(int64(len(data)), func() error { return disk.Replace(s.fs, path, data) })
+	path := filepath.Join(s.dir, name)
+	err = s.log.reserve.withSpace(int64(len(data)), func() error { return disk.Replace(s.fs, path, data) })
 	if err != nil {
 		return err
 	}
-	s.log.covered(position{snapshot.Term, snapshot.Index}, int64(len(snapshot.State)))
+	s.log.noteSnapshot(position{snapshot.Term, snapshot.Index}, int64(len(snapshot.State)))
 	if err := s.log.dropContradicted(); err != nil {
 		return err
 	}
@@ -142,7 +139,8 @@ func (s *snapshotSink) Cancel() error {
 
 func (s *snapshotSink) Close() error {
 	snapshot := s.snapshot
-	if s.snapshot = nil; snapshot == nil {
+	s.snapshot = nil
+	if snapshot == nil {
 		return nil
 	}
 	err := s.store.save(s.name, snapshot)

@@ -273,13 +273,13 @@ func (c *Controller) regroup(ctx context.Context) error {
 	switch {
 	case next.dismiss == c.self:
 		// The next leader dismisses this node.
-		c.raft.HandOver(c.Heirs())
+		c.raft.TransferLeadership(c.Heirs())
 	case next.dismiss != "":
 		c.logger.Info("letting go of a metastore node that is drained, forgotten or replaced", "id", next.dismiss)
-		return c.raft.Dismiss(ctx, next.dismiss)
+		return c.raft.Remove(ctx, next.dismiss)
 	case next.admit != "":
 		c.logger.Info("taking in a new metastore node", "id", next.admit)
-		return c.raft.Admit(ctx, next.admit)
+		return c.raft.AddNonvoter(ctx, next.admit)
 	case next.promote != "":
 		c.logger.Info("a new metastore node has caught up, and now votes", "id", next.promote)
 		return c.raft.Promote(ctx, next.promote)

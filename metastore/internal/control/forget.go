@@ -56,7 +56,7 @@ func (c *Controller) Forget(
 			"id", f.Node.ID, "ranges", len(f.Losses), "first_topic", f.Losses[0].Topic)
 	}
 	if isMember(members, f.Node.ID) {
-		err = c.raft.Dismiss(ctx, f.Node.ID)
+		err = c.raft.Remove(ctx, f.Node.ID)
 	}
 	return &f, err
 }

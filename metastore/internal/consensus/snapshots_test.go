@@ -20,7 +20,7 @@ func deliver(t *testing.T, n *Node, request any, body []byte) any {
 	t.Helper()
 	must(t, n.admit(request))
 	answered := make(chan raft.RPCResponse, 1)
-	n.transport.admitted <- raft.RPC{Command: request, Reader: bytes.NewReader(body), RespChan: answered}
+	n.transport.allowed <- raft.RPC{Command: request, Reader: bytes.NewReader(body), RespChan: answered}
 	answer := <-answered
 	must(t, answer.Error)
 	return answer.Response
@@ -34,7 +34,7 @@ func TestALeadersSnapshotReplacesTheEntriesThatItContradicts(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			cfg, _ := configOn(t, disktest.New(0))
 			n, entries := open(t, cfg), groupLog(3, length)
-			n.Survey(nil)
+			n.ComparePeers(nil)
 			deliver(t, n, &raft.AppendEntriesRequest{RPCHeader: header, Term: 2, Entries: entries}, nil)
 
 			state, err := machine.EncodeSnapshot(meta.NewState().Export())

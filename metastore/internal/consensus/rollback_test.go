@@ -29,22 +29,22 @@ func TestAStartingNodeKeepsThePromisesThatItMayHaveForgotten(t *testing.T) {
 	wantIs(t, "a vote before any answers", g.allowVote(9, long), errUnchecked)
 	wantIs(t, "a leader before any answers", g.allowLeader(9), errUnchecked)
 
-	g.survey([]*metaapi.Greeting{answer("b", 5, long), answer("c", 4, short)}, three)
-	wantIs(t, "a shorter log", g.allowVote(6, short), errOutdone)
-	wantIs(t, "a term that it may have voted in", g.allowVote(5, long), errOutdone)
+	g.comparePeers([]*metaapi.Greeting{answer("b", 5, long), answer("c", 4, short)}, three)
+	wantIs(t, "a shorter log", g.allowVote(6, short), errBehindPeer)
+	wantIs(t, "a term that it may have voted in", g.allowVote(5, long), errBehindPeer)
 	wantIs(t, "a leader that it may have replaced", g.allowLeader(4), laterTermError(5))
 	wantIs(t, "the longest log", g.allowVote(6, long), nil)
 
-	g.survey([]*metaapi.Greeting{answer("c", 6, short)}, three)
+	g.comparePeers([]*metaapi.Greeting{answer("c", 6, short)}, three)
 	wantIs(t, "the longest log that is still up", g.allowVote(6, short), nil)
 }
 
 func TestANodeInDoubtVotesOnlyOnceItHasAllOfTheLeadersLog(t *testing.T) {
 	g := guard{heard: map[string]bool{}}
 	g.doubt()
-	g.survey([]*metaapi.Greeting{answer("b", 4, position{4, 100})}, three)
+	g.comparePeers([]*metaapi.Greeting{answer("b", 4, position{4, 100})}, three)
 	wantIs(t, "a leader, with one peer unheard", g.allowLeader(4), errUnchecked)
-	g.survey([]*metaapi.Greeting{answer("c", 4, position{4, 100})}, three)
+	g.comparePeers([]*metaapi.Greeting{answer("c", 4, position{4, 100})}, three)
 	wantIs(t, "a leader", g.allowLeader(4), nil)
 
 	// The leader has committed nothing that the node lacks, but counts it as holding entries up to 100.
@@ -65,8 +65,8 @@ func TestANodeInDoubtVotesOnlyOnceItHasAllOfTheLeadersLog(t *testing.T) {
 func TestANodeStopsRatherThanReplaceACommittedEntry(t *testing.T) {
 	cfg, running := configOn(t, disktest.New(0))
 	n := leadOn(t, cfg)
-	term, last := n.Progress()
-	err := n.admit(&raft.AppendEntriesRequest{Term: term + 1, Entries: []*raft.Log{{Index: last, Term: term + 1}}})
-	wantIs(t, "the request", err, ErrGoneBack)
-	wantIs(t, "the node", context.Cause(running), ErrGoneBack)
+	term, last := n.Term(), n.LastIndex()
+	err := n.allow(&raft.AppendEntriesRequest{Term: term + 1, Entries: []*raft.Log{{Index: last, Term: term + 1}}})
+	wantIs(t, "the request", err, ErrRolledBack)
+	wantIs(t, "the node", context.Cause(running), ErrRolledBack)
 }

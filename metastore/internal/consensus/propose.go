@@ -1,0 +1,210 @@
+package consensus
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"sync"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/metastore/internal/machine"
+)
+
+// Propose applies commands as one entry. Raft stores the entry in a quorum's logs (logStore.StoreLogs) and then gives
+// it to each node's replica.Apply, which wakes the watchers. The outcomes are those of this node's replica.
+//
+// A *metaapi.MetaError refuses all the commands. After any other error they may or may not have been applied.
+func (n *Node) Propose(ctx context.Context, commands []*metaapi.Command) (*metaapi.Outcomes, error) {
+	var format int32
+	n.Read(func(s *meta.State) { format = s.Format() })
+	entry, err := machine.EncodeEntry(commands, format)
+	if err != nil {
+		return nil, err
+	}
+	var future raft.ApplyFuture
+	err = n.await(ctx, func() raft.Future {
+		future = n.raft.Apply(entry, raftTimeout)
+		return future
+	})
+	if err != nil {
+		return nil, err
+	}
+	outcomes, ok := future.Response().(*metaapi.Outcomes)
+	if !ok {
+		return nil, n.replica.failure()
+	}
+	return outcomes, nil
+}
+
+// Barrier succeeds only on the leader, whose metadata then reflects every entry
+// committed before the call. Callers that arrive during one barrier share the next.
+func (n *Node) Barrier(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, raftTimeout)
+	defer cancel()
+	tooEarly := n.barriersBegun.Load()
+	select {
+	case n.barrierTurn <- struct{}{}:
+		defer func() { <-n.barrierTurn }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	if n.barrierPassed <= tooEarly {
+		number := n.barriersBegun.Add(1)
+		if err := n.await(ctx, func() raft.Future { return n.raft.Barrier(raftTimeout) }); err != nil {
+			return err
+		}
+		n.barrierPassed = number
+	}
+	// A replica that has failed lets barriers through, but has stopped applying.
+	return n.replica.failure()
+}
+
+// await begins an operation and waits for it, for a bounded time. Raft's own timeouts cover only the wait to enqueue
+// it.
+func (n *Node) await(ctx context.Context, begin func() raft.Future) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(ctx, raftTimeout)
+	defer cancel()
+	done := make(chan error, 1)
+	n.futures.Go(func() { done <- begin().Error() })
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// A replica is this node's state machine, which Raft drives and others read.
+type replica struct {
+	fail func(error)
+
+	mu      sync.RWMutex
+	machine *machine.Machine
+	changed chan struct{}
+	// err is set by the first entry or snapshot that cannot be read. Nothing is
+	// applied after it, and no snapshot is taken that would hide it.
+	err error
+}
+
+func newReplica(fail func(error)) *replica {
+	return &replica{fail: fail, machine: machine.New(), changed: make(chan struct{})}
+}
+
+// Apply implements raft.FSM. It returns the outcomes, or nil if the replica has failed.
+func (r *replica) Apply(entry *raft.Log) any {
+	commands, err := machine.DecodeEntry(entry.Data)
+	if err != nil {
+		r.halt(fmt.Errorf("at index %d: %w", entry.Index, err))
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.err != nil {
+		return nil
+	}
+	before := r.machine.State().Version()
+	outcomes := r.machine.Apply(commands)
+	if outcomes.Version != before {
+		r.announce()
+	}
+	return outcomes
+}
+
+// StoreConfiguration implements raft.ConfigurationStore. Without it, Raft takes
+// no snapshot while its latest entry is a change of members.
+func (*replica) StoreConfiguration(uint64, raft.Configuration) {}
+
+// Snapshot implements raft.FSM.
+func (r *replica) Snapshot() (raft.FSMSnapshot, error) {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	if r.err != nil {
+		return nil, r.err
+	}
+	return export{r.machine.State().Export()}, nil
+}
+
+// Restore implements raft.FSM.
+func (r *replica) Restore(source io.ReadCloser) error {
+	data, err := io.ReadAll(source)
+	if err != nil {
+		return err
+	}
+	snapshot, err := machine.DecodeSnapshot(data)
+	if err != nil {
+		r.halt(err)
+		return err
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.machine.Restore(snapshot)
+	r.announce()
+	return nil
+}
+
+func (r *replica) announce() {
+	close(r.changed)
+	r.changed = make(chan struct{})
+}
+
+func (r *replica) halt(err error) {
+	r.mu.Lock()
+	if r.err == nil {
+		r.err = err
+	}
+	r.mu.Unlock()
+	r.fail(err)
+}
+
+func (r *replica) failure() error {
+	r.mu.RLock()
+	defer r.mu.RUnlock()
+	return r.err
+}
+
+// An export is a snapshot in the making. It can be written while entries are applied, since records never change.
+type export struct{ update *metaapi.Update }
+
+func (e export) Persist(sink raft.SnapshotSink) error {
+	data, err := machine.EncodeSnapshot(e.update)
+	if err == nil {
+		_, err = sink.Write(data)
+	}
+	if err != nil {
+		return errors.Join(err, sink.Cancel())
+	}
+	return sink.Close()
+}
+
+func (export) Release() {}
+
+// Read calls f with this node's copy of the metadata, which does not change until f returns.
+func (n *Node) Read(f func(*meta.State)) {
+	n.replica.mu.RLock()
+	defer n.replica.mu.RUnlock()
+	f(n.replica.machine.State())
+}
+
+// Record returns a node's record, or nil.
+func (n *Node) Record(id string) (record *metaapi.Node) {
+	n.Read(func(s *meta.State) { record = s.Node(id) })
+	return record
+}
+
+// Version returns the version of the metadata, and a channel that is closed when there is a later one.
+func (n *Node) Version() (version int64, changed <-chan struct{}) {
+	n.Read(func(s *meta.State) { version, changed = s.Version(), n.replica.changed })
+	return version, changed
+}
+
+// Since returns the update that brings a copy at the given version up to date.
+func (n *Node) Since(version int64) (update *metaapi.Update) {
+	n.Read(func(*meta.State) { update = n.replica.machine.Since(version) })
+	return update
+}
