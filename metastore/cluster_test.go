@@ -27,6 +27,9 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 // testSnapshotEvery is low so that a few dozen entries make a snapshot.
 const testSnapshotEvery = 16
 
+// testSpeedup has a silent node found dead in a second.
+const testSpeedup = 3
+
 // A cluster is metastore nodes named a, b, c..., on real files and sockets.
 //
 // Nodes are known by made-up addresses, which its Dial maps to the loopback
@@ -79,13 +82,13 @@ func (c *cluster) names() []string { return slices.Sorted(maps.Keys(c.peers)) }
 func (c *cluster) dir(name string) string { return filepath.Join(c.root, name) }
 
 func (c *cluster) newPool() *rpc.Pool {
-	pool := node.Env{Dial: c.dialer("")}.NewPool()
+	pool := node.Env{Dial: c.dialer(""), Speedup: testSpeedup}.NewPool()
 	c.t.Cleanup(pool.Close)
 	return pool
 }
 
 func (c *cluster) newClient(pool *rpc.Pool) *meta.Client {
-	return meta.NewClient(pool, slices.Sorted(maps.Values(c.peers)), "")
+	return meta.NewClient(pool, slices.Sorted(maps.Values(c.peers)), "").WithSpeedup(testSpeedup)
 }
 
 // dialer dials for the node at an address, or for a client if that is empty.
@@ -134,7 +137,7 @@ func (c *cluster) config(name string) Config {
 	return Config{
 		Dir: c.dir(name), ID: name, Peers: c.peers,
 		Logger: slog.New(slog.NewTextHandler(c.t.Output(), nil)).With("node", name),
-		Env:    node.Env{Dial: c.dialer(addr), Listen: listen},
+		Env:    node.Env{Dial: c.dialer(addr), Listen: listen, Speedup: testSpeedup},
 	}
 }
 

@@ -82,7 +82,7 @@ func (c Config) resolved() (Config, error) {
 	return c, limits.CheckName("metastore node", c.ID)
 }
 
-// checkOrigin makes sure that the node has one way to come by its cluster.
+// checkOrigin makes sure that the node has only one way to find its cluster: peers, nodes to join or a backup.
 func (c Config) checkOrigin() error {
 	switch joining := len(c.Join) > 0; {
 	case joining && len(c.Peers) > 0:

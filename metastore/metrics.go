@@ -8,78 +8,96 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/metastore/internal/control"
+	"github.com/quire-mq/quire/metastore/internal/repair"
 )
 
-// metrics is a prometheus.Collector. Its gauges are worked out when it is
-// scraped, so they cost nothing otherwise.
-type metrics struct {
-	server     *Server
-	registerer prometheus.Registerer
-	disk       disk.FS
+const metricsPrefix = "quire_metastore_"
 
-	commands *prometheus.CounterVec
-	latency  prometheus.Histogram
-	control  *control.Metrics
+// gaugeHelp describes the gauges that have no labels, by name.
+var gaugeHelp = map[string]string{
+	"is_leader":         "1 if this node is the leader.",
+	"has_leader":        "1 if this node knows of a leader.",
+	"raft_term":         "The Raft term, which grows with each election.",
+	"raft_last_index":   "The index of the last entry in this node's Raft log.",
+	"raft_commit_index": "The index of the last entry that this node knows a quorum to have.",
+	"raft_voters":       "The nodes that have a vote, as this node's log has it.",
+	"disk_free_bytes":   "Bytes that the data directory's disk can still take.",
 
-	leader, hasLeader, term, index, version *prometheus.Desc
-	topics, partitions, ledgers, tombstones *prometheus.Desc
-	healthy, nodes, unserved, short         *prometheus.Desc
-	draining, copying, waiting, gaps        *prometheus.Desc
-	committed, voters, free                 *prometheus.Desc
-	wrongClocks                             *prometheus.Desc
-	groups, members, unreadable             *prometheus.Desc
+	"metadata_version": "The version of this node's copy of the metadata.",
+	"topics":           "Topics in the metadata.",
+	"partitions":       "Partitions in the metadata.",
+	"groups":           "Groups in the metadata.",
+	"group_members":    "Members of all groups.",
+	"ledgers":          "Ledgers in the metadata.",
+	"tombstones":       "Copies of ledgers that bookies have yet to delete.",
+	"gaps":             "Ranges of retained offsets in which messages have been lost, or may have.",
+
+	"cluster_healthy":          "1 if the cluster could lose one more node. Only on the leader.",
+	"unserved_partitions":      "Partitions without a live owner, moving or in recovery. Only on the leader.",
+	"under_replicated_ledgers": "Ledgers short of replicas on live bookies. Only on the leader.",
+	"unreadable_ledgers":       "Ledgers of which no live bookie has a copy. Only on the leader.",
+	"draining_nodes":           "Nodes that an operator is emptying. Only on the leader.",
+	"repairs_running":          "Copies of ledgers that are being made whole. Only on the leader.",
+	"repairs_waiting":          "Copies that have a target, and wait to be made or tried again. Only on the leader.",
+	"wrong_clocks":             "Live nodes whose clocks are off from the cluster time. Only on the leader.",
 }
 
-func registerMetrics(registerer prometheus.Registerer, server *Server, fsys disk.FS) (*metrics, error) {
-	const prefix = "quire_metastore_"
-	gauge := func(name, help string, labels ...string) *prometheus.Desc {
-		return prometheus.NewDesc(prefix+name, help, labels, nil)
-	}
+// metrics is a prometheus.Collector. Its gauges are worked out when it is scraped, so they cost nothing otherwise.
+type metrics struct {
+	server   *Server
+	commands *prometheus.CounterVec
+	latency  prometheus.Histogram
+	control  control.Metrics
+	// counted holds the metrics above, which keep their own values.
+	counted []prometheus.Collector
+
+	gauges map[string]*prometheus.Desc
+	nodes  *prometheus.Desc
+}
+
+func registerMetrics(server *Server) (*metrics, error) {
 	m := &metrics{
-		server:     server,
-		registerer: registerer,
-		disk:       fsys,
-		control:    control.NewMetrics(prefix),
+		server: server,
 		commands: prometheus.NewCounterVec(prometheus.CounterOpts{
-			Name: prefix + "commands_total",
+			Name: metricsPrefix + "commands_total",
 			Help: "Commands proposed through this node, by outcome: ok, or the code of the refusal.",
 		}, []string{"outcome"}),
 		latency: prometheus.NewHistogram(prometheus.HistogramOpts{
-			Name:    prefix + "propose_duration_seconds",
+			Name:    metricsPrefix + "propose_duration_seconds",
 			Help:    "Time to commit and apply a batch of commands.",
 			Buckets: prometheus.ExponentialBuckets(0.0005, 2, 14),
 		}),
-		leader:     gauge("is_leader", "1 if this node is the leader."),
-		hasLeader:  gauge("has_leader", "1 if this node knows of a leader."),
-		term:       gauge("raft_term", "The Raft term, which grows with each election."),
-		index:      gauge("raft_last_index", "The index of the last entry in this node's Raft log."),
-		committed:  gauge("raft_commit_index", "The index of the last entry that this node knows a quorum to have."),
-		voters:     gauge("raft_voters", "The nodes that have a vote, as this node's log has it."),
-		free:       gauge("disk_free_bytes", "Bytes that the data directory's disk can still take."),
-		version:    gauge("metadata_version", "The version of this node's copy of the metadata."),
-		topics:     gauge("topics", "Topics in the metadata."),
-		partitions: gauge("partitions", "Partitions in the metadata."),
-		groups:     gauge("groups", "Groups in the metadata."),
-		members:    gauge("group_members", "Members of all groups."),
-		ledgers:    gauge("ledgers", "Ledgers in the metadata."),
-		tombstones: gauge("tombstones", "Copies of ledgers that bookies have yet to delete."),
-		healthy:    gauge("cluster_healthy", "1 if the cluster could lose one more node. Only on the leader."),
-		nodes:      gauge("nodes", "The cluster's nodes. Only on the leader.", "role", "live"),
-		unserved:   gauge("unserved_partitions", "Partitions without a live owner, moving or in recovery. Only on the leader."),
-		short:      gauge("under_replicated_ledgers", "Ledgers short of replicas on live bookies. Only on the leader."),
-		unreadable: gauge("unreadable_ledgers", "Ledgers of which no live bookie has a copy. Only on the leader."),
-		draining:   gauge("draining_nodes", "Nodes that an operator is emptying. Only on the leader."),
-		copying:    gauge("repairs_running", "Copies of ledgers that are being made whole. Only on the leader."),
-		waiting:    gauge("repairs_waiting", "Copies that have a target, and wait to be made or tried again. Only on the leader."),
-		gaps:       gauge("gaps", "Ranges of retained offsets in which messages have been lost, or may have."),
-
-		wrongClocks: gauge("wrong_clocks", "Live nodes whose clocks are off from the cluster time. Only on the leader."),
+		gauges: make(map[string]*prometheus.Desc),
+		nodes: prometheus.NewDesc(metricsPrefix+"nodes", "The cluster's nodes. Only on the leader.",
+			[]string{"role", "live"}, nil),
 	}
-	if registerer != nil {
+	for name, help := range gaugeHelp {
+		m.gauges[name] = prometheus.NewDesc(metricsPrefix+name, help, nil, nil)
+	}
+	m.counted = []prometheus.Collector{m.commands, m.latency}
+	counter := func(name, help string) prometheus.Counter {
+		c := prometheus.NewCounter(prometheus.CounterOpts{Name: metricsPrefix + name, Help: help})
+		m.counted = append(m.counted, c)
+		return c
+	}
+	m.control = control.Metrics{
+		Deaths: counter("node_failures_total",
+			"Times that a node was taken for dead, and had not said that it was leaving."),
+		Moves:     counter("partition_moves_total", "Moves that the controller has begun, to balance or drain brokers."),
+		Overruled: counter("overruled_owners_total", "Partitions taken from owners that did not hand over in time."),
+		Repair: repair.Metrics{
+			Copied:      counter("repaired_copies_total", "Copies of ledgers made whole, by repair, draining or rebalancing."),
+			CopiedBytes: counter("repaired_bytes_total", "The size of the copies made whole."),
+			Failures:    counter("repair_failures_total", "Attempts to make a copy whole that failed."),
+			Dropped:     counter("dropped_copies_total", "Copies of ledgers dropped as surplus."),
+			Damaged:     counter("damaged_copies_total", "Reports of damage that were acted on."),
+			Lost:        counter("lost_entries_total", "Entries that repair found every copy to lack."),
+		},
+	}
+	if registerer := server.cfg.Metrics; registerer != nil {
 		if err := registerer.Register(m); err != nil {
 			return nil, fmt.Errorf("cannot register the metastore's metrics: %w", err)
 		}
@@ -88,8 +106,8 @@ func registerMetrics(registerer prometheus.Registerer, server *Server, fsys disk
 }
 
 func (m *metrics) unregister() {
-	if m.registerer != nil {
-		m.registerer.Unregister(m)
+	if registerer := m.server.cfg.Metrics; registerer != nil {
+		registerer.Unregister(m)
 	}
 }
 
@@ -105,87 +123,86 @@ func (m *metrics) proposed(outcomes *metaapi.Outcomes, took time.Duration) {
 }
 
 func (m *metrics) Describe(out chan<- *prometheus.Desc) {
-	m.commands.Describe(out)
-	m.latency.Describe(out)
-	m.control.Describe(out)
-	for _, desc := range []*prometheus.Desc{
-		m.leader, m.hasLeader, m.term, m.index, m.version, m.topics, m.partitions, m.ledgers, m.tombstones,
-		m.healthy, m.nodes, m.unserved, m.short, m.draining, m.copying, m.waiting, m.gaps,
-		m.committed, m.voters, m.free, m.groups, m.members, m.unreadable, m.wrongClocks,
-	} {
+	for _, c := range m.counted {
+		c.Describe(out)
+	}
+	for _, desc := range m.gauges {
 		out <- desc
 	}
+	out <- m.nodes
 }
 
 func (m *metrics) Collect(out chan<- prometheus.Metric) {
-	m.commands.Collect(out)
-	m.latency.Collect(out)
-	m.control.Collect(out)
-
-	raft, controller := m.server.raft, m.server.controller.Load()
-	term, index := raft.Term(), raft.LastIndex()
-	gauges := map[*prometheus.Desc]float64{
-		m.leader: truth(controller != nil), m.hasLeader: truth(raft.Leader() != ""),
-		m.term: float64(term), m.index: float64(index), m.committed: float64(raft.Committed()),
-		m.partitions: 0, m.ledgers: 0, m.tombstones: 0, m.gaps: 0, m.voters: 0, m.groups: 0, m.members: 0,
+	for _, c := range m.counted {
+		c.Collect(out)
 	}
-	for _, member := range raft.Members() {
-		gauges[m.voters] += truth(member.Voter)
+	s, controller := m.server, m.server.controller.Load()
+	values := map[string]int64{
+		"is_leader": boolValue(controller != nil), "has_leader": boolValue(s.raft.Leader() != ""),
+		"raft_term": int64(s.raft.Term()), "raft_last_index": int64(s.raft.LastIndex()),
+		"raft_commit_index": int64(s.raft.Committed()),
+		"raft_voters":       0, "partitions": 0, "ledgers": 0, "tombstones": 0, "gaps": 0, "groups": 0, "group_members": 0,
 	}
-	if free, err := m.disk.Free(m.server.dir.Path); err == nil {
-		gauges[m.free] = float64(free)
+	for _, member := range s.raft.Members() {
+		values["raft_voters"] += boolValue(member.Voter)
 	}
-	raft.Read(func(s *meta.State) {
-		topics := s.Topics()
-		gauges[m.version], gauges[m.topics] = float64(s.Version()), float64(len(topics))
-		for _, t := range topics {
-			gauges[m.partitions] += float64(t.Partitions)
-		}
-		for p := range s.Partitions() {
-			gauges[m.gaps] += float64(len(meta.Gaps(p, s.Chain(meta.KeyOf(p)))))
-		}
-		for _, g := range s.Groups() {
-			gauges[m.groups]++
-			gauges[m.members] += float64(len(g.Members))
-		}
-		for range s.Ledgers() {
-			gauges[m.ledgers]++
-		}
-		for _, bookie := range s.Nodes(metaapi.Role_BOOKIE) {
-			for range s.Tombstones(bookie.ID) {
-				gauges[m.tombstones]++
-			}
-		}
-	})
+	if free, err := s.cfg.Env.FS.Free(s.dir.Path); err == nil {
+		values["disk_free_bytes"] = free
+	}
+	s.raft.Read(func(state *meta.State) { countRecords(state, values) })
 	if controller != nil {
-		report := controller.Report()
-		gauges[m.healthy] = truth(len(report.Problems) == 0)
-		gauges[m.unserved], gauges[m.short] = float64(report.Unserved), float64(report.UnderReplicated)
-		gauges[m.unreadable], gauges[m.wrongClocks] = float64(report.Unreadable), float64(report.WrongClocks)
-		gauges[m.copying], gauges[m.waiting] = float64(report.Copying), float64(report.Waiting)
-		for _, n := range report.Nodes {
-			gauges[m.draining] += truth(n.Node.Draining)
-		}
-		m.collectNodes(out, report)
+		m.collectReport(out, controller.Report(), values)
 	}
-	for desc, value := range gauges {
-		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value)
+	for name, value := range values {
+		out <- prometheus.MustNewConstMetric(m.gauges[name], prometheus.GaugeValue, float64(value))
 	}
 }
 
-func (m *metrics) collectNodes(out chan<- prometheus.Metric, report *control.Report) {
+func countRecords(s *meta.State, values map[string]int64) {
+	topics := s.Topics()
+	values["metadata_version"], values["topics"] = s.Version(), int64(len(topics))
+	for _, t := range topics {
+		values["partitions"] += int64(t.Partitions)
+	}
+	for p := range s.Partitions() {
+		values["gaps"] += int64(len(meta.Gaps(p, s.Chain(meta.KeyOf(p)))))
+	}
+	for _, g := range s.Groups() {
+		values["groups"]++
+		values["group_members"] += int64(len(g.Members))
+	}
+	for range s.Ledgers() {
+		values["ledgers"]++
+	}
+	for _, bookie := range s.Nodes(metaapi.Role_BOOKIE) {
+		for range s.Tombstones(bookie.ID) {
+			values["tombstones"]++
+		}
+	}
+}
+
+// collectReport sends the counts of nodes, and adds the leader's other gauges to values.
+func (m *metrics) collectReport(out chan<- prometheus.Metric, report *control.Report, values map[string]int64) {
+	values["cluster_healthy"] = boolValue(len(report.Problems) == 0)
+	values["unserved_partitions"], values["wrong_clocks"] = int64(report.Unserved), int64(report.WrongClocks)
+	values["under_replicated_ledgers"], values["unreadable_ledgers"] = report.UnderReplicated, int64(report.Unreadable)
+	values["repairs_running"], values["repairs_waiting"] = int64(report.Copying), int64(report.Waiting)
+	for _, n := range report.Nodes {
+		values["draining_nodes"] += boolValue(n.Node.Draining)
+	}
 	for role := metaapi.Role_BROKER; role <= metaapi.Role_METASTORE; role++ {
 		for _, live := range []bool{true, false} {
-			var count float64
+			var count int64
 			for _, n := range report.Nodes {
-				count += truth(n.Node.Role == role && n.Node.Live == live)
+				count += boolValue(n.Node.Role == role && n.Node.Live == live)
 			}
-			out <- prometheus.MustNewConstMetric(m.nodes, prometheus.GaugeValue, count, strings.ToLower(role.String()), strconv.FormatBool(live))
+			out <- prometheus.MustNewConstMetric(m.nodes, prometheus.GaugeValue, float64(count),
+				strings.ToLower(role.String()), strconv.FormatBool(live))
 		}
 	}
 }
 
-func truth(b bool) float64 {
+func boolValue(b bool) int64 {
 	if b {
 		return 1
 	}

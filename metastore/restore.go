@@ -25,7 +25,8 @@ func restore(cfg Config, dir *node.Dir) error {
 	if err != nil {
 		return err
 	}
-	identity, digest := dir.Identity, fmt.Sprintf("%x", sha256.Sum256(contents))
+	identity := dir.Identity
+	digest := fmt.Sprintf("%x", sha256.Sum256(contents))
 	present, err := consensus.ReadStopped(dir, cfg.Env)
 	switch {
 	case err != nil:
@@ -64,12 +65,12 @@ func readBackup(cfg Config, into *node.Dir) (*meta.State, error) {
 	if _, err := os.Stat(filepath.Join(cfg.Restore, node.IdentityFile)); err != nil {
 		return nil, errors.New("it is not a metastore node's data directory")
 	}
-	survivor, err := node.OpenDir(cfg.Env.FS, cfg.Restore, "metastore")
+	source, err := node.OpenDir(cfg.Env.FS, cfg.Restore, "metastore")
 	if err != nil {
 		return nil, err
 	}
-	defer func() { _ = survivor.Close() }()
-	state, err := consensus.ReadStopped(survivor, cfg.Env)
+	defer func() { _ = source.Close() }()
+	state, err := consensus.ReadStopped(source, cfg.Env)
 	if err == nil && state.Version() == 0 {
 		err = errors.New("it holds no metadata")
 	}

@@ -1,19 +1,19 @@
-// Package metastore runs a node of Quire's metastore: a Raft group that records
-// topics, partition owners, ledgers and nodes, and whose leader is the cluster's
-// controller.
+// Package metastore runs a node of Quire's metastore: a Raft group that records topics, partition owners, ledgers,
+// groups, queues and nodes, and whose leader is the cluster's controller. metastore.thrift describes the protocol.
 //
-// Every change is a command that is atomic and safe to repeat, and is checked
-// against its caller's epoch as it is applied. Only the leader answers, and only
-// once it has applied everything from earlier terms. A node's identity belongs to
-// its disk: it may come back at any address, and if it is wiped it rejoins as a
-// new node. metastore.thrift describes the protocol.
+// Every change is a command that is atomic and safe to repeat, and is checked against its caller's epoch as it is
+// applied. Only the leader answers, and only once it has applied everything from earlier terms. A node's identity
+// belongs to its disk: it may come back at any address, and if it is wiped it rejoins as a new node.
+//
+// A command, such as a group's commit or a queue's ack, is batched by a broker's meta.Mirror and arrives at
+// service.Propose. Package consensus puts it in the Raft log, and package machine decides what it changes. The changes
+// go back through service.Watch to the mirror, which then answers its caller.
 package metastore
 
 import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"net"
 	"slices"
 	"sync"
@@ -21,7 +21,6 @@ import (
 
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
-	"github.com/quire-mq/quire/internal/netserve"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/rpc/rpcserver"
@@ -38,29 +37,19 @@ var errClosed = errors.New("the metastore node has stopped")
 // A Server is a running metastore node.
 type Server struct {
 	id, addr  string
-	peers     map[string]string
-	join      []string
-	addresses *addressList
-	logger    *slog.Logger
-	clock     *clockLog
+	cfg       Config
 	dir       *node.Dir
+	clock     *clockLog
 	directory *consensus.Directory
 	raft      *consensus.Node
+	discovery *discovery
 	pool      *rpc.Pool
 	metrics   *metrics
-	control   control.Config
 
 	// controller is set while this node leads.
 	controller atomic.Pointer[control.Controller]
-	// orders is the answer to this node's latest heartbeat; nil if it got none.
-	orders atomic.Pointer[metaapi.HeartbeatResponse]
-	// referral is the leader's address according to the peers, for a node that
-	// Raft has not told.
-	referral atomic.Pointer[string]
-	// mismatch is how a peer and this node disagreed over TLS at the latest greeting, if they did.
-	mismatch atomic.Pointer[string]
-	// confirmed is set once most of the configured nodes are seen to be of this one's cluster.
-	confirmed atomic.Bool
+	// response is the answer to this node's latest heartbeat, or nil if it got none.
+	response atomic.Pointer[metaapi.HeartbeatResponse]
 
 	// running ends with errClosed or a fatal error as its cause.
 	running context.Context
@@ -103,18 +92,20 @@ func start(ctx context.Context, cfg Config, snapshotEvery uint64) (_ *Server, er
 		}
 	}
 
-	s := &Server{id: dir.Identity.ID, addr: addr, peers: cfg.Peers, join: cfg.Join, logger: cfg.Logger, dir: dir, done: make(chan struct{})}
-	if len(s.peers) == 0 {
-		s.peers = map[string]string{cfg.ID: addr}
+	if len(cfg.Peers) == 0 {
+		cfg.Peers = map[string]string{cfg.ID: addr}
 	}
-	if s.addresses, err = openAddressList(cfg.Env.FS, dir.Path); err != nil {
+	s := &Server{id: dir.Identity.ID, addr: addr, cfg: cfg, dir: dir, done: make(chan struct{})}
+	s.discovery = &discovery{Server: s}
+	if s.discovery.addresses, err = openAddressList(cfg.Env.FS, dir.Path); err != nil {
 		return nil, s.dirError(err)
 	}
 	if s.clock, err = openClockLog(cfg.Env, dir.Path); err != nil {
 		return nil, s.dirError(err)
 	}
 	s.running, s.stop = context.WithCancelCause(context.Background())
-	s.directory = consensus.NewDirectory(metaapi.Greeting{Cluster: dir.Identity.Cluster, ID: s.id, Name: cfg.ID, Address: addr}, s.peers)
+	self := metaapi.Greeting{Cluster: dir.Identity.Cluster, ID: s.id, Name: cfg.ID, Address: addr}
+	s.directory = consensus.NewDirectory(self, cfg.Peers)
 	s.raft, err = consensus.Open(consensus.Config{
 		Dir: dir, Directory: s.directory, SnapshotEvery: snapshotEvery, Fail: s.fail, Env: cfg.Env, Logger: cfg.Logger,
 	})
@@ -126,15 +117,11 @@ func start(ctx context.Context, cfg Config, snapshotEvery uint64) (_ *Server, er
 		// A node must be able to start on a full disk. The next start tries again.
 		cfg.Logger.Warn("cannot mark the data directory as upgraded", "error", err)
 	}
-	if s.metrics, err = registerMetrics(cfg.Metrics, s, cfg.Env.FS); err != nil {
+	if s.metrics, err = registerMetrics(s); err != nil {
 		return nil, err
 	}
 	s.pool = cfg.Env.NewPool()
-	s.control = control.Config{
-		Self: s.id, RepairGrace: cfg.RepairGrace, Speedup: cfg.Env.Speedup,
-		Pool: s.pool, Metrics: s.metrics.control, Logger: cfg.Logger,
-	}
-	go s.run(listener, cfg.Env.Trust.AcceptNodes())
+	go s.run(listener)
 	return s, nil
 }
 
@@ -159,24 +146,24 @@ func openDir(cfg Config) (*node.Dir, error) {
 }
 
 // run owns the node's goroutines, and takes it apart once it is told to stop.
-func (s *Server) run(listener net.Listener, handshake netserve.Handshake) {
+func (s *Server) run(listener net.Listener) {
 	defer close(s.done)
-	// Work goes on a little longer than running does, to hand over.
+	// The goroutines outlast s.running a little, so that a leader can hand over.
 	ctx, cancel := context.WithCancel(context.Background())
 	server := rpcserver.Serve(listener, rpcserver.Config{
 		Processor: metaapi.NewPeerProcessor(service{s}),
 		Divert:    func(conn net.Conn) { s.raft.Accept(ctx, conn) },
-		TLS:       handshake,
-		Logger:    s.logger,
+		TLS:       s.cfg.Env.Trust.AcceptNodes(),
+		Logger:    s.cfg.Logger,
 	})
 	var wg sync.WaitGroup
 	wg.Go(func() { s.raft.Lead(ctx, s.lead) })
-	wg.Go(func() { s.meetPeers(ctx) })
-	wg.Go(func() { s.heartbeats(ctx) })
+	wg.Go(func() { s.discovery.run(ctx) })
+	wg.Go(func() { s.sendHeartbeats(ctx) })
 
 	<-s.running.Done()
 	if c := s.controller.Load(); c != nil {
-		s.raft.TransferLeadership(c.Heirs())
+		c.TransferLeadership()
 	}
 	cancel()
 	wg.Wait()
@@ -189,22 +176,25 @@ func (s *Server) run(listener net.Listener, handshake netserve.Handshake) {
 	}
 }
 
-// lead runs the controller for one tenure as leader.
+// lead runs the controller for one term as leader.
 func (s *Server) lead(ctx context.Context) {
 	var pause backoff.Backoff
-	c, err := control.New(ctx, s.raft, s.control)
-	for ; err != nil; c, err = control.New(ctx, s.raft, s.control) {
+	cfg := control.Config{
+		Self: s.id, RepairGrace: s.cfg.RepairGrace, Speedup: s.cfg.Env.Speedup,
+		Pool: s.pool, Metrics: s.metrics.control, Logger: s.cfg.Logger,
+	}
+	c, err := control.New(ctx, s.raft, cfg)
+	for ; err != nil; c, err = control.New(ctx, s.raft, cfg) {
 		if !pause.Wait(ctx) {
 			return
 		}
 	}
-	term := s.raft.Term()
-	s.logger.Info("leading the metastore", "cluster", c.Cluster(), "term", term)
+	s.cfg.Logger.Info("leading the metastore", "cluster", c.Cluster(), "term", s.raft.Term())
 	s.controller.Store(c)
 	c.Run(ctx)
 	s.controller.Store(nil)
 	if s.running.Err() == nil {
-		s.logger.Info("no longer leading the metastore")
+		s.cfg.Logger.Info("no longer leading the metastore")
 	}
 }
 
@@ -216,7 +206,7 @@ func (s *Server) dirError(err error) error {
 	switch damaged := errors.Is(err, versioned.ErrDamaged); {
 	case errors.Is(err, consensus.ErrRolledBack):
 		advice = "; stop every metastore node, and start one with --restore on the latest backup or directory"
-	case damaged && len(s.peers)+len(s.join) > 1:
+	case damaged && len(s.cfg.Peers)+len(s.cfg.Join) > 1:
 		advice = "; if the other metastore nodes have a leader, empty the directory and this one will rejoin them"
 	case damaged:
 		advice = "; move the directory aside, and start again with --restore on it or on a newer backup"
@@ -230,18 +220,18 @@ func (s *Server) Addr() string { return s.addr }
 // Ready returns nil if the metastore has a leader and this node is a voter that
 // has caught up with it, and otherwise says why not.
 func (s *Server) Ready() error {
-	switch orders := s.orders.Load(); {
+	switch response := s.response.Load(); {
 	case s.running.Err() != nil:
 		return context.Cause(s.running)
 	case !s.raft.HasLog():
-		return errors.New(s.withMismatch("waiting for the other metastore nodes"))
+		return errors.New(s.discovery.withMismatch("waiting for the other metastore nodes"))
 	case s.raft.Doubt() != "":
 		return fmt.Errorf("waiting for a leader to catch this node up: %s", s.raft.Doubt())
 	case s.raft.Leader() == "":
-		return errors.New(s.withMismatch("the metastore has no leader that this node can reach"))
-	case orders == nil:
+		return errors.New(s.discovery.withMismatch("the metastore has no leader that this node can reach"))
+	case response == nil:
 		return errors.New("the metastore's leader has not answered this node")
-	case orders.Behind || !slices.Contains(s.raft.Members(), consensus.Member{ID: s.id, Voter: true}):
+	case response.Behind || !slices.Contains(s.raft.Members(), consensus.Member{ID: s.id, Voter: true}):
 		return errors.New("catching up with the metastore's leader")
 	}
 	return nil

@@ -15,6 +15,140 @@ import (
 // service answers the calls of metastore.thrift.
 type service struct{ *Server }
 
+// Propose checks a broker's commands, chooses the write sets of any new ledgers, and has Raft apply them as one entry.
+func (s service) Propose(ctx context.Context, cluster string, commands []*metaapi.Command) (*metaapi.Outcomes, error) {
+	c, err := s.leading(cluster)
+	if err != nil {
+		return nil, err
+	}
+	if c.Restoring() {
+		return nil, refuse(metaapi.Code_NOT_LEADER, "the metastore is being restored")
+	}
+	for _, command := range commands {
+		if !machine.IsKnown(command) {
+			return nil, refuse(metaapi.Code_INVALID, "a command is not one that this release of the metastore knows")
+		}
+		if machine.IsReserved(command) {
+			return nil, refuse(metaapi.Code_INVALID, "a command is one that only the controller may give")
+		}
+	}
+	c.Place(commands)
+	began := time.Now()
+	outcomes, err := s.raft.Propose(ctx, commands)
+	if err != nil {
+		return nil, s.asRefusal(err)
+	}
+	s.metrics.proposed(outcomes, time.Since(began))
+	return outcomes, nil
+}
+
+// Watch is the long poll by which a mirror follows the metadata.
+func (s service) Watch(ctx context.Context, cluster string, after int64, waitMs int32) (*metaapi.Update, error) {
+	c, err := s.leading(cluster)
+	if err != nil {
+		return nil, err
+	}
+	switch version, changed := s.raft.Version(); {
+	case after > version:
+		// Most likely this leader has been deposed and does not know yet. Its
+		// full update would take the caller back in time.
+		if _, err := s.leadingNow(ctx, cluster); err != nil {
+			return nil, err
+		}
+	case after == version:
+		timer := time.NewTimer(time.Duration(waitMs) * time.Millisecond)
+		defer timer.Stop()
+		select {
+		case <-changed:
+		case <-timer.C:
+		case <-c.Done():
+			return nil, s.notLeader(nil)
+		case <-ctx.Done():
+			return nil, s.notLeader(nil)
+		}
+	}
+	return s.raft.Since(after), nil
+}
+
+func (s service) Standing(ctx context.Context, cluster, node string) (info *metaapi.ClusterInfo, err error) {
+	if _, err := s.leadingNow(ctx, cluster); err != nil {
+		return nil, err
+	}
+	s.raft.Read(func(state *meta.State) {
+		info = &metaapi.ClusterInfo{Cluster: state.Cluster().ID, Version: state.Version(), Node: state.Node(node)}
+	})
+	return info, nil
+}
+
+func (s service) Heartbeat(
+	ctx context.Context, cluster string, beat *metaapi.Heartbeat,
+) (*metaapi.HeartbeatResponse, error) {
+	// A metastore node names its Raft group, not only its cluster.
+	if beat != nil && beat.Node != nil && beat.Node.Role == metaapi.Role_METASTORE && cluster != "" {
+		var ours *metaapi.Cluster
+		s.raft.Read(func(state *meta.State) { ours = state.Cluster() })
+		if cluster == raftGroupID(ours) {
+			cluster = ours.ID
+		} else if cluster == ours.ID {
+			return nil, refuse(metaapi.Code_WRONG_CLUSTER, "the node's log is from before the metastore was restored")
+		}
+	}
+	c, err := s.leading(cluster)
+	if err != nil {
+		return nil, err
+	}
+	if beat == nil {
+		return nil, refuse(metaapi.Code_INVALID, "the heartbeat is missing")
+	}
+	if cluster != "" {
+		if err := s.checkRollback(ctx, beat); err != nil {
+			return nil, err
+		}
+	}
+	// A handler's context ends when its connection closes.
+	response, err := c.Heartbeat(ctx, ctx, beat)
+	if err == nil && beat.Progress != nil {
+		s.raft.NoteProgress(beat.Progress)
+		response.Progress = s.raft.DiskProgress()
+	}
+	return response, s.asRefusal(err)
+}
+
+func (s service) Health(ctx context.Context, cluster string) (*metaapi.Health, error) {
+	c, err := s.leadingNow(ctx, cluster)
+	if err != nil {
+		return nil, err
+	}
+	return &c.Report().Health, nil
+}
+
+func (s service) Drain(
+	ctx context.Context, cluster, node string, cancel bool, call *metaapi.Call,
+) (*metaapi.DrainStatus, error) {
+	c, err := s.leadingNow(ctx, cluster)
+	if err != nil {
+		return nil, err
+	}
+	status, err := c.Operator.Drain(ctx, node, cancel, call)
+	return status, s.asRefusal(err)
+}
+
+func (s service) Forget(
+	ctx context.Context, cluster, node string, confirm bool, call *metaapi.Call,
+) (*metaapi.ForgetResponse, error) {
+	c, err := s.leadingNow(ctx, cluster)
+	if err != nil {
+		return nil, err
+	}
+	response, err := c.Operator.Forget(ctx, node, confirm, call)
+	return response, s.asRefusal(err)
+}
+
+func (s service) Hello(_ context.Context, caller *metaapi.Greeting) (*metaapi.Greeting, error) {
+	s.directory.NotePeer(caller)
+	return s.greeting(), nil
+}
+
 // leading returns the controller, if this node leads the caller's cluster.
 func (s service) leading(cluster string) (*control.Controller, error) {
 	c := s.controller.Load()
@@ -24,19 +158,16 @@ func (s service) leading(cluster string) (*control.Controller, error) {
 	if cluster == "" || cluster == c.Cluster() {
 		return c, nil
 	}
-	refusal := &metaapi.MetaError{
-		Code:    metaapi.Code_WRONG_CLUSTER,
-		Message: fmt.Sprintf("the metastore at %s is that of cluster %s, not %s", s.addr, c.Cluster(), cluster),
+	message := fmt.Sprintf("the metastore at %s is that of cluster %s, not %s", s.addr, c.Cluster(), cluster)
+	if !s.discovery.confirmed.Load() {
+		// It may be this node that is in the wrong cluster, so the caller should try the others and not stop.
+		return nil, refuse(metaapi.Code_NOT_LEADER, message)
 	}
-	if !s.confirmed.Load() {
-		// The stray may be this node, so the caller is to try the others, not stop.
-		refusal.Code = metaapi.Code_NOT_LEADER
-	}
-	return nil, refusal
+	return nil, refuse(metaapi.Code_WRONG_CLUSTER, message)
 }
 
-// current is leading, for a call that must see every command answered before it.
-func (s service) current(ctx context.Context, cluster string) (*control.Controller, error) {
+// leadingNow is leading, for a call that must see every command that was answered before it.
+func (s service) leadingNow(ctx context.Context, cluster string) (*control.Controller, error) {
 	c, err := s.leading(cluster)
 	if err != nil {
 		return nil, err
@@ -49,7 +180,7 @@ func (s service) current(ctx context.Context, cluster string) (*control.Controll
 
 // notLeader sends the caller elsewhere. cause is why Raft failed it, if it did.
 func (s service) notLeader(cause error) error {
-	refusal := &metaapi.MetaError{Code: metaapi.Code_NOT_LEADER, Message: s.withMismatch("this metastore node knows of no leader")}
+	refusal := refuse(metaapi.Code_NOT_LEADER, s.discovery.withMismatch("this metastore node knows of no leader"))
 	if addr := s.leaderAddr(); addr != "" && addr != s.addr {
 		refusal.Leader, refusal.Message = addr, "the metastore's leader is at "+addr
 	} else if cause != nil {
@@ -58,143 +189,51 @@ func (s service) notLeader(cause error) error {
 	return refusal
 }
 
-func invalid(message string) error {
-	return &metaapi.MetaError{Code: metaapi.Code_INVALID, Message: message}
-}
-
-func (s service) Propose(ctx context.Context, cluster string, commands []*metaapi.Command) (*metaapi.Outcomes, error) {
-	c, err := s.leading(cluster)
-	if err != nil {
-		return nil, err
-	}
-	if c.Restoring() {
-		return nil, &metaapi.MetaError{Code: metaapi.Code_NOT_LEADER, Message: "the metastore is being restored"}
-	}
-	for _, command := range commands {
-		if !machine.IsKnown(command) {
-			return nil, invalid("a command is not one that this release of the metastore knows")
-		}
-		if machine.IsReserved(command) {
-			return nil, invalid("a command is one that only the controller may give")
-		}
-	}
-	c.Place(commands)
-	began := time.Now()
-	outcomes, err := s.raft.Propose(ctx, commands)
-	if err != nil {
-		return nil, s.refusal(err)
-	}
-	s.metrics.proposed(outcomes, time.Since(began))
-	return outcomes, nil
-}
-
-func (s service) Watch(ctx context.Context, cluster string, after int64, waitMs int32) (*metaapi.Update, error) {
-	c, err := s.leading(cluster)
-	if err != nil {
-		return nil, err
-	}
-	switch version, changed := s.raft.Version(); {
-	case after > version:
-		// Most likely this leader has been deposed and does not know yet. Its
-		// full update would take the caller back in time.
-		if _, err := s.current(ctx, cluster); err != nil {
-			return nil, err
-		}
-	case after == version:
-		timer := time.NewTimer(time.Duration(waitMs) * time.Millisecond)
-		defer timer.Stop()
-		select {
-		case <-changed:
-		case <-timer.C:
-		case <-c.Over():
-			return nil, s.notLeader(nil)
-		case <-ctx.Done():
-			return nil, s.notLeader(nil)
-		}
-	}
-	return s.raft.Since(after), nil
-}
-
-func (s service) Standing(ctx context.Context, cluster, node string) (standing *metaapi.ClusterInfo, err error) {
-	if _, err := s.current(ctx, cluster); err != nil {
-		return nil, err
-	}
-	s.raft.Read(func(state *meta.State) {
-		standing = &metaapi.ClusterInfo{Cluster: state.Cluster().ID, Version: state.Version(), Node: state.Node(node)}
-	})
-	return standing, nil
-}
-
-func (s service) Heartbeat(ctx context.Context, cluster string, beat *metaapi.Heartbeat) (*metaapi.HeartbeatResponse, error) {
-	if beat != nil && beat.Node != nil && beat.Node.Role == metaapi.Role_METASTORE && cluster != "" {
-		var ours *metaapi.Cluster
-		s.raft.Read(func(state *meta.State) { ours = state.Cluster() })
-		if cluster == groupOf(ours) {
-			cluster = ours.ID
-		} else if cluster == ours.ID {
-			return nil, &metaapi.MetaError{Code: metaapi.Code_WRONG_CLUSTER, Message: "the node's log is from before the metastore was restored"}
-		}
-	}
-	c, err := s.leading(cluster)
-	if err != nil {
-		return nil, err
-	}
-	if beat == nil {
-		return nil, invalid("the heartbeat is missing")
-	}
-	if cluster != "" {
-		if err := s.checkWitness(ctx, beat); err != nil {
-			return nil, err
-		}
-	}
-	// A handler's context ends when its connection closes.
-	orders, err := c.Heartbeat(ctx, ctx, beat)
-	if err == nil && beat.Progress != nil {
-		s.raft.NoteProgress(beat.Progress)
-		orders.Progress = s.raft.DiskProgress()
-	}
-	return orders, s.refusal(err)
-}
-
-// refusal passes on the controller's refusals. Its other errors are Raft's.
-func (s service) refusal(err error) error {
+// asRefusal passes on a refusal, and turns any other error, which is Raft's, into one that sends the caller elsewhere.
+func (s service) asRefusal(err error) error {
 	if _, refused := errors.AsType[*metaapi.MetaError](err); err != nil && !refused {
 		return s.notLeader(err)
 	}
 	return err
 }
 
-func (s service) Health(ctx context.Context, cluster string) (*metaapi.Health, error) {
-	c, err := s.current(ctx, cluster)
-	if err != nil {
-		return nil, err
-	}
-	return &c.Report().Health, nil
+func refuse(code metaapi.Code, message string) *metaapi.MetaError {
+	return &metaapi.MetaError{Code: code, Message: message}
 }
 
-func (s service) Drain(
-	ctx context.Context, cluster, node string, cancel bool, call *metaapi.Call,
-) (*metaapi.DrainStatus, error) {
-	c, err := s.current(ctx, cluster)
-	if err != nil {
-		return nil, err
+// checkRollback stops this node if a broker or a bookie has seen more than the metastore holds. That happens when its
+// only node, or most of its nodes, were started on old copies of their directories.
+func (s service) checkRollback(ctx context.Context, beat *metaapi.Heartbeat) error {
+	var evidence string
+	look := func(state *meta.State) { evidence = rollbackEvidence(state, beat) }
+	s.raft.Read(look)
+	if evidence == "" {
+		return nil
 	}
-	draining, err := c.Drain(ctx, node, cancel, call)
-	return draining, s.refusal(err)
+	// A leader that has been deposed is behind too, so first make sure that this node still leads.
+	if err := s.raft.Barrier(ctx); err != nil {
+		return s.notLeader(err)
+	}
+	s.raft.Read(look)
+	if evidence == "" {
+		return nil
+	}
+	s.raft.HaltOnLoss(evidence)
+	return refuse(metaapi.Code_NOT_LEADER, "the metastore has gone back in time: "+evidence)
 }
 
-func (s service) Forget(
-	ctx context.Context, cluster, node string, confirm bool, call *metaapi.Call,
-) (*metaapi.ForgetResponse, error) {
-	c, err := s.current(ctx, cluster)
-	if err != nil {
-		return nil, err
+// rollbackEvidence says what a node has seen that the metadata lacks, if anything. A restore goes back on purpose, and
+// numbers of different eras cannot be compared.
+func rollbackEvidence(s *meta.State, beat *metaapi.Heartbeat) string {
+	cluster := s.Cluster()
+	past := func(seen, held int64) bool { return seen > held && meta.Era(seen) == meta.Era(held) }
+	switch n := beat.Node; {
+	case cluster.Restoring || machine.CheckNode(s, n) != nil:
+	case n.Role == metaapi.Role_BROKER && past(beat.Applied, s.Version()):
+		return fmt.Sprintf("broker %s has seen version %d of the metadata, which is at %d",
+			n.Address, beat.Applied, s.Version())
+	case n.Role == metaapi.Role_BOOKIE && past(beat.LastLedger, cluster.Sequence):
+		return fmt.Sprintf("bookie %s holds ledger %d, which the metadata has yet to issue", n.Address, beat.LastLedger)
 	}
-	forgetting, err := c.Forget(ctx, node, confirm, call)
-	return forgetting, s.refusal(err)
-}
-
-func (s service) Hello(_ context.Context, caller *metaapi.Greeting) (*metaapi.Greeting, error) {
-	s.directory.NotePeer(caller)
-	return s.greeting(), nil
+	return ""
 }

@@ -86,7 +86,7 @@ func TestANewLeaderMovesNothing(t *testing.T) {
 	old := c.leader()
 	id := c.servers[old].id
 	c.crash(old)
-	// By the verdict on the old leader, every timer has had time to run out.
+	// By the time that the old leader is found dead, every timer has had time to run out.
 	c.follow(s, func() bool { return !s.Node(id).Live })
 	if s.Cluster().Sequence != sequence {
 		t.Errorf("%d new epochs", s.Cluster().Sequence-sequence)
@@ -94,7 +94,7 @@ func TestANewLeaderMovesNothing(t *testing.T) {
 	c.awaitProblems(fmt.Sprintf("metastore node %s at %s is not live", old, c.peers[old]))
 }
 
-func TestALedgerIsPlacedAndAtLastBuried(t *testing.T) {
+func TestALedgerIsPlacedAndAtLastDeleted(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, 1)
 	c.join(broker("r1"))
@@ -129,12 +129,12 @@ func TestALedgerIsPlacedAndAtLastBuried(t *testing.T) {
 	c.propose(&metaapi.Command{DeleteTopic: &metaapi.DeleteTopic{Topic: topic}})
 	beat := &metaapi.Heartbeat{Node: bookie("k2")}
 	for _, want := range []int{1, 0} {
-		orders, err := c.client.Heartbeat(c.ctx, func() *metaapi.Heartbeat { return beat })
+		response, err := c.client.Heartbeat(c.ctx, func() *metaapi.Heartbeat { return beat })
 		must(t, err)
-		if len(orders.Tombstones) != want {
-			t.Fatalf("got tombstones %v, not %d", orders.Tombstones, want)
+		if len(response.Tombstones) != want {
+			t.Fatalf("got tombstones %v, not %d", response.Tombstones, want)
 		}
-		beat.Deleted = orders.Tombstones
+		beat.Deleted = response.Tombstones
 	}
 	c.follow(s, func() bool { return s.Topic(topic) == nil && s.Tombstone("k2", ledger) == nil })
 	if s.Tombstone("k3", ledger) == nil {

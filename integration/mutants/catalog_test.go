@@ -124,7 +124,7 @@ var catalog = []mutant{
 	{
 		name:    "a copy is dropped before its successor is whole",
 		changes: []change{never("failed-copy")},
-		catcher: test("./metastore/internal/control", "TestNoScheduleDropsANeededCopyOrLeaksOne"),
+		catcher: test("./metastore/internal/repair", "TestNoScheduleDropsANeededCopyOrLeaksOne"),
 		sample:  true,
 	},
 	{

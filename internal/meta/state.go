@@ -108,6 +108,11 @@ func (s *State) Nodes(role metaapi.Role) []*metaapi.Node {
 	return nodes
 }
 
+// AllNodes returns the brokers, then the bookies, then the metastore's nodes.
+func (s *State) AllNodes() []*metaapi.Node {
+	return slices.Concat(s.Nodes(metaapi.Role_BROKER), s.Nodes(metaapi.Role_BOOKIE), s.Nodes(metaapi.Role_METASTORE))
+}
+
 // Topic returns a topic, or nil.
 func (s *State) Topic(id int64) *metaapi.Topic { return s.topics[id] }
 

@@ -14,6 +14,9 @@ import (
 	"github.com/quire-mq/quire/metastore/internal/machine"
 )
 
+// MaxEntryCommands bounds the commands that the leader's own jobs put in one entry.
+const MaxEntryCommands = 2048
+
 // Propose applies commands as one entry. Raft stores the entry in a quorum's logs (logStore.StoreLogs) and then gives
 // it to each node's replica.Apply, which wakes the watchers. The outcomes are those of this node's replica.
 //

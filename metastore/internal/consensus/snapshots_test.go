@@ -18,7 +18,7 @@ import (
 // deliver hands a leader's request to a node's Raft, and returns the response.
 func deliver(t *testing.T, n *Node, request any, body []byte) any {
 	t.Helper()
-	must(t, n.admit(request))
+	must(t, n.allow(request))
 	answered := make(chan raft.RPCResponse, 1)
 	n.transport.allowed <- raft.RPC{Command: request, Reader: bytes.NewReader(body), RespChan: answered}
 	answer := <-answered

@@ -2,19 +2,80 @@ package control
 
 import (
 	"cmp"
+	"context"
 	"slices"
+	"time"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/metastore/internal/machine"
 )
 
-// unsettles reports whether an update may have left a partition or group in need of a
-// broker, or brought one for it. Most do neither, and so cost no pass over the partitions.
-func unsettles(update *metaapi.Update) bool {
+// An assigner gives partitions and groups to brokers. Only the controller's own goroutine uses it.
+type assigner struct {
+	*leader
+	// version is that of the metadata when every partition that could have an owner last had one.
+	version  int64
+	balancer balancer
+}
+
+// assign finds brokers for the partitions and groups that lack a live one.
+func (a *assigner) assign(ctx context.Context) error {
+	if version, _ := a.raft.Version(); version == a.version {
+		return nil
+	}
+	update := a.raft.Since(a.version)
+	a.balancer.due = a.balancer.due || mayUnbalance(update)
+	if mayOrphan(update) {
+		var commands []*metaapi.Command
+		a.view(func(v view) { commands = append(assignGroups(v), assignOrphans(v)...) })
+		if err := a.propose(ctx, commands...); err != nil {
+			return err
+		}
+	}
+	a.version = update.Version
+	return nil
+}
+
+// balance moves partitions between live brokers.
+func (a *assigner) balance(ctx context.Context) error {
+	var input *balanceInput
+	a.view(func(v view) { input = a.balancer.gather(v) })
+	if input == nil {
+		return nil
+	}
+	commands := a.balancer.plan(input, time.Now())
+	if err := a.propose(ctx, commands...); err != nil {
+		return err
+	}
+	overruled := 0
+	for _, command := range commands {
+		if command.Move != nil {
+			a.cfg.Metrics.Moves.Inc()
+		} else if command.Assign != nil {
+			overruled++
+		}
+	}
+	if overruled > 0 {
+		a.cfg.Metrics.Overruled.Add(float64(overruled))
+		a.cfg.Logger.Warn("owners did not hand over in time, so the next owners take over", "partitions", overruled)
+	}
+	return nil
+}
+
+// mayOrphan reports whether an update may have left a partition or group in need of a broker, or brought a broker for
+// one. Most updates do neither, and so cost no pass over the partitions.
+func mayOrphan(update *metaapi.Update) bool {
 	return update.Full || slices.ContainsFunc(update.Changes, func(c *metaapi.Change) bool {
 		return c.Node != nil && c.Node.Role == metaapi.Role_BROKER || c.Partition != nil && c.Partition.Owner == "" ||
 			c.Group != nil && c.Group.Coordinator == ""
+	})
+}
+
+// mayUnbalance reports whether an update may have given a balancer work.
+func mayUnbalance(update *metaapi.Update) bool {
+	return update.Full || slices.ContainsFunc(update.Changes, func(c *metaapi.Change) bool {
+		return c.Node != nil && c.Node.Role == metaapi.Role_BROKER || c.Partition != nil && c.Partition.NextOwner != ""
 	})
 }
 
@@ -23,7 +84,7 @@ type load struct {
 	broker  string
 	total   int
 	byTopic map[int64]int
-	// movable holds, for a balancer, the partitions that are not on their way anywhere.
+	// movable holds, for a balancer, the partitions that are not already moving.
 	movable map[int64][]*metaapi.Partition
 }
 
@@ -47,20 +108,20 @@ func claimOf(p *metaapi.Partition) *metaapi.Claim {
 	return &metaapi.Claim{Topic: p.Topic, Partition: p.ID, Epoch: p.Epoch}
 }
 
-// assignOrphans finds owners for the partitions that have no live one. Each goes
-// to its heir, if it has one that may take it, and otherwise to the least loaded.
-func assignOrphans(s *meta.State, live *liveness) []*metaapi.Command {
-	takers := takers(s, live)
-	if len(takers) == 0 {
+// assignOrphans finds owners for the partitions that have no live one. Each goes to its next owner, if it has one that
+// may take it, and otherwise to the least loaded broker.
+func assignOrphans(v view) []*metaapi.Command {
+	receivers := emptyLoads(v)
+	if len(receivers) == 0 {
 		return nil
 	}
 	loads := make(map[string]*load)
-	for _, l := range takers {
+	for _, l := range receivers {
 		loads[l.broker] = l
 	}
 	var orphans []*metaapi.Partition
-	for p := range s.Partitions() {
-		if owner := s.Node(p.Owner); owner == nil || !owner.Live {
+	for p := range v.Partitions() {
+		if owner := v.Node(p.Owner); owner == nil || !owner.Live {
 			orphans = append(orphans, p)
 		} else if l := loads[cmp.Or(p.NextOwner, p.Owner)]; l != nil {
 			l.add(p.Topic)
@@ -70,7 +131,7 @@ func assignOrphans(s *meta.State, live *liveness) []*metaapi.Command {
 
 	commands := make([]*metaapi.Command, len(orphans))
 	for i, p := range orphans {
-		owner := cmp.Or(loads[p.NextOwner], leastLoaded(takers, p.Topic))
+		owner := cmp.Or(loads[p.NextOwner], leastLoaded(receivers, p.Topic))
 		owner.add(p.Topic)
 		commands[i] = &metaapi.Command{Assign: &metaapi.Assign{Claim: claimOf(p), Owner: owner.broker}}
 	}
@@ -79,39 +140,222 @@ func assignOrphans(s *meta.State, live *liveness) []*metaapi.Command {
 
 // assignGroups finds coordinators for the groups whose own are gone or going.
 // There is nothing to hand over, since all that matters of a group is in the metadata.
-func assignGroups(s *meta.State, live *liveness) (commands []*metaapi.Command) {
-	takers := takers(s, live)
+func assignGroups(v view) (commands []*metaapi.Command) {
+	receivers := emptyLoads(v)
 	var orphans []*metaapi.Group
-	for _, g := range s.Groups() {
-		if i := slices.IndexFunc(takers, func(l *load) bool { return l.broker == g.Coordinator }); i >= 0 {
-			takers[i].total++
-		} else if len(takers) > 0 && !machine.TakesPartitions(s.Node(g.Coordinator)) {
+	for _, g := range v.Groups() {
+		if i := slices.IndexFunc(receivers, func(l *load) bool { return l.broker == g.Coordinator }); i >= 0 {
+			receivers[i].total++
+		} else if len(receivers) > 0 && !machine.TakesPartitions(v.Node(g.Coordinator)) {
 			orphans = append(orphans, g)
 		}
 	}
 	for _, g := range orphans {
-		least := leastLoaded(takers, 0)
+		least := leastLoaded(receivers, 0)
 		least.total++
-		commands = append(commands, &metaapi.Command{AssignGroup: &metaapi.AssignGroup{Group: g.ID, Epoch: g.Epoch, Coordinator: least.broker}})
+		assign := &metaapi.AssignGroup{Group: g.ID, Epoch: g.Epoch, Coordinator: least.broker}
+		commands = append(commands, &metaapi.Command{AssignGroup: assign})
 	}
 	return commands
 }
 
-// takers returns an empty load for each broker that may be given partitions.
-// One that has just hung up is probably dead, so it is a last resort.
-func takers(s *meta.State, live *liveness) []*load {
-	var likely, doubtful []*load
-	for _, n := range s.Nodes(metaapi.Role_BROKER) {
-		switch l := newLoad(n.ID); {
+// emptyLoads returns an empty load for each broker that may be given partitions. One whose connection has just closed
+// is probably dead, so it is a last resort.
+func emptyLoads(v view) []*load {
+	var connected, disconnected []*load
+	for _, n := range v.Nodes(metaapi.Role_BROKER) {
+		switch {
 		case !machine.TakesPartitions(n):
-		case live.hungUp(n.ID):
-			doubtful = append(doubtful, l)
+		case v.live.Disconnected(n.ID):
+			disconnected = append(disconnected, newLoad(n.ID))
 		default:
-			likely = append(likely, l)
+			connected = append(connected, newLoad(n.ID))
 		}
 	}
-	if len(likely) == 0 {
-		return doubtful
+	if len(connected) == 0 {
+		return disconnected
 	}
-	return likely
+	return connected
+}
+
+const (
+	// maxMoving bounds the partitions that have a next owner at one time.
+	maxMoving = 64
+	// handoverLimit is how long an owner has to hand over before it is overruled.
+	handoverLimit = 4 * time.Second
+)
+
+// A balancer moves partitions between live brokers, and does no I/O. It moves them only off a broker that is draining
+// or on to one that is rebalancing, so that a new leader moves nothing and an operator's move stays put.
+type balancer struct {
+	// since holds when each claim was first seen to have a next owner.
+	since map[metaapi.Claim]time.Time
+	// due is set while there may be work. Otherwise there is none until the receivers change.
+	due       bool
+	receivers []receiver
+}
+
+// A receiver is a connected broker that may be given partitions.
+type receiver struct {
+	id                  string
+	rebalancing, stable bool
+}
+
+// balanceInput is all that a balancer plans from, so that it can plan without a lock.
+type balanceInput struct {
+	brokers    map[string]*metaapi.Node
+	receivers  []receiver
+	partitions []*metaapi.Partition
+	// complete means that every broker that may be given partitions is connected.
+	complete bool
+}
+
+// gather takes what the balancer needs from a view. It returns nil if there is nothing to do.
+func (b *balancer) gather(v view) *balanceInput {
+	in := &balanceInput{brokers: make(map[string]*metaapi.Node), complete: true}
+	for _, n := range v.Nodes(metaapi.Role_BROKER) {
+		in.brokers[n.ID] = n
+		if machine.TakesPartitions(n) && v.live.Connected(n.ID) {
+			in.receivers = append(in.receivers, receiver{n.ID, n.Rebalancing, n.Rebalancing && v.live.Stable(n.ID, v.now)})
+		} else if machine.TakesPartitions(n) {
+			in.complete = false
+		}
+	}
+	if !b.due && slices.Equal(in.receivers, b.receivers) {
+		return nil
+	}
+	b.receivers = in.receivers
+	in.partitions = slices.Collect(v.Partitions())
+	return in
+}
+
+// A movePlan is one plan in the making. Its loads count a partition that is moving at its next owner.
+type movePlan struct {
+	*balanceInput
+	loads    []*load
+	moving   int
+	commands []*metaapi.Command
+}
+
+func (b *balancer) plan(in *balanceInput, now time.Time) []*metaapi.Command {
+	m := &movePlan{balanceInput: in}
+	loads := make(map[string]*load)
+	for _, t := range in.receivers {
+		loads[t.id] = newLoad(t.id)
+		m.loads = append(m.loads, loads[t.id])
+	}
+	// The partitions that have stayed longest move first, so those that an operator has moved go last.
+	slices.SortFunc(in.partitions, func(a, b *metaapi.Partition) int { return cmp.Compare(a.Epoch, b.Epoch) })
+
+	since := make(map[metaapi.Claim]time.Time)
+	var misdirected, evicted []*metaapi.Partition
+	for _, p := range in.partitions {
+		owner := in.brokers[p.Owner]
+		if l := loads[cmp.Or(p.NextOwner, p.Owner)]; l != nil {
+			l.add(p.Topic)
+		}
+		switch {
+		case owner == nil || !owner.Live:
+		case p.NextOwner != "":
+			m.moving++
+			claim := claimOf(p)
+			since[*claim] = cmp.Or(b.since[*claim], now)
+			if now.Sub(since[*claim]) >= handoverLimit {
+				m.commands = append(m.commands, &metaapi.Command{Assign: &metaapi.Assign{Claim: claim, Owner: p.NextOwner}})
+			} else if !machine.TakesPartitions(in.brokers[p.NextOwner]) {
+				misdirected = append(misdirected, p)
+			}
+		case owner.Draining:
+			evicted = append(evicted, p)
+		case loads[p.Owner] != nil:
+			l := loads[p.Owner]
+			l.movable[p.Topic] = append(l.movable[p.Topic], p)
+		}
+	}
+
+	if len(m.loads) > 0 {
+		for _, p := range misdirected {
+			m.move(p, cmp.Or(loads[p.Owner], leastLoaded(m.loads, p.Topic)))
+		}
+		for _, p := range evicted[:min(len(evicted), max(maxMoving-m.moving, 0))] {
+			m.move(p, leastLoaded(m.loads, p.Topic))
+			m.moving++
+		}
+		if len(evicted) == 0 && in.complete {
+			m.share()
+		}
+	}
+	b.since = since
+	b.due = m.moving > 0 || len(m.commands) > 0
+	return m.commands
+}
+
+func (m *movePlan) move(p *metaapi.Partition, next *load) {
+	next.add(p.Topic)
+	m.commands = append(m.commands, &metaapi.Command{Move: &metaapi.Move{Claim: claimOf(p), NextOwner: next.broker}})
+}
+
+// share fills up the rebalancing brokers that are stable. It leaves room for those that are not yet, so that no
+// partition has to move twice.
+func (m *movePlan) share() {
+	var rebalancing []*load
+	total, unstable := 0, false
+	for i, t := range m.receivers {
+		total += m.loads[i].total
+		unstable = unstable || t.rebalancing && !t.stable
+		if t.stable {
+			rebalancing = append(rebalancing, m.loads[i])
+		}
+	}
+	if len(rebalancing) == 0 {
+		return
+	}
+	most := total / len(m.loads)
+	if !unstable && total%len(m.loads) > 0 {
+		most++
+	}
+	for ; m.moving < maxMoving; m.moving++ {
+		to := slices.MinFunc(rebalancing, func(a, b *load) int { return cmp.Compare(a.total, b.total) })
+		from, topic := m.donor(to)
+		if from == nil || to.total >= most {
+			break
+		}
+		m.move(from.take(topic), to)
+	}
+	if m.moving == 0 && !unstable {
+		for _, l := range rebalancing {
+			m.commands = append(m.commands, &metaapi.Command{EndRebalance: &metaapi.EndRebalance{Node: l.broker}})
+		}
+	}
+}
+
+// donor returns the busiest broker, if a move from it would even things out, and the topic in which it most exceeds the
+// receiver.
+func (m *movePlan) donor(to *load) (from *load, topic int64) {
+	busiest := slices.MaxFunc(m.loads, func(a, b *load) int { return cmp.Compare(a.total, b.total) }).total
+	var gap int
+	var epoch int64
+	for _, l := range m.loads {
+		if l.total != busiest || l.total-to.total < 2 {
+			continue
+		}
+		for t, ps := range l.movable {
+			if g := l.byTopic[t] - to.byTopic[t]; from == nil || g > gap || g == gap && ps[0].Epoch < epoch {
+				from, topic, gap, epoch = l, t, g, ps[0].Epoch
+			}
+		}
+	}
+	return from, topic
+}
+
+// take removes the partition of a topic that has stayed longest.
+func (l *load) take(topic int64) *metaapi.Partition {
+	p := l.movable[topic][0]
+	l.movable[topic] = l.movable[topic][1:]
+	if len(l.movable[topic]) == 0 {
+		delete(l.movable, topic)
+	}
+	l.total--
+	l.byTopic[topic]--
+	return p
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/metastore/internal/simtest"
 )
 
 func TestClusterTimeGivesEachMachineOneVote(t *testing.T) {
@@ -35,26 +36,25 @@ func TestClusterTimeGivesEachMachineOneVote(t *testing.T) {
 		{"+++?", off, metaapi.Agreement_PENDING, 0},
 		{"++", off, metaapi.Agreement_PENDING, 0},
 	} {
-		nodes := []*metaapi.Node{peer("m", "m"), broker("b")}
+		nodes := []*metaapi.Node{simtest.Peer("m", "m"), simtest.Broker("b")}
 		for id := range strings.SplitSeq("1234"[:len(c.machines)-2], "") {
-			nodes = append(nodes, bookie(id, id))
+			nodes = append(nodes, simtest.Bookie(id, id))
 		}
 		w := newWorld(t, nodes...)
-		w.live = newLiveness(w.now)
+		w.NewLeader()
 		for i, machine := range c.machines {
 			beat := &metaapi.Heartbeat{Node: nodes[i]}
 			if machine != older {
-				wall := w.now.Add(skews[machine])
+				wall := w.Now.Add(skews[machine])
 				beat.Clock = &metaapi.ClockReading{Machine: string(machine), WallMillis: wall.UnixMilli()}
 			}
 			if machine != unheard {
-				w.live.hear(beat, nil, 0, w.now)
+				w.Live.Record(beat, nil, 0, w.Now)
 			}
 		}
-		now := w.now.Add(time.Second)
-		told, report := clusterTime(w.state, w.live, now), examine(w.state, nil, "m", w.live)
-		report.examineClocks(w.state, w.live, now)
-		skew := time.UnixMilli(told.Millis).Sub(now)
+		w.Now = w.Now.Add(time.Second)
+		told, report := clusterTime(w.view()), w.report()
+		skew := time.UnixMilli(told.Millis).Sub(w.Now)
 		if skew != c.skew || told.Agreement != c.agreement || report.WrongClocks != c.wrong {
 			t.Errorf("%s: the time is off by %v and %v, with %d wrong clocks",
 				c.machines, skew, told.Agreement, report.WrongClocks)
@@ -63,7 +63,7 @@ func TestClusterTimeGivesEachMachineOneVote(t *testing.T) {
 }
 
 func TestTheClusterTimeIsSteadyFromItsLastJump(t *testing.T) {
-	var steady jumpTimer
+	var timer jumpTimer
 	began := time.Now()
 	for _, c := range []struct {
 		after, skew, want time.Duration
@@ -79,7 +79,7 @@ func TestTheClusterTimeIsSteadyFromItsLastJump(t *testing.T) {
 	} {
 		now := began.Add(c.after)
 		told := &metaapi.ClusterTime{Millis: now.Add(c.skew).UnixMilli(), Agreement: c.agreement}
-		if got := steady.note(told, now); got != c.want {
+		if got := timer.note(told, now); got != c.want {
 			t.Errorf("after %v the time has been steady for %v, want %v", c.after, got, c.want)
 		}
 	}

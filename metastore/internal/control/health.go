@@ -2,6 +2,7 @@ package control
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -9,7 +10,6 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
-	"github.com/quire-mq/quire/metastore/internal/consensus"
 	"github.com/quire-mq/quire/metastore/internal/machine"
 )
 
@@ -29,165 +29,234 @@ type Report struct {
 
 // Report describes the cluster as this node has it. After a barrier, that is current.
 func (c *Controller) Report() (report *Report) {
-	members := c.raft.Members()
-	c.view(func(s *meta.State) {
-		report = examine(s, members, c.self, c.liveness)
-		drained := func(n *metaapi.Node) bool { return drainProgress(s, members, n, c.liveness).Done }
-		report.annotate(c.liveness, drained, c.repairs, c.grace, time.Now())
-		report.examineClocks(s, c.liveness, time.Now())
+	c.view(func(v view) {
+		in := inspection{view: v, grace: c.cfg.RepairGrace}
+		in.groupVersion, in.exchanges = c.membership.version, c.revocations.exchanges
+		report = in.run()
 	})
 	return report
 }
 
-func examine(s *meta.State, members []consensus.Member, leader string, live *liveness) *Report {
-	r := &Report{}
-	if _, silent := nextEra(s, live); s.Cluster().Restoring && len(silent) > 0 {
-		r.problem("the restore is waiting for bookies %s to report or be forgotten", strings.Join(silent, ", "))
-	} else if s.Cluster().Restoring {
-		r.problem("the restore is about to finish")
-	}
-	r.examineWrites(s, live)
-	up := r.examineNodes(s, leader, live)
-	r.examineGroup(s, members, up, live)
-	r.examineData(s, up)
-	return r
+// An inspection makes one report.
+type inspection struct {
+	view
+	grace time.Duration
+	// groupVersion is the version that a metastore node must have applied to know the Raft group's members.
+	groupVersion int64
+	exchanges    exchanges
+
+	// up holds the nodes that are both recorded as live and connected, by id.
+	up     map[string]*metaapi.Node
+	report Report
 }
 
-// annotate says what is being done about the nodes, and about ledgers that are short.
-func (r *Report) annotate(live *liveness, drained func(*metaapi.Node) bool, repairs repairStatus, grace time.Duration, now time.Time) {
-	incoming := make(map[string]int)
-	for t := range repairs.copying {
-		incoming[t.bookie]++
+func (in *inspection) run() *Report {
+	if _, silent := nextEra(in.view, in.exchanges); in.Cluster().Restoring && len(silent) > 0 {
+		in.problem("the restore is waiting for bookies %s to report or be forgotten", strings.Join(silent, ", "))
+	} else if in.Cluster().Restoring {
+		in.problem("the restore is about to finish")
 	}
-	for _, n := range r.Nodes {
-		notes := []string{n.Note}
-		if !n.Node.Live && n.Note == "" {
-			notes[0] = obituary(n.Node, live, grace, now)
+	in.checkWrites()
+	in.checkNodes()
+	in.checkRaftGroup()
+	in.checkData()
+	in.checkRepair()
+	in.checkClocks()
+	return new(in.report)
+}
+
+func (in *inspection) problem(format string, args ...any) {
+	in.report.Problems = append(in.report.Problems, fmt.Sprintf(format, args...))
+}
+
+// namedTopics is how many topics one problem names.
+const namedTopics = 10
+
+// checkWrites says which topics cannot be written, and why. The metadata shows a lack
+// of bookies at once. Any other cause is known from the owners that refuse the writes.
+func (in *inspection) checkWrites() {
+	stalls := in.reportedStalls()
+	shortages := make(map[int32]string)
+	short := make(map[int32][]string)
+	var stalled []*metaapi.Topic
+	for _, t := range in.Topics() {
+		if _, known := shortages[t.Quorum]; !known {
+			shortages[t.Quorum] = in.Shortage(t.Quorum)
 		}
-		if n.Node.Format < node.Format {
-			notes = append(notes, fmt.Sprintf("cluster format %d waits for its upgrade", node.Format))
+		if shortages[t.Quorum] != "" {
+			short[t.Quorum] = append(short[t.Quorum], t.Name)
+		} else if stalls[t.ID].Partitions > 0 {
+			stalled = append(stalled, t)
 		}
-		switch {
-		case n.Node.Draining && drained(n.Node):
-			notes = append(notes, "drained, and safe to stop")
-		case n.Node.Draining:
-			notes = append(notes, "draining")
-		case n.Node.Rebalancing && n.Node.Live:
-			notes = append(notes, "taking its share")
-		}
-		if count := incoming[n.Node.ID]; count > 0 {
-			notes = append(notes, fmt.Sprintf("copies being made on it: %d", count))
-		}
-		n.Note = strings.Join(slices.DeleteFunc(notes, func(note string) bool { return note == "" }), "; ")
 	}
-	r.Copying, r.Waiting = len(repairs.copying), repairs.waiting
+	for _, quorum := range slices.Sorted(maps.Keys(short)) {
+		in.problem("%s cannot take writes: %s", nameTopics(short[quorum]), shortages[quorum])
+	}
+	for _, t := range stalled[:min(len(stalled), namedTopics)] {
+		in.problem("topic %s cannot take writes in %d of its %d partitions: %s",
+			t.Name, stalls[t.ID].Partitions, t.Partitions, stalls[t.ID].Reason)
+	}
+	if more := len(stalled) - namedTopics; more > 0 {
+		in.problem("%d more topics cannot take writes in some of their partitions", more)
+	}
+}
+
+// reportedStalls adds up the live brokers' stalls, by topic.
+func (in *inspection) reportedStalls() map[int64]metaapi.Stall {
+	stalls := make(map[int64]metaapi.Stall)
+	for _, broker := range in.Nodes(metaapi.Role_BROKER) {
+		if !broker.Live || !in.live.Connected(broker.ID) {
+			continue
+		}
+		for _, stall := range in.live.Last(broker.ID).Stalls {
+			sum := *stall
+			sum.Partitions += stalls[stall.Topic].Partitions
+			stalls[stall.Topic] = sum
+		}
+	}
+	return stalls
+}
+
+func nameTopics(names []string) string {
 	switch {
-	case r.UnderReplicated == 0:
-	case repairs.trouble != "":
-		r.problem("repair is held up: %s", repairs.trouble)
-	case r.Copying+r.Waiting > 0:
-		r.problem("repair is under way (copies to make: %d)", r.Copying+r.Waiting)
+	case len(names) == 1:
+		return "topic " + names[0]
+	case len(names) <= namedTopics:
+		return "topics " + strings.Join(names, ", ")
+	}
+	return fmt.Sprintf("topics %s and %d more", strings.Join(names[:namedTopics], ", "), len(names)-namedTopics)
+}
+
+// checkNodes lists the nodes. It counts a node as down before it is found dead, since an operator may stop another
+// on the strength of the report.
+func (in *inspection) checkNodes() {
+	in.up = make(map[string]*metaapi.Node)
+	roles := make(map[metaapi.Role]bool)
+	for _, record := range in.AllNodes() {
+		n := new(*record)
+		if n.Live = record.Live && in.live.Connected(n.ID); n.Live {
+			in.up[n.ID] = record
+			roles[n.Role] = true
+		}
+		health := &metaapi.NodeHealth{Node: n, Leader: n.ID == in.self, Note: in.note(record)}
+		in.report.Nodes = append(in.report.Nodes, health)
+	}
+	if !roles[metaapi.Role_BROKER] {
+		in.problem("no broker is live")
+	}
+	if !roles[metaapi.Role_BOOKIE] {
+		in.problem("no bookie is live")
 	}
 }
 
-// obituary says how long a dead node has been gone, and what becomes of a bookie's copies.
-func obituary(n *metaapi.Node, live *liveness, grace time.Duration, now time.Time) string {
-	absence := live.absence(n.ID, now)
+// note says what is wrong with a node, and what is being done about it.
+func (in *inspection) note(n *metaapi.Node) string {
+	var notes []string
+	if condition := in.condition(n); condition != "" {
+		notes = append(notes, condition)
+	}
+	if n.Format < node.Format {
+		notes = append(notes, fmt.Sprintf("cluster format %d waits for its upgrade", node.Format))
+	}
+	switch {
+	case n.Draining && drainProgress(in.view, n).Done:
+		notes = append(notes, "drained, and safe to stop")
+	case n.Draining:
+		notes = append(notes, "draining")
+	case n.Rebalancing && in.up[n.ID] != nil:
+		notes = append(notes, "taking its share")
+	}
+	incoming := 0
+	for t := range in.repairs.Copying {
+		if t.Bookie == n.ID {
+			incoming++
+		}
+	}
+	if incoming > 0 {
+		notes = append(notes, fmt.Sprintf("copies being made on it: %d", incoming))
+	}
+	return strings.Join(notes, "; ")
+}
+
+// condition says what is wrong with a node, or returns "".
+func (in *inspection) condition(n *metaapi.Node) string {
+	switch {
+	case n.Offline != "":
+		return "offline: " + n.Offline + "; mend the disk and restart it, or forget it"
+	case !n.Live:
+		return in.describeDead(n)
+	case in.live.Disconnected(n.ID):
+		return "its connection has closed"
+	case !in.live.Connected(n.ID):
+		return "not heard from since the metastore's leader changed"
+	case n.Leaving:
+		return "shutting down"
+	case n.ReadOnly != "":
+		return "read-only: " + n.ReadOnly
+	case n.Role == metaapi.Role_METASTORE && !in.live.CaughtUp(n.ID):
+		return "catching up"
+	}
+	return ""
+}
+
+// describeDead says how long a dead node has been gone, and what becomes of a bookie's copies.
+func (in *inspection) describeDead(n *metaapi.Node) string {
+	absence := in.live.Absence(n.ID, in.now)
 	note := fmt.Sprintf("gone for %v", absence.Round(time.Second))
-	if live.pulses[n.ID] == nil {
+	if in.live.Last(n.ID) == nil {
 		note += " or more"
 	}
 	switch {
 	case n.Role != metaapi.Role_BOOKIE || n.Draining:
-	case live.succeeded(n):
+	case in.live.Replaced(n):
 		note += "; another bookie is at its address, so forget this one unless its disk may come back"
-	case absence < grace:
-		note += fmt.Sprintf("; its copies will be made again in %v", (grace - absence).Round(time.Second))
+	case absence < in.grace:
+		note += fmt.Sprintf("; its copies will be made again in %v", (in.grace - absence).Round(time.Second))
 	default:
 		note += "; forget it unless its disk may come back"
 	}
 	return note
 }
 
-func (r *Report) problem(format string, args ...any) {
-	r.Problems = append(r.Problems, fmt.Sprintf(format, args...))
-}
-
-// examineNodes lists the nodes and returns the live ones, by id. It is stricter
-// than the verdicts, since an operator may stop a node on the strength of it.
-func (r *Report) examineNodes(s *meta.State, leader string, live *liveness) map[string]*metaapi.Node {
-	up := make(map[string]*metaapi.Node)
-	roles := make(map[metaapi.Role]bool)
-	for _, record := range allNodes(s) {
-		n := &metaapi.NodeHealth{Node: new(*record), Leader: record.ID == leader}
-		n.Node.Live = record.Live && live.present(record.ID)
+func (in *inspection) checkRaftGroup() {
+	for _, m := range in.members {
+		if in.Node(m.ID) == nil {
+			in.problem("the metastore node with id %s has not been heard from", m.ID)
+		}
+	}
+	for _, n := range in.Nodes(metaapi.Role_METASTORE) {
+		voter := in.isVoter(n.ID)
 		switch {
-		case record.Offline != "":
-			n.Note = "offline: " + record.Offline + "; mend the disk and restart it, or forget it"
-		case !record.Live:
-		case live.hungUp(record.ID):
-			n.Note = "its connection has closed"
-		case !n.Node.Live:
-			n.Note = "not heard from since the metastore's leader changed"
-		case record.Leaving:
-			n.Note = "shutting down"
-		case record.ReadOnly != "":
-			n.Note = "read-only: " + record.ReadOnly
-		case record.Role == metaapi.Role_METASTORE && !live.caughtUp(record.ID):
-			n.Note = "catching up"
-		}
-		if n.Node.Live {
-			up[record.ID], roles[record.Role] = record, true
-		}
-		r.Nodes = append(r.Nodes, n)
-	}
-	if !roles[metaapi.Role_BROKER] {
-		r.problem("no broker is live")
-	}
-	if !roles[metaapi.Role_BOOKIE] {
-		r.problem("no bookie is live")
-	}
-	return up
-}
-
-func (r *Report) examineGroup(s *meta.State, members []consensus.Member, up map[string]*metaapi.Node, live *liveness) {
-	for _, m := range members {
-		if s.Node(m.ID) == nil {
-			r.problem("the metastore node with id %s has not been heard from", m.ID)
-		}
-	}
-	for _, n := range s.Nodes(metaapi.Role_METASTORE) {
-		voter := slices.Contains(members, consensus.Member{ID: n.ID, Voter: true})
-		switch {
-		case up[n.ID] == nil && isMember(members, n.ID):
-			r.problem("metastore node %s at %s is not live", n.Name, n.Address)
+		case in.up[n.ID] == nil && in.isMember(n.ID):
+			in.problem("metastore node %s at %s is not live", n.Name, n.Address)
 		case !n.Live, n.Draining && !voter:
 		case !voter:
-			r.problem("metastore node %s at %s is joining, and has no vote yet", n.Name, n.Address)
-		case !live.caughtUp(n.ID) || !live.knowsGroup(n.ID):
-			r.problem("metastore node %s at %s is catching up", n.Name, n.Address)
+			in.problem("metastore node %s at %s is joining, and has no vote yet", n.Name, n.Address)
+		case !in.live.CaughtUp(n.ID) || in.live.Last(n.ID).Applied < in.groupVersion:
+			// A node without the last change to the group would refuse its vote to a new voter.
+			in.problem("metastore node %s at %s is catching up", n.Name, n.Address)
 		}
 	}
 }
 
-func (r *Report) examineData(s *meta.State, up map[string]*metaapi.Node) {
-	var short, unreadable, ownerless, moving, recovering tally
+func (in *inspection) checkData() {
+	var short, unreadable, ownerless, moving, recovering problemCount
 	inRecovery := make(map[meta.PartitionKey]bool)
-	for l := range s.Ledgers() {
+	for l := range in.Ledgers() {
 		key := meta.PartitionKey{Topic: l.Topic, Partition: l.Partition}
 		if l.State == metaapi.LedgerState_RECOVERING {
 			inRecovery[key] = true
 		}
-		if underReplicated(l, s.Topic(l.Topic).Replicas, up) {
+		if underReplicated(l, in.Topic(l.Topic).Replicas, in.up) {
 			short.add(key)
-			if awaitsBookie(l, up) {
+			if awaitsBookie(l, in.up) {
 				unreadable.add(key)
 			}
 		}
 	}
-	for p := range s.Partitions() {
+	for p := range in.Partitions() {
 		switch key := meta.KeyOf(p); {
-		case up[p.Owner] == nil:
+		case in.up[p.Owner] == nil:
 			ownerless.add(key)
 		case p.NextOwner != "":
 			moving.add(key)
@@ -195,17 +264,17 @@ func (r *Report) examineData(s *meta.State, up map[string]*metaapi.Node) {
 			recovering.add(key)
 		}
 	}
-	r.UnderReplicated, r.Unserved = int64(short.count), ownerless.count+moving.count+recovering.count
-	r.Unreadable = unreadable.count
-	r.summarise(s, ownerless, "partition", "without a live owner")
-	r.summarise(s, moving, "partition", "being handed over")
-	r.summarise(s, recovering, "partition", "being recovered")
-	r.summarise(s, short, "ledger", "short of replicas on live bookies")
-	r.summarise(s, unreadable, "ledger", "unreadable until a bookie returns or is forgotten")
+	in.report.UnderReplicated, in.report.Unreadable = int64(short.count), unreadable.count
+	in.report.Unserved = ownerless.count + moving.count + recovering.count
+	in.summarise(ownerless, "partition", "without a live owner")
+	in.summarise(moving, "partition", "being handed over")
+	in.summarise(recovering, "partition", "being recovered")
+	in.summarise(short, "ledger", "short of replicas on live bookies")
+	in.summarise(unreadable, "ledger", "unreadable until a bookie returns or is forgotten")
 }
 
 // awaitsBookie reports whether a ledger cannot be read until a bookie returns. An unfinished copy counts only if the
-// ledger was written to it, since repair orders copies on live bookies even when it has nothing to copy from.
+// ledger was written to it, since repair begins copies on live bookies even when it has nothing to copy from.
 func awaitsBookie(l *metaapi.Ledger, up map[string]*metaapi.Node) bool {
 	away := len(l.Copies) == 0
 	for _, c := range l.Copies {
@@ -240,26 +309,82 @@ func underReplicated(l *metaapi.Ledger, replicas int32, up map[string]*metaapi.N
 	return held < replicas
 }
 
-// A tally counts the cases of a problem, and keeps the first as an example.
-type tally struct {
+// A problemCount counts the cases of a problem, and keeps the first as an example.
+type problemCount struct {
 	count int
 	first meta.PartitionKey
 }
 
-func (t *tally) add(key meta.PartitionKey) {
-	if t.count++; t.count == 1 || key.Compare(t.first) < 0 {
+func (t *problemCount) add(key meta.PartitionKey) {
+	t.count++
+	if t.count == 1 || key.Compare(t.first) < 0 {
 		t.first = key
 	}
 }
 
-func (r *Report) summarise(s *meta.State, t tally, noun, trouble string) {
+func (in *inspection) summarise(t problemCount, noun, trouble string) {
 	if t.count == 0 {
 		return
 	}
-	where := fmt.Sprintf("topic %s, partition %d", s.Topic(t.first.Topic).Name, t.first.Partition)
+	where := fmt.Sprintf("topic %s, partition %d", in.Topic(t.first.Topic).Name, t.first.Partition)
 	if t.count == 1 {
-		r.problem("1 %s is %s (%s)", noun, trouble, where)
+		in.problem("1 %s is %s (%s)", noun, trouble, where)
 	} else {
-		r.problem("%d %ss are %s (first: %s)", t.count, noun, trouble, where)
+		in.problem("%d %ss are %s (first: %s)", t.count, noun, trouble, where)
 	}
+}
+
+// checkRepair says what is being done about the ledgers that are short of replicas.
+func (in *inspection) checkRepair() {
+	r := &in.report
+	r.Copying, r.Waiting = len(in.repairs.Copying), in.repairs.Waiting
+	switch {
+	case r.UnderReplicated == 0:
+	case in.repairs.Stuck != "":
+		in.problem("repair is held up: %s", in.repairs.Stuck)
+	case r.Copying+r.Waiting > 0:
+		in.problem("repair is under way (copies to make: %d)", r.Copying+r.Waiting)
+	}
+}
+
+// checkClocks names the live nodes whose clocks are off from the cluster time.
+func (in *inspection) checkClocks() {
+	agreed := clusterTime(in.view)
+	if agreed.Agreement == metaapi.Agreement_PENDING {
+		return
+	}
+	median := time.UnixMilli(agreed.Millis)
+	for _, n := range in.report.Nodes {
+		beat := in.live.Last(n.Node.ID)
+		if !n.Node.Live || !in.live.Recent(n.Node.ID, in.now) || beat.Clock == nil {
+			continue
+		}
+		name := strings.ToLower(n.Node.Role.String()) + " " + n.Node.Address
+		wall, kept := readingAt(beat, beat.Clock.WallMillis, in.now), median
+		if beat.Clock.ClusterMillis != nil {
+			kept = readingAt(beat, *beat.Clock.ClusterMillis, in.now)
+		}
+		switch wrong := wall.Sub(median).Abs() > ClockTolerance; {
+		case wrong && agreed.Agreement == metaapi.Agreement_AGREED:
+			in.problem("the clock of %s is %s the other machines'", name, describeSkew(wall, median))
+		case wrong:
+			in.problem("the clock of %s is %s another machine's, and there is no majority to say which is right",
+				name, describeSkew(wall, median))
+		case kept.Sub(median).Abs() > ClockTolerance:
+			in.problem("the clock of %s has jumped, and is %s the time that the broker keeps to for now",
+				name, describeSkew(wall, kept))
+		default:
+			continue
+		}
+		in.report.WrongClocks++
+	}
+}
+
+// describeSkew says how one clock stands to another, as in "192h0m0s ahead of".
+func describeSkew(clock, other time.Time) string {
+	skew := clock.Sub(other).Round(time.Second)
+	if skew < 0 {
+		return skew.Abs().String() + " behind"
+	}
+	return skew.String() + " ahead of"
 }

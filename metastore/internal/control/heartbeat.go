@@ -2,129 +2,167 @@ package control
 
 import (
 	"context"
-	"time"
+	"log/slog"
 
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/metastore/internal/machine"
+	"github.com/quire-mq/quire/metastore/internal/repair"
 )
 
-// ordersTombstones bounds the tombstones in one answer to a heartbeat.
-const ordersTombstones = 1024
+// maxResponseTombstones bounds the tombstones in one answer to a heartbeat.
+const maxResponseTombstones = 1024
 
-// Heartbeat notes that a node lives, and answers once the metadata says so too.
-// link ends when the connection that carried the heartbeat closes. A refusal
-// is a *metaapi.MetaError.
-func (c *Controller) Heartbeat(ctx, link context.Context, beat *metaapi.Heartbeat) (*metaapi.HeartbeatResponse, error) {
+// Heartbeat notes that a node is alive, and answers once the metadata says so too. conn ends when the connection that
+// carried the heartbeat closes. A refusal is a *metaapi.MetaError.
+func (c *Controller) Heartbeat(ctx, conn context.Context, beat *metaapi.Heartbeat) (*metaapi.HeartbeatResponse, error) {
 	var (
 		refusal    *metaapi.MetaError
 		registered bool
 		old        *metaapi.Node
-		orders     *metaapi.HeartbeatResponse
+		response   *metaapi.HeartbeatResponse
 	)
-	c.view(func(s *meta.State) {
-		if refusal = machine.CheckNode(s, beat.GetNode()); refusal != nil {
+	c.view(func(v view) {
+		if refusal = machine.CheckNode(v.State, beat.GetNode()); refusal != nil {
 			return
 		}
-		if !c.liveness.linked(beat.Node.ID, link.Done()) {
-			c.heedHangUp(link)
+		if !v.live.UsedConn(beat.Node.ID, conn.Done()) {
+			c.wakeOnClose(conn)
 		}
-		c.liveness.hear(beat, link.Done(), s.Version(), time.Now())
-		for _, t := range beat.Deleted {
-			if t.Equals(s.Tombstone(beat.Node.ID, t.Ledger)) {
-				c.buried[*t] = true
-			}
-		}
-		registered, old, orders = machine.Registered(s, beat.Node), s.Node(beat.Node.ID), c.orders(s, beat.Node)
+		v.live.Record(beat, conn.Done(), v.Version(), v.now)
+		c.tombstones.noteDeleted(v, beat)
+		registered, old = machine.Registered(v.State, beat.Node), v.Node(beat.Node.ID)
+		response = c.respond(v, beat.Node)
 	})
 	if refusal != nil {
 		return nil, refusal
 	}
 	if beat.Unreached {
-		orders.Probing = true
+		response.Probing = true
 		c.probe(beat.Node)
 	}
 	if registered {
-		return orders, nil
+		return response, nil
 	}
 
-	if err := c.command(ctx, &metaapi.Command{RegisterNode: &metaapi.Register{Node: beat.Node}}); err != nil {
+	if err := c.apply(ctx, &metaapi.Command{RegisterNode: &metaapi.Register{Node: beat.Node}}); err != nil {
 		return nil, err
 	}
 	if reason := beat.Node.Offline; reason != "" {
-		c.logger.Error("a bookie has taken itself offline", append(describe(beat.Node), "reason", reason)...)
+		c.cfg.Logger.Error("a bookie has taken itself offline", logAttrs(beat.Node, "reason", reason)...)
 	} else if old == nil || !old.Live {
-		c.logger.Info("a node is up", describe(beat.Node)...)
+		c.cfg.Logger.Info("a node is up", logAttrs(beat.Node)...)
 	}
-	return orders, nil
+	return response, nil
 }
 
-// probe calls a bookie at its advertised address. The call's arrival is all that matters, and
-// the bookie asks for another with each heartbeat until one arrives.
+func (c *Controller) respond(v view, n *metaapi.Node) *metaapi.HeartbeatResponse {
+	response := &metaapi.HeartbeatResponse{Era: meta.Era(v.Cluster().Sequence), Tombstones: c.tombstones.due(v, n.ID)}
+	switch n.Role {
+	case metaapi.Role_METASTORE:
+		response.Behind = !v.live.CaughtUp(n.ID)
+	case metaapi.Role_BOOKIE:
+		response.Abandoned = v.Cluster().Abandoned
+	case metaapi.Role_BROKER:
+		response.Time = clusterTime(v)
+		response.Time.SteadyMillis = c.jumps.note(response.Time, v.now).Milliseconds()
+	}
+	for _, peer := range v.Nodes(metaapi.Role_METASTORE) {
+		response.Metastore = append(response.Metastore, peer.Address)
+	}
+	return response
+}
+
+// probe calls a bookie at its advertised address. Only the call's arrival matters, and the bookie asks for another
+// with each heartbeat until one arrives.
 func (c *Controller) probe(bookie *metaapi.Node) {
 	args := &bookieapi.BookieProbeArgs{Bookie: bookie.ID}
-	c.pool.Conn(bookie.Address).Go("probe", args, new(bookieapi.BookieProbeResult), func(error) {})
+	c.cfg.Pool.Conn(bookie.Address).Go("probe", args, new(bookieapi.BookieProbeResult), func(error) {})
 }
 
-// heedHangUp has the controller woken when a link closes, so that rest delays no verdict.
-func (c *Controller) heedHangUp(link context.Context) {
-	// The link may outlast the tenure, and is not to keep the whole controller in memory.
-	hangUps := c.hangUps
-	context.AfterFunc(link, func() {
+// wakeOnClose has Run woken when a connection closes, so that an idle controller is no slower to find a node dead.
+func (c *Controller) wakeOnClose(conn context.Context) {
+	// The connection may outlast the term, and must not keep the whole controller in memory.
+	disconnects := c.disconnects
+	context.AfterFunc(conn, func() {
 		select {
-		case hangUps <- struct{}{}:
+		case disconnects <- struct{}{}:
 		default:
 		}
 	})
 }
 
-func (c *Controller) orders(s *meta.State, n *metaapi.Node) *metaapi.HeartbeatResponse {
-	orders := &metaapi.HeartbeatResponse{
-		Era:    meta.Era(s.Cluster().Sequence),
-		Behind: n.Role == metaapi.Role_METASTORE && !c.liveness.caughtUp(n.ID),
-	}
-	if n.Role == metaapi.Role_BOOKIE {
-		orders.Abandoned = s.Cluster().Abandoned
-	}
-	if n.Role == metaapi.Role_BROKER {
-		now := time.Now()
-		orders.Time = clusterTime(s, c.liveness, now)
-		orders.Time.SteadyMillis = c.liveness.jumps.note(orders.Time, now).Milliseconds()
-	}
-	for _, peer := range s.Nodes(metaapi.Role_METASTORE) {
-		orders.Metastore = append(orders.Metastore, peer.Address)
-	}
-	for t := range s.Tombstones(n.ID) {
-		if len(orders.Tombstones) == ordersTombstones {
-			break
+// markDead records as dead the nodes whose heartbeats have stopped.
+func (c *Controller) markDead(ctx context.Context) error {
+	var dead []*metaapi.Node
+	c.view(func(v view) {
+		v.live.Slack = c.raft.Slack()
+		dead = v.live.FindDead(v.AllNodes(), v.now)
+	})
+	var commands []*metaapi.Command
+	for _, n := range dead {
+		if n.ID == c.cfg.Self {
+			continue
 		}
-		if !c.buried[*t] && !c.repairs.copying[task{t.Ledger, t.Bookie}] {
-			orders.Tombstones = append(orders.Tombstones, t)
+		level := slog.LevelWarn
+		if n.Leaving || n.Draining {
+			level = slog.LevelInfo
+		} else {
+			c.cfg.Metrics.Deaths.Inc()
 		}
+		c.cfg.Logger.Log(ctx, level, "a node is down", logAttrs(n)...)
+		commands = append(commands, &metaapi.Command{MarkDead: &metaapi.MarkDead{Node: n.ID}})
 	}
-	return orders
+	return c.propose(ctx, commands...)
 }
 
-// bury removes the tombstones that any bookie has reported since the last time.
-// If the tenure ends first, the bookies are merely asked again.
-func (c *Controller) bury(ctx context.Context) error {
-	var tombstones []*metaapi.Tombstone
-	c.mu.Lock()
-	for t := range c.buried {
-		tombstones = append(tombstones, &t)
+// tombstones hands each bookie its tombstones, and removes those that it has carried out.
+type tombstones struct {
+	*leader
+	// deleted holds the tombstones that are carried out, but still in the metadata. The leader's lock guards it.
+	deleted map[metaapi.Tombstone]bool
+}
+
+func (ts *tombstones) due(v view, bookie string) (due []*metaapi.Tombstone) {
+	for t := range v.Tombstones(bookie) {
+		if len(due) == maxResponseTombstones {
+			break
+		}
+		if !ts.deleted[*t] && !v.repairs.Copying[repair.Task{Ledger: t.Ledger, Bookie: t.Bookie}] {
+			due = append(due, t)
+		}
 	}
-	c.mu.Unlock()
-	if len(tombstones) == 0 {
+	return due
+}
+
+func (ts *tombstones) noteDeleted(v view, beat *metaapi.Heartbeat) {
+	for _, t := range beat.Deleted {
+		if t.Equals(v.Tombstone(beat.Node.ID, t.Ledger)) {
+			ts.deleted[*t] = true
+		}
+	}
+}
+
+// removeDeleted takes the deleted tombstones out of the metadata, all in one command. If the term ends first, the
+// bookies are merely asked again.
+func (ts *tombstones) removeDeleted(ctx context.Context) error {
+	remove := &metaapi.RemoveTombstones{}
+	ts.mu.Lock()
+	for t := range ts.deleted {
+		remove.Tombstones = append(remove.Tombstones, &t)
+	}
+	ts.mu.Unlock()
+	if len(remove.Tombstones) == 0 {
 		return nil
 	}
-	if err := c.propose(ctx, &metaapi.Command{RemoveTombstones: &metaapi.RemoveTombstones{Tombstones: tombstones}}); err != nil {
+	if err := ts.propose(ctx, &metaapi.Command{RemoveTombstones: remove}); err != nil {
 		return err
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, t := range tombstones {
-		delete(c.buried, *t)
+	ts.mu.Lock()
+	defer ts.mu.Unlock()
+	for _, t := range remove.Tombstones {
+		delete(ts.deleted, *t)
 	}
 	return nil
 }
