@@ -17,31 +17,27 @@ import (
 
 // Config says how to run a metastore node.
 type Config struct {
-	// Listen is the Thrift port, which carries Raft too, and Advertise is how
-	// others reach it. Both default to this node's address in Peers; without
-	// peers, to a free port on loopback.
+	// Listen is the Thrift port, which carries Raft too, and Advertise is how others reach it. Both default to this node's
+	// address in Peers; without peers, to a free port on loopback.
 	Listen, Advertise string
 	// Dir is the data directory. It is made if it is missing.
 	Dir string
-	// ID is the node's name among its peers, and must stay the same for as long
-	// as Dir does. A cluster of one may leave it empty.
+	// ID is the node's name among its peers, and must stay the same for as long as Dir does. A cluster of one may leave it
+	// empty.
 	ID string
-	// Peers gives the Thrift address of each of the cluster's 1, 3 or 5 nodes,
-	// this one included, by ID. If it is empty, the node is a cluster of one.
-	// Addresses may differ from one start to the next.
+	// Peers gives the Thrift address of each of the cluster's 1, 3 or 5 nodes, this one included, by ID. If it is empty,
+	// the node is a cluster of one. Addresses may differ from one start to the next.
 	Peers map[string]string
-	// Join gives addresses of a running metastore's nodes, for this one to join
-	// them. It takes the place of Peers and needs an ID. A metastore that is
-	// joined may have any number of nodes.
+	// Join gives addresses of a running metastore's nodes, for this one to join them. It takes the place of Peers and
+	// needs an ID. A metastore that is joined may have any number of nodes.
 	Join []string
-	// Restore is a backup file, or a stopped node's data directory, to begin
-	// from. It is for a cluster of one, which others may then join.
+	// Restore is a backup file, or a stopped node's data directory, to begin from. It is for a cluster of one, which
+	// others may then join.
 	Restore string
-	// RepairGrace is how long a bookie may be gone before its copies are made
-	// again on others. The default is a minute.
+	// RepairGrace is how long a bookie may be gone before its copies are made again on others. The default is a minute.
 	RepairGrace time.Duration
-	// TLSDir holds the node's certificates, as made by "quire security init". Without
-	// it nothing is encrypted, and whoever reaches the port has full access.
+	// TLSDir holds the node's certificates, as made by "quire security init". Without it nothing is encrypted, and whoever
+	// reaches the port has full access.
 	TLSDir string
 	// Logger, if nil, discards.
 	Logger *slog.Logger

@@ -26,8 +26,8 @@ import (
 // leaderlessWarnTime is how long a node is without a leader before that is worth a log line.
 const leaderlessWarnTime = 2 * time.Second
 
-// firstGreetingTime bounds the first round of greetings, which a node waits for before it takes
-// part in Raft. It outlasts a silent connection, so that every peer that is up is heard.
+// firstGreetingTime bounds the first round of greetings, which a node waits for before it takes part in Raft. It
+// outlasts a silent connection, so that every peer that is up is heard.
 const firstGreetingTime = 4 * time.Second
 
 // discovery is how a node finds its peers while it has no leader, and decides whether to found a cluster, join one or
@@ -44,14 +44,14 @@ type discovery struct {
 	confirmed atomic.Bool
 }
 
-// run greets the peers whenever this node is without a leader, and at first until most of them agree on its cluster
-// and its log is verified.
+// run greets the peers whenever this node is without a leader, and at first until most of them agree on its cluster and
+// its log is verified.
 func (d *discovery) run(ctx context.Context) {
 	var (
 		pause backoff.Backoff
 		ledAt = time.Now()
-		// warned is what the last warning said that the node waits for. Its mismatch is only noted, since the text of
-		// one may hold the time.
+		// warned is what the last warning said that the node waits for. Its mismatch is only noted, since the text of one may
+		// hold the time.
 		warned         string
 		warnedMismatch bool
 	)
@@ -118,8 +118,8 @@ func (s *Server) greeting() *metaapi.Greeting {
 	return self
 }
 
-// compareLogs gives Raft one round of answers to check this node's log against. It
-// returns an error if an older process is running on a copy of this node's directory.
+// compareLogs gives Raft one round of answers to check this node's log against. It returns an error if an older process
+// is running on a copy of this node's directory.
 func (d *discovery) compareLogs(self *metaapi.Greeting, answers map[string]*metaapi.Greeting) error {
 	var peers []*metaapi.Greeting
 	for _, peer := range answers {
@@ -255,8 +255,8 @@ func assessPeers(self *metaapi.Greeting, answers map[string]*metaapi.Greeting) p
 	return outlook
 }
 
-// assessJoin weighs the answers for a node that joins a cluster and never begins
-// one. It is in the wrong cluster only if all that it was told to join say so.
+// assessJoin weighs the answers for a node that joins a cluster and never begins one. It is in the wrong cluster only
+// if all that it was told to join say so.
 func assessJoin(self *metaapi.Greeting, join []string, answers map[string]*metaapi.Greeting) peerOutlook {
 	outlook := peerOutlook{waiting: fmt.Sprintf("for a leader among the nodes at %v", join)}
 	foreign, other := 0, ""
@@ -290,17 +290,20 @@ type addressList struct {
 	addrs []string
 }
 
-// openAddressList takes a damaged list for an empty one, since it is only a hint.
 func openAddressList(fsys disk.FS, dir string) (*addressList, error) {
-	l := &addressList{fs: fsys, path: filepath.Join(dir, "addresses")}
-	data, err := disk.ReadFile(fsys, l.path)
+	path := filepath.Join(dir, "addresses")
+	text, err := readHint(fsys, path, addressesFormat)
+	return &addressList{fs: fsys, path: path, addrs: strings.Fields(string(text))}, err
+}
+
+// readHint reads a file that the node can do without. It returns nil if the file is missing or damaged.
+func readHint(fsys disk.FS, path string, format versioned.Format) ([]byte, error) {
+	data, err := disk.ReadFile(fsys, path)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, err
 	}
-	if text, err := addressesFormat.Unwrap(data); err == nil {
-		l.addrs = strings.Fields(string(text))
-	}
-	return l, nil
+	payload, _ := format.Unwrap(data)
+	return payload, nil
 }
 
 func (l *addressList) get() []string {

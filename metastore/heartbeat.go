@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"path/filepath"
 	"slices"
 	"time"
@@ -109,8 +108,8 @@ func (s *Server) leaderAddr() string {
 	return ""
 }
 
-// raftGroupID names a cluster as its metastore nodes know it. A restore makes a new
-// Raft group, whose log must never meet that of the old one.
+// raftGroupID names a cluster as its metastore nodes know it. A restore makes a new Raft group, whose log must never
+// meet that of the old one.
 func raftGroupID(cluster *metaapi.Cluster) string {
 	if cluster.RestoreID == "" {
 		return cluster.ID
@@ -145,8 +144,8 @@ const (
 
 var clockFormat = versioned.Format{Name: "clock log", Magic: [4]byte{'Q', 'C', 'L', 'K'}, Version: 2}
 
-// A clockLog records when the wall clock has gone forward by more than this node has seen pass, across restarts too.
-// A cluster on one machine cannot tell a week's downtime from a clock that is a week ahead, so it lets neither make
+// A clockLog records when the wall clock has gone forward by more than this node has seen pass, across restarts too. A
+// cluster on one machine cannot tell a week's downtime from a clock that is a week ahead, so it lets neither make
 // messages older. Only the goroutine that sends heartbeats uses it.
 type clockLog struct {
 	env  node.Env
@@ -167,15 +166,11 @@ type clockRecord struct {
 // openClockLog begins a new log in place of one that is missing or damaged.
 func openClockLog(env node.Env, dir string) (*clockLog, error) {
 	l := &clockLog{env: env, path: filepath.Join(dir, "clock"), readAt: time.Now()}
-	data, err := disk.ReadFile(env.FS, l.path)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, err
-	}
-	data, err = clockFormat.Unwrap(data)
-	if err != nil || json.Unmarshal(data, &l.record) != nil {
+	data, err := readHint(env.FS, l.path, clockFormat)
+	if json.Unmarshal(data, &l.record) != nil {
 		l.record = clockRecord{Millis: env.ReadClock().WallMillis}
 	}
-	return l, nil
+	return l, err
 }
 
 // read returns the wall clock's reading, with its jumps.

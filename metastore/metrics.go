@@ -175,9 +175,7 @@ func countRecords(s *meta.State, values map[string]int64) {
 		values["ledgers"]++
 	}
 	for _, bookie := range s.Nodes(metaapi.Role_BOOKIE) {
-		for range s.Tombstones(bookie.ID) {
-			values["tombstones"]++
-		}
+		values["tombstones"] += int64(s.TombstoneCount(bookie.ID))
 	}
 }
 

@@ -12,21 +12,26 @@ package metastore
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"net"
+	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/rpc/rpcserver"
 	"github.com/quire-mq/quire/internal/versioned"
 	"github.com/quire-mq/quire/metastore/internal/consensus"
 	"github.com/quire-mq/quire/metastore/internal/control"
+	"github.com/quire-mq/quire/metastore/internal/machine"
 )
 
 // snapshotEvery is the number of Raft entries between snapshots.
@@ -58,8 +63,8 @@ type Server struct {
 	err     error
 }
 
-// Start opens the data directory and starts a node. It returns once the node is
-// listening, without waiting for its peers. ctx bounds only the start.
+// Start opens the data directory and starts a node. It returns once the node is listening, without waiting for its
+// peers. ctx bounds only the start.
 func Start(ctx context.Context, cfg Config) (*Server, error) { return start(ctx, cfg, snapshotEvery) }
 
 func start(ctx context.Context, cfg Config, snapshotEvery uint64) (_ *Server, err error) {
@@ -145,6 +150,69 @@ func openDir(cfg Config) (*node.Dir, error) {
 	return dir, nil
 }
 
+// restore fills an empty directory from a backup. One that was filled from the same backup is left as it is, so a
+// restart need not change its settings.
+func restore(cfg Config, dir *node.Dir) error {
+	backup, err := readBackup(cfg, dir)
+	if err != nil {
+		return fmt.Errorf("cannot restore from %s: %w", cfg.Restore, err)
+	}
+	contents, err := rpc.Marshal(backup.Export())
+	if err != nil {
+		return err
+	}
+	identity := dir.Identity
+	digest := fmt.Sprintf("%x", sha256.Sum256(contents))
+	present, err := consensus.ReadStopped(dir, cfg.Env)
+	switch {
+	case err != nil:
+		return fmt.Errorf("data directory %s: %w", dir.Path, err)
+	case present.Version() > 0 && identity.RestoredFrom == digest:
+		return nil
+	case present.Version() > 0:
+		return fmt.Errorf("data directory %s already holds metadata; restore into an empty one", dir.Path)
+	}
+	identity.RestoredFrom = digest
+	if err := dir.Save(identity); err != nil {
+		return err
+	}
+	cfg.Logger.Info("restoring; the cluster resumes once every bookie has reported or been forgotten",
+		"from", cfg.Restore, "topics", len(backup.Topics()))
+	return consensus.InitFromBackup(dir, cfg.Env, machine.Restored(backup, node.NewID()))
+}
+
+func readBackup(cfg Config, into *node.Dir) (*meta.State, error) {
+	info, err := os.Stat(cfg.Restore)
+	if err != nil {
+		return nil, errors.Unwrap(err)
+	}
+	if !info.IsDir() {
+		data, err := os.ReadFile(cfg.Restore)
+		if err != nil {
+			return nil, err
+		}
+		return meta.DecodeBackup(data)
+	}
+
+	if own, err := os.Stat(into.Path); err == nil && os.SameFile(info, own) {
+		return nil, errors.New("it is the data directory too; restore into an empty one")
+	}
+	// Opening an empty directory would format it.
+	if _, err := os.Stat(filepath.Join(cfg.Restore, node.IdentityFile)); err != nil {
+		return nil, errors.New("it is not a metastore node's data directory")
+	}
+	source, err := node.OpenDir(cfg.Env.FS, cfg.Restore, "metastore")
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = source.Close() }()
+	state, err := consensus.ReadStopped(source, cfg.Env)
+	if err == nil && state.Version() == 0 {
+		err = errors.New("it holds no metadata")
+	}
+	return state, err
+}
+
 // run owns the node's goroutines, and takes it apart once it is told to stop.
 func (s *Server) run(listener net.Listener) {
 	defer close(s.done)
@@ -217,8 +285,8 @@ func (s *Server) dirError(err error) error {
 // Addr returns the address that the node advertises.
 func (s *Server) Addr() string { return s.addr }
 
-// Ready returns nil if the metastore has a leader and this node is a voter that
-// has caught up with it, and otherwise says why not.
+// Ready returns nil if the metastore has a leader and this node is a voter that has caught up with it, and otherwise
+// says why not.
 func (s *Server) Ready() error {
 	switch response := s.response.Load(); {
 	case s.running.Err() != nil:
@@ -237,12 +305,11 @@ func (s *Server) Ready() error {
 	return nil
 }
 
-// Done returns a channel that is closed once the node has stopped, whether by
-// Close or by a fatal error.
+// Done returns a channel that is closed once the node has stopped, whether by Close or by a fatal error.
 func (s *Server) Done() <-chan struct{} { return s.done }
 
-// Close stops the node, first trying briefly to pass on the leadership if it has
-// it. It returns the error that stopped the node, if one did, and may be called again.
+// Close stops the node, first trying briefly to pass on the leadership if it has it. It returns the error that stopped
+// the node, if one did, and may be called again.
 func (s *Server) Close() error {
 	s.stop(errClosed)
 	<-s.done

@@ -22,14 +22,14 @@ func (s service) Propose(ctx context.Context, cluster string, commands []*metaap
 		return nil, err
 	}
 	if c.Restoring() {
-		return nil, refuse(metaapi.Code_NOT_LEADER, "the metastore is being restored")
+		return nil, meta.Refuse(metaapi.Code_NOT_LEADER, "the metastore is being restored")
 	}
 	for _, command := range commands {
 		if !machine.IsKnown(command) {
-			return nil, refuse(metaapi.Code_INVALID, "a command is not one that this release of the metastore knows")
+			return nil, meta.Invalid("a command is not one that this release of the metastore knows")
 		}
 		if machine.IsReserved(command) {
-			return nil, refuse(metaapi.Code_INVALID, "a command is one that only the controller may give")
+			return nil, meta.Invalid("a command is one that only the controller may give")
 		}
 	}
 	c.Place(commands)
@@ -50,8 +50,7 @@ func (s service) Watch(ctx context.Context, cluster string, after int64, waitMs 
 	}
 	switch version, changed := s.raft.Version(); {
 	case after > version:
-		// Most likely this leader has been deposed and does not know yet. Its
-		// full update would take the caller back in time.
+		// Most likely this leader has been deposed and does not know yet. Its full update would take the caller back in time.
 		if _, err := s.leadingNow(ctx, cluster); err != nil {
 			return nil, err
 		}
@@ -90,7 +89,7 @@ func (s service) Heartbeat(
 		if cluster == raftGroupID(ours) {
 			cluster = ours.ID
 		} else if cluster == ours.ID {
-			return nil, refuse(metaapi.Code_WRONG_CLUSTER, "the node's log is from before the metastore was restored")
+			return nil, meta.Refuse(metaapi.Code_WRONG_CLUSTER, "the node's log is from before the metastore was restored")
 		}
 	}
 	c, err := s.leading(cluster)
@@ -98,7 +97,7 @@ func (s service) Heartbeat(
 		return nil, err
 	}
 	if beat == nil {
-		return nil, refuse(metaapi.Code_INVALID, "the heartbeat is missing")
+		return nil, meta.Invalid("the heartbeat is missing")
 	}
 	if cluster != "" {
 		if err := s.checkRollback(ctx, beat); err != nil {
@@ -161,9 +160,9 @@ func (s service) leading(cluster string) (*control.Controller, error) {
 	message := fmt.Sprintf("the metastore at %s is that of cluster %s, not %s", s.addr, c.Cluster(), cluster)
 	if !s.discovery.confirmed.Load() {
 		// It may be this node that is in the wrong cluster, so the caller should try the others and not stop.
-		return nil, refuse(metaapi.Code_NOT_LEADER, message)
+		return nil, meta.Refuse(metaapi.Code_NOT_LEADER, "%s", message)
 	}
-	return nil, refuse(metaapi.Code_WRONG_CLUSTER, message)
+	return nil, meta.Refuse(metaapi.Code_WRONG_CLUSTER, "%s", message)
 }
 
 // leadingNow is leading, for a call that must see every command that was answered before it.
@@ -180,7 +179,8 @@ func (s service) leadingNow(ctx context.Context, cluster string) (*control.Contr
 
 // notLeader sends the caller elsewhere. cause is why Raft failed it, if it did.
 func (s service) notLeader(cause error) error {
-	refusal := refuse(metaapi.Code_NOT_LEADER, s.discovery.withMismatch("this metastore node knows of no leader"))
+	refusal := meta.Refuse(metaapi.Code_NOT_LEADER, "%s",
+		s.discovery.withMismatch("this metastore node knows of no leader"))
 	if addr := s.leaderAddr(); addr != "" && addr != s.addr {
 		refusal.Leader, refusal.Message = addr, "the metastore's leader is at "+addr
 	} else if cause != nil {
@@ -195,10 +195,6 @@ func (s service) asRefusal(err error) error {
 		return s.notLeader(err)
 	}
 	return err
-}
-
-func refuse(code metaapi.Code, message string) *metaapi.MetaError {
-	return &metaapi.MetaError{Code: code, Message: message}
 }
 
 // checkRollback stops this node if a broker or a bookie has seen more than the metastore holds. That happens when its
@@ -219,7 +215,7 @@ func (s service) checkRollback(ctx context.Context, beat *metaapi.Heartbeat) err
 		return nil
 	}
 	s.raft.HaltOnLoss(evidence)
-	return refuse(metaapi.Code_NOT_LEADER, "the metastore has gone back in time: "+evidence)
+	return meta.Refuse(metaapi.Code_NOT_LEADER, "the metastore has gone back in time: %s", evidence)
 }
 
 // rollbackEvidence says what a node has seen that the metadata lacks, if anything. A restore goes back on purpose, and

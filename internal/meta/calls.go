@@ -8,8 +8,8 @@ import (
 	"github.com/quire-mq/quire/internal/limits"
 )
 
-// Subject returns the path that names what a call changes, such as "group/billing/topic/orders".
-// A part that is too long for a name is cut, so that receipts are bounded whatever a client sends.
+// Subject returns the path that names what a call changes, such as "group/billing/topic/orders". A part that is too
+// long for a name is cut, so that receipts are bounded whatever a client sends.
 func Subject(parts ...string) string {
 	cut := make([]string, len(parts))
 	for i, part := range parts {
@@ -36,8 +36,8 @@ func WrapInCall(call *metaapi.Call, command *metaapi.Command) *metaapi.Command {
 	return &metaapi.Command{Call: &wrapped}
 }
 
-// CancelCall returns a command that overtakes every try of a call. It is for a call that is refused
-// before it reaches the state machine, since an earlier try may still be on its way.
+// CancelCall returns a command that overtakes every try of a call. It is for a call that is refused before it reaches
+// the state machine, since an earlier try may still be on its way.
 func CancelCall(call *metaapi.Call) *metaapi.Command {
 	return &metaapi.Command{Call: &metaapi.Call{ID: ^call.ID, Index: call.Index, Subject: call.Subject}}
 }
@@ -77,8 +77,8 @@ func (s *State) Receipt(call *metaapi.Call) *metaapi.Receipt {
 	return nil
 }
 
-// ChangedSince reports whether a call has been accepted after an index, with a subject that
-// overlaps the one given. A restore counts as a change of everything.
+// ChangedSince reports whether a call has been accepted after an index, with a subject that overlaps the one given. A
+// restore counts as a change of everything.
 func (s *State) ChangedSince(index int64, subject string) bool {
 	if now := s.ChangeIndex(); index > now || Era(index) < Era(now) {
 		return true
@@ -104,8 +104,6 @@ func (s *State) putReceipt(r *metaapi.Receipt) {
 
 // ForgottenCall is the refusal of a call whose index is below the ReceiptFloor.
 func ForgottenCall() *metaapi.MetaError {
-	return &metaapi.MetaError{
-		Code:    metaapi.Code_CALL_FORGOTTEN,
-		Message: "the call began too many changes ago for the cluster to know whether it has been applied",
-	}
+	return Refuse(metaapi.Code_CALL_FORGOTTEN,
+		"the call began too many changes ago for the cluster to know whether it has been applied")
 }

@@ -13,13 +13,12 @@ import (
 	"github.com/quire-mq/quire/internal/rpc"
 )
 
-// ErrUnreachable matches the error of a call that found no leader before its
-// context ended. A command may or may not have been applied.
+// ErrUnreachable matches the error of a call that found no leader before its context ended. A command may or may not
+// have been applied.
 var ErrUnreachable = errors.New("the metastore is out of reach")
 
-// A Client finds the metastore's leader and calls it. Every call is repeated
-// until it has a definite answer or its context ends. A refusal is a
-// *metaapi.MetaError.
+// A Client finds the metastore's leader and calls it. Every call is repeated until it has a definite answer or its
+// context ends. A refusal is a *metaapi.MetaError.
 type Client struct {
 	pool    *rpc.Pool
 	speedup backoff.Speedup
@@ -40,8 +39,8 @@ type Client struct {
 	lastErr error
 }
 
-// NewClient returns a client for the metastore that has a node at any of addrs.
-// If cluster is empty, it is that of the first metastore to answer ClusterInfo.
+// NewClient returns a client for the metastore that has a node at any of addrs. If cluster is empty, it is that of the
+// first metastore to answer ClusterInfo.
 func NewClient(pool *rpc.Pool, addrs []string, cluster string) *Client {
 	return &Client{
 		pool: pool, cluster: cluster, addrs: slices.Clone(addrs), configured: len(addrs), leader: addrs[0],
@@ -108,6 +107,16 @@ func Call[T any](
 	}
 }
 
+// Refuse returns a refusal with a formatted message.
+func Refuse(code metaapi.Code, format string, args ...any) *metaapi.MetaError {
+	return &metaapi.MetaError{Code: code, Message: fmt.Sprintf(format, args...)}
+}
+
+// Invalid returns a refusal with the code INVALID.
+func Invalid(format string, args ...any) *metaapi.MetaError {
+	return Refuse(metaapi.Code_INVALID, format, args...)
+}
+
 // Refused reports whether err is the metastore's refusal with the given code.
 func Refused(err error, code metaapi.Code) bool {
 	refusal, ok := errors.AsType[*metaapi.MetaError](err)
@@ -152,8 +161,7 @@ const (
 	longestHeartbeatWait = 5 * time.Second
 )
 
-// Heartbeat sends one heartbeat. It calls report for each attempt, so that what
-// arrives is fresh.
+// Heartbeat sends one heartbeat. It calls report for each attempt, so that what arrives is fresh.
 func (c *Client) Heartbeat(ctx context.Context, report func() *metaapi.Heartbeat) (*metaapi.HeartbeatResponse, error) {
 	response, err := Call(ctx, c, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.HeartbeatResponse, error) {
 		beat := report()
@@ -165,8 +173,8 @@ func (c *Client) Heartbeat(ctx context.Context, report func() *metaapi.Heartbeat
 	return response, err
 }
 
-// awaitHeartbeat waits for one heartbeat's answer, for a bounded time. The call goes on until it is
-// answered or its connection fails, since a late answer shows how long to wait for the next.
+// awaitHeartbeat waits for one heartbeat's answer, for a bounded time. The call goes on until it is answered or its
+// connection fails, since a late answer shows how long to wait for the next.
 func (c *Client) awaitHeartbeat(call func() (*metaapi.HeartbeatResponse, error)) (*metaapi.HeartbeatResponse, error) {
 	var response *metaapi.HeartbeatResponse
 	done := make(chan error, 1)
@@ -188,8 +196,7 @@ func (c *Client) awaitHeartbeat(call func() (*metaapi.HeartbeatResponse, error))
 	}
 }
 
-// Learn replaces the learned addresses of the metastore's nodes, so that the
-// client outlives those it was given.
+// Learn replaces the learned addresses of the metastore's nodes, so that the client outlives those it was given.
 func (c *Client) Learn(addrs []string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -17,8 +17,8 @@ import (
 	"github.com/quire-mq/quire/internal/versioned"
 )
 
-// fieldsPerFormat is how many Thrift field ids each format has in metastore.thrift.
-// Format 2 has those from 200 to 299, and format 1 all below.
+// fieldsPerFormat is how many Thrift field ids each format has in metastore.thrift. Format 2 has those from 200 to 299,
+// and format 1 all below.
 const fieldsPerFormat = 100
 
 // Format returns the cluster's format: the newest that every node is known to support.
@@ -45,10 +45,7 @@ func (s *State) Require(format int32, feature string) *metaapi.MetaError {
 	if older := s.NodesBelowFormat(format); len(older) > 0 {
 		advice += fmt.Sprintf(", and the %s at %s has not", strings.ToLower(older[0].Role.String()), older[0].Address)
 	}
-	return &metaapi.MetaError{
-		Code:    metaapi.Code_INVALID,
-		Message: fmt.Sprintf("%s needs cluster format %d, and the format is %d; %s", feature, format, s.Format(), advice),
-	}
+	return Invalid("%s needs cluster format %d, and the format is %d; %s", feature, format, s.Format(), advice)
 }
 
 // CommandFormat returns the format that added a command.
@@ -61,8 +58,8 @@ func CommandFormat(c *metaapi.Command) int32 {
 	return 1
 }
 
-// Restrict clears the fields that a node of the given format would not decode, at any
-// depth. It writes only to those that are set, so it may pass through shared records.
+// Restrict clears the fields that a node of the given format would not decode, at any depth. It writes only to those
+// that are set, so it may pass through shared records.
 func Restrict(record thrift.TStruct, format int32) { restrict(reflect.ValueOf(record), format) }
 
 func restrict(v reflect.Value, format int32) {

@@ -44,9 +44,8 @@ func NewMirror(client *Client) *Mirror {
 	}
 }
 
-// Run follows the metastore until ctx ends or the metastore refuses this node.
-// It calls observe after merging each update and before anybody can view the
-// result, so observe must neither block nor call the mirror.
+// Run follows the metastore until ctx ends or the metastore refuses this node. It calls observe after merging each
+// update and before anybody can view the result, so observe must neither block nor call the mirror.
 func (m *Mirror) Run(ctx context.Context, observe func(*State, *metaapi.Update)) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error {
@@ -90,16 +89,15 @@ func (m *Mirror) follow(ctx context.Context, observe func(*State, *metaapi.Updat
 	}
 }
 
-// View calls read with the state, which must not be kept, though its records
-// may be. read must not block.
+// View calls read with the state, which must not be kept, though its records may be. read must not block.
 func (m *Mirror) View(read func(*State)) {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
 	read(m.state)
 }
 
-// Connected reports whether the metastore has been heard from lately. It is a hint
-// for liveness, never grounds for safety.
+// Connected reports whether the metastore has been heard from lately. It is a hint for liveness, never grounds for
+// safety.
 func (m *Mirror) Connected() bool { return m.silence() < m.client.speedup.Shorten(disconnectTime) }
 
 func (m *Mirror) silence() time.Duration {
@@ -160,8 +158,7 @@ func (m *Mirror) Propose(ctx context.Context, command *metaapi.Command) (int64, 
 	return m.awaitOutcome(ctx, m.batcher.add(ctx, command))
 }
 
-// ProposeAll is Propose for commands that may share a Raft entry. Each succeeds
-// or fails alone.
+// ProposeAll is Propose for commands that may share a Raft entry. Each succeeds or fails alone.
 func (m *Mirror) ProposeAll(ctx context.Context, commands []*metaapi.Command) []error {
 	proposed := make([]*proposal, len(commands))
 	for i, command := range commands {
@@ -209,9 +206,9 @@ type batcher struct {
 
 type proposal struct {
 	command *metaapi.Command
-	// abandoned reports whether the caller has given up.
-	abandoned func() bool
-	done      chan struct{}
+	// ctx is the caller's. The command is dropped once it ends.
+	ctx  context.Context
+	done chan struct{}
 
 	version int64
 	value   int64
@@ -219,7 +216,7 @@ type proposal struct {
 }
 
 func (b *batcher) add(ctx context.Context, command *metaapi.Command) *proposal {
-	p := &proposal{command: command, abandoned: func() bool { return ctx.Err() != nil }, done: make(chan struct{})}
+	p := &proposal{command: command, ctx: ctx, done: make(chan struct{})}
 	b.mu.Lock()
 	b.queue = append(b.queue, p)
 	b.mu.Unlock()
@@ -267,10 +264,10 @@ func (b *batcher) send(ctx context.Context, client *Client) {
 	}
 }
 
-// refill tops a batch up from the queue. It drops what callers have given up
-// on, so that an outage does not end in a burst of stale commands.
+// refill tops a batch up from the queue. It drops what callers have given up on, so that an outage does not end in a
+// burst of stale commands.
 func (b *batcher) refill(batch []*proposal) []*proposal {
-	abandoned := func(p *proposal) bool { return p.abandoned() }
+	abandoned := func(p *proposal) bool { return p.ctx.Err() != nil }
 	batch = slices.DeleteFunc(batch, abandoned)
 	b.mu.Lock()
 	defer b.mu.Unlock()

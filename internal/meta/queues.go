@@ -175,8 +175,8 @@ func (s *State) QueueReceipts(queue int64) []byte {
 	return nil
 }
 
-// addQueueReceipts appends in place. That changes no record that has been returned, since each ends
-// before the new bytes.
+// addQueueReceipts appends in place. That changes no record that has been returned, since each ends before the new
+// bytes.
 func (s *State) addQueueReceipts(change *metaapi.QueueReceipts) {
 	var packed []byte
 	if old := s.queueReceipts[change.Queue]; old != nil {

@@ -15,8 +15,8 @@ func TakesWrites(n *metaapi.Node) bool {
 // KeepsRevoked reports whether a bookie is of a release that keeps the hashes of revoked tokens.
 func KeepsRevoked(bookie *metaapi.Node) bool { return bookie.Format >= 2 }
 
-// Shortage says why too few bookies take appends for a quorum, or returns "" if enough
-// do. A bookie that is draining or leaving counts, since its open ledgers still work.
+// Shortage says why too few bookies take appends for a quorum, or returns "" if enough do. A bookie that is draining or
+// leaving counts, since its open ledgers still work.
 func (s *State) Shortage(quorum int32) string {
 	var writable, down, readOnly int32
 	var cause string
@@ -133,8 +133,8 @@ func Subscriptions(g *metaapi.Group) []int64 {
 	return slices.Compact(topics)
 }
 
-// CountSkipped counts the offsets that a cursor passes over as gaps on its way to an offset:
-// those below the partition's start, and those in the lost ranges.
+// CountSkipped counts the offsets that a cursor skips as gaps on its way to an offset: those below the partition's
+// start, and those in the lost ranges.
 func CountSkipped(c *metaapi.Cursor, start, to int64, lost []*metaapi.Range) (count int64) {
 	from := c.Offset
 	if from < 0 && c.Origin != nil {

@@ -17,9 +17,8 @@ import (
 	"github.com/quire-mq/quire/internal/limits"
 )
 
-// EraShift is the position of the era in ids, epochs, stamps, versions and
-// offsets. Below it there is room for 35 years of a million messages a second,
-// and the first eight eras stay exact as JSON numbers.
+// EraShift is the position of the era in ids, epochs, stamps, versions and offsets. Below it there is room for 35 years
+// of a million messages a second, and the first eight eras stay exact as JSON numbers.
 const EraShift = limits.EraShift
 
 // Era returns the era of an id, epoch, stamp, version or offset.
@@ -42,8 +41,8 @@ func KeyOf(p *metaapi.Partition) PartitionKey { return PartitionKey{p.Topic, p.I
 // CursorKey returns the key of a cursor's partition.
 func CursorKey(c *metaapi.Cursor) PartitionKey { return PartitionKey{c.Topic, c.Partition} }
 
-// State is the metadata at one version. It is not safe for concurrent use. The
-// records that it returns are shared and never change, so they may be kept.
+// State is the metadata at one version. It is not safe for concurrent use. The records that it returns are shared and
+// never change, so they may be kept.
 type State struct {
 	version       int64
 	cluster       *metaapi.Cluster
@@ -156,6 +155,9 @@ func (s *State) Tombstone(bookie string, ledger int64) *metaapi.Tombstone {
 func (s *State) Tombstones(bookie string) iter.Seq[*metaapi.Tombstone] {
 	return maps.Values(s.tombstones[bookie])
 }
+
+// TombstoneCount returns how many tombstones a bookie has.
+func (s *State) TombstoneCount(bookie string) int { return len(s.tombstones[bookie]) }
 
 // Group returns a group, or nil.
 func (s *State) Group(id int64) *metaapi.Group { return s.groups[id] }

@@ -150,8 +150,8 @@ func checkBolt(tx *bbolt.Tx, file io.ReaderAt) error {
 	})
 }
 
-// A pageWalk reads Bolt's pages itself, because Bolt would run out of memory on a page that
-// points to itself or claims a vast value, and would read past the end of a small bucket.
+// A pageWalk reads Bolt's pages itself, because Bolt would run out of memory on a page that points to itself or claims
+// a vast value, and would read past the end of a small bucket.
 //
 //	page:            | id: 8 | kind: 2 | count: 2 | overflow: 4 | elements | keys and values |
 //	branch element:  | position: 4 | key size: 4 | child page: 8 |

@@ -56,7 +56,6 @@ func (c *logContents) add(entries []*metaapi.LogEntry) {
 	c.entries = append(slices.Delete(c.entries, keep, len(c.entries)), entries...)
 }
 
-// entry returns the entry with an index, or nil.
 func (c *logContents) entry(index int64) *metaapi.LogEntry {
 	if len(c.entries) == 0 || index < c.entries[0].Index || index > c.last().index {
 		return nil
@@ -80,8 +79,8 @@ func raftEntry(e *metaapi.LogEntry) raft.Log {
 	return raft.Log{Index: uint64(e.Index), Term: uint64(e.Term), Type: raft.LogType(e.Kind), Data: e.Data}
 }
 
-// A logStore is Raft's log, term and vote. Snapshots bound it in bytes, so all of it is in
-// memory too, and its file is read only at a start. A write that fails stops the node.
+// A logStore is Raft's log, term and vote: it implements raft.LogStore and raft.StableStore. Snapshots bound it in
+// bytes, so all of it is in memory too, and its file is read only at a start. A write that fails stops the node.
 type logStore struct {
 	reserve *reserve
 	// trailing bounds the number of entries that a snapshot leaves.
@@ -112,10 +111,8 @@ type logStore struct {
 	snapshotBytes int64
 }
 
-// StoreLog implements raft.LogStore.
 func (s *logStore) StoreLog(entry *raft.Log) error { return s.StoreLogs([]*raft.Log{entry}) }
 
-// StoreLogs implements raft.LogStore.
 func (s *logStore) StoreLogs(entries []*raft.Log) error {
 	stored := make([]*metaapi.LogEntry, len(entries))
 	for i, entry := range entries {
@@ -232,7 +229,6 @@ func (s *logStore) contradicts(entries []*raft.Log, committed uint64) bool {
 	})
 }
 
-// GetLog implements raft.LogStore.
 func (s *logStore) GetLog(index uint64, entry *raft.Log) error {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
@@ -244,7 +240,6 @@ func (s *logStore) GetLog(index uint64, entry *raft.Log) error {
 	return nil
 }
 
-// FirstIndex implements raft.LogStore.
 func (s *logStore) FirstIndex() (uint64, error) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
@@ -254,14 +249,12 @@ func (s *logStore) FirstIndex() (uint64, error) {
 	return uint64(s.entries[0].Index), nil
 }
 
-// LastIndex implements raft.LogStore.
 func (s *logStore) LastIndex() (uint64, error) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	return uint64(s.last().index), nil
 }
 
-// noteSnapshot notes a snapshot that has been saved.
 func (s *logStore) noteSnapshot(end position, bytes int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -270,9 +263,8 @@ func (s *logStore) noteSnapshot(end position, bytes int64) {
 	}
 }
 
-// dropContradicted removes the entries under the snapshot if it shows that they were never committed.
-// Raft leaves them, and as a leader would send them on. Later entries stay until a leader replaces them,
-// since Raft remembers the last.
+// dropContradicted removes the entries under the snapshot if it shows that they were never committed. Raft leaves them,
+// and as a leader would send them on. Later entries stay until a leader replaces them, since Raft remembers the last.
 func (s *logStore) dropContradicted() error {
 	s.writing.Lock()
 	defer s.writing.Unlock()
@@ -294,8 +286,8 @@ func (s *logStore) followsSnapshot(r *raft.AppendEntriesRequest) bool {
 	return s.snapshot == position{int64(r.PrevLogTerm), int64(r.PrevLogEntry)}
 }
 
-// DeleteRange implements raft.LogStore. Raft deletes the start of the log once it has a
-// snapshot of it. It deletes the end only to store other entries there, which replace it in one write.
+// DeleteRange implements raft.LogStore. Raft deletes the start of the log once it has a snapshot of it. It deletes the
+// end only to store other entries there, which replace it in one write.
 func (s *logStore) DeleteRange(from, to uint64) error {
 	s.writing.Lock()
 	defer s.writing.Unlock()
@@ -381,7 +373,6 @@ func (s *logStore) SetUint64(key []byte, n uint64) error {
 	return nil
 }
 
-// GetUint64 implements raft.StableStore.
 func (s *logStore) GetUint64(key []byte) (uint64, error) {
 	state, _ := s.current()
 	if string(key) == termKey {

@@ -21,11 +21,10 @@ import (
 //	header:  wrapped(| salt: 8 | end: 8 |)
 //	record:  | size: 4 | wrapped(| salt: 8 | position: 8 | payload |) |
 //
-// Each is wrapped by logFormat, which adds a checksum.
-// A record is synced, then the older header is given the record's end and synced, and only
-// then is the write acknowledged. So a bad record before that end is damage, and one after it
-// is a torn write that nobody was told of. A bad header costs nothing, since records are read for as
-// far as they are valid. The salt is the file's own, so nothing left on the disk can pass for a record.
+// Each is wrapped by logFormat, which adds a checksum. A record is synced, then the older header is given the record's
+// end and synced, and only then is the write acknowledged. So a bad record before that end is damage, and one after it
+// is a torn write that nobody was told of. A bad header costs nothing, since records are read for as far as they are
+// valid. The salt is the file's own, so nothing left on the disk can pass for a record.
 const (
 	logName      = "raft.log"
 	recordsStart = 2 * disk.Block
@@ -107,8 +106,8 @@ func parseLog(data []byte) (*logImage, error) {
 	return image, nil
 }
 
-// resumeLogFile opens an undamaged file to append to. The last process may have ended
-// before a sync, or after one that failed, so what no header covers is written again.
+// resumeLogFile opens an undamaged file to append to. The last process may have ended before a sync, or after one that
+// failed, so what no header covers is written again.
 func resumeLogFile(r *reserve, image *logImage) (*logFile, error) {
 	file, err := r.fs.Open(filepath.Join(r.dir, logName))
 	if err != nil {
@@ -234,8 +233,8 @@ func openReserve(fsys disk.FS, dir string, logger *slog.Logger) (*reserve, error
 	return &reserve{fs: fsys, dir: dir, logger: logger, file: file}, err
 }
 
-// withSpace calls write, which needs so many bytes, until it finds room or the reserve is used up.
-// Space is released a little at a time, since whatever filled the disk may take that too.
+// withSpace calls write, which needs so many bytes, until it finds room or the reserve is used up. Space is released a
+// little at a time, since whatever filled the disk may take that too.
 func (r *reserve) withSpace(bytes int64, write func() error) error {
 	for {
 		err := write()

@@ -16,10 +16,12 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
 
 	"github.com/quire-mq/quire/internal/backoff"
@@ -27,14 +29,12 @@ import (
 )
 
 const (
-	// electionTimeout is how long a follower goes without its leader, and a
-	// leader without its quorum, unless the cluster has lately been slow. It also paces
-	// heartbeats, which are much of what an idle cluster does.
+	// electionTimeout is how long a follower goes without its leader, and a leader without its quorum, unless the cluster
+	// has lately been slow. It also paces heartbeats, which are much of what an idle cluster does.
 	electionTimeout = 500 * time.Millisecond
 	// snapshotCheck is how often a node checks whether a snapshot is due.
 	snapshotCheck = time.Second
-	// commitNoticeTime is how long it may be before the followers of an idle leader are told
-	// what it has committed.
+	// commitNoticeTime is how long it may be before the followers of an idle leader are told what it has committed.
 	commitNoticeTime = 300 * time.Millisecond
 	// raftTimeout bounds one exchange with a peer, and one wait on Raft.
 	raftTimeout = 5 * time.Second
@@ -49,8 +49,8 @@ type Config struct {
 	// Dir is the node's data directory.
 	Dir       *node.Dir
 	Directory *Directory
-	// SnapshotEvery is the most entries between snapshots, and the most that a
-	// snapshot leaves in the log. Both are bounded in bytes too.
+	// SnapshotEvery is the most entries between snapshots, and the most that a snapshot leaves in the log. Both are
+	// bounded in bytes too.
 	SnapshotEvery uint64
 	// Fail is called, from any goroutine, with an error that the node must stop for.
 	Fail   func(error)
@@ -124,8 +124,8 @@ func Open(cfg Config) (*Node, error) {
 	return n, nil
 }
 
-// maintain takes the snapshots that the log's size calls for, and saves what has been learned
-// since the last write. A failure of either has stopped the node, or is a shortage that may pass.
+// maintain takes the snapshots that the log's size calls for, and saves what has been learned since the last write. A
+// failure of either has stopped the node, or is a shortage that may pass.
 func (n *Node) maintain(ctx context.Context) {
 	var pause backoff.Backoff
 	for ctx.Err() == nil {
@@ -161,8 +161,7 @@ func (n *Node) snapshot(ctx context.Context) error {
 	}
 }
 
-// Accept takes over a connection that a peer has opened for Raft. ctx bounds
-// its handshake.
+// Accept takes over a connection that a peer has opened for Raft. ctx bounds its handshake.
 func (n *Node) Accept(ctx context.Context, conn net.Conn) { n.stream.answerHandshake(ctx, conn) }
 
 // HasLog reports whether the node holds any of a log.
@@ -174,8 +173,8 @@ func (n *Node) Leader() string {
 	return string(id)
 }
 
-// Slack returns how much longer than usual an answer should be awaited, because the
-// metastore has lately been slow. It is 0 in a healthy cluster.
+// Slack returns how much longer than usual an answer should be awaited, because the metastore has lately been slow. It
+// is 0 in a healthy cluster.
 func (n *Node) Slack() time.Duration { return n.timing.timeout(time.Now()) - electionTimeout }
 
 // Term returns the current Raft term.
@@ -195,7 +194,7 @@ func (n *Node) Close() error {
 	_ = n.transport.Close()
 	stopped := within(raftTimeout, func() {
 		_ = shutdown.Error()
-		n.stream.wait()
+		n.stream.serving.Wait()
 		n.maintaining.Wait()
 	})
 	if !stopped {
@@ -222,8 +221,8 @@ func within(limit time.Duration, wait func()) bool {
 	}
 }
 
-// Lead calls lead each time this node becomes the leader, with a context that
-// ends when it stops being so. It returns once ctx has ended and lead has returned.
+// Lead calls lead each time this node becomes the leader, with a context that ends when it stops being so. It returns
+// once ctx has ended and lead has returned.
 func (n *Node) Lead(ctx context.Context, lead func(context.Context)) {
 	for leading := false; ctx.Err() == nil; {
 		term, end := context.WithCancel(ctx)
@@ -293,8 +292,7 @@ func (n *Node) Bootstrap(ctx context.Context, voters []string) error {
 	return nil
 }
 
-// AddNonvoter adds a member without a vote. One that had a vote before it had the log
-// could cost the group its quorum.
+// AddNonvoter adds a member without a vote. One that had a vote before it had the log could cost the group its quorum.
 func (n *Node) AddNonvoter(ctx context.Context, id string) error {
 	return n.await(ctx, func() raft.Future {
 		return n.raft.AddNonvoter(raft.ServerID(id), raft.ServerAddress(id), 0, raftTimeout)
@@ -319,4 +317,58 @@ func servers(ids []string, suffrage raft.ServerSuffrage) []raft.Server {
 		servers[i] = raft.Server{ID: raft.ServerID(id), Address: raft.ServerAddress(id), Suffrage: suffrage}
 	}
 	return servers
+}
+
+// A logger passes Raft's log to slog. Elections and absent peers are part of normal life, and the node reports on them
+// itself, so most of it is for debugging.
+type logger struct {
+	hclog.Logger
+	out *slog.Logger
+}
+
+func newLogger(out *slog.Logger) logger { return logger{hclog.NewNullLogger(), out} }
+
+func (l logger) Info(msg string, args ...any) { l.log(slog.LevelDebug, msg, args) }
+func (l logger) Warn(msg string, args ...any) { l.log(slog.LevelDebug, msg, args) }
+
+func (l logger) Error(msg string, args ...any) {
+	level := slog.LevelWarn
+	switch msg {
+	case "failed to make requestVote RPC", "failed to appendEntries to", "failed to heartbeat to",
+		"failed to decode incoming command", "failed to flush response", "failed to accept connection",
+		"peer has newer term, stopping replication", "failed to get log",
+		"failed to commit logs", "failed to append to logs", "failed to persist vote":
+		level = slog.LevelDebug
+	case "failed to take snapshot":
+		if slices.ContainsFunc(args, isTransient) {
+			level = slog.LevelDebug
+		}
+	}
+	l.log(level, msg, args)
+}
+
+// isTransient reports whether a logged value is an error that says only "not now".
+func isTransient(value any) bool {
+	err, _ := value.(error)
+	return errors.Is(err, raft.ErrNothingNewToSnapshot) || errors.Is(err, raft.ErrLeadershipTransferInProgress) ||
+		errors.Is(err, raft.ErrRaftShutdown)
+}
+
+func (l logger) With(args ...any) hclog.Logger { return newLogger(l.out.With(args...)) }
+
+func (l logger) log(level slog.Level, msg string, args []any) {
+	ctx := context.Background()
+	if !l.out.Enabled(ctx, level) {
+		return
+	}
+	// Values become text here, since some are Raft's live structures.
+	attrs := make([]slog.Attr, 0, len(args)/2)
+	for i := 0; i+1 < len(args); i += 2 {
+		value := fmt.Sprint(args[i+1])
+		if f, ok := args[i+1].(hclog.Format); ok {
+			value = fmt.Sprintf(fmt.Sprint(f[0]), f[1:]...)
+		}
+		attrs = append(attrs, slog.String(fmt.Sprint(args[i]), value))
+	}
+	l.out.LogAttrs(ctx, level, "raft: "+msg, attrs...)
 }

@@ -43,8 +43,8 @@ func (n *Node) Propose(ctx context.Context, commands []*metaapi.Command) (*metaa
 	return outcomes, nil
 }
 
-// Barrier succeeds only on the leader, whose metadata then reflects every entry
-// committed before the call. Callers that arrive during one barrier share the next.
+// Barrier succeeds only on the leader, whose metadata then reflects every entry committed before the call. Callers that
+// arrive during one barrier share the next.
 func (n *Node) Barrier(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, raftTimeout)
 	defer cancel()
@@ -66,8 +66,7 @@ func (n *Node) Barrier(ctx context.Context) error {
 	return n.replica.failure()
 }
 
-// await begins an operation and waits for it, for a bounded time. Raft's own timeouts cover only the wait to enqueue
-// it.
+// await begins an operation and waits for it, for a bounded time. Raft's own timeouts cover only its enqueuing.
 func (n *Node) await(ctx context.Context, begin func() raft.Future) error {
 	if err := ctx.Err(); err != nil {
 		return err
@@ -84,15 +83,15 @@ func (n *Node) await(ctx context.Context, begin func() raft.Future) error {
 	}
 }
 
-// A replica is this node's state machine, which Raft drives and others read.
+// A replica is this node's state machine, which Raft drives as a raft.FSM and others read.
 type replica struct {
 	fail func(error)
 
 	mu      sync.RWMutex
 	machine *machine.Machine
 	changed chan struct{}
-	// err is set by the first entry or snapshot that cannot be read. Nothing is
-	// applied after it, and no snapshot is taken that would hide it.
+	// err is set by the first entry or snapshot that cannot be read. Nothing is applied after it, and no snapshot is taken
+	// that would hide it.
 	err error
 }
 
@@ -119,11 +118,10 @@ func (r *replica) Apply(entry *raft.Log) any {
 	return outcomes
 }
 
-// StoreConfiguration implements raft.ConfigurationStore. Without it, Raft takes
-// no snapshot while its latest entry is a change of members.
+// StoreConfiguration implements raft.ConfigurationStore. Without it, Raft takes no snapshot while its latest entry is a
+// change of members.
 func (*replica) StoreConfiguration(uint64, raft.Configuration) {}
 
-// Snapshot implements raft.FSM.
 func (r *replica) Snapshot() (raft.FSMSnapshot, error) {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
@@ -133,7 +131,6 @@ func (r *replica) Snapshot() (raft.FSMSnapshot, error) {
 	return export{r.machine.State().Export()}, nil
 }
 
-// Restore implements raft.FSM.
 func (r *replica) Restore(source io.ReadCloser) error {
 	data, err := io.ReadAll(source)
 	if err != nil {

@@ -167,8 +167,8 @@ func (n *Node) NoteProgress(reports ...*metaapi.DiskProgress) {
 
 func byWrites(a, b *metaapi.DiskProgress) int { return cmp.Compare(a.Writes, b.Writes) }
 
-// HaltOnLoss stops the node for good, because the metastore has lost changes that it had confirmed.
-// If it went on, it would issue their numbers again. Its directory can still be restored from.
+// HaltOnLoss stops the node for good, because the metastore has lost changes that it had confirmed. If it went on, it
+// would issue their numbers again. Its directory can still be restored from.
 func (n *Node) HaltOnLoss(evidence string) {
 	n.log.updateState(func(state *metaapi.LogState) { state.Loss = evidence })
 	n.log.fail(lossError(evidence))
@@ -187,8 +187,8 @@ func (n *Node) allow(request any) error {
 		}
 		err := n.rollback.follow(r)
 		if running != nil && running.AppliedIndex() >= r.PrevLogEntry && n.log.followsSnapshot(r) {
-			// The snapshot is the match that Raft looks for. But Raft looks in the log, where an entry that the
-			// snapshot contradicts would make it refuse the request, and the leader send the snapshot for ever.
+			// The snapshot is the match that Raft looks for. But Raft looks in the log, where an entry that the snapshot
+			// contradicts would make it refuse the request, and the leader send the snapshot for ever.
 			r.PrevLogTerm, r.PrevLogEntry = 0, 0
 		}
 		return err
@@ -217,20 +217,20 @@ type laterTermError uint64
 
 func (e laterTermError) Error() string { return fmt.Sprintf("another node is in term %d", uint64(e)) }
 
-// A guard keeps a node that has just started from breaking promises that its disk may have
-// forgotten: a disk that was put back from a snapshot looks sound. It does no I/O.
+// A guard keeps a node that has just started from breaking promises that its disk may have forgotten: a disk that was
+// put back from a snapshot looks undamaged. It does no I/O.
 //
-// Every node first hears from the peers that are up. Until a leader has caught it up, it then
-// helps to elect only a log that is as long as any of theirs, in a term that is later than theirs.
-// A node in doubt is known to have forgotten something, and helps to elect nobody.
+// Every node first hears from the peers that are up. Until a leader has caught it up, it then helps to elect only a log
+// that is as long as any of theirs, in a term that is later than theirs. A node in doubt is known to have forgotten
+// something, and helps to elect nobody.
 type guard struct {
 	// verified is set once the node has led or been caught up. The guard then allows everything.
 	verified bool
 	doubted  bool
 	// checked is set once enough peers have been asked.
 	checked bool
-	// heard holds the peers that have answered since the node started, and term is the highest in
-	// their first answers. Any term that the node has forgotten is at most that, if its candidate has answered.
+	// heard holds the peers that have answered since the node started, and term is the highest in their first answers. Any
+	// term that the node has forgotten is at most that, if its candidate has answered.
 	heard map[string]bool
 	term  int64
 	// longest is the end of the longest log among the peers that could now be elected.
@@ -239,7 +239,6 @@ type guard struct {
 	target position
 }
 
-// doubt notes that the node is known to have forgotten something.
 func (g *guard) doubt() {
 	g.verified, g.doubted, g.checked = false, true, false
 	g.target = position{}
@@ -302,8 +301,8 @@ func (g *guard) allowLeader(term uint64) error {
 
 // follow takes in a request that has been allowed, when the node's log ends at the given position.
 //
-// A request that is not full reaches the end of the leader's log. That is past all that is committed,
-// and all that this leader believes the node to hold, which it counts towards its quorum.
+// A request that is not full reaches the end of the leader's log. That is past all that is committed, and all that this
+// leader believes the node to hold, which it counts towards its quorum.
 func (g *guard) follow(request *raft.AppendEntriesRequest, end position) {
 	if g.target != (position{}) && !end.before(g.target) {
 		g.verified, g.doubted = true, false

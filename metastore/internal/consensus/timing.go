@@ -11,8 +11,8 @@ import (
 	"github.com/quire-mq/quire/internal/backoff"
 )
 
-// timing fits Raft's timeouts to how slow the network, the disks and the processors
-// have lately been. In a healthy cluster they all stay at electionTimeout.
+// timing fits Raft's timeouts to how slow the network, the disks and the processors have lately been. In a healthy
+// cluster they all stay at electionTimeout.
 type timing struct {
 	// heartbeatGap follows the gaps between a leader's heartbeats. It is how long a follower waits for the next.
 	heartbeatGap backoff.Timeout

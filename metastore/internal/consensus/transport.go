@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"math"
 	"net"
 	"slices"
@@ -55,7 +56,6 @@ func newTransport(s *stream, timing *timing, allow func(any) error, logger hclog
 	return t
 }
 
-// Consumer implements raft.Transport.
 func (t *transport) Consumer() <-chan raft.RPC { return t.allowed }
 
 // filter passes on the calls that are not refused, until the transport is closed.
@@ -105,27 +105,25 @@ func (t *transport) timed(call func() error) error {
 	return err
 }
 
-// RequestPreVote implements raft.WithPreVote.
 func (t *transport) RequestPreVote(id raft.ServerID, target raft.ServerAddress,
 	request *raft.RequestPreVoteRequest, response *raft.RequestPreVoteResponse,
 ) error {
-	if err := t.allow(request); err != nil {
-		return err
-	}
-	return t.timed(func() error { return t.NetworkTransport.RequestPreVote(id, target, request, response) })
+	return t.askVote(request, func() error { return t.NetworkTransport.RequestPreVote(id, target, request, response) })
 }
 
-// RequestVote implements raft.Transport.
 func (t *transport) RequestVote(id raft.ServerID, target raft.ServerAddress,
 	request *raft.RequestVoteRequest, response *raft.RequestVoteResponse,
 ) error {
+	return t.askVote(request, func() error { return t.NetworkTransport.RequestVote(id, target, request, response) })
+}
+
+func (t *transport) askVote(request any, call func() error) error {
 	if err := t.allow(request); err != nil {
 		return err
 	}
-	return t.timed(func() error { return t.NetworkTransport.RequestVote(id, target, request, response) })
+	return t.timed(call)
 }
 
-// SetHeartbeatHandler implements raft.Transport.
 func (t *transport) SetHeartbeatHandler(handle func(raft.RPC)) {
 	t.NetworkTransport.SetHeartbeatHandler(func(call raft.RPC) {
 		if t.refuse(call) {
@@ -138,8 +136,7 @@ func (t *transport) SetHeartbeatHandler(handle func(raft.RPC)) {
 	})
 }
 
-// AppendEntries implements raft.Transport. To Raft, a repeat is a message that
-// the network delayed.
+// AppendEntries implements raft.Transport. To Raft, a repeat is a message that the network delayed.
 func (t *transport) AppendEntries(id raft.ServerID, target raft.ServerAddress,
 	request *raft.AppendEntriesRequest, response *raft.AppendEntriesResponse,
 ) error {
@@ -162,8 +159,8 @@ func (t *transport) leads(id raft.ServerID, term uint64) bool {
 // handshakeTime bounds dialling one address and shaking hands there, which with TLS is three round trips.
 const handshakeTime = 4 * time.Second
 
-// A stream gives Raft its connections, by node id, over the Thrift port. Closing
-// it closes them all, so that Raft's shutdown waits for no peer.
+// A stream is a raft.StreamLayer, which gives Raft its connections, by node id, over the Thrift port. Closing it closes
+// them all, so that Raft's shutdown waits for no peer.
 type stream struct {
 	directory *Directory
 	dial      rpc.DialFunc
@@ -172,7 +169,8 @@ type stream struct {
 	// open ends when the stream is closed.
 	open  context.Context
 	close context.CancelFunc
-	// serving counts the accepted connections that Raft has not finished with.
+	// serving counts the accepted connections that Raft has not finished with. It handles heartbeats on their own
+	// goroutines, which its shutdown does not wait for.
 	serving sync.WaitGroup
 }
 
@@ -182,7 +180,6 @@ func newStream(directory *Directory, dial rpc.DialFunc, record func(string) *met
 	return s
 }
 
-// Dial implements raft.StreamLayer.
 func (s *stream) Dial(target raft.ServerAddress, _ time.Duration) (net.Conn, error) {
 	id := string(target)
 	err := fmt.Errorf("no address is known for node %s", id)
@@ -234,7 +231,6 @@ func (s *stream) answerHandshake(ctx context.Context, conn net.Conn) {
 	_ = conn.Close()
 }
 
-// Accept implements net.Listener.
 func (s *stream) Accept() (net.Conn, error) {
 	select {
 	case conn := <-s.accepted:
@@ -244,18 +240,12 @@ func (s *stream) Accept() (net.Conn, error) {
 	}
 }
 
-// Addr implements net.Listener.
 func (s *stream) Addr() net.Addr { return idAddr(s.directory.Self().ID) }
 
-// Close implements net.Listener.
 func (s *stream) Close() error {
 	s.close()
 	return nil
 }
-
-// wait returns once Raft has stopped serving connections. It handles heartbeats
-// on their own goroutines, which its shutdown does not wait for.
-func (s *stream) wait() { s.serving.Wait() }
 
 // track ties a connection to the stream. done is called when its user closes it.
 func (s *stream) track(conn net.Conn, done func()) net.Conn {
@@ -322,4 +312,77 @@ func readHandshake(conn io.Reader) (*metaapi.Handshake, error) {
 	}
 	var h metaapi.Handshake
 	return &h, meta.Decode(handshakeFormat, wrapped, &h)
+}
+
+// maxPeers bounds the peers remembered, far above any real group's size.
+const maxPeers = 64
+
+// A Directory knows who this node is, and where its peers may be found. A wrong address does no harm, since the
+// handshake checks who has answered.
+type Directory struct {
+	// peers holds the configured addresses, by name.
+	peers map[string]string
+
+	mu   sync.Mutex
+	self metaapi.Greeting
+	// greetings holds each peer's latest, by name, so that a wiped node's replaces the one with its old id.
+	greetings map[string]*metaapi.Greeting
+}
+
+// NewDirectory returns the directory of a node that was given the addresses in peers, by name.
+func NewDirectory(self metaapi.Greeting, peers map[string]string) *Directory {
+	self.Peers = slices.Sorted(maps.Keys(peers))
+	return &Directory{peers: peers, self: self, greetings: make(map[string]*metaapi.Greeting)}
+}
+
+// Self returns a greeting that says who this node is.
+func (d *Directory) Self() *metaapi.Greeting {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return new(d.self)
+}
+
+// SetCluster records the cluster that this node has become part of.
+func (d *Directory) SetCluster(id string) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.self.Cluster = id
+}
+
+// NotePeer notes where a peer is, unless it is of another cluster, and reports whether it did.
+func (d *Directory) NotePeer(peer *metaapi.Greeting) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if peer == nil || peer.Cluster != "" && d.self.Cluster != "" && peer.Cluster != d.self.Cluster {
+		return false
+	}
+	if len(d.greetings) >= maxPeers {
+		clear(d.greetings)
+	}
+	d.greetings[peer.Name] = peer
+	return true
+}
+
+// Locate returns the addresses that a node may be at, the likeliest first. record is its record in the metadata, or
+// nil.
+func (d *Directory) Locate(id string, record *metaapi.Node) []string {
+	var addrs []string
+	add := func(candidates ...string) {
+		for _, addr := range candidates {
+			if addr != "" && !slices.Contains(addrs, addr) {
+				addrs = append(addrs, addr)
+			}
+		}
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for name, peer := range d.greetings {
+		if peer.ID == id {
+			add(peer.Address, d.peers[name])
+		}
+	}
+	if record != nil {
+		add(d.peers[record.Name], record.Address)
+	}
+	return addrs
 }

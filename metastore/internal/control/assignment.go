@@ -138,8 +138,8 @@ func assignOrphans(v view) []*metaapi.Command {
 	return commands
 }
 
-// assignGroups finds coordinators for the groups whose own are gone or going.
-// There is nothing to hand over, since all that matters of a group is in the metadata.
+// assignGroups finds coordinators for the groups whose own are gone or going. There is nothing to hand over, since all
+// that matters of a group is in the metadata.
 func assignGroups(v view) (commands []*metaapi.Command) {
 	receivers := emptyLoads(v)
 	var orphans []*metaapi.Group

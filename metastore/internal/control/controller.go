@@ -1,6 +1,6 @@
 // Package control is the controller: what the metastore's leader does beyond ordering commands. It finds dead nodes,
-// gives partitions and groups to brokers, places ledgers, hands out tombstones, keeps the Raft group's members, ends
-// a restore and answers operators. It runs package repair too.
+// gives partitions and groups to brokers, places ledgers, hands out tombstones, keeps the Raft group's members, ends a
+// restore and answers operators. It runs package repair too.
 //
 // A controller lasts for one term as leader, and starts knowing nothing but the metadata. Its decisions are functions
 // of a view, do no I/O, and take effect only as commands that the state machine checks again, so a wrong or late one
@@ -30,8 +30,8 @@ import (
 )
 
 const (
-	// tick is how often the timers are checked, and idleTick how often while the metadata does not change and every
-	// node is well. Waking is most of what an idle controller costs.
+	// tick is how often the timers are checked, and idleTick how often while the metadata does not change and every node
+	// is well. Waking is most of what an idle controller costs.
 	tick     = 50 * time.Millisecond
 	idleTick = meta.HeartbeatInterval
 )
@@ -168,8 +168,8 @@ func (c *Controller) step(ctx context.Context, periodic bool) error {
 	return nil
 }
 
-// Place fills in the write set of each command that opens a ledger. One that is short is left for the state machine
-// to refuse, since the command may be a repeat.
+// Place fills in the write set of each command that opens a ledger. One that is short is left for the state machine to
+// refuse, since the command may be a repeat.
 func (c *Controller) Place(commands []*metaapi.Command) {
 	if !slices.ContainsFunc(commands, (*metaapi.Command).IsSetOpenLedger) {
 		return
@@ -226,8 +226,8 @@ func (l *leader) withLiveness(f func(*liveness.Tracker)) {
 	f(l.live)
 }
 
-// propose applies commands in as few entries as it can. It ignores refusals: they mean that the metadata has moved
-// on, which the next step will see.
+// propose applies commands in as few entries as it can. It ignores refusals: they mean that the metadata has moved on,
+// which the next step will see.
 func (l *leader) propose(ctx context.Context, commands ...*metaapi.Command) error {
 	for batch := range slices.Chunk(commands, consensus.MaxEntryCommands) {
 		if _, err := l.raft.Propose(ctx, batch); err != nil {

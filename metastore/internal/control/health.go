@@ -16,8 +16,7 @@ import (
 // A Report says how the cluster is. It is healthy if it could lose one more node.
 type Report struct {
 	metaapi.Health
-	// Unserved counts the partitions that are without a live owner, being handed
-	// over or being recovered.
+	// Unserved counts the partitions that are without a live owner, being handed over or being recovered.
 	Unserved int
 	// Unreadable counts the ledgers of which no live bookie has a copy.
 	Unreadable int
@@ -72,8 +71,8 @@ func (in *inspection) problem(format string, args ...any) {
 // namedTopics is how many topics one problem names.
 const namedTopics = 10
 
-// checkWrites says which topics cannot be written, and why. The metadata shows a lack
-// of bookies at once. Any other cause is known from the owners that refuse the writes.
+// checkWrites says which topics cannot be written, and why. The metadata shows a lack of bookies at once. Any other
+// cause is known from the owners that refuse the writes.
 func (in *inspection) checkWrites() {
 	stalls := in.reportedStalls()
 	shortages := make(map[int32]string)
@@ -127,8 +126,8 @@ func nameTopics(names []string) string {
 	return fmt.Sprintf("topics %s and %d more", strings.Join(names[:namedTopics], ", "), len(names)-namedTopics)
 }
 
-// checkNodes lists the nodes. It counts a node as down before it is found dead, since an operator may stop another
-// on the strength of the report.
+// checkNodes lists the nodes. It counts a node as down before it is found dead, since an operator may stop another on
+// the strength of the report.
 func (in *inspection) checkNodes() {
 	in.up = make(map[string]*metaapi.Node)
 	roles := make(map[metaapi.Role]bool)

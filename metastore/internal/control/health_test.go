@@ -77,7 +77,7 @@ func TestALedgerStaysUnreadableWhileRepairHasNothingToCopyFrom(t *testing.T) {
 }
 
 func TestHealthNeedsEveryMetastoreNodeLiveAndCaughtUp(t *testing.T) {
-	w := newWorld(t, simtest.Bookie("k", ""), simtest.Broker("r"), simtest.Peer("a1", "a"), simtest.Peer("b1", "b"), simtest.Peer("c1", "c"))
+	w := newWorld(t, simtest.Bookie("k", ""), simtest.Broker("r"), peer("a1", "a"), peer("b1", "b"), peer("c1", "c"))
 	members := []consensus.Member{{ID: "a1", Voter: true}, {ID: "b1", Voter: true}, {ID: "c1"}, {ID: "d1", Voter: true}}
 	w.Kill("a1")
 	w.Beating["b1"].Applied = 0
@@ -90,7 +90,7 @@ func TestHealthNeedsEveryMetastoreNodeLiveAndCaughtUp(t *testing.T) {
 }
 
 func TestHealthWaitsForEveryVoterToLearnOfAChangeToTheGroup(t *testing.T) {
-	w := newWorld(t, simtest.Bookie("k", ""), simtest.Broker("r"), simtest.Peer("a", "a"), simtest.Peer("b", "b"))
+	w := newWorld(t, simtest.Bookie("k", ""), simtest.Broker("r"), peer("a", "a"), peer("b", "b"))
 	w.Beating["b"].Applied = w.State.Version()
 	w.Apply(&metaapi.Command{BumpVersion: &metaapi.BumpVersion{}})
 	w.groupVersion = w.State.Version()

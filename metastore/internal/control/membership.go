@@ -100,8 +100,8 @@ func nextGroupChange(v view) groupChange {
 	return groupChange{}
 }
 
-// nextToRemove returns a member that is to go and can be spared, if any. Those that are not connected go first, so
-// that no group on the way is worse off than the last.
+// nextToRemove returns a member that is to go and can be spared, if any. Those that are not connected go first, so that
+// no group on the way is worse off than the last.
 func nextToRemove(v view) (id string) {
 	for _, m := range v.members {
 		switch {

@@ -24,7 +24,7 @@ func TestABrokerWhoseAddressIsTakenIsDeadAtOnce(t *testing.T) {
 }
 
 func TestDeadBrokersAreForgottenAndBookiesAndMembersAreNot(t *testing.T) {
-	w := newWorld(t, simtest.Broker("r"), simtest.Bookie("k", ""), simtest.Peer("member", "a"), simtest.Peer("former", "b"))
+	w := newWorld(t, simtest.Broker("r"), simtest.Bookie("k", ""), peer("member", "a"), peer("former", "b"))
 	clear(w.Beating)
 	members := []consensus.Member{{ID: "member", Voter: true}}
 	w.Pass(deadBrokerTime - simtest.Tick)
@@ -41,10 +41,10 @@ func (w *world) wantChange(members []consensus.Member, want groupChange) {
 }
 
 func TestANewNodeReplacesTheDeadOneOfItsNameAndVotesOnceCaughtUp(t *testing.T) {
-	w := newWorld(t, simtest.Peer("a1", "a"), simtest.Peer("b1", "b"))
+	w := newWorld(t, peer("a1", "a"), peer("b1", "b"))
 	members := []consensus.Member{{ID: "a1", Voter: true}, {ID: "b1", Voter: true}}
 	w.Freeze("b1")
-	w.Join(simtest.Peer("b2", "b"))
+	w.Join(peer("b2", "b"))
 	w.Beating["b2"].Applied = 0
 	w.wantChange(members, groupChange{})
 
@@ -60,7 +60,7 @@ func TestANewNodeReplacesTheDeadOneOfItsNameAndVotesOnceCaughtUp(t *testing.T) {
 }
 
 func TestAMemberThatWasNeverHeardFromCanBeReplaced(t *testing.T) {
-	w := newWorld(t, simtest.Peer("a1", "a"), simtest.Peer("b2", "b"))
+	w := newWorld(t, peer("a1", "a"), peer("b2", "b"))
 	members := []consensus.Member{{ID: "a1", Voter: true}, {ID: "b1", Voter: true}}
 	w.wantChange(members, groupChange{})
 	w.Pass(liveness.SilenceLimit)
@@ -68,7 +68,7 @@ func TestAMemberThatWasNeverHeardFromCanBeReplaced(t *testing.T) {
 }
 
 func TestAMetastoreNodeGoesOnlyIfTheRestHaveALiveMajority(t *testing.T) {
-	w := newWorld(t, simtest.Peer("a", "a"), simtest.Peer("b", "b"), simtest.Peer("c", "c"))
+	w := newWorld(t, peer("a", "a"), peer("b", "b"), peer("c", "c"))
 	all := voters("a", "b", "c")
 	next := func(when string, members []consensus.Member, want groupChange) {
 		t.Helper()

@@ -23,8 +23,7 @@ type Operator struct {
 	calling sync.Mutex
 }
 
-// Drain starts or cancels the emptying of a node, and says how far it has got.
-// A refusal is a *metaapi.MetaError.
+// Drain starts or cancels the emptying of a node, and says how far it has got. A refusal is a *metaapi.MetaError.
 func (o *Operator) Drain(
 	ctx context.Context, name string, cancel bool, call *metaapi.Call,
 ) (*metaapi.DrainStatus, error) {
@@ -48,7 +47,7 @@ func (o *Operator) Drain(
 		}
 		v.live.NoteDrainPoll(n.ID, v.now)
 		if why := whyNeeded(v, n.ID); why != "" && !n.Draining && receipt == nil {
-			err = invalid("cannot drain %s: %s", nodeTitle(n), why)
+			err = meta.Invalid("cannot drain %s: %s", nodeTitle(n), why)
 		}
 	})
 	if err != nil {
@@ -129,11 +128,12 @@ func bookieProgress(v view, d *metaapi.DrainStatus) {
 		}
 	}
 	// A bookie that is down or read-only cannot carry out its tombstones, and nothing depends on its doing so.
-	d.Done = d.Remaining == 0 && (!hasTombstones(v, d.Node.ID) || !d.Node.Live || d.Node.ReadOnly != "")
+	d.Done = d.Remaining == 0 && (v.TombstoneCount(d.Node.ID) == 0 || !d.Node.Live || d.Node.ReadOnly != "")
 
 	others := slices.DeleteFunc(v.Nodes(metaapi.Role_BOOKIE), (*metaapi.Node).GetDraining)
 	unfit := slices.DeleteFunc(slices.Clone(others), meta.TakesWrites)
-	switch writable := len(others) - len(unfit); {
+	writable := len(others) - len(unfit)
+	switch {
 	case d.Done:
 	case !d.Node.Live:
 		d.Note = "it is down; start it, or forget it"
@@ -148,15 +148,8 @@ func bookieProgress(v view, d *metaapi.DrainStatus) {
 	}
 }
 
-func hasTombstones(v view, bookie string) bool {
-	for range v.Tombstones(bookie) {
-		return true
-	}
-	return false
-}
-
-// Forget lists what would be lost with a dead node and, if confirm is set, gives
-// the node up for good. A refusal is a *metaapi.MetaError.
+// Forget lists what would be lost with a dead node and, if confirm is set, gives the node up for good. A refusal is a
+// *metaapi.MetaError.
 func (o *Operator) Forget(
 	ctx context.Context, name string, confirm bool, call *metaapi.Call,
 ) (*metaapi.ForgetResponse, error) {
@@ -232,7 +225,8 @@ func findForgettable(v view, name string) (*metaapi.Node, error) {
 	}
 	n, err := findNode(v, name, false)
 	if err == nil && (n.Live || n.ID == v.self) {
-		return nil, invalid("%s is live, and only a dead node can be forgotten; drain it, or stop it first", nodeTitle(n))
+		return nil, meta.Invalid("%s is live, and only a dead node can be forgotten; drain it, or stop it first",
+			nodeTitle(n))
 	}
 	return n, err
 }
@@ -317,10 +311,6 @@ func firstOutcome(receipt *metaapi.Receipt) (*metaapi.Node, error) {
 	return receipt.Node, nil
 }
 
-func invalid(format string, args ...any) error {
-	return &metaapi.MetaError{Code: metaapi.Code_INVALID, Message: fmt.Sprintf(format, args...)}
-}
-
 // findNode finds the node that an operator means by an id, an address or a metastore node's name. If several match, it
 // prefers those whose liveness is as given.
 func findNode(v view, name string, live bool) (*metaapi.Node, error) {
@@ -337,24 +327,22 @@ func findNode(v view, name string, live bool) (*metaapi.Node, error) {
 	}
 	switch len(matches) {
 	case 0:
-		return nil, invalid("no node has the address, id or name %q; the cluster has %s", name, listNodes(nodes, nodeTitle))
+		return nil, meta.Invalid("no node has the address, id or name %q; the cluster has %s",
+			name, listNodes(nodes, nodeTitle))
 	case 1:
 		return matches[0], nil
 	}
-	return nil, invalid("%q could mean any of %d nodes, so give an id: %s", name, len(matches),
+	return nil, meta.Invalid("%q could mean any of %d nodes, so give an id: %s", name, len(matches),
 		listNodes(matches, func(n *metaapi.Node) string { return fmt.Sprintf("%s (%s)", n.ID, nodeTitle(n)) }))
 }
 
-func listNodes(nodes []*metaapi.Node, word func(*metaapi.Node) string) string {
+func listNodes(nodes []*metaapi.Node, describe func(*metaapi.Node) string) string {
 	const maxListed = 12
-	var words []string
-	for _, n := range nodes[:min(len(nodes), maxListed)] {
-		words = append(words, word(n))
+	var items []string
+	for _, n := range nodes {
+		items = append(items, describe(n))
 	}
-	if len(nodes) > maxListed {
-		words = append(words, fmt.Sprintf("and %d more", len(nodes)-maxListed))
-	}
-	return strings.Join(words, ", ")
+	return machine.Abridge(items, maxListed, ", ")
 }
 
 // nodeTitle names a node in a sentence.

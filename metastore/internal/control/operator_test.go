@@ -18,7 +18,7 @@ func at(n *metaapi.Node, address string) *metaapi.Node {
 }
 
 func TestAnOperatorNamesANodeByIDAddressOrName(t *testing.T) {
-	w := newWorld(t, simtest.Peer("m1", "m"), at(simtest.Bookie("old", ""), "k:1"), at(simtest.Bookie("d1", ""), "d:1"), at(simtest.Bookie("d2", ""), "d:1"))
+	w := newWorld(t, peer("m1", "m"), at(simtest.Bookie("old", ""), "k:1"), at(simtest.Bookie("d1", ""), "d:1"), at(simtest.Bookie("d2", ""), "d:1"))
 	for _, id := range []string{"old", "d1", "d2"} {
 		w.Kill(id)
 	}

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/metastore/internal/consensus"
 	"github.com/quire-mq/quire/metastore/internal/repair"
 	"github.com/quire-mq/quire/metastore/internal/simtest"
@@ -50,4 +51,9 @@ func voters(ids ...string) (members []consensus.Member) {
 		members = append(members, consensus.Member{ID: id, Voter: true})
 	}
 	return members
+}
+
+// peer returns a metastore node whose address is its id.
+func peer(id, name string) *metaapi.Node {
+	return &metaapi.Node{ID: id, Role: metaapi.Role_METASTORE, Address: id, Name: name, Format: node.Format}
 }

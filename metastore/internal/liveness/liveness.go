@@ -1,5 +1,5 @@
-// Package liveness is the leader's failure detector: it keeps the latest heartbeat of each node, and says which
-// nodes are dead, stable or caught up. It does no I/O and reads no clock.
+// Package liveness is the leader's failure detector: it keeps the latest heartbeat of each node, and says which nodes
+// are dead, stable or caught up. It does no I/O and reads no clock.
 //
 // Nothing here is durable, and a new leader starts every timer again. Nor is it grounds for safety: a node that is
 // wrongly found dead costs a move, never data.
@@ -16,14 +16,14 @@ import (
 )
 
 const (
-	// A node is dead after SilenceLimit without a heartbeat, or DisconnectLimit after the connection of its last
-	// one has closed.
+	// A node is dead after SilenceLimit without a heartbeat, or DisconnectLimit after the connection of its last one has
+	// closed.
 	SilenceLimit    = 3 * time.Second
 	DisconnectLimit = 500 * time.Millisecond
 	// PauseLimit between two ticks means that this process was not running, and may have heartbeats still to read.
 	PauseLimit = 500 * time.Millisecond
-	// LagLimit is for how many heartbeats in a row a metastore node that had caught up may be behind, and still
-	// count as caught up.
+	// LagLimit is for how many heartbeats in a row a metastore node that had caught up may be behind, and still count as
+	// caught up.
 	LagLimit = 5
 	// A node is stable once it has sent heartbeats for StableTime with no gap of lateTime. Each death at its address
 	// within deathMemory of the next doubles that, up to maxStableTime.
@@ -68,8 +68,8 @@ type Beat struct {
 	closedAt time.Time
 	// deathCounted is set once the node's death has been added to deaths.
 	deathCounted bool
-	// version was the leader's when the heartbeat arrived. lag counts the heartbeats in a row that fell short of
-	// the leader's version at the one before.
+	// version was the leader's when the heartbeat arrived. lag counts the heartbeats in a row that fell short of the
+	// leader's version at the one before.
 	version int64
 	lag     int
 }
@@ -100,8 +100,8 @@ func (t *Tracker) Record(heartbeat *metaapi.Heartbeat, conn <-chan struct{}, ver
 	t.beats[beat.Node.ID] = beat
 }
 
-// Tick notes that this process is running, and starts the timers again if it has been paused. A heartbeat counts as
-// a tick too, since the controller may be waiting on a slow round of Raft.
+// Tick notes that this process is running, and starts the timers again if it has been paused. A heartbeat counts as a
+// tick too, since the controller may be waiting on a slow round of Raft.
 func (t *Tracker) Tick(now time.Time) {
 	if now.Sub(t.lastTick) > PauseLimit+t.Slack {
 		t.timersStart = now
@@ -213,8 +213,8 @@ func (t *Tracker) Silence(id string, now time.Time) time.Duration {
 	return min(t.Absence(id, now), now.Sub(t.timersStart))
 }
 
-// Absence is like Silence, but a pause of this process does not start it again. It is for a node that has already
-// been found dead.
+// Absence is like Silence, but a pause of this process does not start it again. It is for a node that has already been
+// found dead.
 func (t *Tracker) Absence(id string, now time.Time) time.Duration {
 	if b := t.beats[id]; b != nil {
 		return now.Sub(b.At)

@@ -73,19 +73,16 @@ func (d *decision) recordTarget(l *metaapi.Ledger, bookie string) {
 	d.result = target.Stamp
 }
 
-func (d *decision) closedLedger(id int64) (*metaapi.Ledger, refusal) {
-	l := d.state.Ledger(id)
+// withClosed decides one of repair's commands, which apply only to a closed ledger.
+func withClosed[C interface{ GetLedger() int64 }](d *decision, c C, rule func(*metaapi.Ledger, C) refusal) refusal {
+	l := d.state.Ledger(c.GetLedger())
 	if l == nil || l.State != metaapi.LedgerState_CLOSED {
-		return nil, invalid("there is no closed ledger %d", id)
+		return invalid("there is no closed ledger %d", c.GetLedger())
 	}
-	return l, nil
+	return rule(l, c)
 }
 
-func (d *decision) beginCopy(c *metaapi.BeginCopy) refusal {
-	l, refusal := d.closedLedger(c.Ledger)
-	if refusal != nil {
-		return refusal
-	}
+func (d *decision) beginCopy(l *metaapi.Ledger, c *metaapi.BeginCopy) refusal {
 	if !d.isBookie(c.Bookie) || !meta.TakesWrites(d.state.Node(c.Bookie)) {
 		return invalid("%q is not a bookie that takes writes", c.Bookie)
 	}
@@ -93,11 +90,7 @@ func (d *decision) beginCopy(c *metaapi.BeginCopy) refusal {
 	return nil
 }
 
-func (d *decision) confirmCopy(c *metaapi.ConfirmCopy) refusal {
-	l, refusal := d.closedLedger(c.Ledger)
-	if refusal != nil {
-		return refusal
-	}
+func (d *decision) confirmCopy(l *metaapi.Ledger, c *metaapi.ConfirmCopy) refusal {
 	switch held, n := CopyOn(l, c.Bookie), d.state.Node(c.Bookie); {
 	case held == nil || n == nil || held.Stamp != c.Stamp:
 		return invalid("ledger %d has no copy with stamp %d on bookie %s", l.ID, c.Stamp, c.Bookie)
@@ -109,11 +102,7 @@ func (d *decision) confirmCopy(c *metaapi.ConfirmCopy) refusal {
 	return nil
 }
 
-func (d *decision) dropCopy(c *metaapi.DropCopy) refusal {
-	l, refusal := d.closedLedger(c.Ledger)
-	if refusal != nil {
-		return refusal
-	}
+func (d *decision) dropCopy(l *metaapi.Ledger, c *metaapi.DropCopy) refusal {
 	if held := CopyOn(l, c.Bookie); held == nil || held.Stamp != c.Stamp {
 		return nil
 	}
@@ -179,11 +168,7 @@ func (d *decision) unconfirmCopies(bookie string) {
 	}
 }
 
-func (d *decision) declareLost(c *metaapi.DeclareLost) refusal {
-	old, refusal := d.closedLedger(c.Ledger)
-	if refusal != nil {
-		return refusal
-	}
+func (d *decision) declareLost(old *metaapi.Ledger, c *metaapi.DeclareLost) refusal {
 	if r := c.Entries; r == nil || r.First < 0 || r.Limit <= r.First || r.Limit > old.Extent.Length {
 		return invalid("the entries are not among the %d of ledger %d", old.Extent.Length, old.ID)
 	}

@@ -1,7 +1,7 @@
 package machine
 
 import (
-	"fmt"
+	"cmp"
 	"slices"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
@@ -9,8 +9,8 @@ import (
 	"github.com/quire-mq/quire/internal/node"
 )
 
-// A decision gathers what one command would do. The state does not change while
-// it is being made, so a command can be refused at any point.
+// A decision gathers what one command would do. The state does not change while it is being made, so a command can be
+// refused at any point.
 type decision struct {
 	state   *meta.State
 	changes []*metaapi.Change
@@ -24,13 +24,8 @@ type decision struct {
 // A refusal says why a command changes nothing. It is nil if the command is accepted.
 type refusal = *metaapi.MetaError
 
-func refuse(code metaapi.Code, format string, args ...any) refusal {
-	return &metaapi.MetaError{Code: code, Message: fmt.Sprintf(format, args...)}
-}
-
-func invalid(format string, args ...any) refusal {
-	return refuse(metaapi.Code_INVALID, format, args...)
-}
+// The rules refuse so often that these have short names.
+var refuse, invalid = meta.Refuse, meta.Invalid
 
 // IsKnown reports whether a command is exactly one of those in this release.
 func IsKnown(c *metaapi.Command) bool {
@@ -51,8 +46,8 @@ func IsReserved(c *metaapi.Command) bool {
 		c.BeginCopy != nil || c.ConfirmCopy != nil || c.DropCopy != nil || c.MarkDamaged != nil || c.DeclareLost != nil
 }
 
-// decideInFormat decides a command as a node of the cluster's format would. During an upgrade
-// such nodes apply the same entries, and all replicas must come to the same state.
+// decideInFormat decides a command as a node of the cluster's format would. During an upgrade such nodes apply the same
+// entries, and all replicas must come to the same state.
 func (d *decision) decideInFormat(c *metaapi.Command) refusal {
 	format := d.state.Format()
 	if format == node.Format || c.RaiseFormat != nil {
@@ -77,25 +72,25 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 	case c.DeleteTopic != nil:
 		return d.deleteTopic(c.DeleteTopic.Topic)
 	case c.Assign != nil:
-		return d.assign(c.Assign)
+		return withClaim(d, c.Assign, d.assign)
 	case c.OpenLedger != nil:
-		return d.openLedger(c.OpenLedger)
+		return withClaim(d, c.OpenLedger, d.openLedger)
 	case c.AddCopy != nil:
-		return d.addCopy(c.AddCopy)
+		return withClaim(d, c.AddCopy, d.addCopy)
 	case c.CloseLedger != nil:
-		return d.closeLedger(c.CloseLedger)
+		return withClaim(d, c.CloseLedger, d.closeLedger)
 	case c.Trim != nil:
-		return d.trim(c.Trim)
+		return withClaim(d, c.Trim, d.trim)
 	case c.LeaseProducers != nil:
 		return d.leaseProducers(c.LeaseProducers.Count)
 	case c.AlterTopic != nil:
 		return d.alterTopic(c.AlterTopic)
 	case c.Move != nil:
-		return d.move(c.Move)
+		return withClaim(d, c.Move, d.move)
 	case c.Resize != nil:
 		return d.resize(c.Resize)
 	case c.MakeCut != nil:
-		return d.makeCut(c.MakeCut)
+		return withClaim(d, c.MakeCut, d.makeCut)
 	case c.CreateGroup != nil:
 		return d.createGroup(c.CreateGroup.Name)
 	case c.DeleteGroup != nil:
@@ -125,7 +120,7 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 	case c.Redrive != nil:
 		return d.redrive(c.Redrive)
 	case c.AdvanceQueue != nil:
-		return d.advanceQueue(c.AdvanceQueue)
+		return withClaim(d, c.AdvanceQueue, d.advanceQueue)
 	case c.AssignGroup != nil:
 		return d.assignGroup(c.AssignGroup)
 	case c.BeginCluster != nil:
@@ -151,15 +146,15 @@ func (d *decision) decide(c *metaapi.Command) refusal {
 	case c.RaiseFormat != nil:
 		return d.raiseFormat(c.RaiseFormat.Format)
 	case c.BeginCopy != nil:
-		return d.beginCopy(c.BeginCopy)
+		return withClosed(d, c.BeginCopy, d.beginCopy)
 	case c.ConfirmCopy != nil:
-		return d.confirmCopy(c.ConfirmCopy)
+		return withClosed(d, c.ConfirmCopy, d.confirmCopy)
 	case c.DropCopy != nil:
-		return d.dropCopy(c.DropCopy)
+		return withClosed(d, c.DropCopy, d.dropCopy)
 	case c.MarkDamaged != nil:
 		d.markDamaged(c.MarkDamaged)
 	case c.DeclareLost != nil:
-		return d.declareLost(c.DeclareLost)
+		return withClosed(d, c.DeclareLost, d.declareLost)
 	default:
 		return invalid("the command is empty")
 	}
@@ -174,13 +169,82 @@ func (d *decision) issue() int64 {
 	return d.editCluster().Sequence
 }
 
-// editCluster puts a copy of the cluster's record, with the numbers issued so far, for the caller to change.
-// It is made from the state, so it replaces any other change that this decision has made to the record.
+// editCluster puts a copy of the cluster's record, with the numbers issued so far, for the caller to change. It is made
+// from the state, so it replaces any other change that this decision has made to the record.
 func (d *decision) editCluster() *metaapi.Cluster {
 	cluster := new(*d.state.Cluster())
 	cluster.Sequence += d.issued
 	d.change(metaapi.Change{Cluster: cluster})
 	return cluster
+}
+
+// keptReceipts is how many calls are remembered. Every replica must use the same number, so to change it takes a new
+// format.
+const keptReceipts = 8192
+
+// call decides the command of a client's call at most once, and never lets it undo a later call.
+func (d *decision) call(c *metaapi.Call) refusal {
+	if first := d.state.Receipt(c); first != nil { //mutant:call-guard
+		d.result = first.Value
+		return first.Refusal
+	}
+	if c.Index < d.state.ReceiptFloor() {
+		return meta.ForgottenCall()
+	}
+	receipt := &metaapi.Receipt{
+		Index: d.state.ChangeIndex() + 1, Floor: d.state.ReceiptFloor(), ID: c.ID, Subject: c.Subject,
+	}
+	if kept := d.state.Receipts(); len(kept) >= keptReceipts {
+		receipt.Floor = kept[0].Index
+	}
+	if c.Command != nil {
+		d.refusal = d.decide(c.Command)
+	}
+	switch {
+	case d.refusal != nil && d.refusal.Code == metaapi.Code_STALE_EPOCH:
+		// The broker read metadata that has moved on, and the next try gets a new command.
+		return d.refusal
+	case d.refusal != nil:
+		// The caller is told that nothing has changed, so a try that is still on its way must fail too.
+		d.changes, d.result = nil, 0
+	case len(d.changes) > 0 && d.state.ChangedSince(c.Index, c.Subject): //mutant:overtaken
+		return refuse(metaapi.Code_CALL_OVERTAKEN, "%s has been changed by another call since this one began", c.Subject)
+	case c.Command != nil:
+		receipt.Topic, receipt.Node = d.topicAfter(c.Command), d.nodeBefore(c.Command)
+	}
+	receipt.Value, receipt.Refusal = d.result, d.refusal
+	d.change(metaapi.Change{Receipt: receipt})
+	return nil
+}
+
+// topicAfter returns the topic that an accepted command has made or changed, if its caller is told of one.
+func (d *decision) topicAfter(c *metaapi.Command) *metaapi.Topic {
+	var id int64
+	switch {
+	case c.CreateTopic != nil:
+		id = d.result
+	case c.AlterTopic != nil:
+		id = c.AlterTopic.Topic
+	case c.Resize != nil:
+		id = c.Resize.Topic
+	}
+	for _, change := range slices.Backward(d.changes) {
+		if change.Topic != nil && change.Topic.ID == id {
+			return change.Topic
+		}
+	}
+	return d.state.Topic(id)
+}
+
+// nodeBefore returns the node that an operator's command is about, if it is about one.
+func (d *decision) nodeBefore(c *metaapi.Command) *metaapi.Node {
+	switch {
+	case c.Drain != nil:
+		return d.state.Node(c.Drain.Node)
+	case c.Forget != nil:
+		return cmp.Or(d.state.Node(c.Forget.Node), &metaapi.Node{ID: c.Forget.Node})
+	}
+	return nil
 }
 
 func (d *decision) beginCluster(id string) {

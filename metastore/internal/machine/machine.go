@@ -9,6 +9,7 @@ package machine
 
 import (
 	"fmt"
+	"math"
 	"slices"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
@@ -21,8 +22,7 @@ import (
 // topic.
 const maxHistoryWeight = 1 << 16
 
-// A Machine is the metadata and its recent history. It is not safe for
-// concurrent use.
+// A Machine is the metadata and its recent history. It is not safe for concurrent use.
 type Machine struct {
 	state *meta.State
 	// history holds the updates that made the latest versions, oldest first, and weight is the sum of their weights.
@@ -36,8 +36,7 @@ func New() *Machine { return &Machine{state: meta.NewState()} }
 // State returns the metadata, to be read only.
 func (m *Machine) State() *meta.State { return m.state }
 
-// Apply carries out the commands of one entry, in order. The version goes up by
-// one if any of them changed something.
+// Apply carries out the commands of one entry, in order. The version goes up by one if any of them changed something.
 func (m *Machine) Apply(commands []*metaapi.Command) *metaapi.Outcomes {
 	update := &metaapi.Update{Version: m.state.Version() + 1}
 	outcomes := make([]*metaapi.Outcome, len(commands))
@@ -91,8 +90,8 @@ func weightOf(update *metaapi.Update) int {
 	return len(update.Changes) + spans/4
 }
 
-// Since returns the update that brings a copy at the given version up to date.
-// It is a full one for version 0, and for any that the history does not reach.
+// Since returns the update that brings a copy at the given version up to date. It is a full one for version 0, and for
+// any that the history does not reach.
 func (m *Machine) Since(version int64) *metaapi.Update {
 	now := m.state.Version()
 	// A restore changes the backup's records but not its version, so during one only a full update is safe.
@@ -168,4 +167,86 @@ func DecodeSnapshot(data []byte) (*metaapi.Update, error) {
 
 func errUnknown(format versioned.Format, what string) error {
 	return fmt.Errorf("%s %w: it has a %s that this release does not know", format.Name, versioned.ErrNewer, what)
+}
+
+// Restored returns the metadata that a restore from a backup begins with. It keeps what cannot have been undone since,
+// and trusts nothing else:
+//
+//   - Brokers, metastore nodes and groups' members will introduce themselves again.
+//   - A tombstone may be for a copy that has since been made again.
+//   - A copy may have been dropped, so each is to be verified.
+//
+// Nothing may be issued from its sequences until BeginEra, because the cluster may have gone on to use any number of
+// the backup's era.
+func Restored(backup *meta.State, restoreID string) *metaapi.Update {
+	restored := &metaapi.Update{Version: backup.Version(), Full: true}
+	for _, c := range backup.Export().Changes {
+		switch {
+		case c.Cluster != nil:
+			c.Cluster = new(*c.Cluster)
+			c.Cluster.Restoring, c.Cluster.RestoreID = true, restoreID
+		case c.Node != nil && c.Node.Role == metaapi.Role_BOOKIE:
+			c.Node = new(*c.Node)
+			c.Node.Live = false
+		case c.Node != nil, c.Tombstone != nil:
+			continue
+		case c.Partition != nil:
+			c.Partition = new(*c.Partition)
+			c.Partition.Owner, c.Partition.NextOwner = "", ""
+		case c.Group != nil:
+			c.Group = &metaapi.Group{ID: c.Group.ID, Name: c.Group.Name, LastTopics: meta.Subscriptions(c.Group)}
+		case c.Cursor != nil:
+			c.Cursor = new(*c.Cursor)
+			c.Cursor.Planned, c.Cursor.Holder, c.Cursor.Grant = "", "", 0
+		case c.Ledger != nil:
+			c.Ledger = unverified(c.Ledger)
+		}
+		restored.Changes = append(restored.Changes, c)
+	}
+	return restored
+}
+
+func unverified(l *metaapi.Ledger) *metaapi.Ledger {
+	l = new(*l)
+	l.Copies = slices.Clone(l.Copies)
+	for i, c := range l.Copies {
+		l.Copies[i] = &metaapi.Copy{Bookie: c.Bookie, Stamp: c.Stamp}
+	}
+	return l
+}
+
+// beginEra moves everything that must never be reused past all that an earlier era can have issued, and ends every
+// claim.
+func (d *decision) beginEra(era int64) refusal {
+	cluster := *d.state.Cluster()
+	if !cluster.Restoring {
+		return nil
+	}
+	if era <= meta.Era(cluster.Sequence) || era > meta.Era(math.MaxInt64) {
+		return invalid("era %d cannot follow era %d", era, meta.Era(cluster.Sequence))
+	}
+	base := era << meta.EraShift
+	cluster.Abandoned = append(slices.Clip(cluster.Abandoned), &metaapi.Range{First: cluster.Sequence + 1, Limit: base})
+	cluster.Restoring = false
+	cluster.Sequence, cluster.Producers = base, base
+	d.change(metaapi.Change{Cluster: &cluster})
+	for _, c := range d.state.Export().Changes {
+		switch {
+		case c.Partition != nil:
+			p := *c.Partition
+			p.Epoch, p.NextOffset = base, base //mutant:era-offsets
+			d.putPartition(&p)
+		case c.Ledger != nil:
+			// A bookie refuses a copy that is older than a tombstone it has carried out.
+			l := unverified(c.Ledger)
+			for _, held := range l.Copies {
+				held.Stamp = base
+			}
+			if l.State == metaapi.LedgerState_OPEN {
+				l.State = metaapi.LedgerState_RECOVERING
+			}
+			d.change(metaapi.Change{Ledger: l})
+		}
+	}
+	return nil
 }

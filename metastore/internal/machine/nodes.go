@@ -59,16 +59,11 @@ func Registered(state *meta.State, n *metaapi.Node) bool {
 
 // recordOf combines a node's description of itself with the fields that only the metastore sets.
 func recordOf(n, old *metaapi.Node) *metaapi.Node {
-	record := withLive(n, n.Offline == "")
+	record := new(*n)
+	record.Live = n.Offline == ""
 	record.Draining, record.Rebalancing = old.Draining, old.Rebalancing
 	record.SureSince = max(n.SureSince, old.SureSince)
 	return record
-}
-
-func withLive(n *metaapi.Node, live bool) *metaapi.Node {
-	record := *n
-	record.Live = live
-	return &record
 }
 
 // whyUnavailable says why a node is given no new work, as in "is down". It returns "" for a node that takes work.
@@ -157,7 +152,8 @@ func (d *decision) checkRemaining(going *metaapi.Node) refusal {
 		return n == going || !n.Live || n.Leaving || n.Draining
 	}))
 	if going.Role == metaapi.Role_BROKER && going.Live && remaining == 0 {
-		return invalid("cannot drain the broker at %s: no other could take its partitions; start another first", going.Address)
+		return invalid("cannot drain the broker at %s: no other could take its partitions; start another first",
+			going.Address)
 	}
 	if going.Role != metaapi.Role_BOOKIE {
 		return nil

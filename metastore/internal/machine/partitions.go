@@ -9,21 +9,24 @@ import (
 	"github.com/quire-mq/quire/internal/meta"
 )
 
-// claimedPartition returns a copy of a partition, if the claim to it still holds.
-func (d *decision) claimedPartition(claim *metaapi.Claim) (*metaapi.Partition, refusal) {
+type claimer interface{ GetClaim() *metaapi.Claim }
+
+// withClaim decides a command of a partition's owner, unless the partition's epoch has moved on. That is what fences a
+// deposed owner. The rule is given a copy of the partition.
+func withClaim[C claimer](d *decision, c C, rule func(*metaapi.Partition, C) refusal) refusal {
+	claim := c.GetClaim()
 	if claim == nil {
-		return nil, invalid("the command names no partition")
+		return invalid("the command names no partition")
 	}
 	p := d.state.Partition(meta.PartitionKey{Topic: claim.Topic, Partition: claim.Partition})
 	if p == nil {
-		return nil, refuse(metaapi.Code_STALE_EPOCH, "partition %d of topic %d does not exist",
-			claim.Partition, claim.Topic)
+		return refuse(metaapi.Code_STALE_EPOCH, "partition %d of topic %d does not exist", claim.Partition, claim.Topic)
 	}
 	if p.Epoch != claim.Epoch {
-		return nil, refuse(metaapi.Code_STALE_EPOCH, "partition %d of topic %q is at epoch %d, not %d",
+		return refuse(metaapi.Code_STALE_EPOCH, "partition %d of topic %q is at epoch %d, not %d",
 			p.ID, d.state.Topic(p.Topic).Name, p.Epoch, claim.Epoch)
 	}
-	return new(*p), nil
+	return rule(new(*p), c)
 }
 
 // putPartition records a partition, if it differs from its record.
@@ -33,11 +36,7 @@ func (d *decision) putPartition(p *metaapi.Partition) {
 	}
 }
 
-func (d *decision) assign(c *metaapi.Assign) refusal {
-	p, refusal := d.claimedPartition(c.Claim)
-	if refusal != nil {
-		return refusal
-	}
+func (d *decision) assign(p *metaapi.Partition, c *metaapi.Assign) refusal {
 	owner := ""
 	if TakesPartitions(d.state.Node(c.Owner)) {
 		owner = c.Owner
@@ -51,11 +50,7 @@ func TakesPartitions(n *metaapi.Node) bool {
 	return n != nil && n.Role == metaapi.Role_BROKER && n.Live && !n.Leaving && !n.Draining
 }
 
-func (d *decision) move(c *metaapi.Move) refusal {
-	p, refusal := d.claimedPartition(c.Claim)
-	if refusal != nil {
-		return refusal
-	}
+func (d *decision) move(p *metaapi.Partition, c *metaapi.Move) refusal {
 	switch n := d.state.Node(c.NextOwner); {
 	case n == nil || n.Role != metaapi.Role_BROKER:
 		return invalid("%q is not a broker", c.NextOwner)
@@ -71,8 +66,8 @@ func (d *decision) move(c *metaapi.Move) refusal {
 	return nil
 }
 
-// startEpoch ends every claim to a partition. The old owner may have written
-// more than anyone knows, so its ledgers must be recovered.
+// startEpoch ends every claim to a partition. The old owner may have written more than anyone knows, so its ledgers
+// must be recovered.
 func (d *decision) startEpoch(p metaapi.Partition, owner string) {
 	p.Owner, p.NextOwner = owner, ""
 	p.Epoch = d.issue()
@@ -86,11 +81,7 @@ func (d *decision) startEpoch(p metaapi.Partition, owner string) {
 	}
 }
 
-func (d *decision) openLedger(c *metaapi.OpenLedger) refusal {
-	p, refusal := d.claimedPartition(c.Claim)
-	if refusal != nil {
-		return refusal
-	}
+func (d *decision) openLedger(p *metaapi.Partition, c *metaapi.OpenLedger) refusal {
 	// A repeat succeeds whatever has become of the bookies since.
 	if p.LastLedger != c.After {
 		d.result = p.LastLedger
@@ -160,10 +151,15 @@ func describeUnwritable(bookies []*metaapi.Node) string {
 	if len(reasons) == 0 {
 		return ""
 	}
-	if len(reasons) > maxReasons {
-		reasons = append(reasons[:maxReasons], fmt.Sprintf("and %d more", len(reasons)-maxReasons))
+	return " (" + Abridge(reasons, maxReasons, "; ") + ")"
+}
+
+// Abridge joins at most limit of some items for a message, and says how many more there are.
+func Abridge(items []string, limit int, separator string) string {
+	if len(items) > limit {
+		items = append(items[:limit:limit], fmt.Sprintf("and %d more", len(items)-limit))
 	}
-	return " (" + strings.Join(reasons, "; ") + ")"
+	return strings.Join(items, separator)
 }
 
 func (d *decision) isBookie(id string) bool {
@@ -171,8 +167,7 @@ func (d *decision) isBookie(id string) bool {
 	return n != nil && n.Role == metaapi.Role_BOOKIE
 }
 
-// ledgerOf returns a copy of one of a partition's ledgers, or nil if it may
-// have been trimmed.
+// ledgerOf returns a copy of one of a partition's ledgers, or nil if it may have been trimmed.
 func (d *decision) ledgerOf(p *metaapi.Partition, id int64) (*metaapi.Ledger, refusal) {
 	switch l := d.state.Ledger(id); {
 	case l == nil && id <= p.LastLedger:
@@ -184,11 +179,7 @@ func (d *decision) ledgerOf(p *metaapi.Partition, id int64) (*metaapi.Ledger, re
 	}
 }
 
-func (d *decision) addCopy(c *metaapi.AddCopy) refusal {
-	p, refusal := d.claimedPartition(c.Claim)
-	if refusal != nil {
-		return refusal
-	}
+func (d *decision) addCopy(p *metaapi.Partition, c *metaapi.AddCopy) refusal {
 	l, refusal := d.ledgerOf(p, c.Ledger)
 	switch {
 	case refusal != nil:
@@ -204,11 +195,7 @@ func (d *decision) addCopy(c *metaapi.AddCopy) refusal {
 	return nil
 }
 
-func (d *decision) closeLedger(c *metaapi.CloseLedger) refusal {
-	p, refusal := d.claimedPartition(c.Claim)
-	if refusal != nil {
-		return refusal
-	}
+func (d *decision) closeLedger(p *metaapi.Partition, c *metaapi.CloseLedger) refusal {
 	l, refusal := d.ledgerOf(p, c.Ledger)
 	if l == nil || l.State == metaapi.LedgerState_CLOSED {
 		return refusal
@@ -264,11 +251,7 @@ func (d *decision) checkClose(l *metaapi.Ledger, c *metaapi.CloseLedger) refusal
 	return nil
 }
 
-func (d *decision) trim(c *metaapi.Trim) refusal {
-	p, refusal := d.claimedPartition(c.Claim)
-	if refusal != nil {
-		return refusal
-	}
+func (d *decision) trim(p *metaapi.Partition, c *metaapi.Trim) refusal {
 	var ledgers []*metaapi.Ledger
 	for _, id := range slices.Compact(slices.Sorted(slices.Values(c.Ledgers))) {
 		switch l, refusal := d.ledgerOf(p, id); {

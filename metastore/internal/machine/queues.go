@@ -101,13 +101,9 @@ func (d *decision) redrive(c *metaapi.Redrive) refusal {
 	return refusal
 }
 
-// advanceQueue records a coordinator's leases, acks and failures. The claim fences a coordinator that has been
-// deposed, and the sequence makes a repeat harmless.
-func (d *decision) advanceQueue(c *metaapi.AdvanceQueue) refusal {
-	p, refusal := d.claimedPartition(c.Claim)
-	if refusal != nil {
-		return refusal
-	}
+// advanceQueue records a coordinator's leases, acks and failures. The claim fences a coordinator that has been deposed,
+// and the sequence makes a repeat harmless.
+func (d *decision) advanceQueue(p *metaapi.Partition, c *metaapi.AdvanceQueue) refusal {
 	q, refusal := d.queue(c.Queue)
 	switch {
 	case refusal != nil:

@@ -82,8 +82,8 @@ func checkHash(hash string) refusal {
 	return nil
 }
 
-// revokeHash also bars a hash that no token has. Such a token was made and revoked after the
-// backup that the metadata comes from, and a broker's old admin.sha256 would make it again.
+// revokeHash also bars a hash that no token has. Such a token was made and revoked after the backup that the metadata
+// comes from, and a broker's old admin.sha256 would make it again.
 func (d *decision) revokeHash(hash string) {
 	token := d.state.Token(hash)
 	if token == nil && d.state.Format() >= 2 && checkHash(hash) == nil {

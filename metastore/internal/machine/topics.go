@@ -171,8 +171,8 @@ func (d *decision) resize(c *metaapi.Resize) refusal {
 // layoutEraShift is the position of the era in a layout. Every era fits in the bits above it.
 const layoutEraShift = 31 - (63 - meta.EraShift)
 
-// nextLayout returns a layout that the topic has never had. A restore may have undone
-// resizes, and a producer that still routes by one of those must be refused.
+// nextLayout returns a layout that the topic has never had. A restore may have undone resizes, and a producer that
+// still routes by one of those must be refused.
 func (d *decision) nextLayout(topic *metaapi.Topic) int32 {
 	era := meta.Era(d.state.Cluster().Sequence)
 	if d.state.Format() >= 2 && era > meta.Era(topic.ID) {
@@ -219,10 +219,9 @@ func (d *decision) addPartitions(topic *metaapi.Topic, from int32) {
 	}
 }
 
-func (d *decision) makeCut(c *metaapi.MakeCut) refusal {
-	p, refusal := d.claimedPartition(c.Claim)
-	if refusal != nil || p.Layout >= c.Layout {
-		return refusal
+func (d *decision) makeCut(p *metaapi.Partition, c *metaapi.MakeCut) refusal {
+	if p.Layout >= c.Layout {
+		return nil
 	}
 	if layout := d.state.Topic(p.Topic).Layout; c.Layout != layout {
 		return invalid("the topic has layout %d, not %d", layout, c.Layout)

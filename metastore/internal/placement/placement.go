@@ -1,5 +1,5 @@
-// Package placement chooses the bookies for a ledger, both for a new write set and for repair. It spreads a ledger
-// over as many racks as it can, and otherwise favours bookies in proportion to their free space. It does no I/O.
+// Package placement chooses the bookies for a ledger, both for a new write set and for repair. It spreads a ledger over
+// as many racks as it can, and otherwise favours bookies in proportion to their free space. It does no I/O.
 package placement
 
 import (
@@ -17,7 +17,7 @@ import (
 func WriteSet(
 	topic *metaapi.Topic, bookies []*metaapi.Node, avoid []*metaapi.Member, live *liveness.Tracker, random *rand.Rand,
 ) (members []*metaapi.Member) {
-	picker := NewPicker()
+	picker := Picker{InRack: make(map[string]int)}
 	for _, b := range bookies {
 		if !meta.TakesWrites(b) {
 			continue
@@ -72,9 +72,6 @@ type Picker struct {
 	// InRack counts the ledger's copies in each rack.
 	InRack map[string]int
 }
-
-// NewPicker returns a picker without candidates.
-func NewPicker() *Picker { return &Picker{InRack: make(map[string]int)} }
 
 // Next removes and returns the best candidate: by rank, then from the racks used least, then by lot.
 func (p *Picker) Next() *Candidate {

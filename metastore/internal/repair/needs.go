@@ -129,8 +129,7 @@ type need struct {
 
 // copiesByState sorts the holders of a closed ledger by what their copies are good for.
 type copiesByState struct {
-	// healthy copies are whole and can be relied on now. away ones are whole, on
-	// bookies that are expected back.
+	// healthy copies are whole and can be relied on now. away ones are whole, on bookies that are expected back.
 	healthy, away []*bookieInfo
 	// partial copies can be made whole where they are, now or once their bookie is back.
 	partial []*bookieInfo
@@ -226,7 +225,7 @@ func (all bookies) targets(l *metaapi.Ledger, c copiesByState, replicas int, fai
 
 	// The lots depend only on the ledger, so that asking again gives the same answer.
 	random := rand.New(rand.NewPCG(uint64(l.ID), 0))
-	picker := placement.NewPicker()
+	picker := placement.Picker{InRack: make(map[string]int)}
 	for _, b := range all {
 		lot := placement.DrawLot(random, b.free())
 		if b.takesCopies() && machine.CopyOn(l, b.ID) == nil {

@@ -1,5 +1,5 @@
-// Package repair keeps each closed ledger whole on as many bookies as its topic has replicas. The same steps replace
-// a dead bookie's copies, mend damage, drain a bookie and give a new one its share. Open ledgers are never copied.
+// Package repair keeps each closed ledger whole on as many bookies as its topic has replicas. The same steps replace a
+// dead bookie's copies, fix damage, drain a bookie and give a new one its share. Open ledgers are never copied.
 //
 // A copy is recorded, then made, then marked whole, and only then is another dropped. Entries are declared lost only
 // when every bookie that might have them has said that it does not. The decisions are made by a planner that does no
@@ -54,8 +54,8 @@ type Task struct {
 
 // Status is what repair is doing. It is never modified once it is published.
 type Status struct {
-	// Copying holds the tasks under way. Their tombstones must be held back, since a copy that arrived after its
-	// tombstone would stay for ever.
+	// Copying holds the tasks under way. Their tombstones must be held back, since a copy that arrived after its tombstone
+	// would stay for ever.
 	Copying map[Task]bool
 	// Waiting counts the tasks yet to be begun, or to be tried again.
 	Waiting int
@@ -71,19 +71,14 @@ type Repairer struct {
 	// Only Run uses these.
 	planner  *planner
 	workers  sync.WaitGroup
-	ended    chan jobEnd
+	ended    chan *job
 	warnedAt time.Time
 	stuck    string
 }
 
-type jobEnd struct {
-	job    *job
-	result result
-}
-
 // New returns a repairer, which does nothing until Run.
 func New(cfg Config) *Repairer {
-	r := &Repairer{cfg: cfg, planner: newPlanner(), ended: make(chan jobEnd)}
+	r := &Repairer{cfg: cfg, planner: newPlanner(), ended: make(chan *job)}
 	r.status.Store(&Status{})
 	return r
 }
@@ -104,20 +99,20 @@ func (r *Repairer) Run(ctx context.Context) {
 		select {
 		case <-changed:
 		case <-time.After(backoff.UntilTick(meta.HeartbeatInterval)):
-		case e := <-r.ended:
-			r.collect(e)
+		case j := <-r.ended:
+			r.collect(j)
 		case <-ctx.Done():
 			return
 		}
 	}
 }
 
-// collect gives the planner the result of a job, and of any others that have ended.
-func (r *Repairer) collect(e jobEnd) {
+// collect marks a job as ended, and any others that have. Only then does the planner read their results.
+func (r *Repairer) collect(j *job) {
 	for {
-		e.job.result, e.job.ended = e.result, time.Now()
+		j.ended = time.Now()
 		select {
-		case e = <-r.ended:
+		case j = <-r.ended:
 		default:
 			return
 		}
@@ -138,9 +133,9 @@ func (r *Repairer) runRound(ctx context.Context) error {
 	r.publish()
 	for _, j := range round.started {
 		r.workers.Go(func() {
-			e := jobEnd{j, j.run(ctx, r.cfg.Pool)}
+			j.result = j.run(ctx, r.cfg.Pool)
 			select {
-			case r.ended <- e:
+			case r.ended <- j:
 			case <-ctx.Done():
 			}
 		})

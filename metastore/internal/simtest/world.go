@@ -1,5 +1,5 @@
-// Package simtest lets the tests of the leader's decisions run a real state machine and a real liveness tracker under
-// a made-up clock, with no goroutines and no I/O.
+// Package simtest lets the tests of the leader's decisions run a real state machine and a real liveness tracker under a
+// made-up clock, with no goroutines and no I/O.
 package simtest
 
 import (
@@ -71,11 +71,6 @@ func Broker(id string) *metaapi.Node {
 // Bookie returns a bookie in its first run, whose address is its id.
 func Bookie(id, rack string) *metaapi.Node {
 	return &metaapi.Node{ID: id, Role: metaapi.Role_BOOKIE, Address: id, Rack: rack, Run: 1, Format: node.Format}
-}
-
-// Peer returns a metastore node whose address is its id.
-func Peer(id, name string) *metaapi.Node {
-	return &metaapi.Node{ID: id, Role: metaapi.Role_METASTORE, Address: id, Name: name, Format: node.Format}
 }
 
 // Apply returns the result of the last of some commands, which must all be accepted.

@@ -36,7 +36,7 @@ func TestClusterTimeGivesEachMachineOneVote(t *testing.T) {
 		{"+++?", off, metaapi.Agreement_PENDING, 0},
 		{"++", off, metaapi.Agreement_PENDING, 0},
 	} {
-		nodes := []*metaapi.Node{simtest.Peer("m", "m"), simtest.Broker("b")}
+		nodes := []*metaapi.Node{peer("m", "m"), simtest.Broker("b")}
 		for id := range strings.SplitSeq("1234"[:len(c.machines)-2], "") {
 			nodes = append(nodes, simtest.Bookie(id, id))
 		}
