@@ -43,9 +43,9 @@ func TestAMoveNamesTheNextOwnerAndKeepsTheEpoch(t *testing.T) {
 	claim := s.claim()
 	s.idle(move(claim, "r1"))
 	s.twice(move(claim, "r2"))
-	equal(s, "the heir", s.partition().NextOwner, "r2")
+	equal(s, "the next owner", s.partition().NextOwner, "r2")
 	s.twice(move(claim, "r1"))
-	equal(s, "the heir", s.partition().NextOwner, "r1")
+	equal(s, "the next owner", s.partition().NextOwner, "r1")
 
 	s.refused(move(claim, "k1"), metaapi.Code_INVALID, "not a broker")
 	s.do(drain("r2", false))
