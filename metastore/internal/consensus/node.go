@@ -73,8 +73,7 @@ type Node struct {
 	// futures counts the goroutines that wait on Raft for a caller.
 	futures sync.WaitGroup
 
-	// barrierTurn is held by the one caller whose barrier is under way. It guards barrierPassed, the number of the latest
-	// barrier to succeed.
+	// barrierTurn is held while a barrier is under way. It guards barrierPassed, the number of the latest to succeed.
 	barrierTurn   chan struct{}
 	barriersBegun atomic.Uint64
 	barrierPassed uint64

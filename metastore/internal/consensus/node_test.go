@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/quire-mq/quire/internal/disk"
+	"github.com/quire-mq/quire/internal/disk/disktest"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/versioned"
@@ -92,6 +93,31 @@ func TestABarrierIsSharedOnlyByThoseWhoCameBeforeIt(t *testing.T) {
 		})
 	}
 	wg.Wait()
+}
+
+// On a slow disk, the caller that begins a barrier has waited longest, and is the first to give up.
+func TestABarrierPassesForTheOthersWhenTheCallerThatBeganItGivesUp(t *testing.T) {
+	slow := disktest.New(1)
+	cfg, _ := configOn(t, slow)
+	n := open(t, cfg)
+	lead(t, n)
+	must(t, n.Barrier(t.Context()))
+
+	hold := slow.HoldSyncs("")
+	defer hold.Release()
+	ctx, giveUp := context.WithCancel(t.Context())
+	go func() {
+		<-hold.Reached()
+		giveUp()
+	}()
+	if err := n.Barrier(ctx); !errors.Is(err, context.Canceled) {
+		t.Fatalf("got %v, want a cancellation", err)
+	}
+	hold.Release()
+	n.barrierTurn <- struct{}{}
+	if n.barrierPassed != 2 {
+		t.Errorf("the latest barrier to pass is number %d, want 2", n.barrierPassed)
+	}
 }
 
 func TestOnlyTheIntendedNodeOfTheSameClusterShakesHands(t *testing.T) {

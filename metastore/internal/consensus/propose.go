@@ -46,15 +46,31 @@ func (n *Node) Propose(ctx context.Context, commands []*metaapi.Command) (*metaa
 // Barrier succeeds only on the leader, whose metadata then reflects every entry committed before the call. Callers that
 // arrive during one barrier share the next.
 func (n *Node) Barrier(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, raftTimeout)
+	ctx, cancel := context.WithTimeout(ctx, 2*raftTimeout)
 	defer cancel()
 	tooEarly := n.barriersBegun.Load()
 	select {
 	case n.barrierTurn <- struct{}{}:
-		defer func() { <-n.barrierTurn }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
+	// The barrier outlives the caller that begins it. That caller has waited longest. If the barrier ended with its
+	// deadline, the next caller would begin another with as little time left, and on a slow disk none would ever pass.
+	passed := make(chan error, 1)
+	n.futures.Go(func() {
+		defer func() { <-n.barrierTurn }()
+		passed <- n.passBarrier(context.WithoutCancel(ctx), tooEarly)
+	})
+	select {
+	case err := <-passed:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// passBarrier begins a barrier and waits for it, unless one with a number above tooEarly has already passed.
+func (n *Node) passBarrier(ctx context.Context, tooEarly uint64) error {
 	if n.barrierPassed <= tooEarly {
 		number := n.barriersBegun.Add(1)
 		if err := n.await(ctx, func() raft.Future { return n.raft.Barrier(raftTimeout) }); err != nil {
