@@ -23,5 +23,5 @@ func TestATimeoutFollowsSlowAnswersButNotOneStall(t *testing.T) {
 	answers(4*time.Second, 4*time.Second, time.Second)
 	answers(800*time.Millisecond, time.Minute, 2400*time.Millisecond)
 	answers(3*time.Second, time.Minute, 5*time.Second)
-	answers(100*time.Millisecond, 3*memory, 500*time.Millisecond)
+	answers(100*time.Millisecond, 3*window, 500*time.Millisecond)
 }

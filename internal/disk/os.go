@@ -89,7 +89,7 @@ func (OS) Free(dir string) (int64, error) {
 type osFile struct{ *os.File }
 
 func open(path string, flag int) (File, error) {
-	// O_NONBLOCK means nothing to a file, but spares os the calls that set and clear it.
+	// O_NONBLOCK has no effect on a regular file, but saves package os the system calls that set and clear it.
 	f, err := os.OpenFile(path, os.O_RDWR|unix.O_NONBLOCK|flag, 0o640)
 	if err != nil {
 		return nil, err

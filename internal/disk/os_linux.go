@@ -16,8 +16,8 @@ func (OS) BootID() string {
 	return strings.TrimSpace(string(id))
 }
 
-// freeBytes counts in Frsize, as Linux does. Bsize is the best size for a transfer, which
-// on virtiofs is 256 times as large. The kernel fills in Frsize where a file system does not.
+// freeBytes counts in Frsize, as Linux does. Bsize is the best size for a transfer, which on virtiofs is 256 times as
+// large. The kernel fills in Frsize where a file system does not.
 func freeBytes(stat *unix.Statfs_t) int64 { return int64(stat.Bavail * uint64(stat.Frsize)) }
 
 func (f osFile) Allocate(size int64) error {
@@ -28,14 +28,16 @@ func (f osFile) Allocate(size int64) error {
 	return err
 }
 
-// Sync leaves out the file's times, which would cost a second write.
+// Sync uses fdatasync, which leaves out the file's times and so saves a second write.
 func (f osFile) Sync() error {
 	return f.syscall("fdatasync", unix.Fdatasync)
 }
 
 // WriteBack waits for no result, so the next sync is still the one to report an error.
 func (f osFile) WriteBack(from, size int64) {
-	_ = f.syscall("sync_file_range", func(fd int) error { return unix.SyncFileRange(fd, from, size, unix.SYNC_FILE_RANGE_WRITE) })
+	_ = f.syscall("sync_file_range", func(fd int) error {
+		return unix.SyncFileRange(fd, from, size, unix.SYNC_FILE_RANGE_WRITE)
+	})
 }
 
 func (f osFile) Evict() {
@@ -43,17 +45,18 @@ func (f osFile) Evict() {
 }
 
 func (f osFile) WriteDirect(data []byte, at int64) error {
-	return f.around(data, at, f.WriteAt)
+	return f.direct(data, at, f.WriteAt)
 }
 
 func (f osFile) ReadDirect(at, size int64) ([]byte, error) {
-	if !f.cold(at, size) {
+	if !f.uncached(at, size) {
 		return ReadRange(f, at, size)
 	}
-	skip, n := at%Block, 0
+	skip := at % Block
+	var n int
 	// Go aligns an allocation of over 32 KiB. A smaller one may have to use the cache.
 	blocks := make([]byte, (skip+size+Block-1)/Block*Block)
-	err := f.around(blocks, at-skip, func(blocks []byte, at int64) (_ int, err error) {
+	err := f.direct(blocks, at-skip, func(blocks []byte, at int64) (_ int, err error) {
 		n, err = f.ReadAt(blocks, at)
 		return n, err
 	})
@@ -63,8 +66,8 @@ func (f osFile) ReadDirect(at, size int64) ([]byte, error) {
 	return blocks[min(skip, int64(n)):min(skip+size, int64(n))], nil
 }
 
-// cold reports whether the cache is known to lack most of some bytes. Linux has told since 6.5.
-func (f osFile) cold(at, size int64) bool {
+// uncached reports whether the page cache is known to lack most of a range. That needs Linux 6.5 or later.
+func (f osFile) uncached(at, size int64) bool {
 	var stat unix.Cachestat_t
 	err := f.syscall("cachestat", func(fd int) error {
 		return unix.Cachestat(uint(fd), &unix.CachestatRange{Off: uint64(at), Len: uint64(size)}, &stat, 0)
@@ -72,9 +75,9 @@ func (f osFile) cold(at, size int64) bool {
 	return err == nil && int64(stat.Cache)*int64(os.Getpagesize()) < size/2
 }
 
-// around makes a transfer with direct I/O, or through the cache if the file system
-// refuses that. A refusal is not a failure of the disk, so trying again is sound.
-func (f osFile) around(data []byte, at int64, transfer func([]byte, int64) (int, error)) error {
+// direct makes a transfer with direct I/O, or through the cache if the file system refuses that. A refusal is not a
+// failure of the disk, so trying again is sound.
+func (f osFile) direct(data []byte, at int64, transfer func([]byte, int64) (int, error)) error {
 	setFlags := func(flags int) error {
 		return f.syscall("fcntl", func(fd int) error {
 			_, err := unix.FcntlInt(uintptr(fd), unix.F_SETFL, flags)

@@ -1,10 +1,12 @@
-// Package limits holds the bounds that clients and servers must agree on.
-// docs/reference/limits.md and broker.thrift state them for users.
+// Package limits holds the bounds that clients and servers must agree on. docs/reference/limits.md and broker.thrift
+// state them for users.
 package limits
 
 import (
 	"fmt"
+	"strings"
 	"time"
+	"unicode/utf8"
 )
 
 const (
@@ -12,17 +14,16 @@ const (
 	MessageBytes = 8 << 20
 	// Headers bounds the headers of one message.
 	Headers = 1024
-	// DeadLetterBytes is how far a dead letter may pass MessageBytes, for its added headers.
+	// DeadLetterBytes is how far a dead letter may exceed MessageBytes, for its added headers.
 	DeadLetterBytes = 4 << 10
-	// DeadLetterHeaders is how far it may pass Headers.
+	// DeadLetterHeaders is how far a dead letter may exceed Headers.
 	DeadLetterHeaders = 16
-	// BatchBytes bounds a batch's records, before and after compression. It
-	// leaves room for the largest message and its framing.
+	// BatchBytes bounds a batch's records, before and after compression. The largest message fits, with its framing.
 	BatchBytes = 9 << 20
 	// FrameBytes bounds one Thrift request.
 	FrameBytes = 16 << 20
-	// FrameElements bounds the list elements of one request, since a small
-	// element costs far more memory decoded than it takes on the wire.
+	// FrameElements bounds the list elements of one request, since a small element costs far more memory decoded than it
+	// takes on the wire.
 	FrameElements = 1 << 18
 	// FetchBytes bounds a fetch's reply, apart from its first batch.
 	FetchBytes = 4 << 20
@@ -36,28 +37,27 @@ const (
 	Members = 1000
 	// Subscriptions bounds the topics of one member.
 	Subscriptions = 1000
-	// Jobs bounds one lease.
+	// Jobs bounds the jobs of one lease.
 	Jobs = 4096
-	// ReasonBytes is how much is kept of why an attempt failed.
+	// ReasonBytes bounds the stored reason for a failed attempt.
 	ReasonBytes = 256
 	// RetryDelay bounds the wait before a retry.
 	RetryDelay = 30 * 24 * time.Hour
-	// NameLength bounds a name.
+	// NameLength bounds the bytes in a name.
 	NameLength = 249
-	// ProducerWindow is how many batches of each producer a partition
-	// remembers, and so how many a producer may have unanswered.
+	// ProducerWindow is how many batches of each producer a partition remembers, and so how many a producer may have
+	// unanswered.
 	ProducerWindow = 8
 	// ProducerIdle is how long a partition remembers a producer that writes nothing to it.
 	ProducerIdle = 6 * time.Hour
-	// ReplacedProducers bounds the ids that one batch retires. A producer adds one each time
-	// that it gives up on a partition with a batch in doubt, until a batch is acknowledged.
+	// ReplacedProducers bounds the ids that one batch retires. A producer adds one each time that it gives up on a
+	// partition with a batch in doubt, until a batch is acknowledged.
 	ReplacedProducers = 1000
 	// EraShift is the position of the era, which rises at each restore, in epochs and offsets.
 	EraShift = 50
 )
 
-// CheckName applies Kafka's rules for topic names. The error calls the name a
-// "<kind> name".
+// CheckName applies Kafka's rules for topic names. The error calls the name a "<kind> name".
 func CheckName(kind, name string) error {
 	switch {
 	case name == "":
@@ -77,4 +77,13 @@ func CheckName(kind, name string) error {
 
 func nameRune(r rune) bool {
 	return 'a' <= r && r <= 'z' || 'A' <= r && r <= 'Z' || '0' <= r && r <= '9' || r == '.' || r == '_' || r == '-'
+}
+
+// ValidText replaces each run of bytes that are not UTF-8 with "?". The usual U+FFFD takes three bytes, and so could
+// take a message or a frame past its limit.
+func ValidText(text string) string {
+	if utf8.ValidString(text) {
+		return text
+	}
+	return strings.ToValidUTF8(text, "?")
 }

@@ -1,9 +1,7 @@
-// Package record encodes messages as Kafka record batches (magic 2), the form in
-// which Quire moves and stores them.
+// Package record encodes messages as Kafka record batches (magic 2), the form in which Quire moves and stores them.
 //
-// A batch is built and compressed once, by its producer. Its checksum leaves out
-// the base offset, so a broker can stamp that and a consumer still check the
-// producer's own sum. No length in a batch is believed until it has been
+// A batch is built and compressed once, by its producer. Its checksum leaves out the base offset, so a broker can set
+// that and a consumer can still verify the producer's own checksum. No length in a batch is trusted until it has been
 // compared with the bytes present and with the limits.
 package record
 
@@ -14,8 +12,8 @@ import (
 	"math"
 )
 
-// Where the fields of a batch's header lie. All are big-endian. The length
-// counts from atLeaderEpoch, and the CRC-32C covers all from atAttributes.
+// Where the fields of a batch's header lie. All are big-endian. The length counts from atLeaderEpoch, and the CRC-32C
+// covers all from atAttributes.
 const (
 	atBaseOffset    = 0  // int64
 	atLength        = 8  // int32
@@ -54,8 +52,7 @@ var (
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
-// A Batch is one encoded record batch. Records takes any bytes; the other
-// methods need at least HeaderSize of them.
+// A Batch is one encoded record batch. Records takes any bytes; the other methods need at least HeaderSize of them.
 type Batch []byte
 
 // BaseOffset returns the offset of the first record.
@@ -76,14 +73,13 @@ func (b Batch) Sequence() int32 { return b.int32(atSequence) }
 // SetProducer stamps the producer and sequence in place, and renews the checksum.
 func (b Batch) SetProducer(id int64, sequence int32) {
 	b.putInt64(atProducer, id)
-	// Kafka's mark for no producer is -1 in the epoch too.
+	// For no producer, Kafka has -1 in the epoch too.
 	b.putInt16(atProducerEpoch, int16(min(id, 0)))
 	b.putInt32(atSequence, sequence)
 	binary.BigEndian.PutUint32(b[atCRC:], b.checksum())
 }
 
-// NextSequence returns the sequence that follows a batch of count records. It
-// wraps to 0 after 2^31-1.
+// NextSequence returns the sequence that follows a batch of count records. It wraps to 0 after 2^31-1.
 func NextSequence(sequence, count int32) int32 {
 	return (sequence + count) & math.MaxInt32
 }

@@ -9,21 +9,20 @@ import (
 	"github.com/golang/snappy"
 )
 
-// sampleSize is long enough for records to repeat each other within it.
+// sampleSize is how much of a large batch is compressed as a trial. It is long enough to span several records.
 const sampleSize = 32 << 10
 
 // scratch recycles the buffers that batches are compressed into and checked in.
 var scratch = sync.Pool{New: func() any { return new([]byte) }}
 
-func sized(buf *[]byte, size int) []byte {
+func resized(buf *[]byte, size int) []byte {
 	if cap(*buf) < size {
 		*buf = make([]byte, size+size/8)
 	}
 	return (*buf)[:size]
 }
 
-// A Builder gathers records into a batch. The zero value is ready. It enforces
-// no limits: see Record.Check and Size.
+// A Builder gathers records into a batch. The zero value is ready. It enforces no limits: see Record.Check and Size.
 type Builder struct {
 	// batch is room for the header, and then the records.
 	batch         []byte
@@ -68,39 +67,37 @@ func (b *Builder) Add(r Record) {
 // Count returns the number of records added.
 func (b *Builder) Count() int { return b.count }
 
-// Size returns the bytes that the records take before compression: what
-// limits.BatchBytes bounds.
+// Size returns the bytes that the records take before compression, which is what limits.BatchBytes bounds.
 func (b *Builder) Size() int { return max(len(b.batch)-HeaderSize, 0) }
 
 // Reset empties the builder and keeps its memory.
 func (b *Builder) Reset() { *b = Builder{batch: b.batch[:0]} }
 
-// Build returns the records, of which there must be at least one, as a new
-// batch with no producer. It is compressed if asked and if that shrinks it.
+// Build returns the records, of which there must be at least one, as a new batch with no producer. It is compressed if
+// asked and if that shrinks it.
 func (b *Builder) Build(compress bool) Batch {
-	batch, lent := b.BuildNoCopy(compress)
-	if lent {
+	batch, shared := b.BuildNoCopy(compress)
+	if shared {
 		return bytes.Clone(batch)
 	}
 	return batch
 }
 
-// BuildNoCopy is Build, but saves a copy where it can. It then reports true, and the batch
-// lasts only until the builder is next changed. One that would leave most of the
-// builder's memory idle is not lent.
-func (b *Builder) BuildNoCopy(compress bool) (batch Batch, lent bool) {
+// BuildNoCopy is Build, but shares the builder's memory if it can. It then reports true, and the batch is valid only
+// until the builder is next changed. A batch that would pin mostly unused memory is copied.
+func (b *Builder) BuildNoCopy(compress bool) (batch Batch, shared bool) {
 	batch, attributes := b.batch, int16(uncompressed)
-	var packed Batch
+	var compressed Batch
 	if compress {
-		packed = pack(batch[HeaderSize:])
+		compressed = compressRecords(batch[HeaderSize:])
 	}
 	switch {
-	case packed != nil:
-		batch, attributes = packed, snappyBlock
+	case compressed != nil:
+		batch, attributes = compressed, snappyBlock
 	case len(batch) < cap(batch)/3:
 		batch = bytes.Clone(batch)
 	default:
-		lent = true
+		shared = true
 	}
 	batch.putInt64(atBaseOffset, 0)
 	batch.putInt32(atLength, int32(len(batch)-atLeaderEpoch))
@@ -112,16 +109,16 @@ func (b *Builder) BuildNoCopy(compress bool) (batch Batch, lent bool) {
 	batch.putInt64(atMaxTimestamp, b.latest)
 	batch.putInt32(atCount, int32(b.count))
 	batch.SetProducer(-1, -1)
-	return batch, lent
+	return batch, shared
 }
 
-// pack returns room for a header and then the compressed records, or nil if they do
-// not shrink. Many records are judged by a sample from each end.
-func pack(records []byte) Batch {
+// compressRecords returns room for a header and then the compressed records, or nil if they do not shrink. For a large
+// batch it first tries a sample from each end.
+func compressRecords(records []byte) Batch {
 	buf := scratch.Get().(*[]byte)
 	defer scratch.Put(buf)
 	encode := func(data []byte) (block []byte, shrunk bool) {
-		block = snappy.Encode(sized(buf, snappy.MaxEncodedLen(len(data))), data)
+		block = snappy.Encode(resized(buf, snappy.MaxEncodedLen(len(data))), data)
 		return block, len(block) < len(data)
 	}
 	if len(records) > 4*sampleSize {
@@ -147,7 +144,7 @@ func appendField(out, field []byte) []byte {
 	return append(binary.AppendVarint(out, int64(len(field))), field...)
 }
 
-// fieldSize holds for null too, whose length of -1 takes one byte as 0 does.
+// fieldSize is right for null too, whose length of -1 takes one byte as 0 does.
 func fieldSize(length int) int { return varintSize(int64(length)) + length }
 
 func varintSize(v int64) int {

@@ -10,28 +10,27 @@ import (
 	"github.com/quire-mq/quire/internal/limits"
 )
 
-// Snappy's densest element turns 3 bytes into 64.
+// maxExpansion bounds how far snappy expands: its densest element turns 3 bytes into 64.
 const maxExpansion = 22
 
-// Validate checks all of a batch: its header, its checksum, the limits and every
-// record, none of which may be over maxMessage bytes. The result is data itself.
-// An error matches ErrCorrupt, ErrTooLarge or ErrHeaderKey.
+// Validate checks all of a batch: its header, its checksum, the limits and every record, none of which may be over
+// maxMessage bytes. The result is data itself. An error matches ErrCorrupt, ErrTooLarge or ErrHeaderKey.
 func Validate(data []byte, maxMessage int) (Batch, error) {
 	buf := scratch.Get().(*[]byte)
 	defer scratch.Put(buf)
 	b := Batch(data)
-	d, err := b.open(func(size int) []byte { return sized(buf, size) })
+	d, err := b.open(func(size int) []byte { return resized(buf, size) })
 	if err != nil {
 		return nil, err
 	}
 	// Only a dead-letter topic's limit is higher.
-	roomy := maxMessage > limits.MessageBytes
-	if !roomy {
+	deadLetterTopic := maxMessage > limits.MessageBytes
+	if !deadLetterTopic {
 		d.maxHeaders = limits.Headers
 	}
 	for d.more() {
 		var r Record
-		size, err := d.next(&r, roomy)
+		size, err := d.next(&r, deadLetterTopic)
 		if err != nil {
 			return nil, err
 		}
@@ -41,8 +40,8 @@ func Validate(data []byte, maxMessage int) (Batch, error) {
 		if size > maxMessage {
 			return nil, messageTooLarge(size, maxMessage)
 		}
-		if roomy {
-			if err := r.checkOwn(); err != nil {
+		if deadLetterTopic {
+			if err := r.checkOwnSize(); err != nil {
 				return nil, err
 			}
 		}
@@ -50,9 +49,8 @@ func Validate(data []byte, maxMessage int) (Batch, error) {
 	return b, nil
 }
 
-// Records checks the checksum and then yields each record, ending at the first
-// error. Keys and values point into the batch, or into memory of their own if it
-// is compressed, so they outlive the loop.
+// Records checks the checksum and then yields each record, ending at the first error. Keys and values point into the
+// batch, or into new memory if it is compressed, so they outlive the loop.
 func (b Batch) Records() iter.Seq2[Record, error] {
 	return func(yield func(Record, error) bool) {
 		d, err := b.open(func(size int) []byte { return make([]byte, size) })
@@ -68,8 +66,7 @@ func (b Batch) Records() iter.Seq2[Record, error] {
 	}
 }
 
-// open checks the header and the checksum, and decompresses into memory from
-// alloc if need be.
+// open checks the header and the checksum, and decompresses into memory from alloc if need be.
 func (b Batch) open(alloc func(size int) []byte) (decoder, error) {
 	if err := b.checkHeader(); err != nil {
 		return decoder{}, err
@@ -115,8 +112,8 @@ func (b Batch) checkHeader() error {
 	return nil
 }
 
-// A decoder walks a batch's records. Its readers note a fault in bad and return
-// zero, so that next need only look once.
+// A decoder walks a batch's records. On malformed input its field readers set bad and return zero, so that next checks
+// only once.
 type decoder struct {
 	body              []byte
 	at                int
@@ -124,15 +121,14 @@ type decoder struct {
 	index, count      int64
 	offset, timestamp int64
 	maxHeaders        int64
-	// binaryKey is set by a header that is not kept and whose key is not UTF-8. Record.Check
-	// finds those that are kept. Format 1 stored such keys, so they are no fault to a reader.
+	// binaryKey is set by a header that is not kept and whose key is not UTF-8. Record.Check finds those that are kept.
+	// Format 1 stored such keys, so a reader accepts them.
 	binaryKey bool
 }
 
 func (d *decoder) more() bool { return d.index < d.count }
 
-// next decodes a record into r and returns its size. It allocates only to keep
-// headers.
+// next decodes a record into r and returns its size. It allocates only to keep headers.
 func (d *decoder) next(r *Record, keepHeaders bool) (int, error) {
 	length := d.varint()
 	start := d.at

@@ -246,7 +246,7 @@ func TestBadBatchesAreRefusedWithTheReason(t *testing.T) {
 
 func TestOnlyALettersHeadersMayPassTheLimits(t *testing.T) {
 	const roomy = limits.MessageBytes + limits.DeadLetterBytes
-	added := slices.Repeat([]Header{{Key: DeadLetterQueueHeader}}, letterHeaders)
+	added := slices.Repeat([]Header{{Key: DeadLetterQueueHeader}}, deadLetterHeaders)
 	large := make([]byte, limits.MessageBytes+1)
 	for name, c := range map[string]struct {
 		record Record

@@ -1,10 +1,7 @@
-// Package versioned wraps stored bytes with their kind, a format version and a
-// checksum, so that damage and data from a newer release are told apart and
-// neither is misread.
+// Package versioned wraps stored bytes with their kind, a format version and a checksum. Damaged data and data from a
+// newer release are thus told apart, and neither is misread. Integers are big-endian:
 //
 //	| magic: 4 | version: 2 | payload | CRC-32C of all before: 4 |
-//
-// Integers are big-endian.
 package versioned
 
 import (
@@ -35,13 +32,13 @@ type Format struct {
 	Version uint16
 }
 
-// At returns the same kind of data at a cluster's format, for what other nodes must read.
+// At returns the Format at the cluster's version, for data that nodes of an older release must be able to read.
 func (f Format) At(format int32) Format {
 	f.Version = uint16(format)
 	return f
 }
 
-// Wrap wraps a payload.
+// Wrap returns a copy of the payload, with its header and checksum.
 func (f Format) Wrap(payload []byte) []byte {
 	data := make([]byte, 0, headerSize+len(payload)+sumSize)
 	data = append(data, f.Magic[:]...)
@@ -58,7 +55,8 @@ func (f Format) Unwrap(data []byte) ([]byte, error) {
 		return nil, fmt.Errorf("%s %w", f.Name, ErrDamaged)
 	}
 	if version := binary.BigEndian.Uint16(data[len(f.Magic):]); version > f.Version {
-		return nil, fmt.Errorf("%s %w: it has format %d, and this release reads up to %d", f.Name, ErrNewer, version, f.Version)
+		return nil, fmt.Errorf("%s %w: it has format %d, and this release reads up to %d",
+			f.Name, ErrNewer, version, f.Version)
 	}
 	return data[headerSize:end], nil
 }

@@ -40,7 +40,7 @@ func TestNewerFormatIsRefusedByName(t *testing.T) {
 	}
 }
 
-func FuzzOpen(f *testing.F) {
+func FuzzUnwrap(f *testing.F) {
 	f.Add(format.Wrap([]byte("payload")))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		if payload, err := format.Unwrap(data); err == nil && !bytes.Equal(format.Wrap(payload), data) {

@@ -1,14 +1,12 @@
 // Package disktest is a disk in memory that fails in the ways real ones do.
 //
-// A Disk outlives the processes that use it. Each of those gets its own view
-// from Mount, and that view, with its files and locks, fails for ever once the
-// process is killed or the power is cut. So nothing left running from before a
-// crash can touch what comes after.
+// A Disk outlives the processes that use it. Each process gets its own view from Mount. Once the process is killed or
+// the power is cut, that view fails for ever, with its files and locks, so nothing left running from before a crash can
+// touch what comes after.
 //
-// It promises no more than package disk does. A power cut keeps or drops each
-// unsynced sector, size and directory entry on its own, as the seed decides. A
-// failed sync behaves as on Linux: what it did not write stays readable until
-// the power goes, and no later sync writes it.
+// A Disk promises no more than package disk does. A power cut keeps or drops each unsynced sector, size and directory
+// entry independently, as the seed decides. A failed sync behaves as on Linux: what it did not write stays readable
+// until the power is cut, and no later sync writes it.
 package disktest
 
 import (
@@ -41,31 +39,31 @@ type Disk struct {
 	holds    []*Hold
 	syncTime time.Duration
 	// slowed counts the syncs that have waited for syncTime.
-	slowed atomic.Int64
-	life   *life
+	slowed  atomic.Int64
+	process *process
 	// boots counts the power cuts.
 	boots int
 
 	dirs map[string]bool
-	// names is what processes see. It is durable with the edits applied.
+	// names is what processes see: the durable names, with the unsynced edits applied.
 	names   map[string]*inode
 	durable map[string]*inode
 	edits   []edit
 }
 
-// A life lasts from one crash to the next.
-type life struct {
+// A process stands for whatever uses the disk from one crash to the next.
+type process struct {
 	locks map[string]bool
-	over  chan struct{}
+	ended chan struct{}
 	cause error
 }
 
-func newLife() *life {
-	return &life{locks: make(map[string]bool), over: make(chan struct{})}
+func newProcess() *process {
+	return &process{locks: make(map[string]bool), ended: make(chan struct{})}
 }
 
-// An edit is an unsynced change to a directory: it gives a file the name path
-// in place of any that it had, or without a file it removes that name.
+// An edit is an unsynced change to a directory: it gives a file the name path in place of any that it had, or without a
+// file it removes that name.
 type edit struct {
 	path string
 	file *inode
@@ -85,7 +83,7 @@ func New(seed uint64) *Disk {
 	return &Disk{
 		rand:     rand.New(rand.NewPCG(seed, 0)),
 		capacity: defaultCapacity,
-		life:     newLife(),
+		process:  newProcess(),
 		dirs:     map[string]bool{"/": true, ".": true},
 		names:    make(map[string]*inode),
 		durable:  make(map[string]*inode),
@@ -96,11 +94,11 @@ func New(seed uint64) *Disk {
 func (d *Disk) Mount() disk.FS {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return view{d, d.life}
+	return view{d, d.process}
 }
 
-// Kill ends every view. What they had not synced stays in the cache, where the
-// next view reads it and a later power cut may still lose it.
+// Kill ends every view. What they had not synced stays in the cache, where the next view reads it and a later power cut
+// may still lose it.
 func (d *Disk) Kill() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -115,53 +113,53 @@ func (d *Disk) CutPower() {
 }
 
 func (d *Disk) crash(cause error) {
-	d.life.cause = cause
-	close(d.life.over)
-	d.life = newLife()
+	d.process.cause = cause
+	close(d.process.ended)
+	d.process = newProcess()
 	if !errors.Is(cause, ErrPowerCut) {
 		return
 	}
 	d.boots++
-	luck := d.luck()
+	survival := d.survival()
 	for _, e := range d.edits {
-		if luck.pick(1) == 1 {
+		if survival.pick(1) == 1 {
 			e.apply(d.durable)
 		}
 	}
-	d.names, d.edits = maps.Clone(d.durable), nil
+	d.names = maps.Clone(d.durable)
+	d.edits = nil
 	for _, path := range slices.Sorted(maps.Keys(d.names)) {
-		d.names[path].losePower(d.luck())
+		d.names[path].losePower(d.survival())
 	}
 }
 
-// A luck decides what survives of unsynced changes.
-type luck struct {
+// A survival decides at random which unsynced changes survive.
+type survival struct {
 	rand *rand.Rand
-	// odds is the chance that something is not left as last synced.
+	// odds is the chance that an unsynced change has reached the medium.
 	odds float64
 }
 
-// luck favours the extremes, which independent choices would never reach in a
-// large write: all lost, all kept, and all but a little.
-func (d *Disk) luck() luck {
+// survival draws the odds. It favours extremes that independent choices would never reach in a large write: all lost,
+// all kept, and all but a little.
+func (d *Disk) survival() survival {
 	odds := [...]float64{0, 0.1, 0.5, 0.9, 1}
-	return luck{d.rand, odds[d.rand.IntN(len(odds))]}
+	return survival{d.rand, odds[d.rand.IntN(len(odds))]}
 }
 
 // pick chooses how many of n successive changes took effect.
-func (l luck) pick(n int) int {
+func (s survival) pick(n int) int {
 	switch {
-	case n == 0 || l.rand.Float64() >= l.odds:
+	case n == 0 || s.rand.Float64() >= s.odds:
 		return 0
-	case l.rand.Float64() < l.odds:
+	case s.rand.Float64() < s.odds:
 		return n
 	default:
-		return 1 + l.rand.IntN(n)
+		return 1 + s.rand.IntN(n)
 	}
 }
 
-// SetCapacity limits the sum of the files' sizes. Growing past it fails with
-// ENOSPC.
+// SetCapacity limits the sum of the files' sizes. Growing past it fails with ENOSPC.
 func (d *Disk) SetCapacity(bytes int64) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -196,4 +194,23 @@ func (d *Disk) syncDir(dir string) {
 		e.apply(d.durable)
 		return true
 	})
+}
+
+// Clone returns a new disk that holds, durably, what this one's processes see now, like a snapshot of a frozen file
+// system. It has the same capacity, no fault, and the BootID of a machine that has since rebooted.
+func (d *Disk) Clone() *Disk {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	clone := New(0)
+	clone.rand = rand.New(rand.NewPCG(d.rand.Uint64(), 0))
+	clone.capacity = d.capacity
+	clone.boots = d.boots + 1
+	clone.dirs = maps.Clone(d.dirs)
+	for path, file := range d.names {
+		copied := newInode()
+		copied.image = image{file.size, maps.Clone(file.pages)}
+		copied.stored = image{file.size, maps.Clone(file.pages)}
+		clone.names[path], clone.durable[path] = copied, copied
+	}
+	return clone
 }

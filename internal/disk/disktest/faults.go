@@ -32,13 +32,11 @@ type Op struct {
 	Path string
 }
 
-// A Fault decides whether an operation fails, and with what. With ErrPowerCut
-// or ErrKilled, that crash happens in the middle of it. Calls come one at a
-// time, and must not use the Disk.
+// A Fault decides whether an operation fails, and with what. With ErrPowerCut or ErrKilled, that crash happens in the
+// middle of it. Calls come one at a time, and must not use the Disk.
 type Fault func(Op) error
 
-// Nth fails only the nth operation, from 1, of the given kinds. With no kinds it
-// counts all that change the disk.
+// Nth fails only the nth operation, from 1, of the given kinds. With no kinds it counts all that change the disk.
 func Nth(n int, err error, kinds ...Kind) Fault {
 	return func(op Op) error {
 		if slices.Contains(kinds, op.Kind) || len(kinds) == 0 && op.Kind != Read {
@@ -70,8 +68,7 @@ type Hold struct {
 	released chan struct{}
 }
 
-// HoldSyncs makes the syncs of every path that contains match wait, until the
-// hold is released or their process ends.
+// HoldSyncs makes the syncs of every path that contains match wait, until the hold is released or their process ends.
 func (d *Disk) HoldSyncs(match string) *Hold {
 	h := &Hold{disk: d, match: match, reached: make(chan struct{}), released: make(chan struct{})}
 	h.reach = sync.OnceFunc(func() { close(h.reached) })
@@ -95,7 +92,7 @@ func (h *Hold) Release() {
 	}
 }
 
-// SlowSyncs makes each sync take so long. Zero ends that. It outlasts crashes.
+// SlowSyncs delays each sync by the given time, even after a crash. Zero ends the delay.
 func (d *Disk) SlowSyncs(each time.Duration) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -113,7 +110,7 @@ func (v view) awaitHolds(path string) {
 		select {
 		case <-time.After(syncTime):
 			v.disk.slowed.Add(1)
-		case <-v.life.over:
+		case <-v.process.ended:
 		}
 	}
 	for _, h := range holds {
@@ -121,7 +118,7 @@ func (v view) awaitHolds(path string) {
 			h.reach()
 			select {
 			case <-h.released:
-			case <-v.life.over:
+			case <-v.process.ended:
 			}
 		}
 	}
@@ -146,7 +143,7 @@ func (d *Disk) Shorten(path string, size int64) error {
 	})
 }
 
-func (d *Disk) damage(path string, at int64, harm func(*inode)) error {
+func (d *Disk) damage(path string, at int64, apply func(*inode)) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	file := d.names[filepath.Clean(path)]
@@ -156,6 +153,6 @@ func (d *Disk) damage(path string, at int64, harm func(*inode)) error {
 	if at < 0 || at >= file.size {
 		return fmt.Errorf("%s has %d bytes, and none at %d", path, file.size, at)
 	}
-	harm(file)
+	apply(file)
 	return nil
 }

@@ -11,8 +11,8 @@ const (
 	pageSize   = 8 * SectorSize
 )
 
-// A page is never modified once it is in a file, so versions share them. A nil
-// page is zeros, so space that is only allocated costs no memory.
+// A page is never modified once it is in a file, so versions share them. A nil page is zeros, so space that is only
+// allocated costs no memory.
 type page [pageSize]byte
 
 func (p *page) clone() *page {
@@ -53,8 +53,7 @@ func (m *image) resize(size int64) (changed []int64) {
 type inode struct {
 	image
 	stored image
-	// Any version of a page or of the size since the last sync may be the one
-	// that has reached the medium.
+	// Any version of a page or of the size since the last sync may be the one that has reached the medium.
 	versions map[int64][]*page
 	sizes    []int64
 }
@@ -105,16 +104,17 @@ func (f *inode) sync() {
 	for n := range f.versions {
 		f.stored.pages[n] = f.pages[n]
 	}
-	f.stored.size, f.sizes = f.size, nil
+	f.stored.size = f.size
+	f.sizes = nil
 	clear(f.versions)
 }
 
 // tear stores some version of each unsynced sector, and forgets the others.
-func (f *inode) tear(luck luck) {
+func (f *inode) tear(survival survival) {
 	for _, n := range slices.Sorted(maps.Keys(f.versions)) {
 		torn, versions := f.stored.pages[n].clone(), f.versions[n]
 		for at := 0; at < pageSize; at += SectorSize {
-			if picked := luck.pick(len(versions)); picked > 0 {
+			if picked := survival.pick(len(versions)); picked > 0 {
 				copy(torn[at:at+SectorSize], versions[picked-1].clone()[at:])
 			}
 		}
@@ -123,14 +123,15 @@ func (f *inode) tear(luck luck) {
 	clear(f.versions)
 }
 
-func (f *inode) losePower(luck luck) {
-	f.tear(luck)
+func (f *inode) losePower(survival survival) {
+	f.tear(survival)
 	size := f.stored.size
-	if picked := luck.pick(len(f.sizes)); picked > 0 {
+	if picked := survival.pick(len(f.sizes)); picked > 0 {
 		size = f.sizes[picked-1]
 	}
-	// Pages may have been stored past the size that was.
+	// Pages may have been stored past the size that survived. Shrinking by a byte discards them.
 	f.stored.size = size + 1
 	f.stored.resize(size)
-	f.image, f.sizes = image{size, maps.Clone(f.stored.pages)}, nil
+	f.image = image{size, maps.Clone(f.stored.pages)}
+	f.sizes = nil
 }

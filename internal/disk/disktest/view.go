@@ -13,15 +13,15 @@ import (
 
 // A view is the disk as one process sees it.
 type view struct {
-	disk *Disk
-	life *life
+	disk    *Disk
+	process *process
 }
 
 // do runs an operation with the disk locked, if the process lives.
 func (v view) do(op, path string, run func(d *Disk) error) error {
 	v.disk.mu.Lock()
 	defer v.disk.mu.Unlock()
-	err := v.life.cause
+	err := v.process.cause
 	if err == nil {
 		err = run(v.disk)
 	}
@@ -31,9 +31,8 @@ func (v view) do(op, path string, run func(d *Disk) error) error {
 	return nil
 }
 
-// try is do for an operation that the fault may strike. One that fails calls
-// botch, if that is not nil, in place of run.
-func (v view) try(kind Kind, path string, run func(d *Disk) error, botch func(d *Disk)) error {
+// try is do for an operation that the Fault may fail. If it does, partial is called in place of run, unless it is nil.
+func (v view) try(kind Kind, path string, run func(d *Disk) error, partial func(d *Disk)) error {
 	syncs := kind == Sync || kind == SyncDir
 	if syncs {
 		v.awaitHolds(path)
@@ -46,13 +45,13 @@ func (v view) try(kind Kind, path string, run func(d *Disk) error, botch func(d 
 		case err == nil:
 			return run(d)
 		case isCrash(err):
-			// What reaches the cache is then up to the crash, like all else there.
+			// The operation reaches the cache, and the crash decides whether it survives.
 			if !syncs {
 				_ = run(d)
 			}
 			d.crash(err)
-		case botch != nil:
-			botch(d)
+		case partial != nil:
+			partial(d)
 		}
 		return err
 	})
@@ -77,7 +76,7 @@ func (v view) Lock(dir string) (io.Closer, error) {
 		if !d.dirs[dir] {
 			return fs.ErrNotExist
 		}
-		taken, v.life.locks[dir] = v.life.locks[dir], true
+		taken, v.process.locks[dir] = v.process.locks[dir], true
 		return nil
 	})
 	switch {
@@ -101,7 +100,7 @@ func (l *lock) Close() error {
 			return fs.ErrClosed
 		}
 		l.closed = true
-		delete(l.life.locks, l.dir)
+		delete(l.process.locks, l.dir)
 		return nil
 	})
 }
@@ -207,4 +206,103 @@ func (v view) BootID() string {
 	v.disk.mu.Lock()
 	defer v.disk.mu.Unlock()
 	return strconv.Itoa(v.disk.boots)
+}
+
+// A file is an open inode.
+type file struct {
+	view
+	path   string
+	inode  *inode
+	closed bool
+}
+
+// whileOpen guards an operation against use after Close.
+func (f *file) whileOpen(run func(d *Disk) error) func(*Disk) error {
+	return func(d *Disk) error {
+		if f.closed {
+			return fs.ErrClosed
+		}
+		return run(d)
+	}
+}
+
+func (f *file) fits(d *Disk, size int64) bool {
+	return size <= f.inode.size || size-f.inode.size <= d.capacity-d.used()
+}
+
+func (f *file) ReadAt(data []byte, at int64) (n int, err error) {
+	err = f.try(Read, f.path, f.whileOpen(func(*Disk) error {
+		n = f.inode.read(data, at)
+		return nil
+	}), nil)
+	if err == nil && n < len(data) {
+		err = io.EOF
+	}
+	return n, err
+}
+
+func (f *file) WriteAt(data []byte, at int64) (n int, err error) {
+	write := func(d *Disk, data []byte) error {
+		if !f.fits(d, at+int64(len(data))) {
+			return syscall.ENOSPC
+		}
+		f.inode.write(data, at)
+		n = len(data)
+		return nil
+	}
+	err = f.try(Write, f.path,
+		f.whileOpen(func(d *Disk) error { return write(d, data) }),
+		func(d *Disk) { _ = write(d, data[:d.rand.IntN(len(data)+1)]) })
+	return n, err
+}
+
+func (f *file) Size() (size int64, err error) {
+	err = f.do("stat", f.path, f.whileOpen(func(*Disk) error {
+		size = f.inode.size
+		return nil
+	}))
+	return size, err
+}
+
+func (f *file) Allocate(size int64) error {
+	return f.resize(func() int64 { return max(size, f.inode.size) })
+}
+
+func (f *file) Truncate(size int64) error {
+	return f.resize(func() int64 { return size })
+}
+
+func (f *file) resize(size func() int64) error {
+	return f.try(Resize, f.path, f.whileOpen(func(d *Disk) error {
+		if !f.fits(d, size()) {
+			return syscall.ENOSPC
+		}
+		f.inode.truncate(size())
+		return nil
+	}), nil)
+}
+
+func (f *file) Sync() error {
+	return f.try(Sync, f.path, f.whileOpen(func(*Disk) error {
+		f.inode.sync()
+		return nil
+	}), func(d *Disk) { f.inode.tear(d.survival()) })
+}
+
+func (*file) WriteBack(int64, int64) {}
+
+func (*file) Evict() {}
+
+func (f *file) WriteDirect(data []byte, at int64) error {
+	_, err := f.WriteAt(data, at)
+	return err
+}
+
+func (f *file) ReadDirect(at, size int64) ([]byte, error) { return disk.ReadRange(f, at, size) }
+
+func (f *file) Close() error {
+	return f.do("close", f.path, f.whileOpen(func(*Disk) error {
+		f.closed = true
+		return nil
+	}))
 }
