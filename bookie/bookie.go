@@ -1,12 +1,10 @@
-// Package bookie runs a storage node, which holds prefixes of ledgers for the
-// brokers that write them. bookie.thrift says what it answers.
+// Package bookie runs a storage node, which holds prefixes of ledgers for the brokers that write them. bookie.thrift
+// describes its calls, and package journal stores the entries.
 //
-// A bookie is its disk: a wiped directory is another bookie, whatever its
-// address. Each start takes a new run, and appends meant for any other are
-// refused. It answers nothing until the metastore has told it the last run and
-// the copies on record, since only they show whether the disk has gone back in
-// time. From then on it needs the metastore only to learn what it may delete, and
-// to have the damage that it finds repaired.
+// A bookie's identity is on its disk, so a wiped directory is a new bookie, whatever its address. Each start takes a
+// new run, and appends meant for any other run are refused. The bookie serves nothing until the metastore has told it
+// its last run and its copies on record, since only those show whether the disk has been rolled back. From then on it
+// needs the metastore only to learn what it may delete, and to have the damage that it finds repaired.
 package bookie
 
 import (
@@ -17,7 +15,6 @@ import (
 	"log/slog"
 	"os"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/apache/thrift/lib/go/thrift"
@@ -50,21 +47,18 @@ type Config struct {
 	Dir string
 	// Metastore has the address of one or more of the metastore's nodes.
 	Metastore []string
-	// Rack names what this bookie may fail together with; by default, its host.
+	// Rack names the bookie's failure domain; by default, its host name.
 	Rack string
 	// SegmentSize is the size of a journal file, from 1 MiB to 1 GiB; by default, 64 MiB.
 	SegmentSize int64
-	// MaxDisk is the most that the data directory may take, in bytes; by default,
-	// as much as its disk has. It must allow for eight segments.
+	// MaxDisk is the most bytes that the data directory may take, and at least 8 segments; by default, the whole disk.
 	MaxDisk int64
-	// RepairRate is how many bytes a second all repairs together may read back
-	// and fetch; by default, 32 MiB.
+	// RepairRate is how many bytes a second all repairs together may read back and fetch; by default, 32 MiB.
 	RepairRate int64
-	// ScrubInterval is how often everything stored is read in search of damage;
-	// by default, every 24 hours.
+	// ScrubInterval is how often everything stored is read in search of damage; by default, every 24 hours.
 	ScrubInterval time.Duration
-	// TLSDir holds the node's certificates, as made by "quire security init". Without
-	// it nothing is encrypted, and whoever reaches the port has full access.
+	// TLSDir holds the node's certificates, as made by "quire security init". Without it nothing is encrypted, and whoever
+	// reaches the port has full access.
 	TLSDir string
 	// Logger may be nil, to discard the log.
 	Logger *slog.Logger
@@ -98,16 +92,13 @@ func (c Config) withDefaults() (Config, error) {
 	if c.ScrubInterval = cmp.Or(c.ScrubInterval, defaultScrubInterval); c.ScrubInterval < 0 {
 		return c, fmt.Errorf("scrub interval is %v; it must be above zero", c.ScrubInterval)
 	}
+	var err error
 	if c.Rack == "" {
-		var err error
 		if c.Rack, err = os.Hostname(); err != nil {
 			return c, fmt.Errorf("cannot name the rack after this host: %w", err)
 		}
 	}
-	if c.Logger == nil {
-		c.Logger = slog.New(slog.DiscardHandler)
-	}
-	var err error
+	c.Logger = cmp.Or(c.Logger, slog.New(slog.DiscardHandler))
 	c.Env, err = c.Env.WithDefaults().Secured(c.TLSDir, c.Logger)
 	return c, err
 }
@@ -122,18 +113,10 @@ type Server struct {
 	pool    *rpc.Pool
 	meta    *meta.Client
 	metrics *metrics
-	// repairs is the rate that all repairs share.
-	repairs throttle.Throttle
-	revoked revokedList
-
-	// run is zero until one has been taken, durably.
-	run atomic.Int64
-	// known says that the metastore has recorded the run.
-	known atomic.Bool
-	// reached says that a call meant for this bookie has arrived, so its advertised address leads here.
-	reached atomic.Bool
-	// duplicate is set while the start waits to learn whether another process has this id.
-	duplicate atomic.Pointer[error]
+	member  *membership
+	// repairRate is shared by all repairs.
+	repairRate throttle.Throttle
+	revoked    revokedList
 
 	stop context.CancelFunc
 	done chan struct{}
@@ -141,14 +124,13 @@ type Server struct {
 	err error
 }
 
-// Start recovers a bookie's journal and returns once it is listening. It joins
-// the cluster in the background, whenever the metastore answers. The context
-// bounds only the start.
+// Start recovers a bookie's journal and returns once it is listening. The bookie joins the cluster in the background,
+// whenever the metastore answers. The context bounds only the start.
 func Start(ctx context.Context, cfg Config) (_ *Server, err error) {
 	if cfg, err = cfg.withDefaults(); err != nil {
 		return nil, err
 	}
-	s := &Server{cfg: cfg, repairs: throttle.New(cfg.RepairRate), done: make(chan struct{})}
+	s := &Server{cfg: cfg, repairRate: throttle.New(cfg.RepairRate), done: make(chan struct{})}
 	defer func() {
 		if err != nil {
 			s.release()
@@ -164,7 +146,9 @@ func Start(ctx context.Context, cfg Config) (_ *Server, err error) {
 	if err != nil {
 		return nil, err
 	}
-	s.addr, s.pool = addr, cfg.Env.NewPool()
+	s.addr = addr
+	s.member = &membership{Server: s, deleter: deleter{journal: s.journal}}
+	s.pool = cfg.Env.NewPool()
 	s.meta = meta.NewClient(s.pool, cfg.Metastore, s.dir.Identity.Cluster).WithSpeedup(cfg.Env.Speedup)
 	server := rpcserver.Serve(listener, rpcserver.Config{
 		Processor: thrift.WrapProcessor(bookieapi.NewBookieProcessor(service{s}), s.metrics.requests.Middleware),
@@ -172,9 +156,8 @@ func Start(ctx context.Context, cfg Config) (_ *Server, err error) {
 		TLS:       cfg.Env.Trust.AcceptNodes(),
 		Logger:    cfg.Logger,
 	})
-	life, stop := context.WithCancel(context.WithoutCancel(ctx))
-	s.stop = stop
-	go s.live(life, server) // Close waits for it.
+	ctx, s.stop = context.WithCancel(context.WithoutCancel(ctx))
+	go s.serve(ctx, server) // Close waits for it.
 	return s, nil
 }
 
@@ -182,7 +165,8 @@ func (s *Server) open() (err error) {
 	if s.dir, err = node.OpenDir(s.cfg.Env.FS, s.cfg.Dir, "bookie"); err != nil {
 		return err
 	}
-	s.id, s.metrics = s.dir.Identity.ID, newMetrics()
+	s.id = s.dir.Identity.ID
+	s.metrics = newMetrics()
 	if err := s.revoked.open(s.cfg); err != nil {
 		return s.dirError(err)
 	}
@@ -192,7 +176,7 @@ func (s *Server) open() (err error) {
 		SegmentSize: s.cfg.SegmentSize,
 		MaxDisk:     s.cfg.MaxDisk,
 		Logger:      s.cfg.Logger,
-		Synced:      s.metrics.synced,
+		OnSync:      s.metrics.observeSync,
 	})
 	if err != nil {
 		return s.dirError(err)
@@ -204,24 +188,22 @@ func (s *Server) dirError(err error) error {
 	return fmt.Errorf("data directory %s: %w", s.cfg.Dir, err)
 }
 
-// live runs the bookie until it is closed or cannot go on, and then stops it.
-func (s *Server) live(ctx context.Context, server *rpcserver.Server) {
+// serve runs the bookie until it is closed or cannot go on, and then stops it.
+func (s *Server) serve(ctx context.Context, server *rpcserver.Server) {
 	defer close(s.done)
-	var chores sync.WaitGroup
-	graveyard := newGraveyard(s.journal)
-	chores.Go(func() { graveyard.run(ctx) })
-	chores.Go(func() { s.journal.Scrub(ctx, s.cfg.ScrubInterval) })
+	var scrub sync.WaitGroup
+	scrub.Go(func() { s.journal.Scrub(ctx, s.cfg.ScrubInterval) })
 
-	if s.err = s.attend(ctx, graveyard); s.err == nil {
-		s.leave(ctx, graveyard)
+	if s.err = s.member.maintain(ctx); s.err == nil {
+		s.member.leave(ctx)
 	}
-	if s.run.Load() != 0 && !s.known.Load() {
-		s.journal.AbandonRun()
+	if s.member.run.Load() != 0 && !s.member.recorded.Load() {
+		s.journal.Runs.Abandon()
 	}
 	s.stop()
 	server.Close()
 	s.pool.Close()
-	chores.Wait()
+	scrub.Wait()
 	s.release()
 }
 
@@ -239,9 +221,8 @@ func (s *Server) release() {
 // Addr returns the advertised address.
 func (s *Server) Addr() string { return s.addr }
 
-// Ready returns nil if the bookie has joined its cluster, has been reached at its
-// advertised address and has a disk that works, or else why not. One that is out of
-// space is ready: it serves reads, and a restart would not help.
+// Ready returns nil if the bookie has joined its cluster, has been reached at its advertised address and has a working
+// disk, or else why not. A bookie that is out of space is ready: it serves reads, and a restart would not help.
 func (s *Server) Ready() error {
 	select {
 	case <-s.done:
@@ -254,14 +235,25 @@ func (s *Server) Ready() error {
 	if err := s.journal.ReadOnly(); err != nil {
 		return fmt.Errorf("the bookie is %w", err)
 	}
-	if reason := s.duplicate.Load(); reason != nil {
+	if reason := s.member.duplicate.Load(); reason != nil {
 		return *reason
 	}
-	if !s.known.Load() {
+	if !s.member.recorded.Load() {
 		return fmt.Errorf("%w: %w", errJoining, s.meta.LastError())
 	}
-	if !s.reached.Load() {
+	if !s.member.reached.Load() {
 		return fmt.Errorf("the metastore has not yet reached the bookie at %s, the address that it advertises", s.addr)
+	}
+	return nil
+}
+
+// readOnly returns why the bookie takes no appends, or nil.
+func (s *Server) readOnly() error { return cmp.Or(s.journal.ReadOnly(), s.journal.Shortage()) }
+
+// offline returns why the bookie answers no calls, or nil.
+func (s *Server) offline() error {
+	if err := s.journal.Offline(); err != nil {
+		return fmt.Errorf("the bookie is offline: %w", err)
 	}
 	return nil
 }
@@ -269,8 +261,8 @@ func (s *Server) Ready() error {
 // Done is closed when the bookie has stopped, by Close or by a fatal error.
 func (s *Server) Done() <-chan struct{} { return s.done }
 
-// Close tells the metastore that the bookie is leaving, if it answers promptly,
-// and stops. It returns the fatal error, if there was one, and may be called again.
+// Close tells the metastore that the bookie is leaving, if it answers promptly, and stops. It returns the fatal error,
+// if there was one, and may be called again.
 func (s *Server) Close() error {
 	s.stop()
 	<-s.done

@@ -3,23 +3,24 @@
  * is internal to a cluster.
  *
  * A bookie holds a prefix of each of its ledgers, and entries are opaque to it.
- * Every call names the disk that it is meant for, because an address may have
- * passed to another.
+ * Every call names the bookie that it is meant for, by the id on its disk,
+ * because an address may have passed to another bookie.
  */
 
 namespace go bookieapi
 
 enum Code {
-  /** The call names another disk. */
+  /** The call names another bookie. */
   WRONG_BOOKIE = 1,
   /** The bookie has restarted since the write set was chosen. */
   WRONG_RUN = 2,
-  /** Somebody else has taken the ledger over. */
+  /** The ledger is fenced: a recovery or a copy has taken it over. */
   FENCED = 3,
   /** The entry is not the ledger's next. */
   OUT_OF_ORDER = 4,
-  /** The ledger is no newer than one dropped in this run, or is of an earlier era. */
+  /** The ledger is no newer than one deleted in this run, or is of an earlier era. */
   BELOW_FLOOR = 5,
+  /** The disk has failed a write or a sync, or is out of space. */
   READ_ONLY = 6,
   /** The entry is past the end of the bookie's copy. */
   NO_ENTRY = 7,
@@ -27,7 +28,7 @@ enum Code {
   DAMAGED = 8,
   /** None of a copy's sources supplied an entry. */
   NO_SOURCE = 9,
-  /** The bookie is starting, stopping or offline, or its disk gave an error. Says nothing of the data. */
+  /** The bookie is starting, stopping or offline, or its disk gave an error. It says nothing about the data. */
   UNAVAILABLE = 10,
   INVALID = 11,
 }
@@ -49,19 +50,19 @@ struct Entry {
   /** Entries count from 0. */
   2: i64 id
   3: binary data
-  /** Unless 0, the entry is confirmed once it is written, and synced within so long. */
+  /** Unless 0, the entry is confirmed once it is written, and synced within this time. */
   4: i32 sync_within_ms
 }
 
 struct AppendRequest {
   1: string bookie
   2: i64 run
-  /** Of any number of ledgers; those of one ledger in order. */
+  /** They may be of any number of ledgers. Those of one ledger are in order. */
   3: list<Entry> entries
 }
 
 struct Refusal {
-  /** Which of the request's entries, from 0. */
+  /** The index of the entry in the request. */
   1: i32 entry
   2: BookieError error
 }
@@ -114,21 +115,21 @@ struct CopyRequest {
   /** The stamp of this copy in the metastore. Only a later tombstone deletes it. */
   3: i64 stamp
   4: i64 length
-  /** Tried in order, for each entry that is needed. */
+  /** They are tried in order, for each entry that is needed. */
   5: list<Source> sources
-  /** Entries that nobody has. The copy goes on past them, and they stop counting as damage. */
+  /** The entries that no bookie has. The copy goes on past them, and they stop counting as damage. */
   6: list<Range> lost
   /**
-   * Repair, not recovery: the bookie first reads back what it already holds, and
-   * keeps to its rate for repairs. It is refused while the bookie is short of space.
+   * The copy is for a repair, not a recovery. The bookie reads back what it already
+   * holds, keeps to its rate for repairs, and refuses while it is short of space.
    */
   7: bool repair
 }
 
 service Bookie {
   /**
-   * Answers once every entry that it does not refuse is synced, or written if it
-   * asks no more. Appends and fences take effect in the order that they arrive on
+   * Answers once every entry that it does not refuse is synced, or only written
+   * if it is buffered. Appends and fences take effect in the order that they arrive on
    * a connection.
    */
   list<Refusal> append(1: AppendRequest request) throws (1: BookieError error)
@@ -154,7 +155,7 @@ service Bookie {
 
   /**
    * Adds to the hashes of revoked tokens that the bookie keeps, and answers once
-   * they are synced. Each is as in the metastore. Bookies of format 1 lack this call and the next.
+   * they are synced. Each has the same form as in the metastore. Bookies of format 1 lack this call and the next.
    */
   void keepRevoked(1: string bookie, 2: list<string> hashes) throws (1: BookieError error)
 

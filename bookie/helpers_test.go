@@ -109,9 +109,9 @@ func (r relay) Heartbeat(ctx context.Context, cluster string, beat *metaapi.Hear
 // record returns what the metastore knows of a bookie.
 func (c *cluster) record(b *testBookie) *metaapi.Node {
 	c.t.Helper()
-	standing, err := c.meta.ClusterInfo(c.t.Context(), b.id)
+	info, err := c.meta.ClusterInfo(c.t.Context(), b.id)
 	must(c.t, err)
-	return standing.Node
+	return info.Node
 }
 
 type testBookie struct {
@@ -212,3 +212,44 @@ func (b *testBookie) wantEntries(ledger, length int64) {
 		}
 	}
 }
+
+// propose applies a command, and returns its result or its refusal.
+func (c *cluster) propose(command metaapi.Command) (int64, error) {
+	outcomes, err := meta.Call(c.t.Context(), c.meta, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Outcomes, error) {
+		return api.Propose(c.t.Context(), cluster, []*metaapi.Command{&command})
+	})
+	must(c.t, err)
+	if refusal := outcomes.Outcomes[0].Refusal; refusal != nil {
+		return 0, refusal
+	}
+	return outcomes.Outcomes[0].Value, nil
+}
+
+func (c *cluster) state() *meta.State {
+	update, err := meta.Call(c.t.Context(), c.meta, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Update, error) {
+		return api.Watch(c.t.Context(), cluster, 0, 0)
+	})
+	must(c.t, err)
+	state := meta.NewState()
+	state.Merge(update)
+	return state
+}
+
+// openLedger plays a broker, for long enough to open a ledger of a new topic.
+func (c *cluster) openLedger() (topic, ledger int64) {
+	topic, err := c.propose(metaapi.Command{CreateTopic: &metaapi.CreateTopic{
+		Topic: &metaapi.Topic{Name: "t", Partitions: 1, Replicas: 1, Quorum: 1, MaxMessageBytes: 1 << 20},
+	}})
+	must(c.t, err)
+	broker := &metaapi.Node{ID: "broker", Role: metaapi.Role_BROKER, Address: c.metastore.Addr(), Format: node.Format}
+	eventually(c.t, "a ledger is open", func() bool {
+		_, err := c.meta.Heartbeat(c.t.Context(), func() *metaapi.Heartbeat { return &metaapi.Heartbeat{Node: broker} })
+		must(c.t, err)
+		claim := &metaapi.Claim{Topic: topic, Epoch: c.state().Partition(meta.PartitionKey{Topic: topic}).Epoch}
+		ledger, err = c.propose(metaapi.Command{OpenLedger: &metaapi.OpenLedger{Claim: claim, OffsetLimit: 100}})
+		return err == nil
+	})
+	return topic, ledger
+}
+
+const firstSegment = testDir + "/000000000001.segment"

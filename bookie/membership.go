@@ -1,12 +1,12 @@
 package bookie
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/quire-mq/quire/bookie/internal/journal"
@@ -17,35 +17,51 @@ import (
 )
 
 const (
-	// patience is how long the metastore may be silent before that is logged.
-	patience = 5 * time.Second
-	// hungTime is when a disk is reported as taking no writes, so that new ledgers
-	// and repairs go elsewhere until it does. By then its writers have dropped it.
+	// metastoreTimeout bounds one attempt to call the metastore. The first attempt that fails is logged.
+	metastoreTimeout = 5 * time.Second
+	// hungTime is how long a write may take before the bookie reports itself read-only, so that new ledgers and repairs go
+	// elsewhere until it ends. By then the brokers that write to the bookie have dropped it.
 	hungTime = 10 * time.Second
 	// leaveTime bounds the last heartbeat.
 	leaveTime = 500 * time.Millisecond
-	// damagedSample is how many damaged ledgers one heartbeat names.
-	damagedSample = 256
+	// damagedPerHeartbeat is how many damaged ledgers one heartbeat names.
+	damagedPerHeartbeat = 256
 )
 
 var errJoining = errors.New("the bookie is waiting for the metastore")
 
-// attend joins the cluster and sends heartbeats. It returns a fatal error, or nil
-// once ctx has ended.
-func (s *Server) attend(ctx context.Context, graveyard *graveyard) error {
-	var auditing sync.WaitGroup
-	defer auditing.Wait()
+// membership is the bookie's side of its dealings with the metastore. One goroutine joins the cluster and then sends
+// heartbeats. Others use only the atomics.
+type membership struct {
+	*Server
+	deleter deleter
+
+	// run is zero until a run has been taken, durably.
+	run atomic.Int64
+	// recorded is true once the metastore has recorded the run.
+	recorded atomic.Bool
+	// reached is true once a call meant for this bookie has arrived, which shows that its advertised address works.
+	reached atomic.Bool
+	// duplicate is set while the start waits to learn whether another process has this bookie's id.
+	duplicate atomic.Pointer[error]
+}
+
+// maintain joins the cluster and sends heartbeats. It returns a fatal error, or nil once ctx has ended.
+func (m *membership) maintain(ctx context.Context) error {
+	var checking sync.WaitGroup
+	defer checking.Wait()
+	defer m.deleter.running.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 
-	audit, err := s.join(ctx)
+	check, err := m.join(ctx)
 	if err == nil {
-		auditing.Go(func() { audit.finish(ctx) })
+		checking.Go(func() { check.finish(ctx) })
 	}
 	for err == nil {
-		last := s.offline() != nil
-		if err = s.heartbeat(ctx, graveyard); err == nil && last {
-			// It stays up to say why, since a restart by a supervisor would hide that.
+		offline := m.offline() != nil
+		if err = m.heartbeat(ctx); err == nil && offline {
+			// The bookie stays up to say why it is offline, since a restart by a supervisor would hide that.
 			<-ctx.Done()
 		}
 		if err == nil && !backoff.Sleep(ctx, backoff.UntilTick(meta.HeartbeatInterval)) {
@@ -55,32 +71,101 @@ func (s *Server) attend(ctx context.Context, graveyard *graveyard) error {
 	if errors.Is(err, context.Canceled) || errors.Is(err, meta.ErrUnreachable) {
 		return nil
 	}
-	return s.dirError(err)
+	return m.dirError(err)
 }
 
-// insist repeats a call until the metastore answers it or will have nothing to
-// do with this bookie.
-func insist[T any](ctx context.Context, s *Server, call func(context.Context) (*T, error)) (*T, error) {
+func (m *membership) heartbeat(ctx context.Context) error {
+	deleted := m.deleter.takeDone()
+	response, err := callUntilAnswered(ctx, m, func(ctx context.Context) (*metaapi.HeartbeatResponse, error) {
+		return m.meta.Heartbeat(ctx, func() *metaapi.Heartbeat { return m.status(deleted) })
+	})
+	if err != nil {
+		return err
+	}
+	_ = m.journal.Runs.EnterEra(response.Era) // The journal logs a failure, and keeps to the era all the same.
+	if !response.Probing {
+		// Either the bookie has been reached, or the leader is of format 1 and will never call it.
+		m.reached.Store(true)
+	}
+	m.recorded.Store(true)
+	// A metastore of an earlier era does not know what has been written since, so its tombstones are ignored. It may have
+	// been restored from a backup, and it then needs these heartbeats to choose its next era.
+	if response.Era >= m.journal.History().Era {
+		m.deleter.offer(ctx, response.Tombstones)
+	}
+	for _, ids := range response.Abandoned {
+		m.journal.Damage.StopReporting(ids.First, ids.Limit)
+	}
+	return nil
+}
+
+// status builds a heartbeat. It does no I/O, so a slow disk does not make the bookie look dead.
+func (m *membership) status(deleted []*metaapi.Tombstone) *metaapi.Heartbeat {
+	history := m.journal.History()
+	self := &metaapi.Node{
+		ID:           m.id,
+		Role:         metaapi.Role_BOOKIE,
+		Address:      m.addr,
+		Version:      node.Version(),
+		Format:       node.Format,
+		Rack:         m.cfg.Rack,
+		Run:          m.run.Load(),
+		SegmentBytes: m.cfg.SegmentSize,
+		SureSince:    history.SureSince(),
+	}
+	if err := m.readOnly(); err != nil {
+		self.ReadOnly = strings.TrimPrefix(err.Error(), journal.ErrReadOnly.Error()+": ")
+	} else if m.journal.Hung(hungTime) {
+		self.ReadOnly = fmt.Sprintf("its disk has not finished a write in %v", hungTime)
+	}
+	if err := m.journal.Offline(); err != nil {
+		self.Offline = err.Error()
+	}
+	usage := m.journal.Usage()
+	return &metaapi.Heartbeat{
+		Node:       self,
+		Clock:      m.cfg.Env.ReadClock(),
+		UsedBytes:  usage.Bytes,
+		FreeBytes:  usage.Free,
+		Deleted:    deleted,
+		Damaged:    m.journal.Damage.Next(damagedPerHeartbeat),
+		Era:        history.Era,
+		LastLedger: usage.LastLedger,
+		Unreached:  !m.reached.Load(),
+	}
+}
+
+// leave sends a last heartbeat, so that the controller stops using the bookie without waiting for a timeout.
+func (m *membership) leave(ctx context.Context) {
+	if m.run.Load() == 0 {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), leaveTime)
+	defer cancel()
+	last := m.status(m.deleter.takeDone())
+	last.Node.Leaving = true
+	_, _ = m.meta.Heartbeat(ctx, func() *metaapi.Heartbeat { return last })
+}
+
+// callUntilAnswered repeats a call until the metastore answers it, or rejects this bookie for good.
+func callUntilAnswered[T any](ctx context.Context, m *membership, call func(context.Context) (*T, error)) (*T, error) {
 	for warned := false; ; warned = true {
-		attempt, cancel := context.WithTimeout(ctx, patience)
+		attempt, cancel := context.WithTimeout(ctx, metastoreTimeout)
 		result, err := call(attempt)
 		cancel()
 		if err == nil {
 			if warned {
-				s.cfg.Logger.Info("the metastore answers")
+				m.cfg.Logger.Info("the metastore answers")
 			}
 			return result, nil
 		}
-		if refusal, ok := errors.AsType[*metaapi.MetaError](err); ok {
-			if refusal.Code == metaapi.Code_WRONG_CLUSTER {
-				return nil, fmt.Errorf("belongs to another cluster: %s", refusal.Message)
-			}
-			if refusal.Code == metaapi.Code_REJECTED {
-				return nil, fmt.Errorf("the metastore rejects this bookie: %s", refusal.Message)
-			}
-		}
-		if !warned && ctx.Err() == nil {
-			s.cfg.Logger.Warn("waiting for the metastore", "error", err)
+		switch refusal, refused := errors.AsType[*metaapi.MetaError](err); {
+		case refused && refusal.Code == metaapi.Code_WRONG_CLUSTER:
+			return nil, fmt.Errorf("belongs to another cluster: %s", refusal.Message)
+		case refused && refusal.Code == metaapi.Code_REJECTED:
+			return nil, fmt.Errorf("the metastore rejects this bookie: %s", refusal.Message)
+		case !warned && ctx.Err() == nil:
+			m.cfg.Logger.Warn("waiting for the metastore", "error", err)
 		}
 		if !backoff.Sleep(ctx, meta.HeartbeatInterval) {
 			return nil, ctx.Err()
@@ -88,125 +173,40 @@ func insist[T any](ctx context.Context, s *Server, call func(context.Context) (*
 	}
 }
 
-// join binds the disk to the cluster and takes a run. It returns the audit that it has begun.
-func (s *Server) join(ctx context.Context) (*audit, error) {
-	standing, err := s.awaitSoleUse(ctx)
-	if err != nil {
-		return nil, err
-	}
-	audit, err := s.newAudit(ctx, standing)
-	if err != nil {
-		return nil, err
-	}
-	run, err := s.beginRun(standing)
-	if err != nil {
-		return nil, err
-	}
-	audit.begin(run) //mutant:audit-at-start
-	// A write set may name the run before the heartbeat that records it is answered.
-	s.run.Store(run)
-	return audit, nil
+// A deleter applies tombstones in the background, so that heartbeats do not wait for the disk. It works on one list at
+// a time and ignores those offered meanwhile, since the metastore repeats each tombstone until it is reported done. Its
+// methods never wait, and belong to the goroutine that sends heartbeats.
+type deleter struct {
+	journal *journal.Journal
+	running sync.WaitGroup
+	// done receives the list that is being applied once it is durable, or nil if that fails. It is nil while idle.
+	done chan []*metaapi.Tombstone
 }
 
-func (s *Server) beginRun(standing *metaapi.ClusterInfo) (int64, error) {
-	if identity := s.dir.Identity; identity.Cluster == "" {
-		identity.Cluster = standing.Cluster
-		if err := s.dir.Save(identity); err != nil {
-			return 0, err
-		}
-	}
-	var recorded int64
-	if last := standing.Node; last != nil {
-		if recorded = last.Run; last.ReadOnly != "" || last.Offline != "" {
-			s.journal.DoubtBuffered()
-		}
-	}
-	if err := s.journal.EnterEra(meta.Era(standing.Version)); err != nil {
-		return 0, err
-	}
-	return s.journal.BeginRun(recorded)
-}
-
-func (s *Server) heartbeat(ctx context.Context, graveyard *graveyard) error {
-	buried := graveyard.buried()
-	orders, err := insist(ctx, s, func(ctx context.Context) (*metaapi.HeartbeatResponse, error) {
-		return s.meta.Heartbeat(ctx, func() *metaapi.Heartbeat { return s.report(buried) })
-	})
-	if err != nil {
-		return err
-	}
-	// A journal that cannot save the era says so itself, and keeps to it all the same.
-	_ = s.journal.EnterEra(orders.Era)
-	if !orders.Probing {
-		// Either the bookie has been reached, or the leader is of format 1 and will never call.
-		s.reached.Store(true)
-	}
-	s.known.Store(true)
-	// A metastore of an earlier era does not know what has been written since. It may
-	// be one that has been restored, and needs these heartbeats to choose its next.
-	if orders.Era >= s.journal.Era() {
-		graveyard.order(orders.Tombstones)
-	}
-	for _, ids := range orders.Abandoned {
-		s.journal.StopReporting(ids.First, ids.Limit)
-	}
-	return nil
-}
-
-// leave lets the controller steer around the bookie before it notices by itself.
-func (s *Server) leave(ctx context.Context, graveyard *graveyard) {
-	if s.run.Load() == 0 {
+func (d *deleter) offer(ctx context.Context, list []*metaapi.Tombstone) {
+	if len(list) == 0 || d.done != nil {
 		return
 	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), leaveTime)
-	defer cancel()
-	last := s.report(graveyard.buried())
-	last.Node.Leaving = true
-	_, _ = s.meta.Heartbeat(ctx, func() *metaapi.Heartbeat { return last })
+	tombstones := make([]journal.Tombstone, len(list))
+	for i, t := range list {
+		tombstones[i] = journal.Tombstone{Ledger: t.Ledger, Stamp: t.Stamp}
+	}
+	d.done = make(chan []*metaapi.Tombstone, 1)
+	d.running.Go(func() {
+		if d.journal.Delete(ctx, tombstones) != nil {
+			list = nil // The journal logs its own failure.
+		}
+		d.done <- list
+	})
 }
 
-// report touches no disk, so a slow one does not make the bookie look dead.
-func (s *Server) report(buried []*metaapi.Tombstone) *metaapi.Heartbeat {
-	self := &metaapi.Node{
-		ID:           s.id,
-		Role:         metaapi.Role_BOOKIE,
-		Address:      s.addr,
-		Version:      node.Version(),
-		Format:       node.Format,
-		Rack:         s.cfg.Rack,
-		Run:          s.run.Load(),
-		SegmentBytes: s.cfg.SegmentSize,
-		SureSince:    s.journal.SureSince(),
+// takeDone returns the tombstones that have been durably applied since the last call.
+func (d *deleter) takeDone() []*metaapi.Tombstone {
+	select {
+	case list := <-d.done:
+		d.done = nil
+		return list
+	default:
+		return nil
 	}
-	if err := s.readOnly(); err != nil {
-		self.ReadOnly = strings.TrimPrefix(err.Error(), journal.ErrReadOnly.Error()+": ")
-	} else if s.journal.Hung(hungTime) {
-		self.ReadOnly = fmt.Sprintf("its disk has not finished a write in %v", hungTime)
-	}
-	if err := s.journal.Offline(); err != nil {
-		self.Offline = err.Error()
-	}
-	usage := s.journal.Usage()
-	return &metaapi.Heartbeat{
-		Node:       self,
-		Clock:      s.cfg.Env.ReadClock(),
-		UsedBytes:  usage.Bytes,
-		FreeBytes:  usage.Free,
-		Deleted:    buried,
-		Damaged:    s.journal.Damaged(damagedSample),
-		Era:        s.journal.Era(),
-		LastLedger: s.journal.LastLedger(),
-		Unreached:  !s.reached.Load(),
-	}
-}
-
-// readOnly says why the bookie takes no appends.
-func (s *Server) readOnly() error { return cmp.Or(s.journal.ReadOnly(), s.journal.Shortage()) }
-
-// offline says why the bookie answers nothing.
-func (s *Server) offline() error {
-	if err := s.journal.Offline(); err != nil {
-		return fmt.Errorf("the bookie is offline: %w", err)
-	}
-	return nil
 }

@@ -19,8 +19,8 @@ const revokedFile = "revoked"
 
 var revokedFormat = versioned.Format{Name: "list of revoked tokens", Magic: [4]byte{'Q', 'R', 'V', 'K'}, Version: 2}
 
-// A revokedList holds the hashes of the cluster's revoked tokens. Bookies keep them because
-// their disks outlast a restore of the metastore, and a broker that has lost it can still ask them.
+// A revokedList holds the hashes of the cluster's revoked tokens. Bookies keep them because their disks outlast a
+// restore of the metastore, and because a broker that is disconnected from the metastore can still ask them.
 type revokedList struct {
 	fs   disk.FS
 	path string
@@ -30,9 +30,10 @@ type revokedList struct {
 	hashes atomic.Pointer[[]string]
 }
 
-// open reads the list. One that cannot be read starts empty, and the controller fills it again.
+// open reads the list. If it cannot be read, the list starts empty, and the controller fills it again.
 func (l *revokedList) open(cfg Config) error {
-	l.fs, l.path = cfg.Env.FS, filepath.Join(cfg.Dir, revokedFile)
+	l.fs = cfg.Env.FS
+	l.path = filepath.Join(cfg.Dir, revokedFile)
 	data, err := disk.ReadFile(l.fs, l.path)
 	if err == nil {
 		data, err = revokedFormat.Unwrap(data)
@@ -52,9 +53,7 @@ func (l *revokedList) add(hashes []string) error {
 	l.saving.Lock()
 	defer l.saving.Unlock()
 	kept := *l.hashes.Load()
-	all := slices.Concat(kept, hashes)
-	slices.Sort(all)
-	all = slices.Compact(all)
+	all := slices.Compact(slices.Sorted(slices.Values(slices.Concat(kept, hashes))))
 	if len(all) == len(kept) {
 		return nil
 	}
@@ -66,7 +65,7 @@ func (l *revokedList) add(hashes []string) error {
 }
 
 func (s service) KeepRevoked(_ context.Context, bookie string, hashes []string) error {
-	if err := s.admit(bookie); err != nil {
+	if err := s.checkServing(bookie); err != nil {
 		return err
 	}
 	if err := s.revoked.add(hashes); err != nil {
@@ -78,7 +77,7 @@ func (s service) KeepRevoked(_ context.Context, bookie string, hashes []string) 
 // ListRevoked answers even while the bookie is offline, since it needs no disk and a restore waits for it.
 func (s service) ListRevoked(_ context.Context, bookie string, known int64) ([]string, error) {
 	if bookie != s.id {
-		return nil, s.admit(bookie)
+		return nil, s.checkServing(bookie)
 	}
 	if hashes := *s.revoked.hashes.Load(); int64(len(hashes)) != known {
 		return hashes, nil

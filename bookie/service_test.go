@@ -11,8 +11,6 @@ import (
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 )
 
-const firstSegment = testDir + "/000000000001.segment"
-
 func TestPipelinedAppendsAndAFenceTakeEffectInOrder(t *testing.T) {
 	t.Parallel()
 	const before = 200
@@ -71,33 +69,6 @@ func TestBadRequestsAreRefusedByKind(t *testing.T) {
 	for _, err := range []error{appendErr, fenceErr, readErr, s.Copy(t.Context(), nil)} {
 		wantCode(t, err, bookieapi.Code_INVALID)
 	}
-}
-
-func TestCopyFencesExtendsAndRepairsFromWhoeverHasEachEntry(t *testing.T) {
-	t.Parallel()
-	c := newCluster(t)
-	target, short, damaged, gone := c.add(), c.add(), c.add(), c.add()
-	must(t, target.append(1, 1, 0, 10))
-	must(t, short.append(1, 1, 0, 20))
-	must(t, damaged.append(1, 1, 0, 40))
-	must(t, gone.Close())
-	// The first flip is in entry 0, and the second in one past the target's end.
-	must(t, target.disk.FlipBit(firstSegment, 8*1000))
-	must(t, damaged.disk.FlipBit(firstSegment, 8*500_000))
-	_, err := target.read(1, 0, 1)
-	wantCode(t, err, bookieapi.Code_DAMAGED)
-	target.wantFence(1, 1, 0, false)
-
-	wantCode(t, target.copy(1, 2, 40, gone.source(), damaged.source()), bookieapi.Code_NO_SOURCE)
-	target.wantEntries(1, 12)
-	must(t, target.copy(1, 2, 40, gone.source(), damaged.source(), short.source()))
-	target.wantEntries(1, 40)
-	target.wantFence(1, 1, 40, true)
-
-	// The old writer's delayed append of an entry that has been copied.
-	must(t, short.copy(1, 3, 21, target.source()))
-	wantCode(t, short.append(1, 1, 20, 21), bookieapi.Code_FENCED)
-	wantCode(t, short.append(1, 1, 21, 22), bookieapi.Code_FENCED)
 }
 
 func TestFailedSyncMakesTheBookieReadOnlyAndItSaysSo(t *testing.T) {

@@ -62,7 +62,7 @@ var catalog = []mutant{
 	},
 	{
 		name:    "no sync at a fence",
-		changes: []change{replace("sync-at-fence", `^return \w+\.\w+\((.*)\)$`, "return $1.last")},
+		changes: []change{replace("sync-at-fence", `^return [\w.]+\((.*)\)$`, "return $1.last")},
 		catcher: test(guarantees, "TestBufferedLedgerIsSyncedWhenItIsClosed"),
 	},
 	{

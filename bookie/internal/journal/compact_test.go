@@ -8,31 +8,16 @@ import (
 	"syscall"
 	"testing"
 	"testing/synctest"
-	"time"
 
 	"github.com/quire-mq/quire/internal/disk/disktest"
 )
-
-// settle lets compaction finish, and whatever waits for space try again.
-func settle() {
-	time.Sleep(5 * spaceInterval)
-	synctest.Wait()
-}
-
-// interleave spreads a ledger that is to stay thinly among one that is to go.
-func (r *rig) interleave(stays, goes, length int64) {
-	r.t.Helper()
-	for entry := range length {
-		r.must(r.tryAppend(append(entries(stays, entry, entry+1), entries(goes, 5*entry, 5*entry+5)...)...))
-	}
-}
 
 func TestDiskUseStaysWithinTwiceTheLiveData(t *testing.T) {
 	const segment, retention, longLived = 32 << 10, 16 * 32 << 10, 3
 	// In each group, the short-lived ledger has so many entries to the others' one.
 	for _, share := range []int64{1, 3, 30} {
 		synctest.Test(t, func(t *testing.T) {
-			r := newStoppedRig(t, 1)
+			r := newStoppedFixture(t, 1)
 			r.segmentSize = segment
 			r.start()
 			random := rand.New(rand.NewPCG(1, 5))
@@ -48,7 +33,7 @@ func TestDiskUseStaysWithinTwiceTheLiveData(t *testing.T) {
 			}
 			check := func() {
 				// The one being written, the next, the spares, and what is not worth compacting.
-				if settle(); r.disk.Used() > 2*live+6*segment {
+				if awaitSpace(); r.disk.Used() > 2*live+6*segment {
 					t.Fatalf("share %d: %d bytes hold %d of live data", share, r.disk.Used(), live)
 				}
 			}
@@ -58,13 +43,13 @@ func TestDiskUseStaysWithinTwiceTheLiveData(t *testing.T) {
 					r.must(r.tryAppend(append(next(1+random.Int64N(longLived), 1), next(id, share)...)...))
 				}
 				if passed += sizes[id]; id-4 > longLived {
-					r.bury(id-4, id)
+					r.delete(id-4, id)
 					live -= sizes[id-4]
 				}
 				check()
 			}
 			for old := id - 4; old < id; old++ {
-				r.bury(old, id)
+				r.delete(old, id)
 				live -= sizes[old]
 			}
 			check()
@@ -76,18 +61,18 @@ func TestDiskUseStaysWithinTwiceTheLiveData(t *testing.T) {
 }
 
 func TestCompactionSortsByLedgerAndKeepsTheTableSmall(t *testing.T) {
-	bubble(t, func(r *rig) {
+	bubble(t, func(r *fixture) {
 		for entry := range int64(200) {
 			r.must(r.tryAppend(slices.Concat(entries(2, entry, entry+1), entries(3, 12*entry, 12*entry+12), entries(1, entry, entry+1))...))
 		}
-		r.bury(3, 4)
-		settle()
+		r.delete(3, 4)
+		awaitSpace()
 		for ledger := int64(1); ledger <= 2; ledger++ {
 			r.wantEntries(ledger, 0, 200)
 			together := 0
 			for entry := range int64(199) {
-				_, at := r.place(ledger, entry)
-				if _, next := r.place(ledger, entry+1); next == at+int64(len(payload(ledger, entry)))+recordHeaderSize {
+				_, at := r.locate(ledger, entry)
+				if _, next := r.locate(ledger, entry+1); next == at+int64(len(payload(ledger, entry)))+recordHeaderSize {
 					together++
 				}
 			}
@@ -99,16 +84,16 @@ func TestCompactionSortsByLedgerAndKeepsTheTableSmall(t *testing.T) {
 }
 
 func TestFencesFloorsStampsAndLossesOutliveCompaction(t *testing.T) {
-	bubble(t, func(r *rig) {
+	bubble(t, func(r *fixture) {
 		r.fill(1, 0, 2)
 		r.Fence(1)
 		r.fill(2, 0, 3)
 		r.must(r.tryCopy(2, 9, 3))
-		r.flip(2, 1, inData)
+		r.flipBit(2, 1, inData)
 		r.interleave(3, 5, 30)
 		first := r.files(segmentSuffix)[0]
-		r.bury(5, 6)
-		if settle(); slices.Contains(r.files(segmentSuffix), first) {
+		r.delete(5, 6)
+		if awaitSpace(); slices.Contains(r.files(segmentSuffix), first) {
 			r.t.Fatal("nothing was compacted")
 		}
 		r.wantErr(r.tryAppend(entries(1, 2, 3)...), ErrFenced)
@@ -117,7 +102,7 @@ func TestFencesFloorsStampsAndLossesOutliveCompaction(t *testing.T) {
 		// Moving its entries does not fence a ledger that is being written.
 		r.fill(3, 30, 31)
 		for range 2 {
-			r.bury(2, 8)
+			r.delete(2, 8)
 			r.wantDamaged(2)
 			r.wantLength(1, 1, 2, true)
 			r.wantLength(2, 1, 1, false)
@@ -131,10 +116,10 @@ func TestFencesFloorsStampsAndLossesOutliveCompaction(t *testing.T) {
 	})
 }
 
-func TestCompactionDoesNotBringBackALedgerDroppedMeanwhile(t *testing.T) {
+func TestCompactionDoesNotBringBackALedgerDeletedMeanwhile(t *testing.T) {
 	for _, synced := range []bool{false, true} {
 		synctest.Test(t, func(t *testing.T) {
-			r := newStoppedRig(t, 1)
+			r := newStoppedFixture(t, 1)
 			fsys := interrupter{r.disk.Mount(), new(atomic.Pointer[func()])}
 			var err error
 			r.Journal, err = Open(options(fsys, testDir, testSegmentSize))
@@ -144,10 +129,10 @@ func TestCompactionDoesNotBringBackALedgerDroppedMeanwhile(t *testing.T) {
 			// The compactor has looked up its first entries, and is about to read them.
 			reading, resume := make(chan struct{}), make(chan struct{})
 			fsys.next.Store(new(func() { close(reading); <-resume }))
-			r.bury(2, 3)
+			r.delete(2, 3)
 			<-reading
 			hold := r.disk.HoldSyncs(segmentSuffix)
-			go func() { _ = r.Bury(t.Context(), []Tombstone{{1, 4}}) }()
+			go func() { _ = r.Delete(t.Context(), []Tombstone{{1, 4}}) }()
 			if <-hold.Reached(); synced {
 				hold.Release()
 			}
@@ -155,15 +140,15 @@ func TestCompactionDoesNotBringBackALedgerDroppedMeanwhile(t *testing.T) {
 			close(resume)
 			synctest.Wait()
 			hold.Release()
-			if settle(); r.Usage().Ledgers != 0 {
-				t.Error("a dropped ledger is back")
+			if awaitSpace(); r.Usage().Ledgers != 0 {
+				t.Error("a deleted ledger is back")
 			}
 		})
 	}
 }
 
 func TestCompactionLeavesWhatTheDiskFailsToRead(t *testing.T) {
-	bubble(t, func(r *rig) {
+	bubble(t, func(r *fixture) {
 		r.interleave(1, 2, 40)
 		first := r.files(segmentSuffix)[0]
 		r.disk.Inject(func(op disktest.Op) error {
@@ -172,8 +157,8 @@ func TestCompactionLeavesWhatTheDiskFailsToRead(t *testing.T) {
 			}
 			return nil
 		})
-		r.bury(2, 3)
-		settle()
+		r.delete(2, 3)
+		awaitSpace()
 		if left := r.files(segmentSuffix); left[0] != first || len(left) > 6 {
 			r.t.Errorf("left %v", left)
 		}
@@ -184,31 +169,44 @@ func TestCompactionLeavesWhatTheDiskFailsToRead(t *testing.T) {
 }
 
 func TestCompactedSegmentsAloneGiveBackEveryEntry(t *testing.T) {
-	bubble(t, func(r *rig) {
+	bubble(t, func(r *fixture) {
 		r.interleave(1, 2, 40)
 		r.fill(1, 40, 80)
-		r.bury(2, 3)
-		if settle(); r.Counts.Compacted.Load() == 0 {
+		r.delete(2, 3)
+		if awaitSpace(); r.Counts.CompactedBytes.Load() == 0 {
 			r.t.Fatal("nothing was compacted")
 		}
 		r.stop()
-		r.must(r.disk.Mount().Remove(r.path(checkpointFile)))
+		r.must(r.disk.Mount().Remove(r.dir.path(checkpointFile)))
 		r.start()
 		r.wantEntries(1, 0, 80)
 		r.wantLength(1, 1, 80, false)
 	})
 }
 
-func TestMovedEntryJoinsNoSpanThatReachesItsOldRecord(t *testing.T) {
-	l := new(ledger)
-	for entry, segment := range []int64{1, 2, 3, 5} {
-		l.put(int64(entry), segment)
-	}
-	l.move(0, 1, 6)
-	l.move(1, 2, 7)
-	l.move(3, 5, 8)
-	want := []span{{interval{0, 2}, 6, 7}, {interval{2, 3}, 2, 5}, {interval{3, 4}, 8, 8}}
-	if l.move(0, 1, 9) || !slices.Equal(l.spans, want) {
-		t.Errorf("the spans are %v", l.spans)
-	}
+func TestDeadSegmentsAreFreedWithoutWritingData(t *testing.T) {
+	bubble(t, func(r *fixture) {
+		// The ledger that stays fills the first segment and ends the last.
+		r.must(r.tryAppend(entries(1, 0, 30)...))
+		r.fill(2, 0, 250)
+		r.fill(1, 30, 31)
+		idle()
+		before, written := r.Usage(), 0
+		r.disk.Inject(func(op disktest.Op) error {
+			if op.Kind == disktest.Write && strings.HasSuffix(op.Path, segmentSuffix) {
+				written++
+			}
+			return nil
+		})
+		r.delete(2, 3)
+		synctest.Wait()
+		after := r.Usage()
+		if before.Segments < 12 || after.Segments != 3 || written != 1 || len(r.files(segmentSuffix)) != 3 || len(r.files(spareSuffix)) != maxSpares {
+			r.t.Errorf("went from %d to %d segments, with %d writes, leaving %v", before.Segments, after.Segments, written, r.files(""))
+		}
+		if r.disk.Used() != after.Bytes {
+			r.t.Errorf("reports %d bytes used of the disk's %d", after.Bytes, r.disk.Used())
+		}
+		r.wantEntries(1, 0, 31)
+	})
 }

@@ -20,13 +20,13 @@ type account struct {
 	buffered int64
 	// stamp is that of the last copy to be confirmed.
 	stamp int64
-	// condemned says that a tombstone may have been carried out.
-	condemned bool
+	// maybeDeleted says that a tombstone may have been carried out.
+	maybeDeleted bool
 }
 
 // A workload does a little of everything until the disk fails it.
 type workload struct {
-	*rig
+	*fixture
 	ledgers map[int64]*account
 	err     error
 }
@@ -98,13 +98,13 @@ func (w *workload) copy(ledger, stamp, length int64) {
 	})
 }
 
-func (w *workload) bury(ledger, stamp int64) {
+func (w *workload) delete(ledger, stamp int64) {
 	w.step(func() error {
 		a := w.account(ledger)
-		a.condemned = true
-		err := w.Bury(w.t.Context(), []Tombstone{{ledger, stamp}})
+		a.maybeDeleted = true
+		err := w.Delete(w.t.Context(), []Tombstone{{ledger, stamp}})
 		if err == nil {
-			*a = account{condemned: true}
+			*a = account{maybeDeleted: true}
 		}
 		return err
 	})
@@ -119,8 +119,8 @@ func (w *workload) play() {
 	w.append(3, 2, 3)
 	w.step(func() error { time.Sleep(2 * idleTime); return nil })
 	w.copy(4, 10, 9)
-	w.bury(1, 11)
-	w.bury(2, 12)
+	w.delete(1, 11)
+	w.delete(2, 12)
 	w.copy(3, 13, 6)
 	w.append(30, 5)
 	w.append(30, 5)
@@ -128,7 +128,7 @@ func (w *workload) play() {
 	w.append(3, 5, 6)
 	w.step(func() error { w.stop(); return w.ReadOnly() })
 	w.step(w.tryStart)
-	w.bury(5, 15)
+	w.delete(5, 15)
 	for range 3 {
 		w.append(5, 16, 17)
 	}
@@ -139,9 +139,9 @@ func (w *workload) play() {
 		w.append(20, 21)
 	}
 	w.copy(20, 22, 8)
-	w.bury(21, 23)
+	w.delete(21, 23)
 	w.step(func() error { time.Sleep(2 * idleTime); return nil })
-	w.bury(19, 24)
+	w.delete(19, 24)
 	w.append(25, 25)
 	for range 3 {
 		w.buffer(3, 26)
@@ -158,19 +158,19 @@ func (w *workload) play() {
 func (w *workload) verify() {
 	w.t.Helper()
 	for ledger, a := range w.ledgers {
-		if a.stamp > 0 && (!a.condemned || ledger == 1) {
+		if a.stamp > 0 && (!a.maybeDeleted || ledger == 1) {
 			// The stamp of a confirmed copy has lasted if this spares it.
-			w.must(w.Bury(w.t.Context(), []Tombstone{{ledger, a.stamp}}))
+			w.must(w.Delete(w.t.Context(), []Tombstone{{ledger, a.stamp}}))
 		}
 		length, sure := w.Length(ledger, a.run)
-		if w.KeptBuffered(a.run) {
+		if w.History().KeptBuffered(a.run) {
 			a.confirmed = max(a.confirmed, a.buffered)
 		}
-		dropped := a.condemned && a.stamp == 0 && length == 0
-		if length < a.confirmed && !dropped || length > a.offered {
+		deleted := a.maybeDeleted && a.stamp == 0 && length == 0
+		if length < a.confirmed && !deleted || length > a.offered {
 			w.t.Fatalf("ledger %d has %d entries, of %d confirmed and %d offered", ledger, length, a.confirmed, a.offered)
 		}
-		if !sure && !a.condemned {
+		if !sure && !a.maybeDeleted {
 			w.t.Fatalf("unsure of ledger %d", ledger)
 		}
 		w.wantEntries(ledger, 0, length)
@@ -179,9 +179,9 @@ func (w *workload) verify() {
 	}
 }
 
-// strike plays the workload with a fault at the nth change to the disk. It
+// playWithFault plays the workload with a fault at the nth change to the disk. It
 // reports false if there were fewer.
-func strike(t *testing.T, seed uint64, n int, fault error, after func(*workload)) (struck bool) {
+func playWithFault(t *testing.T, seed uint64, n int, fault error, after func(*workload)) (injected bool) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
 		t.Cleanup(func() {
@@ -189,23 +189,23 @@ func strike(t *testing.T, seed uint64, n int, fault error, after func(*workload)
 				t.Logf("seed %d, %v at change %d", seed, fault, n)
 			}
 		})
-		w := &workload{rig: newStoppedRig(t, seed<<16|uint64(n)), ledgers: make(map[int64]*account)}
+		w := &workload{fixture: newStoppedFixture(t, seed<<16|uint64(n)), ledgers: make(map[int64]*account)}
 		nth := disktest.Nth(n, fault)
 		w.disk.Inject(func(op disktest.Op) error {
 			err := nth(op)
-			struck = struck || err != nil
+			injected = injected || err != nil
 			return err
 		})
 		w.play()
 		w.kill()
-		if !struck {
+		if !injected {
 			w.must(w.err)
 		}
 		w.disk.Inject(nil)
 		w.err = nil
 		after(w)
 	})
-	return struck
+	return injected
 }
 
 // recoverTwice also checks that nothing of a cut tail comes back after new writes.
@@ -228,7 +228,7 @@ func TestCrashAtEveryChangeLosesNothingConfirmed(t *testing.T) {
 			t.Parallel()
 			for seed := range c.seeds {
 				n := 1
-				for strike(t, seed, n, c.fault, recoverTwice) && !t.Failed() {
+				for playWithFault(t, seed, n, c.fault, recoverTwice) && !t.Failed() {
 					n++
 				}
 			}
@@ -241,7 +241,7 @@ func TestCrashAtEveryChangeOfRecoveryLosesNothingConfirmed(t *testing.T) {
 	faults := []error{disktest.ErrPowerCut, disktest.ErrKilled}
 	for n, more := 1, true; more && !t.Failed(); n += 17 {
 		for m, recovered := 1, false; !recovered && !t.Failed(); m++ {
-			more = strike(t, uint64(m), n, faults[m%2], func(w *workload) {
+			more = playWithFault(t, uint64(m), n, faults[m%2], func(w *workload) {
 				w.disk.Inject(disktest.Nth(m, disktest.ErrPowerCut))
 				recovered = w.tryStart() == nil
 				w.cutPower()
@@ -256,7 +256,7 @@ func TestRecoveryOutlastsCrashAfterCrash(t *testing.T) {
 	t.Parallel()
 	faults := []error{disktest.ErrPowerCut, disktest.ErrKilled}
 	for n, more := 1, true; more && !t.Failed(); n += 3 {
-		more = strike(t, 9, n, faults[n%2], func(w *workload) {
+		more = playWithFault(t, 9, n, faults[n%2], func(w *workload) {
 			// Each recovery gets one change further than the one before.
 			for m := 1; ; m++ {
 				w.disk.Inject(disktest.Nth(m, faults[(n/2+m)%2]))
@@ -275,7 +275,7 @@ func TestRecoveryOutlastsCrashAfterCrash(t *testing.T) {
 
 func TestCrashWorkloadRollsFreesCompactsAndReusesSegments(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		w := &workload{rig: newStoppedRig(t, 1), ledgers: make(map[int64]*account)}
+		w := &workload{fixture: newStoppedFixture(t, 1), ledgers: make(map[int64]*account)}
 		seen := make(map[string]int)
 		w.disk.Inject(func(op disktest.Op) error {
 			seen[fmt.Sprint(op.Kind, op.Path[strings.LastIndexAny(op.Path, "./"):])]++
@@ -284,8 +284,8 @@ func TestCrashWorkloadRollsFreesCompactsAndReusesSegments(t *testing.T) {
 		w.play()
 		w.must(w.err)
 		w.stop()
-		if seen["rename.spare"] < 3 || seen["rename.segment"] < 2 || seen["remove.index"] < 2 || w.Counts.Compacted.Load() < testSegmentSize/2 {
-			t.Errorf("the workload did %v, and compacted %d bytes", seen, w.Counts.Compacted.Load())
+		if seen["rename.spare"] < 3 || seen["rename.segment"] < 2 || seen["remove.index"] < 2 || w.Counts.CompactedBytes.Load() < testSegmentSize/2 {
+			t.Errorf("the workload did %v, and compacted %d bytes", seen, w.Counts.CompactedBytes.Load())
 		}
 	})
 }

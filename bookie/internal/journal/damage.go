@@ -1,170 +1,159 @@
 package journal
 
+// This file has what the journal tells the metastore about a bad disk: which ledgers need repair, and whether the
+// disk can be read at all.
+
 import (
 	"errors"
+	"fmt"
 	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/quire-mq/quire/internal/disk"
 )
 
-const (
-	// A read that meets damage looks for its end, in so many reads of so many bytes.
-	maxProbes  = 64
-	probeBytes = 1 << 20
-)
-
-// A DamageError matches ErrDamaged.
-type DamageError struct {
-	// Next is the next entry that the journal may be able to supply, or 0 if none.
-	Next int64
-}
-
-func (*DamageError) Error() string { return ErrDamaged.Error() }
-func (*DamageError) Unwrap() error { return ErrDamaged }
-
-// probe moves Next past any further damage that nobody has met yet.
-func (j *Journal) probe(ledger int64, damage *DamageError) {
-	for i := 0; i < maxProbes && damage.Next > 0; i++ {
-		_, err := j.read(ledger, interval{damage.Next, damage.Next + maxReadEntries}, probeBytes)
-		more, ok := errors.AsType[*DamageError](err)
-		if !ok {
-			return
-		}
-		damage.Next = more.Next
-	}
-}
-
-// current reports whether a copy is the ledger's, and will still be when a record
-// admitted now is synced. The caller holds the lock.
-func (j *Journal) current(ledger int64, l *ledger) bool {
-	g := j.gates[ledger]
-	return l != nil && j.table.ledgers[ledger] == l && (g == nil || g.dropping == 0)
-}
-
-// lose remembers that entries are damaged, unless the ledger has changed since
-// they were looked up: then they may have been replaced, or their segment freed.
-func (j *Journal) lose(ledger int64, l *ledger, revision int, lost entrySet) {
-	j.mu.Lock()
-	if j.table.ledgers[ledger] != l || l.revision != revision {
-		j.mu.Unlock()
-		return
-	}
-	// Behind a drop, the record would be taken to mean a later copy.
-	record := j.writable() == nil && j.current(ledger, l)
-	for _, entries := range lost {
-		j.vacate(l, entries)
-		l.cut(entries)
-		j.Counts.Damaged.Add(entries.limit - entries.first)
-		if record {
-			j.enqueue(lossRecord(ledger, entries), nil)
-		}
-	}
-	j.suspects.add(ledger)
-	j.mu.Unlock()
-	j.Logger.Warn("entries are damaged", "ledger", ledger, "first", lost[0].first, "last", lost[len(lost)-1].limit-1)
-}
-
-// distrust has a ledger reported because the disk failed to read an entry. That
-// may pass, so the entry is not given up; a repair will replace it if it does not.
-func (j *Journal) distrust(ledger, entry int64) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	if l := j.table.ledgers[ledger]; l != nil && !l.excused.covers(only(entry)) {
-		l.unchecked = true
-		j.suspects.add(ledger)
-	}
-}
-
-// distrustAll has every ledger reported, once records may have gone without trace.
-// Some may have been tombstones, and only the metastore can tell which ledgers are
-// back from the dead. It would never answer for those of an earlier era that it does
-// not know. The caller holds the lock.
-func (j *Journal) distrustAll() {
-	for id, l := range j.table.ledgers {
-		if !j.outdated(id) {
-			l.unchecked = true
-			j.suspects.add(id)
-		}
-	}
-}
-
-// suspects is a queue of the ledgers that may be damaged, each of them once.
-type suspects struct {
+// DamageReports is a queue of the ledgers that may need repair, each of them once. The journal's lock guards it. None
+// of its methods does I/O.
+type DamageReports struct {
+	*state
 	queue  []int64
 	queued map[int64]bool
 }
 
-func (s *suspects) add(ledger int64) {
-	if !s.queued[ledger] {
-		s.queue, s.queued[ledger] = append(s.queue, ledger), true
-	}
-}
-
-// Damaged returns up to n ledgers that have damage which is not excused. Each call
-// goes on from the last, so that all have their turn. It does not wait for the disk.
-func (j *Journal) Damaged(n int) (ledgers []int64) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	s := &j.suspects
-	for ; len(s.queue) > 0 && len(ledgers) < n; s.queue = s.queue[1:] {
-		if id := s.queue[0]; j.table.ledgers[id].damaged() {
+// Next returns up to n ledgers that still need repair. It moves them to the back of the queue, so that successive
+// calls name every one.
+func (d *DamageReports) Next(n int) (ledgers []int64) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for ; len(d.queue) > 0 && len(ledgers) < n; d.queue = d.queue[1:] {
+		if id := d.queue[0]; d.table.ledgers[id].needsRepair() {
 			ledgers = append(ledgers, id)
 		} else {
-			delete(s.queued, id)
+			delete(d.queued, id)
 		}
 	}
-	s.queue = append(s.queue, ledgers...)
+	d.queue = append(d.queue, ledgers...)
 	return ledgers
 }
 
-// StopReporting drops the reports of damage to the ledgers from first up to limit, which nobody will repair.
-func (j *Journal) StopReporting(first, limit int64) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	s := &j.suspects
-	s.queue = slices.DeleteFunc(s.queue, func(id int64) bool {
+// Report has a ledger reported until it is repaired or deleted.
+func (d *DamageReports) Report(ledger int64) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if l := d.table.ledgers[ledger]; l != nil {
+		d.requireVerification(ledger, l)
+	}
+}
+
+// StopReporting drops the reports of the ledgers from first up to limit, which nobody will repair.
+func (d *DamageReports) StopReporting(first, limit int64) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.queue = slices.DeleteFunc(d.queue, func(id int64) bool {
 		if id < first || id >= limit {
 			return false
 		}
-		delete(s.queued, id)
+		delete(d.queued, id)
 		return true
 	})
 }
 
-// unindexed returns the entries that the table has and no index does. If the
-// journal is in use, some of them may only have moved meanwhile.
-func (j *Journal) unindexed(pace func(bytes int64) error) (map[int64][]span, error) {
-	j.mu.Lock()
-	segments := j.segments
-	placed, seen := make(map[int64]*ledger, len(j.table.ledgers)), make(map[int64]entrySet)
-	for id, l := range j.table.ledgers {
-		placed[id] = &ledger{spans: slices.Clone(l.spans)}
+// reportUnreadable reports a ledger because the disk failed to read an entry. The error may pass, so the entry is not
+// recorded as lost. A repair replaces it if it still cannot be read.
+func (d *DamageReports) reportUnreadable(ledger, entry int64) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if l := d.table.ledgers[ledger]; l != nil && !l.ignored.covers(only(entry)) {
+		d.requireVerification(ledger, l)
 	}
-	j.mu.Unlock()
-	for _, s := range segments {
-		var rows int64
-		err := j.withIndex(s, func(x index) error {
-			return x.walk(func(r row) error {
-				rows++
-				for _, span := range placed[r.ledger].overlapping(r.interval) {
-					seen[r.ledger] = seen[r.ledger].with(span.claims(s.Number, r.interval))
-				}
-				return nil
-			})
+}
+
+// reportAll reports every ledger, because records may have been lost without trace. Some may have been tombstones, and
+// only the metastore can tell which deleted ledgers have come back. Ledgers of earlier eras are left out, since it
+// would never answer for those that it does not know. The caller holds the journal's lock.
+func (d *DamageReports) reportAll() {
+	for id, l := range d.table.ledgers {
+		if !d.history.fromEarlierEra(id) {
+			d.requireVerification(id, l)
+		}
+	}
+}
+
+// requireVerification reports a ledger though no entry is known to be damaged. The caller holds the journal's lock.
+func (d *DamageReports) requireVerification(ledger int64, l *storedLedger) {
+	l.unverified = true
+	d.enqueue(ledger)
+}
+
+// enqueue adds a ledger to the queue, unless it is there. The caller holds the journal's lock.
+func (d *DamageReports) enqueue(ledger int64) {
+	if !d.queued[ledger] {
+		d.queue = append(d.queue, ledger)
+		d.queued[ledger] = true
+	}
+}
+
+const (
+	// The disk is tested once failedReads reads in a row have failed, over at least failingTime.
+	failedReads = 8
+	failingTime = 2 * time.Second
+	// testedSegments is how many segments that test tries to read.
+	testedSegments = 4
+)
+
+// readHealth takes the journal offline when the disk can read nothing. Its fields are atomic, so reads need no lock.
+type readHealth struct {
+	*state
+	// failures counts the reads that have failed in a row, and since is when the first of them did.
+	failures atomic.Int64
+	since    atomic.Pointer[time.Time]
+	offline  atomic.Pointer[error]
+}
+
+// Offline returns why the disk must not be used again in this run, or nil.
+func (j *Journal) Offline() error {
+	if reason := j.reader.health.offline.Load(); reason != nil {
+		return *reason
+	}
+	return nil
+}
+
+// observe is told how each read ended. A client may ask again and again for one bad sector, which must not take the
+// other ledgers offline. So a streak of failures counts only if nothing else can be read either.
+func (h *readHealth) observe(err error) {
+	switch {
+	case err == nil:
+		h.failures.Store(0)
+		return
+	case errors.Is(err, ErrDamaged) || errors.Is(err, ErrNoEntry) || disk.IsExhausted(err):
+		return
+	}
+	failures := h.failures.Add(1)
+	if failures == 1 {
+		h.since.Store(new(time.Now()))
+	}
+	if since := h.since.Load(); failures < failedReads || since == nil || time.Since(*since) < failingTime {
+		return
+	}
+	h.failures.Store(0)
+	if !h.canReadAnything() && h.offline.CompareAndSwap(nil, new(fmt.Errorf("its disk keeps failing reads: %w", err))) {
+		h.logger.Error("the disk keeps failing reads; offline until restarted", "error", err)
+	}
+}
+
+// canReadAnything tries the headers of a few segments, spread over the journal.
+func (h *readHealth) canReadAnything() bool {
+	segments := h.listSegments()
+	for i := 0; i < len(segments); i += len(segments)/testedSegments + 1 {
+		err := h.dir.withSegment(segments[i].Number, func(file disk.File) error {
+			file.Evict() // Otherwise the cache would answer for a dead disk.
+			_, err := disk.ReadRange(file, 0, segmentHeaderSize)
+			return err
 		})
 		if err == nil {
-			err = pace(rows * rowSize)
-		}
-		if err != nil {
-			return nil, err
+			return true
 		}
 	}
-	unseen := make(map[int64][]span)
-	for id, l := range placed {
-		for _, entries := range seen[id] {
-			l.cut(entries)
-		}
-		if len(l.spans) > 0 {
-			unseen[id] = l.spans
-		}
-	}
-	return unseen, nil
+	return false
 }

@@ -7,7 +7,10 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
+	"sync/atomic"
+	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"go.uber.org/goleak"
@@ -29,12 +32,12 @@ func options(fsys disk.FS, dir string, segmentSize int64) Options {
 		Dir:         dir,
 		SegmentSize: segmentSize,
 		Logger:      slog.New(slog.DiscardHandler),
-		Synced:      func(int64, time.Duration) {},
+		OnSync:      func(int64, time.Duration) {},
 	}
 }
 
-// A rig is a journal on a test disk, and the run that a metastore would know.
-type rig struct {
+// A fixture is a journal on a test disk, and the run that a metastore would know.
+type fixture struct {
 	*Journal
 	t           testing.TB
 	disk        *disktest.Disk
@@ -43,54 +46,55 @@ type rig struct {
 	run         int64
 }
 
-func newStoppedRig(tb testing.TB, seed uint64) *rig {
+func newStoppedFixture(tb testing.TB, seed uint64) *fixture {
 	tb.Helper()
-	r := &rig{t: tb, disk: disktest.New(seed), segmentSize: testSegmentSize}
+	r := &fixture{t: tb, disk: disktest.New(seed), segmentSize: testSegmentSize}
 	r.must(r.disk.Mount().MkdirAll(testDir))
 	tb.Cleanup(r.kill)
 	return r
 }
 
-func newRig(tb testing.TB) *rig {
+func newFixture(tb testing.TB) *fixture {
 	tb.Helper()
-	r := newStoppedRig(tb, 1)
+	r := newStoppedFixture(tb, 1)
 	r.start()
 	return r
 }
 
-func (r *rig) must(err error) {
+func (r *fixture) must(err error) {
 	r.t.Helper()
 	if err != nil {
 		r.t.Fatal(err)
 	}
 }
 
-func (r *rig) tryStart() (err error) {
+func (r *fixture) tryStart() (err error) {
 	opts := options(r.disk.Mount(), testDir, r.segmentSize)
 	opts.MaxDisk = r.maxDisk
 	if r.Journal, err = Open(opts); err != nil {
 		return err
 	}
-	run, err := r.BeginRun(r.run)
+	run, err := r.Runs.Begin(r.run)
 	if err == nil {
 		r.run = run
 	}
 	return err
 }
 
-func (r *rig) start() {
+func (r *fixture) start() {
 	r.t.Helper()
 	r.must(r.tryStart())
 }
 
-func (r *rig) stop() {
+func (r *fixture) stop() {
 	if r.Journal != nil {
 		r.Close()
 	}
 }
 
-func (r *rig) kill()     { r.disk.Kill(); r.stop() }
-func (r *rig) cutPower() { r.disk.CutPower(); r.stop() }
+func (r *fixture) kill() { r.disk.Kill(); r.stop() }
+
+func (r *fixture) cutPower() { r.disk.CutPower(); r.stop() }
 
 // payload gives each entry bytes of its own, often more than a sector's.
 func payload(ledger, entry int64) []byte {
@@ -115,7 +119,7 @@ func entries(ledger, first, limit int64) (all []Entry) {
 }
 
 // tryAppend commits entries as one group, and returns the first refusal if any.
-func (r *rig) tryAppend(batch ...Entry) error {
+func (r *fixture) tryAppend(batch ...Entry) error {
 	commit, refusals, err := r.Append(r.t.Context(), batch)
 	if err == nil {
 		err = commit.Wait(r.t.Context())
@@ -127,7 +131,7 @@ func (r *rig) tryAppend(batch ...Entry) error {
 }
 
 // fill appends entries, each in a group of its own.
-func (r *rig) fill(ledger, first, limit int64) {
+func (r *fixture) fill(ledger, first, limit int64) {
 	r.t.Helper()
 	for _, e := range entries(ledger, first, limit) {
 		r.must(r.tryAppend(e))
@@ -135,39 +139,39 @@ func (r *rig) fill(ledger, first, limit int64) {
 }
 
 // tryCopy does what a bookie's copy call does, from a source that has everything.
-func (r *rig) tryCopy(ledger, stamp, length int64) error {
-	c := Copy{Ledger: ledger, Stamp: stamp}
-	err := r.Adopt(r.t.Context(), c)
+func (r *fixture) tryCopy(ledger, stamp, length int64) error {
+	c := r.NewCopy(ledger, stamp, false)
+	err := c.Begin(r.t.Context())
 	for err == nil {
-		first, limit := r.Lacks(ledger, 0, length)
+		first, limit := r.Missing(ledger, 0, length)
 		if first == limit {
 			break
 		}
-		err = r.Store(r.t.Context(), c, first, payloads(ledger, first, min(limit, first+4)))
+		err = c.Store(r.t.Context(), first, payloads(ledger, first, min(limit, first+4)))
 	}
 	return err
 }
 
-func (r *rig) bury(ledger, stamp int64) {
+func (r *fixture) delete(ledger, stamp int64) {
 	r.t.Helper()
-	r.must(r.Bury(r.t.Context(), []Tombstone{{ledger, stamp}}))
+	r.must(r.Delete(r.t.Context(), []Tombstone{{ledger, stamp}}))
 }
 
-func (r *rig) wantErr(err, want error) {
+func (r *fixture) wantErr(err, want error) {
 	r.t.Helper()
 	if !errors.Is(err, want) {
 		r.t.Fatalf("got error %v, want %v", err, want)
 	}
 }
 
-func (r *rig) wantLength(ledger, run, want int64, wantSure bool) {
+func (r *fixture) wantLength(ledger, run, want int64, wantSure bool) {
 	r.t.Helper()
 	if length, sure := r.Length(ledger, run); length != want || sure != wantSure {
 		r.t.Fatalf("ledger %d has length %d, sure %t; want %d, %t", ledger, length, sure, want, wantSure)
 	}
 }
 
-func (r *rig) wantEntries(ledger, first, limit int64) {
+func (r *fixture) wantEntries(ledger, first, limit int64) {
 	r.t.Helper()
 	for first < limit {
 		got, err := r.Read(ledger, first, limit, 1<<20)
@@ -179,12 +183,12 @@ func (r *rig) wantEntries(ledger, first, limit int64) {
 	}
 }
 
-func (r *rig) readErr(ledger, entry int64) error {
+func (r *fixture) readErr(ledger, entry int64) error {
 	_, err := r.Read(ledger, entry, entry+1, 0)
 	return err
 }
 
-func (r *rig) files(suffix string) (paths []string) {
+func (r *fixture) files(suffix string) (paths []string) {
 	r.t.Helper()
 	names, err := r.disk.Mount().List(testDir)
 	r.must(err)
@@ -196,15 +200,15 @@ func (r *rig) files(suffix string) (paths []string) {
 	return paths
 }
 
-func (r *rig) contents(path string) []byte {
+func (r *fixture) contents(path string) []byte {
 	r.t.Helper()
 	data, err := disk.ReadFile(r.disk.Mount(), path)
 	r.must(err)
 	return data
 }
 
-// place returns where the newest record of an entry has its data.
-func (r *rig) place(ledger, entry int64) (path string, at int64) {
+// locate returns where the newest record of an entry has its data.
+func (r *fixture) locate(ledger, entry int64) (path string, at int64) {
 	r.t.Helper()
 	for _, path := range slices.Backward(r.files(segmentSuffix)) {
 		segment := r.contents(path)
@@ -225,9 +229,76 @@ func (r *rig) place(ledger, entry int64) (path string, at int64) {
 	return "", 0
 }
 
-// flip inverts a bit at some distance from the start of an entry's data.
-func (r *rig) flip(ledger, entry, distance int64) {
+// flipBit inverts a bit at some distance from the start of an entry's data.
+func (r *fixture) flipBit(ledger, entry, distance int64) {
 	r.t.Helper()
-	path, at := r.place(ledger, entry)
+	path, at := r.locate(ledger, entry)
 	r.must(r.disk.FlipBit(path, 8*(at+distance)))
+}
+
+// failReads has the disk fail to read those of its files whose paths end so.
+func (r *fixture) failReads(suffix string) {
+	r.disk.Inject(func(op disktest.Op) error {
+		if op.Kind == disktest.Read && strings.HasSuffix(op.Path, suffix) {
+			return syscall.EIO
+		}
+		return nil
+	})
+}
+
+// awaitSpace lets compaction finish, and whatever waits for space try again.
+func awaitSpace() {
+	time.Sleep(5 * spaceInterval)
+	synctest.Wait()
+}
+
+// interleave spreads a ledger that is to stay thinly among one that is to go.
+func (r *fixture) interleave(stays, goes, length int64) {
+	r.t.Helper()
+	for entry := range length {
+		r.must(r.tryAppend(append(entries(stays, entry, entry+1), entries(goes, 5*entry, 5*entry+5)...)...))
+	}
+}
+
+// Where a bit lies, from the data of a group's first entry.
+const (
+	inData         = 3
+	inRecordHeader = -20
+	inGroupHeader  = -recordHeaderSize - 10
+)
+
+// bubble runs a test in which synctest.Wait lets the journal's background work finish.
+func bubble(t *testing.T, test func(*fixture)) {
+	t.Helper()
+	synctest.Test(t, func(t *testing.T) { test(newFixture(t)) })
+}
+
+// idle lets the journal write a sync marker after its last group.
+func idle() {
+	time.Sleep(2 * idleTime)
+	synctest.Wait()
+}
+
+// An interrupter runs a function once, before the next segment is opened.
+type interrupter struct {
+	disk.FS
+	next *atomic.Pointer[func()]
+}
+
+func (i interrupter) Open(path string) (disk.File, error) {
+	if strings.HasSuffix(path, segmentSuffix) {
+		if interrupt := i.next.Swap(nil); interrupt != nil {
+			(*interrupt)()
+		}
+	}
+	return i.FS.Open(path)
+}
+
+func (r *fixture) scrub() { newScrubber(r.Journal, time.Hour).pass(r.t.Context()) }
+
+func (r *fixture) wantDamaged(want ...int64) {
+	r.t.Helper()
+	if got := slices.Sorted(slices.Values(r.Damage.Next(100))); !slices.Equal(got, want) {
+		r.t.Fatalf("reports damage in %v, want %v", got, want)
+	}
 }

@@ -1,16 +1,14 @@
 package journal
 
-// An index says where in one segment each entry lies. It is in memory while the
-// segment is being written, and then in a file that is searched in place.
+// An index says where each entry lies in one segment. It is in memory while the segment is being written, and then in
+// a file that is searched in place. The header is wrapped as package versioned describes.
 //
-//	index  | sealed mark: 8, count of rows: 4 | row... | slot... |
-//	row    | ledger: 8 | first entry: 8 | entries: 4 | size of their records: 4 |
-//	       | offset of their slots: 4 | checksum: 4 |
+//	index  | header (nonce: 8, count of rows: 4) | row... | slot... |
+//	row    | ledger: 8 | first entry: 8 | entries: 4 | size of their records: 4 | offset of slots: 4 | checksum: 4 |
 //	slot   | offset of the record: 4 | its size: 4 | checksum: 4 |
 //
-// Rows are in order of ledger, and then in the order they were written. The
-// checksums are salted like the segment's own. A bad index is thus never taken
-// for bad data: it is made again from the segment.
+// Rows are in order of ledger, and then in the order they were written. The checksums are salted like the segment's
+// own, so a bad index is never taken for bad data: it is rebuilt from the segment.
 
 import (
 	"errors"
@@ -35,7 +33,7 @@ var (
 	errBadIndex = errors.New("an index is damaged")
 )
 
-// A slot is where a record lies, header included.
+// A slot is the place of a record in its segment, including its header.
 type slot struct{ offset, size uint32 }
 
 func (s slot) end() int64 { return int64(s.offset) + int64(s.size) }
@@ -44,9 +42,9 @@ func (s slot) end() int64 { return int64(s.offset) + int64(s.size) }
 type row struct {
 	ledger int64
 	interval
-	// size is that of their records together.
+	// size is the total size of their records.
 	size int64
-	// Their slots are here if the index is in memory, or else at an offset of its file.
+	// slots is set if the index is in memory. Otherwise slotsAt is the offset of the slots in its file.
 	slots   []slot
 	slotsAt int64
 }
@@ -72,8 +70,7 @@ func sizeOfEntries(x index, r row, entries interval) (size int64, err error) {
 	return size, err
 }
 
-// A memoryIndex has the rows of each ledger. Slots are only ever added, so those
-// that it has returned stay good.
+// A memoryIndex has the rows of each ledger. Slots are only ever appended, so those that it has returned stay valid.
 type memoryIndex map[int64][]row
 
 func (m memoryIndex) apply(r record, s slot) {
@@ -85,8 +82,10 @@ func (m memoryIndex) apply(r record, s slot) {
 			m[r.ledger] = rows
 		}
 		last := &rows[len(rows)-1]
-		last.limit, last.size, last.slots = r.entry+1, last.size+int64(s.size), append(last.slots, s)
-	case kindDrop:
+		last.limit = r.entry + 1
+		last.size += int64(s.size)
+		last.slots = append(last.slots, s)
+	case kindTombstone:
 		// If the ledger is copied back, its old rows would mislead a search.
 		delete(m, r.ledger)
 	}
@@ -116,26 +115,28 @@ func (m memoryIndex) rows() (rows []row) {
 	return rows
 }
 
-func (m memoryIndex) encode(l label) []byte {
-	rows, salt, slots := m.rows(), l.salt(), 0
+func (m memoryIndex) encode(id segmentID) []byte {
+	rows := m.rows()
+	salt := id.salt()
+	slots := 0
 	for _, r := range rows {
 		slots += len(r.slots)
 	}
 	rowAt, slotAt := indexHeaderSize, indexHeaderSize+len(rows)*rowSize
 	b := make([]byte, slotAt+slots*slotSize)
-	copy(b, indexFormat.Wrap(be.AppendUint32(be.AppendUint64(nil, l.Mark), uint32(len(rows)))))
+	copy(b, indexFormat.Wrap(be.AppendUint32(be.AppendUint64(nil, id.Nonce), uint32(len(rows)))))
 	for _, r := range rows {
 		be.PutUint64(b[rowAt:], uint64(r.ledger))
 		be.PutUint64(b[rowAt+8:], uint64(r.first))
 		be.PutUint32(b[rowAt+16:], uint32(len(r.slots)))
 		be.PutUint32(b[rowAt+20:], uint32(r.size))
 		be.PutUint32(b[rowAt+24:], uint32(slotAt))
-		salt.sign(b[rowAt:rowAt+rowSize], int64(rowAt))
+		salt.putChecksum(b[rowAt:rowAt+rowSize], int64(rowAt))
 		rowAt += rowSize
 		for _, s := range r.slots {
 			be.PutUint32(b[slotAt:], s.offset)
 			be.PutUint32(b[slotAt+4:], s.size)
-			salt.sign(b[slotAt:slotAt+slotSize], int64(slotAt))
+			salt.putChecksum(b[slotAt:slotAt+slotSize], int64(slotAt))
 			slotAt += slotSize
 		}
 	}
@@ -149,13 +150,13 @@ type fileIndex struct {
 	count int
 }
 
-func openFileIndex(file io.ReaderAt, l label) (*fileIndex, error) {
-	f := &fileIndex{file: file, salt: l.salt()}
+func openFileIndex(file io.ReaderAt, id segmentID) (*fileIndex, error) {
+	f := &fileIndex{file: file, salt: id.salt()}
 	header, err := f.read(0, indexHeaderSize)
 	if err != nil {
 		return nil, err
 	}
-	if header, err = indexFormat.Unwrap(header); err != nil || be.Uint64(header) != l.Mark {
+	if header, err = indexFormat.Unwrap(header); err != nil || be.Uint64(header) != id.Nonce {
 		return nil, errBadIndex
 	}
 	f.count = int(be.Uint32(header[8:]))
@@ -171,7 +172,7 @@ func (f *fileIndex) read(at int64, size int) ([]byte, error) {
 	return b, err
 }
 
-// readCells decodes n rows or slots.
+// readCells checks and decodes n rows or slots of the given size.
 func readCells[T any](f *fileIndex, at int64, n, size int, decode func([]byte) T) ([]T, error) {
 	b, err := f.read(at, n*size)
 	if err != nil {
@@ -179,10 +180,11 @@ func readCells[T any](f *fileIndex, at int64, n, size int, decode func([]byte) T
 	}
 	cells := make([]T, 0, n)
 	for cell := range slices.Chunk(b, size) {
-		if !f.salt.signed(cell, at) {
+		if !f.salt.valid(cell, at) {
 			return nil, errBadIndex
 		}
-		cells, at = append(cells, decode(cell)), at+int64(size)
+		cells = append(cells, decode(cell))
+		at += int64(size)
 	}
 	return cells, nil
 }
@@ -200,18 +202,19 @@ func (f *fileIndex) rows(from, to int) ([]row, error) {
 }
 
 func (f *fileIndex) rowsOf(ledger int64) (found []row, err error) {
-	at := func(i int) (r row) {
-		if err != nil {
-			return r
-		}
+	// After an error, rowAt reads no more and leaves the error in err.
+	rowAt := func(i int) row {
 		var rows []row
-		if rows, err = f.rows(i, i+1); err != nil {
-			return r
+		if err == nil {
+			rows, err = f.rows(i, i+1)
+		}
+		if err != nil {
+			return row{}
 		}
 		return rows[0]
 	}
-	for i := sort.Search(f.count, func(i int) bool { return at(i).ledger >= ledger }); i < f.count; i++ {
-		r := at(i)
+	for i := sort.Search(f.count, func(i int) bool { return rowAt(i).ledger >= ledger }); i < f.count; i++ {
+		r := rowAt(i)
 		if err != nil || r.ledger != ledger {
 			break
 		}

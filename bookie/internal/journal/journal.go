@@ -1,26 +1,29 @@
-// Package journal is a bookie's store: the entries of all its ledgers, written
-// once, to segment files that they share.
+// Package journal is a bookie's store. It writes the entries of all ledgers once, to segment files that they share,
+// and reads them back from there.
 //
-// Every change is a record. It is admitted to the pending group, in one order
-// for all callers; the writer commits that group; and only then does
-// it reach the table and the index, which are all that readers see. So:
+// Every change is a record. Records are admitted in one order for all callers, and gather in a group. The writer
+// commits the group, and only then adds it to the table and the index, which are all that readers see. The
+// invariants are:
 //
-//   - Whatever has been confirmed, read or counted in a length is synced. The one
-//     exception is a buffered entry, which is written and has a sync to come. A
-//     fence or a copy brings that forward, and a segment ends only once it is synced.
-//   - A copy grows only by its next entry, and by no append once it is fenced.
-//   - An entry leaves only with its ledger, by a tombstone, or as known damage.
-//     Where entries may have gone without trace, the journal is unsure for good.
-//   - A run never writes to an earlier run's segment. The manifest records where
-//     a torn tail was cut, so what survives beyond the cut is never read again.
-//   - After a failed write or sync, nothing more is written. A group is given its
-//     space before it is written, so a full disk fails none. A shortage of
-//     descriptors or memory is waited out.
+//   - Whatever has been confirmed, read or counted in a length is synced. The one exception is a buffered entry, which
+//     is written and has a deadline for its sync. A fence, a copy or the end of its segment syncs it sooner.
+//   - A ledger grows only by its next entry, and takes no append once it is fenced.
+//   - An entry leaves only when a tombstone deletes its ledger, or as known damage. If entries may have been lost
+//     without trace, the journal stays unsure of the runs that wrote them.
+//   - A run never writes to an earlier run's segment. The manifest records where a torn tail was cut, so whatever
+//     survives beyond the cut is never read again.
+//   - After a failed write or sync, nothing more is written. A full disk fails no write, because a group's space is
+//     allocated first. A shortage of descriptors or memory is waited out.
 //
-// Four goroutines do the work. The writer commits groups. The preparer has the
-// next segment ready for it, and holds space back. The sealer saves the index of
-// each full segment, and then a checkpoint of the table. The reclaimer frees dead
-// segments and compacts sparse ones.
+// To follow an append, read append.go; to follow a read, read.go. These parts each run on a goroutine of their own:
+//
+//	writer     append.go      commits groups
+//	preparer   segment.go     has the next segment ready for the writer, and keeps the reserve filled
+//	sealer     checkpoint.go  saves the index of each full segment, and then a checkpoint of the table
+//	reclaimer  compact.go     frees dead segments, and compacts sparse ones
+//	scrubber   scrub.go       reads everything that is stored, to find damage
+//
+// The other parts run on their callers' goroutines. Each part's comment says what guards its fields.
 package journal
 
 import (
@@ -35,8 +38,8 @@ import (
 	"github.com/quire-mq/quire/internal/disk"
 )
 
-// The journal's refusals match one of these. Any other error is the disk's or
-// the context's, and says nothing of the data.
+// The journal's refusals match one of these. Any other error comes from the disk or the context, and says nothing
+// about the data.
 var (
 	ErrFenced     = errors.New("the ledger is fenced")
 	ErrOutOfOrder = errors.New("not the ledger's next entry")
@@ -48,185 +51,196 @@ var (
 	ErrClosed     = errors.New("the bookie is stopping")
 )
 
-// Options are all required, but for MaxDisk.
+// Options configure a journal. All but MaxDisk are required.
 type Options struct {
 	FS disk.FS
-	// Dir exists, and the caller has locked it.
+	// Dir must exist, and the caller must have locked it.
 	Dir string
-	// SegmentSize is where a segment is full. Its last group may run past that.
+	// SegmentSize is the size at which a segment is full. Its last group may run past that.
 	SegmentSize int64
 	// MaxDisk is how much the files may take together, or 0 for no limit.
 	MaxDisk int64
 	Logger  *slog.Logger
-	// Synced is told how many bytes each sync covered, and how long it took.
-	Synced func(bytes int64, took time.Duration)
-
-	// readFS is FS as it was given. Readers fail at once for want of a descriptor, since they may be holding others.
-	readFS disk.FS
+	// OnSync is told how many bytes each sync covered, and how long it took.
+	OnSync func(bytes int64, took time.Duration)
 }
 
 // A Journal is safe for concurrent use.
 type Journal struct {
-	Options
-	Counts Counts
+	*state
+	Runs   *Runs
+	Damage *DamageReports
 
-	wake      chan struct{}   // to the writer: a record is pending
-	prepared  chan prepared   // to the writer, from the preparer
-	full      chan sealing    // to the sealer, from the writer
-	sweep     chan struct{}   // to the reclaimer: a segment may have lost entries
-	freed     chan struct{}   // to the preparer: segments have been freed
-	reindexed chan struct{}   // to the scrub: an index may have lost entries
-	closing   <-chan struct{} // closed by stop
-	failed    chan struct{}   // closed when failure is set
-	written   chan struct{}   // closed when the writer has finished
-	workers   sync.WaitGroup
-	stop      context.CancelFunc
+	admission  *admission
+	queue      *writeQueue
+	writer     *writer
+	reader     *reader
+	store      *segmentStore
+	stateFiles *stateFiles
+	space      *space
 
-	reserve              reserve
-	manifest, checkpoint savedFile
-	// savedSize is the size of those two.
-	savedSize atomic.Int64
-
-	waiting *waitingFS
-	reads   readHealth
-	// unsynced counts the bytes that have been written since the last sync.
-	unsynced atomic.Int64
-	// busySince is when the writer began on the disk, while it has not finished.
-	busySince atomic.Pointer[time.Time]
-
-	// mu guards the rest. It is never held while the disk works, and is taken
-	// after any other lock.
-	mu      sync.Mutex
-	history history
-	// savedEra is the era in the saved manifest.
-	savedEra int64
-	// segments is in order of number. Its elements are never overwritten.
-	segments []*segment
-	// covered is the last segment that the saved checkpoint accounts for.
-	covered  int64
-	table    *table
-	gates    map[int64]*gate
-	floor    int64
-	suspects suspects
-	space    space
-	pending  *group
-	failure  error
-	closed   bool
+	workers     sync.WaitGroup
+	stopWorkers context.CancelFunc
 }
 
-// Open recovers the journal in a directory, or begins one.
+// state is what all the parts of a journal share. Each of them embeds it.
+type state struct {
+	Counts      Counts
+	segmentSize int64
+	logger      *slog.Logger
+	dir         *directory
+	// wakeReclaimer is signalled when a segment may have lost entries.
+	wakeReclaimer chan struct{}
+	// failed is closed when failure is set.
+	failed chan struct{}
+
+	// mu is the journal's lock. It guards the fields below, and those of any part whose comment says so. It is never
+	// held during I/O, and is taken after the locks of segments and files.
+	mu       sync.Mutex
+	history  History
+	table    *table
+	segments segmentList
+	// checkpointed is the last segment that the saved checkpoint covers.
+	checkpointed int64
+	// failure is the write or sync error that has made the journal read-only.
+	failure error
+}
+
+// Open recovers the journal in a directory, or creates one.
 func Open(opts Options) (*Journal, error) {
-	j := &Journal{
-		Options:    opts,
-		wake:       make(chan struct{}, 1),
-		prepared:   make(chan prepared),
-		full:       make(chan sealing, sealBacklog),
-		sweep:      make(chan struct{}, 1),
-		freed:      make(chan struct{}, 1),
-		reindexed:  make(chan struct{}, 1),
-		failed:     make(chan struct{}),
-		written:    make(chan struct{}),
-		table:      newTable(),
-		gates:      make(map[int64]*gate),
-		pending:    newGroup(nil),
-		manifest:   savedFile{name: manifestFile},
-		checkpoint: savedFile{name: checkpointFile},
-		suspects:   suspects{queued: make(map[int64]bool)},
+	st := &state{
+		segmentSize:   opts.SegmentSize,
+		logger:        opts.Logger,
+		dir:           &directory{root: opts.Dir, fs: opts.FS, readFS: opts.FS},
+		wakeReclaimer: make(chan struct{}, 1),
+		failed:        make(chan struct{}),
+		table:         newTable(),
 	}
-	j.reserve.Options, j.readFS = &j.Options, opts.FS
+	j := &Journal{state: st}
+	j.space = &space{state: st, maxDisk: opts.MaxDisk, reserve: reserve{dir: st.dir, spareSize: opts.SegmentSize}}
+	j.queue = &writeQueue{state: st, space: j.space, pending: newGroup(nil), wakeWriter: make(chan struct{}, 1)}
+	j.space.queuedBytes = j.queue.bytes
+	j.admission = &admission{state: st, ledgers: make(map[int64]*writeState)}
+	j.store = &segmentStore{state: st, space: j.space, reindexed: make(chan struct{}, 1)}
+	j.stateFiles = &stateFiles{state: st, space: j.space}
+	j.stateFiles.manifest.name, j.stateFiles.checkpoint.name = manifestFile, checkpointFile
+	j.Damage = &DamageReports{state: st, queued: make(map[int64]bool)}
+	j.Runs = &Runs{state: st, files: j.stateFiles, damage: j.Damage}
+	j.reader = &reader{state: st, store: j.store, admission: j.admission, queue: j.queue, damage: j.Damage}
+	j.reader.health.state = st
 	if err := j.recover(); err != nil {
 		return nil, err
 	}
-	life, stop := context.WithCancel(context.Background())
-	j.closing, j.stop = life.Done(), stop
-	j.waiting = &waitingFS{FS: opts.FS, ctx: life, logger: opts.Logger}
-	j.FS = j.waiting
-	j.workers.Go((&writer{Journal: j}).run)
-	j.workers.Go((&preparer{Journal: j}).run)
-	j.workers.Go(j.seal)
-	j.workers.Go(func() { j.reclaim(life) })
+	j.startWorkers(opts.OnSync)
 	return j, nil
 }
 
-// Close commits what is pending and seals the last segment, so that the next
-// Open has nothing to replay.
+func (j *Journal) startWorkers(onSync func(int64, time.Duration)) {
+	ctx, cancel := context.WithCancel(context.Background())
+	j.stopWorkers = cancel
+	j.dir.retryShortages(ctx, j.logger)
+
+	var (
+		prepared   = make(chan preparedSegment)          // from the preparer to the writer
+		full       = make(chan fullSegment, sealBacklog) // from the writer to the sealer
+		freed      = make(chan struct{}, 1)              // from the reclaimer to the preparer
+		writerDone = make(chan struct{})
+	)
+	j.writer = &writer{
+		state: j.state, queue: j.queue, admission: j.admission, space: j.space, damage: j.Damage,
+		onSync: onSync, prepared: prepared, full: full,
+	}
+	preparer := &preparer{state: j.state, space: j.space, files: j.stateFiles}
+	sealer := &sealer{state: j.state, space: j.space, store: j.store, files: j.stateFiles}
+	reclaimer := &reclaimer{state: j.state, space: j.space, store: j.store, files: j.stateFiles, freed: freed}
+	j.workers.Go(func() {
+		defer close(writerDone)
+		j.writer.run(ctx)
+	})
+	j.workers.Go(func() { preparer.run(prepared, freed, writerDone) })
+	j.workers.Go(func() { sealer.run(full) })
+	j.workers.Go(func() { reclaimer.run(ctx, newCompactor(j)) })
+}
+
+// Close commits what is pending and seals the last segment, so that the next Open has nothing to replay.
 func (j *Journal) Close() {
 	j.mu.Lock()
-	j.closed = true
+	j.queue.closed = true
 	j.mu.Unlock()
-	j.stop()
+	j.stopWorkers()
 	j.workers.Wait()
-	j.endRun()
+	j.Runs.end()
 }
 
 // ReadOnly returns why the journal takes no more writes in this run, or nil.
-func (j *Journal) ReadOnly() error {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.failure
+func (st *state) ReadOnly() error {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	return st.failure
 }
 
-// Unsynced returns how many bytes have been written and not synced.
-func (j *Journal) Unsynced() int64 { return j.unsynced.Load() }
-
-// Hung reports whether one write or sync has been going on for so long.
-func (j *Journal) Hung(limit time.Duration) bool {
-	since := j.busySince.Load()
-	return since != nil && time.Since(*since) > limit
-}
-
-// check turns the journal read-only if a write or sync has failed, and reports
-// whether all is well. Trying again would be no use: the kernel may have dropped
-// what it could not write, and would then report success.
-func (j *Journal) check(err error) bool {
+// checkWrite reports whether a write or sync succeeded, and makes the journal read-only if it did not. A retry would be
+// unsafe: the kernel may have dropped the pages that it could not write, and would then report success.
+func (st *state) checkWrite(err error) bool {
 	if err == nil {
 		return true
 	}
-	j.mu.Lock()
-	first := j.failure == nil
+	st.mu.Lock()
+	first := st.failure == nil
 	if first {
-		j.failure = fmt.Errorf("%w: %w", ErrReadOnly, err)
-		close(j.failed)
+		st.failure = fmt.Errorf("%w: %w", ErrReadOnly, err)
+		close(st.failed)
 	}
-	j.mu.Unlock()
+	st.mu.Unlock()
 	if first {
-		j.Logger.Error("the disk failed a write; read-only until restarted", "error", err)
+		st.logger.Error("the disk failed a write; read-only until restarted", "error", err)
 	}
 	return false
 }
 
-// Counts are running totals.
+// Shortage returns nil, or says that appends and repairs are waiting for space, descriptors or memory.
+func (j *Journal) Shortage() error { return j.space.anyShortage() }
+
+// Unsynced returns how many bytes have been written and not yet synced.
+func (j *Journal) Unsynced() int64 { return j.writer.unsynced.Load() }
+
+// Hung reports whether the current write or sync has taken longer than limit.
+func (j *Journal) Hung(limit time.Duration) bool {
+	since := j.writer.busySince.Load()
+	return since != nil && time.Since(*since) > limit
+}
+
+// Counts are running totals, for metrics.
 type Counts struct {
-	// Compacted and Scrubbed count bytes, and Scrubs the passes that have ended.
-	Compacted, Scrubbed, Scrubs atomic.Int64
-	// Freed counts segments, and Damaged the entries that were found to be.
-	Freed, Damaged atomic.Int64
+	CompactedBytes, ScrubbedBytes, ScrubPasses, FreedSegments, DamagedEntries atomic.Int64
 }
 
 // Usage is how much a journal holds.
 type Usage struct {
-	// Bytes counts all its files. Free is how much more the disk and MaxDisk allow.
-	Bytes, Free int64
-	Segments    int
-	Ledgers     int
-	// Damaged counts the ledgers that are in turn to be reported so.
+	// Bytes is the size of all its files. Free is how much more the disk and MaxDisk allow.
+	Bytes, Free       int64
+	Segments, Ledgers int
+	// Damaged counts the ledgers that are queued to be reported as damaged.
 	Damaged int
+	// LastLedger is the highest id among the ledgers that the journal has held since it was opened.
+	LastLedger int64
 }
 
-// Usage does not wait for the disk.
+// Usage does no I/O.
 func (j *Journal) Usage() Usage {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	return Usage{
-		Bytes:    j.footprint(),
-		Free:     j.space.free,
-		Segments: len(j.segments),
-		Ledgers:  len(j.table.ledgers),
-		Damaged:  len(j.suspects.queue),
+		Bytes:      j.space.used(),
+		Free:       j.space.free,
+		Segments:   len(j.segments),
+		Ledgers:    len(j.table.ledgers),
+		Damaged:    len(j.Damage.queue),
+		LastLedger: j.table.lastLedger,
 	}
 }
 
-// signal wakes the goroutine that waits on a channel with room for one.
+// signal wakes the goroutine that waits on a channel of capacity one. It never blocks.
 func signal(c chan<- struct{}) {
 	select {
 	case c <- struct{}{}:

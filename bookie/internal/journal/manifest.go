@@ -1,11 +1,13 @@
 package journal
 
+// This file has the manifest, which records the journal's runs and lists its segments.
+
 import (
 	"bytes"
 	"encoding/json"
-	"slices"
 	"sync"
 
+	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/versioned"
 )
@@ -14,194 +16,237 @@ const manifestFile = "manifest"
 
 var manifestFormat = versioned.Format{Name: "manifest", Magic: [4]byte{'Q', 'M', 'A', 'N'}, Version: 2}
 
-// The manifest is what the segments cannot say for themselves. It is sealed JSON.
+// The manifest holds what cannot be learnt from the segments themselves. Its payload is JSON.
 type manifest struct {
-	history
-	// A segment is listed before anything is written to it, and until it is freed.
-	Segments []listing `json:"segments"`
+	History
+	// A segment is listed before anything is written to it, and stays listed until it is freed.
+	Segments []segmentInfo `json:"segments"`
 }
 
-type history struct {
-	Run int64 `json:"run"`
-	// Doubted is the last run from which confirmed entries may be gone without trace.
-	Doubted int64 `json:"doubted"`
-	// Rebooted is the last run from which buffered entries may be.
-	Rebooted int64 `json:"rebooted,omitempty"`
-	// Boot is the machine's while a run may have unsynced entries, and nil otherwise.
-	Boot *string `json:"boot,omitempty"`
-	// Crashed says that the last run did not end by Close, until the next begins.
-	Crashed bool `json:"crashed,omitempty"`
-	// Unclean is the last run that did not end by Close, or that the metastore never recorded.
-	Unclean int64 `json:"unclean,omitempty"`
-	// Last is the highest number that a segment has had.
-	Last int64 `json:"last"`
-	// Era is the highest that the bookie has seen.
-	Era int64 `json:"era"`
-}
-
-type listing struct {
-	label
-	// Size is that of the file, as allocated or as it has since grown or been cut.
+type segmentInfo struct {
+	segmentID
+	// Size is the file's size, as it was allocated or as it has since grown or been truncated.
 	Size int64 `json:"size"`
-	// End is where a sealed segment's groups end. It is zero until then.
+	// End is the offset at which a sealed segment's groups end. It is zero until the segment is sealed.
 	End int64 `json:"end,omitempty"`
 }
 
-func (l listing) sealed() bool { return l.End > 0 }
+func (i segmentInfo) sealed() bool { return i.End > 0 }
 
-// A savedFile is the manifest or the checkpoint.
-type savedFile struct {
+// History is what the journal remembers of its runs, and so of what it can be sure of.
+type History struct {
+	Run int64 `json:"run"`
+	// UnsureThrough is the last run whose confirmed entries may have been lost without trace.
+	UnsureThrough int64 `json:"doubted"`
+	// BufferedUnsureThrough is the same for buffered entries.
+	BufferedUnsureThrough int64 `json:"rebooted,omitempty"`
+	// BootID is the machine's boot id while a run may have unsynced entries, and nil otherwise.
+	BootID *string `json:"boot,omitempty"`
+	// Crashed is true, until the next run begins, if the last run did not end with Close.
+	Crashed bool `json:"crashed,omitempty"`
+	// LastUnclean is the last run that did not end with Close, or that the metastore never recorded.
+	LastUnclean int64 `json:"unclean,omitempty"`
+	// LastSegment is the highest number that a segment has had.
+	LastSegment int64 `json:"last"`
+	// Era is the highest era that the journal has been told of, or has a record from.
+	Era int64 `json:"era"`
+}
+
+// History returns a snapshot of the journal's history. It does no I/O.
+func (j *Journal) History() History {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.history
+}
+
+// CrashedSince reports whether the given run, or a later one, ended uncleanly.
+func (h History) CrashedSince(run int64) bool { return run <= h.LastUnclean }
+
+// KeptBuffered reports whether the journal is as sure of a run's buffered entries as of its synced ones.
+func (h History) KeptBuffered(run int64) bool {
+	return run > h.BufferedUnsureThrough //mutant:reboot
+}
+
+// SureSince returns the run before which entries may have been lost without trace, or 0 if none ever were.
+func (h History) SureSince() int64 {
+	if h.UnsureThrough == 0 {
+		return 0
+	}
+	return h.UnsureThrough + 1
+}
+
+// observeEra raises the era to that of a ledger's id or a stamp.
+func (h *History) observeEra(number int64) { h.Era = max(h.Era, meta.Era(number)) }
+
+func (h *History) fromEarlierEra(ledger int64) bool { return meta.Era(ledger) < h.Era }
+
+// Runs changes the journal's History, under the journal's lock, and saves it.
+type Runs struct {
+	*state
+	files  *stateFiles
+	damage *DamageReports
+}
+
+// Begin durably takes a run above both the disk's last and the one that the metastore has recorded. A disk that is
+// behind the metastore has been rolled back, and cannot be sure of any run up to the recorded one.
+func (r *Runs) Begin(recorded int64) (int64, error) {
+	r.mu.Lock()
+	h := &r.history
+	previous := h.Run
+	if previous < recorded {
+		h.UnsureThrough = recorded
+	}
+	if h.Crashed {
+		h.LastUnclean = previous
+	}
+	run := max(previous, recorded) + 1
+	if h.UnsureThrough == run-1 {
+		r.damage.reportAll() //mutant:lost-tombstone
+	}
+	h.Run = run
+	h.BootID = new(r.dir.fs.BootID())
+	h.Crashed = false
+	r.mu.Unlock()
+	if previous < recorded {
+		r.logger.Warn("the disk is older than the metastore knows it to be; unsure of all earlier runs",
+			"run", previous, "recorded", recorded)
+	}
+	return run, r.files.saveManifest()
+}
+
+// end records that nothing is left unsynced, unless the journal has failed.
+func (r *Runs) end() {
+	r.mu.Lock()
+	r.history.BootID = nil
+	r.mu.Unlock()
+	_ = r.files.saveManifest() // If this fails, the next run is merely less sure.
+}
+
+// Abandon counts the current run as unclean, because it is ending before the metastore has recorded it. A copy of this
+// directory may have taken the same number, so a clean end proves nothing.
+func (r *Runs) Abandon() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.history.LastUnclean = r.history.Run
+}
+
+// NoteDiskTrouble is called before Begin if the last run had trouble with its disk. If that run crashed, the journal is
+// unsure of its buffered entries: after a failed sync the cache may drop them, though the machine has kept running.
+func (r *Runs) NoteDiskTrouble() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.history.Crashed {
+		r.history.BufferedUnsureThrough = r.history.Run
+	}
+}
+
+// NoteRollback is called if the disk is found to lack what it once stored. From then on the journal is unsure of every
+// run before this one, even if it fails to save that.
+func (r *Runs) NoteRollback() error {
+	r.mu.Lock()
+	r.history.UnsureThrough = r.history.Run - 1
+	r.damage.reportAll()
+	r.mu.Unlock()
+	return r.files.saveManifest()
+}
+
+// EnterEra makes the journal refuse all later appends to the ledgers of earlier eras. That holds even if it fails to
+// save the era, and the next call then tries again.
+func (r *Runs) EnterEra(era int64) error {
+	r.mu.Lock()
+	r.history.Era = max(r.history.Era, era)
+	saved := r.files.savedEra == r.history.Era
+	r.mu.Unlock()
+	if saved {
+		return nil
+	}
+	return r.files.saveManifest()
+}
+
+// stateFiles saves the manifest and the checkpoint. Each file has a lock of its own, which is held during its I/O.
+type stateFiles struct {
+	*state
+	space                *space
+	manifest, checkpoint stateFile
+	// savedEra is the era in the saved manifest. The journal's lock guards it.
+	savedEra int64
+}
+
+type stateFile struct {
 	name string
 	// mu guards the file and contents, which is what was last saved there.
 	mu       sync.Mutex
 	contents []byte
 }
 
+// saveManifest makes the history and the list of segments durable as they now are.
+func (sf *stateFiles) saveManifest() error {
+	sf.manifest.mu.Lock()
+	defer sf.manifest.mu.Unlock()
+	sf.mu.Lock()
+	m := manifest{History: sf.history}
+	for _, s := range sf.segments {
+		m.Segments = append(m.Segments, s.segmentInfo)
+	}
+	failure := sf.failure
+	sf.mu.Unlock()
+	if failure != nil {
+		return failure
+	}
+	data, err := json.Marshal(m)
+	if err == nil {
+		err = sf.save(&sf.manifest, manifestFormat.Wrap(data))
+	}
+	if err != nil {
+		return err
+	}
+	sf.mu.Lock()
+	defer sf.mu.Unlock()
+	sf.savedEra = m.Era
+	return nil
+}
+
+// saveCheckpoint saves the manifest first. Recovery does not read the segments that a checkpoint covers, so where they
+// end, and which runs are unsure, must be on record by then.
+func (sf *stateFiles) saveCheckpoint(checkpoint []byte, covered int64) error {
+	if err := sf.saveManifest(); err != nil {
+		return err
+	}
+	sf.checkpoint.mu.Lock()
+	defer sf.checkpoint.mu.Unlock()
+	if err := sf.save(&sf.checkpoint, checkpointFormat.Wrap(checkpoint)); err != nil {
+		return err
+	}
+	sf.mu.Lock()
+	defer sf.mu.Unlock()
+	sf.checkpointed = covered
+	return nil
+}
+
 // save gives a file new contents. The caller holds the file's lock.
-func (j *Journal) save(f *savedFile, contents []byte) error {
+func (sf *stateFiles) save(f *stateFile, contents []byte) error {
 	if bytes.Equal(contents, f.contents) {
 		return nil
 	}
-	if err := j.replace(j.path(f.name), contents); err != nil {
-		// Before the lock is released, so that nobody else tries again.
-		j.tolerate(err)
+	if err := sf.space.replaceFile(sf.dir.path(f.name), contents); err != nil {
+		// The failure is recorded before the file's lock is released, so that nobody else tries again.
+		sf.space.checkRetryable(err)
 		return err
 	}
-	j.savedSize.Add(int64(len(contents) - len(f.contents)))
+	sf.space.stateFileBytes.Add(int64(len(contents) - len(f.contents)))
 	f.contents = contents
 	return nil
 }
 
-// saveManifest makes the history and the list of segments durable as they now are.
-func (j *Journal) saveManifest() error {
-	j.manifest.mu.Lock()
-	defer j.manifest.mu.Unlock()
-	j.mu.Lock()
-	m, err := manifest{history: j.history}, j.failure
-	for _, s := range j.segments {
-		m.Segments = append(m.Segments, s.listing)
-	}
-	j.mu.Unlock()
-	if err != nil {
-		return err
-	}
-	data, err := json.Marshal(m)
-	if err == nil {
-		err = j.save(&j.manifest, manifestFormat.Wrap(data))
-	}
-	if err != nil {
-		return err
-	}
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	j.savedEra = m.Era
-	return nil
-}
-
-// unlist takes segments out of the list. The caller holds the lock.
-func (j *Journal) unlist(gone func(*segment) bool) {
-	j.segments = slices.DeleteFunc(slices.Clone(j.segments), gone)
-}
-
-// BeginRun durably takes a run above the disk's own and the one that the
-// metastore has recorded. A disk that is behind the metastore has been put back
-// to an earlier state, and cannot vouch for any run up to that one.
-func (j *Journal) BeginRun(recorded int64) (int64, error) {
-	j.mu.Lock()
-	was := j.history.Run
-	if was < recorded {
-		j.history.Doubted = recorded
-	}
-	if j.history.Crashed {
-		j.history.Unclean = was
-	}
-	run := max(was, recorded) + 1
-	if j.history.Doubted == run-1 {
-		j.distrustAll() //mutant:lost-tombstone
-	}
-	j.history.Run, j.history.Boot, j.history.Crashed = run, new(j.FS.BootID()), false
-	j.mu.Unlock()
-	if was < recorded {
-		j.Logger.Warn("the disk is older than the metastore knows it to be; unsure of all earlier runs", "run", was, "recorded", recorded)
-	}
-	return run, j.saveManifest()
-}
-
-// endRun records that nothing is left unsynced, unless the journal has failed.
-func (j *Journal) endRun() {
-	j.mu.Lock()
-	j.history.Boot = nil
-	j.mu.Unlock()
-	_ = j.saveManifest() // If it fails, the next run is merely less sure.
-}
-
-// AbandonRun is for a run that ends before the metastore has recorded it. A copy of
-// this directory may have been given the same number, so its end proves nothing.
-func (j *Journal) AbandonRun() {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	j.history.Unclean = j.history.Run
-}
-
-// CrashedSince reports whether a run, or a later one, has ended uncleanly.
-func (j *Journal) CrashedSince(run int64) bool {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return run <= j.history.Unclean
-}
-
-// DoubtBuffered is for a last run that had trouble with its disk. After a failed
-// sync the cache may let go of buffered entries, though the machine has kept running.
-// Call it before BeginRun.
-func (j *Journal) DoubtBuffered() {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	if j.history.Crashed {
-		j.history.Rebooted = j.history.Run
+// scrub rewrites either file if it is not as it was saved. If a start found that, the bookie would become unsure.
+func (sf *stateFiles) scrub() {
+	for _, f := range []*stateFile{&sf.manifest, &sf.checkpoint} {
+		f.mu.Lock()
+		data, err := disk.ReadFile(sf.dir.fs, sf.dir.path(f.name))
+		if (err != nil || !bytes.Equal(data, f.contents)) && sf.ReadOnly() == nil {
+			sf.logger.Warn("a file is missing or damaged; writing it again", "file", f.name, "error", err)
+			sf.space.checkRetryable(sf.space.replaceFile(sf.dir.path(f.name), f.contents))
+		}
+		f.mu.Unlock()
 	}
 }
-
-// KeptBuffered reports whether the buffered entries of a run are as sure to be
-// here as its synced ones.
-func (j *Journal) KeptBuffered(run int64) bool {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return run > j.history.Rebooted //mutant:reboot
-}
-
-// SureSince returns the run before which entries may have been lost without trace,
-// or 0 if none ever were.
-func (j *Journal) SureSince() int64 {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	if j.history.Doubted == 0 {
-		return 0
-	}
-	return j.history.Doubted + 1
-}
-
-// EnterEra refuses all later appends to the ledgers of earlier eras. It does so
-// even if it fails to make that durable, and the next call then tries again.
-func (j *Journal) EnterEra(era int64) error {
-	j.mu.Lock()
-	j.history.Era = max(j.history.Era, era)
-	saved := j.savedEra == j.history.Era
-	j.mu.Unlock()
-	if saved {
-		return nil
-	}
-	return j.saveManifest()
-}
-
-// Era returns the highest that the journal has been told of, or has a record from.
-func (j *Journal) Era() int64 {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.history.Era
-}
-
-// witness takes note of the era of an id or a stamp. The caller holds the lock.
-func (j *Journal) witness(number int64) { j.history.Era = max(j.history.Era, meta.Era(number)) }
-
-// outdated reports whether a ledger is of an earlier era. The caller holds the lock.
-func (j *Journal) outdated(ledger int64) bool { return meta.Era(ledger) < j.history.Era }

@@ -7,7 +7,7 @@ import (
 	"testing"
 )
 
-// Whatever the mix of appends, damage, repairs, drops, compaction and restarts, the journal
+// Whatever the mix of appends, damage, repairs, deletes, compaction and restarts, the journal
 // finds the newest record of each entry and frees no segment that has one.
 func TestJournalFollowsItsModel(t *testing.T) {
 	type copyOf struct {
@@ -16,7 +16,7 @@ func TestJournalFollowsItsModel(t *testing.T) {
 		damaged     map[int64]bool
 	}
 	for seed := range uint64(30) {
-		bubble(t, func(r *rig) {
+		bubble(t, func(r *fixture) {
 			r.t.Logf("seed %d", seed)
 			random := rand.New(rand.NewPCG(seed, 2))
 			var ids [4]int64
@@ -43,12 +43,12 @@ func TestJournalFollowsItsModel(t *testing.T) {
 				case choice < 9 && c.length > 0:
 					if entry := random.Int64N(c.length); !c.damaged[entry] {
 						idle()
-						r.flip(id, entry, inData)
+						r.flipBit(id, entry, inData)
 						r.wantErr(r.readErr(id, entry), ErrDamaged)
 						c.damaged[entry] = true
 					}
 				case choice < 11:
-					r.bury(id, next())
+					r.delete(id, next())
 					*c = copyOf{fenced: true, damaged: make(map[int64]bool)}
 					if choice == 10 {
 						*slot = 0
@@ -61,7 +61,7 @@ func TestJournalFollowsItsModel(t *testing.T) {
 			}
 			idle()
 			r.scrub()
-			reported := r.Damaged(len(model))
+			reported := r.Damage.Next(len(model))
 			for id, c := range model {
 				if slices.Contains(reported, id) != (len(c.damaged) > 0) {
 					r.t.Errorf("reports %v, and ledger %d has damage at %v", reported, id, c.damaged)

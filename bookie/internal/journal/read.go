@@ -1,5 +1,9 @@
 package journal
 
+// This file follows a read from start to end. The table gives the range of segments that holds an entry, a binary
+// search of their indexes gives its slot, and its record is then fetched and checked. An entry that is not found, or
+// fails the check, is recorded as damaged.
+
 import (
 	"errors"
 	"fmt"
@@ -11,114 +15,113 @@ import (
 )
 
 const (
-	// One Read returns no more than this, apart from its first entry.
+	// One Read returns no more than these, except that it always returns its first entry.
 	maxReadBytes   = 8 << 20
 	maxReadEntries = 16 << 10
-	// Records no further apart than readGap are fetched together.
+	// Records that are no further apart than readGap are fetched together.
 	readGap = 512
-	// A read of largeRead gains nothing from reading ahead, which would fetch other
-	// ledgers' entries, and push out of the page cache what is being used.
+	// A read of largeRead or more uses direct I/O. Read-ahead would fetch other ledgers' entries, and push pages that
+	// are in use out of the cache.
 	largeRead = 128 << 10
+	// A read that meets damage looks for its end, in up to maxProbes reads of probeBytes each.
+	maxProbes  = 64
+	probeBytes = 1 << 20
 )
 
-// Read returns one or more consecutive entries of a ledger, from first and below
-// limit, within maxBytes but for the first. Damage that it meets is remembered.
+// A DamageError is the error for an entry that is damaged, or may have been lost. It matches ErrDamaged.
+type DamageError struct {
+	// Next is the next entry that the journal may be able to supply, or 0 if there is none.
+	Next int64
+}
+
+func (*DamageError) Error() string { return ErrDamaged.Error() }
+func (*DamageError) Unwrap() error { return ErrDamaged }
+
+// Read returns one or more consecutive entries of a ledger, from first and below limit. They fit in maxBytes, unless
+// the first alone is larger. The journal remembers any damage that it meets.
 func (j *Journal) Read(ledger, first, limit int64, maxBytes int) ([][]byte, error) {
 	if first < 0 || limit <= first {
 		return nil, fmt.Errorf("%w: there are no entries from %d up to %d", ErrInvalid, first, limit)
 	}
-	entries, err := j.read(ledger, interval{first, limit}, maxBytes)
+	entries, err := j.reader.read(ledger, interval{first, limit}, maxBytes)
 	if damage, ok := errors.AsType[*DamageError](err); ok {
-		j.probe(ledger, damage)
+		j.reader.findEndOfDamage(ledger, damage)
 	}
 	return entries, err
 }
 
-func (j *Journal) read(ledger int64, want interval, maxBytes int) ([][]byte, error) {
-	r := reading{
-		Journal: j,
-		ledger:  ledger,
-		want:    interval{want.first, want.first + min(want.limit-want.first, maxReadEntries)},
-		room:    min(maxBytes, maxReadBytes),
+// A reader serves the reads of callers, of compaction and of the scrub. It is safe for concurrent use.
+type reader struct {
+	*state
+	store     *segmentStore
+	admission *admission
+	queue     *writeQueue
+	damage    *DamageReports
+	health    readHealth
+}
+
+func (r *reader) read(ledger int64, want interval, maxBytes int) ([][]byte, error) {
+	op := readOp{
+		reader: r,
+		ledger: ledger,
+		want:   interval{want.first, want.first + min(want.limit-want.first, maxReadEntries)},
+		room:   min(maxBytes, maxReadBytes),
 	}
-	for !r.want.empty() {
-		if err := r.step(); err != nil && len(r.entries) == 0 {
-			j.noteRead(err)
+	for !op.want.empty() {
+		if err := op.step(); err != nil && len(op.entries) == 0 {
+			r.health.observe(err)
 			return nil, fmt.Errorf("entry %d of ledger %d: %w", want.first, ledger, err)
 		} else if err != nil {
 			break
 		}
 	}
-	j.noteRead(nil)
-	return r.entries, nil
+	r.health.observe(nil)
+	return op.entries, nil
 }
 
-// readAll yields what can be read of some entries, passing over damage and ending
-// with any error of the disk. At each yield, rest begins with the entries yielded.
-func (j *Journal) readAll(ledger int64, rest *interval, maxBytes int) iter.Seq2[[][]byte, error] {
-	return func(yield func([][]byte, error) bool) {
-		for !rest.empty() {
-			entries, err := j.read(ledger, *rest, maxBytes)
-			damage, damaged := errors.AsType[*DamageError](err)
-			switch {
-			case damaged && damage.Next > 0:
-				rest.first = damage.Next
-			case damaged, errors.Is(err, ErrNoEntry):
-				return
-			case err != nil:
-				j.distrust(ledger, rest.first)
-				yield(nil, err)
-				return
-			case !yield(entries, nil):
-				return
-			default:
-				rest.first += int64(len(entries))
-			}
-		}
-	}
-}
-
-// A reading is a Read in progress.
-type reading struct {
-	*Journal
-	ledger  int64
+// A readOp is one read in progress. It belongs to the caller's goroutine.
+type readOp struct {
+	*reader
+	ledger int64
+	// want is the entries that are still to be read, and room is the bytes that are left for them.
 	want    interval
 	room    int
 	entries [][]byte
 }
 
-// step reads what one segment has of the entries wanted next, or else records
-// them as lost for the next step to report.
-func (r *reading) step() error {
-	r.mu.Lock()
-	l := r.table.ledgers[r.ledger]
-	span, err := r.spanOf(l)
+// step reads what one segment has of the entries wanted next. It records any that are damaged, and the next step then
+// returns the error.
+func (op *readOp) step() error {
+	op.mu.Lock()
+	l := op.table.ledgers[op.ledger]
+	span, err := op.nextSpan(l)
 	if err != nil {
-		r.mu.Unlock()
+		op.mu.Unlock()
 		return err
 	}
-	revision, segments := l.revision, r.between(span.from, span.to)
-	r.mu.Unlock()
+	revision := l.revision
+	segments := op.segments.between(span.from, span.to)
+	op.mu.Unlock()
 
-	s, found, err := r.search(segments, span.interval)
+	s, found, err := op.search(segments, span.interval)
 	if err != nil {
 		return err
 	}
-	lost := entrySet{{r.want.first, found.next}}
+	lost := entrySet{{op.want.first, found.next}}
 	if s != nil {
-		if lost, err = r.fetch(s, found.slots); err != nil {
+		if lost, err = op.fetch(s, found.slots); err != nil {
 			return err
 		}
 	}
 	if len(lost) > 0 {
-		r.lose(r.ledger, l, revision, lost)
+		op.recordLoss(l, revision, lost)
 	}
 	return nil
 }
 
-// spanOf returns the span that has the next entry. The caller holds the lock.
-func (r *reading) spanOf(l *ledger) (span, error) {
-	entry := r.want.first
+// nextSpan returns the span that has the next entry. The caller holds the journal's lock.
+func (op *readOp) nextSpan(l *storedLedger) (span, error) {
+	entry := op.want.first
 	if l != nil && entry < l.length {
 		later := l.overlapping(interval{entry, math.MaxInt64})
 		if len(later) == 0 {
@@ -129,90 +132,91 @@ func (r *reading) spanOf(l *ledger) (span, error) {
 		}
 		return later[0], nil
 	}
-	g := r.gates[r.ledger]
-	if r.history.Doubted == 0 || g != nil && g.appended || r.table.dropped(r.ledger) {
+	ws := op.admission.ledgers[op.ledger]
+	if op.history.UnsureThrough == 0 || ws != nil && ws.appended || op.table.deleted(op.ledger) {
 		return span{}, ErrNoEntry
 	}
 	return span{}, fmt.Errorf("not found, and this disk has been %w", new(DamageError))
 }
 
-// A finding is what a segment has of a span, as seen from the next entry.
-type finding struct {
-	// slots are those of the next entry and some that follow it.
+// A lookup is what one segment's index has of a span.
+type lookup struct {
+	// slots locates the next entry and some that follow it. It is nil if the segment does not have the next entry.
 	slots []slot
-	// next is the first of any later entries, or else the span's limit.
+	// next is the first later entry that the segment has, or else the span's limit.
 	next int64
-	// any says that the segment has some of the span.
-	any bool
+	// overlaps is true if the segment has any entry of the span.
+	overlaps bool
 }
 
-// search bisects a span's segments for the next entry. If none has it, the
-// finding says which is the next that one has.
-func (r *reading) search(segments []*segment, span interval) (*segment, finding, error) {
+// search does a binary search of a span's segments for the next entry. If no segment has it, the lookup gives the
+// first later entry that one does have.
+func (op *readOp) search(segments segmentList, span interval) (*segment, lookup, error) {
 	next := span.limit
 	for len(segments) > 0 {
 		middle := len(segments) / 2
-		var f finding
+		var found lookup
+		// A segment with none of the span does not say which way to go, so step back to one that has some.
 		at := middle + 1
-		for at > 0 && !f.any {
+		for at > 0 && !found.overlaps {
 			at--
-			err := r.withIndex(segments[at], func(x index) (err error) {
-				f, err = r.find(x, span)
+			err := op.store.withIndex(segments[at], func(x index) (err error) {
+				found, err = op.lookUp(x, span)
 				return err
 			})
 			if err != nil {
-				return nil, f, err
+				return nil, found, err
 			}
 		}
 		switch {
-		case f.slots != nil:
-			return segments[at], f, nil
-		case f.next < span.limit:
-			segments, next = segments[:at], f.next
+		case found.slots != nil:
+			return segments[at], found, nil
+		case found.next < span.limit:
+			segments, next = segments[:at], found.next
 		default:
 			segments = segments[middle+1:]
 		}
 	}
-	return nil, finding{next: next}, nil
+	return nil, lookup{next: next}, nil
 }
 
-func (r *reading) find(x index, span interval) (finding, error) {
-	f := finding{next: span.limit}
-	rows, err := x.rowsOf(r.ledger)
+func (op *readOp) lookUp(x index, span interval) (lookup, error) {
+	found := lookup{next: span.limit}
+	rows, err := x.rowsOf(op.ledger)
 	if err != nil {
-		return f, err
+		return found, err
 	}
-	// Backwards, because a later row supersedes an earlier one.
+	// A later row supersedes an earlier one, so the search goes backwards.
 	for _, row := range slices.Backward(rows) {
-		has := row.within(span)
+		has := row.intersect(span)
 		if has.empty() {
 			continue
 		}
-		f.any = true
-		if has.first > r.want.first {
-			f.next = min(f.next, has.first)
-		} else if has.limit > r.want.first {
-			f.slots, err = x.slotsOf(row, interval{r.want.first, min(r.want.limit, has.limit, f.next)})
+		found.overlaps = true
+		if has.first > op.want.first {
+			found.next = min(found.next, has.first)
+		} else if has.limit > op.want.first {
+			found.slots, err = x.slotsOf(row, interval{op.want.first, min(op.want.limit, has.limit, found.next)})
 			break
 		}
 	}
-	return f, err
+	return found, err
 }
 
-// fetch reads the next entries from their slots, as far as there is room and up
-// to the first that is damaged. It returns all that it found to be.
-func (r *reading) fetch(s *segment, slots []slot) (lost entrySet, err error) {
-	first, room := r.want.first, r.room
+// fetch reads as many slots as there is room for. It keeps the entries up to the first damaged one, and returns all
+// that are damaged.
+func (op *readOp) fetch(s *segment, slots []slot) (lost entrySet, err error) {
+	first, room := op.want.first, op.room
 	for i, slot := range slots {
-		if room -= int(slot.size) - recordHeaderSize; room < 0 && len(r.entries)+i > 0 {
-			slots, r.want.limit = slots[:i], first+int64(i)
+		room -= int(slot.size) - recordHeaderSize
+		if room < 0 && len(op.entries)+i > 0 {
+			slots = slots[:i]
+			op.want.limit = first + int64(i)
 			break
 		}
 	}
 	records := make([][]byte, len(slots))
-	err = r.withFile(r.pathOf(s.Number, segmentSuffix), func(file disk.File) error {
-		return readSlots(file, slots, records)
-	})
+	err = op.dir.withSegment(s.Number, func(file disk.File) error { return readSlots(file, slots, records) })
 	if isMissing(err) {
 		s.missing.Store(true)
 	} else if err != nil {
@@ -221,16 +225,18 @@ func (r *reading) fetch(s *segment, slots []slot) (lost entrySet, err error) {
 	salt := s.salt()
 	for i, b := range records {
 		entry := first + int64(i)
-		if data, ok := r.verify(b, salt, slots[i], entry); !ok {
+		if data, ok := op.verify(b, salt, slots[i], entry); !ok {
 			lost = lost.with(only(entry))
 		} else if len(lost) == 0 {
-			r.entries, r.room, r.want.first = append(r.entries, data), r.room-len(data), entry+1
+			op.entries = append(op.entries, data)
+			op.room -= len(data)
+			op.want.first = entry + 1
 		}
 	}
 	return lost, nil
 }
 
-// readSlots fills in records, leaving short those that the file ends before.
+// readSlots fills in the record of each slot. Records that lie past the end of the file come back short.
 func readSlots(file disk.File, slots []slot, records [][]byte) error {
 	for from, to := 0, 1; from < len(slots); from, to = to, to+1 {
 		for to < len(slots) && int64(slots[to].offset)-slots[to-1].end() <= readGap {
@@ -255,10 +261,77 @@ func readRange(file disk.File, at, size int64) ([]byte, error) {
 	return disk.ReadRange(file, at, size)
 }
 
-func (r *reading) verify(b []byte, salt salt, at slot, entry int64) ([]byte, bool) {
-	rec, ok := parseRecord(b, salt, int64(at.offset))
-	if !ok || rec.kind != kindEntry || rec.ledger != r.ledger || rec.entry != entry {
+// verify returns a record's data, if its checksums are good and it holds the expected entry.
+func (op *readOp) verify(b []byte, salt salt, at slot, entry int64) ([]byte, bool) {
+	r, ok := parseRecord(b, salt, int64(at.offset))
+	if !ok || r.kind != kindEntry || r.ledger != op.ledger || r.entry != entry {
 		return nil, false
 	}
 	return recordData(b)
+}
+
+// recordLoss remembers that entries are damaged. It does nothing if the ledger has changed since they were looked up,
+// because they may have been replaced, or their segment freed.
+func (op *readOp) recordLoss(l *storedLedger, revision int, lost entrySet) {
+	op.mu.Lock()
+	if op.table.ledgers[op.ledger] != l || l.revision != revision {
+		op.mu.Unlock()
+		return
+	}
+	// A loss record that followed a tombstone would be applied to a later copy of the ledger.
+	durable := op.queue.checkWritable() == nil && op.admission.isCurrent(op.ledger, l)
+	for _, entries := range lost {
+		op.noteGarbage(l, entries)
+		l.remove(entries)
+		op.Counts.DamagedEntries.Add(entries.limit - entries.first)
+		if durable {
+			op.queue.add(intervalRecord(kindLoss, op.ledger, entries), nil)
+		}
+	}
+	op.damage.enqueue(op.ledger)
+	op.mu.Unlock()
+	op.logger.Warn("entries are damaged", "ledger", op.ledger, "first", lost[0].first, "last", lost[len(lost)-1].limit-1)
+}
+
+// findEndOfDamage moves damage.Next past any further damage that no read has met yet.
+func (r *reader) findEndOfDamage(ledger int64, damage *DamageError) {
+	for i := 0; i < maxProbes && damage.Next > 0; i++ {
+		_, err := r.read(ledger, interval{damage.Next, damage.Next + maxReadEntries}, probeBytes)
+		more, ok := errors.AsType[*DamageError](err)
+		if !ok {
+			return
+		}
+		damage.Next = more.Next
+	}
+}
+
+// A chunk is consecutive entries of a ledger, numbered from first.
+type chunk struct {
+	first   int64
+	entries [][]byte
+}
+
+// readAll yields all that can be read of some entries, skipping damage. An I/O error ends it, and has the ledger
+// reported.
+func (r *reader) readAll(ledger int64, rest interval, maxBytes int) iter.Seq2[chunk, error] {
+	return func(yield func(chunk, error) bool) {
+		for !rest.empty() {
+			entries, err := r.read(ledger, rest, maxBytes)
+			damage, damaged := errors.AsType[*DamageError](err)
+			switch {
+			case damaged && damage.Next > 0:
+				rest.first = damage.Next
+			case damaged, errors.Is(err, ErrNoEntry):
+				return
+			case err != nil:
+				r.damage.reportUnreadable(ledger, rest.first)
+				yield(chunk{}, err)
+				return
+			case !yield(chunk{rest.first, entries}, nil):
+				return
+			default:
+				rest.first += int64(len(entries))
+			}
+		}
+	}
 }

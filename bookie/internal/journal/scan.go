@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"io"
+	"math/bits"
 	"slices"
 
 	"github.com/quire-mq/quire/internal/versioned"
@@ -12,123 +14,76 @@ import (
 
 const scanChunk = 256 << 10
 
-// A scanner reads a segment from start to end, trusting nothing in it. After an
-// I/O error the file seems to end, so callers check err before they conclude.
+// A scanner reads a segment from start to end, trusting nothing in it. After an I/O error the file seems to end, so
+// its methods return err along with their conclusions.
 type scanner struct {
-	file  io.ReaderAt
-	size  int64
-	label label
-	salt  salt
-	err   error
+	file io.ReaderAt
+	size int64
+	id   segmentID
+	salt salt
+	err  error
 
-	window []byte
-	from   int64
+	// window holds the bytes of the file that were last read, from the offset windowAt.
+	window   []byte
+	windowAt int64
 }
 
-func newScanner(file io.ReaderAt, size int64, l label) *scanner {
-	return &scanner{file: file, size: size, label: l, salt: l.salt()}
+func newScanner(file io.ReaderAt, size int64, id segmentID) *scanner {
+	return &scanner{file: file, size: size, id: id, salt: id.salt()}
 }
 
-// read returns n bytes, or as many as the file has. They last until the next read.
-func (s *scanner) read(at, n int64) []byte {
-	if n = min(n, s.size-at); n <= 0 || s.err != nil {
-		return nil
-	}
-	if at < s.from || at+n > s.from+int64(len(s.window)) {
-		size := int(min(max(n, scanChunk), s.size-at))
-		s.window, s.from = slices.Grow(s.window[:0], size)[:size], at
-		if _, s.err = s.file.ReadAt(s.window, at); s.err != nil {
-			return nil
-		}
-	}
-	return s.window[at-s.from:][:n]
-}
-
-func (s *scanner) group(at int64) (groupHeader, bool) {
-	return parseGroupHeader(s.read(at, groupHeaderSize), s.label.Mark, s.salt, at)
-}
-
-// search returns the first group at or after an offset.
-func (s *scanner) search(at int64) (int64, groupHeader, bool) {
-	mark := be.AppendUint64(nil, s.label.Mark)
-	for {
-		if g, ok := s.group(at); ok {
-			return at, g, true
-		}
-		if len(s.read(at, groupHeaderSize)) < groupHeaderSize {
-			return 0, groupHeader{}, false
-		}
-		rest := s.window[at+1-s.from:]
-		if i := bytes.Index(rest, mark); i >= 0 {
-			at += int64(1 + i)
-		} else {
-			at += int64(1 + len(rest) - len(mark))
-		}
-	}
-}
-
-// survey raises each segment's offset in synced to what any group here records, and
-// returns where the last group begins.
-func (s *scanner) survey(synced map[int64]int64) (last int64, err error) {
-	for at, g, ok := s.search(firstGroup); ok; at, g, ok = s.search(at + groupHeaderSize + g.size) {
-		synced[g.synced.segment], last = max(synced[g.synced.segment], g.synced.offset), at
+// collectSyncs raises each segment's offset in synced to the highest that a group of this segment records for it. It
+// returns the offset of the last group.
+func (s *scanner) collectSyncs(synced map[int64]int64) (last int64, err error) {
+	for at, g, ok := s.nextGroup(firstGroup); ok; at, g, ok = s.nextGroup(at + groupHeaderSize + g.size) {
+		synced[g.synced.segment] = max(synced[g.synced.segment], g.synced.offset)
+		last = at
 	}
 	return last, s.err
 }
 
-// A replay is the outcome of reading a segment's records.
-type replay struct {
-	// end is where the segment's groups end and any torn tail begins.
+type replayResult struct {
+	// end is the offset at which the segment's groups end, and any torn tail begins.
 	end int64
-	// blind says that records were lost, and that nothing tells which.
-	blind bool
+	// unknownLoss is true if records were lost and nothing tells which they were.
+	unknownLoss bool
 }
 
-// replay visits a segment's records in order. Bad bytes before synced are
-// damage, and it goes on past them; an entry that it can name but not read is
-// visited as a loss. From synced on, the first group that is not whole ends the
-// segment, and is damage only if one bit of it is wrong. A sealed segment ends at synced.
-func (s *scanner) replay(synced int64, sealed bool, visit func(record, slot)) (replay, error) {
+// replay visits a segment's records in order.
+//
+// Bad bytes before the offset synced are damage, and the replay goes on past them. An entry with a good header and bad
+// data is visited as a loss. From synced on, the first group that is not intact ends the segment, and is a torn write
+// unless exactly one bit of it is wrong. A sealed segment ends at synced.
+func (s *scanner) replay(synced int64, sealed bool, visit func(record, slot)) (replayResult, error) {
 	if _, err := parseSegmentHeader(s.read(0, segmentHeaderSize)); errors.Is(err, versioned.ErrNewer) {
-		return replay{}, err
+		return replayResult{}, err
 	}
-	r := replay{end: firstGroup}
+	r := replayResult{end: firstGroup}
 	for r.end < synced || !sealed {
 		at := r.end
-		g, ok := s.group(at)
-		if at >= synced && (!ok || !s.whole(at, g)) {
-			r.blind = r.blind || s.flipped(at)
-			break
+		g, ok := s.groupAt(at)
+		if at >= synced {
+			if intact, oneBitWrong := s.checkGroup(at, g, ok); !intact {
+				r.unknownLoss = r.unknownLoss || oneBitWrong
+				break
+			}
 		}
 		if ok {
-			r.blind = !s.records(at, g, visit) || r.blind
+			r.unknownLoss = !s.visitRecords(at, g, visit) || r.unknownLoss
 			r.end += groupHeaderSize + g.size
 			continue
 		}
-		r.blind, r.end = true, synced
-		if next, _, ok := s.search(at); ok {
+		r.unknownLoss = true
+		r.end = synced
+		if next, _, ok := s.nextGroup(at); ok {
 			r.end = min(next, synced)
 		}
 	}
 	return r, s.err
 }
 
-func (s *scanner) whole(at int64, g groupHeader) bool {
-	at += groupHeaderSize
-	body := s.read(at, g.size)
-	for i := 0; i < len(body); i += recordSize(body[i:]) {
-		if _, ok := parseRecord(body[i:], s.salt, at+int64(i)); !ok {
-			return false
-		}
-		if _, ok := recordData(body[i:]); !ok {
-			return false
-		}
-	}
-	return int64(len(body)) == g.size
-}
-
-// records visits what it can of a group, and reports whether it named them all.
-func (s *scanner) records(at int64, g groupHeader, visit func(record, slot)) bool {
+// visitRecords visits what it can of a group, and reports whether every record's header was good.
+func (s *scanner) visitRecords(at int64, g groupHeader, visit func(record, slot)) bool {
 	at += groupHeaderSize
 	body := s.read(at, g.size)
 	for i := 0; int64(i) < g.size; {
@@ -147,9 +102,88 @@ func (s *scanner) records(at int64, g groupHeader, visit func(record, slot)) boo
 			visit(r, slot{uint32(at) + uint32(i), uint32(recordSize(rest))})
 		default:
 			visit(record{kind: kindStamp, ledger: r.ledger, stamp: r.stamp}, slot{})
-			visit(lossRecord(r.ledger, only(r.entry)), slot{})
+			visit(intervalRecord(kindLoss, r.ledger, only(r.entry)), slot{})
 		}
 		i += recordSize(rest)
 	}
 	return true
+}
+
+// checkGroup reports whether the group at an offset is intact and, if not, whether its first fault is a single bit. A
+// torn write loses whole sectors, so a group with one wrong bit was most likely synced and confirmed.
+func (s *scanner) checkGroup(at int64, g groupHeader, headerOK bool) (intact, oneBitWrong bool) {
+	headerOffByOneBit := func(b []byte, size int, at int64) bool {
+		return len(b) >= size && offByOneBit(s.salt.checksum(b[:size], at), be.Uint32(b[size-sumSize:]), size-sumSize)
+	}
+	if !headerOK {
+		return false, headerOffByOneBit(s.read(at, groupHeaderSize), groupHeaderSize, at)
+	}
+	at += groupHeaderSize
+	body := s.read(at, g.size)
+	for i := 0; i < len(body); i += recordSize(body[i:]) {
+		rest := body[i:]
+		if _, ok := parseRecord(rest, s.salt, at+int64(i)); !ok {
+			return false, headerOffByOneBit(rest, recordHeaderSize, at+int64(i))
+		}
+		if data, ok := recordData(rest); !ok {
+			return false, offByOneBit(crc32.Checksum(data, castagnoli), storedDataSum(rest), len(data))
+		}
+	}
+	return int64(len(body)) == g.size, false
+}
+
+// offByOneBit reports whether one wrong bit, in size bytes or in their stored checksum, explains the checksum that was
+// computed. A CRC is linear: the difference between the two depends only on how far the bit is from the end, and each
+// step back shifts it once through the polynomial.
+func offByOneBit(computed, stored uint32, size int) bool {
+	difference := computed ^ stored
+	if bits.OnesCount32(difference) == 1 {
+		return true
+	}
+	effect := uint32(1)
+	for range 8 * size {
+		effect = effect>>1 ^ crc32.Castagnoli*(effect&1)
+		if effect == difference {
+			return true
+		}
+	}
+	return false
+}
+
+// nextGroup returns the first group at or after an offset.
+func (s *scanner) nextGroup(at int64) (int64, groupHeader, bool) {
+	nonce := be.AppendUint64(nil, s.id.Nonce)
+	for {
+		if g, ok := s.groupAt(at); ok {
+			return at, g, true
+		}
+		if len(s.read(at, groupHeaderSize)) < groupHeaderSize {
+			return 0, groupHeader{}, false
+		}
+		rest := s.window[at+1-s.windowAt:]
+		if i := bytes.Index(rest, nonce); i >= 0 {
+			at += int64(1 + i)
+		} else {
+			at += int64(1 + len(rest) - len(nonce))
+		}
+	}
+}
+
+func (s *scanner) groupAt(at int64) (groupHeader, bool) {
+	return parseGroupHeader(s.read(at, groupHeaderSize), s.id.Nonce, s.salt, at)
+}
+
+// read returns n bytes, or as many as the file has. They are valid until the next read.
+func (s *scanner) read(at, n int64) []byte {
+	if n = min(n, s.size-at); n <= 0 || s.err != nil {
+		return nil
+	}
+	if at < s.windowAt || at+n > s.windowAt+int64(len(s.window)) {
+		size := int(min(max(n, scanChunk), s.size-at))
+		s.window, s.windowAt = slices.Grow(s.window[:0], size)[:size], at
+		if _, s.err = s.file.ReadAt(s.window, at); s.err != nil {
+			return nil
+		}
+	}
+	return s.window[at-s.windowAt:][:n]
 }

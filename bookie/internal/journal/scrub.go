@@ -1,7 +1,6 @@
 package journal
 
 import (
-	"bytes"
 	"context"
 	"io"
 	"math/rand/v2"
@@ -15,15 +14,14 @@ import (
 const (
 	// scrubDelay is how long after a start the first pass begins.
 	scrubDelay = time.Second
-	// A pass is spread over its interval, at a rate between these.
+	// A pass is spread over its interval, at a rate between these, in bytes a second.
 	minScrubRate = 8 << 20
 	maxScrubRate = 128 << 20
-	// hotBytes is how much of the journal's tail the scrub leaves in the cache.
+	// hotBytes is how much of the journal's tail the scrub leaves in the page cache.
 	hotBytes = 1 << 30
 )
 
-// Scrub reads everything that is stored, once in each interval, until ctx ends.
-// The caller waits for it before it closes the journal.
+// Scrub reads everything that is stored, once in each interval, until ctx ends. It must return before Close is called.
 func (j *Journal) Scrub(ctx context.Context, interval time.Duration) {
 	due := time.NewTimer(min(interval, scrubDelay))
 	defer due.Stop()
@@ -31,162 +29,143 @@ func (j *Journal) Scrub(ctx context.Context, interval time.Duration) {
 		select {
 		case <-due.C:
 			began := time.Now()
-			j.newScrubber(ctx, interval).pass()
+			newScrubber(j, interval).pass(ctx)
 			due.Reset(max(interval-time.Since(began), throttle.Burst))
-		case <-j.reindexed:
-			j.newScrubber(ctx, interval).audit()
+		case <-j.store.reindexed:
+			newScrubber(j, interval).checkUnindexed(ctx)
 		case <-ctx.Done():
 			return
 		}
 	}
 }
 
-// A scrubber makes one pass. It decides nothing by itself: whatever looks wrong it
-// reads as any reader would, and that tells damage from entries that have moved.
+// A scrubber makes one pass. It records no damage itself. Whatever looks wrong, it reads again through the reader,
+// which can tell damage from entries that have only moved.
 type scrubber struct {
-	*Journal
-	ctx      context.Context
+	*state
+	store    *segmentStore
+	files    *stateFiles
+	reader   *reader
 	throttle throttle.Throttle
 }
 
-func (j *Journal) newScrubber(ctx context.Context, interval time.Duration) scrubber {
-	rate := float64(j.Usage().Bytes) / interval.Seconds()
-	return scrubber{j, ctx, throttle.New(int64(min(max(rate, minScrubRate), maxScrubRate)))}
+func newScrubber(j *Journal, interval time.Duration) scrubber {
+	rate := min(max(float64(j.Usage().Bytes)/interval.Seconds(), minScrubRate), maxScrubRate)
+	return scrubber{j.state, j.store, j.stateFiles, j.reader, throttle.New(int64(rate))}
 }
 
-func (c scrubber) pace(bytes int64) error {
-	c.Counts.Scrubbed.Add(bytes)
-	return c.throttle.Pay(c.ctx, bytes)
-}
-
-// pass begins at a random segment. Restarts thus starve none, with nothing to save.
-func (c scrubber) pass() {
-	c.mendSaved()
+// pass begins at a random segment, so that frequent restarts starve none, and no position has to be saved.
+func (c scrubber) pass(ctx context.Context) {
+	c.files.scrub()
 	c.mu.Lock()
-	segments, hot := c.segments, c.history.Last-hotBytes/c.SegmentSize
+	segments := c.segments
+	firstHot := c.history.LastSegment - hotBytes/c.segmentSize
 	c.mu.Unlock()
 	start := rand.IntN(max(1, len(segments)))
 	for _, s := range slices.Concat(segments[start:], segments[:start]) {
-		err := c.scrub(s)
-		if c.ctx.Err() != nil {
+		err := c.scrubSegment(ctx, s)
+		if ctx.Err() != nil {
 			return
 		}
-		// The file of one that has been freed meanwhile may have shrunk.
-		if err != nil && c.listed(s) {
-			c.Logger.Warn("cannot scrub a segment", "segment", s.Number, "error", err)
+		// If the segment has been freed meanwhile, its file may have shrunk, which is no fault.
+		if err != nil && c.listSegments().has(s.Number) {
+			c.logger.Warn("cannot scrub a segment", "segment", s.Number, "error", err)
 		}
-		if s.Number < hot {
-			c.evict(s)
+		if s.Number < firstHot {
+			// Eviction is only a hint, and the segment may have been freed.
+			_ = c.dir.withSegment(s.Number, func(file disk.File) error {
+				file.Evict()
+				return nil
+			})
 		}
 		select {
-		case <-c.reindexed:
-			c.audit()
+		case <-c.store.reindexed:
+			c.checkUnindexed(ctx)
 		default:
 		}
 	}
-	if c.audit(); c.ctx.Err() == nil {
-		c.Counts.Scrubs.Add(1)
+	c.checkUnindexed(ctx)
+	if ctx.Err() == nil {
+		c.Counts.ScrubPasses.Add(1)
 	}
 }
 
-func (c scrubber) listed(s *segment) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return len(c.between(s.Number, s.Number)) > 0
-}
-
-// scrub reads a segment from start to end, and holds it against its index.
-func (c scrubber) scrub(s *segment) error {
+// scrubSegment scans a segment, and rereads the live entries that its index has and the scan did not find intact.
+func (c scrubber) scrubSegment(ctx context.Context, s *segment) error {
 	var live []row
 	var end int64
-	list := func(x index) error {
+	listLive := func(x index) error {
 		live = nil
-		return c.walkLive(s, x, func(r row, p piece) error {
-			slots, err := x.slotsOf(r, p.interval)
+		return c.store.walkLive(s, x, func(r row, e extent) error {
+			slots, err := x.slotsOf(r, e.interval)
 			if err == nil {
-				live, end = append(live, row{ledger: p.ledger, interval: p.interval, slots: slots}), max(end, slots[len(slots)-1].end())
+				live = append(live, row{ledger: e.ledger, interval: e.interval, slots: slots})
+				end = max(end, slots[len(slots)-1].end())
 			}
 			return err
 		})
 	}
 	// An index that the disk cannot read is no better than a damaged one.
-	err := c.mendIndex(s, list, func(err error) bool { return err != nil })
+	err := c.store.withIndexRebuiltOn(s, listLive, func(err error) bool { return err != nil })
 	if err == nil {
-		err = c.pace(s.indexSize.Load())
+		err = c.pace(ctx, s.indexSize.Load())
 	}
 	if err != nil || len(live) == 0 {
 		return err
 	}
-	var good []uint32
-	err = c.withScanner(s.label, func(scan *scanner) error {
-		scan.file = pacedReader{scan.file, c.pace}
+	var intact []uint32
+	err = c.store.withScanner(s.segmentID, func(scan *scanner) error {
+		scan.file = pacedReader{scan.file, func(bytes int64) error { return c.pace(ctx, bytes) }}
 		// What follows the last live entry is dead, unused, or being written.
 		_, err := scan.replay(end, true, func(_ record, at slot) {
 			if at.size > 0 {
-				good = append(good, at.offset)
+				intact = append(intact, at.offset)
 			}
 		})
 		return err
 	})
 	for _, r := range live {
-		var doubtful entrySet
+		var suspect entrySet
 		for i, at := range r.slots {
-			if _, ok := slices.BinarySearch(good, at.offset); !ok {
-				doubtful = doubtful.with(only(r.first + int64(i)))
+			if _, ok := slices.BinarySearch(intact, at.offset); !ok {
+				suspect = suspect.with(only(r.first + int64(i)))
 			}
 		}
-		for _, entries := range doubtful {
-			c.confirm(r.ledger, entries) //mutant:scrub
+		for _, entries := range suspect {
+			c.reread(ctx, r.ledger, entries) //mutant:scrub
 		}
 	}
 	return err
 }
 
-// audit finds the entries that went with both their records and their index.
-func (c scrubber) audit() {
-	unseen, err := c.unindexed(c.pace)
-	if err != nil && c.ctx.Err() == nil {
-		c.Logger.Warn("cannot check the indexes", "error", err)
+// checkUnindexed finds the entries that have lost both their records and their place in an index.
+func (c scrubber) checkUnindexed(ctx context.Context) {
+	unindexed, err := c.store.findUnindexed(func(bytes int64) error { return c.pace(ctx, bytes) })
+	if err != nil && ctx.Err() == nil {
+		c.logger.Warn("cannot check the indexes", "error", err)
 	}
-	for ledger, spans := range unseen {
-		for _, span := range spans {
-			c.confirm(ledger, span.interval)
+	for id, l := range unindexed {
+		for _, span := range l.spans {
+			c.reread(ctx, id, span.interval)
 		}
 	}
 }
 
-func (c scrubber) confirm(ledger int64, entries interval) {
-	if c.ctx.Err() != nil {
+// reread reads entries only so that the reader records any damage to them.
+func (c scrubber) reread(ctx context.Context, ledger int64, entries interval) {
+	if ctx.Err() != nil {
 		return
 	}
-	for read, err := range c.readAll(ledger, &entries, probeBytes) {
-		if err != nil || c.pace(costOf(read)) != nil {
+	for chunk, err := range c.reader.readAll(ledger, entries, probeBytes) {
+		if err != nil || c.pace(ctx, diskCost(chunk.entries...)) != nil {
 			return
 		}
 	}
 }
 
-func (c scrubber) evict(s *segment) {
-	// It is only a hint, and the segment may have been freed.
-	_ = c.withFile(c.pathOf(s.Number, segmentSuffix), func(file disk.File) error {
-		file.Evict()
-		return nil
-	})
-}
-
-// mendSaved writes the manifest or the checkpoint again if it is not as it was
-// saved. Found by a start, that would cost the bookie its sureness.
-func (j *Journal) mendSaved() {
-	for _, f := range []*savedFile{&j.manifest, &j.checkpoint} {
-		f.mu.Lock()
-		if data, err := disk.ReadFile(j.FS, j.path(f.name)); err != nil || !bytes.Equal(data, f.contents) {
-			if j.ReadOnly() == nil {
-				j.Logger.Warn("a file is missing or damaged; writing it again", "file", f.name, "error", err)
-				j.tolerate(j.replace(j.path(f.name), f.contents))
-			}
-		}
-		f.mu.Unlock()
-	}
+func (c scrubber) pace(ctx context.Context, bytes int64) error {
+	c.Counts.ScrubbedBytes.Add(bytes)
+	return c.throttle.Wait(ctx, bytes)
 }
 
 type pacedReader struct {

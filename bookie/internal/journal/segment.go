@@ -1,110 +1,139 @@
 package journal
 
+// This file has the segments: the list of them, access to their files and indexes, and the making of new ones.
+
 import (
 	"bytes"
+	"cmp"
+	"crypto/rand"
 	"errors"
 	"fmt"
+	"slices"
 	"sort"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/quire-mq/quire/internal/disk"
 )
 
-const (
-	segmentSuffix = ".segment"
-	indexSuffix   = ".index"
-)
-
-// A segment is a file of the journal, and its index. It keeps neither open, so
-// the number of segments is not bounded by that of file descriptors.
+// A segment is one file of the journal, and its index. It keeps neither open, so the limit on file descriptors does
+// not limit the number of segments.
 type segment struct {
-	// The listing's label never changes. The journal's lock guards the rest of it.
-	listing
-	// written is how far the writer has come, and is guarded likewise.
+	// The id never changes. The journal's lock guards the rest of segmentInfo, and written.
+	segmentInfo
+	// written is the offset that the writer has reached.
 	written int64
-	// missing says that the file has been found gone, so the writer must leave it.
+	// missing is set when a read finds that the file is gone, so that the writer moves to another segment.
 	missing atomic.Bool
-	// indexSize is that of the index's file.
+	// indexSize is the size of the index's file.
 	indexSize atomic.Int64
 
-	// measured is cleared whenever entries leave the segment.
-	measured atomic.Bool
-	// live and retry belong to the reclaimer: the bytes that the live entries would
-	// take if they were rewritten, and when to try again after a failure.
-	live  int64
-	retry time.Time
+	// liveBytes is what the live entries would take if they were rewritten. It is out of date unless measured is set.
+	// retryAt is when to try the segment again after a failure. Both belong to the reclaimer's goroutine.
+	liveBytes int64
+	retryAt   time.Time
+	measured  atomic.Bool
 
-	// mu guards memory, which is the index until that is in its file.
-	mu     sync.RWMutex
-	memory memoryIndex
-
-	// mending is held while the index is made again or the segment is freed.
-	mending sync.Mutex
+	// indexMu guards memoryIndex, which is nil once the index is in its file.
+	indexMu     sync.RWMutex
+	memoryIndex memoryIndex
+	// rebuildMu is held while the index is rebuilt or the segment is freed.
+	rebuildMu sync.Mutex
 }
 
-// between returns the segments numbered from `from` to `to`. The caller holds
-// the lock, and may keep the result.
-func (j *Journal) between(from, to int64) []*segment {
+func (s *segment) setMemoryIndex(x memoryIndex) {
+	s.indexMu.Lock()
+	defer s.indexMu.Unlock()
+	s.memoryIndex = x
+}
+
+// A segmentList is in order of number. Its elements are never overwritten, so a list that was read under the journal's
+// lock may be used after the lock is released.
+type segmentList []*segment
+
+// between returns the segments whose numbers are from from to to, inclusive.
+func (l segmentList) between(from, to int64) segmentList {
 	above := func(number int64) int {
-		return sort.Search(len(j.segments), func(i int) bool { return j.segments[i].Number > number })
+		return sort.Search(len(l), func(i int) bool { return l[i].Number > number })
 	}
-	return j.segments[above(from-1):above(to)]
+	return l[above(from-1):above(to)]
 }
 
-// withScanner calls use with a scanner of a segment. A missing file is empty.
-func (j *Journal) withScanner(l label, use func(*scanner) error) error {
-	path := j.pathOf(l.Number, segmentSuffix)
-	err := j.withFile(path, func(file disk.File) error {
+func (l segmentList) has(number int64) bool { return len(l.between(number, number)) > 0 }
+
+func (st *state) listSegments() segmentList {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	return st.segments
+}
+
+func (st *state) unlistSegments(remove func(*segment) bool) {
+	st.mu.Lock()
+	defer st.mu.Unlock()
+	st.segments = slices.DeleteFunc(slices.Clone(st.segments), remove)
+}
+
+// A segmentStore opens segments and their indexes for as long as one call needs them, and rebuilds an index that is
+// bad. It is safe for concurrent use: each segment's own locks guard its index.
+type segmentStore struct {
+	*state
+	space *space
+	// reindexed tells the scrubber that a rebuilt index may lack entries which the table has.
+	reindexed chan struct{}
+}
+
+// withScanner calls use with a scanner of a segment. A missing file is scanned as an empty one.
+func (ss *segmentStore) withScanner(id segmentID, use func(*scanner) error) error {
+	err := ss.dir.withSegment(id.Number, func(file disk.File) error {
 		size, err := file.Size()
 		if err != nil {
 			return err
 		}
-		return use(newScanner(file, size, l))
+		return use(newScanner(file, size, id))
 	})
 	if isMissing(err) {
-		err = use(newScanner(bytes.NewReader(nil), 0, l))
+		err = use(newScanner(bytes.NewReader(nil), 0, id))
 	}
 	if err != nil {
-		return fmt.Errorf("segment %d: %w", l.Number, err)
+		return fmt.Errorf("segment %d: %w", id.Number, err)
 	}
 	return nil
 }
 
-// withIndex calls use with a segment's index. If that turns out to be missing or
-// damaged, it makes another and calls use again.
-func (j *Journal) withIndex(s *segment, use func(index) error) error {
-	if err := j.tryIndex(s, use); !errors.Is(err, errBadIndex) {
+// withIndex calls use with a segment's index. If that is missing or damaged, it rebuilds it and calls use again.
+func (ss *segmentStore) withIndex(s *segment, use func(index) error) error {
+	if err := ss.tryIndex(s, use); !errors.Is(err, errBadIndex) {
 		return err
 	}
-	return j.mendIndex(s, use, func(err error) bool { return errors.Is(err, errBadIndex) })
+	return ss.withIndexRebuiltOn(s, use, func(err error) bool { return errors.Is(err, errBadIndex) })
 }
 
-// mendIndex makes an index again if use still fails with an error that is bad.
-func (j *Journal) mendIndex(s *segment, use func(index) error, bad func(error) bool) error {
-	s.mending.Lock()
-	defer s.mending.Unlock()
-	// Another reader may have mended it meanwhile, or the segment been freed.
-	if err := j.tryIndex(s, use); !bad(err) {
+// withIndexRebuiltOn is withIndex, but the caller says which errors call for a rebuild.
+func (ss *segmentStore) withIndexRebuiltOn(s *segment, use func(index) error, bad func(error) bool) error {
+	s.rebuildMu.Lock()
+	defer s.rebuildMu.Unlock()
+	// Another reader may have rebuilt the index meanwhile, or the segment may have been freed.
+	if err := ss.tryIndex(s, use); !bad(err) {
 		return err
 	}
-	j.Logger.Warn("an index is missing or damaged; making it again", "segment", s.Number)
-	if err := j.reindex(s); err != nil {
+	ss.logger.Warn("an index is missing or damaged; making it again", "segment", s.Number)
+	if err := ss.rebuildIndex(s); err != nil {
 		return err
 	}
-	return j.tryIndex(s, use)
+	return ss.tryIndex(s, use)
 }
 
-func (j *Journal) tryIndex(s *segment, use func(index) error) error {
-	s.mu.RLock()
-	if s.memory != nil {
-		defer s.mu.RUnlock()
-		return use(s.memory)
+func (ss *segmentStore) tryIndex(s *segment, use func(index) error) error {
+	s.indexMu.RLock()
+	if s.memoryIndex != nil {
+		defer s.indexMu.RUnlock()
+		return use(s.memoryIndex)
 	}
-	s.mu.RUnlock()
-	err := j.withFile(j.pathOf(s.Number, indexSuffix), func(file disk.File) error {
-		x, err := openFileIndex(file, s.label)
+	s.indexMu.RUnlock()
+	err := ss.dir.withFile(ss.dir.pathOf(s.Number, indexSuffix), func(file disk.File) error {
+		x, err := openFileIndex(file, s.segmentID)
 		if err != nil {
 			return err
 		}
@@ -116,43 +145,219 @@ func (j *Journal) tryIndex(s *segment, use func(index) error) error {
 	return err
 }
 
-// reindex makes a sealed segment's index from the segment itself. If the disk
-// takes no writes the index stays in memory, so that reads go on.
-func (j *Journal) reindex(s *segment) error {
-	memory := make(memoryIndex)
-	err := j.withScanner(s.label, func(scan *scanner) error {
-		_, err := scan.replay(s.End, true, memory.apply)
+// rebuildIndex makes a sealed segment's index from its records. If the disk takes no writes, the index stays in
+// memory, so that reads go on.
+func (ss *segmentStore) rebuildIndex(s *segment) error {
+	x := make(memoryIndex)
+	err := ss.withScanner(s.segmentID, func(scan *scanner) error {
+		_, err := scan.replay(s.End, true, x.apply)
 		return err
 	})
 	if err != nil {
 		return err
 	}
-	s.setMemory(memory)
-	if j.ReadOnly() == nil {
-		j.check(j.saveIndex(s, memory))
+	s.setMemoryIndex(x)
+	if ss.ReadOnly() == nil {
+		ss.checkWrite(ss.saveIndex(s, x))
 	}
 	s.measured.Store(false)
-	signal(j.reindexed)
+	signal(ss.reindexed)
 	return nil
 }
 
-// saveIndex moves an index that is complete from memory to its file, if there is
-// room for that.
-func (j *Journal) saveIndex(s *segment, memory memoryIndex) error {
-	data := memory.encode(s.label)
-	if err := j.replace(j.pathOf(s.Number, indexSuffix), data); disk.IsFull(err) {
-		s.setMemory(memory)
+// saveIndex moves a complete index to its file. If the disk is full, the index stays in memory.
+func (ss *segmentStore) saveIndex(s *segment, x memoryIndex) error {
+	data := x.encode(s.segmentID)
+	if err := ss.space.replaceFile(ss.dir.pathOf(s.Number, indexSuffix), data); disk.IsFull(err) {
+		s.setMemoryIndex(x)
 		return nil
 	} else if err != nil {
 		return err
 	}
 	s.indexSize.Store(int64(len(data)))
-	s.setMemory(nil)
+	s.setMemoryIndex(nil)
 	return nil
 }
 
-func (s *segment) setMemory(memory memoryIndex) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.memory = memory
+// An extent is consecutive entries of a ledger whose newest records are in one segment.
+type extent struct {
+	ledger int64
+	// stored tells this copy of the ledger from one that is made after a tombstone.
+	stored *storedLedger
+	interval
+	segment *segment
+}
+
+// walkLive visits the live extents of a segment, each with the row of the index that contains it.
+func (ss *segmentStore) walkLive(s *segment, x index, visit func(row, extent) error) error {
+	return x.walk(func(r row) error {
+		ss.mu.Lock()
+		l := ss.table.ledgers[r.ledger]
+		live := l.liveIn(s.Number, r.interval)
+		ss.mu.Unlock()
+		for _, entries := range live {
+			if err := visit(r, extent{r.ledger, l, entries, s}); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
+
+// findUnindexed returns, by ledger, the entries that the table has and no index does. If the journal is in use, some
+// of them may only have moved meanwhile. It calls pace with the size of each index that it has read.
+func (ss *segmentStore) findUnindexed(pace func(bytes int64) error) (map[int64]*storedLedger, error) {
+	ss.mu.Lock()
+	segments := ss.segments
+	ledgers := make(map[int64]*storedLedger, len(ss.table.ledgers))
+	for id, l := range ss.table.ledgers {
+		ledgers[id] = &storedLedger{spans: slices.Clone(l.spans)}
+	}
+	ss.mu.Unlock()
+	indexed := make(map[int64]entrySet)
+	for _, s := range segments {
+		var rows int64
+		err := ss.withIndex(s, func(x index) error {
+			return x.walk(func(r row) error {
+				rows++
+				for _, entries := range ledgers[r.ledger].liveIn(s.Number, r.interval) {
+					indexed[r.ledger] = indexed[r.ledger].with(entries)
+				}
+				return nil
+			})
+		})
+		if err == nil {
+			err = pace(rows * rowSize)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+	for id, set := range indexed {
+		for _, entries := range set {
+			ledgers[id].remove(entries)
+		}
+	}
+	return ledgers, nil
+}
+
+// A preparedSegment is allocated and listed, and its file is open. The zero value means that there is no room for one.
+type preparedSegment struct {
+	segment *segment
+	file    disk.File
+}
+
+// The preparer keeps one segment ready, so that the writer rolls without waiting. It also has the free space measured
+// and the reserve refilled. Its fields belong to its goroutine.
+type preparer struct {
+	*state
+	space *space
+	files *stateFiles
+	next  preparedSegment
+	// listed is true once the saved manifest has the next segment. Only then may the writer have it.
+	listed bool
+}
+
+func (p *preparer) run(prepared chan<- preparedSegment, freed, writerDone <-chan struct{}) {
+	defer p.discardNext()
+	tick := time.NewTicker(spaceInterval)
+	defer tick.Stop()
+	for p.ReadOnly() == nil && p.space.checkRetryable(p.prepare()) && p.space.checkRetryable(p.space.refillReserve()) {
+		var offer preparedSegment
+		if p.listed {
+			offer = p.next
+		}
+		select {
+		case prepared <- offer:
+			if p.listed {
+				p.next, p.listed = preparedSegment{}, false
+			}
+		case <-freed:
+		case <-tick.C:
+		case <-writerDone:
+			return
+		}
+	}
+}
+
+func (p *preparer) prepare() (err error) {
+	if p.next.segment == nil {
+		p.next, err = p.newSegment()
+	}
+	if err == nil && !p.listed {
+		err = p.files.saveManifest()
+		p.listed = err == nil
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.space.prepareFailed = err != nil
+	return err
+}
+
+// newSegment makes the next segment. It makes a smaller one rather than take the last of the disk.
+func (p *preparer) newSegment() (preparedSegment, error) {
+	size := p.segmentSize
+	if free, err := p.dir.free(); err == nil {
+		size = min(size, free+p.space.reserve.bytes.Load()-p.space.compactionFloor())
+	}
+	if size < p.segmentSize/4 {
+		return preparedSegment{}, syscall.ENOSPC
+	}
+	var nonce [8]byte
+	_, _ = rand.Read(nonce[:]) // It never fails.
+	p.mu.Lock()
+	p.history.LastSegment++
+	info := segmentInfo{segmentID: segmentID{p.history.LastSegment, be.Uint64(nonce[:])}, Size: size}
+	p.mu.Unlock()
+
+	path := p.dir.pathOf(info.Number, segmentSuffix)
+	file, err := p.space.reserve.take(path)
+	if err != nil {
+		return preparedSegment{}, err
+	}
+	if err := p.format(file, info); err != nil {
+		_ = file.Close()
+		if disk.IsFull(err) {
+			err = cmp.Or(p.space.reserve.recycle(path), err)
+		}
+		return preparedSegment{}, err
+	}
+	s := &segment{segmentInfo: info, written: firstGroup, memoryIndex: make(memoryIndex)}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.segments = append(p.segments, s)
+	return preparedSegment{s, file}, nil
+}
+
+// format makes a file an empty segment. That must be durable before the segment is listed, since recovery takes a
+// listed file that is short or missing for damage.
+func (p *preparer) format(file disk.File, info segmentInfo) error {
+	// The file has left the reserve and is not yet listed, so none of its size is counted as used.
+	if err := p.space.fitWithinLimit(info.Size); err != nil {
+		return err
+	}
+	// A spare that was growing during a crash may have its size without its blocks.
+	if err := p.space.drawOnReserve(0, func() error { return file.Allocate(info.Size) }); err != nil {
+		return err
+	}
+	if err := file.Truncate(info.Size); err != nil {
+		return err
+	}
+	if _, err := file.WriteAt(info.header(), 0); err != nil {
+		return err
+	}
+	if err := file.Sync(); err != nil {
+		return err
+	}
+	return p.dir.sync()
+}
+
+// discardNext unlists the segment that was never used, so that recovery need not scan its file.
+func (p *preparer) discardNext() {
+	if p.next.segment == nil {
+		return
+	}
+	_ = p.next.file.Close()
+	p.unlistSegments(func(s *segment) bool { return s == p.next.segment })
+	_ = p.files.saveManifest() // It logs a failure of the disk itself.
 }

@@ -9,20 +9,20 @@ import (
 	"golang.org/x/time/rate"
 )
 
-// Burst is how far ahead of its rate work may get after a rest.
+// Burst is how far ahead of its rate work may get after a pause.
 const Burst = 50 * time.Millisecond
 
 // A Throttle may be shared, and its users then share its rate.
 type Throttle struct{ limiter *rate.Limiter }
 
-// New takes a rate above zero.
+// New returns a Throttle. The rate must be above zero.
 func New(bytesPerSecond int64) Throttle {
 	burst := min(max(1, bytesPerSecond/int64(time.Second/Burst)), math.MaxInt32)
 	return Throttle{rate.NewLimiter(rate.Limit(bytesPerSecond), int(burst))}
 }
 
-// Pay waits for as long as some bytes take at the rate, however many they are.
-func (t Throttle) Pay(ctx context.Context, bytes int64) error {
+// Wait waits for as long as so many bytes take at the rate. They may be more than a burst.
+func (t Throttle) Wait(ctx context.Context, bytes int64) error {
 	for burst := int64(t.limiter.Burst()); bytes > 0; bytes -= burst {
 		if err := t.limiter.WaitN(ctx, int(min(bytes, burst))); err != nil {
 			return err

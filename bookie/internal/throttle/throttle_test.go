@@ -15,7 +15,7 @@ func TestUsersShareTheRateWhateverTheSizeOfTheirWork(t *testing.T) {
 			shared, began := New(rate), time.Now()
 			var users sync.WaitGroup
 			for range 3 {
-				users.Go(func() { _ = shared.Pay(t.Context(), 10*rate) })
+				users.Go(func() { _ = shared.Wait(t.Context(), 10*rate) })
 			}
 			users.Wait()
 			if took := time.Since(began); took < 29*time.Second || took > 30*time.Second {
@@ -29,7 +29,7 @@ func TestPayEndsWithItsContext(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		ctx, cancel := context.WithCancel(t.Context())
 		time.AfterFunc(time.Second, cancel)
-		if err := New(1).Pay(ctx, 1000); !errors.Is(err, context.Canceled) {
+		if err := New(1).Wait(ctx, 1000); !errors.Is(err, context.Canceled) {
 			t.Errorf("got %v", err)
 		}
 	})

@@ -36,8 +36,8 @@ func (c *cluster) addScrubbing() *testBookie {
 	return c.launch(d, cfg).ready()
 }
 
-// flip damages an entry in the first segment.
-func (b *testBookie) flip(ledger, entry int64) {
+// flipBit damages an entry in the first segment.
+func (b *testBookie) flipBit(ledger, entry int64) {
 	b.t.Helper()
 	segment, err := disk.ReadFile(b.disk.Mount(), firstSegment)
 	must(b.t, err)
@@ -46,7 +46,7 @@ func (b *testBookie) flip(ledger, entry int64) {
 
 func (b *testBookie) wantDamaged(want ...int64) {
 	b.t.Helper()
-	if got := b.report(nil).Damaged; !slices.Equal(got, want) {
+	if got := b.member.status(nil).Damaged; !slices.Equal(got, want) {
 		b.t.Fatalf("reports damage in %v, want %v", got, want)
 	}
 }
@@ -64,7 +64,7 @@ func TestRepairReadsBackWhatIsHeld(t *testing.T) {
 	target, source := c.add(), c.add()
 	must(t, errors.Join(target.append(1, 1, 0, 12), source.append(1, 1, 0, 10)))
 	for _, entry := range []int64{4, 5, 11} {
-		target.flip(1, entry)
+		target.flipBit(1, entry)
 	}
 	wantEntry(t, target.repair(1, 2, 10, nil), bookieapi.Code_NO_SOURCE, 4)
 	_, err := target.read(1, 4, 5)
@@ -90,7 +90,7 @@ func TestRepairReplacesWhatTheDiskFailsToRead(t *testing.T) {
 		}
 		return nil
 	})
-	eventually(t, "the scrub reports the ledger", func() bool { return len(target.report(nil).Damaged) > 0 })
+	eventually(t, "the scrub reports the ledger", func() bool { return len(target.member.status(nil).Damaged) > 0 })
 	must(t, target.repair(1, 2, 40, nil, source.source()))
 	target.wantEntries(1, 40)
 	target.wantDamaged()
@@ -102,7 +102,7 @@ func TestCopyGoesOnPastLostEntriesDurably(t *testing.T) {
 	target, source := c.add(), c.add()
 	must(t, source.append(1, 1, 0, 10))
 	for _, entry := range []int64{0, 1, 5, 9} {
-		source.flip(1, entry)
+		source.flipBit(1, entry)
 	}
 	wantCode(t, target.repair(1, 2, 10, lost(3, 2)), bookieapi.Code_INVALID)
 	wantEntry(t, target.repair(1, 2, 10, lost(0, 2), source.source()), bookieapi.Code_NO_SOURCE, 5)
@@ -150,10 +150,37 @@ func TestScrubReportsDamageUntilItIsRepaired(t *testing.T) {
 	c := newCluster(t)
 	target, source := c.addScrubbing(), c.add()
 	must(t, errors.Join(target.append(1, 1, 0, 5), source.append(1, 1, 0, 5)))
-	eventually(t, "a pass has ended", func() bool { return target.journal.Counts.Scrubs.Load() > 0 })
-	target.flip(1, 3)
-	eventually(t, "the damage is found", func() bool { return len(target.report(nil).Damaged) > 0 })
+	eventually(t, "a pass has ended", func() bool { return target.journal.Counts.ScrubPasses.Load() > 0 })
+	target.flipBit(1, 3)
+	eventually(t, "the damage is found", func() bool { return len(target.member.status(nil).Damaged) > 0 })
 	target.wantDamaged(1)
 	must(t, target.repair(1, 2, 5, nil, source.source()))
 	target.wantDamaged()
+}
+
+func TestCopyFencesExtendsAndRepairsFromWhoeverHasEachEntry(t *testing.T) {
+	t.Parallel()
+	c := newCluster(t)
+	target, short, damaged, gone := c.add(), c.add(), c.add(), c.add()
+	must(t, target.append(1, 1, 0, 10))
+	must(t, short.append(1, 1, 0, 20))
+	must(t, damaged.append(1, 1, 0, 40))
+	must(t, gone.Close())
+	// The first flip is in entry 0, and the second in one past the target's end.
+	must(t, target.disk.FlipBit(firstSegment, 8*1000))
+	must(t, damaged.disk.FlipBit(firstSegment, 8*500_000))
+	_, err := target.read(1, 0, 1)
+	wantCode(t, err, bookieapi.Code_DAMAGED)
+	target.wantFence(1, 1, 0, false)
+
+	wantCode(t, target.copy(1, 2, 40, gone.source(), damaged.source()), bookieapi.Code_NO_SOURCE)
+	target.wantEntries(1, 12)
+	must(t, target.copy(1, 2, 40, gone.source(), damaged.source(), short.source()))
+	target.wantEntries(1, 40)
+	target.wantFence(1, 1, 40, true)
+
+	// The old writer's delayed append of an entry that has been copied.
+	must(t, short.copy(1, 3, 21, target.source()))
+	wantCode(t, short.append(1, 1, 20, 21), bookieapi.Code_FENCED)
+	wantCode(t, short.append(1, 1, 21, 22), bookieapi.Code_FENCED)
 }

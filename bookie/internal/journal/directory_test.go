@@ -14,7 +14,7 @@ import (
 )
 
 // failAll makes some kinds of operation fail from now on.
-func (r *rig) failAll(shortage error, kinds ...disktest.Kind) {
+func (r *fixture) failAll(shortage error, kinds ...disktest.Kind) {
 	r.disk.Inject(func(op disktest.Op) error {
 		if slices.Contains(kinds, op.Kind) {
 			return shortage
@@ -24,7 +24,7 @@ func (r *rig) failAll(shortage error, kinds ...disktest.Kind) {
 }
 
 // awaitShortage waits until the journal reports want.
-func (r *rig) awaitShortage(want error) {
+func (r *fixture) awaitShortage(want error) {
 	r.t.Helper()
 	ctx, cancel := context.WithTimeout(r.t.Context(), 30*time.Second)
 	defer cancel()
@@ -47,7 +47,7 @@ func TestAShortageOfDescriptorsOrMemoryOnlyDelaysWrites(t *testing.T) {
 		t.Run(fmt.Sprint(kind), func(t *testing.T) {
 			t.Parallel()
 			const count = 200
-			r := newRig(t)
+			r := newFixture(t)
 			r.fill(1, 0, 1)
 			r.failAll(shortage, kind)
 			appended := make(chan error, 1)
@@ -74,7 +74,7 @@ func TestAShortageOfDescriptorsOrMemoryOnlyDelaysWrites(t *testing.T) {
 
 func TestAJournalThatWaitsForDescriptorsCanBeClosed(t *testing.T) {
 	t.Parallel()
-	r := newRig(t)
+	r := newFixture(t)
 	r.fill(1, 0, 5)
 	r.failAll(syscall.EMFILE, disktest.Create)
 	r.fill(1, 5, 6)

@@ -1,0 +1,656 @@
+package journal
+
+// This file follows an append from start to end. On the caller's goroutine, admission checks each entry and the
+// writeQueue adds it to the pending group. The writer then takes that group, writes it, syncs it, indexes it, and
+// confirms it by completing its Commit.
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/quire-mq/quire/internal/disk"
+)
+
+// An Entry is an entry to append.
+type Entry struct {
+	Ledger, ID int64
+	Data       []byte
+	// SyncWithin, if above zero, makes the entry buffered: it is confirmed once written, and synced within this time.
+	SyncWithin time.Duration
+}
+
+// A Refusal says why Append did not admit the entry at Index.
+type Refusal struct {
+	Index int
+	Err   error
+}
+
+// Append admits entries and copies their bytes, waiting only if the queue is full. The commit is for the entries that
+// it does not refuse. If it returns an error, it has admitted none.
+func (j *Journal) Append(ctx context.Context, entries []Entry) (commit *Commit, refusals []Refusal, err error) {
+	var size int64
+	for _, e := range entries {
+		size += diskCost(e.Data)
+	}
+	err = j.queue.whenReady(ctx, func() error {
+		if err := j.space.checkRoom(size, false); err != nil {
+			return err
+		}
+		for i, e := range entries {
+			ws, err := j.admission.admit(e)
+			if err != nil {
+				refusals = append(refusals, Refusal{i, fmt.Errorf("entry %d of ledger %d: %w", e.ID, e.Ledger, err)})
+				continue
+			}
+			commit = j.queue.addWithin(record{kindEntry, e.Ledger, e.ID, e.Ledger}, e.Data, e.SyncWithin)
+			ws.next = e.ID + 1
+			ws.last = commit
+			ws.buffered = ws.buffered || e.SyncWithin > 0
+		}
+		return nil
+	})
+	return commit, refusals, err
+}
+
+// A Commit is the outcome of writing a group of records. A nil Commit has succeeded.
+type Commit struct {
+	done chan struct{}
+	err  error
+}
+
+// Wait returns nil once the records, and all that were admitted before them, are synced, or only written if they are
+// buffered. After an error, the next run may or may not find them.
+func (c *Commit) Wait(ctx context.Context) error {
+	if c == nil {
+		return nil
+	}
+	select {
+	case <-c.done:
+		return c.err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// admission decides which record each ledger may take next. None of it is saved: a write set names the bookie's run, so
+// a restart fences every ledger. The journal's lock guards it, and the callers of its methods hold that lock.
+type admission struct {
+	*state
+	// ledgers has the ledgers that this run has written to or fenced.
+	ledgers map[int64]*writeState
+	// floor is the highest ledger deleted in this run. No ledger up to it may begin, so a fence outlives its writeState.
+	floor int64
+}
+
+// A writeState is a ledger as it will be once its admitted records are committed.
+type writeState struct {
+	next, stamp int64
+	fenced      bool
+	// appended is true if the ledger's writer began it here, in this run.
+	appended bool
+	// buffered is true if the ledger has had entries whose commit did not wait for a sync.
+	buffered bool
+	// deleting is the stamp of a tombstone that is not yet synced, or zero.
+	deleting int64
+	// last is the commit of the ledger's latest record.
+	last *Commit
+}
+
+// admit returns the write state of an entry's ledger, or why the entry is refused.
+func (a *admission) admit(e Entry) (*writeState, error) {
+	if err := checkSize(e.Data); err != nil {
+		return nil, err
+	}
+	ws := a.ledgers[e.Ledger]
+	switch {
+	case ws != nil && ws.fenced:
+		return nil, ErrFenced
+	case a.history.fromEarlierEra(e.Ledger):
+		return nil, fmt.Errorf("%w: the cluster has since been restored from a backup", ErrBelowFloor)
+	case ws != nil && e.ID != ws.next:
+		return nil, fmt.Errorf("%w, which is %d", ErrOutOfOrder, ws.next)
+	case ws != nil:
+		return ws, nil
+	case a.table.ledgers[e.Ledger] != nil, e.ID != 0 && a.table.deleted(e.Ledger):
+		return nil, ErrFenced
+	case e.ID != 0:
+		return nil, fmt.Errorf("%w, which is 0", ErrOutOfOrder)
+	case e.Ledger <= a.floor || a.table.deleted(e.Ledger): //mutant:floor
+		return nil, ErrBelowFloor
+	}
+	ws = &writeState{stamp: e.Ledger, appended: true}
+	a.ledgers[e.Ledger] = ws
+	a.history.observeEra(e.Ledger)
+	return ws, nil
+}
+
+func checkSize(data []byte) error {
+	if len(data) > MaxEntry {
+		return fmt.Errorf("%w: an entry has %d bytes; the limit is %d", ErrInvalid, len(data), MaxEntry)
+	}
+	return nil
+}
+
+// fence makes admit refuse a ledger from now on, and returns its write state.
+func (a *admission) fence(ledger int64) *writeState {
+	if a.ledgers[ledger] == nil {
+		a.ledgers[ledger] = new(writeState)
+		a.rollBack(ledger)
+	}
+	ws := a.ledgers[ledger]
+	ws.fenced = true
+	return ws
+}
+
+// rollBack sets a ledger's write state to what is committed. A fence stays in place.
+func (a *admission) rollBack(ledger int64) {
+	ws := a.ledgers[ledger]
+	if ws == nil {
+		return
+	}
+	*ws = writeState{fenced: ws.fenced, appended: ws.appended, buffered: ws.buffered}
+	if l := a.table.ledgers[ledger]; l != nil {
+		ws.next, ws.stamp = l.length, l.stamp
+	}
+}
+
+// isCurrent reports whether l is the journal's copy of a ledger, with no tombstone queued to delete it.
+func (a *admission) isCurrent(ledger int64, l *storedLedger) bool {
+	ws := a.ledgers[ledger]
+	return l != nil && a.table.ledgers[ledger] == l && (ws == nil || ws.deleting == 0)
+}
+
+// finishDelete forgets a ledger whose tombstone is synced, unless a new copy of it has been admitted since.
+func (a *admission) finishDelete(tombstone record) {
+	ws := a.ledgers[tombstone.ledger]
+	if ws == nil || ws.deleting > tombstone.stamp {
+		return
+	}
+	ws.deleting = 0
+	if ws.stamp == 0 {
+		delete(a.ledgers, tombstone.ledger)
+	}
+}
+
+// groupLimit is the size at which the pending group makes further callers wait. It is large enough that writing a
+// group takes longer than the fixed cost of a sync.
+const groupLimit = 4 << 20
+
+// A writeQueue gathers the next group while the writer commits the last. The journal's lock guards it. whenReady,
+// commit and take acquire that lock, and the callers of the other methods hold it.
+type writeQueue struct {
+	*state
+	space      *space
+	wakeWriter chan struct{}
+	pending    *group
+	// writing is the size of the group that the writer has taken and not yet indexed.
+	writing int64
+	closed  bool
+}
+
+// A group is the records that share one write.
+type group struct {
+	// bytes is the group as it will be written, except for what finishGroup fills in.
+	bytes []byte
+	// needsSync is true if the commit must wait for a sync. Otherwise a sync is due by the deadline.
+	needsSync bool
+	deadline  time.Time
+	// moves lists, in order, the records that compaction added.
+	moves  []movedRecord
+	commit *Commit
+	// taken is closed when the writer takes the group, which makes room in the queue.
+	taken chan struct{}
+}
+
+// A movedRecord says which segment compaction read the record at an offset of the group from. The source is not
+// written to disk: recovery does without it, at the cost of more spans.
+type movedRecord struct {
+	at     int
+	source *segment
+}
+
+func newGroup(buffer []byte) *group {
+	return &group{
+		bytes:  append(buffer[:0], make([]byte, groupHeaderSize)...),
+		commit: &Commit{done: make(chan struct{})},
+		taken:  make(chan struct{}),
+	}
+}
+
+func (g *group) empty() bool { return len(g.bytes) == groupHeaderSize }
+
+// records yields each record with its offset in the group.
+func (g *group) records(yield func(int, record) bool) {
+	for i := groupHeaderSize; i < len(g.bytes) && yield(i, decodeRecord(g.bytes[i:])); {
+		i += recordSize(g.bytes[i:])
+	}
+}
+
+// whenReady waits for room in the pending group, and then calls add with the journal's lock held.
+func (q *writeQueue) whenReady(ctx context.Context, add func() error) error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for {
+		if err := q.checkWritable(); err != nil {
+			return err
+		}
+		if q.pending.empty() || int64(len(q.pending.bytes)) < min(groupLimit, q.segmentSize) {
+			return add()
+		}
+		taken := q.pending.taken
+		q.mu.Unlock()
+		select {
+		case <-taken:
+		case <-ctx.Done():
+		}
+		q.mu.Lock()
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+	}
+}
+
+// commit is whenReady for a caller that also waits for the commit that add returns.
+func (q *writeQueue) commit(ctx context.Context, add func() (*Commit, error)) error {
+	var commit *Commit
+	err := q.whenReady(ctx, func() (err error) {
+		commit, err = add()
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return commit.Wait(ctx)
+}
+
+func (q *writeQueue) checkWritable() error {
+	if q.closed {
+		return ErrClosed
+	}
+	return q.failure
+}
+
+// add queues a record whose commit waits for a sync. The caller has found the journal writable.
+func (q *writeQueue) add(r record, data []byte) *Commit { return q.addWithin(r, data, 0) }
+
+// addWithin is add, but lets the sync follow the commit by up to syncWithin. Only here is the data copied.
+func (q *writeQueue) addWithin(r record, data []byte, syncWithin time.Duration) *Commit {
+	if q.pending.empty() {
+		signal(q.wakeWriter)
+	}
+	if syncWithin <= 0 {
+		q.pending.needsSync = true
+	} else {
+		q.pending.deadline = sooner(q.pending.deadline, time.Now().Add(syncWithin))
+	}
+	q.pending.bytes = appendRecord(q.pending.bytes, r, data)
+	q.space.charge(diskCost(data))
+	return q.pending.commit
+}
+
+// flush returns a commit that succeeds once all of a ledger's records are synced.
+func (q *writeQueue) flush(ws *writeState) *Commit {
+	if !ws.buffered {
+		return ws.last
+	}
+	if q.closed {
+		refused := &Commit{done: make(chan struct{}), err: ErrClosed}
+		close(refused.done)
+		return refused
+	}
+	q.pending.needsSync = true
+	signal(q.wakeWriter)
+	return q.pending.commit
+}
+
+// take returns the pending group, or nil if it asks for nothing, and the journal's failure if it has had one. The
+// next group gathers in buffer.
+func (q *writeQueue) take(buffer []byte) (*group, error) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	g := q.pending
+	if g.empty() && !g.needsSync {
+		return nil, nil
+	}
+	q.pending = newGroup(buffer)
+	if !g.empty() {
+		q.writing = int64(len(g.bytes))
+	}
+	return g, q.failure
+}
+
+// bytes returns the size of the records that are admitted and not yet counted in a segment.
+func (q *writeQueue) bytes() int64 { return int64(len(q.pending.bytes)) + q.writing }
+
+// sooner returns the earlier of two deadlines. The zero time means no deadline.
+func sooner(a, b time.Time) time.Time {
+	if a.IsZero() || !b.IsZero() && b.Before(a) {
+		return b
+	}
+	return a
+}
+
+const (
+	// idleTime is how long after a sync the writer waits for another group before it writes a sync marker.
+	idleTime = 100 * time.Millisecond
+	// Buffered entries are written back in steps of writeBackBytes, so that their sync has little left to do.
+	writeBackBytes = 2 << 20
+	// The first write to an allocated block changes the file system's metadata, and a sync waits for that too. So a
+	// group under smallGroup that reaches such blocks also zeroes the next zeroAheadBytes, for the groups that follow.
+	smallGroup     = 32 << 10
+	zeroAheadBytes = 256 << 10
+	// Groups reach largeGroup under heavy load, and are then written by direct I/O. Copying them to the page cache
+	// would take more processor time than all the bookie's other work.
+	largeGroup = 256 << 10
+)
+
+// The writer commits one group at a time. Its fields belong to its goroutine, and others read only the atomics.
+type writer struct {
+	*state
+	queue     *writeQueue
+	admission *admission
+	space     *space
+	damage    *DamageReports
+	onSync    func(bytes int64, took time.Duration)
+	prepared  <-chan preparedSegment
+	full      chan<- fullSegment
+
+	// unsynced counts the bytes written since the last sync.
+	unsynced atomic.Int64
+	// busySince is when the current write or sync began, or nil if there is none.
+	busySince atomic.Pointer[time.Time]
+
+	// segment and file are nil until the first group.
+	segment *segment
+	file    disk.File
+	// zeroed is the offset up to which zeros have been written ahead.
+	zeroed int64
+	synced position
+	// deadline is when the buffered entries must be synced, or zero if there are none.
+	deadline time.Time
+	// needsMarker is true while no durable group records the last sync.
+	needsMarker          bool
+	syncTimer, idleTimer *time.Timer
+	// buffer is the memory of the last group, which the next but one reuses.
+	buffer []byte
+}
+
+func (w *writer) run(ctx context.Context) {
+	defer close(w.full)
+	w.syncTimer, w.idleTimer = time.NewTimer(idleTime), time.NewTimer(idleTime)
+	defer w.syncTimer.Stop()
+	defer w.idleTimer.Stop()
+	for {
+		select {
+		case <-w.queue.wakeWriter:
+			w.commitPending()
+		case <-w.syncTimer.C:
+			w.unlessFailed(w.syncBuffered)
+		case <-w.idleTimer.C:
+			w.unlessFailed(w.writeSyncMarker)
+		case <-ctx.Done():
+			w.commitPending()
+			w.unlessFailed(w.syncBuffered)
+			w.unlessFailed(w.writeSyncMarker)
+			w.endSegment()
+			return
+		}
+	}
+}
+
+func (w *writer) unlessFailed(write func() error) {
+	if w.ReadOnly() == nil {
+		w.checkWrite(write())
+	}
+}
+
+// commitPending writes the pending group, and then confirms it or fails it.
+func (w *writer) commitPending() {
+	g, err := w.queue.take(w.buffer)
+	if g == nil {
+		return
+	}
+	close(g.taken)
+	if err == nil && g.empty() {
+		err = w.syncBuffered()
+	} else if err == nil {
+		err = w.write(g)
+	}
+	if errors.Is(err, errDiskFull) {
+		w.refuseForSpace(g)
+	} else if !w.checkWrite(err) {
+		g.commit.err = w.ReadOnly()
+	}
+	close(g.commit.done)
+	w.buffer = g.bytes
+	if cap(w.buffer) > 2*groupLimit {
+		w.buffer = nil // A rare huge entry must not pin its memory.
+	}
+}
+
+// write allocates a group's space, writes it, syncs it if that is due, and shows it to readers.
+func (w *writer) write(g *group) error {
+	if err := w.allocate(int64(len(g.bytes))); err != nil {
+		return err
+	}
+	at := w.segment.written
+	padded := appendPadding(g.bytes, paddingSize(at, int64(len(g.bytes))))
+	size := int64(len(padded))
+	g.bytes = padded[:len(g.bytes)]
+	finishGroup(padded, w.segment.segmentID, at, w.synced)
+	w.busySince.Store(new(time.Now()))
+	defer w.busySince.Store(nil)
+	if err := w.writeAt(padded, at, g.needsSync); err != nil {
+		return err
+	}
+	deadline := sooner(w.deadline, g.deadline)
+	// The manifest will record the segment's size, so a size that has grown must be durable first.
+	if g.needsSync || at+size > w.segment.Size || !time.Now().Before(deadline) {
+		if err := w.syncTo(at + size); err != nil {
+			return err
+		}
+	} else {
+		w.syncLater(at, size, deadline)
+	}
+	w.publish(g, at, size)
+	return nil
+}
+
+// writeAt writes a group in the way that suits its size.
+func (w *writer) writeAt(group []byte, at int64, needsSync bool) error {
+	if len(group) >= largeGroup {
+		return w.file.WriteDirect(group, at)
+	}
+	_, err := w.file.WriteAt(group, at)
+	end := at + int64(len(group))
+	if err == nil && needsSync && len(group) < smallGroup && end > w.zeroed && end < w.segment.Size {
+		w.zeroed = min(end+zeroAheadBytes, w.segment.Size)
+		_, err = w.file.WriteAt(make([]byte, w.zeroed-end), end)
+	}
+	return err
+}
+
+// syncTo syncs the segment, which has been written up to end.
+func (w *writer) syncTo(end int64) error {
+	began := time.Now()
+	if err := w.file.Sync(); err != nil {
+		return err
+	}
+	w.onSync(w.unsynced.Swap(0)+end-w.segment.written, time.Since(began))
+	w.synced = position{w.segment.Number, end}
+	w.deadline = time.Time{}
+	w.needsMarker = true
+	w.syncTimer.Stop()
+	w.idleTimer.Reset(idleTime)
+	return nil
+}
+
+// syncLater arranges for a buffered group, which has been written, to be synced by the deadline.
+func (w *writer) syncLater(at, size int64, deadline time.Time) {
+	w.unsynced.Add(size)
+	if deadline != w.deadline {
+		w.deadline = deadline
+		w.syncTimer.Reset(time.Until(deadline))
+	}
+	if from, to := at/writeBackBytes*writeBackBytes, (at+size)/writeBackBytes*writeBackBytes; from < to {
+		w.file.WriteBack(from, to-from)
+	}
+}
+
+func (w *writer) syncBuffered() error {
+	if w.unsynced.Load() == 0 {
+		return nil
+	}
+	w.busySince.Store(new(time.Now()))
+	defer w.busySince.Store(nil)
+	return w.syncTo(w.segment.written)
+}
+
+// publish adds a committed group to the segment's index and to the table, where readers find it.
+func (w *writer) publish(g *group, at, size int64) {
+	s := w.segment
+	s.indexMu.Lock()
+	defer s.indexMu.Unlock()
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	s.written = at + size
+	s.Size = max(s.Size, s.written)
+	w.queue.writing = 0
+	moves := g.moves
+	for i, r := range g.records {
+		s.memoryIndex.apply(r, slot{uint32(at) + uint32(i), uint32(recordSize(g.bytes[i:]))})
+		l := w.table.ledgers[r.ledger]
+		if len(moves) > 0 && moves[0].at == i {
+			source := moves[0].source
+			moves = moves[1:]
+			if l.move(r.entry, source.Number, s.Number) {
+				source.measured.Store(false)
+				signal(w.wakeReclaimer)
+				continue
+			}
+		}
+		w.noteGarbage(l, r.supersedes())
+		w.table.apply(r, s.Number)
+		switch r.kind {
+		case kindTombstone:
+			w.admission.finishDelete(r)
+		case kindLoss:
+			w.damage.enqueue(r.ledger)
+		}
+	}
+}
+
+// writeSyncMarker writes an empty group to record the last sync, if no group has and there is room. Until a group
+// records a sync, recovery would take damage to what it covered for a torn write.
+func (w *writer) writeSyncMarker() error {
+	if !w.needsMarker {
+		return nil
+	}
+	// The marker's own sync must cover nothing else, or it would need a marker in turn.
+	if err := w.syncBuffered(); err != nil {
+		return err
+	}
+	g := newGroup(nil)
+	g.needsSync = true
+	err := w.write(g)
+	w.needsMarker = false
+	if errors.Is(err, errDiskFull) {
+		w.refuseForSpace(g)
+		return nil
+	}
+	return err
+}
+
+// refuseForSpace fails a group that there is no room for, and also the pending group, whose records follow on from it.
+// Nothing of either was written, so the journal stays writable.
+func (w *writer) refuseForSpace(g *group) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.space.stopAppends(errDiskFull)
+	next := w.queue.pending
+	w.queue.pending = newGroup(nil)
+	w.queue.writing = 0
+	for _, g := range []*group{g, next} {
+		for _, r := range g.records {
+			w.admission.rollBack(r.ledger)
+		}
+		g.commit.err = errDiskFull
+	}
+	close(next.taken)
+	close(next.commit.done)
+}
+
+// allocate finds space for a group in the current segment or the next, or fails with errDiskFull.
+func (w *writer) allocate(size int64) error {
+	if s := w.segment; s != nil && s.written < w.segmentSize && !s.missing.Load() {
+		if err := w.growSegment(size); !errors.Is(err, errDiskFull) || s.written == firstGroup {
+			return err
+		}
+	}
+	if err := w.rollSegment(); err != nil {
+		return err
+	}
+	return w.growSegment(size)
+}
+
+// growSegment lengthens the segment's file if a group would run past its end.
+func (w *writer) growSegment(size int64) error {
+	s := w.segment
+	end := s.written + size + paddingSize(s.written, size)
+	if end <= s.Size {
+		return nil
+	}
+	err := w.space.fitWithinLimit(end - s.Size)
+	if err == nil {
+		err = resize(w.file, end)
+	}
+	if w.space.noteIfFull(err) {
+		return errDiskFull
+	}
+	return err
+}
+
+// rollSegment moves on to the segment that the preparer has ready.
+func (w *writer) rollSegment() error {
+	if err := w.syncBuffered(); err != nil {
+		return err
+	}
+	select {
+	case next := <-w.prepared:
+		if next.segment == nil {
+			return errDiskFull
+		}
+		w.endSegment()
+		w.segment, w.file = next.segment, next.file
+		w.zeroed = 0
+		return nil
+	case <-w.failed:
+		return w.ReadOnly()
+	}
+}
+
+// endSegment closes the current segment, if there is one, and passes it to the sealer.
+func (w *writer) endSegment() {
+	s := w.segment
+	if s == nil {
+		return
+	}
+	_ = w.file.Close() // All that was confirmed has been synced.
+	w.segment, w.file = nil, nil
+
+	w.mu.Lock()
+	if w.failure != nil {
+		w.mu.Unlock()
+		return
+	}
+	s.End = s.written
+	checkpoint := encodeCheckpoint(w.table, s.Number)
+	w.mu.Unlock()
+	select {
+	case w.full <- fullSegment{s, checkpoint}:
+	case <-w.failed:
+	}
+}
