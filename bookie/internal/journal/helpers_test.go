@@ -5,8 +5,10 @@ import (
 	"errors"
 	"log/slog"
 	"math/rand/v2"
+	"runtime/debug"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -19,7 +21,11 @@ import (
 	"github.com/quire-mq/quire/internal/disk/disktest"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	// The crash tests replay a workload thousands of times with a tiny live heap, so the collector would hardly stop.
+	debug.SetGCPercent(500)
+	goleak.VerifyTestMain(m)
+}
 
 const (
 	testDir         = "/data"
@@ -96,11 +102,18 @@ func (r *fixture) kill() { r.disk.Kill(); r.stop() }
 
 func (r *fixture) cutPower() { r.disk.CutPower(); r.stop() }
 
-// payload gives each entry bytes of its own, often more than a sector's.
+var payloadCache sync.Map
+
+// payload gives each entry bytes of its own, often more than a sector's. Callers must not change them.
 func payload(ledger, entry int64) []byte {
+	key := [2]int64{ledger, entry}
+	if data, ok := payloadCache.Load(key); ok {
+		return data.([]byte)
+	}
 	random := rand.NewChaCha8([32]byte(be.AppendUint64(be.AppendUint64(make([]byte, 16), uint64(ledger)), uint64(entry))))
 	data := make([]byte, 20+random.Uint64()%700)
 	_, _ = random.Read(data)
+	payloadCache.Store(key, data)
 	return data
 }
 

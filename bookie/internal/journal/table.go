@@ -9,8 +9,8 @@ import (
 const (
 	// maxTombstones is how many deleted ledgers are remembered.
 	maxTombstones = 4096
-	// maxSpanStride is how many segments may lie between two entries of one span. It bounds how many indexes a read
-	// searches in vain.
+	// maxSpanStride is how many segments apart two consecutive entries of a span may be. It bounds how many indexes a
+	// read searches in vain.
 	maxSpanStride = 16
 )
 
