@@ -1,28 +1,29 @@
-// Package ledger replicates a log of opaque entries over bookies. It exists for
-// the broker; applications use package client.
+// Package ledger replicates a log of opaque entries over bookies. It exists for the broker; applications use package
+// client.
 //
-// A ledger has one Writer for its whole life, a fixed write set and a quorum.
-// The package keeps these invariants:
+// A ledger has one Writer for its whole life, a fixed write set and a quorum. If the writer is lost, a Recovery fences
+// the ledger and finds its end. The package keeps these invariants:
 //
-//   - An entry is acknowledged only when a quorum has confirmed it and every
-//     earlier entry is acknowledged. A bookie confirms what it has synced or, in a
-//     buffered ledger, written.
-//   - A stopped Writer acknowledges nothing more, so the ledger can be closed at
-//     its acknowledged length.
-//   - Recovery ends a ledger at or past every entry that its Writer has
-//     acknowledged or ever will, or else says that it is in doubt. A quorum of
-//     bookies holds the ledger up to that end.
+//   - An entry is acknowledged only when a quorum has confirmed it and every earlier entry is acknowledged. A bookie
+//     confirms what it has synced or, in a buffered ledger, written.
+//   - A stopped Writer acknowledges nothing more, so the ledger can be closed at its acknowledged length.
+//   - Recovery ends a ledger at or past every entry that its Writer has acknowledged or ever will, or else reports
+//     that it is doubtful. A quorum of bookies holds the ledger up to that end.
 //   - A bookie is named as a holder only of what it has synced.
 //
-// Timeouts decide only which bookies are asked and waited for, never what is true.
+// Timeouts decide only which bookies are asked and waited for. No invariant depends on one.
 package ledger
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
+	"github.com/apache/thrift/lib/go/thrift"
 	"golang.org/x/sync/semaphore"
 
 	"github.com/quire-mq/quire/internal/backoff"
@@ -33,92 +34,189 @@ import (
 	"github.com/quire-mq/quire/internal/rpc"
 )
 
-// concurrentReads bounds the memory of replies on their way from bookies.
-const concurrentReads = 32
+// suspectTime is how long a broker avoids a bookie that has failed it. The controller may never mark that bookie dead,
+// since the fault may be only in the network between the two.
+const suspectTime = 5 * time.Second
 
-// A Client is a broker's access to the bookies, which it finds in its mirror.
+var errForgotten = errors.New("the bookie has been forgotten")
+
+// A Client is a broker's access to the bookies, which it finds in its mirror. It is safe for concurrent use.
 type Client struct {
-	mirror *meta.Mirror
-	// recoveryWait is how long recovery waits for a member that is down, when the
-	// answers of the others are enough but for their crashes.
+	mirror       *meta.Mirror
 	recoveryWait time.Duration
 	speedup      backoff.Speedup
-	// Appends have connections of their own, so that no confirmation waits
-	// behind a large read.
-	appends, others *rpc.Pool
-	reads           *semaphore.Weighted
-	wg              sync.WaitGroup
+	// Appends have connections of their own, so that no confirmation waits behind a large read.
+	appendConns, otherConns *rpc.Pool
+	readSlots               *semaphore.Weighted
+	flushers                sync.WaitGroup
 
 	mu      sync.Mutex
 	links   map[string]*link
 	writers map[*Writer]struct{}
-	// failed holds when each run of a bookie last let this broker down.
-	failed map[metaapi.Member]time.Time
+	// failedAt holds when each run of a bookie last failed an append from this broker.
+	failedAt map[metaapi.Member]time.Time
 }
 
-// NewClient returns a client.
+// NewClient returns a client. recoveryWait is how long a recovery waits for a member that is down, if it needs that
+// member only to confirm the answers of others that have crashed.
 func NewClient(env node.Env, mirror *meta.Mirror, recoveryWait time.Duration) *Client {
 	return &Client{
+		mirror:       mirror,
 		recoveryWait: recoveryWait,
 		speedup:      env.Speedup,
-		mirror:       mirror,
-		appends:      env.NewPool(),
-		others:       env.NewPool(),
-		reads:        semaphore.NewWeighted(concurrentReads),
+		appendConns:  env.NewPool(),
+		otherConns:   env.NewPool(),
+		readSlots:    semaphore.NewWeighted(concurrentReads),
 		links:        make(map[string]*link),
 		writers:      make(map[*Writer]struct{}),
-		failed:       make(map[metaapi.Member]time.Time),
+		failedAt:     make(map[metaapi.Member]time.Time),
 	}
 }
 
-// Close fails whatever is in progress. Stop appending first.
+// Close fails whatever is in progress. The caller must stop appending first.
 func (c *Client) Close() {
-	c.appends.Close()
-	c.others.Close()
-	c.wg.Wait()
+	c.appendConns.Close()
+	c.otherConns.Close()
+	c.flushers.Wait()
 }
 
-// errForgotten is the error of calling a bookie that the metadata no longer has.
-var errForgotten = errors.New("the bookie has been forgotten")
-
-func (c *Client) address(bookie string) (addr string, err error) {
-	err = errForgotten
-	c.mirror.View(func(s *meta.State) {
-		if n := s.Node(bookie); n != nil {
-			addr, err = n.Address, nil
+// CheckWritable returns an error that says why, if too few bookies take writes to make up a quorum.
+func (c *Client) CheckWritable(quorum int) error {
+	writable, why := 0, ""
+	for _, n := range c.bookies() {
+		if meta.TakesWrites(n) {
+			writable++
+		} else if n.Live && n.ReadOnly != "" {
+			why = meta.ReadOnlyCause(n)
 		}
-	})
-	return addr, err
-}
-
-// call makes one call to a bookie.
-func call[T any](c *Client, bookie string, f func(*bookieapi.BookieClient) (T, error)) (result T, err error) {
-	addr, err := c.address(bookie)
-	if err != nil {
-		return result, err
 	}
-	return f(bookieapi.NewBookieClient(c.others.Conn(addr)))
+	if writable >= quorum {
+		return nil
+	}
+	return fmt.Errorf("the quorum needs %s, and the cluster has %d%s", meta.WritableBookies(quorum), writable, why)
 }
 
-// refused reports whether err is a bookie's refusal with the given code.
-func refused(err error, code bookieapi.Code) bool {
-	refusal, ok := errors.AsType[*bookieapi.BookieError](err)
-	return ok && refusal.Code == code
+// Suspects returns the bookies that have lately failed this broker, which a new write set should avoid.
+func (c *Client) Suspects() (suspects []*metaapi.Member) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	limit := c.speedup.Shorten(suspectTime)
+	maps.DeleteFunc(c.failedAt, func(_ metaapi.Member, at time.Time) bool { return time.Since(at) > limit })
+	for member := range c.failedAt {
+		suspects = append(suspects, &member)
+	}
+	return suspects
 }
 
-// explain words an error from a bookie for a person.
-func (c *Client) explain(bookie string, err error) string {
-	var n *metaapi.Node
+func (c *Client) suspect(member metaapi.Member) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.failedAt[member] = time.Now()
+}
+
+// containsRun reports whether members has a bookie's current run.
+func containsRun(members []*metaapi.Member, n *metaapi.Node) bool {
+	return slices.ContainsFunc(members, func(m *metaapi.Member) bool { return m.Bookie == n.ID && m.Run == n.Run })
+}
+
+func (c *Client) bookies() (bookies []*metaapi.Node) {
+	c.mirror.View(func(s *meta.State) { bookies = s.Nodes(metaapi.Role_BOOKIE) })
+	return bookies
+}
+
+// node returns a bookie's record, or nil if the bookie has been forgotten.
+func (c *Client) node(bookie string) (n *metaapi.Node) {
 	c.mirror.View(func(s *meta.State) { n = s.Node(bookie) })
-	switch refusal, refused := errors.AsType[*bookieapi.BookieError](err); {
-	case n == nil:
+	return n
+}
+
+// api returns a Thrift client for any call to a bookie except an append.
+func (c *Client) api(bookie string) *bookieapi.BookieClient {
+	if n := c.node(bookie); n != nil {
+		return bookieapi.NewBookieClient(c.otherConns.Conn(n.Address))
+	}
+	return bookieapi.NewBookieClient(forgottenConn{})
+}
+
+// A forgottenConn fails every call with errForgotten.
+type forgottenConn struct{}
+
+func (forgottenConn) Call(context.Context, string, thrift.TStruct, thrift.TStruct) (thrift.ResponseMeta, error) {
+	return thrift.ResponseMeta{}, errForgotten
+}
+
+// refusalOf returns the bookie's own refusal, or nil if err is anything else.
+func refusalOf(err error) *bookieapi.BookieError {
+	refusal, _ := errors.AsType[*bookieapi.BookieError](err)
+	return refusal
+}
+
+// refusedWith reports whether err is a bookie's refusal with one of the codes.
+func refusedWith(err error, codes ...bookieapi.Code) bool {
+	refusal := refusalOf(err)
+	return refusal != nil && slices.Contains(codes, refusal.Code)
+}
+
+// explain describes the failure of a call to a bookie, for an operator.
+func (c *Client) explain(bookie string, err error) string {
+	n := c.node(bookie)
+	if n == nil {
 		return fmt.Sprintf("bookie %s: %v", bookie, errForgotten)
+	}
+	name := fmt.Sprintf("bookie %s at %s", bookie, n.Address)
+	switch {
 	case n.Offline != "":
-		return fmt.Sprintf("bookie %s at %s is offline, until it is restarted or forgotten: %s", bookie, n.Address, n.Offline)
+		return name + " is offline, until it is restarted or forgotten: " + n.Offline
 	case !n.Live:
-		return fmt.Sprintf("bookie %s at %s is offline, until it returns or is forgotten", bookie, n.Address)
-	case refused:
-		return fmt.Sprintf("bookie %s at %s: %s", bookie, n.Address, refusal.Message)
+		return name + " is offline, until it returns or is forgotten"
+	case refusalOf(err) != nil:
+		return name + ": " + refusalOf(err).Message
 	}
 	return fmt.Sprintf("bookie %s: %v", bookie, err)
+}
+
+// A fanOut calls several bookies at once, under one timeout, and returns their replies as they arrive.
+type fanOut[T any] struct {
+	ctx     context.Context
+	cancel  context.CancelFunc
+	replies chan reply[T]
+	calls   sync.WaitGroup
+}
+
+type reply[T any] struct {
+	bookie string
+	value  T
+	err    error
+}
+
+func newFanOut[T any](ctx context.Context, timeout time.Duration) *fanOut[T] {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	return &fanOut[T]{ctx: ctx, cancel: cancel, replies: make(chan reply[T])}
+}
+
+func (f *fanOut[T]) start(bookie string, call func(context.Context) (T, error)) {
+	f.calls.Go(func() {
+		value, err := call(f.ctx)
+		select {
+		case f.replies <- reply[T]{bookie, value, err}:
+		case <-f.ctx.Done():
+		}
+	})
+}
+
+// next returns a reply. It reports false if giveUp, which may be nil, or the timeout comes first.
+func (f *fanOut[T]) next(giveUp <-chan time.Time) (r reply[T], ok bool) {
+	select {
+	case r = <-f.replies:
+		return r, true
+	case <-giveUp:
+	case <-f.ctx.Done():
+	}
+	return r, false
+}
+
+// close cancels the calls that are still in progress.
+func (f *fanOut[T]) close() {
+	f.cancel()
+	f.calls.Wait()
 }

@@ -9,106 +9,146 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/quire-mq/quire/internal/gen/bookieapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 )
 
 const (
-	// hedgeTime is how long a read waits on one copy before it tries another too.
-	hedgeTime = 100 * time.Millisecond
-	readTime  = 10 * time.Second
-	// deadTime is all that a read gets if every holder is taken for dead. The verdict
-	// may be wrong, but other partitions' reads may be waiting behind this one.
-	deadTime = 500 * time.Millisecond
+	// concurrentReads bounds the memory of the replies that are on their way from bookies.
+	concurrentReads = 32
+	// hedgeDelay is how long a read waits for one copy before it asks another too.
+	hedgeDelay  = 100 * time.Millisecond
+	readTimeout = 10 * time.Second
+	// deadReadTimeout applies instead if every holder is marked dead. That verdict may be wrong, so the read is tried,
+	// but only briefly, since other partitions' reads may be waiting behind it.
+	deadReadTimeout = 500 * time.Millisecond
 )
 
 var errNoAnswer = errors.New("no answer")
 
-// Read returns one or more consecutive entries from first, and below limit,
-// from whichever copy supplies them. It stops after about maxBytes.
+// Read returns one or more consecutive entries from first, and below limit, from whichever copy supplies them. It stops
+// after about maxBytes.
 //
-// A bookie may hold entries that were never acknowledged, so limit must not be
-// past the ledger's closed or acknowledged length.
+// A bookie may hold entries that were never acknowledged, so limit must not be past the ledger's closed or
+// acknowledged length.
 func (c *Client) Read(ctx context.Context, ledger, first, limit int64, maxBytes int) ([][]byte, error) {
-	bookies, anyLive := c.rank(ledger)
+	bookies, anyLive := c.rankCopies(ledger)
 	if !anyLive {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, deadTime)
+		ctx, cancel = context.WithTimeout(ctx, deadReadTimeout)
 		defer cancel()
 	}
-	return c.readFrom(ctx, bookies, bookieapi.ReadRequest{Ledger: ledger, First: first, Limit: limit, MaxBytes: int32(maxBytes)})
+	request := bookieapi.ReadRequest{Ledger: ledger, First: first, Limit: limit, MaxBytes: int32(maxBytes)}
+	return c.readFromAny(ctx, bookies, request)
 }
 
-// rank lists the bookies that may hold a ledger, likeliest to answer first.
-func (c *Client) rank(id int64) (bookies []string, anyLive bool) {
-	const dead = 3
+// rankCopies lists the bookies that may hold a ledger, with the likeliest to answer first.
+func (c *Client) rankCopies(id int64) (bookies []string, anyLive bool) {
+	const whole, partial, suspected, dead = 0, 1, 2, 3
 	suspects := c.Suspects()
 	c.mirror.View(func(s *meta.State) {
 		ledger := s.Ledger(id)
 		if ledger == nil || len(ledger.Copies) == 0 {
 			return
 		}
-		doubt := func(held *metaapi.Copy) int {
+		rank := func(held *metaapi.Copy) int {
 			switch n := s.Node(held.Bookie); {
 			case n == nil || !n.Live:
 				return dead
-			case among(suspects, n):
-				return 2
+			case containsRun(suspects, n):
+				return suspected
 			case !held.Whole:
-				return 1
+				return partial
 			}
-			return 0
+			return whole
 		}
-		// One ledger is read from one bookie, for its read-ahead, and ledgers take turns.
-		turn := int(id % int64(len(ledger.Copies)))
-		copies := slices.Concat(ledger.Copies[turn:], ledger.Copies[:turn])
-		slices.SortStableFunc(copies, func(a, b *metaapi.Copy) int { return cmp.Compare(doubt(a), doubt(b)) })
+		// The id picks among equal copies. One ledger's reads thus go to one bookie, which reads ahead, and different
+		// ledgers' reads are spread over the bookies.
+		start := int(id % int64(len(ledger.Copies)))
+		copies := slices.Concat(ledger.Copies[start:], ledger.Copies[:start])
+		slices.SortStableFunc(copies, func(a, b *metaapi.Copy) int { return cmp.Compare(rank(a), rank(b)) })
 		for _, held := range copies {
-			bookies, anyLive = append(bookies, held.Bookie), anyLive || doubt(held) < dead
+			bookies = append(bookies, held.Bookie)
 		}
+		anyLive = rank(copies[0]) != dead
 	})
 	return bookies, anyLive
 }
 
-func (c *Client) readFrom(ctx context.Context, bookies []string, request bookieapi.ReadRequest) ([][]byte, error) {
-	if err := c.reads.Acquire(ctx, 1); err != nil {
+// readFromAny asks the bookies in order, moving on after an error or hedgeDelay, and returns the first success.
+func (c *Client) readFromAny(ctx context.Context, bookies []string, request bookieapi.ReadRequest) ([][]byte, error) {
+	if err := c.readSlots.Acquire(ctx, 1); err != nil {
 		return nil, err
 	}
-	defer c.reads.Release(1)
+	defer c.readSlots.Release(1)
 
-	type reply struct {
-		bookie  string
-		entries [][]byte
-		err     error
-	}
-	reads := newFanOut[reply](ctx, readTime)
+	reads := newFanOut[[][]byte](ctx, readTimeout)
 	defer reads.close()
-	faults := make(map[string]error)
-	for asked := 0; len(faults) < len(bookies) && reads.ctx.Err() == nil; {
+	failures := make(map[string]error)
+	for asked := 0; len(failures) < len(bookies) && reads.ctx.Err() == nil; {
 		var hedge <-chan time.Time
 		if asked < len(bookies) {
 			request := request
 			request.Bookie = bookies[asked]
-			reads.start(func(ctx context.Context) reply {
-				entries, err := call(c, request.Bookie, func(api *bookieapi.BookieClient) ([][]byte, error) {
-					return api.Read(ctx, &request)
-				})
-				return reply{request.Bookie, entries, err}
+			reads.start(request.Bookie, func(ctx context.Context) ([][]byte, error) {
+				return c.api(request.Bookie).Read(ctx, &request)
 			})
 			asked++
-			hedge = time.After(hedgeTime)
+			hedge = time.After(hedgeDelay)
 		}
-		if r, ok := reads.next(hedge); ok && r.err == nil {
-			return r.entries, nil
-		} else if ok {
-			faults[r.bookie] = r.err
+		if r, ok := reads.next(hedge); ok {
+			if r.err == nil {
+				return r.value, nil
+			}
+			failures[r.bookie] = r.err
 		}
 	}
 	reasons := make([]string, len(bookies))
 	for i, bookie := range bookies {
-		reasons[i] = c.explain(bookie, cmp.Or(faults[bookie], errNoAnswer))
+		reasons[i] = c.explain(bookie, cmp.Or(failures[bookie], errNoAnswer))
 	}
 	return nil, fmt.Errorf("no bookie supplied entry %d of ledger %d (%s)",
 		request.First, request.Ledger, cmp.Or(strings.Join(reasons, "; "), "none is on record"))
+}
+
+// FirstEntries reads the first entry of each wanted ledger that a bookie holds from before an era, and calls visit with
+// it, from several goroutines. It skips the ledgers that the bookie cannot supply. Once it has succeeded, no ledger of
+// those eras can be begun on that bookie.
+func (c *Client) FirstEntries(
+	ctx context.Context, bookie string, era int64,
+	wanted func(ledger int64) bool, visit func(ledger int64, entry []byte),
+) error {
+	reads, ctx := errgroup.WithContext(ctx)
+	reads.SetLimit(concurrentReads / 2)
+	for after := int64(0); ; {
+		listCtx, cancel := context.WithTimeout(ctx, readTimeout)
+		ids, err := c.api(bookie).ListLedgers(listCtx, bookie, era, after)
+		cancel()
+		if err != nil || len(ids) == 0 {
+			return errors.Join(reads.Wait(), err)
+		}
+		for _, id := range ids {
+			if wanted(id) {
+				reads.Go(func() error { return c.visitFirstEntry(ctx, bookie, id, visit) })
+			}
+		}
+		after = ids[len(ids)-1]
+	}
+}
+
+// visitFirstEntry fails only if another attempt might get the entry.
+func (c *Client) visitFirstEntry(ctx context.Context, bookie string, ledger int64, visit func(int64, []byte)) error {
+	ctx, cancel := context.WithTimeout(ctx, readTimeout)
+	defer cancel()
+	entries, err := c.api(bookie).Read(ctx, &bookieapi.ReadRequest{Bookie: bookie, Ledger: ledger, Limit: 1})
+	if err == nil {
+		visit(ledger, entries[0])
+	}
+	if r := refusalOf(err); r != nil && (r.DiskFailed || r.Code != bookieapi.Code_UNAVAILABLE) {
+		return nil
+	}
+	return err
 }

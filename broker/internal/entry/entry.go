@@ -67,9 +67,8 @@ type Header struct {
 	Offset int64
 	Time   int64
 
-	LedgerOffset int64
-	LedgerTime   int64
-	LedgerBytes  int64
+	// These are the ledger's first offset, its first message's time, and its size up to the end of this entry.
+	LedgerOffset, LedgerTime, LedgerBytes int64
 	// LastSnapshot is the id of the latest snapshot, which may be this entry.
 	LastSnapshot int64
 }
@@ -97,7 +96,8 @@ func (e Entry) payloadStart() int {
 	return headerSize
 }
 
-// An Origin says where in which partition a ledger was begun, for metadata that does not know.
+// An Origin says which partition a ledger belongs to and which ledger it follows. It is read after a restore, when the
+// metadata may know neither.
 type Origin struct {
 	Topic     int64
 	Partition int32
@@ -117,7 +117,7 @@ func NewFirst(o Origin, snapshot []byte) Entry {
 	return append(e, snapshot...)
 }
 
-// Origin returns that of an entry which has been opened, if it has one.
+// Origin returns the entry's origin, if it has one. The entry must have passed Decode.
 func (e Entry) Origin() (Origin, bool) {
 	if e[4] != originVersion {
 		return Origin{}, false
@@ -137,7 +137,8 @@ func (e Entry) Stamp(h Header) {
 	if h.Kind == Batch {
 		record.Batch(e.Payload()).SetBaseOffset(h.Offset)
 	}
-	e[4], e[5] = max(e[4], plainVersion), byte(h.Kind)
+	e[4] = max(e[4], plainVersion)
+	e[5] = byte(h.Kind)
 	b := binary.BigEndian.AppendUint32(e[:6], uint32(h.Count))
 	for _, field := range [...]int64{h.Offset, h.Time, h.LedgerOffset, h.LedgerTime, h.LedgerBytes, h.LastSnapshot} {
 		b = binary.BigEndian.AppendUint64(b, uint64(field))
@@ -145,8 +146,8 @@ func (e Entry) Stamp(h Header) {
 	binary.BigEndian.PutUint32(e, crc32.Checksum(e[4:], castagnoli))
 }
 
-// Open checks the entry and returns its header.
-func (e Entry) Open() (Header, error) {
+// Decode verifies the entry's checksum and version, and returns its header.
+func (e Entry) Decode() (Header, error) {
 	if len(e) < headerSize || len(e) < e.payloadStart() ||
 		binary.BigEndian.Uint32(e) != crc32.Checksum(e[4:], castagnoli) {
 		return Header{}, errDamaged

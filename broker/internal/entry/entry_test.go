@@ -20,14 +20,14 @@ func TestEntriesRoundTripAndAnyFlippedBitShows(t *testing.T) {
 		want := Header{Kind(1 + i%2), r.Int32(), r.Int64(), r.Int64(), r.Int64(), r.Int64(), r.Int64(), r.Int64()}
 		e := New(b.Build(false))
 		e.Stamp(want)
-		if got, err := e.Open(); err != nil || got != want {
+		if got, err := e.Decode(); err != nil || got != want {
 			t.Fatalf("case %d: got %+v, %v; want %+v", i, got, err, want)
 		}
 		if batch, err := record.Validate(e.Payload(), 100); err != nil || want.Kind == Batch && batch.BaseOffset() != want.Offset {
 			t.Fatalf("case %d: the batch is not stamped, or %v", i, err)
 		}
 		e[r.IntN(len(e))] ^= 1 << r.IntN(8)
-		if _, err := e.Open(); err == nil {
+		if _, err := e.Decode(); err == nil {
 			t.Fatalf("case %d: a flipped bit went unnoticed", i)
 		}
 	}
@@ -51,7 +51,7 @@ func TestFirstEntryHasItsOriginBeforeItsPayload(t *testing.T) {
 	if got := hex.EncodeToString(e[headerSize:]); got != want || e[4] != 2 {
 		t.Fatalf("got %s in version %d", got, e[4])
 	}
-	_, err := e.Open()
+	_, err := e.Decode()
 	if got, _ := e.Origin(); err != nil || got != origin || !bytes.Equal(e.Payload(), []byte{0xAB}) {
 		t.Fatalf("got %+v and the payload %x, with error %v", got, e.Payload(), err)
 	}
@@ -62,7 +62,7 @@ func TestNewerEntryIsRefusedByName(t *testing.T) {
 	e.Stamp(Header{Kind: Snapshot})
 	e[4] = originVersion + 1
 	binary.BigEndian.PutUint32(e, crc32.Checksum(e[4:], castagnoli))
-	if _, err := e.Open(); err == nil || !strings.Contains(err.Error(), "format 3") {
+	if _, err := e.Decode(); err == nil || !strings.Contains(err.Error(), "format 3") {
 		t.Fatalf("got %v", err)
 	}
 }
@@ -74,7 +74,7 @@ func FuzzOpen(f *testing.F) {
 	f.Fuzz(func(t *testing.T, body []byte) {
 		// A right checksum lets the fuzzer reach what lies behind it.
 		e := Entry(append(binary.BigEndian.AppendUint32(nil, crc32.Checksum(body, castagnoli)), body...))
-		h, err := e.Open()
+		h, err := e.Decode()
 		if err != nil || h.Kind != Snapshot {
 			return
 		}
@@ -82,8 +82,9 @@ func FuzzOpen(f *testing.F) {
 		if origin, ok := e.Origin(); ok {
 			again = NewFirst(origin, e.Payload())
 		}
-		if again.Stamp(h); !bytes.Equal(again, e) {
-			t.Fatal("opened what Stamp would not have made")
+		again.Stamp(h)
+		if !bytes.Equal(again, e) {
+			t.Fatal("decoded what Stamp would not have made")
 		}
 	})
 }

@@ -1,11 +1,18 @@
 package partition
 
 import (
+	"cmp"
+	"maps"
+	"sync"
+	"sync/atomic"
+
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/telemetry"
 	"github.com/quire-mq/quire/ledger"
 )
 
@@ -24,7 +31,7 @@ func NewMetrics(registerer prometheus.Registerer, ledgers *ledger.Client) *Metri
 	factory.NewGaugeFunc(prometheus.GaugeOpts{
 		Name: "quire_broker_unconfirmed_bytes",
 		Help: "Bytes that bookies have yet to confirm, summed over bookies.",
-	}, func() float64 { return float64(ledgers.Backlog()) })
+	}, func() float64 { return float64(ledgers.UnconfirmedBytes()) })
 	gauge := func(name, help string) prometheus.Gauge {
 		return factory.NewGauge(prometheus.GaugeOpts{Name: name, Help: help})
 	}
@@ -35,17 +42,19 @@ func NewMetrics(registerer prometheus.Registerer, ledgers *ledger.Client) *Metri
 		Name: "quire_broker_failed_batches_total",
 		Help: "Valid batches that a partition did not acknowledge, by the error's code.",
 	}, []string{"code"})
-	// A rate misses the first rise of a series that did not start at 0.
+	// Each series is made now, at 0, because Prometheus's rate() misses the increment that makes a series.
 	for _, code := range []brokerapi.ErrorCode{
-		fault.NotOwner, fault.Unavailable, fault.NotEnoughBookies, fault.OutOfSequence, fault.ProducerExpired, fault.WrongLayout,
+		fault.NotOwner, fault.Unavailable, fault.NotEnoughBookies,
+		fault.OutOfSequence, fault.ProducerExpired, fault.WrongLayout,
 	} {
 		failures.WithLabelValues(fault.Label(code))
 	}
 	return &Metrics{
-		owned:       gauge("quire_broker_partitions", "Partitions that this broker owns."),
-		stalled:     gauge("quire_broker_stalled_partitions", "Owned partitions that are refusing writes."),
-		takeovers:   counter("quire_broker_takeovers_total", "Partitions taken over."),
-		abandoned:   counter("quire_broker_abandoned_epochs_total", "Times that an owner gave a partition up unasked, as on finding its ledger fenced."),
+		owned:     gauge("quire_broker_partitions", "Partitions that this broker owns."),
+		stalled:   gauge("quire_broker_stalled_partitions", "Owned partitions that are refusing writes."),
+		takeovers: counter("quire_broker_takeovers_total", "Partitions taken over."),
+		abandoned: counter("quire_broker_abandoned_epochs_total",
+			"Times that an owner gave a partition up unasked, as on finding its ledger fenced."),
 		rolls:       counter("quire_broker_rolls_total", "Ledgers ended by their writer."),
 		repeats:     counter("quire_broker_repeated_batches_total", "Retried batches that were not stored again."),
 		missedBytes: counter("quire_broker_cache_miss_bytes_total", "Bytes of batches that had to be read from bookies."),
@@ -55,5 +64,97 @@ func NewMetrics(registerer prometheus.Registerer, ledgers *ledger.Client) *Metri
 			Help:    "Time from a batch's arrival until a quorum has it.",
 			Buckets: prometheus.ExponentialBuckets(0.00025, 2, 16),
 		}),
+	}
+}
+
+// traffic counts what has passed through a broker's partitions of one topic. The topics that are too many to have their
+// own label share one traffic.
+type traffic struct {
+	storedMessages, storedBytes, readMessages, readBytes atomic.Int64
+}
+
+// topicTraffic gives each topic its traffic. A topic keeps that until it is deleted, so that a partition's move does
+// not reset a counter.
+type topicTraffic struct {
+	mu    sync.Mutex
+	named map[string]*traffic
+	other *traffic
+}
+
+func (t *topicTraffic) of(topic string) *traffic {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.named == nil {
+		t.named = make(map[string]*traffic)
+	}
+	if t.named[topic] == nil && len(t.named) < telemetry.MaxNamedSeries {
+		t.named[topic] = new(traffic)
+	}
+	if t.named[topic] == nil && t.other == nil {
+		t.other = new(traffic)
+	}
+	return cmp.Or(t.named[topic], t.other)
+}
+
+// prune frees the labels of deleted topics.
+func (t *topicTraffic) prune(state *meta.State) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	maps.DeleteFunc(t.named, func(topic string, _ *traffic) bool { return state.TopicNamed(topic) == nil })
+}
+
+func (t *topicTraffic) labels() map[*traffic]string {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	labels := make(map[*traffic]string, len(t.named)+1)
+	for topic, own := range t.named {
+		labels[own] = topic
+	}
+	if t.other != nil {
+		labels[t.other] = telemetry.OtherLabel
+	}
+	return labels
+}
+
+var (
+	storedMessagesDesc = topicDesc("quire_broker_stored_messages_total", "Messages acknowledged.")
+	storedBytesDesc    = topicDesc("quire_broker_stored_bytes_total", "Bytes of batches acknowledged.")
+	readMessagesDesc   = topicDesc("quire_broker_read_messages_total", "Messages in the batches read for consumers.")
+	readBytesDesc      = topicDesc("quire_broker_read_bytes_total", "Bytes of batches read for consumers.")
+	retainedDesc       = topicDesc("quire_broker_retained_bytes",
+		"The size of one copy of the partitions that this broker owns.")
+)
+
+func topicDesc(name, help string) *prometheus.Desc {
+	return prometheus.NewDesc(name, help, []string{"topic"}, nil)
+}
+
+// Collector returns the set's metrics by topic.
+func (s *Set) Collector() prometheus.Collector { return topicCollector{s} }
+
+type topicCollector struct{ set *Set }
+
+func (topicCollector) Describe(out chan<- *prometheus.Desc) {
+	out <- storedMessagesDesc
+	out <- storedBytesDesc
+	out <- readMessagesDesc
+	out <- readBytesDesc
+	out <- retainedDesc
+}
+
+func (c topicCollector) Collect(out chan<- prometheus.Metric) {
+	retained := make(map[*traffic]int64)
+	for _, p := range c.set.all() {
+		retained[p.traffic] += p.log.bytes()
+	}
+	for t, topic := range c.set.traffic.labels() {
+		count := func(desc *prometheus.Desc, total *atomic.Int64) {
+			out <- prometheus.MustNewConstMetric(desc, prometheus.CounterValue, float64(total.Load()), topic)
+		}
+		count(storedMessagesDesc, &t.storedMessages)
+		count(storedBytesDesc, &t.storedBytes)
+		count(readMessagesDesc, &t.readMessages)
+		count(readBytesDesc, &t.readBytes)
+		out <- prometheus.MustNewConstMetric(retainedDesc, prometheus.GaugeValue, float64(retained[t]), topic)
 	}
 }

@@ -11,14 +11,14 @@ import (
 
 // A Set runs a Partition for each one that the metadata gives this broker.
 type Set struct {
-	host    *Config
+	shared  *shared
 	owned   owned.Set[meta.PartitionKey, Partition]
 	traffic topicTraffic
 	leaving atomic.Bool
 }
 
 // NewSet returns an empty set.
-func NewSet(host *Config) *Set { return &Set{host: host} }
+func NewSet(config *Config) *Set { return &Set{shared: &shared{Config: config}} }
 
 // Get returns a partition that this broker owns, or nil.
 func (s *Set) Get(key meta.PartitionKey) *Partition { return s.owned.Get(key) }
@@ -70,26 +70,26 @@ func (s *Set) Observe(ctx context.Context, state *meta.State, update *metaapi.Up
 // reconcile starts, stops or hands over one partition, as its record requires.
 func (s *Set) reconcile(ctx context.Context, state *meta.State, key meta.PartitionKey) {
 	record := state.Partition(key)
-	if record == nil || record.Owner != s.host.Broker {
+	if record == nil || record.Owner != s.shared.Broker {
 		s.owned.Remove(key)
 		return
 	}
 	topic := state.Topic(key.Topic)
 	p := s.owned.Ensure(ctx, key, record.Epoch, func(ctx context.Context) (*Partition, func()) {
-		p, run := newPartition(ctx, s.host, topic, record)
+		p, run := newPartition(ctx, s.shared, topic, record)
 		p.traffic = s.traffic.of(topic.Name)
 		return p, run
 	})
 	if s.leaving.Load() || record.NextOwner != "" || p.layout != topic.Layout {
-		p.resign()
+		p.handOver()
 	}
 }
 
 // notify has a partition, if it is owned, look again at the bookies and its topic.
 func (s *Set) notify(key meta.PartitionKey) {
 	if p := s.owned.Get(key); p != nil {
-		p.review.raise()
-		p.untidy.raise()
+		signal(p.review)
+		signal(p.trimDue)
 	}
 }
 
@@ -98,7 +98,7 @@ func (s *Set) Leave() {
 	// The flag is set first, so a partition that starts meanwhile is either listed here or sees the flag.
 	s.leaving.Store(true)
 	for _, p := range s.all() {
-		p.resign()
+		p.handOver()
 	}
 }
 

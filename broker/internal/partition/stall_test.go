@@ -7,30 +7,30 @@ import (
 	"time"
 )
 
-func TestATakeoverHoldsWritesLongerOnlyWhileOthersAreUnderWay(t *testing.T) {
+func TestATakeoverHoldsAppendsLongerOnlyWhileOthersAreUnderWay(t *testing.T) {
 	for _, c := range []struct{ finished, unfinished int }{{0, 0}, {1000, 0}, {0, 1000}} {
 		synctest.Test(t, func(t *testing.T) {
-			host := &Config{Metrics: NewMetrics(nil, nil), Logger: slog.New(slog.DiscardHandler)}
+			broker := &shared{Config: &Config{Metrics: NewMetrics(nil, nil), Logger: slog.New(slog.DiscardHandler)}}
 			begin := func() *owner {
-				o := &owner{Partition: &Partition{host: host}}
+				o := &owner{Partition: &Partition{shared: broker}}
 				o.stallForTakeover()
 				return o
 			}
 			first := begin()
 			for range c.finished {
-				begin().resume()
+				begin().endStall()
 			}
 			for range c.unfinished {
-				defer begin().resume()
+				defer begin().endStall()
 			}
 			refusesAfter := func(d time.Duration) bool {
 				<-time.After(d)
 				synctest.Wait()
-				first.intake.mu.Lock()
-				defer first.intake.mu.Unlock()
-				return first.intake.refusal != nil
+				first.appends.mu.Lock()
+				defer first.appends.mu.Unlock()
+				return first.appends.refusal != nil
 			}
-			if refusesAfter(patience + time.Duration(c.unfinished)*turnTime - 1) {
+			if refusesAfter(stallTimeout + time.Duration(c.unfinished)*timePerTakeover - 1) {
 				t.Errorf("%+v: it refuses too soon", c)
 			}
 			if !refusesAfter(1) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/quire-mq/quire/broker/internal/dedup"
 	"github.com/quire-mq/quire/broker/internal/entry"
@@ -11,86 +12,79 @@ import (
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
-	"github.com/quire-mq/quire/internal/record"
 	"github.com/quire-mq/quire/ledger"
 )
 
-// replayBytes is how much of a ledger a takeover reads at a time.
-const replayBytes = 1 << 20
+// A takeover is the start of an epoch. It runs on the owner's goroutine.
+type takeover struct {
+	*owner
+	recovery *ledger.Recovery
+	// recovered describes the last entry of the ledger that was recovered last, so that it need not be read again.
+	recovered struct{ ledger, length, lastSnapshot int64 }
+}
 
-// takeOver closes what earlier owners left open, opens the log to readers, and
-// rebuilds the producers' state. It reads a bounded amount, whatever is stored.
-func (o *owner) takeOver(ctx context.Context) error {
+// takeOver closes the ledgers that earlier owners left open, opens the log to readers, and rebuilds the producers'
+// state. It reads a bounded amount, however much is stored.
+func (o *owner) takeOver() error {
 	o.stallForTakeover()
-	recovery := o.host.Ledgers.NewRecovery(o.claim)
-	err := o.insist(ctx, func(ctx context.Context, chain []*metaapi.Ledger) error {
-		return o.recoverChain(ctx, recovery, chain)
-	})
+	t := &takeover{owner: o, recovery: o.shared.Ledgers.NewRecovery(o.claim)}
+	if err := t.retry(t.recoverChain); err != nil {
+		return err
+	}
+	record, chain, err := o.chain()
 	if err != nil {
 		return err
 	}
-	partition, chain, err := o.ownChain()
-	if err != nil {
-		return err
-	}
-	if partition.Layout < o.layout {
-		if err := o.propose(ctx, metaapi.Command{MakeCut: &metaapi.MakeCut{Claim: o.claim, Layout: o.layout}}); err != nil {
+	if record.Layout < o.layout {
+		cut := &metaapi.MakeCut{Claim: o.claim, Layout: o.layout}
+		if err := o.propose(o.term, metaapi.Command{MakeCut: cut}); err != nil {
 			return err
 		}
 	}
-	o.lastLedger, o.stored.offset = partition.LastLedger, max(partition.NextOffset, partition.StartOffset)
+	end := max(record.NextOffset, record.StartOffset)
+	o.stored = partitionState{nextOffset: end, conditionalEnd: end}
+	o.lastLedger = record.LastLedger
 	for _, l := range chain {
-		o.time = max(o.time, l.Extent.LastTime)
+		o.appendTime = max(o.appendTime, l.Extent.LastTime)
 	}
-	o.log.open(partition.StartOffset, o.stored.offset, chain)
-	o.chore(func() error { return o.keepTidy(ctx) })
+	o.log.open(record.StartOffset, end, chain)
+	trimmer := &trimmer{Partition: o.Partition}
+	o.inBackground(func() error { return trimmer.run(o.term) })
 
-	// Each attempt looks at the chain afresh, since retention may have trimmed it.
-	err = o.insist(ctx, func(ctx context.Context, chain []*metaapi.Ledger) (err error) {
-		o.stored.producers, err = o.loadProducers(ctx, chain) //mutant:load-producers
+	err = t.retry(func(ctx context.Context, chain []*metaapi.Ledger) (err error) {
+		o.stored.producers, err = t.loadProducers(ctx, chain) //mutant:load-producers
 		return err
 	})
-	if err != nil {
-		return err
+	if err == nil {
+		o.shared.Metrics.takeovers.Inc()
 	}
-	o.host.Metrics.takeovers.Inc()
-	return nil
+	return err
 }
 
-// errDeposed is the error of looking at a mirror that has moved on to another epoch.
-var errDeposed = errors.New("its epoch has passed")
-
-// ownChain returns the partition's record and ledgers, as of this epoch.
-func (p *Partition) ownChain() (partition *metaapi.Partition, chain []*metaapi.Ledger, err error) {
-	p.host.Mirror.View(func(s *meta.State) { partition, chain = p.record(s), s.Chain(p.key()) })
-	if partition.Epoch != p.claim.Epoch {
-		return nil, nil, errDeposed
-	}
-	return partition, chain, nil
-}
-
-// insist repeats a step of the takeover until it works or the metastore refuses it.
-func (o *owner) insist(ctx context.Context, step func(context.Context, []*metaapi.Ledger) error) error {
-	for pause := (backoff.Backoff{}); ; {
-		_, chain, err := o.ownChain()
+// retry repeats a step until it works, the metastore refuses it or the term ends. Each attempt gets the latest chain,
+// since an earlier attempt may have closed ledgers, and the trimmer may have removed some.
+func (t *takeover) retry(step func(context.Context, []*metaapi.Ledger) error) error {
+	var pause backoff.Backoff
+	for {
+		_, chain, err := t.chain()
 		if err != nil {
 			return err
 		}
-		err = step(ctx, chain)
+		err = step(t.term, chain)
 		if _, refused := errors.AsType[*metaapi.MetaError](err); err == nil || refused {
 			return err
 		}
-		o.stall(fault.New(fault.Unavailable, "%s is being taken over: %v", o.name, err))
-		if !pause.Wait(ctx) {
-			return ctx.Err()
+		t.stall(fault.New(fault.Unavailable, "%s is being taken over: %v", t.name, err))
+		if !pause.Wait(t.term) {
+			return t.term.Err()
 		}
 	}
 }
 
-func (o *owner) recoverChain(ctx context.Context, recovery *ledger.Recovery, chain []*metaapi.Ledger) error {
+func (t *takeover) recoverChain(ctx context.Context, chain []*metaapi.Ledger) error {
 	for _, l := range chain {
 		if l.State != metaapi.LedgerState_CLOSED {
-			if err := o.recoverLedger(ctx, recovery, l); err != nil {
+			if err := t.recoverLedger(ctx, l); err != nil {
 				return err
 			}
 		}
@@ -98,97 +92,58 @@ func (o *owner) recoverChain(ctx context.Context, recovery *ledger.Recovery, cha
 	return nil
 }
 
-func (o *owner) recoverLedger(ctx context.Context, recovery *ledger.Recovery, l *metaapi.Ledger) error {
-	limit, err := o.lengthLimit(ctx, l)
+// recoverLedger fences a ledger, finds its end and closes it there.
+func (t *takeover) recoverLedger(ctx context.Context, l *metaapi.Ledger) error {
+	limit, err := t.lengthLimit(ctx, l)
 	if err != nil {
 		return err
 	}
-	recovered, err := recovery.Recover(ctx, l, limit)
+	recovered, err := t.recovery.Recover(ctx, l, limit)
 	if err != nil {
 		return err
 	}
 	var last entry.Header
 	if recovered.Length > 0 {
-		if last, err = entry.Entry(recovered.Last).Open(); err != nil {
+		if last, err = entry.Entry(recovered.Last).Decode(); err != nil {
 			return fmt.Errorf("ledger %d: %w", l.ID, err)
 		}
-		o.recovered = ending{l.ID, recovered.Length, last.LastSnapshot}
+		t.recovered.ledger, t.recovered.length, t.recovered.lastSnapshot = l.ID, recovered.Length, last.LastSnapshot
 	}
 	extent := extentOf(recovered.Length, last)
 	extent.Doubtful = recovered.Doubtful
-	err = o.propose(ctx, metaapi.Command{
-		CloseLedger: &metaapi.CloseLedger{Claim: o.claim, Ledger: l.ID, Extent: extent, Holders: recovered.Holders},
-	})
+	command := &metaapi.CloseLedger{Claim: t.claim, Ledger: l.ID, Extent: extent, Holders: recovered.Holders}
+	err = t.propose(ctx, metaapi.Command{CloseLedger: command})
 	if err == nil && recovered.Doubtful {
-		o.host.Logger.Error("messages may have been lost; readers will be told of a gap", "partition", o.name, "ledger", l.ID)
+		t.shared.Logger.Error("messages may have been lost; readers will be told of a gap",
+			"partition", t.name, "ledger", l.ID)
 	}
 	return err
 }
 
-// An ending says which is the last snapshot in a given length of a ledger.
-type ending struct{ ledger, length, snapshot int64 }
-
-// extentOf describes a ledger by its length and last entry.
-func extentOf(length int64, last entry.Header) *metaapi.Extent {
-	return &metaapi.Extent{
-		Length:      length,
-		Bytes:       last.LedgerBytes,
-		FirstOffset: last.LedgerOffset,
-		EndOffset:   last.End(),
-		FirstTime:   last.LedgerTime,
-		LastTime:    last.Time,
+// loadProducers rebuilds the producers' state. If what it needs has expired or been lost, it returns a table that has
+// forgotten every producer that there has ever been, since any of them might be retrying.
+func (t *takeover) loadProducers(ctx context.Context, chain []*metaapi.Ledger) (*dedup.Table, error) {
+	producers, err := t.replayChain(ctx, chain)
+	if !errors.Is(err, errNoRecord) {
+		return producers, err
 	}
-}
-
-// loadProducers replays the chain from its last snapshot.
-func (o *owner) loadProducers(ctx context.Context, chain []*metaapi.Ledger) (*dedup.Table, error) {
-	for len(chain) > 0 && chain[len(chain)-1].Extent.Length == 0 {
-		chain = chain[:len(chain)-1]
-	}
-	if len(chain) == 0 && o.stored.offset == 0 {
-		return dedup.NewTable(0), nil
-	}
-	if len(chain) == 0 {
-		return o.forgetProducers(), nil
-	}
-	l := chain[len(chain)-1]
-	length := l.Extent.Length
-	next := o.recovered.snapshot
-	if o.recovered.ledger != l.ID || o.recovered.length != length {
-		last, err := o.host.readEntries(ctx, l.ID, length-1, length, 0)
-		if err != nil {
-			return nil, err
-		}
-		if len(last) == 0 {
-			return o.forgetProducers(), nil
-		}
-		next = last[0].LastSnapshot
-	}
-
-	var producers *dedup.Table
-	for next < length {
-		entries, err := o.host.readEntries(ctx, l.ID, next, length, replayBytes)
-		if err != nil {
-			return nil, err
-		}
-		if len(entries) == 0 || entries[0].id != next {
-			return o.forgetProducers(), nil
-		}
-		for _, e := range entries {
-			if e.Kind == entry.Batch {
-				producers.Record(dedup.Describe(record.Batch(e.payload)), e.Offset, e.Time)
-			} else if producers, err = dedup.Restore(e.payload); err != nil {
-				return nil, fmt.Errorf("ledger %d: %w", l.ID, err)
-			}
-		}
-		next += int64(len(entries))
-	}
+	t.shared.Mirror.View(func(s *meta.State) { producers = dedup.NewTable(s.Cluster().Producers) })
 	return producers, nil
 }
 
-// forgetProducers stands in for a state that has expired or been lost. It
-// refuses every producer that there has ever been, since any might be retrying.
-func (o *owner) forgetProducers() (table *dedup.Table) {
-	o.host.Mirror.View(func(s *meta.State) { table = dedup.NewTable(s.Cluster().Producers) })
-	return table
+// replayChain replays the last ledger that has entries, from its last snapshot.
+func (t *takeover) replayChain(ctx context.Context, chain []*metaapi.Ledger) (*dedup.Table, error) {
+	for _, l := range slices.Backward(chain) {
+		switch length := l.Extent.Length; {
+		case length == 0:
+		case l.ID == t.recovered.ledger && length == t.recovered.length:
+			return t.shared.replay(ctx, l.ID, t.recovered.lastSnapshot, length)
+		default:
+			return t.shared.producersBefore(ctx, l.ID, length)
+		}
+	}
+	if t.stored.nextOffset == 0 {
+		return dedup.NewTable(0), nil
+	}
+	return nil, errNoRecord
 }

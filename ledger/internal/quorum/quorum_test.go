@@ -32,14 +32,15 @@ func TestStoppedWriterAcknowledgesNothingMore(t *testing.T) {
 	}
 }
 
-func TestSettlingWaitsForEveryMemberNotDropped(t *testing.T) {
+func TestOnlyMembersThatAreNotDroppedAreWaitedFor(t *testing.T) {
 	tally := NewTally(3, 2)
 	tally.Confirm(0, 1)
 	tally.Confirm(1, 1)
-	if tally.Settled(1) {
-		t.Fatal("settled without the third member")
+	if tally.AllRemainingHold(1) {
+		t.Fatal("no longer waiting for the third member")
 	}
-	if tally.Drop(2); !tally.Settled(1) || tally.Remaining() != 2 {
+	tally.Drop(2)
+	if !tally.AllRemainingHold(1) || tally.Remaining() != 2 {
 		t.Fatal("still waiting for a dropped member")
 	}
 }

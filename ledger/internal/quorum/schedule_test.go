@@ -28,9 +28,9 @@ type sim struct {
 	// recovering means that the writer's epoch has passed.
 	recovering bool
 	closed     *Verdict
-	// harmed counts the disks that have lost anything but by a tombstone.
-	harmed int
-	fault  error
+	// damaged counts the disks that have lost anything but by a tombstone.
+	damaged int
+	fault   error
 }
 
 type simBookie struct {
@@ -62,7 +62,8 @@ func (s *sim) deliver(lose bool) {
 	}
 	i := s.IntN(2) * s.IntN(len(s.inFlight))
 	arrive := s.inFlight[i]
-	if s.inFlight = slices.Delete(s.inFlight, i, i+1); !lose {
+	s.inFlight = slices.Delete(s.inFlight, i, i+1)
+	if !lose {
 		arrive()
 	}
 }
@@ -149,20 +150,20 @@ func (s *sim) close(verdict Verdict) {
 		return
 	}
 	s.closed = &verdict
-	if held := s.holders(verdict.Length); held < s.quorum-s.harmed {
+	if held := s.holders(verdict.Length); held < s.quorum-s.damaged {
 		s.fault = fmt.Errorf("closed at %d with %d holders", verdict.Length, held)
 	}
 	// A member that was never heard cannot confirm the word of one that has crashed.
 	unheard := slices.ContainsFunc(s.bookies, func(b *simBookie) bool { return b.forgotten }) &&
 		slices.ContainsFunc(s.bookies, func(b *simBookie) bool { return b.crashed })
-	if verdict.Doubtful && s.harmed < s.quorum && !unheard {
-		s.fault = fmt.Errorf("closed in doubt after the loss of only %d disks", s.harmed)
+	if verdict.Doubtful && s.damaged < s.quorum && !unheard {
+		s.fault = fmt.Errorf("closed in doubt after the loss of only %d disks", s.damaged)
 	}
 }
 
-func (s *sim) harm(b *simBookie) {
+func (s *sim) damage(b *simBookie) {
 	if !b.unsure && !b.older {
-		s.harmed++
+		s.damaged++
 	}
 	b.fenced, b.unsure, b.forgotten = true, true, b.forgotten || s.IntN(3) == 0
 	b.length = s.Int64N(b.length + 1)
@@ -171,10 +172,10 @@ func (s *sim) harm(b *simBookie) {
 // crash restarts a bookie, perhaps on an older disk.
 func (s *sim) crash(b *simBookie) {
 	b.fenced, b.crashed = true, true
-	if b.unsure || b.older || s.harmed+1 >= s.quorum || s.IntN(2) == 0 {
+	if b.unsure || b.older || s.damaged+1 >= s.quorum || s.IntN(2) == 0 {
 		return
 	}
-	s.harmed++
+	s.damaged++
 	b.older, b.length = true, s.Int64N(b.length+1)
 }
 
@@ -189,14 +190,14 @@ func (s *sim) step() {
 	case roll < 25:
 		b.fenced = true // It restarts.
 	case roll < 27:
-		s.harm(b)
+		s.damage(b)
 	case roll < 29:
 		s.crash(b)
 	default:
 		s.deliver(roll < 33)
 	}
 	// A loss that nobody knows of is outvoted only while fewer than a quorum of disks are bad.
-	outvoted := s.harmed < s.quorum || !slices.ContainsFunc(s.bookies, func(b *simBookie) bool { return b.older })
+	outvoted := s.damaged < s.quorum || !slices.ContainsFunc(s.bookies, func(b *simBookie) bool { return b.older })
 	if s.closed != nil && !s.closed.Doubtful && outvoted && s.tally.Acked() > s.closed.Length {
 		s.fault = fmt.Errorf("closed at %d, and %d entries are acknowledged", s.closed.Length, s.tally.Acked())
 	}
@@ -213,7 +214,8 @@ func TestNoScheduleLosesAnAcknowledgedEntryWithoutSayingSo(t *testing.T) {
 		for s.recover(); len(s.inFlight) > 0; {
 			s.deliver(false)
 		}
-		if s.step(); s.closed == nil && s.holders(0) >= s.quorum {
+		s.step()
+		if s.closed == nil && s.holders(0) >= s.quorum {
 			s.fault = errors.New("it was never closed")
 		}
 		if s.fault != nil {
