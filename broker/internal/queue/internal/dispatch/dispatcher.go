@@ -1,14 +1,14 @@
-// Package dispatch holds the rules of one queue: which messages are out, which wait, and
-// for what. It does no I/O and reads no clock. Messages and workers' answers go in, and
-// jobs, reads to make and changes for the metastore come out.
+// Package dispatch is the state machine of one queue: which messages are leased, which wait, and for what. It does no
+// I/O and reads no clock. Batches and workers' answers go in. Jobs, reads to make and commands for the metastore come
+// out. It keeps these invariants:
 //
-//   - A message is open from when it is read until it is done. It then never opens again.
-//   - In an ordered queue a key's open messages stand in line, and only the first is
-//     ever leased. So at most one of them has a history, and a new board that puts those
-//     first, before it reads any other, has the lines that the last one had.
-//   - A redriven letter is read only once the message that it was written for is done.
-//   - Every change is noted in order. Whoever acts on one, by handing out a job or
-//     confirming an ack, must first see it recorded: see Mark.
+//   - A message is open from when it is read until it is done. It never opens again.
+//   - In an ordered queue, a key's open messages form a key queue, and only the first is ever leased. So the metastore
+//     has a record of at most one open message for each key. A new Dispatcher reads those before any other, and thereby
+//     rebuilds the key queues that the last one had.
+//   - A redriven dead letter is read only once the message that it was written for is done.
+//   - Changes are recorded in order. The caller must not act on one, by handing out a job or confirming an ack, until
+//     the metastore has it: see Sequence.
 package dispatch
 
 import (
@@ -16,256 +16,273 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/meta"
 )
+
+// A Dispatcher holds a queue's open messages. It is not safe for concurrent use.
+type Dispatcher struct {
+	queue       *metaapi.Queue
+	clusterTime func(time.Time) time.Time
+	// sources has the dead-letter topic, and then the partitions.
+	sources []*source
+	// counts has the number of open messages in each state.
+	counts [done]int
+
+	// Each ready message whose body is cached is in one of three lists, in order of arrival: those that must run alone,
+	// those whose retry is due, and the rest.
+	readyAlone, readyRetries, ready []*message
+	// lastWasRetry is true if the last job came from readyRetries.
+	lastWasRetry bool
+	// delayed is in order of due time. It may also hold messages that have since been finished.
+	delayed []*message
+	// deadLettering holds the messages in that state whose bodies are cached.
+	deadLettering []*message
+	// Every dead letter below lettersChecked is of a message that is done.
+	lettersChecked int64
+
+	keyQueues keyQueues
+	// unknownKeys counts the messages that have keyUnknown set.
+	unknownKeys int
+	bodies      bodyCache
+	leases      leases
+	receipts    receipts
+	changes     changes
+	activity    activity
+}
+
+// A source is a partition of the queue's topic, or the dead-letter topic.
+type source struct {
+	partition int32
+	open      openIndex
+	// Every offset below next is open or done. So are those in inherited, which earlier dispatchers reached beyond it.
+	next      int64
+	inherited []*metaapi.Span
+	// end is where reading stops. For the dead-letter topic, that is after the letters that have been redriven.
+	end int64
+	// toReread has the offsets whose bodies must be read again. It may also hold some that no longer need it.
+	toReread offsetSet
+}
 
 // A state is what an open message is waiting for, or that it is done.
 type state uint8
 
 const (
-	// behind waits for the messages before it in its key's line.
-	behind state = iota
+	// behindKey waits for the earlier messages in its key queue.
+	behindKey state = iota
 	ready
 	leased
+	// delayed waits for its retry.
 	delayed
-	// doomed is to be written to the dead-letter topic.
-	doomed
+	// deadLettering is to be written to the dead-letter topic.
+	deadLettering
 	done
 )
 
-// An origin is a message's place in the queue's topic, even if it comes from the dead letters.
-type origin struct {
-	partition int32
-	offset    int64
-}
-
+// A message is one offset of a source.
 type message struct {
 	source *source
 	offset int64
 	state  state
 
+	// failures counts the failed attempts, and reason is that of the last.
 	failures int32
 	reason   string
-	// alone says that its last attempt is to be a worker's only job.
+	// alone is true if the message's last attempt must be its worker's only job.
 	alone bool
-	// urgent says that its retry has fallen due since it was last leased.
-	urgent bool
-	// due is when it is retried, or when its lease expires.
+	// retryDue is true from when its retry falls due until it is leased.
+	retryDue bool
+	// due is when a delayed message is retried, or when a leased one expires.
 	due   time.Time
 	lease *lease
 
-	// body is nil if it has been evicted, or not yet read by this board.
-	body *body
-	line *line
-	// A redriven message has its origin only once that has been read, here or by an earlier board.
+	// body is nil if it has been evicted, or has yet to be read by this dispatcher.
+	body     *body
+	keyQueue *keyQueue
+	// A redriven message has an origin only once its letter has been read, by this dispatcher or an earlier one.
 	origin    origin
 	hasOrigin bool
-	// answers holds those given since its last change was taken. They are recorded with the next.
+	// keyUnknown is true for an inherited message of an ordered queue, until its body has been read.
+	keyUnknown bool
+	// inGap is true if a reread found a gap in its place while it was leased. The lease is left to run out.
+	inGap bool
+	// dirty is true while the message is among the changes that no command has taken.
+	dirty bool
+	// answers holds its workers' answers that no command has taken. They are recorded with its next change.
 	answers []answer
-	// unplaced says that it has a history, and a key that this board has yet to learn.
-	unplaced bool
-	// gone says that a gap was found in its place during its lease, which it is left to see out.
-	gone bool
-	// noted says that it is among the changes yet to be taken.
-	noted bool
 }
 
-// A source is one partition, or the dead letters.
-type source struct {
+// An origin is a message's place in the queue's topic, even if it has been redriven from the dead-letter topic.
+type origin struct {
 	partition int32
-	open      roster
-	// Everything below next is open or done. ahead is what earlier boards dealt with beyond it.
-	next  int64
-	ahead []*metaapi.Span
-	// end is where reading stops: for the dead letters, after those redriven.
-	end int64
-	// missing has the offsets, among others, whose bodies are wanted.
-	missing offsets
+	offset    int64
 }
 
-// A Dispatcher is not safe for concurrent use.
-type Dispatcher struct {
-	queue *metaapi.Queue
-	stamp func(time.Time) time.Time
-	// sources has the dead letters, and then the partitions.
-	sources []*source
-	counts  [done]int
-	// These hold messages in their states that have bodies, in order of arrival.
-	retries, ready, suspects, doomed []*message
-	// retried says that the last job was one of the retries.
-	retried bool
-	// delayed is in order of when they are due.
-	delayed []*message
-
-	lines    lines
-	unplaced int
-	leases   leases
-	receipts receipts
-	progress progress
-	shelf    shelf
-	changes  changes
-	// checked is the offset below which each dead letter is of a message that is done.
-	checked int64
-}
-
-// New returns the board of a queue as the metastore has it. Leases begin afresh. The board keeps to the
-// monotonic clock, and stamp gives a reading of that as a time that may be stored.
+// New returns the dispatcher of a queue as the metastore has it. Inherited leases get their whole time again. The
+// dispatcher goes by the monotonic clock, and clusterTime converts a reading of that to a time that may be stored.
 func New(
-	q *metaapi.Queue, cursors []*metaapi.QueueCursor, receipts []byte, now time.Time, stamp func(time.Time) time.Time,
+	q *metaapi.Queue, cursors []*metaapi.QueueCursor, receipts []byte,
+	now time.Time, clusterTime func(time.Time) time.Time,
 ) *Dispatcher {
-	b := &Dispatcher{queue: q, stamp: stamp, lines: newLines(), leases: newLeases()}
-	b.addSources(cursors)
-	b.checked = max(q.LettersChecked, b.source(meta.DeadLetters).next)
+	d := &Dispatcher{queue: q, clusterTime: clusterTime, keyQueues: newKeyQueues(), leases: newLeases()}
+	d.addSources(cursors)
+	d.lettersChecked = max(q.LettersChecked, d.source(meta.DeadLetters).next)
 	for key, mask := range meta.UnpackQueueReceipts(receipts) {
-		b.receipts.add(key, mask)
+		d.receipts.add(key, mask)
 	}
-	inherited := make(map[int64]*lease)
-	for _, s := range b.sources {
-		for _, span := range s.ahead {
+	leases := make(map[int64]*lease)
+	for _, s := range d.sources {
+		for _, span := range s.inherited {
 			for offset := span.First; span.State != metaapi.SpanState_DONE && offset < span.Limit; offset++ {
-				b.inherit(s, offset, span, inherited, now)
+				d.inherit(d.open(s, offset), span, leases, now)
 			}
 		}
-		s.skip()
+		s.skipInherited()
 	}
-	b.admitRedriven()
-	return b
+	d.admitRedriven()
+	return d
 }
 
-func (b *Dispatcher) inherit(s *source, offset int64, span *metaapi.Span, inherited map[int64]*lease, now time.Time) {
-	m := b.open(s, offset)
+// inherit gives a message the state that an earlier dispatcher recorded. leases holds those inherited so far.
+func (d *Dispatcher) inherit(m *message, span *metaapi.Span, leases map[int64]*lease, now time.Time) {
 	m.failures, m.reason, m.alone = span.Failures, span.Reason, span.Alone
 	if span.HasOrigin {
-		m.origin, m.hasOrigin = origin{span.OriginPartition, offset + span.OriginShift}, true
+		m.origin, m.hasOrigin = origin{span.OriginPartition, m.offset + span.OriginShift}, true
 	}
-	if m.unplaced = b.queue.Ordered; m.unplaced {
-		b.unplaced++
-		s.missing.add(offset)
+	if d.queue.Ordered {
+		m.keyUnknown = true
+		d.unknownKeys++
+		m.source.toReread.add(m.offset)
 	}
 	switch span.State {
 	case metaapi.SpanState_LEASED:
-		if inherited[span.Lease] == nil {
-			inherited[span.Lease] = b.leases.begin(span.Lease, Call{span.Worker, span.Call, span.Retries}, nil, now)
+		if leases[span.Lease] == nil {
+			leases[span.Lease] = d.leases.begin(span.Lease, Call{span.Worker, span.Call, span.Retries}, nil, now)
 		}
-		b.lend(m, inherited[span.Lease], now)
+		d.addToLease(m, leases[span.Lease], now)
 	case metaapi.SpanState_DEAD_LETTERING:
-		b.move(m, doomed)
+		d.setState(m, deadLettering)
 	default:
-		// The time may have been stored by a clock that was ahead.
-		b.delay(m, now.Add(min(time.UnixMilli(span.Due).Sub(b.stamp(now)), maxDelay)))
+		// The delay is capped because the due time may have been stored by a clock that was ahead.
+		d.delay(m, now.Add(min(time.UnixMilli(span.Due).Sub(d.clusterTime(now)), limits.RetryDelay)))
 	}
 }
 
-// Update takes in a queue's latest record, and the cursors of any partitions that are new.
-func (b *Dispatcher) Update(q *metaapi.Queue, added []*metaapi.QueueCursor) {
-	b.queue = q
-	b.addSources(added)
-	b.admitRedriven()
+// Update gives the dispatcher its queue's latest record, and the cursors of any partitions that are new.
+func (d *Dispatcher) Update(q *metaapi.Queue, added []*metaapi.QueueCursor) {
+	d.queue = q
+	d.addSources(added)
+	d.admitRedriven()
 }
 
-func (b *Dispatcher) addSources(cursors []*metaapi.QueueCursor) {
+func (d *Dispatcher) addSources(cursors []*metaapi.QueueCursor) {
 	for _, c := range cursors {
-		b.sources = append(b.sources, &source{partition: c.Partition, open: roster{pages: make(map[int64]*page)}, next: c.Offset, ahead: c.Spans, end: math.MaxInt64})
+		s := &source{partition: c.Partition, next: c.Offset, inherited: c.Spans, end: math.MaxInt64}
+		s.open.pages = make(map[int64]*page)
+		d.sources = append(d.sources, s)
 	}
 }
 
-// Partitions returns how many of the topic's partitions the board knows.
-func (b *Dispatcher) Partitions() int32 { return int32(len(b.sources) - 1) }
+// Partitions returns how many of the topic's partitions the dispatcher knows.
+func (d *Dispatcher) Partitions() int32 { return int32(len(d.sources) - 1) }
 
-// source returns nil for a partition that there is not.
-func (b *Dispatcher) source(partition int32) *source {
-	if partition < meta.DeadLetters || partition >= b.Partitions() {
+// source returns nil for a partition that does not exist.
+func (d *Dispatcher) source(partition int32) *source {
+	if partition < meta.DeadLetters || partition >= d.Partitions() {
 		return nil
 	}
-	return b.sources[partition+1]
+	return d.sources[partition+1]
 }
 
-// skip moves next past what earlier boards dealt with.
-func (s *source) skip() {
-	for ; len(s.ahead) > 0 && s.ahead[0].First <= s.next; s.ahead = s.ahead[1:] {
-		s.next = max(s.next, s.ahead[0].Limit)
+// skipInherited moves next past any inherited spans that it has reached.
+func (s *source) skipInherited() {
+	for len(s.inherited) > 0 && s.inherited[0].First <= s.next {
+		s.next = max(s.next, s.inherited[0].Limit)
+		s.inherited = s.inherited[1:]
 	}
 }
 
-func (b *Dispatcher) open(s *source, offset int64) *message {
+// open adds a message, in the state behindKey.
+func (d *Dispatcher) open(s *source, offset int64) *message {
 	m := &message{source: s, offset: offset}
 	if s.partition != meta.DeadLetters {
 		m.origin, m.hasOrigin = origin{s.partition, offset}, true
 	}
 	s.open.add(m)
-	b.counts[behind]++
+	d.counts[behindKey]++
 	return m
 }
 
-func (b *Dispatcher) opened() (n int) {
-	for _, count := range b.counts {
+func (d *Dispatcher) openCount() (n int) {
+	for _, count := range d.counts {
 		n += count
 	}
 	return n
 }
 
-// move changes a message's state. It is in no list of its old one, unless that is
-// delayed or leased, whose lists pass over those that have left.
-func (b *Dispatcher) move(m *message, to state) {
-	if m.wanted() && m.body != nil {
-		b.shelf.unpin(m.body.chunk)
+// setState changes a message's state. The caller takes it out of the ready and deadLettering lists. It may stay in the
+// delayed list and in its lease's, whose users skip the messages that have left.
+func (d *Dispatcher) setState(m *message, to state) {
+	if m.needsBody() && m.body != nil {
+		d.bodies.unpin(m.body.chunk)
 	}
 	if m.state == leased {
-		b.leases.end(m)
+		d.leases.remove(m)
 	}
-	if m.gone {
-		m.gone = false
-		m.source.missing.add(m.offset)
+	if m.inGap {
+		m.inGap = false
+		m.source.toReread.add(m.offset)
 	}
-	b.counts[m.state]--
-	if m.state = to; to == done {
-		return
+	d.counts[m.state]--
+	m.state = to
+	if to != done {
+		d.counts[to]++
 	}
-	b.counts[to]++
-	if m.wanted() {
-		b.enlist(m)
+	if m.needsBody() {
+		d.enqueue(m)
 	}
 }
 
-// wanted reports whether a message's body is about to be used.
-func (m *message) wanted() bool { return m.state == ready || m.state == doomed }
+// needsBody reports whether a message's body is about to be used.
+func (m *message) needsBody() bool { return m.state == ready || m.state == deadLettering }
 
-// enlist puts a message that is wanted where it will be found, or has its body read.
-func (b *Dispatcher) enlist(m *message) {
+// enqueue puts a message that needs its body in the list for its state, or else has the body read again.
+func (d *Dispatcher) enqueue(m *message) {
 	switch {
 	case m.body == nil:
-		m.source.missing.add(m.offset)
+		m.source.toReread.add(m.offset)
 		return
-	case m.state == doomed:
-		b.doomed = append(b.doomed, m)
+	case m.state == deadLettering:
+		d.deadLettering = append(d.deadLettering, m)
 	case m.alone:
-		b.suspects = append(b.suspects, m)
-	case m.urgent:
-		b.retries = append(b.retries, m)
+		d.readyAlone = append(d.readyAlone, m)
+	case m.retryDue:
+		d.readyRetries = append(d.readyRetries, m)
 	default:
-		b.ready = append(b.ready, m)
+		d.ready = append(d.ready, m)
 	}
-	b.shelf.pin(m.body.chunk)
+	d.bodies.pin(m.body.chunk)
 }
 
-// finish makes a message done, and lets the next of its key go.
-func (b *Dispatcher) finish(m *message) {
-	b.move(m, done)
-	b.changes.note(m)
+// finish makes a message done, and the next of its key ready.
+func (d *Dispatcher) finish(m *message) {
+	d.setState(m, done)
+	d.changes.addMessage(m)
 	m.source.open.remove(m)
-	b.shelf.drop(m)
-	b.progress.current, b.progress.setback = false, setback{}
-	if m.unplaced {
-		b.unplaced--
+	d.bodies.remove(m)
+	d.activity.finished()
+	if m.keyUnknown {
+		d.unknownKeys--
 	}
-	if next := b.lines.leave(m); next != nil && next.state == behind {
-		b.move(next, ready)
+	if next := d.keyQueues.remove(m); next != nil && next.state == behindKey {
+		d.setState(next, ready)
 	}
 }
 
-// pop removes the first of a list, and lets go of it.
+// pop removes the first message of a list. It clears the slot, so that the message can be collected.
 func pop(list *[]*message) *message {
 	m := (*list)[0]
-	(*list)[0], *list = nil, (*list)[1:]
+	(*list)[0] = nil
+	*list = (*list)[1:]
 	return m
 }

@@ -14,13 +14,13 @@ import (
 
 func pick[T any](r *rand.Rand, from ...T) T { return from[r.IntN(len(from))] }
 
-func TestABoardKeepsItsRulesAndDrains(t *testing.T) {
+func TestADispatcherKeepsItsRulesAndDrains(t *testing.T) {
 	keys := [][]string{{"", "a", "b"}, {"", "c", "d"}}
 	large := []record.Batch{batchOf(3<<20, "a"), batchOf(3<<20, "c")}
 	for seed := range uint64(24) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			r := rand.New(rand.NewPCG(seed, 0))
-			w := newWorld(t, metaapi.Queue{Ordered: seed%4 > 0, LeaseMs: 1000, MaxAttempts: 1 + r.Int32N(4), BackoffMs: 300, MaxBackoffMs: 900})
+			w := newModel(t, metaapi.Queue{Ordered: seed%4 > 0, LeaseMs: 1000, MaxAttempts: 1 + r.Int32N(4), BackoffMs: 300, MaxBackoffMs: 900})
 			var tickets []*brokerapi.Ticket
 			for range 600 {
 				switch p, n := r.Int32N(2), r.IntN(100); {
@@ -41,7 +41,7 @@ func TestABoardKeepsItsRulesAndDrains(t *testing.T) {
 				case n < 92:
 					w.record(1 + r.IntN(6))
 				default:
-					w.upset(r)
+					w.injectFault(r)
 				}
 				w.check()
 			}
@@ -50,19 +50,19 @@ func TestABoardKeepsItsRulesAndDrains(t *testing.T) {
 	}
 }
 
-func (w *world) upset(r *rand.Rand) {
+func (w *model) injectFault(r *rand.Rand) {
 	switch p, n := r.Int32N(3)-1, r.IntN(16); {
 	case n < 2 && len(w.logs[p+1]) > 0:
 		w.lose(p, r.IntN(len(w.logs[p+1])))
 	case n < 4:
 		w.redrive()
 	case n < 5:
-		w.bury(false)
+		w.deadLetter(false)
 		w.failOver()
 	case n < 6:
 		w.failOver()
 	case n < 7:
-		w.bury(false)
+		w.deadLetter(false)
 	case n < 9:
 		if sent := w.send(); sent != nil {
 			w.late = append(w.late, sent)
@@ -71,23 +71,24 @@ func (w *world) upset(r *rand.Rand) {
 	case n < 11 && len(w.late) > 0:
 		w.arrive(pick(r, w.late...))
 	default:
-		w.bury(true)
+		w.deadLetter(true)
 	}
 }
 
-// drain acks all that there is, and checks that nothing is left, on the board or in the metastore.
-func (w *world) drain() {
+// drain acks all that there is, and checks that nothing is left, in the dispatcher or in the metastore.
+func (w *model) drain() {
 	for idle := 0; idle < 5; idle++ {
-		mark := w.Sequence()
+		sequence := w.Sequence()
 		w.readAll()
 		for _, job := range w.lease("x", 100) {
 			w.settle(job.Ticket, brokerapi.Action_ACK)
 		}
-		w.bury(true)
+		w.deadLetter(true)
 		w.redrive()
 		w.wait(time.Second)
 		w.recordAll()
-		if w.check(); w.Sequence() > mark {
+		w.check()
+		if w.Sequence() > sequence {
 			idle = 0
 		}
 	}
@@ -96,7 +97,7 @@ func (w *world) drain() {
 			w.Fatalf("a log of %d is left at %v", len(log), c)
 		}
 	}
-	if left := w.opened() + len(w.lines.all) + len(w.leases.all) + len(w.delayed); left > 0 {
-		w.Fatalf("the board still holds %d things", left)
+	if left := w.openCount() + len(w.keyQueues.byHash) + len(w.leases.all) + len(w.delayed); left > 0 {
+		w.Fatalf("the dispatcher still holds %d things", left)
 	}
 }
