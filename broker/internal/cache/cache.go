@@ -1,9 +1,8 @@
 // Package cache holds the batches that a broker has most recently acknowledged,
 // across all its partitions, so that consumers who keep up cost bookies nothing.
 //
-// The oldest batch goes first, however often it is read: at the tail of a log
-// each is wanted once by each consumer, soon. Reads of a backlog do not pass
-// through, so they evict nothing.
+// Eviction is first in, first out, because each consumer reads a batch at the tail of a log once, soon after it is
+// written. Batches that are read from bookies are not added, so reading a backlog evicts nothing.
 package cache
 
 import (
@@ -12,10 +11,10 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
 
-// overhead stands for what a batch costs beside its bytes.
+// overhead is the memory that a batch is counted as taking beside its bytes.
 const overhead = 256
 
-// A Key names a batch by its ledger and first offset, which is for ever.
+// A Key names a batch by its ledger and first offset. That pair is never reused, so nothing is invalidated.
 type Key struct {
 	Ledger, Offset int64
 }
@@ -23,21 +22,21 @@ type Key struct {
 // An Item is a cached batch.
 type Item struct {
 	Batch *brokerapi.StoredBatch
-	// Entry is its id in the ledger.
+	// Entry is the id of the batch's entry in the ledger.
 	Entry int64
 }
 
 // A Cache is safe for concurrent use.
 type Cache struct {
 	mu    sync.RWMutex
-	room  int
+	free  int
 	items map[Key]Item
 	order []Key
 }
 
 // New returns a cache of the given size in bytes.
 func New(size int) *Cache {
-	return &Cache{room: size, items: make(map[Key]Item)}
+	return &Cache{free: size, items: make(map[Key]Item)}
 }
 
 // Put adds a batch that has not been added before.
@@ -46,9 +45,11 @@ func (c *Cache) Put(key Key, item Item) {
 	defer c.mu.Unlock()
 	c.items[key] = item
 	c.order = append(c.order, key)
-	for c.room -= item.size(); c.room < 0; c.order = c.order[1:] {
-		c.room += c.items[c.order[0]].size()
+	c.free -= item.size()
+	for c.free < 0 {
+		c.free += c.items[c.order[0]].size()
 		delete(c.items, c.order[0])
+		c.order = c.order[1:]
 	}
 }
 

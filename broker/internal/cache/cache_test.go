@@ -19,7 +19,8 @@ func TestOldestBatchesMakeRoom(t *testing.T) {
 			t.Errorf("offset %d: got %+v, %v", offset, item, ok)
 		}
 	}
-	if put(5, 10_000); len(c.items) != 0 {
+	put(5, 10_000)
+	if len(c.items) != 0 {
 		t.Errorf("a batch larger than the cache left %d in it", len(c.items))
 	}
 }

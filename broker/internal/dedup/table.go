@@ -8,6 +8,8 @@ package dedup
 
 import (
 	"cmp"
+	"encoding/binary"
+	"errors"
 	"maps"
 	"slices"
 
@@ -20,11 +22,11 @@ const (
 	// not among the latest maxProducers.
 	idleTime     = limits.ProducerIdle
 	maxProducers = 10_000
-	// retired is no batch's sequence. As a producer's latest, it says that the id takes no more.
+	// retired is a sequence that no batch has. As a producer's latest, it means that the id takes no more batches.
 	retired = -2
 )
 
-// A Batch is what the table needs to know of one.
+// A Batch is what the table needs to know of a record batch.
 type Batch struct {
 	// Producer is negative for a batch that is not to be deduplicated.
 	Producer int64
@@ -40,13 +42,14 @@ func Describe(b record.Batch) Batch {
 // A Table is a partition's producer state after some prefix of its batches.
 type Table struct {
 	producers map[int64]producer
-	floor     int64
+	// floor is the highest id that has been forgotten.
+	floor int64
 }
 
 // A producer is a value, so that cloning the map clones the table.
 type producer struct {
 	lastTime int64
-	// recent holds the latest batches, newest first. Unused ones have no count.
+	// recent holds the latest batches, newest first. An unused slot has a count of 0.
 	recent [limits.ProducerWindow]stored
 }
 
@@ -71,7 +74,7 @@ type Verdict struct {
 	Kind Kind
 	// Offset is a Repeat's first offset.
 	Offset int64
-	// Expected is the sequence that should have come in place of an OutOfSequence.
+	// Expected is the sequence that an OutOfSequence batch should have had.
 	Expected int32
 	// Floor is the highest id that may be Expired.
 	Floor int64
@@ -109,14 +112,15 @@ func (t *Table) Check(b Batch) Verdict {
 	return Verdict{Kind: OutOfSequence, Expected: expected}
 }
 
-// Record notes a Fresh batch, with its first offset and append time.
+// Record adds a Fresh batch, with its first offset and append time.
 func (t *Table) Record(b Batch, offset, time int64) {
 	if b.Producer < 0 {
 		return
 	}
 	p := t.producers[b.Producer]
 	copy(p.recent[1:], p.recent[:])
-	p.recent[0], p.lastTime = stored{b.Sequence, b.Count, offset}, time
+	p.recent[0] = stored{b.Sequence, b.Count, offset}
+	p.lastTime = time
 	t.producers[b.Producer] = p
 }
 
@@ -126,7 +130,7 @@ func (t *Table) Accepts(id int64) bool {
 	return known && p.recent[0].sequence != retired || !known && id > t.floor
 }
 
-// Retire has the table take no new batch under an id, as of an append time.
+// Retire makes the table refuse every new batch under an id. The id counts as idle from the given append time.
 func (t *Table) Retire(id, time int64) {
 	if t.Accepts(id) {
 		t.Record(Batch{Producer: id, Sequence: retired, Count: 1}, -1, time)
@@ -153,4 +157,61 @@ func (t *Table) Expire(now int64) {
 func (t *Table) forget(id int64) {
 	delete(t.producers, id)
 	t.floor = max(t.floor, id)
+}
+
+// A snapshot is a sequence of signed varints. Its entry has the version and checksum.
+//
+//	floor
+//	for each producer, by id:  id, last append time, number of batches
+//	  for each, newest first:  sequence, count, first offset
+
+var errMalformed = errors.New("producer snapshot is malformed")
+
+// Snapshot encodes the table.
+func (t *Table) Snapshot() []byte {
+	data := binary.AppendVarint(nil, t.floor)
+	put := func(fields ...int64) {
+		for _, field := range fields {
+			data = binary.AppendVarint(data, field)
+		}
+	}
+	for _, id := range slices.Sorted(maps.Keys(t.producers)) {
+		p := t.producers[id]
+		recent := slices.DeleteFunc(p.recent[:], func(s stored) bool { return s.count == 0 })
+		put(id, p.lastTime, int64(len(recent)))
+		for _, s := range recent {
+			put(int64(s.sequence), int64(s.count), s.offset)
+		}
+	}
+	return data
+}
+
+// Restore decodes a snapshot.
+func Restore(data []byte) (*Table, error) {
+	ok := true
+	next := func() int64 {
+		field, n := binary.Varint(data)
+		if ok = ok && n > 0; ok {
+			data = data[n:]
+		}
+		return field
+	}
+	t := NewTable(next())
+	for ok && len(data) > 0 {
+		id := next()
+		p := producer{lastTime: next()}
+		batches := next()
+		if batches < 1 || batches > limits.ProducerWindow {
+			return nil, errMalformed
+		}
+		for i := range batches {
+			p.recent[i] = stored{sequence: int32(next()), count: int32(next()), offset: next()}
+			ok = ok && p.recent[i].count > 0
+		}
+		t.producers[id] = p
+	}
+	if !ok {
+		return nil, errMalformed
+	}
+	return t, nil
 }
