@@ -22,7 +22,7 @@ func TestAStoredHeaderKeyThatIsNotUTF8CanBeDeadLettered(t *testing.T) {
 }
 
 func TestALetterIsNotRedrivenBeforeItsMessageIsDone(t *testing.T) {
-	w := newModel(t, metaapi.Queue{LeaseMs: 1000, MaxAttempts: 1})
+	w := newWorld(t, metaapi.Queue{LeaseMs: 1000, MaxAttempts: 1})
 	w.store(0, batchOf(1, ""))
 	w.settle(w.gets("x", 0)[0], brokerapi.Action_REJECT)
 	w.deadLetter(false)
@@ -34,7 +34,7 @@ func TestALetterIsNotRedrivenBeforeItsMessageIsDone(t *testing.T) {
 }
 
 // redriven returns a queue whose one message is a redriven letter, and a worker's ticket for that.
-func redriven(t *testing.T) (*model, *brokerapi.Ticket) {
+func redriven(t *testing.T) (*world, *brokerapi.Ticket) {
 	t.Helper()
 	w := ordered(t, 1, "a")
 	w.settle(w.gets("x", 0)[0], brokerapi.Action_REJECT)

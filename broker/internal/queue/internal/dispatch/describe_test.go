@@ -12,10 +12,10 @@ import (
 )
 
 // backlog returns a queue that has been empty for a day, and has just read a message for each key.
-func backlog(t *testing.T, keys ...string) *model {
+func backlog(t *testing.T, keys ...string) *world {
 	t.Helper()
 	hour := time.Hour.Milliseconds()
-	w := newModel(t, metaapi.Queue{Ordered: true, LeaseMs: hour, MaxAttempts: 99, BackoffMs: hour, MaxBackoffMs: hour})
+	w := newWorld(t, metaapi.Queue{Ordered: true, LeaseMs: hour, MaxAttempts: 99, BackoffMs: hour, MaxBackoffMs: hour})
 	w.wait(0)
 	w.wait(24 * time.Hour)
 	w.store(0, batchOf(0, keys...))
@@ -25,7 +25,7 @@ func backlog(t *testing.T, keys ...string) *model {
 }
 
 // answerNext has worker x take a job, and answer for it after a while.
-func (w *model) answerNext(after time.Duration, s brokerapi.Settlement) {
+func (w *world) answerNext(after time.Duration, s brokerapi.Settlement) {
 	s.Ticket = w.Lease(Call{Worker: "x"}, 1, w.now.UnixNano(), w.now)[0].Ticket
 	w.now = w.now.Add(after)
 	w.Settle(&s, w.now)
@@ -36,42 +36,42 @@ func TestEachCauseOfAStallIsNamed(t *testing.T) {
 	ack := brokerapi.Settlement{Action: brokerapi.Action_ACK}
 	failure := brokerapi.Settlement{Action: brokerapi.Action_RETRY, Reason: new("no stock")}
 	for name, c := range map[string]struct {
-		play func(*model)
+		play func(*world)
 		want string
 	}{
-		"a new backlog": {func(w *model) { w.wait(time.Second) }, ""},
+		"a new backlog": {func(w *world) { w.wait(time.Second) }, ""},
 		"no worker has come": {
-			func(w *model) { w.wait(time.Minute) },
+			func(w *world) { w.wait(time.Minute) },
 			`nothing has been finished for 1m0s: no worker is asking for jobs, and job 0:0 (key "a") is ready`,
 		},
-		"the workers have gone": {func(w *model) {
+		"the workers have gone": {func(w *world) {
 			w.answerNext(time.Second, ack)
 			w.wait(time.Minute)
 		}, "worker x was the last, 1m0s ago"},
-		"a job is running": {func(w *model) {
+		"a job is running": {func(w *world) {
 			w.lease("x", 1)
 			w.wait(20 * time.Second)
 		}, ""},
-		"a handler hangs": {func(w *model) {
+		"a handler hangs": {func(w *world) {
 			w.lease("x", 1)
 			w.wait(time.Second)
 			w.lease("y", 1)
 			w.wait(time.Minute)
 		}, `worker x has had job 0:0 (key "a") for 1m1s, the longest of 2 leased`},
-		"jobs are known to be slow": {func(w *model) {
+		"jobs are known to be slow": {func(w *world) {
 			w.answerNext(10*time.Minute, ack)
 			w.lease("x", 1)
 			w.wait(15 * time.Minute)
 		}, ""},
-		"workers have just come back": {func(w *model) {
+		"workers have just come back": {func(w *world) {
 			w.wait(time.Hour)
 			w.lease("x", 1)
 		}, ""},
-		"all wait for retries": {func(w *model) {
+		"all wait for retries": {func(w *world) {
 			w.answerNext(time.Minute, failure)
 			w.answerNext(time.Minute, failure)
 		}, `the first of 2 is job 0:0 (key "a"), in 59m0s, whose attempt 1 failed with "no stock"`},
-		"attempts fail at once and for ever": {func(w *model) {
+		"attempts fail at once and for ever": {func(w *world) {
 			failure := failure
 			failure.DelayMs = new(int64)
 			for range 60 {
@@ -79,12 +79,12 @@ func TestEachCauseOfAStallIsNamed(t *testing.T) {
 			}
 			w.Lease(Call{Worker: "x"}, 1, 1, w.now)
 		}, `), by worker x, with "no stock"`},
-		"jobs are handed back": {func(w *model) {
+		"jobs are handed back": {func(w *world) {
 			for range 11 {
 				w.answerNext(time.Second, brokerapi.Settlement{Action: brokerapi.Action_RELEASE})
 			}
 		}, `jobs are being handed back untried; the latest was job 0:0 (key "a"), by worker x`},
-		"a letter is not written": {func(w *model) {
+		"a letter is not written": {func(w *world) {
 			w.answerNext(time.Minute, brokerapi.Settlement{Action: brokerapi.Action_REJECT})
 			w.answerNext(time.Minute, failure)
 		}, `job 0:0 (key "a") has yet to be dead-lettered`},

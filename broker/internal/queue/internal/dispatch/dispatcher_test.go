@@ -20,7 +20,7 @@ func TestADispatcherKeepsItsRulesAndDrains(t *testing.T) {
 	for seed := range uint64(24) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			r := rand.New(rand.NewPCG(seed, 0))
-			w := newModel(t, metaapi.Queue{Ordered: seed%4 > 0, LeaseMs: 1000, MaxAttempts: 1 + r.Int32N(4), BackoffMs: 300, MaxBackoffMs: 900})
+			w := newWorld(t, metaapi.Queue{Ordered: seed%4 > 0, LeaseMs: 1000, MaxAttempts: 1 + r.Int32N(4), BackoffMs: 300, MaxBackoffMs: 900})
 			var tickets []*brokerapi.Ticket
 			for range 600 {
 				switch p, n := r.Int32N(2), r.IntN(100); {
@@ -50,7 +50,7 @@ func TestADispatcherKeepsItsRulesAndDrains(t *testing.T) {
 	}
 }
 
-func (w *model) injectFault(r *rand.Rand) {
+func (w *world) injectFault(r *rand.Rand) {
 	switch p, n := r.Int32N(3)-1, r.IntN(16); {
 	case n < 2 && len(w.logs[p+1]) > 0:
 		w.lose(p, r.IntN(len(w.logs[p+1])))
@@ -76,7 +76,7 @@ func (w *model) injectFault(r *rand.Rand) {
 }
 
 // drain acks all that there is, and checks that nothing is left, in the dispatcher or in the metastore.
-func (w *model) drain() {
+func (w *world) drain() {
 	for idle := 0; idle < 5; idle++ {
 		sequence := w.Sequence()
 		w.readAll()

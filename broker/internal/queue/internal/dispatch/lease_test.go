@@ -11,9 +11,9 @@ import (
 )
 
 // ordered returns a queue that has read one message for each key.
-func ordered(t *testing.T, attempts int32, keys ...string) *model {
+func ordered(t *testing.T, attempts int32, keys ...string) *world {
 	t.Helper()
-	w := newModel(t, metaapi.Queue{Ordered: true, LeaseMs: 1000, MaxAttempts: attempts, BackoffMs: 100, MaxBackoffMs: 500})
+	w := newWorld(t, metaapi.Queue{Ordered: true, LeaseMs: 1000, MaxAttempts: attempts, BackoffMs: 100, MaxBackoffMs: 500})
 	for _, key := range keys {
 		w.store(0, batchOf(1, key))
 	}
@@ -22,7 +22,7 @@ func ordered(t *testing.T, attempts int32, keys ...string) *model {
 }
 
 // gets checks the offsets that a worker is given when it asks for all it can have.
-func (w *model) gets(worker string, want ...int64) (tickets []*brokerapi.Ticket) {
+func (w *world) gets(worker string, want ...int64) (tickets []*brokerapi.Ticket) {
 	w.Helper()
 	w.readAll()
 	var got []int64
@@ -132,7 +132,7 @@ func TestAReceiptOutlastsALeaseThatIsTakenBackBeforeEitherIsRecorded(t *testing.
 }
 
 func TestARetriedCallReleasesItsEarlierJobsAndALateTryGetsNone(t *testing.T) {
-	w := newModel(t, metaapi.Queue{LeaseMs: 1000, MaxAttempts: 1})
+	w := newWorld(t, metaapi.Queue{LeaseMs: 1000, MaxAttempts: 1})
 	w.store(0, batchOf(1, "", "", ""))
 	w.readAll()
 	try := func(id int64, retries int32) []*brokerapi.Job {
@@ -158,7 +158,7 @@ func TestARetriedCallReleasesItsEarlierJobsAndALateTryGetsNone(t *testing.T) {
 }
 
 func TestStallsDoNotKeepALongLeaseForEver(t *testing.T) {
-	w := newModel(t, metaapi.Queue{LeaseMs: time.Hour.Milliseconds(), MaxAttempts: 2})
+	w := newWorld(t, metaapi.Queue{LeaseMs: time.Hour.Milliseconds(), MaxAttempts: 2})
 	w.store(0, batchOf(1, ""))
 	w.gets("x", 0)
 	stall := w.now.Add(2 * time.Hour)

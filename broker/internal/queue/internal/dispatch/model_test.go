@@ -40,9 +40,9 @@ type durableState struct {
 	failures int32
 }
 
-// A model plays the topics, the metastore and the clock for a dispatcher, and checks what
+// A world plays the topics, the metastore and the clock for a dispatcher, and checks what
 // it does against the items. Its topic has two partitions.
-type model struct {
+type world struct {
 	*testing.T
 	*Dispatcher
 	state *meta.State
@@ -55,9 +55,9 @@ type model struct {
 	late []*write
 }
 
-func newModel(t *testing.T, q metaapi.Queue) *model {
+func newWorld(t *testing.T, q metaapi.Queue) *world {
 	t.Helper()
-	w := &model{T: t, state: meta.NewState(), now: time.UnixMilli(1e12)}
+	w := &world{T: t, state: meta.NewState(), now: time.UnixMilli(1e12)}
 	q.ID, q.Name = 1, "q"
 	w.merge(&metaapi.Change{Queue: &q})
 	for i := range w.logs {
@@ -67,11 +67,11 @@ func newModel(t *testing.T, q metaapi.Queue) *model {
 	return w
 }
 
-func (w *model) merge(c *metaapi.Change) {
+func (w *world) merge(c *metaapi.Change) {
 	w.state.Merge(&metaapi.Update{Changes: []*metaapi.Change{c}})
 }
 
-func (w *model) items() []*item { return slices.Concat(w.logs[:]...) }
+func (w *world) items() []*item { return slices.Concat(w.logs[:]...) }
 
 // batchOf has a message of a size for each key, where "" is none.
 func batchOf(size int, keys ...string) record.Batch {
@@ -87,7 +87,7 @@ func batchOf(size int, keys ...string) record.Batch {
 }
 
 // store appends a batch, which may be stored elsewhere too.
-func (w *model) store(partition int32, batch record.Batch) {
+func (w *world) store(partition int32, batch record.Batch) {
 	stored, log := &brokerapi.StoredBatch{Batch: batch}, &w.logs[partition+1]
 	for r, err := range batch.Records() {
 		if err != nil {
@@ -105,7 +105,7 @@ func (w *model) store(partition int32, batch record.Batch) {
 }
 
 // lose makes a gap of the batch that has an offset.
-func (w *model) lose(partition int32, offset int) {
+func (w *world) lose(partition int32, offset int) {
 	log := w.logs[partition+1]
 	for _, it := range log {
 		it.lost = it.lost || it.batch == log[offset].batch
@@ -113,7 +113,7 @@ func (w *model) lose(partition int32, offset int) {
 }
 
 // fetch gives the dispatcher the gap or the batch at an offset, and reports whether there is one.
-func (w *model) fetch(partition int32, offset int64, fresh bool) bool {
+func (w *world) fetch(partition int32, offset int64, fresh bool) bool {
 	log := w.logs[partition+1]
 	if offset >= int64(len(log)) {
 		return false
@@ -145,7 +145,7 @@ func (w *model) fetch(partition int32, offset int64, fresh bool) bool {
 }
 
 // read makes one read that the dispatcher wants of a partition, and reports whether there was one.
-func (w *model) read(partition int32) bool {
+func (w *world) read(partition int32) bool {
 	if offset, ok := w.NextReread(partition); ok {
 		w.fetch(partition, offset, false)
 		if again, ok := w.NextReread(partition); ok && again == offset {
@@ -157,23 +157,23 @@ func (w *model) read(partition int32) bool {
 	return ok && w.WantsMessages() && w.fetch(partition, offset, true)
 }
 
-func (w *model) readAll() {
+func (w *world) readAll() {
 	for more := true; more; {
 		more = w.read(meta.DeadLetters) || w.read(0) || w.read(1)
 	}
 }
 
-func (w *model) finished(it *item) bool {
+func (w *world) finished(it *item) bool {
 	s, offset := w.source(it.at.partition), it.at.offset
 	holds := func(span *metaapi.Span) bool { return span.First <= offset && offset < span.Limit }
 	return s.open.at(offset) == nil && (offset < s.next || slices.ContainsFunc(s.inherited, holds))
 }
 
-func (w *model) set(it *item, to durableState) { it.durableState, it.sequence = to, w.Sequence() }
+func (w *world) set(it *item, to durableState) { it.durableState, it.sequence = to, w.Sequence() }
 
-func (w *model) item(t *brokerapi.Ticket) *item { return w.logs[t.Source+1][t.Position] }
+func (w *world) item(t *brokerapi.Ticket) *item { return w.logs[t.Source+1][t.Position] }
 
-func (w *model) lease(worker string, most int) []*brokerapi.Job {
+func (w *world) lease(worker string, most int) []*brokerapi.Job {
 	w.numbers++
 	jobs := w.Lease(Call{Worker: worker}, most, w.numbers, w.now)
 	for _, job := range jobs {
@@ -193,7 +193,7 @@ func (w *model) lease(worker string, most int) []*brokerapi.Job {
 	return jobs
 }
 
-func (w *model) checkTurn(it *item) {
+func (w *world) checkTurn(it *item) {
 	for _, other := range w.items() {
 		earlier := other.at.partition == it.at.partition && other.at.offset < it.at.offset
 		if other.key == it.key && !other.done && (other.lease != 0 || earlier) {
@@ -202,7 +202,7 @@ func (w *model) checkTurn(it *item) {
 	}
 }
 
-func (w *model) settle(t *brokerapi.Ticket, action brokerapi.Action) {
+func (w *world) settle(t *brokerapi.Ticket, action brokerapi.Action) {
 	it := w.item(t)
 	holds, given := it.lease == t.Lease, answer{t.Lease, action}
 	got := w.Settle(&brokerapi.Settlement{Ticket: t, Action: action}, w.now)
@@ -225,7 +225,7 @@ func (w *model) settle(t *brokerapi.Ticket, action brokerapi.Action) {
 	}
 }
 
-func (w *model) wait(d time.Duration) {
+func (w *world) wait(d time.Duration) {
 	w.now = w.now.Add(d)
 	w.ExpireLeases(time.Time{}, w.now)
 	w.PromoteRetries(w.now)
@@ -241,7 +241,7 @@ func (w *model) wait(d time.Duration) {
 }
 
 // record has the metastore merge one command of up to so many changes.
-func (w *model) record(most int) {
+func (w *world) record(most int) {
 	n := min(most, maxCommandSpans, len(w.changes.list))
 	rest := w.changes.list[n:]
 	w.changes.list = w.changes.list[:n]
@@ -268,7 +268,7 @@ func (w *model) record(most int) {
 	w.merge(&metaapi.Change{QueueReceipts: receipts})
 }
 
-func (w *model) recordAll() {
+func (w *world) recordAll() {
 	for w.recorded < w.Sequence() {
 		w.record(maxCommandSpans)
 	}
@@ -281,7 +281,7 @@ type write struct {
 }
 
 // send returns the write of the dispatcher's next batch of letters, or nil.
-func (w *model) send() *write {
+func (w *world) send() *write {
 	letters := w.NextDeadLetters("t")
 	if letters == nil {
 		return nil
@@ -295,7 +295,7 @@ func (w *model) send() *write {
 }
 
 // arrive stores a write, and reports false if its condition fails.
-func (w *model) arrive(sent *write) bool {
+func (w *world) arrive(sent *write) bool {
 	first := len(w.logs[0])
 	if sent.ReadTo < int64(first) {
 		return false
@@ -316,7 +316,7 @@ func (w *model) arrive(sent *write) bool {
 }
 
 // deadLetter writes a batch of dead letters. The dispatcher hears that it succeeded only if told.
-func (w *model) deadLetter(tell bool) {
+func (w *world) deadLetter(tell bool) {
 	sent, first := w.send(), int64(len(w.logs[0]))
 	switch {
 	case sent == nil:
@@ -331,7 +331,7 @@ func (w *model) deadLetter(tell bool) {
 }
 
 // checkLetters gives the dispatcher the dead letters that it has not checked.
-func (w *model) checkLetters() {
+func (w *world) checkLetters() {
 	for log := w.logs[0]; w.lettersChecked < int64(len(log)); {
 		fetched := &brokerapi.Fetched{Gap: &brokerapi.Gap{FirstOffset: w.lettersChecked, NextOffset: w.lettersChecked + 1}}
 		if letter := log[w.lettersChecked]; !letter.lost {
@@ -350,14 +350,14 @@ func (w *model) checkLetters() {
 	}
 }
 
-func (w *model) redrive() {
+func (w *world) redrive() {
 	q := *w.state.Queue(1)
 	q.Redriven = int64(len(w.logs[0]))
 	w.merge(&metaapi.Change{Queue: &q})
 	w.Update(&q, nil)
 }
 
-func (w *model) stored(it *item) durableState {
+func (w *world) stored(it *item) durableState {
 	c := w.state.QueueCursor(1, it.at.partition)
 	for _, span := range c.Spans {
 		if span.First <= it.at.offset && it.at.offset < span.Limit {
@@ -368,7 +368,7 @@ func (w *model) stored(it *item) durableState {
 }
 
 // failOver begins a new dispatcher. What was not recorded was never confirmed, and may be undone.
-func (w *model) failOver() {
+func (w *world) failOver() {
 	w.Dispatcher = New(w.state.Queue(1), w.state.QueueCursors(1), w.state.QueueReceipts(1), w.now, time.Time.UTC)
 	for _, it := range w.items() {
 		stored := w.stored(it)
@@ -386,7 +386,7 @@ func (w *model) failOver() {
 }
 
 // check compares the dispatcher with the items, and its counters with what they count.
-func (w *model) check() {
+func (w *world) check() {
 	for _, it := range w.items() {
 		got := durableState{done: w.finished(it)}
 		if m := w.source(it.at.partition).open.at(it.at.offset); m != nil {
