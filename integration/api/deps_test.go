@@ -19,6 +19,7 @@ var clientDependencies = []string{
 	module + "internal/rpc",
 	module + "internal/rpc/wire",
 	module + "internal/tlsconn",
+	module + "internal/wake",
 }
 
 func TestTheClientLinksNoServerCode(t *testing.T) {

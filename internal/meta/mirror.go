@@ -10,6 +10,7 @@ import (
 
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 const (
@@ -38,7 +39,7 @@ type Mirror struct {
 func NewMirror(client *Client) *Mirror {
 	return &Mirror{
 		client:  client,
-		batcher: batcher{wake: make(chan struct{}, 1)},
+		batcher: batcher{wake: wake.NewSignal()},
 		state:   NewState(),
 		changed: make(chan struct{}),
 	}
@@ -198,7 +199,7 @@ const (
 // A batcher sends a node's commands to the leader: those that gather during one round of Raft go together in the next.
 // Each has a caller waiting for it, which bounds the queue.
 type batcher struct {
-	wake chan struct{}
+	wake wake.Signal
 
 	mu    sync.Mutex
 	queue []*proposal
@@ -220,10 +221,7 @@ func (b *batcher) add(ctx context.Context, command *metaapi.Command) *proposal {
 	b.mu.Lock()
 	b.queue = append(b.queue, p)
 	b.mu.Unlock()
-	select {
-	case b.wake <- struct{}{}:
-	default:
-	}
+	b.wake.Notify()
 	return p
 }
 

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/internal/disk"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 // An Entry is an entry to append.
@@ -184,7 +185,7 @@ const groupLimit = 4 << 20
 type writeQueue struct {
 	*state
 	space      *space
-	wakeWriter chan struct{}
+	wakeWriter wake.Signal
 	pending    *group
 	// writing is the size of the group that the writer has taken and not yet indexed.
 	writing int64
@@ -279,7 +280,7 @@ func (q *writeQueue) add(r record, data []byte) *Commit { return q.addWithin(r, 
 // addWithin is add, but lets the sync follow the commit by up to syncWithin. Only here is the data copied.
 func (q *writeQueue) addWithin(r record, data []byte, syncWithin time.Duration) *Commit {
 	if q.pending.empty() {
-		signal(q.wakeWriter)
+		q.wakeWriter.Notify()
 	}
 	if syncWithin <= 0 {
 		q.pending.needsSync = true
@@ -302,7 +303,7 @@ func (q *writeQueue) flush(ws *writeState) *Commit {
 		return refused
 	}
 	q.pending.needsSync = true
-	signal(q.wakeWriter)
+	q.wakeWriter.Notify()
 	return q.pending.commit
 }
 
@@ -528,7 +529,7 @@ func (w *writer) publish(g *group, at, size int64) {
 			moves = moves[1:]
 			if l.move(r.entry, source.Number, s.Number) {
 				source.measured.Store(false)
-				signal(w.wakeReclaimer)
+				w.wakeReclaimer.Notify()
 				continue
 			}
 		}

@@ -68,7 +68,7 @@ func (s *sealer) run(full <-chan fullSegment) {
 		} else if !s.checkWrite(err) {
 			return
 		}
-		signal(s.wakeReclaimer)
+		s.wakeReclaimer.Notify()
 	}
 }
 

@@ -12,6 +12,7 @@ import (
 
 	"github.com/quire-mq/quire/bookie/internal/throttle"
 	"github.com/quire-mq/quire/internal/backoff"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 const (
@@ -33,7 +34,7 @@ type reclaimer struct {
 	store *segmentStore
 	files *stateFiles
 	// freed tells the preparer that there is more room.
-	freed chan<- struct{}
+	freed wake.Signal
 }
 
 func (r *reclaimer) run(ctx context.Context, compactor *compactor) {
@@ -67,7 +68,7 @@ func (st *state) noteGarbage(l *storedLedger, entries interval) {
 		for _, s := range st.segments.between(span.from, span.to) {
 			s.measured.Store(false)
 		}
-		signal(st.wakeReclaimer)
+		st.wakeReclaimer.Notify()
 	}
 }
 
@@ -126,7 +127,7 @@ func (r *reclaimer) free(dead map[*segment]bool) error {
 	if len(dead) == 0 {
 		return nil
 	}
-	defer signal(r.freed)
+	defer r.freed.Notify()
 	r.unlistSegments(func(s *segment) bool { return dead[s] })
 	// If not even the manifest fits, the files go all the same. A start that misses them finds that the table places
 	// nothing there.

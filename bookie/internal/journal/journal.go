@@ -36,6 +36,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/internal/disk"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 // The journal's refusals match one of these. Any other error comes from the disk or the context, and says nothing
@@ -90,7 +91,7 @@ type state struct {
 	logger      *slog.Logger
 	dir         *directory
 	// wakeReclaimer is signalled when a segment may have lost entries.
-	wakeReclaimer chan struct{}
+	wakeReclaimer wake.Signal
 	// failed is closed when failure is set.
 	failed chan struct{}
 
@@ -112,16 +113,16 @@ func Open(opts Options) (*Journal, error) {
 		segmentSize:   opts.SegmentSize,
 		logger:        opts.Logger,
 		dir:           &directory{root: opts.Dir, fs: opts.FS, readFS: opts.FS},
-		wakeReclaimer: make(chan struct{}, 1),
+		wakeReclaimer: wake.NewSignal(),
 		failed:        make(chan struct{}),
 		table:         newTable(),
 	}
 	j := &Journal{state: st}
 	j.space = &space{state: st, maxDisk: opts.MaxDisk, reserve: reserve{dir: st.dir, spareSize: opts.SegmentSize}}
-	j.queue = &writeQueue{state: st, space: j.space, pending: newGroup(nil), wakeWriter: make(chan struct{}, 1)}
+	j.queue = &writeQueue{state: st, space: j.space, pending: newGroup(nil), wakeWriter: wake.NewSignal()}
 	j.space.queuedBytes = j.queue.bytes
 	j.admission = &admission{state: st, ledgers: make(map[int64]*writeState)}
-	j.store = &segmentStore{state: st, space: j.space, reindexed: make(chan struct{}, 1)}
+	j.store = &segmentStore{state: st, space: j.space, reindexed: wake.NewSignal()}
 	j.stateFiles = &stateFiles{state: st, space: j.space}
 	j.stateFiles.manifest.name, j.stateFiles.checkpoint.name = manifestFile, checkpointFile
 	j.Damage = &DamageReports{state: st, queued: make(map[int64]bool)}
@@ -143,7 +144,7 @@ func (j *Journal) startWorkers(onSync func(int64, time.Duration)) {
 	var (
 		prepared   = make(chan preparedSegment)          // from the preparer to the writer
 		full       = make(chan fullSegment, sealBacklog) // from the writer to the sealer
-		freed      = make(chan struct{}, 1)              // from the reclaimer to the preparer
+		freed      = wake.NewSignal()                    // from the reclaimer to the preparer
 		writerDone = make(chan struct{})
 	)
 	j.writer = &writer{
@@ -237,13 +238,5 @@ func (j *Journal) Usage() Usage {
 		Ledgers:    len(j.table.ledgers),
 		Damaged:    len(j.Damage.queue),
 		LastLedger: j.table.lastLedger,
-	}
-}
-
-// signal wakes the goroutine that waits on a channel of capacity one. It never blocks.
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
 	}
 }

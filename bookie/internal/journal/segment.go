@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/internal/disk"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 // A segment is one file of the journal, and its index. It keeps neither open, so the limit on file descriptors does
@@ -81,7 +82,7 @@ type segmentStore struct {
 	*state
 	space *space
 	// reindexed tells the scrubber that a rebuilt index may lack entries which the table has.
-	reindexed chan struct{}
+	reindexed wake.Signal
 }
 
 // withScanner calls use with a scanner of a segment. A missing file is scanned as an empty one.
@@ -161,7 +162,7 @@ func (ss *segmentStore) rebuildIndex(s *segment) error {
 		ss.checkWrite(ss.saveIndex(s, x))
 	}
 	s.measured.Store(false)
-	signal(ss.reindexed)
+	ss.reindexed.Notify()
 	return nil
 }
 

@@ -110,7 +110,7 @@ func (sp *space) stopAppends(reason error) {
 		sp.shortage = reason
 		sp.logger.Warn("taking no appends until space is freed", "reason", reason,
 			"used", sp.used(), "held_back", sp.appendFloor())
-		signal(sp.wakeReclaimer)
+		sp.wakeReclaimer.Notify()
 	}
 }
 

@@ -8,11 +8,11 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
-	"github.com/quire-mq/quire/broker/internal/owned"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 const (
@@ -33,7 +33,7 @@ type coordinator struct {
 	name      string
 	id, epoch int64
 	// stale is raised when the group's metadata may have changed.
-	stale owned.Signal
+	stale wake.Signal
 	done  <-chan struct{}
 
 	mu sync.Mutex
@@ -57,7 +57,7 @@ type lastHeartbeat struct {
 func newCoordinator(ctx context.Context, service *Service, g *metaapi.Group) (*coordinator, func()) {
 	c := &coordinator{
 		service: service, name: g.Name, id: g.ID, epoch: g.Epoch, done: ctx.Done(),
-		stale: owned.NewSignal(), changed: make(chan struct{}), heartbeats: make(map[string]lastHeartbeat),
+		stale: wake.NewSignal(), changed: make(chan struct{}), heartbeats: make(map[string]lastHeartbeat),
 	}
 	return c, func() { c.run(ctx) }
 }
@@ -149,7 +149,7 @@ func (c *coordinator) propose(ctx context.Context, command *metaapi.Command) {
 	default:
 		c.service.Metrics.plans.Inc()
 	}
-	c.stale.Raise()
+	c.stale.Notify()
 }
 
 // submitPlan puts the leader's plan into effect. If it is not valid, the sticky plan takes its place.
@@ -185,7 +185,7 @@ func (c *coordinator) heartbeat(ctx context.Context, beat *brokerapi.Heartbeat) 
 	var minVersion int64
 	if beat.Version == 0 {
 		minVersion = version
-		c.stale.Raise()
+		c.stale.Notify()
 	}
 
 	timer := time.NewTimer(min(time.Duration(beat.WaitMs)*time.Millisecond, sessionOf(member)/3))

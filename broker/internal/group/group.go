@@ -281,7 +281,7 @@ func (s *Service) reconcile(ctx context.Context, state *meta.State, id int64) {
 		return
 	}
 	start := func(ctx context.Context) (*coordinator, func()) { return newCoordinator(ctx, s, g) }
-	s.coordinators.Ensure(ctx, id, g.Epoch, start).stale.Raise()
+	s.coordinators.Ensure(ctx, id, g.Epoch, start).stale.Notify()
 }
 
 // Wait returns once every coordinator has stopped. Call it after the last Observe.

@@ -14,6 +14,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/rpc/rpcserver"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 const (
@@ -140,7 +141,7 @@ func (f fetch) pollLocal(ctx context.Context, budget int, deadline time.Time, pa
 	if results := f.readLocal(ctx, budget, false); len(results) > 0 {
 		return results
 	}
-	changed := make(chan struct{}, 1)
+	changed := wake.NewSignal()
 	for _, p := range f.local {
 		p.partition.Watch(changed)
 		defer p.partition.Unwatch(changed)

@@ -91,17 +91,3 @@ func (s *Set[K, V]) Len() int {
 
 // Wait returns once every goroutine has ended, those of stopped values too. Call it after the last Ensure.
 func (s *Set[K, V]) Wait() { s.running.Wait() }
-
-// A Signal wakes the goroutine that receives from it. Several raised before it looks count as one.
-type Signal chan struct{}
-
-// NewSignal returns a signal that is not raised.
-func NewSignal() Signal { return make(Signal, 1) }
-
-// Raise never blocks.
-func (s Signal) Raise() {
-	select {
-	case s <- struct{}{}:
-	default:
-	}
-}

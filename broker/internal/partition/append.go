@@ -86,7 +86,7 @@ func (p *Partition) Append(
 	}
 	pa.entry = entry.New(batch)
 	p.appends.add(pa)
-	signal(p.wake)
+	p.wake.Notify()
 	return pa, nil
 }
 
@@ -96,7 +96,7 @@ func (p *Partition) ConfirmOwnership() *PendingAppend {
 	pa := &PendingAppend{partition: p, receivedAt: time.Now(), done: make(chan struct{})}
 	pa.batch.Producer = -1
 	p.appends.add(pa)
-	signal(p.wake)
+	p.wake.Notify()
 	return pa
 }
 
@@ -247,7 +247,7 @@ func (s *partitionState) addSnapshot(retires []int64, appendTime int64) {
 func (o *owner) newAppender(l *metaapi.Ledger) *appender {
 	o.lastLedger = l.ID
 	a := &appender{owner: o, ledger: l, sent: o.stored}
-	a.writer = o.shared.Ledgers.NewWriter(l, func() { signal(o.wake) })
+	a.writer = o.shared.Ledgers.NewWriter(l, func() { o.wake.Notify() })
 	a.sent.producers = o.stored.producers.Clone()
 	a.lastSent.LedgerOffset = a.sent.nextOffset
 	a.sendSnapshot(nil)
@@ -314,7 +314,7 @@ func (a *appender) admit() {
 			first := entry.Header{Offset: verdict.Offset}
 			a.inflights = append(a.inflights, inflight{length: a.length, header: first, pending: pa})
 			a.shared.Metrics.repeats.Inc()
-			signal(a.wake)
+			a.wake.Notify()
 		case a.misrouted(pa, verdict):
 			pa.fail(a.errLayout(pa))
 		case verdict.Kind != dedup.Fresh:
@@ -448,7 +448,7 @@ func (a *appender) apply(f inflight) {
 	if a.acked == 0 {
 		a.endStall()
 		a.lastSnapshotted.Store(a.ledger.ID)
-		signal(a.trimDue)
+		a.trimDue.Notify()
 	}
 	a.acked, a.lastAcked = f.length, f.header
 	if f.header.Kind == entry.Snapshot {

@@ -7,6 +7,7 @@ import (
 
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 // A log is the index of what readers may see of a partition: which ledger holds each acknowledged offset. The owner
@@ -15,7 +16,7 @@ type log struct {
 	mu sync.Mutex
 	logStatus
 	spans    []span
-	watchers map[chan<- struct{}]struct{}
+	watchers map[wake.Signal]struct{}
 
 	// hints is a ring of the places where recent reads left off, so that a reader who goes on needs no search.
 	hints    [8]hint
@@ -43,17 +44,17 @@ type hint struct{ ledger, offset, entry int64 }
 
 // Watch has changed signalled, without blocking, whenever a read might give something new. One channel may watch many
 // partitions.
-func (p *Partition) Watch(changed chan<- struct{}) {
+func (p *Partition) Watch(changed wake.Signal) {
 	p.log.mu.Lock()
 	defer p.log.mu.Unlock()
 	if p.log.watchers == nil {
-		p.log.watchers = make(map[chan<- struct{}]struct{})
+		p.log.watchers = make(map[wake.Signal]struct{})
 	}
 	p.log.watchers[changed] = struct{}{}
 }
 
 // Unwatch undoes Watch.
-func (p *Partition) Unwatch(changed chan<- struct{}) {
+func (p *Partition) Unwatch(changed wake.Signal) {
 	p.log.mu.Lock()
 	defer p.log.mu.Unlock()
 	delete(p.log.watchers, changed)
@@ -65,7 +66,7 @@ func (l *log) update(change func()) {
 	defer l.mu.Unlock()
 	change()
 	for watcher := range l.watchers {
-		signal(watcher)
+		watcher.Notify()
 	}
 }
 

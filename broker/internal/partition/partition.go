@@ -36,6 +36,7 @@ import (
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/wake"
 	"github.com/quire-mq/quire/ledger"
 )
 
@@ -91,17 +92,9 @@ type Partition struct {
 
 	// wake tells the owner of new appends and confirmations, and review that the bookies or the topic have changed.
 	// trimDue tells the trimmer that there may be something to trim.
-	wake, review, trimDue chan struct{}
+	wake, review, trimDue wake.Signal
 	// handOver ends the owner's term: it finishes the appends in flight and passes the partition on.
 	handOver context.CancelFunc
-}
-
-// signal wakes the goroutine that receives from a channel of capacity 1. Signals that it has yet to see count as one.
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
 }
 
 // newPartition returns a partition, and the body of its owner's goroutine, which stops at once when ctx ends.
@@ -113,9 +106,9 @@ func newPartition(ctx context.Context, s *shared, t *metaapi.Topic, record *meta
 		name:     fmt.Sprintf("partition %d of %s", record.ID, t.Name),
 		layout:   t.Layout,
 		removed:  meta.Removed(t, record),
-		wake:     make(chan struct{}, 1),
-		review:   make(chan struct{}, 1),
-		trimDue:  make(chan struct{}, 1),
+		wake:     wake.NewSignal(),
+		review:   wake.NewSignal(),
+		trimDue:  wake.NewSignal(),
 		handOver: handOver,
 	}
 	return p, func() { p.run(ctx, term) }

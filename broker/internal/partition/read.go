@@ -16,6 +16,7 @@ import (
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 // Read returns batches from the one that holds an offset, until they pass maxBytes or their ledger ends; or the gap at
@@ -237,7 +238,7 @@ func (p *Partition) Seek(ctx context.Context, query *brokerapi.SeekQuery) *broke
 
 // awaitLog is log.find, once the log is either ready or refusing. It reports false if ctx ends first.
 func (p *Partition) awaitLog(ctx context.Context, match func(span) bool) (logStatus, span, bool) {
-	changed := make(chan struct{}, 1)
+	changed := wake.NewSignal()
 	p.Watch(changed)
 	defer p.Unwatch(changed)
 	for {

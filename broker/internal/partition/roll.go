@@ -287,7 +287,7 @@ func (p *Partition) closeLedger(ctx, stragglers context.Context, l stoppedLedger
 	_ = l.writer.AwaitMembers(stragglers, l.extent.Length)
 	command := &metaapi.CloseLedger{Claim: p.claim, Ledger: l.id, Extent: l.extent, Holders: l.writer.Holders(ctx)}
 	err := p.propose(ctx, metaapi.Command{CloseLedger: command})
-	signal(p.trimDue)
+	p.trimDue.Notify()
 	return err
 }
 

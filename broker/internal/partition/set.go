@@ -88,8 +88,8 @@ func (s *Set) reconcile(ctx context.Context, state *meta.State, key meta.Partiti
 // notify has a partition, if it is owned, look again at the bookies and its topic.
 func (s *Set) notify(key meta.PartitionKey) {
 	if p := s.owned.Get(key); p != nil {
-		signal(p.review)
-		signal(p.trimDue)
+		p.review.Notify()
+		p.trimDue.Notify()
 	}
 }
 

@@ -7,12 +7,12 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/broker/internal/fault"
-	"github.com/quire-mq/quire/broker/internal/owned"
 	"github.com/quire-mq/quire/broker/internal/queue/internal/dispatch"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/meta"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 const (
@@ -33,7 +33,7 @@ type coordinator struct {
 	queue                  *metaapi.Queue
 	topic, deadLetterTopic *metaapi.Topic
 
-	wake  owned.Signal
+	wake  wake.Signal
 	stop  context.CancelFunc
 	done  <-chan struct{}
 	tasks sync.WaitGroup
@@ -62,7 +62,7 @@ func newCoordinator(
 	c := &coordinator{
 		service: service, claim: &metaapi.Claim{Topic: q.Topic, Epoch: epoch},
 		queue: q, topic: state.Topic(q.Topic), deadLetterTopic: state.Topic(q.DeadLetter),
-		wake: owned.NewSignal(), stop: stop, done: ctx.Done(), commandDone: make(chan struct{}),
+		wake: wake.NewSignal(), stop: stop, done: ctx.Done(), commandDone: make(chan struct{}),
 		dispatcher: dispatch.New(q, state.QueueCursors(q.ID), state.QueueReceipts(q.ID), time.Now(), service.Clock.At),
 	}
 	c.reader.coordinator = c
@@ -109,7 +109,7 @@ func (c *coordinator) update(change func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	change()
-	c.wake.Raise()
+	c.wake.Notify()
 }
 
 // expireLeases fails the attempts whose leases have run out. Leases run only while workers can

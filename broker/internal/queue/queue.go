@@ -359,7 +359,7 @@ func (s *Service) reconcile(ctx context.Context, state *meta.State, id int64) {
 		return
 	}
 	start := func(ctx context.Context) (*coordinator, func()) { return newCoordinator(ctx, s, state, q, first.Epoch) }
-	s.coordinators.Ensure(ctx, id, first.Epoch, start).wake.Raise()
+	s.coordinators.Ensure(ctx, id, first.Epoch, start).wake.Notify()
 }
 
 // Wait returns once every coordinator has stopped. Call it after the last Observe.

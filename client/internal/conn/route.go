@@ -8,11 +8,11 @@ import (
 	"github.com/apache/thrift/lib/go/thrift"
 
 	"github.com/quire-mq/quire/client/internal/errs"
-	"github.com/quire-mq/quire/client/internal/wake"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 // Partitions and coordinators are reached in the same way. A call goes straight to the broker that serves it while that

@@ -17,8 +17,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/quire-mq/quire/client/internal/wake"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 // None is the offset of a partition that has no cursor.

@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"github.com/quire-mq/quire/client/internal/group"
-	"github.com/quire-mq/quire/client/internal/wake"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 const session = 10 * time.Second

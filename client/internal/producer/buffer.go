@@ -12,8 +12,8 @@ import (
 
 	"github.com/quire-mq/quire/client/internal/conn"
 	"github.com/quire-mq/quire/client/internal/errs"
-	"github.com/quire-mq/quire/client/internal/wake"
 	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 // A buffer gathers messages into batches, and accounts for them until their callbacks have run.

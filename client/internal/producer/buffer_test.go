@@ -13,8 +13,8 @@ import (
 
 	"github.com/quire-mq/quire/client/internal/conn"
 	"github.com/quire-mq/quire/client/internal/errs"
-	"github.com/quire-mq/quire/client/internal/wake"
 	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 // A rerouting plays both the callers and the sender of a buffer.

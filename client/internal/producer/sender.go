@@ -12,9 +12,9 @@ import (
 	"github.com/quire-mq/quire/client/internal/conn"
 	"github.com/quire-mq/quire/client/internal/errs"
 	"github.com/quire-mq/quire/client/internal/sequence"
-	"github.com/quire-mq/quire/client/internal/wake"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/record"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 // timeoutGrace is how long an attempt in flight may delay a timeout. Its answer can make an unknown outcome certain.

@@ -8,9 +8,9 @@ import (
 
 	"github.com/quire-mq/quire/client/internal/conn"
 	"github.com/quire-mq/quire/client/internal/errs"
-	"github.com/quire-mq/quire/client/internal/wake"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 const (

@@ -5,9 +5,9 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/quire-mq/quire/client/internal/wake"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 func newTestWorker(s *state, onSettled func(int, error, error)) *worker[int] {

@@ -23,11 +23,11 @@ import (
 
 	"github.com/quire-mq/quire/client/internal/conn"
 	"github.com/quire-mq/quire/client/internal/errs"
-	"github.com/quire-mq/quire/client/internal/wake"
 	"github.com/quire-mq/quire/client/internal/xslices"
 	"github.com/quire-mq/quire/internal/backoff"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/limits"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 // leaseWait is how long a broker holds a call for jobs. A worker that is stopping waits for its calls to end, so that

@@ -3,12 +3,14 @@ package wire
 import (
 	"net"
 	"sync"
+
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 // A WriteQueue holds a connection's outgoing frames, so that all that gather during one write go out in the next.
 // It has no bound of its own: its users bound what they put in it.
 type WriteQueue struct {
-	wake chan struct{}
+	wake wake.Signal
 
 	mu        sync.Mutex
 	parts     net.Buffers
@@ -18,7 +20,7 @@ type WriteQueue struct {
 
 // NewWriteQueue returns a queue, which writes nothing until Run is called.
 func NewWriteQueue() *WriteQueue {
-	return &WriteQueue{wake: make(chan struct{}, 1)}
+	return &WriteQueue{wake: wake.NewSignal()}
 }
 
 // Put queues a frame. If written is not nil, it is called once the frame has been written or has failed to be.
@@ -29,7 +31,7 @@ func (q *WriteQueue) Put(frame net.Buffers, written func()) {
 		q.callbacks = append(q.callbacks, written)
 	}
 	q.mu.Unlock()
-	q.signal()
+	q.wake.Notify()
 }
 
 // Close makes Run return once it has written what is queued.
@@ -37,14 +39,7 @@ func (q *WriteQueue) Close() {
 	q.mu.Lock()
 	q.closed = true
 	q.mu.Unlock()
-	q.signal()
-}
-
-func (q *WriteQueue) signal() {
-	select {
-	case q.wake <- struct{}{}:
-	default:
-	}
+	q.wake.Notify()
 }
 
 // Run writes frames until the queue is closed. It reports the first error to fail, and discards frames from then on.

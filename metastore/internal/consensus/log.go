@@ -12,6 +12,7 @@ import (
 	"github.com/quire-mq/quire/internal/disk"
 	"github.com/quire-mq/quire/internal/gen/metaapi"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/wake"
 )
 
 const (
@@ -91,7 +92,7 @@ type logStore struct {
 	// wrote is told when each successful write began.
 	wrote func(began time.Time)
 	// snapshotDue is signalled when the log has grown enough for a snapshot.
-	snapshotDue chan struct{}
+	snapshotDue wake.Signal
 
 	// writing is held while the file is used. It is taken before mu.
 	writing sync.Mutex
@@ -155,10 +156,7 @@ func (s *logStore) write(entries []*metaapi.LogEntry, change func(*metaapi.LogSt
 		limit = growthBytes
 	}
 	if s.file.end-s.compacted > limit {
-		select {
-		case s.snapshotDue <- struct{}{}:
-		default:
-		}
+		s.snapshotDue.Notify()
 	}
 	return nil
 }

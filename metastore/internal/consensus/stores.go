@@ -20,6 +20,7 @@ import (
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
 	"github.com/quire-mq/quire/internal/versioned"
+	"github.com/quire-mq/quire/internal/wake"
 	"github.com/quire-mq/quire/metastore/internal/machine"
 )
 
@@ -41,7 +42,7 @@ func openStores(cfg Config, wrote func(time.Time)) (*logStore, *snapshotStore, e
 	}
 	log := &logStore{
 		reserve: reserve, trailing: int(cfg.SnapshotEvery), fail: cfg.Fail, wrote: wrote,
-		snapshotDue: make(chan struct{}, 1), logContents: found.logContents,
+		snapshotDue: wake.NewSignal(), logContents: found.logContents,
 	}
 	log.soleVoter = found.soleVoter()
 	log.noteSnapshot(position{int64(found.snapshot.Term), int64(found.snapshot.Index)}, found.snapshot.Size)

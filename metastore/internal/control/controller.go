@@ -23,6 +23,7 @@ import (
 	"github.com/quire-mq/quire/internal/meta"
 	"github.com/quire-mq/quire/internal/node"
 	"github.com/quire-mq/quire/internal/rpc"
+	"github.com/quire-mq/quire/internal/wake"
 	"github.com/quire-mq/quire/metastore/internal/consensus"
 	"github.com/quire-mq/quire/metastore/internal/liveness"
 	"github.com/quire-mq/quire/metastore/internal/placement"
@@ -72,7 +73,7 @@ type Controller struct {
 	cluster string
 	done    <-chan struct{}
 	// disconnects is signalled when a connection that has carried heartbeats closes.
-	disconnects chan struct{}
+	disconnects wake.Signal
 }
 
 // New returns the controller for a term, which lasts as long as ctx. It waits for the entries of earlier terms to be
@@ -86,7 +87,7 @@ func New(ctx context.Context, raftNode *consensus.Node, cfg Config) (*Controller
 		leader: l, Operator: &Operator{leader: l}, assigner: assigner{leader: l}, membership: membership{leader: l},
 		tombstones:  tombstones{l, make(map[metaapi.Tombstone]bool)},
 		revocations: revocations{l, make(exchanges)},
-		done:        ctx.Done(), disconnects: make(chan struct{}, 1),
+		done:        ctx.Done(), disconnects: wake.NewSignal(),
 	}
 	for {
 		raftNode.Read(func(s *meta.State) { c.cluster = s.Cluster().ID })

@@ -87,13 +87,7 @@ func (c *Controller) probe(bookie *metaapi.Node) {
 // wakeOnClose has Run woken when a connection closes, so that an idle controller is no slower to find a node dead.
 func (c *Controller) wakeOnClose(conn context.Context) {
 	// The connection may outlast the term, and must not keep the whole controller in memory.
-	disconnects := c.disconnects
-	context.AfterFunc(conn, func() {
-		select {
-		case disconnects <- struct{}{}:
-		default:
-		}
-	})
+	context.AfterFunc(conn, c.disconnects.Notify)
 }
 
 // markDead records as dead the nodes whose heartbeats have stopped.

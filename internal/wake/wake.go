@@ -1,4 +1,4 @@
-// Package wake is how the client's goroutines wait for each other. The client keeps to one style throughout:
+// Package wake is how goroutines wait for each other. The client keeps to this style throughout:
 //
 //   - State belongs to one goroutine, or else is under one mutex that is never held during I/O.
 //   - A goroutine is a loop. It looks at the state, acts on it, and sleeps on a Signal when there is nothing to do.
