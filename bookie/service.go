@@ -33,7 +33,7 @@ func (s service) Append(ctx context.Context, req *bookieapi.AppendRequest) ([]*b
 		entries[i] = journal.Entry{Ledger: e.Ledger, ID: e.ID, Data: e.Data, SyncWithin: syncWithin}
 	}
 	commit, refused, err := s.journal.Append(ctx, entries)
-	rpcserver.Release(ctx) // The entries are copied and in order, so the connection's next call may begin.
+	rpcserver.AllowNextRequest(ctx) // The entries are copied and in order, so the connection's next call may begin.
 	if err == nil {
 		err = commit.Wait(ctx) //mutant:sync-before-confirm
 	}
@@ -53,7 +53,7 @@ func (s service) Fence(ctx context.Context, req *bookieapi.FenceRequest) (*booki
 		return nil, err
 	}
 	earlier := s.journal.Fence(req.Ledger) //mutant:fence
-	rpcserver.Release(ctx)
+	rpcserver.AllowNextRequest(ctx)
 	// A read-only journal can still answer, since the appends that it failed were never confirmed. But buffered entries
 	// were confirmed, and the answer must not count any that are not synced.
 	err := earlier.Wait(ctx)

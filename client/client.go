@@ -9,8 +9,8 @@
 //
 // The client's other methods administer topics, groups, queues, tokens and nodes.
 //
-// All of these find each partition's owner, follow it when it moves, and retry by themselves. So an error is one that
-// waiting for [Config.Timeout] did not cure, or could not. Test errors with [errors.Is].
+// All of these find each partition's owner, follow it when it moves, and retry by themselves. They return an error only
+// if retrying cannot help, or has not helped within [Config.Timeout]. Test errors with [errors.Is].
 //
 // A producer's retries create no duplicates, and its messages keep their order in a partition. Readers and consumers
 // return each partition's messages in order, and skip none without returning a [Gap].
@@ -48,8 +48,8 @@ type Config struct {
 	Brokers []string
 
 	// Timeout is the longest that a call, or one partition of a producer or reader, goes without being able to reach or
-	// use the cluster. It then fails with ErrUnavailable. Waiting on a quiet topic does not count, nor does time for which
-	// the process is suspended. Forever leaves the matter to contexts.
+	// use the cluster. It then fails with ErrUnavailable. Waiting on a quiet topic does not count, nor does time for
+	// which the process is suspended. With Forever, only the caller's context ends the wait.
 	//
 	// The default is 30 seconds, except for what is meant to run for ever: Work, and a reader or consumer without
 	// UntilEnd. Once those have connected, they wait out any outage. A Timeout that is set applies to them too.

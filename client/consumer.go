@@ -53,8 +53,8 @@ type ConsumerConfig struct {
 	Group string
 	// Topics names at least one topic. Members may differ in their topics.
 	Topics []string
-	// From is where to start in a partition that has no cursor, as it lay when the consumer was made. The default is
-	// Earliest, which is also where a partition that is added later starts.
+	// From is where to start in a partition that has no cursor. It is turned into an offset when the consumer is made.
+	// The default is Earliest, which is also where a partition that is added later starts.
 	From Position
 	// UntilEnd stops once the group has reached the ends that the partitions had when the consumer was made: this member
 	// has returned all of its own, and the rest are committed that far.
@@ -219,8 +219,8 @@ func (c *Consumer) All(ctx context.Context) iter.Seq2[Message, error] { return m
 //   - ErrInvalid, when the coordinator refused the plan and made its own.
 //
 // Any other is returned again at every call: io.EOF at the end that UntilEnd set, ErrMemberReplaced, ErrTopicNotFound,
-// ErrUnauthenticated, ErrForbidden, ErrClosed, or a partition's fault such as ErrCorrupt, which lasts until the
-// partition is sought or lost.
+// ErrUnauthenticated, ErrForbidden, ErrClosed, or a partition's fault such as ErrCorrupt, which lasts until Seek is
+// called on the partition, or the member loses it.
 func (c *Consumer) Next(ctx context.Context) (Message, error) { return messageFrom(c.inner.Next(ctx)) }
 
 // Buffered reports whether Next has something to return without waiting. When it is false, flush any output and mark

@@ -95,13 +95,13 @@ func (c *Client) SeekGroup(ctx context.Context, group, topic string, to Position
 	if partitions, err = fetch.Choose(topic, partitions, len(route.Owners)); err != nil {
 		return nil, err
 	}
-	spans, err := fetch.Locate(ctx, c.conn, conn.TopicFrom(route.Topic), partitions, to.inner)
+	bounds, err := fetch.Locate(ctx, c.conn, conn.TopicFrom(route.Topic), partitions, to.inner)
 	if err != nil {
 		return nil, err
 	}
 	var cursors []Cursor
 	var moves []*brokerapi.CursorMove
-	for i, s := range spans {
+	for i, s := range bounds {
 		cursors = append(cursors, Cursor{topic, partitions[i], s.From})
 		moves = append(moves, &brokerapi.CursorMove{Partition: int32(partitions[i]), Offset: s.From})
 	}

@@ -16,7 +16,7 @@ import (
 type Acks int
 
 const (
-	// AcksQuorum waits until the topic's quorum of bookies have synced it.
+	// AcksQuorum waits until the topic's quorum of bookies have synced it or, in a buffered topic, written it.
 	AcksQuorum Acks = iota
 	// AcksNone waits until the partition's owner has taken it. There is no offset, and it may be lost.
 	AcksNone
@@ -61,7 +61,8 @@ type ProducerConfig struct {
 	// busy with earlier ones, so a lone message goes at once and batches grow with the load.
 	Linger time.Duration
 	// BufferBytes bounds the messages that await their outcome; sending blocks once it is reached. The default is 32 MiB.
-	// What waits for a failing partition does not count against messages without a key, up to as much again.
+	// When a message without a key is sent, up to BufferBytes of messages that wait for failing partitions are not
+	// counted, so the buffer can grow to twice this size.
 	BufferBytes int
 
 	// AllowDuplicates chooses availability over deduplication for messages without a key. By default they leave a failing
@@ -182,9 +183,9 @@ func (p *Producer) SendToAsync(ctx context.Context, partition int, m Message, do
 // outcome and its callback. It returns nil only if all of them were stored, whichever goroutine sent them. If ctx ends
 // first, the producer goes on trying.
 //
-// Its error is the first failure among those messages, or ErrLost. Once a Flush has taken a failure to report, each
-// that begins later and has no other returns ErrFailedEarlier, for the life of the producer. To learn the fate of some
-// messages alone, use Send or callbacks.
+// Its error is the first failure among those messages, or ErrLost. After one Flush has reported a failure, no later
+// Flush of this producer returns nil: one that has no new failure to report returns ErrFailedEarlier. To learn the fate
+// of some messages alone, use Send or callbacks.
 func (p *Producer) Flush(ctx context.Context) error { return p.inner.Flush(ctx) }
 
 // Close refuses further messages, flushes, and returns as Flush does. If ctx ends first, the messages left fail with
@@ -217,6 +218,7 @@ func (f callback) Done(partition int, offset int64, err error) {
 	}
 }
 
+// await makes an asynchronous send, and waits for its callback.
 func await(ctx context.Context, send func(done func(Receipt, error)) error) (Receipt, error) {
 	type outcome struct {
 		receipt Receipt

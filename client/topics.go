@@ -204,9 +204,9 @@ func (c *Client) Offsets(ctx context.Context, topic string) ([]Offsets, error) {
 		return nil, err
 	}
 	current := conn.TopicFrom(route.Topic)
-	spans, err := fetch.Spans(ctx, c.conn, current, xslices.Range(len(route.Owners)), fetch.Earliest)
+	bounds, err := fetch.LocateUnchecked(ctx, c.conn, current, xslices.Range(len(route.Owners)), fetch.Earliest)
 	var offsets []Offsets
-	for partition, s := range spans {
+	for partition, s := range bounds {
 		if partition < current.Partitions || s.From < s.End {
 			offsets = append(offsets, Offsets{partition, s.From, s.End})
 		}

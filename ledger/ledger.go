@@ -1,8 +1,8 @@
 // Package ledger replicates a log of opaque entries over bookies. It exists for the broker; applications use package
 // client.
 //
-// A ledger has one Writer for its whole life, a fixed write set and a quorum. If the writer is lost, a Recovery fences
-// the ledger and finds its end. The package keeps these invariants:
+// A ledger has one Writer for its whole life, a fixed write set and a quorum. The bookies of the write set are its
+// members. If the writer is lost, a Recovery fences the ledger and finds its end. The package keeps these invariants:
 //
 //   - An entry is acknowledged only when a quorum has confirmed it and every earlier entry is acknowledged. A bookie
 //     confirms what it has synced or, in a buffered ledger, written.

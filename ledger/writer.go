@@ -61,7 +61,7 @@ func (c *Client) NewWriter(ledger *metaapi.Ledger, notify func()) *Writer {
 	defer c.mu.Unlock()
 	c.writers[w] = struct{}{}
 	for _, member := range ledger.WriteSet {
-		// The link to an earlier run of the bookie lives on only in the writers that have it.
+		// A bookie that has restarted gets a new link. Older writers keep the link to its earlier run.
 		if l := c.links[member.Bookie]; l == nil || l.member != *member {
 			c.links[member.Bookie] = &link{client: c, member: *member}
 		}

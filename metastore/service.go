@@ -17,7 +17,7 @@ type service struct{ *Server }
 
 // Propose checks a broker's commands, chooses the write sets of any new ledgers, and has Raft apply them as one entry.
 func (s service) Propose(ctx context.Context, cluster string, commands []*metaapi.Command) (*metaapi.Outcomes, error) {
-	c, err := s.leading(cluster)
+	c, err := s.controllerIfLeader(cluster)
 	if err != nil {
 		return nil, err
 	}
@@ -44,14 +44,14 @@ func (s service) Propose(ctx context.Context, cluster string, commands []*metaap
 
 // Watch is the long poll by which a mirror follows the metadata.
 func (s service) Watch(ctx context.Context, cluster string, after int64, waitMs int32) (*metaapi.Update, error) {
-	c, err := s.leading(cluster)
+	c, err := s.controllerIfLeader(cluster)
 	if err != nil {
 		return nil, err
 	}
 	switch version, changed := s.raft.Version(); {
 	case after > version:
 		// Most likely this leader has been deposed and does not know yet. Its full update would take the caller back in time.
-		if _, err := s.leadingNow(ctx, cluster); err != nil {
+		if _, err := s.controllerAfterBarrier(ctx, cluster); err != nil {
 			return nil, err
 		}
 	case after == version:
@@ -69,8 +69,10 @@ func (s service) Watch(ctx context.Context, cluster string, after int64, waitMs 
 	return s.raft.Since(after), nil
 }
 
+// Standing answers meta.Client.ClusterInfo, with a consistent read of the cluster's id and version and of one node's
+// record.
 func (s service) Standing(ctx context.Context, cluster, node string) (info *metaapi.ClusterInfo, err error) {
-	if _, err := s.leadingNow(ctx, cluster); err != nil {
+	if _, err := s.controllerAfterBarrier(ctx, cluster); err != nil {
 		return nil, err
 	}
 	s.raft.Read(func(state *meta.State) {
@@ -92,7 +94,7 @@ func (s service) Heartbeat(
 			return nil, meta.Refuse(metaapi.Code_WRONG_CLUSTER, "the node's log is from before the metastore was restored")
 		}
 	}
-	c, err := s.leading(cluster)
+	c, err := s.controllerIfLeader(cluster)
 	if err != nil {
 		return nil, err
 	}
@@ -104,7 +106,7 @@ func (s service) Heartbeat(
 			return nil, err
 		}
 	}
-	// A handler's context ends when its connection closes.
+	// The second context tells the controller when the node's connection closes, which is when a handler's context ends.
 	response, err := c.Heartbeat(ctx, ctx, beat)
 	if err == nil && beat.Progress != nil {
 		s.raft.NoteProgress(beat.Progress)
@@ -114,7 +116,7 @@ func (s service) Heartbeat(
 }
 
 func (s service) Health(ctx context.Context, cluster string) (*metaapi.Health, error) {
-	c, err := s.leadingNow(ctx, cluster)
+	c, err := s.controllerAfterBarrier(ctx, cluster)
 	if err != nil {
 		return nil, err
 	}
@@ -124,7 +126,7 @@ func (s service) Health(ctx context.Context, cluster string) (*metaapi.Health, e
 func (s service) Drain(
 	ctx context.Context, cluster, node string, cancel bool, call *metaapi.Call,
 ) (*metaapi.DrainStatus, error) {
-	c, err := s.leadingNow(ctx, cluster)
+	c, err := s.controllerAfterBarrier(ctx, cluster)
 	if err != nil {
 		return nil, err
 	}
@@ -135,7 +137,7 @@ func (s service) Drain(
 func (s service) Forget(
 	ctx context.Context, cluster, node string, confirm bool, call *metaapi.Call,
 ) (*metaapi.ForgetResponse, error) {
-	c, err := s.leadingNow(ctx, cluster)
+	c, err := s.controllerAfterBarrier(ctx, cluster)
 	if err != nil {
 		return nil, err
 	}
@@ -148,8 +150,8 @@ func (s service) Hello(_ context.Context, caller *metaapi.Greeting) (*metaapi.Gr
 	return s.greeting(), nil
 }
 
-// leading returns the controller, if this node leads the caller's cluster.
-func (s service) leading(cluster string) (*control.Controller, error) {
+// controllerIfLeader returns the controller, if this node leads the caller's cluster.
+func (s service) controllerIfLeader(cluster string) (*control.Controller, error) {
 	c := s.controller.Load()
 	if c == nil {
 		return nil, s.notLeader(nil)
@@ -165,9 +167,9 @@ func (s service) leading(cluster string) (*control.Controller, error) {
 	return nil, meta.Refuse(metaapi.Code_WRONG_CLUSTER, "%s", message)
 }
 
-// leadingNow is leading, for a call that must see every command that was answered before it.
-func (s service) leadingNow(ctx context.Context, cluster string) (*control.Controller, error) {
-	c, err := s.leading(cluster)
+// controllerAfterBarrier is controllerIfLeader, for a call that must see every command that was answered before it.
+func (s service) controllerAfterBarrier(ctx context.Context, cluster string) (*control.Controller, error) {
+	c, err := s.controllerIfLeader(cluster)
 	if err != nil {
 		return nil, err
 	}

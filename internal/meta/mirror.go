@@ -50,7 +50,7 @@ func NewMirror(client *Client) *Mirror {
 func (m *Mirror) Run(ctx context.Context, observe func(*State, *metaapi.Update)) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.Go(func() error {
-		m.batcher.send(ctx, m.client)
+		m.batcher.run(ctx, m.client)
 		return nil
 	})
 	group.Go(func() error { return m.follow(ctx, observe) })
@@ -178,7 +178,7 @@ func (m *Mirror) awaitOutcome(ctx context.Context, p *proposal) (int64, error) {
 	case <-ctx.Done():
 		return 0, ErrUnreachable
 	}
-	// A refusal waits too, so that the caller can look up its cause.
+	// Even a refused command waits for the mirror to catch up, so that the caller can look up the cause there.
 	if err := m.awaitVersion(ctx, p.version); err != nil {
 		return 0, err
 	}
@@ -190,8 +190,8 @@ const (
 	batchSize = 2048
 	// batchSpans bounds the queues' spans in a batch, so that it fits in a frame.
 	batchSpans = 16 << 10
-	// A batch of busyBatch commands is a sign that more are coming, so unless it was full the next is given gatherTime to
-	// grow. A round of Raft costs as much as hundreds of commands.
+	// After a batch of busyBatch commands or more, others are likely to follow. So unless that batch was full, the
+	// batcher waits gatherTime for the next to grow. A round of Raft costs as much as hundreds of commands.
 	busyBatch  = 16
 	gatherTime = 25 * time.Millisecond
 )
@@ -225,7 +225,8 @@ func (b *batcher) add(ctx context.Context, command *metaapi.Command) *proposal {
 	return p
 }
 
-func (b *batcher) send(ctx context.Context, client *Client) {
+// run proposes one batch at a time to the leader, until ctx ends.
+func (b *batcher) run(ctx context.Context, client *Client) {
 	for ctx.Err() == nil {
 		batch := b.refill(nil)
 		if len(batch) == 0 {

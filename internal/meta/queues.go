@@ -127,9 +127,9 @@ func Continues(before, after *metaapi.Span) bool {
 	return before.Limit == after.First && joined == *before
 }
 
-// A queue's receipt records that the queue has taken one kind of answer for some jobs of one lease, so that any
-// coordinator can confirm a repeat. A lease's jobs are mostly neighbours, so a receipt has a mask with a bit for each
-// position in a block of 64.
+// A queue's receipt records that the queue has applied one kind of settlement, such as an ack, to some jobs of one
+// lease, so that any coordinator can confirm a repeat. A lease's jobs are mostly neighbours, so a receipt has a mask
+// with a bit for each position in a block of 64.
 //
 // Packed, it is the lease (8 bytes), source (4), block (8), action (1) and mask (8), all big-endian.
 const (

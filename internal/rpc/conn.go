@@ -42,8 +42,8 @@ const maxReply = 512 << 20
 // A call is encoded and queued by send, on its caller's goroutine. The connection's writer goroutine writes it, and its
 // reader goroutine, in readReplies, hands the reply to the call's callback.
 //
-// Large binary fields of a call's arguments are written from where they lie, possibly after the call has been
-// abandoned: never modify them. Those of its result belong to the caller.
+// Large binary fields of a call's arguments are not copied, and may be written after the call has been abandoned, so
+// never modify them. The binary fields of its result belong to the caller.
 type Conn struct {
 	addr   string
 	out    *wire.WriteQueue
@@ -90,9 +90,9 @@ func (c *Conn) Go(method string, args, result thrift.TStruct, done func(error)) 
 	c.send(method, args, nil, call{result, done})
 }
 
-// Lend is like Go, and also calls written once the arguments may be modified again. If the call is never sent, written
-// may never be called.
-func (c *Conn) Lend(method string, args, result thrift.TStruct, written func(), done func(error)) {
+// GoWithWritten is like Go, and also calls written once the arguments may be modified again. If the call is never sent,
+// written may never be called.
+func (c *Conn) GoWithWritten(method string, args, result thrift.TStruct, written func(), done func(error)) {
 	c.send(method, args, written, call{result, done})
 }
 

@@ -49,7 +49,7 @@ func (s *service) Append(ctx context.Context, r *bookieapi.AppendRequest) ([]*bo
 	if r.Bookie == "full" {
 		<-ctx.Done()
 	}
-	rpcserver.Release(ctx)
+	rpcserver.AllowNextRequest(ctx)
 	return []*bookieapi.Refusal{}, nil
 }
 

@@ -3,7 +3,7 @@
 //   - State belongs to one goroutine, or else is under one mutex that is never held during I/O.
 //   - A goroutine is a loop. It looks at the state, acts on it, and sleeps on a Signal when there is nothing to do.
 //   - Whoever changes the state notifies the Signal. That never blocks, so a connection may do it.
-//   - What happens only once, such as the end of a flush, closes a channel or ends a context.
+//   - What happens only once, such as the end of a task, closes a channel or ends a context.
 package wake
 
 import (

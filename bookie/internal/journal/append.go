@@ -82,7 +82,8 @@ type admission struct {
 	*state
 	// ledgers has the ledgers that this run has written to or fenced.
 	ledgers map[int64]*writeState
-	// floor is the highest ledger deleted in this run. No ledger up to it may begin, so a fence outlives its writeState.
+	// floor is the highest ledger deleted in this run. No ledger with that id or a lower one may begin, so a fenced
+	// ledger stays refused after its writeState is dropped.
 	floor int64
 }
 
@@ -277,7 +278,8 @@ func (q *writeQueue) checkWritable() error {
 // add queues a record whose commit waits for a sync. The caller has found the journal writable.
 func (q *writeQueue) add(r record, data []byte) *Commit { return q.addWithin(r, data, 0) }
 
-// addWithin is add, but lets the sync follow the commit by up to syncWithin. Only here is the data copied.
+// addWithin copies a record and its data into the pending group. If syncWithin is above zero, the commit need not wait
+// for the sync, which is then due within that time.
 func (q *writeQueue) addWithin(r record, data []byte, syncWithin time.Duration) *Commit {
 	if q.pending.empty() {
 		q.wakeWriter.Notify()
@@ -375,7 +377,7 @@ type writer struct {
 	// needsMarker is true while no durable group records the last sync.
 	needsMarker          bool
 	syncTimer, idleTimer *time.Timer
-	// buffer is the memory of the last group, which the next but one reuses.
+	// buffer is the memory of the group that was written last. It is reused for the group after the pending one.
 	buffer []byte
 }
 
@@ -404,7 +406,7 @@ func (w *writer) run(ctx context.Context) {
 
 func (w *writer) unlessFailed(write func() error) {
 	if w.ReadOnly() == nil {
-		w.checkWrite(write())
+		w.noteWriteResult(write())
 	}
 }
 
@@ -422,7 +424,7 @@ func (w *writer) commitPending() {
 	}
 	if errors.Is(err, errDiskFull) {
 		w.refuseForSpace(g)
-	} else if !w.checkWrite(err) {
+	} else if !w.noteWriteResult(err) {
 		g.commit.err = w.ReadOnly()
 	}
 	close(g.commit.done)

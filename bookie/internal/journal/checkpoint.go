@@ -56,7 +56,7 @@ func (s *sealer) run(full <-chan fullSegment) {
 				waiting = append(waiting, <-full)
 			}
 			for _, last = range waiting {
-				if s.ReadOnly() != nil || !s.checkWrite(s.store.saveIndex(last.segment, last.segment.memoryIndex)) {
+				if s.ReadOnly() != nil || !s.noteWriteResult(s.store.saveIndex(last.segment, last.segment.memoryIndex)) {
 					return
 				}
 			}
@@ -65,7 +65,7 @@ func (s *sealer) run(full <-chan fullSegment) {
 		retry = nil
 		if err := s.files.saveCheckpoint(last.checkpoint, last.segment.Number); s.space.noteIfFull(err) {
 			retry = time.After(spaceInterval)
-		} else if !s.checkWrite(err) {
+		} else if !s.noteWriteResult(err) {
 			return
 		}
 		s.wakeReclaimer.Notify()

@@ -1,9 +1,9 @@
 // Package journal is a bookie's store. It writes the entries of all ledgers once, to segment files that they share,
 // and reads them back from there.
 //
-// Every change is a record. Records are admitted in one order for all callers, and gather in a group. The writer
-// commits the group, and only then adds it to the table and the index, which are all that readers see. The
-// invariants are:
+// Every change is a record. Records are admitted in one order for all callers, and gather in a group, which shares one
+// write and one sync. The writer commits the group, by writing it and syncing it if that is due, and only then adds it
+// to the table and the index, which are all that readers see. The invariants are:
 //
 //   - Whatever has been confirmed, read or counted in a length is synced. The one exception is a buffered entry, which
 //     is written and has a deadline for its sync. A fence, a copy or the end of its segment syncs it sooner.
@@ -180,9 +180,9 @@ func (st *state) ReadOnly() error {
 	return st.failure
 }
 
-// checkWrite reports whether a write or sync succeeded, and makes the journal read-only if it did not. A retry would be
-// unsafe: the kernel may have dropped the pages that it could not write, and would then report success.
-func (st *state) checkWrite(err error) bool {
+// noteWriteResult reports whether a write or sync succeeded, and makes the journal read-only if it did not. A retry
+// would be unsafe: the kernel may have dropped the pages that it could not write, and would then report success.
+func (st *state) noteWriteResult(err error) bool {
 	if err == nil {
 		return true
 	}

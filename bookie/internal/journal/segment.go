@@ -159,7 +159,7 @@ func (ss *segmentStore) rebuildIndex(s *segment) error {
 	}
 	s.setMemoryIndex(x)
 	if ss.ReadOnly() == nil {
-		ss.checkWrite(ss.saveIndex(s, x))
+		ss.noteWriteResult(ss.saveIndex(s, x))
 	}
 	s.measured.Store(false)
 	ss.reindexed.Notify()

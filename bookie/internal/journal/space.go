@@ -204,8 +204,8 @@ func (sp *space) noteIfFull(err error) bool {
 	return true
 }
 
-// checkRetryable is checkWrite for work that can be begun again, so a full disk does not count as a failure.
-func (sp *space) checkRetryable(err error) bool { return sp.noteIfFull(err) || sp.checkWrite(err) }
+// checkRetryable is noteWriteResult for work that can be begun again, so a full disk does not count as a failure.
+func (sp *space) checkRetryable(err error) bool { return sp.noteIfFull(err) || sp.noteWriteResult(err) }
 
 // fitWithinLimit shrinks the reserve, if the files could not otherwise grow by so many bytes within MaxDisk.
 func (sp *space) fitWithinLimit(bytes int64) error {

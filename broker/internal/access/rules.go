@@ -226,7 +226,7 @@ func (g *Guard) Commit(
 	if has(t, consume, everything) {
 		return g.next.Groups.Commit(ctx, name, commits)
 	}
-	// A topic that has been deleted is let through, for its grant to be found stale.
+	// A commit to a deleted topic passes this check. The metastore then refuses it as a stale grant.
 	var unseen, denied bool
 	check := func(s *meta.State) {
 		unseen = slices.ContainsFunc(commits, func(c *brokerapi.Commit) bool { return c.TopicID > s.Cluster().Sequence })

@@ -22,7 +22,8 @@ const (
 	// not among the latest maxProducers.
 	idleTime     = limits.ProducerIdle
 	maxProducers = 10_000
-	// retired is a sequence that no batch has. As a producer's latest, it means that the id takes no more batches.
+	// retired is recorded as a producer's latest sequence to mark that its id takes no more batches. No real batch has
+	// this sequence.
 	retired = -2
 )
 

@@ -22,9 +22,9 @@
 //	78  previous ledger's length      8
 //	86  payload
 //
-// Integers are big-endian. Offsets and times never go back along a ledger, so
-// it can be searched by either. The last four fields sum the ledger up, so its
-// last entry is all that a new owner needs to close it and find its producers.
+// Integers are big-endian. Offsets and times never go back along a ledger, so it can be searched by either. The four
+// fields from byte 26 to 57 describe the whole ledger so far, so its last entry is all that a new owner needs to close
+// it and find its producers.
 package entry
 
 import (

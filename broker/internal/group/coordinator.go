@@ -32,9 +32,9 @@ type coordinator struct {
 	service   *Service
 	name      string
 	id, epoch int64
-	// stale is raised when the group's metadata may have changed.
-	stale wake.Signal
-	done  <-chan struct{}
+	// refreshDue is notified when the group's metadata may have changed.
+	refreshDue wake.Signal
+	done       <-chan struct{}
 
 	mu sync.Mutex
 	// The snapshot and what follows from it are replaced together, and changed is then closed.
@@ -57,7 +57,7 @@ type lastHeartbeat struct {
 func newCoordinator(ctx context.Context, service *Service, g *metaapi.Group) (*coordinator, func()) {
 	c := &coordinator{
 		service: service, name: g.Name, id: g.ID, epoch: g.Epoch, done: ctx.Done(),
-		stale: wake.NewSignal(), changed: make(chan struct{}), heartbeats: make(map[string]lastHeartbeat),
+		refreshDue: wake.NewSignal(), changed: make(chan struct{}), heartbeats: make(map[string]lastHeartbeat),
 	}
 	return c, func() { c.run(ctx) }
 }
@@ -70,7 +70,7 @@ func (c *coordinator) run(ctx context.Context) {
 		}
 		waitBegan := time.Now()
 		select {
-		case <-c.stale:
+		case <-c.refreshDue:
 			began := time.Now()
 			c.refresh(began)
 			backoff.Sleep(ctx, min(restFactor*time.Since(began), expiryInterval))
@@ -149,7 +149,7 @@ func (c *coordinator) propose(ctx context.Context, command *metaapi.Command) {
 	default:
 		c.service.Metrics.plans.Inc()
 	}
-	c.stale.Notify()
+	c.refreshDue.Notify()
 }
 
 // submitPlan puts the leader's plan into effect. If it is not valid, the sticky plan takes its place.
@@ -185,7 +185,7 @@ func (c *coordinator) heartbeat(ctx context.Context, beat *brokerapi.Heartbeat) 
 	var minVersion int64
 	if beat.Version == 0 {
 		minVersion = version
-		c.stale.Notify()
+		c.refreshDue.Notify()
 	}
 
 	timer := time.NewTimer(min(time.Duration(beat.WaitMs)*time.Millisecond, sessionOf(member)/3))

@@ -22,7 +22,8 @@ func (s *Service) Commit(
 	ctx context.Context, name string, commits []*brokerapi.Commit,
 ) ([]*brokerapi.CommitOutcome, error) {
 	cat := catalog.New(s.Mirror)
-	// A grant that the mirror has not seen may belong to a new group of the same name.
+	// If a grant is newer than the mirror, the group may have been deleted and made again under the same name. The mirror
+	// is then synced, so that the name finds the right group.
 	var unseen bool
 	s.Mirror.View(func(state *meta.State) {
 		unseen = slices.ContainsFunc(commits, func(c *brokerapi.Commit) bool { return c.Grant > state.Cluster().Sequence })
@@ -80,20 +81,21 @@ func (s *Service) checkCommits(ctx context.Context, group int64, commits []*brok
 
 	ctx, cancel := context.WithTimeout(ctx, catalog.ReadyTimeout)
 	defer cancel()
-	// A deposed owner's end is good enough to admit a commit, but not to refuse one.
-	var suspect route.Subset[*brokerapi.SeekQuery]
+	// The first query skips the check that the owner is still the owner. An old owner's end may be too low, which is
+	// enough to accept a commit but not to refuse one. So the commits that fail are checked again, with a confirmed end.
+	var recheck route.Subset[*brokerapi.SeekQuery]
 	for i, found := range s.Messages.SeekOnce(ctx, &brokerapi.SeekRequest{Queries: unproven.Items, Unconfirmed: true}) {
 		if index := unproven.Indexes[i]; found.Error != nil || commits[index].Offset > found.EndOffset {
-			suspect.Add(index, unproven.Items[i])
+			recheck.Add(index, unproven.Items[i])
 		}
 	}
-	for i, found := range s.Messages.Offsets(ctx, suspect.Items...) {
-		index := suspect.Indexes[i]
+	for i, found := range s.Messages.Offsets(ctx, recheck.Items...) {
+		index := recheck.Indexes[i]
 		if found.Error != nil {
 			refusals[index] = fault.New(fault.Unavailable,
 				"cannot check the commit against the partition's end: %s", found.Error.Message)
 		} else {
-			refusals[index] = checkOffset(suspect.Items[i], commits[index].Offset, found.EndOffset)
+			refusals[index] = checkOffset(recheck.Items[i], commits[index].Offset, found.EndOffset)
 		}
 	}
 	return refusals
@@ -112,7 +114,8 @@ func checkOffset(partition *brokerapi.SeekQuery, offset, end int64) *fault.Error
 	return nil
 }
 
-// commitCommand adds to a commit the lost ranges that it may pass, for the group to count as skipped.
+// commitCommand turns a client's commit into the metastore's command. It adds the ranges of lost messages that the
+// cursor may pass, which the group counts as skipped.
 func (s *Service) commitCommand(ctx context.Context, group int64, c *brokerapi.Commit, now int64) *metaapi.Command {
 	commit := &metaapi.Commit{
 		Group: group, Topic: c.TopicID, Partition: c.Partition,

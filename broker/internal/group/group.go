@@ -58,6 +58,7 @@ func (s *Service) Heartbeat(ctx context.Context, beat *brokerapi.Heartbeat) (*br
 	cat := catalog.New(s.Mirror)
 	index := beat.Index
 	var err *fault.Error
+	// A heartbeat with version 0 asks to join. Its Token is the member's incarnation, and not an access token.
 	if beat.Version == 0 {
 		if index, err = s.join(ctx, cat, beat); err != nil {
 			return nil, err
@@ -281,7 +282,7 @@ func (s *Service) reconcile(ctx context.Context, state *meta.State, id int64) {
 		return
 	}
 	start := func(ctx context.Context) (*coordinator, func()) { return newCoordinator(ctx, s, g) }
-	s.coordinators.Ensure(ctx, id, g.Epoch, start).stale.Notify()
+	s.coordinators.Ensure(ctx, id, g.Epoch, start).refreshDue.Notify()
 }
 
 // Wait returns once every coordinator has stopped. Call it after the last Observe.

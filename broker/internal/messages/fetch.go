@@ -42,7 +42,8 @@ func checkFetch(request *brokerapi.FetchRequest) *fault.Error {
 	return nil
 }
 
-// budgetOf returns how many bytes of batches a reply may hold. A budget of 0 only peeks.
+// budgetOf returns how many bytes of batches a reply may hold. With a budget of 0, the reply only says which partitions
+// have something to read.
 func budgetOf(request *brokerapi.FetchRequest) int {
 	if request.Peek {
 		return 0
@@ -90,7 +91,7 @@ func (s *Service) fetch(
 	} else {
 		f.pollAll(ctx, response, budget, deadline)
 	}
-	response.Results = trim(response.Results, budget)
+	response.Results = fitToBudget(response.Results, budget)
 	response.OutOfTouch = response.OutOfTouch || !s.Mirror.Connected()
 	return response
 }
@@ -102,7 +103,7 @@ func (f fetch) pollAll(ctx context.Context, response *brokerapi.FetchResponse, b
 	if len(response.Results) > 0 || !time.Now().Before(deadline) {
 		return
 	}
-	// A parked call may hold nothing large, so it only peeks, and reads once there is something to read.
+	// A call must hold no batches while it is parked. So it waits with a budget of 0, and fetches the batches afterwards.
 	peeked := new(brokerapi.FetchResponse)
 	rpcserver.Park(ctx, func() { f.gather(ctx, peeked, 0, deadline) })
 	response.OutOfTouch = response.OutOfTouch || peeked.OutOfTouch
@@ -224,8 +225,8 @@ func (s *Service) pollRemote(
 	return response
 }
 
-// trim puts results in the request's order, and keeps what fits the budget and one batch more.
-func trim(results []*brokerapi.Fetched, budget int) []*brokerapi.Fetched {
+// fitToBudget puts results in the request's order, and keeps what fits the budget and one batch more.
+func fitToBudget(results []*brokerapi.Fetched, budget int) []*brokerapi.Fetched {
 	slices.SortFunc(results, func(a, b *brokerapi.Fetched) int { return cmp.Compare(a.Position, b.Position) })
 	for i, result := range results {
 		if budget <= 0 && i > 0 {

@@ -78,14 +78,15 @@ func (s *Service) produce(ctx context.Context, request *brokerapi.ProduceRequest
 			forward.Batch = slices.Clone(b.Batch)
 			remote.Add(owner, i, &forward)
 		}
-		receipts[i] = noOffset(b, err)
+		receipts[i] = receiptWithoutOffset(b, err)
 	}
 	var forwards sync.WaitGroup
 	for addr, batches := range remote {
 		forwards.Add(1)
 		s.forwardProduce(ctx, addr, batches, request.Acks, receipts, forwards.Done)
 	}
-	rpcserver.Release(ctx)
+	// Every batch now has its place in the order, so the connection's next request may be read.
+	rpcserver.AllowNextRequest(ctx)
 
 	for i, pending := range appends {
 		if pending != nil {
@@ -98,8 +99,8 @@ func (s *Service) produce(ctx context.Context, request *brokerapi.ProduceRequest
 	return receipts
 }
 
-// noOffset returns the receipt of a batch that has failed, or has yet to be stored.
-func noOffset(b *brokerapi.PartitionBatch, err *fault.Error) *brokerapi.Receipt {
+// receiptWithoutOffset returns the receipt of a batch that has failed, or has yet to be stored.
+func receiptWithoutOffset(b *brokerapi.PartitionBatch, err *fault.Error) *brokerapi.Receipt {
 	return &brokerapi.Receipt{Partition: b.Partition, Offset: -1, Error: err}
 }
 
@@ -111,7 +112,8 @@ func (s *Service) append(
 	if err != nil {
 		return nil, batchFault(err)
 	}
-	// A partition refuses every id up to the highest that it has expired, so a made-up id would bar real ones.
+	// A partition refuses every producer id up to the highest that it has forgotten. If it took an id that was never
+	// issued and later forgot it, it would refuse real producers with lower ids.
 	if id := batch.Producer(); id >= 0 && !s.issued(id) {
 		if !cat.Sync(ctx) {
 			return nil, fault.NoMetastore()
@@ -153,14 +155,15 @@ func (s *Service) forwardProduce(
 		} else if err != nil {
 			failure = fault.Unknown(route.Fault(err))
 		}
-		route.Merge(receipts, batches, result.Success, failure, noOffset)
+		route.Merge(receipts, batches, result.Success, failure, receiptWithoutOffset)
 	})
 }
 
 const (
 	// maxHoldsNamed bounds the queues that one error names.
 	maxHoldsNamed = 3
-	// holdsTTL is how long the list of holds is reused, since making it walks the ledgers.
+	// holdsTTL is how long the list of holds is reused, since making it walks the ledgers. A hold is what a queue keeps
+	// of a topic past its retention.
 	holdsTTL = time.Second
 )
 

@@ -37,7 +37,8 @@ type PendingAppend struct {
 	acks       brokerapi.Acks
 	layout     int32
 	batch      dedup.Batch
-	// readTo is nil unless the append is conditional.
+	// readTo is nil unless the append is conditional, as a queue's dead letters are. The batch is then refused if another
+	// conditional batch may lie at this offset or beyond.
 	readTo *int64
 	// replaces lists the producer ids to retire before the batch is stored.
 	replaces []int64
@@ -205,7 +206,8 @@ type appender struct {
 	unsynced    syncWindow
 }
 
-// An inflight is an entry, or an answer without one, that waits until length entries of the ledger are acknowledged.
+// An inflight waits until length entries of the ledger are acknowledged. It is either an entry that has been sent, or
+// an append that stores nothing but must not be answered sooner, such as a repeat.
 type inflight struct {
 	length int64
 	// header has no Kind if there is no entry. Its Offset is then that of a repeat's first copy.
@@ -277,7 +279,7 @@ func (a *appender) run(ctx context.Context) (next *metaapi.Ledger, err error) {
 
 		select {
 		case <-a.wake:
-		case <-a.review:
+		case <-a.metadataChanged:
 			roll.reviewDue = true
 		case <-roll.timer.C:
 			roll.reviewDue = true
@@ -315,7 +317,7 @@ func (a *appender) admit() {
 			a.inflights = append(a.inflights, inflight{length: a.length, header: first, pending: pa})
 			a.shared.Metrics.repeats.Inc()
 			a.wake.Notify()
-		case a.misrouted(pa, verdict):
+		case a.hasWrongLayout(pa, verdict):
 			pa.fail(a.errLayout(pa))
 		case verdict.Kind != dedup.Fresh:
 			a.answerIfStillOwner(pa, a.errProducer(pa.batch, verdict))
@@ -357,6 +359,7 @@ func (a *appender) store(pa *PendingAppend) {
 	}
 }
 
+// sendSnapshot writes the producers' state to the ledger, after retiring the given producer ids.
 func (a *appender) sendSnapshot(retires []int64) {
 	a.advanceTime()
 	a.sent.addSnapshot(retires, a.appendTime)
@@ -495,15 +498,15 @@ func (pa *PendingAppend) fail(err *fault.Error) {
 	pa.finish(appendResult{err: err})
 }
 
-// misrouted reports whether an append that is not a repeat must be refused for its layout. A batch of a later layout
-// cannot be in this log: either the owner is behind, or a restore has undone that layout. A batch of an earlier layout
-// is refused unless its producer has expired, in which case it may have been stored.
-func (p *Partition) misrouted(pa *PendingAppend, verdict dedup.Verdict) bool {
+// hasWrongLayout reports whether an append that is not a repeat must be refused for its layout. A batch of a later
+// layout cannot be in this log: either the owner is behind, or a restore has undone that layout. A batch of an earlier
+// layout is refused unless its producer has expired, in which case it may have been stored.
+func (p *Partition) hasWrongLayout(pa *PendingAppend, verdict dedup.Verdict) bool {
 	return pa.layout > p.layout || pa.layout != 0 && pa.layout < p.layout && verdict.Kind != dedup.Expired
 }
 
-// errLayout refuses a misrouted append. A batch of an earlier layout can never be stored now that the cut is committed,
-// so even a deposed owner may say so.
+// errLayout refuses an append that has the wrong layout. A batch of an earlier layout can never be stored now that the
+// cut is committed, so even a deposed owner may say so.
 func (p *Partition) errLayout(pa *PendingAppend) *fault.Error {
 	if pa.layout > p.layout {
 		return fault.New(fault.Unavailable, "%s has layout %d, and has yet to reach %d", p.name, p.layout, pa.layout)
@@ -538,7 +541,7 @@ func (o *owner) serveRemoved() error {
 					"%s has been removed, so only the metastore can confirm its end", o.name))
 			case verdict.Kind == dedup.Repeat:
 				pa.finish(appendResult{offset: pa.reportedOffset(verdict.Offset)})
-			case o.misrouted(pa, verdict):
+			case o.hasWrongLayout(pa, verdict):
 				pa.fail(o.errLayout(pa))
 			case verdict.Kind == dedup.Expired:
 				pa.fail(o.errProducer(pa.batch, verdict))

@@ -42,8 +42,8 @@ type span struct {
 // A hint says that an offset is in a given entry of a ledger, or soon after.
 type hint struct{ ledger, offset, entry int64 }
 
-// Watch has changed signalled, without blocking, whenever a read might give something new. One channel may watch many
-// partitions.
+// Watch makes the partition notify changed whenever a read might give something new. One signal may
+// watch many partitions.
 func (p *Partition) Watch(changed wake.Signal) {
 	p.log.mu.Lock()
 	defer p.log.mu.Unlock()

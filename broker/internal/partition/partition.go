@@ -90,9 +90,9 @@ type Partition struct {
 	// lastSnapshotted is the latest ledger of this epoch whose first snapshot is acknowledged.
 	lastSnapshotted atomic.Int64
 
-	// wake tells the owner of new appends and confirmations, and review that the bookies or the topic have changed.
-	// trimDue tells the trimmer that there may be something to trim.
-	wake, review, trimDue wake.Signal
+	// wake tells the owner of new appends and confirmations. metadataChanged tells it that the bookies or the topic have
+	// changed. trimDue tells the trimmer that there may be something to trim.
+	wake, metadataChanged, trimDue wake.Signal
 	// handOver ends the owner's term: it finishes the appends in flight and passes the partition on.
 	handOver context.CancelFunc
 }
@@ -101,15 +101,15 @@ type Partition struct {
 func newPartition(ctx context.Context, s *shared, t *metaapi.Topic, record *metaapi.Partition) (*Partition, func()) {
 	term, handOver := context.WithCancel(ctx)
 	p := &Partition{
-		shared:   s,
-		claim:    &metaapi.Claim{Topic: record.Topic, Partition: record.ID, Epoch: record.Epoch},
-		name:     fmt.Sprintf("partition %d of %s", record.ID, t.Name),
-		layout:   t.Layout,
-		removed:  meta.Removed(t, record),
-		wake:     wake.NewSignal(),
-		review:   wake.NewSignal(),
-		trimDue:  wake.NewSignal(),
-		handOver: handOver,
+		shared:          s,
+		claim:           &metaapi.Claim{Topic: record.Topic, Partition: record.ID, Epoch: record.Epoch},
+		name:            fmt.Sprintf("partition %d of %s", record.ID, t.Name),
+		layout:          t.Layout,
+		removed:         meta.Removed(t, record),
+		wake:            wake.NewSignal(),
+		metadataChanged: wake.NewSignal(),
+		trimDue:         wake.NewSignal(),
+		handOver:        handOver,
 	}
 	return p, func() { p.run(ctx, term) }
 }
@@ -140,7 +140,8 @@ func (p *Partition) run(ctx, term context.Context) {
 // An owner is the state that the owner's goroutine keeps from one ledger to the next.
 type owner struct {
 	*Partition
-	// term ends when the owner is to hand over, or has failed.
+	// term is the context for taking new work. It ends when the owner is to hand over, or has failed. The epoch's own
+	// context outlasts it, so that the appends in flight can finish.
 	term context.Context
 	// fail ends the epoch. Background tasks, which appends do not wait for, call it if the metastore refuses them.
 	fail       context.CancelCauseFunc
@@ -160,7 +161,8 @@ type owner struct {
 	opening <-chan openResult
 }
 
-// own is the life of an owner. It returns why that ended, once the background tasks have ended too.
+// own takes the partition over, and writes to it until the term ends. It returns why it stopped, once the background
+// tasks have ended too.
 func (p *Partition) own(ctx, term context.Context) error {
 	ctx, fail := context.WithCancelCause(ctx)
 	term, endTerm := context.WithCancel(term)

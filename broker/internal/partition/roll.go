@@ -90,7 +90,7 @@ func (o *owner) awaitLedger(ctx context.Context) (*metaapi.Ledger, error) {
 			}
 			o.stall(o.errTooFewBookies(refusal.Message))
 			pause.Wait(o.term)
-		case <-o.review:
+		case <-o.metadataChanged:
 		case <-o.term.Done():
 			return nil, o.term.Err()
 		}
@@ -281,8 +281,8 @@ func (o *owner) closeNow(ctx context.Context, l stoppedLedger) error {
 	return nil
 }
 
-// closeLedger records a ledger's end. It first waits for the slower bookies, until stragglers ends, so that their
-// copies count as whole.
+// closeLedger records a ledger's end. It first waits for the slower bookies, until the context stragglers ends, so that
+// their copies count as whole.
 func (p *Partition) closeLedger(ctx, stragglers context.Context, l stoppedLedger) error {
 	_ = l.writer.AwaitMembers(stragglers, l.extent.Length)
 	command := &metaapi.CloseLedger{Claim: p.claim, Ledger: l.id, Extent: l.extent, Holders: l.writer.Holders(ctx)}

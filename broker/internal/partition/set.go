@@ -88,7 +88,7 @@ func (s *Set) reconcile(ctx context.Context, state *meta.State, key meta.Partiti
 // notify has a partition, if it is owned, look again at the bookies and its topic.
 func (s *Set) notify(key meta.PartitionKey) {
 	if p := s.owned.Get(key); p != nil {
-		p.review.Notify()
+		p.metadataChanged.Notify()
 		p.trimDue.Notify()
 	}
 }

@@ -29,7 +29,7 @@ const (
 type coordinator struct {
 	service *Service
 	claim   *metaapi.Claim
-	// These records are from the start of the epoch, and serve only for what never changes.
+	// These records are from the start of the epoch, so only their fields that never change may be used.
 	queue                  *metaapi.Queue
 	topic, deadLetterTopic *metaapi.Topic
 
@@ -45,7 +45,7 @@ type coordinator struct {
 	deadLetters deadLetterWriter
 	waiters     []*waiter
 
-	// recorded is the dispatcher's sequence that the metastore has.
+	// recorded is how many of the dispatcher's changes the metastore has. See Dispatcher.Sequence.
 	recorded int64
 	// commandBegan is zero unless a command is in flight. commandDone is closed when that has been applied.
 	commandBegan time.Time
@@ -104,7 +104,7 @@ func (c *coordinator) step(ctx context.Context) (wait time.Duration, ok bool) {
 	return wait, ok
 }
 
-// update makes a change from another goroutine than the coordinator's, and wakes that.
+// update makes a change under the lock, and wakes the coordinator's goroutine. It is for other goroutines.
 func (c *coordinator) update(change func()) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -153,8 +153,9 @@ func (c *coordinator) startCommand(ctx context.Context, now time.Time) {
 	})
 }
 
-// propose repeats a command until it is applied or its epoch has passed. It may be refused because of
-// another command in its batch, and a coordinator that gave up would have no successor in this epoch.
+// propose repeats a command until it is applied or its epoch has passed. Other refusals are retried, because they may
+// be due to another command in the same batch. If the coordinator stopped instead, nothing would start another until
+// the epoch changed.
 func (c *coordinator) propose(ctx context.Context, command *metaapi.AdvanceQueue) error {
 	var pause backoff.Backoff
 	for {

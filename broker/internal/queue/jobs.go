@@ -48,8 +48,8 @@ func checkLease(request *brokerapi.LeaseRequest) *fault.Error {
 	return fault.CheckRange("max_jobs", cmp.Or(request.MaxJobs, 1), limits.Jobs, "the limit")
 }
 
-// forwardLease waits for the reply to each poll even if the worker has gone, and then
-// releases the jobs. They would otherwise wait out their lease, and lose an attempt.
+// forwardLease passes a request for jobs to the coordinator's broker. It waits for the reply even if the worker has
+// gone, and in that case releases the jobs. They would otherwise wait out their lease, and lose an attempt.
 func (s *Service) forwardLease(
 	ctx context.Context, peer *brokerapi.BrokerClient, id int64, request brokerapi.LeaseRequest,
 ) (leased *brokerapi.Leased, err error) {
@@ -131,9 +131,10 @@ func checkSettle(request *brokerapi.SettleRequest) *fault.Error {
 
 // A waiter is a worker's call that waits for jobs.
 type waiter struct {
-	call    dispatch.Call
+	call    dispatch.LeaseCall
 	maxJobs int
-	// served is closed once jobs and sequence are set. The jobs are the worker's once sequence is recorded.
+	// served is closed once jobs and sequence are set. The jobs are returned to the worker only once the metastore has
+	// the dispatcher's changes up to sequence.
 	served   chan struct{}
 	jobs     []*brokerapi.Job
 	sequence int64
@@ -145,7 +146,7 @@ func (c *coordinator) lease(ctx context.Context, request *brokerapi.LeaseRequest
 		return nil, fault.NoMetastore()
 	}
 	w := &waiter{
-		call:    dispatch.Call{Worker: request.Worker, ID: request.Call, Retries: request.Retries},
+		call:    dispatch.LeaseCall{Worker: request.Worker, ID: request.Call, Retries: request.Retries},
 		maxJobs: int(cmp.Or(request.MaxJobs, 1)),
 		served:  make(chan struct{}),
 	}

@@ -36,7 +36,8 @@ type reader struct {
 	fetches, polls int
 }
 
-// A source is one partition, or the dead letters. It has at most one read and one reread in flight.
+// A source is one partition, or the dead letters. A read fetches new messages, and a reread fetches bodies that the
+// dispatcher needs again. A source has at most one of each in flight.
 type source struct {
 	partition    int32
 	read, reread fetchState

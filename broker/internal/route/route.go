@@ -25,7 +25,8 @@ import (
 )
 
 const (
-	// MoveTimeout is how long a call that hides moves from its client goes on trying.
+	// MoveTimeout is how long the broker retries a call whose partition is changing owner, for calls such as Send that do
+	// not leave this to the client.
 	MoveTimeout = 10 * time.Second
 	// maxWait bounds a long poll.
 	maxWait = 30 * time.Second

@@ -18,8 +18,9 @@ import (
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
 
-// metastoreTimeout is how long a call goes on while the brokers that refuse it are disconnected from the metastore.
-// They say so only once an election is overdue, so the rest of the client's timeout would most likely be wasted.
+// metastoreTimeout is how long a call is retried while the brokers that refuse it are disconnected from the metastore.
+// A broker reports that only after an election should have ended, so waiting out the client's whole timeout would
+// seldom help.
 const metastoreTimeout = 5 * time.Second
 
 // A CallFunc makes one attempt at a call. It must be safe to repeat.
@@ -52,7 +53,7 @@ func (c *Client) Call(ctx context.Context, attempt CallFunc) error {
 		if !errs.Retriable(err) || c.TLSMismatch(err) {
 			return errs.Translate(err)
 		}
-		// An attempt that was cut short says less than an earlier one that ended.
+		// An attempt that the deadline interrupted has no useful error, so an earlier attempt's error is kept.
 		if bounded.Err() == nil || turn == 0 {
 			failed.add(addr, err)
 			ReportWait(ctx, began, failed.cause())

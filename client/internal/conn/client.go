@@ -41,8 +41,8 @@ const (
 	silenceTimeout = 10 * time.Second
 )
 
-// A Client reaches one cluster, and is safe for concurrent use. The variants that its methods return share its
-// goroutines and its knowledge of the brokers.
+// A Client reaches one cluster, and is safe for concurrent use. LongRunning, Dedicated and UpToDate return variants:
+// copies with other settings, which share the Client's goroutines and its knowledge of the brokers.
 type Client struct {
 	// Timeout bounds the time for which a call, or one partition, makes no progress.
 	Timeout time.Duration
@@ -52,7 +52,8 @@ type Client struct {
 	ReportDelay time.Duration
 
 	longRunningTimeout time.Duration
-	// newPool holds the token, which as a field would show when the client is printed.
+	// newPool makes a pool of authenticated connections. It is a closure so that the token is in no field, where printing
+	// the client would show it.
 	newPool func(control bool) *rpc.Pool
 	// pool carries only short calls, so that a backlog of messages never delays a route or a heartbeat.
 	pool    *rpc.Pool

@@ -16,17 +16,19 @@ import (
 )
 
 // Partitions and coordinators are reached in the same way. A call goes straight to the broker that serves it while that
-// broker's address works, and otherwise to a proxy: any other broker, which forwards it. An advertised address may lead
-// anywhere, even to another cluster, so a refusal that came directly is not proof that the subject is gone.
+// broker's address works, and otherwise to a proxy: any other broker, which forwards it. From the client's network, a
+// broker's advertised address may reach some other server, even one of another cluster. So a refusal on the direct path
+// does not prove that the topic, group or queue is gone.
 
 const (
 	// proxyPeriod is how long calls go through a proxy once the direct path has failed.
 	proxyPeriod = 5 * time.Second
-	// maxMisroutes is how many of a partition's direct calls may go astray in a row. A few do at every move, until the
-	// route is refreshed. A coordinator is allowed none, because only a call through a proxy finds its successor.
+	// maxMisroutes is how many of a partition's direct calls may fail to reach its owner in a row, before a proxy is
+	// used. A few fail at every move, until the route is refreshed. Calls to a coordinator use a proxy after one failure,
+	// because only a proxy can find the new coordinator.
 	maxMisroutes = 4
 
-	// The pause between refreshes of a route is an eighth of the time for which they have been wanted, within these
+	// The pause between refreshes of a route is an eighth of the time for which the route has been stale, within these
 	// bounds, so it adds little to any failover.
 	minRefreshPause = 5 * time.Millisecond
 	maxRefreshPause = 200 * time.Millisecond
@@ -156,7 +158,8 @@ type Router struct {
 	Era   int64
 	// Owners is indexed by partition, includes those that are removed, and never shrinks.
 	Owners []*brokerapi.Owner
-	// Existing is how many of those partitions the topic has. A restore has undone the rest.
+	// Existing is how many of the partitions in Owners the topic still has. Any beyond that were added by a resize that a
+	// restore from backup has undone.
 	Existing int
 	// Err is set once the topic has been deleted, or the token revoked.
 	Err error
@@ -228,7 +231,8 @@ func (r *Router) Refresh(now time.Time) {
 	}
 }
 
-// ask asks one broker for the route. Only a trusted one can declare the topic deleted or the token refused.
+// ask asks one broker for the route. The reply can mark the topic as deleted, or the token as refused, only if trusted
+// is set.
 func (r *Router) ask(addr string, trusted bool, now time.Time) {
 	client := r.loop.client
 	if r.asking[addr] {
@@ -309,8 +313,9 @@ type PartitionRoute struct {
 	direct directPath
 }
 
-// Moved reports whether the partition has changed owner since the last time it was asked. A new owner is tried at once.
-func (p *PartitionRoute) Moved() bool {
+// ResetIfMoved reports whether the partition's epoch has changed since the last call. If it has, the backoff is
+// cleared, so that the new owner is tried at once.
+func (p *PartitionRoute) ResetIfMoved() bool {
 	epoch := p.Router.Owners[p.Partition].Epoch
 	if epoch == p.epoch {
 		return false
@@ -405,10 +410,10 @@ func (c *Client) NewLoop() *Loop {
 	return l
 }
 
-// Go starts a call, and has HandleEvents call done when it ends. Unless written is nil, a connection calls it once the
-// arguments may be modified again.
+// Go starts a call, and has HandleEvents call done when it ends. If written is not nil, it is called on the
+// connection's goroutine once the arguments may be modified again.
 func (l *Loop) Go(addr, method string, args, result thrift.TStruct, written func(), done func(error)) {
-	l.pool.Conn(addr).Lend(method, args, result, written, l.onReply(addr, done))
+	l.pool.Conn(addr).GoWithWritten(method, args, result, written, l.onReply(addr, done))
 }
 
 func (l *Loop) onReply(addr string, done func(error)) func(error) {

@@ -47,7 +47,8 @@ type Config struct {
 type Consumer struct {
 	Member *group.Member
 	cfg    Config
-	// client is for the calls that the user makes. Those of Next go through the fetcher's, which may wait for ever.
+	// client is for the calls that the user makes. The calls that Next makes use the fetcher's client, which may have no
+	// timeout.
 	client  *conn.Client
 	session *session
 	topics  map[string]*subscription
@@ -57,10 +58,11 @@ type Consumer struct {
 	stopReading context.CancelFunc
 	closeOnce   func() error
 
-	// turn keeps Close and its callback from running during Next. Whoever has it owns the rest.
-	turn    sync.Mutex
+	// nextMu is held for the whole of Next, so that Close and its callback cannot run meanwhile. It guards the fields
+	// below.
+	nextMu  sync.Mutex
 	fetcher *fetch.Fetcher
-	streams map[*group.Claim]*fetch.Stream
+	streams map[*group.Holding]*fetch.Stream
 	// outage measures how long Next has waited for the coordinator, in the outage that began at outageSince.
 	outage      conn.Stopwatch
 	outageSince time.Time
@@ -73,8 +75,8 @@ type Consumer struct {
 type subscription struct {
 	topic  conn.Topic
 	router *conn.Router
-	// spans holds each partition's From and end, if either is needed.
-	spans []fetch.Span
+	// bounds holds each partition's From and end, if either is needed.
+	bounds []fetch.Bounds
 }
 
 // New joins a group. ctx bounds only this call.
@@ -105,7 +107,7 @@ func (c *Consumer) subscribe(ctx context.Context, topic string) (*subscription, 
 	}
 	sub := &subscription{topic: router.Topic, router: router}
 	if c.cfg.UntilEnd || c.cfg.From != fetch.Earliest {
-		sub.spans, err = fetch.Spans(ctx, c.client, sub.topic, xslices.Range(len(router.Owners)), c.cfg.From)
+		sub.bounds, err = fetch.LocateUnchecked(ctx, c.client, sub.topic, xslices.Range(len(router.Owners)), c.cfg.From)
 	}
 	if err != nil || !c.cfg.UntilEnd {
 		return sub, err
@@ -118,15 +120,15 @@ func (c *Consumer) subscribe(ctx context.Context, topic string) (*subscription, 
 	return sub, err
 }
 
-// recordStarts gives the group cursors where it has none, before joining. Left until they are read, partitions could
-// pass to a member whose From lies later.
+// recordStarts gives the group cursors where it has none, before joining. If that waited until each partition was read,
+// one could first pass to another member whose From is a later offset, and messages would be skipped.
 func (c *Consumer) recordStarts(ctx context.Context) error {
 	if c.cfg.From == fetch.Earliest {
 		return nil
 	}
 	for topic, sub := range c.topics {
 		var moves []*brokerapi.CursorMove
-		for partition, s := range sub.spans {
+		for partition, s := range sub.bounds {
 			// A start that is out of range is an error only if it comes to be used.
 			if s.Check(topic, partition) == nil {
 				moves = append(moves, &brokerapi.CursorMove{Partition: int32(partition), Offset: s.From, Initial: true})
@@ -144,8 +146,8 @@ func (c *Consumer) recordStarts(ctx context.Context) error {
 
 // Next finishes the last delivery, and returns the next item, waiting for one if need be.
 func (c *Consumer) Next(ctx context.Context) (fetch.Item, error) {
-	c.turn.Lock()
-	defer c.turn.Unlock()
+	c.nextMu.Lock()
+	defer c.nextMu.Unlock()
 	if c.reading.Err() != nil {
 		return fetch.Item{}, errClosed
 	}
@@ -168,8 +170,8 @@ func (c *Consumer) Finish(processed bool) {
 		c.Member.Finish()
 		return
 	}
-	c.turn.Lock()
-	defer c.turn.Unlock()
+	c.nextMu.Lock()
+	defer c.nextMu.Unlock()
 	c.redeliver()
 }
 
@@ -179,7 +181,7 @@ func (c *Consumer) Buffered() bool { return c.fetcher.Buffered() && c.Member.Can
 // deliver returns the fetcher's next item, if it has one that the user may be given.
 func (c *Consumer) deliver(ctx context.Context) (fetch.Item, bool, error) {
 	from, next, gap := c.fetcher.Peek()
-	if from == nil || !c.Member.Deliver(from.Claim, next, gap, time.Now()) {
+	if from == nil || !c.Member.Deliver(from.Holding, next, gap, time.Now()) {
 		return fetch.Item{}, false, nil
 	}
 	item := c.fetcher.Pop()
@@ -203,7 +205,8 @@ func (c *Consumer) deliver(ctx context.Context) (fetch.Item, bool, error) {
 	return item, true, nil
 }
 
-// commitDelivery outlasts ctx for a moment. Otherwise an orderly stop would often skip a message just committed.
+// commitDelivery commits the message that is about to be returned, for CommitBefore. It ignores ctx for the first
+// second. Otherwise an orderly stop would often commit a message and never return it.
 func (c *Consumer) commitDelivery(ctx context.Context) error {
 	b := c.Member.FlushDelivery()
 	select {
@@ -217,10 +220,10 @@ func (c *Consumer) commitDelivery(ctx context.Context) error {
 
 // redeliver has the item that was delivered fetched again.
 func (c *Consumer) redeliver() {
-	claim := c.Member.Redeliver()
-	if s := c.streams[claim]; s != nil {
+	holding := c.Member.Redeliver()
+	if s := c.streams[holding]; s != nil {
 		c.fetcher.Discard(s)
-		delete(c.streams, claim)
+		delete(c.streams, holding)
 	}
 }
 
@@ -256,7 +259,7 @@ func (c *Consumer) advance(ctx context.Context) error {
 	return nil
 }
 
-// whileReading runs f with a context that Close ends too. Once Close has begun, any error is put down to that.
+// whileReading runs f with a context that Close ends too. Once Close has begun, any error from f becomes errClosed.
 func (c *Consumer) whileReading(ctx context.Context, f func(context.Context) error) error {
 	ctx, cancel := conn.EndingWith(ctx, c.reading)
 	defer cancel()
@@ -325,7 +328,7 @@ func (c *Consumer) reportGained(ctx context.Context) (err error) {
 		if !ok {
 			offset = v.Next
 		}
-		c.Member.AckGained(v.Claim, offset)
+		c.Member.AckGained(v.Holding, offset)
 	}
 	return nil
 }
@@ -340,16 +343,16 @@ func (c *Consumer) findStarts(ctx context.Context) error {
 	}
 	for topic, views := range byTopic {
 		sub := c.topics[topic]
-		spans, err := c.bounds(ctx, sub.topic, views)
+		bounds, err := c.startBounds(ctx, sub.topic, views)
 		if err != nil {
 			return err
 		}
 		for i, v := range views {
-			s := spans[i]
+			s := bounds[i]
 			if v.Next != group.None {
 				s.From = v.Next
-			} else if c.cfg.From != fetch.Earliest && v.Partition < len(sub.spans) {
-				s.From = sub.spans[v.Partition].From
+			} else if c.cfg.From != fetch.Earliest && v.Partition < len(sub.bounds) {
+				s.From = sub.bounds[v.Partition].From
 			}
 			if err := s.Check(topic, v.Partition); err != nil {
 				return err
@@ -360,43 +363,43 @@ func (c *Consumer) findStarts(ctx context.Context) error {
 					return err
 				}
 			}
-			c.Member.Start(v.Claim, s.From)
+			c.Member.Start(v.Holding, s.From)
 		}
 	}
 	return nil
 }
 
-// bounds returns the offsets that claims may start between. It waits for the partitions' ends only if there is a start
-// to check against them.
-func (c *Consumer) bounds(ctx context.Context, topic conn.Topic, views []group.View) ([]fetch.Span, error) {
+// startBounds returns the offsets that holdings may start between. It waits for the partitions' ends only if there is a
+// start to check against them.
+func (c *Consumer) startBounds(ctx context.Context, topic conn.Topic, views []group.View) ([]fetch.Bounds, error) {
 	partitions := xslices.Map(views, func(v group.View) int { return v.Partition })
 	chosen := slices.ContainsFunc(views, func(v group.View) bool { return v.Next != group.None })
 	if c.cfg.From == fetch.Earliest && !chosen {
-		return fetch.Starts(ctx, c.fetcher.Client, topic, partitions)
+		return fetch.LocateEarliest(ctx, c.fetcher.Client, topic, partitions)
 	}
-	return fetch.Spans(ctx, c.fetcher.Client, topic, partitions, fetch.Earliest)
+	return fetch.LocateUnchecked(ctx, c.fetcher.Client, topic, partitions, fetch.Earliest)
 }
 
-// updateStreams gives the fetcher a stream for each readable claim, and no others. Those that have not changed keep
+// updateStreams gives the fetcher a stream for each readable holding, and no others. Those that have not changed keep
 // what they have fetched.
 func (c *Consumer) updateStreams() {
 	old := c.streams
-	c.streams = make(map[*group.Claim]*fetch.Stream, len(old))
+	c.streams = make(map[*group.Holding]*fetch.Stream, len(old))
 	for _, v := range c.Member.Readable() {
-		if s := old[v.Claim]; s != nil && s.Layout == v.Layout {
-			c.streams[v.Claim] = s
-			delete(old, v.Claim)
+		if s := old[v.Holding]; s != nil && s.Layout == v.Layout {
+			c.streams[v.Holding] = s
+			delete(old, v.Holding)
 			continue
 		}
 		sub := c.topics[v.Topic]
 		route := conn.PartitionRoute{Router: sub.router, Partition: v.Partition}
-		s := &fetch.Stream{PartitionRoute: route, Claim: v.Claim, Layout: v.Layout, End: math.MaxInt64}
+		s := &fetch.Stream{PartitionRoute: route, Holding: v.Holding, Layout: v.Layout, End: math.MaxInt64}
 		// An earlier layout is read to its cut. If that was still to come when the ends were taken, stopping short of it
 		// would hold up the other partitions.
 		if c.cfg.UntilEnd && v.Layout >= sub.topic.Layout {
 			s.End = sub.end(v.Partition)
 		}
-		c.streams[v.Claim] = s
+		c.streams[v.Holding] = s
 		c.fetcher.Seek(s, v.Next)
 	}
 	for _, s := range old {
@@ -406,16 +409,16 @@ func (c *Consumer) updateStreams() {
 
 // end is where UntilEnd stops. A partition that was added later had nothing.
 func (s *subscription) end(partition int) int64 {
-	if partition >= len(s.spans) {
+	if partition >= len(s.bounds) {
 		return 0
 	}
-	return s.spans[partition].End
+	return s.bounds[partition].End
 }
 
 // checkEnds returns io.EOF if the group has reached the consumer's ends. Having read its own share is not enough: the
 // rest may be held by a member that has died, such as an earlier run of the same program, and come to it in time.
 func (c *Consumer) checkEnds(ctx context.Context) error {
-	share, whole := c.Member.Share()
+	share, whole := c.Member.Assigned()
 	read := make(map[group.Key]bool)
 	for _, v := range share {
 		if sub := c.topics[v.Topic]; sub == nil || v.Next < sub.end(v.Partition) {
@@ -465,7 +468,7 @@ func (c *Consumer) reportIdle(format string, args ...any) {
 // coversAll reports whether a set has every partition that had ever held a message when the consumer was made.
 func (c *Consumer) coversAll(set map[group.Key]bool) bool {
 	for topic, sub := range c.topics {
-		for partition, s := range sub.spans {
+		for partition, s := range sub.bounds {
 			if s.End > 0 && !set[group.Key{Topic: topic, Partition: partition}] {
 				return false
 			}
@@ -488,11 +491,11 @@ func (c *Consumer) Seek(ctx context.Context, key group.Key, to fetch.Position) e
 	if sub == nil || !c.Member.Holds(key) {
 		return errNotHeld(key)
 	}
-	spans, err := fetch.Locate(ctx, c.client, sub.topic, []int{key.Partition}, to)
+	bounds, err := fetch.Locate(ctx, c.client, sub.topic, []int{key.Partition}, to)
 	if err != nil {
 		return err
 	}
-	return c.session.seek(ctx, c.client, key, spans[0].From)
+	return c.session.seek(ctx, c.client, key, bounds[0].From)
 }
 
 // Close reports every partition as lost, commits, and leaves the group. Later calls return the same error.
@@ -500,8 +503,8 @@ func (c *Consumer) Close() error { return c.closeOnce() }
 
 func (c *Consumer) close() error {
 	c.stopReading()
-	c.turn.Lock()
-	defer c.turn.Unlock()
+	c.nextMu.Lock()
+	defer c.nextMu.Unlock()
 	c.Member.Leave()
 	return cmp.Or(c.reportLost(c.session.task.Ctx), c.session.close())
 }

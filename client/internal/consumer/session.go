@@ -20,7 +20,7 @@ import (
 // maxHeartbeatWait is the longest that a coordinator is asked to hold a heartbeat while the assignment is unchanged.
 const maxHeartbeatWait = 2 * time.Second
 
-// A session is a consumer's dealings with its group. Heartbeats, commits and plans each have a goroutine, so that none
+// A session makes a consumer's calls to its group. Heartbeats, commits and plans each have a goroutine, so that none
 // waits for another or for a message.
 type session struct {
 	client *conn.Client
@@ -58,7 +58,8 @@ func join(ctx context.Context, c *conn.Client, cfg Config, member *group.Member,
 	return s, err
 }
 
-// runHeartbeats believes a refusal only if it came through a proxy, since the coordinator's address may lead anywhere.
+// runHeartbeats sends heartbeats until ctx ends or the group refuses the member for good. It acts on a refusal only if
+// that came through a proxy, since the coordinator's advertised address may reach some other server.
 func (s *session) runHeartbeats(ctx context.Context) {
 	coordinator := s.client.NewCoordinator()
 	var pause backoff.Backoff
@@ -113,10 +114,11 @@ func (s *session) heartbeat(ctx context.Context, via conn.Path, longPoll bool) (
 	return a, err
 }
 
-// nextHeartbeat returns a join if the member has no version.
+// nextHeartbeat builds a heartbeat. One with version 0 asks to join the group, and so carries the member's settings.
+// The protocol's Token is the member's incarnation, and not an access token.
 func (s *session) nextHeartbeat() *brokerapi.Heartbeat {
 	h := &brokerapi.Heartbeat{Group: s.cfg.Group, Member: s.id, Token: s.incarnation}
-	h.Version, h.Paused = s.member.Heartbeat()
+	h.Version, h.Paused = s.member.HeartbeatFields()
 	if h.Version == 0 {
 		h.Topics = s.cfg.Topics
 		h.SessionMs = int32(s.cfg.SessionTimeout.Milliseconds())
@@ -237,23 +239,23 @@ func (s *session) awaitCommit(ctx context.Context, timeout time.Duration, b *gro
 
 // seek moves the cursor of a held partition, and waits for the grant that follows.
 func (s *session) seek(ctx context.Context, c *conn.Client, key group.Key, offset int64) error {
-	claim := s.member.BeginSeek(key, offset)
-	if claim == nil {
+	holding := s.member.BeginSeek(key, offset)
+	if holding == nil {
 		return errNotHeld(key)
 	}
-	moves := []*brokerapi.CursorMove{{Partition: int32(key.Partition), Offset: offset, Grant: claim.Grant}}
+	moves := []*brokerapi.CursorMove{{Partition: int32(key.Partition), Offset: offset, Grant: holding.Grant}}
 	err := c.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) error {
-		return b.SeekGroup(ctx, s.cfg.Group, key.Topic, claim.TopicID, moves)
+		return b.SeekGroup(ctx, s.cfg.Group, key.Topic, holding.TopicID, moves)
 	})
 	// A retry is refused if an earlier attempt worked, which the next grant shows.
 	if err != nil && !errors.Is(err, errs.NotHeld) {
 		return err
 	}
 	cause := func() error { return errors.New("no word from the group's coordinator") }
-	if err := s.await(ctx, c.Timeout, claim.Unlisted, cause); err != nil {
+	if err := s.await(ctx, c.Timeout, holding.Unlisted, cause); err != nil {
 		return err
 	}
-	if s.member.SeekDone(claim) {
+	if s.member.SeekDone(holding) {
 		return nil
 	}
 	return err

@@ -52,7 +52,7 @@ type Fetcher struct {
 	// onRoutes, if set, is called whenever the routers may have learned of a resize.
 	onRoutes func()
 
-	// A stream is in one poll, or idle, or finished. The idle ones are in the order in which they deserve to be served.
+	// A stream is in one poll, or idle, or finished. Idle streams are polled in the order of the list.
 	polls []*poll
 	idle  []*Stream
 	// ready holds the streams that have chunks, in the order of their turns.
@@ -60,8 +60,8 @@ type Fetcher struct {
 	buffered, limit int
 	current         current
 
-	// clock leaves out the caller's long absences, when nothing is retried and so nothing should time out. It was last
-	// advanced at lastStep.
+	// clock is the time by which streams time out. It stands still during long intervals between the caller's calls,
+	// because nothing is retried then. It was last advanced at lastStep.
 	clock, lastStep time.Time
 	// polledAt is when idle streams last had the chance to be polled, and refreshedAt is when all routes were refreshed.
 	polledAt, refreshedAt time.Time
@@ -74,16 +74,18 @@ type Stream struct {
 	conn.PartitionRoute
 	// End is the offset at which the stream finishes.
 	End int64
-	// A consumer's stream reads under a claim, and no later layout than that allows.
-	Claim  *group.Claim
-	Layout int32
+	// Holding and Layout are set only for a consumer's stream. They are the grant that it reads under, and the latest
+	// layout that the grant lets it read.
+	Holding *group.Holding
+	Layout  int32
 
 	// offset is the next to fetch, and poll is the one call whose answer counts.
 	offset int64
 	poll   *poll
 	idle   bool
 	chunks []chunk
-	// answerDue is when a good answer fell due, by the fetcher's clock. It is zero if none has been asked for.
+	// answerDue is when the stream should have had a successful reply, by the fetcher's clock. It is zero if no reply is
+	// awaited.
 	answerDue time.Time
 	// failingSince is when the present run of failures began.
 	failingSince time.Time
@@ -373,8 +375,8 @@ type poll struct {
 	result  brokerapi.BrokerFetchResult
 }
 
-// A pollKey is what the streams of one poll share. Those that are failing go apart, because a broker reads positions in
-// turn and may be slow to give up on each.
+// A pollKey is what the streams of one poll share. Failing streams get a poll of their own, because a broker reads
+// positions in turn and may be slow to give up on each.
 type pollKey struct {
 	via     conn.Path
 	failing bool
@@ -400,7 +402,7 @@ func (f *Fetcher) checkPolls(now time.Time) {
 		}
 		awaited := false
 		for _, s := range p.waiting() {
-			leave := s.Moved() || s.Router.Err != nil
+			leave := s.ResetIfMoved() || s.Router.Err != nil
 			if stalled && !leave {
 				s.Router.MarkStale()
 				via, known := s.Path(now)
@@ -438,7 +440,7 @@ func (f *Fetcher) startPolls(now time.Time) {
 		case s.Partition >= s.Router.Existing:
 			f.awaitPartition(s, now)
 		default:
-			s.Moved()
+			s.ResetIfMoved()
 			if via, ready := s.Ready(now); ready {
 				key := pollKey{via, s.Cause != nil}
 				groups[key] = append(groups[key], s)
@@ -468,7 +470,7 @@ func (f *Fetcher) startPolls(now time.Time) {
 
 // awaitPartition is for an idle stream of a partition that the route does not have.
 func (f *Fetcher) awaitPartition(s *Stream, now time.Time) {
-	if s.Claim != nil {
+	if s.Holding != nil {
 		// A grant can tell of a new partition before a route does, or outlast one that a restore has undone.
 		s.Router.MarkStale()
 		return
@@ -488,7 +490,8 @@ func (f *Fetcher) awaitPartition(s *Stream, now time.Time) {
 }
 
 func (f *Fetcher) start(p *poll, maxBytes int) {
-	// A stream whose answer is already due must not mistake quiet for failure.
+	// If a stream is already late, the broker is asked to answer at once. Otherwise a long poll of a quiet partition
+	// would count towards the stream's timeout.
 	if slices.ContainsFunc(p.streams, func(s *Stream) bool { return !s.answerDue.IsZero() }) {
 		p.wait = 0
 	}

@@ -32,11 +32,11 @@ const (
 	AtTime
 )
 
-// A Span is the offset of a position in a partition, and the end that the partition then had.
-type Span struct{ From, End int64 }
+// Bounds holds the offset of a position in a partition, and the end that the partition had at the time.
+type Bounds struct{ From, End int64 }
 
 // Check fails if the partition does not reach From.
-func (s Span) Check(topic string, partition int) error {
+func (s Bounds) Check(topic string, partition int) error {
 	switch {
 	case s.From < 0:
 		return errs.New(errs.Invalid, "offset %d of topic %q partition %d is negative", s.From, topic, partition)
@@ -62,18 +62,20 @@ func Choose(topic string, wanted []int, count int) ([]int, error) {
 }
 
 // Locate finds a position in each of the given partitions, which must hold it.
-func Locate(ctx context.Context, c *conn.Client, topic conn.Topic, partitions []int, p Position) ([]Span, error) {
-	spans, err := Spans(ctx, c, topic, partitions, p)
-	for i, s := range spans {
+func Locate(ctx context.Context, c *conn.Client, topic conn.Topic, partitions []int, p Position) ([]Bounds, error) {
+	bounds, err := LocateUnchecked(ctx, c, topic, partitions, p)
+	for i, s := range bounds {
 		if err := s.Check(topic.Name, partitions[i]); err != nil {
 			return nil, err
 		}
 	}
-	return spans, err
+	return bounds, err
 }
 
-// Spans is Locate, except that a position may lie past a partition's end.
-func Spans(ctx context.Context, c *conn.Client, topic conn.Topic, partitions []int, p Position) ([]Span, error) {
+// LocateUnchecked is Locate, except that a position may lie past a partition's end.
+func LocateUnchecked(
+	ctx context.Context, c *conn.Client, topic conn.Topic, partitions []int, p Position,
+) ([]Bounds, error) {
 	if p.N < 0 {
 		return nil, errs.New(errs.Invalid, "offset or count %d is negative", p.N)
 	}
@@ -84,25 +86,25 @@ func Spans(ctx context.Context, c *conn.Client, topic conn.Topic, partitions []i
 	if p.Kind == BeforeEnd {
 		return lastMessages(ctx, c, topic, partitions, found, p.N)
 	}
-	return xslices.Map(found, func(o *brokerapi.Offsets) Span {
+	return xslices.Map(found, func(o *brokerapi.Offsets) Bounds {
 		switch p.Kind {
 		case AtOffset:
-			return Span{p.N, o.EndOffset}
+			return Bounds{p.N, o.EndOffset}
 		case AtTime:
-			return Span{o.Offset, o.EndOffset}
+			return Bounds{o.Offset, o.EndOffset}
 		}
-		return Span{o.StartOffset, o.EndOffset}
+		return Bounds{o.StartOffset, o.EndOffset}
 	}), nil
 }
 
-// Starts is Locate for Earliest, for a caller that has no use for the ends. The metastore has each start, so a
+// LocateEarliest is Locate for Earliest, for a caller that has no use for the ends. The metastore has each start, so a
 // partition that is not being served need hold up no other.
-func Starts(ctx context.Context, c *conn.Client, topic conn.Topic, partitions []int) ([]Span, error) {
+func LocateEarliest(ctx context.Context, c *conn.Client, topic conn.Topic, partitions []int) ([]Bounds, error) {
 	brief, cancel := context.WithTimeout(ctx, conn.Stall)
 	defer cancel()
-	spans, err := Spans(brief, c, topic, partitions, Earliest)
+	bounds, err := LocateUnchecked(brief, c, topic, partitions, Earliest)
 	if !errors.Is(err, context.DeadlineExceeded) || ctx.Err() != nil {
-		return spans, err
+		return bounds, err
 	}
 	var d *brokerapi.TopicDescription
 	err = c.Call(ctx, func(ctx context.Context, b *brokerapi.BrokerClient) (err error) {
@@ -112,22 +114,22 @@ func Starts(ctx context.Context, c *conn.Client, topic conn.Topic, partitions []
 	if err != nil {
 		return nil, err
 	}
-	unserved := make(map[int]*Span)
+	unserved := make(map[int]*Bounds)
 	for _, p := range d.Partitions {
 		if p.Error != nil && conn.TopicFrom(d.Topic).ID == topic.ID {
-			unserved[int(p.ID)] = &Span{p.StartOffset, p.EndOffset}
+			unserved[int(p.ID)] = &Bounds{p.StartOffset, p.EndOffset}
 		}
 	}
 	served := slices.DeleteFunc(slices.Clone(partitions), func(partition int) bool { return unserved[partition] != nil })
-	if spans, err = Spans(ctx, c, topic, served, Earliest); err != nil {
+	if bounds, err = LocateUnchecked(ctx, c, topic, served, Earliest); err != nil {
 		return nil, err
 	}
 	for i, partition := range partitions {
 		if s := unserved[partition]; s != nil {
-			spans = slices.Insert(spans, i, *s)
+			bounds = slices.Insert(bounds, i, *s)
 		}
 	}
-	return spans, nil
+	return bounds, nil
 }
 
 // offsets returns the offsets of the given partitions, in order, and searches for an append time if there is one. A
@@ -164,24 +166,24 @@ func offsets(
 	})
 }
 
-// lastMessages returns the spans of partitions' last n messages. Each starts n offsets back unless there is a gap among
-// those, and is then found by bisection.
+// lastMessages returns the bounds of partitions' last n messages. Each starts n offsets back unless there is a gap
+// among those, and is then found by bisection.
 func lastMessages(
 	ctx context.Context, c *conn.Client, topic conn.Topic, partitions []int, found []*brokerapi.Offsets, n int64,
-) ([]Span, error) {
-	// The span's start lies from low to high, and guess is the offset to try next.
+) ([]Bounds, error) {
+	// The offset sought lies from low to high, and guess is the offset to try next.
 	type search struct {
-		*Span
+		*Bounds
 		partition        int32
 		low, high, guess int64
 	}
-	spans := make([]Span, len(found))
+	bounds := make([]Bounds, len(found))
 	var open []*search
 	for i, o := range found {
 		high := max(o.StartOffset, o.EndOffset-n)
-		spans[i] = Span{high, o.EndOffset}
+		bounds[i] = Bounds{high, o.EndOffset}
 		if n > 0 && high > o.StartOffset {
-			open = append(open, &search{&spans[i], int32(partitions[i]), o.StartOffset, high, high})
+			open = append(open, &search{&bounds[i], int32(partitions[i]), o.StartOffset, high, high})
 		}
 	}
 	for len(open) > 0 {
@@ -211,7 +213,7 @@ func lastMessages(
 		}
 		open = slices.DeleteFunc(open, func(s *search) bool { return s.low == s.high })
 	}
-	return spans, nil
+	return bounds, nil
 }
 
 func seek(ctx context.Context, b *brokerapi.BrokerClient, qs []*brokerapi.SeekQuery) ([]*brokerapi.Offsets, error) {

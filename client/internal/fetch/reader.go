@@ -49,11 +49,11 @@ func (r *Reader) addTopic(ctx context.Context, topic string, partitions []int, c
 	if partitions, err = Choose(topic, partitions, len(router.Owners)); err != nil {
 		return err
 	}
-	var spans []Span
+	var bounds []Bounds
 	if cfg.From == Earliest && !cfg.UntilEnd {
-		spans, err = Starts(ctx, r.client, router.Topic, partitions)
+		bounds, err = LocateEarliest(ctx, r.client, router.Topic, partitions)
 	} else {
-		spans, err = Locate(ctx, r.client, router.Topic, partitions, cfg.From)
+		bounds, err = Locate(ctx, r.client, router.Topic, partitions, cfg.From)
 	}
 	if err != nil {
 		return err
@@ -61,24 +61,24 @@ func (r *Reader) addTopic(ctx context.Context, topic string, partitions []int, c
 	r.known[router] = len(router.Owners)
 	for i, partition := range partitions {
 		if !cfg.UntilEnd {
-			spans[i].End = math.MaxInt64
+			bounds[i].End = math.MaxInt64
 		}
-		r.addStream(router, partition, spans[i])
+		r.addStream(router, partition, bounds[i])
 	}
 	return nil
 }
 
-func (r *Reader) addStream(router *conn.Router, partition int, span Span) {
-	s := &Stream{PartitionRoute: conn.PartitionRoute{Router: router, Partition: partition}, End: span.End}
+func (r *Reader) addStream(router *conn.Router, partition int, bounds Bounds) {
+	s := &Stream{PartitionRoute: conn.PartitionRoute{Router: router, Partition: partition}, End: bounds.End}
 	r.streams[group.Key{Topic: router.Topic.Name, Partition: partition}] = s
-	r.Seek(s, span.From)
+	r.Seek(s, bounds.From)
 }
 
 // followResizes adds the new partitions. They start at zero, so that whatever has already expired is a gap.
 func (r *Reader) followResizes() {
 	for _, router := range r.Loop.Routers {
 		for ; r.known[router] < len(router.Owners); r.known[router]++ {
-			r.addStream(router, r.known[router], Span{End: math.MaxInt64})
+			r.addStream(router, r.known[router], Bounds{End: math.MaxInt64})
 		}
 	}
 }
@@ -116,9 +116,9 @@ func (r *Reader) SeekTo(ctx context.Context, topic string, partition int, to Pos
 	if s == nil {
 		return errs.New(errs.Invalid, "the reader does not read topic %q partition %d", topic, partition)
 	}
-	spans, err := Locate(ctx, r.client, s.Router.Topic, []int{partition}, to)
+	bounds, err := Locate(ctx, r.client, s.Router.Topic, []int{partition}, to)
 	if err == nil {
-		r.Seek(s, spans[0].From)
+		r.Seek(s, bounds[0].From)
 	}
 	return err
 }

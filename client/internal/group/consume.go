@@ -5,11 +5,11 @@ import (
 	"time"
 )
 
-// A delivery is the message or gap that the user is processing. There is none if claim is nil.
+// A delivery is the message or gap that the user is processing. There is none if holding is nil.
 type delivery struct {
-	claim *Claim
-	from  int64
-	gap   bool
+	holding *Holding
+	from    int64
+	gap     bool
 }
 
 // CanDeliver reports whether Deliver would succeed.
@@ -27,9 +27,9 @@ func (m *Member) mayHaveExpired(now time.Time) bool {
 	return now.Sub(m.heartbeatAt) >= m.sessionTimeout
 }
 
-// Deliver notes that the user is being given a readable claim's next message or gap, which ends before the offset next.
-// If it reports false, the user must not be given it, and Status says why.
-func (m *Member) Deliver(c *Claim, next int64, gap bool, now time.Time) bool {
+// Deliver notes that the user is being given a readable holding's next message or gap, which ends before the offset
+// next. If it reports false, the user must not be given it, and Status says why.
+func (m *Member) Deliver(c *Holding, next int64, gap bool, now time.Time) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if !m.canDeliver(now) {
@@ -51,7 +51,7 @@ func (m *Member) Finish() {
 }
 
 func (m *Member) finish() {
-	c := m.delivery.claim
+	c := m.delivery.holding
 	if c == nil {
 		return
 	}
@@ -64,15 +64,15 @@ func (m *Member) finish() {
 	m.releaseIfDue(c)
 }
 
-// Redeliver undoes the delivery. It returns the claim, which must be read afresh, or nil if there was no delivery.
-func (m *Member) Redeliver() *Claim {
+// Redeliver undoes the delivery. It returns the holding, which must be read afresh, or nil if there was no delivery.
+func (m *Member) Redeliver() *Holding {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.redeliver()
 }
 
-func (m *Member) redeliver() *Claim {
-	c := m.delivery.claim
+func (m *Member) redeliver() *Holding {
+	c := m.delivery.holding
 	if c == nil {
 		return nil
 	}
@@ -102,8 +102,9 @@ func (m *Member) MarkAll() {
 	}
 }
 
-// mark includes the gaps that follow the last message, since the user has nothing else to mark them by.
-func (m *Member) mark(c *Claim, next int64) {
+// mark records that a partition has been processed below next, and wakes the committer. Marking the last message
+// delivered also marks any gaps after it, since the user has no message to mark those with.
+func (m *Member) mark(c *Holding, next int64) {
 	if next >= c.afterMessage {
 		next = c.next
 	}
@@ -119,7 +120,7 @@ func (m *Member) mark(c *Claim, next int64) {
 
 // A Status says what the consuming goroutine should do next.
 type Status struct {
-	// Changed is true once after claims were granted, revoked, paused or resumed. The consumer must then act on Lost,
+	// Changed is true once after holdings were granted, revoked, paused or resumed. The consumer must then act on Lost,
 	// Gained, Unstarted and Readable, in that order.
 	Changed        bool
 	MayHaveExpired bool
@@ -147,18 +148,18 @@ func (m *Member) RepeatChange() {
 	m.markChanged()
 }
 
-// A View is a claim as it stood at one moment.
+// A View is a holding as it stood at one moment.
 type View struct {
-	*Claim
+	*Holding
 	// Next is the offset to deliver, and Committed is the cursor. Either may be None.
 	Next, Committed int64
 	Layout          int32
 }
 
-func (m *Member) views(want func(*Claim) bool) (views []View) {
+func (m *Member) views(want func(*Holding) bool) (views []View) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	for _, c := range m.claims {
+	for _, c := range m.holdings {
 		if want(c) {
 			views = append(views, View{c, c.next, c.committed, c.layout})
 		}
@@ -166,16 +167,16 @@ func (m *Member) views(want func(*Claim) bool) (views []View) {
 	return views
 }
 
-// Lost returns the ended claims that the user has yet to be told of: those handed over cleanly, or those taken away.
+// Lost returns the ended holdings that the user has yet to be told of: those handed over cleanly, or those taken away.
 func (m *Member) Lost(clean bool) []View {
-	return m.views(func(c *Claim) bool {
+	return m.views(func(c *Holding) bool {
 		// A release may show in an assignment before its own answer comes.
 		taken := c.refused || c.unlisted && !c.releasing
 		return c.knownToUser() && (c.revoked || c.unlisted || m.leaving) && clean != taken
 	})
 }
 
-// AckLost notes that the user has been told of the claims' end.
+// AckLost notes that the user has been told of the holdings' end.
 func (m *Member) AckLost(views []View) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -183,25 +184,25 @@ func (m *Member) AckLost(views []View) {
 		if v.knownToUser() {
 			v.stage = lost
 			delete(m.held, v.Key)
-			m.releaseIfDue(v.Claim)
+			m.releaseIfDue(v.Holding)
 		}
 	}
 	m.prune()
 }
 
-// Gained returns the claims that the user has yet to be told of.
+// Gained returns the holdings that the user has yet to be told of.
 func (m *Member) Gained() []View {
-	return m.views(func(c *Claim) bool { return c.stage == granted && c.live() && m.held[c.Key] == nil })
+	return m.views(func(c *Holding) bool { return c.stage == granted && c.live() && m.held[c.Key] == nil })
 }
 
-// AckGained notes that the user has been told of a claim, and wants it read from an offset. Unless that is the cursor,
-// the claim has yet to be started.
-func (m *Member) AckGained(c *Claim, offset int64) {
+// AckGained notes that the user has been told of a holding, and wants it read from an offset. Unless that is the
+// cursor, the holding has yet to be started.
+func (m *Member) AckGained(c *Holding, offset int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if c.unlisted && !slices.Contains(m.claims, c) {
-		// The claim was pruned while the user was being told of it, and now its loss must be reported.
-		m.claims = append(m.claims, c)
+	if c.unlisted && !slices.Contains(m.holdings, c) {
+		// The holding was pruned while the user was being told of it, and now its loss must be reported.
+		m.holdings = append(m.holdings, c)
 	}
 	m.held[c.Key] = c
 	c.stage = gained
@@ -211,13 +212,13 @@ func (m *Member) AckGained(c *Claim, offset int64) {
 	c.next = offset
 }
 
-// Unstarted returns the claims whose start must be found, or checked.
+// Unstarted returns the holdings whose start must be found, or checked.
 func (m *Member) Unstarted() []View {
-	return m.views(func(c *Claim) bool { return c.stage == gained && c.live() })
+	return m.views(func(c *Holding) bool { return c.stage == gained && c.live() })
 }
 
-// Start sets a claim's start, and has it committed at once.
-func (m *Member) Start(c *Claim, offset int64) {
+// Start sets a holding's start, and has it committed at once.
+func (m *Member) Start(c *Holding, offset int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if c.stage == gained && c.live() {
@@ -227,17 +228,18 @@ func (m *Member) Start(c *Claim, offset int64) {
 	}
 }
 
-// Readable returns the claims that messages may be delivered from.
+// Readable returns the holdings that messages may be delivered from.
 func (m *Member) Readable() []View {
-	return m.views(func(c *Claim) bool { return c.stage == started && c.live() && !m.paused[c.Key] })
+	return m.views(func(c *Holding) bool { return c.stage == started && c.live() && !m.paused[c.Key] })
 }
 
-// Share returns the member's share of the plan, paused or not. It is whole once all of it is granted and started.
-func (m *Member) Share() (views []View, whole bool) {
+// Assigned returns the holdings that the member is keeping, paused or not. whole is true once every partition that the
+// plan gives the member has been granted and started.
+func (m *Member) Assigned() (views []View, whole bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	whole = m.stable
-	for _, c := range m.claims {
+	for _, c := range m.holdings {
 		if c.live() {
 			views = append(views, View{c, c.next, c.committed, c.layout})
 			whole = whole && c.stage == started
@@ -269,7 +271,7 @@ func (m *Member) Holds(key Key) bool {
 }
 
 // BeginSeek notes that the member is about to move a partition's cursor. It returns nil if the member may not.
-func (m *Member) BeginSeek(key Key, offset int64) *Claim {
+func (m *Member) BeginSeek(key Key, offset int64) *Holding {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	c := m.held[key]
@@ -280,14 +282,14 @@ func (m *Member) BeginSeek(key Key, offset int64) *Claim {
 	return c
 }
 
-// SeekDone reports whether a claim has been replaced by the grant that its seek asked for.
-func (m *Member) SeekDone(c *Claim) bool {
+// SeekDone reports whether a holding has been replaced by the grant that its seek asked for.
+func (m *Member) SeekDone(c *Holding) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return c.seekDone
 }
 
-// Leave makes every claim lost. A gap that was delivered counts as processed, and a message is left unmarked.
+// Leave makes every holding lost. A gap that was delivered counts as processed, and a message is left unmarked.
 func (m *Member) Leave() {
 	m.mu.Lock()
 	defer m.mu.Unlock()

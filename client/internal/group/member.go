@@ -7,8 +7,9 @@
 //   - Nothing is committed that has not been marked, or chosen as a start.
 //   - Once a partition's release has been sent, none of its messages is being processed or will be, and the release
 //     carries its last mark.
-//   - Nothing is delivered while the consumer has a change to act on, or a session after the last answered heartbeat.
-//   - Each claim that the user is told of is reported lost once, and before the next claim on its partition is gained.
+//   - Nothing is delivered while the consumer has a change to act on, or once the session timeout has passed since
+//     the last answered heartbeat was sent.
+//   - Each holding that the user is told of is reported lost once, and before the next one on its partition is gained.
 package group
 
 import (
@@ -30,8 +31,8 @@ type Key struct {
 	Partition int
 }
 
-// A Claim is the holding of a partition under one grant. Its exported fields never change.
-type Claim struct {
+// A Holding is the member's state for one partition under one grant. Its exported fields never change.
+type Holding struct {
 	Key
 	TopicID, Grant int64
 	// Unlisted is closed once the coordinator no longer lists the grant.
@@ -43,30 +44,32 @@ type Claim struct {
 	next, afterMessage int64
 	marked, committed  int64
 
+	// revoked is set once the coordinator asks for the partition back, and unlisted once its assignments no longer list
+	// the grant.
 	revoked, unlisted bool
 	// releasing is set once a release has been sent, and released once that is confirmed. Nothing more can be committed
 	// after that, or after a commit has been refused.
 	releasing, released, refused bool
 	committing                   bool
 
-	// seekingTo is where the member has asked to move the cursor, or None. A grant that starts there replaces this claim
+	// seekingTo is where the member has asked to move the cursor, or None. A grant that starts there replaces this holding
 	// without the user being told, and seekDone is then set.
 	seekingTo int64
 	seekDone  bool
 }
 
-// A stage is how far the consuming goroutine has got with a claim.
+// A stage is how far the consuming goroutine has got with a holding.
 type stage int
 
 const (
-	granted stage = iota // the user has yet to be told of the claim
+	granted stage = iota // the user has yet to be told of the holding
 	gained               // the user has been told, and the start has yet to be found
 	started              // messages may be delivered
-	lost                 // the user has been told that the claim has ended
+	lost                 // the user has been told that the holding has ended
 )
 
-func (c *Claim) knownToUser() bool { return c.stage == gained || c.stage == started }
-func (c *Claim) live() bool        { return !c.revoked && !c.unlisted && !c.refused }
+func (c *Holding) knownToUser() bool { return c.stage == gained || c.stage == started }
+func (c *Holding) live() bool        { return !c.revoked && !c.unlisted && !c.refused }
 
 // A Member is safe for concurrent use.
 type Member struct {
@@ -81,15 +84,15 @@ type Member struct {
 	version int64
 	// stable is set if the member has been granted all that the plan gives it.
 	stable bool
-	// claims holds those that are listed, and those whose loss the user has yet to be told of. held indexes the ones that
+	// holdings has those that are listed, and those whose loss the user has yet to be told of. held indexes the ones that
 	// the user knows of.
-	claims   []*Claim
-	held     map[Key]*Claim
+	holdings []*Holding
+	held     map[Key]*Holding
 	paused   map[Key]bool
 	delivery delivery
 	// changed is set while the consuming goroutine has a change to act on.
 	changed bool
-	// leaving is set once the user is to be told of the loss of every claim.
+	// leaving is set once the user is to be told of the loss of every holding.
 	leaving bool
 
 	// heartbeatAt is when the last heartbeat to be answered was sent. The coordinator heard it later than that, so it
@@ -114,12 +117,12 @@ type Outage struct {
 func New(sessionTimeout time.Duration, manual bool, wakeConsumer wake.Signal) *Member {
 	return &Member{
 		CommitDue: wake.NewSignal(), PlanDue: wake.NewSignal(), wakeConsumer: wakeConsumer,
-		sessionTimeout: sessionTimeout, manual: manual, held: make(map[Key]*Claim), paused: make(map[Key]bool),
+		sessionTimeout: sessionTimeout, manual: manual, held: make(map[Key]*Holding), paused: make(map[Key]bool),
 	}
 }
 
-// Heartbeat returns the parts of the next heartbeat that change.
-func (m *Member) Heartbeat() (version int64, paused []int64) {
+// HeartbeatFields returns the parts of the next heartbeat that change.
+func (m *Member) HeartbeatFields() (version int64, paused []int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for key := range m.paused {
@@ -144,7 +147,7 @@ func (m *Member) Assign(a *brokerapi.Assignment, sentAt time.Time) (deposed bool
 		m.planRequest, m.lastPlanID = request, request.ID
 		m.PlanDue.Notify()
 	}
-	return slices.ContainsFunc(m.claims, func(c *Claim) bool { return c.refused && !c.unlisted })
+	return slices.ContainsFunc(m.holdings, func(c *Holding) bool { return c.refused && !c.unlisted })
 }
 
 // TakePlanRequest returns the coordinator's latest request for a plan, or nil if that has been taken.
@@ -191,16 +194,16 @@ func (m *Member) Warn(err error) {
 	m.markChanged()
 }
 
-// setGrants makes the claims match the grants.
+// setGrants makes the holdings match the grants.
 func (m *Member) setGrants(grants []*brokerapi.Grant) {
-	missing := make(map[int64]*Claim, len(m.claims))
-	for _, c := range m.claims {
+	missing := make(map[int64]*Holding, len(m.holdings))
+	for _, c := range m.holdings {
 		missing[c.Grant] = c
 	}
 	for _, g := range grants {
 		c := missing[g.Number]
 		if c == nil || c.unlisted {
-			c = m.addClaim(g)
+			c = m.addHolding(g)
 		}
 		delete(missing, g.Number)
 		c.layout = g.Layout
@@ -217,8 +220,8 @@ func (m *Member) setGrants(grants []*brokerapi.Grant) {
 	m.markChanged()
 }
 
-func (m *Member) addClaim(g *brokerapi.Grant) *Claim {
-	c := &Claim{
+func (m *Member) addHolding(g *brokerapi.Grant) *Holding {
+	c := &Holding{
 		Key: Key{g.Topic, int(g.Partition)}, TopicID: g.TopicID, Grant: g.Number, Unlisted: make(chan struct{}),
 		next: g.Offset, afterMessage: g.Offset, marked: g.Offset, committed: g.Offset, seekingTo: None,
 	}
@@ -227,14 +230,14 @@ func (m *Member) addClaim(g *brokerapi.Grant) *Claim {
 		c.stage = started
 		m.held[c.Key] = c
 	}
-	m.claims = append(m.claims, c)
+	m.holdings = append(m.holdings, c)
 	return c
 }
 
-// prune forgets the claims that are finished with, and completes the barriers that can be. A member that is leaving
-// keeps all its claims, for its last barrier to report on.
+// prune forgets the holdings that are finished with, and completes the barriers that can be. A member that is leaving
+// keeps all its holdings, for its last barrier to report on.
 func (m *Member) prune() {
-	m.claims = slices.DeleteFunc(m.claims, func(c *Claim) bool {
+	m.holdings = slices.DeleteFunc(m.holdings, func(c *Holding) bool {
 		return c.unlisted && !c.knownToUser() && !m.needsCommit(c) && !m.leaving
 	})
 	m.commits.barriers = slices.DeleteFunc(m.commits.barriers, (*Barrier).tryComplete)
@@ -247,7 +250,8 @@ func (m *Member) markChanged() {
 	}
 }
 
-// CommitInterval spaces the commits that nobody waits for. It is short because a group passes a resize only on commits.
+// CommitInterval spaces the commits that nobody waits for. It is short because a group reads past a resize only once
+// the earlier messages are committed.
 const CommitInterval = 100 * time.Millisecond
 
 type commitState struct {
@@ -259,13 +263,13 @@ type commitState struct {
 	barriers           []*Barrier
 }
 
-// A Commit is one claim's part of a commit call. The committer fills in its Outcome.
+// A Commit is one holding's part of a commit call. The committer fills in its Outcome.
 type Commit struct {
 	brokerapi.Commit
 	Outcome Outcome
 	// Denial is set if the commit was refused because of the client's token.
-	Denial error
-	claim  *Claim
+	Denial  error
+	holding *Holding
 }
 
 // An Outcome is what became of a Commit.
@@ -293,12 +297,12 @@ func (m *Member) Commits(now time.Time) (commits []Commit) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.commits.dirty, m.commits.urgent, m.commits.lastSentAt = false, false, now
-	for _, c := range m.claims {
+	for _, c := range m.holdings {
 		if m.needsCommit(c) {
 			c.committing = true
 			c.releasing = c.releasing || m.releasable(c)
 			// A mark is never past what has been read, or past a start that was checked against the end.
-			commits = append(commits, Commit{claim: c, Commit: brokerapi.Commit{
+			commits = append(commits, Commit{holding: c, Commit: brokerapi.Commit{
 				TopicID: c.TopicID, Partition: int32(c.Partition), Grant: c.Grant, Offset: c.marked,
 				Release: c.releasing, Checked: true,
 			}})
@@ -313,7 +317,7 @@ func (m *Member) CommitsAnswered(commits []Commit, retryCause error) {
 	defer m.mu.Unlock()
 	m.commits.retryCause = retryCause
 	for _, commit := range commits {
-		c := commit.claim
+		c := commit.holding
 		c.committing = false
 		switch commit.Outcome {
 		case Confirmed:
@@ -336,17 +340,19 @@ func (m *Member) CommitErrors() (retryCause, denial error) {
 	return m.commits.retryCause, m.commits.denial
 }
 
-// needsCommit reports whether a claim has something to commit, and still can. A release is repeated until it is
-// answered, since it may itself be what ended the claim's listing.
-func (m *Member) needsCommit(c *Claim) bool {
+// needsCommit reports whether a holding has something to commit, and still can. A release is repeated until it is
+// answered, even if the grant is no longer listed, since an earlier attempt at the release may be the reason for that.
+func (m *Member) needsCommit(c *Holding) bool {
 	return !c.released && !c.refused && (c.releasing || !c.unlisted && (c.marked > c.committed || m.releasable(c)))
 }
 
-func (m *Member) releasable(c *Claim) bool {
-	return c.revoked && m.delivery.claim != c && (!m.manual || !c.knownToUser())
+// releasable reports whether a revoked partition can be given back now. None of its messages may be in the user's
+// hands, and with manual commits the user must first have been told of the loss.
+func (m *Member) releasable(c *Holding) bool {
+	return c.revoked && m.delivery.holding != c && (!m.manual || !c.knownToUser())
 }
 
-func (m *Member) releaseIfDue(c *Claim) {
+func (m *Member) releaseIfDue(c *Holding) {
 	if m.releasable(c) {
 		m.commitNow()
 	}
@@ -366,7 +372,7 @@ type Barrier struct {
 }
 
 type target struct {
-	claim   *Claim
+	holding *Holding
 	offset  int64
 	release bool
 }
@@ -375,15 +381,15 @@ type target struct {
 func (m *Member) Flush() *Barrier {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return m.newBarrier(m.claims...)
+	return m.newBarrier(m.holdings...)
 }
 
 // FlushDelivery marks the message that is being delivered, and has it committed at once.
 func (m *Member) FlushDelivery() *Barrier {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.mark(m.delivery.claim, m.delivery.claim.next)
-	return m.newBarrier(m.delivery.claim)
+	m.mark(m.delivery.holding, m.delivery.holding.next)
+	return m.newBarrier(m.delivery.holding)
 }
 
 // Abandon forgets a barrier.
@@ -393,9 +399,9 @@ func (m *Member) Abandon(b *Barrier) {
 	m.commits.barriers = slices.DeleteFunc(m.commits.barriers, func(other *Barrier) bool { return other == b })
 }
 
-func (m *Member) newBarrier(claims ...*Claim) *Barrier {
+func (m *Member) newBarrier(holdings ...*Holding) *Barrier {
 	b := &Barrier{Done: make(chan struct{})}
-	for _, c := range claims {
+	for _, c := range holdings {
 		if m.needsCommit(c) || (c.knownToUser() || m.leaving) && c.marked > c.committed {
 			b.targets = append(b.targets, target{c, c.marked, m.releasable(c)})
 		}
@@ -410,7 +416,7 @@ func (m *Member) newBarrier(claims ...*Claim) *Barrier {
 // tryComplete closes Done if the barrier has nothing left to wait for, and reports whether it did.
 func (b *Barrier) tryComplete() bool {
 	b.targets = slices.DeleteFunc(b.targets, func(t target) bool {
-		c := t.claim
+		c := t.holding
 		ended := c.released || c.refused || c.unlisted && !c.committing && !c.releasing
 		if ended && c.committed < t.offset && !c.seekDone {
 			b.Lost = append(b.Lost, c.Key)

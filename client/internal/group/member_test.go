@@ -26,13 +26,13 @@ type commit struct {
 }
 
 // holding returns a member that reads partition 0 from offset 0 under grant 1.
-func holding(t *testing.T, manual bool) (*script, *group.Claim) {
+func holding(t *testing.T, manual bool) (*script, *group.Holding) {
 	t.Helper()
 	m := group.New(session, manual, wake.NewSignal())
 	s := &script{Member: m, t: t, now: time.Unix(1000, 0)}
 	s.assign(&brokerapi.Grant{Number: 1})
 	s.Status(s.now)
-	c := s.Gained()[0].Claim
+	c := s.Gained()[0].Holding
 	s.AckGained(c, 0)
 	return s, c
 }
@@ -51,7 +51,7 @@ func (s *script) expect(holds bool, what string) {
 	}
 }
 
-func (s *script) deliver(c *group.Claim, next int64) {
+func (s *script) deliver(c *group.Holding, next int64) {
 	s.t.Helper()
 	s.Finish()
 	s.expect(s.Deliver(c, next, false, s.now), "a message can be delivered")
@@ -153,7 +153,7 @@ func TestGrantThatEndsWhileTheUserIsBeingToldIsStillReportedLost(t *testing.T) {
 	s.assign(&brokerapi.Grant{Number: 1}, &brokerapi.Grant{Number: 2, Partition: 1})
 	gained := s.Gained()
 	s.Expire()
-	s.AckGained(gained[0].Claim, 0)
+	s.AckGained(gained[0].Holding, 0)
 	s.expect(len(s.Lost(false)) == 2, "both are lost")
 }
 

@@ -27,7 +27,8 @@ type buffer struct {
 	topic atomic.Pointer[conn.Topic]
 	// sawMovable is set once a movable message has been offered.
 	sawMovable atomic.Bool
-	// Callers wait on these for room. Movable messages have more of it, so they wait apart.
+	// Callers wait on these for room in the buffer. Movable messages (see failover.go) have a higher limit, so their
+	// callers wait on a separate signal.
 	room, movableRoom wake.Signal
 
 	mu sync.Mutex
@@ -42,7 +43,7 @@ type buffer struct {
 	// accepted counts the messages, and so is the number of the latest.
 	accepted uint64
 	flushes  flushes
-	// closed is why no more messages are accepted.
+	// closed is the error that further messages get. It is nil while the buffer is open.
 	closed error
 }
 
@@ -74,7 +75,7 @@ func (b *buffer) add(ctx context.Context, layout int32, to Destination, r *recor
 	}
 	cost := costOf(r)
 	b.accepted++
-	b.put(to.Partition, r, tracking{b.accepted, to, done}, cost)
+	b.put(to.Partition, r, messageInfo{b.accepted, to, done}, cost)
 	b.used += cost
 	return true, nil
 }
@@ -113,7 +114,7 @@ func (b *buffer) wakeCallers() {
 }
 
 // put appends a message to a batch of a partition, or of anyPartition, and returns that batch.
-func (b *buffer) put(partition int, r *record.Record, t tracking, cost int) *batch {
+func (b *buffer) put(partition int, r *record.Record, t messageInfo, cost int) *batch {
 	into := b.batchFor(partition, cost)
 	into.add(r, t, cost)
 	if into.records.Size() >= b.cfg.BatchBytes {
@@ -175,7 +176,8 @@ func (b *buffer) sealAll() {
 	}
 }
 
-// take removes a partition's oldest batch. An open batch is taken only if it is ready to go before it is full.
+// take removes a partition's oldest batch. A batch that is still open is taken only if ready returns true. Otherwise
+// take returns nil, and reports that a batch is waiting.
 func (b *buffer) take(partition int, ready func(openedAt time.Time) bool) (_ *batch, waiting bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -220,10 +222,10 @@ func (b *buffer) encode(taken *batch) record.Batch {
 		taken.data = slices.Clone(taken.data)
 		return taken.data
 	}
-	data, lent := taken.records.BuildNoCopy(b.cfg.Compress)
+	data, shared := taken.records.BuildNoCopy(b.cfg.Compress)
 	taken.data = data
 	taken.unwritten = new(atomic.Int32)
-	if !lent {
+	if !shared {
 		b.recycleBuilder(taken)
 	}
 	return data
@@ -258,7 +260,7 @@ func (b *buffer) finish(completed *batch) {
 
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if completed.err != nil && completed.cost > 0 { // or else all its messages were duplicated elsewhere
+	if completed.err != nil && completed.cost > 0 { // with no cost, its messages were all copied elsewhere
 		b.flushes.fail(completed.first(), completed.err)
 	}
 	b.used -= completed.cost
@@ -326,7 +328,8 @@ type flush struct {
 	failure error
 }
 
-// flushes sees that every failure is reported by some flush. The buffer's mutex guards it.
+// flushes tracks the waiting Flush calls, and makes sure that one of them, or a later one, reports each failure. The
+// buffer's mutex guards it.
 type flushes struct {
 	waiting []*flush
 	// firstFailure is the first that there has been, and unreported is the first that no flush has taken.
@@ -393,7 +396,8 @@ type batch struct {
 	// records is kept too.
 	records *record.Builder
 	data    record.Batch
-	// unwritten counts the requests from which a connection may yet read data.
+	// unwritten counts the requests that hold data and have yet to be written to a socket. The memory is reused only if
+	// it is 0.
 	unwritten *atomic.Int32
 
 	// numbers and callbacks have an element for each message. The numbers rise.
@@ -407,8 +411,9 @@ type batch struct {
 	firstMovable, lastMovable uint64
 	// movedAt is when those messages first left an unhealthy partition, or zero if they have not.
 	movedAt time.Time
-	// doubtful is set if a partition that they have left may have stored them. The batch then holds no others.
-	doubtful bool
+	// inDoubt is set if the movable messages may already be stored in a partition that they have left. Such a batch holds
+	// no other messages.
+	inDoubt bool
 	// duplicated is set once they have been copied to another partition, which has their callbacks and their cost.
 	duplicated bool
 
@@ -417,8 +422,8 @@ type batch struct {
 	err    error
 }
 
-// A tracking is what the producer keeps of a message beside its record.
-type tracking struct {
+// A messageInfo is what the producer keeps of a message beside its record.
+type messageInfo struct {
 	// number is the message's place in the order in which the producer accepted them, from 1.
 	number uint64
 	to     Destination
@@ -428,7 +433,7 @@ type tracking struct {
 // A message has been taken out of one batch to be put in another.
 type message struct {
 	record.Record
-	tracking
+	messageInfo
 	from *batch
 }
 
@@ -436,7 +441,7 @@ func (b *batch) first() uint64    { return b.numbers[0] }
 func (b *batch) last() uint64     { return b.numbers[len(b.numbers)-1] }
 func (b *batch) hasMovable() bool { return b.movable > 0 }
 
-func (b *batch) add(r *record.Record, t tracking, cost int) {
+func (b *batch) add(r *record.Record, t messageInfo, cost int) {
 	if t.to.Pinned {
 		b.pinned = append(b.pinned, int32(len(b.callbacks)))
 	} else if t.to.Partition == anyPartition {
@@ -447,7 +452,7 @@ func (b *batch) add(r *record.Record, t tracking, cost int) {
 	b.track(t, cost)
 }
 
-func (b *batch) track(t tracking, cost int) {
+func (b *batch) track(t messageInfo, cost int) {
 	b.numbers = append(b.numbers, t.number)
 	b.callbacks = append(b.callbacks, t.done)
 	b.cost += cost
@@ -479,7 +484,7 @@ func (b *batch) unpack() (messages []message, err error) {
 				to.Partition = anyPartition
 			}
 		}
-		messages = append(messages, message{r, tracking{b.numbers[index], to, b.callbacks[index]}, b})
+		messages = append(messages, message{r, messageInfo{b.numbers[index], to, b.callbacks[index]}, b})
 	}
 	return messages, nil
 }
@@ -498,11 +503,11 @@ func (b *batch) split(after uint64) (moving, rest *batch) {
 		}
 		if *part == nil {
 			*part = &batch{
-				partition: b.partition, openedAt: b.openedAt, movedAt: b.movedAt, doubtful: b.doubtful,
+				partition: b.partition, openedAt: b.openedAt, movedAt: b.movedAt, inDoubt: b.inDoubt,
 				records: new(record.Builder),
 			}
 		}
-		(*part).add(&m.Record, m.tracking, costOf(&m.Record))
+		(*part).add(&m.Record, m.messageInfo, costOf(&m.Record))
 	}
 	return moving, rest
 }

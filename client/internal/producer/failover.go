@@ -19,9 +19,10 @@ import (
 //   - Those that wait for an unhealthy partition move to a fallback, which is known to work.
 //   - Partitions that get no messages are probed, so that no message is put at risk to learn whether they work.
 //
-// Unless duplicates are allowed, a message moves only to a partition that has been sent no later one. To keep such a
-// partition, the sender holds back the batches of the table's standby while earlier movable messages wait for a
-// partition that is untried or unhealthy. While there is no standby, it does so for every partition.
+// Unless duplicates are allowed, a message moves only to a partition that has been sent no later one. The health table
+// names one working partition as the standby. To keep it free of later messages, the sender holds back its batches
+// while earlier movable messages wait for a partition that is untried or unhealthy. While there is no standby, it does
+// so for every partition.
 
 // maxHoldBack is how long a batch of movable messages may hold back later batches.
 const maxHoldBack = 2 * time.Second
@@ -33,8 +34,8 @@ type failoverState struct {
 	// tests and times the whole path of a write.
 	probeBatch record.Batch
 
-	// The rest lasts for one step. accepted is the number of the latest message that the step is sure to know of, and
-	// pending is in order of number once listed is set.
+	// The remaining fields are reset at each step of the sender. accepted is the number of the latest message that was in
+	// the buffer when the step began. pending is filled in on first use, in order of number, and listed is then set.
 	accepted uint64
 	pending  []pendingMove
 	listed   bool
@@ -103,7 +104,7 @@ func (s *sender) probe(p *partitionState, sentAt time.Time) {
 		return
 	}
 	p.probing = via
-	batches := []*brokerapi.PartitionBatch{s.requests.address(p.Partition, s.failover.probeBatch)}
+	batches := []*brokerapi.PartitionBatch{s.requests.partitionBatch(p.Partition, s.failover.probeBatch)}
 	args := &brokerapi.BrokerProduceArgs{Request: &brokerapi.ProduceRequest{Batches: batches, Direct: via.Direct}}
 	var result brokerapi.BrokerProduceResult
 	s.loop.Go(via.Addr, "produce", args, &result, nil, func(err error) {
@@ -133,8 +134,8 @@ func (s *sender) failOver(p *partitionState, now time.Time) (held bool) {
 	if !table.Unhealthy(p.Partition) || s.resizing() {
 		return false
 	}
-	// Only messages with numbers above after may move. Those that every partition refuses, though it passes its probes,
-	// must in the end stay somewhere long enough to time out.
+	// Only messages with numbers above after may move. A message stops moving once it has been moving for the client's
+	// timeout. Otherwise one that every partition refuses would move for ever, and never fail.
 	var after uint64
 	mayMove := func(b *batch) bool {
 		overdue := !b.movedAt.IsZero() && now.Sub(b.movedAt) >= s.client.Timeout
@@ -199,7 +200,7 @@ func (s *sender) lastSent(partition int) uint64 {
 	return last
 }
 
-// needsStandby reports whether the producer has messages that may need a partition without later ones.
+// needsStandby reports whether the producer must keep a standby partition for its movable messages.
 func (s *sender) needsStandby() bool {
 	return s.buffer.sawMovable.Load() && !s.cfg.AllowDuplicates && s.layout.topic.Partitions > 1
 }
@@ -287,7 +288,7 @@ func (b *buffer) duplicate(from *batch, to int, now time.Time) {
 	}
 	from.cost -= copies.cost
 	from.movable, from.duplicated = 0, true
-	copies.doubtful = true
+	copies.inDoubt = true
 	b.requeue([]*batch{copies}, to, now)
 }
 

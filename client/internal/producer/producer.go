@@ -108,8 +108,8 @@ func (p *Producer) Send(
 	return nil
 }
 
-// recheck is for a record that does not fit the topic as the producer knows it. It brings the producer up to date, and
-// returns an error if the record is still too large, or is invalid.
+// recheck handles a record that is too large for the topic, or is for a partition that the topic lacks, as far as the
+// producer knows. It looks the topic up again, and returns an error if the record is still too large, or is invalid.
 func (p *Producer) recheck(ctx context.Context, r *record.Record) (err error) {
 	topic := *p.Topic()
 	if r.Check(limits.MessageBytes) == nil {

@@ -40,7 +40,8 @@ type sender struct {
 	failover failoverState
 }
 
-// A producerID is the newest id. The partitions that need a new one share it, since each counts sequences apart.
+// A producerID is the newest id. Every partition that needs a new id takes this one, which is safe because each
+// partition has its own sequence numbers.
 type producerID struct {
 	value    int64
 	issuedAt time.Time
@@ -55,7 +56,8 @@ type partitionState struct {
 	active bool
 	// via is the path of the attempts in flight.
 	via conn.Path
-	// progressAt is when the window last began to wait for an acknowledgement, and heardAt for any answer.
+	// progressAt is when the window began its present wait for an acknowledgement, and the timeout counts from it.
+	// heardAt is when it began to wait for an answer of any kind, and a stall counts from it.
 	progressAt, heardAt time.Time
 
 	// lastCompleted is the number of the latest message that has left the window and may be stored.
@@ -199,8 +201,8 @@ func (s *sender) advance(ctx context.Context, p *partitionState, now time.Time) 
 	if !ready {
 		return true
 	}
-	// The partition may have forgotten the id so long ago that it could not say what became of a batch whose answer was
-	// lost. A new id leaves no such doubt.
+	// A partition forgets an idle producer id, and may then be unable to say whether a retried batch was stored. So the
+	// producer takes a new id after a long idle time.
 	if p.window.Empty() && now.Sub(p.progressAt) > s.client.ProducerIdle {
 		p.window.RequireNewID()
 	}
@@ -226,8 +228,9 @@ func (s *sender) advance(ctx context.Context, p *partitionState, now time.Time) 
 	return waiting || !p.window.Empty()
 }
 
-// allowForRateLimit stops a partition's clocks while it may be waiting for its token's rate, which can take any time. A
-// broker that answers probes will answer the partition too, if only to refuse it, and refusals time out as usual.
+// allowForRateLimit keeps a partition from timing out while its broker may be delaying it for the token's rate limit,
+// which can take any time. A broker that answers probes will answer the partition too, if only to refuse it, and
+// refusals time out as usual.
 func (s *sender) allowForRateLimit(p *partitionState, now time.Time) {
 	if !s.router.RateLimited || !p.window.InFlight() || now.Sub(p.heardAt) < conn.Tick {
 		return
@@ -243,7 +246,7 @@ func (s *sender) allowForRateLimit(p *partitionState, now time.Time) {
 
 // choosePath sets a partition's path, and reports whether it may send along it now.
 func (s *sender) choosePath(p *partitionState, now time.Time) bool {
-	if p.Moved() {
+	if p.ResetIfMoved() {
 		p.window.NewRound()
 	}
 	stalled := p.window.InFlight() && now.Sub(p.heardAt) > conn.Stall
@@ -372,10 +375,10 @@ func (s *sender) handleReply(r *request, err error) {
 func (s *sender) handleFailure(part part, via conn.Path, err error, now time.Time) {
 	p := part.partition
 	refusal := errs.Refusal(err)
-	f := sequence.Failure{Err: errs.Translate(err), Unknown: errs.InDoubt(err)}
+	f := sequence.Failure{Err: errs.Translate(err), OutcomeUnknown: errs.InDoubt(err)}
 	if refusal != nil {
-		f.Never = refusal.NeverStored || refusal.Code == brokerapi.ErrorCode_WRONG_LAYOUT
-		f.Renew = errs.HasCode(err, brokerapi.ErrorCode_OUT_OF_SEQUENCE, brokerapi.ErrorCode_PRODUCER_EXPIRED)
+		f.NeverStored = refusal.NeverStored || refusal.Code == brokerapi.ErrorCode_WRONG_LAYOUT
+		f.NeedsNewID = errs.HasCode(err, brokerapi.ErrorCode_OUT_OF_SEQUENCE, brokerapi.ErrorCode_PRODUCER_EXPIRED)
 		f.Floor = refusal.ProducerFloor
 	}
 	if !p.window.Fail(part.attempt, f) {
@@ -415,7 +418,7 @@ func (s *sender) complete(b *batch, result sequence.Result) {
 	switch {
 	case result.Outcome == sequence.Stored:
 		b.offset = result.Offset
-	case result.Outcome == sequence.Unknown || b.doubtful:
+	case result.Outcome == sequence.Unknown || b.inDoubt:
 		b.offset, b.err = -1, errs.WrapUnknown(result.Err)
 	default:
 		b.offset, b.err = -1, errs.WrapNotStored(result.Err)
@@ -473,7 +476,8 @@ type requests struct {
 	newlyPartial []*request
 }
 
-// A packingKey is what the batches of one request share. A reply waits for its slowest partition, so retries go apart.
+// A packingKey is what the batches of one request share. A reply waits for its slowest partition, so retries go in
+// separate requests from first attempts.
 type packingKey struct {
 	via   conn.Path
 	retry bool
@@ -514,12 +518,13 @@ func (q *requests) add(p *partitionState, a sequence.Attempt[*batch]) {
 	r.partial = r.partial || a.Payload.partial && !key.retry
 	a.Payload.unwritten.Add(1)
 	r.parts = append(r.parts, part{p, a, a.Payload.unwritten})
-	addressed := q.address(p.Partition, a.Data)
-	addressed.InDoubt, addressed.Replaces = a.InDoubt, a.Replaces
-	r.args.Batches = append(r.args.Batches, addressed)
+	labelled := q.partitionBatch(p.Partition, a.Data)
+	labelled.InDoubt, labelled.Replaces = a.InDoubt, a.Replaces
+	r.args.Batches = append(r.args.Batches, labelled)
 }
 
-func (q *requests) address(partition int, data record.Batch) *brokerapi.PartitionBatch {
+// partitionBatch labels a batch with the topic, partition and layout that it is for.
+func (q *requests) partitionBatch(partition int, data record.Batch) *brokerapi.PartitionBatch {
 	return &brokerapi.PartitionBatch{
 		Topic: q.topic.Name, TopicID: q.topic.ID, Partition: int32(partition), Layout: q.topic.Layout, Batch: data,
 	}

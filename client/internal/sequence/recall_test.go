@@ -8,7 +8,7 @@ import (
 	"github.com/quire-mq/quire/internal/record"
 )
 
-var wrongLayout = Failure{Err: errFault, Never: true}
+var wrongLayout = Failure{Err: errFault, NeverStored: true}
 
 func (r *rig) wantRecalled(want ...int) {
 	r.t.Helper()

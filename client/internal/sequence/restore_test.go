@@ -16,7 +16,7 @@ func TestARefusalForGoodSaysNothingOfALaterAttempt(t *testing.T) {
 			var builder record.Builder
 			builder.Add(record.Record{})
 			w.Add(builder.Build(false), 0)
-			refusal := Failure{Err: errors.New("wrong layout"), Never: true}
+			refusal := Failure{Err: errors.New("wrong layout"), NeverStored: true}
 
 			first, _ := w.Next()
 			if refusalComesLate {

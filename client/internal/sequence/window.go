@@ -42,14 +42,14 @@ type Result struct {
 // A Failure is how an attempt failed.
 type Failure struct {
 	Err error
-	// Unknown means that the attempt may have stored the batch, or may yet.
-	Unknown bool
-	// Never means that no attempt up to this one has stored the batch, or will. A later attempt may, since a restore can
-	// bring back the layout that the batch was refused for.
-	Never bool
-	// Renew means that the partition will not go on from this id and sequence. A new id must then exceed Floor.
-	Renew bool
-	Floor int64
+	// OutcomeUnknown means that the attempt may have stored the batch, or may yet.
+	OutcomeUnknown bool
+	// NeverStored means that no attempt up to this one has stored the batch, or will. A later attempt may, since a
+	// restore can bring back the layout that the batch was refused for.
+	NeverStored bool
+	// NeedsNewID means that the partition will not go on from this id and sequence. A new id must then exceed Floor.
+	NeedsNewID bool
+	Floor      int64
 }
 
 // An Attempt is one sending of a batch. Answer it once, with Ack or Fail.
@@ -79,14 +79,14 @@ type batch[T any] struct {
 	sent, stamped bool
 
 	attempts, unanswered int
-	// doubtful and never record that an attempt failed with Unknown, or with Never.
-	doubtful, never bool
-	acked           bool
-	offset          int64
+	// inDoubt and neverStored record that an attempt failed with OutcomeUnknown, or with NeverStored.
+	inDoubt, neverStored bool
+	acked                bool
+	offset               int64
 }
 
 // mayBeStored reports whether an attempt so far may have stored the batch, or may yet.
-func (b *batch[T]) mayBeStored() bool { return !b.never && (b.doubtful || b.unanswered > 0) }
+func (b *batch[T]) mayBeStored() bool { return !b.neverStored && (b.inDoubt || b.unanswered > 0) }
 
 // A Window holds one partition's incomplete batches, each with a payload of the caller's.
 type Window[T any] struct {
@@ -124,7 +124,9 @@ func (w *Window[T]) Full() bool { return len(w.batches) >= limits.ProducerWindow
 func (w *Window[T]) InFlight() bool { return w.inFlight > 0 }
 
 // InDoubt reports whether an attempt that has ended may have stored the oldest batch.
-func (w *Window[T]) InDoubt() bool { return !w.Empty() && w.batches[0].doubtful && !w.batches[0].never }
+func (w *Window[T]) InDoubt() bool {
+	return !w.Empty() && w.batches[0].inDoubt && !w.batches[0].neverStored
+}
 
 // Add appends a batch, whose bytes the window then owns.
 func (w *Window[T]) Add(data record.Batch, payload T) {
@@ -163,7 +165,7 @@ func (w *Window[T]) Next() (Attempt[T], bool) {
 		Data: b.data, Payload: b.payload, Oldest: w.cursor == 0, InDoubt: b.mayBeStored(), Replaces: w.abandonedIDs,
 		batch: b, id: w.id, round: w.round, number: b.attempts,
 	}
-	b.doubtful, b.never = b.doubtful && !b.never, false
+	b.inDoubt, b.neverStored = b.inDoubt && !b.neverStored, false
 	b.unanswered++
 	w.inFlight++
 	w.cursor++
@@ -192,13 +194,13 @@ func (w *Window[T]) Ack(a Attempt[T], offset int64) {
 // is the only one that says anything about the partition.
 func (w *Window[T]) Fail(a Attempt[T], f Failure) bool {
 	a.batch.unanswered--
-	a.batch.doubtful = a.batch.doubtful || f.Unknown
-	a.batch.never = a.batch.never || f.Never && a.number == a.batch.attempts
+	a.batch.inDoubt = a.batch.inDoubt || f.OutcomeUnknown
+	a.batch.neverStored = a.batch.neverStored || f.NeverStored && a.number == a.batch.attempts
 	if a.round != w.round {
 		return false
 	}
-	// A later batch is out of sequence whenever an earlier one fails or is overtaken. Resending cures that, or makes it
-	// the oldest.
+	// When a batch fails or arrives late, the partition refuses those behind it as out of sequence, so their failures say
+	// nothing. Each is sent again, and either succeeds or in time fails as the oldest.
 	oldest := a.Oldest && !a.batch.acked
 	if oldest {
 		w.oldestFailure = f
@@ -229,13 +231,13 @@ func (w *Window[T]) RequireNewID() { w.needsID = true }
 // MarkNeverStored records that no batch in the window is stored or ever will be, whatever its attempts did.
 func (w *Window[T]) MarkNeverStored() {
 	for _, b := range w.batches {
-		b.never = true
+		b.neverStored = true
 	}
 }
 
-// Recall empties the window and returns its payloads, oldest first, once it is certain that none of its batches is
-// stored. Until then it returns nothing, and sending must go on. Their sequences are used again, which is safe only for
-// batches of a later layout: a partition that takes those refuses any late attempt of these.
+// Recall is for a resize. It empties the window and returns its payloads, oldest first, once it is certain that none of
+// its batches is stored. Until then it returns nothing, and sending must go on. Their sequences are used again, which
+// is safe only for batches of a later layout: a partition that takes those refuses any late attempt of these.
 func (w *Window[T]) Recall() []T {
 	if w.Empty() || w.batches[0].mayBeStored() {
 		return nil
@@ -247,8 +249,9 @@ func (w *Window[T]) Recall() []T {
 	return w.truncate(0)
 }
 
-// Withdraw removes the oldest wanted batch that can never be stored once it is removed, and all that follow it. It
-// returns their payloads, oldest first. A connection may still be reading their bytes.
+// Withdraw is for a failover. Among the newest batches, which are certainly not stored, it removes the first that is
+// wanted and all that follow it. It returns their payloads, oldest first. A connection may still be reading their
+// bytes.
 func (w *Window[T]) Withdraw(wanted func(T) bool) []T {
 	isWanted := func(b *batch[T]) bool { return wanted(b.payload) }
 	if !slices.ContainsFunc(w.batches, isWanted) {
@@ -315,7 +318,7 @@ func (w *Window[T]) answered() {
 	}
 	oldestFailure := w.oldestFailure
 	w.NewRound()
-	if oldestFailure.Renew {
+	if oldestFailure.NeedsNewID {
 		w.retire(oldestFailure.Err)
 		w.id = max(w.id, oldestFailure.Floor)
 	}

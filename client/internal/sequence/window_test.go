@@ -15,8 +15,8 @@ var (
 	errFault = errors.New("fault")
 
 	refused       = Failure{Err: errFault}
-	lostReply     = Failure{Err: errFault, Unknown: true}
-	outOfSequence = Failure{Err: errFault, Renew: true}
+	lostReply     = Failure{Err: errFault, OutcomeUnknown: true}
+	outOfSequence = Failure{Err: errFault, NeedsNewID: true}
 )
 
 // A rig is a window whose batches have two records and are numbered from 0.
@@ -122,7 +122,7 @@ func TestRenewalRestampsACopyOfWhatWasCertainlyNotStored(t *testing.T) {
 	r.add()
 	old := r.send(1, 2)[0]
 	before := slices.Clone(old.Data)
-	r.Fail(old, Failure{Err: errFault, Renew: true, Floor: 40})
+	r.Fail(old, Failure{Err: errFault, NeedsNewID: true, Floor: 40})
 	r.send(1)
 	if floor, needed := r.NeedsID(); floor != 40 || !needed {
 		t.Fatalf("NeedsID() = %d, %v", floor, needed)
@@ -179,7 +179,7 @@ func (p *partition) produce(a Attempt[int]) (int64, Failure) {
 	id := a.Data.Producer()
 	recent, known := p.recent[id]
 	if !known && id <= p.floor {
-		return 0, Failure{Err: errFault, Renew: true, Floor: p.floor}
+		return 0, Failure{Err: errFault, NeedsNewID: true, Floor: p.floor}
 	}
 	expected := int32(0)
 	for _, old := range recent {

@@ -18,10 +18,11 @@ const (
 	// So slow jobs are left for other workers, and quick ones come in batches.
 	prefetchTime  = 25 * time.Millisecond
 	prefetchBytes = 16 << 20
-	// The times of a few jobs say little, so each job that is done allows only prefetchGrowth more.
+	// An average over a few jobs is unreliable, so the prefetch starts at 0 and grows by at most prefetchGrowth for each
+	// job handled.
 	prefetchGrowth = 4
-	// Each call for jobs waits for the metastore, so up to maxLeaseCalls overlap. One is made beside another only for at
-	// least minExtraLease jobs.
+	// Each call for jobs waits for the metastore, so up to maxLeaseCalls overlap. While one is in flight, another is made
+	// only if there is room for minExtraLease jobs.
 	maxLeaseCalls = 4
 	minExtraLease = limits.Jobs / 4
 	// maxJobWait is how long a job may wait for a handler before it is released.
@@ -50,9 +51,9 @@ type state struct {
 	// unfinished counts the jobs that wait or run, and reserved counts those that calls under way may bring.
 	unfinished, reserved           int
 	unfinishedBytes, finishedBytes int
-	// jobTime is a moving average of how long a job takes, and done is how many have been handled.
-	jobTime time.Duration
-	done    int
+	// jobTime is a moving average of how long a job takes, and handledJobs is how many have been handled.
+	jobTime     time.Duration
+	handledJobs int
 	// stopped is set once no more jobs are to begin, and settlementsEnded once no more settlements will come.
 	stopped, settlementsEnded bool
 }
@@ -64,7 +65,7 @@ type lease struct {
 	jobs       []job
 	unfinished int
 	// receivedAt is when the lease arrived, and extendedAt is when its last extension was asked for. confirmedAt is the
-	// latest time at which it is known to have begun afresh.
+	// extendedAt of the last extension that the broker confirmed, or else receivedAt. The lease's timeout counts from it.
 	receivedAt, extendedAt, confirmedAt time.Time
 }
 
@@ -119,7 +120,7 @@ func newState(handlers int, leaseTimeout time.Duration) *state {
 func (s *state) reserve() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	defer s.offerRoom()
+	defer s.notifyIfRoom()
 	for !s.stopped {
 		if n := s.room(); n > 0 {
 			s.reserved += n
@@ -140,7 +141,7 @@ func (s *state) unreserve(jobs int) {
 // room returns how many jobs to ask for now.
 func (s *state) room() int {
 	perHandler := int(prefetchTime / max(s.jobTime, time.Microsecond))
-	prefetch := min(s.handlers*perHandler, prefetchGrowth*s.done, (maxLeaseCalls+1)*limits.Jobs)
+	prefetch := min(s.handlers*perHandler, prefetchGrowth*s.handledJobs, (maxLeaseCalls+1)*limits.Jobs)
 	room := s.handlers + prefetch - s.unfinished - s.reserved
 	switch {
 	case s.unfinished >= s.handlers && (room < prefetch/3 || s.unfinishedBytes >= prefetchBytes),
@@ -152,8 +153,8 @@ func (s *state) room() int {
 	return min(room, limits.Jobs)
 }
 
-// offerRoom wakes a caller of reserve if that can now return.
-func (s *state) offerRoom() {
+// notifyIfRoom wakes a caller of reserve if that can now return.
+func (s *state) notifyIfRoom() {
 	if s.stopped || s.room() > 0 {
 		s.roomReady.Notify()
 	}
@@ -210,10 +211,10 @@ func (s *state) finish(j *job, result error, took time.Duration) {
 	outcome := settlementOf(j.Ticket, result, j.lease.ctx.Err() != nil)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.done == 0 {
+	if s.handledJobs == 0 {
 		s.jobTime = took
 	}
-	s.done++
+	s.handledJobs++
 	s.jobTime += (took - s.jobTime) / 64
 	s.complete(settlement{Settlement: outcome, job: j, handled: true, result: result})
 }
@@ -239,7 +240,7 @@ func (s *state) complete(last settlement) {
 	}
 	s.settlements = append(s.settlements, last)
 	s.settlementReady.Notify()
-	s.offerRoom()
+	s.notifyIfRoom()
 }
 
 // checkLeases releases the jobs that have waited too long, asks for extensions, and gives up the leases that will have
@@ -255,7 +256,8 @@ func (s *state) checkLeases(now time.Time) {
 		if now.Sub(l.confirmedAt) > s.leaseTimeout-conn.Tick {
 			l.cancel(errs.LeaseLost)
 		}
-		// One extension is out at a time. A handler that runs on though it was told to stop keeps its job if it can.
+		// Only one extension is in flight at a time. A lease whose context has ended is still extended, since its handlers
+		// may still be running.
 		if l.extendedAt.After(l.confirmedAt) || now.Sub(l.extendedAt) < s.leaseTimeout/4 {
 			continue
 		}
@@ -279,7 +281,7 @@ func (s *state) takeSettlements() []settlement {
 	n := min(len(s.settlements), maxSettlements)
 	taken := s.settlements[:n:n]
 	s.settlements = slices.Clone(s.settlements[n:])
-	s.offerRoom()
+	s.notifyIfRoom()
 	return taken
 }
 
@@ -299,7 +301,7 @@ func (s *state) free(bytes int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.finishedBytes -= bytes
-	s.offerRoom()
+	s.notifyIfRoom()
 }
 
 // stop releases the jobs that have not begun, and any that come later.

@@ -69,7 +69,7 @@ func TestAWorkerHoldsBoundedBytesOfJobs(t *testing.T) {
 			"a reply":   func(s *state) { s.finish(s.next(), nil, 0); s.takeSettlements() },
 		} {
 			s := newState(1, time.Minute)
-			s.done = limits.Jobs
+			s.handledJobs = limits.Jobs
 			for taken := 0; s.room() > 0; taken++ {
 				if taken == most {
 					t.Errorf("%d jobs with a %s of 1 MiB wait for %s, and it asks for more", taken, part, stage)

@@ -31,7 +31,7 @@ import (
 )
 
 // leaseWait is how long a broker holds a call for jobs. A worker that is stopping waits for its calls to end, so that
-// no job is leased to nobody.
+// it can release the jobs that they bring.
 const leaseWait = time.Second
 
 // Config is client.WorkerConfig, checked and with its defaults filled in. J is the user's type of job.
@@ -57,9 +57,9 @@ type worker[J any] struct {
 
 // Run works on a queue until ctx ends or the worker fails, and returns once every callback has run.
 func Run[J any](ctx context.Context, c *conn.Client, queue string, cfg Config[J]) (err error) {
-	own, disconnect := c.LongRunning().Dedicated(leaseWait)
+	dedicated, disconnect := c.LongRunning().Dedicated(leaseWait)
 	w := &worker[J]{
-		cfg: cfg, client: own, coordinator: own.NewCoordinator(), waits: own.NewWaitReporter(cfg.OnWait),
+		cfg: cfg, client: dedicated, coordinator: dedicated.NewCoordinator(), waits: dedicated.NewWaitReporter(cfg.OnWait),
 		callbacks: wake.NewMailbox[func()](wake.NewSignal()),
 	}
 	defer w.callbacks.Serve(func(callback func()) { callback() })()
@@ -77,10 +77,10 @@ func Run[J any](ctx context.Context, c *conn.Client, queue string, cfg Config[J]
 func (w *worker[J]) run(parent context.Context) error {
 	ctx, fail := context.WithCancelCause(parent)
 	defer context.AfterFunc(w.client.Context(), func() { fail(errs.Closed) })()
-	// Calls outlast ctx, so that what has been done is not done again.
-	calls := w.waits.Attach(context.WithoutCancel(ctx))
-	leasing, stopLeasing := context.WithCancel(calls)
-	settling, stopSettling := context.WithCancel(calls)
+	// Calls to the broker go on after ctx ends, so that finished jobs are still acked and do not run again.
+	callCtx := w.waits.Attach(context.WithoutCancel(ctx))
+	leasing, stopLeasing := context.WithCancel(callCtx)
+	settling, stopSettling := context.WithCancel(callCtx)
 	var working, finishing sync.WaitGroup
 	for range maxLeaseCalls {
 		working.Go(func() { fail(w.runLeases(ctx, leasing)) })
@@ -116,22 +116,23 @@ func (w *worker[J]) run(parent context.Context) error {
 	return cmp.Or(unsettled, parent.Err())
 }
 
-// runLeases takes jobs until ctx ends. A call that has begun ends only with the context calls.
-func (w *worker[J]) runLeases(ctx, calls context.Context) error {
+// runLeases asks for jobs until ctx ends. Its calls use callCtx, which ends later, so that a call in progress can
+// finish.
+func (w *worker[J]) runLeases(ctx, callCtx context.Context) error {
 	handling := ctx
 	if w.cfg.Drain {
 		handling = context.WithoutCancel(ctx)
 	}
-	for most := w.state.reserve(); most > 0 && ctx.Err() == nil; most = w.state.reserve() {
+	for maxJobs := w.state.reserve(); maxJobs > 0 && ctx.Err() == nil; maxJobs = w.state.reserve() {
 		// The id and the count of retries let the queue take back the jobs of an attempt whose reply was lost.
 		id := rand.Int64() | 1
 		var retries int32
-		err := w.coordinator.Call(calls, func(calls context.Context, b *brokerapi.BrokerClient, direct bool) error {
+		err := w.coordinator.Call(callCtx, func(callCtx context.Context, b *brokerapi.BrokerClient, direct bool) error {
 			if ctx.Err() != nil {
 				return nil
 			}
-			leased, err := b.Lease(calls, &brokerapi.LeaseRequest{
-				Queue: w.queue.Name, QueueID: w.queue.ID, Worker: w.cfg.Name, MaxJobs: int32(most),
+			leased, err := b.Lease(callCtx, &brokerapi.LeaseRequest{
+				Queue: w.queue.Name, QueueID: w.queue.ID, Worker: w.cfg.Name, MaxJobs: int32(maxJobs),
 				WaitMs: int32(leaseWait.Milliseconds()), Direct: direct, Call: id, Retries: retries,
 			})
 			retries++
@@ -146,7 +147,7 @@ func (w *worker[J]) runLeases(ctx, calls context.Context) error {
 			}
 			return nil
 		})
-		w.state.unreserve(most)
+		w.state.unreserve(maxJobs)
 		if err != nil {
 			return err
 		}

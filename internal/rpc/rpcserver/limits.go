@@ -201,9 +201,9 @@ func (p *framePool) put(frame []byte) {
 }
 
 const (
-	// reapInterval is how often a session checks its connection. The timeouts count these ticks and not the clock, so
+	// monitorInterval is how often a session checks its connection. The timeouts count these ticks and not the clock, so
 	// that a pause of the server does not look like the client's.
-	reapInterval = 500 * time.Millisecond
+	monitorInterval = 500 * time.Millisecond
 
 	// A frame that is being read or written must move by chunkBytes in each stallTimeout, or in each
 	// contendedStallTimeout while other connections wait for what it holds.
@@ -212,9 +212,9 @@ const (
 	contendedStallTimeout = 2 * time.Second
 )
 
-// reap cancels the connection if its client holds what it does not use. It also sends unsolicited replies while the
+// monitor cancels the connection if its client holds what it does not use. It also sends unsolicited replies while the
 // reader is busy, so that the client knows the server to be alive. It returns when ctx ends.
-func (s *session) reap(ctx context.Context) {
+func (s *session) monitor(ctx context.Context) {
 	// Only one unsolicited reply is queued at a time, so that they do not pile up for a client that reads nothing.
 	var pongQueued atomic.Bool
 	var age, idle time.Duration
@@ -222,11 +222,11 @@ func (s *session) reap(ctx context.Context) {
 	// A refused client is given one whole interval in which to read why.
 	var wasRefused bool
 	lastActive := s.conn.LastActive()
-	for ; backoff.Sleep(ctx, backoff.UntilTick(reapInterval)); age += reapInterval {
+	for ; backoff.Sleep(ctx, backoff.UntilTick(monitorInterval)); age += monitorInterval {
 		if s.pinged.Load() && s.busy.Load() && !pongQueued.Swap(true) {
 			s.out.Put(pong(wire.Unsolicited), func() { pongQueued.Store(false) })
 		}
-		idle += reapInterval
+		idle += monitorInterval
 		if s.conn.InProgress() > 0 || s.reading.running.Load() || s.conn.LastActive().After(lastActive) {
 			idle = 0
 			lastActive = s.conn.LastActive()
@@ -274,9 +274,9 @@ func (t *stallTimer) start() {
 
 func (t *stallTimer) stop() { t.running.Store(false) }
 
-// tick is called once in each reapInterval, and returns how long the stall has lasted.
+// tick is called once in each monitorInterval, and returns how long the stall has lasted.
 func (t *stallTimer) tick() time.Duration {
-	t.stalledFor += reapInterval
+	t.stalledFor += monitorInterval
 	if t.progressed.Swap(false) || !t.running.Load() {
 		t.stalledFor = 0
 	}

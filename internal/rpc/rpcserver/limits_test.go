@@ -423,7 +423,7 @@ func TestATimeoutEndsAReadThatIsWriting(t *testing.T) {
 	withPipeServer(t, Config{TLS: handshake}, func(s *pipeServer) {
 		conn := s.connect([]byte{netserve.TLSFirstByte, 0, '?'})
 		defer func() { _ = conn.Close() }()
-		s.wantClosedAfter(netserve.AuthTimeout+2*reapInterval+2*netserve.FlushTimeout, map[string]int{"unauthenticated": 1})
+		s.wantClosedAfter(netserve.AuthTimeout+2*monitorInterval+2*netserve.FlushTimeout, map[string]int{"unauthenticated": 1})
 	})
 }
 

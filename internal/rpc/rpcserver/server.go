@@ -31,7 +31,7 @@ const DivertByte = 0xF7
 type Config struct {
 	Processor thrift.TProcessor
 	// Ordered names the methods that must take effect in the order they arrive. The connection is not read while such
-	// a handler runs, until it calls Release.
+	// a handler runs, until it calls AllowNextRequest.
 	Ordered []string
 	// Bulky names the methods whose replies may be far larger than their requests. A connection has only a few of them
 	// running or waiting to be written.

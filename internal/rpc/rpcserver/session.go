@@ -25,8 +25,8 @@ import (
 // A session is the server's side of one connection.
 //
 // One goroutine at a time is its reader. The reader reads a request and runs the handler itself. Once the call no
-// longer needs to hold its place in the order, Release starts the next reader, and the old one ends with its call. A
-// call is thus never passed between goroutines. Replies are queued, and written by one more goroutine.
+// longer needs to hold its place in the order, AllowNextRequest starts the next reader, and the old one ends with its
+// call. A call is thus never passed between goroutines. Replies are queued, and written by one more goroutine.
 type session struct {
 	server *Server
 	conn   *netserve.Conn
@@ -67,7 +67,7 @@ func (s *session) run(ctx context.Context) {
 	var writer sync.WaitGroup
 	writer.Go(func() { s.out.Run(s.writeReplies, s.conn.Cancel) })
 	s.startReader(ctx)
-	s.reap(ctx)
+	s.monitor(ctx)
 
 	socket := s.conn.Socket
 	_ = socket.SetReadDeadline(time.Now())
@@ -86,13 +86,13 @@ func (s *session) startReader(ctx context.Context) {
 	s.readers.Go(func() { s.serveCalls(ctx) })
 }
 
-// A reader is the state of one goroutine in serveCalls. Release and Park find it in the handler's context.
+// A reader is the state of one goroutine in serveCalls. AllowNextRequest and Park find it in the handler's context.
 type reader struct {
 	session *session
 	// ctx is the session's, for starting the next reader.
 	ctx context.Context
-	// released is set once the next reader has been started.
-	released bool
+	// replaced is set once the next reader has been started.
+	replaced bool
 	// bulky is the current request, while it holds one of the session's bulky slots.
 	bulky *request
 }
@@ -103,7 +103,7 @@ type readerKey struct{}
 func (s *session) serveCalls(ctx context.Context) {
 	rd := &reader{session: s, ctx: ctx}
 	callCtx := context.WithValue(ctx, readerKey{}, rd)
-	for !rd.released {
+	for !rd.replaced {
 		r, err := s.readRequest(ctx)
 		if err != nil {
 			s.conn.Cancel(err)
@@ -262,7 +262,7 @@ func (s *session) dispatch(ctx context.Context, rd *reader, r *request) (reply n
 	}
 	bulky := slices.Contains(cfg.Bulky, method)
 	if bulky || !slices.Contains(cfg.Ordered, method) {
-		rd.release()
+		rd.allowNext()
 	}
 	if bulky && !rd.acquireBulkySlot(ctx, r) {
 		return exception(method, seq, thrift.INTERNAL_ERROR, "the connection is closing"), 0
@@ -300,23 +300,23 @@ func (s *session) refusalType() int32 {
 	return wire.TooManyConnections
 }
 
-// Release lets the connection go on to its next request. An ordered handler calls it, from its own goroutine, once its
-// work is queued. Elsewhere, and the second time, it does nothing.
-func Release(ctx context.Context) {
+// AllowNextRequest lets the connection go on to its next request. An ordered handler calls it, from its own goroutine,
+// once its work is queued. Elsewhere, and the second time, it does nothing.
+func AllowNextRequest(ctx context.Context) {
 	if rd, ok := ctx.Value(readerKey{}).(*reader); ok {
-		rd.release()
+		rd.allowNext()
 	}
 }
 
-func (rd *reader) release() {
-	if !rd.released {
-		rd.released = true
+func (rd *reader) allowNext() {
+	if !rd.replaced {
+		rd.replaced = true
 		rd.session.startReader(rd.ctx)
 	}
 }
 
-// Park lets another bulky call run for as long as wait does. A bulky handler calls it, from its own goroutine, while it
-// holds nothing large.
+// Park gives up a bulky call's slot (see Config.Bulky) while wait runs, so that an idle long poll keeps no other call
+// waiting. The handler calls it from its own goroutine, and must hold no large reply meanwhile.
 func Park(ctx context.Context, wait func()) {
 	if rd, ok := ctx.Value(readerKey{}).(*reader); ok && rd.bulky != nil {
 		r := rd.bulky

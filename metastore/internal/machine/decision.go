@@ -169,8 +169,9 @@ func (d *decision) issue() int64 {
 	return d.editCluster().Sequence
 }
 
-// editCluster puts a copy of the cluster's record, with the numbers issued so far, for the caller to change. It is made
-// from the state, so it replaces any other change that this decision has made to the record.
+// editCluster adds a copy of the cluster's record to the changes, and returns it for the caller to modify. The copy
+// counts the numbers issued so far. It is made from the state, so it replaces any other change that this decision has
+// made to the record.
 func (d *decision) editCluster() *metaapi.Cluster {
 	cluster := new(*d.state.Cluster())
 	cluster.Sequence += d.issued

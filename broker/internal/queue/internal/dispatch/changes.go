@@ -82,11 +82,11 @@ func (d *Dispatcher) NextCommand() (_ *metaapi.AdvanceQueue, sequence int64) {
 		}
 		spans = appendSpan(spans, partitionSpan{change.source.partition, d.spanOf(change)})
 		if m := change.message; m != nil {
-			for _, given := range m.answers {
-				key, mask := given.receipt(m.source.partition, m.offset)
+			for _, applied := range m.settlements {
+				key, mask := applied.receipt(m.source.partition, m.offset)
 				receipts[key] |= mask
 			}
-			m.answers = nil
+			m.settlements = nil
 			m.dirty = false
 		}
 	}

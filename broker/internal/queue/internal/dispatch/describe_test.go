@@ -26,7 +26,7 @@ func backlog(t *testing.T, keys ...string) *world {
 
 // answerNext has worker x take a job, and answer for it after a while.
 func (w *world) answerNext(after time.Duration, s brokerapi.Settlement) {
-	s.Ticket = w.Lease(Call{Worker: "x"}, 1, w.now.UnixNano(), w.now)[0].Ticket
+	s.Ticket = w.Lease(LeaseCall{Worker: "x"}, 1, w.now.UnixNano(), w.now)[0].Ticket
 	w.now = w.now.Add(after)
 	w.Settle(&s, w.now)
 	w.PromoteRetries(w.now)
@@ -77,7 +77,7 @@ func TestEachCauseOfAStallIsNamed(t *testing.T) {
 			for range 60 {
 				w.answerNext(time.Second, failure)
 			}
-			w.Lease(Call{Worker: "x"}, 1, 1, w.now)
+			w.Lease(LeaseCall{Worker: "x"}, 1, 1, w.now)
 		}, `), by worker x, with "no stock"`},
 		"jobs are handed back": {func(w *world) {
 			for range 11 {
@@ -111,7 +111,7 @@ func TestABacklogPastTheLimitIsNoStallWhileItsKeyMoves(t *testing.T) {
 	for range 20 {
 		w.answerNext(time.Second, brokerapi.Settlement{Action: brokerapi.Action_ACK})
 	}
-	w.Lease(Call{Worker: "x"}, 1, 1, w.now)
+	w.Lease(LeaseCall{Worker: "x"}, 1, 1, w.now)
 	if d, _ := w.Describe(w.now); d.Note != "" {
 		t.Errorf("the note is %q", d.Note)
 	}

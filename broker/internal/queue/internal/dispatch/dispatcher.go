@@ -1,6 +1,6 @@
 // Package dispatch is the state machine of one queue: which messages are leased, which wait, and for what. It does no
-// I/O and reads no clock. Batches and workers' answers go in. Jobs, reads to make and commands for the metastore come
-// out. It keeps these invariants:
+// I/O and reads no clock. Batches and workers' settlements go in. Jobs, reads to make and commands for the metastore
+// come out. It keeps these invariants:
 //
 //   - A message is open from when it is read until it is done. It never opens again.
 //   - In an ordered queue, a key's open messages form a key queue, and only the first is ever leased. So the metastore
@@ -38,7 +38,8 @@ type Dispatcher struct {
 	delayed []*message
 	// deadLettering holds the messages in that state whose bodies are cached.
 	deadLettering []*message
-	// Every dead letter below lettersChecked is of a message that is done.
+	// lettersChecked is an offset in the dead-letter topic. Every dead letter below it was written for a message that is
+	// now done.
 	lettersChecked int64
 
 	keyQueues keyQueues
@@ -55,7 +56,8 @@ type Dispatcher struct {
 type source struct {
 	partition int32
 	open      openIndex
-	// Every offset below next is open or done. So are those in inherited, which earlier dispatchers reached beyond it.
+	// Every offset below next is open or done. inherited holds the spans beyond next that earlier dispatchers recorded in
+	// the metastore, whose offsets are open or done too.
 	next      int64
 	inherited []*metaapi.Span
 	// end is where reading stops. For the dead-letter topic, that is after the letters that have been redriven.
@@ -88,7 +90,7 @@ type message struct {
 	// failures counts the failed attempts, and reason is that of the last.
 	failures int32
 	reason   string
-	// alone is true if the message's last attempt must be its worker's only job.
+	// alone is true if the message's final attempt must be repeated as its worker's only job. See expire.
 	alone bool
 	// retryDue is true from when its retry falls due until it is leased.
 	retryDue bool
@@ -108,8 +110,8 @@ type message struct {
 	inGap bool
 	// dirty is true while the message is among the changes that no command has taken.
 	dirty bool
-	// answers holds its workers' answers that no command has taken. They are recorded with its next change.
-	answers []answer
+	// settlements holds the settlements of it that no command has taken. They are recorded with its next change.
+	settlements []appliedSettlement
 }
 
 // An origin is a message's place in the queue's topic, even if it has been redriven from the dead-letter topic.
@@ -157,7 +159,7 @@ func (d *Dispatcher) inherit(m *message, span *metaapi.Span, leases map[int64]*l
 	switch span.State {
 	case metaapi.SpanState_LEASED:
 		if leases[span.Lease] == nil {
-			leases[span.Lease] = d.leases.begin(span.Lease, Call{span.Worker, span.Call, span.Retries}, nil, now)
+			leases[span.Lease] = d.leases.begin(span.Lease, LeaseCall{span.Worker, span.Call, span.Retries}, nil, now)
 		}
 		d.addToLease(m, leases[span.Lease], now)
 	case metaapi.SpanState_DEAD_LETTERING:

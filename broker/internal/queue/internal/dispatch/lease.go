@@ -21,8 +21,9 @@ const (
 	maxRetriedCalls = 4096
 )
 
-// A Call is one try of a worker's call for jobs.
-type Call struct {
+// A LeaseCall identifies one try of a worker's call for jobs. A try is a sending of that call, whereas an attempt is a
+// run of a job.
+type LeaseCall struct {
 	Worker string
 	// ID is the same for every try of a call, or 0 if the worker gave none. Retries counts the earlier tries.
 	ID      int64
@@ -32,7 +33,7 @@ type Call struct {
 // A lease is the messages that one call gave to a worker.
 type lease struct {
 	number int64
-	call   Call
+	call   LeaseCall
 	began  time.Time
 	// worker is nil for an inherited lease.
 	worker *worker
@@ -73,7 +74,7 @@ func (d *Dispatcher) HasJobs() bool { return len(d.readyRetries)+len(d.ready)+le
 func (d *Dispatcher) HasLeases() bool { return d.counts[leased] > 0 }
 
 // Lease gives a worker up to maxJobs jobs, under a lease number that is never used again.
-func (d *Dispatcher) Lease(call Call, maxJobs int, number int64, now time.Time) (jobs []*brokerapi.Job) {
+func (d *Dispatcher) Lease(call LeaseCall, maxJobs int, number int64, now time.Time) (jobs []*brokerapi.Job) {
 	d.activity.sawWorker(call.Worker, now)
 	ls := &d.leases
 	w := ls.workers[call.Worker]
@@ -125,7 +126,7 @@ func (d *Dispatcher) nextList(alone bool) *[]*message {
 	return &d.ready
 }
 
-func (ls *leases) begin(number int64, call Call, w *worker, now time.Time) *lease {
+func (ls *leases) begin(number int64, call LeaseCall, w *worker, now time.Time) *lease {
 	l := &lease{number: number, call: call, began: now, worker: w, shared: w == nil}
 	ls.all = append(ls.all, l)
 	return l
@@ -162,18 +163,18 @@ func (m *message) job() *brokerapi.Job {
 	return &j.Job
 }
 
-// Settle applies a worker's valid answer for a job. It reports false if the job's lease has ended, unless the same
-// answer is what ended it.
+// Settle applies a worker's settlement of a job, which the caller has validated. It reports false if the job's lease
+// has ended, unless this is a repeat of the settlement that ended it.
 func (d *Dispatcher) Settle(settlement *brokerapi.Settlement, now time.Time) bool {
 	t := settlement.Ticket
 	s := d.source(t.Source)
 	if s == nil {
 		return false
 	}
-	given := answer{t.Lease, settlement.Action}
+	applied := appliedSettlement{t.Lease, settlement.Action}
 	m := s.open.at(t.Position)
 	if m == nil || m.state != leased || m.lease.number != t.Lease { //mutant:lease-number
-		return d.receipts.has(given.receipt(t.Source, t.Position))
+		return d.receipts.has(applied.receipt(t.Source, t.Position))
 	}
 	d.activity.sawWorker(m.lease.call.Worker, now)
 	switch settlement.Action {
@@ -196,8 +197,8 @@ func (d *Dispatcher) Settle(settlement *brokerapi.Settlement, now time.Time) boo
 		m.due = now.Add(d.leaseTime())
 		return true
 	}
-	m.answers = append(m.answers, given)
-	d.receipts.add(given.receipt(t.Source, t.Position))
+	m.settlements = append(m.settlements, applied)
+	d.receipts.add(applied.receipt(t.Source, t.Position))
 	return true
 }
 
@@ -230,7 +231,7 @@ func (d *Dispatcher) expire(m *message, now time.Time) {
 
 // Supersede records that a worker has given up on the earlier tries of a call. It never saw their jobs, so those are
 // released, and an earlier try that is still on its way gets none.
-func (d *Dispatcher) Supersede(call Call) {
+func (d *Dispatcher) Supersede(call LeaseCall) {
 	ls := &d.leases
 	if call.ID == 0 || call.Retries <= ls.latestTry[call.ID] {
 		return
@@ -324,20 +325,21 @@ func (d *Dispatcher) retry(m *message) {
 	d.setState(m, ready)
 }
 
-// An answer is how a worker ended a message's lease.
-type answer struct {
+// An appliedSettlement records how a worker ended a message's lease.
+type appliedSettlement struct {
 	lease  int64
 	action brokerapi.Action
 }
 
-// receipt returns the key and mask of an answer for the message at a position. One key covers 64 positions.
-func (a answer) receipt(source int32, position int64) (_ meta.QueueReceiptKey, mask uint64) {
+// receipt returns the key and mask that record the settlement for the message at a position. One key covers 64
+// positions.
+func (a appliedSettlement) receipt(source int32, position int64) (_ meta.QueueReceiptKey, mask uint64) {
 	key := meta.QueueReceiptKey{Lease: a.lease, Source: int64(source), Block: position >> 6, Action: int64(a.action)}
 	return key, 1 << (position & 63)
 }
 
-// receipts holds the answers that a queue has lately applied, so that a repeat can be confirmed. A message being done
-// would not be enough for that, since another lease may have finished it.
+// receipts holds the settlements that a queue has lately applied, so that a repeat can be confirmed. A message being
+// done would not be enough for that, since another lease may have finished it.
 type receipts struct {
 	newer, older map[meta.QueueReceiptKey]uint64
 }

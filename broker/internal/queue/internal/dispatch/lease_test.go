@@ -136,7 +136,7 @@ func TestARetriedCallReleasesItsEarlierJobsAndALateTryGetsNone(t *testing.T) {
 	w.store(0, batchOf(1, "", "", ""))
 	w.readAll()
 	try := func(id int64, retries int32) []*brokerapi.Job {
-		call := Call{Worker: "x", ID: id, Retries: retries}
+		call := LeaseCall{Worker: "x", ID: id, Retries: retries}
 		w.Supersede(call)
 		w.numbers++
 		return w.Lease(call, 1, w.numbers, w.now)

@@ -26,7 +26,7 @@ type item struct {
 	durableState
 	due time.Time
 	// answers are those that a dispatcher has taken and may be asked again.
-	answers []answer
+	answers []appliedSettlement
 	// letter is the latest that has been stored for it.
 	letter *item
 	// sequence is the dispatcher's Sequence when its durableState last changed.
@@ -175,7 +175,7 @@ func (w *world) item(t *brokerapi.Ticket) *item { return w.logs[t.Source+1][t.Po
 
 func (w *world) lease(worker string, most int) []*brokerapi.Job {
 	w.numbers++
-	jobs := w.Lease(Call{Worker: worker}, most, w.numbers, w.now)
+	jobs := w.Lease(LeaseCall{Worker: worker}, most, w.numbers, w.now)
 	for _, job := range jobs {
 		it := w.item(job.Ticket)
 		if it.done || it.lease != 0 || job.Attempt != it.failures+1 || job.Attempt > w.queue.MaxAttempts {
@@ -204,7 +204,7 @@ func (w *world) checkTurn(it *item) {
 
 func (w *world) settle(t *brokerapi.Ticket, action brokerapi.Action) {
 	it := w.item(t)
-	holds, given := it.lease == t.Lease, answer{t.Lease, action}
+	holds, given := it.lease == t.Lease, appliedSettlement{t.Lease, action}
 	got := w.Settle(&brokerapi.Settlement{Ticket: t, Action: action}, w.now)
 	if got != (holds || slices.Contains(it.answers, given)) {
 		w.Fatalf("%v under lease %d gave %v for %v, which is %+v", action, t.Lease, got, it.at, it.durableState)
@@ -375,7 +375,7 @@ func (w *world) failOver() {
 		if it.sequence <= w.recorded && stored != it.durableState || stored.done && !it.done {
 			w.Fatalf("%v is recorded as %+v, not %+v", it.at, stored, it.durableState)
 		}
-		forgotten := func(a answer) bool { return !w.receipts.has(a.receipt(it.at.partition, it.at.offset)) }
+		forgotten := func(a appliedSettlement) bool { return !w.receipts.has(a.receipt(it.at.partition, it.at.offset)) }
 		if i := slices.IndexFunc(it.answers, forgotten); i >= 0 && it.sequence <= w.recorded {
 			w.Fatalf("%v is recorded without its answer, %+v", it.at, it.answers[i])
 		}

@@ -116,8 +116,8 @@ func (d *Dispatcher) unpack(s *source, batch *brokerapi.StoredBatch, c *chunk, f
 	return nil
 }
 
-// joinKeyQueue is for a message that has just got its body. A new message becomes ready, unless an earlier one has its
-// key. An inherited message keeps its state.
+// joinKeyQueue puts a message whose body has just been read into its key's queue, if it needs one. A new message
+// becomes ready, unless an earlier one has its key. An inherited message keeps its state.
 func (d *Dispatcher) joinKeyQueue(m *message) {
 	keyed := d.queue.Ordered && m.body.Key != nil //mutant:key-order
 	switch {
