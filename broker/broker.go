@@ -178,7 +178,7 @@ func Start(ctx context.Context, cfg Config) (*Server, error) {
 
 	// Each protocol is an adapter in front of the one guard.
 	guard := access.NewGuard(s.auth, s.services)
-	s.console = console.New(guard, s.mirror, s.partitions.Gaps)
+	s.console = console.New(guard, s.mirror, s.clock, s.partitions.Gaps)
 	s.thrift = rpcserver.Serve(listener, rpcserver.Config{
 		Processor:      thriftapi.NewProcessor(guard, cfg.Metrics),
 		Ordered:        thriftapi.Ordered(),

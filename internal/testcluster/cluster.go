@@ -14,6 +14,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"net/http"
 	"slices"
 	"sync"
 	"testing"
@@ -257,6 +258,9 @@ func (c *Cluster) CreateTopic(name string, settings client.TopicSettings) client
 func (n *Node) BrokerAPI() *brokerapi.BrokerClient {
 	return brokerapi.NewBrokerClient(n.cluster.pool.Conn(n.Addr()))
 }
+
+// Console returns a running broker's web console.
+func (n *Node) Console() http.Handler { return n.server.(*broker.Server).Console() }
 
 // BookieAPI returns a bare Thrift client of a bookie, for one goroutine.
 func (n *Node) BookieAPI() *bookieapi.BookieClient {

@@ -25,6 +25,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/quire-mq/quire/broker/internal/access"
+	"github.com/quire-mq/quire/broker/internal/clock"
 	"github.com/quire-mq/quire/broker/internal/fault"
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 	"github.com/quire-mq/quire/internal/meta"
@@ -46,6 +47,7 @@ type GapFinder func(ctx context.Context, key meta.PartitionKey, from, to int64) 
 type Console struct {
 	guard    *access.Guard
 	mirror   *meta.Mirror
+	clock    *clock.Clock
 	findGaps GapFinder
 
 	slots *semaphore.Weighted
@@ -53,8 +55,8 @@ type Console struct {
 }
 
 // New returns the console of a broker.
-func New(guard *access.Guard, mirror *meta.Mirror, findGaps GapFinder) *Console {
-	c := &Console{guard, mirror, findGaps, semaphore.NewWeighted(concurrency), http.NewServeMux()}
+func New(guard *access.Guard, mirror *meta.Mirror, clock *clock.Clock, findGaps GapFinder) *Console {
+	c := &Console{guard, mirror, clock, findGaps, semaphore.NewWeighted(concurrency), http.NewServeMux()}
 	for pattern, handler := range c.routes() {
 		c.mux.Handle(pattern, handler)
 	}

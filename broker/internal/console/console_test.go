@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/quire-mq/quire/internal/gen/brokerapi"
 )
@@ -42,7 +43,7 @@ func TestWithoutTLSLoopbackAnswersOnlyToItsOwnNames(t *testing.T) {
 		ctx := context.WithValue(t.Context(), http.LocalAddrContextKey, &net.TCPAddr{IP: c.arrival})
 		r, w := httptest.NewRequestWithContext(ctx, http.MethodGet, "/", nil), httptest.NewRecorder()
 		r.Host, r.TLS = c.host, c.tls
-		New(nil, nil, nil).ServeHTTP(w, r)
+		New(nil, nil, nil, nil).ServeHTTP(w, r)
 		if w.Code != c.want {
 			t.Errorf("%q on %v, TLS %t: got %d, want %d", c.host, c.arrival, c.tls != nil, w.Code, c.want)
 		}
@@ -56,7 +57,7 @@ func TestEveryAssetIsServedWithItsTypeAndThePolicy(t *testing.T) {
 	}
 	for _, file := range files {
 		w := httptest.NewRecorder()
-		New(nil, nil, nil).ServeHTTP(w, httptest.NewRequest(http.MethodGet, "/"+file, nil))
+		New(nil, nil, nil, nil).ServeHTTP(w, httptest.NewRequest(http.MethodGet, "/"+file, nil))
 		if h := w.Header(); w.Code != http.StatusOK || h.Get("Content-Type") == "" || !strings.Contains(h.Get("Content-Security-Policy"), "default-src 'none'") {
 			t.Errorf("%s: got %d with %v", file, w.Code, h)
 		}
@@ -90,7 +91,7 @@ func TestFromFindsItsOffsetAcrossGaps(t *testing.T) {
 		"earliest": 3, "latest": far + 10, "0": 0, fmt.Sprint(far + 1): far + 1, "2026-01-31T09:00:00.5+02:00": 7,
 		"-0": far + 10, "-10": far, "-11": 205, "-12": 204, "-16": 200, "-17": 100, "-18": 99, fmt.Sprint(-math.MaxInt64): 3,
 	} {
-		if f, err := parseFrom(text); err != nil || offsetOf(f, offsets, gaps) != want {
+		if f, err := parseFrom(text, time.Now()); err != nil || offsetOf(f, offsets, gaps) != want {
 			t.Errorf("%s: got %d and %v, want %d", text, offsetOf(f, offsets, gaps), err, want)
 		}
 	}
@@ -98,7 +99,7 @@ func TestFromFindsItsOffsetAcrossGaps(t *testing.T) {
 		t.Errorf("from within a gap: got %d", got)
 	}
 	for _, text := range []string{"", "soon", "1.5", "2026-01-31", "9223372036854775808", fmt.Sprint(math.MinInt64)} {
-		if _, err := parseFrom(text); statusOf(err) != http.StatusBadRequest {
+		if _, err := parseFrom(text, time.Now()); statusOf(err) != http.StatusBadRequest {
 			t.Errorf("%q: got %v", text, err)
 		}
 	}

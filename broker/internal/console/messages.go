@@ -42,7 +42,7 @@ func (c *Console) messages(ctx context.Context, r *http.Request) (*messagesReply
 	if err != nil {
 		return nil, err
 	}
-	from, err := parseFrom(cmp.Or(r.URL.Query().Get("from"), "earliest"))
+	from, err := parseFrom(cmp.Or(r.URL.Query().Get("from"), "earliest"), c.clock.Now())
 	if err != nil {
 		return nil, err
 	}
@@ -103,10 +103,11 @@ func (c *Console) readPage(ctx context.Context, reply *messagesReply, at *broker
 	return nil
 }
 
-// parseFrom reads where to begin, in the forms of `quire consume --from`.
-func parseFrom(text string) (position.Position, error) {
+// parseFrom reads where to begin, in the forms of `quire consume --from`. An age is counted back from now, which
+// must be cluster time, as append times are.
+func parseFrom(text string, now time.Time) (position.Position, error) {
 	// The browser's time zone is not known here, so a time must name its own.
-	from, err := position.Parse(text, time.Now(), nil)
+	from, err := position.Parse(text, now, nil)
 	if err != nil {
 		return from, fault.New(fault.Invalid, "cannot seek to %.40q: %v", text, err)
 	}
