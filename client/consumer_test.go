@@ -412,3 +412,22 @@ func TestStartBelowTheCursorMovesItBack(t *testing.T) {
 	f.check(c.Close())
 	f.wantCursors(1)
 }
+
+func TestCloseCanBeCalledAgainAfterOnLostPanicked(t *testing.T) {
+	f := setUp(t, 1)
+	f.fill(0, "a")
+	c := f.consumer(f.client, client.ConsumerConfig{
+		OnLost: func(context.Context, []client.Cursor, bool) error { panic("broken") },
+	})
+	f.wantNext(c, "a")
+	for i, want := range []any{"broken", nil} {
+		func() {
+			defer func() {
+				if got := recover(); got != want {
+					t.Errorf("call %d of Close panicked with %v, want %v", i+1, got, want)
+				}
+			}()
+			f.check(c.Close())
+		}()
+	}
+}

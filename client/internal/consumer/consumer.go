@@ -56,7 +56,8 @@ type Consumer struct {
 	// reading ends when Close begins.
 	reading     context.Context
 	stopReading context.CancelFunc
-	closeOnce   func() error
+	closeOnce   sync.Once
+	closeErr    error
 
 	// nextMu is held for the whole of Next, so that Close and its callback cannot run meanwhile. It guards the fields
 	// below.
@@ -83,7 +84,6 @@ type subscription struct {
 func New(ctx context.Context, client *conn.Client, cfg Config) (c *Consumer, err error) {
 	c = &Consumer{cfg: cfg, client: client, fetcher: fetch.New(client, cfg.Config), topics: map[string]*subscription{}}
 	c.Member = group.New(cfg.SessionTimeout, cfg.CommitManual, c.fetcher.Loop.Wake)
-	c.closeOnce = sync.OnceValue(c.close)
 	for _, topic := range cfg.Topics {
 		if c.topics[topic], err = c.subscribe(c.fetcher.Waits.Attach(ctx), topic); err != nil {
 			return nil, err
@@ -499,7 +499,10 @@ func (c *Consumer) Seek(ctx context.Context, key group.Key, to fetch.Position) e
 }
 
 // Close reports every partition as lost, commits, and leaves the group. Later calls return the same error.
-func (c *Consumer) Close() error { return c.closeOnce() }
+func (c *Consumer) Close() error {
+	c.closeOnce.Do(func() { c.closeErr = c.close() }) // sync.OnceValue would repeat a callback's panic at every call
+	return c.closeErr
+}
 
 func (c *Consumer) close() error {
 	c.stopReading()
