@@ -12,7 +12,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"path/filepath"
 	"runtime"
 	"runtime/debug"
@@ -125,7 +124,7 @@ func (w *worker[J]) runLeases(ctx, callCtx context.Context) error {
 	}
 	for maxJobs := w.state.reserve(); maxJobs > 0 && ctx.Err() == nil; maxJobs = w.state.reserve() {
 		// The id and the count of retries let the queue take back the jobs of an attempt whose reply was lost.
-		id := rand.Int64() | 1
+		id := conn.NewID()
 		var retries int32
 		err := w.coordinator.Call(callCtx, func(callCtx context.Context, b *brokerapi.BrokerClient, direct bool) error {
 			if ctx.Err() != nil {
