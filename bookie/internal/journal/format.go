@@ -91,7 +91,7 @@ type groupHeader struct {
 }
 
 // finishGroup fills in a group's header and the checksums of its records' headers, for writing at an offset of a
-// segment. The group is room for its header, followed by what appendRecord has added.
+// segment. The slice begins with space for the header, followed by what appendRecord has added.
 func finishGroup(group []byte, id segmentID, at int64, synced position) {
 	salt := id.salt()
 	be.PutUint64(group, id.Nonce)

@@ -51,7 +51,8 @@ type space struct {
 
 	// The journal's lock guards the rest. free is the disk's free space, or what MaxDisk leaves if that is less.
 	free int64
-	// room is the room on the disk as last measured, less the records admitted since. roomInLimit is the same for MaxDisk.
+	// room is how many more bytes the disk could take when it was last measured, less the records admitted since.
+	// roomInLimit is the same for MaxDisk.
 	room, roomInLimit int64
 	// prepareFailed is true if the last attempt to get the next segment ready failed.
 	prepareFailed bool
@@ -59,6 +60,8 @@ type space struct {
 	shortage error
 }
 
+// A floor is the free room below which one kind of write stops. Appends stop first, then the copies that a ledger's
+// recovery makes, and compaction last.
 func (sp *space) appendFloor() int64     { return 4 * sp.segmentSize }
 func (sp *space) recoveryFloor() int64   { return 3 * sp.segmentSize / 2 }
 func (sp *space) compactionFloor() int64 { return sp.segmentSize / 2 }

@@ -59,6 +59,7 @@ type logImage struct {
 	tail []byte
 }
 
+// logLabel returns the salt and position with which each header and record begins.
 func logLabel(salt uint64, position int64) []byte {
 	return binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(nil, salt), uint64(position))
 }
