@@ -151,10 +151,14 @@ func (p *Process) Wait() Result {
 func (p *Process) Await(what string, holds func() bool) {
 	p.t.Helper()
 	testkit.Until(p.t, fmt.Sprintf("%s (%v)", what, p.cmd.Args[1:]), func() bool {
-		exited := p.Exited()
+		began, exited := time.Now(), p.Exited()
 		held := holds()
 		if exited && !held {
 			p.t.Fatalf("%v ended before %s", p.cmd.Args[1:], what)
+		}
+		if !held {
+			// Many conditions run a command, and polling those without a rest would take a whole core.
+			time.Sleep(min(4*time.Since(began), 200*time.Millisecond))
 		}
 		return held
 	})
