@@ -75,6 +75,10 @@ func (n *Node) Start() *Node {
 func (n *Node) TryStart() error {
 	c := n.cluster
 	c.t.Logf("starting %s at %s", n.Name, n.Addr())
+	if n.process != nil {
+		// The test's own connection to the last server may not have noticed yet that it is closed.
+		c.pool.Conn(n.Addr()).Abort(errors.New("the node has been restarted"))
+	}
 	n.process = n.Host.NewProcess()
 	n.metrics = prometheus.NewRegistry()
 	server, err := assembly.Launch(c.t.Context(), n.settings(), n.role, n.Dir, Addrs(c.Metastores))
