@@ -130,6 +130,10 @@ func (c *Cluster) close() {
 	c.crashed.Wait()
 	c.pool.Close()
 	c.Net.Close()
+	// Package testing keeps a finished test's cleanups, and through them every cluster's disks would stay in memory.
+	for _, n := range c.Nodes() {
+		n.Disk, n.fs, n.metrics = nil, nil, nil
+	}
 }
 
 func (c *Cluster) check(err error) {

@@ -16,6 +16,8 @@ const (
 	chunks    = 64
 )
 
+var readBuffers = sync.Pool{New: func() any { return new([chunkSize]byte) }}
+
 // A relay carries one connection between its dialler and the real socket.
 type relay struct {
 	network *Network
@@ -69,9 +71,10 @@ func (r *relay) carry(ctx context.Context, way route, from, to net.Conn) {
 
 func (r *relay) collect(way route, from net.Conn, queue chan<- chunk) {
 	defer close(queue)
-	buf := make([]byte, chunkSize)
+	buf := readBuffers.Get().(*[chunkSize]byte)
+	defer readBuffers.Put(buf)
 	for {
-		n, err := from.Read(buf)
+		n, err := from.Read(buf[:])
 		if n > 0 {
 			queue <- chunk{slices.Clone(buf[:n]), time.Now().Add(r.count(way, n, 0))}
 		}
