@@ -79,20 +79,31 @@ chaos: need-docker ## Check the guarantees in containers, through FAULTS drawn f
 # Go's test cache cannot see the sources of the binary that tests run, hence -count=1. "make vet" does the vetting.
 GOTEST := $(GO) test -count=1 -vet=off
 
-# These take the longest, so they start first. Most tests wait more than they compute, so three packages run at once.
-LONGEST := ./integration/e2e ./integration/guarantees ./integration/chaos/internal/inprocess ./client
+# Most tests wait more than they compute, so three packages run at once, in the order given. e2e starts so many
+# processes that it would starve a cluster inside one process, so it goes first, beside the small packages.
+TEST_ORDER := ./integration/e2e ./internal/... ./bookie/... ./broker/... ./cmd/... ./ledger/... ./metastore/... \
+	./integration/guarantees ./integration/chaos/... ./...
 
-# The tests run the binary that QUIRE_TEST_BINARY names. Without it, each package that needs one links its own.
-test: build ## Run the tests that need only Go
-	QUIRE_TEST_BINARY='$(abspath $(BINARY))' $(GOTEST) -p 3 $(LONGEST) ./...
+# These run the binary that QUIRE_TEST_BINARY names. Without it, each package that needs one links its own.
+BINARY_TESTS := test test-python test-languages test-module test-upgrade test-overload test-monitoring test-console
+$(BINARY_TESTS): build
+$(BINARY_TESTS): export QUIRE_TEST_BINARY := $(abspath $(BINARY))
 
-# One package at a time: under the detector, one package's clusters take all the processors,
-# and nodes that are starved for seconds rightly take each other for dead.
+test: ## Run the tests that need only Go
+	$(GOTEST) -p 3 $(TEST_ORDER)
+
+# The packages that start many clusters run one at a time. Under the detector one of them takes all the processors, and
+# nodes that are starved for seconds rightly take each other for dead.
+test-race: export QUIRE_TEST_BINARY := $(abspath $(BINARY))-race
 test-race: build-race ## Run them under the race detector (needs a C compiler)
-	QUIRE_TEST_BINARY='$(abspath $(BINARY))-race' CGO_ENABLED=1 $(GOTEST) -race -p 1 ./...
+	export CGO_ENABLED=1; \
+	$(GOTEST) -race -p 2 $$($(GO) list ./... | grep -v -e /integration/ -e '/quire/client$$'); others=$$?; \
+	$(GOTEST) -race -p 1 ./client ./integration/... && exit $$others
 
+# This compiles the tests too, on every processor, which "go test -p 1" would not use.
 build-race:
 	CGO_ENABLED=1 $(GO) build -race -o '$(BINARY)-race' ./cmd/quire
+	CGO_ENABLED=1 $(GO) list -race -export -test -deps ./... >/dev/null
 
 test-python: need-thrift ## Test the Python example (needs Thrift's compiler and Python library)
 	@$(PYTHON) -c 'import thrift.transport.TSocket' 2>/dev/null || { \

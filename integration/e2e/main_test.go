@@ -20,7 +20,7 @@ import (
 var quire procs.Binary
 
 func TestMain(m *testing.M) {
-	testkit.SetParallel(12, 4)
+	testkit.SetParallel(6, 4)
 	procs.Main(m, &quire)
 }
 

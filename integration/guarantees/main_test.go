@@ -19,7 +19,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	testkit.SetParallel(16, 8)
+	testkit.SetParallel(12, 8)
 	goleak.VerifyTestMain(m)
 }
 
