@@ -1,4 +1,4 @@
-// Package assembly starts Quire's three roles inside one process. It is the only place where test code does so.
+// Package assembly starts Quire's three roles inside one process.
 //
 // Start gives a plain cluster on real files and loopback ports, for quiretest, the examples and the fixtures. Package
 // testcluster launches the same nodes on links and disks that can fail. Users' tests link this package through
