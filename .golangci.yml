@@ -9,6 +9,7 @@ linters:
     - errorlint
     - gocritic
     - intrange
+    - lll
     - misspell
     - modernize
     - nolintlint
@@ -113,6 +114,10 @@ linters:
     generated: lax
     paths:
       - internal/gen/
+    rules:
+      # The limit of 120 columns is the product's. A test's table often reads best with one case on each line.
+      - linters: [lll]
+        path: (_test\.go$|^integration/|^internal/testcluster/|/disktest/|^client/examples/)
 
 formatters:
   enable:

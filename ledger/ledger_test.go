@@ -161,14 +161,14 @@ func (c *cluster) holdSyncs(b *testBookie) *disktest.Hold {
 	return hold
 }
 
-func (c *cluster) wantBookies(what string, got []string, want ...*testBookie) {
+func (c *cluster) wantHolders(got []string, want ...*testBookie) {
 	c.t.Helper()
 	var ids []string
 	for _, b := range want {
 		ids = append(ids, b.id)
 	}
 	if !slices.Equal(slices.Sorted(slices.Values(got)), slices.Sorted(slices.Values(ids))) {
-		c.t.Fatalf("%s are %v, want %v", what, got, ids)
+		c.t.Fatalf("the holders are %v, want %v", got, ids)
 	}
 }
 

@@ -61,7 +61,7 @@ func TestRecoveryKeepsAnAcknowledgedEntryThatOnlyOneAnswerHas(t *testing.T) {
 	w.awaitProgress(ledger.Progress{Acked: 2, Longest: 2, Remaining: 2})
 
 	recovered := c.newClient().inject(cut, c.bookies[0]).newRecovery().wantRecovered(noLimit, 2, "b")
-	c.wantBookies("the holders", recovered.Holders, c.bookies[1:]...)
+	c.wantHolders(recovered.Holders, c.bookies[1:]...)
 	// Recovery has copied the entry to the bookie that missed it.
 	c.newClient().inject(cut, c.bookies[:2]...).wantEntries("a", "b")
 }
@@ -71,7 +71,7 @@ func TestRecoveryCopiesToASpareIfTheWriteSetIsShortOfAQuorum(t *testing.T) {
 	c.newWriter().appendToAll("a", "b")
 	spare := c.bookies[2]
 	recovered := c.newClient().inject(cut, c.bookies[1]).newRecovery().wantRecovered(noLimit, 2, "b")
-	c.wantBookies("the holders", recovered.Holders, c.bookies[0], spare)
+	c.wantHolders(recovered.Holders, c.bookies[0], spare)
 	// A read finds only the copies that the metadata has.
 	c.newClient().inject(cut, c.bookies[:2]...).wantEntries("a", "b")
 }

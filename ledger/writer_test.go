@@ -25,7 +25,7 @@ func TestEntriesAreAcknowledgedInOrderOnceAQuorumHasSyncedThem(t *testing.T) {
 	w.awaitProgress(ledger.Progress{Acked: 3, Longest: 3, Remaining: 3})
 	w.wantEntries("a", "b", "c")
 	w.Stop()
-	c.wantBookies("the holders", w.Holders(c.ctx), c.bookies[:2]...)
+	c.wantHolders(w.Holders(c.ctx), c.bookies[:2]...)
 }
 
 func TestAStoppedWriterAcknowledgesNothingMore(t *testing.T) {
@@ -59,7 +59,7 @@ func TestABookieThatFailsIsDroppedAndAvoided(t *testing.T) {
 	w.wantProgress(ledger.Progress{Acked: 2, Longest: 3, Remaining: 1})
 	w.Stop()
 	// The second bookie was dropped only after it had confirmed all that is acknowledged.
-	c.wantBookies("the holders", w.Holders(c.ctx), c.bookies[1:]...)
+	c.wantHolders(w.Holders(c.ctx), c.bookies[1:]...)
 	if bytes := w.UnconfirmedBytes(); bytes != 0 {
 		t.Errorf("%d bytes are still counted as unconfirmed", bytes)
 	}
@@ -97,5 +97,5 @@ func TestABookieHoldsABufferedLedgerOnlyOnceItHasSyncedIt(t *testing.T) {
 	// This bookie has confirmed the entry, but never gets the fence that would make it sync.
 	w.inject(cut, c.bookies[2])
 	w.Stop()
-	c.wantBookies("the holders", w.Holders(c.ctx), c.bookies[:2]...)
+	c.wantHolders(w.Holders(c.ctx), c.bookies[:2]...)
 }

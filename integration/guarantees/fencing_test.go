@@ -158,7 +158,7 @@ func TestLedgerRecoveredInDoubtChangesNoOffsetOfTheNext(t *testing.T) {
 }
 
 func TestSlowThirdBookieIsDroppedBeforeItsBacklogGrowsLarge(t *testing.T) {
-	f := startHeavy(t, config{}, client.TopicSettings{})
+	f := startHeavy(t, config{})
 	b, slow := f.Brokers[0], f.Bookies[2]
 	f.awaitLength(1, slow)
 	hold := slow.Disk.HoldSyncs("")
@@ -251,7 +251,7 @@ func TestRecoveryWaitsForADistantBookieThatItNeeds(t *testing.T) {
 }
 
 func TestPartitionWhoseLedgersKeepFailingRefusesWritesAndSparesItsNeighbours(t *testing.T) {
-	f := startHeavy(t, config{}, client.TopicSettings{})
+	f := startHeavy(t, config{})
 	b, strict := f.Brokers[0], f
 	strict.topic = f.CreateTopic("strict", client.TopicSettings{Quorum: 3})
 	strict.store(b, batch(0, 0, "a"))

@@ -44,12 +44,12 @@ func start(t *testing.T, cfg config, settings client.TopicSettings) fixture {
 
 // startHeavy is for tests that move tens of megabytes. Under the race detector they run alone: that takes the
 // processors for seconds, and other tests' nodes would rightly take each other for dead.
-func startHeavy(t *testing.T, cfg config, settings client.TopicSettings) fixture {
+func startHeavy(t *testing.T, cfg config) fixture {
 	t.Helper()
 	if !testkit.Race() {
 		t.Parallel()
 	}
-	return newFixture(t, cfg, settings)
+	return newFixture(t, cfg, client.TopicSettings{})
 }
 
 func newFixture(t *testing.T, cfg config, settings client.TopicSettings) fixture {

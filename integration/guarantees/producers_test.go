@@ -188,7 +188,7 @@ func TestForgottenProducerWhoseReplyIsLostStoresItsMessageOnce(t *testing.T) {
 	}
 	for _, storedFirst := range []bool{false, true} {
 		t.Run(fmt.Sprint("stored before it was forgotten: ", storedFirst), func(t *testing.T) {
-			f := startHeavy(t, config{}, client.TopicSettings{})
+			f := startHeavy(t, config{})
 			owner := f.owner()
 			_, host, process := f.IsolatedClient()
 			c := testkit.Must(client.New(client.Config{Brokers: []string{owner.Addr()}, Dial: process.Dial}))(t)

@@ -201,7 +201,7 @@ func TestTopicLimitsAreNamed(t *testing.T) {
 }
 
 func TestLargestMessageMakesTheWholeTrip(t *testing.T) {
-	f := startHeavy(t, config{Brokers: 2}, client.TopicSettings{})
+	f := startHeavy(t, config{Brokers: 2})
 	owner := f.owner()
 	other := f.otherBroker(owner)
 	value := randomBytes(limits.MessageBytes)
@@ -361,7 +361,7 @@ func (d stalledConn) Read(p []byte) (int, error) {
 
 func TestForwardedPollsFetchNoMoreThanTheirClientReads(t *testing.T) {
 	const polls, size = 200, 1 << 20
-	f := startHeavy(t, config{Brokers: 2}, client.TopicSettings{})
+	f := startHeavy(t, config{Brokers: 2})
 	owner := f.owner()
 	forwarder := f.otherBroker(owner)
 	process := f.Clients.NewProcess()

@@ -67,7 +67,7 @@ func (f fixture) carried() (bytes int64) {
 }
 
 func TestBytesMovedDoNotGrowWithTheBacklog(t *testing.T) {
-	f := startHeavy(t, config{Brokers: 2}, client.TopicSettings{})
+	f := startHeavy(t, config{Brokers: 2})
 	value, cl := batch(0, 0, string(randomBytes(1<<20))), f.Client()
 	move := func(mebibytes int) int64 {
 		owner := f.owner()

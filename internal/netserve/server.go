@@ -23,9 +23,10 @@ import (
 )
 
 const (
-	// AuthTimeout is how long a connection may stay unauthenticated, and IdleTimeout how long it may go without a
-	// request. The server applies them until a connection's first byte, and its Handler from then on.
+	// AuthTimeout is how long a connection may stay unauthenticated. The server applies it, and IdleTimeout, until a
+	// connection's first byte, and its Handler does from then on.
 	AuthTimeout = 10 * time.Second
+	// IdleTimeout is how long a connection may go without a request.
 	IdleTimeout = 5 * time.Minute
 	// FlushTimeout is how long the last replies may take once a connection is being closed.
 	FlushTimeout = time.Second

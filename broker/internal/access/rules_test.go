@@ -59,7 +59,7 @@ func refusalOf(ctx context.Context, g *Guard, call string) (code brokerapi.Error
 	}
 	defer func() { _ = recover() }() // The call has reached its service.
 	results := method.Call(args)
-	if refusal, ok := results[len(results)-1].Interface().(*fault.Error); ok && refusal.Code != fault.Invalid {
+	if refusal, ok := reflect.TypeAssert[*fault.Error](results[len(results)-1]); ok && refusal.Code != fault.Invalid {
 		return refusal.Code
 	}
 	return 0

@@ -199,19 +199,19 @@ func groupTotals(samples []*sample, now int64) []groupTotal {
 // capGroups keeps the series that are longest behind. Names break ties, so the choice is steady while groups keep up.
 func capGroups(all []groupTotal) []groupTotal {
 	other := groupTotal{series: series{telemetry.OtherLabel, telemetry.OtherLabel}}
-	return capSeries(all, other, func(a, b groupTotal) int {
+	return capSeries(all, other, groupTotal.plus, func(a, b groupTotal) int {
 		return cmp.Or(cmp.Compare(b.age, a.age), cmp.Compare(a.group, b.group), cmp.Compare(a.topic, b.topic))
 	})
 }
 
 // capSeries bounds the series of a metric. It keeps the totals that come first in an order, and adds the rest to other.
-func capSeries[T interface{ plus(T) T }](all []T, other T, order func(a, b T) int) []T {
+func capSeries[T any](all []T, other T, plus func(a, b T) T, order func(a, b T) int) []T {
 	if len(all) <= telemetry.MaxNamedSeries {
 		return all
 	}
 	slices.SortFunc(all, order)
 	for _, t := range all[telemetry.MaxNamedSeries:] {
-		other = other.plus(t)
+		other = plus(other, t)
 	}
 	return append(all[:telemetry.MaxNamedSeries], other)
 }

@@ -141,7 +141,7 @@ func (t queueTotal) plus(other queueTotal) queueTotal {
 // capQueues keeps the queues with the oldest messages, and then those with most dead
 // letters. Names break ties, so that the choice is steady while all is well.
 func capQueues(all []queueTotal) []queueTotal {
-	return capSeries(all, queueTotal{queue: telemetry.OtherLabel}, func(a, b queueTotal) int {
+	return capSeries(all, queueTotal{queue: telemetry.OtherLabel}, queueTotal.plus, func(a, b queueTotal) int {
 		return cmp.Or(cmp.Compare(b.oldest, a.oldest), cmp.Compare(b.dead, a.dead), cmp.Compare(a.queue, b.queue))
 	})
 }

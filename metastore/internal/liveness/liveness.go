@@ -16,16 +16,16 @@ import (
 )
 
 const (
-	// A node is dead after SilenceLimit without a heartbeat, or DisconnectLimit after the connection of its last one has
-	// closed.
-	SilenceLimit    = 3 * time.Second
+	// SilenceLimit is how long a node may go without a heartbeat before it is dead.
+	SilenceLimit = 3 * time.Second
+	// DisconnectLimit replaces SilenceLimit once the connection of the node's last heartbeat has closed.
 	DisconnectLimit = 500 * time.Millisecond
 	// PauseLimit between two ticks means that this process was not running, and may have heartbeats still to read.
 	PauseLimit = 500 * time.Millisecond
 	// LagLimit is for how many heartbeats in a row a metastore node that had caught up may be behind, and still count as
 	// caught up.
 	LagLimit = 5
-	// A node is stable once it has sent heartbeats for StableTime with no gap of lateTime. Each death at its address
+	// StableTime is how long a node must send heartbeats, with no gap of lateTime, to be stable. Each death at its address
 	// within deathMemory of the next doubles that, up to maxStableTime.
 	StableTime    = 2 * time.Second
 	lateTime      = SilenceLimit / 2

@@ -19,8 +19,9 @@ import (
 const (
 	// Tick is the step in which time passes.
 	Tick = 50 * time.Millisecond
-	// LedgerBytes is the size of each ledger that Ledger closes, and DiskBytes is a bookie's usual free space.
+	// LedgerBytes is the size of each ledger that Ledger closes.
 	LedgerBytes = 100
+	// DiskBytes is a bookie's usual free space.
 	DiskBytes   = 1 << 30
 )
 
