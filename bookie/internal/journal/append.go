@@ -46,7 +46,9 @@ func (j *Journal) Append(ctx context.Context, entries []Entry) (commit *Commit, 
 				refusals = append(refusals, Refusal{i, fmt.Errorf("entry %d of ledger %d: %w", e.ID, e.Ledger, err)})
 				continue
 			}
-			commit = j.queue.addWithin(record{kindEntry, e.Ledger, e.ID, e.Ledger}, e.Data, e.SyncWithin)
+			// A copy that the ledger's own writer makes has the ledger's id as its stamp. See Tombstone.
+			r := record{kind: kindEntry, ledger: e.Ledger, entry: e.ID, stamp: e.Ledger}
+			commit = j.queue.addWithin(r, e.Data, e.SyncWithin)
 			ws.next = e.ID + 1
 			ws.last = commit
 			ws.buffered = ws.buffered || e.SyncWithin > 0
@@ -89,6 +91,8 @@ type admission struct {
 
 // A writeState is a ledger as it will be once its admitted records are committed.
 type writeState struct {
+	// next is the id of the entry that must come next. stamp dates this bookie's copy of the ledger: only a tombstone
+	// with a higher stamp deletes it.
 	next, stamp int64
 	fenced      bool
 	// appended is true if the ledger's writer began it here, in this run.
@@ -546,8 +550,9 @@ func (w *writer) publish(g *group, at, size int64) {
 	}
 }
 
-// writeSyncMarker writes an empty group to record the last sync, if no group has and there is room. Until a group
-// records a sync, recovery would take damage to what it covered for a torn write.
+// writeSyncMarker writes an empty group to record the last sync, unless a later group has recorded it or there is no
+// room. Without that record, recovery could not tell that the bytes were synced, and would mistake damage to them for a
+// torn write.
 func (w *writer) writeSyncMarker() error {
 	if !w.needsMarker {
 		return nil

@@ -136,6 +136,8 @@ func (op *readOp) nextSpan(l *storedLedger) (span, error) {
 	if op.history.UnsureThrough == 0 || ws != nil && ws.appended || op.table.deleted(op.ledger) {
 		return span{}, ErrNoEntry
 	}
+	// The disk may have lost entries without trace, so it cannot say that this one never existed. The error's own text
+	// is "damaged", which ends the sentence.
 	return span{}, fmt.Errorf("not found, and this disk has been %w", new(DamageError))
 }
 

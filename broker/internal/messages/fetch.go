@@ -136,8 +136,9 @@ func (f fetch) gather(ctx context.Context, response *brokerapi.FetchResponse, bu
 	}
 }
 
-// pollLocal reads this broker's partitions, and waits until the deadline if they have nothing
-// to report. park may be true only on the call's own goroutine.
+// pollLocal reads this broker's partitions, and waits until the deadline if they have nothing to report. If park is
+// true, it waits inside rpcserver.Park, which frees the call's slot for large replies. Only the call's own goroutine
+// may do that.
 func (f fetch) pollLocal(ctx context.Context, budget int, deadline time.Time, park bool) []*brokerapi.Fetched {
 	if results := f.readLocal(ctx, budget, false); len(results) > 0 {
 		return results

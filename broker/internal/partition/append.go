@@ -51,7 +51,7 @@ type PendingAppend struct {
 	// mayBeStored is true while the batch is in a ledger that may keep it. A failure then has an unknown outcome.
 	mayBeStored bool
 
-	// done is closed once result is set.
+	// answered is set, and done is closed, once result is set.
 	answered bool
 	done     chan struct{}
 	result   appendResult
@@ -60,7 +60,8 @@ type PendingAppend struct {
 type appendResult struct {
 	offset int64
 	err    *fault.Error
-	// If writer is not nil, a bookie has the batch once it has confirmed this length of the writer's ledger.
+	// writer and length let Wait serve Acks_ALL: it waits until each remaining bookie has confirmed length entries of
+	// the writer's ledger. writer is nil if there is nothing more to wait for.
 	writer *ledger.Writer
 	length int64
 }
@@ -206,11 +207,13 @@ type appender struct {
 	unsynced    syncWindow
 }
 
-// An inflight waits until length entries of the ledger are acknowledged. It is either an entry that has been sent, or
-// an append that stores nothing but must not be answered sooner, such as a repeat.
+// An inflight is something that acknowledge completes once the ledger's first length entries are acknowledged. It is
+// either an entry that has been sent, or an append that has no entry of its own but whose answer must wait for those
+// entries, such as a repeated batch.
 type inflight struct {
 	length int64
-	// header has no Kind if there is no entry. Its Offset is then that of a repeat's first copy.
+	// header is the entry's. If there is no entry its Kind is 0, and for a repeated batch its Offset is where the batch
+	// was first stored.
 	header entry.Header
 	// pending is nil for a snapshot. If refusal is set, that is its answer.
 	pending *PendingAppend
@@ -379,6 +382,7 @@ func (a *appender) send(kind entry.Kind, count int32, e entry.Entry) entry.Heade
 	h.Kind, h.Count = kind, count
 	h.Offset, h.Time = a.sent.nextOffset, a.appendTime
 	h.LedgerBytes += int64(len(e))
+	// LedgerTime is the time of the ledger's first batch. It follows each entry until a batch has moved the offset on.
 	if h.Offset == h.LedgerOffset {
 		h.LedgerTime = h.Time
 	}

@@ -110,7 +110,8 @@ func (c *Coordinator) Path(now time.Time) Path {
 	return c.proxy.path(c.client.brokers, now)
 }
 
-// Answered notes the address that a reply gave for the coordinator. A stale reply counts against both kinds of path.
+// Answered notes the address that a reply gave for the coordinator. stale means that the reply came from a broker that
+// may be deposed or disconnected. The next calls then avoid the direct path, and use a different proxy.
 func (c *Coordinator) Answered(addr string, stale bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -376,7 +377,8 @@ func (p *PartitionRoute) ResetRetries() {
 // Permanent reports whether the request itself was at fault, so that no retry can help.
 func (p *PartitionRoute) Permanent(err error) bool {
 	if errs.HasCode(err, brokerapi.ErrorCode_INVALID) {
-		// Brokers do not know an added partition after a restore to before the resize, as a route will soon show.
+		// A restore from backup can undo the resize that added this partition. Brokers then refuse the partition as
+		// invalid, but a refreshed route will soon show the change, so the error is not permanent.
 		mayBeUndone := p.Partition >= p.Router.Existing || p.Partition > 0 && p.Router.Topic.Layout > 1
 		return !mayBeUndone
 	}

@@ -199,21 +199,21 @@ func (f *Fetcher) Discard(s *Stream) {
 }
 
 // decode makes a chunk the current one. If its batch is corrupt, an error takes the place of all that the stream has.
-func (f *Fetcher) decode(s *Stream, from chunk) {
+func (f *Fetcher) decode(s *Stream, fetched chunk) {
 	c := &f.current
 	c.reset()
-	c.stream, c.appendTime, c.gap = s, from.appendTime, from.gap
-	if from.gap != nil {
+	c.stream, c.appendTime, c.gap = s, fetched.appendTime, fetched.gap
+	if fetched.gap != nil {
 		return
 	}
-	for r, err := range from.batch.Records() {
+	for r, err := range fetched.batch.Records() {
 		if err != nil {
 			f.Discard(s)
-			s.chunks = []chunk{{err: s.corruptAt(from.from, err.Error())}}
+			s.chunks = []chunk{{err: s.corruptAt(fetched.from, err.Error())}}
 			f.ready = slices.Insert(f.ready, 0, s)
 			return
 		}
-		if from.from <= r.Offset && r.Offset < s.End {
+		if fetched.from <= r.Offset && r.Offset < s.End {
 			c.records = append(c.records, r)
 		}
 	}
@@ -430,7 +430,7 @@ func (f *Fetcher) startPolls(now time.Time) {
 		room = (f.limit - f.buffered) / 4
 	}
 	f.polledAt = now
-	groups := make(map[pollKey][]*Stream)
+	toPoll := make(map[pollKey][]*Stream)
 	f.idle = slices.DeleteFunc(f.idle, func(s *Stream) bool {
 		switch {
 		case full && len(s.chunks) > 0:
@@ -443,26 +443,27 @@ func (f *Fetcher) startPolls(now time.Time) {
 			s.ResetIfMoved()
 			if via, ready := s.Ready(now); ready {
 				key := pollKey{via, s.Cause != nil}
-				groups[key] = append(groups[key], s)
+				toPoll[key] = append(toPoll[key], s)
 				s.idle = false
 			}
 		}
 		return !s.idle
 	})
-	// Moves, seeks and retries split a broker's streams among several polls. Replacing the quiet ones joins them again.
+	// Moves, seeks and retries split a broker's streams among several polls. To join them again, a poll that has been
+	// quiet is dropped, and its streams go into the new poll that has the same key.
 	f.polls = slices.DeleteFunc(f.polls, func(p *poll) bool {
-		group := groups[p.pollKey]
-		if group == nil || now.Sub(p.sentAt) < quietAge || len(group)+len(p.streams) > maxPollStreams {
+		starting := toPoll[p.pollKey]
+		if starting == nil || now.Sub(p.sentAt) < quietAge || len(starting)+len(p.streams) > maxPollStreams {
 			return false
 		}
 		for _, s := range p.waiting() {
-			groups[p.pollKey] = append(groups[p.pollKey], s)
+			toPoll[p.pollKey] = append(toPoll[p.pollKey], s)
 		}
 		return true
 	})
-	share := room / max(len(f.polls)+len(groups), 1)
-	for key, group := range groups {
-		for streams := range slices.Chunk(group, maxPollStreams) {
+	share := room / max(len(f.polls)+len(toPoll), 1)
+	for key, starting := range toPoll {
+		for streams := range slices.Chunk(starting, maxPollStreams) {
 			f.start(&poll{pollKey: key, streams: streams, sentAt: now, wait: pollWait}, min(max(share, 1), limits.FetchBytes))
 		}
 	}
@@ -536,7 +537,8 @@ func (f *Fetcher) handleReply(p *poll, err error) {
 			results[i] = result
 		}
 	}
-	// A broker serves positions in order, so those that got nothing go first next time.
+	// A broker serves positions in order, so the streams that got nothing are made idle first, to lead the next poll.
+	// That takes them out of this poll, so the second loop meets only streams that have a result.
 	for i, s := range p.waiting() {
 		if results[i] == nil {
 			f.handleSuccess(s, now)

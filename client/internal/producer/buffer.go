@@ -36,7 +36,8 @@ type buffer struct {
 	queues []queue
 	// sticky is the partition that now takes the movable messages.
 	sticky int
-	// used is the cost of all the messages, and stuck is the part of it that waits for unhealthy partitions.
+	// used is the total costOf the messages whose callbacks have yet to run. stuck is the part of that total which waits
+	// for unhealthy partitions.
 	used, stuck int
 	// blocked is set if a caller has found no room since room was last made.
 	blocked bool
@@ -114,9 +115,9 @@ func (b *buffer) wakeCallers() {
 }
 
 // put appends a message to a batch of a partition, or of anyPartition, and returns that batch.
-func (b *buffer) put(partition int, r *record.Record, t messageInfo, cost int) *batch {
+func (b *buffer) put(partition int, r *record.Record, info messageInfo, cost int) *batch {
 	into := b.batchFor(partition, cost)
-	into.add(r, t, cost)
+	into.add(r, info, cost)
 	if into.records.Size() >= b.cfg.BatchBytes {
 		b.seal(into.partition)
 	}
@@ -332,7 +333,7 @@ type flush struct {
 // buffer's mutex guards it.
 type flushes struct {
 	waiting []*flush
-	// firstFailure is the first that there has been, and unreported is the first that no flush has taken.
+	// firstFailure is the producer's first failure ever. unreported is the first failure that no flush has been given.
 	firstFailure, unreported error
 }
 
@@ -396,8 +397,8 @@ type batch struct {
 	// records is kept too.
 	records *record.Builder
 	data    record.Batch
-	// unwritten counts the requests that hold data and have yet to be written to a socket. The memory is reused only if
-	// it is 0.
+	// unwritten counts the requests that carry this batch's data and have yet to be written to a socket. The memory of
+	// records is reused only if the count is 0.
 	unwritten *atomic.Int32
 
 	// numbers and callbacks have an element for each message. The numbers rise.
@@ -441,20 +442,20 @@ func (b *batch) first() uint64    { return b.numbers[0] }
 func (b *batch) last() uint64     { return b.numbers[len(b.numbers)-1] }
 func (b *batch) hasMovable() bool { return b.movable > 0 }
 
-func (b *batch) add(r *record.Record, t messageInfo, cost int) {
-	if t.to.Pinned {
+func (b *batch) add(r *record.Record, info messageInfo, cost int) {
+	if info.to.Pinned {
 		b.pinned = append(b.pinned, int32(len(b.callbacks)))
-	} else if t.to.Partition == anyPartition {
+	} else if info.to.Partition == anyPartition {
 		b.movable++
-		b.firstMovable, b.lastMovable = cmp.Or(b.firstMovable, t.number), t.number
+		b.firstMovable, b.lastMovable = cmp.Or(b.firstMovable, info.number), info.number
 	}
 	b.records.Add(*r)
-	b.track(t, cost)
+	b.track(info, cost)
 }
 
-func (b *batch) track(t messageInfo, cost int) {
-	b.numbers = append(b.numbers, t.number)
-	b.callbacks = append(b.callbacks, t.done)
+func (b *batch) track(info messageInfo, cost int) {
+	b.numbers = append(b.numbers, info.number)
+	b.callbacks = append(b.callbacks, info.done)
 	b.cost += cost
 }
 

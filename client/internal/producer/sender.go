@@ -60,9 +60,10 @@ type partitionState struct {
 	// heardAt is when it began to wait for an answer of any kind, and a stall counts from it.
 	progressAt, heardAt time.Time
 
-	// lastCompleted is the number of the latest message that has left the window and may be stored.
+	// lastCompleted is the messageInfo.number of the latest message that left the window as stored or possibly stored.
 	lastCompleted uint64
-	// heldSince is when the partition's messages began to be held back, or zero if they are not.
+	// heldSince is when failOver began to keep the partition's messages in the buffer, so that they can still move to
+	// another partition. It is zero while they are not held there.
 	heldSince time.Time
 	// probing is the path of a probe that has yet to be answered.
 	probing conn.Path
@@ -105,6 +106,7 @@ func newSender(ctx context.Context, c *conn.Client, topic string, cfg Config) (*
 // run sends until ctx ends, and returns once every callback has run.
 func (s *sender) run(ctx context.Context) {
 	defer s.id.renewal.Wait()
+	// This starts the callbacks' goroutine now, and defers the function that waits for it to finish.
 	defer s.completed.Serve(s.buffer.finish)()
 	for {
 		if len(s.active) > 0 || s.router.Stale() {
@@ -277,6 +279,8 @@ func (s *sender) choosePath(p *partitionState, now time.Time) bool {
 
 // fillWindow moves batches from the buffer to a partition's window, and reports whether it may have left any behind.
 func (s *sender) fillWindow(p *partitionState, now time.Time) bool {
+	// take calls mayGoPartial only for a batch that is not yet full. Such a batch is the last in its queue, so the
+	// loop ends once one has been taken.
 	partial := false
 	mayGoPartial := func(openedAt time.Time) bool {
 		readyAt := s.requests.busyUntil(p.via.Addr)
@@ -298,7 +302,9 @@ func (s *sender) fillWindow(p *partitionState, now time.Time) bool {
 			s.buffer.putBack(b)
 			return true
 		}
-		if p.window.Empty() && p.Cause == nil { // with a cause, the failing batches were only withdrawn
+		// An empty window starts the timeout afresh. But if Cause is set, it is empty only because its failing batches
+		// were withdrawn for a failover, which is not progress.
+		if p.window.Empty() && p.Cause == nil {
 			p.progressAt = cmp.Or(p.heldSince, now)
 		}
 		p.window.Add(s.buffer.encode(b), b)
@@ -399,7 +405,8 @@ func (s *sender) handleFailure(part part, via conn.Path, err error, now time.Tim
 		p.Cause, p.RetryAt = f.Err, now.Add(max(p.Backoff.Next(), s.router.MinPause()))
 	}
 	if errs.HasCode(err, brokerapi.ErrorCode_OUT_OF_SEQUENCE) {
-		// Everything before this batch was acknowledged, yet the partition may want some of it again.
+		// Every earlier batch was acknowledged. So if the partition expects an earlier sequence, it has lost messages.
+		// Sequences wrap around, and a difference in the upper half of their range means that it expects a later one.
 		lost := record.NextSequence(part.attempt.Data.Sequence(), -refusal.ExpectedSequence)
 		if 0 < lost && lost < math.MaxInt32/2 {
 			s.buffer.reportLoss("topic %q partition %d may have lost up to %d acknowledged messages",

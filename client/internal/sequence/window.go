@@ -93,15 +93,17 @@ type Window[T any] struct {
 	complete func(T, Result)
 	batches  []*batch[T]
 
-	// While needsID is set, id is only a floor for the next.
+	// id is the producer id in use. While needsID is set there is none, and id is the value that the next must exceed.
 	id       int64
 	needsID  bool
 	sequence int32
 	// abandonedIDs lists the ids given up with a batch in doubt since the last acknowledgement.
 	abandonedIDs []int64
 
-	round    int
-	cursor   int // how many batches this round has dealt with
+	round int
+	// nextIndex is the index in batches of the next one that this round sends.
+	nextIndex int
+	// inFlight counts this round's unanswered attempts, and failed is set once any attempt of the round has failed.
 	inFlight int
 	failed   bool
 	// oldestFailure is the failure of the oldest batch in this round, if any.
@@ -145,13 +147,13 @@ func (w *Window[T]) SetID(id int64) {
 
 // Next returns the next attempt to make, if one may be made now.
 func (w *Window[T]) Next() (Attempt[T], bool) {
-	for w.cursor < len(w.batches) && w.batches[w.cursor].acked {
-		w.cursor++
+	for w.nextIndex < len(w.batches) && w.batches[w.nextIndex].acked {
+		w.nextIndex++
 	}
-	if w.failed || w.needsID || w.cursor == len(w.batches) {
+	if w.failed || w.needsID || w.nextIndex == len(w.batches) {
 		return Attempt[T]{}, false
 	}
-	b := w.batches[w.cursor]
+	b := w.batches[w.nextIndex]
 	if !b.stamped {
 		if b.sent {
 			b.data = slices.Clone(b.data)
@@ -162,13 +164,14 @@ func (w *Window[T]) Next() (Attempt[T], bool) {
 	}
 	b.attempts++
 	a := Attempt[T]{
-		Data: b.data, Payload: b.payload, Oldest: w.cursor == 0, InDoubt: b.mayBeStored(), Replaces: w.abandonedIDs,
+		Data: b.data, Payload: b.payload, Oldest: w.nextIndex == 0, InDoubt: b.mayBeStored(), Replaces: w.abandonedIDs,
 		batch: b, id: w.id, round: w.round, number: b.attempts,
 	}
+	// neverStored speaks only for the earlier attempts. It clears the doubt about those, and does not cover this one.
 	b.inDoubt, b.neverStored = b.inDoubt && !b.neverStored, false
 	b.unanswered++
 	w.inFlight++
-	w.cursor++
+	w.nextIndex++
 	return a, true
 }
 
@@ -181,7 +184,7 @@ func (w *Window[T]) Ack(a Attempt[T], offset int64) {
 	}
 	for !w.Empty() && w.batches[0].acked {
 		w.oldestFailure = Failure{}
-		w.pop(NotStored, nil)
+		w.pop(NotStored, nil) // The batch is acknowledged, so pop completes it as Stored and ignores these arguments.
 	}
 	if w.Empty() {
 		w.NewRound() // no answer still to come can matter
@@ -213,13 +216,13 @@ func (w *Window[T]) Fail(a Attempt[T], f Failure) bool {
 // NewRound starts a new round without waiting for answers. They count if they come.
 func (w *Window[T]) NewRound() {
 	w.round++
-	w.cursor, w.inFlight, w.failed, w.oldestFailure = 0, 0, false, Failure{}
+	w.nextIndex, w.inFlight, w.failed, w.oldestFailure = 0, 0, false, Failure{}
 }
 
 // FailAll completes every batch. Later ones go under a new id.
 func (w *Window[T]) FailAll(reason error) {
 	w.NewRound()
-	w.retire(reason)
+	w.abandonID(reason)
 	for !w.Empty() {
 		w.pop(NotStored, reason)
 	}
@@ -244,7 +247,7 @@ func (w *Window[T]) Recall() []T {
 	}
 	w.NewRound()
 	if w.anyAcked() {
-		w.retire(errForgotten)
+		w.abandonID(errForgotten)
 	}
 	return w.truncate(0)
 }
@@ -257,11 +260,11 @@ func (w *Window[T]) Withdraw(wanted func(T) bool) []T {
 	if !slices.ContainsFunc(w.batches, isWanted) {
 		return nil
 	}
-	// A late attempt of a later batch is harmless only while nothing takes the oldest one's sequence, so the id is given
-	// up with it.
+	// If the oldest batch is certainly not stored, the partition refuses the later ones as out of sequence. That would
+	// end if another batch reused the oldest one's sequence, so the id is abandoned before they are withdrawn.
 	if !w.InFlight() && !w.anyAcked() && !w.batches[0].mayBeStored() && w.anyMayBeStored() {
 		w.NewRound()
-		w.retire(nil)
+		w.abandonID(nil)
 	}
 	keep := len(w.batches)
 	for i, b := range slices.Backward(w.batches) {
@@ -298,7 +301,7 @@ func (w *Window[T]) truncate(keep int) (removed []T) {
 		removed = append(removed, b.payload)
 	}
 	w.batches = slices.Delete(w.batches, keep, len(w.batches))
-	w.cursor = min(w.cursor, keep)
+	w.nextIndex = min(w.nextIndex, keep)
 	return removed
 }
 
@@ -319,14 +322,15 @@ func (w *Window[T]) answered() {
 	oldestFailure := w.oldestFailure
 	w.NewRound()
 	if oldestFailure.NeedsNewID {
-		w.retire(oldestFailure.Err)
+		w.abandonID(oldestFailure.Err)
 		w.id = max(w.id, oldestFailure.Floor)
 	}
 }
 
-// retire stops using the id, and completes the batches that may be stored under it. A partition takes sequences only in
-// order, so those end at the first batch that is certainly not stored, whatever became of the attempts that follow it.
-func (w *Window[T]) retire(reason error) {
+// abandonID stops using the id, and completes the batches that may be stored under it. A partition takes sequences only
+// in order, so once one batch is certainly not stored, no later one is, whatever became of its attempts. Those batches
+// stay in the window, to be sent under the next id.
+func (w *Window[T]) abandonID(reason error) {
 	if !w.needsID && w.anyMayBeStored() {
 		w.abandonedIDs = append(w.abandonedIDs[max(len(w.abandonedIDs)+1-limits.ReplacedProducers, 0):], w.id)
 	}
@@ -344,7 +348,7 @@ func (w *Window[T]) retire(reason error) {
 func (w *Window[T]) pop(otherwise Outcome, reason error) {
 	b := w.batches[0]
 	w.batches = slices.Delete(w.batches, 0, 1)
-	w.cursor = max(w.cursor-1, 0)
+	w.nextIndex = max(w.nextIndex-1, 0)
 	if b.acked {
 		w.complete(b.payload, Result{Outcome: Stored, Offset: b.offset})
 		return
