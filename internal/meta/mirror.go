@@ -107,8 +107,9 @@ func (m *Mirror) silence() time.Duration {
 	return time.Since(m.heardAt)
 }
 
-// WithTimeout bounds a wait for the metastore. The context ends after the usual time, unless a leader is still heard
-// from: one whose disks are slow answers late, and a caller that began again each time would never be answered.
+// WithTimeout bounds a wait for the metastore. The context ends after the usual time, but lasts up to slowLeaderTime
+// longer while the mirror still hears from a leader. A leader with slow disks answers late, so a caller that always
+// gave up after the usual time and tried again would never get an answer.
 func (m *Mirror) WithTimeout(ctx context.Context, usual time.Duration) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithTimeout(ctx, usual+slowLeaderTime)
 	timer := time.AfterFunc(m.client.speedup.Shorten(usual), func() {

@@ -22,13 +22,13 @@ func (s *Service) Commit(
 	ctx context.Context, name string, commits []*brokerapi.Commit,
 ) ([]*brokerapi.CommitOutcome, error) {
 	cat := catalog.New(s.Mirror)
-	// If a grant is newer than the mirror, the group may have been deleted and made again under the same name. The mirror
-	// is then synced, so that the name finds the right group.
-	var unseen bool
+	// Grants are numbered from the cluster's Sequence, so a higher number shows that the mirror is behind. The group may
+	// then have been deleted and made again under the same name, so the mirror is synced before the name is looked up.
+	var behind bool
 	s.Mirror.View(func(state *meta.State) {
-		unseen = slices.ContainsFunc(commits, func(c *brokerapi.Commit) bool { return c.Grant > state.Cluster().Sequence })
+		behind = slices.ContainsFunc(commits, func(c *brokerapi.Commit) bool { return c.Grant > state.Cluster().Sequence })
 	})
-	if !s.Mirror.Connected() || unseen && !cat.Sync(ctx) {
+	if !s.Mirror.Connected() || behind && !cat.Sync(ctx) {
 		return nil, fault.NoMetastore()
 	}
 	g, err := find(ctx, cat, name)

@@ -29,16 +29,16 @@ func (m *Member) mayHaveExpired(now time.Time) bool {
 
 // Deliver notes that the user is being given a readable holding's next message or gap, which ends before the offset
 // next. If it reports false, the user must not be given it, and Status says why.
-func (m *Member) Deliver(c *Holding, next int64, gap bool, now time.Time) bool {
+func (m *Member) Deliver(h *Holding, next int64, gap bool, now time.Time) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if !m.canDeliver(now) {
 		return false
 	}
-	m.delivery = delivery{c, c.next, gap}
-	c.next = next
+	m.delivery = delivery{h, h.next, gap}
+	h.next = next
 	if !gap {
-		c.afterMessage = next
+		h.afterMessage = next
 	}
 	return true
 }
@@ -51,17 +51,18 @@ func (m *Member) Finish() {
 }
 
 func (m *Member) finish() {
-	c := m.delivery.holding
-	if c == nil {
+	h := m.delivery.holding
+	if h == nil {
 		return
 	}
 	m.delivery = delivery{}
 	if m.manual {
-		m.mark(c, c.marked)
+		// This marks no further message. If the user has marked the last one, it marks the gaps delivered since.
+		m.mark(h, h.marked)
 	} else {
-		m.mark(c, c.next)
+		m.mark(h, h.next)
 	}
-	m.releaseIfDue(c)
+	m.releaseIfDue(h)
 }
 
 // Redeliver undoes the delivery. It returns the holding, which must be read afresh, or nil if there was no delivery.
@@ -72,15 +73,15 @@ func (m *Member) Redeliver() *Holding {
 }
 
 func (m *Member) redeliver() *Holding {
-	c := m.delivery.holding
-	if c == nil {
+	h := m.delivery.holding
+	if h == nil {
 		return nil
 	}
-	c.next, c.afterMessage = m.delivery.from, min(c.afterMessage, m.delivery.from)
+	h.next, h.afterMessage = m.delivery.from, min(h.afterMessage, m.delivery.from)
 	m.delivery = delivery{}
-	m.releaseIfDue(c)
+	m.releaseIfDue(h)
 	m.markChanged()
-	return c
+	return h
 }
 
 // Mark notes that a partition has been processed below an offset. It ignores an offset beyond what has been delivered,
@@ -88,8 +89,8 @@ func (m *Member) redeliver() *Holding {
 func (m *Member) Mark(key Key, next int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if c := m.held[key]; c != nil && next <= c.next {
-		m.mark(c, next)
+	if h := m.held[key]; h != nil && next <= h.next {
+		m.mark(h, next)
 	}
 }
 
@@ -97,21 +98,21 @@ func (m *Member) Mark(key Key, next int64) {
 func (m *Member) MarkAll() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	for _, c := range m.held {
-		m.mark(c, c.next)
+	for _, h := range m.held {
+		m.mark(h, h.next)
 	}
 }
 
 // mark records that a partition has been processed below next, and wakes the committer. Marking the last message
 // delivered also marks any gaps after it, since the user has no message to mark those with.
-func (m *Member) mark(c *Holding, next int64) {
-	if next >= c.afterMessage {
-		next = c.next
+func (m *Member) mark(h *Holding, next int64) {
+	if next >= h.afterMessage {
+		next = h.next
 	}
-	if c.stage != started || c.releasing || next <= c.marked {
+	if h.stage != started || h.releasing || next <= h.marked {
 		return
 	}
-	c.marked = next
+	h.marked = next
 	if !m.commits.dirty {
 		m.commits.dirty = true
 		m.CommitDue.Notify()
@@ -159,20 +160,22 @@ type View struct {
 func (m *Member) views(want func(*Holding) bool) (views []View) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	for _, c := range m.holdings {
-		if want(c) {
-			views = append(views, View{c, c.next, c.committed, c.layout})
+	for _, h := range m.holdings {
+		if want(h) {
+			views = append(views, View{h, h.next, h.committed, h.layout})
 		}
 	}
 	return views
 }
 
-// Lost returns the ended holdings that the user has yet to be told of: those handed over cleanly, or those taken away.
+// Lost returns the holdings whose end the user has yet to be told of. If clean is true it returns those that the member
+// is handing over, and otherwise those that were taken from it.
 func (m *Member) Lost(clean bool) []View {
-	return m.views(func(c *Holding) bool {
-		// A release may show in an assignment before its own answer comes.
-		taken := c.refused || c.unlisted && !c.releasing
-		return c.knownToUser() && (c.revoked || c.unlisted || m.leaving) && clean != taken
+	return m.views(func(h *Holding) bool {
+		// A grant that is unlisted while its release is in flight was not taken: the assignment that shows the release
+		// may arrive before the answer to the release does.
+		taken := h.refused || h.unlisted && !h.releasing
+		return h.knownToUser() && (h.revoked || h.unlisted || m.leaving) && clean != taken
 	})
 }
 
@@ -192,45 +195,45 @@ func (m *Member) AckLost(views []View) {
 
 // Gained returns the holdings that the user has yet to be told of.
 func (m *Member) Gained() []View {
-	return m.views(func(c *Holding) bool { return c.stage == granted && c.live() && m.held[c.Key] == nil })
+	return m.views(func(h *Holding) bool { return h.stage == granted && h.live() && m.held[h.Key] == nil })
 }
 
 // AckGained notes that the user has been told of a holding, and wants it read from an offset. Unless that is the
 // cursor, the holding has yet to be started.
-func (m *Member) AckGained(c *Holding, offset int64) {
+func (m *Member) AckGained(h *Holding, offset int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if c.unlisted && !slices.Contains(m.holdings, c) {
+	if h.unlisted && !slices.Contains(m.holdings, h) {
 		// The holding was pruned while the user was being told of it, and now its loss must be reported.
-		m.holdings = append(m.holdings, c)
+		m.holdings = append(m.holdings, h)
 	}
-	m.held[c.Key] = c
-	c.stage = gained
-	if offset != None && offset == c.next {
-		c.stage = started
+	m.held[h.Key] = h
+	h.stage = gained
+	if offset != None && offset == h.next {
+		h.stage = started
 	}
-	c.next = offset
+	h.next = offset
 }
 
 // Unstarted returns the holdings whose start must be found, or checked.
 func (m *Member) Unstarted() []View {
-	return m.views(func(c *Holding) bool { return c.stage == gained && c.live() })
+	return m.views(func(h *Holding) bool { return h.stage == gained && h.live() })
 }
 
 // Start sets a holding's start, and has it committed at once.
-func (m *Member) Start(c *Holding, offset int64) {
+func (m *Member) Start(h *Holding, offset int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if c.stage == gained && c.live() {
-		c.stage = started
-		c.next, c.afterMessage, c.marked = offset, offset, offset
+	if h.stage == gained && h.live() {
+		h.stage = started
+		h.next, h.afterMessage, h.marked = offset, offset, offset
 		m.commitNow()
 	}
 }
 
 // Readable returns the holdings that messages may be delivered from.
 func (m *Member) Readable() []View {
-	return m.views(func(c *Holding) bool { return c.stage == started && c.live() && !m.paused[c.Key] })
+	return m.views(func(h *Holding) bool { return h.stage == started && h.live() && !m.paused[h.Key] })
 }
 
 // Assigned returns the holdings that the member is keeping, paused or not. whole is true once every partition that the
@@ -239,10 +242,10 @@ func (m *Member) Assigned() (views []View, whole bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	whole = m.stable
-	for _, c := range m.holdings {
-		if c.live() {
-			views = append(views, View{c, c.next, c.committed, c.layout})
-			whole = whole && c.stage == started
+	for _, h := range m.holdings {
+		if h.live() {
+			views = append(views, View{h, h.next, h.committed, h.layout})
+			whole = whole && h.stage == started
 		}
 	}
 	return views, whole
@@ -274,19 +277,19 @@ func (m *Member) Holds(key Key) bool {
 func (m *Member) BeginSeek(key Key, offset int64) *Holding {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	c := m.held[key]
-	if c == nil || !c.live() {
+	h := m.held[key]
+	if h == nil || !h.live() {
 		return nil
 	}
-	c.seekingTo = offset
-	return c
+	h.seekingTo = offset
+	return h
 }
 
 // SeekDone reports whether a holding has been replaced by the grant that its seek asked for.
-func (m *Member) SeekDone(c *Holding) bool {
+func (m *Member) SeekDone(h *Holding) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return c.seekDone
+	return h.seekDone
 }
 
 // Leave makes every holding lost. A gap that was delivered counts as processed, and a message is left unmarked.

@@ -40,17 +40,21 @@ type Holding struct {
 
 	layout int32
 	stage  stage
-	// next is the offset to deliver. Only gaps lie between afterMessage and next.
+	// next is the offset to deliver. afterMessage is the offset after the last message that was delivered, so it is
+	// lower than next only if gaps have been delivered since.
 	next, afterMessage int64
-	marked, committed  int64
+	// Everything below marked has been processed, and the metastore has confirmed everything below committed.
+	marked, committed int64
 
 	// revoked is set once the coordinator asks for the partition back, and unlisted once its assignments no longer list
 	// the grant.
 	revoked, unlisted bool
-	// releasing is set once a release has been sent, and released once that is confirmed. Nothing more can be committed
-	// after that, or after a commit has been refused.
+	// A release is a commit that also gives the partition back. releasing is set once one has been sent, and released
+	// once it is confirmed. refused is set once any commit is refused. After released or refused, nothing more can be
+	// committed.
 	releasing, released, refused bool
-	committing                   bool
+	// committing is set while a commit of this holding is in flight.
+	committing bool
 
 	// seekingTo is where the member has asked to move the cursor, or None. A grant that starts there replaces this holding
 	// without the user being told, and seekDone is then set.
@@ -68,8 +72,8 @@ const (
 	lost                 // the user has been told that the holding has ended
 )
 
-func (c *Holding) knownToUser() bool { return c.stage == gained || c.stage == started }
-func (c *Holding) live() bool        { return !c.revoked && !c.unlisted && !c.refused }
+func (h *Holding) knownToUser() bool { return h.stage == gained || h.stage == started }
+func (h *Holding) live() bool        { return !h.revoked && !h.unlisted && !h.refused }
 
 // A Member is safe for concurrent use.
 type Member struct {
@@ -84,8 +88,8 @@ type Member struct {
 	version int64
 	// stable is set if the member has been granted all that the plan gives it.
 	stable bool
-	// holdings has those that are listed, and those whose loss the user has yet to be told of. held indexes the ones that
-	// the user knows of.
+	// holdings has a holding for each grant in the latest assignment, and the ended holdings that prune has yet to
+	// forget. held has, by partition, the holdings that the user has been told of and has not been told are lost.
 	holdings []*Holding
 	held     map[Key]*Holding
 	paused   map[Key]bool
@@ -126,8 +130,8 @@ func (m *Member) HeartbeatFields() (version int64, paused []int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for key := range m.paused {
-		if c := m.held[key]; c != nil && c.live() {
-			paused = append(paused, c.Grant)
+		if h := m.held[key]; h != nil && h.live() {
+			paused = append(paused, h.Grant)
 		}
 	}
 	return m.version, paused
@@ -147,7 +151,7 @@ func (m *Member) Assign(a *brokerapi.Assignment, sentAt time.Time) (deposed bool
 		m.planRequest, m.lastPlanID = request, request.ID
 		m.PlanDue.Notify()
 	}
-	return slices.ContainsFunc(m.holdings, func(c *Holding) bool { return c.refused && !c.unlisted })
+	return slices.ContainsFunc(m.holdings, func(h *Holding) bool { return h.refused && !h.unlisted })
 }
 
 // TakePlanRequest returns the coordinator's latest request for a plan, or nil if that has been taken.
@@ -197,23 +201,23 @@ func (m *Member) Warn(err error) {
 // setGrants makes the holdings match the grants.
 func (m *Member) setGrants(grants []*brokerapi.Grant) {
 	missing := make(map[int64]*Holding, len(m.holdings))
-	for _, c := range m.holdings {
-		missing[c.Grant] = c
+	for _, h := range m.holdings {
+		missing[h.Grant] = h
 	}
 	for _, g := range grants {
-		c := missing[g.Number]
-		if c == nil || c.unlisted {
-			c = m.addHolding(g)
+		h := missing[g.Number]
+		if h == nil || h.unlisted {
+			h = m.addHolding(g)
 		}
 		delete(missing, g.Number)
-		c.layout = g.Layout
-		c.revoked = c.revoked || g.Revoked
-		m.releaseIfDue(c)
+		h.layout = g.Layout
+		h.revoked = h.revoked || g.Revoked
+		m.releaseIfDue(h)
 	}
-	for _, c := range missing {
-		if !c.unlisted {
-			c.unlisted = true
-			close(c.Unlisted)
+	for _, h := range missing {
+		if !h.unlisted {
+			h.unlisted = true
+			close(h.Unlisted)
 		}
 	}
 	m.prune()
@@ -221,24 +225,24 @@ func (m *Member) setGrants(grants []*brokerapi.Grant) {
 }
 
 func (m *Member) addHolding(g *brokerapi.Grant) *Holding {
-	c := &Holding{
+	h := &Holding{
 		Key: Key{g.Topic, int(g.Partition)}, TopicID: g.TopicID, Grant: g.Number, Unlisted: make(chan struct{}),
 		next: g.Offset, afterMessage: g.Offset, marked: g.Offset, committed: g.Offset, seekingTo: None,
 	}
-	if old := m.held[c.Key]; old != nil && !old.unlisted && old.seekingTo != None && old.seekingTo == g.Offset {
+	if old := m.held[h.Key]; old != nil && !old.unlisted && old.seekingTo != None && old.seekingTo == g.Offset {
 		old.stage, old.seekDone = lost, true
-		c.stage = started
-		m.held[c.Key] = c
+		h.stage = started
+		m.held[h.Key] = h
 	}
-	m.holdings = append(m.holdings, c)
-	return c
+	m.holdings = append(m.holdings, h)
+	return h
 }
 
 // prune forgets the holdings that are finished with, and completes the barriers that can be. A member that is leaving
 // keeps all its holdings, for its last barrier to report on.
 func (m *Member) prune() {
-	m.holdings = slices.DeleteFunc(m.holdings, func(c *Holding) bool {
-		return c.unlisted && !c.knownToUser() && !m.needsCommit(c) && !m.leaving
+	m.holdings = slices.DeleteFunc(m.holdings, func(h *Holding) bool {
+		return h.unlisted && !h.knownToUser() && !m.needsCommit(h) && !m.leaving
 	})
 	m.commits.barriers = slices.DeleteFunc(m.commits.barriers, (*Barrier).tryComplete)
 }
@@ -297,14 +301,14 @@ func (m *Member) Commits(now time.Time) (commits []Commit) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.commits.dirty, m.commits.urgent, m.commits.lastSentAt = false, false, now
-	for _, c := range m.holdings {
-		if m.needsCommit(c) {
-			c.committing = true
-			c.releasing = c.releasing || m.releasable(c)
+	for _, h := range m.holdings {
+		if m.needsCommit(h) {
+			h.committing = true
+			h.releasing = h.releasing || m.releasable(h)
 			// A mark is never past what has been read, or past a start that was checked against the end.
-			commits = append(commits, Commit{holding: c, Commit: brokerapi.Commit{
-				TopicID: c.TopicID, Partition: int32(c.Partition), Grant: c.Grant, Offset: c.marked,
-				Release: c.releasing, Checked: true,
+			commits = append(commits, Commit{holding: h, Commit: brokerapi.Commit{
+				TopicID: h.TopicID, Partition: int32(h.Partition), Grant: h.Grant, Offset: h.marked,
+				Release: h.releasing, Checked: true,
 			}})
 		}
 	}
@@ -317,13 +321,13 @@ func (m *Member) CommitsAnswered(commits []Commit, retryCause error) {
 	defer m.mu.Unlock()
 	m.commits.retryCause = retryCause
 	for _, commit := range commits {
-		c := commit.holding
-		c.committing = false
+		h := commit.holding
+		h.committing = false
 		switch commit.Outcome {
 		case Confirmed:
-			c.committed, c.released = max(c.committed, commit.Offset), commit.Release
+			h.committed, h.released = max(h.committed, commit.Offset), commit.Release
 		case Refused:
-			c.refused = true
+			h.refused = true
 			m.commits.denial = cmp.Or(commit.Denial, m.commits.denial)
 			m.markChanged()
 		case Unknown:
@@ -342,18 +346,18 @@ func (m *Member) CommitErrors() (retryCause, denial error) {
 
 // needsCommit reports whether a holding has something to commit, and still can. A release is repeated until it is
 // answered, even if the grant is no longer listed, since an earlier attempt at the release may be the reason for that.
-func (m *Member) needsCommit(c *Holding) bool {
-	return !c.released && !c.refused && (c.releasing || !c.unlisted && (c.marked > c.committed || m.releasable(c)))
+func (m *Member) needsCommit(h *Holding) bool {
+	return !h.released && !h.refused && (h.releasing || !h.unlisted && (h.marked > h.committed || m.releasable(h)))
 }
 
 // releasable reports whether a revoked partition can be given back now. None of its messages may be in the user's
 // hands, and with manual commits the user must first have been told of the loss.
-func (m *Member) releasable(c *Holding) bool {
-	return c.revoked && m.delivery.holding != c && (!m.manual || !c.knownToUser())
+func (m *Member) releasable(h *Holding) bool {
+	return h.revoked && m.delivery.holding != h && (!m.manual || !h.knownToUser())
 }
 
-func (m *Member) releaseIfDue(c *Holding) {
-	if m.releasable(c) {
+func (m *Member) releaseIfDue(h *Holding) {
+	if m.releasable(h) {
 		m.commitNow()
 	}
 }
@@ -365,7 +369,8 @@ func (m *Member) commitNow() {
 
 // A Barrier waits for the marks and releases that were uncommitted when it was made.
 type Barrier struct {
-	// Done is closed once each is confirmed or never can be. Lost then holds the partitions whose marks were not.
+	// Done is closed once each mark and release is confirmed, or never can be. Lost then lists the partitions whose
+	// marks were not confirmed.
 	Done    chan struct{}
 	Lost    []Key
 	targets []target
@@ -401,9 +406,9 @@ func (m *Member) Abandon(b *Barrier) {
 
 func (m *Member) newBarrier(holdings ...*Holding) *Barrier {
 	b := &Barrier{Done: make(chan struct{})}
-	for _, c := range holdings {
-		if m.needsCommit(c) || (c.knownToUser() || m.leaving) && c.marked > c.committed {
-			b.targets = append(b.targets, target{c, c.marked, m.releasable(c)})
+	for _, h := range holdings {
+		if m.needsCommit(h) || (h.knownToUser() || m.leaving) && h.marked > h.committed {
+			b.targets = append(b.targets, target{h, h.marked, m.releasable(h)})
 		}
 	}
 	if !b.tryComplete() {
@@ -416,12 +421,12 @@ func (m *Member) newBarrier(holdings ...*Holding) *Barrier {
 // tryComplete closes Done if the barrier has nothing left to wait for, and reports whether it did.
 func (b *Barrier) tryComplete() bool {
 	b.targets = slices.DeleteFunc(b.targets, func(t target) bool {
-		c := t.holding
-		ended := c.released || c.refused || c.unlisted && !c.committing && !c.releasing
-		if ended && c.committed < t.offset && !c.seekDone {
-			b.Lost = append(b.Lost, c.Key)
+		h := t.holding
+		ended := h.released || h.refused || h.unlisted && !h.committing && !h.releasing
+		if ended && h.committed < t.offset && !h.seekDone {
+			b.Lost = append(b.Lost, h.Key)
 		}
-		return ended || c.committed >= t.offset && !t.release
+		return ended || h.committed >= t.offset && !t.release
 	})
 	if len(b.targets) > 0 {
 		return false

@@ -44,8 +44,8 @@ type logContents struct {
 	entries []*metaapi.LogEntry
 }
 
-// add stores entries, replacing any from their first index on. If they do not follow the others, a snapshot has been
-// installed that covers those.
+// add stores entries, replacing any that it holds from their first index on. If it does not hold the entry just before
+// them, it drops all that it held: the new entries then either replace those or follow a snapshot that covers them.
 func (c *logContents) add(entries []*metaapi.LogEntry) {
 	if len(entries) == 0 {
 		return

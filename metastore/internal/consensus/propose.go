@@ -48,7 +48,7 @@ func (n *Node) Propose(ctx context.Context, commands []*metaapi.Command) (*metaa
 func (n *Node) Barrier(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 2*raftTimeout)
 	defer cancel()
-	tooEarly := n.barriersBegun.Load()
+	begunBefore := n.barriersBegun.Load()
 	select {
 	case n.barrierTurn <- struct{}{}:
 	case <-ctx.Done():
@@ -59,7 +59,7 @@ func (n *Node) Barrier(ctx context.Context) error {
 	passed := make(chan error, 1)
 	n.futures.Go(func() {
 		defer func() { <-n.barrierTurn }()
-		passed <- n.passBarrier(context.WithoutCancel(ctx), tooEarly)
+		passed <- n.passBarrier(context.WithoutCancel(ctx), begunBefore)
 	})
 	select {
 	case err := <-passed:
@@ -69,9 +69,10 @@ func (n *Node) Barrier(ctx context.Context) error {
 	}
 }
 
-// passBarrier begins a barrier and waits for it, unless one with a number above tooEarly has already passed.
-func (n *Node) passBarrier(ctx context.Context, tooEarly uint64) error {
-	if n.barrierPassed <= tooEarly {
+// passBarrier begins a barrier and waits for it, unless one that began after the caller arrived has already passed.
+// Barriers are numbered in order, and begunBefore is how many had begun when the caller arrived.
+func (n *Node) passBarrier(ctx context.Context, begunBefore uint64) error {
+	if n.barrierPassed <= begunBefore {
 		number := n.barriersBegun.Add(1)
 		if err := n.await(ctx, func() raft.Future { return n.raft.Barrier(raftTimeout) }); err != nil {
 			return err
