@@ -50,8 +50,9 @@ type coordinator struct {
 	// commandBegan is zero unless a command is in flight. commandDone is closed when that has been applied.
 	commandBegan time.Time
 	commandDone  chan struct{}
-	// Leases were last checked at expiryChecked. Workers have been able to extend them since extendableSince.
-	expiryChecked, extendableSince time.Time
+	// expiryChecked is when leases were last checked. stalledAt is the last time at which a pause of this process, or a
+	// slow or unreachable metastore, may have kept workers from extending their leases.
+	expiryChecked, stalledAt time.Time
 }
 
 // newCoordinator returns a coordinator, and the body of its goroutine. state must be the first that has the epoch.
@@ -121,10 +122,10 @@ func (c *coordinator) expireLeases(now time.Time) {
 	}
 	slowCommand := !c.commandBegan.IsZero() && now.Sub(c.commandBegan) > stallTime
 	if sinceCheck > stallTime || slowCommand || !c.service.Mirror.Connected() {
-		c.extendableSince = now
+		c.stalledAt = now
 	}
 	c.expiryChecked = now
-	c.dispatcher.ExpireLeases(c.extendableSince, now)
+	c.dispatcher.ExpireLeases(c.stalledAt, now)
 }
 
 // startCommand sends the dispatcher's next changes to the metastore, unless a command is in flight.

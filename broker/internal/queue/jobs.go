@@ -88,7 +88,8 @@ func releases(jobs []*brokerapi.Job) (settlements []*brokerapi.Settlement) {
 	return settlements
 }
 
-// Settle carries out a worker's settlements, and returns those that failed once the metastore has the rest.
+// Settle carries out a worker's settlements, and waits until the metastore has recorded them. It returns the ones that
+// were refused.
 func (s *Service) Settle(ctx context.Context, request *brokerapi.SettleRequest) ([]*brokerapi.SettleFailure, error) {
 	if err := checkSettle(request); err != nil {
 		return nil, err
@@ -204,6 +205,7 @@ func (c *coordinator) awaitJobs(ctx context.Context, w *waiter, wait time.Durati
 	}
 	ctx, cancel := context.WithTimeout(ctx, catalog.CommandTimeout)
 	defer cancel()
+	// If the waiter got no jobs, its sequence is 0 and this returns at once.
 	return c.awaitRecorded(ctx, w.sequence)
 }
 
@@ -224,8 +226,8 @@ func (c *coordinator) settle(
 				failures = append(failures, &brokerapi.SettleFailure{Settlement: int32(i), Error: lost})
 			}
 		}
-		// The metastore is asked even if nothing has changed. Otherwise a deposed
-		// coordinator would refuse its successor's leases, and confirm extensions.
+		// A command goes to the metastore even if nothing has changed, to prove that this is still the coordinator. A
+		// deposed one would otherwise report its successor's leases as lost, and confirm extensions that count for nothing.
 		c.dispatcher.ForceCommand()
 		sequence = c.dispatcher.Sequence()
 	})

@@ -14,7 +14,8 @@ import (
 )
 
 const (
-	// Partitions with a backlog are read one to a fetch, and maxFetches at a time. A reread may be one more.
+	// Each partition with a backlog gets a fetch of its own, and up to maxFetches are in flight. A reread may exceed
+	// that limit by one, so that backlogs cannot keep it waiting.
 	maxFetches  = 3
 	fetchBytes  = 2 << 20
 	rereadBytes = fetchBytes / 8
@@ -124,6 +125,7 @@ func (r *reader) refresh() (layout int32) {
 			layout = min(layout, meta.LayoutReached(s.Partition(meta.PartitionKey{Topic: topic.ID, Partition: id}), next))
 		}
 	})
+	// meta.DeadLetters is -1, so a source's partition number is its index less one.
 	for id := int32(len(r.sources)) + meta.DeadLetters; id < r.dispatcher.Partitions(); id++ {
 		r.sources = append(r.sources, &source{partition: id})
 	}

@@ -61,6 +61,7 @@ func Run[J any](ctx context.Context, c *conn.Client, queue string, cfg Config[J]
 		cfg: cfg, client: dedicated, coordinator: dedicated.NewCoordinator(), waits: dedicated.NewWaitReporter(cfg.OnWait),
 		callbacks: wake.NewMailbox[func()](wake.NewSignal()),
 	}
+	// This starts the callbacks' goroutine now, and defers the function that waits for it to finish.
 	defer w.callbacks.Serve(func(callback func()) { callback() })()
 	defer disconnect()
 	if onWait := w.waits.OnWait; onWait != nil {
@@ -98,11 +99,14 @@ func (w *worker[J]) run(parent context.Context) error {
 		}
 	})
 
+	// The worker stops in two stages. First the handlers finish, and the calls for jobs get time to return, so that the
+	// jobs they bring can be released.
 	<-ctx.Done()
 	w.state.stop()
 	defer time.AfterFunc(leaseWait+conn.Stall, stopLeasing).Stop()
 	working.Wait()
 	stopLeasing()
+	// Then the last settlements are sent. closing ends when runSettlements returns, or at the timeout.
 	w.state.endSettlements()
 	closing, cancel := conn.WithTimeout(settling, w.client.CloseTimeout())
 	defer cancel()
@@ -123,7 +127,7 @@ func (w *worker[J]) runLeases(ctx, callCtx context.Context) error {
 		handling = context.WithoutCancel(ctx)
 	}
 	for maxJobs := w.state.reserve(); maxJobs > 0 && ctx.Err() == nil; maxJobs = w.state.reserve() {
-		// The id and the count of retries let the queue take back the jobs of an attempt whose reply was lost.
+		// The id and the count of retries let the queue take back the jobs of a try whose reply was lost.
 		id := conn.NewID()
 		var retries int32
 		err := w.coordinator.Call(callCtx, func(callCtx context.Context, b *brokerapi.BrokerClient, direct bool) error {

@@ -101,8 +101,8 @@ func (d *decision) redrive(c *metaapi.Redrive) refusal {
 	return refusal
 }
 
-// advanceQueue records a coordinator's leases, acks and failures. The claim fences a coordinator that has been deposed,
-// and the sequence makes a repeat harmless.
+// advanceQueue records a coordinator's leases, acks and failures. p is the partition that the command claims. The
+// caller has checked the claim's epoch, which refuses a deposed coordinator. The sequence makes a repeat harmless.
 func (d *decision) advanceQueue(p *metaapi.Partition, c *metaapi.AdvanceQueue) refusal {
 	q, refusal := d.queue(c.Queue)
 	switch {

@@ -19,7 +19,8 @@ type changes struct {
 	taken int64
 	// gapOffsets counts the offsets in list that are done because they were in gaps.
 	gapOffsets int64
-	// lettersChecked is the highest that has been taken. Every command repeats it, since format 1 does not record it.
+	// lettersChecked is the highest Dispatcher.lettersChecked that has gone into a command. Every command repeats it,
+	// because a metastore at cluster format 1 drops the field.
 	lettersChecked int64
 }
 

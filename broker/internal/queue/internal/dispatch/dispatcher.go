@@ -56,8 +56,9 @@ type Dispatcher struct {
 type source struct {
 	partition int32
 	open      openIndex
-	// Every offset below next is open or done. inherited holds the spans beyond next that earlier dispatchers recorded in
-	// the metastore, whose offsets are open or done too.
+	// next is the first offset that has yet to be read, so every offset below it is open or done. inherited holds the
+	// spans beyond next that earlier dispatchers recorded in the metastore. New has already opened their unfinished
+	// messages, so next jumps over them.
 	next      int64
 	inherited []*metaapi.Span
 	// end is where reading stops. For the dead-letter topic, that is after the letters that have been redriven.
@@ -108,9 +109,9 @@ type message struct {
 	keyUnknown bool
 	// inGap is true if a reread found a gap in its place while it was leased. The lease is left to run out.
 	inGap bool
-	// dirty is true while the message is among the changes that no command has taken.
+	// dirty is true while the message has a change that NextCommand has yet to put in a command.
 	dirty bool
-	// settlements holds the settlements of it that no command has taken. They are recorded with its next change.
+	// settlements holds the settlements that were applied to the message, and that its next command must record.
 	settlements []appliedSettlement
 }
 

@@ -48,7 +48,8 @@ type lease struct {
 type worker struct {
 	name string
 	jobs int
-	// first is the lease that it took when it had no other job.
+	// first is the lease that the worker took when it had no other job. It is kept so that it can be marked as shared
+	// when a second job arrives.
 	first *lease
 	// alone is true if it gets no other job until it has settled the one that it has.
 	alone bool
@@ -74,6 +75,9 @@ func (d *Dispatcher) HasJobs() bool { return len(d.readyRetries)+len(d.ready)+le
 func (d *Dispatcher) HasLeases() bool { return d.counts[leased] > 0 }
 
 // Lease gives a worker up to maxJobs jobs, under a lease number that is never used again.
+//
+// A message that must run alone (see expire) goes only to a worker that has no jobs, and so is not in leases.workers.
+// While such a message waits, one busy worker is given nothing, so that it becomes free to take it.
 func (d *Dispatcher) Lease(call LeaseCall, maxJobs int, number int64, now time.Time) (jobs []*brokerapi.Job) {
 	d.activity.sawWorker(call.Worker, now)
 	ls := &d.leases

@@ -128,6 +128,7 @@ func (d *Dispatcher) joinKeyQueue(m *message) {
 			d.keyQueues.add(m, m.body.Key)
 		}
 	case m.state == behindKey && m.keyQueue == nil && (!keyed || d.keyQueues.add(m, m.body.Key)):
+		// The message is new. add has put a keyed one in its key queue, and reported that it is the first there.
 		d.setState(m, ready)
 	}
 }
