@@ -81,7 +81,10 @@ func (w *Writer) Append(data []byte, syncWithin time.Duration) {
 	}
 	var tooSlow []int
 	for i, link := range w.links {
-		if !w.tally.Dropped(i) && !link.enqueue(pendingEntry{entry, w, i}) {
+		if w.tally.Dropped(i) {
+			continue
+		}
+		if queued := link.enqueue(pendingEntry{entry, w, i}); !queued {
 			tooSlow = append(tooSlow, i)
 		}
 	}

@@ -121,6 +121,8 @@ func (a *admission) admit(e Entry) (*writeState, error) {
 	case ws != nil:
 		return ws, nil
 	case a.table.ledgers[e.Ledger] != nil, e.ID != 0 && a.table.deleted(e.Ledger):
+		// The ledger has no write state, so it is left from an earlier run or has been deleted. Either way its writer
+		// may not go on with it.
 		return nil, ErrFenced
 	case e.ID != 0:
 		return nil, fmt.Errorf("%w, which is 0", ErrOutOfOrder)
@@ -422,13 +424,15 @@ func (w *writer) commitPending() {
 	}
 	close(g.taken)
 	if err == nil && g.empty() {
+		// A group without records comes from flush, which asks only for a sync.
 		err = w.syncBuffered()
 	} else if err == nil {
 		err = w.write(g)
 	}
 	if errors.Is(err, errDiskFull) {
 		w.refuseForSpace(g)
-	} else if !w.noteWriteResult(err) {
+	} else if err != nil {
+		w.noteWriteResult(err) // This makes the journal read-only.
 		g.commit.err = w.ReadOnly()
 	}
 	close(g.commit.done)

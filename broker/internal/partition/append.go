@@ -222,6 +222,9 @@ type inflight struct {
 	retires []int64
 }
 
+// isEntry reports whether f is an entry that has been sent, and not only an answer that waits for earlier entries.
+func (f inflight) isEntry() bool { return f.header.Kind != 0 }
+
 // A partitionState is what a partition holds after some prefix of its entries.
 type partitionState struct {
 	nextOffset int64
@@ -422,7 +425,7 @@ func (w *syncWindow) add(messages int32, bytes int) time.Duration {
 func (a *appender) acknowledge(progress ledger.Progress) {
 	n := 0
 	for ; n < len(a.inflights) && a.inflights[n].length <= progress.Acked; n++ {
-		if f := a.inflights[n]; f.header.Kind != 0 {
+		if f := a.inflights[n]; f.isEntry() {
 			a.apply(f)
 		}
 	}
@@ -453,6 +456,8 @@ func (a *appender) acknowledge(progress ledger.Progress) {
 // apply moves the stored state past an acknowledged entry, and caches its batch.
 func (a *appender) apply(f inflight) {
 	if a.acked == 0 {
+		// This is the ledger's first entry, which is a snapshot. It shows that the ledger takes writes, and it lets the
+		// earlier ledgers be trimmed without losing the producers' state.
 		a.endStall()
 		a.lastSnapshotted.Store(a.ledger.ID)
 		a.trimDue.Notify()

@@ -106,8 +106,8 @@ func newSender(ctx context.Context, c *conn.Client, topic string, cfg Config) (*
 // run sends until ctx ends, and returns once every callback has run.
 func (s *sender) run(ctx context.Context) {
 	defer s.id.renewal.Wait()
-	// This starts the callbacks' goroutine now, and defers the function that waits for it to finish.
-	defer s.completed.Serve(s.buffer.finish)()
+	awaitCallbacks := s.completed.Serve(s.buffer.finish)
+	defer awaitCallbacks()
 	for {
 		if len(s.active) > 0 || s.router.Stale() {
 			s.loop.Wait(ctx)
@@ -190,8 +190,10 @@ func (s *sender) advance(ctx context.Context, p *partitionState, now time.Time) 
 	if s.router.Err != nil {
 		return s.failAfterGrace(p, s.router.Err, conn.Stall, now)
 	}
-	if s.resizing() && s.recall(p) {
-		return false
+	if s.resizing() {
+		if emptied := s.recall(p); emptied {
+			return false
+		}
 	}
 	s.allowForRateLimit(p, now)
 	if !p.window.Empty() && now.Sub(p.progressAt) > s.client.Timeout {
@@ -208,7 +210,12 @@ func (s *sender) advance(ctx context.Context, p *partitionState, now time.Time) 
 	if p.window.Empty() && now.Sub(p.progressAt) > s.client.ProducerIdle {
 		p.window.RequireNewID()
 	}
-	waiting := held || !s.resizing() && s.fillWindow(p, now)
+	// Batches stay in the buffer while failOver holds them there. During a resize they stay there too, but wait for the
+	// new layout and not for this partition.
+	waiting := held
+	if !held && !s.resizing() {
+		waiting = s.fillWindow(p, now)
+	}
 	if held {
 		p.heldSince = cmp.Or(p.heldSince, now)
 	} else {

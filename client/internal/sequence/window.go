@@ -184,7 +184,7 @@ func (w *Window[T]) Ack(a Attempt[T], offset int64) {
 	}
 	for !w.Empty() && w.batches[0].acked {
 		w.oldestFailure = Failure{}
-		w.pop(NotStored, nil) // The batch is acknowledged, so pop completes it as Stored and ignores these arguments.
+		w.completeAcked()
 	}
 	if w.Empty() {
 		w.NewRound() // no answer still to come can matter
@@ -224,7 +224,7 @@ func (w *Window[T]) FailAll(reason error) {
 	w.NewRound()
 	w.abandonID(reason)
 	for !w.Empty() {
-		w.pop(NotStored, reason)
+		w.completeOldest(NotStored, reason)
 	}
 }
 
@@ -336,7 +336,7 @@ func (w *Window[T]) abandonID(reason error) {
 	}
 	w.needsID = true
 	for w.anyAcked() || !w.Empty() && w.batches[0].mayBeStored() {
-		w.pop(Unknown, reason)
+		w.completeOldest(Unknown, reason)
 	}
 	for i, b := range w.batches {
 		// The batch is replaced, so that answers to the old attempts cannot touch it.
@@ -344,14 +344,26 @@ func (w *Window[T]) abandonID(reason error) {
 	}
 }
 
-// pop completes the oldest batch: as stored if it was acknowledged, or else with the given outcome.
-func (w *Window[T]) pop(otherwise Outcome, reason error) {
+// completeOldest completes the oldest batch: as stored if it was acknowledged, or else with the given outcome.
+func (w *Window[T]) completeOldest(otherwise Outcome, reason error) {
+	if w.batches[0].acked {
+		w.completeAcked()
+		return
+	}
+	b := w.pop()
+	w.complete(b.payload, Result{Outcome: otherwise, Err: reason})
+}
+
+// completeAcked completes the oldest batch, which has been acknowledged, as stored.
+func (w *Window[T]) completeAcked() {
+	b := w.pop()
+	w.complete(b.payload, Result{Outcome: Stored, Offset: b.offset})
+}
+
+// pop removes the oldest batch from the window, and returns it.
+func (w *Window[T]) pop() *batch[T] {
 	b := w.batches[0]
 	w.batches = slices.Delete(w.batches, 0, 1)
 	w.nextIndex = max(w.nextIndex-1, 0)
-	if b.acked {
-		w.complete(b.payload, Result{Outcome: Stored, Offset: b.offset})
-		return
-	}
-	w.complete(b.payload, Result{Outcome: otherwise, Err: reason})
+	return b
 }
