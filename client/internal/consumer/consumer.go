@@ -246,6 +246,7 @@ func (c *Consumer) advance(ctx context.Context) error {
 	if err := c.checkOutage(status.Outage, now); err != nil {
 		return err
 	}
+	// A member that may have expired must deliver nothing, so it waits below even if a batch is loaded.
 	loaded, err := c.fetcher.Load()
 	if err != nil || loaded && !status.MayHaveExpired {
 		return err

@@ -170,6 +170,8 @@ func (s *session) runCommits(ctx context.Context) {
 			case <-ctx.Done():
 			}
 		default:
+			// commit gives every outcome to the member, so the error matters only for pacing. Call pauses between its
+			// own attempts, but returns at once after a TLS error.
 			if err := s.client.Call(ctx, s.commit); errors.Is(err, errs.TLS) {
 				backoff.Sleep(ctx, conn.Stall)
 			}
@@ -269,7 +271,7 @@ func (s *session) await(ctx context.Context, timeout time.Duration, done <-chan 
 	default:
 	}
 	var waited conn.Stopwatch
-	for began := time.Now(); waited.Read(time.Now()) < timeout; conn.ReportWait(ctx, began, cause()) {
+	for began := time.Now(); waited.Read(time.Now()) < timeout; {
 		select {
 		case <-done:
 			return nil
@@ -278,6 +280,7 @@ func (s *session) await(ctx context.Context, timeout time.Duration, done <-chan 
 		case <-s.task.Ctx.Done():
 			return errClosed
 		case <-time.After(conn.Tick):
+			conn.ReportWait(ctx, began, cause())
 		}
 	}
 	return errs.TimedOut(timeout, cause())

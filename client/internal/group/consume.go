@@ -175,7 +175,9 @@ func (m *Member) Lost(clean bool) []View {
 		// A grant that is unlisted while its release is in flight was not taken: the assignment that shows the release
 		// may arrive before the answer to the release does.
 		taken := h.refused || h.unlisted && !h.releasing
-		return h.knownToUser() && (h.revoked || h.unlisted || m.leaving) && clean != taken
+		handedOver := !taken
+		ended := h.revoked || h.unlisted || m.leaving
+		return h.knownToUser() && ended && handedOver == clean
 	})
 }
 

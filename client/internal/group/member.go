@@ -291,7 +291,7 @@ func (m *Member) NextCommit() (time.Time, bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.commits.urgent {
-		return m.commits.lastSentAt, true
+		return m.commits.lastSentAt, true // That time has passed, so the commit is due at once.
 	}
 	return m.commits.lastSentAt.Add(CommitInterval), m.commits.dirty
 }
@@ -407,6 +407,7 @@ func (m *Member) Abandon(b *Barrier) {
 func (m *Member) newBarrier(holdings ...*Holding) *Barrier {
 	b := &Barrier{Done: make(chan struct{})}
 	for _, h := range holdings {
+		// A mark that can no longer be committed is a target too, so that the barrier lists its partition in Lost.
 		if m.needsCommit(h) || (h.knownToUser() || m.leaving) && h.marked > h.committed {
 			b.targets = append(b.targets, target{h, h.marked, m.releasable(h)})
 		}

@@ -123,6 +123,9 @@ func (s *logStore) StoreLogs(entries []*raft.Log) error {
 }
 
 // write stores entries, and the state as change leaves it. Neither is seen until it is durable.
+//
+// change is called twice: first on the copy of the state that is written, and then on the state in memory. The copy
+// cannot simply replace that state, which may have been updated during the write.
 func (s *logStore) write(entries []*metaapi.LogEntry, change func(*metaapi.LogState)) error {
 	s.writing.Lock()
 	defer s.writing.Unlock()
