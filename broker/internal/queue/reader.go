@@ -50,7 +50,7 @@ type source struct {
 
 type fetchState struct {
 	inFlight bool
-	// err is why the last fetch failed, for as long as another is wanted.
+	// err is why the last fetch failed. It is cleared when one succeeds, or the dispatcher no longer wants one.
 	err *fault.Error
 }
 

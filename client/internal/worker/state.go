@@ -144,10 +144,14 @@ func (s *state) room() int {
 	prefetch := min(s.handlers*perHandler, prefetchGrowth*s.handledJobs, (maxLeaseCalls+1)*limits.Jobs)
 	room := s.handlers + prefetch - s.unfinished - s.reserved
 	switch {
-	case s.unfinished >= s.handlers && (room < prefetch/3 || s.unfinishedBytes >= prefetchBytes),
-		s.reserved > 0 && room < minExtraLease,
-		len(s.settlements) >= 2*maxSettlements,
-		s.finishedBytes >= maxFinishedBytes:
+	case s.unfinished >= s.handlers && (room < prefetch/3 || s.unfinishedBytes >= prefetchBytes):
+		// Every handler has a job, so the worker can wait until it has memory and room for a batch that is worth a call.
+		return 0
+	case s.reserved > 0 && room < minExtraLease:
+		// A call is in flight, and another would bring too few jobs.
+		return 0
+	case len(s.settlements) >= 2*maxSettlements, s.finishedBytes >= maxFinishedBytes:
+		// Settling, or OnSettled, has fallen behind.
 		return 0
 	}
 	return min(room, limits.Jobs)

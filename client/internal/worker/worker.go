@@ -61,8 +61,8 @@ func Run[J any](ctx context.Context, c *conn.Client, queue string, cfg Config[J]
 		cfg: cfg, client: dedicated, coordinator: dedicated.NewCoordinator(), waits: dedicated.NewWaitReporter(cfg.OnWait),
 		callbacks: wake.NewMailbox[func()](wake.NewSignal()),
 	}
-	// This starts the callbacks' goroutine now, and defers the function that waits for it to finish.
-	defer w.callbacks.Serve(func(callback func()) { callback() })()
+	awaitCallbacks := w.callbacks.Serve(func(callback func()) { callback() })
+	defer awaitCallbacks()
 	defer disconnect()
 	if onWait := w.waits.OnWait; onWait != nil {
 		w.waits.OnWait = func(reason error) { w.callbacks.Post(func() { onWait(reason) }) }

@@ -41,10 +41,14 @@ func (c *changes) addMessage(m *message) {
 	}
 }
 
+// addSkipped records that some offsets are done without having been open. If the last change skips the offsets just
+// before them, it is extended.
 func (c *changes) addSkipped(s *source, first, limit int64) {
-	if last := len(c.list) - 1; last >= 0 && c.list[last] == (change{s, nil, c.list[last].first, first}) {
-		c.list[last].limit = limit
-		return
+	if len(c.list) > 0 {
+		if last := &c.list[len(c.list)-1]; last.source == s && last.message == nil && last.limit == first {
+			last.limit = limit
+			return
+		}
 	}
 	c.list = append(c.list, change{s, nil, first, limit})
 }

@@ -9,6 +9,8 @@
 //   - A redriven dead letter is read only once the message that it was written for is done.
 //   - Changes are recorded in order. The caller must not act on one, by handing out a job or confirming an ack, until
 //     the metastore has it: see Sequence.
+//
+// A message or a lease is inherited if an earlier Dispatcher recorded it in the metastore, and New took it from there.
 package dispatch
 
 import (

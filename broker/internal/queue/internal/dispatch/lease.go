@@ -76,15 +76,16 @@ func (d *Dispatcher) HasLeases() bool { return d.counts[leased] > 0 }
 
 // Lease gives a worker up to maxJobs jobs, under a lease number that is never used again.
 //
-// A message that must run alone (see expire) goes only to a worker that has no jobs, and so is not in leases.workers.
-// While such a message waits, one busy worker is given nothing, so that it becomes free to take it.
+// A message that must run alone (see expire) goes only to a worker that has no jobs. While such a message waits, one
+// busy worker is given nothing, so that it becomes free to take it.
 func (d *Dispatcher) Lease(call LeaseCall, maxJobs int, number int64, now time.Time) (jobs []*brokerapi.Job) {
 	d.activity.sawWorker(call.Worker, now)
 	ls := &d.leases
-	w := ls.workers[call.Worker]
+	w := ls.workers[call.Worker] // w is nil if the worker has no jobs.
+	superseded := call.Retries < ls.latestTry[call.ID]
 	alone := false
 	switch {
-	case w != nil && w.alone, call.Retries < ls.latestTry[call.ID]:
+	case superseded, w != nil && w.alone:
 		return nil
 	case len(d.readyAlone) > 0 && w == nil:
 		maxJobs, alone = 1, true

@@ -41,6 +41,7 @@ func (d *Dispatcher) NextRead(partition int32) (offset int64, ok bool) {
 
 // NextReread returns the first offset of a partition whose body is needed and is not cached.
 func (d *Dispatcher) NextReread(partition int32) (offset int64, ok bool) {
+	// No new message is read until every inherited key is known, so rereads get the higher limit until then.
 	if d.bodies.pinnedBytes >= maxPinnedBytes && d.unknownKeys == 0 || d.bodies.pinnedBytes >= maxCachedBytes {
 		return 0, false
 	}
@@ -127,9 +128,14 @@ func (d *Dispatcher) joinKeyQueue(m *message) {
 		if keyed {
 			d.keyQueues.add(m, m.body.Key)
 		}
-	case m.state == behindKey && m.keyQueue == nil && (!keyed || d.keyQueues.add(m, m.body.Key)):
-		// The message is new. add has put a keyed one in its key queue, and reported that it is the first there.
-		d.setState(m, ready)
+	case m.state == behindKey && m.keyQueue == nil: // The message is new.
+		first := true
+		if keyed {
+			first = d.keyQueues.add(m, m.body.Key)
+		}
+		if first {
+			d.setState(m, ready)
+		}
 	}
 }
 
@@ -199,6 +205,8 @@ type bodyCache struct {
 	bytes, pinnedBytes int
 }
 
+// add caches a chunk, and evicts the oldest unpinned chunks while the cache is over its limit. Eviction sets a chunk's
+// open count to 0, so the list drops both the chunks evicted here and those that remove has evicted.
 func (bc *bodyCache) add(c *chunk) {
 	bc.bytes += c.bytes
 	bc.chunks = slices.DeleteFunc(append(bc.chunks, c), func(c *chunk) bool {
