@@ -238,7 +238,7 @@ func (b *batcher) run(ctx context.Context, client *Client) {
 			continue
 		}
 		reply, err := Call(ctx, client, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Outcomes, error) {
-			// Call may run this many times during an outage, so each attempt brings the batch up to date. If every caller
+			// Call repeats this function during an outage, so each attempt brings the batch up to date. If every caller
 			// has given up, there is nothing to send and nobody to read the reply.
 			batch = b.refill(batch)
 			if len(batch) == 0 {

@@ -145,7 +145,7 @@ func (s *state) room() int {
 	room := s.handlers + prefetch - s.unfinished - s.reserved
 	switch {
 	case s.unfinished >= s.handlers && (room < prefetch/3 || s.unfinishedBytes >= prefetchBytes):
-		// Every handler has a job, so the worker can wait until it has memory and room for a batch that is worth a call.
+		// Every handler has a job, so the worker can wait until it has room for enough jobs to be worth a call.
 		return 0
 	case s.reserved > 0 && room < minExtraLease:
 		// A call is in flight, and another would bring too few jobs.
