@@ -59,6 +59,7 @@ func (m *Mirror) Run(ctx context.Context, observe func(*State, *metaapi.Update))
 
 func (m *Mirror) follow(ctx context.Context, observe func(*State, *metaapi.Update)) error {
 	var version int64
+	// restoring is true if the last update merged came from a metastore whose restore had yet to finish.
 	restoring := false
 	for {
 		update, err := Call(ctx, m.client, func(api *metaapi.MetastoreClient, cluster string) (*metaapi.Update, error) {
@@ -68,8 +69,8 @@ func (m *Mirror) follow(ctx context.Context, observe func(*State, *metaapi.Updat
 			return err
 		}
 		if restoring && !update.Full {
-			// The restore may have been given up and the old metastore started again. The same versions mean other things there,
-			// so ask for a full update.
+			// The operator may have given up the restore and started the old metastore again. Its version numbers then
+			// stand for other changes, so a partial update cannot be merged. Version 0 asks for a full one.
 			version = 0
 			continue
 		}
@@ -189,7 +190,7 @@ func (m *Mirror) awaitOutcome(ctx context.Context, p *proposal) (int64, error) {
 const (
 	// batchSize bounds the commands in one Raft entry.
 	batchSize = 2048
-	// batchSpans bounds the queues' spans in a batch, so that it fits in a frame.
+	// batchSpans bounds the spans of offsets that a batch's AdvanceQueue commands carry, so that it fits in a frame.
 	batchSpans = 16 << 10
 	// After a batch of busyBatch commands or more, others are likely to follow. So unless that batch was full, the
 	// batcher waits gatherTime for the next to grow. A round of Raft costs as much as hundreds of commands.

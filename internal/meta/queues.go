@@ -90,6 +90,7 @@ func overlay(lower, upper []*metaapi.Span, from int64) []*metaapi.Span {
 			return
 		}
 		from = limit
+		// An untried offset is stored as having no span, so this one only erases what lies under it.
 		if span.State == metaapi.SpanState_UNTRIED {
 			return
 		}

@@ -48,6 +48,7 @@ func (j *Journal) Append(ctx context.Context, entries []Entry) (commit *Commit, 
 			}
 			// A copy that the ledger's own writer makes has the ledger's id as its stamp. See Tombstone.
 			r := record{kind: kindEntry, ledger: e.Ledger, entry: e.ID, stamp: e.Ledger}
+			// The lock is held, so all the entries join one group, and each returns the same commit.
 			commit = j.queue.addWithin(r, e.Data, e.SyncWithin)
 			ws.next = e.ID + 1
 			ws.last = commit

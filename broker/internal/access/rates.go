@@ -157,7 +157,8 @@ func newBucket(perSecond int64) bucket {
 	return bucket{rate.NewLimiter(rate.Limit(perSecond), int(min(perSecond, math.MaxInt32)))}
 }
 
-// charge counts bytes, and returns how long the earlier ones will take to pay for.
+// charge counts bytes, and returns the debt from before them: how long the caller must wait for the bytes counted
+// earlier to be within the rate. Charging 0 bytes only reads the debt.
 func (b bucket) charge(now time.Time, bytes int) time.Duration {
 	debt := b.limiter.ReserveN(now, 0).DelayFrom(now)
 	// A limiter lends no more than its burst at a time.

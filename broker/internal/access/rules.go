@@ -118,7 +118,7 @@ func (g *Guard) Send(ctx context.Context, request *brokerapi.SendRequest) ([]*br
 	return g.next.Messages.Send(ctx, request)
 }
 
-// Fetch needs consume on every topic named, until it is answered.
+// Fetch needs consume on every topic named. It fails if the token is revoked while the call waits.
 func (g *Guard) Fetch(ctx context.Context, request *brokerapi.FetchRequest) (*brokerapi.FetchResponse, error) {
 	t, err := allowTopics(ctx, g, consume, orZero(request).Positions)
 	if err != nil {
@@ -201,7 +201,8 @@ func (g *Guard) Heartbeat(ctx context.Context, request *brokerapi.Heartbeat) (*b
 		return slices.ContainsFunc(m.Topics, func(topic string) bool { return !has(t, consume, topic) })
 	}
 	if plan := assignment.PlanRequest; plan != nil && slices.ContainsFunc(plan.Members, hidden) {
-		// The coordinator makes the plan when the leader does not.
+		// The request would show this member topics that it may not consume, so it is withheld. The coordinator gets no
+		// answer, and makes the plan itself.
 		assignment.PlanRequest = nil
 	}
 	return assignment, nil
@@ -425,7 +426,8 @@ func (g *Guard) DescribeQueue(ctx context.Context, name string, direct bool) (*b
 	return d, err
 }
 
-// Lease needs consume on the queue, until it is answered. A token that is over its rate finds no jobs.
+// Lease needs consume on the queue. It fails if the token is revoked while the call waits. A token that is over its
+// rate finds no jobs.
 func (g *Guard) Lease(ctx context.Context, request *brokerapi.LeaseRequest) (*brokerapi.Leased, error) {
 	t, err := g.allow(ctx, consume.onQueue(orZero(request).Queue))
 	if err != nil {

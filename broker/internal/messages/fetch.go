@@ -112,8 +112,9 @@ func (f fetch) pollAll(ctx context.Context, response *brokerapi.FetchResponse, b
 	}
 }
 
-// gather polls the owners at once, and adds their results to a response. With a
-// deadline, it stops at the first owner that has any.
+// gather polls all the owners concurrently, and adds their results to a response. With a zero deadline no owner waits
+// for messages, and gather hears from them all. Otherwise the owners wait, and gather stops at the first that has
+// results.
 func (f fetch) gather(ctx context.Context, response *brokerapi.FetchResponse, budget int, deadline time.Time) {
 	ctx, cancel := context.WithCancel(ctx)
 	var polls sync.WaitGroup
@@ -172,8 +173,8 @@ func (f fetch) pollLocal(ctx context.Context, budget int, deadline time.Time, pa
 	}
 }
 
-// readLocal reads each position in turn until the budget is spent. A fetch's last read reports
-// the partitions that are still being taken over, which would otherwise seem empty.
+// readLocal reads each position in turn until the budget is spent. last is true if the fetch's wait is over. A
+// partition that is still being taken over is then reported as an error, since it would otherwise seem empty.
 func (f fetch) readLocal(ctx context.Context, budget int, last bool) (results []*brokerapi.Fetched) {
 	for _, p := range f.local {
 		var notReady *fault.Error

@@ -262,8 +262,9 @@ func (o *owner) newAppender(l *metaapi.Ledger) *appender {
 	return a
 }
 
-// run writes the ledger until it is time for another, or to hand over. It returns the next ledger, if that has been
-// opened. Without an error, it leaves entries unacknowledged only if the ledger has lost its quorum.
+// run writes the ledger until it is time for another, or to hand over. At that point it admits no more appends, and
+// returns once those in flight are acknowledged. If the ledger loses its quorum, it returns at once and without an
+// error, leaving entries unacknowledged. next is the next ledger, if that has been opened.
 func (a *appender) run(ctx context.Context) (next *metaapi.Ledger, err error) {
 	roll := newRoller(a)
 	defer roll.timer.Stop()
@@ -507,9 +508,10 @@ func (pa *PendingAppend) fail(err *fault.Error) {
 	pa.finish(appendResult{err: err})
 }
 
-// hasWrongLayout reports whether an append that is not a repeat must be refused for its layout. A batch of a later
-// layout cannot be in this log: either the owner is behind, or a restore has undone that layout. A batch of an earlier
-// layout is refused unless its producer has expired, in which case it may have been stored.
+// hasWrongLayout reports whether an append that is not a repeat must be refused for its layout. Layout 0 means that the
+// producer named none, and is never wrong. A later layout than the partition's is always wrong: either the owner is
+// behind, or a restore has undone that layout. An earlier layout is wrong unless the producer has expired. Such a batch
+// may have been stored, and a refusal for its layout would tell the producer that it was not.
 func (p *Partition) hasWrongLayout(pa *PendingAppend, verdict dedup.Verdict) bool {
 	return pa.layout > p.layout || pa.layout != 0 && pa.layout < p.layout && verdict.Kind != dedup.Expired
 }

@@ -132,8 +132,9 @@ func (p *Partition) errUnreadable(err error) *fault.Error {
 	return fault.New(fault.Unavailable, "cannot read %s: %v", p.name, err)
 }
 
-// search bisects a span's entries. It returns the entry id and the offset just after the last entry that is not lost
-// and does not match. The span's last entry must match, and so must every entry after one that does.
+// search finds where a span's entries begin to match, by bisection. It returns the entry id and the offset at which to
+// read from there. Lost entries just before the first match are included, so that the reader meets their gap. The
+// span's last entry must match, and so must every entry after one that does.
 func (p *Partition) search(ctx context.Context, s span, match func(entry.Header) bool) (id, offset int64, err error) {
 	offset = s.FirstOffset
 	low, high := int64(0), s.Length-1

@@ -28,7 +28,8 @@ const (
 // starts reads, dead-letter writes and commands as tasks, which report back through update.
 type coordinator struct {
 	service *Service
-	claim   *metaapi.Claim
+	// claim is to partition 0 of the topic, whose owner coordinates the topic's queues.
+	claim *metaapi.Claim
 	// These records are from the start of the epoch, so only their fields that never change may be used.
 	queue                  *metaapi.Queue
 	topic, deadLetterTopic *metaapi.Topic
@@ -76,7 +77,7 @@ func (c *coordinator) run(ctx context.Context) {
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for ctx.Err() == nil {
-		if wait, ok := c.step(ctx); ok {
+		if wait, timed := c.step(ctx); timed {
 			timer.Reset(wait)
 		}
 		select {
@@ -87,22 +88,23 @@ func (c *coordinator) run(ctx context.Context) {
 	}
 }
 
-// step starts all that can be started. If the passing of time alone will allow more, it returns how soon.
-func (c *coordinator) step(ctx context.Context) (wait time.Duration, ok bool) {
+// step starts all that can be started now. If timed is true, it must be called again after wait, even if nothing wakes
+// the coordinator.
+func (c *coordinator) step(ctx context.Context) (wait time.Duration, timed bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	now := time.Now()
 	c.expireLeases(now)
-	nextRetry, ok := c.dispatcher.PromoteRetries(now)
+	nextRetry, timed := c.dispatcher.PromoteRetries(now)
 	c.serveWaiters(now)
 	c.deadLetters.start(ctx)
 	backingOff := c.reader.startFetches(ctx, now)
 	c.startCommand(ctx, now)
 	wait = nextRetry.Sub(now)
-	if (backingOff || c.dispatcher.HasLeases()) && (!ok || wait > expiryInterval) {
+	if (backingOff || c.dispatcher.HasLeases()) && (!timed || wait > expiryInterval) {
 		return expiryInterval, true
 	}
-	return wait, ok
+	return wait, timed
 }
 
 // update makes a change under the lock, and wakes the coordinator's goroutine. It is for other goroutines.

@@ -87,8 +87,9 @@ func (r *Router) Owner(ctx context.Context, cat *catalog.Catalog, ref PartitionR
 	return Owner{}, fault.New(fault.NotOwner, "partition %d of %s is owned by %s", id, name, target.Addr)
 }
 
-// Coordinator finds the coordinator of something whose kind is "group" or "queue". find returns this broker's
-// coordinator, or nil, and the address of the broker that the metadata names. That is set even with an error.
+// Coordinator finds the coordinator of a group or a queue. kind is "group" or "queue", for the error's text. find
+// returns this broker's coordinator, or nil, and the address of the broker that the metadata names. The target has that
+// address even when Coordinator returns an error.
 func Coordinator[T any](
 	r *Router, kind, name string, direct bool, find func(*meta.State) (local *T, addr string),
 ) (Target[T], *fault.Error) {

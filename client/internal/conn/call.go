@@ -59,6 +59,7 @@ func (c *Client) Call(ctx context.Context, attempt CallFunc) error {
 			ReportWait(ctx, began, failed.cause())
 		}
 		switch {
+		// metastoreTimeout applies only to a broker's refusal, and not to a client that waits for the metastore.
 		case errs.Refusal(err) == nil || c.Timeout == Forever || c.awaitsMetastore:
 		case !disconnected(bounded, broker):
 			outage = nil

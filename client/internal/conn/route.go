@@ -325,7 +325,8 @@ func (p *PartitionRoute) ResetIfMoved() bool {
 	return true
 }
 
-// Ready returns the path for the next call, if that may be made now. If not, it has the loop wake when it may.
+// Ready returns the path for the next call, and reports whether that call may be made now. If it may not, Ready
+// arranges for the loop to wake in time to ask again.
 func (p *PartitionRoute) Ready(now time.Time) (Path, bool) {
 	if p.Cause != nil {
 		p.Router.MarkStale()
@@ -389,7 +390,7 @@ func (p *PartitionRoute) Permanent(err error) bool {
 // A Loop lets one goroutine have many calls in flight, on connections of its own. Replies wait until that goroutine
 // handles them, so its state needs no lock. Other goroutines may use only Wake, Post and Close.
 type Loop struct {
-	// Wait returns once Wake is notified or Due has passed.
+	// Wait returns once Wake is notified or Due has passed. Setting Due to the zero time makes the loop due at once.
 	Wake    wake.Signal
 	Due     time.Time
 	Routers []*Router

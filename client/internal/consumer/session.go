@@ -179,7 +179,8 @@ func (s *session) runCommits(ctx context.Context) {
 	}
 }
 
-// commit makes one attempt, with the newest offsets. It fails if another is needed.
+// commit sends the newest marks once, and gives the member their outcomes. It returns an error only if a commit should
+// be sent again. A final refusal reaches the member, and is not returned.
 func (s *session) commit(ctx context.Context, b *brokerapi.BrokerClient) (retry error) {
 	commits := s.member.Commits(time.Now())
 	if len(commits) == 0 {

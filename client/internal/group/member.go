@@ -427,6 +427,7 @@ func (b *Barrier) tryComplete() bool {
 		if ended && h.committed < t.offset && !h.seekDone {
 			b.Lost = append(b.Lost, h.Key)
 		}
+		// A target is met once its offset is committed, but a release is waited for until the holding has ended.
 		return ended || h.committed >= t.offset && !t.release
 	})
 	if len(b.targets) > 0 {

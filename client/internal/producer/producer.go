@@ -84,8 +84,8 @@ func New(ctx context.Context, c *conn.Client, topic string, cfg Config) (*Produc
 // Topic returns the topic that messages are now routed by.
 func (p *Producer) Topic() *conn.Topic { return p.buffer.topic.Load() }
 
-// Send copies a record into the buffer. Unless partitioner is nil, it chooses among the given number of partitions.
-// After an error the record is not stored, and done is not called.
+// Send copies a record into the buffer. partitioner may be nil. Otherwise it is given the number of partitions, and
+// returns the record's. After an error the record is not stored, and done is not called.
 func (p *Producer) Send(
 	ctx context.Context, r *record.Record, to Destination, partitioner func(int) int, done Callback,
 ) error {
@@ -95,6 +95,7 @@ func (p *Producer) Send(
 			return errs.WrapNotStored(err)
 		}
 	}
+	// If a resize comes between resolve and add, add takes nothing, and the record is routed again by the new layout.
 	for added := false; !added; {
 		topic = p.Topic()
 		resolved, err := to.resolve(topic, r.Key, partitioner)

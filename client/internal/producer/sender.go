@@ -127,10 +127,11 @@ func (s *sender) run(ctx context.Context) {
 	}
 }
 
-// step does all that can be done now. New messages advance only their own partitions, which keeps their cost the same
-// however many partitions there are.
+// step does all that can be done now. After a reply, when the loop is due, or during a resize, it advances every active
+// partition. Otherwise it advances only those with new messages, so that sending a message costs the same however many
+// partitions there are.
 func (s *sender) step(ctx context.Context) {
-	s.skipSuspension(time.Now())
+	s.discountSuspension(time.Now())
 	hadEvents := s.loop.HandleEvents()
 	now := time.Now()
 	if s.router.Err != nil {
@@ -161,8 +162,9 @@ func (s *sender) step(ctx context.Context) {
 	s.router.Refresh(now)
 }
 
-// skipSuspension keeps a long interval between steps from counting towards any partition's timeout.
-func (s *sender) skipSuspension(now time.Time) {
+// discountSuspension keeps the time for which the process was suspended from counting towards any partition's timeout.
+// It takes an interval of over conn.MaxStep between steps as the sign of a suspension.
+func (s *sender) discountSuspension(now time.Time) {
 	if away := now.Sub(s.lastStep) - conn.MaxStep; away > 0 {
 		for _, p := range s.active {
 			p.progressAt, p.heardAt = p.progressAt.Add(away), p.heardAt.Add(away)

@@ -167,7 +167,8 @@ func (w *Window[T]) Next() (Attempt[T], bool) {
 		Data: b.data, Payload: b.payload, Oldest: w.nextIndex == 0, InDoubt: b.mayBeStored(), Replaces: w.abandonedIDs,
 		batch: b, id: w.id, round: w.round, number: b.attempts,
 	}
-	// neverStored speaks only for the earlier attempts. It clears the doubt about those, and does not cover this one.
+	// If the earlier attempts are known not to have stored the batch, they leave no doubt. But this attempt may store
+	// it, so neverStored no longer holds.
 	b.inDoubt, b.neverStored = b.inDoubt && !b.neverStored, false
 	b.unanswered++
 	w.inFlight++
@@ -239,8 +240,9 @@ func (w *Window[T]) MarkNeverStored() {
 }
 
 // Recall is for a resize. It empties the window and returns its payloads, oldest first, once it is certain that none of
-// its batches is stored. Until then it returns nothing, and sending must go on. Their sequences are used again, which
-// is safe only for batches of a later layout: a partition that takes those refuses any late attempt of these.
+// its batches is stored. Until then it returns nothing, and sending must go on. The next batches reuse the sequence
+// numbers of the recalled ones, so they must be of a later layout. A partition that has taken a batch of the later
+// layout refuses any late attempt at a recalled one.
 func (w *Window[T]) Recall() []T {
 	if w.Empty() || w.batches[0].mayBeStored() {
 		return nil

@@ -64,8 +64,9 @@ type lease struct {
 	cancel     context.CancelCauseFunc
 	jobs       []job
 	unfinished int
-	// receivedAt is when the lease arrived, and extendedAt is when its last extension was asked for. confirmedAt is the
-	// extendedAt of the last extension that the broker confirmed, or else receivedAt. The lease's timeout counts from it.
+	// receivedAt is when the lease arrived. extendedAt is when the worker last asked to extend it. When the broker
+	// confirms that extension, confirmedAt is set to extendedAt. Both begin as receivedAt, and the lease's timeout
+	// counts from confirmedAt.
 	receivedAt, extendedAt, confirmedAt time.Time
 }
 

@@ -22,12 +22,13 @@ const (
 	callOverhead = 4 << 10
 	// connBulkyCalls bounds its bulky calls that are running, or whose replies are unsent.
 	connBulkyCalls = 8
-	// guaranteedBytes is the cost of the small frames that it may have in progress however busy the server is.
+	// A frame of up to smallFrame bytes is read however busy the server is, so long as the connection's requests in
+	// progress, with that frame, cost no more than guaranteedBytes.
 	guaranteedBytes = 32 << 10
 	smallFrame      = wire.ReadBuffer
 	// guaranteedElements is how many list elements each of its requests may have however busy the server is.
 	guaranteedElements = 32
-	// frameGrowth is how many times what it has sent of a frame may be reserved for that frame.
+	// A frame's buffer grows by a factor of frameGrowth as its bytes arrive. See readFrame.
 	frameGrowth = 4
 )
 
@@ -166,7 +167,8 @@ func (r *request) reserveBytes(ctx context.Context, size int64) error {
 	return nil
 }
 
-// ReserveElements implements wire.ElementQuota. To wait could deadlock, since each request may have more lists to come.
+// ReserveElements implements wire.ElementQuota. It fails instead of waiting, because requests that each held some
+// elements while they waited for more could deadlock.
 func (r *request) ReserveElements(total int) bool {
 	return r.elements.tryGrow(int64(total - guaranteedElements))
 }

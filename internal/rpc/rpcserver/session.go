@@ -291,8 +291,9 @@ func (s *session) handlePing(ctx context.Context, method string, args *wire.Deco
 	}
 }
 
-// refusalType returns the type of the exception for a connection that has no slot. TooManyConnections promises that no
-// unanswered call has run, which is untrue while one goes on that began before the connection was authenticated.
+// refusalType returns the type of the exception for a connection that has no slot. TooManyConnections promises the
+// client that none of its unanswered calls has run. A call that began before the connection was authenticated may still
+// be running, so that type is used only if the refused call is the only unanswered one.
 func (s *session) refusalType() int32 {
 	if s.unanswered.Load() > 1 {
 		return thrift.INTERNAL_ERROR

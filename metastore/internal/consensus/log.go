@@ -97,9 +97,9 @@ type logStore struct {
 	// writing is held while the file is used. It is taken before mu.
 	writing sync.Mutex
 	file    *logFile
-	// compacted is where the file ended when it was last rewritten.
-	compacted int64
-	err       error
+	// rewrittenEnd is where the file ended when it was last rewritten.
+	rewrittenEnd int64
+	err          error
 
 	mu sync.RWMutex
 	logContents
@@ -158,7 +158,7 @@ func (s *logStore) write(entries []*metaapi.LogEntry, change func(*metaapi.LogSt
 	if s.reserve.short.Load() {
 		limit = growthBytes
 	}
-	if s.file.end-s.compacted > limit {
+	if s.file.end-s.rewrittenEnd > limit {
 		s.snapshotDue.Notify()
 	}
 	return nil
@@ -296,6 +296,8 @@ func (s *logStore) DeleteRange(from, to uint64) error {
 	s.mu.RLock()
 	contents, snapshot := s.logContents, s.snapshot
 	s.mu.RUnlock()
+	// A range that has an entry before it, or that goes past the snapshot, is the end of the log. Nothing is deleted
+	// then, since the next write replaces those entries.
 	if s.err != nil || contents.entry(int64(from)-1) != nil || int64(to) > snapshot.index {
 		return s.err
 	}
@@ -337,7 +339,7 @@ func (s *logStore) rewrite(contents logContents) error {
 	if s.file != nil {
 		_ = s.file.file.Close() // It has been synced, and replaced.
 	}
-	s.file, s.compacted = file, file.end
+	s.file, s.rewrittenEnd = file, file.end
 	s.mu.Lock()
 	s.entries = contents.entries
 	s.mu.Unlock()

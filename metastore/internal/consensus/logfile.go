@@ -41,7 +41,7 @@ type logFile struct {
 	salt    uint64
 	// end is where the next record goes, and size is how much is allocated.
 	end, size int64
-	// older is the header to write next, 0 or 1.
+	// older says which of the two headers, 0 or 1, was written less recently. The next commit overwrites that one.
 	older int64
 	// named is set once the file's name is known to be durable.
 	named bool

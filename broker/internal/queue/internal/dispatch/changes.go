@@ -67,9 +67,10 @@ func (d *Dispatcher) Sequence() int64 { return d.changes.taken + int64(len(d.cha
 
 // NextCommand takes the earliest changes, and returns nil if there are none.
 //
-// A message is recorded as it is now, which may be newer than its place in the list. That is safe for key order: a
-// message is made ready by its predecessor's finish, and so has a later place. After any prefix of the commands, each
-// key thus has at most one open message on record.
+// A command carries a message's present state, which may be newer than the change that put the message in the list.
+// That is safe for key order. A message becomes ready only when the previous message of its key is finished, so it
+// enters the list after that one. Whichever command is the last to be applied, the metastore therefore has at most one
+// open message on record for each key.
 func (d *Dispatcher) NextCommand() (_ *metaapi.AdvanceQueue, sequence int64) {
 	c := &d.changes
 	if len(c.list) == 0 {

@@ -111,6 +111,7 @@ func (d *Dispatcher) markChecked(offset int64) {
 // redriven, acked and removed by retention while its message was still dead-lettering, and would be written again.
 func (d *Dispatcher) admitRedriven() {
 	checked := d.lettersChecked
+	// While no message is being dead-lettered, every redriven letter is of a message that is done, and needs no check.
 	if d.counts[deadLettering] == 0 {
 		checked = max(checked, d.queue.Redriven)
 	}

@@ -234,6 +234,7 @@ func (d *Dispatcher) setState(m *message, to state) {
 	if m.state == leased {
 		d.leases.remove(m)
 	}
+	// The lease that kept the message open has ended. A reread will meet the gap again, and finish the message.
 	if m.inGap {
 		m.inGap = false
 		m.source.toReread.add(m.offset)

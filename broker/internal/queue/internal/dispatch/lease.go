@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	// maxGrace is the most that a stall of the coordinator adds to a lease. If a stall restarted the lease, one stall
-	// every hour would keep a dead worker's lease of an hour for ever.
+	// After a stall of the coordinator, no lease expires for one lease time or for maxGrace, whichever is less. Without
+	// this cap, a stall every hour would keep a dead worker's one-hour lease from ever expiring.
 	maxGrace = 30 * time.Second
 	// maxRetriedCalls bounds the retried calls that a dispatcher remembers.
 	maxRetriedCalls = 4096
