@@ -22,7 +22,7 @@ const (
 	// LedgerBytes is the size of each ledger that Ledger closes.
 	LedgerBytes = 100
 	// DiskBytes is a bookie's usual free space.
-	DiskBytes   = 1 << 30
+	DiskBytes = 1 << 30
 )
 
 // A World is the metadata and what its leader has heard.
