@@ -384,7 +384,7 @@ var _ thrift.TException = (*BookieError)(nil)
 //   - Ledger
 //   - ID: Entries count from 0.
 //   - Data
-//   - SyncWithinMs: Unless 0, the entry is confirmed once it is written, and synced within so long.
+//   - SyncWithinMs: Unless 0, the entry is confirmed once it is written, and synced within this time.
 type Entry struct {
 	Ledger       int64  `thrift:"ledger,1" db:"ledger" json:"ledger"`
 	ID           int64  `thrift:"id,2" db:"id" json:"id"`
@@ -626,7 +626,7 @@ func (p *Entry) String() string {
 // Attributes:
 //   - Bookie
 //   - Run
-//   - Entries: Of any number of ledgers; those of one ledger in order.
+//   - Entries: They may be of any number of ledgers. Those of one ledger are in order.
 type AppendRequest struct {
 	Bookie  string   `thrift:"bookie,1" db:"bookie" json:"bookie"`
 	Run     int64    `thrift:"run,2" db:"run" json:"run"`
@@ -848,7 +848,7 @@ func (p *AppendRequest) String() string {
 }
 
 // Attributes:
-//   - Entry: Which of the request's entries, from 0.
+//   - Entry: The index of the entry in the request.
 //   - Error
 type Refusal struct {
 	Entry int32        `thrift:"entry,1" db:"entry" json:"entry"`
@@ -2059,11 +2059,11 @@ func (p *Range) String() string {
 //   - Ledger
 //   - Stamp: The stamp of this copy in the metastore. Only a later tombstone deletes it.
 //   - Length
-//   - Sources: Tried in order, for each entry that is needed.
-//   - Lost: Entries that nobody has. The copy goes on past them, and they stop counting as damage.
-//   - Repair: Repair, not recovery: the bookie first reads back what it already holds, and
+//   - Sources: They are tried in order, for each entry that is needed.
+//   - Lost: The entries that no bookie has. The copy goes on past them, and they stop counting as damage.
+//   - Repair: The copy is for a repair, not a recovery. The bookie reads back what it already
 //
-// keeps to its rate for repairs. It is refused while the bookie is short of space.
+// holds, keeps to its rate for repairs, and refuses while it is short of space.
 type CopyRequest struct {
 	Bookie  string    `thrift:"bookie,1" db:"bookie" json:"bookie"`
 	Ledger  int64     `thrift:"ledger,2" db:"ledger" json:"ledger"`
@@ -2482,8 +2482,8 @@ func (p *CopyRequest) String() string {
 }
 
 type Bookie interface {
-	// Answers once every entry that it does not refuse is synced, or written if it
-	// asks no more. Appends and fences take effect in the order that they arrive on
+	// Answers once every entry that it does not refuse is synced, or only written
+	// if it is buffered. Appends and fences take effect in the order that they arrive on
 	// a connection.
 	//
 	// Parameters:
@@ -2514,7 +2514,7 @@ type Bookie interface {
 	//  - Request
 	Copy(ctx context.Context, request *CopyRequest) (_err error)
 	// Adds to the hashes of revoked tokens that the bookie keeps, and answers once
-	// they are synced. Each is as in the metastore. Bookies of format 1 lack this call and the next.
+	// they are synced. Each has the same form as in the metastore. Bookies of format 1 lack this call and the next.
 	//
 	// Parameters:
 	//  - Bookie
@@ -2572,8 +2572,8 @@ func (p *BookieClient) SetLastResponseMeta_(meta thrift.ResponseMeta) {
 	p.meta = meta
 }
 
-// Answers once every entry that it does not refuse is synced, or written if it
-// asks no more. Appends and fences take effect in the order that they arrive on
+// Answers once every entry that it does not refuse is synced, or only written
+// if it is buffered. Appends and fences take effect in the order that they arrive on
 // a connection.
 //
 // Parameters:
@@ -2693,7 +2693,7 @@ func (p *BookieClient) Copy(ctx context.Context, request *CopyRequest) (_err err
 }
 
 // Adds to the hashes of revoked tokens that the bookie keeps, and answers once
-// they are synced. Each is as in the metastore. Bookies of format 1 lack this call and the next.
+// they are synced. Each has the same form as in the metastore. Bookies of format 1 lack this call and the next.
 //
 // Parameters:
 //   - Bookie
