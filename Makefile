@@ -93,12 +93,12 @@ test: ## Run the tests that need only Go
 	$(GOTEST) -p 3 $(TEST_ORDER)
 
 # The packages that start many clusters run one at a time. Under the detector one of them takes all the processors, and
-# nodes that are starved for seconds rightly take each other for dead.
+# nodes that are starved for seconds rightly take each other for dead. api and mutants only read the source.
 test-race: export QUIRE_TEST_BINARY := $(abspath $(BINARY))-race
 test-race: build-race ## Run them under the race detector (needs a C compiler)
 	export CGO_ENABLED=1; \
 	$(GOTEST) -race -p 2 $$($(GO) list ./... | grep -v -e /integration/ -e '/quire/client$$'); others=$$?; \
-	$(GOTEST) -race -p 1 ./client ./integration/... && exit $$others
+	$(GOTEST) -race -p 1 ./client $$($(GO) list ./integration/... | grep -v -e /api$$ -e /mutants$$) && exit $$others
 
 # This compiles the tests too, on every processor, which "go test -p 1" would not use.
 build-race:

@@ -9,7 +9,7 @@ import (
 
 func TestTopicsAreCreatedListedAndDeleted(t *testing.T) {
 	t.Parallel()
-	c := quire.NewAllInOne(t).Start()
+	c := newServer(t).Start()
 	p := topic{t, c, "orders"}
 	wantText(t, c.Command(t, "topic", "list", "--json").Output(), "[]\n")
 
@@ -36,7 +36,7 @@ func TestTopicsAreCreatedListedAndDeleted(t *testing.T) {
 
 func TestTopicsAreAltered(t *testing.T) {
 	t.Parallel()
-	c := quire.NewAllInOne(t).Start()
+	c := newServer(t).Start()
 	p := topic{t, c, "logs"}
 	wantParts(t, p.command("topic create", "--retention", "36H", "--retention-size", "1gib").Output(), "retention 36h", "size 1GiB")
 	wantParts(t, p.command("topic alter", "--max-message-size", "4").Output(), "up to 4,", "retention 36h", "size 1GiB")
@@ -54,7 +54,7 @@ func TestTopicsAreAltered(t *testing.T) {
 
 func TestBufferedTopicsAreSetUpAndOutliveAKill(t *testing.T) {
 	t.Parallel()
-	c := quire.NewAllInOne(t).Start()
+	c := newServer(t).Start()
 	p := topic{t, c, "logs"}
 	wantError(t, p.command("topic create", "--sync-count", "5").Run(), 2, "needs buffered durability")
 	for _, flag := range []string{"--durability=lazy", "--sync-count=0", "--sync-size=0", "--sync-interval=0", "--sync-interval=2h"} {
@@ -77,7 +77,7 @@ func TestBufferedTopicsAreSetUpAndOutliveAKill(t *testing.T) {
 
 func TestBench(t *testing.T) {
 	t.Parallel()
-	c := quire.NewAllInOne(t).Start()
+	c := newServer(t).Start()
 
 	t.Run("reports what it wrote", func(t *testing.T) {
 		p := newTopic(t, c, "--partitions", "2")
@@ -120,7 +120,7 @@ func TestUnreachableBrokerIsOneLine(t *testing.T) {
 
 func TestClientSaysThatItIsWaitingForAServer(t *testing.T) {
 	t.Parallel()
-	c := quire.NewAllInOne(t)
+	c := newServer(t)
 	waiter := c.Command(t, "topic", "list", "--json").Start()
 	waiter.Await("it says why it waits", func() bool { return waiter.Stderr() != "" })
 	c.Start()

@@ -39,7 +39,7 @@ func TestClusterOfProcesses(t *testing.T) {
 
 func TestAllInOneServer(t *testing.T) {
 	t.Parallel()
-	c := quire.NewAllInOne(t, "--ledger-size", "2MiB", "--segment-size", "1MiB").Start()
+	c := newServer(t, "--ledger-size", "2MiB").Start()
 	server := c.Brokers[0]
 
 	server.Await("it says what to type next", func() bool { return strings.Contains(server.Stderr(), "consume") })

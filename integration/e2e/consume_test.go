@@ -20,7 +20,7 @@ type message struct {
 
 func TestConsume(t *testing.T) {
 	t.Parallel()
-	c := quire.NewAllInOne(t).Start()
+	c := newServer(t).Start()
 
 	t.Run("starts and stops where it is told", func(t *testing.T) {
 		p := newTopic(t, c)
@@ -154,7 +154,7 @@ func TestConsumeWarnsOfAGapAndCommitsPastIt(t *testing.T) {
 
 func TestUntilEndSaysThatItWaitsForOtherMembers(t *testing.T) {
 	t.Parallel()
-	c := quire.NewAllInOne(t).Start()
+	c := newServer(t).Start()
 	// The plan leaves an only partition with its holder, and shares out two.
 	for partitions, warning := range map[string]string{"1": "yet to commit", "2": "yet to give this member its partitions"} {
 		t.Run(partitions, func(t *testing.T) {
@@ -176,7 +176,7 @@ func TestUntilEndSaysThatItWaitsForOtherMembers(t *testing.T) {
 
 func TestConsumeSaysThatAFullServerRefusesIt(t *testing.T) {
 	t.Parallel()
-	p := newTopic(t, quire.NewAllInOne(t, "--max-connections", "2").Start())
+	p := newTopic(t, newServer(t, "--max-connections", "2").Start())
 	p.produce(numbers(0, 1)).Output()
 	served := p.command("consume").Start()
 	served.Await("it is served", func() bool { return served.Stdout() != "" })
@@ -190,7 +190,7 @@ func TestTimeSpentSuspendedCountsTowardsNoTimeout(t *testing.T) {
 	t.Parallel()
 	const timeout = 4 * time.Second
 	limit := "--timeout=" + timeout.String()
-	c := quire.NewAllInOne(t).Start()
+	c := newServer(t).Start()
 	p := newQueue(t, c)
 	producer, input := p.stream(limit)
 	p.produce("before\n").Output()

@@ -26,7 +26,7 @@ func TestAServerOutlastsAFloodOfConnectionsAndAShortageOfDescriptors(t *testing.
 			t.Fatal(err)
 		}
 	}
-	c := quire.NewAllInOne(t, "--segment-size", "1MiB").Start()
+	c := newServer(t).Start()
 	server := c.Brokers[0]
 	limit := func(n uint64) {
 		t.Helper()

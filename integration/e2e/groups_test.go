@@ -151,7 +151,7 @@ func wantKeysInOrder(t *testing.T, got string, end int) {
 
 func TestConsumeInAGroup(t *testing.T) {
 	t.Parallel()
-	c := quire.NewAllInOne(t).Start()
+	c := newServer(t).Start()
 
 	t.Run("goes on from what it last printed", func(t *testing.T) {
 		p := newTopic(t, c)
@@ -239,7 +239,7 @@ func TestConsumeInAGroup(t *testing.T) {
 
 func TestGroupsAreListedDescribedSoughtAndDeleted(t *testing.T) {
 	t.Parallel()
-	c := quire.NewAllInOne(t).Start()
+	c := newServer(t).Start()
 	p := topic{t, c, "orders"}
 	p.command("topic create", "--partitions", "2").Output()
 	p.produce(numbers(0, 10), "--partition", "0").Output()
@@ -292,7 +292,7 @@ func TestGroupsAreListedDescribedSoughtAndDeleted(t *testing.T) {
 
 func TestResizedTopicKeepsEachKeyInOrder(t *testing.T) {
 	t.Parallel()
-	p := newTopic(t, quire.NewAllInOne(t).Start(), "--partitions", "4")
+	p := newTopic(t, newServer(t).Start(), "--partitions", "4")
 	stop, live := p.produceSteadily(), p.member().Start()
 	for _, total := range []string{"7", "2", "5"} {
 		before := len(live.Stdout())

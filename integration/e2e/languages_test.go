@@ -43,7 +43,7 @@ func TestThriftCodeIsInANamespace(t *testing.T) {
 func TestThriftClientsInOtherLanguagesWork(t *testing.T) {
 	t.Parallel()
 	const jars = ".:/usr/share/java/thrift.jar:/usr/share/java/slf4j-api.jar"
-	c := quire.NewAllInOne(t).Start()
+	c := newServer(t).Start()
 	host, port, _ := net.SplitHostPort(c.Brokers[0].Addr)
 	for _, l := range []struct {
 		language, generator, file string

@@ -24,6 +24,13 @@ func TestMain(m *testing.M) {
 	procs.Main(m, &quire)
 }
 
+// newServer prepares an all-in-one server with small segments, since one with the defaults writes 257 MB as it starts.
+// The tests of serve and produce keep the defaults.
+func newServer(t *testing.T, flags ...string) *procs.Cluster {
+	t.Helper()
+	return quire.NewAllInOne(t, append(flags, "--segment-size", "1MiB")...)
+}
+
 // wantError requires an exit code, and one line of error that holds each part.
 func wantError(t *testing.T, got procs.Result, code int, parts ...string) {
 	t.Helper()

@@ -213,7 +213,7 @@ func TestRollingRestartMayChangeAddresses(t *testing.T) {
 
 func TestFullDiskIsFreedByDeletingATopicOrLoweringItsRetention(t *testing.T) {
 	t.Parallel()
-	o := operator{quire.NewAllInOne(t, "--max-disk", "16MiB", "--segment-size", "1MiB").Start(), t}
+	o := operator{newServer(t, "--max-disk", "16MiB").Start(), t}
 	p := newTopic(t, o.Cluster)
 	flood := strings.Repeat(strings.Repeat("x", 1023)+"\n", 20<<10)
 	for _, remedy := range [][]string{{"topic delete", "--yes"}, {"topic alter", "--retention-size", "1MiB"}} {
@@ -273,7 +273,7 @@ func TestLostMajorityIsRestored(t *testing.T) {
 
 func TestBackupReplacesAFileOnlyWithAGoodOne(t *testing.T) {
 	t.Parallel()
-	o := operator{quire.NewAllInOne(t).Start(), t}
+	o := operator{newServer(t).Start(), t}
 	dir := t.TempDir()
 	path := filepath.Join(dir, "quire.backup")
 	wantParts(t, o.cluster("backup", path).Output(), "0 topics")
@@ -324,7 +324,7 @@ func TestAnAllInOneServerWithADamagedLogIsRestored(t *testing.T) {
 	for _, source := range []string{"backup", "directory"} {
 		t.Run(source, func(t *testing.T) {
 			t.Parallel()
-			c := quire.NewAllInOne(t).Start()
+			c := newServer(t).Start()
 			server, p := c.Brokers[0], newTopic(t, c)
 			p.produce(numbers(0, 3)).Output()
 			aside := t.TempDir()

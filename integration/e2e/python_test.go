@@ -37,7 +37,7 @@ func python(t *testing.T) func(args ...string) *procs.Command {
 }
 
 func TestPythonExampleProducesAndConsumes(t *testing.T) {
-	run, c := python(t), quire.NewAllInOne(t).Start()
+	run, c := python(t), newServer(t).Start()
 	broker := "--broker=" + c.Brokers[0].Addr
 	wantText(t, run("example.py", broker, "t", "hello", "k=é").Output(), `sent to partition 0 at offset 0
 sent to partition 0 at offset 1
@@ -51,7 +51,7 @@ partition 0 offset 1: key b'k', value b'\xc3\xa9'
 }
 
 func TestPythonExampleReportsErrorsInOneLine(t *testing.T) {
-	run, c := python(t), quire.NewAllInOne(t).Start()
+	run, c := python(t), newServer(t).Start()
 	broker := "--broker=" + c.Brokers[0].Addr
 	c.Command(t, "topic", "create", "small", "--max-message-size", "4").Output()
 	wantError(t, run("example.py", broker, "small", "too long").Run(), 1, "limit")
@@ -63,7 +63,7 @@ func TestPythonExampleReportsErrorsInOneLine(t *testing.T) {
 }
 
 func TestPythonExamplesTakeACAAndAToken(t *testing.T) {
-	run, c := python(t), quire.NewAllInOne(t).Secure().Start()
+	run, c := python(t), newServer(t).Secure().Start()
 	broker, ca := "--broker="+c.Brokers[0].Addr, "--tls-ca="+filepath.Join(c.Secrets.Dir, trust.CAFile)
 	c.Command(t, "topic", "create", "t").Output()
 	secret := c.Command(t, "token", "create", "py", "--produce", "t", "--consume", "t", "--consume", "team").Output()
@@ -110,7 +110,7 @@ print([stored.offset for stored in example.read(broker, Topic(name="t", id=1), 0
 }
 
 func TestPythonWorkerAcksAndRetries(t *testing.T) {
-	run, c := python(t), quire.NewAllInOne(t).Start()
+	run, c := python(t), newServer(t).Start()
 	broker := "--broker=" + c.Brokers[0].Addr
 	wantError(t, run("worker.py", broker, "absent").Run(), 1, "absent")
 
@@ -134,7 +134,7 @@ func values(printed string) string {
 }
 
 func TestPythonMember(t *testing.T) {
-	c := quire.NewAllInOne(t).Start()
+	c := newServer(t).Start()
 
 	t.Run("hands over to and from another and repeats nothing", func(t *testing.T) {
 		p := newTopic(t, c, "--partitions", "4")
@@ -187,7 +187,7 @@ func TestPythonMember(t *testing.T) {
 
 // The handler's clock is a second job, whose lease nobody extends. It runs until that has expired twice.
 func TestPythonWorkerExtendsItsLease(t *testing.T) {
-	run, c := python(t), quire.NewAllInOne(t).Start()
+	run, c := python(t), newServer(t).Start()
 	p := newQueue(t, c, "--lease", "2s", "--backoff", "1ms")
 	p.produce("slow\nclock\n").Output()
 	got := run("-c", `

@@ -79,7 +79,7 @@ func namedPipe(t *testing.T) *os.File {
 
 func TestQueueCommands(t *testing.T) {
 	t.Parallel()
-	c := quire.NewAllInOne(t).Start()
+	c := newServer(t).Start()
 	run := func(line string) procs.Result { return c.Command(t, strings.Fields(line)...).Run() }
 	wantError(t, run("queue create mail --topic orders"), 1, "quire topic create orders")
 	wantText(t, run("queue list --json").Stdout, "[]\n")
@@ -111,7 +111,7 @@ func TestQueueCommands(t *testing.T) {
 
 func TestQueueWork(t *testing.T) {
 	t.Parallel()
-	c := quire.NewAllInOne(t).Start()
+	c := newServer(t).Start()
 
 	t.Run("retries in order then dead-letters and redrives", func(t *testing.T) {
 		t.Parallel()
@@ -228,7 +228,7 @@ func TestQueueWork(t *testing.T) {
 
 func TestTopicDescribeNamesAQueueThatHoldsBackRetention(t *testing.T) {
 	t.Parallel()
-	c := quire.NewAllInOne(t).Start()
+	c := newServer(t).Start()
 	p := newTopic(t, c, "--retention", "1s")
 	c.Command(t, "queue", "create", "forgotten", "--topic", p.name).Output()
 	p.produce("one\n").Output()

@@ -43,7 +43,7 @@ func fromWindows(line string) []string {
 
 func TestTokens(t *testing.T) {
 	t.Parallel()
-	c := quire.NewAllInOne(t, "--log-level", "debug", "--segment-size", "1MiB").Secure().Start()
+	c := newServer(t, "--log-level", "debug").Secure().Start()
 	server := c.Brokers[0]
 	// said gathers all that might give a secret away.
 	var said strings.Builder
@@ -158,7 +158,7 @@ func keyPair(t *testing.T, dir string) tls.Certificate {
 // This follows the numbered steps of docs/tasks/security.md.
 func TestAuthorityIsReplacedAndRenewedWithoutARestart(t *testing.T) {
 	t.Parallel()
-	c := quire.NewAllInOne(t).Secure().Start()
+	c := newServer(t).Secure().Start()
 	server, clientCA, oldMonitor := c.Brokers[0], filepath.Join(c.Secrets.Dir, "ca.crt"), filepath.Join(c.Secrets.Dir, "monitor")
 	c.Command(t, "topic", "create", "orders").Output()
 	shop := tokenFile(t, c.Command(t, "token", "create", "shop", "--produce", "orders").Output())
