@@ -221,7 +221,13 @@ func (c *Consumer) All(ctx context.Context) iter.Seq2[Message, error] { return m
 // Any other is returned again at every call: io.EOF at the end that UntilEnd set, ErrMemberReplaced, ErrTopicNotFound,
 // ErrUnauthenticated, ErrForbidden, ErrClosed, or a partition's fault such as ErrCorrupt, which lasts until Seek is
 // called on the partition, or the member loses it.
-func (c *Consumer) Next(ctx context.Context) (Message, error) { return messageFrom(c.inner.Next(ctx)) }
+func (c *Consumer) Next(ctx context.Context) (Message, error) {
+	var item fetch.Item
+	if err := c.inner.Next(ctx, &item); err != nil {
+		return Message{}, err
+	}
+	return messageFrom(&item)
+}
 
 // Buffered reports whether Next has something to return without waiting. When it is false, flush any output and mark
 // it.

@@ -71,15 +71,12 @@ const (
 	GapRestored GapReason = "restored"
 )
 
-// messageFrom returns a fetched message, or else a gap or the fetch's error.
-func messageFrom(item fetch.Item, err error) (Message, error) {
-	if err != nil {
-		return Message{}, err
-	}
+// messageFrom returns a fetched message, or else a gap as an error.
+func messageFrom(item *fetch.Item) (Message, error) {
 	if item.Gap != nil {
 		return Message{}, new(gapFrom(item.Topic, item.Partition, item.Gap))
 	}
-	r := item.Record
+	r := &item.Record
 	return Message{
 		Key: r.Key, Value: r.Value, Headers: headersFrom(r.Headers), Timestamp: time.UnixMilli(r.Timestamp),
 		Topic: item.Topic, Partition: item.Partition, Offset: r.Offset, AppendTime: time.UnixMilli(item.AppendTime),

@@ -207,16 +207,15 @@ func (p *Producer) send(ctx context.Context, to producer.Destination, m *Message
 	if p.partitioner != nil {
 		partitioner = func(partitions int) int { return p.partitioner(*m, partitions) }
 	}
+	if done == nil {
+		return p.inner.Send(ctx, &r, to, partitioner, nil)
+	}
 	return p.inner.Send(ctx, &r, to, partitioner, done)
 }
 
 type callback func(Receipt, error)
 
-func (f callback) Done(partition int, offset int64, err error) {
-	if f != nil {
-		f(Receipt{partition, offset}, err)
-	}
-}
+func (f callback) Done(partition int, offset int64, err error) { f(Receipt{partition, offset}, err) }
 
 // await makes an asynchronous send, and waits for its callback.
 func await(ctx context.Context, send func(done func(Receipt, error)) error) (Receipt, error) {

@@ -96,7 +96,13 @@ func (c *Client) NewReader(ctx context.Context, cfg ReaderConfig) (*Reader, erro
 //
 // Any other is returned again at every call: io.EOF at the end that UntilEnd set, ErrTopicNotFound, ErrClosed, or a
 // fault such as ErrCorrupt or ErrUnauthenticated. Seek clears a partition's end or fault.
-func (r *Reader) Next(ctx context.Context) (Message, error) { return messageFrom(r.inner.Next(ctx)) }
+func (r *Reader) Next(ctx context.Context) (Message, error) {
+	var item fetch.Item
+	if err := r.inner.Next(ctx, &item); err != nil {
+		return Message{}, err
+	}
+	return messageFrom(&item)
+}
 
 // All yields what Next returns. It goes on after a *Gap, and ends after any other error, or quietly at io.EOF.
 func (r *Reader) All(ctx context.Context) iter.Seq2[Message, error] { return messages(ctx, r.Next) }

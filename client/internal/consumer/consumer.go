@@ -144,24 +144,24 @@ func (c *Consumer) recordStarts(ctx context.Context) error {
 	return nil
 }
 
-// Next finishes the last delivery, and returns the next item, waiting for one if need be.
-func (c *Consumer) Next(ctx context.Context) (fetch.Item, error) {
+// Next finishes the last delivery, and fills in the next item, waiting for one if need be.
+func (c *Consumer) Next(ctx context.Context, item *fetch.Item) error {
 	c.nextMu.Lock()
 	defer c.nextMu.Unlock()
 	if c.reading.Err() != nil {
-		return fetch.Item{}, errClosed
+		return errClosed
 	}
 	c.Member.Finish()
 	for ctx.Err() == nil {
-		item, ok, err := c.deliver(ctx)
+		ok, err := c.deliver(ctx, item)
 		if !ok && err == nil {
 			err = c.advance(ctx)
 		}
 		if ok || err != nil {
-			return item, err
+			return err
 		}
 	}
-	return fetch.Item{}, ctx.Err()
+	return ctx.Err()
 }
 
 // Finish ends a delivery. A message that was not processed comes again, unless it was committed beforehand.
@@ -178,31 +178,31 @@ func (c *Consumer) Finish(processed bool) {
 // Buffered reports whether Next has something to return without waiting for messages.
 func (c *Consumer) Buffered() bool { return c.fetcher.Buffered() && c.Member.CanDeliver(time.Now()) }
 
-// deliver returns the fetcher's next item, if it has one that the user may be given.
-func (c *Consumer) deliver(ctx context.Context) (fetch.Item, bool, error) {
+// deliver fills in the fetcher's next item, if it has one that the user may be given.
+func (c *Consumer) deliver(ctx context.Context, item *fetch.Item) (bool, error) {
 	from, next, gap := c.fetcher.Peek()
 	if from == nil || !c.Member.Deliver(from.Holding, next, gap, time.Now()) {
-		return fetch.Item{}, false, nil
+		return false, nil
 	}
-	item := c.fetcher.Pop()
+	c.fetcher.Pop(item)
 	switch {
 	case gap && c.cfg.OnGap != nil:
-		err := c.cfg.OnGap(ctx, item)
+		err := c.cfg.OnGap(ctx, *item)
 		if err != nil {
 			c.redeliver()
 		}
 		c.Member.Finish()
-		return fetch.Item{}, false, err
+		return false, err
 	case !gap && c.cfg.CommitBefore:
 		if err := c.commitDelivery(ctx); err != nil {
 			c.redeliver()
 			if errors.Is(err, errs.NotHeld) {
 				err = nil
 			}
-			return fetch.Item{}, false, err
+			return false, err
 		}
 	}
-	return item, true, nil
+	return true, nil
 }
 
 // commitDelivery commits the message that is about to be returned, for CommitBefore. It ignores ctx for the first

@@ -34,11 +34,12 @@ type Config struct {
 	OnWait      func(reason error)
 }
 
-// An Item is a message or a gap. Record is valid until the fetcher is next used.
+// An Item is a message or a gap. It stays valid whatever the fetcher does next. It is large, so callers pass one
+// in to be filled.
 type Item struct {
 	Topic      string
 	Partition  int
-	Record     *record.Record
+	Record     record.Record
 	AppendTime int64
 	Gap        *brokerapi.Gap
 }
@@ -159,16 +160,17 @@ func (f *Fetcher) Peek() (from *Stream, next int64, gap bool) {
 	}
 }
 
-// Pop returns the next item, once Load or Peek has said that there is one.
-func (f *Fetcher) Pop() Item {
+// Pop fills in the next item, once Load or Peek has said that there is one.
+func (f *Fetcher) Pop(item *Item) {
 	c := &f.current
-	item := Item{Topic: c.stream.Router.Topic.Name, Partition: c.stream.Partition, AppendTime: c.appendTime, Gap: c.gap}
+	item.Topic, item.Partition = c.stream.Router.Topic.Name, c.stream.Partition
+	item.AppendTime = c.appendTime
+	item.Gap = c.gap
 	if c.gap == nil {
-		item.Record = &c.records[c.next]
+		item.Record = c.records[c.next]
 		c.next++
 	}
 	c.gap = nil
-	return item
 }
 
 // Seek starts a stream afresh at an offset.

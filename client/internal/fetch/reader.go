@@ -83,25 +83,27 @@ func (r *Reader) followResizes() {
 	}
 }
 
-// Next returns the next item, waiting for one if need be, or io.EOF once every stream has finished.
-func (r *Reader) Next(ctx context.Context) (Item, error) {
+// Next fills in the next item, waiting for one if need be. It returns io.EOF once every stream has finished.
+func (r *Reader) Next(ctx context.Context, item *Item) error {
 	for {
 		if r.task.Ctx.Err() != nil {
-			return Item{}, errClosed
+			return errClosed
 		}
 		if err := ctx.Err(); err != nil {
-			return Item{}, err
+			return err
 		}
 		if !r.current.empty() {
-			return r.Pop(), nil
+			r.Pop(item)
+			return nil
 		}
 		switch loaded, err := r.Load(); {
 		case err != nil:
-			return Item{}, err
+			return err
 		case loaded:
-			return r.Pop(), nil
+			r.Pop(item)
+			return nil
 		case len(r.polls) == 0 && len(r.idle) == 0:
-			return Item{}, io.EOF
+			return io.EOF
 		}
 		r.Loop.Wait(ctx)
 	}

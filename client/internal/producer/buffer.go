@@ -76,7 +76,7 @@ func (b *buffer) add(ctx context.Context, layout int32, to Destination, r *recor
 	}
 	cost := costOf(r)
 	b.accepted++
-	b.put(to.Partition, r, messageInfo{b.accepted, to, done}, cost)
+	b.put(to.Partition, r, &messageInfo{b.accepted, to, done}, cost)
 	b.used += cost
 	return true, nil
 }
@@ -115,7 +115,7 @@ func (b *buffer) wakeCallers() {
 }
 
 // put appends a message to a batch of a partition, or of anyPartition, and returns that batch.
-func (b *buffer) put(partition int, r *record.Record, info messageInfo, cost int) *batch {
+func (b *buffer) put(partition int, r *record.Record, info *messageInfo, cost int) *batch {
 	into := b.batchFor(partition, cost)
 	into.add(r, info, cost)
 	if into.records.Size() >= b.cfg.BatchBytes {
@@ -442,7 +442,7 @@ func (b *batch) first() uint64    { return b.numbers[0] }
 func (b *batch) last() uint64     { return b.numbers[len(b.numbers)-1] }
 func (b *batch) hasMovable() bool { return b.movable > 0 }
 
-func (b *batch) add(r *record.Record, info messageInfo, cost int) {
+func (b *batch) add(r *record.Record, info *messageInfo, cost int) {
 	if info.to.Pinned {
 		b.pinned = append(b.pinned, int32(len(b.callbacks)))
 	} else if info.to.Partition == anyPartition {
@@ -453,7 +453,7 @@ func (b *batch) add(r *record.Record, info messageInfo, cost int) {
 	b.track(info, cost)
 }
 
-func (b *batch) track(info messageInfo, cost int) {
+func (b *batch) track(info *messageInfo, cost int) {
 	b.numbers = append(b.numbers, info.number)
 	b.callbacks = append(b.callbacks, info.done)
 	b.cost += cost
@@ -508,7 +508,7 @@ func (b *batch) split(after uint64) (moving, rest *batch) {
 				records: new(record.Builder),
 			}
 		}
-		(*part).add(&m.Record, m.messageInfo, costOf(&m.Record))
+		(*part).add(&m.Record, &m.messageInfo, costOf(&m.Record))
 	}
 	return moving, rest
 }

@@ -168,7 +168,7 @@ func (b *buffer) repack(old []*batch, partitionOf func(*message) (int, error)) (
 		cost := costOf(&m.Record)
 		partition, err := partitionOf(m)
 		if err == nil {
-			into := b.put(partition, &m.Record, m.messageInfo, cost)
+			into := b.put(partition, &m.Record, &m.messageInfo, cost)
 			into.movedAt = cmp.Or(into.movedAt, m.from.movedAt)
 			continue
 		}
@@ -177,7 +177,7 @@ func (b *buffer) repack(old []*batch, partitionOf func(*message) (int, error)) (
 			failing = &batch{partition: m.from.partition, offset: -1, err: err}
 			failed = append(failed, failing)
 		}
-		failing.track(m.messageInfo, cost)
+		failing.track(&m.messageInfo, cost)
 	}
 	b.sealAll()
 	return failed
