@@ -17,8 +17,11 @@ import (
 	"github.com/quire-mq/quire/internal/wake"
 )
 
-// timeoutGrace is how long an attempt in flight may delay a timeout. Its answer can make an unknown outcome certain.
-const timeoutGrace = 250 * time.Millisecond
+// timeoutGrace returns how long an attempt in flight may delay a timeout. Its answer can make an unknown outcome
+// certain, and a busy broker may take as long as conn.Stall to give it.
+func timeoutGrace(timeout time.Duration) time.Duration {
+	return min(max(timeout/2, 250*time.Millisecond), conn.Stall)
+}
 
 // A sender moves batches from the buffer to the brokers. All of its state belongs to the goroutine in run.
 type sender struct {
@@ -200,7 +203,7 @@ func (s *sender) advance(ctx context.Context, p *partitionState, now time.Time) 
 	s.allowForRateLimit(p, now)
 	if !p.window.Empty() && now.Sub(p.progressAt) > s.client.Timeout {
 		cause := cmp.Or(p.Cause, errs.NoAnswer(p.via.Addr))
-		return s.failAfterGrace(p, errs.TimedOut(s.client.Timeout, cause), timeoutGrace, now)
+		return s.failAfterGrace(p, errs.TimedOut(s.client.Timeout, cause), timeoutGrace(s.client.Timeout), now)
 	}
 	ready := s.choosePath(p, now)
 	held := s.failOver(p, now)
