@@ -79,8 +79,8 @@ chaos: need-docker ## Check the guarantees in containers, through FAULTS drawn f
 # Go's test cache cannot see the sources of the binary that tests run, hence -count=1. "make vet" does the vetting.
 GOTEST := $(GO) test -count=1 -vet=off
 
-# Most tests wait more than they compute, so three packages run at once, in the order given. e2e starts so many
-# processes that it would starve a cluster inside one process, so it goes first, beside the small packages.
+# Most tests wait more than they compute, so two packages run at once, in the order given. A third starves the
+# clusters. So would e2e, which starts many processes, and so it goes first, beside the small packages.
 TEST_ORDER := ./integration/e2e ./internal/... ./bookie/... ./broker/... ./cmd/... ./ledger/... ./metastore/... \
 	./integration/guarantees ./integration/chaos/... ./...
 
@@ -90,7 +90,7 @@ $(BINARY_TESTS): build
 $(BINARY_TESTS): export QUIRE_TEST_BINARY := $(abspath $(BINARY))
 
 test: ## Run the tests that need only Go
-	$(GOTEST) -p 3 $(TEST_ORDER)
+	$(GOTEST) -p 2 $(TEST_ORDER)
 
 # The packages that start many clusters run one at a time. Under the detector one of them takes all the processors, and
 # nodes that are starved for seconds rightly take each other for dead. api and mutants only read the source.
