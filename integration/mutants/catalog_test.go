@@ -130,7 +130,7 @@ var catalog = []mutant{
 	{
 		name:    "a lost tombstone goes unnoticed",
 		changes: []change{skip("lost-tombstone")},
-		catcher: test(guarantees, "TestLedgersThatALostTombstoneBringsBackAreDeletedAgain"),
+		catcher: test("./bookie/internal/journal", "TestADiskThatIsOlderThanItsRecordedRunReportsEveryLedger"),
 	},
 	{
 		name:    "no deduplication after takeover",

@@ -108,3 +108,17 @@ func TestOnlyARecordedRunThatWasClosedHasEndedCleanly(t *testing.T) {
 		}
 	}
 }
+
+// A disk that has gone back may have lost a tombstone, so a ledger that shows no damage may be one that was deleted.
+func TestADiskThatIsOlderThanItsRecordedRunReportsEveryLedger(t *testing.T) {
+	r := newFixture(t)
+	r.fill(1, 0, 3)
+	r.fill(2, 0, 3)
+	r.stop()
+	r.start()
+	r.wantDamaged()
+
+	_, err := r.Runs.Begin(r.run + 1)
+	r.must(err)
+	r.wantDamaged(1, 2)
+}
