@@ -155,7 +155,7 @@ var catalog = []mutant{
 	},
 	{
 		name:    "a late call undoes a later one, in trials",
-		changes: []change{ignoreLaterChange, never("call-guard")},
+		changes: []change{ignoreLaterChange, never("receipt")},
 		catcher: trials("late-calls", "1-2", "a confirmed change did not hold"),
 	},
 	{

@@ -185,7 +185,7 @@ const keptReceipts = 8192
 
 // call decides the command of a client's call at most once, and never lets it undo a later call.
 func (d *decision) call(c *metaapi.Call) refusal {
-	if first := d.state.Receipt(c); first != nil { //mutant:call-guard
+	if first := d.state.Receipt(c); first != nil {
 		d.result = first.Value
 		return first.Refusal
 	}
