@@ -290,18 +290,19 @@ func (f fixture) returnToFormat1() *metaapi.Node {
 	meta.Restrict(export, 1)
 	emptied := func(c *metaapi.Change) bool { return c.CountSetFieldsChange() == 0 }
 	export.Changes = slices.DeleteFunc(export.Changes, emptied)
+	// The old bookie is in the backup, since the format may rise as soon as the metastore starts.
+	host := testkit.Must(f.Net.AddHost())(f.t)
+	old := &metaapi.Node{ID: "old", Role: metaapi.Role_BOOKIE, Address: host.Addr(), Run: 1, Offline: "it has no disk"}
+	export.Changes = append(export.Changes, &metaapi.Change{Node: old})
 	f.check(os.WriteFile(path, testkit.Must(meta.EncodeBackup(export))(f.t), 0o600))
-	// The format cannot rise before this bookie has reported.
-	f.Bookies[0].Stop()
 	m.Kill()
 	m.Wipe()
 	m.Restore = path
 	m.Start()
 
-	host := testkit.Must(f.Net.AddHost())(f.t)
+	// A restore waits to hear from every bookie.
 	pool := qnode.Env{Dial: host.NewProcess().Dial}.NewPool()
 	defer pool.Close()
-	old := &metaapi.Node{ID: "old", Role: metaapi.Role_BOOKIE, Address: host.Addr(), Run: 1, Offline: "it has no disk"}
 	beat := func() *metaapi.Heartbeat { return &metaapi.Heartbeat{Node: old} }
 	testkit.Must(meta.NewClient(pool, []string{m.Addr()}, "").Heartbeat(f.t.Context(), beat))(f.t)
 	f.StartAll()
